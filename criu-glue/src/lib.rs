@@ -1,0 +1,1 @@
+//! Dumps a process with CRIU and restores it as a twin.

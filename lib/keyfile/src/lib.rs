@@ -1,0 +1,1 @@
+//! Which bytes of a private-key file are secret.

@@ -1,0 +1,1 @@
+//! The policy language: who owns which resources and secrets.

@@ -1,0 +1,1 @@
+//! Function summaries: what is known about a library, as data.

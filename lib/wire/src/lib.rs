@@ -1,0 +1,17 @@
+//! Messages between Spin, Spry and peers. The `.proto` files describe the conversations.
+
+pub mod frame;
+
+/// Raised whenever a message changes meaning. Both ends of every connection compare it first.
+pub const VERSION: u32 = 1;
+
+/// Where `spin` looks for Spry unless told otherwise.
+pub const DEFAULT_SOCKET: &str = "/run/spry/spry.sock";
+
+/// Where a restored twin finds its Spry, inside its own root.
+pub const TWIN_SOCKET: &str = "/spry.sock";
+
+/// Between a process and its own Spry.
+pub mod local {
+    include!(concat!(env!("OUT_DIR"), "/spin.local.rs"));
+}

@@ -1,0 +1,1 @@
+//! The runtime inside the process: loader, modes, syscalls and moves.

@@ -1,0 +1,1 @@
+//! Byte labels, propagation rules and the translator.
