@@ -15,3 +15,8 @@ pub const TWIN_SOCKET: &str = "/spry.sock";
 pub mod local {
     include!(concat!(env!("OUT_DIR"), "/spin.local.rs"));
 }
+
+/// Between two Sprys.
+pub mod peer {
+    include!(concat!(env!("OUT_DIR"), "/spin.peer.rs"));
+}

@@ -1,0 +1,138 @@
+//! The channel between two Sprys: messages of any size, encrypted and authenticated both ways.
+//!
+//! The handshake is Noise XX, in which each end proves its static key. The last handshake message
+//! carries the initiator's name. Each end then compares the proved key with the one that it has pinned
+//! and sends its verdict, so that both can say whose key is wrong. Only two approvals make a `Channel`.
+
+mod key;
+mod resolver;
+mod sodium;
+mod transport;
+
+use std::io;
+
+use snow::HandshakeState;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+pub use key::{NotAKey, PublicKey, SecretKey};
+pub use sodium::Blake2b;
+pub use transport::{Channel, Receiver, Sender};
+
+const PROTOCOL: &str = "Noise_XX_25519_ChaChaPoly_BLAKE2b";
+const PROLOGUE: &[u8] = b"spry";
+/// Bounds what a stranger can make us hold.
+const MAX_HANDSHAKE: usize = 1024;
+const APPROVED: &[u8] = b"approved";
+const REJECTED: &[u8] = b"rejected";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the connection closed")]
+    Closed,
+    #[error(transparent)]
+    Io(io::Error),
+    #[error("a message was damaged on the way, or the other end is not Spry")]
+    Damaged,
+    #[error("a message is over the limit of {} bytes", wire::frame::MAX_LENGTH)]
+    TooLong,
+    /// The other end proved this key, which is not the pinned one.
+    #[error("it has the key {0}")]
+    WrongKey(PublicKey),
+    /// The other end has pinned some other key than ours.
+    #[error("it does not accept this domain's key")]
+    Rejected,
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        match error.kind() {
+            BrokenPipe | ConnectionReset | UnexpectedEof => Self::Closed,
+            _ => Self::Io(error),
+        }
+    }
+}
+
+impl From<snow::Error> for Error {
+    fn from(_: snow::Error) -> Self {
+        Self::Damaged
+    }
+}
+
+/// What a channel runs over.
+pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+impl<S: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for S {}
+
+/// Opens a channel, as `name`, to the holder of `pinned`.
+pub async fn initiate<S: Stream>(
+    stream: S,
+    key: &SecretKey,
+    name: &str,
+    pinned: PublicKey,
+) -> Result<Channel<S>, Error> {
+    let mut handshake = Handshake { stream, noise: builder(key)?.build_initiator()? };
+    handshake.send(&[]).await?;
+    handshake.receive().await?;
+    handshake.send(name.as_bytes()).await?;
+    handshake.conclude(Some(pinned)).await
+}
+
+/// Answers `initiate`. `pinned` maps the name that the caller claims to the key that it must prove.
+pub async fn respond<S: Stream>(
+    stream: S,
+    key: &SecretKey,
+    pinned: impl FnOnce(&str) -> Option<PublicKey>,
+) -> Result<Channel<S>, Error> {
+    let mut handshake = Handshake { stream, noise: builder(key)?.build_responder()? };
+    handshake.receive().await?;
+    handshake.send(&[]).await?;
+    let name = handshake.receive().await?;
+    handshake.conclude(str::from_utf8(&name).ok().and_then(pinned)).await
+}
+
+fn builder(key: &SecretKey) -> Result<snow::Builder<'_>, snow::Error> {
+    snow::Builder::with_resolver(PROTOCOL.parse()?, Box::new(resolver::Sodium))
+        .prologue(PROLOGUE)?
+        .local_private_key(&*key.0)
+}
+
+struct Handshake<S> {
+    stream: S,
+    noise: HandshakeState,
+}
+
+impl<S: Stream> Handshake<S> {
+    async fn send(&mut self, payload: &[u8]) -> Result<(), Error> {
+        let mut record = [0; 2 + MAX_HANDSHAKE];
+        let length = self.noise.write_message(payload, &mut record[2..])?;
+        record[..2].copy_from_slice(&(length as u16).to_be_bytes());
+        Ok(self.stream.write_all(&record[..2 + length]).await?)
+    }
+
+    async fn receive(&mut self) -> Result<Vec<u8>, Error> {
+        let mut record = [0; MAX_HANDSHAKE];
+        let record = record.get_mut(..self.stream.read_u16().await?.into()).ok_or(Error::Damaged)?;
+        self.stream.read_exact(record).await?;
+        let mut payload = vec![0; record.len()];
+        let length = self.noise.read_message(record, &mut payload)?;
+        payload.truncate(length);
+        Ok(payload)
+    }
+
+    async fn conclude(self, pinned: Option<PublicKey>) -> Result<Channel<S>, Error> {
+        let proved = self.noise.get_remote_static().and_then(|key| key.try_into().ok());
+        let proved = PublicKey(proved.ok_or(Error::Damaged)?);
+        let mut channel = Channel::new(self.stream, self.noise.into_stateless_transport_mode()?);
+        if pinned != Some(proved) {
+            // The verdict is a courtesy: the key is wrong whether or not it arrives.
+            let _ = channel.sender.send(REJECTED).await;
+            return Err(Error::WrongKey(proved));
+        }
+        // A peer that rejects us may have closed already, and its verdict says more than the failed write.
+        let sent = channel.sender.send(APPROVED).await;
+        if channel.receiver.receive().await? != APPROVED {
+            return Err(Error::Rejected);
+        }
+        sent.map(|()| channel)
+    }
+}

@@ -1,0 +1,153 @@
+//! Safe forms of the libsodium functions that Spry uses.
+//!
+//! The declarations follow `sodium.h` 1.0.18, and always link to the system's library, which gets the
+//! distribution's security updates.
+
+use std::ffi::{c_int, c_ulonglong};
+use std::ptr::{null, null_mut};
+use std::sync::Once;
+
+/// The length of an authentication tag.
+pub const TAG: usize = 16;
+
+#[repr(C, align(64))]
+struct Blake2bState([u8; 384]);
+
+#[link(name = "sodium")]
+unsafe extern "C" {
+    safe fn sodium_init() -> c_int;
+    fn randombytes_buf(buffer: *mut u8, length: usize);
+    fn crypto_scalarmult_curve25519_base(public: &mut [u8; 32], secret: &[u8; 32]) -> c_int;
+    fn crypto_scalarmult_curve25519(shared: &mut [u8; 32], secret: &[u8; 32], public: &[u8; 32]) -> c_int;
+    fn crypto_generichash_blake2b_init(
+        state: &mut Blake2bState,
+        key: *const u8,
+        key_length: usize,
+        digest_length: usize,
+    ) -> c_int;
+    fn crypto_generichash_blake2b_update(
+        state: &mut Blake2bState,
+        data: *const u8,
+        length: c_ulonglong,
+    ) -> c_int;
+    fn crypto_generichash_blake2b_final(state: &mut Blake2bState, digest: *mut u8, length: usize) -> c_int;
+    fn crypto_aead_chacha20poly1305_ietf_encrypt(
+        sealed: *mut u8,
+        sealed_length: *mut c_ulonglong,
+        plain: *const u8,
+        plain_length: c_ulonglong,
+        context: *const u8,
+        context_length: c_ulonglong,
+        unused: *const u8,
+        nonce: &[u8; 12],
+        key: &[u8; 32],
+    ) -> c_int;
+    fn crypto_aead_chacha20poly1305_ietf_decrypt(
+        plain: *mut u8,
+        plain_length: *mut c_ulonglong,
+        unused: *mut u8,
+        sealed: *const u8,
+        sealed_length: c_ulonglong,
+        context: *const u8,
+        context_length: c_ulonglong,
+        nonce: &[u8; 12],
+        key: &[u8; 32],
+    ) -> c_int;
+}
+
+fn init() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| assert!(sodium_init() >= 0, "libsodium cannot start"));
+}
+
+pub fn randomise(buffer: &mut [u8]) {
+    init();
+    // SAFETY: the pointer and the length are one slice's.
+    unsafe { randombytes_buf(buffer.as_mut_ptr(), buffer.len()) }
+}
+
+pub fn x25519_public(secret: &[u8; 32]) -> [u8; 32] {
+    init();
+    let mut public = [0; 32];
+    // SAFETY: both arrays have the 32 bytes that the function requires.
+    unsafe { crypto_scalarmult_curve25519_base(&mut public, secret) };
+    public
+}
+
+/// False if `public` is a point of small order.
+#[must_use]
+pub fn x25519(shared: &mut [u8; 32], secret: &[u8; 32], public: &[u8; 32]) -> bool {
+    init();
+    // SAFETY: all three arrays have the 32 bytes that the function requires.
+    unsafe { crypto_scalarmult_curve25519(shared, secret, public) == 0 }
+}
+
+/// Encrypts with ChaCha20-Poly1305. `sealed` is `TAG` bytes longer than `plain`.
+pub fn seal(key: &[u8; 32], nonce: &[u8; 12], context: &[u8], plain: &[u8], sealed: &mut [u8]) {
+    init();
+    assert_eq!(sealed.len(), plain.len() + TAG);
+    // SAFETY: each input has its own slice's length, and the assertion leaves room for the output.
+    unsafe {
+        crypto_aead_chacha20poly1305_ietf_encrypt(
+            sealed.as_mut_ptr(),
+            null_mut(),
+            plain.as_ptr(),
+            plain.len() as c_ulonglong,
+            context.as_ptr(),
+            context.len() as c_ulonglong,
+            null(),
+            nonce,
+            key,
+        );
+    }
+}
+
+/// Undoes `seal`. False if the tag is wrong.
+#[must_use]
+pub fn open(key: &[u8; 32], nonce: &[u8; 12], context: &[u8], sealed: &[u8], plain: &mut [u8]) -> bool {
+    init();
+    assert_eq!(sealed.len(), plain.len() + TAG);
+    // SAFETY: each input has its own slice's length, and the assertion leaves room for the output.
+    let status = unsafe {
+        crypto_aead_chacha20poly1305_ietf_decrypt(
+            plain.as_mut_ptr(),
+            null_mut(),
+            null_mut(),
+            sealed.as_ptr(),
+            sealed.len() as c_ulonglong,
+            context.as_ptr(),
+            context.len() as c_ulonglong,
+            nonce,
+            key,
+        )
+    };
+    status == 0
+}
+
+/// BLAKE2b with a digest of `N` bytes.
+pub struct Blake2b<const N: usize>(Blake2bState);
+
+impl<const N: usize> Default for Blake2b<N> {
+    fn default() -> Self {
+        const { assert!(0 < N && N <= 64) };
+        init();
+        let mut state = Blake2bState([0; 384]);
+        // SAFETY: the state has the size and alignment that `sodium.h` gives it, and there is no key.
+        unsafe { crypto_generichash_blake2b_init(&mut state, null(), 0, N) };
+        Self(state)
+    }
+}
+
+impl<const N: usize> Blake2b<N> {
+    pub fn update(&mut self, data: &[u8]) {
+        // SAFETY: `default` initialised the state, and the pointer and the length are one slice's.
+        unsafe { crypto_generichash_blake2b_update(&mut self.0, data.as_ptr(), data.len() as c_ulonglong) };
+    }
+
+    pub fn finish(mut self) -> [u8; N] {
+        let mut digest = [0; N];
+        // SAFETY: `default` initialised the state for a digest of the `N` bytes given here.
+        unsafe { crypto_generichash_blake2b_final(&mut self.0, digest.as_mut_ptr(), N) };
+        digest
+    }
+}
