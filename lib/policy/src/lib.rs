@@ -1,1 +1,108 @@
 //! The policy language: who owns which resources and secrets.
+//!
+//! A [`Policy`] is the checked file. A [`View`] is what one domain's processes and resource server need
+//! of it: no addresses and no keys. `docs/policy.md` is the reference.
+
+mod describe;
+mod glob;
+mod parse;
+mod rule;
+mod socket;
+mod view;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use summary::Summary;
+use yaml::{Place, enumerate};
+
+pub use glob::{Glob, normalise};
+pub use rule::{Format, Resource, Rule};
+pub use socket::{Endpoint, Role};
+pub use view::{Secret, View};
+pub use yaml::Error;
+
+/// A label in memory is one byte: a bit for each secret readable here, and one for foreign bytes.
+pub const MAX_READABLE_SECRETS: usize = 7;
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    /// Where programs start. It owns whatever no rule names.
+    pub home: String,
+    pub domains: BTreeMap<String, Domain>,
+    pub secrets: BTreeMap<String, Secret>,
+    /// In order of precedence: the first that matches applies.
+    rules: Vec<Rule>,
+    summaries: Vec<Summary>,
+    /// Where each domain is declared.
+    places: BTreeMap<String, Place>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Domain {
+    /// `host:port` of its Spry. A domain without one dials its peers.
+    pub address: Option<String>,
+    /// The public key of its Spry.
+    pub key: Option<[u8; 32]>,
+}
+
+impl Policy {
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        parse::policy(&yaml::read(path)?, path.parent().unwrap_or(Path::new("")))
+    }
+
+    /// Checks what daemons on separate machines need: every key, and a way for each domain to meet home.
+    pub fn require_keys(&self) -> Result<(), Error> {
+        let home = &self.home;
+        for (name, domain) in &self.domains {
+            if domain.key.is_none() {
+                return Err(self.places[name].error(
+                    format!("domain {name} has no key"),
+                    "add `key:` with what `spry pubkey` prints on its machine",
+                ));
+            }
+            if name != home && domain.address.is_none() && self.domains[home].address.is_none() {
+                return Err(self.places[name].error(
+                    format!("neither {name} nor {home} has an address"),
+                    "add `address: HOST:PORT` to the one that the other can reach",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// What two domains' policies must agree on, as field and value. The rest is each one's own business.
+    pub fn terms(&self, a: &str, b: &str) -> BTreeMap<String, String> {
+        let mut terms = BTreeMap::from([("home".to_owned(), self.home.clone())]);
+        for (name, secret) in &self.secrets {
+            if [a, b].iter().all(|&domain| domain == self.home || secret.readers.contains(domain)) {
+                terms.insert(format!("owner of secret {name}"), secret.owner.clone());
+                terms.insert(format!("readers of secret {name}"), enumerate(&secret.readers));
+            }
+        }
+        for rule in self.rules.iter().filter(|rule| self.concerns(a, rule) && self.concerns(b, rule)) {
+            terms.insert(format!("owner of {}", rule.resource), rule.owner.clone());
+            if let Some(secret) = &rule.secret {
+                terms.insert(format!("secret of {}", rule.resource), secret.clone());
+            }
+        }
+        terms
+    }
+
+    /// Home routes by every rule. Another domain cares for those that touch its resources or its secrets.
+    fn concerns(&self, domain: &str, rule: &Rule) -> bool {
+        domain == self.home
+            || rule.labels().iter().any(|secret| self.secrets[secret].readers.contains(domain))
+            || self.rules.iter().any(|own| own.owner == domain && own.resource.compare(&rule.resource).both)
+    }
+
+    pub fn view(&self, domain: &str) -> View {
+        View {
+            domain: domain.to_owned(),
+            home: self.home.clone(),
+            secrets: self.secrets.clone(),
+            rules: self.rules.clone(),
+            summaries: self.summaries.clone(),
+        }
+    }
+}

@@ -1,1 +1,100 @@
 //! Function summaries: what is known about a library, as data.
+//!
+//! A summary overrides the instruction-level rules at a function's boundary. Those under `policies/` are
+//! built in; a policy may name more.
+
+mod expr;
+mod parse;
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use wildmatch::WildMatch;
+
+pub use expr::{Expr, Machine, Operator, Width};
+pub use yaml::Error;
+
+/// The name and text of each built-in summary.
+const SHIPPED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/shipped.rs"));
+
+/// What `keys` may list.
+pub const KEY_ALGORITHMS: &[&str] = &["rsa", "rsa-pss", "ec", "ed25519", "sm2"];
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Summary {
+    pub name: String,
+    /// Why this is safe, given that the peer knows every public byte.
+    pub why: String,
+    /// Applies to every secret without being listed. Such a summary releases nothing.
+    pub always: bool,
+    /// The key algorithms for which the release is safe. Empty if it does not depend on one.
+    pub keys: Vec<String>,
+    pub functions: Vec<Function>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Function {
+    /// A glob on the object's file name; `None` is any object.
+    pub object: Option<String>,
+    pub symbols: Vec<String>,
+    /// If not empty, the summary applies only while one of these functions is open.
+    pub within: Vec<String>,
+    /// Whether the call succeeded.
+    pub when: Option<Expr>,
+    /// Outputs that lose the label of each secret that lists this summary.
+    pub release: Vec<Target>,
+    /// Lengths made public on return.
+    pub public: Vec<Target>,
+    /// Unlabelled where it matches a key's public skeleton or a derived public value.
+    pub skeleton: Vec<Target>,
+    pub withhold: Option<Withhold>,
+    /// A block that is erased on entry.
+    pub frees: Option<Region>,
+    /// Erase dead stack, scratch registers and freed blocks. Set whenever `release` or `withhold` is.
+    pub scrub: bool,
+    /// The symbol is an IFUNC, and tracked mode runs this byte-exact routine in its place.
+    pub exact: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Target {
+    Return,
+    Memory { at: Expr, size: Expr },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Region {
+    pub at: Expr,
+    pub size: Expr,
+}
+
+/// If `output` is still labelled on return, it is erased and the call returns `result`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Withhold {
+    pub output: Vec<Target>,
+    /// `return` in YAML.
+    pub result: i64,
+}
+
+impl Summary {
+    /// Reads a user's own summary, which a policy calls `name`.
+    pub fn load(name: &str, path: &Path) -> Result<Self, Error> {
+        parse::summary(name, &yaml::read(path)?)
+    }
+
+    /// Reads a summary from text. Messages call it `file`.
+    pub fn parse(name: &str, file: &str, text: &str) -> Result<Self, Error> {
+        parse::summary(name, &yaml::parse(file, text)?)
+    }
+
+    /// Every built-in summary.
+    pub fn shipped() -> Result<Vec<Self>, Error> {
+        SHIPPED.iter().map(|(name, text)| Self::parse(name, &format!("policies/{name}.yaml"), text)).collect()
+    }
+}
+
+impl Function {
+    pub fn matches_object(&self, file_name: &str) -> bool {
+        self.object.as_ref().is_none_or(|glob| WildMatch::new(glob).matches(file_name))
+    }
+}

@@ -1,0 +1,132 @@
+//! A policy in plain words, for whoever must agree to it.
+
+use std::path::Path;
+
+use summary::Summary;
+use yaml::enumerate;
+
+use crate::{Format, Policy, Rule, Secret};
+
+impl Policy {
+    /// Who can see what, and then anything that looks like a mistake.
+    pub fn describe(&self) -> String {
+        let home = &self.home;
+        let mut lines = vec![format!("Programs start in {home}, which owns whatever no rule names.")];
+        for (name, domain) in &self.domains {
+            let address =
+                domain.address.as_ref().map_or("no address".into(), |address| format!("at {address}"));
+            lines.push(format!("\nDomain {name} ({address})"));
+            lines.extend(
+                self.rules.iter().filter(|rule| rule.owner == *name).map(|rule| self.rule_line(rule)),
+            );
+            let readable = self.secrets.iter().filter(|(_, secret)| secret.readers.contains(name));
+            lines.push(format!("  secrets it may read: {}", enumerate(readable.map(|(name, _)| name))));
+        }
+        for (name, secret) in &self.secrets {
+            lines.push(format!("\nSecret {name}, owned by {}", secret.owner));
+            lines.extend(self.secret_lines(secret));
+        }
+        lines.push("\nEvery domain that a process visits sees all of its memory that is not secret.".into());
+        if let Err(error) = self.require_keys() {
+            lines.push(format!("note: this policy suits `spin --policy` but not yet `spry serve`: {error}"));
+        }
+        let of_secrets = self.secrets.iter().flat_map(|(name, secret)| self.secret_warnings(name, secret));
+        let of_rules = self.rules.iter().flat_map(|rule| self.rule_warnings(rule));
+        lines.extend(of_secrets.chain(of_rules).map(|warning| format!("warning: {warning}")));
+        lines.join("\n") + "\n"
+    }
+
+    fn rule_line(&self, rule: &Rule) -> String {
+        let mut facts = vec![match (&rule.secret, rule.format) {
+            (Some(secret), Format::Raw) => format!("every byte read is secret {secret}"),
+            (Some(secret), Format::PrivateKey) => format!("its private keys are secret {secret}"),
+            (None, _) if rule.labels().is_empty() => "what is read is not secret".into(),
+            (None, _) => "what is read is as secret as what it accepts".into(),
+        }];
+        if !rule.accepts.is_empty() {
+            facts.push(format!("accepts {}", enumerate(&rule.accepts)));
+        }
+        if rule.owner != self.home {
+            facts.push(if rule.write { "visitors may write" } else { "visitors may only read" }.into());
+        }
+        facts.extend(rule.user.iter().map(|user| format!("opened as user {user}")));
+        format!("  owns {}: {}", rule.resource, facts.join("; "))
+    }
+
+    fn secret_lines(&self, secret: &Secret) -> Vec<String> {
+        let mut lines = vec![format!("  seen by {}", enumerate(&secret.readers))];
+        let others: Vec<_> = self.domains.keys().filter(|name| !secret.readers.contains(*name)).collect();
+        if !others.is_empty() {
+            lines.push(format!("  hidden from {}", enumerate(others)));
+        }
+        if secret.release.is_empty() {
+            lines.push("  nothing computed from it is released".into());
+        }
+        for summary in self.releases(secret) {
+            let releasing = summary.functions.iter().filter(|function| !function.release.is_empty());
+            let symbols: Vec<_> = releasing.flat_map(|function| &function.symbols).collect();
+            if !symbols.is_empty() {
+                lines.push(format!("  {} shows everyone the output of {}", summary.name, enumerate(symbols)));
+            }
+            if !summary.keys.is_empty() {
+                lines.push(format!("  {} allows only {} keys", summary.name, enumerate(&summary.keys)));
+            }
+        }
+        lines
+    }
+
+    fn releases(&self, secret: &Secret) -> impl Iterator<Item = &Summary> {
+        self.summaries.iter().filter(|summary| secret.release.contains(&summary.name))
+    }
+
+    fn secret_warnings(&self, name: &str, secret: &Secret) -> Vec<String> {
+        let mut warnings = Vec::new();
+        let sources: Vec<_> = self.rules.iter().filter(|rule| rule.secret.as_deref() == Some(name)).collect();
+        if sources.is_empty() {
+            warnings.push(format!("no rule has `secret: {name}`, so it protects nothing"));
+        }
+        if secret.readers.len() == self.domains.len() && self.domains.len() > 1 {
+            warnings.push(format!("every domain may read {name}"));
+        }
+        let for_keys = self.releases(secret).find(|summary| !summary.keys.is_empty());
+        for Rule { resource, format, .. } in sources {
+            match (format, for_keys) {
+                (Format::Raw, Some(Summary { name, .. })) => warnings.push(format!(
+                    "{name} is safe only for some keys, and {resource} is not checked; add `format: private-key`"
+                )),
+                (Format::PrivateKey, _) if secret.release.is_empty() => warnings.push(format!(
+                    "no signature by {resource} can leave; add `release: [openssl/sign]` to {name} to allow it"
+                )),
+                _ => {}
+            }
+        }
+        warnings
+    }
+
+    fn rule_warnings(&self, rule: &Rule) -> Vec<String> {
+        let mut warnings = Vec::new();
+        let resource = &rule.resource;
+        let mut secret_rules = self.rules.iter().filter(|other| other.secret.is_some());
+        if rule.secret.is_none()
+            && let Some(wider) = secret_rules.find(|other| !resource.compare(&other.resource).only_left)
+        {
+            warnings
+                .push(format!("{resource} never applies, because the secret rule {} wins", wider.resource));
+        }
+        if rule.path().is_some_and(|glob| Path::new(glob.as_str()).is_dir()) {
+            warnings.push(format!("{resource} is a directory here; write {resource}/** to cover its files"));
+        }
+        if rule.owner != self.home && !rule.write && !rule.accepts.is_empty() {
+            warnings.push(format!(
+                "{resource} accepts secrets, but visitors cannot write to it; add `write: true`"
+            ));
+        }
+        if rule.write
+            && rule.secret.is_some()
+            && !rule.accepts.iter().any(|a| Some(a) == rule.secret.as_ref())
+        {
+            warnings.push(format!("visitors may overwrite the secret in {resource}"));
+        }
+        warnings
+    }
+}

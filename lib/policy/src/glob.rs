@@ -1,0 +1,222 @@
+//! Path patterns: `*` stops at `/`, and `**` does not. As a whole component, `**` may also stand for no
+//! component, so `/a/**` covers `/a` itself and `/a/**/b` covers `/a/b`.
+//!
+//! A pattern is a literal prefix and then a small automaton, whose set of live positions is one integer.
+//! Matching takes linear time and allocates nothing. Running two automata side by side decides exactly
+//! whether one pattern contains or overlaps another.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::rule::Overlap;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Glob {
+    text: String,
+    /// How many bytes of `text` come before the first token.
+    prefix: usize,
+    tokens: Vec<Token>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Token {
+    Byte(u8),
+    Star,
+    DoubleStar,
+    /// The `/**` that follows may be skipped.
+    Optional,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum State {
+    /// This many bytes of the prefix have matched.
+    Prefix(usize),
+    /// Bit n is set if token n may come next.
+    Tokens(u128),
+}
+
+/// Comparing patterns can take exponential time. Past this many states, neither counts as more specific.
+const MAX_STATES: usize = 100_000;
+
+impl Glob {
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    /// The leading directories that hold no wildcard, or the whole path if it has none.
+    pub fn fixed_part(&self) -> &str {
+        let end = self.text.find('*').map(|star| self.text[..star].rfind('/').unwrap_or(0));
+        &self.text[..end.unwrap_or(self.text.len())]
+    }
+
+    pub fn matches(&self, path: &[u8]) -> bool {
+        self.run(path).is_some_and(|state| self.accepts(state))
+    }
+
+    /// Whether anything inside `directory` could match.
+    pub fn reaches_into(&self, directory: &[u8]) -> bool {
+        let state = self.run(directory.strip_suffix(b"/").unwrap_or(directory));
+        state.is_some_and(|state| self.step(state, b'/') != State::Tokens(0))
+    }
+
+    /// Whether the same names match inside directory `a` as inside `b`. It may err towards `false`.
+    pub fn same_inside(&self, a: &[u8], b: &[u8]) -> bool {
+        let inside = |directory| self.run(directory).map_or(State::Tokens(0), |state| self.step(state, b'/'));
+        inside(a) == inside(b)
+    }
+
+    fn run(&self, path: &[u8]) -> Option<State> {
+        let prefix = &self.text.as_bytes()[..self.prefix];
+        match path.strip_prefix(prefix) {
+            Some(rest) => {
+                Some(rest.iter().fold(self.after(self.prefix), |state, &byte| self.step(state, byte)))
+            }
+            None => prefix.starts_with(path).then_some(State::Prefix(path.len())),
+        }
+    }
+
+    pub(crate) fn compare(&self, other: &Self) -> Overlap {
+        let (mine, theirs) = (&self.text.as_bytes()[..self.prefix], &other.text.as_bytes()[..other.prefix]);
+        if !mine.starts_with(theirs) && !theirs.starts_with(mine) {
+            return Overlap::DISJOINT;
+        }
+        // NUL is in no pattern, so it stands for every byte that neither names.
+        let alphabet: BTreeSet<u8> = self.text.bytes().chain(other.text.bytes()).chain([b'/', 0]).collect();
+        let mut overlap = Overlap::default();
+        let mut seen = HashSet::new();
+        let mut pending = vec![(self.after(0), other.after(0), false)];
+        while let Some((left, right, after_slash)) = pending.pop() {
+            if seen.len() > MAX_STATES {
+                return Overlap { both: true, ..Overlap::DISJOINT };
+            }
+            // Only normalised paths count: no component is empty.
+            if !after_slash {
+                overlap.note(self.accepts(left), other.accepts(right));
+            }
+            for &byte in alphabet.iter().filter(|&&byte| !(after_slash && byte == b'/')) {
+                let next = (self.step(left, byte), other.step(right, byte), byte == b'/');
+                if seen.insert(next) {
+                    pending.push(next);
+                }
+            }
+        }
+        // The root is the one path that ends with a slash.
+        overlap.note(self.matches(b"/"), other.matches(b"/"));
+        overlap
+    }
+
+    fn after(&self, matched: usize) -> State {
+        if matched < self.prefix { State::Prefix(matched) } else { self.skip_empty(1) }
+    }
+
+    fn step(&self, state: State, byte: u8) -> State {
+        match state {
+            State::Prefix(n) if self.text.as_bytes()[n] == byte => self.after(n + 1),
+            State::Prefix(_) | State::Tokens(0) => State::Tokens(0),
+            State::Tokens(live) => {
+                let moves = self.tokens.iter().enumerate().filter(|(n, _)| live >> n & 1 == 1);
+                self.skip_empty(moves.fold(0, |next, (n, token)| match *token {
+                    Token::Byte(expected) if expected == byte => next | 2 << n,
+                    Token::Star if byte != b'/' => next | 1 << n,
+                    Token::DoubleStar => next | 1 << n,
+                    _ => next,
+                }))
+            }
+        }
+    }
+
+    /// Adds the positions that wildcards reach by matching nothing.
+    fn skip_empty(&self, live: u128) -> State {
+        State::Tokens(self.tokens.iter().enumerate().fold(live, |live, (n, token)| match token {
+            _ if live >> n & 1 == 0 => live,
+            Token::Byte(_) => live,
+            Token::Star | Token::DoubleStar => live | 1 << (n + 1),
+            Token::Optional => live | 1 << (n + 1) | 1 << (n + 3),
+        }))
+    }
+
+    fn accepts(&self, state: State) -> bool {
+        matches!(state, State::Tokens(live) if live >> self.tokens.len() & 1 == 1)
+    }
+}
+
+impl TryFrom<String> for Glob {
+    /// What to change.
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let mut prefix = text.find('*').unwrap_or(text.len());
+        if prefix < text.len() && text[..prefix].ends_with('/') {
+            prefix -= 1;
+        }
+        let mut tokens = Vec::new();
+        let mut rest = &text.as_bytes()[prefix..];
+        loop {
+            let (next, length): (&[Token], usize) = match rest {
+                [] => break,
+                [b'/', b'*', b'*'] | [b'/', b'*', b'*', b'/', ..] => {
+                    (&[Token::Optional, Token::Byte(b'/'), Token::DoubleStar], 3)
+                }
+                [b'*', b'*', ..] => (&[Token::DoubleStar], 2),
+                [b'*', ..] => (&[Token::Star], 1),
+                [byte, ..] => (&[Token::Byte(*byte)], 1),
+            };
+            tokens.extend_from_slice(next);
+            rest = &rest[length..];
+        }
+        if tokens.len() >= u128::BITS as usize {
+            return Err("use at most 120 characters from the first * on");
+        }
+        Ok(Self { text, prefix, tokens })
+    }
+}
+
+impl From<Glob> for String {
+    fn from(glob: Glob) -> Self {
+        glob.text
+    }
+}
+
+impl fmt::Display for Glob {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+/// Removes `.`, `..` and spare slashes from an absolute path, without looking at any file.
+pub fn normalise(path: &[u8]) -> Vec<u8> {
+    let mut normal = Vec::with_capacity(path.len());
+    for component in path.split(|&byte| byte == b'/') {
+        match component {
+            b"" | b"." => {}
+            b".." => normal.truncate(normal.iter().rposition(|&byte| byte == b'/').unwrap_or(0)),
+            name => {
+                normal.push(b'/');
+                normal.extend_from_slice(name);
+            }
+        }
+    }
+    if normal.is_empty() {
+        normal.push(b'/');
+    }
+    normal
+}
+
+/// Reads a path as a policy spells it. A final slash means the whole tree. The error says what to change.
+pub(crate) fn path_pattern(text: &str) -> Result<Glob, &'static str> {
+    if !text.starts_with('/') {
+        return Err("give an absolute path, which starts with /");
+    }
+    if text.split('/').any(|component| component == "..") {
+        return Err("write it without `..`");
+    }
+    // Taken literally, a shell's wildcard would match nothing, and leave a secret unlabelled.
+    if text.contains(['?', '[', '{', '$']) || text.contains(char::is_control) {
+        return Err("only * and ** are wildcards, so use * in place of ?, [, {, $ or a control character");
+    }
+    let tree = if text.ends_with('/') && !text.ends_with("**/") { "**" } else { "" };
+    String::from_utf8_lossy(&normalise(format!("{text}{tree}").as_bytes())).into_owned().try_into()
+}

@@ -1,0 +1,238 @@
+//! From YAML to a checked [`Policy`].
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::path::Path;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use summary::Summary;
+use yaml::{Entry, Error, Fields, Node, enumerate};
+
+use crate::glob::path_pattern;
+use crate::rule::by_precedence;
+use crate::{Domain, Endpoint, Format, MAX_READABLE_SECRETS, Policy, Resource, Role, Rule, Secret};
+
+const RULE_FIELDS: &[&str] =
+    &["path", "listen", "connect", "owner", "secret", "format", "accepts", "write", "user"];
+
+/// `directory` is where the paths of the user's summaries start.
+pub fn policy(root: &Node, directory: &Path) -> Result<Policy, Error> {
+    let fields = root.fields("a policy", &["version", "home", "domains", "secrets", "resources"])?;
+    fields.version(1)?;
+    let mut policy = Policy {
+        home: String::new(),
+        domains: BTreeMap::new(),
+        secrets: BTreeMap::new(),
+        rules: Vec::new(),
+        summaries: Summary::shipped()?,
+        places: BTreeMap::new(),
+    };
+    for entry in fields.require("domains", "an entry for each party")?.entries()? {
+        policy.add_domain(entry)?;
+    }
+    policy.home = policy.domain(fields.require("home", "the domain where programs start")?)?;
+    for entry in fields.optional("secrets", Node::entries)?.unwrap_or_default() {
+        policy.add_secret(entry, directory)?;
+    }
+    let rules = fields.each("resources", |node| Ok((node.place.clone(), policy.rule(node)?)))?;
+    policy.rules = by_precedence(rules)?;
+    Ok(policy)
+}
+
+impl Policy {
+    fn add_domain(&mut self, entry: &Entry) -> Result<(), Error> {
+        let name = new_name(entry)?;
+        let fields = entry.value.fields("a domain", &["address", "key"])?;
+        let domain =
+            Domain { address: fields.optional("address", address)?, key: fields.optional("key", key)? };
+        for (other, theirs) in &self.domains {
+            if let Some(node) = fields.get("key").filter(|_| domain.key == theirs.key) {
+                let cause = format!("{name} has the same key as {other}");
+                return Err(node.error(cause, "make each domain its own with `spry keygen`"));
+            }
+            if let Some(node) = fields.get("address").filter(|_| domain.address == theirs.address) {
+                let cause = format!("{name} has the same address as {other}");
+                return Err(node.error(cause, "give each domain its own host or port"));
+            }
+        }
+        self.places.insert(name.clone(), entry.place.clone());
+        self.domains.insert(name, domain);
+        Ok(())
+    }
+
+    fn add_secret(&mut self, entry: &Entry, directory: &Path) -> Result<(), Error> {
+        let name = new_name(entry)?;
+        let fields = entry.value.fields("a secret", &["owner", "readers", "release"])?;
+        let owner = self.domain(fields.require("owner", "the domain that it belongs to")?)?;
+        let mut readers = BTreeSet::from_iter(distinct(&fields, "readers", |node| self.domain(node))?);
+        readers.insert(owner.clone());
+        for reader in &readers {
+            if self.secrets.values().filter(|s| s.readers.contains(reader)).count() == MAX_READABLE_SECRETS {
+                return Err(entry.place.error(
+                    format!("{name} makes more than {MAX_READABLE_SECRETS} secrets that {reader} may read"),
+                    "let resources with the same readers and releases share one secret",
+                ));
+            }
+        }
+        let release = distinct(&fields, "release", |node| self.add_summary(node, directory))?;
+        self.secrets.insert(name, Secret { owner, readers, release });
+        Ok(())
+    }
+
+    fn add_summary(&mut self, node: &Node, directory: &Path) -> Result<String, Error> {
+        let name = node.text()?;
+        if self.summaries.iter().all(|summary| summary.name != name) {
+            if !name.starts_with(['.', '/']) && !name.ends_with(".yaml") && !name.ends_with(".yml") {
+                let known = enumerate(self.summaries.iter().filter(|s| !s.always).map(|s| &s.name));
+                return Err(node.error(
+                    format!("unknown summary {name:?}"),
+                    format!("choose from {known}, or give the path of your own, such as ./mine.yaml"),
+                ));
+            }
+            let path = directory.join(name.trim_start_matches("./"));
+            if !path.is_file() {
+                let cause = format!("there is no summary file {}", path.display());
+                return Err(node.error(cause, "give its path from the policy's directory"));
+            }
+            self.summaries.push(Summary::load(name, &path)?);
+        }
+        Ok(name.to_owned())
+    }
+
+    fn rule(&self, node: &Node) -> Result<Rule, Error> {
+        let fields = node.fields("a rule", RULE_FIELDS)?;
+        let resource = resource(node, &fields)?;
+        let owner = self.domain(fields.require("owner", "the domain that holds the resource")?)?;
+        let secret = fields.optional("secret", |node| self.secret_read_by(&owner, node))?;
+        let mut accepts = distinct(&fields, "accepts", |node| self.secret_read_by(&owner, node))?;
+        accepts.sort();
+        let mut rule = Rule {
+            resource,
+            owner,
+            secret,
+            format: Format::Raw,
+            accepts,
+            write: fields.flag("write")?,
+            user: fields.optional("user", Node::text)?.map(str::to_owned),
+        };
+        rule.format = fields.optional("format", |node| format(node, &rule))?.unwrap_or_default();
+        Ok(rule)
+    }
+
+    fn domain(&self, node: &Node) -> Result<String, Error> {
+        declared(node, "domain", &self.domains)
+    }
+
+    fn secret_read_by(&self, domain: &str, node: &Node) -> Result<String, Error> {
+        let name = declared(node, "secret", &self.secrets)?;
+        if !self.secrets[&name].readers.contains(domain) {
+            return Err(node.error(
+                format!("{domain} owns this resource but may not read {name}"),
+                format!("change the rule's owner, or add {domain} to the secret's `readers`"),
+            ));
+        }
+        Ok(name)
+    }
+}
+
+fn declared<T>(node: &Node, kind: &str, known: &BTreeMap<String, T>) -> Result<String, Error> {
+    match node.text()? {
+        name if known.contains_key(name) => Ok(name.to_owned()),
+        name if known.is_empty() => {
+            Err(node.error(format!("unknown {kind} {name:?}"), format!("declare it under `{kind}s:`")))
+        }
+        name => Err(node.error(
+            format!("unknown {kind} {name:?}"),
+            format!("this policy has {}", enumerate(known.keys())),
+        )),
+    }
+}
+
+/// Names end up in messages, traces and file names.
+fn new_name(Entry { name, place, .. }: &Entry) -> Result<String, Error> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    if name.len() > 64 || name.starts_with(['.', '-']) || !name.chars().all(allowed) {
+        return Err(place.error(
+            format!("bad name {name:?}"),
+            "use up to 64 ASCII letters, digits and `-_.`, and start with a letter or digit",
+        ));
+    }
+    Ok(name.to_string())
+}
+
+/// Reads a list of names in which none repeats.
+fn distinct(
+    fields: &Fields,
+    field: &str,
+    mut read: impl FnMut(&Node) -> Result<String, Error>,
+) -> Result<Vec<String>, Error> {
+    let mut seen = BTreeSet::new();
+    fields.each(field, |node| match read(node)? {
+        name if seen.insert(name.clone()) => Ok(name),
+        name => Err(node.error(format!("`{field}` lists {name} twice"), "remove one")),
+    })
+}
+
+fn address(node: &Node) -> Result<String, Error> {
+    let text = node.text()?;
+    let is_name =
+        |host: &str| !host.is_empty() && host.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
+    let port = match text.parse::<SocketAddr>() {
+        Ok(address) => Some(address.port()),
+        Err(_) => {
+            text.split_once(':').filter(|(host, _)| is_name(host)).and_then(|(_, port)| port.parse().ok())
+        }
+    };
+    match port {
+        Some(1..) => Ok(text.to_owned()),
+        _ => {
+            Err(node.error(format!("bad address {text:?}"), "write HOST:PORT, with an IPv6 host in brackets"))
+        }
+    }
+}
+
+fn key(node: &Node) -> Result<[u8; 32], Error> {
+    let bytes = BASE64_STANDARD.decode(node.text()?.trim()).ok();
+    bytes.and_then(|bytes| bytes.try_into().ok()).ok_or_else(|| {
+        node.error(
+            "bad key: it is not 32 bytes in base64",
+            "paste the 44 characters that `spry pubkey` prints",
+        )
+    })
+}
+
+fn resource(rule: &Node, fields: &Fields) -> Result<Resource, Error> {
+    let (node, role) = match (fields.get("path"), fields.get("listen"), fields.get("connect")) {
+        (Some(node), None, None) => (node, None),
+        (None, Some(node), None) => (node, Some(Role::Listen)),
+        (None, None, Some(node)) => (node, Some(Role::Connect)),
+        (None, None, None) => {
+            return Err(rule.error("this rule names no resource", "add `path:`, `listen:` or `connect:`"));
+        }
+        _ => return Err(rule.error("this rule names more than one resource", "write a rule for each")),
+    };
+    let text = node.text()?;
+    match role {
+        None => (path_pattern(text).map(Resource::Path))
+            .map_err(|remedy| node.error(format!("bad path {text:?}"), remedy)),
+        Some(role) => (Endpoint::parse(role, text).map(|endpoint| Resource::Socket(role, endpoint)))
+            .map_err(|remedy| node.error(format!("bad socket address {text:?}"), remedy)),
+    }
+}
+
+fn format(node: &Node, rule: &Rule) -> Result<Format, Error> {
+    match node.text()? {
+        "raw" | "private-key" if rule.secret.is_none() => {
+            Err(node.error("`format` without `secret` labels nothing", "add `secret:`, or remove `format`"))
+        }
+        "raw" => Ok(Format::Raw),
+        "private-key" if rule.path().is_none() => {
+            Err(node.error("`format: private-key` is for files", "remove it to label every byte received"))
+        }
+        "private-key" if rule.labels().len() > 1 => {
+            Err(node.error("a private-key file cannot hold other secrets", "remove `accepts` or `format`"))
+        }
+        "private-key" => Ok(Format::PrivateKey),
+        other => Err(node.error(format!("unknown format {other:?}"), "there are raw and private-key")),
+    }
+}

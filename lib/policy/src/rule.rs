@@ -1,0 +1,137 @@
+//! Rules, and which of two that overlap applies.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use yaml::{Error, Place};
+
+use crate::{Endpoint, Glob, Role};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rule {
+    pub resource: Resource,
+    pub owner: String,
+    /// What reads are labelled with.
+    pub secret: Option<String>,
+    pub format: Format,
+    /// The secrets whose bytes may be written here, in order.
+    pub accepts: Vec<String>,
+    /// Whether visitors may change the resource.
+    pub write: bool,
+    /// Who the owner's Spry acts as: a name or a number.
+    pub user: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Resource {
+    Path(Glob),
+    Socket(Role, Endpoint),
+}
+
+/// Which bytes of a secret resource are labelled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Format {
+    /// All of them.
+    #[default]
+    Raw,
+    /// The base64 characters of each private key.
+    PrivateKey,
+}
+
+/// How two sets of resources meet: whether anything is in both, in the left alone, in the right alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Overlap {
+    pub both: bool,
+    pub only_left: bool,
+    pub only_right: bool,
+}
+
+impl Overlap {
+    pub const DISJOINT: Self = Self { both: false, only_left: true, only_right: true };
+
+    pub fn note(&mut self, in_left: bool, in_right: bool) {
+        self.both |= in_left && in_right;
+        self.only_left |= in_left && !in_right;
+        self.only_right |= in_right && !in_left;
+    }
+}
+
+impl Rule {
+    /// The secrets that the resource may hold: its own, and for a file, whatever may have been written to it.
+    pub fn labels(&self) -> BTreeSet<String> {
+        let stored = self.accepts.iter().filter(|_| self.path().is_some());
+        self.secret.iter().chain(stored).cloned().collect()
+    }
+
+    pub fn path(&self) -> Option<&Glob> {
+        match &self.resource {
+            Resource::Path(glob) => Some(glob),
+            Resource::Socket(..) => None,
+        }
+    }
+
+    /// Why it would matter which of two rules applies, if neither is more specific.
+    fn conflict(&self, other: &Self) -> Option<&'static str> {
+        if self.owner != other.owner {
+            Some("has a different owner")
+        } else if self.secret.is_some() != other.secret.is_some() {
+            None
+        } else {
+            (Self { resource: other.resource.clone(), ..self.clone() } != *other)
+                .then_some("has other settings")
+        }
+    }
+}
+
+impl Resource {
+    pub(crate) fn compare(&self, other: &Self) -> Overlap {
+        match (self, other) {
+            (Self::Path(left), Self::Path(right)) => left.compare(right),
+            (Self::Socket(role, left), Self::Socket(theirs, right)) if role == theirs => left.compare(right),
+            _ => Overlap::DISJOINT,
+        }
+    }
+}
+
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Path(glob) => write!(f, "{glob}"),
+            Self::Socket(Role::Listen, endpoint) => write!(f, "listen {endpoint}"),
+            Self::Socket(Role::Connect, endpoint) => write!(f, "connect {endpoint}"),
+        }
+    }
+}
+
+/// Sorts rules so that the first match applies: secret rules first, then each before any that contains it.
+/// Fails if the order in the file would decide anything.
+pub(crate) fn by_precedence(rules: Vec<(Place, Rule)>) -> Result<Vec<Rule>, Error> {
+    let mut containers = vec![0; rules.len()];
+    for (i, (place, rule)) in rules.iter().enumerate() {
+        for (j, (Place { line, .. }, earlier)) in rules[..i].iter().enumerate() {
+            let (this, that) = (&rule.resource, &earlier.resource);
+            match this.compare(that) {
+                Overlap { both: false, .. } => {}
+                Overlap { only_left: false, only_right: false, .. } => {
+                    let cause = format!("{this} already has a rule, on line {line}");
+                    return Err(place.error(cause, "keep one of the two"));
+                }
+                Overlap { only_left: false, .. } => containers[i] += 1,
+                Overlap { only_right: false, .. } => containers[j] += 1,
+                _ => {
+                    if let Some(difference) = rule.conflict(earlier) {
+                        return Err(place.error(
+                            format!("{this} overlaps {that} on line {line}, which {difference}"),
+                            "narrow one, so that it lies inside the other or apart from it",
+                        ));
+                    }
+                }
+            }
+        }
+    }
+    let mut ranked: Vec<_> = containers.into_iter().zip(rules).collect();
+    ranked.sort_by_key(|(containers, (_, rule))| (rule.secret.is_none(), Reverse(*containers)));
+    Ok(ranked.into_iter().map(|(_, (_, rule))| rule).collect())
+}

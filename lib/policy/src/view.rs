@@ -1,0 +1,63 @@
+//! What one domain needs of a policy while programs run.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use summary::Summary;
+
+use crate::socket::Address;
+use crate::{Resource, Role, Rule};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct View {
+    /// Whose view this is.
+    pub domain: String,
+    pub home: String,
+    pub secrets: BTreeMap<String, Secret>,
+    /// In order of precedence: the first that matches applies.
+    pub rules: Vec<Rule>,
+    /// Every shipped summary, and those of the user's that a secret lists.
+    pub summaries: Vec<Summary>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secret {
+    pub owner: String,
+    /// Includes the owner.
+    pub readers: BTreeSet<String>,
+    /// Names of summaries.
+    pub release: Vec<String>,
+}
+
+impl View {
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("every map in a view has string keys")
+    }
+
+    pub fn from_json(json: &str) -> Result<Self, serde_json::Error> {
+        serde_json::from_str(json)
+    }
+
+    /// The rule for an absolute, normalised path: a secret rule if one matches, otherwise the most specific.
+    pub fn rule_for_path(&self, path: &[u8]) -> Option<&Rule> {
+        self.rules.iter().find(|rule| rule.path().is_some_and(|glob| glob.matches(path)))
+    }
+
+    /// The rule for binding or connecting a socket to a `struct sockaddr`. Make a Unix path absolute first.
+    pub fn rule_for_socket(&self, role: Role, socket_type: i32, sockaddr: &[u8]) -> Option<&Rule> {
+        let address = Address::decode(role, socket_type, sockaddr)?;
+        self.rules.iter().find(|rule| {
+            matches!(&rule.resource, Resource::Socket(its, endpoint) if *its == role && endpoint.matches(&address))
+        })
+    }
+
+    pub fn has_path_rules(&self) -> bool {
+        self.rules.iter().any(|rule| rule.path().is_some())
+    }
+
+    /// The summaries that a secret's owner chose to release it through.
+    pub fn releases(&self, secret: &str) -> impl Iterator<Item = &Summary> {
+        let names = self.secrets.get(secret).map_or(&[][..], |secret| &secret.release);
+        self.summaries.iter().filter(|summary| names.contains(&summary.name))
+    }
+}

@@ -1,0 +1,122 @@
+//! From YAML to a checked [`Summary`].
+
+use yaml::{Error, Node, enumerate};
+
+use crate::{Expr, Function, KEY_ALGORITHMS, Region, Summary, Target, Withhold};
+
+const FUNCTION_FIELDS: &[&str] = &[
+    "object", "symbol", "within", "when", "release", "public", "skeleton", "withhold", "frees", "scrub",
+    "exact",
+];
+
+pub fn summary(name: &str, node: &Node) -> Result<Summary, Error> {
+    let fields = node.fields("a summary", &["version", "why", "always", "keys", "functions"])?;
+    fields.version(1)?;
+    let why = fields.require("why", "the reason that it is safe")?.text()?.trim().to_owned();
+    let always = fields.flag("always")?;
+    let keys = fields.each("keys", algorithm)?;
+    if let Some(list) = fields.get("keys").filter(|_| keys.is_empty()) {
+        return Err(list.error("`keys` is empty", "list the algorithms, or leave it out to allow any key"));
+    }
+    let list = fields.require("functions", "a list of functions")?;
+    let functions = fields.each("functions", |node| function(node, always))?;
+    if functions.is_empty() {
+        return Err(list.error("`functions` is empty", "list at least one"));
+    }
+    Ok(Summary { name: name.to_owned(), why, always, keys, functions })
+}
+
+fn algorithm(node: &Node) -> Result<String, Error> {
+    match node.text()? {
+        name if KEY_ALGORITHMS.contains(&name) => Ok(name.to_owned()),
+        name => Err(node.error(
+            format!("unknown key algorithm {name:?}"),
+            format!("there are {}", enumerate(KEY_ALGORITHMS)),
+        )),
+    }
+}
+
+fn function(node: &Node, always: bool) -> Result<Function, Error> {
+    let fields = node.fields("a function", FUNCTION_FIELDS)?;
+    if let Some(release) = fields.get("release").filter(|_| always) {
+        return Err(release.error(
+            "a summary with `always: true` may not release",
+            "move the release to a summary that a secret's owner lists",
+        ));
+    }
+    let symbol = fields.require("symbol", "the function's name")?;
+    let mut function = Function {
+        object: fields.optional("object", object)?,
+        symbols: fields.each("symbol", text)?,
+        within: fields.each("within", text)?,
+        when: fields.optional("when", expression)?,
+        release: fields.each("release", target)?,
+        public: fields.each("public", target)?,
+        skeleton: fields.each("skeleton", target)?,
+        withhold: fields.optional("withhold", withhold)?,
+        frees: fields.optional("frees", freed)?,
+        scrub: fields.flag("scrub")?,
+        exact: fields.optional("exact", text)?,
+    };
+    if function.symbols.is_empty() {
+        return Err(symbol.error("`symbol` is empty", "name at least one function"));
+    }
+    function.scrub |= !function.release.is_empty() || function.withhold.is_some();
+    Ok(function)
+}
+
+fn text(node: &Node) -> Result<String, Error> {
+    node.text().map(str::to_owned)
+}
+
+fn object(node: &Node) -> Result<String, Error> {
+    match node.text()? {
+        glob if glob.contains('/') => {
+            Err(node.error(format!("object {glob:?} has a directory"), "give only the file's name"))
+        }
+        glob => Ok(glob.to_owned()),
+    }
+}
+
+fn expression(node: &Node) -> Result<Expr, Error> {
+    let source = node.text()?;
+    source.parse().map_err(|remedy: String| node.error(format!("bad expression {source:?}"), remedy))
+}
+
+fn region(node: &Node) -> Result<Region, Error> {
+    let fields = node.fields("a region", &["at", "size"])?;
+    Ok(Region {
+        at: expression(fields.require("at", "its address")?)?,
+        size: expression(fields.require("size", "its length in bytes")?)?,
+    })
+}
+
+fn freed(node: &Node) -> Result<Region, Error> {
+    let region = region(node)?;
+    if region.at.uses_result() || region.size.uses_result() {
+        return Err(node.error("`frees` acts on entry, when there is no `return`", "use the arguments"));
+    }
+    Ok(region)
+}
+
+fn target(node: &Node) -> Result<Target, Error> {
+    if !node.is_text() {
+        return region(node).map(|Region { at, size }| Target::Memory { at, size });
+    }
+    match node.text()? {
+        "return" => Ok(Target::Return),
+        other => Err(node
+            .error(format!("unknown target {other:?}"), "write `return` or `{ at: ADDRESS, size: BYTES }`")),
+    }
+}
+
+fn withhold(node: &Node) -> Result<Withhold, Error> {
+    let fields = node.fields("`withhold`", &["output", "return"])?;
+    fields.require("output", "what the function writes")?;
+    let result = fields.require("return", "the value by which the function reports failure")?;
+    Ok(Withhold {
+        output: fields.each("output", target)?,
+        result: (result.text()?.parse())
+            .map_err(|_| result.error("`return` is not a whole number", "write one such as 0 or -1"))?,
+    })
+}

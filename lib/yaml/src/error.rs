@@ -1,0 +1,46 @@
+use std::fmt;
+use std::sync::Arc;
+
+/// A line of a file, counted from 1.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub file: Arc<str>,
+    pub line: usize,
+}
+
+impl Place {
+    pub fn error(&self, cause: impl fmt::Display, remedy: impl fmt::Display) -> Error {
+        Error(format!("{}:{}: {}", self.file, self.line, hide_keys(&format!("{cause}; {remedy}"))))
+    }
+}
+
+/// One line for a person: `file:line: cause; remedy`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error(pub(crate) String);
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// A key pasted in the wrong place must not come back in a message, so long base64 words are left out.
+fn hide_keys(message: &str) -> String {
+    let outside_base64 = |c: char| !c.is_ascii_alphanumeric() && c != '+' && c != '/';
+    message
+        .split(outside_base64)
+        .filter(|word| word.len() >= 32 && word.bytes().filter(u8::is_ascii_uppercase).count() >= 5)
+        .fold(message.to_owned(), |message, word| message.replace(word, "..."))
+}
+
+/// Joins words as a sentence does: "a, b and c".
+pub fn enumerate(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let words: Vec<String> = words.into_iter().map(|word| word.as_ref().to_owned()).collect();
+    match words.as_slice() {
+        [] => "none".into(),
+        [only] => only.clone(),
+        [most @ .., last] => format!("{} and {last}", most.join(", ")),
+    }
+}
