@@ -1,1 +1,168 @@
 //! Dumps a process with CRIU and restores it as a twin.
+//!
+//! A checkpoint is CRIU's images and the files that the process had mapped. Both halves work in
+//! memory-backed mounts that only they can see, so nothing reaches a disk or outlives a crash.
+//! Every call blocks, may run beside others, and may be made from a thread that then exits.
+
+mod dump;
+mod image;
+mod namespaces;
+mod restore;
+mod rpc;
+
+use std::ffi::OsStr;
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, io};
+
+pub use restore::Twin;
+
+const OLDEST_VERSION: (u32, u32) = (4, 1);
+
+/// The file in which CRIU keeps what it has learnt about the kernel.
+const KERNEL_FACTS: &str = "criu.kdat";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("CRIU needs root, and this is uid {0}; run Spry as root, for example with sudo")]
+    NotRoot(u32),
+    #[error("{0}; run `make criu` to build one that works, or set SPRY_CRIU to its path")]
+    Unusable(String),
+    #[error("CRIU could not {action} the process: {cause}")]
+    Criu { action: &'static str, cause: String },
+    #[error("cannot dump the process: {0}")]
+    Unfit(String),
+    #[error("bad checkpoint: {0}")]
+    BadCheckpoint(String),
+    #[error("cannot {action}: {cause}")]
+    System { action: String, cause: io::Error },
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Says what a failed system call was for.
+trait Doing<T> {
+    fn to(self, action: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for std::result::Result<T, E> {
+    fn to(self, action: impl Display) -> Result<T> {
+        self.map_err(|cause| Error::System { action: action.to_string(), cause: cause.into() })
+    }
+}
+
+#[derive(Debug)]
+pub struct Checkpoint {
+    pub images: Vec<Image>,
+    pub files: Vec<MappedFile>,
+}
+
+/// One of CRIU's image files.
+#[derive(Clone)]
+pub struct Image {
+    pub name: String,
+    pub bytes: Vec<u8>,
+}
+
+/// Leaves out the bytes, which are a process's memory.
+impl std::fmt::Debug for Image {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} ({} bytes)", self.name, self.bytes.len())
+    }
+}
+
+/// A file that the dumped process had mapped.
+#[derive(Debug)]
+pub struct MappedFile {
+    /// Its name in the twin's root. On this host, the name may by now be gone or hold something else.
+    pub path: PathBuf,
+    /// Permission bits.
+    pub mode: u32,
+    pub file: File,
+}
+
+/// A file of a twin's root.
+#[derive(Clone, Debug)]
+pub struct RootFile {
+    pub path: PathBuf,
+    pub mode: u32,
+    /// The file on this host that the twin sees, read-only, at `path`. It gains `mode`'s execute bits.
+    pub content: PathBuf,
+}
+
+/// A CRIU that works on this machine.
+#[derive(Clone, Debug)]
+pub struct Criu {
+    program: PathBuf,
+    /// Given to every run: probing is slow, and fails once CRIU's real uid is not root's.
+    kernel_facts: Vec<u8>,
+}
+
+impl Criu {
+    /// Takes `$SPRY_CRIU` if it is set. Otherwise takes the first `criu` that works, looking beside the
+    /// running executable, then in `$PATH`, then in the `sbin` directories.
+    pub fn find() -> Result<Criu> {
+        let user = rustix::process::geteuid();
+        if !user.is_root() {
+            return Err(Error::NotRoot(user.as_raw()));
+        }
+        if let Some(program) = env::var_os("SPRY_CRIU") {
+            return Criu::at(program.as_ref());
+        }
+        let beside = env::current_exe().ok().and_then(|exe| exe.parent().map(Path::to_owned));
+        let path = env::var_os("PATH").unwrap_or_default();
+        let sbin = ["/usr/local/sbin", "/usr/sbin", "/sbin"].map(PathBuf::from);
+        let directories = beside.into_iter().chain(env::split_paths(&path)).chain(sbin);
+        let mut first_error = None;
+        for program in directories.map(|dir| dir.join("criu")).filter(|p| p.is_absolute() && p.is_file()) {
+            match Criu::at(&program) {
+                Ok(criu) => return Ok(criu),
+                Err(error) => first_error.get_or_insert(error),
+            };
+        }
+        Err(first_error.unwrap_or_else(|| Error::Unusable("CRIU is not installed".into())))
+    }
+
+    /// Takes `program`, if it is recent enough and passes `criu check`.
+    pub fn at(program: &Path) -> Result<Criu> {
+        let unusable = |why: String| Error::Unusable(format!("the CRIU at {} {why}", program.display()));
+        let program = std::path::absolute(program).map_err(|e| unusable(format!("cannot run: {e}")))?;
+        let run = |argument| {
+            command(&program).arg(argument).output().map_err(|e| unusable(format!("cannot run: {e}")))
+        };
+        let (major, minor) = OLDEST_VERSION;
+        if version(&run("--version")?.stdout) < Some(OLDEST_VERSION) {
+            return Err(unusable(format!("is not version {major}.{minor} or later")));
+        }
+        let kernel_facts = namespaces::isolated(|| {
+            namespaces::mount_tmpfs("/run")?;
+            let check = run("check")?;
+            if !check.status.success() {
+                let cause = rpc::cause(&check.stderr).unwrap_or_else(|| check.status.to_string());
+                return Err(unusable(format!("fails `criu check`: {cause}")));
+            }
+            fs::read(Path::new("/run").join(KERNEL_FACTS)).to("read what `criu check` found")
+        })?;
+        Ok(Criu { program, kernel_facts })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.program
+    }
+}
+
+/// A command that inherits nothing from the caller's environment.
+fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+    command
+}
+
+/// Reads `Version: 4.1.1`.
+fn version(output: &[u8]) -> Option<(u32, u32)> {
+    let line = std::str::from_utf8(output).ok()?.lines().next()?;
+    let mut numbers = line.strip_prefix("Version: ")?.split('.').map(|n| n.parse().ok());
+    Some((numbers.next()??, numbers.next()??))
+}

@@ -1,0 +1,141 @@
+//! Dumping. We open each mapped file through `/proc` and tell CRIU that it is external, so one that has been
+//! deleted or replaced is no special case. The images are then given the paths of the twin's root.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::{io, process::Command};
+
+use rustix::fs::{AtFlags, CWD, FileType, Gid, StatxFlags, Uid, statx};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::thread::{CapabilitySet, capabilities, set_thread_res_gid, set_thread_res_uid};
+
+use crate::rpc::Job;
+use crate::{Checkpoint, Criu, Doing, Error, Image, MappedFile, Result};
+
+impl Criu {
+    /// Dumps a process that leads its own session, has no descriptors and shares the caller's namespaces.
+    /// The process is killed, whether or not the dump succeeds.
+    pub fn dump(&self, pid: i32) -> Result<Checkpoint> {
+        let id = Pid::from_raw(pid.max(0)).ok_or_else(|| Error::Unfit(format!("{pid} is not a pid")))?;
+        let process = pidfd_open(id, PidfdFlags::empty()).to(format_args!("find process {pid}"))?;
+        let checkpoint = self.take_checkpoint(pid);
+        // After a good dump CRIU has killed it already.
+        let _ = pidfd_send_signal(process, Signal::KILL);
+        checkpoint
+    }
+
+    fn take_checkpoint(&self, pid: i32) -> Result<Checkpoint> {
+        let proc = PathBuf::from(format!("/proc/{pid}"));
+        check_namespaces(&proc)?;
+        let mut mapped =
+            mapped_files(&proc).to(format_args!("open the files that process {pid} has mapped"))?;
+        let owner = owner_to_imitate(&proc).to(format_args!("read the owner of process {pid}"))?;
+
+        let scratch = unattached_tmpfs().to("make a tmpfs for the images")?;
+        let dir = PathBuf::from(format!("/proc/self/fd/{}", scratch.as_raw_fd()));
+        let job = Job::Dump { pid, external: mapped.keys().cloned().collect() };
+        self.run(job, &dir, |criu| owner.into_iter().for_each(|owner| imitate(criu, owner)))?;
+
+        let mut images = read_images(&dir).to("read CRIU's images")?;
+        let mut files = Vec::new();
+        for image in &mut images {
+            if image.kind()? == "files" {
+                *image = image.rename_files(|name| adopt(name, &mut mapped, &mut files))?;
+            }
+        }
+        Ok(Checkpoint { images, files })
+    }
+}
+
+/// CRIU would copy any namespace that it does not share with the process.
+fn check_namespaces(proc: &Path) -> Result<()> {
+    for kind in ["mnt", "pid", "net", "ipc", "uts", "user", "cgroup", "time"] {
+        let namespace = |proc: &Path| fs::read_link(proc.join("ns").join(kind)).ok();
+        if namespace(proc).is_some_and(|theirs| Some(theirs) != namespace("/proc/thread-self".as_ref())) {
+            return Err(Error::Unfit(format!(
+                "its {kind} namespace is not Spry's; run both in the same one"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// The process's executable and mapped files, under CRIU's names for external files.
+fn mapped_files(proc: &Path) -> io::Result<BTreeMap<String, MappedFile>> {
+    let mut files = BTreeMap::new();
+    let mappings = fs::read_dir(proc.join("map_files"))?.map(|entry| Ok::<_, io::Error>(entry?.path()));
+    for link in mappings.chain([Ok(proc.join("exe"))]) {
+        let link = link?;
+        let stat = statx(CWD, &link, AtFlags::empty(), StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?;
+        let name = format!("file[{:x}:{:x}]", stat.stx_mnt_id, stat.stx_ino);
+        let mode = u32::from(stat.stx_mode);
+        if FileType::from_raw_mode(mode) == FileType::RegularFile && !files.contains_key(&name) {
+            let target = fs::read_link(&link)?;
+            let target = target.as_os_str().as_bytes();
+            let path = OsStr::from_bytes(target.strip_suffix(b" (deleted)").unwrap_or(target)).into();
+            files.insert(name, MappedFile { path, mode: mode & 0o777, file: File::open(&link)? });
+        }
+    }
+    Ok(files)
+}
+
+/// Moves the file that an image calls `name` into `files`, under a path that no other has, and returns that.
+fn adopt(
+    name: PathBuf,
+    mapped: &mut BTreeMap<String, MappedFile>,
+    files: &mut Vec<MappedFile>,
+) -> Result<PathBuf> {
+    if name == Path::new("/") {
+        return Ok(name);
+    }
+    let mut file = name.to_str().and_then(|name| mapped.remove(name)).ok_or_else(|| {
+        Error::Unfit(format!("it uses {}, which is not a mapped regular file", name.display()))
+    })?;
+    while files.iter().any(|other| other.path == file.path) {
+        file.path.as_mut_os_string().push("~");
+    }
+    let path = file.path.clone();
+    files.push(file);
+    Ok(path)
+}
+
+/// Without CAP_SYS_RESOURCE, CRIU can read a process's limits only if its own real ids are that process's.
+fn owner_to_imitate(proc: &Path) -> io::Result<Option<(Uid, Gid)>> {
+    let owner = fs::metadata(proc)?;
+    let capable = capabilities(None)?.effective.contains(CapabilitySet::SYS_RESOURCE);
+    Ok((!capable).then(|| (Uid::from_raw(owner.uid()), Gid::from_raw(owner.gid()))))
+}
+
+fn imitate(criu: &mut Command, (user, group): (Uid, Gid)) {
+    let set_real_ids = move || {
+        set_thread_res_gid(group, Gid::ROOT, Gid::ROOT)?;
+        Ok(set_thread_res_uid(user, Uid::ROOT, Uid::ROOT)?)
+    };
+    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+    unsafe { criu.pre_exec(set_real_ids) };
+}
+
+/// A file system that is mounted nowhere, and lasts as long as its descriptor.
+fn unattached_tmpfs() -> rustix::io::Result<OwnedFd> {
+    let tmpfs = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&tmpfs)?;
+    fsmount(&tmpfs, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
+}
+
+fn read_images(dir: &Path) -> io::Result<Vec<Image>> {
+    let mut images = Vec::new();
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        if let Some(name) = entry.file_name().into_string().ok().filter(|name| name.ends_with(".img")) {
+            images.push(Image { name, bytes: fs::read(entry.path())? });
+        }
+    }
+    Ok(images)
+}
