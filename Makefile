@@ -1,0 +1,57 @@
+# Every target sets up what it needs on Debian 12 or 13, using sudo where it must.
+
+export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
+OUT := target/release
+VENV := build/venv
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+# Root writes no caches into the tree.
+PYTHON_AS_ROOT := $(SUDO) env "PATH=$(PATH)" PYTHONPATH=. $(VENV)/bin/python -B
+
+.PHONY: all programs criu tools demo eval test lint test-rust test-python clean
+.NOTPARALLEL:
+
+all: programs $(OUT)/criu
+
+programs: tools
+	cargo rustc --release -p spin -- -C target-feature=+crt-static
+	cargo build --release -p spry
+
+$(OUT)/criu:
+	@scripts/provide-criu $@
+
+# Checks the choice of CRIU again, after a change of kernel for example.
+criu:
+	@scripts/provide-criu $(OUT)/criu
+
+tools:
+	@scripts/install-tools
+
+$(VENV)/requirements.txt: scripts/requirements.txt | tools
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet -r $<
+	@cp $< $@
+
+demo: all $(VENV)/requirements.txt
+	@$(PYTHON_AS_ROOT) examples/keyless-nginx/demo.py
+
+eval: all $(VENV)/requirements.txt
+	@$(PYTHON_AS_ROOT) eval/keyless.py
+
+test: lint test-rust test-python
+
+lint: tools $(VENV)/requirements.txt
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets -- -D warnings
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+
+test-rust: tools $(OUT)/criu
+	CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$(SUDO) env SPRY_CRIU=$(abspath $(OUT)/criu)" cargo test --workspace
+
+# For example: make test-python PYTEST="-x -k ed25519"
+test-python: all $(VENV)/requirements.txt
+	@$(PYTHON_AS_ROOT) -m pytest $(PYTEST)
+
+clean:
+	rm -rf build target
