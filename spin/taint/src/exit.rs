@@ -1,0 +1,47 @@
+//! The engine's contract with the runtime: where code comes from, and why it stops running.
+
+use crate::{Label, Run};
+use std::fmt;
+
+/// The program's code, as the runtime knows it.
+pub trait Code {
+    /// Copies program bytes as tracked mode should see them. Short, or 0, where they are not executable.
+    fn fetch(&self, address: u64, buffer: &mut [u8]) -> usize;
+    /// Whether the code is writable or shared, and so must be compared each time that it runs.
+    fn is_volatile(&self, address: u64) -> bool;
+    fn is_hooked(&self, address: u64) -> bool;
+}
+
+/// Registers and labels are exact at an instruction boundary. Unless a variant says otherwise, `rip` is
+/// at an instruction that has not run.
+pub enum Exit {
+    /// The budget is spent, or [`interrupt`](crate::interrupt) was called.
+    Budget,
+    /// `rip` is after a `syscall`, and `rcx` and `r11` are set. The arguments' labels are unchecked.
+    Syscall,
+    /// The address is hooked.
+    Hook,
+    /// The instruction computes with, branches on or addresses through foreign bytes. These are all its
+    /// labelled inputs, foreign or not.
+    Foreign { needs: Vec<Run> },
+    /// The instruction would store a labelled or foreign byte in a page that is not admitted.
+    FirstLabel { page: u64 },
+    /// The instruction faulted, as it would natively. After a trap, `rip` is past it.
+    Fault { signal: i32, info: libc::siginfo_t },
+    /// The instruction may not run. The reason holds no data.
+    Stop { reason: String, label: Label },
+}
+
+impl fmt::Debug for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Budget => write!(f, "Budget"),
+            Self::Syscall => write!(f, "Syscall"),
+            Self::Hook => write!(f, "Hook"),
+            Self::Foreign { needs } => write!(f, "Foreign({needs:x?})"),
+            Self::FirstLabel { page } => write!(f, "FirstLabel({page:#x})"),
+            Self::Fault { signal, .. } => write!(f, "Fault({signal})"),
+            Self::Stop { reason, .. } => write!(f, "Stop({reason})"),
+        }
+    }
+}

@@ -1,0 +1,274 @@
+//! One label for each byte of memory and of the registers.
+//!
+//! Memory labels are bytes in the shadow, a read-only mapping of zeros in which only *admitted* pages
+//! are writable: a page that is not admitted has no labels. Register labels are [`shapes`]. A foreign
+//! byte also has an entry in [`origins`].
+
+mod origins;
+pub(crate) mod shapes;
+
+use crate::layout::{Mapping, PAGE, PROGRAM_END, SHADOW, page_of};
+use crate::regs;
+use origins::Origins;
+use shapes::Shapes;
+use std::collections::BTreeSet;
+use std::io;
+use std::ops::{BitOr, BitOrAssign, Range};
+
+/// Zero is public. Bits 0 to 6 are secrets that may be read here. [`Label::FOREIGN`] stands alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Label(pub u8);
+
+impl Label {
+    pub const PUBLIC: Self = Self(0);
+    /// A hole: the value is in another domain.
+    pub const FOREIGN: Self = Self(0x80);
+
+    pub fn is_public(self) -> bool {
+        self == Self::PUBLIC
+    }
+
+    /// For a union, whether any part is foreign.
+    pub fn is_foreign(self) -> bool {
+        self.0 & Self::FOREIGN.0 != 0
+    }
+
+    pub(crate) fn of(labels: &[u8]) -> Self {
+        Self(labels.iter().fold(0, |union, label| union | label))
+    }
+}
+
+impl BitOr for Label {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl BitOrAssign for Label {
+    fn bitor_assign(&mut self, other: Self) {
+        self.0 |= other.0;
+    }
+}
+
+/// Where a foreign byte's value is kept. Within a run, origins count up by one.
+pub type Origin = u64;
+
+/// Consecutive places with one label.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub start: u64,
+    pub length: u64,
+    pub label: Label,
+    /// Of the first byte; 0 unless foreign.
+    pub origin: Origin,
+}
+
+impl Run {
+    pub fn places(&self) -> Range<u64> {
+        self.start..self.start + self.length
+    }
+
+    /// Adds this run to ascending `runs`, as part of the last if it continues it.
+    fn append_to(self, runs: &mut Vec<Run>) {
+        match runs.last_mut() {
+            Some(last)
+                if last.places().end == self.start
+                    && self.start != regs::ALL.start
+                    && last.label == self.label
+                    && (!self.label.is_foreign() || last.origin.wrapping_add(last.length) == self.origin) =>
+            {
+                last.length += self.length;
+            }
+            _ => runs.push(self),
+        }
+    }
+}
+
+/// Every range here is a range of places. What is neither program memory nor a register is public.
+pub struct Labels {
+    shadow: Mapping,
+    admitted: BTreeSet<u64>,
+    origins: Origins,
+    pub(crate) shapes: Shapes,
+}
+
+impl Labels {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self {
+            shadow: Mapping::new(SHADOW, PROGRAM_END, libc::PROT_READ)?,
+            admitted: BTreeSet::new(),
+            origins: Origins::default(),
+            shapes: Shapes::new()?,
+        })
+    }
+
+    pub fn get(&self, place: u64) -> Label {
+        self.union(place..place.saturating_add(1))
+    }
+
+    pub fn union(&self, range: Range<u64>) -> Label {
+        let mut union = Label::PUBLIC;
+        self.visit(range, |_, labels| union |= Label::of(labels));
+        union
+    }
+
+    /// The runs that are not public, ascending.
+    pub fn runs(&self, range: Range<u64>) -> Vec<Run> {
+        let mut runs = Vec::new();
+        self.visit(range, |mut start, mut labels| {
+            while let Some(&first) = labels.first() {
+                let length = leading(labels, first);
+                let run = Run { start, length: length as u64, label: Label(first), origin: 0 };
+                if run.label.is_foreign() {
+                    self.origins.runs(run.places()).for_each(|run| run.append_to(&mut runs));
+                } else if !run.label.is_public() {
+                    run.append_to(&mut runs);
+                }
+                (start, labels) = (start + run.length, &labels[length..]);
+            }
+        });
+        runs
+    }
+
+    /// Memory, then registers.
+    pub fn all_runs(&self) -> Vec<Run> {
+        self.runs(0..regs::ALL.end)
+    }
+
+    /// Replaces labels, admitting pages as needed.
+    pub fn set(&mut self, run: Run) {
+        if run.label.is_public() || run.length == 0 {
+            return self.clear(run.places());
+        }
+        let places = run.places();
+        assert!(places.end <= regs::ALL.end, "only the program's memory and registers can be labelled");
+        let label = if run.label.is_foreign() { Label::FOREIGN } else { run.label };
+        let memory = intersect(&places, &(0..PROGRAM_END));
+        if !memory.is_empty() {
+            (page_of(memory.start)..memory.end).step_by(PAGE as usize).for_each(|page| self.admit(page));
+            self.shadow_mut(memory).fill(label.0);
+        }
+        self.shapes.edit(places.clone(), |_, labels| labels.fill(label.0));
+        if label.is_foreign() {
+            self.origins.insert(places, run.origin);
+        }
+    }
+
+    pub fn clear(&mut self, range: Range<u64>) {
+        let mut rest = range.clone();
+        loop {
+            let Some(part) = self.admitted_parts(rest.clone()).next() else { break };
+            rest.start = part.end;
+            let labels = self.shadow_mut(part);
+            // An untouched shadow page costs no memory.
+            if leading(labels, 0) < labels.len() {
+                labels.fill(0);
+            }
+        }
+        self.shapes.edit(range.clone(), |_, labels| labels.fill(0));
+        self.origins.remove(range);
+    }
+
+    /// Copies labels and origins as `memmove` copies bytes.
+    pub fn copy(&mut self, from: u64, to: u64, length: u64) {
+        let runs = self.runs(from..from.saturating_add(length));
+        self.clear(to..to.saturating_add(length));
+        for run in runs {
+            self.set(Run { start: run.start - from + to, ..run });
+        }
+    }
+
+    /// Lets the page at this address hold labels.
+    pub fn admit(&mut self, page: u64) {
+        let page = page_of(page);
+        if self.admitted.insert(page) {
+            self.shadow.protect(SHADOW + page..SHADOW + page + PAGE, libc::PROT_READ | libc::PROT_WRITE);
+        }
+    }
+
+    pub fn admitted(&self) -> &BTreeSet<u64> {
+        &self.admitted
+    }
+
+    /// Undoes [`admit`](Self::admit). Any label left in the page is dropped.
+    pub fn retire(&mut self, page: u64) {
+        let page = page_of(page);
+        if self.admitted.remove(&page) {
+            self.shadow.discard(SHADOW + page..SHADOW + page + PAGE);
+            self.shadow.protect(SHADOW + page..SHADOW + page + PAGE, libc::PROT_READ);
+            self.origins.remove(page..page + PAGE);
+        }
+    }
+
+    pub fn page_is_clean(&self, page: u64) -> bool {
+        self.union(page_of(page)..page_of(page) + PAGE).is_public()
+    }
+
+    pub fn registers_clean(&self) -> bool {
+        self.shapes.labelled() == 0
+    }
+
+    /// The first page under these addresses that is not admitted.
+    pub(crate) fn unadmitted(&self, range: Range<u64>) -> Option<u64> {
+        (page_of(range.start)..range.end).step_by(PAGE as usize).find(|page| !self.admitted.contains(page))
+    }
+
+    /// The labels of memory at `address`, which may be any number at all.
+    pub(crate) fn read_memory(&self, address: u64, labels: &mut [u8]) {
+        labels.fill(0);
+        for part in self.admitted_parts(address..address.saturating_add(labels.len() as u64)) {
+            labels[(part.start - address) as usize..(part.end - address) as usize]
+                .copy_from_slice(self.shadow(part));
+        }
+    }
+
+    /// Sets the labels of memory at `address`. Those that fall outside admitted pages must be public.
+    pub(crate) fn write_memory(&mut self, address: u64, labels: &[u8]) {
+        let mut rest = address..address.saturating_add(labels.len() as u64);
+        loop {
+            let Some(part) = self.admitted_parts(rest.clone()).next() else { break };
+            rest.start = part.end;
+            let new = &labels[(part.start - address) as usize..(part.end - address) as usize];
+            self.shadow_mut(part).copy_from_slice(new);
+        }
+    }
+
+    /// Calls `visit` with the first place and the labels of each stretch that may hold any, ascending.
+    fn visit(&self, range: Range<u64>, mut visit: impl FnMut(u64, &[u8])) {
+        self.admitted_parts(range.clone()).for_each(|part| visit(part.start, self.shadow(part)));
+        self.shapes.visit(range, visit);
+    }
+
+    fn admitted_parts(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let pages = if range.is_empty() { 0..0 } else { page_of(range.start)..range.end };
+        self.admitted.range(pages).map(move |&page| intersect(&range, &(page..page + PAGE)))
+    }
+
+    fn shadow(&self, range: Range<u64>) -> &[u8] {
+        assert!(range.start <= range.end && range.end <= PROGRAM_END);
+        // SAFETY: the whole shadow is readable, and translated code runs only while `self` is borrowed mutably.
+        unsafe { std::slice::from_raw_parts((SHADOW + range.start) as _, (range.end - range.start) as usize) }
+    }
+
+    /// The range must be admitted.
+    fn shadow_mut(&mut self, range: Range<u64>) -> &mut [u8] {
+        assert!(range.start <= range.end && range.end <= PROGRAM_END);
+        // SAFETY: the range is in the shadow, which `self` owns; each caller takes it from admitted pages.
+        unsafe {
+            std::slice::from_raw_parts_mut((SHADOW + range.start) as _, (range.end - range.start) as usize)
+        }
+    }
+}
+
+/// How many of the first `labels` equal `label`.
+fn leading(labels: &[u8], label: u8) -> usize {
+    let (blocks, _) = labels.as_chunks::<32>();
+    let skipped = 32 * blocks.iter().take_while(|&&block| block == [label; 32]).count();
+    skipped + labels[skipped..].iter().take_while(|&&other| other == label).count()
+}
+
+fn intersect(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
+    a.start.max(b.start)..a.end.min(b.end)
+}
