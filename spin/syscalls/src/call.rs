@@ -1,0 +1,198 @@
+//! Applies a row of the table to the arguments of one call.
+
+use zeroize::Zeroizing;
+
+use crate::output::{Extent, Output, When};
+use crate::shape::{Arg, Follow, Shape};
+use crate::{Effects, Memory, PathArgument, Refusal, append, load, span};
+
+pub const PATH_MAX: u64 = libc::PATH_MAX as u64;
+
+/// A call whose effects are being gathered.
+pub struct Call<'a> {
+    shape: &'static [Arg],
+    registers: &'a [u64; 6],
+    pub memory: &'a dyn Memory,
+    effects: Effects,
+}
+
+pub fn describe(shape: &Shape, registers: &[u64; 6], memory: &dyn Memory) -> Result<Effects, Refusal> {
+    match *shape {
+        Shape::Refused(refusal) => Err(refusal),
+        Shape::By(opcodes) => {
+            let opcode = registers[opcodes.index] as u32 & opcodes.mask;
+            let unknown = Refusal { errno: opcodes.unknown, why: "Spin does not know this operation" };
+            let row = opcodes.rows.iter().find(|row| row.number == opcode).ok_or(unknown)?;
+            describe(&row.shape, registers, memory)
+        }
+        Shape::Takes { args, blocks } => {
+            let widths = std::array::from_fn(|index| args.get(index).map_or(0, |arg| arg.width()));
+            let effects = Effects { widths, blocks, ..Effects::default() };
+            let mut call = Call { shape: args, registers, memory, effects };
+            for index in 0..args.len() {
+                call.argument(index)?;
+            }
+            Ok(call.effects)
+        }
+    }
+}
+
+impl Call<'_> {
+    fn argument(&mut self, index: usize) -> Result<(), Refusal> {
+        let value = self.arg(index);
+        match self.shape[index] {
+            Arg::Without(bits, refusal) if self.has(index, bits) => return Err(*refusal),
+            Arg::Unused | Arg::Short | Arg::Int | Arg::Long | Arg::Dir | Arg::Without(..) => {}
+            Arg::Fd => self.fd(value as i32),
+            Arg::Path(follow) => self.path_by_rule(index, follow),
+            Arg::Text => self.string(value, PATH_MAX),
+            Arg::In(size) => self.read(value, size),
+            Arg::Fields(fields) => self.fields(value, fields),
+            Arg::Out(size) => self.write(value, size),
+            Arg::OutIfAny(size) => self.output(value, size, When::Above(0), Extent::Whole),
+            Arg::MayOut(size) => self.may_write(value, size),
+            Arg::InOut(size) => self.update(value, size),
+            Arg::Reads(count, unit) => self.read(value, self.arg(count).saturating_mul(unit)),
+            Arg::Fills(count, unit) => {
+                let size = self.arg(count).saturating_mul(unit);
+                self.output(value, size, When::SUCCESS, Extent::Returned { unit, skip: 0 });
+            }
+            Arg::MayFill(count, unit) => self.may_write(value, self.arg(count).saturating_mul(unit)),
+            Arg::Resized => self.resized(value, self.arg(index + 1), When::SUCCESS),
+            Arg::With(describer) | Arg::IntWith(describer) => describer(self, index),
+        }
+        Ok(())
+    }
+
+    /// An argument, cut to the width that its row declares.
+    pub fn arg(&self, index: usize) -> u64 {
+        let unused_bits = 64 - 8 * u32::from(self.shape[index].width());
+        self.registers[index] & u64::MAX.checked_shr(unused_bits).unwrap_or(0)
+    }
+
+    /// Whether an argument has any of these bits.
+    pub fn has(&self, index: usize, bits: u32) -> bool {
+        self.arg(index) & u64::from(bits) != 0
+    }
+
+    /// Notes that the kernel ignores an argument in this call.
+    pub fn ignore(&mut self, index: usize) {
+        self.effects.widths[index] = 0;
+    }
+
+    /// The integer field of `size` bytes at `offset` in the structure at `base`.
+    pub fn load(&self, base: u64, offset: u64, size: usize) -> Option<u64> {
+        if base == 0 { None } else { load(self.memory, base.checked_add(offset)?, size) }
+    }
+
+    pub fn fd(&mut self, fd: i32) {
+        if fd >= 0 {
+            self.effects.fds.push(fd);
+        }
+    }
+
+    pub fn read(&mut self, address: u64, size: u64) {
+        if address != 0 {
+            append(&mut self.effects.reads, span(address, size));
+        }
+    }
+
+    pub fn fields(&mut self, base: u64, fields: &[(u64, u64)]) {
+        for &(offset, size) in fields {
+            self.read(field(base, offset), size);
+        }
+    }
+
+    pub fn may_write(&mut self, address: u64, size: u64) {
+        if address != 0 {
+            append(&mut self.effects.writes, span(address, size));
+        }
+    }
+
+    /// Memory that is read and perhaps written.
+    pub fn update(&mut self, address: u64, size: u64) {
+        self.read(address, size);
+        self.may_write(address, size);
+    }
+
+    /// Memory that is wholly overwritten on success.
+    pub fn write(&mut self, address: u64, size: u64) {
+        self.output(address, size, When::SUCCESS, Extent::Whole);
+    }
+
+    /// Memory that may be written, and of which `extent` certainly is `when` the result allows.
+    pub fn output(&mut self, address: u64, size: u64, when: When, extent: Extent) {
+        if address != 0 && size != 0 {
+            self.may_write(address, size);
+            self.effects.outputs.push(Output { range: span(address, size), when, extent });
+        }
+    }
+
+    /// A buffer whose capacity is the `int` at `length`, where the kernel then stores the size of its answer.
+    pub fn resized(&mut self, address: u64, length: u64, when: When) {
+        self.update(length, 4);
+        let capacity = self.load(length, 0, 4).map_or(0, |capacity| (capacity as i32).max(0) as u64);
+        self.output(address, capacity, when, Extent::Stored { at: length, skip: 0 });
+    }
+
+    /// A string with its NUL, of which the kernel reads at most `limit` bytes.
+    pub fn string(&mut self, address: u64, limit: u64) {
+        if address != 0 {
+            self.read(address, string_size(self.memory, address, limit));
+        }
+    }
+
+    /// The path at `index`. If it `may_be_empty` and is, or is null, the call acts on its directory.
+    pub fn path(&mut self, index: usize, follow: bool, may_be_empty: bool) {
+        let address = self.arg(index);
+        let dirfd = match index.checked_sub(1) {
+            Some(before) if matches!(self.shape[before], Arg::Dir) => self.arg(before) as i32,
+            _ => libc::AT_FDCWD,
+        };
+        self.string(address, PATH_MAX);
+        if may_be_empty && (address == 0 || self.load(address, 0, 1) == Some(0)) {
+            self.fd(dirfd);
+        } else if address != 0 {
+            self.effects.paths.push(PathArgument { dirfd, address, follow });
+        }
+    }
+
+    fn path_by_rule(&mut self, index: usize, rule: Follow) {
+        let has = |flags, bit: i32| self.has(flags, bit as u32);
+        let (follow, may_be_empty) = match rule {
+            Follow::Yes => (true, false),
+            Follow::No => (false, false),
+            Follow::Unless(flags, bit) => (!self.has(flags, bit), false),
+            Follow::At(flags) => (!has(flags, libc::AT_SYMLINK_NOFOLLOW), has(flags, libc::AT_EMPTY_PATH)),
+            Follow::AtIfAsked(flags) => {
+                (has(flags, libc::AT_SYMLINK_FOLLOW), has(flags, libc::AT_EMPTY_PATH))
+            }
+        };
+        self.path(index, follow, may_be_empty);
+    }
+}
+
+/// The address of a field; a null structure has null fields.
+pub fn field(base: u64, offset: u64) -> u64 {
+    if base == 0 { 0 } else { base.saturating_add(offset) }
+}
+
+/// The size of a string up to and including its NUL or its first unreadable byte.
+fn string_size(memory: &dyn Memory, address: u64, limit: u64) -> u64 {
+    // Aligned chunks never cross a page. They take in the string's neighbours, which may be secret.
+    const CHUNK: u64 = 64;
+    let mut buffer = Zeroizing::new([0; CHUNK as usize]);
+    let mut size = 0;
+    while size < limit {
+        let at = address.saturating_add(size);
+        let chunk = &mut buffer[..(CHUNK - at % CHUNK).min(limit - size) as usize];
+        if !memory.read(at, chunk) {
+            return size + 1;
+        }
+        match chunk.iter().position(|&byte| byte == 0) {
+            Some(nul) => return size + nul as u64 + 1,
+            None => size += chunk.len() as u64,
+        }
+    }
+    limit
+}

@@ -1,0 +1,9 @@
+//! Arguments that the table's vocabulary cannot express, by subject.
+//!
+//! Each public function is a [`Describer`](crate::shape::Describer): it gets the index of its argument.
+
+pub mod files;
+pub mod sockets;
+pub mod tasks;
+pub mod vectors;
+pub mod waiting;
