@@ -1,1 +1,93 @@
 //! Which bytes of a private-key file are secret.
+//!
+//! Base64 characters straddle the edges of a key's secret numbers, so the file cannot be labelled exactly.
+//! Every base64 character of a private-key block is labelled, and each key comes with its *skeleton*: the
+//! parts of its DER encoding that are public, which the runtime unlabels once the program has decoded them.
+//! The rest of the file stays public, so it is first searched for other spellings of a key.
+//! A file that is not understood is refused whole.
+
+mod key;
+mod pem;
+mod stray;
+
+use std::ops::Range;
+
+use pem::Kind;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KeyFile {
+    /// The bytes of the file to label, in order.
+    pub secret: Vec<Range<usize>>,
+    pub keys: Vec<Key>,
+}
+
+/// What is public about one private key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Key {
+    /// As a summary's `keys` spells it.
+    pub algorithm: &'static str,
+    /// The key's DER encoding, with the content of its secret numbers zeroed.
+    pub skeleton: Vec<u8>,
+    /// For each byte of the skeleton, whether it is public.
+    pub public: Vec<bool>,
+    /// Public values that a program derives from the secret numbers.
+    pub derived: Vec<Vec<u8>>,
+}
+
+/// Why a file is refused, and the remedy. No message holds a byte of a key.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("it holds no PEM private key; name the key's file, or remove `format: private-key`")]
+    NoKey,
+    #[error("it is binary, perhaps DER or PKCS#12; convert it to PEM with `openssl pkey -in OLD -out NEW`")]
+    Binary,
+    #[error("the key is encrypted; decrypt it with `openssl pkey -in OLD -out NEW`")]
+    Encrypted,
+    #[error("the PEM block on line {0} is truncated or damaged; copy the file again from its source")]
+    Damaged(usize),
+    #[error("line {0} starts an unknown PEM block, {1}; keep only PKCS#8, RSA or EC keys and certificates")]
+    UnknownBlock(usize, String),
+    #[error("the block on line {0} holds a private key under another name; correct it or remove it")]
+    Misnamed(usize),
+    #[error(
+        "text outside the key's PEM block may spell a key; remove it with `openssl pkey -in OLD -out NEW`"
+    )]
+    StrayKey,
+    #[error("the key's algorithm, {0}, is not supported; use an RSA, EC or Ed25519 key")]
+    Algorithm(String),
+    #[error("the key's curve, {0}, is not supported; use a NIST or brainpool curve, or secp256k1")]
+    Curve(String),
+    #[error(
+        "the key has explicit curve parameters; name its curve with \
+         `openssl ec -in OLD -param_enc named_curve -out NEW`"
+    )]
+    ExplicitCurve,
+    #[error("the EC key lacks its public point; add it with `openssl ec -in OLD -out NEW`")]
+    NoPublicPoint,
+}
+
+pub fn parse(file: &[u8]) -> Result<KeyFile, Error> {
+    let pem::Document { blocks, outside } = pem::split(file)?;
+    let mut parsed = KeyFile { secret: Vec::new(), keys: Vec::new() };
+    let mut numbers = Vec::new();
+    let mut public = Vec::new();
+    for block in &blocks {
+        match block.kind {
+            Kind::Private(encoding) => {
+                let found = key::read(encoding, &block.der).map_err(|error| error.on_line(block.line))?;
+                parsed.secret.extend_from_slice(&block.characters);
+                parsed.keys.push(found.public_part(&block.der));
+                numbers.extend(found.numbers);
+            }
+            Kind::Public if key::looks_private(&block.der) => return Err(Error::Misnamed(block.line)),
+            Kind::Public => public.push(block.der.as_slice()),
+        }
+    }
+    if parsed.keys.is_empty() {
+        return Err(Error::NoKey);
+    }
+    if stray::spells_a_key(&outside, &public, &numbers) {
+        return Err(Error::StrayKey);
+    }
+    Ok(parsed)
+}

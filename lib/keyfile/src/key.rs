@@ -1,0 +1,173 @@
+//! Finds the secret numbers in a key's DER encoding.
+
+use der::asn1::{AnyRef, ObjectIdentifier, OctetStringRef};
+use der::{Decode, Reader, SliceReader, Tag, TagNumber, Tagged};
+use ed25519_dalek::SigningKey;
+use pkcs8::PrivateKeyInfoRef;
+
+use crate::{Error, Key};
+
+#[derive(Clone, Copy)]
+pub enum Encoding {
+    Pkcs8,
+    /// PKCS#1's `RSAPrivateKey`.
+    Rsa,
+    /// SEC 1's `ECPrivateKey`.
+    Ec,
+}
+
+pub struct Found<'a> {
+    algorithm: &'static str,
+    /// The content of each secret number, as a slice of the encoding.
+    pub numbers: Vec<&'a [u8]>,
+    derived: Vec<Vec<u8>>,
+}
+
+pub enum Fault {
+    Malformed,
+    Unsupported(Error),
+}
+
+impl From<der::Error> for Fault {
+    fn from(_: der::Error) -> Self {
+        Self::Malformed
+    }
+}
+
+impl Fault {
+    pub fn on_line(self, line: usize) -> Error {
+        match self {
+            Self::Malformed => Error::Damaged(line),
+            Self::Unsupported(error) => error,
+        }
+    }
+}
+
+impl Found<'_> {
+    /// `der` is the encoding that this was read from.
+    pub fn public_part(&self, der: &[u8]) -> Key {
+        let mut public = vec![true; der.len()];
+        for number in &self.numbers {
+            let start = number.as_ptr().addr() - der.as_ptr().addr();
+            public[start..][..number.len()].fill(false);
+        }
+        let skeleton =
+            der.iter().zip(&public).map(|(&byte, &public)| if public { byte } else { 0 }).collect();
+        Key { algorithm: self.algorithm, skeleton, public, derived: self.derived.clone() }
+    }
+}
+
+pub fn read(encoding: Encoding, der: &[u8]) -> Result<Found<'_>, Fault> {
+    match encoding {
+        Encoding::Pkcs8 => pkcs8(der),
+        Encoding::Rsa => rsa("rsa", der),
+        Encoding::Ec => ec(None, der),
+    }
+}
+
+/// Every private-key encoding opens with a one-byte version, and no public one does.
+pub fn looks_private(der: &[u8]) -> bool {
+    let fields = AnyRef::from_der(der).map_err(Fault::from).and_then(sequence);
+    fields.is_ok_and(|fields| fields.first().is_some_and(|f| f.tag() == Tag::Integer && f.value().len() == 1))
+}
+
+fn pkcs8(der: &[u8]) -> Result<Found<'_>, Fault> {
+    let info = PrivateKeyInfoRef::from_der(der)?;
+    let inner = info.private_key.as_bytes();
+    let name = match info.algorithm.oid.to_string().as_str() {
+        "1.2.840.113549.1.1.1" => return rsa("rsa", inner),
+        "1.2.840.113549.1.1.10" => return rsa("rsa-pss", inner),
+        "1.2.840.10045.2.1" => return ec(info.algorithm.parameters, inner),
+        "1.3.101.112" => return ed25519(inner),
+        "1.3.101.110" => "X25519".into(),
+        "1.3.101.111" => "X448".into(),
+        "1.3.101.113" => "Ed448".into(),
+        "1.2.840.10040.4.1" => "DSA".into(),
+        other => format!("OID {other}"),
+    };
+    Err(Fault::Unsupported(Error::Algorithm(name)))
+}
+
+/// Version, modulus and public exponent, six secret numbers, and then three for each further prime.
+fn rsa<'a>(algorithm: &'static str, der: &'a [u8]) -> Result<Found<'a>, Fault> {
+    let mut fields = sequence(AnyRef::from_der(der)?)?;
+    match fields.len() {
+        9 => {}
+        10 => {
+            for prime in sequence(fields.remove(9))? {
+                fields.extend(sequence(prime)?);
+            }
+        }
+        _ => return Err(Fault::Malformed),
+    }
+    if fields.iter().any(|field| field.tag() != Tag::Integer) {
+        return Err(Fault::Malformed);
+    }
+    Ok(Found { algorithm, numbers: fields[3..].iter().map(|field| field.value()).collect(), derived: vec![] })
+}
+
+/// Version, the secret scalar, and then the curve and the public point, each optional.
+fn ec<'a>(outer_curve: Option<AnyRef<'a>>, der: &'a [u8]) -> Result<Found<'a>, Fault> {
+    let fields = sequence(AnyRef::from_der(der)?)?;
+    let [version, scalar, optional @ ..] = fields.as_slice() else { return Err(Fault::Malformed) };
+    let numbered = |number| {
+        let tag = Tag::ContextSpecific { constructed: true, number: TagNumber(number) };
+        optional
+            .iter()
+            .find(|field| field.tag() == tag)
+            .map(|field| AnyRef::from_der(field.value()))
+            .transpose()
+    };
+    let (curve, point) = (numbered(0)?, numbered(1)?);
+    if version.decode_as::<u8>()? != 1
+        || scalar.tag() != Tag::OctetString
+        || optional.len() != curve.iter().chain(&point).count()
+        || curve.zip(outer_curve).is_some_and(|(inner, outer)| inner != outer)
+    {
+        return Err(Fault::Malformed);
+    }
+    let algorithm = algorithm_on(curve.or(outer_curve).ok_or(Fault::Malformed)?)?;
+    // A library would compute the point in projective form, which is labelled and cannot be predicted.
+    if point.is_none() {
+        return Err(Fault::Unsupported(Error::NoPublicPoint));
+    }
+    Ok(Found { algorithm, numbers: vec![scalar.value()], derived: vec![] })
+}
+
+/// The curve decides how OpenSSL signs: a key on the SM2 curve makes SM2 signatures.
+fn algorithm_on(curve: AnyRef) -> Result<&'static str, Fault> {
+    if curve.tag() != Tag::ObjectIdentifier {
+        return Err(Fault::Unsupported(Error::ExplicitCurve));
+    }
+    match curve.decode_as::<ObjectIdentifier>()?.to_string().as_str() {
+        // P-192 and P-256.
+        "1.2.840.10045.3.1.1" | "1.2.840.10045.3.1.7" => Ok("ec"),
+        // secp256k1, P-224, P-384 and P-521.
+        "1.3.132.0.10" | "1.3.132.0.33" | "1.3.132.0.34" | "1.3.132.0.35" => Ok("ec"),
+        brainpool if brainpool.starts_with("1.3.36.3.3.2.8.1.1.") => Ok("ec"),
+        "1.2.156.10197.1.301" => Ok("sm2"),
+        other => Err(Fault::Unsupported(Error::Curve(format!("OID {other}")))),
+    }
+}
+
+fn ed25519(der: &[u8]) -> Result<Found<'_>, Fault> {
+    let seed = <&OctetStringRef>::from_der(der)?.as_bytes();
+    let key = SigningKey::from_bytes(seed.try_into().map_err(|_| Fault::Malformed)?);
+    Ok(Found {
+        algorithm: "ed25519",
+        numbers: vec![seed],
+        derived: vec![key.verifying_key().to_bytes().into()],
+    })
+}
+
+fn sequence(value: AnyRef<'_>) -> Result<Vec<AnyRef<'_>>, Fault> {
+    if value.tag() != Tag::Sequence {
+        return Err(Fault::Malformed);
+    }
+    let mut reader = SliceReader::new(value.value())?;
+    let mut fields = Vec::new();
+    while !reader.is_finished() {
+        fields.push(reader.decode()?);
+    }
+    Ok(fields)
+}

@@ -1,0 +1,203 @@
+//! Keys as the openssl program writes them, checked against what it says is in them.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use keyfile::{Error, parse};
+
+const RSA: &str = "genpkey -algorithm RSA -pkeyopt rsa_keygen_bits:1024";
+const P256: &str = "genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256";
+
+fn openssl(arguments: &str, input: impl AsRef<[u8]>) -> Vec<u8> {
+    let mut command = Command::new("openssl");
+    command.args(arguments.split(' ')).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().expect("openssl is installed");
+    child.stdin.take().unwrap().write_all(input.as_ref()).unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success(), "openssl {arguments}: {}", String::from_utf8_lossy(&output.stderr));
+    output.stdout
+}
+
+fn text(arguments: &str, input: &str) -> String {
+    String::from_utf8(openssl(arguments, input)).unwrap()
+}
+
+fn certificate(key: &str) -> String {
+    text("req -x509 -key /dev/stdin -subj /CN=example -text", key)
+}
+
+/// The base64 of the last block.
+fn body(pem: &str) -> String {
+    pem.rsplit("-----").nth(2).unwrap().split_whitespace().collect()
+}
+
+fn labelled(file: &str) -> String {
+    parse(file.as_bytes()).unwrap().secret.into_iter().map(|range| &file[range]).collect()
+}
+
+/// The secret numbers that `openssl pkey -text` prints, as it spells them.
+fn printed_secrets(key: &str) -> Vec<String> {
+    let dump = text("pkey -text -noout", key).replace("\n    ", "");
+    let fields = dump.lines().filter_map(|line| line.split_once(':'));
+    let secret =
+        |name: &str| ["priv", "prime", "exponent", "coefficient"].iter().any(|s| name.starts_with(s));
+    fields.filter(|(name, _)| secret(name)).map(|(_, hex)| hex.trim().to_owned()).collect()
+}
+
+fn unhex(hex: &str) -> Vec<u8> {
+    hex.split(':').map(|byte| u8::from_str_radix(byte, 16).unwrap()).collect()
+}
+
+fn magnitude(number: &[u8]) -> Vec<u8> {
+    number.iter().copied().skip_while(|&byte| byte == 0).collect()
+}
+
+#[test]
+fn exactly_the_secret_numbers_are_left_out_of_the_skeleton() {
+    for (command, algorithm, count) in [
+        (RSA, "rsa", 6),
+        ("genrsa -traditional 1024", "rsa", 6),
+        ("genrsa -primes 3 1024", "rsa", 9),
+        ("genpkey -algorithm RSA-PSS -pkeyopt rsa_keygen_bits:1024", "rsa-pss", 6),
+        (P256, "ec", 1),
+        ("ecparam -genkey -name secp384r1", "ec", 1),
+        ("ecparam -genkey -name secp521r1 -conv_form compressed", "ec", 1),
+        ("ecparam -genkey -name secp256k1 -noout", "ec", 1),
+        ("ecparam -genkey -name brainpoolP256r1", "ec", 1),
+        ("genpkey -algorithm ED25519", "ed25519", 1),
+        ("genpkey -algorithm SM2", "sm2", 1),
+        ("ecparam -genkey -name SM2", "sm2", 1),
+    ] {
+        let pem = text(command, "");
+        assert_eq!(labelled(&pem), body(&pem).trim_end_matches('='), "{command}");
+        let [key] = &parse(pem.as_bytes()).unwrap().keys[..] else { panic!("{command}") };
+        assert_eq!(key.algorithm, algorithm);
+
+        let der = openssl("base64 -d -A", body(&pem));
+        let marked: Vec<_> = der.iter().copied().zip(key.public.iter().copied()).collect();
+        let skeleton: Vec<_> = marked.iter().map(|&(byte, public)| byte * u8::from(public)).collect();
+        assert_eq!((key.public.len(), &key.skeleton), (der.len(), &skeleton));
+        let runs = marked.split(|&(_, public)| public).filter(|run| !run.is_empty());
+        let hidden: Vec<_> =
+            runs.map(|run| magnitude(&run.iter().map(|m| m.0).collect::<Vec<_>>())).collect();
+        let expected: Vec<_> = printed_secrets(&pem).iter().map(|hex| magnitude(&unhex(hex))).collect();
+        assert_eq!((hidden.len(), hidden), (count, expected), "{command}");
+    }
+}
+
+#[test]
+fn an_ed25519_key_comes_with_its_public_key() {
+    let pem = text("genpkey -algorithm ED25519", "");
+    let public = openssl("pkey -pubout -outform DER", &pem);
+    assert_eq!(parse(pem.as_bytes()).unwrap().keys[0].derived, [&public[public.len() - 32..]]);
+}
+
+#[test]
+fn what_surrounds_a_key_stays_public() {
+    let key = text(RSA, "");
+    let certificate = certificate(&key);
+    for file in [
+        key.replace('\n', "\r\n"),
+        key.replace('\n', " \t\n"),
+        key.trim_end().to_owned(),
+        format!("\u{feff}{key}"),
+        format!("# The private key for café.example\n\nBag Attributes\n    localKeyID: 01 00 00 00\n{key}"),
+        format!("{certificate}{key}"),
+        format!("{key}\n{certificate}{}", text("pkey -pubout", &key)),
+    ] {
+        assert_eq!(labelled(&file), body(&key).trim_end_matches('='));
+    }
+}
+
+#[test]
+fn every_key_in_a_file_is_labelled() {
+    let (first, second) = (text(RSA, ""), text(P256, ""));
+    let file = format!("{first}{second}");
+    assert_eq!(labelled(&file), (body(&first) + &body(&second)).replace('=', ""));
+    let keys = parse(file.as_bytes()).unwrap().keys;
+    assert_eq!(keys.iter().map(|key| key.algorithm).collect::<Vec<_>>(), ["rsa", "ec"]);
+}
+
+#[test]
+fn a_key_spelled_outside_its_block_is_refused() {
+    let (key, other) = (text(P256, ""), text(P256, ""));
+    let hex = printed_secrets(&key).remove(0);
+    let commented = |pem: &str| pem.lines().map(|line| format!("# {line}\n")).collect::<String>();
+    let base64 = String::from_utf8(openssl("base64", unhex(&hex))).unwrap();
+    for stray in [
+        text("pkey -text -noout", &key),
+        text("pkey -text -noout", &other),
+        commented(&other),
+        commented(&body(&other)),
+        hex.clone(),
+        hex.replace(':', "").to_uppercase(),
+        hex.replace(':', ", 0x"),
+        hex.rsplit(':').collect::<Vec<_>>().join("\n"),
+        format!("x {base64}"),
+        format!("xy {}", base64.replace('+', "-").replace('/', "_")),
+        format!("d = {}", "1234567890".repeat(7)),
+    ] {
+        assert_eq!(parse(format!("{key}{stray}\n").as_bytes()), Err(Error::StrayKey), "{stray}");
+    }
+    let disguised = format!("{}{key}", other.replace("PRIVATE KEY", "CERTIFICATE"));
+    assert_eq!(parse(disguised.as_bytes()), Err(Error::Misnamed(1)));
+}
+
+#[test]
+fn what_is_not_understood_is_refused_by_name() {
+    let (rsa, ec) = (text(RSA, ""), text(P256, ""));
+    let without_a_line: Vec<_> =
+        rsa.lines().enumerate().filter(|(n, _)| *n != 3).map(|(_, line)| line).collect();
+    let unknown = |label: &str| Error::UnknownBlock(1, label.into());
+    for (file, error) in [
+        (vec![], Error::NoKey),
+        (certificate(&ec).into(), Error::NoKey),
+        (openssl("pkey -outform DER", &rsa), Error::Binary),
+        (openssl("pkey -aes128 -passout pass:word", &rsa), Error::Encrypted),
+        (openssl("rsa -traditional -aes128 -passout pass:word", &rsa), Error::Encrypted),
+        (rsa[..300].into(), Error::Damaged(1)),
+        (without_a_line.join("\n").into(), Error::Damaged(1)),
+        (rsa.replace('\n', " ").into(), Error::Damaged(1)),
+        (ec.replace("PRIVATE", "RSA PRIVATE").into(), Error::Damaged(1)),
+        (ec.replace("PRIVATE", "OPENSSH PRIVATE").into(), unknown("OPENSSH PRIVATE KEY")),
+        (openssl("genpkey -algorithm ED448", ""), Error::Algorithm("Ed448".into())),
+        (openssl("ecparam -genkey -name sect283k1", ""), Error::Curve("OID 1.3.132.0.16".into())),
+        (openssl("ec -param_enc explicit", &ec), Error::ExplicitCurve),
+        (openssl("pkey -ec_param_enc explicit", &ec), Error::ExplicitCurve),
+        (openssl("ec -no_public", &ec), Error::NoPublicPoint),
+    ] {
+        assert_eq!(parse(&file), Err(error));
+    }
+}
+
+#[test]
+fn the_remedies_work() {
+    let key = text(P256, "");
+    for (spoil, remedy) in [
+        ("ec -no_public", "ec"),
+        ("ec -param_enc explicit", "ec -param_enc named_curve"),
+        ("pkey -outform DER", "pkey"),
+        ("pkey -text", "pkey"),
+    ] {
+        assert_eq!(
+            parse(&openssl(remedy, openssl(spoil, &key))).map(|file| file.keys.len()),
+            Ok(1),
+            "{spoil}"
+        );
+    }
+}
+
+#[test]
+fn no_damage_leaves_the_rest_of_the_key_unlabelled() {
+    let key = text(P256, "");
+    let characters = body(&key).trim_end_matches('=').len();
+    for at in 0..key.len() {
+        for byte in *b"A-\n =#" {
+            let mut file = key.clone().into_bytes();
+            file[at] = byte;
+            if let Ok(parsed) = parse(&file) {
+                assert!(parsed.secret.iter().map(|range| range.len()).sum::<usize>() + 1 >= characters);
+            }
+        }
+    }
+}
