@@ -1,0 +1,16 @@
+# The CDN runs nginx. The site's private key stays with the customer, who releases only signatures.
+# Replace each `key` with what `spry pubkey` prints on that host.
+version: 1
+home: cdn
+domains:
+  cdn:      { address: "192.0.2.1:7401", key: "$cdn" }
+  customer: { address: "192.0.2.2:7401", key: "$customer" }
+secrets:
+  tls-key:
+    owner: customer
+    release: [openssl/sign]
+resources:
+  - path: /run/customer/tls.key
+    owner: customer
+    secret: tls-key
+    format: private-key

@@ -1,0 +1,272 @@
+"""Hosts made of network, mount, PID and time namespaces, every two joined by a veth pair.
+
+A host's first process is a `cat` that reads from us. When we go, however we go, it exits, and the kernel
+removes the host's processes, mounts and interfaces. Each host has its own /run and shares all other files.
+Pids are always as we see them, not as the host does.
+"""
+
+import ctypes
+import fcntl
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+PATIENCE = 60
+NS_GET_PARENT = 0xB702
+LIBC = ctypes.CDLL(None, use_errno=True)
+
+Word = str | int | Path
+
+
+class LabError(Exception):
+    """Something in the lab failed. The message says what, with its output."""
+
+
+def wait_until(condition: Callable[[], object], what: str, timeout: float = PATIENCE) -> None:
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            raise LabError(f"waited {timeout} s for {what}")
+        time.sleep(0.01)
+
+
+def status(pid: int, field: str) -> list[str]:
+    """The words of one line of /proc/PID/status."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(line.split()[1:] for line in lines if line.startswith(f"{field}:"))
+
+
+def memory(pid: int) -> int:
+    """The bytes that a process has resident, page tables included."""
+    return 1024 * sum(int(status(pid, field)[0]) for field in ("VmRSS", "VmPTE"))
+
+
+class Process:
+    """A program running on a host, with its output and errors going to one log."""
+
+    def __init__(self, child: subprocess.Popen[str], log: Path) -> None:
+        self.child, self.log, self.pid = child, log, child.pid
+
+    def output(self) -> str:
+        return self.log.read_text(errors="replace")
+
+    def running(self) -> bool:
+        return self.child.poll() is None
+
+    def wait(self, timeout: float = PATIENCE) -> int:
+        return self.child.wait(timeout)
+
+    def wait_until(self, condition: Callable[[], object], what: str) -> None:
+        """Waits for something that this process should bring about, and gives up if the process fails."""
+
+        def met() -> object:
+            if self.child.poll():
+                raise LabError(f"{self.log.stem} exited with status {self.wait()}:\n{self.output()}")
+            return condition()
+
+        wait_until(met, f"{what} ({self.log.stem})")
+
+    def wait_for_output(self, pattern: str) -> None:
+        self.wait_until(lambda: re.search(pattern, self.output()), f"output that matches {pattern}")
+
+    def stop(self) -> int:
+        self.child.terminate()
+        return self.wait()
+
+
+class Host:
+    def __init__(self, name: str, number: int, logs: Path) -> None:
+        self.name, self.address, self._logs = name, f"192.0.2.{number}", logs
+        self.private = Path("/run", name)  # A directory that no other host has.
+        self._children: list[subprocess.Popen[str]] = []
+        namespaces = ["--net", "--mount-proc", "--pid", "--fork", "--time", f"--monotonic={number * 86400}"]
+        boot = f"""mount -n -t tmpfs -o mode=755 run /run && mkdir {self.private} && ip link set lo up &&
+                   echo up && exec env --ignore-signal=CHLD cat"""
+        self._holder = subprocess.Popen(
+            ["unshare", *namespaces, "sh", "-c", boot],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        if not (self._holder.stdout and self._holder.stdout.readline()):
+            raise LabError(f"cannot make the host {name}; it needs root, and a kernel with time namespaces")
+        self.init = int(Path(f"/proc/{self._holder.pid}/task/{self._holder.pid}/children").read_text())
+
+    def close(self) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self.init, signal.SIGKILL)
+        for child in self._children:  # The namespace lasts until they are reaped.
+            child.wait(PATIENCE)
+        self._holder.communicate(timeout=PATIENCE)
+
+    def link(self, other: "Host") -> None:
+        self._ip(f"link add to-{other.init} type veth peer name to-{self.init} netns {other.init}")
+        for near, far in ((self, other), (other, self)):
+            near._ip(f"address add {near.address} peer {far.address} dev to-{far.init}")
+            near._ip(f"link set to-{far.init} up")
+
+    def file(self, path: Path | str) -> Path:
+        """How we reach what this host calls `path`."""
+        return Path(f"/proc/{self.init}/root{path}")
+
+    def own_files(self) -> list[Path]:
+        """The regular files that exist on this host only."""
+        return [path for path in self.file("/run").rglob("*") if path.is_file()]
+
+    def run(
+        self,
+        *argv: Word,
+        check: bool = True,
+        stdin: str = "",
+        env: Mapping[str, str] = {},
+        timeout: float = PATIENCE,
+    ) -> subprocess.CompletedProcess[str]:
+        """Runs a program to its end. `env` adds to our environment."""
+        child = self._start(argv, env, subprocess.PIPE, subprocess.PIPE)
+        try:
+            output, errors = child.communicate(stdin, timeout)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            raise LabError(f"{argv[0]} on {self.name} did not end in {timeout} s") from None
+        if check and child.returncode:
+            raise LabError(f"{argv[0]} on {self.name} exited with status {child.returncode}:\n{errors}")
+        return subprocess.CompletedProcess(child.args, child.returncode, output, errors)
+
+    def spawn(self, *argv: Word, name: str = "", env: Mapping[str, str] = {}) -> Process:
+        """Starts a program, which ends with the host at the latest."""
+        log = self._logs / f"{self.name}-{len(self._children)}-{name or Path(str(argv[0])).name}.log"
+        with log.open("ab") as output:
+            return Process(self._start(argv, env, subprocess.DEVNULL, output.fileno()), log)
+
+    def connect(self, port: int) -> socket.socket:
+        """A TCP connection from this host to itself."""
+        with self._joined("net"):
+            return socket.create_connection(("127.0.0.1", port), PATIENCE)
+
+    def pids(self) -> list[int]:
+        """Every live process on this host, those in nested PID namespaces too."""
+        ours = Path(f"/proc/{self.init}/ns/pid").stat().st_ino
+        found = []
+        for pid in sorted(int(entry.name) for entry in Path("/proc").glob("[0-9]*")):
+            with suppress(OSError):  # It has just exited, or is not ours to see.
+                if ours in _pid_namespaces(pid) and status(pid, "State")[0] not in "ZX":
+                    found.append(pid)
+        return found
+
+    def twins(self) -> list[int]:
+        """The visitors: processes in a nested PID namespace, other than its first."""
+        depth = len(status(self.init, "NSpid"))
+        found = []
+        for pid in self.pids():
+            with suppress(OSError):
+                if status(pid, "NSpid")[depth:] not in ([], ["1"]):
+                    found.append(pid)
+        return found
+
+    def _start(
+        self, argv: tuple[Word, ...], env: Mapping[str, str], stdin: int, output: int
+    ) -> subprocess.Popen[str]:
+        """With the PID namespace joined beforehand, nsenter does not fork, and our child is the program."""
+        command = ["nsenter", f"--target={self.init}", "--mount", "--net", "--time", "--", *map(str, argv)]
+        with self._joined("pid"):
+            self._children.append(
+                subprocess.Popen(
+                    command,
+                    stdin=stdin,
+                    stdout=output,
+                    stderr=output,
+                    errors="replace",
+                    env={**os.environ, **env},
+                    start_new_session=True,
+                )
+            )
+        return self._children[-1]
+
+    def _ip(self, arguments: str) -> None:
+        with self._joined("net"):
+            subprocess.run(["ip", *arguments.split()], check=True, timeout=PATIENCE)
+
+    @contextmanager
+    def _joined(self, kind: str) -> Iterator[None]:
+        """Puts this thread's new sockets or children in one of the host's namespaces."""
+        with (
+            Path(f"/proc/self/ns/{kind}").open("rb") as ours,
+            Path(f"/proc/{self.init}/ns/{kind}").open("rb") as theirs,
+        ):
+            try:
+                _setns(theirs.fileno())
+                yield
+            finally:
+                _setns(ours.fileno())
+
+
+def _setns(namespace: int) -> None:
+    if LIBC.setns(namespace, 0):
+        raise LabError(f"cannot join a namespace: {os.strerror(ctypes.get_errno())}")
+
+
+def _pid_namespaces(pid: int) -> list[int]:
+    """The inodes of a process's PID namespace and of its ancestors."""
+    chain = [os.open(f"/proc/{pid}/ns/pid", os.O_RDONLY)]
+    try:
+        with suppress(PermissionError):
+            while True:
+                chain.append(fcntl.ioctl(chain[-1], NS_GET_PARENT))
+        return [os.fstat(namespace).st_ino for namespace in chain]
+    finally:
+        for namespace in chain:
+            os.close(namespace)
+
+
+class Lab:
+    """The hosts `cdn` and `customer`, and a directory that every host and user can read."""
+
+    def __enter__(self) -> Self:
+        if os.geteuid():
+            raise LabError("the lab makes namespaces, which needs root; run it with make or sudo")
+        with ExitStack() as self._cleanup:
+            self.directory = Path(
+                self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="spin-lab-"))
+            )
+            self.directory.chmod(0o755)
+            self.hosts: list[Host] = []
+            self.cdn, self.customer = self.add_host("cdn"), self.add_host("customer")
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+        try:
+            self._cleanup.close()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def add_host(self, name: str) -> Host:
+        host = Host(name, len(self.hosts) + 1, self.directory)
+        self._cleanup.callback(host.close)
+        for other in self.hosts:
+            host.link(other)
+        self.hosts.append(host)
+        return host
+
+    def shared_files(self) -> list[Path]:
+        return [path for path in self.directory.rglob("*") if path.is_file()]
+
+
+def main(script: Callable[[], None]) -> None:
+    """Runs a script so that a signal or a failure unwinds its labs, and ends with no traceback."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        script()
+    except LabError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,86 @@
+"""Searches memory and files for any eight bytes of a secret: raw or reversed, and as is, in hex or in base64.
+
+A search cannot see what was computed from a secret, and a clean one means something only beside a control.
+"""
+
+import base64
+import ctypes
+import fcntl
+import os
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+WORD = 8
+BLOCK = 1 << 16
+OVERLAP = 2 * WORD  # The longest run that we seek.
+
+PAGEMAP_SCAN = 0xC0606610
+PRESENT, SWAPPED, SHARED_ZERO = 1 << 3, 1 << 4, 1 << 5
+ADDRESS_SPACE_END = (1 << 47) - 4096
+
+
+def _spellings(secret: bytes) -> Iterator[tuple[str, bytes, int]]:
+    """Each form's name, its text, and how much of that spells eight bytes."""
+    for order, data in (("raw", secret), ("reversed", secret[::-1])):
+        yield order, data, WORD
+        yield f"{order} hex", data.hex().encode(), 2 * WORD
+        yield f"{order} hex", data.hex().upper().encode(), 2 * WORD
+        for phase in range(3):
+            yield f"{order} base64", base64.b64encode(data[phase:]).rstrip(b"="), 11
+
+
+def _resident(pid: int) -> Iterator[tuple[int, int]]:
+    """The address ranges that hold anything, whatever their protection."""
+    regions = (ctypes.c_uint64 * (3 * 1024))()  # Start, end and categories.
+    start = 0
+    with Path(f"/proc/{pid}/pagemap").open("rb") as pagemap:
+        while start < ADDRESS_SPACE_END:
+            output = (ctypes.addressof(regions), len(regions) // 3, 0)
+            wanted = (SHARED_ZERO, SHARED_ZERO, PRESENT | SWAPPED, 0)
+            request = bytearray(struct.pack("12Q", 96, 0, start, ADDRESS_SPACE_END, 0, *output, *wanted))
+            count = fcntl.ioctl(pagemap, PAGEMAP_SCAN, request)
+            yield from ((regions[3 * i], regions[3 * i + 1]) for i in range(count))
+            start = struct.unpack("12Q", request)[4]
+
+
+class Search:
+    """Each method returns one line for each secret, form and place that it finds."""
+
+    def __init__(self, secrets: Mapping[str, bytes]) -> None:
+        self._runs: dict[int, dict[bytes, str]] = {}  # By first word: the whole run, and what it is.
+        for name, secret in secrets.items():
+            if len(secret) < WORD:
+                raise ValueError(f"{name} is too short to search for")
+            for form, text, length in _spellings(secret):
+                for run in (text[i : i + length] for i in range(len(text) - length + 1)):
+                    self._runs.setdefault(int.from_bytes(run[:WORD], "little"), {})[run] = f"{name} ({form})"
+        self._words = frozenset(self._runs)
+
+    def in_bytes(self, data: bytes) -> set[str]:
+        if data == bytes(len(data)):
+            return set()
+        found = set()
+        for shift in range(min(WORD, len(data))):
+            words = memoryview(data)[shift : len(data) - (len(data) - shift) % WORD].cast("Q")
+            for word in self._words.intersection(words):
+                found |= {what for run, what in self._runs[word].items() if run in data}
+        return found
+
+    def in_files(self, paths: Iterable[Path]) -> set[str]:
+        return {
+            f"{what} in {path}" for path in paths for what in self._in_file(path, [(0, path.stat().st_size)])
+        }
+
+    def in_memory(self, pids: Iterable[int]) -> set[str]:
+        return {
+            f"{what} in process {pid}"
+            for pid in pids
+            for what in self._in_file(Path(f"/proc/{pid}/mem"), _resident(pid))
+        }
+
+    def _in_file(self, path: Path, ranges: Iterable[tuple[int, int]]) -> Iterator[str]:
+        with path.open("rb") as file:
+            for start, end in ranges:
+                for at in range(start, end, BLOCK):
+                    yield from self.in_bytes(os.pread(file.fileno(), min(BLOCK + OVERLAP, end - at), at))

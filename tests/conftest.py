@@ -1,0 +1,40 @@
+"""Fixtures that own the hosts and daemons. A failed test shows their logs, and keeps them with its trace."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from lab import Deployment, Lab
+
+
+@pytest.fixture
+def lab():
+    """The hosts `lab.cdn` and `lab.customer`, fresh for each test."""
+    with Lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def deploy(lab):
+    """Starts Spry on every host, under the policy given as text."""
+
+    def deploy(policy, **options):
+        deployment = Deployment(lab, policy)
+        deployment.serve(**options)
+        return deployment
+
+    return deploy
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    lab = getattr(item, "funcargs", {}).get("lab")
+    if report.failed and isinstance(lab, Lab) and lab.directory.exists():
+        kept = Path(tempfile.mkdtemp(prefix="spin-failure-"))
+        for path in sorted([*lab.directory.glob("*.log"), *lab.directory.glob("*.jsonl")]):
+            tail = path.read_text(errors="replace").splitlines()[-20:]
+            report.sections.append((shutil.copy(path, kept), "\n".join(tail)))
+    return report
