@@ -90,23 +90,25 @@ class Host:
         self._children: list[subprocess.Popen[str]] = []
         namespaces = ["--net", "--mount-proc", "--pid", "--fork", "--time", f"--monotonic={number * 86400}"]
         boot = f"""mount -n -t tmpfs -o mode=755 run /run && mkdir {self.private} && ip link set lo up &&
-                   echo up && exec env --ignore-signal=CHLD cat"""
+                   echo up && exec env --ignore-signal=CHLD cat >/dev/null"""
         self._holder = subprocess.Popen(
             ["unshare", *namespaces, "sh", "-c", boot],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
         )
-        if not (self._holder.stdout and self._holder.stdout.readline()):
-            raise LabError(f"cannot make the host {name}; it needs root, and a kernel with time namespaces")
+        assert self._holder.stdin and self._holder.stdout
+        self._lifeline = self._holder.stdin
+        with self._holder.stdout as announcement:
+            if not announcement.readline():
+                raise LabError(f"cannot make the host {name}; it needs root, and time namespaces")
         self.init = int(Path(f"/proc/{self._holder.pid}/task/{self._holder.pid}/children").read_text())
 
     def close(self) -> None:
-        with suppress(ProcessLookupError):
-            os.kill(self.init, signal.SIGKILL)
+        self._lifeline.close()
         for child in self._children:  # The namespace lasts until they are reaped.
             child.wait(PATIENCE)
-        self._holder.communicate(timeout=PATIENCE)
+        self._holder.wait(PATIENCE)
 
     def link(self, other: "Host") -> None:
         self._ip(f"link add to-{other.init} type veth peer name to-{self.init} netns {other.init}")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lab import Deployment, Key, LabError, Search, Site, wait_until
+from lab import Deployment, Key, Search, Site, wait_until
 from lab.deployment import CAPTURE
 from lab.hosts import memory
 from lab.nginx import PAGE, POLICY, get
@@ -214,9 +214,10 @@ def test_a_wrong_peer_key_gets_one_message(lab):
     assert "customer" in message and "key" in message
 
 
-def test_a_missing_criu_gets_one_message(lab):
+@pytest.mark.parametrize("lacking", ["cdn", "customer"])
+def test_a_missing_criu_gets_one_message(lab, lacking):
     deployment = Deployment(lab, POLICY)
-    with pytest.raises(LabError, match="exited"):
-        deployment.serve(lab.customer, env={"SPRY_CRIU": "/no/such/criu"})
-    (message,) = deployment.sprys["customer"].output().splitlines()
+    for host in lab.hosts:
+        deployment.serve(host, env={"SPRY_CRIU": "/no/such/criu"} if host.name == lacking else {})
+    message = complaint(lab, deployment)
     assert "/no/such/criu" in message and "make criu" in message
