@@ -229,8 +229,9 @@ fn format(node: &Node, rule: &Rule) -> Result<Format, Error> {
         "private-key" if rule.path().is_none() => {
             Err(node.error("`format: private-key` is for files", "remove it to label every byte received"))
         }
-        "private-key" if rule.labels().len() > 1 => {
-            Err(node.error("a private-key file cannot hold other secrets", "remove `accepts` or `format`"))
+        "private-key" if !rule.accepts.is_empty() => {
+            Err(node
+                .error("secrets may not be written to a private-key file", "remove `accepts` or `format`"))
         }
         "private-key" => Ok(Format::PrivateKey),
         other => Err(node.error(format!("unknown format {other:?}"), "there are raw and private-key")),

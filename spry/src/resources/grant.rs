@@ -1,0 +1,92 @@
+//! What the policy allows on one resource.
+
+use std::collections::BTreeSet;
+
+use policy::{Format, Rule};
+
+use super::{Caller, Failure, Result};
+
+/// The strictest reading of every rule that names a resource, since links may give it several names.
+#[derive(Clone)]
+pub struct Grant {
+    /// The resource as the program named it, for messages.
+    pub name: String,
+    /// The secrets that label what is read.
+    pub labels: BTreeSet<String>,
+    /// Some rule says that it is a private-key file.
+    pub holds_keys: bool,
+    /// Some rule labels every byte.
+    pub raw: bool,
+    accepts: BTreeSet<String>,
+    visitors_write: bool,
+}
+
+impl Grant {
+    pub fn new(name: String, rule: &Rule) -> Self {
+        let holds_keys = rule.format == Format::PrivateKey;
+        let labels = rule.labels();
+        Self {
+            name,
+            raw: !holds_keys && !labels.is_empty(),
+            labels,
+            holds_keys,
+            // Only part of a key file is labelled, so a secret written there could come back without its label.
+            accepts: rule.secret.iter().chain(&rule.accepts).filter(|_| !holds_keys).cloned().collect(),
+            visitors_write: rule.write,
+        }
+    }
+
+    /// Adds the rule for another name of the same resource.
+    pub fn restrict(&mut self, rule: &Rule) {
+        let other = Self::new(String::new(), rule);
+        self.labels.extend(other.labels);
+        self.holds_keys |= other.holds_keys;
+        self.raw |= other.raw;
+        self.accepts.retain(|secret| other.accepts.contains(secret));
+        self.visitors_write &= other.visitors_write;
+    }
+
+    /// For a link to a file that no rule names: nothing would label what was written there.
+    pub fn restrict_to_reading(&mut self) {
+        self.accepts.clear();
+        self.visitors_write = false;
+    }
+
+    pub fn labels_like(&self, other: &Self) -> bool {
+        (&self.labels, self.holds_keys, self.raw) == (&other.labels, other.holds_keys, other.raw)
+    }
+
+    /// Checks any change to the resource. `secrets` label the bytes to be written.
+    pub fn allow_write(&self, visitor: bool, secrets: &[String]) -> Result<()> {
+        if visitor && !self.visitors_write {
+            return Err(self.refuse("visitors may only read it; its owner can add `write: true` to its rule"));
+        }
+        match secrets.iter().find(|secret| !self.accepts.contains(*secret)) {
+            None => Ok(()),
+            Some(secret) if self.holds_keys => Err(self.refuse(format!(
+                "a private-key file cannot take bytes of secret {secret}; write them to a file that accepts it"
+            ))),
+            Some(secret) => Err(self.refuse(format!(
+                "it does not accept secret {secret}; add `accepts: [{secret}]` to its rule"
+            ))),
+        }
+    }
+
+    pub fn refuse(&self, why: impl std::fmt::Display) -> Failure {
+        Failure::Refused(format!("{}: {why}", self.name))
+    }
+}
+
+impl<'a> Caller<'a> {
+    /// Lets through only a rule that this domain owns.
+    pub fn own(self, name: &str, rule: Option<&'a Rule>) -> Result<&'a Rule> {
+        let domain = &self.view.domain;
+        match rule {
+            Some(rule) if rule.owner == *domain => Ok(rule),
+            Some(Rule { owner, .. }) => Err(Failure::Refused(format!(
+                "{name}: it belongs to {owner}, not {domain}; make the two domains' policies agree"
+            ))),
+            None => Err(Failure::Refused(format!("{name}: no rule gives it; add one to {domain}'s policy"))),
+        }
+    }
+}

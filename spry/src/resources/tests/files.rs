@@ -1,0 +1,162 @@
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+
+use libc::{O_CREAT, O_RDONLY, O_RDWR, O_TRUNC, O_WRONLY};
+use wire::local::stat::Target;
+use wire::local::{Access, MakeDir, Remove, Seek, Stat, Truncate};
+
+use super::*;
+
+#[tokio::test]
+async fn only_this_domains_resources_are_served() {
+    let mut site = Site::new(&["path: ~/pin/**", "path: ~/pin/key, secret: a", "path: ~/pin/x, owner: home"]);
+    for name in ["pin/page", "pin/key", "pin/x", "other"] {
+        site.put(name, name);
+    }
+    holds(site.contents("pin/page").await, "pin/page", &[]);
+    holds(site.contents("pin/key").await, "pin/key", &["a"]);
+    holds(site.contents("pin/.//sub/../key").await, "pin/key", &["a"]);
+    refused(site.open("pin/x", O_RDONLY).await, "belongs to home");
+    refused(site.open("other", O_RDONLY).await, "no rule gives it");
+    refused(site.open("pin/../other", O_RDONLY).await, "no rule gives it");
+    fails(site.open("pin/absent", O_RDONLY).await, libc::ENOENT);
+    fails(site.call(Op::Open(Open { path: b"pin/page".into(), ..Open::default() })).await, libc::EINVAL);
+}
+
+#[tokio::test]
+async fn a_child_shares_the_position_and_outlives_its_parents_handle() {
+    let mut site = Site::new(&["path: ~/f, secret: a"]);
+    site.put("f", "0123456789");
+    let handle = ok(site.open("f", O_RDONLY).await);
+    let child = site.handles.clone();
+    holds(site.call(read(handle, 3)).await, "012", &["a"]);
+    holds(
+        site.call(Op::Read(Read { handle, length: u64::MAX, offset: Some(8), flags: 0 })).await,
+        "89",
+        &["a"],
+    );
+    site.handles.forget(handle);
+    fails(site.call(read(handle, 3)).await, libc::EBADF);
+    site.handles = child;
+    holds(site.call(read(handle, 3)).await, "345", &["a"]);
+    assert_eq!(ok(site.call(Op::Seek(Seek { handle, offset: 0, whence: libc::SEEK_END })).await), 10);
+    holds(site.call(read(handle, 3)).await, "", &[]);
+}
+
+#[tokio::test]
+async fn visitors_change_nothing_without_leave() {
+    let mut site = Site::new(&["path: ~/ro/**", "path: ~/rw/**, write: true"]);
+    site.put("ro/f", "kept");
+    site.put("rw/f", "old");
+    for flags in [O_WRONLY, O_RDWR, O_RDONLY | O_TRUNC, O_RDONLY | O_CREAT] {
+        refused(site.open("ro/f", flags).await, "write: true");
+    }
+    let handle = ok(site.open("ro/f", O_RDONLY).await);
+    for op in [
+        Op::Truncate(Truncate { handle, length: 0 }),
+        Op::Remove(Remove { path: site.name("ro/f"), directory: false }),
+        Op::MakeDir(MakeDir { path: site.name("ro/d"), mode: 0o755 }),
+    ] {
+        refused(site.call(op).await, "write: true");
+    }
+    refused(site.rename("ro/f", "rw/g").await, "write: true");
+    refused(site.rename("rw/f", "ro/f").await, "write: true");
+    fails(site.call(Op::Access(Access { path: site.name("ro/f"), mode: 2 })).await, libc::EACCES);
+    ok(site.call(Op::Access(Access { path: site.name("rw/f"), mode: 2 })).await);
+    holds(site.contents("ro/f").await, "kept", &[]);
+
+    site.visitor = false;
+    ok(site.open("ro/f", O_WRONLY | O_TRUNC).await);
+    holds(site.contents("ro/f").await, "", &[]);
+}
+
+#[tokio::test]
+async fn a_writable_tree_behaves_like_a_file_system() {
+    let mut site = Site::new(&["path: ~/rw/**, write: true"]);
+    ok(site.call(Op::MakeDir(MakeDir { path: site.name("rw"), mode: 0o755 })).await);
+    let create = Open { path: site.name("rw/draft"), flags: O_WRONLY | O_CREAT, mode: 0o6700 };
+    let handle = ok(site.call(Op::Open(create)).await);
+    assert_eq!(ok(site.call(write(handle, "hello world", &[])).await), 11);
+    ok(site.call(Op::Truncate(Truncate { handle, length: 5 })).await);
+    ok(site.call(Op::Sync(handle)).await);
+    ok(site.rename("rw/draft", "rw/final").await);
+    assert_eq!(fs::metadata(site.path("rw/final")).unwrap().mode() & 0o7777, 0o700);
+
+    for target in [Target::Handle(handle), Target::Path(site.name("rw/final"))] {
+        let stat = site.call(Op::Stat(Stat { target: Some(target), no_follow: false })).await.data;
+        assert_eq!(stat.len(), size_of::<libc::stat>());
+        assert_eq!(stat[std::mem::offset_of!(libc::stat, st_size)..][..8], 5_i64.to_ne_bytes());
+    }
+    let directory = ok(site.open("rw", O_RDONLY | libc::O_DIRECTORY).await);
+    let list = Op::ReadDir(Read { handle: directory, length: 4096, ..Read::default() });
+    assert!(site.call(list.clone()).await.data.windows(6).any(|name| name == b"final\0"));
+    assert_eq!(ok(site.call(list).await), 0);
+    ok(site.call(Op::Remove(Remove { path: site.name("rw/final"), directory: false })).await);
+    ok(site.call(Op::Remove(Remove { path: site.name("rw"), directory: true })).await);
+    assert!(!site.path("rw").exists());
+}
+
+#[tokio::test]
+async fn secrets_go_only_where_accepted_and_come_back_labelled() {
+    let mut site = Site::new(&["path: ~/out, accepts: [a, b]", "path: ~/own, secret: a", "path: ~/plain"]);
+    site.visitor = false;
+    let [out, own, plain] = [
+        ok(site.open("out", O_WRONLY | O_CREAT).await),
+        ok(site.open("own", O_WRONLY | O_CREAT).await),
+        ok(site.open("plain", O_WRONLY | O_CREAT).await),
+    ];
+    ok(site.call(write(out, "yes", &["a"])).await);
+    ok(site.call(write(own, "yes", &["a"])).await);
+    refused(site.call(write(out, "no", &["a", "key"])).await, "accepts: [key]");
+    refused(site.call(write(own, "no", &["b"])).await, "accepts: [b]");
+    refused(site.call(write(plain, "no", &["a"])).await, "accepts: [a]");
+    holds(site.contents("out").await, "yes", &["a", "b"]);
+    holds(site.contents("own").await, "yes", &["a"]);
+    holds(site.contents("plain").await, "", &[]);
+}
+
+#[tokio::test]
+async fn renaming_never_changes_labels() {
+    let mut site = Site::new(&[
+        "path: ~/t/**, write: true",
+        "path: ~/t/keys/*.key, secret: a, write: true",
+        "path: ~/t/log, accepts: a, write: true",
+    ]);
+    for name in ["t/keys/x.key", "t/log", "t/docs/page"] {
+        site.put(name, "text");
+    }
+    for (from, to) in [
+        ("t/keys/x.key", "t/keys/x.txt"),
+        ("t/log", "t/copy"),
+        ("t/docs/page", "t/keys/page.key"),
+        ("t/keys", "t/moved"),
+    ] {
+        refused(site.rename(from, to).await, "other rules would apply");
+    }
+    ok(site.rename("t/keys/x.key", "t/keys/y.key").await);
+    ok(site.rename("t/docs", "t/manual").await);
+    holds(site.contents("t/keys/y.key").await, "text", &["a"]);
+}
+
+#[tokio::test]
+async fn calls_run_as_the_rules_user() {
+    let mut site =
+        Site::new(&["path: ~/t/**, user: nobody, write: true", "path: ~/t/mine", "path: ~/x, user: no-such"]);
+    site.put("t/mine", "mine");
+    site.put("t/private", "private");
+    for (name, mode) in [("", 0o755), ("t", 0o777), ("t/mine", 0o600), ("t/private", 0o660)] {
+        fs::set_permissions(site.path(name), fs::Permissions::from_mode(mode)).unwrap();
+    }
+    refused(site.open("x", O_RDONLY).await, "cannot act as user no-such");
+    if rustix::process::geteuid().is_root() {
+        fails(site.open("t/private", O_RDONLY).await, libc::EACCES);
+        fails(site.call(Op::Access(Access { path: site.name("t/private"), mode: 4 })).await, libc::EACCES);
+        ok(site.open("t/new", O_WRONLY | O_CREAT).await);
+        ok(site.rename("t/new", "t/made").await);
+        let nobody = nix::unistd::User::from_name("nobody").unwrap().unwrap();
+        let made = fs::metadata(site.path("t/made")).unwrap();
+        assert_eq!((made.uid(), made.gid()), (nobody.uid.as_raw(), nobody.gid.as_raw()));
+    } else {
+        refused(site.open("t/private", O_RDONLY).await, "start it as root");
+    }
+    holds(site.contents("t/mine").await, "mine", &[]);
+}

@@ -1,0 +1,134 @@
+//! A visitor's calls on real files and loopback sockets.
+
+mod files;
+mod keys;
+mod links;
+mod streams;
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use policy::Policy;
+use tempfile::TempDir;
+use wire::local::call::Op;
+use wire::local::{Call, Open, Read, Rename, Reply, Write};
+
+use super::{Handles, Resources};
+
+/// The domain `owner`, with a directory of its own and one process.
+struct Site {
+    directory: TempDir,
+    resources: Resources,
+    handles: Handles,
+    visitor: bool,
+}
+
+impl Site {
+    /// Each rule is the inside of a YAML mapping, in which `~` is the directory.
+    fn new(rules: &[&str]) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let root = directory.path().canonicalize().unwrap();
+        let mut text = "version: 1\nhome: home\ndomains: { home: {}, owner: {} }\nsecrets:\n".to_owned();
+        text += "  a: { owner: owner }\n  b: { owner: owner }\n";
+        text += "  key: { owner: owner, release: openssl/sign }\nresources:\n";
+        for rule in rules {
+            let owner = if rule.contains("owner:") { "" } else { ", owner: owner" };
+            text += &format!("  - {{ {}{owner} }}\n", rule.replace('~', root.to_str().unwrap()));
+        }
+        fs::write(root.join("policy.yaml"), text).unwrap();
+        let view = Policy::load(&root.join("policy.yaml")).unwrap().view("owner");
+        Self {
+            directory,
+            resources: Resources::new(Arc::new(view)),
+            handles: Handles::default(),
+            visitor: true,
+        }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().canonicalize().unwrap().join(name)
+    }
+
+    fn name(&self, name: &str) -> Vec<u8> {
+        self.path(name).into_os_string().into_encoded_bytes()
+    }
+
+    /// The path, once its directory exists.
+    fn place(&self, name: &str) -> PathBuf {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        self.path(name)
+    }
+
+    fn put(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::write(self.place(name), content).unwrap();
+    }
+
+    fn link(&self, name: &str, target: &str) {
+        symlink(target, self.place(name)).unwrap();
+    }
+
+    async fn call_within(&mut self, limit: Duration, op: Op) -> Option<Reply> {
+        let call = self.resources.call(&mut self.handles, self.visitor, Call { op: Some(op) });
+        tokio::time::timeout(limit, call).await.ok()
+    }
+
+    async fn call(&mut self, op: Op) -> Reply {
+        self.call_within(Duration::from_secs(20), op).await.expect("the call returns")
+    }
+
+    /// Checks that a call waits, and cancels it.
+    async fn interrupt(&mut self, op: Op) {
+        assert_eq!(self.call_within(Duration::from_millis(30), op).await, None);
+    }
+
+    async fn open(&mut self, name: &str, flags: i32) -> Reply {
+        self.call(Op::Open(Open { path: self.name(name), flags, mode: 0o644 })).await
+    }
+
+    async fn contents(&mut self, name: &str) -> Reply {
+        let handle = ok(self.open(name, libc::O_RDONLY).await);
+        self.call(read(handle, 1 << 16)).await
+    }
+
+    async fn rename(&mut self, from: &str, to: &str) -> Reply {
+        self.call(Op::Rename(Rename { from: self.name(from), to: self.name(to) })).await
+    }
+}
+
+fn read(handle: u64, length: u64) -> Op {
+    Op::Read(Read { handle, length, ..Read::default() })
+}
+
+fn write(handle: u64, data: &str, secrets: &[&str]) -> Op {
+    let secrets = secrets.iter().map(|&secret| secret.into()).collect();
+    Op::Write(Write { handle, data: data.into(), secrets, ..Write::default() })
+}
+
+#[track_caller]
+fn ok(reply: Reply) -> u64 {
+    reply.result.try_into().unwrap_or_else(|_| panic!("{reply:?}"))
+}
+
+#[track_caller]
+fn fails(reply: Reply, errno: i32) {
+    assert_eq!(reply, Reply { result: (-errno).into(), ..Reply::default() });
+}
+
+#[track_caller]
+fn refused(reply: Reply, words: &str) {
+    assert!(reply.refusal.contains(words), "{reply:?}");
+    fails(Reply { refusal: String::new(), ..reply }, libc::EACCES);
+}
+
+/// Checks the data, and that all of it has exactly these labels.
+#[track_caller]
+fn holds(reply: Reply, data: &str, secrets: &[&str]) {
+    assert_eq!((reply.result, &*reply.data), (data.len() as i64, data.as_bytes()));
+    let runs: Vec<_> =
+        reply.labelled.iter().map(|run| (run.start, run.length, run.secrets.join(" "))).collect();
+    let whole = (!secrets.is_empty()).then(|| (0, data.len() as u64, secrets.join(" ")));
+    assert_eq!(runs, Vec::from_iter(whole));
+}
