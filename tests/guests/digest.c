@@ -1,0 +1,44 @@
+/* Prints a digest of two files, by a function that a summary may release. */
+#include "guest.h"
+
+enum { DIGEST_SIZE = 8 };
+
+static unsigned char first[SECRET_SIZE], second[SECRET_SIZE], output[DIGEST_SIZE];
+
+/* Writes `size` letters to `letters`, and returns `result`. */
+__attribute__((noipa)) int digest(unsigned char *letters, int size, int result) {
+    for (int index = 0; index < size; index++)
+        letters[index] = 'a' + ((first[index] + second[index + DIGEST_SIZE]) & 15);
+    return result;
+}
+
+static void load(void) {
+    read_secret(arguments[0], first);
+    read_secret(arguments[1], second);
+}
+
+SCENARIO(succeeds) {
+    load();
+    digest(output, DIGEST_SIZE, 0);
+    emit(output, DIGEST_SIZE);
+}
+
+SCENARIO(fails) {
+    load();
+    digest(output, DIGEST_SIZE, -1);
+    emit(output, DIGEST_SIZE);
+}
+
+/* The half of the output that the call leaves alone already holds the secret. */
+SCENARIO(writes_half) {
+    load();
+    memcpy(output, first, DIGEST_SIZE);
+    digest(output, DIGEST_SIZE / 2, 0);
+    emit(output, DIGEST_SIZE / 2);
+    emit(output + DIGEST_SIZE / 2, DIGEST_SIZE / 2);
+}
+
+SCENARIO(prints_its_input) {
+    scenario_succeeds();
+    emit(first, SECRET_SIZE);
+}
