@@ -56,12 +56,6 @@ impl Glob {
         self.run(path).is_some_and(|state| self.accepts(state))
     }
 
-    /// Whether anything inside `directory` could match.
-    pub fn reaches_into(&self, directory: &[u8]) -> bool {
-        let state = self.run(directory.strip_suffix(b"/").unwrap_or(directory));
-        state.is_some_and(|state| self.step(state, b'/') != State::Tokens(0))
-    }
-
     /// Whether the same names match inside directory `a` as inside `b`. It may err towards `false`.
     pub fn same_inside(&self, a: &[u8], b: &[u8]) -> bool {
         let inside = |directory| self.run(directory).map_or(State::Tokens(0), |state| self.step(state, b'/'));
@@ -92,8 +86,8 @@ impl Glob {
             if seen.len() > MAX_STATES {
                 return Overlap { both: true, ..Overlap::DISJOINT };
             }
-            // Only normalised paths count: no component is empty.
-            if !after_slash {
+            // Only normalised paths count: neither the whole nor any component is empty.
+            if !after_slash && !seen.is_empty() {
                 overlap.note(self.accepts(left), other.accepts(right));
             }
             for &byte in alphabet.iter().filter(|&&byte| !(after_slash && byte == b'/')) {
@@ -219,4 +213,56 @@ pub(crate) fn path_pattern(text: &str) -> Result<Glob, &'static str> {
     }
     let tree = if text.ends_with('/') && !text.ends_with("**/") { "**" } else { "" };
     String::from_utf8_lossy(&normalise(format!("{text}{tree}").as_bytes())).into_owned().try_into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The meaning of a pattern, by backtracking.
+    fn slow_match(pattern: &[u8], path: &[u8]) -> bool {
+        let mut splits = (0..=path.len()).map(|n| path.split_at(n));
+        match pattern {
+            [] => path.is_empty(),
+            [b'/', b'*', b'*', rest @ ..] if matches!(rest, [] | [b'/', ..]) && slow_match(rest, path) => {
+                true
+            }
+            [b'*', b'*', rest @ ..] => splits.any(|(_, tail)| slow_match(rest, tail)),
+            [b'*', rest @ ..] => splits.any(|(head, tail)| !head.contains(&b'/') && slow_match(rest, tail)),
+            [byte, rest @ ..] => path.first() == Some(byte) && slow_match(rest, &path[1..]),
+        }
+    }
+
+    /// Every normalised path with up to `length` characters of `alphabet` after its first slash.
+    fn paths(alphabet: &str, length: usize) -> Vec<String> {
+        let longer = |paths: &Vec<String>| {
+            Some(paths.iter().flat_map(|path| alphabet.chars().map(move |c| format!("{path}{c}"))).collect())
+        };
+        let all = std::iter::successors(Some(vec!["/".to_owned()]), longer).take(length + 1).flatten();
+        all.filter(|path| normalise(path.as_bytes()) == path.as_bytes()).collect()
+    }
+
+    #[test]
+    fn matching_and_comparing_agree_with_brute_force() {
+        let names = paths("ab/", 7);
+        let globs = paths("a*/", 4).into_iter().map(|text| Glob::try_from(text).unwrap());
+        let table: Vec<(Glob, Vec<bool>)> = globs
+            .map(|glob| {
+                let row =
+                    names.iter().map(|name| slow_match(glob.text.as_bytes(), name.as_bytes())).collect();
+                (glob, row)
+            })
+            .collect();
+        for (left, in_left) in &table {
+            assert!(
+                names.iter().zip(in_left).all(|(name, &is)| left.matches(name.as_bytes()) == is),
+                "{left}"
+            );
+            for (right, in_right) in &table {
+                let mut expected = Overlap::default();
+                in_left.iter().zip(in_right).for_each(|(&l, &r)| expected.note(l, r));
+                assert_eq!(left.compare(right), expected, "{left} and {right}");
+            }
+        }
+    }
 }

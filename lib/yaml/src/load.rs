@@ -72,7 +72,7 @@ impl<'a> Loader<'a> {
             Some(Ok((event, span))) => Ok((event, place(span.start.line()))),
             Some(Err(error)) => Err(place(error.marker().line()).error(
                 format!("bad YAML ({})", error.info()),
-                "indent with spaces, close every bracket, and quote a value that starts with * or [",
+                "use only plain spaces, close every bracket, and quote a value that starts with * or [",
             )),
             None => Ok((Event::StreamEnd, place(1))),
         }

@@ -133,7 +133,9 @@ impl<'a> Caller<'a> {
         };
         covered(from, to)
             && covered(to, from)
-            && !self.aliases(Kind::File).any(|alias| alias.real.starts_with(&from.target))
+            && !self
+                .aliases(Kind::File)
+                .any(|alias| [from, to].iter().any(|end| alias.real.starts_with(&end.target)))
     }
 
     fn to_change(self, path: &[u8]) -> Result<Located<'a>> {

@@ -1,0 +1,303 @@
+//! Policies as people write them, rightly and wrongly.
+
+use std::net::SocketAddr;
+
+use libc::{SOCK_DGRAM, SOCK_NONBLOCK, SOCK_STREAM};
+use policy::{Format, Policy, Role, View, normalise};
+
+const KEY: &str = "mH3kQ9ZxV1bT7uYcR5nLw2PaJd8Ef0GsKi4Oq6XtBvA=";
+const OTHER_KEY: &str = "Zr8NcW2yH5uKq0LxT3vBm7AeJ1dGf9SiP4oYn6RkCwE=";
+
+/// Resources start on line 9.
+const HEAD: &str = "\
+version: 1
+home: cdn
+domains: { cdn: {}, shop: {}, bank: {} }
+secrets:
+  tls: { owner: shop, release: [openssl/sign] }
+  pin: { owner: bank, readers: [shop] }
+  log: { owner: cdn }
+resources:
+";
+
+/// Loads `policy.yaml`, which has `hmac.yaml` beside it.
+fn load(text: impl AsRef<[u8]>) -> Result<Policy, String> {
+    let directory = tempfile::tempdir().unwrap();
+    let summary = "version: 1\nwhy: A tag hides its key.\nfunctions: { symbol: HMAC, release: return }";
+    std::fs::write(directory.path().join("hmac.yaml"), summary).unwrap();
+    std::fs::write(directory.path().join("policy.yaml"), text).unwrap();
+    Policy::load(&directory.path().join("policy.yaml"))
+        .map_err(|error| error.to_string().replace(&format!("{}/", directory.path().display()), ""))
+}
+
+fn with_rules(rules: &[&str]) -> String {
+    rules.iter().fold(HEAD.to_owned(), |text, rule| format!("{text}  - {{ {rule} }}\n"))
+}
+
+fn view(rules: &[&str]) -> View {
+    let view = load(with_rules(rules)).unwrap().view("cdn");
+    let travelled = View::from_json(&view.to_json()).unwrap();
+    assert_eq!(travelled, view);
+    travelled
+}
+
+#[track_caller]
+fn rejected(text: impl AsRef<[u8]>, line: usize, complaint: &str) {
+    let error = load(text).map(drop).unwrap_err();
+    assert!(error.starts_with(&format!("policy.yaml:{line}: ")), "{error}");
+    assert!(error.contains(complaint) && error.contains("; ") && !error.contains('\n'), "{error}");
+    assert!(!error.contains(&KEY[4..20]), "{error}");
+}
+
+fn sockaddr(address: &str) -> Vec<u8> {
+    let (family, body) = match address.parse() {
+        Ok(SocketAddr::V4(v4)) => {
+            (libc::AF_INET, [&v4.port().to_be_bytes()[..], &v4.ip().octets(), &[0; 8]].concat())
+        }
+        Ok(SocketAddr::V6(v6)) => {
+            (libc::AF_INET6, [&v6.port().to_be_bytes()[..], &[0; 4], &v6.ip().octets(), &[0; 4]].concat())
+        }
+        Err(_) => (libc::AF_UNIX, address.into()),
+    };
+    [(family as u16).to_ne_bytes().into(), body].concat()
+}
+
+#[test]
+fn the_references_example_loads() {
+    let page = include_str!("../../../docs/policy.md");
+    let policy = load(page.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap()).unwrap();
+    policy.require_keys().unwrap();
+    let view = policy.view("customer");
+    assert_eq!(view.rule_for_path(b"/etc/site/tls.key").unwrap().format, Format::PrivateKey);
+    assert!(!policy.describe().contains("warning"));
+}
+
+#[test]
+fn spellings_of_one_policy_agree() {
+    let rules =
+        ["path: /a/**, owner: shop, accepts: [pin], write: true", "path: /b, owner: shop, accepts: [pin]"];
+    let plain = with_rules(&rules);
+    for text in [
+        plain.replace('\n', "\r\n"),
+        format!("\u{feff}---\n{plain}...\n"),
+        plain.replace("[pin]", "pin").replace("[shop]", "shop").replace("[openssl/sign]", "openssl/sign"),
+        plain.replace("[shop]", "[bank, shop]").replace("true", "Yes").replace("version: 1", "version: '1'"),
+        plain.replace("/a/**", "/a/").replace("/b", "//./b"),
+        plain.replace("{ cdn: {}, shop: {}, bank: {} }", "\n  cdn:\n  shop:\n  bank:"),
+        format!("{HEAD}- &a {{ {} }}\n- <<: *a\n  path: /b\n  write: no", rules[0]),
+    ] {
+        assert_eq!(load(&text).unwrap().view("cdn"), view(&rules), "{text}");
+    }
+}
+
+#[test]
+fn a_bad_rule_comes_back_with_its_line() {
+    for (rule, complaint) in [
+        ("path: /x, owner: shp", "unknown domain \"shp\"; this policy has bank, cdn and shop"),
+        ("path: /x, owner: shop, secert: tls", "unknown field \"secert\""),
+        ("path: /x, owner: shop, secret: ssl", "unknown secret \"ssl\""),
+        ("path: /x, owner: shop, secret: ", "`secret` is empty"),
+        ("path: /x, owner: shop, owner: cdn", "already given on line 10"),
+        ("path: /x, owner: cdn, secret: tls", "may not read tls"),
+        ("path: /x, owner: bank, accepts: tls", "may not read tls"),
+        ("path: /x, owner: shop, accepts: [tls, tls]", "twice"),
+        ("path: /x, owner: shop, write: maybe", "true or false"),
+        ("path: /x, owner: shop, format: private-key", "labels nothing"),
+        ("path: /x, owner: shop, secret: tls, format: pem", "unknown format"),
+        ("path: /x, owner: shop, secret: tls, format: private-key, accepts: pin", "may not be written"),
+        ("listen: '*:1', owner: shop, secret: tls, format: private-key", "is for files"),
+        ("path: /x", "needs `owner`"),
+        ("owner: shop", "names no resource"),
+        ("path: /x, listen: '*:1', owner: shop", "more than one"),
+        ("path: [/x, /y], owner: shop", "single value"),
+        ("path: x, owner: shop", "absolute path"),
+        ("path: /x/../y, owner: shop", "without `..`"),
+        ("path: '/x/key?.pem', owner: shop", "only * and **"),
+        ("path: /t/*.key, owner: cdn", "already has a rule, on line 9"),
+        ("path: /t/site.*, owner: cdn", "overlaps /t/*.key on line 9, which has a different owner"),
+        ("path: /t/site.*, owner: shop, write: true", "has other settings"),
+        ("connect: 'localhost:80', owner: shop", "IP address"),
+        ("connect: '0.0.0.0:80', owner: shop", "* for any host"),
+        ("connect: '10.0.0.1:70000', owner: shop", "up to 65535"),
+        ("connect: 'http://10.0.0.1:80', owner: shop", "tcp://"),
+        ("listen: 80, owner: shop", "IP:PORT"),
+        ("listen: *:80, owner: shop", "quote"),
+    ] {
+        rejected(with_rules(&["path: /t/*.key, owner: shop", rule]), 10, complaint);
+    }
+    rejected(with_rules(&["listen: '*:80', owner: shop", "listen: '[::1]:*', owner: cdn"]), 10, "overlaps");
+}
+
+#[test]
+fn a_bad_file_comes_back_with_its_line_and_never_a_key() {
+    for (from, to, line, complaint) in [
+        ("version: 1", "version: 2".into(), 1, "unknown version"),
+        ("home: cdn", "home: edge".into(), 2, "unknown domain"),
+        ("home: cdn", format!("home: {KEY}"), 2, "unknown domain"),
+        ("cdn: {}", format!("cdn: {{ key: {} }}", &KEY[1..]), 3, "bad key"),
+        ("cdn: {}", format!("cdn: {{ key:{KEY} }}"), 3, "unknown field"),
+        ("cdn: {}", format!("cdn: {{ address: {KEY} }}"), 3, "bad address"),
+        ("cdn: {}", "cdn: { address: example.org }".into(), 3, "HOST:PORT"),
+        ("{}", format!("{{ key: {KEY} }}"), 3, "same key"),
+        ("{}", "{ address: 'a:1' }".into(), 3, "same address"),
+        ("bank: {}", "../bank: {}".into(), 3, "bad name"),
+        ("openssl/sign", "openssl/sing".into(), 5, "unknown summary \"openssl/sing\""),
+        ("openssl/sign", "./absent.yaml".into(), 5, "no summary file"),
+        ("resources:", "resource:".into(), 8, "unknown field"),
+        ("resources:", "---\nresources:".into(), 9, "second YAML document"),
+        ("resources:", "\0resources:".into(), 8, "NUL"),
+        ("resources:", format!("resources: {}", "[".repeat(99) + &"]".repeat(99)), 8, "nested too deeply"),
+        ("resources:", "resources: &a [*a]".into(), 8, "its own anchor"),
+        (HEAD, String::new(), 1, "empty"),
+        (HEAD, KEY.into(), 1, "not a policy"),
+    ] {
+        rejected(HEAD.replace(from, &to), line, complaint);
+    }
+    rejected(b"version: 1\nhome: caf\xe9", 2, "UTF-8");
+}
+
+#[test]
+fn a_domain_reads_at_most_seven_secrets() {
+    let with = |count| {
+        let more: String = (0..count).map(|n| format!("  s{n}: {{ owner: shop }}\n")).collect();
+        HEAD.replace("resources:\n", &more)
+    };
+    assert_eq!(load(with(5)).unwrap().secrets.len(), 8);
+    rejected(with(6), 13, "more than 7 secrets that shop may read");
+}
+
+#[test]
+fn a_users_summary_keeps_the_name_written() {
+    let view = load(HEAD.replace("openssl/sign", "./hmac.yaml")).unwrap().view("shop");
+    let releases: Vec<_> = view.releases("tls").map(|s| (&*s.name, &*s.functions[0].symbols[0])).collect();
+    assert_eq!(releases, [("./hmac.yaml", "HMAC")]);
+    assert_eq!(view.releases("pin").count(), 0);
+}
+
+#[test]
+fn serving_needs_keys_and_a_way_to_meet() {
+    let check = |cdn: &str, shop: &str| {
+        let text =
+            format!("version: 1\nhome: cdn\ndomains:\n  cdn: {{ key: {KEY}, {cdn} }}\n  shop: {{ {shop} }}");
+        load(text).unwrap().require_keys().map_err(|error| error.to_string())
+    };
+    let key = format!("key: {OTHER_KEY}");
+    assert!(check("address: 'cdn.example:1'", "").unwrap_err().contains(":5: domain shop has no key"));
+    assert!(check("", &key).unwrap_err().contains(":5: neither shop nor cdn has an address"));
+    assert_eq!(check("address: 'cdn.example:1'", &key), Ok(()));
+    assert_eq!(check("", &format!("{key}, address: '[::1]:1'")), Ok(()));
+}
+
+#[test]
+fn a_secret_rule_wins_and_then_the_most_specific() {
+    let mut rules = [
+        "path: /srv/**, owner: shop",
+        "path: /srv/*/cache/**, owner: cdn",
+        "path: /srv/a/cache/ledger, owner: bank",
+        "path: /keys/**/*.key, owner: shop, secret: tls",
+        "path: /keys/pin.key, owner: bank, secret: pin",
+        "path: /keys/public.key, owner: cdn",
+    ];
+    for _ in 0..2 {
+        let view = view(&rules);
+        for (path, expected) in [
+            ("/srv", Some("/srv/**")),
+            ("/srv/a/b/cache/x", Some("/srv/**")),
+            ("/srv/a/cache/x", Some("/srv/*/cache/**")),
+            ("/srv/a/cache/ledger", Some("/srv/a/cache/ledger")),
+            ("/keys/a/b/.key", Some("/keys/**/*.key")),
+            ("/keys/public.key", Some("/keys/**/*.key")),
+            ("/keys/pin.key", Some("/keys/pin.key")),
+            ("/keys/a.key.txt", None),
+            ("/srvx", None),
+            ("/", None),
+        ] {
+            let found = view.rule_for_path(path.as_bytes()).map(|rule| rule.resource.to_string());
+            assert_eq!(found.as_deref(), expected, "{path}");
+        }
+        rules.reverse();
+    }
+}
+
+#[test]
+fn paths_normalise_by_spelling_alone() {
+    for (path, normal) in
+        [("/a//b/./c/", "/a/b/c"), ("/a/b/../../../c", "/c"), ("/..", "/"), ("/a/...", "/a/...")]
+    {
+        assert_eq!(normalise(path.as_bytes()), normal.as_bytes());
+    }
+}
+
+#[test]
+fn sockets_match_in_every_spelling() {
+    let view = view(&[
+        "connect: '127.0.0.1:*', owner: shop",
+        "connect: 'tcp://127.0.0.1:80', owner: bank",
+        "connect: 'udp://[::1]:53', owner: bank",
+        "listen: '*:443', owner: shop",
+        "connect: 'unix:/run/*.sock', owner: shop",
+        "connect: 'unix:@bus', owner: bank",
+    ]);
+    assert!(!view.has_path_rules());
+    for (role, kind, address, owner) in [
+        (Role::Connect, SOCK_STREAM, "127.0.0.1:81", Some("shop")),
+        (Role::Connect, SOCK_STREAM | SOCK_NONBLOCK, "127.0.0.1:80", Some("bank")),
+        (Role::Connect, SOCK_STREAM, "[::ffff:127.0.0.1]:80", Some("bank")),
+        (Role::Connect, SOCK_STREAM, "0.0.0.0:80", Some("bank")),
+        (Role::Connect, SOCK_DGRAM, "127.0.0.1:80", None),
+        (Role::Connect, SOCK_DGRAM, "[::1]:53", Some("bank")),
+        (Role::Listen, SOCK_STREAM, "127.0.0.1:80", None),
+        (Role::Listen, SOCK_STREAM, "[::]:443", Some("shop")),
+        (Role::Connect, SOCK_STREAM, "/run/x/../db.sock\0junk", Some("shop")),
+        (Role::Connect, SOCK_STREAM, "\0bus", Some("bank")),
+        (Role::Connect, SOCK_STREAM, "", None),
+    ] {
+        let rule = view.rule_for_socket(role, kind, &sockaddr(address));
+        assert_eq!(rule.map(|rule| &*rule.owner), owner, "{address:?}");
+    }
+    assert_eq!(view.rule_for_socket(Role::Connect, SOCK_STREAM, &sockaddr("127.0.0.1:80")[..7]), None);
+}
+
+#[test]
+fn two_domains_compare_only_what_concerns_both() {
+    let text = with_rules(&[
+        "path: /shop/**, owner: shop, user: www",
+        "path: /shop/cache, owner: cdn",
+        "path: /shop/key, owner: shop, secret: tls",
+        "path: /bank, owner: bank, write: true",
+    ]);
+    let terms = |from, to| load(text.replace(from, to)).unwrap().terms("cdn", "shop");
+    let agreed = load(&text).unwrap().terms("shop", "cdn");
+    for (from, to) in [("www", "nobody"), ("/bank", "/vault"), ("[openssl/sign]", "[]"), ("log:", "diary:")] {
+        assert_eq!(terms(from, to), agreed, "{from}");
+    }
+    for (from, to, field) in [
+        ("secret: tls", "secret: pin", "secret of /shop/key"),
+        ("cache, owner: cdn", "cache, owner: shop", "owner of /shop/cache"),
+        ("release: [openssl/sign]", "readers: cdn", "readers of secret tls"),
+    ] {
+        assert_ne!(terms(from, to)[field], agreed[field]);
+    }
+}
+
+#[test]
+fn the_description_says_who_sees_what_and_warns() {
+    let rules = [
+        "path: /k/*, owner: shop, secret: tls",
+        "path: /k/a, owner: cdn",
+        "path: /tmp, owner: bank, accepts: pin",
+    ];
+    let description = load(with_rules(&rules)).unwrap().describe();
+    for words in [
+        "owns /k/*: every byte read is secret tls; visitors may only read",
+        "Secret tls, owned by shop\n  seen by shop\n  hidden from bank and cdn",
+        "openssl/sign shows everyone the output of",
+        "warning: no rule has `secret: log`",
+        "/k/* is not checked; add `format: private-key`",
+        "warning: /k/a never applies",
+        "warning: /tmp is a directory",
+        "visitors cannot write to it",
+    ] {
+        assert!(description.contains(words), "{words:?} in {description}");
+    }
+}

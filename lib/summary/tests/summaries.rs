@@ -1,0 +1,151 @@
+//! The summary language, from text to values.
+
+use summary::{Expr, Function, Machine, Region, Summary, Target, Withhold};
+
+/// A call whose arguments are 0, 8, 16 and so on, which returned a 32-bit -1. Bytes 8 to 23 are mapped.
+struct Call;
+
+impl Machine for Call {
+    fn argument(&mut self, n: usize) -> Option<u64> {
+        Some(8 * n as u64)
+    }
+
+    fn result(&mut self) -> Option<u64> {
+        Some(0x7_ffff_ffff)
+    }
+
+    fn load(&mut self, address: u64, size: usize) -> Option<u64> {
+        let memory = [0x31, 0, 0, 0, 0, 0, 0, 0, 0xfe, 0xff, 0xff, 0xff, 1, 0, 0, 0];
+        let bytes = memory.get(address.checked_sub(8)? as usize..)?.get(..size)?;
+        Some(bytes.iter().rev().fold(0, |value, byte| value << 8 | byte))
+    }
+}
+
+fn expr(source: &str) -> Expr {
+    source.parse().unwrap()
+}
+
+fn parse(text: &str) -> Result<Summary, String> {
+    Summary::parse("mine", "mine.yaml", text).map_err(|error| error.to_string())
+}
+
+#[test]
+fn expressions_have_their_values() {
+    for (source, value) in [
+        ("1 + 2 * 3", 7),
+        ("10 - 3 - 2", 5),
+        ("0x10 | 1 << 1 + 1", 20),
+        ("6 & 1 == 0", 1),
+        ("-8 >> 60", 15),
+        ("1 << 64", 0),
+        ("0xffffffffffffffff + 2", 1),
+        ("(-1 < 0) + (1 <= 1) + (2 >= 3) + (1 != 1)", 2),
+        ("!arg0 + !!arg5", 2),
+        ("1 || 0 && 0", 1),
+        ("return > 0", 1),
+        ("i32(return)", -1),
+        ("u32(return)", 0xffff_ffff),
+        ("u8[arg2]", 0xfe),
+        ("u16[arg2]", 0xfffe),
+        ("u32[arg2]", 0xffff_fffe),
+        ("i32[arg2]", -2),
+        ("u64[arg2]", 0x1_ffff_fffe),
+        ("(u64[arg2 - 8] & -8) - 8", 40),
+        ("arg0 != 0 && u64[arg0]", 0),
+        ("arg1 || u64[arg0]", 1),
+    ] {
+        assert_eq!(expr(source).eval(&mut Call), Some(i64::cast_unsigned(value)), "{source}");
+    }
+    assert_eq!(expr("arg1 && u64[arg0] == 0").eval(&mut Call), None);
+}
+
+#[test]
+fn a_bad_expression_says_what_to_change() {
+    for (source, remedy) in [
+        ("arg6", "replace \"arg6\""),
+        ("99999999999999999999", "64-bit integer"),
+        ("1 +", "add a value at the end"),
+        ("u64[arg0", "add ] at the end"),
+        ("u64 arg0", "put ( or [ before"),
+        ("1 = 2", "put an operator before \"= 2\""),
+        ("é", "put a value before"),
+        (&"(".repeat(100_000), "at most 48 terms"),
+    ] {
+        let error = source.parse::<Expr>().unwrap_err();
+        assert!(error.contains(remedy), "{error}");
+    }
+}
+
+#[test]
+fn every_field_is_read_and_survives_json() {
+    let deepest = format!("{}1", "1 + ".repeat(47));
+    let summary = parse(&format!(
+        "
+version: 1
+why: It is a test.
+keys: rsa
+functions:
+  - object: libcrypto.so*
+    symbol: [sign, sign_ex]
+    within: handshake
+    when: {deepest}
+    release: [{{ at: arg1, size: 'u64[arg2]' }}, return]
+    public: return
+    skeleton: {{ at: arg0, size: 32 }}
+    withhold: {{ output: return, return: -1 }}
+    frees: {{ at: arg0, size: 8 }}
+    exact: strlen
+  - symbol: other
+    scrub: true"
+    ))
+    .unwrap();
+    let memory = |at, size| Target::Memory { at: expr(at), size: expr(size) };
+    let full = Function {
+        object: Some("libcrypto.so*".into()),
+        symbols: vec!["sign".into(), "sign_ex".into()],
+        within: vec!["handshake".into()],
+        when: Some(expr(&deepest)),
+        release: vec![memory("arg1", "u64[arg2]"), Target::Return],
+        public: vec![Target::Return],
+        skeleton: vec![memory("arg0", "32")],
+        withhold: Some(Withhold { output: vec![Target::Return], result: -1 }),
+        frees: Some(Region { at: expr("arg0"), size: expr("8") }),
+        scrub: true,
+        exact: Some("strlen".into()),
+    };
+    let bare = Function { symbols: vec!["other".into()], scrub: true, ..Function::default() };
+    assert!(full.matches_object("libcrypto.so.3") && !full.matches_object("libssl.so.3"));
+    assert!(bare.matches_object("anything"));
+    assert_eq!(summary.functions, [full, bare]);
+    assert_eq!(serde_json::from_str::<Summary>(&serde_json::to_string(&summary).unwrap()).unwrap(), summary);
+}
+
+#[test]
+fn a_mistake_comes_back_with_its_line() {
+    for (line_3, complaint) in [
+        ("functions: []", "`functions` is empty"),
+        ("keys: [rsa, dsa]", "unknown key algorithm \"dsa\""),
+        ("keys: []", "`keys` is empty"),
+        ("functions: { object: x }", "a function needs `symbol`"),
+        ("functions: { symbol: f, relase: return }", "unknown field \"relase\""),
+        ("functions: { symbol: f, object: /lib/x }", "only the file's name"),
+        ("functions: { symbol: f, release: arg0 }", "unknown target \"arg0\""),
+        ("functions: { symbol: f, release: { at: arg0 } }", "needs `size`"),
+        ("functions: { symbol: f, when: rax }", "bad expression \"rax\""),
+        ("functions: { symbol: f, when: }", "`when` is empty"),
+        ("functions: { symbol: f, frees: { at: return, size: 1 } }", "acts on entry"),
+        ("functions: { symbol: f, withhold: { output: return, return: no } }", "not a whole number"),
+        ("functions: { symbol: f, release: return }\nalways: true", "may not release"),
+    ] {
+        let error = parse(&format!("version: 1\nwhy: A test.\n{line_3}")).unwrap_err();
+        assert!(error.starts_with("mine.yaml:3: ") && error.contains(complaint), "{error}");
+    }
+    assert!(parse("version: 1\nfunctions: { symbol: f }").unwrap_err().contains("needs `why`"));
+}
+
+#[test]
+fn the_shipped_summaries_load_and_signing_excludes_sm2() {
+    let shipped = Summary::shipped().unwrap();
+    let sign = shipped.iter().find(|summary| summary.name == "openssl/sign").unwrap();
+    assert!(sign.keys.contains(&"rsa".into()) && !sign.keys.contains(&"sm2".into()));
+}
