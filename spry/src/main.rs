@@ -1,1 +1,81 @@
-fn main() {}
+//! Spry, the daemon that serves one domain.
+//!
+//! Everything runs on one thread, as one task a process and one a link, so a move crosses no thread.
+//! Whatever can block (CRIU, hashing, files) goes to the blocking pool.
+//!
+//! - `home` serves the processes that started here, and `visitor` those that come from home.
+//! - `peers` keeps the links between domains.
+//! - `resources` performs calls on the files and sockets that the policy gives this domain.
+
+mod connection;
+mod daemon;
+mod domain;
+mod home;
+mod peers;
+mod resources;
+mod state;
+mod visitor;
+
+use std::alloc::System;
+use std::io::{self, Read, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use channel::SecretKey;
+use clap::Parser;
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use zeroizing_alloc::ZeroAlloc;
+
+/// Snapshots and the contents of secret files pass through buffers that libraries make and free.
+/// Wiping every freed block covers them all.
+#[global_allocator]
+static ALLOCATOR: ZeroAlloc<System> = ZeroAlloc(System);
+
+/// Serves one domain for programs that run under spin.
+#[derive(Parser)]
+#[command(name = "spry", version)]
+enum Command {
+    /// Print a new private key
+    Keygen,
+    /// Print the public key of the private key on standard input
+    Pubkey,
+    /// Serve one domain of a policy
+    Serve(daemon::Serve),
+    /// Serve every domain of a policy to the process on standard input, for `spin --policy`
+    #[command(hide = true)]
+    Trial(daemon::Trial),
+}
+
+fn main() -> ExitCode {
+    match run(Command::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            log(format_args!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).context("cannot turn off core dumps")?;
+    match command {
+        Command::Keygen => Ok(writeln!(io::stdout(), "{}", *SecretKey::generate().reveal())?),
+        Command::Pubkey => {
+            let key = read_key(io::stdin()).context("standard input")?;
+            Ok(writeln!(io::stdout(), "{}", key.public())?)
+        }
+        Command::Serve(options) => daemon::serve(options),
+        Command::Trial(options) => daemon::trial(options),
+    }
+}
+
+fn read_key(source: impl Read) -> Result<SecretKey> {
+    let mut line = Vec::new();
+    source.take(1024).read_to_end(&mut line)?;
+    Ok(String::from_utf8_lossy(&line).parse()?)
+}
+
+/// Writes one line to standard error. Unlike `eprintln!`, it survives a reader that has gone.
+fn log(line: std::fmt::Arguments) {
+    let _ = io::stderr().write_all(format!("spry: {line}\n").as_bytes());
+}

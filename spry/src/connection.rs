@@ -1,0 +1,152 @@
+//! Spry's end of one process's connection: `wire::frame` without blocking.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use anyhow::{Context, Result};
+use prost::Message;
+use rustix::io::Errno;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, recvmsg, sendmsg, sockopt,
+};
+use rustix::process::Uid;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::net::UnixListener;
+use wire::frame;
+use wire::local::{Request, Response, request, response};
+
+const PREFIX: usize = 4;
+/// The buffer's usual size: a warm move takes one read.
+const BUFFER: usize = 128 << 10;
+/// How many descriptors may arrive before their requests are taken.
+const MAX_DESCRIPTORS: usize = 8;
+
+pub struct Connection {
+    /// Watched for reading alone. Otherwise Spry would wake each time the process read an answer.
+    socket: AsyncFd<OwnedFd>,
+    buffer: Vec<u8>,
+    filled: usize,
+    descriptors: VecDeque<OwnedFd>,
+}
+
+impl Connection {
+    pub fn new(socket: OwnedFd) -> io::Result<Self> {
+        // Fails for anything but a socket.
+        sockopt::socket_type(&socket)?;
+        // Room for a whole move, where the system's limit allows.
+        sockopt::set_socket_send_buffer_size(&socket, 1 << 20)?;
+        Ok(Self {
+            socket: watch(socket, Interest::READABLE)?,
+            buffer: vec![0; BUFFER],
+            filled: 0,
+            descriptors: VecDeque::new(),
+        })
+    }
+
+    pub async fn accept(listener: &UnixListener) -> io::Result<Self> {
+        Self::new(listener.accept().await?.0.into_std()?.into())
+    }
+
+    /// Who dialled.
+    pub fn user(&self) -> io::Result<Uid> {
+        Ok(sockopt::socket_peercred(&self.socket)?.uid)
+    }
+
+    /// Cancel-safe. Fails with `UnexpectedEof` once the process has closed its end.
+    pub async fn receive(&mut self) -> io::Result<request::Kind> {
+        loop {
+            let end = match self.buffer[..self.filled].first_chunk() {
+                Some(&prefix) => PREFIX + frame::length(prefix)?,
+                None => PREFIX,
+            };
+            if self.filled >= end {
+                return self.take(end);
+            }
+            if self.buffer.len() < end {
+                self.buffer.resize(end, 0);
+            }
+            self.fill().await?;
+        }
+    }
+
+    /// The descriptor that came with the request in hand.
+    pub fn descriptor(&mut self) -> Option<OwnedFd> {
+        self.descriptors.pop_front()
+    }
+
+    /// Decodes the frame that ends at `end`, and wipes it: it may hold a secret.
+    fn take(&mut self, end: usize) -> io::Result<request::Kind> {
+        let request = Request::decode(&self.buffer[PREFIX..end]);
+        let rest = self.filled - end;
+        self.buffer.copy_within(end..self.filled, 0);
+        self.buffer[rest..self.filled].fill(0);
+        self.filled = rest;
+        if rest == 0 && self.buffer.len() > BUFFER {
+            self.buffer = vec![0; BUFFER];
+        }
+        request?.kind.ok_or_else(|| io::Error::other("a request of an unknown kind"))
+    }
+
+    async fn fill(&mut self) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+        let read = |socket: &OwnedFd| {
+            let mut control = RecvAncillaryBuffer::new(&mut space);
+            let free = IoSliceMut::new(&mut self.buffer[self.filled..]);
+            let count = recvmsg(socket, &mut [free], &mut control, flags)?.bytes;
+            if let Some(RecvAncillaryMessage::ScmRights(descriptors)) = control.drain().next() {
+                self.descriptors.extend(descriptors);
+            }
+            Ok(count)
+        };
+        match self.socket.async_io(Interest::READABLE, read).await? {
+            0 => Err(io::ErrorKind::UnexpectedEof.into()),
+            _ if self.descriptors.len() > MAX_DESCRIPTORS => Err(io::Error::other("stray descriptors")),
+            count => {
+                self.filled += count;
+                Ok(())
+            }
+        }
+    }
+
+    pub async fn send(&self, kind: response::Kind, mut descriptor: Option<OwnedFd>) -> io::Result<()> {
+        let bytes = frame::encode(&Response { kind: Some(kind) })?;
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            match self.write(rest, descriptor.as_ref().map(AsFd::as_fd)) {
+                Ok(count) => (rest, descriptor) = (&rest[count..], None),
+                Err(Errno::AGAIN) => {
+                    let watched = self.socket.get_ref().try_clone()?;
+                    drop(watch(watched, Interest::WRITABLE)?.writable().await?);
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+
+    fn write(&self, bytes: &[u8], descriptor: Option<BorrowedFd>) -> Result<usize, Errno> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if descriptor.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
+        }
+        sendmsg(&self.socket, &[IoSlice::new(bytes)], &mut control, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
+    }
+}
+
+fn watch(socket: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: the `AsyncFd` owns the descriptor, and this module never replaces or closes it meanwhile.
+    Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
+}
+
+/// Opens a process's page map for it: one that has changed its user cannot do that itself.
+pub fn pagemap(pid: impl std::fmt::Display) -> Result<OwnedFd> {
+    let path = format!("/proc/{pid}/pagemap");
+    Ok(File::open(&path).with_context(|| format!("Spry cannot open {path}; run it as root"))?.into())
+}

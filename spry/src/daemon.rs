@@ -1,0 +1,161 @@
+//! Starting and stopping: `spry serve` and `spry trial`.
+
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use channel::{PublicKey, SecretKey};
+use policy::Policy;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::UnixListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::connection::Connection;
+use crate::domain::{Domain, criu};
+use crate::peers::{self, Capture};
+use crate::state::{self, State};
+use crate::{home, log, read_key};
+
+/// How long a dump or a restore that is under way may hold up the exit.
+const LAST_CALL: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Serve {
+    /// The policy
+    #[arg(long, value_name = "FILE")]
+    policy: PathBuf,
+    /// Which of the policy's domains this is
+    #[arg(long, value_name = "NAME")]
+    domain: String,
+    /// This domain's private key, from `spry keygen`
+    #[arg(long, value_name = "FILE")]
+    key: PathBuf,
+    /// Where to keep the socket, spry.sock, and working files
+    #[arg(long, value_name = "DIR", default_value_os_t = state::default_dir())]
+    state: PathBuf,
+    /// Append every message from a peer to this file, decrypted
+    #[arg(long, value_name = "FILE")]
+    capture: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Trial {
+    /// The policy
+    #[arg(long, value_name = "FILE")]
+    policy: PathBuf,
+    /// Append every message that home gets from a peer to this file, decrypted
+    #[arg(long, value_name = "FILE")]
+    capture: Option<PathBuf>,
+}
+
+pub fn serve(options: Serve) -> Result<()> {
+    let policy = Policy::load(&options.policy)?;
+    policy.require_keys()?;
+    let key = own_key(&options, &policy)?;
+    let state = State::claim(&options.state)?;
+    let capture = options.capture.as_deref().map(Capture::open).transpose()?;
+    run(async {
+        let stop = stop_signal()?;
+        let domain = Domain::new(&policy, &options.domain, key, state.work(), capture)?;
+        peers::connect(&domain, &policy).await?;
+        let listener = state.listen()?;
+        log(format_args!("ready: serving {} at {}", domain.name, state.socket().display()));
+        tokio::spawn(accept(listener, domain));
+        // Checking now spares the first visit the wait, and tells the operator before any process.
+        tokio::spawn(async {
+            criu().await.map_err(|error| log(format_args!("no process can move: {error:#}")))
+        });
+        stop.await;
+        Ok(())
+    })
+}
+
+pub fn trial(options: Trial) -> Result<()> {
+    // The terminal's signals are for the program. This fails only in a process that leads its own group.
+    let _ = rustix::process::setsid();
+    let policy = Policy::load(&options.policy)?;
+    let work =
+        (tempfile::Builder::new().prefix("spry-").permissions(Permissions::from_mode(0o700)).tempdir())
+            .context("cannot make a state directory; check TMPDIR")?;
+    let capture = options.capture.as_deref().map(Capture::open).transpose()?;
+    run(async {
+        let stop = stop_signal()?;
+        let first = Connection::new(io::stdin().as_fd().try_clone_to_owned()?)
+            .context("standard input is not a process's connection; use `spin --policy`")?;
+        let start = |name: &str, number: usize, capture| {
+            Domain::new(&policy, name, SecretKey::generate(), work.path().join(number.to_string()), capture)
+        };
+        let home = start(&policy.home, 0, capture)?;
+        for (name, number) in home.peers.keys().zip(1..) {
+            peers::pair(&home, &start(name, number, None)?)?;
+        }
+        release_stdio()?;
+        home::start(&home, first);
+        tokio::select! {
+            () = stop => {}
+            () = home.census.emptied() => {}
+        }
+        Ok(())
+    })
+}
+
+fn own_key(options: &Serve, policy: &Policy) -> Result<SecretKey> {
+    let (name, path) = (&options.domain, options.key.display());
+    let Some(entry) = policy.domains.get(name) else {
+        let names: Vec<_> = policy.domains.keys().map(String::as_str).collect();
+        bail!("unknown domain {name:?}; {} has {}", options.policy.display(), names.join(", "));
+    };
+    let key = File::open(&options.key).map_err(Into::into).and_then(read_key).context(path.to_string())?;
+    let public = key.public();
+    ensure!(
+        entry.key.map(PublicKey) == Some(public),
+        "{path} is not the key that the policy gives {name}; use that key, or put {public} in every policy"
+    );
+    Ok(key)
+}
+
+/// Runs `main`, and then drops every other task, which kills the twins and removes their files.
+fn run(main: impl Future<Output = Result<()>>) -> Result<()> {
+    // Each process costs several descriptors, and the usual soft limit is 1,024.
+    let limit = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit })?;
+    // SAFETY: this installs no handler. If the signal were ignored, CRIU's exit status would be lost.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(main);
+    runtime.shutdown_timeout(LAST_CALL);
+    result
+}
+
+fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+/// Lets go of the streams shared with the program, whose readers would otherwise wait for Spry too.
+fn release_stdio() -> io::Result<()> {
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    Ok(rustix::stdio::dup2_stderr(&null)?)
+}
+
+async fn accept(listener: UnixListener, domain: Arc<Domain>) {
+    loop {
+        match Connection::accept(&listener).await {
+            Ok(connection) => drop(tokio::spawn(home::admit(domain.clone(), connection))),
+            Err(error) => peers::accept_failed(error).await,
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! What all of one domain's tasks share.
+
+use std::collections::BTreeMap;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use channel::SecretKey;
+use criu_glue::Criu;
+use policy::Policy;
+use tempfile::TempDir;
+use tokio::sync::OnceCell;
+use tokio::time::{sleep, timeout};
+use wire::local::{Call, Failure, Hello, Reply, Welcome};
+
+use crate::home::{Census, Hashes};
+use crate::peers::{Capture, Peer};
+use crate::resources::{Handles, Resources};
+use crate::state;
+use crate::visitor::Store;
+
+/// The longest that one step of planting may take: a dump, a restore, or the wait for a piece.
+pub const STEP: Duration = Duration::from_secs(60);
+
+/// How long a call may go on after a recall. A call that does not block is never interrupted natively,
+/// so one that is merely under way gets the time to finish.
+const GRACE: Duration = Duration::from_millis(20);
+
+pub struct Domain {
+    pub name: String,
+    /// The name of the policy's home.
+    pub home: String,
+    pub key: SecretKey,
+    /// At home, every other domain. Elsewhere, home alone.
+    pub peers: BTreeMap<String, Arc<Peer>>,
+    pub capture: Option<Capture>,
+    pub census: Census,
+    pub hashes: Hashes,
+    pub store: Arc<Store>,
+    view: String,
+    resources: Resources,
+    work: PathBuf,
+}
+
+impl Domain {
+    pub fn new(
+        policy: &Policy,
+        name: &str,
+        key: SecretKey,
+        work: PathBuf,
+        capture: Option<Capture>,
+    ) -> Result<Arc<Self>> {
+        let files = work.join("files");
+        state::make_private(&files).with_context(|| format!("cannot make {}", files.display()))?;
+        let peers = (policy.domains.keys())
+            .filter(|&other| other != name && (name == policy.home || *other == policy.home))
+            .map(|other| (other.clone(), Arc::new(Peer::new(other, policy.terms(name, other)))))
+            .collect();
+        let view = Arc::new(policy.view(name));
+        Ok(Arc::new(Self {
+            name: name.to_owned(),
+            home: policy.home.clone(),
+            key,
+            peers,
+            capture,
+            census: Census::default(),
+            hashes: Hashes::default(),
+            store: Store::start(files),
+            view: view.to_json(),
+            resources: Resources::new(view),
+            work,
+        }))
+    }
+
+    pub fn is_home(&self) -> bool {
+        self.name == self.home
+    }
+
+    pub fn welcome(&self, hello: Hello) -> Result<Welcome> {
+        ensure!(
+            hello.version == wire::VERSION,
+            "spin speaks protocol version {} and {}'s Spry speaks {}; install the same release of both",
+            hello.version,
+            self.name,
+            wire::VERSION
+        );
+        Ok(Welcome { domain: self.name.clone(), view: self.view.clone() })
+    }
+
+    /// Performs a call, which gives EINTR if it is still blocked once `recall` has finished.
+    pub async fn call(
+        &self,
+        handles: &mut Handles,
+        call: Call,
+        recall: impl Future<Output = Result<()>>,
+    ) -> Result<Reply> {
+        let interrupted = async {
+            recall.await?;
+            sleep(GRACE).await;
+            Ok(Reply { result: -i64::from(libc::EINTR), ..Reply::default() })
+        };
+        tokio::select! {
+            biased;
+            reply = self.resources.call(handles, !self.is_home(), call) => Ok(reply),
+            reply = interrupted => reply,
+        }
+    }
+
+    /// A new private directory, which goes when it is dropped.
+    pub fn twin_dir(&self) -> Result<TempDir> {
+        (tempfile::Builder::new()
+            .prefix("twin-")
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir_in(&self.work))
+        .with_context(|| format!("cannot make a directory in {}", self.work.display()))
+    }
+}
+
+/// Looks for CRIU when it is first needed, and again each time until it is found.
+pub async fn criu() -> Result<&'static Criu> {
+    static FOUND: OnceCell<Criu> = OnceCell::const_new();
+    FOUND.get_or_try_init(|| blocking("checking CRIU", || Ok(Criu::find()?))).await
+}
+
+/// Does one step of planting off the event loop. A result that comes too late is dropped.
+pub async fn blocking<T: Send + 'static>(
+    step: &str,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    match timeout(STEP, tokio::task::spawn_blocking(work)).await {
+        Ok(result) => result?,
+        Err(_) => Err(anyhow!("{step} took over {} seconds; check the host's load", STEP.as_secs())),
+    }
+}
+
+/// An error and its causes, as one line.
+pub fn failure(error: &anyhow::Error) -> Failure {
+    Failure { message: format!("{error:#}").replace(char::is_control, " ") }
+}

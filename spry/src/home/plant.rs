@@ -1,0 +1,83 @@
+//! Home's half of planting: dump the clone, and ship what the peer lacks.
+
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use criu_glue::{Checkpoint, Image};
+use tokio::time::timeout;
+use wire::peer::{self, envelope::Kind};
+
+use super::abroad::Abroad;
+use super::proof::Throwaway;
+use crate::domain::{Domain, STEP, blocking, criu};
+
+/// Small enough that another process's move does not wait long behind one.
+const PIECE: usize = 128 << 10;
+
+/// A dumped clone.
+pub struct Seedling {
+    images: Vec<Image>,
+    files: Vec<(peer::File, Arc<File>)>,
+}
+
+impl Seedling {
+    pub async fn dump(domain: &Arc<Domain>, mut clone: Throwaway) -> Result<Self> {
+        let cannot = || format!("{} cannot checkpoint the process", domain.name);
+        let criu = criu().await.with_context(cannot)?;
+        let pid = clone.ready().await?;
+        let domain = domain.clone();
+        let dump = move || {
+            let Checkpoint { images, files } = criu.dump(pid)?;
+            let describe = |mapped: criu_glue::MappedFile| {
+                let (size, hash) = (domain.hashes.of(&mapped.file))
+                    .with_context(|| format!("cannot read {}", mapped.path.display()))?;
+                let path = mapped.path.as_os_str().as_bytes().to_vec();
+                Ok((peer::File { path, mode: mapped.mode, size, hash: hash.into() }, Arc::new(mapped.file)))
+            };
+            Ok(Self { images, files: files.into_iter().map(describe).collect::<Result<_>>()? })
+        };
+        blocking("the dump", dump).await.with_context(cannot)
+    }
+
+    /// Returns once the twin has said hello.
+    pub async fn ship(self, abroad: &mut Abroad) -> Result<()> {
+        let describe =
+            |image: &Image| peer::Image { name: image.name.clone(), size: image.bytes.len() as u64 };
+        abroad.ask(Kind::Plant(peer::Plant {
+            images: self.images.iter().map(describe).collect(),
+            files: self.files.iter().map(|(description, _)| description.clone()).collect(),
+        }));
+        let Kind::Want(want) = answer(abroad).await? else { return Err(abroad.out_of_turn()) };
+        for piece in self.images.iter().flat_map(|image| image.bytes.chunks(PIECE)) {
+            abroad.send_piece(piece.to_vec()).await?;
+        }
+        for index in want.files {
+            let (description, file) = self.files.get(index as usize).ok_or_else(|| abroad.out_of_turn())?;
+            for offset in (0..description.size).step_by(PIECE) {
+                let piece = read(file.clone(), offset, PIECE.min((description.size - offset) as usize)).await;
+                let path = || format!("cannot read {}", String::from_utf8_lossy(&description.path));
+                abroad.send_piece(piece.with_context(path)?).await?;
+            }
+        }
+        let Kind::Planted(_) = answer(abroad).await? else { return Err(abroad.out_of_turn()) };
+        Ok(())
+    }
+}
+
+async fn read(file: Arc<File>, offset: u64, length: usize) -> Result<Vec<u8>> {
+    blocking("reading", move || {
+        let mut piece = vec![0; length];
+        file.read_exact_at(&mut piece, offset)?;
+        Ok(piece)
+    })
+    .await
+}
+
+/// Allows the peer two steps, so that its own report of one that is overdue comes first.
+async fn answer(abroad: &mut Abroad) -> Result<Kind> {
+    let answer = timeout(2 * STEP, abroad.answer()).await.ok();
+    answer.with_context(|| format!("{} did not finish planting a twin; check its Spry", abroad.peer()))?
+}

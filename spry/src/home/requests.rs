@@ -1,0 +1,49 @@
+//! A process's requests, in order, with recalls able to overtake the one being answered.
+
+use std::collections::VecDeque;
+
+use anyhow::{Result, ensure};
+use wire::local::request::Kind as Request;
+
+use crate::connection::Connection;
+
+/// How many requests may wait behind the one being answered.
+const MAX_WAITING: usize = 4096;
+
+pub struct Requests {
+    pub connection: Connection,
+    waiting: VecDeque<Request>,
+}
+
+impl Requests {
+    pub fn new(connection: Connection) -> Self {
+        Self { connection, waiting: VecDeque::new() }
+    }
+
+    pub async fn next(&mut self) -> Result<Request> {
+        match self.waiting.pop_front() {
+            Some(request) => Ok(request),
+            None => Ok(self.connection.receive().await?),
+        }
+    }
+
+    /// Waits for a recall, and keeps other requests for `next`. Cancel-safe. Fails if the process has gone.
+    pub async fn recall(&mut self) -> Result<()> {
+        loop {
+            match self.connection.receive().await? {
+                Request::Recall(_) => return Ok(()),
+                request => self.waiting.push_back(request),
+            }
+            ensure!(self.waiting.len() < MAX_WAITING, "the process sent too many requests at once");
+        }
+    }
+
+    /// Waits for the process to go, and keeps its requests for `next`. Cancel-safe.
+    pub async fn closed(&mut self) -> anyhow::Error {
+        loop {
+            if let Err(error) = self.recall().await {
+                return error;
+            }
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! The state directory: the socket `spry.sock`, and `spry.work/`, which lasts as long as the daemon.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use tokio::net::UnixListener;
+
+pub const SOCKET: &str = "spry.sock";
+const WORK: &str = "spry.work";
+
+pub fn default_dir() -> PathBuf {
+    let mut dir = PathBuf::from(wire::DEFAULT_SOCKET);
+    dir.pop();
+    dir
+}
+
+/// A state directory that no other Spry is using. Dropping it removes what Spry put there.
+pub struct State {
+    dir: PathBuf,
+    _lock: File,
+}
+
+impl State {
+    pub fn claim(dir: &Path) -> Result<Self> {
+        let unusable = || format!("cannot use {} for state; choose another with --state", dir.display());
+        make_private(dir).with_context(unusable)?;
+        let lock = File::open(dir).with_context(unusable)?;
+        let metadata = lock.metadata()?;
+        ensure!(
+            metadata.uid() == rustix::process::geteuid().as_raw() && metadata.mode() & 0o002 == 0,
+            "other users can write to {}; give --state a directory of Spry's own",
+            dir.display()
+        );
+        match lock.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                bail!("another Spry is using {}; stop it, or choose another --state", dir.display())
+            }
+            Err(TryLockError::Error(error)) => return Err(error).with_context(unusable),
+        }
+        let state = Self { dir: dir.canonicalize()?, _lock: lock };
+        state.clear();
+        Ok(state)
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.dir.join(SOCKET)
+    }
+
+    pub fn work(&self) -> PathBuf {
+        self.dir.join(WORK)
+    }
+
+    pub fn listen(&self) -> Result<UnixListener> {
+        listen(&self.dir, 0o600).with_context(|| format!("cannot listen at {}", self.socket().display()))
+    }
+
+    /// Either may be absent. Whatever cannot be removed is reported when it is next in the way.
+    fn clear(&self) {
+        let _ = fs::remove_file(self.socket());
+        let _ = fs::remove_dir_all(self.work());
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+pub fn make_private(dir: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)
+}
+
+/// Listens at `SOCKET` in `dir`, whose path may be longer than a socket address holds.
+pub fn listen(dir: &Path, mode: u32) -> io::Result<UnixListener> {
+    let dir = File::open(dir)?;
+    let path = format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd());
+    let listener = UnixListener::bind(&path)?;
+    fs::set_permissions(&path, Permissions::from_mode(mode))?;
+    Ok(listener)
+}

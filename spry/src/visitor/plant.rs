@@ -1,0 +1,80 @@
+//! The visited domain's half of planting: gather the images and the files, and restore.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use criu_glue::{Image, RootFile};
+use tokio::time::timeout;
+use wire::peer::{self, Plant, Want, envelope::Kind};
+
+use super::mailbox::Mailbox;
+use super::store::{Content, Hash, Store};
+use super::twin::Twin;
+use crate::domain::{Domain, STEP, blocking, criu};
+
+pub async fn receive(domain: &Domain, mailbox: &mut Mailbox, plant: Plant) -> Result<Twin> {
+    let criu = criu().await?;
+    let hashes = plant.files.iter().map(|file| Hash::try_from(&file.hash[..]).context("a malformed hash"));
+    let hashes = hashes.collect::<Result<Vec<_>>>()?;
+
+    // Holding these keeps them from being swept, now and for as long as the twin lives.
+    let mut held: Vec<Content> = Vec::new();
+    let (mut wanted, mut seen) = (Vec::new(), HashSet::new());
+    for (index, hash) in hashes.iter().enumerate().filter(|&(_, hash)| seen.insert(hash)) {
+        match domain.store.get(hash) {
+            Some(content) => held.push(content),
+            None => wanted.push(index),
+        }
+    }
+    mailbox.answer(Kind::Want(Want { files: wanted.iter().map(|&index| index as u32).collect() }));
+
+    let mut images = Vec::new();
+    for image in plant.images {
+        images.push(receive_image(mailbox, image).await?);
+    }
+    for index in wanted {
+        let file = &plant.files[index];
+        let content = receive_file(&domain.store, mailbox, file.size, hashes[index]).await;
+        held.push(content.with_context(|| format!("cannot store {}", path(file).display()))?);
+    }
+
+    let place = |(file, hash): (&peer::File, &Hash)| {
+        let content = domain.store.get(hash).expect("every file is held").to_path_buf();
+        RootFile { path: path(file), mode: file.mode, content }
+    };
+    let files = plant.files.iter().zip(&hashes).map(place).collect();
+    Twin::restore(domain, criu, images, files, held).await
+}
+
+fn path(file: &peer::File) -> PathBuf {
+    Path::new(OsStr::from_bytes(&file.path)).to_owned()
+}
+
+async fn receive_image(mailbox: &mut Mailbox, peer::Image { name, mut size }: peer::Image) -> Result<Image> {
+    let mut pieces = Vec::new();
+    while let Some(piece) = next_piece(mailbox, &mut size).await? {
+        pieces.push(piece);
+    }
+    blocking("gathering an image", move || Ok(Image { name, bytes: pieces.concat() })).await
+}
+
+async fn receive_file(store: &Store, mailbox: &mut Mailbox, mut size: u64, hash: Hash) -> Result<Content> {
+    let mut arriving = store.begin()?;
+    while let Some(piece) = next_piece(mailbox, &mut size).await? {
+        arriving = blocking("writing", move || Ok(arriving.append(&piece).map(|()| arriving)?)).await?;
+    }
+    store.finish(arriving, hash)
+}
+
+async fn next_piece(mailbox: &mut Mailbox, remaining: &mut u64) -> Result<Option<Vec<u8>>> {
+    if *remaining == 0 {
+        return Ok(None);
+    }
+    let piece = timeout(STEP, mailbox.piece()).await.ok().context("home stopped sending")??;
+    ensure!(piece.len() as u64 <= *remaining, "home sent more than it announced");
+    *remaining -= piece.len() as u64;
+    Ok(Some(piece))
+}

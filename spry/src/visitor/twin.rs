@@ -1,0 +1,130 @@
+//! A restored twin and its connection.
+//!
+//! Each twin has a listening socket of its own in its root, so whoever connects there is that twin.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use criu_glue::{Criu, Image, RootFile};
+use tempfile::TempDir;
+use tokio::time::timeout;
+use wire::local::request::Kind as Request;
+use wire::local::response::Kind as Response;
+
+use super::store::Content;
+use crate::connection::{self, Connection};
+use crate::domain::{Domain, blocking};
+use crate::state;
+
+/// How long a twin may take to say hello, or to read a message.
+const PROMPTLY: Duration = Duration::from_secs(10);
+
+/// Dropping it kills the twin and removes its files.
+pub struct Twin {
+    domain: String,
+    connection: Connection,
+    body: Body,
+}
+
+impl Twin {
+    /// Returns once the twin has been welcomed.
+    pub async fn restore(
+        domain: &Domain,
+        criu: &'static Criu,
+        images: Vec<Image>,
+        files: Vec<RootFile>,
+        held: Vec<Content>,
+    ) -> Result<Self> {
+        let dir = domain.twin_dir()?;
+        // The twin may run as any user. Only it can reach the socket, since the directory is private.
+        let listener = state::listen(dir.path(), 0o666).context("cannot make its socket")?;
+        let restore = move || {
+            let process = criu.restore(&images, &files, &dir.path().join(state::SOCKET))?;
+            Ok(Body(Some(Parts { process, _dir: dir, _files: held })))
+        };
+        let body = blocking("the restore", restore).await?;
+        body.process().signal(libc::SIGUSR1).context("cannot wake it")?;
+
+        let greeting = async {
+            let mut connection = Connection::accept(&listener).await?;
+            io::Result::Ok((connection.receive().await?, connection))
+        };
+        let (hello, connection) = match timeout(PROMPTLY, greeting).await {
+            Ok(Ok((Request::Hello(hello), connection))) => (hello, connection),
+            Ok(Ok((Request::Stop(failure), _))) => bail!(failure.message),
+            _ => bail!("it was restored but did not say hello; check that both hosts have the same release"),
+        };
+        let mut twin = Self { domain: domain.name.clone(), connection, body };
+        twin.send_pagemap(Response::Welcome(domain.welcome(hello)?)).await?;
+        Ok(twin)
+    }
+
+    /// Cancel-safe.
+    pub async fn receive(&mut self) -> Result<Request> {
+        self.connection.receive().await.map_err(|error| self.lost(&error))
+    }
+
+    /// Waits while the twin should be silent. Cancel-safe.
+    pub async fn death(&mut self) -> anyhow::Error {
+        match self.receive().await {
+            Ok(Request::Stop(failure)) => anyhow!(failure.message),
+            Ok(_) => anyhow!("the twin in {} did not wait for its call to return", self.domain),
+            Err(error) => error,
+        }
+    }
+
+    pub async fn send(&self, response: Response, descriptor: Option<OwnedFd>) -> Result<()> {
+        let sent = timeout(PROMPTLY, self.connection.send(response, descriptor)).await;
+        sent.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| self.lost(&error))
+    }
+
+    pub async fn send_pagemap(&mut self, response: Response) -> Result<()> {
+        // Spry knows who the twin is, and has no use for a proof.
+        drop(self.connection.descriptor());
+        self.send(response, Some(connection::pagemap(self.body.process().pid())?)).await
+    }
+
+    pub fn recall(&self) {
+        // This fails only if the twin is dead, which its connection is about to show.
+        let _ = self.body.process().signal(libc::SIGURG);
+    }
+
+    fn lost(&self, error: &io::Error) -> anyhow::Error {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        let domain = &self.domain;
+        match error.kind() {
+            BrokenPipe | ConnectionReset | UnexpectedEof => {
+                anyhow!("the twin in {domain} died during its visit; ask that host's owner what killed it")
+            }
+            _ => anyhow!("lost touch with the twin in {domain}: {error}"),
+        }
+    }
+}
+
+/// Takes its parts off the event loop to drop them, since that waits for namespaces to go.
+struct Body(Option<Parts>);
+
+/// Dropped in this order.
+struct Parts {
+    process: criu_glue::Twin,
+    _dir: TempDir,
+    _files: Vec<Content>,
+}
+
+impl Body {
+    fn process(&self) -> &criu_glue::Twin {
+        &self.0.as_ref().expect("only `drop` takes the parts").process
+    }
+}
+
+impl Drop for Body {
+    fn drop(&mut self) {
+        let parts = self.0.take();
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            // A runtime that is shutting down drops the closure, and so the parts, at once.
+            runtime.spawn_blocking(move || drop(parts));
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! A stand-in for Spin.
+//!
+//! Its twin takes each delta as a script of framed requests. It makes them in order, and leaves with the
+//! framed responses as its delta. In a script, `AWAIT_SIGNAL` and `DIE` are steps rather than requests.
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use prost::Message;
+use rustix::process::{Pid, WaitOptions, waitpid};
+use wire::frame;
+pub use wire::local::request::Kind as Ask;
+pub use wire::local::response::Kind as Answer;
+use wire::local::{Call, Empty, Hello, Move, Plant, Reply, Request, Response, call::Op};
+
+use crate::fixture::{PATIENCE, eventually};
+
+pub const HELLO: Ask = Ask::Hello(Hello { version: wire::VERSION });
+pub const FETCH: Ask = Ask::Fetch(Empty {});
+pub const RECALL: Ask = Ask::Recall(Empty {});
+pub const DONE: Answer = Answer::Done(Empty {});
+pub const NO_TWIN: Answer = Answer::NoTwin(Empty {});
+pub const AWAIT_SIGNAL: Ask = RECALL;
+pub const DIE: Ask = HELLO;
+
+pub struct Process(pub UnixStream);
+
+impl Process {
+    pub fn new(socket: impl Into<OwnedFd>) -> Self {
+        let socket = UnixStream::from(socket.into());
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_write_timeout(Some(PATIENCE)).unwrap();
+        Self(socket)
+    }
+
+    pub fn dial(socket: impl AsRef<Path>) -> Self {
+        Self::new(UnixStream::connect(socket).unwrap())
+    }
+
+    pub fn tell(&self, ask: Ask) {
+        self.tell_with(ask, None);
+    }
+
+    pub fn tell_with(&self, ask: Ask, descriptor: Option<&UnixStream>) {
+        frame::send(self.0.as_fd(), &Request { kind: Some(ask) }, descriptor.map(AsFd::as_fd)).unwrap();
+    }
+
+    pub fn answer_with(&self) -> (Answer, Option<OwnedFd>) {
+        let (response, descriptor) = frame::receive::<Response>(self.0.as_fd()).unwrap();
+        (response.kind.unwrap(), descriptor)
+    }
+
+    pub fn answer(&self) -> Answer {
+        self.answer_with().0
+    }
+
+    pub fn ask(&self, ask: Ask) -> Answer {
+        self.tell(ask);
+        self.answer()
+    }
+
+    pub fn fork(&self) -> Self {
+        self.tell(Ask::Fork(Empty {}));
+        Self::new(self.answer_with().1.unwrap())
+    }
+
+    /// Also checks that the clone is dead afterwards, whatever the answer.
+    pub fn plant(&self) -> Answer {
+        // SAFETY: the child takes no lock but the allocator's, which the C library resets, and never returns.
+        let Some(clone) = Pid::from_raw(unsafe { libc::fork() }) else {
+            let _ = std::panic::catch_unwind(|| self.become_twin());
+            // SAFETY: it takes no pointer, and runs none of the test harness's code.
+            unsafe { libc::_exit(1) }
+        };
+        let answer = self.answer();
+        eventually("the clone dies", || waitpid(Some(clone), WaitOptions::NOHANG).unwrap().is_some());
+        answer
+    }
+
+    /// Sends the twin a script, which ends by leaving `snapshot` behind.
+    pub fn depart(&self, steps: &[Ask], snapshot: &[u8]) {
+        let leave = Ask::Move(Move { domain: "cdn".into(), delta: Vec::new(), snapshot: snapshot.into() });
+        let encode = |ask: &Ask| frame::encode(&Request { kind: Some(ask.clone()) }).unwrap();
+        let delta = steps.iter().chain([&leave]).map(encode).collect::<Vec<_>>().concat();
+        self.tell(Ask::Move(Move { domain: "customer".into(), delta, snapshot: Vec::new() }));
+    }
+
+    /// What the twin was told during its visit.
+    pub fn arrive(&self) -> Vec<Answer> {
+        let answer = self.answer();
+        let Answer::Move(Move { domain, delta, snapshot }) = answer else { panic!("{answer:?}") };
+        assert_eq!((&*domain, &*snapshot), ("cdn", &[][..]));
+        frames::<Response>(&delta).into_iter().map(|response| response.kind.unwrap()).collect()
+    }
+
+    pub fn visit(&self, steps: &[Ask], snapshot: &[u8]) -> Vec<Answer> {
+        self.depart(steps, snapshot);
+        self.arrive()
+    }
+
+    fn become_twin(&self) -> io::Result<()> {
+        rustix::process::setsid()?;
+        rustix::process::chdir("/")?;
+        let (proof, _held) = UnixStream::pair()?;
+        self.tell_with(Ask::Plant(Plant { domain: "customer".into() }), Some(&proof));
+        // SAFETY: the mask is a valid set, and nothing uses or drops the closed descriptors afterwards.
+        unsafe {
+            libc::sigprocmask(
+                libc::SIG_BLOCK,
+                &signals(&[libc::SIGUSR1, libc::SIGURG]),
+                std::ptr::null_mut(),
+            );
+            libc::close_range(0, u32::MAX, 0);
+        }
+        await_signal(libc::SIGUSR1);
+        let twin = Self(UnixStream::connect(wire::TWIN_SOCKET)?);
+        twin.tell(HELLO);
+        assert!(matches!(twin.answer_with(), (Answer::Welcome(to), Some(_)) if to.domain == "customer"));
+        loop {
+            let Answer::Move(arrival) = twin.answer() else { panic!("not a move") };
+            twin.follow(&arrival.delta)?;
+        }
+    }
+
+    fn follow(&self, script: &[u8]) -> io::Result<()> {
+        let mut delta = Vec::new();
+        for step in frames::<Request>(script) {
+            match step.kind.unwrap() {
+                Ask::Move(leave) => self.tell(Ask::Move(Move { delta: std::mem::take(&mut delta), ..leave })),
+                Ask::Recall(_) => await_signal(libc::SIGURG),
+                Ask::Hello(_) => return Err(io::Error::other("told to die")),
+                ask @ Ask::Forget(_) => self.tell(ask),
+                ask => delta.write_all(&frame::encode(&Response { kind: Some(self.ask(ask)) })?)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+fn signals(numbers: &[i32]) -> libc::sigset_t {
+    // SAFETY: a zeroed `sigset_t` is the empty set, and `sigaddset` writes only within it.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        for &number in numbers {
+            libc::sigaddset(&mut set, number);
+        }
+        set
+    }
+}
+
+fn await_signal(number: i32) {
+    // SAFETY: the set is valid, and the information may be null.
+    while unsafe { libc::sigwaitinfo(&signals(&[number]), std::ptr::null_mut()) } != number {}
+}
+
+pub fn frames<M: Message + Default>(mut bytes: &[u8]) -> Vec<M> {
+    let mut messages = Vec::new();
+    while let Some((&prefix, rest)) = bytes.split_first_chunk() {
+        let Some((message, rest)) = rest.split_at_checked(frame::length(prefix).unwrap()) else { break };
+        messages.push(M::decode(message).unwrap());
+        bytes = rest;
+    }
+    messages
+}
+
+pub fn call(op: Op) -> Ask {
+    Ask::Call(Call { op: Some(op) })
+}
+
+pub fn open(path: &Path) -> Ask {
+    call(Op::Open(wire::local::Open { path: path.to_str().unwrap().into(), flags: libc::O_RDONLY, mode: 0 }))
+}
+
+pub fn read(handle: u64, length: u64) -> Ask {
+    call(Op::Read(wire::local::Read { handle, length, offset: None, flags: 0 }))
+}
+
+pub fn reply(answer: &Answer) -> &Reply {
+    let Answer::Reply(reply) = answer else { panic!("{answer:?}") };
+    reply
+}
+
+pub fn handle(answer: &Answer) -> u64 {
+    reply(answer).result.try_into().unwrap_or_else(|_| panic!("{answer:?}"))
+}
+
+#[track_caller]
+pub fn assert_fails(answer: Answer, words: &str) {
+    assert!(matches!(&answer, Answer::Failure(failure) if failure.message.contains(words)), "{answer:?}");
+}

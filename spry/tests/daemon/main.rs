@@ -1,0 +1,7 @@
+//! Real daemons, with real CRIU, serving a fake process that speaks `local.proto`. They need root.
+
+mod fake;
+mod fixture;
+mod meeting;
+mod starting;
+mod visiting;

@@ -1,0 +1,216 @@
+//! Twins, the vault and handles, and how they end.
+
+use std::fs;
+use std::io::Write;
+
+use rustix::process::{Signal, kill_process, test_kill_process};
+use wire::local::{Empty, Failure, Forget, Move};
+use wire::peer::{Envelope, envelope::Kind};
+
+use crate::fake::*;
+use crate::fixture::*;
+
+const SECRET: &[u8] = b"the labelled bytes that stay behind";
+
+fn start() -> (World, Daemon, Daemon) {
+    let world = World::new();
+    let (customer, cdn) = (world.serve("customer"), world.serve("cdn"));
+    (world, cdn, customer)
+}
+
+fn vault(snapshot: &[u8]) -> [Answer; 1] {
+    [Answer::Snapshot(snapshot.into())]
+}
+
+#[test]
+fn a_twin_uses_its_owners_files_and_each_departure_replaces_the_snapshot() {
+    let (world, cdn, _customer) = start();
+    let process = cdn.process();
+    process.depart(&[], b"");
+    assert_eq!(process.answer(), NO_TWIN);
+    assert_fails(process.ask(Ask::Move(Move { domain: "cdn".into(), ..Move::default() })), "no such peer");
+    assert_eq!(process.plant(), DONE);
+    let token = handle(&process.visit(&[open(&world.path("token"))], b"first")[0]);
+    let large = vec![7; 3 << 20];
+    let answers = process.visit(&[FETCH, read(token, 4)], &large);
+    assert_eq!(answers[..1], vault(b"first"));
+    assert_eq!(reply(&answers[1]).data, b"0123");
+    assert_eq!(reply(&answers[1]).labelled[0].secrets, ["token"]);
+    assert!(process.visit(&[FETCH], b"") == vault(&large));
+}
+
+#[test]
+fn a_snapshot_never_reaches_home_unless_the_twin_sends_it() {
+    let (world, cdn, _customer) = start();
+    let process = cdn.planted();
+    let captured = || holds(&fs::read(world.path("cdn.capture")).unwrap(), SECRET);
+    process.visit(&[], SECRET);
+    assert!(!captured());
+    process.visit(&[FETCH], b"");
+    assert!(captured());
+}
+
+#[test]
+fn mapped_files_travel_once_and_a_new_twin_replaces_the_old() {
+    let (world, cdn, customer) = start();
+    let process = cdn.planted();
+    let first = customer.twins();
+    assert_eq!(process.plant(), DONE);
+    eventually("the first twin is replaced", || matches!(customer.twins()[..], [twin] if [twin] != *first));
+    let wants = frames::<Envelope>(&fs::read(world.path("cdn.capture")).unwrap()).into_iter().filter_map(
+        |envelope| if let Some(Kind::Want(want)) = envelope.kind { Some(want.files.len()) } else { None },
+    );
+    assert!(matches!(wants.collect::<Vec<_>>()[..], [(1..), 0]));
+}
+
+#[test]
+fn a_child_keeps_the_snapshot_and_handles_of_a_parent_that_exits_at_once() {
+    let (world, cdn, _customer) = start();
+    let parent = cdn.planted();
+    let token = handle(&parent.visit(&[open(&world.path("token"))], SECRET)[0]);
+    let child = parent.fork().fork();
+    parent.visit(&[read(token, 4)], b"the parent's next");
+    drop(parent);
+    child.depart(&[], b"");
+    assert_eq!(child.answer(), NO_TWIN);
+    assert_eq!(child.plant(), DONE);
+    let answers = child.visit(&[FETCH, read(token, 4)], b"");
+    assert_eq!(answers[..1], vault(SECRET));
+    assert_eq!(reply(&answers[1]).data, b"4567");
+}
+
+#[test]
+fn exec_drops_the_twin_and_the_snapshot_but_not_the_handles() {
+    let (world, cdn, customer) = start();
+    let process = cdn.planted();
+    let token = handle(&process.visit(&[open(&world.path("token"))], SECRET)[0]);
+    assert_eq!(process.ask(Ask::Exec(Empty {})), DONE);
+    customer.await_no_twins();
+    assert_eq!(process.plant(), DONE);
+    let answers = process.visit(&[FETCH, read(token, 4)], b"");
+    assert_eq!(answers[..1], vault(b""));
+    assert_eq!(reply(&answers[1]).data, b"0123");
+}
+
+#[test]
+fn a_handle_can_be_forgotten_from_any_domain() {
+    let (world, cdn, _customer) = start();
+    let process = cdn.planted();
+    let forget = |domain: &str, handle| Ask::Forget(Forget { domain: domain.into(), handle });
+    let socket = handle(&process.visit(&[world.connect()], b"")[0]);
+    process.tell(forget("customer", socket));
+    assert_closes(world.accept());
+    let socket = handle(&process.visit(&[world.connect()], b"")[0]);
+    let page = handle(&process.ask(open(&world.path("page"))));
+    process.visit(&[forget("customer", socket), forget("cdn", page)], b"");
+    assert_closes(world.accept());
+    assert_eq!(reply(&process.ask(read(page, 1))).result, -i64::from(libc::EBADF));
+}
+
+/// Leaves a snapshot and blocks in a call, then checks that `end` leaves the customer with nothing.
+fn assert_cleans_up(end: impl FnOnce(Process, &Daemon)) {
+    let (world, cdn, customer) = start();
+    let process = cdn.planted();
+    let socket = handle(&process.visit(&[world.connect()], SECRET)[0]);
+    process.depart(&[FETCH, world.connect(), read(socket, 1)], b"");
+    let clients = [world.accept(), world.accept()];
+    assert!(customer.memory_holds(SECRET));
+    assert_eq!(customer.twins().len(), 1);
+    end(process, &cdn);
+    clients.into_iter().for_each(assert_closes);
+    customer.await_no_twins();
+    assert!(!customer.memory_holds(SECRET));
+}
+
+#[test]
+fn the_end_of_a_process_ends_it_everywhere() {
+    assert_cleans_up(|process, _| drop(process));
+}
+
+#[test]
+fn the_loss_of_home_ends_its_processes() {
+    assert_cleans_up(|_process, cdn| cdn.signal(Signal::KILL));
+}
+
+#[test]
+fn the_loss_of_a_peer_fails_the_processes_that_had_been_there() {
+    let (world, cdn, mut customer) = start();
+    let process = cdn.planted();
+    process.depart(&[world.connect(), AWAIT_SIGNAL], b"");
+    world.accept();
+    let twin = customer.twins()[0];
+    customer.signal(Signal::TERM);
+    assert_fails(process.answer(), "lost the link to customer");
+    assert!(customer.wait().success());
+    assert!(test_kill_process(twin).is_err());
+    assert_eq!(customer.state.read_dir().unwrap().count(), 0);
+
+    let _customer = world.serve("customer");
+    assert_eq!(cdn.planted().visit(&[], b""), []);
+    assert_fails(process.fork().plant(), "what this process kept there is gone");
+}
+
+#[test]
+fn a_twin_that_dies_idle_can_be_replanted_with_its_snapshot() {
+    let (_world, cdn, customer) = start();
+    let process = cdn.planted();
+    process.visit(&[], SECRET);
+    kill_process(customer.twins()[0], Signal::KILL).unwrap();
+    customer.await_no_twins();
+    process.depart(&[], b"");
+    assert_eq!(process.answer(), NO_TWIN);
+    assert_eq!(process.plant(), DONE);
+    assert_eq!(process.visit(&[FETCH], b""), vault(SECRET));
+}
+
+#[test]
+fn a_twin_that_dies_stops_or_oversteps_fails_the_move() {
+    let (_world, cdn, customer) = start();
+    let stop = Ask::Stop(Failure { message: "cannot go on".into() });
+    let fork = Ask::Fork(Empty {});
+    for (step, words) in
+        [(DIE, "twin in customer died"), (stop, "cannot go on"), (fork, "only a process at home")]
+    {
+        let process = cdn.planted();
+        process.depart(&[step], b"");
+        assert_fails(process.answer(), words);
+        customer.await_no_twins();
+    }
+}
+
+#[test]
+fn a_recall_signals_the_twin_and_interrupts_its_blocked_calls() {
+    let (world, cdn, _customer) = start();
+    let process = cdn.planted();
+    let socket = handle(&process.visit(&[world.connect()], b"")[0]);
+    let mut client = world.accept();
+    process.depart(&[read(socket, 1), AWAIT_SIGNAL, read(socket, 1)], b"");
+    process.tell(RECALL);
+    let results: Vec<_> = process.arrive().iter().map(|answer| reply(answer).result).collect();
+    assert_eq!(results, [-i64::from(libc::EINTR); 2]);
+
+    // One that comes too late is not answered, and does not touch the next visit.
+    process.tell(RECALL);
+    client.write_all(b"x").unwrap();
+    assert_eq!(reply(&process.visit(&[read(socket, 1)], b"")[0]).data, b"x");
+}
+
+#[test]
+fn a_blocked_visitor_holds_up_no_other() {
+    let (world, cdn, _customer) = start();
+    let blocked = cdn.planted();
+    let socket = handle(&blocked.visit(&[world.connect()], b"")[0]);
+    blocked.depart(&[read(socket, 1)], b"");
+    std::thread::scope(|scope| {
+        for number in 0..3 {
+            let cdn = &cdn;
+            scope.spawn(move || {
+                let process = cdn.planted();
+                process.visit(&[], &[number]);
+                (0..50).for_each(|_| assert_eq!(process.visit(&[FETCH], &[number]), vault(&[number])));
+            });
+        }
+    });
+    world.accept().write_all(b"x").unwrap();
+    assert_eq!(reply(&blocked.arrive()[0]).data, b"x");
+}
