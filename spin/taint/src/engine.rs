@@ -1,39 +1,311 @@
-//! The engine's interface. It has no rule yet, so it stops at every instruction.
+//! Runs a thread tracked: in translations where they fit, and step by step elsewhere.
 
-use crate::{Code, Cpu, Exit, Label, Labels};
+use crate::exit::program_fault;
+use crate::labels::shapes::each;
+use crate::machine::{FAULT, ShadowSegment};
+use crate::source::Source;
+use crate::step::effect::memory;
+use crate::step::{Stepped, Stepper, fetch, value_of};
+use crate::translate::cache::{Cache, Doing, DoorId, Reason};
+use crate::translate::{TARGET, Trace, landing_pad, translate};
+use crate::{Code, Cpu, Exit, Labels, regs};
+use iced_x86::{Decoder, Mnemonic, OpKind, Register};
 use std::io;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+/// How much of the budget generated code gets at once. An interrupt is noticed in between.
+const SLICE: u32 = 1 << 13;
+/// The most instructions in a block's first version, its second, and so on. There are no more versions.
+const LENGTHS: [usize; 48] = {
+    let mut lengths = [1; 48];
+    let mut version = 0;
+    while version < 12 {
+        lengths[version] = [96, 16, 4][version / 4];
+        version += 1;
+    }
+    lengths
+};
+const MOST_SHAPES: usize = 1 << 14;
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// Makes the present [`Engine::run`], or else the next, return [`Exit::Budget`] soon. Async-signal-safe.
+pub fn interrupt() {
+    INTERRUPTED.store(true, Ordering::Release);
+}
+
+/// There is one in a process. Any thread may run it, given a handler that calls [`on_fault`](crate::on_fault).
 pub struct Engine {
     pub labels: Labels,
-    lowest_sp: u64,
+    stepper: Stepper,
+    cache: Cache,
+    pass: Pass,
+    budget: u32,
+}
+
+/// Leave to go through a hook.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pass {
+    None,
+    Granted,
+    /// The instruction was stopped before it ran, with this `rip` and stack pointer.
+    Unused(u64, u64),
+}
+
+/// What to do at `cpu.rip`.
+enum Next {
+    /// Look for a hook, and then for a translation, to which the door can be linked.
+    Arrive(Option<DoorId>),
+    /// Run the generated code at this address.
+    Enter(u64),
+    Record,
+    Step,
 }
 
 impl Engine {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { labels: Labels::new()?, lowest_sp: u64::MAX })
+        Ok(Self {
+            stepper: Stepper::new()?,
+            labels: Labels::new()?,
+            cache: Cache::new()?,
+            pass: Pass::None,
+            budget: 0,
+        })
     }
-    pub fn run(&mut self, _: &mut Cpu, _: &impl Code, _budget: u32) -> Exit {
-        Exit::Stop { reason: "the instruction has no rule".into(), label: Label::PUBLIC }
+
+    /// Runs until something needs the runtime, or for about `budget` loops, calls and returns.
+    pub fn run(&mut self, cpu: &mut Cpu, code: &impl Code, budget: u32) -> Exit {
+        self.budget = budget;
+        self.session(cpu, |engine, cpu, mut passing| {
+            let mut next = Next::Arrive(None);
+            loop {
+                next = match next {
+                    Next::Arrive(door) => engine.arrive(door, std::mem::take(&mut passing), cpu, code)?,
+                    Next::Enter(entry) => engine.enter(entry, cpu, code)?,
+                    Next::Record => engine.record(cpu, code).map(|()| Next::Arrive(None))?,
+                    Next::Step => engine.step_once(cpu, code).map(|_| Next::Arrive(None))?,
+                };
+            }
+        })
     }
+
+    /// Runs one instruction, or part of a repeated one. Gives [`Exit::Budget`] if it ran, and memory that
+    /// it certainly wrote.
     pub fn step(&mut self, cpu: &mut Cpu, code: &impl Code) -> (Exit, Option<Range<u64>>) {
-        (self.run(cpu, code, 1), None)
+        let mut written = None;
+        let exit = self.session(cpu, |engine, cpu, passing| {
+            if !passing && code.is_hooked(cpu.rip) {
+                return Err(Exit::Hook);
+            }
+            engine.make_room();
+            written = engine.step_once(cpu, code)?;
+            Ok(Exit::Budget)
+        });
+        (exit, written)
     }
-    pub fn pass_hook(&mut self) {}
-    pub fn invalidate(&mut self, _: Range<u64>) {}
-    pub fn flush(&mut self) {}
+
+    /// Lets the next run or step go through the hook at `cpu.rip`. If that instruction is stopped before it
+    /// runs, by a fault for example, the pass holds for a retry from the same place.
+    pub fn pass_hook(&mut self) {
+        self.pass = Pass::Granted;
+    }
+
+    /// Says that code, or hooks, changed in this range.
+    pub fn invalidate(&mut self, range: Range<u64>) {
+        if self.cache.depends_on(range) {
+            self.cache.flush();
+        }
+    }
+
+    /// Drops all translations, gives their memory back, and [wipes](Self::wipe).
+    pub fn flush(&mut self) {
+        self.cache.flush();
+        self.stepper.flush();
+        self.labels.shapes.renumber();
+        self.wipe();
+    }
+
+    /// Erases program values from the engine's scratch space and from this thread's vector registers.
+    /// Some may remain in the dead part of the caller's stack.
+    pub fn wipe(&mut self) {
+        self.stepper.bare.machine.wipe();
+    }
+
+    /// The lowest stack pointer of tracked code. It may have been up to 256 bytes lower.
     pub fn lowest_sp(&self) -> u64 {
-        self.lowest_sp
+        self.stepper.bare.machine.lowest_sp()
     }
+
     pub fn set_lowest_sp(&mut self, sp: u64) {
-        self.lowest_sp = sp;
+        self.stepper.bare.machine.context().lowest_sp = sp;
     }
-}
 
-pub fn interrupt() {}
+    /// Sets the thread up for `body`, which is told whether to pass a hook at the start.
+    fn session(
+        &mut self,
+        cpu: &mut Cpu,
+        body: impl FnOnce(&mut Self, &mut Cpu, bool) -> Result<Exit, Exit>,
+    ) -> Exit {
+        if self.labels.shapes.current()[regs::RSP] != 0 {
+            let label = self.labels.union(regs::gpr(regs::RSP));
+            return Exit::Stop { reason: "the stack pointer is labelled".into(), label };
+        }
+        let _segment = ShadowSegment::new(&self.stepper.bare.machine);
+        self.set_lowest_sp(self.lowest_sp().min(cpu.gpr[regs::RSP]));
+        let place = |cpu: &Cpu| Pass::Unused(cpu.rip, cpu.gpr[regs::RSP]);
+        let start = place(cpu);
+        let passing = self.pass == Pass::Granted || self.pass == start;
+        let (Ok(exit) | Err(exit)) = body(self, cpu, passing);
+        self.pass =
+            if passing && place(cpu) == start && !matches!(exit, Exit::Hook) { start } else { Pass::None };
+        exit
+    }
 
-/// # Safety
-/// The arguments are those of a signal handler.
-pub unsafe fn on_fault(_signal: i32, _: *const libc::siginfo_t, _: *mut libc::ucontext_t) -> bool {
-    false
+    fn make_room(&mut self) {
+        if self.cache.is_full() || self.labels.shapes.count() > MOST_SHAPES {
+            self.cache.flush();
+            self.labels.shapes.renumber();
+        }
+    }
+
+    fn arrive(
+        &mut self,
+        door: Option<DoorId>,
+        passing: bool,
+        cpu: &Cpu,
+        code: &impl Code,
+    ) -> Result<Next, Exit> {
+        if !passing && code.is_hooked(cpu.rip) {
+            return Err(Exit::Hook);
+        }
+        if INTERRUPTED.load(Ordering::Relaxed) && INTERRUPTED.swap(false, Ordering::Acquire)
+            || self.budget == 0
+        {
+            return Err(Exit::Budget);
+        }
+        self.budget -= 1;
+        self.make_room();
+        let Some(block) = self.cache.block(cpu.rip) else { return Ok(Next::Record) };
+        if let Some(door) = door {
+            self.cache.link(door, block.entry);
+        }
+        Ok(Next::Enter(block.entry))
+    }
+
+    fn enter(&mut self, entry: u64, cpu: &mut Cpu, code: &impl Code) -> Result<Next, Exit> {
+        let machine = &mut self.stepper.bare.machine;
+        let slice = self.budget.min(SLICE);
+        machine.context().budget = slice;
+        // SAFETY: the entry is in the cache, whose code always ends by leaving, and `session` holds the segment.
+        let id = unsafe { machine.enter(entry, cpu, true) };
+        self.budget -= slice.checked_sub(machine.context().budget).unwrap_or(slice);
+        if id == FAULT {
+            return self.after_fault(cpu);
+        }
+        let door = self.cache.door(id);
+        cpu.rip = door.rip;
+        Ok(match door.reason {
+            Reason::Branch => Next::Arrive(Some(id)),
+            Reason::Budget => Next::Arrive(None),
+            Reason::Miss => Next::Record,
+            Reason::Lookup => {
+                cpu.rip = cpu.gpr[TARGET];
+                self.give_back(1 << TARGET | 1 << regs::RCX, cpu);
+                landing_pad(cpu.rip, &mut Source::new(code), &mut self.cache);
+                Next::Arrive(None)
+            }
+        })
+    }
+
+    fn give_back(&mut self, borrowed: u16, cpu: &mut Cpu) {
+        let spills = &self.stepper.bare.machine.context().spills;
+        each(borrowed.into()).for_each(|register| cpu.gpr[register] = spills[register]);
+    }
+
+    fn after_fault(&mut self, cpu: &mut Cpu) -> Result<Next, Exit> {
+        let context = self.stepper.bare.machine.context();
+        let (address, info) = (context.fault_address, context.fault);
+        let site = self.cache.site(address);
+        if site.doing == Doing::Clearing {
+            return Ok(Next::Enter(self.finish_clearing(address, cpu)));
+        }
+        self.give_back(site.borrowed, cpu);
+        cpu.rip = site.rip;
+        if site.doing == Doing::Running { Err(program_fault(info, site.rip)) } else { Ok(Next::Step) }
+    }
+
+    /// Does the work of the generated instruction at `address`, which tests or clears labels that are
+    /// partly unwritable or outside the shadow. Gives the address of the next.
+    fn finish_clearing(&mut self, address: u64, cpu: &mut Cpu) -> u64 {
+        const ZERO_FLAG: u64 = 1 << 6;
+        let instruction = Decoder::with_ip(64, self.cache.code(address), address, 0).decode();
+        if instruction.mnemonic() == Mnemonic::Cmp {
+            cpu.rflags |= ZERO_FLAG;
+        } else if instruction.op0_kind() == OpKind::Register {
+            cpu.gpr[regs::RCX] = 0;
+        } else {
+            let value =
+                |register, _, _| Some(if register == Register::GS { 0 } else { value_of(cpu, register) });
+            let stored = instruction.virtual_address(0, 0, value).unwrap_or_default();
+            self.labels.clear(memory(stored, instruction.memory_size().size() as u64));
+        }
+        instruction.next_ip()
+    }
+
+    fn step_once(&mut self, cpu: &mut Cpu, code: &impl Code) -> Result<Option<Range<u64>>, Exit> {
+        let instruction = fetch(&mut Source::new(code), cpu.rip, &self.labels)?;
+        let rule = self.stepper.rule(&instruction);
+        Ok(match self.stepper.step(&instruction, &rule, true, cpu, &mut self.labels)? {
+            Stepped::Repeatable => self.stepper.effect.written(&rule, false),
+            Stepped::Once { written } => written,
+        })
+    }
+
+    /// Steps through a block, and translates as much of it as can be, as a new version.
+    fn record(&mut self, cpu: &mut Cpu, code: &impl Code) -> Result<(), Exit> {
+        if let Some(old) = self.cache.volatile_bytes(cpu.rip) {
+            let mut now = vec![0; old.len()];
+            if code.fetch(cpu.rip, &mut now) < old.len() || now != old {
+                self.cache.forget(cpu.rip);
+            }
+        }
+        let versions = self.cache.block(cpu.rip).map_or(0, |block| block.versions);
+        let mut source = Source::new(code);
+        let mut trace = Trace::new(&self.labels);
+        let limit = LENGTHS.get(versions as usize).copied();
+        let result = self.extend(&mut trace, limit.unwrap_or(1), cpu, &mut source);
+        if limit.is_some() {
+            translate(&trace, &mut source, &mut self.cache);
+        }
+        result
+    }
+
+    fn extend(
+        &mut self,
+        trace: &mut Trace,
+        limit: usize,
+        cpu: &mut Cpu,
+        source: &mut Source<impl Code>,
+    ) -> Result<(), Exit> {
+        loop {
+            let instruction = fetch(source, cpu.rip, &self.labels)?;
+            let rule = self.stepper.rule(&instruction);
+            // Copied now, since the instruction may overwrite itself.
+            let mut bytes = [0; 15];
+            bytes[..instruction.len()].copy_from_slice(&source.bytes(cpu.rip)[..instruction.len()]);
+            let Stepped::Repeatable = self.stepper.step(&instruction, &rule, false, cpu, &mut self.labels)?
+            else {
+                return Ok(());
+            };
+            let volatile = source.is_volatile(&instruction);
+            let bytes = &bytes[..instruction.len()];
+            let goes_on =
+                trace.record(instruction, bytes, volatile, rule, &self.stepper.effect, &self.labels);
+            let is_start = |rip| self.cache.block(rip).is_some() || source.code.is_hooked(rip);
+            if !goes_on || cpu.rip != instruction.next_ip() || trace.len() >= limit || is_start(cpu.rip) {
+                return Ok(());
+            }
+        }
+    }
 }

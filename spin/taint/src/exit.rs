@@ -1,6 +1,7 @@
 //! The engine's contract with the runtime: where code comes from, and why it stops running.
 
 use crate::{Label, Run};
+use iced_x86::{Formatter, Instruction, IntelFormatter};
 use std::fmt;
 
 /// The program's code, as the runtime knows it.
@@ -44,4 +45,29 @@ impl fmt::Debug for Exit {
             Self::Stop { reason, .. } => write!(f, "Stop({reason})"),
         }
     }
+}
+
+/// A fault that the engine raises itself.
+pub(crate) fn fault(signal: i32, code: i32, address: u64) -> Exit {
+    // SAFETY: zeros are a valid `siginfo_t`.
+    let mut info: libc::siginfo_t = unsafe { std::mem::zeroed() };
+    (info.si_signo, info.si_code) = (signal, code);
+    // SAFETY: on x86-64, `si_addr` is the third word of the 128-byte structure.
+    unsafe { (&raw mut info).cast::<u64>().add(2).write(address) };
+    Exit::Fault { signal, info }
+}
+
+/// The fault of the program's instruction at `rip`, given that of its copy in generated code.
+pub(crate) fn program_fault(info: libc::siginfo_t, rip: u64) -> Exit {
+    match info.si_signo {
+        signal @ (libc::SIGILL | libc::SIGFPE) => fault(signal, info.si_code, rip),
+        signal => Exit::Fault { signal, info },
+    }
+}
+
+/// Stops at an instruction, which `problem` goes on to describe.
+pub(crate) fn stop(instruction: &Instruction, problem: &str, label: Label) -> Exit {
+    let mut reason = String::from("`");
+    IntelFormatter::new().format(instruction, &mut reason);
+    Exit::Stop { reason: format!("{reason}` {problem}"), label }
 }

@@ -210,11 +210,6 @@ impl Labels {
         self.shapes.labelled() == 0
     }
 
-    /// The first page under these addresses that is not admitted.
-    pub(crate) fn unadmitted(&self, range: Range<u64>) -> Option<u64> {
-        (page_of(range.start)..range.end).step_by(PAGE as usize).find(|page| !self.admitted.contains(page))
-    }
-
     /// The labels of memory at `address`, which may be any number at all.
     pub(crate) fn read_memory(&self, address: u64, labels: &mut [u8]) {
         labels.fill(0);

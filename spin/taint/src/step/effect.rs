@@ -1,0 +1,232 @@
+//! Applies a rule to the present labels. This is the only place where labels are propagated: translated
+//! code just repeats an effect that was worked out here, after checking that its inputs are the same.
+
+use super::address_of;
+use crate::exit::stop;
+use crate::labels::shapes::{self, each};
+use crate::layout::{PROGRAM_END, page_of};
+use crate::rules::{Flow, How, Rule, SPACE, Span};
+use crate::{Cpu, Exit, Label, Labels, Run, regs};
+use iced_x86::{Instruction, OpAccess, Register};
+use std::ops::Range;
+
+/// The labels of a rule's space, before and after its instruction. Only the rule's own part is valid.
+pub struct Effect {
+    before: Vec<u8>,
+    after: Vec<u8>,
+    /// Of each access.
+    addresses: Vec<u64>,
+    /// Foreign bytes at their new places.
+    copied: Vec<Run>,
+}
+
+impl Effect {
+    pub fn new() -> Self {
+        Self { before: vec![0; SPACE], after: vec![0; SPACE], addresses: Vec::new(), copied: Vec::new() }
+    }
+
+    /// Reads the labels that the rule uses.
+    pub fn load(&mut self, rule: &Rule, cpu: &Cpu, labels: &Labels) {
+        for slot in each(rule.reads | rule.writes) {
+            self.before[regs::offsets(shapes::places(slot))].copy_from_slice(labels.shapes.get(slot));
+        }
+        self.addresses.clear();
+        for access in &rule.accesses {
+            let address = address_of(cpu, &access.operand);
+            labels.read_memory(address, &mut self.before[access.window.range()]);
+            self.addresses.push(address);
+        }
+    }
+
+    pub fn before(&self, span: Span) -> &[u8] {
+        &self.before[span.range()]
+    }
+
+    pub fn after(&self, span: Span) -> &[u8] {
+        &self.after[span.range()]
+    }
+
+    pub fn union(&self, spans: impl IntoIterator<Item = Span>) -> Label {
+        spans.into_iter().fold(Label::PUBLIC, |union, span| union | Label::of(self.before(span)))
+    }
+
+    pub fn addresses(&self) -> &[u64] {
+        &self.addresses
+    }
+
+    pub fn copies_foreign_bytes(&self) -> bool {
+        !self.copied.is_empty()
+    }
+
+    /// Works out the new labels, or why the instruction may not run now. Changes nothing.
+    pub fn evaluate(&mut self, instruction: &Instruction, rule: &Rule, labels: &Labels) -> Result<(), Exit> {
+        self.copied.clear();
+        if self.union(rule.inputs()).is_foreign() {
+            self.carry_foreign_bytes(rule, labels)?;
+        }
+        for slot in each(rule.writes) {
+            let offsets = regs::offsets(shapes::places(slot));
+            self.after[offsets.clone()].copy_from_slice(&self.before[offsets]);
+        }
+        for access in rule.accesses.iter().filter(|access| access.stores) {
+            let label = self.union(access.steering);
+            if !label.is_public() {
+                let masked = self.union(access.steering[..2].iter().copied()).is_public();
+                let problem =
+                    if masked { "stores under a labelled mask" } else { "stores through a labelled address" };
+                return Err(stop(instruction, problem, label));
+            }
+            self.after[access.window.range()].copy_from_slice(&self.before[access.window.range()]);
+        }
+        rule.flows.iter().for_each(|flow| self.after[flow.to.range()].fill(0));
+        for flow in &rule.flows {
+            let load = rule.accesses.iter().find(|access| access.window.overlaps(flow.from));
+            self.apply(flow, load.map_or(Label::PUBLIC, |access| self.union(access.steering)));
+        }
+
+        let stack_pointer = Label::of(self.after(Span::of(Register::RSP)));
+        if rule.writes >> regs::RSP & 1 != 0 && !stack_pointer.is_public() {
+            return Err(match stack_pointer.is_foreign() {
+                true => self.needs(rule, labels),
+                false => stop(
+                    instruction,
+                    "puts a labelled value in the stack pointer or a segment base",
+                    stack_pointer,
+                ),
+            });
+        }
+        self.check_pages(instruction, rule, labels)
+    }
+
+    fn apply(&mut self, flow: &Flow, address: Label) {
+        let (to, from) = (&mut self.after[flow.to.range()], &self.before[flow.from.range()]);
+        let add = |to: &mut [u8], label: Label| to.iter_mut().for_each(|byte| *byte |= label.0);
+        match flow.how {
+            How::All => add(to, Label::of(from)),
+            How::Copy | How::Lanes(1) => to.iter_mut().zip(from).for_each(|(to, from)| *to |= from),
+            How::Undefined => to.iter_mut().zip(from).for_each(|(to, from)| *to |= from & !Label::FOREIGN.0),
+            How::Lanes(size) => {
+                let lanes = to.chunks_mut(size.into()).zip(from.chunks(size.into()));
+                lanes.for_each(|(to, from)| add(to, Label::of(from)));
+            }
+            How::Upward => from.iter().enumerate().for_each(|(n, &label)| add(&mut to[n..], Label(label))),
+        }
+        add(to, address);
+    }
+
+    /// Notes where foreign bytes are copied to, provided that nothing else is done with them.
+    fn carry_foreign_bytes(&mut self, rule: &Rule, labels: &Labels) -> Result<(), Exit> {
+        let computing = rule.flows.iter().filter(|flow| !matches!(flow.how, How::Copy | How::Undefined));
+        let steering = self.union(rule.accesses.iter().flat_map(|access| access.steering));
+        let computed = self.union(computing.map(|flow| flow.from).chain(rule.branches_on.iter().copied()));
+        if computed.is_foreign() || !steering.is_public() {
+            return Err(self.needs(rule, labels));
+        }
+        for flow in rule.flows.iter().filter(|flow| flow.how == How::Copy) {
+            let (from, to) = (self.places(rule, flow.from), self.places(rule, flow.to));
+            let foreign = labels.runs(from.clone()).into_iter().filter(|run| run.label.is_foreign());
+            self.copied.extend(
+                foreign.map(|run| Run { start: to.start.wrapping_add(run.start - from.start), ..run }),
+            );
+        }
+        Ok(())
+    }
+
+    fn needs(&self, rule: &Rule, labels: &Labels) -> Exit {
+        needs(rule.inputs().map(|span| self.places(rule, span)), labels)
+    }
+
+    /// Checks that every label about to be stored has somewhere to go.
+    fn check_pages(&self, instruction: &Instruction, rule: &Rule, labels: &Labels) -> Result<(), Exit> {
+        for (access, &address) in
+            rule.accesses.iter().zip(&self.addresses).filter(|(access, _)| access.stores)
+        {
+            let stored = self.after(access.window);
+            let ends =
+                [stored.iter().position(|&label| label != 0), stored.iter().rposition(|&label| label != 0)];
+            // No window is larger than a page.
+            for place in ends.into_iter().flatten().map(|offset| address.saturating_add(offset as u64)) {
+                check_page(instruction, place, Label::of(stored), labels)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sets the new labels, now that the instruction has run.
+    pub fn commit(&self, rule: &Rule, labels: &mut Labels) {
+        for slot in each(rule.writes) {
+            let offsets = regs::offsets(shapes::places(slot));
+            if self.after[offsets.clone()] != self.before[offsets.clone()] {
+                labels.shapes.set(slot, &self.after[offsets]);
+            }
+        }
+        for (access, &address) in
+            rule.accesses.iter().zip(&self.addresses).filter(|(access, _)| access.stores)
+        {
+            labels.write_memory(address, self.after(access.window));
+        }
+        self.copied.iter().for_each(|&run| labels.set(run));
+    }
+
+    /// The first stretch of memory that the instruction is sure to have written.
+    pub fn written(&self, rule: &Rule, exact: bool) -> Option<Range<u64>> {
+        let access = rule.accesses.iter().find(|access| access.stores)?;
+        let kept = |flow: &Flow| {
+            flow.to == access.window && flow.from == access.window && !access.steering[2].is_empty()
+        };
+        let conditional = matches!(access.operand.access(), OpAccess::CondWrite | OpAccess::ReadCondWrite);
+        if !exact && (conditional || rule.flows.iter().any(kept)) {
+            return None;
+        }
+        let reached = |offset: &usize| rule.flows.iter().any(|flow| flow.to.range().contains(offset));
+        let start = access.window.range().find(reached)?;
+        let length = (start..access.window.range().end).take_while(reached).count();
+        Some(self.places(rule, Span::new(start, length)))
+    }
+
+    fn places(&self, rule: &Rule, span: Span) -> Range<u64> {
+        let mut accesses = rule.accesses.iter().zip(&self.addresses);
+        let Some((access, address)) = accesses.find(|(access, _)| access.window.overlaps(span)) else {
+            return span.register_places().unwrap_or_default();
+        };
+        memory(
+            address.saturating_add((span.range().start - access.window.range().start) as u64),
+            span.len() as u64,
+        )
+    }
+}
+
+/// The places of memory at an address that the program chose: never those of registers.
+pub fn memory(address: u64, length: u64) -> Range<u64> {
+    address.min(PROGRAM_END)..address.saturating_add(length).min(PROGRAM_END)
+}
+
+/// Asks for the labelled bytes among these places, each once.
+pub fn needs(places: impl IntoIterator<Item = Range<u64>>, labels: &Labels) -> Exit {
+    let mut places: Vec<_> = places.into_iter().collect();
+    places.sort_by_key(|range| range.start);
+    places.dedup_by(|next, last| {
+        let joined = next.start <= last.end;
+        if joined {
+            last.end = last.end.max(next.end);
+        }
+        joined
+    });
+    Exit::Foreign { needs: places.into_iter().flat_map(|range| labels.runs(range)).collect() }
+}
+
+/// Checks that a labelled byte may be stored at this address.
+pub fn check_page(
+    instruction: &Instruction,
+    address: u64,
+    label: Label,
+    labels: &Labels,
+) -> Result<(), Exit> {
+    if address >= PROGRAM_END {
+        Err(stop(instruction, "stores a labelled value outside the program's memory", label))
+    } else if labels.admitted().contains(&page_of(address)) {
+        Ok(())
+    } else {
+        Err(Exit::FirstLabel { page: page_of(address) })
+    }
+}

@@ -1,0 +1,162 @@
+//! The slow path: one instruction at a time, with its labels worked out in Rust.
+//!
+//! A step evaluates the rule, runs the instruction, and only then commits the labels. So an instruction
+//! that faults, or may not run, has changed nothing.
+
+pub mod bare;
+pub mod effect;
+mod repeat;
+mod special;
+
+use crate::exit::stop;
+use crate::rules::{Builder, Rule};
+use crate::source::{Source, Undecodable};
+use crate::{Code, Cpu, Exit, Labels, regs};
+use bare::Bare;
+use effect::{Effect, memory, needs};
+use iced_x86::{Instruction, InstructionInfoFactory, Register, UsedMemory};
+use rustc_hash::FxHashMap;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+const REMEMBERED_RULES: usize = 3500;
+
+pub struct Stepper {
+    pub bare: Bare,
+    /// That of the latest step.
+    pub effect: Effect,
+    info: InstructionInfoFactory,
+    rules: FxHashMap<Instruction, Arc<Rule>>,
+}
+
+/// How a step went.
+pub enum Stepped {
+    /// The fixed rule was applied, and [`Stepper::effect`] would be the same for the same input labels.
+    Repeatable,
+    /// The effect depended on values.
+    Once { written: Option<Range<u64>> },
+}
+
+impl Stepper {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            bare: Bare::new()?,
+            effect: Effect::new(),
+            info: InstructionInfoFactory::new(),
+            rules: FxHashMap::default(),
+        })
+    }
+
+    pub fn flush(&mut self) {
+        self.bare.flush();
+        self.rules = FxHashMap::default();
+    }
+
+    pub fn rule(&mut self, instruction: &Instruction) -> Arc<Rule> {
+        if self.rules.len() >= REMEMBERED_RULES {
+            self.rules.clear();
+        }
+        let derive =
+            || Arc::new(Builder::new(instruction, self.info.info(instruction)).fixed(&mut self.bare));
+        self.rules.entry(*instruction).or_insert_with(derive).clone()
+    }
+
+    /// Runs the instruction at `cpu.rip`. If `exact`, a masked store is followed byte by byte even when
+    /// labels do not call for it.
+    pub fn step(
+        &mut self,
+        instruction: &Instruction,
+        rule: &Rule,
+        exact: bool,
+        cpu: &mut Cpu,
+        labels: &mut Labels,
+    ) -> Result<Stepped, Exit> {
+        let stepped = match rule.special {
+            None => self.apply(instruction, rule, cpu, labels).map(|()| Stepped::Repeatable),
+            Some(special) => self.special(special, instruction, rule, exact, cpu, labels),
+        };
+        let lowest_sp = &mut self.bare.machine.context().lowest_sp;
+        *lowest_sp = cpu.gpr[regs::RSP].min(*lowest_sp);
+        stepped
+    }
+
+    fn apply(
+        &mut self,
+        instruction: &Instruction,
+        rule: &Rule,
+        cpu: &mut Cpu,
+        labels: &mut Labels,
+    ) -> Result<(), Exit> {
+        self.evaluate(instruction, rule, cpu, labels)?;
+        self.bare.execute(instruction, rule.gprs, rule.vectors, cpu)?;
+        self.effect.commit(rule, labels);
+        Ok(())
+    }
+
+    fn evaluate(
+        &mut self,
+        instruction: &Instruction,
+        rule: &Rule,
+        cpu: &Cpu,
+        labels: &Labels,
+    ) -> Result<(), Exit> {
+        self.effect.load(rule, cpu, labels);
+        self.effect.evaluate(instruction, rule, labels)
+    }
+}
+
+/// The instruction at `rip`, provided that its bytes are public.
+pub fn fetch(source: &mut Source<impl Code>, rip: u64, labels: &Labels) -> Result<Instruction, Exit> {
+    let decoded = source.decode(rip);
+    let bytes = match decoded {
+        Ok(instruction) => memory(rip, instruction.len() as u64),
+        Err(Undecodable::Invalid { length }) => memory(rip, length),
+        Err(Undecodable::Unfetchable { address }) => memory(rip, address - rip),
+    };
+    match labels.union(bytes.clone()) {
+        label if label.is_public() => decoded.map_err(|undecodable| undecodable.exit(rip)),
+        label if label.is_foreign() => Err(needs([bytes], labels)),
+        label => Err(Exit::Stop { reason: "the program runs labelled bytes as code".into(), label }),
+    }
+}
+
+/// Lets an instruction go on only if these places are public.
+fn require_public(
+    instruction: &Instruction,
+    places: &[Range<u64>],
+    problem: &str,
+    labels: &Labels,
+) -> Result<(), Exit> {
+    match places.iter().map(|range| labels.union(range.clone())).reduce(|a, b| a | b).unwrap_or_default() {
+        label if label.is_public() => Ok(()),
+        label if label.is_foreign() => Err(needs(places.iter().cloned(), labels)),
+        label => Err(stop(instruction, problem, label)),
+    }
+}
+
+/// The value of a general register, or the base of a segment.
+pub fn value_of(cpu: &Cpu, register: Register) -> u64 {
+    match register {
+        Register::FS => cpu.fs_base,
+        Register::GS => cpu.gs_base,
+        _ if register.is_gpr() => {
+            cpu.gpr[register.full_register().number()] & (u64::MAX >> (64 - 8 * register.size()))
+        }
+        _ => 0,
+    }
+}
+
+pub fn address_of(cpu: &Cpu, operand: &UsedMemory) -> u64 {
+    operand.virtual_address(0, |register, _, _| Some(value_of(cpu, register))).unwrap_or_default()
+}
+
+/// Makes the explicit memory operand `[base + displacement]`.
+pub fn set_address(instruction: &mut Instruction, base: Register, displacement: i64) {
+    instruction.set_segment_prefix(Register::None);
+    instruction.set_memory_base(base);
+    instruction.set_memory_index(Register::None);
+    instruction.set_memory_index_scale(1);
+    instruction.set_memory_displacement64(displacement as u64);
+    instruction.set_memory_displ_size(1);
+}

@@ -1,0 +1,239 @@
+//! Instructions that are emulated, or whose rule depends on values.
+
+use super::effect::memory;
+use super::{Stepped, Stepper, address_of, require_public, value_of};
+use crate::cpu::{FORMAT, HEADER_OFFSET};
+use crate::exit::{fault, stop};
+use crate::rules::by_value::Image;
+use crate::rules::{Builder, Control, Rule, Span, Special};
+use crate::{Cpu, Exit, Label, Labels, regs};
+use iced_x86::{Instruction, Mnemonic};
+use zeroize::Zeroize;
+
+const TRAP_FLAG: u64 = 1 << 8;
+/// The bit of XCOMP_BV that marks the compacted format.
+const COMPACTED: u64 = 1 << 63;
+/// The kernel's addresses start here, and those just above are not canonical.
+const USER_END: u64 = 1 << 47;
+
+impl Stepper {
+    pub(super) fn special(
+        &mut self,
+        special: Special,
+        instruction: &Instruction,
+        rule: &Rule,
+        exact: bool,
+        cpu: &mut Cpu,
+        labels: &mut Labels,
+    ) -> Result<Stepped, Exit> {
+        match special {
+            Special::Refused => return Err(stop(instruction, "has no rule", Label::PUBLIC)),
+            Special::Steered(control) => return self.steered(control, instruction, rule, exact, cpu, labels),
+            Special::Repeated => {
+                return self.repeat(instruction, rule, cpu, labels).map(|written| Stepped::Once { written });
+            }
+            Special::Save => self.save(instruction, rule, cpu, labels)?,
+            Special::Restore => self.restore(instruction, rule, cpu, labels)?,
+            Special::Gather => {
+                let builder = self.builder(instruction);
+                let mask = labels.union(builder.gather_mask().register_places().unwrap_or_default());
+                let rule = builder.gather(cpu, mask.is_public());
+                self.run_whole(instruction, &rule, cpu, labels)?;
+                self.effect.commit(&rule, labels);
+            }
+            Special::BitString => {
+                let rule = self.builder(instruction).bit_string(cpu);
+                self.apply(instruction, &rule, cpu, labels)?;
+                return Ok(Stepped::Once { written: self.effect.written(&rule, true) });
+            }
+            _ => self.emulate(special, instruction, rule, cpu, labels)?,
+        }
+        Ok(Stepped::Once { written: None })
+    }
+
+    fn builder<'a>(&'a mut self, instruction: &'a Instruction) -> Builder<'a> {
+        Builder::new(instruction, self.info.info(instruction))
+    }
+
+    fn emulate(
+        &mut self,
+        special: Special,
+        instruction: &Instruction,
+        rule: &Rule,
+        cpu: &mut Cpu,
+        labels: &mut Labels,
+    ) -> Result<(), Exit> {
+        self.evaluate(instruction, rule, cpu, labels)?;
+        let mut next = instruction.next_ip();
+        match special {
+            Special::Syscall => {
+                // The flags in `r11` are of no use to any program, so labelled ones are left out.
+                let flags =
+                    regs::FLAGS.zip(regs::FLAG_BITS).filter(|&(place, _)| !labels.get(place).is_public());
+                cpu.gpr[regs::R11] = flags.fold(cpu.rflags, |rflags, (_, bit)| rflags & !(1 << bit));
+                cpu.gpr[regs::RCX] = next;
+            }
+            // A transaction may abort at any time. This status says not to try again.
+            Special::Transaction => (cpu.gpr[regs::RAX], next) = (0, instruction.near_branch_target()),
+            Special::PopFlags => {
+                let value = self.bare.load(cpu.gpr[regs::RSP], cpu)?;
+                if value & TRAP_FLAG != 0 {
+                    return Err(stop(
+                        instruction,
+                        "turns on single-stepping, which has no rule",
+                        Label::PUBLIC,
+                    ));
+                }
+                let changed = regs::FLAG_BITS.iter().fold(0, |mask, bit| mask | 1 << bit);
+                cpu.rflags = cpu.rflags & !changed | value & changed;
+                cpu.gpr[regs::RSP] += 8;
+            }
+            Special::SegmentBase => segment_base(instruction, cpu)?,
+            _ => {}
+        }
+        self.effect.commit(rule, labels);
+        cpu.rip = next;
+        match special {
+            Special::Syscall => Err(Exit::Syscall),
+            Special::Breakpoint => Err(fault(libc::SIGTRAP, libc::SI_KERNEL, 0)),
+            _ => Ok(()),
+        }
+    }
+
+    /// A shuffle under a mask or control operand. Where its data has one label throughout, the fixed rule
+    /// loses little, and can be translated.
+    fn steered(
+        &mut self,
+        control: Control,
+        instruction: &Instruction,
+        fixed: &Rule,
+        exact: bool,
+        cpu: &mut Cpu,
+        labels: &mut Labels,
+    ) -> Result<Stepped, Exit> {
+        self.effect.load(fixed, cpu, labels);
+        let builder = Builder::new(instruction, self.info.info(instruction));
+        let label = self.effect.union(builder.data(control));
+        let has_label = |span: Span| self.effect.before(span).iter().all(|&byte| byte == label.0);
+        let uniform = !label.is_foreign() && builder.data(control).all(has_label);
+        let stores = fixed.accesses.iter().any(|access| access.stores);
+        if (!uniform || exact && stores)
+            && self.effect.union(builder.controls(control)).is_public()
+            && let Some(rule) = builder.steered(control, cpu, &mut self.bare)
+        {
+            self.apply(instruction, &rule, cpu, labels)?;
+            return Ok(Stepped::Once { written: self.effect.written(&rule, true) });
+        }
+        self.apply(instruction, fixed, cpu, labels).map(|()| Stepped::Repeatable)
+    }
+
+    fn save(
+        &mut self,
+        instruction: &Instruction,
+        fixed: &Rule,
+        cpu: &mut Cpu,
+        labels: &mut Labels,
+    ) -> Result<(), Exit> {
+        use Mnemonic::{Xsavec, Xsavec64, Xsaveopt, Xsaveopt64};
+        let compacts = matches!(instruction.mnemonic(), Xsavec | Xsavec64);
+        let skips_unused = compacts || matches!(instruction.mnemonic(), Xsaveopt | Xsaveopt64);
+        let mut image = requested_image(instruction, cpu, labels)?;
+        image.compacted = compacts.then_some(image.requested);
+        // A hole reads as zero, and must be saved all the same.
+        for piece in FORMAT.pieces.iter().filter(|piece| !labels.union(piece.places.clone()).is_public()) {
+            cpu.xsave.materialise(piece.component);
+        }
+        if !labels.union(regs::MXCSR).is_public() {
+            cpu.xsave.materialise(1);
+        }
+
+        let mut rule = self.builder(instruction).save(image);
+        self.run_whole(instruction, &rule, cpu, labels)?;
+        if skips_unused {
+            // Should another thread unmap the image just now, take it that everything was written.
+            let header = address_of(cpu, &fixed.accesses[0].operand) + HEADER_OFFSET as u64;
+            image.present = self.bare.load(header, cpu).unwrap_or(image.present);
+            rule = self.builder(instruction).save(image);
+            self.evaluate(instruction, &rule, cpu, labels)?;
+        }
+        self.effect.commit(&rule, labels);
+        Ok(())
+    }
+
+    fn restore(
+        &mut self,
+        instruction: &Instruction,
+        fixed: &Rule,
+        cpu: &mut Cpu,
+        labels: &mut Labels,
+    ) -> Result<(), Exit> {
+        let mut image = requested_image(instruction, cpu, labels)?;
+        if image.has_header {
+            let header = address_of(cpu, &fixed.accesses[0].operand).wrapping_add(HEADER_OFFSET as u64);
+            require_public(
+                instruction,
+                &[memory(header, 16)],
+                "restores an image with a labelled header",
+                labels,
+            )?;
+            image.present = self.bare.load(header, cpu)?;
+            let held = self.bare.load(header + 8, cpu)?;
+            image.compacted = (held & COMPACTED != 0).then_some(held & FORMAT.enabled);
+        }
+        let rule = self.builder(instruction).restore(image);
+        self.run_whole(instruction, &rule, cpu, labels)?;
+        self.effect.commit(&rule, labels);
+        Ok(())
+    }
+
+    /// Evaluates and runs an instruction that the CPU could leave half done, so that a fault leaves it undone.
+    fn run_whole(
+        &mut self,
+        instruction: &Instruction,
+        rule: &Rule,
+        cpu: &mut Cpu,
+        labels: &Labels,
+    ) -> Result<(), Exit> {
+        self.evaluate(instruction, rule, cpu, labels)?;
+        for (access, &address) in
+            rule.accesses.iter().zip(self.effect.addresses()).filter(|(access, _)| access.stores)
+        {
+            self.bare.touch(address, cpu)?;
+            self.bare.touch(address + access.window.len() as u64 - 1, cpu)?;
+        }
+        let mut saved = cpu.xsave.clone();
+        let result = self.bare.execute(instruction, rule.gprs, true, cpu);
+        if result.is_err() {
+            cpu.xsave.clone_from(&saved);
+        }
+        saved.bytes_mut().zeroize();
+        result
+    }
+}
+
+/// What an instruction of the `xsave` family asks for, as if in the standard format.
+fn requested_image(instruction: &Instruction, cpu: &Cpu, labels: &Labels) -> Result<Image, Exit> {
+    use Mnemonic::{Fxrstor, Fxrstor64, Fxsave, Fxsave64};
+    if matches!(instruction.mnemonic(), Fxsave | Fxsave64 | Fxrstor | Fxrstor64) {
+        return Ok(Image::LEGACY);
+    }
+    let halves = [regs::RAX, regs::RDX].map(|n| regs::gpr(n).start..regs::gpr(n).start + 4);
+    require_public(instruction, &halves, "has a labelled mask", labels)?;
+    let requested = (cpu.gpr[regs::RDX] << 32 | cpu.gpr[regs::RAX] & u64::from(u32::MAX)) & FORMAT.enabled;
+    Ok(Image { requested, present: requested, compacted: None, has_header: true })
+}
+
+fn segment_base(instruction: &Instruction, cpu: &mut Cpu) -> Result<(), Exit> {
+    let register = instruction.op0_register();
+    let (value, width) = (value_of(cpu, register), u64::MAX >> (64 - 8 * register.size()));
+    match instruction.mnemonic() {
+        Mnemonic::Rdfsbase => cpu.gpr[register.number()] = cpu.fs_base & width,
+        Mnemonic::Rdgsbase => cpu.gpr[register.number()] = cpu.gs_base & width,
+        _ if (USER_END..USER_END.wrapping_neg()).contains(&value) => {
+            return Err(fault(libc::SIGSEGV, libc::SI_KERNEL, 0));
+        }
+        Mnemonic::Wrfsbase => cpu.fs_base = value,
+        _ => cpu.gs_base = value,
+    }
+    Ok(())
+}

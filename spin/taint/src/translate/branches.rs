@@ -1,0 +1,163 @@
+//! Code for branches.
+//!
+//! A direct branch goes to a door, which is linked to its target once that is translated. An indirect one
+//! puts its target in [`TARGET`] and jumps through the lookup table to a chain of *landing pads*, each of
+//! which knows one address. Every loop has a backward branch or a pad, and those spend the budget.
+
+use super::assembler::{GPRS, at};
+use super::cache::{Cache, Doing, LOOKUP, Reason};
+use super::emit::{Emitter, RCX};
+use super::{Step, TARGET, flags};
+use crate::layout::SHADOW;
+use crate::machine::field;
+use crate::source::Source;
+use crate::{Code, regs};
+use iced_x86::{Code as Op, ConditionCode, FlowControl, Instruction, MemoryOperand, OpKind, Register};
+
+/// Lets indirect branches reach `target` without leaving.
+pub fn landing_pad(target: u64, source: &mut Source<impl Code>, cache: &mut Cache) {
+    let flags_live = flags::live_at(target, source, cache) != 0;
+    let pad = cache.hot.here();
+    let next = std::mem::replace(cache.first_pad(target), pad);
+    cache.hot.op(Instruction::with2(Op::Mov_r64_imm64, Register::RCX, target.wrapping_neg()));
+    let difference = MemoryOperand::with_base_index(Register::RCX, GPRS[TARGET]);
+    cache.hot.op(Instruction::with2(Op::Lea_r64_m, Register::RCX, difference));
+    let found = cache.hot.skip_if_rcx_is_zero();
+    cache.hot.jump(ConditionCode::None, next);
+    cache.hot.land(found);
+    let mut emitter = Emitter::new(cache, &[], target);
+    (emitter.borrowed, emitter.flags_live) = (RCX | 1 << TARGET, flags_live);
+    emitter.spend_and_go_to(target, None);
+}
+
+impl Emitter<'_> {
+    /// `flags_live` is that of the target. A branch back to the trace's start may go straight to `body`.
+    pub fn branch(&mut self, step: &Step, body: Option<u64>) {
+        let instruction = &step.instruction;
+        match instruction.flow_control() {
+            FlowControl::ConditionalBranch => self.conditional(instruction, body),
+            FlowControl::UnconditionalBranch => self.direct(instruction.near_branch_target(), body),
+            FlowControl::Call => {
+                self.push_return_address(step);
+                self.direct(instruction.near_branch_target(), body);
+            }
+            FlowControl::Return => {
+                let target = self.borrow(TARGET);
+                self.mark(Doing::Running);
+                self.cache.hot.op(Instruction::with1(Op::Pop_r64, target));
+                if instruction.op_count() > 0 {
+                    let popped =
+                        MemoryOperand::with_base_displ(Register::RSP, instruction.immediate16().into());
+                    self.cache.hot.op(Instruction::with2(Op::Lea_r64_m, Register::RSP, popped));
+                }
+                self.look_up();
+            }
+            flow => {
+                self.load_target(step);
+                if flow == FlowControl::IndirectCall {
+                    self.push_return_address(step);
+                }
+                self.look_up();
+            }
+        }
+    }
+
+    pub fn go_to(&mut self, condition: ConditionCode, target: u64) {
+        self.give_back(!0);
+        let door = self.cache.new_door(target, Reason::Branch);
+        self.cache.jump_to(condition, door);
+    }
+
+    fn conditional(&mut self, instruction: &Instruction, body: Option<u64>) {
+        let target = instruction.near_branch_target();
+        if super::falls_through(instruction) {
+            return self.go_to(instruction.condition_code(), target);
+        }
+        if instruction.is_jcc_short_or_near() {
+            let mut opposite = *instruction;
+            opposite.negate_condition_code();
+            self.go_to(opposite.condition_code(), instruction.next_ip());
+        } else {
+            // `loop` and `jrcxz` have no opposite, and no long form.
+            self.give_back(!0);
+            let mut short = *instruction;
+            short.set_near_branch64(self.cache.hot.here());
+            self.cache.hot.emit(&short);
+            let taken = self.cache.hot.reopen();
+            self.go_to(ConditionCode::None, instruction.next_ip());
+            self.cache.hot.land(taken);
+        }
+        self.direct(target, body);
+    }
+
+    fn direct(&mut self, target: u64, body: Option<u64>) {
+        if target > self.rip {
+            self.go_to(ConditionCode::None, target)
+        } else {
+            self.spend_and_go_to(target, body)
+        }
+    }
+
+    fn spend_and_go_to(&mut self, target: u64, body: Option<u64>) {
+        let budget = at(field!(budget));
+        let go = |emitter: &mut Self, condition| match body {
+            Some(body) => drop(emitter.cache.hot.jump(condition, body)),
+            None => emitter.go_to(condition, target),
+        };
+        if self.flags_live {
+            let rcx = self.borrow(regs::RCX);
+            self.give_back(!RCX);
+            self.cache.hot.op(Instruction::with2(Op::Mov_r32_rm32, Register::ECX, budget));
+            let spent = self.cache.hot.skip_if_rcx_is_zero();
+            self.cache.hot.op(Instruction::with2(
+                Op::Lea_r32_m,
+                Register::ECX,
+                MemoryOperand::with_base_displ(rcx, -1),
+            ));
+            self.cache.hot.op(Instruction::with2(Op::Mov_rm32_r32, budget, Register::ECX));
+            self.give_back(RCX);
+            go(self, ConditionCode::None);
+            self.cache.hot.land(spent);
+            self.cache.hot.unspill(RCX);
+        } else {
+            self.give_back(!0);
+            self.cache.hot.op(Instruction::with2(Op::Sub_rm32_imm8, budget, 1));
+            go(self, ConditionCode::ae);
+        }
+        let door = self.cache.new_door(target, Reason::Budget);
+        self.cache.hot.jump(ConditionCode::None, self.cache.stub(door));
+    }
+
+    fn push_return_address(&mut self, step: &Step) {
+        let constant = self.cache.cold.here();
+        self.cache.cold.bytes(&step.instruction.next_ip().to_le_bytes());
+        self.mark(Doing::Running);
+        self.cache.hot.op(Instruction::with1(Op::Push_rm64, at(constant)));
+        self.after_access(step);
+        self.mark_stack(step);
+    }
+
+    fn load_target(&mut self, step: &Step) {
+        self.give_back(step.rule.gprs);
+        let load = match step.rule.accesses.iter().find(|access| !access.stores) {
+            Some(access) if step.instruction.op0_kind() == OpKind::Memory => {
+                Instruction::with2(Op::Mov_r64_rm64, GPRS[TARGET], self.operand(&access.operand, 0))
+            }
+            _ => Instruction::with2(Op::Mov_r64_rm64, GPRS[TARGET], step.instruction.op0_register()),
+        };
+        self.borrow(TARGET);
+        self.pinned |= 1 << TARGET;
+        self.mark(Doing::Running);
+        self.cache.hot.op(load);
+    }
+
+    fn look_up(&mut self) {
+        self.cache.prepare_lookup();
+        let rcx = self.borrow(regs::RCX);
+        self.give_back(!(RCX | 1 << TARGET));
+        self.cache.hot.op(Instruction::with2(Op::Movzx_r32_rm16, Register::ECX, Register::R11W));
+        let table = LOOKUP.wrapping_sub(SHADOW) as i64;
+        let entry = MemoryOperand::new(Register::None, rcx, 8, table, 8, false, Register::GS);
+        self.cache.hot.op(Instruction::with1(Op::Jmp_rm64, entry));
+    }
+}

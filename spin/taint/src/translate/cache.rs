@@ -1,0 +1,248 @@
+//! The code cache, and the tables that say what is in it.
+
+use super::assembler::{Assembler, Jump};
+use crate::layout::{CACHE, CONTEXT, Mapping, page_of};
+use crate::step::bare;
+use iced_x86::ConditionCode;
+use rustc_hash::FxHashMap;
+use std::collections::BTreeSet;
+use std::io;
+use std::ops::Range;
+
+const HOT_SIZE: u64 = 9 << 20;
+const COLD_SIZE: u64 = 5 << 20;
+/// More than one trace can take.
+const MARGIN: u64 = 128 << 10;
+/// For each value of the low 16 bits of an indirect branch's target, the first landing pad to try.
+pub const LOOKUP: u64 = CONTEXT + (512 << 10);
+const LOOKUP_ENTRIES: usize = 1 << 16;
+/// Each rewritten block leaves a jump behind. A flush bounds their chains.
+const REWRITES: u32 = 2048;
+
+pub type DoorId = u32;
+
+/// Why generated code left.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reason {
+    /// To go on at the door's address. It can be linked to the code there.
+    Branch,
+    /// No version of the block at the door's address fits the labels.
+    Miss,
+    Budget,
+    /// An indirect branch has no landing pad. Its target is in the borrowed [`super::TARGET`].
+    Lookup,
+}
+
+/// A way out of generated code.
+#[derive(Clone, Copy)]
+pub struct Door {
+    pub rip: u64,
+    pub reason: Reason,
+    /// The offset of the code that leaves.
+    stub: u32,
+    /// The index in `jumps` of the latest jump to the stub. Zero is none.
+    latest_jump: u32,
+}
+
+/// What a fault in generated code means.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Doing {
+    /// Reading labels, or trying their page, before the instruction. A step will sort it out.
+    Checking,
+    /// The program's own instruction.
+    Running,
+    /// Clearing the labels of a public store, across the edge of the admitted pages.
+    Clearing,
+}
+
+/// Describes the code from `offset` up to the next site.
+#[derive(Clone, Copy)]
+pub struct Site {
+    pub rip: u64,
+    offset: u32,
+    /// Registers whose program values are in their spill slots.
+    pub borrowed: u16,
+    pub doing: Doing,
+}
+
+/// The versions of the block at one address.
+#[derive(Clone, Copy)]
+pub struct Block {
+    pub entry: u64,
+    /// Where the last version goes when it does not fit.
+    miss: DoorId,
+    pub versions: u32,
+}
+
+pub struct Cache {
+    /// Code that normally runs.
+    pub hot: Assembler,
+    /// Stubs and constants.
+    pub cold: Assembler,
+    lookup: Mapping,
+    /// Whether the lookup table is filled in.
+    ready: bool,
+    blocks: FxHashMap<u64, Block>,
+    /// The bytes that the latest version of each volatile block was made from.
+    volatile: FxHashMap<u64, Box<[u8]>>,
+    rewrites: u32,
+    doors: Vec<Door>,
+    /// Each jump's offset, and the index of the one before it to the same door.
+    jumps: Vec<(u32, u32)>,
+    sites: Vec<Site>,
+    /// The pages of the program that translations depend on.
+    pages: BTreeSet<u64>,
+}
+
+impl Cache {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            hot: Assembler::new(CACHE + bare::AREA, HOT_SIZE)?,
+            cold: Assembler::new(CACHE + bare::AREA + HOT_SIZE, COLD_SIZE)?,
+            lookup: Mapping::new(LOOKUP, 8 * LOOKUP_ENTRIES as u64, libc::PROT_READ | libc::PROT_WRITE)?,
+            ready: false,
+            blocks: FxHashMap::default(),
+            volatile: FxHashMap::default(),
+            rewrites: 0,
+            doors: Vec::new(),
+            jumps: Vec::new(),
+            sites: Vec::new(),
+            pages: BTreeSet::new(),
+        })
+    }
+
+    pub fn flush(&mut self) {
+        self.hot.discard();
+        self.cold.discard();
+        self.lookup.discard(LOOKUP..LOOKUP + 8 * LOOKUP_ENTRIES as u64);
+        (self.ready, self.rewrites) = (false, 0);
+        (self.blocks, self.volatile, self.pages) = Default::default();
+        (self.doors, self.jumps, self.sites) = Default::default();
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.hot.room() < MARGIN || self.cold.room() < MARGIN || self.rewrites > REWRITES
+    }
+
+    /// The first landing pad for branches to addresses like this one.
+    pub fn first_pad(&mut self, target: u64) -> &mut u64 {
+        self.prepare_lookup();
+        &mut self.lookup_table()[target as usize % LOOKUP_ENTRIES]
+    }
+
+    pub fn prepare_lookup(&mut self) {
+        if !std::mem::replace(&mut self.ready, true) {
+            let door = self.new_door(0, Reason::Lookup);
+            let stub = self.stub(door);
+            self.lookup_table().fill(stub);
+        }
+    }
+
+    fn lookup_table(&mut self) -> &mut [u64; LOOKUP_ENTRIES] {
+        // SAFETY: `self.lookup` maps exactly this, and no generated code runs during the borrow.
+        unsafe { &mut *(LOOKUP as *mut _) }
+    }
+
+    pub fn block(&self, rip: u64) -> Option<Block> {
+        self.blocks.get(&rip).copied()
+    }
+
+    /// Puts a version after the block's others.
+    pub fn add_version(&mut self, rip: u64, entry: u64, miss: DoorId, volatile: Option<&[u8]>) {
+        let block = match self.block(rip) {
+            Some(block) => {
+                self.link(block.miss, entry);
+                Block { miss, versions: block.versions + 1, ..block }
+            }
+            None => Block { entry, miss, versions: 1 },
+        };
+        self.blocks.insert(rip, block);
+        self.volatile.extend(volatile.map(|bytes| (rip, bytes.into())));
+    }
+
+    pub fn volatile_bytes(&self, rip: u64) -> Option<&[u8]> {
+        self.volatile.get(&rip).map(|bytes| &**bytes)
+    }
+
+    /// Drops a block whose code was rewritten. Whatever is linked to it leaves, to be linked anew.
+    pub fn forget(&mut self, rip: u64) {
+        self.volatile.remove(&rip);
+        if let Some(block) = self.blocks.remove(&rip) {
+            let door = self.new_door(rip, Reason::Branch);
+            self.hot.divert(block.entry, self.stub(door));
+            self.rewrites += 1;
+        }
+    }
+
+    pub fn depend_on(&mut self, code: Range<u64>) {
+        for page in [page_of(code.start), page_of(code.end - 1)] {
+            self.pages.insert(page);
+        }
+    }
+
+    pub fn depends_on(&self, range: Range<u64>) -> bool {
+        !range.is_empty() && self.pages.range(page_of(range.start)..range.end).next().is_some()
+    }
+
+    /// Writes a door's stub at the end of the cold code.
+    pub fn new_door(&mut self, rip: u64, reason: Reason) -> DoorId {
+        let id = self.doors.len() as DoorId;
+        self.doors.push(Door { rip, reason, stub: offset(self.cold.here()), latest_jump: 0 });
+        self.cold.leave(id);
+        id
+    }
+
+    pub fn door(&self, id: DoorId) -> Door {
+        self.doors[id as usize]
+    }
+
+    pub fn stub(&self, id: DoorId) -> u64 {
+        CACHE + u64::from(self.door(id).stub)
+    }
+
+    /// Writes a jump to a door in the hot code.
+    pub fn jump_to(&mut self, condition: ConditionCode, id: DoorId) {
+        let jump = self.hot.jump(condition, self.stub(id));
+        let latest = &mut self.doors[id as usize].latest_jump;
+        self.jumps.push((offset(jump.0), *latest));
+        *latest = self.jumps.len() as u32;
+    }
+
+    /// Makes everything that would leave by a door go to `target` instead.
+    pub fn link(&mut self, id: DoorId, target: u64) {
+        self.cold.divert(self.stub(id), target);
+        let mut index = self.door(id).latest_jump;
+        while index != 0 {
+            let (jump, earlier) = self.jumps[index as usize - 1];
+            self.hot.retarget(Jump(CACHE + u64::from(jump)), target);
+            index = earlier;
+        }
+    }
+
+    /// Says what a fault in the hot code that follows would mean.
+    pub fn mark(&mut self, rip: u64, borrowed: u16, doing: Doing) {
+        if self
+            .sites
+            .last()
+            .is_none_or(|last| (last.rip, last.borrowed, last.doing) != (rip, borrowed, doing))
+        {
+            self.sites.push(Site { rip, offset: offset(self.hot.here()), borrowed, doing });
+        }
+    }
+
+    pub fn site(&self, address: u64) -> Site {
+        if self.cold.holds(address) {
+            return Site { rip: 0, offset: 0, borrowed: 0, doing: Doing::Clearing };
+        }
+        self.sites[self.sites.partition_point(|site| site.offset <= offset(address)) - 1]
+    }
+
+    /// The generated code at an address.
+    pub fn code(&mut self, address: u64) -> &[u8] {
+        if self.cold.holds(address) { self.cold.written(address) } else { self.hot.written(address) }
+    }
+}
+
+fn offset(address: u64) -> u32 {
+    (address - CACHE) as u32
+}

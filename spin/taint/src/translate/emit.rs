@@ -1,0 +1,295 @@
+//! Turns a trace into code.
+
+use super::assembler::{GPRS, at};
+use super::cache::{Cache, Doing, DoorId, Reason};
+use super::flags::{self, Flags};
+use super::{Step, Trace};
+use crate::labels::shapes::{self, SLOTS, Shape, Slots, each};
+use crate::machine::field;
+use crate::source::{Source, needs_relocation};
+use crate::step::set_address;
+use crate::{Code, regs};
+use iced_x86::{
+    Code as Op, ConditionCode, FlowControl, Instruction, MemoryOperand, Mnemonic, OpKind, Register,
+};
+
+/// How many bytes may be pushed between updates of the stack's low-water mark.
+const UNMARKED_STACK: i32 = 128;
+pub(super) const RCX: u16 = 1 << regs::RCX;
+
+pub(super) struct Emitter<'a> {
+    pub cache: &'a mut Cache,
+    /// The steps from the present one on.
+    pub steps: &'a [Step],
+    /// The address of the present instruction.
+    pub rip: u64,
+    /// Whether the code being written must leave the flags alone.
+    pub flags_live: bool,
+    /// Registers whose program values are in their spill slots.
+    pub borrowed: u16,
+    /// Registers that may not be borrowed just now.
+    pub pinned: u16,
+    /// What borrowed registers hold.
+    constants: [Option<u64>; 16],
+    /// Where a failed check of the present instruction goes.
+    miss: Option<DoorId>,
+    /// The last stub that gives registers back on the way there, and which ones.
+    detour: Option<(u16, u64)>,
+    /// Bytes pushed since the low-water mark was updated.
+    pushed: Option<i32>,
+}
+
+/// Adds a trace to the cache, as a version of the block at its start.
+pub fn translate(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cache) {
+    let (Some(first), Some(last)) = (trace.steps.first(), trace.steps.last()) else { return };
+    let start = first.instruction.ip();
+    cache.depend_on(start..last.instruction.next_ip());
+    let (live, live_at_target) = liveness(trace, source, cache);
+
+    let (entry, miss) = (cache.hot.here(), cache.new_door(start, Reason::Miss));
+    let mut emitter = Emitter::new(cache, &trace.steps, start);
+    emitter.miss = Some(miss);
+    if trace.volatile {
+        emitter.check_code(&trace.bytes);
+    }
+    emitter.flags_live = live[0] != 0;
+    let checked = inputs(trace);
+    let mut known = [None; SLOTS];
+    known[regs::RSP] = Some(0);
+    for slot in each(checked) {
+        emitter.check_shape(slot, trace.shapes[slot]);
+        known[slot] = Some(trace.shapes[slot]);
+    }
+    let loops =
+        last.instruction.near_branch_target() == start && !trace.volatile && !source.code.is_hooked(start);
+    if loops {
+        emitter.give_back(!0);
+    }
+    let body = emitter.cache.hot.here();
+
+    for (n, step) in trace.steps.iter().enumerate() {
+        (emitter.steps, emitter.rip, emitter.pinned) =
+            (&trace.steps[n..], step.instruction.ip(), step.rule.gprs);
+        emitter.flags_live = live[n] != 0;
+        emitter.before_access(step);
+        (emitter.miss, emitter.detour) = (None, None);
+        if step.instruction.flow_control() == FlowControl::Next {
+            emitter.run(step);
+            emitter.flags_live = live[n + 1] != 0;
+            emitter.set_shapes(step, &mut known);
+            emitter.after_access(step);
+            emitter.mark_stack(step);
+        } else {
+            emitter.set_shapes(step, &mut known);
+            // A loop that leaves its inputs' shapes as it found them need not check them again.
+            let settled = loops
+                && n + 1 == trace.len()
+                && each(checked).all(|slot| known[slot] == Some(trace.shapes[slot]));
+            emitter.flags_live = live_at_target != 0;
+            emitter.branch(step, settled.then_some(body));
+        }
+    }
+    if matches!(last.instruction.flow_control(), FlowControl::Next) || super::falls_through(&last.instruction)
+    {
+        emitter.go_to(ConditionCode::None, last.instruction.next_ip());
+    }
+    cache.add_version(start, entry, miss, trace.volatile.then_some(&trace.bytes));
+}
+
+/// The slots whose shapes at the start of the trace matter.
+fn inputs(trace: &Trace) -> Slots {
+    let rules = trace.steps.iter().rev().map(|step| &step.rule);
+    rules.fold(0, |later, rule| later & !rule.writes | rule.reads) & !(1 << regs::RSP)
+}
+
+/// The flags that are live before each step and after the last; and at the last one's target.
+fn liveness(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cache) -> (Vec<Flags>, Flags) {
+    let mut live = vec![0; trace.len() + 1];
+    let mut at_last_target = flags::ALL;
+    for (n, Step { instruction, .. }) in trace.steps.iter().enumerate().rev() {
+        let (flow, is_last) = (instruction.flow_control(), n + 1 == trace.len());
+        if is_last && matches!(flow, FlowControl::Next | FlowControl::ConditionalBranch) {
+            live[n + 1] = flags::live_at(instruction.next_ip(), source, cache);
+        }
+        let at_target = match flow {
+            FlowControl::Next => 0,
+            // The branch itself reads flags, so it makes no difference to know more.
+            FlowControl::ConditionalBranch if !is_last && live[n + 1] == flags::ALL => flags::ALL,
+            _ if instruction.op0_kind() == OpKind::NearBranch64 => {
+                flags::live_at(instruction.near_branch_target(), source, cache)
+            }
+            _ => flags::ALL,
+        };
+        if is_last {
+            at_last_target = at_target;
+        }
+        live[n] = flags::live_before(instruction, live[n + 1] | at_target);
+    }
+    (live, at_last_target)
+}
+
+impl<'a> Emitter<'a> {
+    pub fn new(cache: &'a mut Cache, steps: &'a [Step], rip: u64) -> Self {
+        let (constants, miss, detour, pushed) = Default::default();
+        Self { cache, steps, rip, flags_live: true, borrowed: 0, pinned: 0, constants, miss, detour, pushed }
+    }
+
+    pub fn mark(&mut self, doing: Doing) {
+        self.cache.mark(self.rip, self.borrowed, doing);
+    }
+
+    /// Takes a register from the program, to overwrite it.
+    pub fn borrow(&mut self, register: usize) -> Register {
+        if self.borrowed >> register & 1 == 0 {
+            self.cache.hot.spill(register);
+            self.borrowed |= 1 << register;
+        }
+        self.constants[register] = None;
+        GPRS[register]
+    }
+
+    /// Borrows and pins the register that the program will do without for longest.
+    pub fn borrow_any(&mut self) -> Register {
+        let next_use = |register: usize| {
+            self.steps.iter().take_while(|step| step.rule.gprs >> register & 1 == 0).count()
+        };
+        let free = each((!(self.pinned | RCX | 1 << regs::RSP)).into());
+        let best = free.max_by_key(|&register| (self.borrowed >> register & 1, next_use(register)));
+        let register = best.expect("an unused register");
+        self.pinned |= 1 << register;
+        self.borrow(register)
+    }
+
+    /// A pinned register that is within `reach` of `value`, and what to add to it.
+    pub fn constant(&mut self, value: u64, reach: u64) -> (Register, i64) {
+        for register in each((self.borrowed & self.usable()).into()) {
+            if let Some(held) = self.constants[register].filter(|held| held.abs_diff(value) <= reach) {
+                self.pinned |= 1 << register;
+                return (GPRS[register], value.wrapping_sub(held) as i64);
+            }
+        }
+        let pinned = self.pinned;
+        self.pinned |= !self.usable();
+        let register = self.borrow_any();
+        self.pinned = pinned | 1 << register.number();
+        self.cache.hot.op(Instruction::with2(Op::Mov_r64_imm64, register, value));
+        self.constants[register.number()] = Some(value);
+        (register, 0)
+    }
+
+    /// The registers that could be part of the present instruction.
+    pub fn usable(&self) -> u16 {
+        let Some(Step { instruction, rule, .. }) = self.steps.first() else { return !0 };
+        let high = |n| (Register::AH..=Register::BH).contains(&instruction.op_register(n));
+        !rule.gprs & if (0..instruction.op_count()).any(high) { 0xff } else { !0 }
+    }
+
+    pub fn give_back(&mut self, registers: u16) {
+        self.cache.hot.unspill(self.borrowed & registers);
+        self.borrowed &= !registers;
+    }
+
+    /// If the condition holds, goes on in a translation that starts at the present instruction.
+    pub fn miss_if(&mut self, condition: ConditionCode) {
+        let door = *self.miss.get_or_insert_with(|| self.cache.new_door(self.rip, Reason::Branch));
+        if self.borrowed == 0 {
+            return self.cache.jump_to(condition, door);
+        }
+        let detour = match self.detour {
+            Some((borrowed, detour)) if borrowed == self.borrowed => detour,
+            _ => {
+                let (detour, stub) = (self.cache.cold.here(), self.cache.stub(door));
+                self.cache.cold.unspill(self.borrowed);
+                self.cache.cold.jump(ConditionCode::None, stub);
+                detour
+            }
+        };
+        self.detour = Some((self.borrowed, detour));
+        self.cache.hot.jump(condition, detour);
+    }
+
+    fn check_shape(&mut self, slot: usize, shape: Shape) {
+        self.check(at(shapes::address(slot)), size_of::<Shape>(), shape.into());
+    }
+
+    fn set_shapes(&mut self, step: &Step, known: &mut [Option<Shape>; SLOTS]) {
+        for (slot, &shape) in each(step.rule.writes).zip(&step.shapes) {
+            if known[slot].replace(shape) != Some(shape) {
+                self.cache.hot.op(Instruction::with2(Op::Mov_rm32_imm32, at(shapes::address(slot)), shape));
+            }
+        }
+    }
+
+    /// Writes the program's own instruction.
+    fn run(&mut self, step: &Step) {
+        let mut instruction = step.instruction;
+        if matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Endbr64) {
+            return;
+        }
+        self.give_back(step.rule.gprs);
+        self.pinned = step.rule.gprs;
+        if instruction.code() == Op::Lea_r64_m && instruction.is_ip_rel_memory_operand() {
+            let address = instruction.ip_rel_memory_address();
+            return self.cache.hot.op(Instruction::with2(
+                Op::Mov_r64_imm64,
+                instruction.op0_register(),
+                address,
+            ));
+        }
+        if needs_relocation(&instruction) {
+            let operand = self.explicit_operand(step);
+            set_address(&mut instruction, operand.base, operand.displacement);
+        }
+        self.mark(Doing::Running);
+        self.cache.hot.emit(&instruction);
+    }
+
+    /// Keeps the stack's low-water mark, after an instruction that may have lowered the stack pointer.
+    pub fn mark_stack(&mut self, step: &Step) {
+        let instruction = &step.instruction;
+        let increment = instruction.stack_pointer_increment();
+        let raises = instruction.mnemonic() == Mnemonic::Leave
+            || matches!(instruction.code(), Op::Add_rm64_imm8 | Op::Add_rm64_imm32)
+                && instruction.immediate(1) as i64 >= 0;
+        let assigns = step.rule.writes >> regs::RSP & 1 != 0 && !raises;
+        self.pushed = self.pushed.map(|pushed| pushed - increment.min(0));
+        if !assigns && (increment >= 0 || self.pushed.is_some_and(|pushed| pushed <= UNMARKED_STACK)) {
+            return;
+        }
+        self.pushed = Some(0);
+        let lowest = at(field!(lowest_sp));
+        let update = Instruction::with2(Op::Mov_rm64_r64, lowest, Register::RSP);
+        if self.flags_live {
+            // The top byte of `rsp - lowest` is zero unless `rsp` is lower.
+            let rcx = self.borrow(regs::RCX);
+            let hot = &mut self.cache.hot;
+            hot.op(Instruction::with2(Op::Mov_r64_rm64, rcx, lowest));
+            hot.op(Instruction::with1(Op::Not_rm64, rcx));
+            hot.op(Instruction::with2(
+                Op::Lea_r64_m,
+                rcx,
+                MemoryOperand::with_base_index_scale_displ_size(Register::RSP, rcx, 1, 1, 1),
+            ));
+            hot.op(Instruction::with1(Op::Bswap_r64, rcx));
+            hot.op(Instruction::with2(Op::Movzx_r32_rm8, Register::ECX, Register::CL));
+            let skip = hot.skip_if_rcx_is_zero();
+            hot.op(update);
+            hot.land(skip);
+        } else {
+            self.cache.hot.op(Instruction::with2(Op::Cmp_r64_rm64, Register::RSP, lowest));
+            self.rarely(ConditionCode::b, update);
+        }
+    }
+
+    /// Runs one instruction, out of line, if the condition holds.
+    pub fn rarely(
+        &mut self,
+        condition: ConditionCode,
+        instruction: Result<Instruction, iced_x86::IcedError>,
+    ) {
+        let Cache { hot, cold, .. } = self.cache;
+        hot.jump(condition, cold.here());
+        cold.op(instruction);
+        cold.jump(ConditionCode::None, hot.here());
+    }
+}
