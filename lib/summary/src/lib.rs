@@ -54,6 +54,8 @@ pub struct Function {
     pub scrub: bool,
     /// The symbol is an IFUNC, and tracked mode runs this byte-exact routine in its place.
     pub exact: Option<String>,
+    /// It abandons the calls that are open, as `longjmp` does.
+    pub unwinds: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,6 +96,10 @@ impl Summary {
 }
 
 impl Function {
+    pub fn acts_on_return(&self) -> bool {
+        self.scrub || self.exact.is_some() || !self.public.is_empty() || !self.skeleton.is_empty()
+    }
+
     pub fn matches_object(&self, file_name: &str) -> bool {
         self.object.as_ref().is_none_or(|glob| WildMatch::new(glob).matches(file_name))
     }

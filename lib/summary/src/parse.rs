@@ -6,7 +6,7 @@ use crate::{Expr, Function, KEY_ALGORITHMS, Region, Summary, Target, Withhold};
 
 const FUNCTION_FIELDS: &[&str] = &[
     "object", "symbol", "within", "when", "release", "public", "skeleton", "withhold", "frees", "scrub",
-    "exact",
+    "exact", "unwinds",
 ];
 
 pub fn summary(name: &str, node: &Node) -> Result<Summary, Error> {
@@ -56,6 +56,7 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
         withhold: fields.optional("withhold", withhold)?,
         frees: fields.optional("frees", freed)?,
         scrub: fields.flag("scrub")?,
+        unwinds: fields.flag("unwinds")?,
         exact: fields.optional("exact", text)?,
     };
     if function.symbols.is_empty() {

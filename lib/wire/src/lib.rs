@@ -16,6 +16,11 @@ pub mod local {
     include!(concat!(env!("OUT_DIR"), "/spin.local.rs"));
 }
 
+/// Between two copies of a process.
+pub mod delta {
+    include!(concat!(env!("OUT_DIR"), "/spin.delta.rs"));
+}
+
 /// Between two Sprys.
 pub mod peer {
     include!(concat!(env!("OUT_DIR"), "/spin.peer.rs"));

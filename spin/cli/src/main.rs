@@ -1,1 +1,103 @@
-fn main() {}
+//! The `spin` command.
+
+// Rust's own start-up would ignore SIGPIPE and reopen closed standard descriptors, and the program
+// must inherit both as they were.
+#![cfg_attr(not(test), no_main)]
+
+mod connect;
+mod search;
+
+use std::ffi::OsString;
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand, ValueEnum};
+use policy::Policy;
+
+/// Runs a program across machines whose owners do not share their secrets.
+#[derive(Parser)]
+#[command(version, args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// This machine's Spry
+    #[arg(long, value_name = "SOCKET", default_value = wire::DEFAULT_SOCKET)]
+    spry: PathBuf,
+    /// Try a policy, with all its domains on this machine
+    #[arg(long, value_name = "FILE", conflicts_with = "spry")]
+    policy: Option<PathBuf>,
+    /// Write each move, release and refusal to FILE, as JSON Lines
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// When to track labels
+    #[arg(long, value_name = "WHEN", default_value = "demand")]
+    track: Track,
+    /// The program and its arguments
+    #[arg(last = true, required = true)]
+    program: Vec<OsString>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Check a policy, and say who can see what
+    Check { policy: PathBuf },
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Track {
+    /// Run natively until a page that holds a secret is touched
+    Demand,
+    /// Never run natively
+    Always,
+}
+
+#[cfg_attr(not(test), unsafe(no_mangle))]
+extern "C" fn main() -> i32 {
+    let words: Vec<OsString> = std::env::args_os().collect();
+    let outcome = match &words[..] {
+        [_, option, handover] if option == runtime::RESUME => resume(handover),
+        _ => Arguments::try_parse_from(words).map_or_else(usage, execute),
+    };
+    let status = outcome.unwrap_or_else(|error| {
+        eprintln!("spin: {error:#}");
+        error.downcast_ref::<search::NotRunnable>().map_or(runtime::FAILURE, search::NotRunnable::status)
+    });
+    std::io::stdout().flush().map_or(runtime::FAILURE, |()| status)
+}
+
+fn usage(error: clap::Error) -> Result<i32> {
+    error.print()?;
+    Ok(if error.use_stderr() { runtime::FAILURE } else { 0 })
+}
+
+fn resume(handover: &OsString) -> Result<i32> {
+    let handover = handover.to_str().and_then(|number| number.parse().ok()).context("not a descriptor")?;
+    match runtime::resume(handover)? {}
+}
+
+fn execute(arguments: Arguments) -> Result<i32> {
+    if let Some(Command::Check { policy }) = arguments.command {
+        write!(std::io::stdout(), "{}", Policy::load(&policy)?.describe())?;
+        return Ok(0);
+    }
+    let spry = match &arguments.policy {
+        Some(policy) => connect::trial(policy)?,
+        None => connect::local(&arguments.spry)?,
+    };
+    let trace = arguments.trace.map(|path| {
+        // Every process of the program appends to the one file.
+        let mut options = OpenOptions::new();
+        options
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .custom_flags(rustix::fs::OFlags::APPEND.bits() as i32);
+        options.open(&path).with_context(|| format!("cannot write the trace {}", path.display()))
+    });
+    let options =
+        runtime::Options { spry, trace: trace.transpose()?, always_track: arguments.track == Track::Always };
+    match runtime::run(search::find(arguments.program)?, options)? {}
+}

@@ -1,0 +1,15 @@
+version: 1
+why: >
+  Nothing is made public. A freed block is dead, so erasing it changes no correct program, and keeps its
+  labels from guarding pages and causing moves. The size is in the word before the block; a block with
+  bit 1 set there has a mapping to itself, whose labels go when it is unmapped.
+always: true
+functions:
+  - object: libc.so.6
+    symbol: __libc_free
+    when: "arg0 != 0 && !(u64[arg0 - 8] & 2)"
+    frees: { at: arg0, size: "(u64[arg0 - 8] & -8) - 8" }
+  # It frees a buffer that may hold a secret file, and `free` is watched only while a thread is tracked.
+  - object: libc.so.6
+    symbol: fclose
+    scrub: true

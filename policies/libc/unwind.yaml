@@ -1,0 +1,12 @@
+version: 1
+why: >
+  Nothing is made public. A call that one of these jumps out of must be closed, or a later return to
+  the same place could be taken for its own.
+always: true
+functions:
+  - object: libc.so.6
+    symbol: [longjmp, _longjmp, siglongjmp, __longjmp_chk, setcontext]
+    unwinds: true
+  - object: "libstdc++.so.*"
+    symbol: __cxa_begin_catch
+    unwinds: true

@@ -1,0 +1,49 @@
+//! Getting a connection to a Spry.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+use policy::Policy;
+
+pub fn local(socket: &Path) -> Result<OwnedFd> {
+    let remedy = "start `spry serve`, name its socket with --spry, or try a policy with --policy";
+    let stream = UnixStream::connect(socket);
+    Ok(stream
+        .map_err(|error| anyhow::anyhow!("cannot reach Spry at {}: {error}; {remedy}", socket.display()))?
+        .into())
+}
+
+/// Starts every domain of a policy on this machine. They end when the program's last process does.
+pub fn trial(policy: &Path) -> Result<OwnedFd> {
+    Policy::load(policy)?;
+    let spry = std::env::current_exe()?.with_file_name("spry");
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut command = Command::new(&spry);
+    command.arg("trial").arg("--policy").arg(policy).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+    // SAFETY: this process has one thread. The second fork keeps Spry from being the program's child.
+    unsafe {
+        command.pre_exec(|| match libc::fork() {
+            -1 => Err(std::io::Error::last_os_error()),
+            0 => {
+                // The program's descriptors must close when the program closes them.
+                libc::close_range(3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC as i32);
+                Ok(())
+            }
+            _ => libc::_exit(0),
+        });
+    }
+    let mut parent = command
+        .spawn()
+        .with_context(|| format!("cannot start {}; install spry beside spin", spry.display()))?;
+    // Where SIGCHLD is ignored, there is nothing to wait for.
+    let _ = parent.wait();
+    eprintln!(
+        "spin: trying {} with every domain on this machine, which can therefore see every secret",
+        policy.display()
+    );
+    Ok(ours.into())
+}

@@ -1,0 +1,72 @@
+//! Calls that are answered wherever the process is, and so never move it.
+
+use libc::*;
+
+use super::Call;
+use crate::machine::sys::{self, Errno, Sys, extent};
+use crate::task::Task;
+
+const NANOSECONDS: u64 = 1_000_000_000;
+
+impl Task {
+    pub(super) fn answer_anywhere(&mut self, call: &Call) -> Option<Sys> {
+        let [first, second, ..] = call.arguments;
+        let (abroad, threaded) = (self.process.is_abroad(), self.process.is_threaded());
+        let memory = &mut self.process.memory;
+        Some(match call.number {
+            SYS_getpid => Ok(self.process.pid as u64),
+            SYS_gettid => Ok(self.tid as u64),
+            SYS_clock_gettime => {
+                let time = match call.int(0) {
+                    clock @ (CLOCK_REALTIME | CLOCK_REALTIME_COARSE) => sys::now(clock),
+                    // The coarse clock is the same one, read less carefully.
+                    CLOCK_MONOTONIC | CLOCK_MONOTONIC_COARSE => {
+                        self.process.journey.monotonic(sys::now(CLOCK_MONOTONIC))
+                    }
+                    _ => return None,
+                };
+                self.process.memory.store(second, [time / NANOSECONDS, time % NANOSECONDS]).map(|()| 0)
+            }
+            SYS_gettimeofday => {
+                let time = sys::now(CLOCK_REALTIME);
+                let stored = memory.store_optional(first, [time / NANOSECONDS, time % NANOSECONDS / 1000]);
+                stored.and_then(|()| memory.store_optional(second, [0u32; 2])).map(|()| 0)
+            }
+            SYS_time => {
+                let seconds = sys::now(CLOCK_REALTIME_COARSE) / NANOSECONDS;
+                memory.store_optional(first, seconds).map(|()| seconds)
+            }
+            SYS_getrandom if abroad => {
+                memory.open(&extent(first, second));
+                // SAFETY: the kernel writes to the program's buffer only.
+                let filled = unsafe { sys::raw(call.number as u64, &call.arguments) };
+                filled.inspect(|&length| memory.clear_labels(extent(first, length)))
+            }
+            // With no other thread, nothing can be waiting. `pthread_once` wakes regardless.
+            SYS_futex if abroad && !threaded && call.int(1) == FUTEX_WAKE | FUTEX_PRIVATE_FLAG => Ok(0),
+            SYS_mmap | SYS_munmap | SYS_mprotect | SYS_mremap | SYS_madvise | SYS_brk
+                if abroad && self.is_anonymous(call) =>
+            {
+                self.change_mapping(call)
+            }
+            _ => return None,
+        })
+    }
+
+    pub(super) fn arch_prctl(&mut self, call: &Call) -> super::Outcome {
+        const SET_GS: i32 = 0x1001;
+        const SET_FS: i32 = 0x1002;
+        const GET_FS: i32 = 0x1003;
+        const GET_GS: i32 = 0x1004;
+        let address = call.arguments[1];
+        match call.int(0) {
+            SET_FS | SET_GS if address >> 47 != 0 => return Err(Errno::PERM.into()),
+            SET_FS => self.cpu.fs_base = address,
+            SET_GS => self.cpu.gs_base = address,
+            GET_FS => self.process.memory.store(address, self.cpu.fs_base)?,
+            GET_GS => self.process.memory.store(address, self.cpu.gs_base)?,
+            _ => return self.pass(call),
+        }
+        Ok(0)
+    }
+}

@@ -1,0 +1,241 @@
+//! The calls that change the address space.
+
+use std::ops::Range;
+
+use libc::*;
+use taint::layout::{PAGE, PROGRAM_END};
+
+use super::Call;
+use crate::machine::descriptors;
+use crate::machine::sys::{Errno, Sys, extent, page_of, page_up, syscall};
+use crate::memory::READ_WRITE;
+use crate::memory::mappings::{Kind, OnFork};
+use crate::task::Task;
+
+const LOW_CEILING: u64 = 1 << 31;
+
+/// The whole pages that a call names.
+fn pages(address: u64, length: u64) -> Sys<Range<u64>> {
+    let range = extent(address, page_up(length));
+    match () {
+        () if address % PAGE != 0 => Err(Errno::INVAL),
+        () if range.end > PROGRAM_END => Err(Errno::NOMEM),
+        () => Ok(range),
+    }
+}
+
+impl Task {
+    /// Whether a call concerns only private memory with no file behind it, which a twin can manage.
+    pub(super) fn is_anonymous(&self, call: &Call) -> bool {
+        let [address, length, new_length, _, new_address, _] = call.arguments;
+        let plain =
+            |range| !self.process.memory.mappings.any(&range, |mapping| mapping.kind != Kind::Anonymous);
+        match call.number {
+            SYS_brk => true,
+            SYS_mmap => {
+                let flags = call.int(3);
+                flags & (MAP_TYPE | MAP_ANONYMOUS) == MAP_PRIVATE | MAP_ANONYMOUS
+                    && (flags & MAP_FIXED == 0 || plain(extent(address, length)))
+            }
+            SYS_mremap => plain(extent(address, length.max(1))) && plain(extent(new_address, new_length)),
+            SYS_madvise if !matches!(call.int(2), MADV_DONTNEED | MADV_FREE) => false,
+            _ => plain(extent(address, length)),
+        }
+    }
+
+    pub(super) fn change_mapping(&mut self, call: &Call) -> Sys {
+        let [address, length, new_length, _, new_address, offset] = call.arguments;
+        match call.number {
+            SYS_mmap => {
+                let (protection, flags, fd) = (call.int(2), call.int(3), call.int(4));
+                let range = self.choose(address, length, flags)?;
+                let placed = flags & !(MAP_FIXED_NOREPLACE | MAP_32BIT | MAP_GROWSDOWN);
+                self.process.memory.map(range.clone(), protection, placed, fd, offset)?;
+                if protection & PROT_EXEC != 0 && flags & (MAP_TYPE | MAP_ANONYMOUS) == MAP_PRIVATE {
+                    self.process.note_code(descriptors::program(fd), range.clone(), offset);
+                }
+                Ok(range.start)
+            }
+            SYS_munmap if length == 0 => Err(Errno::INVAL),
+            SYS_munmap => {
+                self.process.memory.unmap(&pages(address, length).map_err(|_| Errno::INVAL)?).map(|()| 0)
+            }
+            SYS_mprotect => self.mprotect(pages(address, length)?, call.int(2)).map(|()| 0),
+            SYS_mremap => self.mremap(pages(address, length)?, page_up(new_length), call.int(3), new_address),
+            SYS_madvise => self.madvise(pages(address, length)?, call.int(2)).map(|()| 0),
+            _ => Ok(self.brk(address)),
+        }
+    }
+
+    /// Where `mmap` is to put a mapping.
+    pub(super) fn choose(&self, hint: u64, length: u64, flags: i32) -> Sys<Range<u64>> {
+        let mappings = &self.process.memory.mappings;
+        if length == 0 {
+            return Err(Errno::INVAL);
+        }
+        if flags & (MAP_FIXED | MAP_FIXED_NOREPLACE) != 0 {
+            let range = pages(hint, length)?;
+            return if flags & MAP_FIXED_NOREPLACE == 0 || mappings.is_free(&range) {
+                Ok(range)
+            } else {
+                Err(Errno::EXIST)
+            };
+        }
+        let hinted = pages(page_of(hint), length)
+            .ok()
+            .filter(|range| range.start >= 1 << 16 && mappings.is_free(range));
+        let ceiling = if flags & MAP_32BIT != 0 { LOW_CEILING } else { mappings.ceiling };
+        hinted.map_or_else(|| mappings.place(page_up(length), ceiling), Ok)
+    }
+
+    fn mprotect(&mut self, mut range: Range<u64>, protection: i32) -> Sys<()> {
+        let memory = &mut self.process.memory;
+        if protection & PROT_GROWSDOWN != 0 {
+            range.start = memory.mappings.at(range.start).ok_or(Errno::NOMEM)?.0.start;
+        }
+        if !memory.mappings.covers(&range) {
+            return Err(Errno::NOMEM);
+        }
+        // One at a time, so that the table is right even if the kernel refuses a later one.
+        let mut parts = memory.mappings.within(&range).into_iter();
+        parts.try_for_each(|(part, _)| memory.protect(&part, protection & !PROT_GROWSDOWN))
+    }
+
+    fn mremap(&mut self, old: Range<u64>, length: u64, flags: i32, wanted: u64) -> Sys {
+        let memory = &mut self.process.memory;
+        let (_, mapping) =
+            memory.mappings.at(old.start).filter(|_| memory.mappings.covers(&old)).ok_or(Errno::FAULT)?;
+        let (kept, must_move) =
+            (length.min(old.end - old.start), flags & (MREMAP_FIXED | MREMAP_DONTUNMAP) != 0);
+        if length == 0 || must_move && flags & MREMAP_MAYMOVE == 0 {
+            return Err(Errno::INVAL);
+        }
+        if !must_move && length == kept {
+            return Some(old.start + length..old.end)
+                .filter(|tail| !tail.is_empty())
+                .map_or(Ok(()), |tail| memory.unmap(&tail))
+                .map(|()| old.start);
+        }
+        let grown = pages(old.start, length)
+            .ok()
+            .filter(|grown| !must_move && memory.mappings.is_free(&(old.end..grown.end)));
+        let new = match grown {
+            Some(grown) => grown,
+            None if flags & MREMAP_FIXED != 0 => pages(wanted, length)?,
+            None if flags & MREMAP_MAYMOVE != 0 => memory.mappings.place(length, memory.mappings.ceiling)?,
+            None => return Err(Errno::NOMEM),
+        };
+        let runs = memory.labels().runs(extent(old.start, kept));
+        if !runs.is_empty() {
+            memory.exclude_native_threads();
+        }
+        memory.open(&old);
+        let flags = if new.start == old.start { 0 } else { flags | MREMAP_FIXED };
+        // SAFETY: both ranges are the program's.
+        unsafe { syscall!(SYS_mremap, old.start, old.end - old.start, length, flags, new.start) }?;
+        if new.start == old.start {
+            memory.record(old.end..new.end, mapping.kind, mapping.protection);
+            return Ok(old.start);
+        }
+        memory.forget(&old);
+        memory.mappings.remove(&old);
+        if flags & MREMAP_DONTUNMAP != 0 {
+            memory.record(old.clone(), mapping.kind, mapping.protection);
+        }
+        memory.record(new.clone(), mapping.kind, mapping.protection);
+        // The pages came with their contents, whether or not they can be written now.
+        memory.mappings.update(&new, |moved| moved.note_written());
+        runs.into_iter().for_each(|run| {
+            memory.labels_mut().set(taint::Run { start: run.start - old.start + new.start, ..run })
+        });
+        Ok(new.start)
+    }
+
+    fn madvise(&mut self, range: Range<u64>, advice: i32) -> Sys<()> {
+        let memory = &mut self.process.memory;
+        let on_fork = match advice {
+            MADV_DONTFORK => Some(OnFork::Drop),
+            MADV_WIPEONFORK => Some(OnFork::Wipe),
+            MADV_DOFORK | MADV_KEEPONFORK => Some(OnFork::Keep),
+            _ => None,
+        };
+        // Lazily freed pages would change with no write for a twin to hear of, so they go at once.
+        let discards = matches!(advice, MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE);
+        for (part, mapping) in memory.mappings.within(&range) {
+            match on_fork {
+                Some(on_fork) => memory.mappings.update(&part, |mapping| mapping.on_fork = on_fork),
+                None if discards && mapping.kind != Kind::Shared => memory.discard(&part)?,
+                None => {
+                    memory.open(&part);
+                    // SAFETY: the range is the program's.
+                    unsafe { syscall!(SYS_madvise, part.start, part.end - part.start, advice) }?;
+                }
+            }
+        }
+        if memory.mappings.covers(&range) { Ok(()) } else { Err(Errno::NOMEM) }
+    }
+
+    fn brk(&mut self, wanted: u64) -> u64 {
+        let memory = &mut self.process.memory;
+        let heap = memory.mappings.heap.clone();
+        let (old, new) = (page_up(heap.end), page_up(wanted));
+        let moved = match new.cmp(&old) {
+            _ if wanted < heap.start || new > PROGRAM_END => false,
+            std::cmp::Ordering::Less => memory.unmap(&(new..old)).is_ok(),
+            std::cmp::Ordering::Equal => true,
+            std::cmp::Ordering::Greater => {
+                let anonymous = MAP_PRIVATE | MAP_ANONYMOUS;
+                memory.mappings.is_free(&(old..new))
+                    && memory.map(old..new, READ_WRITE, anonymous, -1, 0).is_ok()
+            }
+        };
+        if moved {
+            memory.mappings.heap.end = wanted;
+            memory.mappings.version += 1;
+        }
+        memory.mappings.heap.end
+    }
+
+    /// `mlockall` would take in the runtime's terabytes of shadow, so only what is mapped now is locked.
+    pub(super) fn lock_all(&mut self, flags: i32) -> Sys {
+        if flags & (MCL_CURRENT | MCL_FUTURE) == 0 {
+            return Err(Errno::INVAL);
+        }
+        for (range, _) in self.process.memory.mappings.iter().filter(|(_, mapping)| mapping.allows(PROT_READ))
+        {
+            // SAFETY: locking changes no contents.
+            unsafe { syscall!(SYS_mlock2, range.start, range.end - range.start, MLOCK_ONFAULT) }?;
+        }
+        Ok(0)
+    }
+
+    pub(super) fn attach_segment(&mut self, [id, address, flags, ..]: [u64; 6]) -> Sys {
+        let flags = flags as i32;
+        // SAFETY: the structure is plain data, and the kernel fills it.
+        let size = unsafe {
+            let mut status: shmid_ds = std::mem::zeroed();
+            syscall!(SYS_shmctl, id, IPC_STAT, &raw mut status)?;
+            status.shm_segsz as u64
+        };
+        let placement = [MAP_FIXED_NOREPLACE, MAP_FIXED][usize::from(flags & SHM_REMAP != 0)];
+        let address = if flags & SHM_RND != 0 { page_of(address) } else { address };
+        let range =
+            self.choose(address, size, if address == 0 { 0 } else { placement }).map_err(|_| Errno::INVAL)?;
+        // SAFETY: the range is the program's.
+        unsafe { syscall!(SYS_shmat, id, range.start, flags | SHM_REMAP) }?;
+        let protection = if flags & SHM_RDONLY != 0 { PROT_READ } else { READ_WRITE };
+        let executable = if flags & SHM_EXEC != 0 { PROT_EXEC } else { 0 };
+        self.process.memory.record(range.clone(), Kind::Shared, protection | executable);
+        Ok(range.start)
+    }
+
+    pub(super) fn detach_segment(&mut self, [address, ..]: [u64; 6]) -> Sys {
+        let memory = &mut self.process.memory;
+        let (_, segment) = memory.mappings.at(address).ok_or(Errno::INVAL)?;
+        // SAFETY: the address is in one of the program's mappings.
+        unsafe { syscall!(SYS_shmdt, address) }?;
+        let parts: Vec<_> =
+            memory.mappings.iter().filter(|(_, mapping)| mapping.birth == segment.birth).collect();
+        parts.iter().try_for_each(|(part, _)| memory.unmap(part)).map(|()| 0)
+    }
+}

@@ -1,0 +1,248 @@
+//! System calls. Every one takes the same road:
+//!
+//! 1. the program's own seccomp filters;
+//! 2. its row in the table, or the table's refusal;
+//! 3. the check that no labelled byte is among its inputs;
+//! 4. a Spry, if it names a resource that the policy does, after a move to the owner;
+//! 5. the runtime, if it concerns state that the runtime keeps; otherwise the kernel at home.
+
+#![expect(non_upper_case_globals, reason = "libc spells system calls as the kernel does")]
+
+mod descriptors;
+mod exec;
+mod filter;
+mod fork;
+mod local;
+mod mapping;
+mod remote;
+mod route;
+mod thread;
+mod transfer;
+
+use std::ops::Range;
+
+use libc::*;
+use syscalls::Effects;
+use taint::regs::{self, R8, R9, R10, RAX, RDI, RDX, RSI};
+
+pub use self::filter::Filter;
+pub use self::fork::Window;
+use crate::machine::signal::Info;
+use crate::machine::switch::{self, NOT_STARTED, RESTARTABLE};
+use crate::machine::sys::{self, Errno, Sys, extent, subtract};
+use crate::secrets;
+use crate::task::Task;
+
+const ARGUMENTS: [usize; 6] = [RDI, RSI, RDX, R10, R8, R9];
+const SYSCALL_LENGTH: u64 = 2;
+const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+
+pub struct Call {
+    pub number: i64,
+    pub arguments: [u64; 6],
+    pub effects: Effects,
+}
+
+impl Call {
+    fn name(&self) -> &'static str {
+        syscalls::name(self.number as u64)
+    }
+
+    fn int(&self, position: usize) -> i32 {
+        self.arguments[position] as i32
+    }
+}
+
+/// Every way for a call to end, other than with a result.
+pub enum Detour {
+    Failed(Errno),
+    /// Make it again, once signals have been dealt with.
+    Again,
+    /// Make it again in that domain.
+    Move {
+        to: String,
+        cause: String,
+    },
+    /// The registers have been replaced.
+    Jumped,
+}
+
+impl From<Errno> for Detour {
+    fn from(errno: Errno) -> Detour {
+        Detour::Failed(errno)
+    }
+}
+
+pub type Outcome<T = u64> = Result<T, Detour>;
+
+impl Task {
+    /// Native code made a system call, perhaps by a 32-bit instruction.
+    pub fn trapped_syscall(&mut self, trap: &Info) {
+        if (trap.rest[0] >> 32) as u32 != AUDIT_ARCH_X86_64 {
+            self.stop("`int 0x80` makes a 32-bit system call, which Spin does not run");
+        }
+        self.syscall();
+    }
+
+    /// The thread has just executed `syscall`.
+    pub fn syscall(&mut self) {
+        match self.dispatch() {
+            Ok(result) => self.set_register(RAX, result),
+            Err(Detour::Failed(errno)) => self.set_register(RAX, sys::encode(Err(errno)) as u64),
+            Err(Detour::Again) => self.cpu.rip -= SYSCALL_LENGTH,
+            Err(Detour::Move { to, cause }) => {
+                self.cpu.rip -= SYSCALL_LENGTH;
+                self.travel(&to, cause);
+            }
+            Err(Detour::Jumped) => {}
+        }
+    }
+
+    fn dispatch(&mut self) -> Outcome {
+        let number = i64::from(self.cpu.gpr[RAX] as i32);
+        let arguments = ARGUMENTS.map(|register| self.cpu.gpr[register]);
+        self.admit_inputs("a system call", [extent(regs::gpr(RAX).start, 4)])?;
+        let described = syscalls::describe(number as u64, &arguments, &self.process.memory);
+        let mut call = Call { number, arguments, effects: described.clone().unwrap_or_default() };
+        let buffers = || call.effects.reads.iter().chain(&call.effects.writes);
+        if self.process.is_abroad() && buffers().any(|buffer| self.process.memory.is_shared(buffer)) {
+            return Err(self.homeward(crate::moves::SHARED_MEMORY));
+        }
+        self.check(&mut call)?;
+        self.filter(&call)?;
+        described.map_err(|refusal| Errno::from_raw_os_error(refusal.errno))?;
+        self.hide_own_descriptors(&call)?;
+        if let Some(target) = self.route(&call)? {
+            return self.remote(&call, target);
+        }
+        match self.answer_anywhere(&call) {
+            Some(result) => Ok(result?),
+            None if self.process.is_abroad() => Err(self.homeward(call.name())),
+            None => self.at_home(&call),
+        }
+    }
+
+    fn homeward(&self, cause: &str) -> Detour {
+        Detour::Move { to: self.process.view.home.clone(), cause: cause.to_owned() }
+    }
+
+    /// Refuses a call with labelled input. What is written to a Spry's resource is for that Spry to judge.
+    fn check(&mut self, call: &mut Call) -> Outcome<()> {
+        // The unused part of a register may be left over from a secret. No one is to see it.
+        for (argument, width) in call.arguments.iter_mut().zip(call.effects.widths) {
+            *argument &= u64::MAX.checked_shr(64 - 8 * u32::from(width)).unwrap_or(0);
+        }
+        let labels = self.process.memory.labels();
+        if labels.admitted().is_empty() && labels.registers_clean() {
+            return Ok(());
+        }
+        let used = ARGUMENTS.into_iter().zip(call.effects.widths);
+        let registers = used.map(|(register, width)| extent(regs::gpr(register).start, width.into()));
+        let payload = self.payload(call);
+        let memory =
+            call.effects.reads.iter().flat_map(|buffer| subtract(buffer.clone(), payload.iter().cloned()));
+        let memory = memory.map(|buffer| buffer.start.min(regs::ALL.start)..buffer.end.min(regs::ALL.start));
+        let admitted = self.admit_inputs(call.name(), registers.chain(memory));
+        if admitted.is_err() && matches!(call.number, SYS_exit | SYS_exit_group) {
+            self.stop("its exit status is labelled");
+        }
+        admitted
+    }
+
+    fn admit_inputs(&mut self, call: &str, inputs: impl IntoIterator<Item = Range<u64>>) -> Outcome<()> {
+        let labels = self.process.memory.labels();
+        let labelled = inputs.into_iter().filter(|places| !labels.union(places.clone()).is_public());
+        let runs: Vec<_> = labelled.flat_map(|places| labels.runs(places)).collect();
+        if runs.is_empty() {
+            return Ok(());
+        }
+        let secrets = secrets::describe(&self.process.view, &self.process.secrets.names_in(&runs));
+        Err(self.deny(
+            call,
+            format!("it would let out bytes of {secrets}; only `release:` or `accepts:` can allow that"),
+        ))
+    }
+
+    fn deny(&mut self, call: &str, reason: String) -> Detour {
+        self.refuse(call, reason);
+        Errno::ACCESS.into()
+    }
+
+    fn at_home(&mut self, call: &Call) -> Outcome {
+        let arguments = call.arguments;
+        Ok(match call.number {
+            SYS_mmap | SYS_munmap | SYS_mprotect | SYS_mremap | SYS_madvise | SYS_brk => {
+                self.change_mapping(call)?
+            }
+            SYS_shmat => self.attach_segment(arguments)?,
+            SYS_shmdt => self.detach_segment(arguments)?,
+            SYS_mlockall => self.lock_all(call.int(0))?,
+            SYS_mlock | SYS_mlock2 | SYS_munlock => {
+                self.process.memory.open(&extent(arguments[0], arguments[1]));
+                self.pass(call)?
+            }
+            SYS_rt_sigaction => self.sigaction(arguments)?,
+            SYS_rt_sigprocmask => self.sigprocmask(arguments)?,
+            SYS_rt_sigpending => self.sigpending(arguments)?,
+            SYS_sigaltstack => self.sigaltstack(arguments)?,
+            SYS_rt_sigreturn => {
+                self.pop_frame().unwrap_or_else(|_| self.die(SIGSEGV));
+                return Err(Detour::Jumped);
+            }
+            SYS_fork | SYS_vfork | SYS_clone | SYS_clone3 => self.clone_task(call)?,
+            SYS_execve | SYS_execveat => return Err(self.exec(call).into()),
+            SYS_exit => self.exit_thread(call.int(0)),
+            SYS_exit_group => self.exit_process(call.int(0)),
+            SYS_set_tid_address => {
+                self.clear_tid = arguments[0];
+                self.tid as u64
+            }
+            SYS_arch_prctl => self.arch_prctl(call)?,
+            SYS_seccomp => self.seccomp(call.int(0), call.int(1), arguments[2])?,
+            SYS_prctl if matches!(call.int(0), PR_SET_SECCOMP | PR_GET_SECCOMP) => {
+                self.seccomp_prctl(call)?
+            }
+            SYS_close | SYS_close_range | SYS_dup | SYS_dup2 | SYS_dup3 | SYS_fcntl => self.renumber(call)?,
+            SYS_chroot => self.chroot(call)?,
+            SYS_readlink | SYS_readlinkat => self.read_link(call)?,
+            _ => self.pass(call)?,
+        })
+    }
+
+    /// Has the kernel make the call, with the pages of its buffers open.
+    fn pass(&mut self, call: &Call) -> Outcome {
+        let Call { number, arguments, effects } = call;
+        effects.reads.iter().chain(&effects.writes).for_each(|buffer| _ = self.process.memory.open(buffer));
+        let (gate, waiting_mask) = (self.gate, self.waiting_mask(*number, arguments));
+        // SAFETY: the calls that could disturb the runtime are emulated, or refused by the table.
+        let kernel = || unsafe { switch::interruptible(gate, *number as u64, arguments) };
+        let result = if effects.blocks && self.process.is_threaded() {
+            let activity = self.activity();
+            (activity.reads, activity.writes) = (effects.reads.clone(), effects.writes.clone());
+            let result = self.unlocked(kernel);
+            self.activity().rest();
+            result
+        } else {
+            kernel()
+        };
+        if matches!(result, Err(NOT_STARTED)) || matches!(result, Err(RESTARTABLE)) && self.restarts() {
+            return Err(Detour::Again);
+        }
+        let result: Sys = result.map_err(|errno| if errno == RESTARTABLE { Errno::INTR } else { errno });
+        if !self.process.memory.labels().admitted().is_empty() {
+            let written = effects.written(sys::encode(result), &self.process.memory);
+            written.into_iter().for_each(|buffer| self.process.memory.clear_labels(buffer));
+        }
+        if result == Err(Errno::INTR) && gate.wants_attention() {
+            if let Some(mask) = waiting_mask {
+                self.signals.interrupted_mask = Some(self.signals.mask);
+                self.signals.set_mask(mask);
+            }
+            // The runtime's own signal, or one that the program blocks or ignores, interrupts nothing.
+            if self.next_handler().is_none() {
+                return Err(Detour::Again);
+            }
+        }
+        Ok(result?)
+    }
+}

@@ -1,0 +1,104 @@
+//! The first stack: arguments, environment and auxiliary vector.
+
+use std::ops::Range;
+
+use libc::{AT_BASE, AT_ENTRY, AT_EXECFN, AT_NULL, AT_PHDR, AT_PHNUM, AT_PLATFORM, AT_RANDOM};
+use rustix::process::{Resource, getrlimit};
+
+use super::Program;
+use super::elf::Image;
+use crate::machine::sys::{Sys, syscall};
+use crate::memory::{Memory, READ_WRITE};
+
+const SIZES: Range<u64> = 8 << 20..1 << 30;
+const GUARD: u64 = 1 << 20;
+
+/// Entries of the runtime's own vector that hold for the program too. The vDSO's is not one: its
+/// code would read clocks behind the runtime's back, and is outside the program's range.
+const INHERITED: [u64; 12] = {
+    use libc::*;
+    [
+        AT_PHENT,
+        AT_PAGESZ,
+        AT_FLAGS,
+        AT_UID,
+        AT_EUID,
+        AT_GID,
+        AT_EGID,
+        AT_HWCAP,
+        AT_HWCAP2,
+        AT_CLKTCK,
+        AT_SECURE,
+        AT_MINSIGSTKSZ,
+    ]
+};
+
+pub fn map(memory: &mut Memory, executable: bool) -> Sys<Range<u64>> {
+    let size = getrlimit(Resource::Stack).current.unwrap_or(u64::MAX).clamp(SIZES.start, SIZES.end);
+    let stack = memory.allocate(size, READ_WRITE | if executable { libc::PROT_EXEC } else { 0 })?;
+    memory.map_anonymous(stack.start - GUARD..stack.start, libc::PROT_NONE)?;
+    Ok(stack)
+}
+
+/// Gives the stack pointer to start with.
+pub fn fill(memory: &mut Memory, top: u64, program: &Program, image: &Image, interpreter: u64) -> Sys {
+    let mut sp = top - 8;
+    let mut push = |bytes: &[u8], terminator: u64| {
+        sp -= bytes.len() as u64 + terminator;
+        memory.write(sp, bytes).map(|()| sp)
+    };
+    let name = push(&program.name, 1)?;
+    let mut push_all = |strings: &[Vec<u8>]| -> Sys<Vec<u64>> {
+        let mut addresses = strings.iter().rev().map(|string| push(string, 1)).collect::<Sys<Vec<_>>>()?;
+        addresses.reverse();
+        Ok(addresses)
+    };
+    let (environment, arguments) = (push_all(&program.environment)?, push_all(&program.arguments)?);
+    let platform = push(b"x86_64", 1)?;
+    // SAFETY: the kernel gives every process sixteen random bytes at this address.
+    let random = push(unsafe { &*(libc::getauxval(AT_RANDOM) as *const [u8; 16]) }, 0)?;
+
+    let mut vector: Vec<[u64; 2]> = own_vector().filter(|[key, _]| INHERITED.contains(key)).collect();
+    vector.extend([[AT_PHDR, image.segment_table], [AT_PHNUM, image.segment_count], [AT_ENTRY, image.entry]]);
+    vector.extend([[AT_BASE, interpreter], [AT_RANDOM, random], [AT_EXECFN, name], [AT_PLATFORM, platform]]);
+    let words = [
+        &[arguments.len() as u64],
+        &*arguments,
+        &[0],
+        &environment,
+        &[0],
+        vector.as_flattened(),
+        &[AT_NULL, 0],
+    ];
+    let words = words.concat();
+    let sp = (random - 8 * words.len() as u64) & !15;
+    memory.write(sp, bytemuck::cast_slice(&words))?;
+    rename(program, image, sp, [arguments[0], environment.first().copied().unwrap_or(name), name]);
+    Ok(sp)
+}
+
+fn own_vector() -> impl Iterator<Item = [u64; 2]> {
+    // SAFETY: the runtime never changes its environment, so the kernel's vector still follows it.
+    unsafe {
+        let environment = libc::environ;
+        let count = (0..).take_while(|&index| !(*environment.add(index)).is_null()).count();
+        let vector = environment.add(count + 1).cast::<[u64; 2]>();
+        (0..).map(move |index| *vector.add(index)).take_while(|[key, _]| *key != AT_NULL)
+    }
+}
+
+/// Has `ps` and `/proc` show the program rather than `spin`. Nothing depends on it.
+fn rename(program: &Program, image: &Image, sp: u64, [arguments, environment, end]: [u64; 3]) {
+    let name = [program.name.rsplit(|&byte| byte == b'/').next().unwrap_or_default(), &[0]].concat();
+    // SAFETY: the break stays the runtime's own, and the other addresses are only for display.
+    unsafe {
+        let brk = libc::sbrk(0) as u64;
+        let no_new_executable = u64::from(u32::MAX) << 32;
+        let code = [image.entry, image.end, image.end, image.end];
+        let map =
+            [&code[..], &[brk, brk, sp, arguments, environment, environment, end, 0, no_new_executable]]
+                .concat();
+        let _ = syscall!(libc::SYS_prctl, libc::PR_SET_MM, libc::PR_SET_MM_MAP, map.as_ptr(), 8 * map.len());
+        let _ = syscall!(libc::SYS_prctl, libc::PR_SET_NAME, name.as_ptr());
+    }
+}

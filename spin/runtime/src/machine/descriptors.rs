@@ -1,0 +1,95 @@
+//! The runtime's own descriptors. They share the program's table, so they keep to high numbers,
+//! look closed to the program, and step aside when it asks for their number.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+
+use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
+use rustix::process::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
+
+use super::sys::Sys;
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Own {
+    Spry,
+    Trace,
+    /// The `spin` binary, which `execve` runs again.
+    Binary,
+    /// `/proc`, which stays within reach after `chroot`.
+    Proc,
+    WriteFaults,
+    Pagemap,
+    /// The pipe on which a `vfork` child's parent waits.
+    VforkParent,
+}
+
+const ALL: [Own; 7] =
+    [Own::Spry, Own::Trace, Own::Binary, Own::Proc, Own::WriteFaults, Own::Pagemap, Own::VforkParent];
+const NONE: RawFd = -1;
+
+static NUMBERS: [AtomicI32; ALL.len()] = [const { AtomicI32::new(NONE) }; ALL.len()];
+
+impl Own {
+    /// The descriptor, valid until the process lock is next released.
+    pub fn get(self) -> Option<BorrowedFd<'static>> {
+        let number = NUMBERS[self as usize].load(Relaxed);
+        // SAFETY: the table owns the number, and changes only under the process lock.
+        (number != NONE).then(|| unsafe { BorrowedFd::borrow_raw(number) })
+    }
+
+    pub fn set(self, fd: impl AsFd) -> Sys<()> {
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1024);
+        let floor = (limit as RawFd - 2 * ALL.len() as RawFd).max(3);
+        let high = fcntl_dupfd_cloexec(&fd, floor).or_else(|_| fcntl_dupfd_cloexec(&fd, 3))?;
+        self.close();
+        NUMBERS[self as usize].store(high.into_raw_fd(), Relaxed);
+        Ok(())
+    }
+
+    pub fn take(self) -> Option<OwnedFd> {
+        let number = NUMBERS[self as usize].swap(NONE, Relaxed);
+        // SAFETY: the table owned the number, and no longer names it.
+        (number != NONE).then(|| unsafe { OwnedFd::from_raw_fd(number) })
+    }
+
+    pub fn close(self) {
+        drop(self.take());
+    }
+
+    pub fn numbered(number: RawFd) -> Option<Own> {
+        Self::open().find(|&(_, own)| own == number).map(|(role, _)| role)
+    }
+
+    pub fn open() -> impl Iterator<Item = (Own, RawFd)> {
+        ALL.into_iter().filter_map(|role| Some((role, role.get()?.as_raw_fd())))
+    }
+
+    /// Frees this descriptor's number for the program.
+    pub fn step_aside(self) -> Sys<()> {
+        self.get().map_or(Ok(()), |fd| self.set(fd))
+    }
+
+    pub fn keep_across_exec(self, keep: bool) -> Sys<()> {
+        let flags = if keep { FdFlags::empty() } else { FdFlags::CLOEXEC };
+        self.get().map_or(Ok(()), |fd| fcntl_setfd(fd, flags))
+    }
+
+    /// Takes back a descriptor that the previous program's runtime kept across `execve`.
+    pub fn inherit(self, number: RawFd) -> Sys<()> {
+        NUMBERS[self as usize].store(number, Relaxed);
+        self.keep_across_exec(false)
+    }
+}
+
+/// One of the program's descriptors. It may well be closed, and then calls on it give EBADF.
+pub fn program(number: RawFd) -> BorrowedFd<'static> {
+    // SAFETY: it is only ever passed to system calls. -1 is not representable, and -2 is as invalid.
+    unsafe { BorrowedFd::borrow_raw(if number == -1 { -2 } else { number }) }
+}
+
+/// What `/proc/self/fd/N` points to.
+pub fn path_of(fd: BorrowedFd) -> Sys<Vec<u8>> {
+    let proc = Own::Proc.get().ok_or(super::sys::Errno::NOENT)?;
+    Ok(rustix::fs::readlinkat(proc, format!("thread-self/fd/{}", fd.as_raw_fd()), Vec::new())?.into_bytes())
+}

@@ -1,0 +1,166 @@
+//! A gate is what a thread shares with its signal handler and with other threads.
+//!
+//! Each thread has one aligned block: the gate, then the signal stack, then the runtime's stack.
+//! The handler finds the gate by rounding down its stack pointer. Every copy of a register that the
+//! runtime makes outside its heap is in such a block, so a clone that drops the blocks holds none.
+
+use std::cell::UnsafeCell;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, Ordering::SeqCst};
+
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
+use taint::Cpu;
+use taint::layout::{PAGE, PROGRAM_END};
+
+use super::signal::{self, Info};
+use super::sys::{self, Sys, syscall};
+
+const BLOCK: u64 = 1 << 20;
+const SIGNAL_STACK: Range<u64> = 16 << 10..256 << 10;
+
+const PR_SET_SYSCALL_USER_DISPATCH: u64 = 59;
+
+/// Used only under the process lock, so never contended, not even at `fork`.
+static GATES: Mutex<Vec<&'static Gate>> = Mutex::new(Vec::new());
+
+#[repr(C)]
+pub struct Gate {
+    /// Where the runtime's stack pointer was when the program was entered.
+    pub(super) runtime_sp: AtomicU64,
+    /// Where a trap saves the program's registers.
+    pub(super) cpu: UnsafeCell<*mut Cpu>,
+    /// Set by any asynchronous signal: the thread must not block or go native before it has looked.
+    pub(super) attention: AtomicU32,
+    /// The thread runs the program's own code, or is about to.
+    pub(super) native: AtomicBool,
+    /// The kernel zeroes this when the thread ends, and the block is free again.
+    pub tid: AtomicI32,
+    /// The fault or system call that ended native execution.
+    pub(super) trap: UnsafeCell<Option<Info>>,
+    /// Asynchronous signals taken from the kernel and not yet given to the program.
+    pub(super) caught: AtomicU64,
+    pub(super) infos: UnsafeCell<[Info; 64]>,
+}
+
+const _: () = assert!(size_of::<Gate>() as u64 <= SIGNAL_STACK.start);
+
+// SAFETY: other threads use only the atomics; the cells belong to the thread and its handler.
+unsafe impl Sync for Gate {}
+
+impl Gate {
+    /// A gate for a thread that is about to start, which then calls `arm`.
+    pub fn new() -> Sys<&'static Gate> {
+        let mut gates = GATES.lock().expect("never contended");
+        let gate = match gates.iter().find(|gate| gate.tid.load(SeqCst) == 0) {
+            Some(free) => *free,
+            None => {
+                gates.push(Self::allocate()?);
+                gates[gates.len() - 1]
+            }
+        };
+        gate.tid.store(-1, SeqCst);
+        gate.caught.store(0, SeqCst);
+        Ok(gate)
+    }
+
+    fn allocate() -> Sys<&'static Gate> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: only the fresh mapping is cut and protected, and zeroes are a valid gate but for
+        // `trap`, which is written here.
+        unsafe {
+            let wide =
+                mmap_anonymous(std::ptr::null_mut(), 2 * BLOCK as usize, access, MapFlags::PRIVATE)? as u64;
+            let base = wide.next_multiple_of(BLOCK);
+            for spare in sys::subtract(wide..wide + 2 * BLOCK, std::iter::once(base..base + BLOCK)) {
+                munmap(spare.start as _, (spare.end - spare.start) as usize)?;
+            }
+            mprotect((base + SIGNAL_STACK.end) as _, PAGE as usize, MprotectFlags::empty())?;
+            let gate = &*(base as *const Gate);
+            gate.trap.get().write(None);
+            Ok(gate)
+        }
+    }
+
+    /// The gate whose block holds this stack address.
+    ///
+    /// # Safety
+    /// `sp` must be on a stack of a block.
+    pub(super) unsafe fn around(sp: u64) -> &'static Gate {
+        // SAFETY: blocks are aligned, and start with their gate.
+        unsafe { &*((sp & !(BLOCK - 1)) as *const Gate) }
+    }
+
+    fn base(&self) -> u64 {
+        self as *const Gate as u64
+    }
+
+    pub fn stack_top(&self) -> u64 {
+        self.base() + BLOCK
+    }
+
+    /// Makes this the calling thread's gate, and traps the system calls of all code in the
+    /// program's range. A forked child must do so again.
+    pub fn arm(&self) -> Sys<()> {
+        self.tid.store(sys::tid(), SeqCst);
+        let stack = [self.base() + SIGNAL_STACK.start, 0, SIGNAL_STACK.end - SIGNAL_STACK.start];
+        // SAFETY: the signal stack is in this block, which outlives the thread.
+        unsafe {
+            syscall!(libc::SYS_sigaltstack, stack.as_ptr(), 0)?;
+            syscall!(
+                libc::SYS_prctl,
+                PR_SET_SYSCALL_USER_DISPATCH,
+                1,
+                PROGRAM_END,
+                u64::MAX - PROGRAM_END,
+                0
+            )?;
+        }
+        Ok(())
+    }
+
+    /// In a forked child: unmaps the blocks of all other threads.
+    pub fn drop_others(&'static self) {
+        let mut gates = GATES.lock().expect("never contended");
+        for other in gates.drain(..).filter(|other| other.base() != self.base()) {
+            // SAFETY: those threads do not exist in this process.
+            let _ = unsafe { munmap(other.base() as _, BLOCK as usize) };
+        }
+        gates.push(self);
+    }
+
+    /// Whether a signal has come since the last call. If so, the handler has blocked the rest.
+    pub fn take_attention(&self) -> bool {
+        self.attention.swap(0, SeqCst) != 0
+    }
+
+    pub fn wants_attention(&self) -> bool {
+        self.attention.load(SeqCst) != 0
+    }
+
+    pub fn caught(&self) -> signal::Set {
+        signal::Set(self.caught.load(SeqCst))
+    }
+
+    pub fn take_caught(&self, signal: i32) -> Info {
+        // SAFETY: the handler writes a slot only while its bit is clear, and the bit is set.
+        let info = unsafe { (*self.infos.get())[signal as usize - 1] };
+        self.caught.fetch_and(!signal::Set::of(signal).0, SeqCst);
+        info
+    }
+
+    /// Announces, under the process lock, that this thread is going native.
+    pub fn going_native(&self) {
+        self.native.store(true, SeqCst);
+    }
+}
+
+/// Returns once no thread runs natively. None can start again while the caller has the process lock.
+pub fn stop_native_threads() {
+    let gates = GATES.lock().expect("never contended");
+    let running = || gates.iter().filter(|gate| gate.native.load(SeqCst));
+    running().for_each(|gate| signal::kick(gate.tid.load(SeqCst)));
+    while running().next().is_some() {
+        rustix::thread::sched_yield();
+    }
+}

@@ -1,0 +1,113 @@
+//! The program's code as tracked mode sees it, which differs from what runs natively.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use taint::layout::PAGE;
+use taint::{Cpu, Exit};
+
+use super::Memory;
+use super::mappings::{Kind, Mappings};
+use crate::machine::switch;
+use crate::machine::sys::{Sys, page_of};
+
+const BREAKPOINT: u8 = 0xcc;
+
+#[derive(Default)]
+pub struct Patches {
+    /// Bytes that tracked mode sees in place of those in memory.
+    overlay: BTreeMap<u64, u8>,
+    /// Where tracked mode stops.
+    hooks: BTreeSet<u64>,
+}
+
+impl Patches {
+    pub fn forget(&mut self, range: &Range<u64>) {
+        self.overlay.retain(|address, _| !range.contains(address));
+        self.hooks.retain(|address| !range.contains(address));
+    }
+
+    /// Whether a breakpoint at this address is the runtime's.
+    pub fn is_breakpoint(&self, address: u64) -> bool {
+        self.overlay.contains_key(&address) && self.hooks.contains(&address)
+    }
+
+    pub fn is_hooked(&self, address: u64) -> bool {
+        self.hooks.contains(&address)
+    }
+}
+
+impl Memory {
+    /// Stops tracked code at an address.
+    pub fn hook(&mut self, address: u64) {
+        if self.patches.hooks.insert(address) {
+            self.engine.invalidate(address..address + 1);
+        }
+    }
+
+    /// Stops native code there too.
+    pub fn plant_breakpoint(&mut self, address: u64) -> Sys<()> {
+        if !self.patches.is_breakpoint(address) {
+            self.overlay(address, &[self.load(address)?]);
+            self.poke(address, &[BREAKPOINT])?;
+            self.hook(address);
+        }
+        Ok(())
+    }
+
+    /// Gives tracked mode other instructions at an address.
+    pub fn overlay(&mut self, address: u64, bytes: &[u8]) {
+        self.patches.overlay.extend((address..).zip(bytes.iter().copied()));
+    }
+
+    /// Runs translated code for about `budget` blocks.
+    pub fn run_tracked(&mut self, cpu: &mut Cpu, budget: u32) -> Exit {
+        self.exclude_native_threads();
+        let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };
+        self.engine.run(cpu, &code, budget)
+    }
+
+    /// Runs one instruction, and tells which memory it wrote.
+    pub fn step_tracked(&mut self, cpu: &mut Cpu) -> (Exit, Option<Range<u64>>) {
+        self.exclude_native_threads();
+        let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };
+        self.engine.step(cpu, &code)
+    }
+}
+
+struct Code<'a> {
+    mappings: &'a Mappings,
+    patches: &'a Patches,
+    locked: &'a RefCell<BTreeSet<u64>>,
+}
+
+impl taint::Code for Code<'_> {
+    fn fetch(&self, address: u64, buffer: &mut [u8]) -> usize {
+        let mut filled = 0;
+        while filled < buffer.len() {
+            let from = address.wrapping_add(filled as u64);
+            let length = (buffer.len() - filled).min((PAGE - from % PAGE) as usize);
+            let runnable = self.mappings.at(from).is_some_and(|(_, mapping)| mapping.allows(libc::PROT_EXEC))
+                && !self.locked.borrow().contains(&page_of(from));
+            // SAFETY: the source is one of the program's mappings.
+            if !runnable || !unsafe { switch::copy(buffer[filled..].as_mut_ptr(), from as _, length) } {
+                break;
+            }
+            filled += length;
+        }
+        for (patched, &byte) in self.patches.overlay.range(address..address + filled as u64) {
+            buffer[(patched - address) as usize] = byte;
+        }
+        filled
+    }
+
+    fn is_volatile(&self, address: u64) -> bool {
+        let mapping = self.mappings.at(address);
+        mapping.is_some_and(|(_, mapping)| mapping.allows(libc::PROT_WRITE) || mapping.kind == Kind::Shared)
+    }
+
+    fn is_hooked(&self, address: u64) -> bool {
+        self.patches.is_hooked(address)
+    }
+}

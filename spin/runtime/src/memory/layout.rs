@@ -1,0 +1,92 @@
+//! Making one copy's mappings the same as another's.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use taint::layout::{PAGE, PROGRAM_END};
+use wire::delta;
+
+use super::mappings::{Kind, Mapping, Mappings};
+use super::{Memory, map_fixed};
+use crate::machine::sys::Sys;
+
+const FRESH: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+
+impl Memory {
+    pub fn layout(&self) -> delta::Layout {
+        let describe = |(range, mapping): (Range<u64>, Mapping)| delta::Mapping {
+            start: range.start,
+            end: range.end,
+            protection: mapping.protection,
+            kind: mapping.kind.into(),
+            birth: mapping.birth,
+        };
+        let mappings = self.mappings.iter().map(describe).collect();
+        delta::Layout { mappings, brk: self.mappings.heap.end, births: self.mappings.births }
+    }
+
+    /// Maps, unmaps and protects until the layout is the given one. New memory is zero.
+    pub fn adopt_layout(&mut self, layout: &delta::Layout) -> Result<()> {
+        let mut wanted = Mappings::default();
+        for mapping in &layout.mappings {
+            let delta::Mapping { start, end, protection, birth, .. } = *mapping;
+            ensure!(
+                start < end && end <= PROGRAM_END && (start | end) % PAGE == 0,
+                "a mapping is out of range"
+            );
+            wanted.insert(start..end, Mapping::new(mapping.kind(), protection, birth));
+        }
+        let both = self.mappings.iter().chain(wanted.iter());
+        let edges =
+            Vec::from_iter(both.flat_map(|(range, _)| [range.start, range.end]).collect::<BTreeSet<_>>());
+        for range in edges.windows(2).map(|pair| pair[0]..pair[1]) {
+            let find = |mappings: &Mappings| mappings.at(range.start).map(|(_, mapping)| mapping);
+            match (find(&self.mappings), find(&wanted)) {
+                (None, None) => {}
+                (Some(_), None) => self.unmap(&range)?,
+                (Some(old), Some(new)) if old.birth == new.birth => {
+                    self.adopt_protection(&range, old, new)?
+                }
+                (_, Some(new)) => {
+                    let placeholder = new.kind == Kind::Shared && self.is_twin;
+                    ensure!(new.kind == Kind::Anonymous || placeholder, "only home can map a file");
+                    map_fixed(
+                        &range,
+                        if placeholder { libc::PROT_NONE } else { new.protection },
+                        FRESH,
+                        -1,
+                        0,
+                    )?;
+                    self.forget(&range);
+                    self.mappings.insert(range, new);
+                }
+            }
+        }
+        self.mappings.heap.end = layout.brk;
+        self.mappings.births = layout.births;
+        Ok(())
+    }
+
+    fn adopt_protection(&mut self, range: &Range<u64>, old: Mapping, new: Mapping) -> Sys<()> {
+        match old.kind {
+            _ if old.protection == new.protection => {}
+            Kind::Shared => self.mappings.update(range, |mapping| mapping.protect(new.protection)),
+            _ => self.protect(range, new.protection)?,
+        }
+        Ok(())
+    }
+
+    /// In the clone that will be a twin: shared memory stays at home.
+    pub fn drop_shared(&mut self) -> Sys<()> {
+        self.is_twin = true;
+        let mut shared = self.mappings.iter().filter(|(_, mapping)| mapping.kind == Kind::Shared);
+        shared.try_for_each(|(range, _)| map_fixed(&range, libc::PROT_NONE, FRESH, -1, 0))
+    }
+
+    /// The birth of the newest private file mapping. A twin planted before it cannot have the file.
+    pub fn newest_file(&self) -> u64 {
+        let files = self.mappings.iter().filter(|(_, mapping)| mapping.kind == Kind::File);
+        files.map(|(_, mapping)| mapping.birth).max().unwrap_or(0)
+    }
+}

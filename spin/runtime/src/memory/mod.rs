@@ -1,0 +1,331 @@
+//! The program's address space, as the runtime sees it.
+//!
+//! A page with a labelled byte is *guarded*. While any thread runs natively, every guarded page is
+//! *locked* with PROT_NONE. Pages are opened one at a time as tracked code, the kernel or the
+//! runtime needs them, and opening one first stops the native threads.
+
+mod code;
+mod layout;
+pub mod mappings;
+pub mod pages;
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use bytemuck::Pod;
+use taint::layout::{PAGE, PROGRAM_END};
+use taint::{Engine, Labels};
+
+pub use self::code::Patches;
+use self::mappings::{Kind, Mapping, Mappings};
+use self::pages::Pages;
+use crate::machine::sys::{Errno, Sys, extent, page_of, syscall};
+use crate::machine::{gate, switch};
+
+pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+
+/// How many times the process goes native between releases of unused label pages.
+const RETIRE_EVERY: u32 = 4096;
+
+pub struct Memory {
+    pub engine: Engine,
+    pub mappings: Mappings,
+    pub patches: Patches,
+    /// What has changed and when, from the first move on.
+    pub pages: Option<Pages>,
+    /// In a twin, a shared mapping is an inaccessible placeholder.
+    pub is_twin: bool,
+    locked: RefCell<BTreeSet<u64>>,
+    /// No page has been opened or labelled since the last `lock`.
+    all_locked: std::cell::Cell<bool>,
+    lockings: u32,
+}
+
+impl Memory {
+    pub fn new() -> std::io::Result<Memory> {
+        Ok(Memory {
+            engine: Engine::new()?,
+            mappings: Mappings::default(),
+            patches: Patches::default(),
+            pages: None,
+            is_twin: false,
+            locked: RefCell::default(),
+            all_locked: true.into(),
+            lockings: 0,
+        })
+    }
+
+    pub fn labels(&self) -> &Labels {
+        &self.engine.labels
+    }
+
+    /// Native threads stop, since a page may now become guarded.
+    pub fn labels_mut(&mut self) -> &mut Labels {
+        self.exclude_native_threads();
+        &mut self.engine.labels
+    }
+
+    /// Needs no such care: a page that loses its last label just stays locked until it is touched.
+    pub fn clear_labels(&mut self, places: Range<u64>) {
+        self.engine.labels.clear(places);
+    }
+
+    pub fn exclude_native_threads(&self) {
+        if self.all_locked.replace(false) {
+            gate::stop_native_threads();
+        }
+    }
+
+    /// Whether any part of the range is on a guarded page.
+    pub fn is_guarded(&self, range: &Range<u64>) -> bool {
+        let mut admitted = self.labels().admitted().range(page_of(range.start)..range.end.max(range.start));
+        admitted.any(|&page| !self.labels().page_is_clean(page))
+    }
+
+    /// Locks every guarded page, so that a thread may go native.
+    pub fn lock(&mut self) -> Sys<()> {
+        if self.all_locked.get() {
+            return Ok(());
+        }
+        let (labels, locked) = (&self.engine.labels, self.locked.get_mut());
+        let open = labels.admitted().iter().copied().filter(|page| !locked.contains(page));
+        let (clean, guarded): (Vec<u64>, Vec<u64>) = open.partition(|&page| labels.page_is_clean(page));
+        for run in guarded.chunk_by(|page, next| page + PAGE == *next) {
+            set_protection(&extent(run[0], run.len() as u64 * PAGE), libc::PROT_NONE)?;
+            locked.extend(run);
+        }
+        self.lockings += 1;
+        if self.lockings.is_multiple_of(RETIRE_EVERY) {
+            clean.into_iter().for_each(|page| self.engine.labels.retire(page));
+        }
+        self.all_locked.set(true);
+        Ok(())
+    }
+
+    /// Opens the locked pages in a range, and says whether there were any.
+    pub fn open(&self, range: &Range<u64>) -> bool {
+        let mut locked = self.locked.borrow_mut();
+        let pages: Vec<u64> =
+            locked.range(page_of(range.start)..range.end.max(range.start)).copied().collect();
+        for run in pages.chunk_by(|page, next| page + PAGE == *next) {
+            self.exclude_native_threads();
+            for (part, mapping) in self.mappings.within(&extent(run[0], run.len() as u64 * PAGE)) {
+                set_protection(&part, mapping.protection).expect("restoring a protection splits no mapping");
+            }
+        }
+        pages.iter().for_each(|page| _ = locked.remove(page));
+        !pages.is_empty()
+    }
+
+    pub fn open_all(&self) {
+        self.exclude_native_threads();
+        self.open(&(0..PROGRAM_END));
+    }
+
+    fn reach(&self, address: u64, length: usize) -> Sys<()> {
+        let range = extent(address, length as u64);
+        if range.end > PROGRAM_END {
+            return Err(Errno::FAULT);
+        }
+        self.open(&range);
+        Ok(())
+    }
+
+    /// Reads program memory, whatever its labels.
+    pub fn read(&self, address: u64, buffer: &mut [u8]) -> Sys<()> {
+        self.reach(address, buffer.len())?;
+        // SAFETY: the source is in the program's range.
+        unsafe { switch::copy(buffer.as_mut_ptr(), address as _, buffer.len()) }
+            .then_some(())
+            .ok_or(Errno::FAULT)
+    }
+
+    /// Writes program memory, and leaves its labels as they are.
+    pub fn overwrite(&self, address: u64, bytes: &[u8]) -> Sys<()> {
+        self.reach(address, bytes.len())?;
+        // SAFETY: the destination is in the program's range.
+        unsafe { switch::copy(address as _, bytes.as_ptr(), bytes.len()) }.then_some(()).ok_or(Errno::FAULT)
+    }
+
+    /// Writes public bytes.
+    pub fn write(&mut self, address: u64, bytes: &[u8]) -> Sys<()> {
+        self.overwrite(address, bytes)?;
+        self.clear_labels(extent(address, bytes.len() as u64));
+        Ok(())
+    }
+
+    /// Makes a range public zeroes.
+    pub fn erase(&mut self, range: Range<u64>) -> Sys<()> {
+        static ZEROES: [u8; 4 * PAGE as usize] = [0; _];
+        let mut starts = range.clone().step_by(ZEROES.len());
+        starts.try_for_each(|start| {
+            self.write(start, &ZEROES[..ZEROES.len().min((range.end - start) as usize)])
+        })
+    }
+
+    pub fn load<T: Pod>(&self, address: u64) -> Sys<T> {
+        let mut value = T::zeroed();
+        self.read(address, bytemuck::bytes_of_mut(&mut value))?;
+        Ok(value)
+    }
+
+    pub fn store<T: Pod>(&mut self, address: u64, value: T) -> Sys<()> {
+        self.write(address, bytemuck::bytes_of(&value))
+    }
+
+    /// For arguments that may be null.
+    pub fn load_optional<T: Pod>(&self, address: u64) -> Sys<Option<T>> {
+        (address != 0).then(|| self.load(address)).transpose()
+    }
+
+    pub fn store_optional<T: Pod>(&mut self, address: u64, value: T) -> Sys<()> {
+        if address == 0 { Ok(()) } else { self.store(address, value) }
+    }
+
+    pub fn bytes(&self, range: &Range<u64>) -> Sys<Vec<u8>> {
+        if !self.mappings.covers(range) {
+            return Err(Errno::FAULT);
+        }
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.read(range.start, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// A C string, without its terminator.
+    pub fn string(&self, address: u64) -> Sys<Vec<u8>> {
+        let mut string = Vec::new();
+        loop {
+            let start = address + string.len() as u64;
+            let piece = &mut [0; 256][..256.min(PAGE - start % PAGE) as usize];
+            self.read(start, piece)?;
+            let end = piece.iter().position(|&byte| byte == 0);
+            string.extend_from_slice(&piece[..end.unwrap_or(piece.len())]);
+            if end.is_some() {
+                return Ok(string);
+            }
+        }
+    }
+
+    /// Reads private memory, even where the program may not.
+    pub fn peek(&self, address: u64, buffer: &mut [u8]) -> Sys<()> {
+        let range = extent(address, buffer.len() as u64);
+        self.read(address, buffer).or_else(|_| self.unprotected(&range, || self.read(address, buffer)))
+    }
+
+    /// Writes private memory, even where the program may not, and leaves its labels as they are.
+    pub fn poke(&self, address: u64, bytes: &[u8]) -> Sys<()> {
+        let range = extent(address, bytes.len() as u64);
+        self.overwrite(address, bytes)
+            .or_else(|_| self.unprotected(&range, || self.overwrite(address, bytes)))
+    }
+
+    fn unprotected(&self, range: &Range<u64>, access: impl FnOnce() -> Sys<()>) -> Sys<()> {
+        let parts = self.mappings.within(&(page_of(range.start)..range.end.next_multiple_of(PAGE)));
+        if parts.iter().any(|(_, mapping)| mapping.kind == Kind::Shared) {
+            return Err(Errno::FAULT);
+        }
+        parts.iter().try_for_each(|(part, mapping)| set_protection(part, mapping.protection | READ_WRITE))?;
+        let result = access();
+        parts.iter().try_for_each(|(part, mapping)| set_protection(part, mapping.protection))?;
+        result
+    }
+
+    pub fn is_shared(&self, range: &Range<u64>) -> bool {
+        self.mappings.any(range, |mapping| mapping.kind == Kind::Shared)
+    }
+
+    /// Maps memory at exactly `range`, over whatever was there. `flags`, `fd` and `offset` are mmap's.
+    pub fn map(&mut self, range: Range<u64>, protection: i32, flags: i32, fd: i32, offset: u64) -> Sys<()> {
+        map_fixed(&range, protection, flags, fd, offset)?;
+        let kind = match (flags & libc::MAP_TYPE, flags & libc::MAP_ANONYMOUS) {
+            (libc::MAP_PRIVATE, 0) => Kind::File,
+            (libc::MAP_PRIVATE, _) => Kind::Anonymous,
+            _ => Kind::Shared,
+        };
+        self.record(range, kind, protection);
+        Ok(())
+    }
+
+    pub fn map_anonymous(&mut self, range: Range<u64>, protection: i32) -> Sys<()> {
+        self.map(range, protection, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1, 0)
+    }
+
+    /// Maps zeroes wherever there is room.
+    pub fn allocate(&mut self, length: u64, protection: i32) -> Sys<Range<u64>> {
+        let range = self.mappings.place(length.next_multiple_of(PAGE), self.mappings.ceiling)?;
+        self.map_anonymous(range.clone(), protection)?;
+        Ok(range)
+    }
+
+    /// Notes a mapping that the kernel has just made.
+    pub fn record(&mut self, range: Range<u64>, kind: Kind, protection: i32) {
+        self.forget(&range);
+        let birth = self.mappings.next_birth();
+        self.mappings.insert(range, Mapping::new(kind, protection, birth));
+    }
+
+    pub fn unmap(&mut self, range: &Range<u64>) -> Sys<()> {
+        assert!(range.end <= PROGRAM_END);
+        // SAFETY: the range is the program's.
+        unsafe { syscall!(libc::SYS_munmap, range.start, range.end - range.start) }?;
+        self.forget(range);
+        self.mappings.remove(range);
+        Ok(())
+    }
+
+    pub fn protect(&mut self, range: &Range<u64>, protection: i32) -> Sys<()> {
+        self.open(range);
+        set_protection(range, protection)?;
+        self.engine.invalidate(range.clone());
+        self.mappings.update(range, |mapping| mapping.protect(protection));
+        Ok(())
+    }
+
+    /// Gives private memory the contents that it was mapped with.
+    pub fn discard(&mut self, range: &Range<u64>) -> Sys<()> {
+        self.open(range);
+        // SAFETY: callers pass ranges from the table of the program's mappings.
+        unsafe {
+            syscall!(libc::SYS_madvise, range.start, range.end - range.start, libc::MADV_DONTNEED_LOCKED)
+        }?;
+        self.forget(range);
+        let birth = self.mappings.next_birth();
+        self.mappings.update(range, |mapping| mapping.birth = birth);
+        Ok(())
+    }
+
+    /// Drops all that is known about the contents of a range.
+    pub fn forget(&mut self, range: &Range<u64>) {
+        let admitted: Vec<u64> = self.labels().admitted().range(range.clone()).copied().collect();
+        self.clear_labels(range.clone());
+        for page in admitted {
+            self.engine.labels.retire(page);
+            self.locked.get_mut().remove(&page);
+        }
+        self.engine.invalidate(range.clone());
+        self.patches.forget(range);
+        if let Some(pages) = &mut self.pages {
+            pages.forget(range);
+        }
+    }
+}
+
+impl syscalls::Memory for Memory {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> bool {
+        Memory::read(self, address, buffer).is_ok()
+    }
+}
+
+fn set_protection(range: &Range<u64>, protection: i32) -> Sys<()> {
+    assert!(range.end <= PROGRAM_END);
+    // SAFETY: the range is the program's, which the runtime touches only through `switch::copy`.
+    unsafe { syscall!(libc::SYS_mprotect, range.start, range.end - range.start, protection) }.map(drop)
+}
+
+fn map_fixed(range: &Range<u64>, protection: i32, flags: i32, fd: i32, offset: u64) -> Sys<()> {
+    assert!(range.end <= PROGRAM_END);
+    let (length, flags) = (range.end - range.start, flags | libc::MAP_FIXED);
+    // SAFETY: as for `set_protection`.
+    unsafe { syscall!(libc::SYS_mmap, range.start, length, protection, flags, fd, offset) }.map(drop)
+}

@@ -1,0 +1,109 @@
+//! Making a delta of the process's state, and applying one.
+
+use anyhow::{Context, Result, ensure};
+use prost::Message;
+use wire::delta::{Delta, Thread};
+use wire::local::PublicKey;
+
+use super::Known;
+use crate::machine::sys;
+use crate::spry;
+use crate::task::Task;
+
+impl Task {
+    /// Redacts the process, and begins a delta with all that does not depend on what the receiver has.
+    pub(super) fn depart(&mut self, to: &str, cause: String) -> Result<Delta> {
+        self.process.memory.open_all();
+        let mut registers = self.cpu.flatten();
+        let labelling = self.process.redact(to, &mut registers)?;
+        let threaded = self.process.is_threaded();
+        let process = &mut *self.process;
+        process.journey.epoch += 1;
+        if process.memory.pages.is_some() {
+            process.memory.collect_changes(process.journey.epoch)?;
+        } else {
+            spry::fetch_pagemap()?;
+            process.memory.watch_writes()?;
+        }
+        let taint::Cpu { rip, fs_base, gs_base, .. } = self.cpu;
+        let calls = std::mem::take(&mut self.calls);
+        Ok(Delta {
+            epoch: process.journey.epoch,
+            cause,
+            thread: Some(Thread {
+                registers: registers.to_vec(),
+                rip,
+                fs_base,
+                gs_base,
+                tid: self.tid,
+                calls,
+            }),
+            labelling: Some(labelling),
+            descriptors: process.descriptors.clone(),
+            errand: process.journey.errand.take().filter(|_| !process.memory.is_twin),
+            report: Some(std::mem::take(&mut process.journey.report)),
+            threaded,
+            ..Delta::default()
+        })
+    }
+
+    /// Adds what has changed since the receiver last ran, and encodes the delta.
+    pub(super) fn complete(&self, delta: &mut Delta, to: &str) -> Result<Vec<u8>> {
+        let process = &self.process;
+        let known = process.journey.others[to];
+        delta.base = known.epoch;
+        delta.layout =
+            (process.memory.mappings.version != known.layout_version).then(|| process.memory.layout());
+        delta.spans = process.memory.changes_since(known.epoch)?;
+        delta.keys = process.secrets.keys[known.keys..].iter().map(Message::encode_to_vec).collect();
+        delta.monotonic = process.journey.monotonic(sys::now(libc::CLOCK_MONOTONIC));
+        Ok(delta.encode_to_vec())
+    }
+
+    /// Takes the process over. Any error is fatal, so half a delta never runs.
+    pub(super) fn arrive(&mut self, from: &str, delta: Delta) -> Result<()> {
+        let process = &mut *self.process;
+        let epoch = process.journey.epoch;
+        // Home has run since its twin did, and only a new twin has seen the epoch that it arrives at.
+        let fresh =
+            delta.epoch > epoch || process.is_abroad() && delta.epoch == epoch && delta.spans.is_empty();
+        ensure!(delta.base == epoch && fresh, "move {} follows {}, not {epoch}", delta.epoch, delta.base);
+        let thread = delta.thread.context("the registers are missing")?;
+        let mut registers = thread.registers.try_into().ok().context("the registers have the wrong size")?;
+
+        delta.layout.map(|layout| process.memory.adopt_layout(&layout)).transpose()?;
+        let busy: Vec<_> = process.threads.values().flat_map(|thread| thread.writes.clone()).collect();
+        process.memory.apply_changes(&delta.spans, delta.epoch, &busy)?;
+        process.refill(delta.labelling.unwrap_or_default(), &mut registers)?;
+        for key in delta.keys {
+            process.secrets.keys.push(PublicKey::decode(&*key)?);
+        }
+        process.descriptors = delta.descriptors;
+        let journey = &mut process.journey;
+        (journey.epoch, journey.clock_floor) = (delta.epoch, delta.monotonic);
+        if process.memory.is_twin {
+            journey.errand = delta.errand;
+            journey.clock_offset = delta.monotonic.wrapping_sub(sys::now(libc::CLOCK_MONOTONIC));
+            journey.threads_at_home = delta.threaded;
+            self.tid = thread.tid;
+        }
+        self.cpu.unflatten(&registers);
+        (self.cpu.rip, self.cpu.fs_base, self.cpu.gs_base) = (thread.rip, thread.fs_base, thread.gs_base);
+        self.calls = thread.calls;
+        self.hook_returns();
+        self.agree_with(from);
+        Ok(())
+    }
+
+    /// Notes that another copy now has all that this one has.
+    pub(super) fn agree_with(&mut self, other: &str) {
+        let process = &mut *self.process;
+        let known = Known {
+            epoch: process.journey.epoch,
+            layout_version: process.memory.mappings.version,
+            keys: process.secrets.keys.len(),
+            newest_file: process.memory.newest_file(),
+        };
+        process.journey.others.insert(other.to_owned(), known);
+    }
+}

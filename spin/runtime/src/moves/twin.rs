@@ -1,0 +1,119 @@
+//! Planting a twin: a throwaway clone of the redacted process, for CRIU to carry to a peer.
+//!
+//! The program's memory and registers have no labelled byte by now. The runtime's own memory may:
+//! in the held snapshot, the translator's scratch, and the threads' stacks. The clone drops each.
+
+use std::convert::Infallible;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use taint::Cpu;
+use wire::local::Plant;
+
+use crate::machine::descriptors::Own;
+use crate::machine::gate::Gate;
+use crate::machine::lock::Held;
+use crate::machine::signal::{self, Action, Set};
+use crate::machine::switch;
+use crate::machine::sys::{self, syscall};
+use crate::process::{Activity, Process};
+use crate::secrets::Secrets;
+use crate::signals::RECALL;
+use crate::spry::{self, Ask};
+use crate::task::Task;
+
+/// How its Spry tells a restored twin to start.
+const WAKE: i32 = libc::SIGUSR1;
+
+impl Task {
+    pub(super) fn plant(&mut self, to: &str) -> Result<()> {
+        self.agree_with(to);
+        signal::block(Set::ALL);
+        self.signals.stale = true;
+        // SAFETY: a plain fork. With no exit signal, the program's `wait` does not see the child.
+        let clone = unsafe { syscall!(libc::SYS_clone, 0, 0) }.context("cannot clone the process")?;
+        if clone == 0 {
+            self.become_twin(to.to_owned());
+        }
+        signal::block(self.signals.mask & !Set::RESERVED);
+        let planted = self.wait_until_planted(clone);
+        // SAFETY: the clone is an unreaped child, so its pid is still its own.
+        unsafe {
+            let _ = syscall!(libc::SYS_kill, clone, libc::SIGKILL);
+            let _ = syscall!(libc::SYS_wait4, clone, 0, libc::__WCLONE as u32, 0);
+        }
+        planted
+    }
+
+    fn wait_until_planted(&self, clone: u64) -> Result<()> {
+        while !spry::is_speaking(Duration::from_millis(200)) {
+            let mut info = signal::Info::new(0, 0, 0);
+            let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WCLONE;
+            // SAFETY: the kernel writes one `Info`.
+            unsafe { syscall!(libc::SYS_waitid, libc::P_PID, clone, &raw mut info, options as u32, 0) }?;
+            // CRIU kills the clone that it has dumped. One that exits never asked Spry for anything.
+            anyhow::ensure!(
+                info.code != libc::CLD_EXITED,
+                "the process's clone failed; it may be out of descriptors or memory"
+            );
+        }
+        spry::listen().map(drop)
+    }
+
+    fn become_twin(&mut self, domain: String) -> ! {
+        self.process.forget_waiters();
+        let (claim, gate) = (self.process.claim(), Gate::new().unwrap_or_else(|_| sys::exit(crate::FAILURE)));
+        switch::restart_on(gate, move || -> Infallible {
+            // SAFETY: the task that held the lock was on the stack that has just been abandoned.
+            let mut process = unsafe { claim.inherit() };
+            gate.drop_others();
+            let Ok(mut task) = shed(&mut process, &domain).and_then(|()| wake(process, gate)) else {
+                sys::exit(crate::FAILURE)
+            };
+            let started = task.process.memory.watch_writes().and_then(|()| task.wait_for_visit());
+            started.unwrap_or_else(|error| task.abandon(&error));
+            task.run()
+        })
+    }
+}
+
+/// Drops all that must not or cannot travel, and tells Spry that the clone may be dumped.
+fn shed(process: &mut Process, domain: &str) -> Result<()> {
+    process.secrets.held = None;
+    process.threads.values_mut().for_each(Activity::rest);
+    process.journey.forget_twins();
+    process.memory.engine.flush();
+    process.memory.stop_watching();
+    process.memory.drop_shared()?;
+    rustix::process::setsid()?;
+    rustix::process::chdir("/")?;
+    // Spry dumps the clone when `ready` closes, so that must be the last descriptor to go.
+    let (proof, ready) = UnixStream::pair()?;
+    spry::tell(Ask::Plant(Plant { domain: domain.to_owned() }), Some(proof.as_fd()))?;
+    drop(proof);
+    Own::open().for_each(|(role, _)| role.close());
+    let last = std::os::fd::AsRawFd::as_raw_fd(&ready) as u32;
+    // SAFETY: apart from `ready`, nothing in the runtime owns a descriptor now.
+    unsafe {
+        syscall!(libc::SYS_close_range, last + 1, u32::MAX, 0)?;
+        last.checked_sub(1).map(|below| syscall!(libc::SYS_close_range, 0, below, 0)).transpose()?;
+    }
+    Ok(())
+}
+
+/// Sleeps through the dump and the restore, and joins the new domain.
+fn wake(mut process: Held<Process>, gate: &'static Gate) -> Result<Task> {
+    signal::wait_for(WAKE);
+    Own::Spry.set(UnixStream::connect(wire::TWIN_SOCKET)?)?;
+    let view = spry::hello()?;
+    let keys = std::mem::take(&mut process.secrets.keys);
+    process.secrets = Secrets::new(&view);
+    process.secrets.keys = keys;
+    process.sites.adopt(&view);
+    process.view = view;
+    process.is_private = false;
+    signal::mirror(RECALL, &Action { handler: u64::MAX, ..Action::default() })?;
+    Ok(Task::new(process, gate, Cpu::new(), Set::default())?)
+}

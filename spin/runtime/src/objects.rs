@@ -1,0 +1,136 @@
+//! The files that the program runs code from, and their symbols.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use object::LittleEndian as Le;
+use object::elf::{self, FileHeader64};
+use object::read::elf::{FileHeader, ProgramHeader, Sym};
+
+use crate::machine::descriptors;
+use crate::machine::sys::overlap;
+
+/// One executable mapping of a file.
+pub struct Object {
+    pub path: PathBuf,
+    pub range: Range<u64>,
+    offset: u64,
+}
+
+pub struct Symbol<'a> {
+    pub name: &'a str,
+    pub range: Range<u64>,
+    /// The code at its address picks the real function.
+    pub is_ifunc: bool,
+    /// It is in a program that has no interpreter, and so carries its libraries inside it.
+    pub is_static: bool,
+}
+
+#[derive(Default)]
+pub struct Objects(BTreeMap<u64, Object>);
+
+impl Objects {
+    pub fn add(&mut self, file: BorrowedFd, range: Range<u64>, offset: u64) -> &Object {
+        self.0.retain(|_, object| overlap(&object.range, &range).is_none());
+        let path = OsStr::from_bytes(&descriptors::path_of(file).unwrap_or_default()).into();
+        self.0.entry(range.start).or_insert(Object { path, range, offset })
+    }
+
+    pub fn at(&self, address: u64) -> Option<&Object> {
+        self.0
+            .range(..=address)
+            .next_back()
+            .map(|(_, object)| object)
+            .filter(|object| address < object.range.end)
+    }
+
+    /// Names the innermost function of a stack, and its first caller in another object.
+    pub fn describe(&self, stack: &[u64]) -> String {
+        let Some((&rip, object)) = stack.first().and_then(|rip| Some((rip, self.at(*rip)?))) else {
+            return format!("code at {:#x}", stack.first().unwrap_or(&0));
+        };
+        let mut callers = stack.iter().filter_map(|&address| Some((address, self.at(address)?)));
+        match callers.find(|(_, other)| other.path != object.path) {
+            Some((address, caller)) => {
+                format!("{}, called from {}", object.describe(rip), caller.describe(address))
+            }
+            None => object.describe(rip),
+        }
+    }
+}
+
+impl Object {
+    pub fn name(&self) -> String {
+        self.path.file_name().map_or(Path::new("?"), Path::new).display().to_string()
+    }
+
+    /// `file+0xoffset`, with no need to read the file.
+    pub fn locate(&self, address: u64) -> String {
+        format!("{}+{:#x}", self.name(), address - self.range.start + self.offset)
+    }
+
+    fn describe(&self, address: u64) -> String {
+        let mut function: Option<String> = None;
+        if let Ok(file) = File::open(&self.path) {
+            self.each_function(file.as_fd(), |symbol| {
+                // Of several names for one function, the shortest is the familiar one.
+                if symbol.range.contains(&address)
+                    && function.as_ref().is_none_or(|old| symbol.name.len() < old.len())
+                {
+                    function = Some(symbol.name.to_owned());
+                }
+            });
+        }
+        function.map_or_else(|| self.locate(address), |name| format!("{name} ({})", self.locate(address)))
+    }
+
+    /// Visits the functions that this mapping holds. A file that is not ELF has none.
+    pub fn each_function(&self, file: BorrowedFd, mut visit: impl FnMut(Symbol)) {
+        // SAFETY: the bytes are only parsed, with bounds checks, and the program maps the file too.
+        if let Ok(bytes) = unsafe { memmap2::Mmap::map(&file) } {
+            let _ = self.parse(&bytes, &mut visit);
+        }
+    }
+
+    fn parse(&self, bytes: &[u8], visit: &mut dyn FnMut(Symbol)) -> object::Result<()> {
+        let header = FileHeader64::<Le>::parse(bytes)?;
+        let (segments, sections) = (header.program_headers(Le, bytes)?, header.sections(Le, bytes)?);
+        let dynamic = sections.dynamic(Le, bytes)?.map_or(&[][..], |(entries, _)| entries);
+        let is_static = !dynamic
+            .iter()
+            .any(|entry| [elf::DT_NEEDED, elf::DT_SONAME].map(u64::from).contains(&entry.d_tag.get(Le)));
+        let mapped = |address: u64| {
+            let mut loads = segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD);
+            let segment =
+                loads.find(|segment| address.wrapping_sub(segment.p_vaddr(Le)) < segment.p_filesz(Le))?;
+            let offset = (address - segment.p_vaddr(Le)).checked_add(segment.p_offset(Le))?;
+            self.range
+                .start
+                .checked_add(offset.checked_sub(self.offset)?)
+                .filter(|at| self.range.contains(at))
+        };
+        for kind in [elf::SHT_DYNSYM, elf::SHT_SYMTAB] {
+            let table = sections.symbols(Le, bytes, kind)?;
+            for symbol in table.iter().filter(|symbol| !symbol.is_undefined(Le)) {
+                let is_ifunc = symbol.st_type() == elf::STT_GNU_IFUNC;
+                if (is_ifunc || symbol.st_type() == elf::STT_FUNC)
+                    && let Some(start) = mapped(symbol.st_value(Le))
+                    && let Ok(name) = str::from_utf8(table.symbol_name(Le, symbol)?)
+                {
+                    visit(Symbol {
+                        name,
+                        range: start..start.saturating_add(symbol.st_size(Le)),
+                        is_ifunc,
+                        is_static,
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,136 @@
+//! What all the threads of a process share.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
+
+use anyhow::{Context, Result};
+use policy::View;
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use taint::{Cpu, Label, Run};
+use wire::delta::Descriptor;
+
+use crate::calls::{Filter, Window};
+use crate::loader::{self, Program};
+use crate::machine::{descriptors, sys};
+use crate::memory::Memory;
+use crate::moves::Journey;
+use crate::objects::Objects;
+use crate::secrets::Secrets;
+use crate::signals::Handlers;
+use crate::summaries::Sites;
+
+pub struct Process {
+    pub view: View,
+    pub always_track: bool,
+    /// As at home, wherever the process is.
+    pub pid: i32,
+    pub memory: Memory,
+    pub secrets: Secrets,
+    pub objects: Objects,
+    pub sites: Sites,
+    pub handlers: Handlers,
+    pub journey: Journey,
+    /// The program's descriptors whose files are open in a Spry. At home each has a placeholder.
+    pub descriptors: BTreeMap<RawFd, Descriptor>,
+    /// What `/proc/self/exe` would be.
+    pub executable: Vec<u8>,
+    /// Where `chroot` has put the root, in the names that rules use. Empty if it has not moved.
+    pub root: Vec<u8>,
+    pub threads: BTreeMap<i32, Activity>,
+    pub vfork_window: Option<Window>,
+    pub tracked_stretches: u64,
+    /// Core dumps have been turned off.
+    pub is_private: bool,
+}
+
+/// What other threads need to know of one.
+#[derive(Default)]
+pub struct Activity {
+    /// It is queueing to run more tracked code.
+    pub tracking: bool,
+    /// The buffers of the system call that it is waiting in.
+    pub reads: syscalls::Ranges,
+    pub writes: syscalls::Ranges,
+    pub filters: Vec<Filter>,
+}
+
+impl Activity {
+    pub fn rest(&mut self) {
+        *self = Activity { filters: std::mem::take(&mut self.filters), ..Activity::default() };
+    }
+}
+
+impl Process {
+    pub fn new(view: View, always_track: bool) -> Result<Process> {
+        Ok(Process {
+            always_track,
+            pid: sys::pid(),
+            memory: Memory::new()?,
+            secrets: Secrets::new(&view),
+            objects: Objects::default(),
+            sites: Sites::default(),
+            handlers: Handlers::default(),
+            journey: Journey::default(),
+            descriptors: BTreeMap::new(),
+            executable: Vec::new(),
+            root: Vec::new(),
+            threads: BTreeMap::new(),
+            vfork_window: None,
+            tracked_stretches: 0,
+            is_private: false,
+            view,
+        })
+    }
+
+    /// Maps a program, and gives the registers that start it.
+    pub fn load(&mut self, program: Program) -> Result<Cpu> {
+        let name = String::from_utf8_lossy(&program.name).into_owned();
+        let loaded =
+            loader::load(&mut self.memory, program).with_context(|| format!("cannot load {name}"))?;
+        self.executable = descriptors::path_of(loaded.code[0].file.as_fd())?;
+        for code in &loaded.code {
+            self.note_code(code.file.as_fd(), code.range.clone(), code.offset);
+        }
+        Ok(loaded.cpu)
+    }
+
+    /// Learns of a file that has been mapped for execution, and patches its summarised functions.
+    pub fn note_code(&mut self, file: BorrowedFd, range: Range<u64>, offset: u64) {
+        if !self.view.secrets.is_empty() {
+            let object = self.objects.add(file, range, offset);
+            self.sites.find(&self.view, object, file, &mut self.memory);
+        }
+    }
+
+    pub fn is_abroad(&self) -> bool {
+        self.memory.is_twin
+    }
+
+    pub fn is_threaded(&self) -> bool {
+        if self.is_abroad() { self.journey.threads_at_home } else { self.threads.len() > 1 }
+    }
+
+    /// Labels bytes whose values are about to be here. From then on the process leaves no core file.
+    pub fn label(&mut self, places: Range<u64>, label: Label) {
+        if !self.is_private {
+            self.is_private = set_dumpable_behavior(DumpableBehavior::NotDumpable).is_ok();
+        }
+        self.memory.labels_mut().set(Run {
+            start: places.start,
+            length: places.end - places.start,
+            label,
+            origin: 0,
+        });
+    }
+
+    /// No thread may run natively while another is tracked, or has a guarded page open to the kernel.
+    pub fn allows_native(&self) -> bool {
+        let guarded =
+            |buffers: &syscalls::Ranges| buffers.iter().any(|buffer| self.memory.is_guarded(buffer));
+        !self
+            .threads
+            .values()
+            .any(|thread| thread.tracking || guarded(&thread.reads) || guarded(&thread.writes))
+    }
+}

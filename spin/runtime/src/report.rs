@@ -1,0 +1,97 @@
+//! Messages and the trace. Both are written at home: a twin's travel back in its report.
+//! They name secrets, calls and code, and never hold a value from the program's memory.
+
+use serde_json::{Value, json};
+use wire::delta::{Refusal, Release, Report};
+
+use crate::machine::descriptors::{self, Own};
+use crate::machine::signal::Info;
+use crate::machine::sys;
+use crate::task::Task;
+
+/// How many words of the stack are searched for callers.
+const STACK_WORDS: u64 = 64;
+/// How many refusals and releases a twin keeps for home's trace during one visit.
+const MOST_REPORTED: usize = 1024;
+
+/// One line on the program's standard error, wherever that now leads.
+pub fn say(message: &str) {
+    let _ = rustix::io::write(descriptors::program(2), format!("spin: {message}\n").as_bytes());
+}
+
+pub fn fatal(message: &str) -> ! {
+    say(message);
+    sys::exit(crate::FAILURE)
+}
+
+impl Task {
+    /// Adds a line to the trace, if there is one.
+    pub fn trace(&self, event: &str, fields: impl FnOnce() -> Value) {
+        if let Some(file) = Own::Trace.get() {
+            let time = sys::now(libc::CLOCK_MONOTONIC) as f64 / 1e9;
+            let mut line = json!({ "event": event, "time": time, "pid": self.process.pid });
+            if let (Some(line), Value::Object(fields)) = (line.as_object_mut(), fields()) {
+                line.extend(fields);
+            }
+            let _ = rustix::io::write(file, format!("{line}\n").as_bytes());
+        }
+    }
+
+    /// Ends the process, because going on might leak.
+    pub fn stop(&mut self, reason: &str) -> ! {
+        if self.process.is_abroad() {
+            self.process.journey.report.stop = reason.to_owned();
+            self.go_home("stop".to_owned());
+            sys::exit(crate::FAILURE);
+        }
+        let function = self.process.objects.describe(&self.stack());
+        self.trace("stop", || json!({ "reason": reason, "function": function }));
+        fatal(&format!("stopped in {function}: {reason}"))
+    }
+
+    /// Tells the user why a system call failed.
+    pub fn refuse(&mut self, call: &str, reason: String) {
+        let refusal = Refusal { call: call.to_owned(), reason, stack: self.stack() };
+        self.take_report(Report { refusals: vec![refusal], ..Report::default() });
+    }
+
+    pub fn note_release(&mut self, release: Release) {
+        self.take_report(Report { releases: vec![release], ..Report::default() });
+    }
+
+    /// Acts on a report at home, or keeps it until the process gets there.
+    pub fn take_report(&mut self, report: Report) {
+        if self.process.is_abroad() {
+            let kept = &mut self.process.journey.report;
+            kept.refusals.extend(report.refusals.into_iter().take(MOST_REPORTED - kept.refusals.len()));
+            kept.releases.extend(report.releases.into_iter().take(MOST_REPORTED - kept.releases.len()));
+            return;
+        }
+        for Release { function, secrets, bytes } in report.releases {
+            self.trace("release", || json!({ "function": function, "secrets": secrets, "bytes": bytes }));
+        }
+        for Refusal { call, reason, stack } in report.refusals {
+            let function = self.process.objects.describe(&stack);
+            self.trace("refuse", || json!({ "call": call, "reason": reason, "function": function }));
+            say(&format!("refused {call} in {function}: {reason}"));
+        }
+        if !report.stop.is_empty() {
+            self.stop(&report.stop);
+        }
+        if report.sent == libc::SIGPIPE {
+            self.send_at_home(report.sent);
+        }
+        if let Some(fault) = report.fault.filter(|fault| (1..=64).contains(&fault.signal)) {
+            self.fault(Info::new(fault.signal, fault.code, fault.address));
+        }
+    }
+
+    /// The instruction pointer, then the public words on the stack that point into code.
+    fn stack(&self) -> Vec<u64> {
+        let process = &self.process;
+        let slots = (0..STACK_WORDS).map(|index| self.sp().wrapping_add(8 * index));
+        let public = slots.filter(|&slot| process.memory.labels().union(sys::extent(slot, 8)).is_public());
+        let words = public.filter_map(|slot| process.memory.load(slot).ok());
+        [self.cpu.rip].into_iter().chain(words.filter(|&word| process.objects.at(word).is_some())).collect()
+    }
+}

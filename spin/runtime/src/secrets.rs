@@ -1,0 +1,85 @@
+//! What labels mean in this domain.
+//!
+//! Each secret that is readable here has a bit. A foreign byte's origin is a class (its secrets, and
+//! the domain that holds it) and the place that the byte had when that domain took its snapshot.
+
+use std::collections::BTreeSet;
+
+use policy::View;
+use taint::{Label, Origin, Run};
+use wire::delta::{Class, Snapshot};
+use wire::local::PublicKey;
+
+const PLACE_BITS: u32 = 48;
+
+pub struct Secrets {
+    /// By bit.
+    readable: Vec<String>,
+    /// What the origins of foreign bytes refer to.
+    pub classes: Vec<Class>,
+    /// The labelled bytes that stay here while the process is away.
+    pub held: Option<Snapshot>,
+    /// What is public about each private key that has been opened.
+    pub keys: Vec<PublicKey>,
+}
+
+pub fn origin(class: u32, place: u64) -> Origin {
+    u64::from(class) << PLACE_BITS | place
+}
+
+pub fn origin_place(origin: Origin) -> u64 {
+    origin & ((1 << PLACE_BITS) - 1)
+}
+
+impl Secrets {
+    pub fn new(view: &View) -> Secrets {
+        let readable = view.secrets.iter().filter(|(_, secret)| secret.readers.contains(&view.domain));
+        let readable = readable.map(|(name, _)| name.clone()).collect();
+        Secrets { readable, classes: Vec::new(), held: None, keys: Vec::new() }
+    }
+
+    /// The label for a combination of secrets, if all are readable here.
+    pub fn label(&self, names: &[String]) -> Option<Label> {
+        let bit = |name| self.readable.iter().position(|known| known == name);
+        names.iter().try_fold(0, |bits, name| Some(bits | 1 << bit(name)?)).map(Label)
+    }
+
+    /// The label of all the readable secrets that pass a test.
+    pub fn label_of(&self, test: impl Fn(&str) -> bool) -> Label {
+        let chosen = self.readable.iter().enumerate().filter(|(_, name)| test(name));
+        Label(chosen.fold(0, |bits, (bit, _)| bits | 1 << bit))
+    }
+
+    /// The readable secrets in a label.
+    pub fn names(&self, label: Label) -> Vec<String> {
+        let present = self.readable.iter().enumerate().filter(|(bit, _)| label.0 >> bit & 1 == 1);
+        present.map(|(_, name)| name.clone()).collect()
+    }
+
+    /// For a foreign run, whose it is.
+    pub fn class(&self, run: &Run) -> Option<&Class> {
+        run.label.is_foreign().then(|| &self.classes[(run.origin >> PLACE_BITS) as usize])
+    }
+
+    /// Every secret in these runs, readable here or not.
+    pub fn names_in(&self, runs: &[Run]) -> BTreeSet<String> {
+        let names =
+            |run: &Run| self.class(run).map_or_else(|| self.names(run.label), |class| class.secrets.clone());
+        runs.iter().flat_map(names).collect()
+    }
+}
+
+pub fn may_read<'a>(view: &View, domain: &str, secrets: impl IntoIterator<Item = &'a String>) -> bool {
+    secrets
+        .into_iter()
+        .all(|name| view.secrets.get(name).is_some_and(|secret| secret.readers.contains(domain)))
+}
+
+/// Secrets in words: `secret "a" of alice and secret "b" of bob`.
+pub fn describe<'a>(view: &View, secrets: impl IntoIterator<Item = &'a String>) -> String {
+    let one = |name: &String| match view.secrets.get(name) {
+        Some(secret) => format!("secret \"{name}\" of {}", secret.owner),
+        None => format!("secret \"{name}\""),
+    };
+    secrets.into_iter().map(one).collect::<Vec<_>>().join(" and ")
+}

@@ -1,0 +1,67 @@
+//! The system calls that read and set the program's signal state.
+
+use crate::machine::signal::{Action, Set};
+use crate::machine::sys::{Errno, Sys, syscall};
+use crate::task::Task;
+
+const SET_SIZE: u64 = 8;
+
+impl Task {
+    pub fn sigaction(&mut self, [signal, new, old, size, ..]: [u64; 6]) -> Sys {
+        let (signal, process) = (signal as i32, &mut *self.process);
+        if size != SET_SIZE || !(1..=64).contains(&signal) {
+            return Err(Errno::INVAL);
+        }
+        let before = process.handlers.get(signal);
+        if let Some(action) = process.memory.load_optional::<Action>(new)? {
+            process.handlers.set(signal, Action { mask: action.mask & !Set::UNBLOCKABLE.0, ..action })?;
+        }
+        process.memory.store_optional(old, before).map(|()| 0)
+    }
+
+    pub fn sigprocmask(&mut self, [how, new, old, size, ..]: [u64; 6]) -> Sys {
+        if size != SET_SIZE {
+            return Err(Errno::INVAL);
+        }
+        let before = self.signals.mask;
+        if let Some(set) = self.process.memory.load_optional(new)?.map(Set) {
+            self.signals.set_mask(match how as i32 {
+                libc::SIG_BLOCK => before | set,
+                libc::SIG_UNBLOCK => before & !set,
+                libc::SIG_SETMASK => set,
+                _ => return Err(Errno::INVAL),
+            });
+        }
+        self.process.memory.store_optional(old, before.0).map(|()| 0)
+    }
+
+    pub fn sigpending(&mut self, [set, ..]: [u64; 6]) -> Sys {
+        let mut queued = 0u64;
+        // SAFETY: the kernel writes eight bytes.
+        unsafe { syscall!(libc::SYS_rt_sigpending, &raw mut queued, SET_SIZE) }?;
+        let pending = (Set(queued) | self.gate.caught()) & self.signals.mask;
+        self.process.memory.store(set, pending.0).map(|()| 0)
+    }
+
+    pub fn sigaltstack(&mut self, [new, old, ..]: [u64; 6]) -> Sys {
+        let sp = self.sp();
+        let before = self.signals.stack.seen_from(sp);
+        if let Some(stack) = self.process.memory.load_optional(new)? {
+            self.signals.stack.replace(stack, sp)?;
+        }
+        self.process.memory.store_optional(old, before).map(|()| 0)
+    }
+
+    /// The mask that a call waits under, if it brings its own.
+    pub fn waiting_mask(&self, number: i64, arguments: &[u64; 6]) -> Option<Set> {
+        let memory = &self.process.memory;
+        let address = match number {
+            libc::SYS_rt_sigsuspend => arguments[0],
+            libc::SYS_ppoll => arguments[3],
+            libc::SYS_epoll_pwait | libc::SYS_epoll_pwait2 => arguments[4],
+            libc::SYS_pselect6 => memory.load_optional(arguments[5]).ok()??,
+            _ => return None,
+        };
+        memory.load_optional(address).ok()?.map(Set)
+    }
+}

@@ -1,0 +1,96 @@
+//! Starting a program: the first one from the command line, and each later one from `execve`.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufReader, Seek};
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+
+use anyhow::{Context, Result};
+use rustix::fs::{Mode, OFlags};
+use serde::{Deserialize, Serialize};
+use wire::delta::Descriptor;
+
+use crate::calls::Filter;
+use crate::loader::Program;
+use crate::machine::descriptors::Own;
+use crate::machine::gate::Gate;
+use crate::machine::lock::Held;
+use crate::machine::signal::{self, Set};
+use crate::machine::switch;
+use crate::process::Process;
+use crate::task::Task;
+use crate::{report, spry};
+
+/// The hidden option with which `spin` runs itself for `execve`. Its value is a descriptor.
+pub const RESUME: &str = "--resume";
+
+pub struct Options {
+    /// A connection to this domain's Spry.
+    pub spry: OwnedFd,
+    pub trace: Option<File>,
+    pub always_track: bool,
+}
+
+/// All that outlives `execve`, and is not the kernel's to keep.
+#[derive(Serialize, Deserialize)]
+pub struct Handover {
+    pub program: Program,
+    pub view: policy::View,
+    pub always_track: bool,
+    pub own: Vec<(Own, RawFd)>,
+    pub descriptors: BTreeMap<RawFd, Descriptor>,
+    pub root: Vec<u8>,
+    pub mask: Set,
+    /// Signals that the program ignores, though the runtime handles them.
+    pub ignored: Set,
+    pub filters: Vec<Filter>,
+}
+
+/// Becomes the program. Returns only if it cannot be started.
+pub fn run(program: Program, options: Options) -> Result<std::convert::Infallible> {
+    let reach = |path| rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    Own::Proc.set(reach("/proc")?)?;
+    Own::Binary.set(reach("/proc/self/exe").context("cannot open /proc/self/exe; mount /proc")?)?;
+    Own::Spry.set(options.spry)?;
+    options.trace.map(|file| Own::Trace.set(file)).transpose()?;
+    let view = spry::hello()?;
+    begin(Handover {
+        program,
+        view,
+        always_track: options.always_track,
+        own: Vec::new(),
+        descriptors: BTreeMap::new(),
+        root: Vec::new(),
+        mask: signal::block(Set::ALL),
+        ignored: Set::default(),
+        filters: Vec::new(),
+    })
+}
+
+/// Becomes the program that the previous one asked `execve` for.
+pub fn resume(handover: RawFd) -> Result<std::convert::Infallible> {
+    // SAFETY: the previous runtime left this descriptor for us alone.
+    let mut file = unsafe { File::from_raw_fd(handover) };
+    file.rewind().with_context(|| format!("{RESUME} is for Spin's own use"))?;
+    let handover: Handover = serde_json::from_reader(BufReader::new(file))?;
+    handover.own.iter().try_for_each(|&(role, number)| role.inherit(number))?;
+    spry::exec()?;
+    begin(handover)
+}
+
+fn begin(handover: Handover) -> Result<std::convert::Infallible> {
+    let Handover { program, view, always_track, descriptors, root, mask, ignored, filters, .. } = handover;
+    let mut process = Held::new(Process::new(view, always_track)?);
+    process.descriptors = descriptors;
+    process.root = root;
+    process.handlers.inherit(ignored)?;
+    let cpu = process.load(program)?;
+    let gate = Gate::new()?;
+    switch::restart_on(gate, move || {
+        let mut task = Task::new(process, gate, cpu, mask).unwrap_or_else(|errno| {
+            report::fatal(&format!("cannot trap system calls ({errno}); Spin needs Linux 6.7 or later"))
+        });
+        task.activity().filters = filters;
+        task.run()
+    })
+}

@@ -1,0 +1,179 @@
+//! What a summary does to labels, memory and registers.
+
+use std::ops::Range;
+
+use taint::regs::{self, R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI};
+use taint::{Cpu, Label, Run};
+use wire::delta::{OpenCall, Release};
+
+use super::sites::Rule;
+use super::{Needs, Operands, range};
+use crate::machine::sys::{extent, subtract};
+use crate::task::Task;
+
+/// What the ABI lets a function that returns an integer leave behind.
+const SCRATCH: [usize; 8] = [RCX, RDX, RSI, RDI, R8, R9, R10, R11];
+/// The red zone, and the slack in the engine's low-water mark.
+const BELOW_LOWEST: u64 = 128 + 256;
+
+/// Where a rule's targets are in one call.
+#[derive(Default)]
+struct Plan {
+    release: Vec<Range<u64>>,
+    public: Vec<Range<u64>>,
+    skeleton: Vec<Range<u64>>,
+    withhold: Vec<Range<u64>>,
+}
+
+impl Task {
+    /// Applies a call's summaries as it returns: all of them, or none if that needs foreign bytes.
+    pub(super) fn finish(&mut self, call: &OpenCall) -> Result<(), Needs> {
+        let Some(site) = self.process.sites.at(call.entry) else { return Ok(()) };
+        let rules = self.applicable(&site);
+        let result = Some(self.cpu.gpr[RAX]);
+        let mut operands = Operands { memory: &self.process.memory, call, result, needs: Vec::new() };
+        let plans: Vec<Plan> = rules.iter().map(|rule| plan(rule, &mut operands)).collect();
+        if !operands.needs.is_empty() {
+            return Err(operands.needs);
+        }
+        for (rule, plan) in rules.iter().zip(&plans) {
+            let (view, secrets) = (&self.process.view, &self.process.secrets);
+            let chosen = secrets
+                .label_of(|secret| rule.always || view.secrets[secret].release.contains(&rule.summary));
+            plan.public.iter().for_each(|places| _ = self.unlabel(places.clone(), chosen));
+            plan.skeleton.iter().for_each(|places| self.unlabel_skeleton(places, chosen));
+            self.release(&site.symbols[0], call, &plan.release, chosen);
+        }
+        for (rule, plan) in rules.iter().zip(&plans) {
+            if let Some(withhold) = &rule.function.withhold {
+                self.withhold(&site.symbols[0], &plan.withhold, withhold.result);
+            }
+        }
+        if let Some(thunk) = site.thunk {
+            let address = thunk.bind(&mut self.process.memory, self.cpu.gpr[RAX]);
+            self.set_register(RAX, address);
+        }
+        if rules.iter().any(|rule| rule.function.scrub) {
+            self.scrub(call);
+        }
+        Ok(())
+    }
+
+    /// Takes some secrets off the labels of these places. Gives the runs that had any of them.
+    fn unlabel(&mut self, places: Range<u64>, secrets: Label) -> Vec<Run> {
+        let mut runs = self.process.memory.labels().runs(places);
+        runs.retain(|run| run.label.0 & secrets.0 != 0);
+        for run in &runs {
+            match Label(run.label.0 & !secrets.0) {
+                Label::PUBLIC => self.process.memory.clear_labels(run.places()),
+                rest => self.process.label(run.places(), rest),
+            }
+        }
+        runs
+    }
+
+    fn release(&mut self, function: &str, call: &OpenCall, outputs: &[Range<u64>], secrets: Label) {
+        let written =
+            outputs.iter().flat_map(|output| subtract(output.clone(), call.stale.iter().map(range)));
+        let runs: Vec<Run> = written.flat_map(|places| self.unlabel(places, secrets)).collect();
+        if !runs.is_empty() {
+            let released = Label(runs.iter().fold(0, |bits, run| bits | run.label.0 & secrets.0));
+            let (secrets, bytes) =
+                (self.process.secrets.names(released), runs.iter().map(|run| run.length).sum());
+            self.note_release(Release { function: function.to_owned(), secrets, bytes });
+        }
+    }
+
+    /// Unlabels whatever is exactly the public part of a key, which every domain has been told anyway.
+    fn unlabel_skeleton(&mut self, places: &Range<u64>, allowed: Label) {
+        if self.process.memory.labels().union(places.clone()).is_public() {
+            return;
+        }
+        let Ok(bytes) = self.process.memory.bytes(places) else { return };
+        for key in self.process.secrets.keys.clone() {
+            let Some(label) = self.process.secrets.label(&[key.secret]) else { continue };
+            let label = Label(label.0 & allowed.0);
+            let public = || (0..key.public.len()).filter(|&index| key.public[index] != 0);
+            if key.derived.contains(&bytes) {
+                self.unlabel(places.clone(), label);
+            } else if bytes.len() == key.skeleton.len()
+                && public().all(|at| bytes.get(at) == key.skeleton.get(at))
+            {
+                public().for_each(|index| _ = self.unlabel(extent(places.start + index as u64, 1), label));
+            }
+        }
+    }
+
+    fn withhold(&mut self, function: &str, outputs: &[Range<u64>], result: i64) {
+        let runs: Vec<Run> =
+            outputs.iter().flat_map(|places| self.process.memory.labels().runs(places.clone())).collect();
+        if runs.is_empty() {
+            return;
+        }
+        let secrets = crate::secrets::describe(&self.process.view, &self.process.secrets.names_in(&runs));
+        for places in outputs.iter().filter(|places| places.start < regs::ALL.start) {
+            let _ = self.process.memory.erase(places.clone());
+        }
+        self.set_register(RAX, result as u64);
+        self.refuse(
+            function,
+            format!("its output comes from {secrets}, whose `release:` list does not cover it"),
+        );
+    }
+
+    /// Erases what a call left behind, labelled or not: some of it was copied by branching.
+    fn scrub(&mut self, call: &OpenCall) {
+        let memory = &mut self.process.memory;
+        let (mut flat, blank) = (self.cpu.flatten(), Cpu::new().flatten());
+        // The control words belong to the caller, unless a label has spoilt them.
+        let control = [regs::MXCSR, regs::X87].into_iter();
+        let spoilt: Vec<_> =
+            control.filter(|places| !memory.labels().union(places.clone()).is_public()).collect();
+        let scratch =
+            SCRATCH.map(regs::gpr).into_iter().chain([regs::VECTORS, regs::MASKS, regs::STATUS_FLAGS]);
+        for places in scratch.chain(spoilt) {
+            let offsets = regs::offsets(places.clone());
+            flat[offsets.clone()].copy_from_slice(&blank[offsets]);
+            memory.clear_labels(places);
+        }
+        self.cpu.unflatten(&flat);
+        if let Some((stack, _)) = memory.mappings.at(call.sp) {
+            let _ = memory.erase(call.lowest_sp.saturating_sub(BELOW_LOWEST).max(stack.start)..call.sp + 8);
+        }
+    }
+
+    /// Erases a block that is being freed: all of it during a call that scrubs, else its labelled bytes.
+    pub(super) fn erase_freed(&mut self, block: Range<u64>) {
+        let sites = &self.process.sites;
+        let mut open = self.calls.iter().filter_map(|call| sites.at(call.entry));
+        let parts = match open.any(|site| site.rules.iter().any(|rule| rule.function.scrub)) {
+            true => vec![block.clone()],
+            false => self.process.memory.labels().runs(block.clone()).iter().map(Run::places).collect(),
+        };
+        if parts.into_iter().all(|part| self.process.memory.erase(part).is_ok()) {
+            self.note_written(&block);
+        }
+    }
+}
+
+fn plan(rule: &Rule, operands: &mut Operands) -> Plan {
+    let function = &rule.function;
+    let mut plan = Plan::default();
+    // As sized on entry if possible: on return, the size may itself be what is withheld.
+    for target in function.withhold.iter().flat_map(|withhold| &withhold.output) {
+        let start = match target {
+            summary::Target::Memory { at, .. } => at.eval(operands),
+            summary::Target::Return => None,
+        };
+        let room = operands.call.room.iter().find(|room| Some(room.start) == start).map(range);
+        plan.withhold.extend(room.or_else(|| operands.places(target)));
+    }
+    if operands.holds(function) {
+        let lists = [&function.release, &function.public, &function.skeleton];
+        [plan.release, plan.public, plan.skeleton] = lists.map(|targets| {
+            let found: Vec<_> = targets.iter().filter_map(|target| operands.places(target)).collect();
+            found.into_iter().filter(|places| operands.are_here(places.clone())).collect()
+        });
+    }
+    plan
+}

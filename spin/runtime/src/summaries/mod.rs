@@ -1,0 +1,200 @@
+//! Applying summaries at the boundaries of functions.
+//!
+//! A summarised function is hooked at its entry. If anything is to happen on return, the thread
+//! records an open call, hooks the return address, and stays tracked until it gets there. Open calls
+//! travel with the thread, but what they may release is looked up in the domain where they return.
+
+mod effects;
+mod sites;
+mod strings;
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use summary::{Function, Machine, Target};
+use taint::Run;
+use taint::regs::{self, R8, R9, RAX, RCX, RDI, RDX, RSI};
+use wire::delta::{Extent, OpenCall};
+
+use self::sites::Site;
+pub use self::sites::Sites;
+use crate::machine::sys::{extent, overlap, subtract};
+use crate::memory::Memory;
+use crate::task::Task;
+
+const ARGUMENTS: [usize; 6] = [RDI, RSI, RDX, RCX, R8, R9];
+/// More instructions than any `longjmp` takes to load its stack pointer.
+const UNWINDING_STEPS: u32 = 512;
+
+/// The foreign bytes that must be readable before a hook can be dealt with.
+type Needs = Vec<Run>;
+
+/// Evaluates a summary's expressions for one call.
+struct Operands<'a> {
+    memory: &'a Memory,
+    call: &'a OpenCall,
+    result: Option<u64>,
+    needs: Needs,
+}
+
+impl Operands<'_> {
+    /// Whether these places can be read here. If not, they are needed.
+    fn are_here(&mut self, places: Range<u64>) -> bool {
+        let foreign = self.memory.labels().union(places.clone()).is_foreign();
+        if foreign {
+            self.needs.extend(self.memory.labels().runs(places));
+        }
+        !foreign
+    }
+
+    fn holds(&mut self, function: &Function) -> bool {
+        function.when.as_ref().is_none_or(|condition| condition.eval(self).is_some_and(|value| value != 0))
+    }
+
+    /// Where a target is. Memory must be mapped, which also bounds a size that is nonsense.
+    fn places(&mut self, target: &Target) -> Option<Range<u64>> {
+        match target {
+            Target::Return => self.result.map(|_| regs::gpr(RAX)),
+            Target::Memory { at, size } => self.region(at, size),
+        }
+    }
+
+    fn region(&mut self, at: &summary::Expr, size: &summary::Expr) -> Option<Range<u64>> {
+        Some(extent(at.eval(self)?, size.eval(self)?)).filter(|range| self.memory.mappings.covers(range))
+    }
+}
+
+impl Machine for Operands<'_> {
+    fn argument(&mut self, position: usize) -> Option<u64> {
+        self.call.arguments.get(&(position as u32)).copied()
+    }
+
+    fn result(&mut self) -> Option<u64> {
+        self.result.filter(|_| self.are_here(regs::gpr(RAX)))
+    }
+
+    fn load(&mut self, address: u64, size: usize) -> Option<u64> {
+        let mut bytes = [0; 8];
+        self.memory.read(address, &mut bytes[..size]).ok()?;
+        self.are_here(extent(address, size as u64)).then(|| u64::from_le_bytes(bytes))
+    }
+}
+
+fn range(extent: &Extent) -> Range<u64> {
+    extent.start..extent.end
+}
+
+fn extents(ranges: impl IntoIterator<Item = Range<u64>>) -> Vec<Extent> {
+    ranges.into_iter().map(|range| Extent { start: range.start, end: range.end }).collect()
+}
+
+impl Task {
+    /// The thread is at a function's entry, at a return address, or both.
+    pub fn at_hook(&mut self) {
+        let (rip, sp) = (self.cpu.rip, self.sp());
+        while let Some(call) = self.calls.pop_if(|call| (call.return_address, call.sp + 8) == (rip, sp)) {
+            if let Err(needs) = self.finish(&call) {
+                self.calls.push(call);
+                return self.go_to_bytes(&needs);
+            }
+        }
+        if let Some(site) = self.process.sites.at(rip) {
+            self.enter(&site);
+        }
+        self.passed_hook = Some(rip);
+    }
+
+    /// The functions of a site that apply, given which calls are open around it.
+    fn applicable<'a>(&self, site: &'a Site) -> Vec<&'a sites::Rule> {
+        let open: Vec<Rc<Site>> =
+            self.calls.iter().filter_map(|call| self.process.sites.at(call.entry)).collect();
+        let is_open = |symbol| open.iter().any(|outer| outer.symbols.contains(symbol));
+        let rules = site.rules.iter();
+        rules
+            .filter(|rule| rule.function.within.is_empty() || rule.function.within.iter().any(is_open))
+            .collect()
+    }
+
+    fn enter(&mut self, site: &Site) {
+        let (entry, sp) = (self.cpu.rip, self.sp());
+        let memory = &self.process.memory;
+        let is_public = |places| memory.labels().union(places).is_public();
+        let Some(return_address) = memory.load(sp).ok().filter(|_| is_public(extent(sp, 8))) else { return };
+        // Only a tail call shares a frame with another. Anything else there is over, or is this call.
+        self.calls
+            .retain(|call| call.sp != sp || (call.return_address == return_address && call.entry != entry));
+        let rules = self.applicable(site);
+        if rules.is_empty() {
+            return;
+        }
+        let public = (0..).zip(ARGUMENTS).filter(|&(_, register)| is_public(regs::gpr(register)));
+        let arguments = public.map(|(position, register)| (position, self.cpu.gpr[register])).collect();
+        let mut call =
+            OpenCall { entry, sp, return_address, lowest_sp: sp, arguments, ..OpenCall::default() };
+
+        let mut operands = Operands { memory, call: &call, result: None, needs: Vec::new() };
+        let (mut room, mut freed) = (Vec::new(), Vec::new());
+        for sites::Rule { function, .. } in &rules {
+            let withheld = function.withhold.iter().flat_map(|withhold| &withhold.output);
+            room.extend(function.release.iter().chain(withheld).filter_map(|target| operands.places(target)));
+            if let Some(block) = function.frees.as_ref().filter(|_| operands.holds(function)) {
+                freed.extend(operands.region(&block.at, &block.size));
+            }
+        }
+        call.room = extents(room);
+        if rules.iter().any(|rule| !rule.function.release.is_empty()) {
+            let runs = memory.labels().all_runs().into_iter().filter(|run| run.start < regs::ALL.start);
+            call.stale = extents(runs.map(|run| run.places()));
+        }
+        freed.into_iter().for_each(|block| self.erase_freed(block));
+        if rules.iter().any(|rule| rule.function.unwinds) && !self.calls.is_empty() {
+            self.unwinding = UNWINDING_STEPS;
+        }
+        if rules.iter().any(|rule| rule.function.acts_on_return()) {
+            self.process.memory.hook(return_address);
+            self.calls.push(call);
+        }
+    }
+
+    /// Whether instructions must run one at a time: to see a `longjmp` land, or to see which of an
+    /// output's old labelled bytes the call overwrites.
+    pub fn is_stepping(&self) -> bool {
+        let watches = |call: &OpenCall| {
+            call.room
+                .iter()
+                .any(|room| call.stale.iter().any(|stale| overlap(&range(room), &range(stale)).is_some()))
+        };
+        self.unwinding > 0 || self.calls.iter().any(watches)
+    }
+
+    /// After any stretch of tracked code: notes the stack it used, and drops the calls it abandoned.
+    pub fn update_calls(&mut self, written: Option<Range<u64>>) {
+        self.unwinding = self.unwinding.saturating_sub(1);
+        let (rip, sp, lowest) = (self.cpu.rip, self.sp(), self.process.memory.engine.lowest_sp());
+        let signals = &self.signals;
+        self.calls.retain_mut(|call| {
+            let same_stack = |sp| signals.on_alternate_stack(sp) == signals.on_alternate_stack(call.sp);
+            if same_stack(lowest) {
+                call.lowest_sp = call.lowest_sp.min(lowest);
+            }
+            sp <= call.sp
+                || (rip, sp) == (call.return_address, call.sp + 8)
+                || signals.on_alternate_stack(sp) && !same_stack(sp)
+        });
+        written.into_iter().for_each(|written| self.note_written(&written));
+    }
+
+    fn note_written(&mut self, written: &Range<u64>) {
+        for call in &mut self.calls {
+            if call.stale.iter().any(|stale| overlap(&range(stale), written).is_some()) {
+                call.stale =
+                    extents(call.stale.iter().flat_map(|stale| subtract(range(stale), [written.clone()])));
+            }
+        }
+    }
+
+    /// After a move: the calls that came along return here now.
+    pub fn hook_returns(&mut self) {
+        self.calls.iter().for_each(|call| self.process.memory.hook(call.return_address));
+    }
+}

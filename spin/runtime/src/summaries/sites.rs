@@ -1,0 +1,115 @@
+//! Where the summarised functions are.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::BorrowedFd;
+use std::rc::Rc;
+
+use policy::View;
+use summary::Function;
+
+use super::strings::{Thunk, Thunks};
+use crate::machine::sys::Sys;
+use crate::memory::Memory;
+use crate::objects::Object;
+use crate::report;
+
+#[derive(Default)]
+pub struct Sites {
+    by_entry: BTreeMap<u64, Rc<Site>>,
+    pub(super) thunks: Thunks,
+}
+
+#[derive(Clone, Default)]
+pub struct Site {
+    /// `None` in a static program, which stands for every library.
+    object: Option<String>,
+    pub symbols: Vec<String>,
+    pub rules: Vec<Rule>,
+    /// For the resolver of a string function, what it is to return instead.
+    pub thunk: Option<Thunk>,
+}
+
+/// One function of one summary.
+#[derive(Clone)]
+pub struct Rule {
+    pub summary: String,
+    pub always: bool,
+    pub function: Function,
+}
+
+/// The functions of the summaries that are in force.
+fn rules(view: &View) -> impl Iterator<Item = Rule> {
+    let is_listed = |name| view.secrets.values().any(|secret| secret.release.contains(name));
+    view.summaries.iter().filter(move |summary| summary.always || is_listed(&summary.name)).flat_map(
+        |summary| {
+            let functions = summary.functions.iter().cloned();
+            functions.map(|function| Rule { summary: summary.name.clone(), always: summary.always, function })
+        },
+    )
+}
+
+impl Site {
+    fn is_named_by(&self, function: &Function) -> bool {
+        self.object.as_ref().is_none_or(|name| function.matches_object(name))
+            && function.symbols.iter().any(|symbol| self.symbols.contains(symbol))
+    }
+}
+
+impl Sites {
+    pub fn at(&self, entry: u64) -> Option<Rc<Site>> {
+        self.by_entry.get(&entry).cloned()
+    }
+
+    /// Hooks the summarised functions of newly mapped code.
+    pub fn find(&mut self, view: &View, object: &Object, file: BorrowedFd, memory: &mut Memory) {
+        self.by_entry.retain(|entry, _| !object.range.contains(entry));
+        let (name, rules) = (object.name(), Vec::from_iter(rules(view)));
+        let mut wanted: HashMap<&str, Vec<&Function>> = HashMap::new();
+        for Rule { function, .. } in &rules {
+            function.symbols.iter().for_each(|symbol| wanted.entry(symbol).or_default().push(function));
+        }
+        let mut found: BTreeMap<u64, Site> = BTreeMap::new();
+        object.each_function(file, |symbol| {
+            let fits = |function: &&Function| {
+                function.exact.is_some() == symbol.is_ifunc
+                    && (symbol.is_static || function.matches_object(&name))
+            };
+            if wanted.get(symbol.name).is_some_and(|functions| functions.iter().any(fits)) {
+                let site = found.entry(symbol.range.start).or_default();
+                site.object = (!symbol.is_static).then(|| name.clone());
+                site.symbols.push(symbol.name.to_owned());
+            }
+        });
+        for (entry, mut site) in found {
+            site.rules = rules.iter().filter(|rule| site.is_named_by(&rule.function)).cloned().collect();
+            match self.hook(entry, &mut site, memory) {
+                Ok(()) => _ = self.by_entry.insert(entry, Rc::new(site)),
+                Err(errno) => report::say(&format!(
+                    "cannot apply the summary of {} in {name}: {errno}",
+                    site.symbols[0]
+                )),
+            }
+        }
+    }
+
+    fn hook(&mut self, entry: u64, site: &mut Site, memory: &mut Memory) -> Sys<()> {
+        if let Some(routine) = site.rules.iter().find_map(|rule| rule.function.exact.as_deref()) {
+            site.thunk = Some(self.thunks.add(routine, memory)?);
+        }
+        // Inside another summarised function the thread is tracked already, and a breakpoint in
+        // `free` would cost every program dearly.
+        if site.rules.iter().any(|rule| rule.function.within.is_empty() && rule.function.acts_on_return()) {
+            return memory.plant_breakpoint(entry);
+        }
+        memory.hook(entry);
+        Ok(())
+    }
+
+    /// In a new twin: what happens at each site is for this domain's policy to say.
+    pub fn adopt(&mut self, view: &View) {
+        let rules = Vec::from_iter(rules(view));
+        for site in self.by_entry.values_mut().map(Rc::make_mut) {
+            site.rules = rules.iter().filter(|rule| site.is_named_by(&rule.function)).cloned().collect();
+        }
+    }
+}

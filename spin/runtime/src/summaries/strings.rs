@@ -1,0 +1,114 @@
+//! String functions that never read a neighbour's bytes.
+//!
+//! The C library's are fast because they read whole vectors, past the end of the string. Tracked,
+//! that would compute with whatever lies there, and perhaps move the process for it. So each IFUNC
+//! resolver returns a thunk instead. Natively the thunk saves its registers and calls the library's
+//! routine. Tracked mode sees a jump to a byte-exact routine in its place, and a native call that
+//! touches a guarded page starts again there, from the saved registers.
+
+use std::collections::BTreeMap;
+
+use taint::layout::PAGE;
+use taint::regs::{R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP};
+
+use crate::machine::sys::{Errno, Sys};
+use crate::memory::{Memory, READ_WRITE};
+use crate::task::Task;
+
+/// In the order of the thunk's pushes. The last only aligns the stack.
+const SAVED: [usize; 11] = [RDI, RSI, RDX, RCX, RBX, RBP, R12, R13, R14, R15, RAX];
+/// How deep in its own frames a routine may be when it faults. Less than a signal frame.
+const SEARCHED_WORDS: u64 = 64;
+/// These overwrite the terminator that they search for, so they cannot start again.
+const NOT_RESTARTABLE: [&str; 4] = ["strcat", "strncat", "wcscat", "wcsncat"];
+
+#[rustfmt::skip]
+const TEMPLATE: [u8; 52] = [
+    0x66, 0x90,                                     // nop                      tracked: jmp INNER
+    0x57, 0x56, 0x52, 0x51, 0x53, 0x55,             // push SAVED
+    0x41, 0x54, 0x41, 0x55, 0x41, 0x56, 0x41, 0x57, 0x50,
+    0xe8, 0x12, 0, 0, 0,                            // call INNER
+    0x48, 0xc7, 0x44, 0x24, 0xf8, 0, 0, 0, 0,       // RETURN: mov qword [rsp-8], 0, so no stale copy is found
+    0x48, 0x8d, 0x64, 0x24, 0x58,                   // lea rsp, [rsp+88]
+    0xc3, 0xcc, 0xcc, 0xcc,                         // ret
+    0x4c, 0x8b, 0x1d, 0, 0, 0, 0,                   // INNER: mov r11, [the library's routine]
+    0x41, 0xff, 0xe3, 0xcc, 0xcc,                   // JUMP: jmp r11            tracked: jmp the exact routine
+];
+const RETURN: u64 = 22;
+const INNER: u64 = 40;
+const JUMP: u64 = 47;
+const SLOT: u64 = 64;
+const SLOTS: u64 = PAGE / SLOT;
+
+#[derive(Clone, Copy)]
+pub struct Thunk {
+    entry: u64,
+    /// Holds the address of the library's routine. It is program memory, so it moves with the process.
+    cell: u64,
+}
+
+#[derive(Default)]
+pub struct Thunks {
+    by_return: BTreeMap<u64, Thunk>,
+    /// A page of thunks, then a page of cells, then the exact routines; and how many slots are used.
+    area: Option<(u64, u64)>,
+}
+
+impl Thunk {
+    /// Takes a resolver's choice, and gives what the resolver is to return.
+    pub fn bind(self, memory: &mut Memory, chosen: u64) -> u64 {
+        memory.store(self.cell, chosen).map_or(chosen, |()| self.entry)
+    }
+}
+
+impl Thunks {
+    pub fn add(&mut self, routine: &str, memory: &mut Memory) -> Sys<Thunk> {
+        let offset = exact::offset(routine).ok_or(Errno::NOENT)? as u64;
+        let (area, used) = match self.area {
+            Some((area, used)) if used < SLOTS => (area, used),
+            _ => (Self::map_area(memory)?, 0),
+        };
+        self.area = Some((area, used + 1));
+        let (entry, cell, exact) = (area + used * SLOT, area + PAGE + used * 8, area + 2 * PAGE + offset);
+        if NOT_RESTARTABLE.contains(&routine) {
+            return Ok(Thunk { entry: exact, cell });
+        }
+        let relative = |target: u64, next: u64| (target.wrapping_sub(entry + next) as u32).to_le_bytes();
+        let mut code = TEMPLATE;
+        code[JUMP as usize - 4..JUMP as usize].copy_from_slice(&relative(cell, JUMP));
+        memory.poke(entry, &code)?;
+        memory.overlay(entry, &[0xeb, INNER as u8 - 2]);
+        memory.overlay(entry + JUMP, &[&[0xe9], &relative(exact, JUMP + 5)[..]].concat());
+        Ok(*self.by_return.entry(entry + RETURN).or_insert(Thunk { entry, cell }))
+    }
+
+    fn map_area(memory: &mut Memory) -> Sys {
+        let area =
+            memory.allocate(2 * PAGE + exact::code().len() as u64, libc::PROT_READ | libc::PROT_EXEC)?.start;
+        memory.protect(&(area + PAGE..area + 2 * PAGE), READ_WRITE)?;
+        memory.poke(area + 2 * PAGE, exact::code())?;
+        Ok(area)
+    }
+}
+
+impl Task {
+    /// If native code touched a guarded page from inside a string function, goes back to its entry.
+    pub fn restart_string_function(&mut self) {
+        let (memory, thunks) = (&self.process.memory, &self.process.sites.thunks);
+        let Some((stack, _)) = memory.mappings.at(self.sp()) else { return };
+        let mut words = [0u64; SEARCHED_WORDS as usize];
+        let words = &mut words[..SEARCHED_WORDS.min((stack.end - self.sp()) / 8) as usize];
+        if memory.read(self.sp(), bytemuck::cast_slice_mut(words)).is_err() {
+            return;
+        }
+        // One routine may call another. The outermost starts again.
+        let Some(index) = words.iter().rposition(|word| thunks.by_return.contains_key(word)) else { return };
+        let slot = self.sp() + 8 * index as u64;
+        let Ok(saved) = memory.load::<[u64; SAVED.len()]>(slot + 8) else { return };
+        if memory.labels().union(slot..slot + 8 + size_of_val(&saved) as u64).is_public() {
+            SAVED.iter().rev().zip(saved).for_each(|(&register, value)| self.cpu.gpr[register] = value);
+            self.cpu.gpr[RSP] = slot;
+            self.cpu.rip = thunks.by_return[&words[index]].entry + INNER;
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! One thread of the program, and the loop that runs it in one mode or the other.
+
+use taint::layout::{PAGE, REGISTERS};
+use taint::regs::{self, RSP};
+use taint::{Cpu, Exit};
+use wire::delta::OpenCall;
+
+use crate::machine::gate::Gate;
+use crate::machine::lock::Held;
+use crate::machine::signal::{Info, Set};
+use crate::machine::switch;
+use crate::machine::sys::{self, Sys, extent};
+use crate::memory::READ_WRITE;
+use crate::process::{Activity, Process};
+use crate::secrets;
+use crate::signals::Signals;
+
+/// Blocks of tracked code between looks at whether to go native or give way.
+const SLICE: u32 = 1 << 14;
+const SEGV_ACCERR: i32 = 2;
+const SYS_USER_DISPATCH: i32 = 2;
+
+pub struct Task {
+    pub process: Held<Process>,
+    pub gate: &'static Gate,
+    pub cpu: Cpu,
+    /// As at home, wherever the process is.
+    pub tid: i32,
+    pub signals: Signals,
+    /// Summarised functions that have not returned, outermost first.
+    pub calls: Vec<OpenCall>,
+    /// The hook at this address has been dealt with, and the next instruction goes through it.
+    pub passed_hook: Option<u64>,
+    /// Instructions still to be run one at a time, to see which calls a `longjmp` abandons.
+    pub unwinding: u32,
+    /// The word to clear and wake when the thread ends.
+    pub clear_tid: u64,
+    /// A page of the program's that holds labelled registers while other threads run.
+    pub parking: Option<u64>,
+    linger: Linger,
+    was_tracked: bool,
+}
+
+/// How long to stay tracked after touching a guarded page. A fault costs about as much as tracking
+/// a few hundred blocks, so each one doubles the stay, and each system call halves it. No clock is
+/// involved: the same run takes the same path.
+struct Linger {
+    remaining: u32,
+    stay: u32,
+}
+
+impl Linger {
+    const SHORTEST: u32 = 256;
+
+    fn touched(&mut self) {
+        self.remaining = self.stay;
+        self.stay = (self.stay * 2).min(SLICE);
+    }
+
+    fn spent(&mut self, blocks: u32) {
+        self.remaining = self.remaining.saturating_sub(blocks);
+    }
+
+    fn paused(&mut self) {
+        *self = Linger { remaining: 0, stay: (self.stay / 2).max(Self::SHORTEST) };
+    }
+}
+
+impl Task {
+    /// Makes the calling thread a task.
+    pub fn new(mut process: Held<Process>, gate: &'static Gate, cpu: Cpu, mask: Set) -> Sys<Task> {
+        gate.arm()?;
+        let tid = sys::tid();
+        process.threads.entry(tid).or_default();
+        Ok(Task {
+            process,
+            gate,
+            cpu,
+            tid,
+            signals: Signals::new(mask),
+            calls: Vec::new(),
+            passed_hook: None,
+            unwinding: 0,
+            clear_tid: 0,
+            parking: None,
+            linger: Linger { remaining: 0, stay: Linger::SHORTEST },
+            was_tracked: false,
+        })
+    }
+
+    pub fn activity(&mut self) -> &mut Activity {
+        self.process.threads.entry(self.tid).or_default()
+    }
+
+    pub fn sp(&self) -> u64 {
+        self.cpu.gpr[RSP]
+    }
+
+    /// Gives a register a public value.
+    pub fn set_register(&mut self, register: usize, value: u64) {
+        self.cpu.gpr[register] = value;
+        self.process.memory.clear_labels(regs::gpr(register));
+    }
+
+    pub fn run(mut self) -> ! {
+        loop {
+            self.attend();
+            if self.needs_tracking() || !self.process.allows_native() {
+                self.run_tracked();
+            } else {
+                self.run_native();
+            }
+        }
+    }
+
+    fn needs_tracking(&self) -> bool {
+        self.process.always_track
+            || self.linger.remaining > 0
+            || !self.calls.is_empty()
+            || self.passed_hook.is_some()
+            || !self.process.memory.labels().registers_clean()
+    }
+
+    fn run_native(&mut self) {
+        if let Err(errno) = self.process.memory.lock() {
+            self.stop(&format!("cannot lock pages that hold secrets ({errno}); raise vm.max_map_count"));
+        }
+        self.was_tracked = false;
+        self.gate.going_native();
+        let Some(trap) = self.process.unlocked(|| switch::run_native(self.gate, &mut self.cpu)) else {
+            return;
+        };
+        let memory = &self.process.memory;
+        match (trap.signal, trap.code) {
+            (libc::SIGSYS, SYS_USER_DISPATCH) => {
+                self.linger.paused();
+                self.trapped_syscall(&trap);
+            }
+            (libc::SIGTRAP, libc::SI_KERNEL) if memory.patches.is_breakpoint(self.cpu.rip - 1) => {
+                self.cpu.rip -= 1;
+                self.at_hook();
+            }
+            // Another thread may have opened the page since. Tracked, the fault comes again if it is real.
+            (libc::SIGSEGV, SEGV_ACCERR) if !memory.labels().admitted().is_empty() => {
+                memory.open(&extent(trap.address, 1));
+                self.restart_string_function();
+                self.linger.touched();
+            }
+            _ => self.fault(trap),
+        }
+    }
+
+    fn run_tracked(&mut self) {
+        self.process.tracked_stretches += u64::from(!std::mem::replace(&mut self.was_tracked, true));
+        let budget = if self.linger.remaining > 0 { self.linger.remaining } else { SLICE };
+        let (stepping, sp) = (self.is_stepping(), self.sp());
+        let memory = &mut self.process.memory;
+        memory.engine.set_lowest_sp(sp);
+        if self.passed_hook.take() == Some(self.cpu.rip) {
+            memory.engine.pass_hook();
+        }
+        let (exit, written) = if stepping {
+            memory.step_tracked(&mut self.cpu)
+        } else {
+            (memory.run_tracked(&mut self.cpu, budget), None)
+        };
+        self.update_calls(written);
+        match exit {
+            Exit::Budget => {
+                self.linger.spent(if stepping { 1 } else { budget });
+                self.give_way();
+            }
+            Exit::Syscall => {
+                self.linger.paused();
+                self.syscall();
+                self.give_way();
+            }
+            Exit::Hook => {
+                self.linger.spent(Linger::SHORTEST / 4);
+                self.at_hook();
+            }
+            Exit::Foreign { needs } => self.go_to_bytes(&needs),
+            Exit::FirstLabel { page } => self.admit(page),
+            Exit::Fault { info, .. } => {
+                let info = Info::from(info);
+                if info.signal != libc::SIGSEGV || !self.process.memory.open(&extent(info.address, 1)) {
+                    self.fault(info);
+                }
+            }
+            Exit::Stop { reason, label } => match self.process.secrets.names(label).as_slice() {
+                [] => self.stop(&reason),
+                names => self.stop(&format!("{reason} ({})", secrets::describe(&self.process.view, names))),
+            },
+        }
+    }
+
+    /// Lets a page have labels, unless other processes or a file would get its bytes.
+    fn admit(&mut self, page: u64) {
+        if !self.process.memory.is_shared(&extent(page, PAGE)) {
+            return self.process.memory.labels_mut().admit(page);
+        }
+        let names = self.process.secrets.names_in(&self.process.memory.labels().all_runs());
+        let secrets = secrets::describe(&self.process.view, &names);
+        self.stop(&format!(
+            "a store to shared memory would let labelled bytes out (the process has {secrets})"
+        ));
+    }
+
+    fn give_way(&mut self) {
+        if self.process.is_wanted() {
+            self.activity().tracking = self.needs_tracking();
+            self.unlocked(|| ());
+            self.activity().tracking = false;
+        }
+    }
+
+    /// Lets other threads run during `work`. There is one set of register labels, so labelled
+    /// registers wait in the program's memory, where a move treats them like any labelled bytes.
+    pub fn unlocked<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        if self.process.threads.len() == 1 || self.process.memory.labels().registers_clean() {
+            return self.process.unlocked(work);
+        }
+        let mut parking = self.parking;
+        let page = self
+            .save_registers(&mut parking)
+            .unwrap_or_else(|errno| self.stop(&format!("cannot save registers: {errno}")));
+        self.parking = parking;
+        self.process.memory.clear_labels(regs::ALL);
+        let result = self.process.unlocked(work);
+        self.unpark(page).unwrap_or_else(|errno| self.stop(&format!("cannot restore registers: {errno}")));
+        result
+    }
+
+    /// Copies the registers and their labels to a page, which is made if need be.
+    pub fn save_registers(&mut self, parking: &mut Option<u64>) -> Sys<u64> {
+        let memory = &mut self.process.memory;
+        let page = match *parking {
+            Some(page) => page,
+            None => *parking.insert(memory.allocate(regs::BYTES as u64, READ_WRITE)?.start),
+        };
+        memory.labels_mut().copy(REGISTERS, page, regs::BYTES as u64);
+        memory.overwrite(page, &self.cpu.flatten())?;
+        Ok(page)
+    }
+
+    pub fn unpark(&mut self, page: u64) -> Sys<()> {
+        let memory = &mut self.process.memory;
+        let mut flat = [0; regs::BYTES];
+        memory.read(page, &mut flat)?;
+        self.cpu.unflatten(&flat);
+        memory.labels_mut().copy(page, REGISTERS, regs::BYTES as u64);
+        memory.erase(extent(page, regs::BYTES as u64))
+    }
+}
