@@ -73,12 +73,13 @@ def shows_secret(trial, outcome):
 def test_a_route_is_closed_to_secrets_alone(trial, mode, owner, route):
     if route in FEATURES and route not in Path("/proc/cpuinfo").read_text().split():
         pytest.skip(f"this CPU lacks {route}")
-    secret = trial.secret(NAME, owner, SECRET)
-
+    # A policy that has any secret closes this route to public data too.
+    if route != "proc_self_mem":
+        trial.secret(OTHER_NAME, owner, OTHER_SECRET)
     control = trial.spin(mode, build("leaks"), route, trial.file("public/file", SECRET))
     assert control.status == 0 and SECRET[1:] in control.stdout and shows_secret(trial, control)
 
-    outcome = trial.spin(mode, build("leaks"), route, secret)
+    outcome = trial.spin(mode, build("leaks"), route, trial.secret(NAME, owner, SECRET))
     assert not shows_secret(trial, outcome)
     if route in CLOSED_SOMEWHERE:
         assert outcome.status in (FAILED, REFUSED) or (outcome.status == STOPPED and outcome.reports(NAME))
@@ -132,7 +133,9 @@ def test_computing_with_a_peers_bytes_takes_one_visit(trial, mode, idle_visits):
 
 @pytest.mark.parametrize("scenario", [name for name in scenarios("holes") if name.startswith("copy_")])
 def test_copying_a_peers_bytes_takes_none(trial, mode, idle_visits, scenario):
-    assert handle_secret(trial, mode, scenario) == idle_visits(mode)
+    # After copying, realloc frees the old block, and glibc compares its second word to catch a double free.
+    comparisons = int(scenario == "copy_realloc")
+    assert handle_secret(trial, mode, scenario) == idle_visits(mode) + comparisons
 
 
 @pytest.mark.parametrize("function", scenarios("holes", "BESIDE"))

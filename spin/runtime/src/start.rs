@@ -8,6 +8,7 @@ use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
+use taint::Cpu;
 use wire::delta::Descriptor;
 
 use crate::calls::Filter;
@@ -84,12 +85,14 @@ fn begin(handover: Handover) -> Result<std::convert::Infallible> {
     process.descriptors = descriptors;
     process.root = root;
     process.handlers.inherit(ignored)?;
-    let cpu = process.load(program)?;
     let gate = Gate::new()?;
     switch::restart_on(gate, move || {
-        let mut task = Task::new(process, gate, cpu, mask).unwrap_or_else(|errno| {
+        let mut task = Task::new(process, gate, Cpu::new(), mask).unwrap_or_else(|errno| {
             report::fatal(&format!("cannot trap system calls ({errno}); Spin needs Linux 6.7 or later"))
         });
+        // Loading touches the program's memory, which may fault.
+        signal::block(!Set::FAULTS);
+        task.cpu = task.process.load(program).unwrap_or_else(|error| task.abandon(&error));
         task.activity().filters = filters;
         task.run()
     })

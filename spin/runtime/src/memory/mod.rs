@@ -215,9 +215,15 @@ impl Memory {
 
     /// Writes private memory, even where the program may not, and leaves its labels as they are.
     pub fn poke(&self, address: u64, bytes: &[u8]) -> Sys<()> {
-        let range = extent(address, bytes.len() as u64);
-        self.overwrite(address, bytes)
-            .or_else(|_| self.unprotected(&range, || self.overwrite(address, bytes)))
+        let (range, write) = (extent(address, bytes.len() as u64), || self.overwrite(address, bytes));
+        let is_plain = |(whole, mapping): (Range<u64>, Mapping)| {
+            range.end <= whole.end && mapping.allows(libc::PROT_WRITE) && mapping.kind != Kind::Shared
+        };
+        if self.mappings.at(address).is_some_and(is_plain) {
+            write()
+        } else {
+            self.unprotected(&range, write)
+        }
     }
 
     fn unprotected(&self, range: &Range<u64>, access: impl FnOnce() -> Sys<()>) -> Sys<()> {
@@ -225,6 +231,7 @@ impl Memory {
         if parts.iter().any(|(_, mapping)| mapping.kind == Kind::Shared) {
             return Err(Errno::FAULT);
         }
+        self.open(range);
         parts.iter().try_for_each(|(part, mapping)| set_protection(part, mapping.protection | READ_WRITE))?;
         let result = access();
         parts.iter().try_for_each(|(part, mapping)| set_protection(part, mapping.protection))?;
