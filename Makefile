@@ -7,7 +7,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # Root writes no caches into the tree.
 PYTHON_AS_ROOT := $(SUDO) env "PATH=$(PATH)" PYTHONPATH=. $(VENV)/bin/python -B
 
-.PHONY: all programs criu tools demo eval test lint test-rust test-python clean
+.PHONY: all programs criu tools demo eval test lint test-rust test-python test-long clean
 .NOTPARALLEL:
 
 all: programs $(OUT)/criu
@@ -52,6 +52,9 @@ test-rust: tools $(OUT)/criu
 # For example: make test-python PYTEST="-x -k ed25519"
 test-python: all $(VENV)/requirements.txt
 	@$(PYTHON_AS_ROOT) -m pytest $(PYTEST)
+
+test-long: all $(VENV)/requirements.txt
+	@$(PYTHON_AS_ROOT) -m pytest -m long $(PYTEST)
 
 clean:
 	rm -rf build target

@@ -74,8 +74,11 @@ class Outcome:
 class Trial:
     """A directory with a policy for three domains. Each command starts in an empty directory inside it."""
 
-    def __init__(self, directory):
+    def __init__(self, directory, wrapper=(), timeout=TIMEOUT):
+        """`wrapper` is put before every command."""
         self.directory = directory.resolve()
+        self.wrapper = wrapper
+        self.timeout = timeout
         self.secrets = {}
         self.rules = []
         self.cwd = None
@@ -99,7 +102,7 @@ class Trial:
     def native(self, *command, stdin=b""):
         self.cwd = Path(tempfile.mkdtemp(prefix="run-", dir=self.directory))
         with subprocess.Popen(
-            [str(word) for word in command],
+            [str(word) for word in [*self.wrapper, *command]],
             cwd=self.cwd,
             env={**os.environ, "LC_ALL": "C"},
             stdin=subprocess.PIPE,
@@ -108,7 +111,7 @@ class Trial:
             start_new_session=True,
         ) as process:
             try:
-                stdout, stderr = process.communicate(stdin, timeout=TIMEOUT)
+                stdout, stderr = process.communicate(stdin, timeout=self.timeout)
             except BaseException:
                 os.killpg(process.pid, signal.SIGKILL)
                 raise

@@ -33,8 +33,8 @@ SCENARIO(vfork_and_exec) {
     printf("status %d\n", await(child));
 }
 
-SCENARIO(vfork_shares_memory) {
-    static volatile int note;
+SCENARIO(vfork_shares_the_stack) {
+    volatile int note = 0;
     pid_t child = vfork();
     if (child == 0) {
         note = 5;
