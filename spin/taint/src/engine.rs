@@ -8,7 +8,7 @@ use crate::step::effect::memory;
 use crate::step::{Stepped, Stepper, fetch, value_of};
 use crate::translate::cache::{Cache, Doing, DoorId, Reason};
 use crate::translate::{TARGET, Trace, landing_pad, translate};
-use crate::{Code, Cpu, Exit, Labels, regs};
+use crate::{Code, Cpu, Exit, Label, Labels, regs};
 use iced_x86::{Decoder, Mnemonic, OpKind, Register};
 use std::io;
 use std::ops::Range;
@@ -130,6 +130,15 @@ impl Engine {
     /// Some may remain in the dead part of the caller's stack.
     pub fn wipe(&mut self) {
         self.stepper.bare.machine.wipe();
+    }
+
+    /// Lets these secrets steer loads and stores freely: an address, mask or count that depends on them
+    /// labels nothing and stops nothing.
+    pub fn set_public_addresses(&mut self, secrets: Label) {
+        let secrets = Label(secrets.0 & !Label::FOREIGN.0);
+        if std::mem::replace(&mut self.labels.public_addresses, secrets) != secrets {
+            self.cache.flush();
+        }
     }
 
     /// The lowest stack pointer of tracked code. It may have been up to 256 bytes lower.

@@ -9,8 +9,9 @@ use std::ops::Range;
 pub const PAGE: u64 = 4096;
 /// The program lives below this address.
 pub const PROGRAM_END: u64 = 1 << 44;
-/// The label of address `a` is at `SHADOW + a`.
-pub const SHADOW: u64 = 1 << 45;
+/// The label of address `a` is at `SHADOW + a`. With a round offset, a byte and its label would share a
+/// TLB set and, on AMD, a level-1 cache tag, and keep evicting each other.
+pub const SHADOW: u64 = (1 << 45) + 0x25 * PAGE;
 /// The place of the first register byte. Nothing is mapped there.
 pub const REGISTERS: u64 = PROGRAM_END;
 

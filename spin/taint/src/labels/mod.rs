@@ -92,6 +92,8 @@ pub struct Labels {
     admitted: BTreeSet<u64>,
     origins: Origins,
     pub(crate) shapes: Shapes,
+    /// Secrets that addresses, masks and counts may reveal.
+    pub(crate) public_addresses: Label,
 }
 
 impl Labels {
@@ -101,6 +103,7 @@ impl Labels {
             admitted: BTreeSet::new(),
             origins: Origins::default(),
             shapes: Shapes::new()?,
+            public_addresses: Label::PUBLIC,
         })
     }
 
@@ -208,6 +211,11 @@ impl Labels {
 
     pub fn registers_clean(&self) -> bool {
         self.shapes.labelled() == 0
+    }
+
+    /// What counts of a label when it is on an address, a mask or a count.
+    pub(crate) fn as_address(&self, label: Label) -> Label {
+        Label(label.0 & !self.public_addresses.0)
     }
 
     /// The labels of memory at `address`, which may be any number at all.

@@ -69,7 +69,7 @@ impl Effect {
             self.after[offsets.clone()].copy_from_slice(&self.before[offsets]);
         }
         for access in rule.accesses.iter().filter(|access| access.stores) {
-            let label = self.union(access.steering);
+            let label = labels.as_address(self.union(access.steering));
             if !label.is_public() {
                 let masked = self.union(access.steering[..2].iter().copied()).is_public();
                 let problem =
@@ -81,17 +81,19 @@ impl Effect {
         rule.flows.iter().for_each(|flow| self.after[flow.to.range()].fill(0));
         for flow in &rule.flows {
             let load = rule.accesses.iter().find(|access| access.window.overlaps(flow.from));
-            self.apply(flow, load.map_or(Label::PUBLIC, |access| self.union(access.steering)));
+            self.apply(flow, load.map_or(Label::PUBLIC, |access| labels.as_address(self.union(access.steering))));
         }
 
-        let stack_pointer = Label::of(self.after(Span::of(Register::RSP)));
-        if rule.writes >> regs::RSP & 1 != 0 && !stack_pointer.is_public() {
-            return Err(match stack_pointer.is_foreign() {
+        let stack_pointer = &mut self.after[Span::of(Register::RSP).range()];
+        let label = labels.as_address(Label::of(stack_pointer));
+        stack_pointer.fill(0);
+        if rule.writes >> regs::RSP & 1 != 0 && !label.is_public() {
+            return Err(match label.is_foreign() {
                 true => self.needs(rule, labels),
                 false => stop(
                     instruction,
                     "puts a labelled value in the stack pointer or a segment base",
-                    stack_pointer,
+                    label,
                 ),
             });
         }
@@ -119,7 +121,7 @@ impl Effect {
         let computing = rule.flows.iter().filter(|flow| !matches!(flow.how, How::Copy | How::Undefined));
         let steering = self.union(rule.accesses.iter().flat_map(|access| access.steering));
         let computed = self.union(computing.map(|flow| flow.from).chain(rule.branches_on.iter().copied()));
-        if computed.is_foreign() || !steering.is_public() {
+        if computed.is_foreign() || !labels.as_address(steering).is_public() {
             return Err(self.needs(rule, labels));
         }
         for flow in rule.flows.iter().filter(|flow| flow.how == How::Copy) {

@@ -11,7 +11,7 @@ mod special;
 use crate::exit::stop;
 use crate::rules::{Builder, Rule};
 use crate::source::{Source, Undecodable};
-use crate::{Code, Cpu, Exit, Labels, regs};
+use crate::{Code, Cpu, Exit, Label, Labels, regs};
 use bare::Bare;
 use effect::{Effect, memory, needs};
 use iced_x86::{Instruction, InstructionInfoFactory, Register, UsedMemory};
@@ -121,14 +121,15 @@ pub fn fetch(source: &mut Source<impl Code>, rip: u64, labels: &Labels) -> Resul
     }
 }
 
-/// Lets an instruction go on only if these places are public.
+/// Lets an instruction go on only if these places, which steer it, are public.
 fn require_public(
     instruction: &Instruction,
     places: &[Range<u64>],
     problem: &str,
     labels: &Labels,
 ) -> Result<(), Exit> {
-    match places.iter().map(|range| labels.union(range.clone())).reduce(|a, b| a | b).unwrap_or_default() {
+    let label = places.iter().fold(Label::PUBLIC, |union, range| union | labels.union(range.clone()));
+    match labels.as_address(label) {
         label if label.is_public() => Ok(()),
         label if label.is_foreign() => Err(needs(places.iter().cloned(), labels)),
         label => Err(stop(instruction, problem, label)),

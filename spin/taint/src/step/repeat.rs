@@ -114,7 +114,7 @@ impl Stepper {
             .then_some(Walk { pointer: cpu.gpr[regs::RSI], ..to });
         let value = Span::of(Register::RAX).first(size as usize).register_places().unwrap_or_default();
         let source = |count| from.map_or(value.clone(), |from| from.places(count));
-        if from.is_some() && !labels.union(regs::gpr(regs::RSI)).is_public() {
+        if from.is_some() && !labels.as_address(labels.union(regs::gpr(regs::RSI))).is_public() {
             // A labelled address labels each element, as the element's own rule says.
             self.read_one(instruction, element, cpu, labels)?;
             return Ok(to.places(1));
