@@ -8,8 +8,8 @@ use std::sync::LazyLock;
 /// x87, SSE, AVX and the three parts of AVX-512.
 const TRACKED_COMPONENTS: u64 = 0xe7;
 const CAPACITY: usize = 2688;
-const DEFAULT_CONTROL_WORD: u16 = 0x37f;
-const DEFAULT_MXCSR: u32 = 0x1f80;
+pub(crate) const DEFAULT_CONTROL_WORD: u16 = 0x37f;
+pub(crate) const DEFAULT_MXCSR: u32 = 0x1f80;
 /// IF, and the bit that is always set.
 const FIXED_FLAGS: u64 = 0x202;
 
@@ -106,20 +106,23 @@ impl Xsave {
     fn in_use(&self, component: u32) -> bool {
         self.0[HEADER_OFFSET] >> component & 1 != 0
     }
+}
 
-    /// Marks a component as in use, without changing the value of any register.
-    pub(crate) fn materialise(&mut self, component: u32) {
-        if self.in_use(component) {
-            return;
-        }
-        for (_, bytes) in located_pieces().filter(|(piece, _)| piece.component == component) {
-            self.0[bytes].fill(0);
-        }
-        if component == 0 {
-            self.0[..MXCSR_OFFSET].fill(0);
-            self.0[..2].copy_from_slice(&DEFAULT_CONTROL_WORD.to_le_bytes());
-        }
-        self.0[HEADER_OFFSET] |= 1 << component;
+/// A temporary copy of the program's registers, which is erased after use.
+pub(crate) struct Wiped<T: Plain>(pub T);
+
+/// # Safety
+/// Zeros are a valid value of the type, which owns nothing.
+pub(crate) unsafe trait Plain {}
+// SAFETY: these hold only integers.
+unsafe impl Plain for Cpu {}
+// SAFETY: as above.
+unsafe impl Plain for [u8; regs::BYTES] {}
+
+impl<T: Plain> Drop for Wiped<T> {
+    fn drop(&mut self) {
+        // SAFETY: the pointer is to a whole `T`, for which zeros are valid.
+        unsafe { libc::explicit_bzero((&raw mut self.0).cast(), size_of::<T>()) };
     }
 }
 
@@ -185,6 +188,20 @@ impl Cpu {
                 self.xsave.0[HEADER_OFFSET] |= 1 << piece.component;
             }
         }
+    }
+
+    /// The values of a few places in the vector and mask registers.
+    pub(crate) fn read(&self, places: Range<u64>) -> impl Iterator<Item = u8> {
+        let overlaps =
+            move |piece: &Piece| piece.places.start < places.end && places.start < piece.places.end;
+        located_pieces().filter(move |(piece, _)| overlaps(piece)).flat_map(move |(piece, bytes)| {
+            let values = piece
+                .places
+                .clone()
+                .zip(&self.xsave.0[bytes])
+                .filter(move |(place, _)| (places.start..places.end).contains(place));
+            values.map(|(_, &value)| if self.xsave.in_use(piece.component) { value } else { 0 })
+        })
     }
 
     /// Register places, each with its offset in a standard xsave image.

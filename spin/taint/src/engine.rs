@@ -2,10 +2,12 @@
 
 use crate::exit::program_fault;
 use crate::labels::shapes::each;
+use crate::layout::{BIAS, PAGE, page_of};
 use crate::machine::{FAULT, ShadowSegment};
 use crate::source::Source;
 use crate::step::effect::memory;
 use crate::step::{Stepped, Stepper, fetch, value_of};
+use crate::translate::assembler::FLAGS;
 use crate::translate::cache::{Cache, Doing, DoorId, Reason};
 use crate::translate::{TARGET, Trace, landing_pad, translate};
 use crate::{Code, Cpu, Exit, Label, Labels, regs};
@@ -160,6 +162,9 @@ impl Engine {
             let label = self.labels.union(regs::gpr(regs::RSP));
             return Exit::Stop { reason: "the stack pointer is labelled".into(), label };
         }
+        while let Some(page) = self.labels.newly_admitted.pop() {
+            self.invalidate(page..page + PAGE);
+        }
         let _segment = ShadowSegment::new(&self.stepper.bare.machine);
         self.set_lowest_sp(self.lowest_sp().min(cpu.gpr[regs::RSP]));
         let place = |cpu: &Cpu| Pass::Unused(cpu.rip, cpu.gpr[regs::RSP]);
@@ -228,8 +233,14 @@ impl Engine {
     }
 
     fn give_back(&mut self, borrowed: u16, cpu: &mut Cpu) {
+        const LOW_FLAGS: u64 = 0xd5;
+        const OVERFLOW_BIT: u32 = 11;
         let spills = &self.stepper.bare.machine.context().spills;
-        each(borrowed.into()).for_each(|register| cpu.gpr[register] = spills[register]);
+        each((borrowed & !FLAGS).into()).for_each(|register| cpu.gpr[register] = spills[register]);
+        if borrowed & FLAGS != 0 {
+            let flags = spills[regs::RSP] >> 8 & LOW_FLAGS | (spills[regs::RSP] & 1) << OVERFLOW_BIT;
+            cpu.rflags = cpu.rflags & !(LOW_FLAGS | 1 << OVERFLOW_BIT) | flags;
+        }
     }
 
     fn after_fault(&mut self, cpu: &mut Cpu) -> Result<Next, Exit> {
@@ -254,8 +265,9 @@ impl Engine {
         } else if instruction.op0_kind() == OpKind::Register {
             cpu.gpr[regs::RCX] = 0;
         } else {
-            let value =
-                |register, _, _| Some(if register == Register::GS { 0 } else { value_of(cpu, register) });
+            let value = |register, _, _| {
+                Some(if register == Register::GS { BIAS.wrapping_neg() } else { value_of(cpu, register) })
+            };
             let stored = instruction.virtual_address(0, 0, value).unwrap_or_default();
             self.labels.clear(memory(stored, instruction.memory_size().size() as u64));
         }
@@ -307,7 +319,9 @@ impl Engine {
             else {
                 return Ok(());
             };
-            let volatile = source.is_volatile(&instruction);
+            let may_be_labelled = |address| self.labels.admitted().contains(&page_of(address));
+            let volatile = source.is_volatile(&instruction)
+                || [instruction.ip(), instruction.next_ip() - 1].into_iter().any(may_be_labelled);
             let bytes = &bytes[..instruction.len()];
             let goes_on =
                 trace.record(instruction, bytes, volatile, rule, &self.stepper.effect, &self.labels);

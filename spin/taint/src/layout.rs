@@ -9,12 +9,16 @@ use std::ops::Range;
 pub const PAGE: u64 = 4096;
 /// The program lives below this address.
 pub const PROGRAM_END: u64 = 1 << 44;
-/// The label of address `a` is at `SHADOW + a`. With a round offset, a byte and its label would share a
-/// TLB set and, on AMD, a level-1 cache tag, and keep evicting each other.
+/// The label of address `a` is at `SHADOW + a`. The offset is not round, so that a byte and its label
+/// fall in different TLB sets.
 pub const SHADOW: u64 = (1 << 45) + 0x25 * PAGE;
 /// The place of the first register byte. Nothing is mapped there.
 pub const REGISTERS: u64 = PROGRAM_END;
 
+/// In generated code, the label of `[a]` is `gs:[a + BIAS]`. With no bias, AMD's CPUs predict that it is
+/// the same memory, whatever the segment, and code that uses the stack runs four times slower.
+pub(crate) const BIAS: u64 = 0x10_0840;
+pub(crate) const GS_BASE: u64 = SHADOW - BIAS;
 /// What translated code shares with Rust: just below the shadow, so that `gs:[disp32]` reaches it.
 pub(crate) const CONTEXT: u64 = SHADOW - (1 << 20);
 /// Translated code: near enough to the context for RIP-relative operands.

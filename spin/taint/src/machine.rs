@@ -1,10 +1,10 @@
 //! The switch between Rust and generated code.
 //!
-//! Generated code runs with the program's registers and stack, the runtime's FS, and GS at the shadow, so
-//! that `gs:[operand]` is the label of `[operand]`. Its own variables are in the [`Context`]. It leaves by
+//! Generated code runs with the program's registers and stack, the runtime's FS, and GS near the shadow, so
+//! that a prefix reaches the labels of any operand. Its own variables are in the [`Context`]. It leaves by
 //! writing a door's number there and jumping to `leave`; after a fault, [`on_fault`] does that for it.
 
-use crate::layout::{CACHE, CONTEXT, Mapping, PAGE, SHADOW};
+use crate::layout::{CACHE, CONTEXT, GS_BASE, Mapping, PAGE};
 use crate::{Cpu, Xsave, regs};
 use std::arch::{asm, naked_asm};
 use std::io;
@@ -18,7 +18,7 @@ const REAL_FLAGS: u64 = 0x20_0cd5;
 
 #[repr(C)]
 pub struct Context {
-    /// The program's values of borrowed registers.
+    /// The program's values of borrowed registers. In `rsp`'s place are the flags, as `lahf; seto al` gives them.
     pub spills: [u64; 16],
     pub fs_base: u64,
     pub gs_base: u64,
@@ -43,7 +43,7 @@ macro_rules! field {
 pub(crate) use field;
 
 const fn from_gs(address: u64) -> i64 {
-    address.wrapping_sub(SHADOW) as i64
+    address.wrapping_sub(GS_BASE) as i64
 }
 
 pub struct Machine {
@@ -121,7 +121,7 @@ impl ShadowSegment {
     pub fn new(_: &Machine) -> Self {
         let previous;
         // SAFETY: there is a `Machine` only where FSGSBASE works, and Rust does not use GS.
-        unsafe { asm!("rdgsbase {}", "wrgsbase {}", out(reg) previous, in(reg) SHADOW, options(nostack)) };
+        unsafe { asm!("rdgsbase {}", "wrgsbase {}", out(reg) previous, in(reg) GS_BASE, options(nostack)) };
         Self(previous)
     }
 }

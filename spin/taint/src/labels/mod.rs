@@ -90,6 +90,8 @@ impl Run {
 pub struct Labels {
     shadow: Mapping,
     admitted: BTreeSet<u64>,
+    /// Admitted since the engine last looked. Code there may now be labelled.
+    pub(crate) newly_admitted: Vec<u64>,
     origins: Origins,
     pub(crate) shapes: Shapes,
     /// Secrets that addresses, masks and counts may reveal.
@@ -101,6 +103,7 @@ impl Labels {
         Ok(Self {
             shadow: Mapping::new(SHADOW, PROGRAM_END, libc::PROT_READ)?,
             admitted: BTreeSet::new(),
+            newly_admitted: Vec::new(),
             origins: Origins::default(),
             shapes: Shapes::new()?,
             public_addresses: Label::PUBLIC,
@@ -187,6 +190,7 @@ impl Labels {
     pub fn admit(&mut self, page: u64) {
         let page = page_of(page);
         if self.admitted.insert(page) {
+            self.newly_admitted.push(page);
             self.shadow.protect(SHADOW + page..SHADOW + page + PAGE, libc::PROT_READ | libc::PROT_WRITE);
         }
     }

@@ -3,7 +3,7 @@
 //! That information has gaps, which are filled here: a conditional or undefined write also counts as a
 //! read, and the x87 and MMX registers, which it names only in part, act as one.
 
-use super::{Access, Flow, How, Rule, Span, Special, is_conditional_on_count};
+use super::{Access, Flow, How, Rule, Span, Special, is_conditional_on_count, undefined_flags};
 use crate::labels::shapes::{self, SLOTS, Slots};
 use crate::regs;
 use iced_x86::{
@@ -176,7 +176,8 @@ impl<'a> Builder<'a> {
 
     pub(super) fn mix_into(&mut self, output: Span, inputs: &[Span], how: How, kept: bool) {
         for &input in inputs {
-            self.flow(output, input, if input.len() == output.len() { how } else { How::All });
+            let parallel = input.len() == output.len() && !input.overlaps(Span::of_places(regs::FLAGS));
+            self.flow(output, input, if parallel { how } else { How::All });
         }
         if kept {
             self.flow(output, output, How::Lanes(1));
@@ -187,12 +188,9 @@ impl<'a> Builder<'a> {
 
     /// The flags that the instruction computes depend on all of `inputs`.
     pub(super) fn set_flags(&mut self, inputs: &[Span]) {
-        use Mnemonic::{And, Or, Test, Xor};
         let instruction = self.instruction;
-        // The manuals leave AF undefined after these, and every CPU clears it.
-        let zeroed = if matches!(instruction.mnemonic(), And | Or | Xor | Test) { RflagsBits::AF } else { 0 };
-        let undefined = instruction.rflags_undefined() & !zeroed;
-        flags(instruction.rflags_cleared() | instruction.rflags_set() | zeroed)
+        let undefined = undefined_flags(instruction);
+        flags(instruction.rflags_modified() & !instruction.rflags_written() & !undefined)
             .for_each(|flag| self.clear(flag));
         flags(instruction.rflags_written() | undefined)
             .for_each(|flag| self.mix_into(flag, inputs, How::All, false));

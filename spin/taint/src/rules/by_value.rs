@@ -1,19 +1,21 @@
 //! Rules that depend on register values: the `xsave` family, gathers, scatters and bit strings.
 
-use super::builder::{Builder, MXCSR};
+use super::builder::{Builder, MXCSR, X87};
 use super::{How, Rule, Span};
-use crate::cpu::{EXTENDED_OFFSET, FORMAT, HEADER_OFFSET, MXCSR_OFFSET};
+use crate::cpu::{
+    DEFAULT_CONTROL_WORD, DEFAULT_MXCSR, EXTENDED_OFFSET, FORMAT, HEADER_OFFSET, MXCSR_OFFSET, Wiped,
+};
 use crate::labels::shapes::each;
 use crate::step::value_of;
 use crate::{Cpu, Xsave};
 use iced_x86::{CodeSize, OpAccess, OpKind, Register, UsedMemory};
-use zeroize::Zeroizing;
 
 const X87_COMPONENT: u64 = 1;
 const SSE_COMPONENT: u64 = 2;
 const AVX_COMPONENT: u64 = 4;
 /// The x87 state's bytes in an image. Beyond its registers they hold only zeros and addresses.
 const X87_AREAS: [(usize, usize); 2] = [(0, 24), (32, 128)];
+const SSE_AREA: (usize, usize) = (160, 256);
 
 /// What an instruction of the `xsave` family does with an image. Each mask has a bit for each component.
 #[derive(Clone, Copy)]
@@ -45,6 +47,21 @@ impl Image {
             earlier.fold(EXTENDED_OFFSET, |end, n| align(end, n) + FORMAT.components[n].size),
             component as usize,
         )
+    }
+
+    /// The offset and value of each word of a component in its initial state.
+    pub fn initial_words(self, component: usize) -> impl Iterator<Item = (usize, u64)> {
+        let areas = match component {
+            0 => X87_AREAS,
+            1 => [(MXCSR_OFFSET, if self.compacted.is_some() { 8 } else { 0 }), SSE_AREA],
+            _ => [(self.offset(component as u32), FORMAT.components[component].size), (0, 0)],
+        };
+        let offsets = areas.into_iter().flat_map(|(offset, length)| (offset..offset + length).step_by(8));
+        offsets.map(|offset| match offset {
+            0 => (offset, DEFAULT_CONTROL_WORD.into()),
+            MXCSR_OFFSET => (offset, DEFAULT_MXCSR.into()),
+            _ => (offset, 0),
+        })
     }
 
     /// How far the bytes that may be labelled reach.
@@ -106,6 +123,12 @@ impl Builder<'_> {
         for (registers, bytes) in image.pieces(window) {
             self.copy(registers, bytes.unwrap_or_default());
         }
+        if image.requested & image.present & X87_COMPONENT != 0 {
+            // The CPU may derive the status word's summary bits from its exception flags and their masks.
+            for (to, from) in [(2, 0), (3, 0), (3, 2)] {
+                self.flow(X87.part(to, 1), window.part(from, 1), How::Undefined);
+            }
+        }
         self.finish(None)
     }
 
@@ -127,10 +150,10 @@ impl Builder<'_> {
         let (indices, mask) = (Span::of(operand.index()), self.gather_mask());
         let (size, index_size) = (operand.memory_size().size(), operand.vsib_size() as usize);
         let count = (data.len() / size).min(indices.len() / index_size);
-        let flat = Zeroizing::new(cpu.flatten());
+        let flat = Wiped(cpu.flatten());
         for n in 0..count {
             let bit = if instruction.has_op_mask() { n } else { 8 * size * (n + 1) - 1 };
-            let active = flat[mask.range()][bit / 8] >> (bit % 8) & 1 != 0;
+            let active = flat.0[mask.range()][bit / 8] >> (bit % 8) & 1 != 0;
             let (element, index) = (data.part(n * size, size), indices.part(n * index_size, index_size));
             if !scatters && !(active && mask_is_public) {
                 self.flow(element, element, How::Lanes(1));
@@ -138,7 +161,10 @@ impl Builder<'_> {
             if active || !mask_is_public {
                 let value = |register: Register, _, _| match register.is_vector_register() {
                     true => Some(
-                        flat[index.range()].iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)),
+                        flat.0[index.range()]
+                            .iter()
+                            .rev()
+                            .fold(0, |value, &byte| value << 8 | u64::from(byte)),
                     ),
                     false => Some(value_of(cpu, register)),
                 };

@@ -120,7 +120,7 @@ const CLASSES: &[(&str, Class)] = &[
     (
         "movap? movup? movdq* movnt* lddqu movd movq movw movss movsd movsh movhp? movlp? movhlps movlhps \
          movddup movs?dup kmov? kunpck* punpck* unpck* pinsr? pextr? insertps extractps insert?*x? extract?*x? \
-         insert?128 extract?128 pshufd pshuf?w shufp? shuf???x? palignr align? ps?ldq perm2?128 blendp? pblend? \
+         insert?128 extract?128 pshufd pshuf?w shufp? shuf???x? palignr align? pslldq psrldq perm2?128 blendp? pblend? \
          blendmp? pblendm? broadcast* pbroadcast? pmovzx* pmovq? pmovd? pmovwb pcompress? compressp? pexpand? expandp?",
         Class::Shuffle(Control::None),
     ),
@@ -144,7 +144,7 @@ const CLASSES: &[(&str, Class)] = &[
     ("psllq psrlq psraq", Class::VectorShift(8)),
     ("adds? subs? muls? divs? mins? maxs?", Class::Scalar { sources: 2 }),
     ("sqrts? rounds? cvtsi2s? cvts?2s?", Class::Scalar { sources: 1 }),
-    ("p* movmskp? testp? lods? stos? scas?", Class::Default),
+    ("p* movmskp? testp? clflush", Class::Default),
     ("cvt* *ps *pd *ph *ss *sd *sh", Class::Float),
 ];
 
@@ -210,6 +210,15 @@ pub fn is_conditional_on_count(instruction: &Instruction) -> bool {
             instruction.op_kinds().last() == Some(OpKind::Register)
         }
         _ => instruction.is_string_instruction(),
+    }
+}
+
+/// The flags that a CPU may set, clear or keep as it likes.
+pub fn undefined_flags(instruction: &Instruction) -> u32 {
+    match instruction.mnemonic() {
+        // The manuals leave AF undefined after these, and every CPU clears it.
+        Mnemonic::And | Mnemonic::Or | Mnemonic::Xor | Mnemonic::Test => 0,
+        _ => instruction.rflags_undefined(),
     }
 }
 

@@ -20,7 +20,7 @@ use iced_x86::{Register, UsedMemory};
 use std::ops::Range;
 
 pub use builder::Builder;
-pub use class::{Control, Special, is_conditional_on_count};
+pub use class::{Control, Special, is_conditional_on_count, undefined_flags};
 
 /// The size of the space: the registers, and room for the largest windows.
 pub const SPACE: usize = regs::BYTES + 4096;

@@ -6,9 +6,9 @@
 use super::builder::Builder;
 use super::class::Control;
 use super::{Rule, Span};
+use crate::cpu::Wiped;
 use crate::{Cpu, regs};
 use iced_x86::{Instruction, OpKind, Register};
-use zeroize::Zeroizing;
 
 /// Runs instructions on made-up registers.
 pub trait Oracle {
@@ -16,7 +16,7 @@ pub trait Oracle {
     fn ask(&mut self, instruction: &Instruction, before: &Flat, real: Option<&Cpu>) -> Option<Flat>;
 }
 
-pub type Flat = Zeroizing<[u8; regs::BYTES]>;
+pub type Flat = Wiped<[u8; regs::BYTES]>;
 
 #[repr(align(64))]
 struct Buffer([u8; 64]);
@@ -65,7 +65,7 @@ impl Builder<'_> {
     /// Adds the instruction's flows, unless the CPU cannot tell them.
     pub(super) fn probe(&mut self, control: Control, cpu: Option<&Cpu>, oracle: &mut impl Oracle) -> bool {
         let mut instruction = *self.instruction;
-        let mut registers = Zeroizing::new(cpu.map_or_else(|| Cpu::new().flatten(), Cpu::flatten));
+        let mut registers = Wiped(cpu.map_or_else(|| Cpu::new().flatten(), Cpu::flatten));
         let mut buffer = Buffer([0; 64]);
         let controls = self.controls(control);
         let mut numbered: Vec<Span> = Vec::new();
@@ -81,7 +81,7 @@ impl Builder<'_> {
             } else if !span.is_empty() && !numbered.contains(&span) {
                 let in_memory = span.register_places().is_none();
                 let bytes =
-                    if in_memory { &mut buffer.0[..span.len()] } else { &mut registers[span.range()] };
+                    if in_memory { &mut buffer.0[..span.len()] } else { &mut registers.0[span.range()] };
                 for (byte, offset) in bytes.iter_mut().zip(span.range()) {
                     *byte = sources.len() as u8;
                     sources.push(offset);
@@ -93,13 +93,13 @@ impl Builder<'_> {
             // No shuffle has both a memory operand and a general register.
             crate::step::set_address(&mut instruction, Register::RAX, 0);
             let address = (&raw mut buffer).expose_provenance();
-            registers[regs::offsets(regs::gpr(regs::RAX))].copy_from_slice(&address.to_le_bytes());
+            registers.0[regs::offsets(regs::gpr(regs::RAX))].copy_from_slice(&address.to_le_bytes());
         }
         let Some(registers) = oracle.ask(&instruction, &registers, cpu) else { return false };
 
         let to = self.whole(0);
         let numbers =
-            if to.register_places().is_some() { &registers[to.range()] } else { &buffer.0[..to.len()] };
+            if to.register_places().is_some() { &registers.0[to.range()] } else { &buffer.0[..to.len()] };
         let mut done = 0;
         let consecutive = |&a: &u8, &b: &u8| match (a, b) {
             (0, _) | (_, 0) => a == b,

@@ -3,6 +3,7 @@
 //! This is also the only way in which the engine touches the program's memory, so any fault is caught.
 
 use super::{set_address, value_of};
+use crate::cpu::Wiped;
 use crate::exit::program_fault;
 use crate::layout::CACHE;
 use crate::machine::{FAULT, Machine};
@@ -13,7 +14,6 @@ use crate::{Cpu, Exit, regs};
 use iced_x86::{Code, ConditionCode, FlowControl, Instruction, MemoryOperand, OpKind, Register};
 use rustc_hash::FxHashMap;
 use std::io;
-use zeroize::{Zeroize, Zeroizing};
 
 /// The first part of the code cache.
 pub const AREA: u64 = 128 << 10;
@@ -79,6 +79,15 @@ impl Bare {
         let load =
             Instruction::with2(Code::Mov_r64_rm64, Register::RAX, MemoryOperand::with_base(Register::RAX));
         self.with_rax(&build(load), address, cpu)
+    }
+
+    pub fn store(&mut self, address: u64, value: u64, cpu: &mut Cpu) -> Result<(), Exit> {
+        let store =
+            Instruction::with2(Code::Mov_rm64_r64, MemoryOperand::with_base(Register::RAX), Register::RCX);
+        let saved = std::mem::replace(&mut cpu.gpr[regs::RCX], value);
+        let result = self.with_rax(&build(store), address, cpu);
+        cpu.gpr[regs::RCX] = saved;
+        result.map(drop)
     }
 
     /// Faults unless the byte can be written. Changes nothing, even if another thread is writing it.
@@ -149,15 +158,12 @@ impl Bare {
 
 impl Oracle for Bare {
     fn ask(&mut self, instruction: &Instruction, before: &Flat, real: Option<&Cpu>) -> Option<Flat> {
-        let mut cpu = Cpu::new();
-        cpu.unflatten(before);
+        let mut copy = Wiped(Cpu::new());
+        let cpu = &mut copy.0;
+        cpu.unflatten(&before.0);
         (cpu.fs_base, cpu.gs_base) = real.map_or((0, 0), |real| (real.fs_base, real.gs_base));
         // A control operand in memory is read in place, and such a shuffle has no general register.
-        let after =
-            self.relocated(instruction, 0, true, &mut cpu).ok().map(|()| Zeroizing::new(cpu.flatten()));
-        cpu.gpr.zeroize();
-        cpu.xsave.bytes_mut().zeroize();
-        after
+        self.relocated(instruction, 0, true, cpu).ok().map(|()| Wiped(cpu.flatten()))
     }
 }
 

@@ -81,7 +81,10 @@ impl Effect {
         rule.flows.iter().for_each(|flow| self.after[flow.to.range()].fill(0));
         for flow in &rule.flows {
             let load = rule.accesses.iter().find(|access| access.window.overlaps(flow.from));
-            self.apply(flow, load.map_or(Label::PUBLIC, |access| labels.as_address(self.union(access.steering))));
+            self.apply(
+                flow,
+                load.map_or(Label::PUBLIC, |access| labels.as_address(self.union(access.steering))),
+            );
         }
 
         let stack_pointer = &mut self.after[Span::of(Register::RSP).range()];
@@ -90,11 +93,9 @@ impl Effect {
         if rule.writes >> regs::RSP & 1 != 0 && !label.is_public() {
             return Err(match label.is_foreign() {
                 true => self.needs(rule, labels),
-                false => stop(
-                    instruction,
-                    "puts a labelled value in the stack pointer or a segment base",
-                    label,
-                ),
+                false => {
+                    stop(instruction, "puts a labelled value in the stack pointer or a segment base", label)
+                }
             });
         }
         self.check_pages(instruction, rule, labels)

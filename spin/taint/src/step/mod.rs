@@ -28,6 +28,8 @@ pub struct Stepper {
     pub effect: Effect,
     info: InstructionInfoFactory,
     rules: FxHashMap<Instruction, Arc<Rule>>,
+    /// By the public values of the instruction's mask and control operand.
+    steered: FxHashMap<(Instruction, Vec<u8>), Option<Arc<Rule>>>,
 }
 
 /// How a step went.
@@ -45,12 +47,13 @@ impl Stepper {
             effect: Effect::new(),
             info: InstructionInfoFactory::new(),
             rules: FxHashMap::default(),
+            steered: FxHashMap::default(),
         })
     }
 
     pub fn flush(&mut self) {
         self.bare.flush();
-        self.rules = FxHashMap::default();
+        (self.rules, self.steered) = Default::default();
     }
 
     pub fn rule(&mut self, instruction: &Instruction) -> Arc<Rule> {

@@ -1,14 +1,15 @@
 //! Instructions that are emulated, or whose rule depends on values.
 
 use super::effect::memory;
-use super::{Stepped, Stepper, address_of, require_public, value_of};
-use crate::cpu::{FORMAT, HEADER_OFFSET};
+use super::{REMEMBERED_RULES, Stepped, Stepper, address_of, require_public, value_of};
+use crate::cpu::{FORMAT, HEADER_OFFSET, Wiped};
 use crate::exit::{fault, stop};
+use crate::labels::shapes::each;
 use crate::rules::by_value::Image;
 use crate::rules::{Builder, Control, Rule, Span, Special};
 use crate::{Cpu, Exit, Label, Labels, regs};
 use iced_x86::{Instruction, Mnemonic};
-use zeroize::Zeroize;
+use std::sync::Arc;
 
 const TRAP_FLAG: u64 = 1 << 8;
 /// The bit of XCOMP_BV that marks the compacted format.
@@ -116,15 +117,49 @@ impl Stepper {
         let label = self.effect.union(builder.data(control));
         let has_label = |span: Span| self.effect.before(span).iter().all(|&byte| byte == label.0);
         let uniform = !label.is_foreign() && builder.data(control).all(has_label);
+        let controls = builder.controls(control);
         let stores = fixed.accesses.iter().any(|access| access.stores);
         if (!uniform || exact && stores)
-            && self.effect.union(builder.controls(control)).is_public()
-            && let Some(rule) = builder.steered(control, cpu, &mut self.bare)
+            && self.effect.union(controls).is_public()
+            && let Some(rule) = self.steered_rule(control, controls, instruction, cpu)
         {
             self.apply(instruction, &rule, cpu, labels)?;
             return Ok(Stepped::Once { written: self.effect.written(&rule, true) });
         }
         self.apply(instruction, fixed, cpu, labels).map(|()| Stepped::Repeatable)
+    }
+
+    /// The exact rule for the values of `controls`. Hardly any instruction sees many.
+    fn steered_rule(
+        &mut self,
+        control: Control,
+        controls: [Span; 2],
+        instruction: &Instruction,
+        cpu: &mut Cpu,
+    ) -> Option<Arc<Rule>> {
+        let mut values = Vec::new();
+        for span in controls.into_iter().filter(|span| !span.is_empty()) {
+            match span.register_places() {
+                Some(places) => values.extend(cpu.read(places)),
+                None => {
+                    // A broadcast control is the only one that is narrower than a word.
+                    let words = span.len().is_multiple_of(8).then_some(span.len() as u64 / 8)?;
+                    for word in 0..words {
+                        let address = self.effect.addresses()[0].wrapping_add(8 * word);
+                        values.extend(self.bare.load(address, cpu).ok()?.to_le_bytes());
+                    }
+                }
+            }
+        }
+        if self.steered.len() >= REMEMBERED_RULES {
+            self.steered.clear();
+        }
+        let derive = || {
+            Builder::new(instruction, self.info.info(instruction))
+                .steered(control, cpu, &mut self.bare)
+                .map(Arc::new)
+        };
+        self.steered.entry((*instruction, values)).or_insert_with(derive).clone()
     }
 
     fn save(
@@ -139,25 +174,36 @@ impl Stepper {
         let skips_unused = compacts || matches!(instruction.mnemonic(), Xsaveopt | Xsaveopt64);
         let mut image = requested_image(instruction, cpu, labels)?;
         image.compacted = compacts.then_some(image.requested);
-        // A hole reads as zero, and must be saved all the same.
-        for piece in FORMAT.pieces.iter().filter(|piece| !labels.union(piece.places.clone()).is_public()) {
-            cpu.xsave.materialise(piece.component);
-        }
-        if !labels.union(regs::MXCSR).is_public() {
-            cpu.xsave.materialise(1);
-        }
-
         let mut rule = self.builder(instruction).save(image);
         self.run_whole(instruction, &rule, cpu, labels)?;
-        if skips_unused {
-            // Should another thread unmap the image just now, take it that everything was written.
-            let header = address_of(cpu, &fixed.accesses[0].operand) + HEADER_OFFSET as u64;
-            image.present = self.bare.load(header, cpu).unwrap_or(image.present);
+        // Should another thread unmap the image just now, take it that everything was written.
+        if image.has_header
+            && let Ok(in_use) = self.complete(image, address_of(cpu, &fixed.accesses[0].operand), cpu, labels)
+            && skips_unused
+        {
+            image.present = in_use;
             rule = self.builder(instruction).save(image);
             self.evaluate(instruction, &rule, cpu, labels)?;
         }
         self.effect.commit(&rule, labels);
         Ok(())
+    }
+
+    /// Some CPUs leave out of an image any component that is all zeros. That would lose holes, and show
+    /// whether a secret is zero, so this puts the labelled ones back. Gives the components that are in use.
+    fn complete(&mut self, image: Image, address: u64, cpu: &mut Cpu, labels: &Labels) -> Result<u64, Exit> {
+        let pieces = FORMAT.pieces.iter().map(|piece| (piece.places.clone(), piece.component));
+        let labelled =
+            pieces.chain([(regs::MXCSR, 1)]).filter(|(places, _)| !labels.union(places.clone()).is_public());
+        let needed = labelled.fold(0, |all, (_, component)| all | 1 << component) & image.requested;
+        let header = address + HEADER_OFFSET as u64;
+        let in_use = self.bare.load(header, cpu)?;
+        for component in each(needed & !in_use) {
+            for (offset, value) in image.initial_words(component) {
+                self.bare.store(address + offset as u64, value, cpu)?;
+            }
+        }
+        self.bare.store(header, in_use | needed, cpu).map(|()| in_use | needed)
     }
 
     fn restore(
@@ -201,12 +247,12 @@ impl Stepper {
             self.bare.touch(address, cpu)?;
             self.bare.touch(address + access.window.len() as u64 - 1, cpu)?;
         }
-        let mut saved = cpu.xsave.clone();
+        let saved = Wiped(cpu.clone());
         let result = self.bare.execute(instruction, rule.gprs, true, cpu);
         if result.is_err() {
-            cpu.xsave.clone_from(&saved);
+            cpu.clone_from(&saved.0);
         }
-        saved.bytes_mut().zeroize();
+
         result
     }
 }

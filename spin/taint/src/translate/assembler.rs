@@ -1,7 +1,9 @@
 //! Writes machine code into one area of the code cache.
 
+use crate::labels::shapes::each;
 use crate::layout::{Mapping, PAGE};
 use crate::machine::field;
+use crate::regs;
 use iced_x86::{Code, ConditionCode, Encoder, IcedError, Instruction, MemoryOperand, Register};
 use std::io;
 
@@ -10,6 +12,8 @@ pub const GPRS: [Register; 16] = {
     use Register::{R8, R9, R10, R11, R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP};
     [RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8, R9, R10, R11, R12, R13, R14, R15]
 };
+/// In a set of borrowed registers, the status flags take the place of `rsp`.
+pub const FLAGS: u16 = 1 << regs::RSP;
 const JMP: u8 = 0xe9;
 const JRCXZ: u8 = 0xe3;
 
@@ -60,6 +64,11 @@ impl Assembler {
     pub fn discard(&mut self) {
         self.mapping.discard(self.start..self.here.next_multiple_of(PAGE));
         self.here = self.start;
+    }
+
+    /// Takes back the unconditional jump that was just written.
+    pub fn unwrite_jump(&mut self) {
+        self.here -= 5;
     }
 
     /// What has been written from `address` on.
@@ -137,9 +146,22 @@ impl Assembler {
         self.op(Instruction::with2(Code::Mov_rm64_r64, spill_slot(register), GPRS[register]));
     }
 
-    /// Gives registers, one bit each, their spilled values back.
+    /// Overwrites `rax`.
+    pub fn spill_flags(&mut self) {
+        self.emit(&Instruction::with(Code::Lahf));
+        self.op(Instruction::with1(Code::Seto_rm8, Register::AL));
+        self.op(Instruction::with2(Code::Mov_rm32_r32, spill_slot(regs::RSP), Register::EAX));
+    }
+
+    /// Gives registers, one bit each, their spilled values back. With [`FLAGS`], overwrites `rax`.
     pub fn unspill(&mut self, registers: u16) {
-        for register in crate::labels::shapes::each(registers.into()) {
+        if registers & FLAGS != 0 {
+            self.op(Instruction::with2(Code::Mov_r32_rm32, Register::EAX, spill_slot(regs::RSP)));
+            // Overflows just if `al` is 1.
+            self.op(Instruction::with2(Code::Add_AL_imm8, Register::AL, 0x7f));
+            self.emit(&Instruction::with(Code::Sahf));
+        }
+        for register in each((registers & !FLAGS).into()) {
             self.op(Instruction::with2(Code::Mov_r64_rm64, GPRS[register], spill_slot(register)));
         }
     }

@@ -4,11 +4,11 @@
 //! puts its target in [`TARGET`] and jumps through the lookup table to a chain of *landing pads*, each of
 //! which knows one address. Every loop has a backward branch or a pad, and those spend the budget.
 
-use super::assembler::{GPRS, at};
+use super::assembler::{FLAGS, GPRS, at};
 use super::cache::{Cache, Doing, LOOKUP, Reason};
 use super::emit::{Emitter, RCX};
 use super::{Step, TARGET, flags};
-use crate::layout::SHADOW;
+use crate::layout::GS_BASE;
 use crate::machine::field;
 use crate::source::Source;
 use crate::{Code, regs};
@@ -99,33 +99,33 @@ impl Emitter<'_> {
     }
 
     fn spend_and_go_to(&mut self, target: u64, body: Option<u64>) {
-        let budget = at(field!(budget));
-        let go = |emitter: &mut Self, condition| match body {
-            Some(body) => drop(emitter.cache.hot.jump(condition, body)),
-            None => emitter.go_to(condition, target),
-        };
+        let (budget, door) = (at(field!(budget)), self.cache.new_door(target, Reason::Budget));
         if self.flags_live {
+            // The top byte of the count is zero until it goes below zero.
             let rcx = self.borrow(regs::RCX);
             self.give_back(!RCX);
-            self.cache.hot.op(Instruction::with2(Op::Mov_r32_rm32, Register::ECX, budget));
-            let spent = self.cache.hot.skip_if_rcx_is_zero();
-            self.cache.hot.op(Instruction::with2(
-                Op::Lea_r32_m,
-                Register::ECX,
-                MemoryOperand::with_base_displ(rcx, -1),
-            ));
-            self.cache.hot.op(Instruction::with2(Op::Mov_rm32_r32, budget, Register::ECX));
+            let stub = self.cache.stub(door);
+            let hot = &mut self.cache.hot;
+            hot.op(Instruction::with2(Op::Mov_r32_rm32, Register::ECX, budget));
+            hot.op(Instruction::with2(Op::Lea_r32_m, Register::ECX, MemoryOperand::with_base_displ(rcx, -1)));
+            hot.op(Instruction::with2(Op::Mov_rm32_r32, budget, Register::ECX));
+            hot.op(Instruction::with1(Op::Bswap_r32, Register::ECX));
+            hot.op(Instruction::with2(Op::Movzx_r32_rm8, Register::ECX, Register::CL));
+            let unspent = hot.skip_if_rcx_is_zero();
+            hot.unspill(RCX);
+            hot.jump(ConditionCode::None, stub);
+            hot.land(unspent);
             self.give_back(RCX);
-            go(self, ConditionCode::None);
-            self.cache.hot.land(spent);
-            self.cache.hot.unspill(RCX);
         } else {
+            self.borrowed &= !FLAGS;
             self.give_back(!0);
             self.cache.hot.op(Instruction::with2(Op::Sub_rm32_imm8, budget, 1));
-            go(self, ConditionCode::ae);
+            self.cache.hot.jump(ConditionCode::b, self.cache.stub(door));
         }
-        let door = self.cache.new_door(target, Reason::Budget);
-        self.cache.hot.jump(ConditionCode::None, self.cache.stub(door));
+        match body {
+            Some(body) => drop(self.cache.hot.jump(ConditionCode::None, body)),
+            None => self.go_to(ConditionCode::None, target),
+        }
     }
 
     fn push_return_address(&mut self, step: &Step) {
@@ -138,7 +138,7 @@ impl Emitter<'_> {
     }
 
     fn load_target(&mut self, step: &Step) {
-        self.give_back(step.rule.gprs);
+        self.give_back(step.rule.gprs & !FLAGS);
         let load = match step.rule.accesses.iter().find(|access| !access.stores) {
             Some(access) if step.instruction.op0_kind() == OpKind::Memory => {
                 Instruction::with2(Op::Mov_r64_rm64, GPRS[TARGET], self.operand(&access.operand, 0))
@@ -156,7 +156,7 @@ impl Emitter<'_> {
         let rcx = self.borrow(regs::RCX);
         self.give_back(!(RCX | 1 << TARGET));
         self.cache.hot.op(Instruction::with2(Op::Movzx_r32_rm16, Register::ECX, Register::R11W));
-        let table = LOOKUP.wrapping_sub(SHADOW) as i64;
+        let table = LOOKUP.wrapping_sub(GS_BASE) as i64;
         let entry = MemoryOperand::new(Register::None, rcx, 8, table, 8, false, Register::GS);
         self.cache.hot.op(Instruction::with1(Op::Jmp_rm64, entry));
     }

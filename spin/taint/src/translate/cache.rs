@@ -86,6 +86,8 @@ pub struct Cache {
     /// The bytes that the latest version of each volatile block was made from.
     volatile: FxHashMap<u64, Box<[u8]>>,
     rewrites: u32,
+    /// The last unconditional jump to a branch's door, and the program's address that it goes to.
+    tail: Option<(Jump, u64)>,
     doors: Vec<Door>,
     /// Each jump's offset, and the index of the one before it to the same door.
     jumps: Vec<(u32, u32)>,
@@ -104,6 +106,7 @@ impl Cache {
             blocks: FxHashMap::default(),
             volatile: FxHashMap::default(),
             rewrites: 0,
+            tail: None,
             doors: Vec::new(),
             jumps: Vec::new(),
             sites: Vec::new(),
@@ -115,7 +118,7 @@ impl Cache {
         self.hot.discard();
         self.cold.discard();
         self.lookup.discard(LOOKUP..LOOKUP + 8 * LOOKUP_ENTRIES as u64);
-        (self.ready, self.rewrites) = (false, 0);
+        (self.ready, self.rewrites, self.tail) = (false, 0, None);
         (self.blocks, self.volatile, self.pages) = Default::default();
         (self.doors, self.jumps, self.sites) = Default::default();
     }
@@ -203,9 +206,20 @@ impl Cache {
     /// Writes a jump to a door in the hot code.
     pub fn jump_to(&mut self, condition: ConditionCode, id: DoorId) {
         let jump = self.hot.jump(condition, self.stub(id));
+        if condition == ConditionCode::None && self.door(id).reason == Reason::Branch {
+            self.tail = Some((jump, self.door(id).rip));
+        }
         let latest = &mut self.doors[id as usize].latest_jump;
         self.jumps.push((offset(jump.0), *latest));
         *latest = self.jumps.len() as u32;
+    }
+
+    /// If the hot code ends with a jump to `rip`, lets it run straight on into the block that is written next.
+    pub fn fall_into(&mut self, rip: u64) {
+        if self.tail.take().is_some_and(|(jump, target)| jump.0 == self.hot.here() && target == rip) {
+            // Nothing else leads to the jump's door, so it is never linked.
+            self.hot.unwrite_jump();
+        }
     }
 
     /// Makes everything that would leave by a door go to `target` instead.

@@ -1,9 +1,9 @@
 //! Turns a trace into code.
 
-use super::assembler::{GPRS, at};
+use super::assembler::{FLAGS, GPRS, at};
 use super::cache::{Cache, Doing, DoorId, Reason};
 use super::flags::{self, Flags};
-use super::{Step, Trace};
+use super::{Step, Trace, memory};
 use crate::labels::shapes::{self, SLOTS, Shape, Slots, each};
 use crate::machine::field;
 use crate::source::{Source, needs_relocation};
@@ -15,6 +15,9 @@ use iced_x86::{
 
 /// How many bytes may be pushed between updates of the stack's low-water mark.
 const UNMARKED_STACK: i32 = 128;
+/// From this many checks on, it is quicker to save the flags than to do without them.
+const WORTH_BORROWING_FLAGS: usize = 4;
+const RAX: u16 = 1 << regs::RAX;
 pub(super) const RCX: u16 = 1 << regs::RCX;
 
 pub(super) struct Emitter<'a> {
@@ -23,7 +26,7 @@ pub(super) struct Emitter<'a> {
     pub steps: &'a [Step],
     /// The address of the present instruction.
     pub rip: u64,
-    /// Whether the code being written must leave the flags alone.
+    /// Whether the program needs the flags as they are at this point.
     pub flags_live: bool,
     /// Registers whose program values are in their spill slots.
     pub borrowed: u16,
@@ -46,6 +49,9 @@ pub fn translate(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cach
     cache.depend_on(start..last.instruction.next_ip());
     let (live, live_at_target) = liveness(trace, source, cache);
 
+    if cache.block(start).is_none() && !source.code.is_hooked(start) {
+        cache.fall_into(start);
+    }
     let (entry, miss) = (cache.hot.here(), cache.new_door(start, Reason::Miss));
     let mut emitter = Emitter::new(cache, &trace.steps, start);
     emitter.miss = Some(miss);
@@ -54,6 +60,7 @@ pub fn translate(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cach
     }
     emitter.flags_live = live[0] != 0;
     let checked = inputs(trace);
+    emitter.consider_borrowing_flags(checked.count_ones() as usize);
     let mut known = [None; SLOTS];
     known[regs::RSP] = Some(0);
     for slot in each(checked) {
@@ -71,6 +78,7 @@ pub fn translate(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cach
         (emitter.steps, emitter.rip, emitter.pinned) =
             (&trace.steps[n..], step.instruction.ip(), step.rule.gprs);
         emitter.flags_live = live[n] != 0;
+        emitter.consider_borrowing_flags(0);
         emitter.before_access(step);
         (emitter.miss, emitter.detour) = (None, None);
         if step.instruction.flow_control() == FlowControl::Next {
@@ -94,6 +102,12 @@ pub fn translate(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cach
         emitter.go_to(ConditionCode::None, last.instruction.next_ip());
     }
     cache.add_version(start, entry, miss, trace.volatile.then_some(&trace.bytes));
+}
+
+/// Whether the real flags must be the program's when it gets here.
+fn uses_flags(instruction: &Instruction) -> bool {
+    (instruction.rflags_read() | instruction.rflags_modified()) & flags::ALL != 0
+        || instruction.flow_control() != FlowControl::Next
 }
 
 /// The slots whose shapes at the start of the trace matter.
@@ -184,7 +198,29 @@ impl<'a> Emitter<'a> {
         !rule.gprs & if (0..instruction.op_count()).any(high) { 0xff } else { !0 }
     }
 
+    pub fn must_keep_flags(&self) -> bool {
+        self.flags_live && self.borrowed & FLAGS == 0
+    }
+
+    /// Borrows the flags if enough checks, with `extra` ones, come before the program next uses them.
+    fn consider_borrowing_flags(&mut self, extra: usize) {
+        if !self.must_keep_flags() {
+            return;
+        }
+        let undisturbed = self.steps.iter().take_while(|step| !uses_flags(&step.instruction)).count();
+        if extra + self.steps.iter().take(undisturbed + 1).map(memory::jumps).sum::<usize>()
+            >= WORTH_BORROWING_FLAGS
+        {
+            self.borrow(regs::RAX);
+            self.cache.hot.spill_flags();
+            self.borrowed |= FLAGS;
+        }
+    }
+
     pub fn give_back(&mut self, registers: u16) {
+        if self.borrowed & registers & FLAGS != 0 {
+            self.borrow(regs::RAX);
+        }
         self.cache.hot.unspill(self.borrowed & registers);
         self.borrowed &= !registers;
     }
@@ -199,7 +235,11 @@ impl<'a> Emitter<'a> {
             Some((borrowed, detour)) if borrowed == self.borrowed => detour,
             _ => {
                 let (detour, stub) = (self.cache.cold.here(), self.cache.stub(door));
-                self.cache.cold.unspill(self.borrowed);
+                let needs_rax = self.borrowed & (FLAGS | RAX) == FLAGS;
+                if needs_rax {
+                    self.cache.cold.spill(regs::RAX);
+                }
+                self.cache.cold.unspill(if needs_rax { self.borrowed | RAX } else { self.borrowed });
                 self.cache.cold.jump(ConditionCode::None, stub);
                 detour
             }
@@ -226,7 +266,7 @@ impl<'a> Emitter<'a> {
         if matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Endbr64) {
             return;
         }
-        self.give_back(step.rule.gprs);
+        self.give_back(step.rule.gprs & !FLAGS | if uses_flags(&instruction) { FLAGS } else { 0 });
         self.pinned = step.rule.gprs;
         if instruction.code() == Op::Lea_r64_m && instruction.is_ip_rel_memory_operand() {
             let address = instruction.ip_rel_memory_address();
@@ -259,7 +299,7 @@ impl<'a> Emitter<'a> {
         self.pushed = Some(0);
         let lowest = at(field!(lowest_sp));
         let update = Instruction::with2(Op::Mov_rm64_r64, lowest, Register::RSP);
-        if self.flags_live {
+        if self.must_keep_flags() {
             // The top byte of `rsp - lowest` is zero unless `rsp` is lower.
             let rcx = self.borrow(regs::RCX);
             let hot = &mut self.cache.hot;

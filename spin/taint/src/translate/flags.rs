@@ -2,7 +2,7 @@
 
 use super::cache::Cache;
 use crate::Code;
-use crate::rules::is_conditional_on_count;
+use crate::rules::{is_conditional_on_count, undefined_flags};
 use crate::source::Source;
 use iced_x86::{FlowControl, Instruction, RflagsBits};
 
@@ -19,7 +19,11 @@ pub fn live_before(instruction: &Instruction, after: Flags) -> Flags {
 }
 
 fn overwritten(instruction: &Instruction) -> Flags {
-    if is_conditional_on_count(instruction) { 0 } else { instruction.rflags_modified() }
+    if is_conditional_on_count(instruction) {
+        0
+    } else {
+        instruction.rflags_modified() & !undefined_flags(instruction)
+    }
 }
 
 /// The flags that may matter at `address`, from a short look at the code that is sure to follow.

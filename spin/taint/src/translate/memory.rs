@@ -1,9 +1,10 @@
 //! Code that checks and sets the labels of memory operands.
 
 use super::Step;
-use super::assembler::at;
+use super::assembler::{FLAGS, at};
 use super::cache::Doing;
 use super::emit::{Emitter, RCX};
+use crate::layout::BIAS;
 use crate::machine::field;
 use crate::rules::Access;
 use crate::{Label, regs};
@@ -68,7 +69,7 @@ impl Emitter<'_> {
         let (base, displacement) = self.constant(self.rip, 0);
         let code = MemoryOperand::with_base_displ(base, displacement);
         self.check_bytes(code, bytes);
-        self.check_bytes(MemoryOperand { segment_prefix: Register::GS, ..code }, &vec![0; bytes.len()]);
+        self.check_bytes(labels_of(code), &vec![0; bytes.len()]);
         self.pinned = 0;
     }
 
@@ -87,7 +88,7 @@ impl Emitter<'_> {
     pub fn operand(&mut self, used: &UsedMemory, adjustment: i64) -> MemoryOperand {
         let (base, index, none) = (used.base(), used.index(), Register::None);
         let displacement = (used.displacement() as i64).wrapping_add(adjustment);
-        self.give_back(mask(base) | mask(index));
+        self.give_back((mask(base) | mask(index)) & !FLAGS);
         let segment_base = match used.segment() {
             Register::FS => field!(fs_base),
             Register::GS => field!(gs_base),
@@ -126,12 +127,12 @@ impl Emitter<'_> {
     /// The labels of an operand. Where checks need `rcx`, the address does not.
     fn shadow(&mut self, used: &UsedMemory, adjustment: i64) -> MemoryOperand {
         let mut operand = self.operand(used, adjustment);
-        if self.flags_live && (mask(operand.base) | mask(operand.index)) & RCX != 0 {
+        if self.must_keep_flags() && (mask(operand.base) | mask(operand.index)) & RCX != 0 {
             let address = self.borrow_any();
             self.cache.hot.op(Instruction::with2(Op::Lea_r64_m, address, operand));
             operand = MemoryOperand::with_base_displ(address, 0);
         }
-        MemoryOperand { segment_prefix: Register::GS, ..operand }
+        labels_of(operand)
     }
 
     fn check_bytes(&mut self, operand: MemoryOperand, expected: &[u8]) {
@@ -144,9 +145,9 @@ impl Emitter<'_> {
     pub fn check(&mut self, operand: MemoryOperand, width: usize, value: u64) {
         let pinned = self.pinned;
         let wide = (width == 8 && value != 0)
-            .then(|| self.constant(if self.flags_live { value.wrapping_neg() } else { value }, 0).0);
+            .then(|| self.constant(if self.must_keep_flags() { value.wrapping_neg() } else { value }, 0).0);
         self.pinned = pinned;
-        if self.flags_live {
+        if self.must_keep_flags() {
             let rcx = self.load_rcx(operand, width, Doing::Checking);
             if let Some(negated) = wide {
                 self.cache.hot.op(Instruction::with2(
@@ -173,7 +174,7 @@ impl Emitter<'_> {
 
     /// Writes labels back unchanged, which faults if their page is not admitted.
     fn rewrite(&mut self, operand: MemoryOperand, width: usize) {
-        if !self.flags_live {
+        if !self.must_keep_flags() {
             let code = [Op::Or_rm8_imm8, Op::Or_rm16_imm8, Op::Or_rm32_imm8, Op::Or_rm64_imm8]
                 [width.ilog2() as usize];
             self.mark(Doing::Checking);
@@ -190,7 +191,7 @@ impl Emitter<'_> {
 
     /// Zeroes labels, unless they are zero: most of the shadow is read-only.
     fn clear(&mut self, operand: MemoryOperand, width: usize) {
-        if self.flags_live {
+        if self.must_keep_flags() {
             self.load_rcx(operand, width, Doing::Clearing);
             let clean = self.cache.hot.skip_if_rcx_is_zero();
             self.cache.hot.op(store(operand, width, 0));
@@ -222,6 +223,15 @@ impl Emitter<'_> {
     }
 }
 
+/// How many conditional jumps the step's memory operands take.
+pub(super) fn jumps(step: &Step) -> usize {
+    let count = |(access, (before, after)): (&Access, &(Vec<u8>, Vec<u8>))| {
+        let clears = changes(access, before, after) && Label::of(after).is_public();
+        chunks(before).count() * (usize::from(access.loads) + usize::from(clears))
+    };
+    step.rule.accesses.iter().zip(&step.memory).map(count).sum()
+}
+
 /// Whether the labels in memory may differ from those that the access stores.
 fn changes(access: &Access, before: &[u8], after: &[u8]) -> bool {
     access.stores && !(access.loads && before == after)
@@ -238,6 +248,10 @@ fn chunks(bytes: &[u8]) -> impl Iterator<Item = (usize, usize, u64)> {
             bytes[offset..offset + width].iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
         )
     })
+}
+
+fn labels_of(operand: MemoryOperand) -> MemoryOperand {
+    MemoryOperand { segment_prefix: Register::GS, ..plus(operand, BIAS as usize) }
 }
 
 fn plus(operand: MemoryOperand, offset: usize) -> MemoryOperand {

@@ -22,9 +22,9 @@
 //! A public store needs no check: it clears the labels that it finds. A labelled store first tries the
 //! shadow, which faults if the page is not admitted. Labels are written only after the instruction.
 //!
-//! Checks use `cmp` where the flags are dead, and `jrcxz` elsewhere. So at an exit or a fault, a status
-//! flag that the program is about to overwrite may differ from its native value. Scratch registers are
-//! *borrowed*: spilled to the context, and given back when the program next uses them.
+//! Scratch registers are *borrowed*: spilled to the context, and given back when the program next uses
+//! them. Checks use `cmp` where the flags are dead or worth borrowing, and `jrcxz` elsewhere. So at an exit
+//! or a fault, a status flag that the program is about to overwrite may differ from its native value.
 
 pub mod assembler;
 mod branches;
@@ -136,7 +136,7 @@ fn is_translatable(access: &Access, rule: &Rule) -> bool {
     let survives = |register: Register| !access.stores || rule.writes >> register.number() & 1 == 0;
     access.window.len() <= WIDEST
         && operand.address_size() == CodeSize::Code64
-        && (registers.clone().next().is_none() && !segmented || displacement.unsigned_abs() < 0x7fff_0000)
+        && (registers.clone().next().is_none() && !segmented || displacement.unsigned_abs() < 0x7f00_0000)
         && registers.into_iter().all(|register| {
             register.is_gpr64() && survives(register) && !(segmented && register == Register::RSP)
         })

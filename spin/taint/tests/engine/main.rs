@@ -1,0 +1,12 @@
+//! The engine against the real CPU. `TAINT_ROUNDS=50 cargo test --release -p taint` searches for longer.
+
+#[macro_use]
+mod bench;
+mod exact;
+mod exits;
+mod foreign;
+mod generate;
+mod labels;
+mod native;
+mod programs;
+mod soundness;
