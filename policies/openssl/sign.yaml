@@ -2,10 +2,58 @@ version: 1
 why: >
   A signature is made to be published. RSA and Ed25519 signatures reveal nothing of the key, and OpenSSL
   derives an ECDSA nonce from the key as well as the random generator, so a peer that knows every public
-  byte still cannot compute it.
+  byte still cannot compute it. The lengths made public on the way are in registers, frames and blocks
+  that are erased before signing returns, except for the lengths of an RSA key's primes.
 keys: [rsa, rsa-pss, ec, ed25519]
 functions:
   - object: libcrypto.so.3
     symbol: [EVP_DigestSignFinal, EVP_DigestSign]
     when: "i32(return) > 0 && arg1 != 0"
-    release: [{ at: arg1, size: "u64[arg2]" }, { at: arg2, size: 8 }, return]
+    release: { at: arg1, size: "u64[arg2]" }
+
+  # The rest are lengths that OpenSSL computes without branching, and then stores through. A BIGNUM has
+  # its count of 64-bit words at offset 8, and its flags at offset 20.
+
+  # These only mark where the entries below apply. The bit length of an ECDSA nonce, which would give
+  # the key away over many signatures, is taken outside them all, and keeps its label.
+  - object: libcrypto.so.3
+    symbol: [BN_MONT_CTX_set, BN_mod_exp_mont_consttime_x2, BN_div, i2d_ECDSA_SIG]
+    within: [EVP_DigestSignFinal, EVP_PKEY_decrypt]
+    scrub: true
+
+  # The bit lengths of RSA's primes, and of an ECDSA signature's two halves.
+  - object: libcrypto.so.3
+    symbol: BN_num_bits
+    within: [BN_MONT_CTX_set, BN_mod_exp_mont_consttime_x2, i2d_ECDSA_SIG]
+    public: return
+
+  # The bit length of a divisor: a prime, or a remainder while a prime's lowest word is inverted.
+  - object: libcrypto.so.3
+    symbol: BN_num_bits_word
+    within: BN_div
+    public: return
+
+  # The word count of a number made from a prime's lowest word. A prime is odd, so it is always 1.
+  - object: libcrypto.so.3
+    symbol: BN_is_one
+    within: BN_MONT_CTX_set
+    public: { at: arg0 + 8, size: 4 }
+
+  # The word count of a sum, which includes its carry. The next loop over the sum branches on it.
+  - object: libcrypto.so.3
+    symbol: [BN_uadd, BN_lshift1]
+    within: [EVP_DigestSignFinal, EVP_PKEY_decrypt]
+    public: { at: arg0 + 8, size: 4 }
+
+  # The word counts of the coordinates that the ladder swaps, on curves with no code of their own.
+  - object: libcrypto.so.3
+    symbol: BN_consttime_swap
+    within: EVP_DigestSignFinal
+    public: [{ at: arg1 + 8, size: 4 }, { at: arg2 + 8, size: 4 }]
+
+  # Their flags choose how many words `BN_copy` copies. Equal flags cannot show whether they were swapped.
+  - object: libcrypto.so.3
+    symbol: BN_consttime_swap
+    within: EVP_DigestSignFinal
+    when: "u32[arg1 + 20] == u32[arg2 + 20]"
+    public: [{ at: arg1 + 20, size: 4 }, { at: arg2 + 20, size: 4 }]
