@@ -13,3 +13,6 @@ functions:
   - object: libc.so.6
     symbol: fclose
     scrub: true
+  # Any allocator that has both can give a block pages of its own.
+  - symbol: malloc
+    aligned: memalign

@@ -56,6 +56,10 @@ pub struct Function {
     pub exact: Option<String>,
     /// It abandons the calls that are open, as `longjmp` does.
     pub unwinds: bool,
+    /// What it allocates will hold secrets for long, and gets pages of its own.
+    pub isolates: bool,
+    /// It is `malloc`, and this function of the same object is its `memalign`.
+    pub aligned: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,7 +101,11 @@ impl Summary {
 
 impl Function {
     pub fn acts_on_return(&self) -> bool {
-        self.scrub || self.exact.is_some() || !self.public.is_empty() || !self.skeleton.is_empty()
+        self.scrub
+            || self.isolates
+            || self.exact.is_some()
+            || !self.public.is_empty()
+            || !self.skeleton.is_empty()
     }
 
     pub fn matches_object(&self, file_name: &str) -> bool {

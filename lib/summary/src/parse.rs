@@ -6,7 +6,7 @@ use crate::{Expr, Function, KEY_ALGORITHMS, Region, Summary, Target, Withhold};
 
 const FUNCTION_FIELDS: &[&str] = &[
     "object", "symbol", "within", "when", "release", "public", "skeleton", "withhold", "frees", "scrub",
-    "exact", "unwinds",
+    "exact", "unwinds", "isolates", "aligned",
 ];
 
 pub fn summary(name: &str, node: &Node) -> Result<Summary, Error> {
@@ -57,6 +57,8 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
         frees: fields.optional("frees", freed)?,
         scrub: fields.flag("scrub")?,
         unwinds: fields.flag("unwinds")?,
+        isolates: fields.flag("isolates")?,
+        aligned: fields.optional("aligned", text)?,
         exact: fields.optional("exact", text)?,
     };
     if function.symbols.is_empty() {

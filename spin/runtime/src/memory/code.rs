@@ -46,6 +46,12 @@ impl Memory {
         }
     }
 
+    pub fn unhook(&mut self, address: u64) {
+        if !self.patches.is_breakpoint(address) && self.patches.hooks.remove(&address) {
+            self.engine.invalidate(address..address + 1);
+        }
+    }
+
     /// Stops native code there too.
     pub fn plant_breakpoint(&mut self, address: u64) -> Sys<()> {
         if !self.patches.is_breakpoint(address) {

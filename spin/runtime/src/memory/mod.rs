@@ -118,11 +118,6 @@ impl Memory {
         !pages.is_empty()
     }
 
-    pub fn open_all(&self) {
-        self.exclude_native_threads();
-        self.open(&(0..PROGRAM_END));
-    }
-
     fn reach(&self, address: u64, length: usize) -> Sys<()> {
         let range = extent(address, length as u64);
         if range.end > PROGRAM_END {

@@ -13,7 +13,7 @@ use crate::task::Task;
 impl Task {
     /// Redacts the process, and begins a delta with all that does not depend on what the receiver has.
     pub(super) fn depart(&mut self, to: &str, cause: String) -> Result<Delta> {
-        self.process.memory.open_all();
+        self.process.memory.exclude_native_threads();
         let mut registers = self.cpu.flatten();
         let labelling = self.process.redact(to, &mut registers)?;
         let threaded = self.process.is_threaded();

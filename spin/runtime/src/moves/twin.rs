@@ -85,6 +85,7 @@ fn shed(process: &mut Process, domain: &str) -> Result<()> {
     process.threads.values_mut().for_each(Activity::rest);
     process.journey.forget_twins();
     process.memory.engine.flush();
+    process.memory.open(&(0..taint::layout::PROGRAM_END));
     process.memory.stop_watching();
     process.memory.drop_shared()?;
     rustix::process::setsid()?;

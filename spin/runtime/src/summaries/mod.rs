@@ -5,6 +5,7 @@
 //! travel with the thread, but what they may release is looked up in the domain where they return.
 
 mod effects;
+mod isolate;
 mod sites;
 mod strings;
 
@@ -99,7 +100,10 @@ impl Task {
             }
         }
         if let Some(site) = self.process.sites.at(rip) {
-            self.enter(&site);
+            match site.aligned {
+                Some(memalign) if self.is_isolating() => return self.allocate_whole_pages(memalign),
+                _ => self.enter(&site),
+            }
         }
         self.passed_hook = Some(rip);
     }
@@ -154,6 +158,9 @@ impl Task {
             self.process.memory.hook(return_address);
             self.calls.push(call);
         }
+        if rules.iter().any(|rule| rule.function.isolates) {
+            self.hook_allocators(true);
+        }
     }
 
     /// Whether instructions must run one at a time: to see a `longjmp` land, or to see which of an
@@ -196,5 +203,6 @@ impl Task {
     /// After a move: the calls that came along return here now.
     pub fn hook_returns(&mut self) {
         self.calls.iter().for_each(|call| self.process.memory.hook(call.return_address));
+        self.hook_allocators(self.is_isolating());
     }
 }

@@ -27,6 +27,8 @@ pub struct Site {
     pub rules: Vec<Rule>,
     /// For the resolver of a string function, what it is to return instead.
     pub thunk: Option<Thunk>,
+    /// For `malloc`, its `memalign`.
+    pub aligned: Option<u64>,
 }
 
 /// One function of one summary.
@@ -68,8 +70,13 @@ impl Sites {
         for Rule { function, .. } in &rules {
             function.symbols.iter().for_each(|symbol| wanted.entry(symbol).or_default().push(function));
         }
+        let mut aligned: HashMap<&str, Option<u64>> =
+            rules.iter().filter_map(|rule| Some((rule.function.aligned.as_deref()?, None))).collect();
         let mut found: BTreeMap<u64, Site> = BTreeMap::new();
         object.each_function(file, |symbol| {
+            if let Some(address) = aligned.get_mut(symbol.name) {
+                *address = Some(symbol.range.start);
+            }
             let fits = |function: &&Function| {
                 function.exact.is_some() == symbol.is_ifunc
                     && (symbol.is_static || function.matches_object(&name))
@@ -82,6 +89,7 @@ impl Sites {
         });
         for (entry, mut site) in found {
             site.rules = rules.iter().filter(|rule| site.is_named_by(&rule.function)).cloned().collect();
+            site.aligned = site.rules.iter().find_map(|rule| aligned[rule.function.aligned.as_deref()?]);
             match self.hook(entry, &mut site, memory) {
                 Ok(()) => _ = self.by_entry.insert(entry, Rc::new(site)),
                 Err(errno) => report::say(&format!(
@@ -101,8 +109,15 @@ impl Sites {
         if site.rules.iter().any(|rule| rule.function.within.is_empty() && rule.function.acts_on_return()) {
             return memory.plant_breakpoint(entry);
         }
-        memory.hook(entry);
+        if site.aligned.is_none() {
+            memory.hook(entry);
+        }
         Ok(())
+    }
+
+    /// Allocators are hooked only while they may have to isolate, since they are called so often.
+    pub fn allocators(&self) -> impl Iterator<Item = u64> {
+        self.by_entry.iter().filter(|(_, site)| site.aligned.is_some()).map(|(&entry, _)| entry)
     }
 
     /// In a new twin: what happens at each site is for this domain's policy to say.
