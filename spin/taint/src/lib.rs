@@ -11,6 +11,11 @@
 //! | `translate` | turns recorded steps into code that repeats them while the labels stay the same |
 //! | `machine` | switches between Rust and generated code |
 
+#![expect(
+    clippy::result_large_err,
+    reason = "an exit holds a `siginfo_t`, and boxing it would slow every fault"
+)]
+
 mod cpu;
 mod engine;
 mod exit;

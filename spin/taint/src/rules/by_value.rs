@@ -155,7 +155,8 @@ impl Builder<'_> {
             let bit = if instruction.has_op_mask() { n } else { 8 * size * (n + 1) - 1 };
             let active = flat.0[mask.range()][bit / 8] >> (bit % 8) & 1 != 0;
             let (element, index) = (data.part(n * size, size), indices.part(n * index_size, index_size));
-            if !scatters && !(active && mask_is_public) {
+            let replaced = active && mask_is_public;
+            if !scatters && !replaced {
                 self.flow(element, element, How::Lanes(1));
             }
             if active || !mask_is_public {

@@ -37,6 +37,8 @@ pub enum Class {
     /// Moves whole bytes, as told by an immediate, a mask or a control operand.
     Shuffle(Control),
     MaskedByteStore,
+    /// As the default, but it keeps part of a destination that iced says it only writes.
+    Merging,
     /// Floating point: follows MXCSR's controls and raises its flags.
     Float,
     /// Floating point on the lowest element alone, from this many sources.
@@ -117,6 +119,7 @@ const CLASSES: &[(&str, Class)] = &[
     ("stmxcsr", Class::StoreMxcsr),
     ("fnstcw", Class::StoreControlWord),
     ("maskmovdqu maskmovq", Class::MaskedByteStore),
+    ("insertq", Class::Merging),
     (
         "movap? movup? movdq* movnt* lddqu movd movq movw movss movsd movsh movhp? movlp? movhlps movlhps \
          movddup movs?dup kmov? kunpck* punpck* unpck* pinsr? pextr? insertps extractps insert?*x? extract?*x? \
@@ -183,7 +186,8 @@ fn of_code(code: Code) -> Class {
     CLASSES.iter().find(|(patterns, _)| matches(patterns)).map_or(Class::Default, |&(_, class)| class)
 }
 
-/// Segment registers, nested frames, and implicit operands that are not plain 64-bit addresses.
+/// Segment registers, nested frames, implicit operands that are not plain 64-bit addresses, and rotations
+/// through the carry by a whole turn, which change flags that iced says they leave.
 fn has_untracked_operand(instruction: &Instruction, class: Class) -> bool {
     let segment = instruction.op_count() > 0
         && instruction.op0_kind() == OpKind::Register
@@ -198,6 +202,8 @@ fn has_untracked_operand(instruction: &Instruction, class: Class) -> bool {
         || instruction.op_kinds().any(narrow)
         || class == Class::Enter
             && (instruction.code() != Code::Enterq_imm16_imm8 || instruction.immediate8_2nd() != 0)
+        || matches!(instruction.mnemonic(), Mnemonic::Rcl | Mnemonic::Rcr)
+            && instruction.rflags_modified() == 0
         || matches!(instruction.code(), Code::Popfw | Code::Leavew)
 }
 

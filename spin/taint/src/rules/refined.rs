@@ -109,6 +109,7 @@ impl Builder<'_> {
             Class::ZeroUpper => (0..16).for_each(|n| self.clear(Span::of_places(regs::vector(n)).after(16))),
             Class::ZeroAll => (0..16).for_each(|n| self.clear(Span::of_places(regs::vector(n)))),
             Class::MaskedByteStore => self.masked_store(2),
+            Class::Merging => self.mix(&[self.operand(0), self.operand(1)], How::All),
             Class::Scalar { sources } if self.is_simple_scalar() => self.scalar(sources),
             Class::Float | Class::Scalar { .. } => {
                 let inputs = self.float_inputs(self.inputs());

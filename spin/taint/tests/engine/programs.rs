@@ -66,7 +66,9 @@ impl Writer<'_> {
         let spoils =
             used.iter().any(|used| used.access() != OpAccess::Read && self.is_reserved(used.register()));
         // `ah` cannot be encoded beside `r8`.
-        if !spoils && iced_x86::Encoder::new(64).encode(&instruction, CODE).is_ok() {
+        let idle_rotation = matches!(instruction.mnemonic(), Mnemonic::Rcl | Mnemonic::Rcr)
+            && instruction.rflags_modified() == 0;
+        if !spoils && !idle_rotation && iced_x86::Encoder::new(64).encode(&instruction, CODE).is_ok() {
             self.put(Ok(instruction));
         }
     }
