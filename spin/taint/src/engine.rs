@@ -276,9 +276,11 @@ impl Engine {
 
     fn step_once(&mut self, cpu: &mut Cpu, code: &impl Code) -> Result<Option<Range<u64>>, Exit> {
         let instruction = fetch(&mut Source::new(code), cpu.rip, &self.labels)?;
-        let rule = self.stepper.rule(&instruction);
-        Ok(match self.stepper.step(&instruction, &rule, true, cpu, &mut self.labels)? {
-            Stepped::Repeatable => self.stepper.effect.written(&rule, false),
+
+        Ok(match self.stepper.step(&instruction, true, cpu, &mut self.labels)? {
+            Stepped::Repeatable(applied) => {
+                self.stepper.effect.written(&applied.rule, !applied.controls.is_empty())
+            }
             Stepped::Once { written } => written,
         })
     }
@@ -311,11 +313,12 @@ impl Engine {
     ) -> Result<(), Exit> {
         loop {
             let instruction = fetch(source, cpu.rip, &self.labels)?;
-            let rule = self.stepper.rule(&instruction);
+
             // Copied now, since the instruction may overwrite itself.
             let mut bytes = [0; 15];
             bytes[..instruction.len()].copy_from_slice(&source.bytes(cpu.rip)[..instruction.len()]);
-            let Stepped::Repeatable = self.stepper.step(&instruction, &rule, false, cpu, &mut self.labels)?
+            let Stepped::Repeatable(applied) =
+                self.stepper.step(&instruction, false, cpu, &mut self.labels)?
             else {
                 return Ok(());
             };
@@ -324,7 +327,7 @@ impl Engine {
                 || [instruction.ip(), instruction.next_ip() - 1].into_iter().any(may_be_labelled);
             let bytes = &bytes[..instruction.len()];
             let goes_on =
-                trace.record(instruction, bytes, volatile, rule, &self.stepper.effect, &self.labels);
+                trace.record(instruction, bytes, volatile, applied, &self.stepper.effect, &self.labels);
             let is_start = |rip| self.cache.block(rip).is_some() || source.code.is_hooked(rip);
             if !goes_on || cpu.rip != instruction.next_ip() || trace.len() >= limit || is_start(cpu.rip) {
                 return Ok(());

@@ -20,6 +20,8 @@ const REAL_FLAGS: u64 = 0x20_0cd5;
 pub struct Context {
     /// The program's values of borrowed registers. In `rsp`'s place are the flags, as `lahf; seto al` gives them.
     pub spills: [u64; 16],
+    /// Where a mask or vector register is put to be compared.
+    pub control: [u8; 64],
     pub fs_base: u64,
     pub gs_base: u64,
     pub lowest_sp: u64,

@@ -26,7 +26,7 @@ pub use class::{Control, Special, is_conditional_on_count, undefined_flags};
 pub const SPACE: usize = regs::BYTES + 4096;
 
 /// Consecutive bytes of the space.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Span {
     start: u16,
     length: u16,

@@ -24,6 +24,8 @@ struct Buffer([u8; 64]);
 impl Builder<'_> {
     /// The exact rule for the present values of the mask and control operand, which must be public.
     pub fn steered(mut self, control: Control, cpu: &Cpu, oracle: &mut impl Oracle) -> Option<Rule> {
+        let controls = self.controls(control);
+        self.rule.branches_on.extend(controls);
         self.probe(control, Some(cpu), oracle).then(|| self.finish(None))
     }
 

@@ -9,7 +9,7 @@ mod repeat;
 mod special;
 
 use crate::exit::stop;
-use crate::rules::{Builder, Rule};
+use crate::rules::{Builder, Rule, Span};
 use crate::source::{Source, Undecodable};
 use crate::{Code, Cpu, Exit, Label, Labels, regs};
 use bare::Bare;
@@ -28,16 +28,31 @@ pub struct Stepper {
     pub effect: Effect,
     info: InstructionInfoFactory,
     rules: FxHashMap<Instruction, Arc<Rule>>,
-    /// By the public values of the instruction's mask and control operand.
-    steered: FxHashMap<(Instruction, Vec<u8>), Option<Arc<Rule>>>,
+
+    steered: FxHashMap<(Instruction, Controls), Option<Arc<Rule>>>,
 }
 
 /// How a step went.
 pub enum Stepped {
-    /// The fixed rule was applied, and [`Stepper::effect`] would be the same for the same input labels.
-    Repeatable,
-    /// The effect depended on values.
+    /// [`Stepper::effect`] would be the same for the same input labels, and values of the controls.
+    Repeatable(Applied),
+    /// The effect depended on other values.
     Once { written: Option<Range<u64>> },
+}
+
+pub struct Applied {
+    pub rule: Arc<Rule>,
+    /// Empty for a fixed rule.
+    pub controls: Controls,
+}
+
+/// The mask and control operand of a shuffle, with their values, which are public.
+pub type Controls = Vec<(Span, Vec<u8>)>;
+
+impl Stepped {
+    fn fixed(rule: &Arc<Rule>) -> Self {
+        Self::Repeatable(Applied { rule: rule.clone(), controls: Vec::new() })
+    }
 }
 
 impl Stepper {
@@ -56,7 +71,7 @@ impl Stepper {
         (self.rules, self.steered) = Default::default();
     }
 
-    pub fn rule(&mut self, instruction: &Instruction) -> Arc<Rule> {
+    fn rule(&mut self, instruction: &Instruction) -> Arc<Rule> {
         if self.rules.len() >= REMEMBERED_RULES {
             self.rules.clear();
         }
@@ -70,13 +85,13 @@ impl Stepper {
     pub fn step(
         &mut self,
         instruction: &Instruction,
-        rule: &Rule,
         exact: bool,
         cpu: &mut Cpu,
         labels: &mut Labels,
     ) -> Result<Stepped, Exit> {
+        let rule = &self.rule(instruction);
         let stepped = match rule.special {
-            None => self.apply(instruction, rule, cpu, labels).map(|()| Stepped::Repeatable),
+            None => self.apply(instruction, rule, cpu, labels).map(|()| Stepped::fixed(rule)),
             Some(special) => self.special(special, instruction, rule, exact, cpu, labels),
         };
         let lowest_sp = &mut self.bare.machine.context().lowest_sp;

@@ -1,7 +1,7 @@
 //! Instructions that are emulated, or whose rule depends on values.
 
 use super::effect::memory;
-use super::{REMEMBERED_RULES, Stepped, Stepper, address_of, require_public, value_of};
+use super::{Applied, Controls, REMEMBERED_RULES, Stepped, Stepper, address_of, require_public, value_of};
 use crate::cpu::{FORMAT, HEADER_OFFSET, Wiped};
 use crate::exit::{fault, stop};
 use crate::labels::shapes::each;
@@ -22,7 +22,7 @@ impl Stepper {
         &mut self,
         special: Special,
         instruction: &Instruction,
-        rule: &Rule,
+        rule: &Arc<Rule>,
         exact: bool,
         cpu: &mut Cpu,
         labels: &mut Labels,
@@ -102,12 +102,12 @@ impl Stepper {
     }
 
     /// A shuffle under a mask or control operand. Where its data has one label throughout, the fixed rule
-    /// loses little, and can be translated.
+    /// loses little, and its translation serves for any values.
     fn steered(
         &mut self,
         control: Control,
         instruction: &Instruction,
-        fixed: &Rule,
+        fixed: &Arc<Rule>,
         exact: bool,
         cpu: &mut Cpu,
         labels: &mut Labels,
@@ -121,12 +121,13 @@ impl Stepper {
         let stores = fixed.accesses.iter().any(|access| access.stores);
         if (!uniform || exact && stores)
             && self.effect.union(controls).is_public()
-            && let Some(rule) = self.steered_rule(control, controls, instruction, cpu)
+            && let Some(applied) = self.steered_rule(control, controls, instruction, cpu)
         {
-            self.apply(instruction, &rule, cpu, labels)?;
-            return Ok(Stepped::Once { written: self.effect.written(&rule, true) });
+            return self
+                .apply(instruction, &applied.rule, cpu, labels)
+                .map(|()| Stepped::Repeatable(applied));
         }
-        self.apply(instruction, fixed, cpu, labels).map(|()| Stepped::Repeatable)
+        self.apply(instruction, fixed, cpu, labels).map(|()| Stepped::fixed(fixed))
     }
 
     /// The exact rule for the values of `controls`. Hardly any instruction sees many.
@@ -136,21 +137,10 @@ impl Stepper {
         controls: [Span; 2],
         instruction: &Instruction,
         cpu: &mut Cpu,
-    ) -> Option<Arc<Rule>> {
-        let mut values = Vec::new();
-        for span in controls.into_iter().filter(|span| !span.is_empty()) {
-            match span.register_places() {
-                Some(places) => values.extend(cpu.read(places)),
-                None => {
-                    // A broadcast control is the only one that is narrower than a word.
-                    let words = span.len().is_multiple_of(8).then_some(span.len() as u64 / 8)?;
-                    for word in 0..words {
-                        let address = self.effect.addresses()[0].wrapping_add(8 * word);
-                        values.extend(self.bare.load(address, cpu).ok()?.to_le_bytes());
-                    }
-                }
-            }
-        }
+    ) -> Option<Applied> {
+        let spans = controls.into_iter().filter(|span| !span.is_empty());
+        let controls =
+            spans.map(|span| Some((span, self.value(span, cpu)?))).collect::<Option<Controls>>()?;
         if self.steered.len() >= REMEMBERED_RULES {
             self.steered.clear();
         }
@@ -159,7 +149,20 @@ impl Stepper {
                 .steered(control, cpu, &mut self.bare)
                 .map(Arc::new)
         };
-        self.steered.entry((*instruction, values)).or_insert_with(derive).clone()
+        let rule = self.steered.entry((*instruction, controls.clone())).or_insert_with(derive).clone()?;
+        Some(Applied { rule, controls })
+    }
+
+    /// The value of a control: a register, or the only memory operand.
+    fn value(&mut self, control: Span, cpu: &mut Cpu) -> Option<Vec<u8>> {
+        if let Some(places) = control.register_places() {
+            return Some(cpu.read(places).collect());
+        }
+        // Only a broadcast can be narrower than a word.
+        let words = control.len().is_multiple_of(8).then_some(control.len() as u64 / 8)?;
+        let start = self.effect.addresses()[0];
+        let load = |word| self.bare.load(start.wrapping_add(8 * word), cpu).ok().map(u64::to_le_bytes);
+        Some((0..words).map(load).collect::<Option<Vec<_>>>()?.concat())
     }
 
     fn save(

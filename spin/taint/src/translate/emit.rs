@@ -80,6 +80,7 @@ pub fn translate(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cach
         emitter.flags_live = live[n] != 0;
         emitter.consider_borrowing_flags(0);
         emitter.before_access(step);
+        emitter.check_controls(step);
         (emitter.miss, emitter.detour) = (None, None);
         if step.instruction.flow_control() == FlowControl::Next {
             emitter.run(step);

@@ -6,9 +6,11 @@ use super::cache::Doing;
 use super::emit::{Emitter, RCX};
 use crate::layout::BIAS;
 use crate::machine::field;
-use crate::rules::Access;
+use crate::rules::{Access, Span};
 use crate::{Label, regs};
-use iced_x86::{Code as Op, ConditionCode, IcedError, Instruction, MemoryOperand, Register, UsedMemory};
+use iced_x86::{
+    Code as Op, ConditionCode, EncodingKind, IcedError, Instruction, MemoryOperand, Register, UsedMemory,
+};
 
 /// How far from a constant address a register may be and still serve as its base.
 const NEAR: u64 = 1 << 30;
@@ -61,6 +63,33 @@ impl Emitter<'_> {
                     self.cache.hot.op(store(plus(shadow, offset), width, labels as u32));
                 }
             }
+        }
+    }
+
+    /// Checks the values that the step's rule was made for.
+    pub fn check_controls(&mut self, step: &Step) {
+        let instruction = &step.instruction;
+        let registers =
+            (0..instruction.op_count()).map(|n| instruction.op_register(n)).chain([instruction.op_mask()]);
+        for (control, value) in &step.controls {
+            let operand = match registers.clone().find(|&register| Span::of(register) == *control) {
+                Some(register) => {
+                    let code = match (instruction.encoding(), register.size()) {
+                        (_, 8) => Op::VEX_Kmovq_m64_kr,
+                        (EncodingKind::Legacy, _) => Op::Movups_xmmm128_xmm,
+                        (EncodingKind::VEX, 16) => Op::VEX_Vmovups_xmmm128_xmm,
+                        (EncodingKind::VEX, _) => Op::VEX_Vmovups_ymmm256_ymm,
+                        (_, 16) => Op::EVEX_Vmovups_xmmm128_k1z_xmm,
+                        (_, 32) => Op::EVEX_Vmovups_ymmm256_k1z_ymm,
+                        _ => Op::EVEX_Vmovups_zmmm512_k1z_zmm,
+                    };
+                    self.cache.hot.op(Instruction::with2(code, at(field!(control)), register));
+                    at(field!(control))
+                }
+                None => self.checkable(&step.rule.accesses[0].operand, 0),
+            };
+            self.check_bytes(operand, value);
+            self.pinned = step.rule.gprs;
         }
     }
 
@@ -124,15 +153,19 @@ impl Emitter<'_> {
         MemoryOperand::with_base_displ(sum, displacement)
     }
 
-    /// The labels of an operand. Where checks need `rcx`, the address does not.
     fn shadow(&mut self, used: &UsedMemory, adjustment: i64) -> MemoryOperand {
+        labels_of(self.checkable(used, adjustment))
+    }
+
+    /// As [`operand`](Self::operand). Where checks need `rcx`, the address does not.
+    fn checkable(&mut self, used: &UsedMemory, adjustment: i64) -> MemoryOperand {
         let mut operand = self.operand(used, adjustment);
         if self.must_keep_flags() && (mask(operand.base) | mask(operand.index)) & RCX != 0 {
             let address = self.borrow_any();
             self.cache.hot.op(Instruction::with2(Op::Lea_r64_m, address, operand));
             operand = MemoryOperand::with_base_displ(address, 0);
         }
-        labels_of(operand)
+        operand
     }
 
     fn check_bytes(&mut self, operand: MemoryOperand, expected: &[u8]) {

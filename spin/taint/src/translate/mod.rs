@@ -17,6 +17,7 @@
 //! Labels are thus exact between any two instructions, and a failed check simply goes on in another
 //! translation. The *versions* of a block form a chain, which grows when none fits. Later versions are
 //! shorter, so that independent labels do not multiply them; past a limit, the instruction is stepped.
+//! A shuffle whose effect depends on a public mask or control also checks that value.
 //! A foreign input is never recorded, so it always fails the check and reaches the slow path.
 //!
 //! A public store needs no check: it clears the labels that it finds. A labelled store first tries the
@@ -37,6 +38,7 @@ use crate::labels::shapes::{SLOTS, Shape, each};
 use crate::layout::PROGRAM_END;
 use crate::rules::{Access, Rule};
 use crate::step::effect::Effect;
+use crate::step::{Applied, Controls};
 use crate::{Labels, regs};
 use iced_x86::{CodeSize, FlowControl, Instruction, Register};
 use std::sync::Arc;
@@ -62,6 +64,7 @@ pub struct Trace {
 struct Step {
     instruction: Instruction,
     rule: Arc<Rule>,
+    controls: Controls,
     /// The new shape of each slot that it writes.
     shapes: Vec<Shape>,
     /// The labels of each access, before and after.
@@ -83,12 +86,13 @@ impl Trace {
         instruction: Instruction,
         bytes: &[u8],
         volatile: bool,
-        rule: Arc<Rule>,
+        Applied { rule, controls }: Applied,
         effect: &Effect,
         labels: &Labels,
     ) -> bool {
         let mut accesses = rule.accesses.iter().zip(effect.addresses());
         if effect.copies_foreign_bytes()
+            || instruction.has_op_mask() && !controls.is_empty() && !is_x86_feature_detected!("avx512bw")
             || !accesses.all(|(access, &address)| address < PROGRAM_END && is_translatable(access, &rule))
             || crate::source::needs_relocation(&instruction)
                 && rule.accesses.is_empty()
@@ -109,7 +113,7 @@ impl Trace {
         let windows = rule.accesses.iter().map(|access| access.window);
         let memory =
             windows.map(|window| (effect.before(window).to_vec(), effect.after(window).to_vec())).collect();
-        self.steps.push(Step { instruction, rule, shapes, memory });
+        self.steps.push(Step { instruction, rule, controls, shapes, memory });
         !may_rewrite && falls_through(&instruction)
     }
 }

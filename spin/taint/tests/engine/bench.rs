@@ -101,10 +101,8 @@ static ENGINE: LazyLock<Mutex<Engine>> = LazyLock::new(|| {
     for (start, length) in [(CODE, CODE_SIZE), (DATA, DATA_SIZE)] {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
         // SAFETY: MAP_FIXED_NOREPLACE disturbs nothing.
-        assert_eq!(
-            unsafe { libc::mmap(start as _, length as usize, libc::PROT_NONE, flags, -1, 0) } as u64,
-            start
-        );
+        let mapped = unsafe { libc::mmap(start as _, length as usize, libc::PROT_NONE, flags, -1, 0) };
+        assert_eq!(mapped as u64, start);
     }
     // SAFETY: zeros are a valid `sigaction`.
     let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
@@ -249,10 +247,8 @@ pub fn write(address: u64, bytes: &[u8]) {
 
 pub fn protect(range: Range<u64>, protection: i32) {
     // SAFETY: tests pass only pages of the bench's memory, which Rust holds no reference to.
-    assert_eq!(
-        unsafe { libc::mprotect(range.start as _, (range.end - range.start) as usize, protection) },
-        0
-    );
+    let result = unsafe { libc::mprotect(range.start as _, (range.end - range.start) as usize, protection) };
+    assert_eq!(result, 0);
 }
 
 /// How many times over the random tests run.

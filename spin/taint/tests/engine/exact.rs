@@ -1,5 +1,7 @@
 //! What stays clean: each refined rule labels exactly the bytes expected.
 
+#![expect(clippy::single_range_in_vec_init, reason = "these are lists of ranges")]
+
 use crate::bench::{Bench, DATA, STACK, part, secret, write};
 use std::ops::Range;
 use taint::layout::PAGE;
@@ -19,7 +21,7 @@ fn v(register: usize, bytes: Range<u64>) -> Range<u64> {
     part(vector(register), bytes)
 }
 
-/// Checks the places that are labelled afterwards. The inputs and flags count only if `outputs` overlaps them.
+/// Checks all the places that are labelled afterwards, leaving out the flags unless `outputs` names one.
 #[track_caller]
 fn expect<const M: usize, const N: usize>(code: &[u8], inputs: [Range<u64>; M], outputs: [Range<u64>; N]) {
     let mut bench = Bench::new();
@@ -128,6 +130,21 @@ fn masks() {
     let load = code!("mov eax, 3", "kmovd k1, eax", "vmovdqu8 zmm0{k1}{z}, [rsi]");
     expect(load, [DATA + 1..DATA + 9], [DATA + 1..DATA + 9, v(0, 1..2)]);
     expect(code!("vpcmpeqb k1, zmm0, zmm1", "vpxord zmm0, zmm0, zmm0"), [v(0, 0..1)], [mask(1)]);
+}
+
+#[test]
+fn a_translated_shuffle_follows_its_control() {
+    require!("ssse3");
+    for shuffle in [code!("movd xmm1, [rsi]", "pshufb xmm0, xmm1"), code!("pshufb xmm0, [rsi]")] {
+        let mut bench = Bench::new();
+        bench.load(shuffle);
+        for position in [0, 1, 0, 3, 1] {
+            write(DATA, &(5u32 << (8 * position)).to_le_bytes());
+            bench.reset(&bench.state(), &[secret(v(0, 5..6))]);
+            assert!(matches!(bench.run(), Exit::Hook));
+            assert_eq!(bench.engine.labels.all_runs(), [secret(v(0, position..position + 1))]);
+        }
+    }
 }
 
 #[test]

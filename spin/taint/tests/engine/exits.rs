@@ -228,9 +228,8 @@ fn every_kind_of_loop_spends_the_budget_and_can_be_interrupted() {
     let mut bench = Bench::new();
     bench.load(code!("2: inc qword ptr [rdi]", "jmp 2b"));
     // SAFETY: the word is aligned and mapped, and the program only counts in it.
-    let count = || {
-        unsafe { std::sync::atomic::AtomicU64::from_ptr(OUT as _) }.load(std::sync::atomic::Ordering::Relaxed)
-    };
+    let counter = unsafe { std::sync::atomic::AtomicU64::from_ptr(OUT as _) };
+    let count = || counter.load(std::sync::atomic::Ordering::Relaxed);
     std::thread::scope(|scope| {
         scope.spawn(|| {
             (0..10_000)
