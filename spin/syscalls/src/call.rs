@@ -153,7 +153,7 @@ impl Call<'_> {
         if may_be_empty && (address == 0 || self.load(address, 0, 1) == Some(0)) {
             self.fd(dirfd);
         } else if address != 0 {
-            self.effects.paths.push(PathArgument { dirfd, address, follow });
+            self.effects.paths.push(PathArgument { dirfd, position: index, address, follow });
         }
     }
 

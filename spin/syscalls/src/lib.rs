@@ -39,6 +39,8 @@ pub struct Refusal {
 pub struct PathArgument {
     /// Where a relative name starts: `AT_FDCWD` if the call takes no directory.
     pub dirfd: i32,
+    /// Which of the call's arguments it is.
+    pub position: usize,
     pub address: u64,
     /// Whether a symbolic link in the last component is followed.
     pub follow: bool,

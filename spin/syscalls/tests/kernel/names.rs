@@ -22,7 +22,7 @@ fn open_uses_its_mode_and_follows_links_by_its_flags() {
     ] {
         let effects = describe(SYS_openat, &[5, address, flags as u64]).unwrap();
         assert_eq!(effects.widths, [4, 8, 4, mode_width, 0, 0]);
-        assert_eq!(effects.paths[..], [PathArgument { dirfd: 5, address, follow }]);
+        assert_eq!(effects.paths[..], [PathArgument { dirfd: 5, position: 1, address, follow }]);
         assert!(effects.fds.is_empty());
     }
 }
