@@ -122,6 +122,7 @@ impl Policy {
             ));
         }
         if rule.write
+            && rule.path().is_some()
             && rule.secret.is_some()
             && !rule.accepts.iter().any(|a| Some(a) == rule.secret.as_ref())
         {

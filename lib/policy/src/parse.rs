@@ -106,13 +106,15 @@ impl Policy {
         let secret = fields.optional("secret", |node| self.secret_read_by(&owner, node))?;
         let mut accepts = distinct(&fields, "accepts", |node| self.secret_read_by(&owner, node))?;
         accepts.sort();
+        // A socket that cannot send is of little use, and its rule already lets visitors reach the other end.
+        let is_socket = matches!(resource, Resource::Socket(..));
         let mut rule = Rule {
             resource,
             owner,
             secret,
             format: Format::Raw,
             accepts,
-            write: fields.flag("write")?,
+            write: fields.optional("write", Node::boolean)?.unwrap_or(is_socket),
             user: fields.optional("user", Node::text)?.map(str::to_owned),
         };
         rule.format = fields.optional("format", |node| format(node, &rule))?.unwrap_or_default();

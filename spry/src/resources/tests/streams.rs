@@ -25,8 +25,8 @@ impl Site {
 #[tokio::test]
 async fn a_stream_is_labelled_and_guarded_by_its_rule() {
     let mut site = Site::new(&[
-        "listen: '127.0.0.1:*', secret: a",
-        "listen: 'unix:~/s', secret: a",
+        "listen: '127.0.0.1:*', secret: a, write: false",
+        "listen: 'unix:~/s', secret: a, write: false",
         "connect: '127.0.0.1:*', accepts: b, write: true",
         "connect: 'unix:~/s', accepts: b, write: true",
     ]);
