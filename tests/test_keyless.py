@@ -106,6 +106,7 @@ def test_an_unfit_key_file_is_refused_by_name(lab, serve, kind, content, named):
     key = Key(lab.customer, kind)
     search = Search(key.secret_numbers())
     key.file.write_text(content(key))
+    key.certificate = Key(lab.customer, "P-256", "other.key").certificate  # nginx rejects SM2's own.
     nginx = serve(key).process
     assert nginx.wait() != 0
     assert any(str(key.path) in line and named in line for line in nginx.output().splitlines())
@@ -174,9 +175,11 @@ def test_without_the_release_the_handshake_is_refused(lab, deploy, kind):
     search = Search(key.secret_numbers())
     assert search.in_memory(lab.customer.twins())
 
-    curl = site.curl()
-    assert curl.returncode != 0 and curl.stdout == ""
-    wait_until(lambda: "tls-key" in site.process.output(), "a message that names the secret")
+    for version in VERSIONS:
+        curl = site.curl(f"--tlsv{version}", "--tls-max", version)
+        assert curl.returncode != 0 and curl.stdout == ""
+    assert site.process.output().count('"tls-key" of customer, whose `release:` list') == len(VERSIONS)
+    assert site.curl(scheme="http").stdout == PAGE
     assert_cdn_is_clean(lab, search)
 
 

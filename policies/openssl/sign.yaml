@@ -11,6 +11,14 @@ functions:
     when: "i32(return) > 0 && arg1 != 0"
     release: { at: arg1, size: "u64[arg2]" }
 
+  # A signature or MAC of a secret message would let the peer test guesses at it.
+  - object: libcrypto.so.3
+    symbol: EVP_DigestSign
+    refuse: { input: { at: arg3, size: arg4 }, return: 0 }
+  - object: libcrypto.so.3
+    symbol: EVP_DigestSignUpdate
+    refuse: { input: { at: arg1, size: arg2 }, return: 0 }
+
   # The rest are lengths that OpenSSL computes without branching, and then stores through. A BIGNUM has
   # its count of 64-bit words at offset 8, and its flags at offset 20.
 
@@ -18,7 +26,7 @@ functions:
   # the key away over many signatures, is taken outside them all, and keeps its label.
   - object: libcrypto.so.3
     symbol: [BN_MONT_CTX_set, BN_mod_exp_mont_consttime_x2, BN_div, i2d_ECDSA_SIG]
-    within: [EVP_DigestSignFinal, EVP_PKEY_decrypt]
+    within: EVP_DigestSignFinal
     scrub: true
 
   # The bit lengths of RSA's primes, and of an ECDSA signature's two halves.
@@ -42,7 +50,7 @@ functions:
   # The word count of a sum, which includes its carry. The next loop over the sum branches on it.
   - object: libcrypto.so.3
     symbol: [BN_uadd, BN_lshift1]
-    within: [EVP_DigestSignFinal, EVP_PKEY_decrypt]
+    within: EVP_DigestSignFinal
     public: { at: arg0 + 8, size: 4 }
 
   # The word counts of the coordinates that the ladder swaps, on curves with no code of their own.

@@ -48,6 +48,7 @@ pub struct Function {
     /// Unlabelled where it matches a key's public skeleton or a derived public value.
     pub skeleton: Vec<Target>,
     pub withhold: Option<Withhold>,
+    pub refuse: Option<Refuse>,
     /// A block that is erased on entry.
     pub frees: Option<Region>,
     /// Erase dead stack, scratch registers and freed blocks. Set whenever `release` or `withhold` is.
@@ -82,6 +83,14 @@ pub struct Withhold {
     pub result: i64,
 }
 
+/// If `input` holds a secret that no open call could release, the function returns `result` without running.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refuse {
+    pub input: Region,
+    /// `return` in YAML.
+    pub result: i64,
+}
+
 impl Summary {
     /// Reads a user's own summary, which a policy calls `name`.
     pub fn load(name: &str, path: &Path) -> Result<Self, Error> {
@@ -106,6 +115,12 @@ impl Function {
             || self.exact.is_some()
             || !self.public.is_empty()
             || !self.skeleton.is_empty()
+    }
+
+    /// Whether its entry must be seen even when the thread runs natively. Inside another summarised
+    /// function the thread is tracked already, and a breakpoint in `free` would cost every program dearly.
+    pub fn needs_breakpoint(&self) -> bool {
+        self.within.is_empty() && (self.acts_on_return() || self.refuse.is_some())
     }
 
     pub fn matches_object(&self, file_name: &str) -> bool {

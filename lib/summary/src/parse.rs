@@ -2,12 +2,13 @@
 
 use yaml::{Error, Node, enumerate};
 
-use crate::{Expr, Function, KEY_ALGORITHMS, Region, Summary, Target, Withhold};
+use crate::{Expr, Function, KEY_ALGORITHMS, Refuse, Region, Summary, Target, Withhold};
 
 const FUNCTION_FIELDS: &[&str] = &[
-    "object", "symbol", "within", "when", "release", "public", "skeleton", "withhold", "frees", "scrub",
-    "exact", "unwinds", "isolates", "aligned",
+    "object", "symbol", "within", "when", "release", "public", "skeleton", "withhold", "refuse", "frees",
+    "scrub", "exact", "unwinds", "isolates", "aligned",
 ];
+const FAILURE: &str = "the value by which the function reports failure";
 
 pub fn summary(name: &str, node: &Node) -> Result<Summary, Error> {
     let fields = node.fields("a summary", &["version", "why", "always", "keys", "functions"])?;
@@ -54,7 +55,8 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
         public: fields.each("public", target)?,
         skeleton: fields.each("skeleton", target)?,
         withhold: fields.optional("withhold", withhold)?,
-        frees: fields.optional("frees", freed)?,
+        refuse: fields.optional("refuse", refuse)?,
+        frees: fields.optional("frees", region_on_entry)?,
         scrub: fields.flag("scrub")?,
         unwinds: fields.flag("unwinds")?,
         isolates: fields.flag("isolates")?,
@@ -94,10 +96,10 @@ fn region(node: &Node) -> Result<Region, Error> {
     })
 }
 
-fn freed(node: &Node) -> Result<Region, Error> {
+fn region_on_entry(node: &Node) -> Result<Region, Error> {
     let region = region(node)?;
     if region.at.uses_result() || region.size.uses_result() {
-        return Err(node.error("`frees` acts on entry, when there is no `return`", "use the arguments"));
+        return Err(node.error("this acts on entry, when there is no `return`", "use the arguments"));
     }
     Ok(region)
 }
@@ -116,10 +118,18 @@ fn target(node: &Node) -> Result<Target, Error> {
 fn withhold(node: &Node) -> Result<Withhold, Error> {
     let fields = node.fields("`withhold`", &["output", "return"])?;
     fields.require("output", "what the function writes")?;
-    let result = fields.require("return", "the value by which the function reports failure")?;
-    Ok(Withhold {
-        output: fields.each("output", target)?,
-        result: (result.text()?.parse())
-            .map_err(|_| result.error("`return` is not a whole number", "write one such as 0 or -1"))?,
-    })
+    let result = failure(fields.require("return", FAILURE)?)?;
+    Ok(Withhold { output: fields.each("output", target)?, result })
+}
+
+fn refuse(node: &Node) -> Result<Refuse, Error> {
+    let fields = node.fields("`refuse`", &["input", "return"])?;
+    let input = region_on_entry(fields.require("input", "what the function reads")?)?;
+    Ok(Refuse { input, result: failure(fields.require("return", FAILURE)?)? })
+}
+
+fn failure(node: &Node) -> Result<i64, Error> {
+    node.text()?
+        .parse()
+        .map_err(|_| node.error("`return` is not a whole number", "write one such as 0 or -1"))
 }

@@ -1,6 +1,6 @@
 //! The summary language, from text to values.
 
-use summary::{Expr, Function, Machine, Region, Summary, Target, Withhold};
+use summary::{Expr, Function, Machine, Refuse, Region, Summary, Target, Withhold};
 
 /// A call whose arguments are 0, 8, 16 and so on, which returned a 32-bit -1. Bytes 8 to 23 are mapped.
 struct Call;
@@ -93,8 +93,12 @@ functions:
     public: return
     skeleton: {{ at: arg0, size: 32 }}
     withhold: {{ output: return, return: -1 }}
+    refuse: {{ input: {{ at: arg3, size: arg4 }}, return: 0 }}
     frees: {{ at: arg0, size: 8 }}
     exact: strlen
+    unwinds: true
+    isolates: true
+    aligned: memalign
   - symbol: other
     scrub: true"
     ))
@@ -109,9 +113,13 @@ functions:
         public: vec![Target::Return],
         skeleton: vec![memory("arg0", "32")],
         withhold: Some(Withhold { output: vec![Target::Return], result: -1 }),
+        refuse: Some(Refuse { input: Region { at: expr("arg3"), size: expr("arg4") }, result: 0 }),
         frees: Some(Region { at: expr("arg0"), size: expr("8") }),
         scrub: true,
         exact: Some("strlen".into()),
+        unwinds: true,
+        isolates: true,
+        aligned: Some("memalign".into()),
     };
     let bare = Function { symbols: vec!["other".into()], scrub: true, ..Function::default() };
     assert!(full.matches_object("libcrypto.so.3") && !full.matches_object("libssl.so.3"));
@@ -134,6 +142,7 @@ fn a_mistake_comes_back_with_its_line() {
         ("functions: { symbol: f, when: rax }", "bad expression \"rax\""),
         ("functions: { symbol: f, when: }", "`when` is empty"),
         ("functions: { symbol: f, frees: { at: return, size: 1 } }", "acts on entry"),
+        ("functions: { symbol: f, refuse: { return: 0 } }", "needs `input`"),
         ("functions: { symbol: f, withhold: { output: return, return: no } }", "not a whole number"),
         ("functions: { symbol: f, release: return }\nalways: true", "may not release"),
     ] {
