@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use summary::Refuse;
 use taint::regs::{self, R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI};
 use taint::{Cpu, Label, Run};
 use wire::delta::{OpenCall, Release};
@@ -119,6 +120,28 @@ impl Task {
             function,
             format!("its output comes from {secrets}, whose `release:` list does not cover it"),
         );
+    }
+
+    /// If a rule refuses this call: the secrets in its input, in words, and what the call is to return.
+    pub(super) fn refusal(&self, rule: &Rule, call: &OpenCall) -> Option<(String, i64)> {
+        let (process, Refuse { input, result }) = (&*self.process, rule.function.refuse.as_ref()?);
+        let mut operands = Operands { memory: &process.memory, call, result: None, needs: Vec::new() };
+        let runs = process.memory.labels().runs(operands.region(&input.at, &input.size)?);
+        let mut secrets = process.secrets.names_in(&runs);
+        secrets.retain(|name| {
+            let lists = |rule: &Rule| process.view.releases(name).any(|listed| listed.name == rule.summary);
+            let releases = |rule: &Rule| lists(rule) && !rule.function.release.is_empty();
+            let mut open = self.calls.iter().filter_map(|call| process.sites.at(call.entry));
+            (rule.always || lists(rule)) && !open.any(|site| site.rules.iter().any(releases))
+        });
+        (!secrets.is_empty()).then(|| (crate::secrets::describe(&process.view, &secrets), *result))
+    }
+
+    /// Returns from a function that has only just been entered.
+    pub(super) fn turn_away(&mut self, function: &str, call: &OpenCall, secrets: &str, result: i64) {
+        self.refuse(function, format!("its input holds {secrets}, whose `release:` list does not cover it"));
+        self.set_register(RAX, result as u64);
+        (self.cpu.rip, self.cpu.gpr[regs::RSP]) = (call.return_address, call.sp + 8);
     }
 
     /// Erases what a call left behind, labelled or not: some of it was copied by branching.

@@ -136,6 +136,9 @@ impl Task {
         let mut call =
             OpenCall { entry, sp, return_address, lowest_sp: sp, arguments, ..OpenCall::default() };
 
+        if let Some((secrets, result)) = rules.iter().find_map(|rule| self.refusal(rule, &call)) {
+            return self.turn_away(&site.symbols[0], &call, &secrets, result);
+        }
         let mut operands = Operands { memory, call: &call, result: None, needs: Vec::new() };
         let (mut room, mut freed) = (Vec::new(), Vec::new());
         for sites::Rule { function, .. } in &rules {

@@ -104,9 +104,7 @@ impl Sites {
         if let Some(routine) = site.rules.iter().find_map(|rule| rule.function.exact.as_deref()) {
             site.thunk = Some(self.thunks.add(routine, memory)?);
         }
-        // Inside another summarised function the thread is tracked already, and a breakpoint in
-        // `free` would cost every program dearly.
-        if site.rules.iter().any(|rule| rule.function.within.is_empty() && rule.function.acts_on_return()) {
+        if site.rules.iter().any(|rule| rule.function.needs_breakpoint()) {
             return memory.plant_breakpoint(entry);
         }
         if site.aligned.is_none() {
