@@ -21,7 +21,7 @@ _built = tempfile.TemporaryDirectory(prefix="guests-")
 
 
 @functools.cache
-def build(name, linking="dynamic"):
+def build(name, linking="dynamic", libraries=()):
     """Compiles a guest. Every library call in its source stays a call, and `push` is safe in its assembly."""
     program = Path(_built.name) / f"{name}-{linking}"
     options = [
@@ -34,7 +34,7 @@ def build(name, linking="dynamic"):
         "-mno-red-zone",
         "-pthread",
     ]
-    command = ["cc", *options, *LINKINGS[linking], "-o", program, SOURCES / f"{name}.c"]
+    command = ["cc", *options, *LINKINGS[linking], "-o", program, SOURCES / f"{name}.c", *libraries]
     subprocess.run(command, check=True, timeout=TIMEOUT)
     return program
 
