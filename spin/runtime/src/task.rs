@@ -121,6 +121,16 @@ impl Task {
             || !self.process.memory.labels().registers_clean()
     }
 
+    /// How long to run tracked before thinking again.
+    fn budget(&self) -> u32 {
+        match self.linger.remaining {
+            _ if self.process.always_track || !self.calls.is_empty() => SLICE,
+            0 if self.passed_hook.is_some() => 1,
+            0 => SLICE / 16,
+            remaining => remaining,
+        }
+    }
+
     fn run_native(&mut self) {
         if let Err(errno) = self.process.memory.lock() {
             self.stop(&format!("cannot lock pages that hold secrets ({errno}); raise vm.max_map_count"));
@@ -152,7 +162,7 @@ impl Task {
 
     fn run_tracked(&mut self) {
         self.process.tracked_stretches += u64::from(!std::mem::replace(&mut self.was_tracked, true));
-        let budget = if self.linger.remaining > 0 { self.linger.remaining } else { SLICE };
+        let budget = self.budget();
         let (stepping, sp) = (self.is_stepping(), self.sp());
         let memory = &mut self.process.memory;
         memory.engine.set_lowest_sp(sp);

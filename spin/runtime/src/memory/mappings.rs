@@ -93,24 +93,25 @@ impl Mappings {
 
     /// The mapped parts of a range.
     pub fn within(&self, range: &Range<u64>) -> Vec<(Range<u64>, Mapping)> {
+        self.parts(range).collect()
+    }
+
+    fn parts(&self, range: &Range<u64>) -> impl Iterator<Item = (Range<u64>, Mapping)> {
         let first = self.at(range.start).map_or(range.start, |(found, _)| found.start);
         let candidates = self.table.range(first..range.end.max(first));
-        candidates
-            .filter_map(|(&start, &(end, mapping))| Some((overlap(&(start..end), range)?, mapping)))
-            .collect()
+        candidates.filter_map(|(&start, &(end, mapping))| Some((overlap(&(start..end), range)?, mapping)))
     }
 
     pub fn is_free(&self, range: &Range<u64>) -> bool {
-        self.within(range).is_empty()
+        self.parts(range).next().is_none()
     }
 
     pub fn covers(&self, range: &Range<u64>) -> bool {
-        self.within(range).iter().map(|(part, _)| part.end - part.start).sum::<u64>()
-            == range.end - range.start
+        self.parts(range).map(|(part, _)| part.end - part.start).sum::<u64>() == range.end - range.start
     }
 
     pub fn any(&self, range: &Range<u64>, test: impl Fn(&Mapping) -> bool) -> bool {
-        self.within(range).iter().any(|(_, mapping)| test(mapping))
+        self.parts(range).any(|(_, mapping)| test(&mapping))
     }
 
     /// The highest free range of this length that ends at or below `ceiling`.

@@ -106,6 +106,10 @@ impl Memory {
     /// Opens the locked pages in a range, and says whether there were any.
     pub fn open(&self, range: &Range<u64>) -> bool {
         let mut locked = self.locked.borrow_mut();
+        if locked.last().is_none_or(|&last| last + PAGE <= range.start) || locked.first() >= Some(&range.end)
+        {
+            return false;
+        }
         let pages: Vec<u64> =
             locked.range(page_of(range.start)..range.end.max(range.start)).copied().collect();
         for run in pages.chunk_by(|page, next| page + PAGE == *next) {

@@ -196,7 +196,6 @@ mod kernel {
     const PAGEMAP_SCAN: u64 = 0xc060_6610;
     const IS_WATCHED: u64 = 1;
     const IS_WRITTEN: u64 = 2;
-    const IS_FILE: u64 = 4;
     const IS_PRESENT: u64 = 8;
     const IS_SWAPPED: u64 = 16;
 
@@ -229,8 +228,8 @@ mod kernel {
         let (mut ranges, mut start) = (Vec::new(), 0);
         while start < PROGRAM_END {
             let (vector, capacity) = (regions.as_mut_ptr() as u64, regions.len() as u64);
-            let (none_of, all_of, any_of) =
-                (IS_FILE, IS_WATCHED | IS_WRITTEN | IS_FILE, IS_PRESENT | IS_SWAPPED);
+            // Telling a file's clean pages from the rest would triple the cost, and they are sent but once.
+            let (none_of, all_of, any_of) = (0, IS_WATCHED | IS_WRITTEN, IS_PRESENT | IS_SWAPPED);
             let mut scan = [
                 96,
                 protect.into(),

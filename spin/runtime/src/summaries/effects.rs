@@ -74,8 +74,10 @@ impl Task {
     }
 
     fn release(&mut self, function: &str, call: &OpenCall, outputs: &[Range<u64>], secrets: Label) {
-        let written =
-            outputs.iter().flat_map(|output| subtract(output.clone(), call.stale.iter().map(range)));
+        let written = outputs
+            .iter()
+            .filter(|_| call.noted_stale)
+            .flat_map(|output| subtract(output.clone(), call.stale.iter().map(range)));
         let runs: Vec<Run> = written.flat_map(|places| self.unlabel(places, secrets)).collect();
         if !runs.is_empty() {
             let released = Label(runs.iter().fold(0, |bits, run| bits | run.label.0 & secrets.0));
@@ -131,8 +133,7 @@ impl Task {
         secrets.retain(|name| {
             let lists = |rule: &Rule| process.view.releases(name).any(|listed| listed.name == rule.summary);
             let releases = |rule: &Rule| lists(rule) && !rule.function.release.is_empty();
-            let mut open = self.calls.iter().filter_map(|call| process.sites.at(call.entry));
-            (rule.always || lists(rule)) && !open.any(|site| site.rules.iter().any(releases))
+            (rule.always || lists(rule)) && !self.is_inside(releases)
         });
         (!secrets.is_empty()).then(|| (crate::secrets::describe(&process.view, &secrets), *result))
     }
@@ -167,9 +168,7 @@ impl Task {
 
     /// Erases a block that is being freed: all of it during a call that scrubs, else its labelled bytes.
     pub(super) fn erase_freed(&mut self, block: Range<u64>) {
-        let sites = &self.process.sites;
-        let mut open = self.calls.iter().filter_map(|call| sites.at(call.entry));
-        let parts = match open.any(|site| site.rules.iter().any(|rule| rule.function.scrub)) {
+        let parts = match self.is_inside(|rule| rule.function.scrub) {
             true => vec![block.clone()],
             false => self.process.memory.labels().runs(block.clone()).iter().map(Run::places).collect(),
         };

@@ -12,8 +12,7 @@ use crate::task::Task;
 
 impl Task {
     pub(super) fn is_isolating(&self) -> bool {
-        let mut open = self.calls.iter().filter_map(|call| self.process.sites.at(call.entry));
-        open.any(|site| site.rules.iter().any(|rule| rule.function.isolates))
+        self.is_inside(|rule| rule.function.isolates)
     }
 
     pub(super) fn hook_allocators(&mut self, hooked: bool) {

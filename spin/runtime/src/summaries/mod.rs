@@ -67,7 +67,7 @@ impl Operands<'_> {
 
 impl Machine for Operands<'_> {
     fn argument(&mut self, position: usize) -> Option<u64> {
-        self.call.arguments.get(&(position as u32)).copied()
+        self.call.arguments.get(position).copied().filter(|_| self.call.hidden >> position & 1 == 0)
     }
 
     fn result(&mut self) -> Option<u64> {
@@ -108,11 +108,18 @@ impl Task {
         self.passed_hook = Some(rip);
     }
 
+    fn open_sites(&self) -> impl Iterator<Item = Rc<Site>> {
+        self.calls.iter().filter_map(|call| self.process.sites.at(call.entry))
+    }
+
+    /// Whether any open call has a rule that passes a test.
+    fn is_inside(&self, test: impl Fn(&sites::Rule) -> bool) -> bool {
+        self.open_sites().any(|site| site.rules.iter().any(&test))
+    }
+
     /// The functions of a site that apply, given which calls are open around it.
     fn applicable<'a>(&self, site: &'a Site) -> Vec<&'a sites::Rule> {
-        let open: Vec<Rc<Site>> =
-            self.calls.iter().filter_map(|call| self.process.sites.at(call.entry)).collect();
-        let is_open = |symbol| open.iter().any(|outer| outer.symbols.contains(symbol));
+        let is_open = |symbol| self.open_sites().any(|outer| outer.symbols.contains(symbol));
         let rules = site.rules.iter();
         rules
             .filter(|rule| rule.function.within.is_empty() || rule.function.within.iter().any(is_open))
@@ -131,10 +138,13 @@ impl Task {
         if rules.is_empty() {
             return;
         }
-        let public = (0..).zip(ARGUMENTS).filter(|&(_, register)| is_public(regs::gpr(register)));
-        let arguments = public.map(|(position, register)| (position, self.cpu.gpr[register])).collect();
+        let arguments = ARGUMENTS.map(|register| self.cpu.gpr[register]).to_vec();
         let mut call =
             OpenCall { entry, sp, return_address, lowest_sp: sp, arguments, ..OpenCall::default() };
+        for position in (0..ARGUMENTS.len()).filter(|&position| !is_public(regs::gpr(ARGUMENTS[position]))) {
+            call.arguments[position] = 0;
+            call.hidden |= 1 << position;
+        }
 
         if let Some((secrets, result)) = rules.iter().find_map(|rule| self.refusal(rule, &call)) {
             return self.turn_away(&site.symbols[0], &call, &secrets, result);
@@ -149,7 +159,10 @@ impl Task {
             }
         }
         call.room = extents(room);
-        if rules.iter().any(|rule| !rule.function.release.is_empty()) {
+        // The owner's policy may release what this domain's would only withhold.
+        call.noted_stale =
+            rules.iter().any(|rule| !rule.function.release.is_empty() || rule.function.withhold.is_some());
+        if call.noted_stale {
             let runs = memory.labels().all_runs().into_iter().filter(|run| run.start < regs::ALL.start);
             call.stale = extents(runs.map(|run| run.places()));
         }
