@@ -22,8 +22,8 @@ const SLICE: u32 = 1 << 13;
 const LENGTHS: [usize; 48] = {
     let mut lengths = [1; 48];
     let mut version = 0;
-    while version < 12 {
-        lengths[version] = [96, 16, 4][version / 4];
+    while version < 24 {
+        lengths[version] = [96, 16, 4][version / 8];
         version += 1;
     }
     lengths
@@ -328,8 +328,8 @@ impl Engine {
             let bytes = &bytes[..instruction.len()];
             let goes_on =
                 trace.record(instruction, bytes, volatile, applied, &self.stepper.effect, &self.labels);
-            let is_start = |rip| self.cache.block(rip).is_some() || source.code.is_hooked(rip);
-            if !goes_on || cpu.rip != instruction.next_ip() || trace.len() >= limit || is_start(cpu.rip) {
+            
+            if !goes_on || cpu.rip != instruction.next_ip() || trace.len() >= limit || source.code.is_hooked(cpu.rip) {
                 return Ok(());
             }
         }

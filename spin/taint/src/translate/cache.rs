@@ -9,8 +9,8 @@ use std::collections::BTreeSet;
 use std::io;
 use std::ops::Range;
 
-const HOT_SIZE: u64 = 9 << 20;
-const COLD_SIZE: u64 = 5 << 20;
+const HOT_SIZE: u64 = 7 << 20;
+const COLD_SIZE: u64 = 4 << 20;
 /// More than one trace can take.
 const MARGIN: u64 = 128 << 10;
 /// For each value of the low 16 bits of an indirect branch's target, the first landing pad to try.
