@@ -328,8 +328,12 @@ impl Engine {
             let bytes = &bytes[..instruction.len()];
             let goes_on =
                 trace.record(instruction, bytes, volatile, applied, &self.stepper.effect, &self.labels);
-            
-            if !goes_on || cpu.rip != instruction.next_ip() || trace.len() >= limit || source.code.is_hooked(cpu.rip) {
+
+            if !goes_on
+                || cpu.rip != instruction.next_ip()
+                || trace.len() >= limit
+                || source.code.is_hooked(cpu.rip)
+            {
                 return Ok(());
             }
         }

@@ -126,6 +126,12 @@ fn steer(instruction: &Instruction, pointer: u64, state: &mut State, rng: &mut R
     if operands.iter().any(|operand| operand.access() != OpAccess::Read) && rng.u8(..4) != 0 {
         held.extend([regs::MASKS, regs::STATUS_FLAGS.end..regs::FLAGS.end]);
     }
+    // Some CPUs save a component that is all zeros as if it had never been used. The engine
+    // hides that for labelled ones, which would then differ from native.
+    if instruction.is_save_restore_instruction() && rng.bool() {
+        flat[regs::offsets(regs::VECTORS.start..regs::MASKS.end)].fill(0);
+        held.push(regs::VECTORS.start..regs::MXCSR.end);
+    }
     state.cpu.unflatten(&flat);
     held
 }
