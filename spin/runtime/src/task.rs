@@ -217,7 +217,7 @@ impl Task {
     }
 
     fn give_way(&mut self) {
-        if self.process.is_wanted() {
+        if self.process.is_wanted() && !self.is_scrubbing() {
             self.activity().tracking = self.needs_tracking();
             self.unlocked(|| ());
             self.activity().tracking = false;

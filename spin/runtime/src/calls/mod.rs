@@ -217,10 +217,15 @@ impl Task {
         // SAFETY: the calls that could disturb the runtime are emulated, or refused by the table.
         let kernel = || unsafe { switch::interruptible(gate, *number as u64, arguments) };
         let result = if effects.blocks && self.process.is_threaded() {
+            let stash = self.process.memory.stash(&effects.writes)?;
             let activity = self.activity();
             (activity.reads, activity.writes) = (effects.reads.clone(), effects.writes.clone());
             let result = self.unlocked(kernel);
             self.activity().rest();
+            if let Some(stash) = stash {
+                let written = effects.written(sys::encode(result), &self.process.memory);
+                self.process.memory.unstash(stash, &written)?;
+            }
             result
         } else {
             kernel()

@@ -51,16 +51,19 @@ unsafe impl Sync for Gate {}
 impl Gate {
     /// A gate for a thread that is about to start, which then calls `arm`.
     pub fn new() -> Sys<&'static Gate> {
-        let mut gates = GATES.lock().expect("never contended");
-        let gate = match gates.iter().find(|gate| gate.tid.load(SeqCst) == 0) {
-            Some(free) => *free,
-            None => {
-                gates.push(Self::allocate()?);
-                gates[gates.len() - 1]
-            }
-        };
+        let free =
+            GATES.lock().expect("never contended").iter().copied().find(|gate| gate.tid.load(SeqCst) == 0);
+        let Some(gate) = free else { return Self::unused() };
         gate.tid.store(-1, SeqCst);
         gate.caught.store(0, SeqCst);
+        Ok(gate)
+    }
+
+    /// The same, but never the gate of a thread that has ended, whose stacks hold its registers.
+    pub fn unused() -> Sys<&'static Gate> {
+        let gate = Self::allocate()?;
+        gate.tid.store(-1, SeqCst);
+        GATES.lock().expect("never contended").push(gate);
         Ok(gate)
     }
 

@@ -48,6 +48,12 @@ impl Memory {
                 (Some(old), Some(new)) if old.birth == new.birth => {
                     self.adopt_protection(&range, old, new)?
                 }
+                // Emptied in place, it stays one mapping to the kernel, as `mremap` needs.
+                (Some(old), Some(new)) if (old.kind, new.kind) == (Kind::Anonymous, Kind::Anonymous) => {
+                    self.discard(&range)?;
+                    self.adopt_protection(&range, old, new)?;
+                    self.mappings.update(&range, |mapping| mapping.birth = new.birth);
+                }
                 (_, Some(new)) => {
                     let placeholder = new.kind == Kind::Shared && self.is_twin;
                     ensure!(new.kind == Kind::Anonymous || placeholder, "only home can map a file");

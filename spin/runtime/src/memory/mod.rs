@@ -8,6 +8,8 @@ mod code;
 mod layout;
 pub mod mappings;
 pub mod pages;
+mod stash;
+mod watch;
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -297,7 +299,10 @@ impl Memory {
         }?;
         self.forget(range);
         let birth = self.mappings.next_birth();
-        self.mappings.update(range, |mapping| mapping.birth = birth);
+        self.mappings.update(range, |mapping| {
+            *mapping =
+                Mapping { on_fork: mapping.on_fork, ..Mapping::new(mapping.kind, mapping.protection, birth) }
+        });
         Ok(())
     }
 

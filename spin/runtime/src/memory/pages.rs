@@ -7,18 +7,17 @@
 //!
 //! All of this runs on redacted memory, so neither the cache nor a change depends on a secret.
 
+use anyhow::{Context, Result};
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-
-use anyhow::{Context, Result};
-use taint::layout::{PAGE, PROGRAM_END};
+use taint::layout::PAGE;
 use wire::delta::Span;
 
 use super::Memory;
-use super::mappings::Watch;
+use super::mappings::{Kind, Watch};
+use super::watch;
 use crate::machine::descriptors::Own;
-use crate::machine::sys::{Errno, Sys, extent, page_of, subtract, syscall};
+use crate::machine::sys::{Sys, extent, page_of, subtract};
 
 const LINE: usize = 64;
 const LINES: usize = PAGE as usize / LINE;
@@ -77,9 +76,9 @@ impl Memory {
     /// Starts recording writes. `Own::Pagemap` must be this process's.
     pub fn watch_writes(&mut self) -> Result<()> {
         let start = |memory: &mut Memory| {
-            kernel::open()?;
+            watch::open()?;
             memory.watch_new_mappings()?;
-            kernel::written(true)
+            watch::written(true)
         };
         start(self)
             .context("cannot watch for written pages; Spin needs userfaultfd and Linux 6.7 or later")?;
@@ -102,22 +101,31 @@ impl Memory {
         ranges
     }
 
-    fn watch_new_mappings(&mut self) -> Sys<()> {
-        self.change_watch(Watch::Wanted, Watch::On).iter().try_for_each(kernel::watch)
+    /// Gives the pages of those mappings that `watch::written` will not.
+    fn watch_new_mappings(&mut self) -> Sys<Vec<Range<u64>>> {
+        let mut written = Vec::new();
+        for range in self.change_watch(Watch::Wanted, Watch::On) {
+            watch::add(&range)?;
+            if self.mappings.any(&range, |mapping| mapping.kind == Kind::File) {
+                written.extend(watch::protect_file(&range)?);
+            }
+        }
+        Ok(written)
     }
 
     /// Dates everything written since the last call to `epoch`.
     pub fn collect_changes(&mut self, epoch: u64) -> Result<()> {
-        self.watch_new_mappings()?;
+        let already_written = self.watch_new_mappings()?;
         let mut pages = self.pages.take().context("writes are not watched")?;
         pages.scans += 1;
-        let mut written = kernel::written(false)?;
+        let mut written = watch::written(false)?;
         let count: u64 = written.iter().map(|range| (range.end - range.start) / PAGE).sum();
         if count > MOST_UNPROTECTED || pages.scans.is_multiple_of(PROTECT_EVERY) {
-            written = kernel::written(true)?;
+            written = watch::written(true)?;
         }
         let mut lines = [[0; LINE]; LINES];
-        for page in written.into_iter().flat_map(|range| range.step_by(PAGE as usize)) {
+        for page in written.into_iter().chain(already_written).flat_map(|range| range.step_by(PAGE as usize))
+        {
             self.peek(page, lines.as_flattened_mut())?;
             pages.observe(page, &lines, epoch);
         }
@@ -179,75 +187,5 @@ impl Memory {
         }
         self.pages = Some(pages);
         Ok(())
-    }
-}
-
-/// The userfaultfd and pagemap interfaces.
-mod kernel {
-    use super::*;
-
-    const UFFD_USER_MODE_ONLY: i32 = 1;
-    const UFFDIO_API: u64 = 0xc018_aa3f;
-    const UFFDIO_REGISTER: u64 = 0xc020_aa00;
-    const FEATURE_WP_UNPOPULATED: u64 = 1 << 13;
-    const FEATURE_WP_ASYNC: u64 = 1 << 15;
-    const MODE_WP: u64 = 2;
-
-    const PAGEMAP_SCAN: u64 = 0xc060_6610;
-    const IS_WATCHED: u64 = 1;
-    const IS_WRITTEN: u64 = 2;
-    const IS_PRESENT: u64 = 8;
-    const IS_SWAPPED: u64 = 16;
-
-    fn control(role: Own, request: u64, argument: &mut [u64]) -> Sys {
-        let fd = role.get().ok_or(Errno::BADF)?.as_raw_fd();
-        // SAFETY: each caller passes the structure that its request takes.
-        unsafe { syscall!(libc::SYS_ioctl, fd, request, argument.as_mut_ptr()) }
-    }
-
-    pub fn open() -> Sys<()> {
-        // SAFETY: the call makes a descriptor, which nothing else owns.
-        let fd = unsafe {
-            OwnedFd::from_raw_fd(
-                syscall!(libc::SYS_userfaultfd, libc::O_CLOEXEC | UFFD_USER_MODE_ONLY)? as i32
-            )
-        };
-        Own::WriteFaults.set(fd)?;
-        control(Own::WriteFaults, UFFDIO_API, &mut [0xaa, FEATURE_WP_ASYNC | FEATURE_WP_UNPOPULATED, 0])
-            .map(drop)
-    }
-
-    pub fn watch(range: &Range<u64>) -> Sys<()> {
-        control(Own::WriteFaults, UFFDIO_REGISTER, &mut [range.start, range.end - range.start, MODE_WP, 0])
-            .map(drop)
-    }
-
-    /// The private pages written since they were last protected; protects them if asked.
-    pub fn written(protect: bool) -> Sys<Vec<Range<u64>>> {
-        let mut regions = [[0u64; 3]; 256];
-        let (mut ranges, mut start) = (Vec::new(), 0);
-        while start < PROGRAM_END {
-            let (vector, capacity) = (regions.as_mut_ptr() as u64, regions.len() as u64);
-            // Telling a file's clean pages from the rest would triple the cost, and they are sent but once.
-            let (none_of, all_of, any_of) = (0, IS_WATCHED | IS_WRITTEN, IS_PRESENT | IS_SWAPPED);
-            let mut scan = [
-                96,
-                protect.into(),
-                start,
-                PROGRAM_END,
-                0,
-                vector,
-                capacity,
-                0,
-                none_of,
-                all_of,
-                any_of,
-                IS_WRITTEN,
-            ];
-            let found = control(Own::Pagemap, PAGEMAP_SCAN, &mut scan)? as usize;
-            ranges.extend(regions[..found].iter().map(|&[start, end, _]| start..end));
-            start = scan[4];
-        }
-        Ok(ranges)
     }
 }

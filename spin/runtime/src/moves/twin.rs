@@ -64,7 +64,8 @@ impl Task {
 
     fn become_twin(&mut self, domain: String) -> ! {
         self.process.forget_waiters();
-        let (claim, gate) = (self.process.claim(), Gate::new().unwrap_or_else(|_| sys::exit(crate::FAILURE)));
+        let (claim, gate) =
+            (self.process.claim(), Gate::unused().unwrap_or_else(|_| sys::exit(crate::FAILURE)));
         switch::restart_on(gate, move || -> Infallible {
             // SAFETY: the task that held the lock was on the stack that has just been abandoned.
             let mut process = unsafe { claim.inherit() };

@@ -114,7 +114,9 @@ impl Task {
 
     fn heed_recall(&mut self) {
         signal::block(!(Set::RESERVED | Set::of(RECALL)));
-        if self.gate.caught().contains(RECALL) || self.process.journey.report.sent != 0 {
+        if self.gate.caught().contains(RECALL) && !self.is_scrubbing()
+            || self.process.journey.report.sent != 0
+        {
             self.go_home("recall".to_owned());
         }
     }

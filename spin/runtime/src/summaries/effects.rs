@@ -56,6 +56,7 @@ impl Task {
         }
         if rules.iter().any(|rule| rule.function.scrub) {
             self.scrub(call);
+            self.signals.stale |= self.gate.caught() != Default::default();
         }
         Ok(())
     }
@@ -168,7 +169,7 @@ impl Task {
 
     /// Erases a block that is being freed: all of it during a call that scrubs, else its labelled bytes.
     pub(super) fn erase_freed(&mut self, block: Range<u64>) {
-        let parts = match self.is_inside(|rule| rule.function.scrub) {
+        let parts = match self.is_scrubbing() {
             true => vec![block.clone()],
             false => self.process.memory.labels().runs(block.clone()).iter().map(Run::places).collect(),
         };

@@ -112,6 +112,12 @@ impl Task {
         self.calls.iter().filter_map(|call| self.process.sites.at(call.entry))
     }
 
+    /// Until such a call returns, its frames hold unlabelled traces of secrets. So the thread neither
+    /// heeds a recall nor gives way to a thread that might move the process.
+    pub fn is_scrubbing(&self) -> bool {
+        self.is_inside(|rule| rule.function.scrub)
+    }
+
     /// Whether any open call has a rule that passes a test.
     fn is_inside(&self, test: impl Fn(&sites::Rule) -> bool) -> bool {
         self.open_sites().any(|site| site.rules.iter().any(&test))
