@@ -130,6 +130,7 @@ impl Task {
             memory.exclude_native_threads();
         }
         memory.open(&old);
+        memory.pause_watching(&old)?;
         let flags = if new.start == old.start { 0 } else { flags | MREMAP_FIXED };
         // SAFETY: both ranges are the program's.
         unsafe { syscall!(SYS_mremap, old.start, old.end - old.start, length, flags, new.start) }?;

@@ -94,6 +94,18 @@ impl Memory {
         self.change_watch(Watch::On, Watch::Wanted);
     }
 
+    /// Before `mremap`. The kernel would join a watched range to its new neighbour, and then stop
+    /// watching both.
+    pub fn pause_watching(&mut self, range: &Range<u64>) -> Sys<()> {
+        for (part, mapping) in self.mappings.within(range) {
+            if mapping.watch == Watch::On {
+                watch::remove(&part)?;
+                self.mappings.update(&part, |mapping| mapping.watch = Watch::Wanted);
+            }
+        }
+        Ok(())
+    }
+
     fn change_watch(&mut self, from: Watch, to: Watch) -> Vec<Range<u64>> {
         let found = self.mappings.iter().filter(|(_, mapping)| mapping.watch == from);
         let ranges: Vec<_> = found.map(|(range, _)| range).collect();

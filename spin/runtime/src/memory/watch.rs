@@ -15,6 +15,7 @@ use crate::machine::sys::{Errno, Sys, syscall};
 const UFFD_USER_MODE_ONLY: i32 = 1;
 const UFFDIO_API: u64 = 0xc018_aa3f;
 const UFFDIO_REGISTER: u64 = 0xc020_aa00;
+const UFFDIO_UNREGISTER: u64 = 0x8010_aa01;
 const UFFDIO_WRITEPROTECT: u64 = 0xc018_aa06;
 const FEATURE_WP_UNPOPULATED: u64 = 1 << 13;
 const FEATURE_WP_ASYNC: u64 = 1 << 15;
@@ -47,6 +48,10 @@ pub fn open() -> Sys<()> {
 pub fn add(range: &Range<u64>) -> Sys<()> {
     let request = &mut [range.start, range.end - range.start, REGISTER_MODE_WP, 0];
     control(Own::WriteFaults, UFFDIO_REGISTER, request).map(drop)
+}
+
+pub fn remove(range: &Range<u64>) -> Sys<()> {
+    control(Own::WriteFaults, UFFDIO_UNREGISTER, &mut [range.start, range.end - range.start]).map(drop)
 }
 
 /// Protects every page of a file's mapping, present or not, and gives those written so far. Telling a

@@ -22,6 +22,7 @@ const PROGRAM_FLAGS: u64 = 0x24_0cd5;
 const DIRECTION_FLAG: u64 = 1 << 10;
 /// Where an XSAVE image describes its own size, and the marks at both its ends.
 const XSAVE_NOTE: usize = 464;
+const XSAVE_HEADER: usize = 512;
 const XSAVE_MAGIC: [u32; 2] = [0x4650_5853, 0x4650_5845];
 
 /// The kernel's `stack_t`.
@@ -229,6 +230,8 @@ impl Task {
 fn describe(xsave: &Xsave) -> Vec<u8> {
     let (size, features) = (xsave.bytes().len() as u32, Xsave::features());
     let mut image = [xsave.bytes(), &XSAVE_MAGIC[1].to_le_bytes()].concat();
+    // Every component counts as in use: which ones are all zero may be a secret, or not be known here.
+    image[XSAVE_HEADER..][..8].copy_from_slice(&features.to_le_bytes());
     let note = [XSAVE_MAGIC[0], size + 4, features as u32, (features >> 32) as u32, size];
     image[XSAVE_NOTE..][..size_of_val(&note)].copy_from_slice(bytemuck::cast_slice(&note));
     image
