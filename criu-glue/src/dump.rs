@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
@@ -12,12 +12,12 @@ use std::path::{Path, PathBuf};
 use std::{io, process::Command};
 
 use rustix::fs::{AtFlags, CWD, FileType, Gid, StatxFlags, Uid, statx};
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use rustix::thread::{CapabilitySet, capabilities, set_thread_res_gid, set_thread_res_uid};
 
+use crate::namespaces::unattached_tmpfs;
 use crate::rpc::Job;
-use crate::{Checkpoint, Criu, Doing, Error, Image, MappedFile, Result};
+use crate::{Checkpoint, Criu, Doing, Error, Image, MappedFile, Result, jail};
 
 impl Criu {
     /// Dumps a process that leads its own session, has no descriptors and shares the caller's namespaces.
@@ -41,7 +41,12 @@ impl Criu {
         let scratch = unattached_tmpfs().to("make a tmpfs for the images")?;
         let dir = PathBuf::from(format!("/proc/self/fd/{}", scratch.as_raw_fd()));
         let job = Job::Dump { pid, external: mapped.keys().cloned().collect() };
-        self.run(job, &dir, |criu| owner.into_iter().for_each(|owner| imitate(criu, owner)))?;
+        let disguise =
+            jail::prepare(&proc).to(format_args!("prepare to dump process {pid} in its chroot"))?;
+        self.run(job, &dir, |criu| {
+            disguise.into_iter().for_each(|disguise| disguise.put_on(criu));
+            owner.into_iter().for_each(|owner| imitate(criu, owner));
+        })?;
 
         let mut images = read_images(&dir).to("read CRIU's images")?;
         let mut files = Vec::new();
@@ -120,13 +125,6 @@ fn imitate(criu: &mut Command, (user, group): (Uid, Gid)) {
     };
     // SAFETY: the closure makes two system calls, and neither allocates nor locks.
     unsafe { criu.pre_exec(set_real_ids) };
-}
-
-/// A file system that is mounted nowhere, and lasts as long as its descriptor.
-fn unattached_tmpfs() -> rustix::io::Result<OwnedFd> {
-    let tmpfs = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
-    fsconfig_create(&tmpfs)?;
-    fsmount(&tmpfs, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
 }
 
 fn read_images(dir: &Path) -> io::Result<Vec<Image>> {

@@ -6,6 +6,7 @@
 
 mod dump;
 mod image;
+mod jail;
 mod namespaces;
 mod restore;
 mod rpc;

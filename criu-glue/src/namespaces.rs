@@ -1,10 +1,13 @@
 //! Namespaces that belong to one short-lived thread and its children, and vanish with the last of them.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 use std::{io, panic, thread};
 
-use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, fsconfig_create, fsmount,
+    fsopen, mount, mount_change,
+};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
@@ -39,6 +42,13 @@ pub fn mount_tmpfs(at: impl AsRef<Path>) -> Result<()> {
     let at = at.as_ref();
     mount("tmpfs", at, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, c"mode=755")
         .to(format_args!("mount a tmpfs on {}", at.display()))
+}
+
+/// A file system that is mounted nowhere, and lasts as long as its descriptor.
+pub fn unattached_tmpfs() -> rustix::io::Result<OwnedFd> {
+    let tmpfs = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&tmpfs)?;
+    fsmount(&tmpfs, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
 }
 
 /// CRIU's probes of the kernel need it.
