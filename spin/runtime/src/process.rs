@@ -114,7 +114,7 @@ impl Process {
     /// Labels bytes whose values are about to be here. From then on the process leaves no core file.
     pub fn label(&mut self, places: Range<u64>, label: Label) {
         if !self.is_private {
-            self.is_private = set_dumpable_behavior(DumpableBehavior::NotDumpable).is_ok();
+            self.forbid_core_dumps();
         }
         self.memory.labels_mut().set(Run {
             start: places.start,
@@ -122,6 +122,15 @@ impl Process {
             label,
             origin: 0,
         });
+    }
+
+    pub fn forbid_core_dumps(&mut self) {
+        self.is_private = set_dumpable_behavior(DumpableBehavior::NotDumpable).is_ok();
+    }
+
+    /// Whether the values of any secret can ever be in this domain.
+    pub fn can_read_secrets(&self) -> bool {
+        !self.secrets.label_of(|_| true).is_public()
     }
 
     /// No thread may run natively while another is tracked, or has a guarded page open to the kernel.

@@ -59,6 +59,9 @@ pub fn hello() -> Result<View> {
 
 /// Gets `/proc/self/pagemap`, which a process that has changed its user may not open.
 pub fn fetch_pagemap() -> Result<()> {
+    if Own::Pagemap.get().is_some() {
+        return Ok(());
+    }
     let (proof, _other) = UnixStream::pair()?;
     let (_, pagemap) = ask(Ask::Pagemap(Empty {}), Some(proof.as_fd()))?;
     Ok(Own::Pagemap.set(pagemap.ok_or_else(unexpected)?)?)

@@ -188,8 +188,12 @@ impl Task {
             Exit::Hook => {
                 self.linger.spent(Linger::SHORTEST / 4);
                 self.at_hook();
+                self.give_way();
             }
-            Exit::Foreign { needs } => self.go_to_bytes(&needs),
+            Exit::Foreign { needs } => {
+                self.go_to_bytes(&needs);
+                self.give_way();
+            }
             Exit::FirstLabel { page } => self.admit(page),
             Exit::Fault { info, .. } => {
                 let info = Info::from(info);

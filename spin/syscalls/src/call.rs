@@ -27,7 +27,8 @@ pub fn describe(shape: &Shape, registers: &[u64; 6], memory: &dyn Memory) -> Res
         }
         Shape::Takes { args, blocks } => {
             let widths = std::array::from_fn(|index| args.get(index).map_or(0, |arg| arg.width()));
-            let effects = Effects { widths, blocks, ..Effects::default() };
+            let is_pointer = std::array::from_fn(|index| args.get(index).is_some_and(|arg| arg.is_pointer()));
+            let effects = Effects { widths, blocks, is_pointer, ..Effects::default() };
             let mut call = Call { shape: args, registers, memory, effects };
             for index in 0..args.len() {
                 call.argument(index)?;
@@ -83,6 +84,18 @@ impl Call<'_> {
     /// The integer field of `size` bytes at `offset` in the structure at `base`.
     pub fn load(&self, base: u64, offset: u64, size: usize) -> Option<u64> {
         if base == 0 { None } else { load(self.memory, base.checked_add(offset)?, size) }
+    }
+
+    /// Notes that a `Long` argument is a pointer in this call.
+    pub fn pointer_argument(&mut self, index: usize) {
+        self.effects.is_pointer[index] = true;
+    }
+
+    /// The pointer at `offset` in the structure at `base`, which must be among what is read.
+    pub fn follow(&mut self, base: u64, offset: u64) -> Option<u64> {
+        let pointer = self.load(base, offset, 8)?;
+        self.effects.pointers.push(base + offset);
+        Some(pointer)
     }
 
     pub fn fd(&mut self, fd: i32) {

@@ -60,8 +60,12 @@ pub struct Effects {
     pub fds: SmallVec<[i32; 2]>,
     /// The file names, in argument order. A Unix socket's address is not among them.
     pub paths: SmallVec<[PathArgument; 2]>,
-    /// Whether the call may wait indefinitely.
+    /// Whether the call may wait for a device, a peer or another thread.
     pub blocks: bool,
+    /// Which arguments point to the buffers of a call that may wait.
+    pub is_pointer: [bool; 6],
+    /// Where in `reads` such a call has pointers to further buffers. Those to futexes are left out.
+    pub pointers: SmallVec<[u64; 4]>,
     outputs: SmallVec<[output::Output; 2]>,
 }
 

@@ -70,6 +70,10 @@ pub enum Arg {
 }
 
 impl Arg {
+    pub fn is_pointer(self) -> bool {
+        self.width() == 8 && !matches!(self, Self::Long)
+    }
+
     pub fn width(self) -> u8 {
         match self {
             Self::Unused => 0,

@@ -43,6 +43,9 @@ impl Mapping {
             );
             return Err(io::Error::new(error.kind(), message));
         }
+        // A core dump would take hours to walk the shadow.
+        // SAFETY: the advice changes no contents.
+        unsafe { libc::madvise(start as _, length as usize, libc::MADV_DONTDUMP) };
         Ok(Self(start..start + length))
     }
 

@@ -1,5 +1,6 @@
 //! `execve`: the process runs `spin` afresh, which loads the new program.
 
+use std::convert::Infallible;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::os::fd::AsRawFd;
@@ -7,6 +8,8 @@ use std::os::fd::AsRawFd;
 use libc::*;
 use rustix::fs::{CWD, MemfdFlags, OFlags};
 use rustix::io::{FdFlags, fcntl_getfd};
+use rustix::process::{Resource, getrlimit};
+use syscalls::PathArgument;
 
 use super::Call;
 use crate::loader::Program;
@@ -16,16 +19,23 @@ use crate::machine::sys::{Errno, Sys, syscall};
 use crate::start::{Handover, RESUME};
 use crate::task::Task;
 
-/// The kernel's limits on one string, and on all with the usual stack size.
+/// The kernel's limit on one string.
 const LONGEST_STRING: usize = 128 << 10;
-const MOST_BYTES: usize = 2 << 20;
+
+/// Its limit on all the strings and their pointers.
+fn most_bytes() -> usize {
+    let stack = getrlimit(Resource::Stack).current.unwrap_or(u64::MAX);
+    (stack as usize / 4).clamp(LONGEST_STRING, 6 << 20)
+}
 
 impl Task {
     /// Returns only to say why the program cannot be run.
     pub(super) fn exec(&mut self, call: &Call) -> Errno {
-        match self.open_program(call) {
-            Ok(program) => {
-                let Err(errno) = self.hand_over(program);
+        // All that may fail comes first.
+        let file = rustix::fs::memfd_create("spin-handover", MemfdFlags::empty());
+        match file.and_then(|file| Ok((self.open_program(call)?, File::from(file)))) {
+            Ok((program, file)) => {
+                let Err(errno) = self.hand_over(program, &file);
                 self.stop(&format!("cannot run spin again for execve: {errno}"))
             }
             Err(errno) => errno,
@@ -38,35 +48,29 @@ impl Task {
             (self.strings(call.arguments[lists])?, self.strings(call.arguments[lists + 1])?);
         let sizes = || arguments.iter().chain(&environment).map(|string| string.len() + 1);
         if sizes().any(|size| size > LONGEST_STRING)
-            || sizes().map(|size| size + 8).sum::<usize>() > MOST_BYTES
+            || sizes().map(|size| size + 8).sum::<usize>() > most_bytes()
         {
             return Err(Errno::TOOBIG);
         }
         let (name, file) = match call.effects.paths.first() {
-            Some(path) => {
-                let name = self.process.memory.string(path.address)?;
-                let flags = if path.follow { OFlags::empty() } else { OFlags::NOFOLLOW };
-                match path.dirfd {
-                    _ if name.starts_with(b"/proc/") && name.ends_with(b"/exe") => {
-                        (name.clone(), Program::open_file(CWD, &self.resolve(&name, true), flags)?)
-                    }
-                    _ if path.dirfd == AT_FDCWD || name.starts_with(b"/") => {
-                        (name.clone(), Program::open_file(CWD, &name, flags)?)
-                    }
-                    fd => (
-                        [format!("/dev/fd/{fd}/").as_bytes(), &name].concat(),
-                        Program::open_file(descriptors::program(fd), &name, flags)?,
-                    ),
-                }
-            }
-            None => {
-                let (proc, fd) = (Own::Proc.get().ok_or(Errno::NOENT)?, call.int(0));
-                fcntl_getfd(descriptors::program(fd))?;
-                let file = Program::open_file(proc, format!("self/fd/{fd}").as_bytes(), OFlags::empty())?;
-                (format!("/dev/fd/{fd}").into_bytes(), file)
-            }
+            Some(path) => self.open_by_name(path)?,
+            None => open_by_descriptor(call.int(0))?,
         };
         Program::from_file(file, &name, arguments, environment)
+    }
+
+    /// The file, and the name that the program is to know it by.
+    fn open_by_name(&self, path: &PathArgument) -> Sys<(Vec<u8>, File)> {
+        let name = self.process.memory.string(path.address)?;
+        let flags = if path.follow { OFlags::empty() } else { OFlags::NOFOLLOW };
+        if path.dirfd != AT_FDCWD && !name.starts_with(b"/") {
+            let file = Program::open_file(descriptors::program(path.dirfd), &name, flags)?;
+            return Ok(([format!("/dev/fd/{}/", path.dirfd).as_bytes(), &name].concat(), file));
+        }
+        // To the kernel, this link leads to `spin`.
+        let is_executable = name.starts_with(b"/proc/") && name.ends_with(b"/exe");
+        let target = if is_executable { self.resolve(&name, true) } else { name.clone() };
+        Ok((name, Program::open_file(CWD, &target, flags)?))
     }
 
     fn strings(&self, list: u64) -> Sys<Vec<Vec<u8>>> {
@@ -79,10 +83,11 @@ impl Task {
         Ok(strings)
     }
 
-    fn hand_over(&mut self, program: Program) -> Sys<std::convert::Infallible> {
+    fn hand_over(&mut self, program: Program, file: &File) -> Sys<Infallible> {
         signal::block(Set::ALL);
         self.return_to_kernel(Set::ALL);
         self.report_to_vfork_parent();
+        self.open_robust_locks();
         let closes = |&fd: &i32| {
             fcntl_getfd(descriptors::program(fd)).is_ok_and(|flags| flags.contains(FdFlags::CLOEXEC))
         };
@@ -90,7 +95,7 @@ impl Task {
             .into_iter()
             .for_each(|fd| self.assign(fd, None));
         self.process.memory.stop_watching();
-        let own: Vec<_> = Own::open().filter(|&(role, _)| role != Own::VforkParent).collect();
+        let own: Vec<_> = Own::open().collect();
         own.iter().try_for_each(|(role, _)| role.keep_across_exec(true))?;
         let filters = std::mem::take(&mut self.activity().filters);
         let process = &mut *self.process;
@@ -105,27 +110,26 @@ impl Task {
             ignored: process.handlers.ignored(),
             filters,
         };
-        let file = File::from(rustix::fs::memfd_create("spin-handover", MemfdFlags::empty())?);
-        let mut writer = BufWriter::new(&file);
-        serde_json::to_writer(&mut writer, &handover)
-            .ok()
-            .and_then(|()| writer.flush().ok())
-            .ok_or(Errno::NOMEM)?;
-        let words =
-            [String::from("spin"), RESUME.to_owned(), file.as_raw_fd().to_string()].map(|word| word + "\0");
-        let arguments = [words[0].as_ptr(), words[1].as_ptr(), words[2].as_ptr(), std::ptr::null()];
-        let binary = Own::Binary.get().ok_or(Errno::BADF)?.as_raw_fd();
-        // SAFETY: the strings and both lists end as they must. On success nothing here is left.
-        let result = unsafe {
-            syscall!(
-                SYS_execveat,
-                binary,
-                c"".as_ptr(),
-                arguments.as_ptr(),
-                &raw const arguments[3],
-                AT_EMPTY_PATH
-            )
-        };
-        Err(result.err().unwrap_or(Errno::INVAL))
+        let mut writer = BufWriter::new(file);
+        serde_json::to_writer(&mut writer, &handover).map_err(|_| Errno::NOMEM)?;
+        writer.flush().map_err(|_| Errno::NOMEM)?;
+        run_spin(file)
     }
+}
+
+fn open_by_descriptor(fd: i32) -> Sys<(Vec<u8>, File)> {
+    fcntl_getfd(descriptors::program(fd))?;
+    let (proc, link) = (Own::Proc.get().ok_or(Errno::NOENT)?, format!("thread-self/fd/{fd}"));
+    Ok((format!("/dev/fd/{fd}").into_bytes(), Program::open_file(proc, link.as_bytes(), OFlags::empty())?))
+}
+
+fn run_spin(handover: &File) -> Sys<Infallible> {
+    let words = ["spin", RESUME, &handover.as_raw_fd().to_string()].map(|word| format!("{word}\0"));
+    let arguments = [words[0].as_ptr(), words[1].as_ptr(), words[2].as_ptr(), std::ptr::null()];
+    let (binary, environment) = (Own::Binary.get().ok_or(Errno::BADF)?.as_raw_fd(), &raw const arguments[3]);
+    // SAFETY: the strings and both lists end as they must. On success nothing here is left.
+    let result = unsafe {
+        syscall!(SYS_execveat, binary, c"".as_ptr(), arguments.as_ptr(), environment, AT_EMPTY_PATH)
+    };
+    Err(result.err().unwrap_or(Errno::INVAL))
 }

@@ -16,6 +16,16 @@ const HARMLESS_FLAGS: u64 =
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Filter(Vec<u64>);
 
+/// An instruction's opcode and constant.
+fn decode(word: u64) -> (u32, u32) {
+    (word as u32 & 0xffff, (word >> 32) as u32)
+}
+
+/// How many instructions a conditional jump skips.
+fn skip(word: u64, taken: bool) -> u32 {
+    u32::from((word >> if taken { 16 } else { 24 }) as u8)
+}
+
 impl Filter {
     /// What `SECCOMP_MODE_STRICT` allows.
     fn strict() -> Filter {
@@ -29,12 +39,43 @@ impl Filter {
         Filter([instruction(BPF_LD | BPF_ABS, 0, 0)].into_iter().chain(tests).chain(verdicts).collect())
     }
 
-    /// The verdict on a `struct seccomp_data`, unless the program is malformed.
+    /// Whether the kernel would accept it: every instruction is one that seccomp has, and all paths return.
+    fn is_well_formed(&self) -> bool {
+        let fits = |(index, &word): (usize, &u64)| {
+            let (code, k) = decode(word);
+            let ahead = (self.0.len() - index - 1) as u32;
+            let (operation, is_constant) = (code & 0xf0, code & BPF_X == 0);
+            match code & 7 {
+                _ if code > 0xff => false,
+                BPF_LD if code == BPF_LD | BPF_ABS => k < size_of::<seccomp_data>() as u32 && k % 4 == 0,
+                BPF_LD | BPF_LDX if code & !7 == BPF_MEM => k < BPF_MEMWORDS as u32,
+                BPF_LD | BPF_LDX => matches!(code & !7, BPF_IMM | BPF_LEN),
+                BPF_ST | BPF_STX => code & !7 == 0 && k < BPF_MEMWORDS as u32,
+                BPF_ALU => match operation {
+                    BPF_DIV => !is_constant || k != 0,
+                    BPF_LSH | BPF_RSH => !is_constant || k < 32,
+                    BPF_NEG => is_constant,
+                    _ => matches!(operation, BPF_ADD | BPF_SUB | BPF_MUL | BPF_OR | BPF_AND | BPF_XOR),
+                },
+                BPF_JMP if code == BPF_JMP | BPF_JA => k < ahead,
+                BPF_JMP => {
+                    matches!(operation, BPF_JEQ | BPF_JGT | BPF_JGE | BPF_JSET)
+                        && skip(word, true).max(skip(word, false)) < ahead
+                }
+                BPF_RET => matches!(code & !7, BPF_K | BPF_A),
+                _ => matches!(code & !7, BPF_TAX | BPF_TXA),
+            }
+        };
+        self.0.iter().enumerate().all(fits)
+            && self.0.last().is_some_and(|&last| decode(last).0 & 7 == BPF_RET)
+    }
+
+    /// The verdict on a `struct seccomp_data`, unless the program divides by zero.
     fn run(&self, data: &[u32; 16]) -> Option<u32> {
         let (mut a, mut x, mut scratch, mut next) = (0u32, 0u32, [0u32; BPF_MEMWORDS as usize], 0);
         loop {
             let word = *self.0.get(next)?;
-            let (code, k) = (word as u32 & 0xffff, (word >> 32) as u32);
+            let (code, k) = decode(word);
             let operand = if code & BPF_X != 0 { x } else { k };
             next += 1;
             match code & 7 {
@@ -72,7 +113,7 @@ impl Filter {
                         BPF_JSET => a & operand != 0,
                         _ => return None,
                     };
-                    next += usize::from((word >> if taken { 16 } else { 24 }) as u8);
+                    next += skip(word, taken) as usize;
                 }
                 BPF_RET => return Some(if code & 0x18 == BPF_A { a } else { k }),
                 _ if code & 0xf8 == BPF_TAX => x = a,
@@ -133,6 +174,9 @@ impl Task {
             }
             _ => return Err(Errno::INVAL.into()),
         };
+        if !filter.is_well_formed() {
+            return Err(Errno::INVAL.into());
+        }
         self.activity().filters.push(filter);
         if flags & SECCOMP_FILTER_FLAG_TSYNC != 0 {
             let filters = self.activity().filters.clone();

@@ -6,6 +6,7 @@ use libc::*;
 use taint::layout::{PAGE, PROGRAM_END};
 
 use super::Call;
+use super::remap::remap;
 use crate::machine::descriptors;
 use crate::machine::sys::{Errno, Sys, extent, page_of, page_up, syscall};
 use crate::memory::READ_WRITE;
@@ -15,13 +16,12 @@ use crate::task::Task;
 const LOW_CEILING: u64 = 1 << 31;
 
 /// The whole pages that a call names.
-fn pages(address: u64, length: u64) -> Sys<Range<u64>> {
+pub fn pages(address: u64, length: u64) -> Sys<Range<u64>> {
     let range = extent(address, page_up(length));
-    match () {
-        () if address % PAGE != 0 => Err(Errno::INVAL),
-        () if range.end > PROGRAM_END => Err(Errno::NOMEM),
-        () => Ok(range),
+    if !address.is_multiple_of(PAGE) {
+        return Err(Errno::INVAL);
     }
+    if range.end > PROGRAM_END { Err(Errno::NOMEM) } else { Ok(range) }
 }
 
 impl Task {
@@ -61,7 +61,10 @@ impl Task {
                 self.process.memory.unmap(&pages(address, length).map_err(|_| Errno::INVAL)?).map(|()| 0)
             }
             SYS_mprotect => self.mprotect(pages(address, length)?, call.int(2)).map(|()| 0),
-            SYS_mremap => self.mremap(pages(address, length)?, page_up(new_length), call.int(3), new_address),
+            SYS_mremap => {
+                let (old, memory) = (pages(address, length)?, &mut self.process.memory);
+                remap(memory, old, page_up(new_length), call.int(3), new_address)
+            }
             SYS_madvise => self.madvise(pages(address, length)?, call.int(2)).map(|()| 0),
             _ => Ok(self.brk(address)),
         }
@@ -99,57 +102,6 @@ impl Task {
         // One at a time, so that the table is right even if the kernel refuses a later one.
         let mut parts = memory.mappings.within(&range).into_iter();
         parts.try_for_each(|(part, _)| memory.protect(&part, protection & !PROT_GROWSDOWN))
-    }
-
-    fn mremap(&mut self, old: Range<u64>, length: u64, flags: i32, wanted: u64) -> Sys {
-        let memory = &mut self.process.memory;
-        let (_, mapping) =
-            memory.mappings.at(old.start).filter(|_| memory.mappings.covers(&old)).ok_or(Errno::FAULT)?;
-        let (kept, must_move) =
-            (length.min(old.end - old.start), flags & (MREMAP_FIXED | MREMAP_DONTUNMAP) != 0);
-        if length == 0 || must_move && flags & MREMAP_MAYMOVE == 0 {
-            return Err(Errno::INVAL);
-        }
-        if !must_move && length == kept {
-            return Some(old.start + length..old.end)
-                .filter(|tail| !tail.is_empty())
-                .map_or(Ok(()), |tail| memory.unmap(&tail))
-                .map(|()| old.start);
-        }
-        let grown = pages(old.start, length)
-            .ok()
-            .filter(|grown| !must_move && memory.mappings.is_free(&(old.end..grown.end)));
-        let new = match grown {
-            Some(grown) => grown,
-            None if flags & MREMAP_FIXED != 0 => pages(wanted, length)?,
-            None if flags & MREMAP_MAYMOVE != 0 => memory.mappings.place(length, memory.mappings.ceiling)?,
-            None => return Err(Errno::NOMEM),
-        };
-        let runs = memory.labels().runs(extent(old.start, kept));
-        if !runs.is_empty() {
-            memory.exclude_native_threads();
-        }
-        memory.open(&old);
-        memory.pause_watching(&old)?;
-        let flags = if new.start == old.start { 0 } else { flags | MREMAP_FIXED };
-        // SAFETY: both ranges are the program's.
-        unsafe { syscall!(SYS_mremap, old.start, old.end - old.start, length, flags, new.start) }?;
-        if new.start == old.start {
-            memory.record(old.end..new.end, mapping.kind, mapping.protection);
-            return Ok(old.start);
-        }
-        memory.forget(&old);
-        memory.mappings.remove(&old);
-        if flags & MREMAP_DONTUNMAP != 0 {
-            memory.record(old.clone(), mapping.kind, mapping.protection);
-        }
-        memory.record(new.clone(), mapping.kind, mapping.protection);
-        // The pages came with their contents, whether or not they can be written now.
-        memory.mappings.update(&new, |moved| moved.note_written());
-        runs.into_iter().for_each(|run| {
-            memory.labels_mut().set(taint::Run { start: run.start - old.start + new.start, ..run })
-        });
-        Ok(new.start)
     }
 
     fn madvise(&mut self, range: Range<u64>, advice: i32) -> Sys<()> {
@@ -218,7 +170,7 @@ impl Task {
             syscall!(SYS_shmctl, id, IPC_STAT, &raw mut status)?;
             status.shm_segsz as u64
         };
-        let placement = [MAP_FIXED_NOREPLACE, MAP_FIXED][usize::from(flags & SHM_REMAP != 0)];
+        let placement = if flags & SHM_REMAP != 0 { MAP_FIXED } else { MAP_FIXED_NOREPLACE };
         let address = if flags & SHM_RND != 0 { page_of(address) } else { address };
         let range =
             self.choose(address, size, if address == 0 { 0 } else { placement }).map_err(|_| Errno::INVAL)?;

@@ -12,12 +12,16 @@ mod descriptors;
 mod exec;
 mod filter;
 mod fork;
+mod kernel;
 mod local;
 mod mapping;
+mod remap;
 mod remote;
 mod route;
+mod staging;
 mod thread;
 mod transfer;
+mod vfork;
 
 use std::ops::Range;
 
@@ -26,10 +30,9 @@ use syscalls::Effects;
 use taint::regs::{self, R8, R9, R10, RAX, RDI, RDX, RSI};
 
 pub use self::filter::Filter;
-pub use self::fork::Window;
+pub use self::vfork::Window;
 use crate::machine::signal::Info;
-use crate::machine::switch::{self, NOT_STARTED, RESTARTABLE};
-use crate::machine::sys::{self, Errno, Sys, extent, subtract};
+use crate::machine::sys::{self, Errno, extent, subtract};
 use crate::secrets;
 use crate::task::Task;
 
@@ -182,8 +185,12 @@ impl Task {
                 self.pass(call)?
             }
             SYS_rt_sigaction => self.sigaction(arguments)?,
+            SYS_rt_sigprocmask if self.process.is_threaded() && !self.may_change_mask() => {
+                return Err(Detour::Again);
+            }
             SYS_rt_sigprocmask => self.sigprocmask(arguments)?,
             SYS_rt_sigpending => self.sigpending(arguments)?,
+            SYS_rt_sigtimedwait if let Some(signal) = self.take_awaited(arguments)? => signal,
             SYS_sigaltstack => self.sigaltstack(arguments)?,
             SYS_rt_sigreturn => {
                 self.pop_frame().unwrap_or_else(|_| self.die(SIGSEGV));
@@ -205,49 +212,8 @@ impl Task {
             SYS_close | SYS_close_range | SYS_dup | SYS_dup2 | SYS_dup3 | SYS_fcntl => self.renumber(call)?,
             SYS_chroot => self.chroot(call)?,
             SYS_readlink | SYS_readlinkat => self.read_link(call)?,
+            _ if kernel::may_allow_core_dumps(call) => self.pass_privately(call)?,
             _ => self.pass(call)?,
         })
-    }
-
-    /// Has the kernel make the call, with the pages of its buffers open.
-    fn pass(&mut self, call: &Call) -> Outcome {
-        let Call { number, arguments, effects } = call;
-        effects.reads.iter().chain(&effects.writes).for_each(|buffer| _ = self.process.memory.open(buffer));
-        let (gate, waiting_mask) = (self.gate, self.waiting_mask(*number, arguments));
-        // SAFETY: the calls that could disturb the runtime are emulated, or refused by the table.
-        let kernel = || unsafe { switch::interruptible(gate, *number as u64, arguments) };
-        let result = if effects.blocks && self.process.is_threaded() {
-            let stash = self.process.memory.stash(&effects.writes)?;
-            let activity = self.activity();
-            (activity.reads, activity.writes) = (effects.reads.clone(), effects.writes.clone());
-            let result = self.unlocked(kernel);
-            self.activity().rest();
-            if let Some(stash) = stash {
-                let written = effects.written(sys::encode(result), &self.process.memory);
-                self.process.memory.unstash(stash, &written)?;
-            }
-            result
-        } else {
-            kernel()
-        };
-        if matches!(result, Err(NOT_STARTED)) || matches!(result, Err(RESTARTABLE)) && self.restarts() {
-            return Err(Detour::Again);
-        }
-        let result: Sys = result.map_err(|errno| if errno == RESTARTABLE { Errno::INTR } else { errno });
-        if !self.process.memory.labels().admitted().is_empty() {
-            let written = effects.written(sys::encode(result), &self.process.memory);
-            written.into_iter().for_each(|buffer| self.process.memory.clear_labels(buffer));
-        }
-        if result == Err(Errno::INTR) && gate.wants_attention() {
-            if let Some(mask) = waiting_mask {
-                self.signals.interrupted_mask = Some(self.signals.mask);
-                self.signals.set_mask(mask);
-            }
-            // The runtime's own signal, or one that the program blocks or ignores, interrupts nothing.
-            if self.next_handler().is_none() {
-                return Err(Detour::Again);
-            }
-        }
-        Ok(result?)
     }
 }

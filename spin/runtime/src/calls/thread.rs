@@ -3,17 +3,18 @@
 use libc::*;
 use serde_json::json;
 use taint::Cpu;
+use taint::layout::{PAGE, PROGRAM_END};
 use taint::regs::{self, RAX};
 
-use super::fork::Request;
+use super::fork::{EMULATED, Request};
 use crate::machine::gate::Gate;
 use crate::machine::lock::Claim;
 use crate::machine::signal::{self, Set};
 use crate::machine::switch;
 use crate::machine::sys::{self, Errno, Sys, extent, syscall};
 use crate::process::Process;
-use crate::report;
 use crate::task::Task;
+use crate::{report, spry};
 
 /// What a thread is started with. It reads this only once it has the lock.
 struct Birth {
@@ -62,12 +63,11 @@ impl Task {
             request: *request,
             parking,
         };
-        let emulated = CLONE_SETTLS | CLONE_PARENT_SETTID | CLONE_CHILD_SETTID | CLONE_CHILD_CLEARTID;
         // The child has no signal stack yet.
         signal::block(Set::ALL);
         self.signals.stale = true;
         let birth = Box::into_raw(Box::new(birth));
-        let spawned = switch::spawn(gate, request.flags & 0xffff_ffff & !emulated as u64, begin, birth);
+        let spawned = switch::spawn(gate, request.flags & 0xffff_ffff & !EMULATED as u64, begin, birth);
         // SAFETY: no thread came to own the box.
         let tid = spawned.inspect_err(|_| drop(unsafe { Box::from_raw(birth) }))? as i32;
         let filters = self.activity().filters.clone();
@@ -75,7 +75,7 @@ impl Task {
             self.process.journey.forget_twins();
         }
         self.process.threads.entry(tid).or_default().filters = filters;
-        let _ = request.has(CLONE_PARENT_SETTID).then(|| self.process.memory.store(request.parent_tid, tid));
+        self.store_id(request.has(CLONE_PARENT_SETTID), request.parent_tid, tid);
         Ok(tid as u64)
     }
 
@@ -85,30 +85,42 @@ impl Task {
         }
         signal::block(Set::ALL);
         // A signal for the whole process must not end with this thread.
-        self.gate
-            .caught()
-            .iter()
-            .for_each(|signal| signal::queue_for_process(&self.gate.take_caught(signal)));
+        let for_anyone = self.take_all_caught().into_iter().filter(|info| info.code != SI_TKILL);
+        for_anyone.for_each(|info| signal::queue_for_process(&info));
+        if self.tid == self.process.pid {
+            // It is needed for a first visit, and can be opened only while the first thread lives.
+            spry::fetch_pagemap().unwrap_or_else(|error| self.abandon(&error));
+        }
+        self.open_robust_locks();
+        self.calls = Vec::new();
         let process = &mut *self.process;
         process.threads.remove(&self.tid);
         process.memory.clear_labels(regs::ALL);
-        let _ = self.parking.map(|page| process.memory.unmap(&extent(page, taint::layout::PAGE)));
-        self.calls = Vec::new();
+        if let Some(page) = self.parking {
+            let _ = process.memory.unmap(&extent(page, PAGE));
+        }
         // The kernel could not reach this word if its page were locked.
         if self.clear_tid != 0 && process.memory.store(self.clear_tid, 0u32).is_ok() {
             // SAFETY: waking writes nothing.
             let _ = unsafe { syscall!(SYS_futex, self.clear_tid, FUTEX_WAKE, 1) };
         }
-        self.process.unlocked(|| {
-            loop {
-                // SAFETY: the thread owns nothing more, and the kernel marks its gate free.
-                let _ = unsafe { syscall!(SYS_exit, status) };
-            }
-        })
+        self.process.exit(&self.gate.tid, status)
+    }
+
+    /// When a thread ends or execs, the kernel walks its list of robust mutexes and marks each one.
+    pub fn open_robust_locks(&mut self) {
+        let (mut head, mut size) = (0u64, 0u64);
+        // SAFETY: the kernel writes the two words.
+        let _ = unsafe { syscall!(SYS_get_robust_list, 0, &raw mut head, &raw mut size) };
+        let memory = &self.process.memory;
+        if head != 0 && memory.load::<u64>(head).is_ok_and(|first| first != head) {
+            memory.open(&(0..PROGRAM_END));
+        }
     }
 
     pub(super) fn exit_process(&mut self, status: i32) -> ! {
         self.report_to_vfork_parent();
+        self.open_robust_locks();
         self.trace_exit(status & 0xff);
         sys::exit(status)
     }

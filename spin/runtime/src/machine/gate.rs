@@ -34,6 +34,8 @@ pub struct Gate {
     pub(super) attention: AtomicU32,
     /// The thread runs the program's own code, or is about to.
     pub(super) native: AtomicBool,
+    /// The thread waits in a system call that must be interrupted before the process moves.
+    stays_home: AtomicBool,
     /// The kernel zeroes this when the thread ends, and the block is free again.
     pub tid: AtomicI32,
     /// The fault or system call that ended native execution.
@@ -51,20 +53,26 @@ unsafe impl Sync for Gate {}
 impl Gate {
     /// A gate for a thread that is about to start, which then calls `arm`.
     pub fn new() -> Sys<&'static Gate> {
-        let free =
-            GATES.lock().expect("never contended").iter().copied().find(|gate| gate.tid.load(SeqCst) == 0);
-        let Some(gate) = free else { return Self::unused() };
+        let mut gates = GATES.lock().expect("never contended");
+        let gate = match gates.iter().find(|gate| gate.tid.load(SeqCst) == 0) {
+            Some(free) => free.erase()?,
+            None => {
+                gates.push(Self::allocate()?);
+                gates[gates.len() - 1]
+            }
+        };
         gate.tid.store(-1, SeqCst);
-        gate.caught.store(0, SeqCst);
         Ok(gate)
     }
 
-    /// The same, but never the gate of a thread that has ended, whose stacks hold its registers.
-    pub fn unused() -> Sys<&'static Gate> {
-        let gate = Self::allocate()?;
-        gate.tid.store(-1, SeqCst);
-        GATES.lock().expect("never contended").push(gate);
-        Ok(gate)
+    /// A block whose thread has ended still holds its registers, which may have been labelled.
+    fn erase(&'static self) -> Sys<&'static Gate> {
+        // SAFETY: no thread uses the block, and zeroes are a valid gate but for `trap`.
+        unsafe {
+            syscall!(libc::SYS_madvise, self.base(), BLOCK, libc::MADV_DONTNEED_LOCKED)?;
+            self.trap.get().write(None);
+        }
+        Ok(self)
     }
 
     fn allocate() -> Sys<&'static Gate> {
@@ -107,8 +115,9 @@ impl Gate {
     pub fn arm(&self) -> Sys<()> {
         self.tid.store(sys::tid(), SeqCst);
         let stack = [self.base() + SIGNAL_STACK.start, 0, SIGNAL_STACK.end - SIGNAL_STACK.start];
-        // SAFETY: the signal stack is in this block, which outlives the thread.
+        // SAFETY: the signal stack and the ID word are in this block, which outlives the thread.
         unsafe {
+            syscall!(libc::SYS_set_tid_address, self.tid.as_ptr())?;
             syscall!(libc::SYS_sigaltstack, stack.as_ptr(), 0)?;
             syscall!(
                 libc::SYS_prctl,
@@ -156,14 +165,33 @@ impl Gate {
     pub fn going_native(&self) {
         self.native.store(true, SeqCst);
     }
+
+    /// Announces, under the process lock, a wait that must not span a move.
+    pub fn stay_home(&self) {
+        self.stays_home.store(true, SeqCst);
+    }
+
+    pub fn allow_moves(&self) {
+        self.stays_home.store(false, SeqCst);
+    }
 }
 
 /// Returns once no thread runs natively. None can start again while the caller has the process lock.
 pub fn stop_native_threads() {
+    interrupt(|gate| &gate.native);
+}
+
+/// Returns once no thread is in a wait that must not span a move.
+pub fn prepare_to_move() {
+    interrupt(|gate| &gate.stays_home);
+}
+
+/// Kicks the threads that have a flag set, and waits until each has cleared it.
+fn interrupt(flag: impl Fn(&Gate) -> &AtomicBool) {
     let gates = GATES.lock().expect("never contended");
-    let running = || gates.iter().filter(|gate| gate.native.load(SeqCst));
-    running().for_each(|gate| signal::kick(gate.tid.load(SeqCst)));
-    while running().next().is_some() {
+    let busy = || gates.iter().filter(|gate| flag(gate).load(SeqCst));
+    busy().for_each(|gate| signal::kick(gate.tid.load(SeqCst)));
+    while busy().next().is_some() {
         rustix::thread::sched_yield();
     }
 }

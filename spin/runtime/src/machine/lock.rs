@@ -5,11 +5,15 @@
 
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, Ordering::SeqCst};
 
 use rustix::thread::futex;
 
+use super::sys::syscall;
+
 static NEXT: AtomicU32 = AtomicU32::new(1);
+/// The ID word of a thread that has released the lock but still needs it, until the kernel zeroes that.
+static ENDING: AtomicPtr<AtomicI32> = AtomicPtr::new(std::ptr::null_mut());
 static SERVING: AtomicU32 = AtomicU32::new(0);
 
 /// The right to use the process's shared state. The first thread starts out holding it.
@@ -34,6 +38,16 @@ impl<T> Held<T> {
         let result = work();
         acquire();
         result
+    }
+
+    /// Ends the thread. No other gets the lock until the kernel has done with it and zeroed `tid`.
+    pub fn exit(&mut self, tid: &'static AtomicI32, status: i32) -> ! {
+        ENDING.store(std::ptr::from_ref(tid).cast_mut(), SeqCst);
+        release();
+        loop {
+            // SAFETY: the thread owns nothing more.
+            let _ = unsafe { syscall!(libc::SYS_exit, status) };
+        }
     }
 
     pub fn is_wanted(&self) -> bool {
@@ -64,10 +78,22 @@ fn acquire() {
     loop {
         let serving = SERVING.load(SeqCst);
         if serving == ticket {
-            return;
+            return outlast_ending_thread();
         }
         // Any error means "look again".
         let _ = futex::wait_bitset(&SERVING, futex::Flags::PRIVATE, serving, None, bell(ticket));
+    }
+}
+
+fn outlast_ending_thread() {
+    if ENDING.load(SeqCst).is_null() {
+        return;
+    }
+    // SAFETY: only `exit` stores a pointer, from a static reference, and only the lock's holder takes it.
+    let word = unsafe { &*ENDING.swap(std::ptr::null_mut(), SeqCst) };
+    while let tid @ 1.. = word.load(SeqCst) {
+        // SAFETY: waiting writes nothing.
+        let _ = unsafe { syscall!(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, tid, 0) };
     }
 }
 

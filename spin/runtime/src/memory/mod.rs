@@ -8,7 +8,6 @@ mod code;
 mod layout;
 pub mod mappings;
 pub mod pages;
-mod stash;
 mod watch;
 
 use std::cell::RefCell;

@@ -6,13 +6,14 @@ use wire::delta::{Delta, Thread};
 use wire::local::PublicKey;
 
 use super::Known;
-use crate::machine::sys;
+use crate::machine::{gate, sys};
 use crate::spry;
 use crate::task::Task;
 
 impl Task {
     /// Redacts the process, and begins a delta with all that does not depend on what the receiver has.
     pub(super) fn depart(&mut self, to: &str, cause: String) -> Result<Delta> {
+        gate::prepare_to_move();
         self.process.memory.exclude_native_threads();
         let mut registers = self.cpu.flatten();
         let labelling = self.process.redact(to, &mut registers)?;

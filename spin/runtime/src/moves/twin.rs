@@ -30,14 +30,14 @@ const WAKE: i32 = libc::SIGUSR1;
 impl Task {
     pub(super) fn plant(&mut self, to: &str) -> Result<()> {
         self.agree_with(to);
-        signal::block(Set::ALL);
+        let mask = signal::block(Set::ALL);
         self.signals.stale = true;
         // SAFETY: a plain fork. With no exit signal, the program's `wait` does not see the child.
         let clone = unsafe { syscall!(libc::SYS_clone, 0, 0) }.context("cannot clone the process")?;
         if clone == 0 {
             self.become_twin(to.to_owned());
         }
-        signal::block(self.signals.mask & !Set::RESERVED);
+        signal::block(mask);
         let planted = self.wait_until_planted(clone);
         // SAFETY: the clone is an unreaped child, so its pid is still its own.
         unsafe {
@@ -64,8 +64,7 @@ impl Task {
 
     fn become_twin(&mut self, domain: String) -> ! {
         self.process.forget_waiters();
-        let (claim, gate) =
-            (self.process.claim(), Gate::unused().unwrap_or_else(|_| sys::exit(crate::FAILURE)));
+        let (claim, gate) = (self.process.claim(), Gate::new().unwrap_or_else(|_| sys::exit(crate::FAILURE)));
         switch::restart_on(gate, move || -> Infallible {
             // SAFETY: the task that held the lock was on the stack that has just been abandoned.
             let mut process = unsafe { claim.inherit() };
@@ -89,8 +88,16 @@ fn shed(process: &mut Process, domain: &str) -> Result<()> {
     process.memory.open(&(0..taint::layout::PROGRAM_END));
     process.memory.stop_watching();
     process.memory.drop_shared()?;
+    // CRIU can read the limits only of a process that has one user and one group.
+    let (user, group) = (rustix::process::geteuid(), rustix::process::getegid());
+    rustix::thread::set_thread_res_gid(group, group, group)?;
+    rustix::thread::set_thread_res_uid(user, user, user)?;
     rustix::process::setsid()?;
-    rustix::process::chdir("/")?;
+    // One sent to the program's process group must not wake the clone. Ignoring a signal discards it.
+    signal::mirror(WAKE, &Action { handler: Action::IGNORE, ..Action::default() })?;
+    signal::mirror(WAKE, &Action::default())?;
+    // CRIU cannot dump a directory that has been removed. A jail's root may be closed to its prisoner.
+    let _ = rustix::process::chdir("/");
     // Spry dumps the clone when `ready` closes, so that must be the last descriptor to go.
     let (proof, ready) = UnixStream::pair()?;
     spry::tell(Ask::Plant(Plant { domain: domain.to_owned() }), Some(proof.as_fd()))?;

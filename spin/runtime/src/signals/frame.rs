@@ -134,7 +134,7 @@ impl Task {
         self.process.memory.store(at, frame)?;
         self.process.memory.write(xsave, &image)?;
         if labelled {
-            self.label_frame(at, xsave, info.is_fault());
+            self.label_frame(at, xsave, info);
         }
 
         if stack.flags & SS_AUTODISARM != 0 {
@@ -153,19 +153,20 @@ impl Task {
         Ok(())
     }
 
-    fn label_frame(&mut self, at: u64, xsave: u64, is_fault: bool) {
+    fn label_frame(&mut self, at: u64, xsave: u64, info: &Info) {
+        let address_label = self.address_label(info);
         let labels = self.process.memory.labels_mut();
         for (places, saved) in saved_places(at, xsave) {
             labels.copy(places.start, saved, places.end - places.start);
         }
-        let readable = |places| Label(labels.union(places).0 & !Label::FOREIGN.0);
-        let mut derived = vec![(extent(slot(at, REG_EFL).start, 3), readable(regs::FLAGS))];
-        if is_fault {
-            let address = extent(at + (offset_of!(Frame, info) + offset_of!(Info, address)) as u64, 8);
-            derived.extend([address, slot(at, REG_CR2)].map(|places| (places, readable(regs::ALL))));
-        }
-        for (places, label) in derived.into_iter().filter(|(_, label)| !label.is_public()) {
-            self.process.label(places, label);
+        let address = extent(at + (offset_of!(Frame, info) + offset_of!(Info, address)) as u64, 8);
+        let derived = [
+            (extent(slot(at, REG_EFL).start, 3), labels.union(regs::FLAGS)),
+            (address, address_label),
+            (slot(at, REG_CR2), address_label),
+        ];
+        for (places, label) in derived.into_iter().filter(|(_, label)| !readable(*label).is_public()) {
+            self.process.label(places, readable(label));
         }
     }
 
@@ -219,11 +220,16 @@ impl Task {
             labels.copy(saved, places.start, places.end - places.start);
         }
         // The flags' values come from the word that the handler may have changed.
-        let written = Label(labels.union(slot(at, REG_EFL)).0 & !Label::FOREIGN.0);
+        let written = readable(labels.union(slot(at, REG_EFL)));
         if !written.is_public() {
             self.process.label(regs::STATUS_FLAGS, written);
         }
     }
+}
+
+/// The part of a union that is about values here. A hole's value is zero, which tells nothing.
+fn readable(label: Label) -> Label {
+    Label(label.0 & !Label::FOREIGN.0)
 }
 
 /// An XSAVE image with the notes that tell a handler how long it is.

@@ -4,6 +4,7 @@
 //! queues what is blocked and takes default actions. A signal that has a handler is caught by the
 //! runtime and given to the program between two of its instructions, always at home.
 
+mod cause;
 mod frame;
 mod requests;
 
@@ -112,6 +113,10 @@ impl Task {
             .for_each(|signal| signal::queue(self.tid, &self.gate.take_caught(signal)));
     }
 
+    pub fn take_all_caught(&mut self) -> Vec<Info> {
+        self.gate.caught().iter().map(|signal| self.gate.take_caught(signal)).collect()
+    }
+
     fn heed_recall(&mut self) {
         signal::block(!(Set::RESERVED | Set::of(RECALL)));
         if self.gate.caught().contains(RECALL) && !self.is_scrubbing()
@@ -140,8 +145,7 @@ impl Task {
             if info.signal == SIGSEGV && memory.is_shared(&extent(info.address, 1)) {
                 return self.go_home(crate::moves::SHARED_MEMORY.to_owned());
             }
-            // An address may have been computed from a secret.
-            let address = if memory.labels().union(taint::regs::ALL).is_public() { info.address } else { 0 };
+            let address = if self.address_label(&info).is_public() { info.address } else { 0 };
             self.process.journey.report.fault = Some(Fault { signal: info.signal, code: info.code, address });
             return self.go_home("fault".to_owned());
         }
@@ -164,6 +168,7 @@ impl Task {
     }
 
     pub fn die(&mut self, signal: i32) -> ! {
+        self.open_robust_locks();
         self.trace_exit(128 + signal);
         signal::take_default_action(signal);
         // Only the first process of a PID namespace survives that.

@@ -1,6 +1,6 @@
 //! The system calls that read and set the program's signal state.
 
-use crate::machine::signal::{Action, Set};
+use crate::machine::signal::{self, Action, Set};
 use crate::machine::sys::{Errno, Sys, syscall};
 use crate::task::Task;
 
@@ -35,12 +35,29 @@ impl Task {
         self.process.memory.store_optional(old, before.0).map(|()| 0)
     }
 
+    /// Whether no signal has come that the mask lets in. If so, none will until `attend` has run.
+    ///
+    /// One that has come is this thread's to handle, so it must be delivered before the mask changes.
+    pub fn may_change_mask(&mut self) -> bool {
+        signal::block(!Set::RESERVED);
+        self.signals.stale = true;
+        !self.gate.wants_attention()
+    }
+
     pub fn sigpending(&mut self, [set, ..]: [u64; 6]) -> Sys {
         let mut queued = 0u64;
         // SAFETY: the kernel writes eight bytes.
         unsafe { syscall!(libc::SYS_rt_sigpending, &raw mut queued, SET_SIZE) }?;
         let pending = (Set(queued) | self.gate.caught()) & self.signals.mask;
         self.process.memory.store(set, pending.0).map(|()| 0)
+    }
+
+    /// `rt_sigtimedwait`, if it is for a signal that the runtime has already taken from the kernel.
+    pub fn take_awaited(&mut self, [set, info, ..]: [u64; 6]) -> Sys<Option<u64>> {
+        let awaited = Set(self.process.memory.load(set)?) & self.gate.caught() & self.signals.mask;
+        let Some(signal) = awaited.iter().next() else { return Ok(None) };
+        self.process.memory.store_optional(info, self.gate.take_caught(signal))?;
+        Ok(Some(signal as u64))
     }
 
     pub fn sigaltstack(&mut self, [new, old, ..]: [u64; 6]) -> Sys {

@@ -47,7 +47,10 @@ pub fn address(call: &mut Call, index: usize) {
 pub fn peer(call: &mut Call, index: usize) {
     match call.arg(index) {
         0 => call.ignore(index + 1),
-        address => call.resized(address, call.arg(index + 1), When::SUCCESS),
+        address => {
+            call.pointer_argument(index + 1);
+            call.resized(address, call.arg(index + 1), When::SUCCESS);
+        }
     }
 }
 
@@ -78,13 +81,15 @@ struct Header {
 impl Header {
     /// Reads a header, and lists the fields that count: a length or a pointer may make the other moot.
     fn read(call: &mut Call, at: u64) -> Self {
-        let word = |offset| call.load(at, offset, 8).unwrap_or(0);
+        let [vector_length, control_length] =
+            [VECTOR_LENGTH, CONTROL_LENGTH].map(|offset| call.load(at, offset, 8).unwrap_or(0));
+        let mut follow = |offset| call.follow(at, offset).unwrap_or(0);
         let header = Self {
-            name: word(NAME),
-            vector: word(VECTOR),
-            vector_length: word(VECTOR_LENGTH),
-            control: word(CONTROL),
-            control_length: word(CONTROL_LENGTH),
+            name: follow(NAME),
+            vector: follow(VECTOR),
+            vector_length,
+            control: if control_length == 0 { 0 } else { follow(CONTROL) },
+            control_length,
         };
         let name = if header.name == 0 { 8 } else { 12 };
         let control = if header.control_length == 0 { 0 } else { 8 };

@@ -11,7 +11,7 @@ pub fn each_buffer(call: &mut Call, array: u64, count: u64, mut visit: impl FnMu
     let count = count.min(MAX_ELEMENTS);
     call.read(array, 16 * count);
     for offset in (0..count).map(|element| 16 * element) {
-        let (Some(address), Some(size)) = (call.load(array, offset, 8), call.load(array, offset + 8, 8))
+        let (Some(address), Some(size)) = (call.follow(array, offset), call.load(array, offset + 8, 8))
         else {
             return;
         };

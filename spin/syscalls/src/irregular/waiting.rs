@@ -22,7 +22,7 @@ pub fn select_set(call: &mut Call, index: usize) {
 
 /// The last argument of `pselect6`: a pointer to a signal mask, and its size.
 pub fn select_mask(call: &mut Call, index: usize) {
-    let mask = call.load(call.arg(index), 0, 8).unwrap_or(0);
+    let mask = call.follow(call.arg(index), 0).unwrap_or(0);
     call.read(call.arg(index), if mask == 0 { 8 } else { 16 });
     call.read(mask, 8);
 }

@@ -1,0 +1,127 @@
+//! Having the kernel make a call at home.
+//!
+//! A call that may wait gives up the process lock, so that other threads go on. Signals end the wait
+//! only if the program would see them: the runtime's own just make the call start again.
+
+use libc::*;
+
+use super::staging::Staged;
+use super::{Call, Detour, Outcome};
+use crate::machine::signal::Set;
+use crate::machine::switch::{self, NOT_STARTED, RESTARTABLE};
+use crate::machine::sys::{self, Errno, Sys};
+use crate::task::Task;
+
+impl Call {
+    /// A futex is known by its address, so a copy cannot stand in for it. Its value goes nowhere.
+    fn is_futex(&self) -> bool {
+        matches!(self.number, SYS_futex | SYS_futex_waitv)
+    }
+
+    /// The kernel marks such a lock's word while its caller waits, and never lets a signal end the wait.
+    fn takes_inheriting_lock(&self) -> bool {
+        self.number == SYS_futex && matches!(self.int(1) & FUTEX_CMD_MASK, FUTEX_LOCK_PI | FUTEX_LOCK_PI2)
+    }
+}
+
+impl Task {
+    pub(super) fn pass(&mut self, call: &Call) -> Outcome {
+        let waiting_mask = self.waiting_mask(call.number, &call.arguments);
+        let among_threads = call.effects.blocks && self.process.is_threaded();
+        let result = if among_threads && self.needs_copies(call) {
+            self.call_on_copies(call)
+        } else {
+            self.call_in_place(call, among_threads)
+        };
+        match result {
+            Err(NOT_STARTED) => Err(Detour::Again),
+            Err(RESTARTABLE) if self.restarts() || call.takes_inheriting_lock() => Err(Detour::Again),
+            Err(RESTARTABLE | Errno::INTR) if self.gate.wants_attention() => {
+                Err(self.interrupted(waiting_mask))
+            }
+            result => Ok(result?),
+        }
+    }
+
+    fn needs_copies(&self, call: &Call) -> bool {
+        let fills_guarded_page =
+            || call.effects.writes.iter().any(|buffer| self.process.memory.is_guarded(buffer));
+        !call.is_futex() && (self.process.can_read_secrets() || fills_guarded_page())
+    }
+
+    fn call_in_place(&mut self, call: &Call, among_threads: bool) -> Sys {
+        let (effects, gate) = (&call.effects, self.gate);
+        for buffer in effects.reads.iter().chain(&effects.writes) {
+            self.process.memory.open(buffer);
+        }
+        // SAFETY: the calls that could disturb the runtime are emulated, or refused by the table.
+        let kernel = || unsafe { switch::interruptible(gate, call.number as u64, &call.arguments) };
+        let result = if among_threads {
+            self.activity().reads = effects.reads.clone();
+            if call.takes_inheriting_lock() {
+                // The word is for the lock's owner to change too, so the wait must not span a move.
+                gate.stay_home();
+            } else {
+                self.activity().writes = effects.writes.clone();
+            }
+            let result = self.unlocked(|| {
+                let result = kernel();
+                gate.allow_moves();
+                result
+            });
+            self.activity().rest();
+            result
+        } else {
+            kernel()
+        };
+        let memory = &mut self.process.memory;
+        if !memory.labels().admitted().is_empty() {
+            effects
+                .written(sys::encode(result), memory)
+                .into_iter()
+                .for_each(|buffer| memory.clear_labels(buffer));
+        }
+        result
+    }
+
+    fn call_on_copies(&mut self, call: &Call) -> Sys {
+        let (staged, gate) = (Staged::new(call, &self.process.memory)?, self.gate);
+        // SAFETY: as for a call in place; and the copies have room for all that the table lets it write.
+        let result =
+            self.unlocked(|| unsafe { switch::interruptible(gate, call.number as u64, &staged.arguments) });
+        staged.finish(call, sys::encode(result), &mut self.process.memory)?;
+        result
+    }
+
+    fn interrupted(&mut self, waiting_mask: Option<Set>) -> Detour {
+        if let Some(mask) = waiting_mask {
+            self.signals.interrupted_mask = Some(self.signals.mask);
+            self.signals.set_mask(mask);
+        }
+        if self.next_handler().is_some() { Errno::INTR.into() } else { Detour::Again }
+    }
+
+    /// A call that can turn core dumps back on. They stay off in a process that has held a secret.
+    pub(super) fn pass_privately(&mut self, call: &Call) -> Outcome {
+        if !self.process.is_private {
+            return self.pass(call);
+        }
+        if call.number == SYS_prctl && call.arguments[1] == 1 {
+            return Ok(0);
+        }
+        let outcome = self.pass(call);
+        self.process.forbid_core_dumps();
+        outcome
+    }
+}
+
+/// A change of credentials resets the dumpable flag to `fs.suid_dumpable`.
+pub fn may_allow_core_dumps(call: &Call) -> bool {
+    match call.number {
+        SYS_setuid | SYS_setreuid | SYS_setresuid | SYS_setfsuid => true,
+        SYS_setgid | SYS_setregid | SYS_setresgid | SYS_setfsgid => true,
+        SYS_capset | SYS_unshare | SYS_setns => true,
+        SYS_prctl => call.int(0) == PR_SET_DUMPABLE,
+        _ => false,
+    }
+}
