@@ -23,7 +23,7 @@ _built = tempfile.TemporaryDirectory(prefix="guests-")
 @functools.cache
 def build(name, linking="dynamic", libraries=()):
     """Compiles a guest. Every library call in its source stays a call, and `push` is safe in its assembly."""
-    program = Path(_built.name) / f"{name}-{linking}"
+    program = Path(_built.name) / f"{name}-{linking}".replace("/", "-")
     options = [
         "-std=gnu2x",
         "-O1",
@@ -36,6 +36,16 @@ def build(name, linking="dynamic", libraries=()):
     ]
     command = ["cc", *options, *LINKINGS[linking], "-o", program, SOURCES / f"{name}.c", *libraries]
     subprocess.run(command, check=True, timeout=TIMEOUT)
+    return program
+
+
+@functools.cache
+def build_go(name):
+    program = Path(_built.name) / Path(name).name
+    offline = {**os.environ, "CGO_ENABLED": "0", "GOPROXY": "off"}
+    subprocess.run(
+        ["go", "build", "-o", program, SOURCES / f"{name}.go"], check=True, env=offline, timeout=600
+    )
     return program
 
 
