@@ -140,7 +140,7 @@ impl Connection {
     }
 }
 
-fn watch(socket: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+pub fn watch(socket: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: the `AsyncFd` owns the descriptor, and this module never replaces or closes it meanwhile.
     Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
 }

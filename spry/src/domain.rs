@@ -13,10 +13,10 @@ use criu_glue::Criu;
 use policy::Policy;
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use wire::local::{Call, Failure, Hello, Reply, Welcome};
 
-use crate::home::{Census, Hashes};
+use crate::home::{Census, Claims, Hashes, Placeholders};
 use crate::peers::{Capture, Peer};
 use crate::resources::{Handles, Resources};
 use crate::state;
@@ -24,10 +24,6 @@ use crate::visitor::Store;
 
 /// The longest that one step of planting may take: a dump, a restore, or the wait for a piece.
 pub const STEP: Duration = Duration::from_secs(60);
-
-/// How long a call may go on after a recall. A call that does not block is never interrupted natively,
-/// so one that is merely under way gets the time to finish.
-const GRACE: Duration = Duration::from_millis(20);
 
 pub struct Domain {
     pub name: String,
@@ -40,6 +36,10 @@ pub struct Domain {
     pub census: Census,
     pub hashes: Hashes,
     pub store: Arc<Store>,
+    pub placeholders: Arc<Placeholders>,
+    pub claims: Claims,
+    /// At home, its own resources that are open. A visitor's are its link's.
+    pub handles: Arc<Handles>,
     view: String,
     resources: Resources,
     work: PathBuf,
@@ -60,6 +60,9 @@ impl Domain {
             .map(|other| (other.clone(), Arc::new(Peer::new(other, policy.terms(name, other)))))
             .collect();
         let view = Arc::new(policy.view(name));
+        let placeholders = Placeholders::new()?;
+        let listener = placeholders.clone();
+        let handles = Handles::new(move |ready| listener.announce(None, ready))?;
         Ok(Arc::new(Self {
             name: name.to_owned(),
             home: policy.home.clone(),
@@ -69,6 +72,9 @@ impl Domain {
             census: Census::default(),
             hashes: Hashes::default(),
             store: Store::start(files),
+            placeholders,
+            claims: Claims::default(),
+            handles,
             view: view.to_json(),
             resources: Resources::new(view),
             work,
@@ -90,23 +96,8 @@ impl Domain {
         Ok(Welcome { domain: self.name.clone(), view: self.view.clone() })
     }
 
-    /// Performs a call, which gives EINTR if it is still blocked once `recall` has finished.
-    pub async fn call(
-        &self,
-        handles: &mut Handles,
-        call: Call,
-        recall: impl Future<Output = Result<()>>,
-    ) -> Result<Reply> {
-        let interrupted = async {
-            recall.await?;
-            sleep(GRACE).await;
-            Ok(Reply { result: -i64::from(libc::EINTR), ..Reply::default() })
-        };
-        tokio::select! {
-            biased;
-            reply = self.resources.call(handles, !self.is_home(), call) => Ok(reply),
-            reply = interrupted => reply,
-        }
+    pub async fn call(&self, handles: &Handles, call: Call) -> Reply {
+        self.resources.call(handles, !self.is_home(), call).await
     }
 
     /// A new private directory, which goes when it is dropped.

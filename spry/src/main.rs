@@ -10,6 +10,7 @@
 mod connection;
 mod daemon;
 mod domain;
+mod edges;
 mod home;
 mod peers;
 mod resources;

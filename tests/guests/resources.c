@@ -2,6 +2,9 @@
 #include "guest.h"
 #include <arpa/inet.h>
 #include <dirent.h>
+#include <poll.h>
+#include <sys/epoll.h>
+#include <sys/time.h>
 
 /* A name in the directory that is the first argument. */
 static char *in_directory(const char *name) {
@@ -85,4 +88,98 @@ SCENARIO(listen) {
     int fd = accept(listener, &peer, &size);
     CHECK(fd >= 0 && peer.sin_addr.s_addr == server.sin_addr.s_addr);
     converse(fd);
+}
+
+/* Calls that block on a FIFO in the directory, until a signal comes. */
+
+static int fifo;
+static volatile sig_atomic_t alarms;
+
+static void count_alarm(int, siginfo_t *, void *) {
+    alarms++;
+}
+
+static void feed_fifo(int, siginfo_t *, void *) {
+    CHECK(write(fifo, "x", 1) == 1);
+}
+
+static void open_fifo(void) {
+    CHECK(mkfifo(in_directory("fifo"), 0600) == 0);
+    fifo = open(in_directory("fifo"), O_RDWR);
+    CHECK(fifo >= 0);
+}
+
+/* The alarm repeats, since one may come before the call has begun. */
+static void start_alarms(void (*handler)(int, siginfo_t *, void *), int flags) {
+    handle(SIGALRM, handler, flags);
+    CHECK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 50000}, {0, 50000}}, NULL) == 0);
+}
+
+SCENARIO(interrupted_read) {
+    char byte;
+    open_fifo();
+    start_alarms(count_alarm, 0);
+    CHECK(read(fifo, &byte, 1) == -1 && errno == EINTR && alarms > 0);
+    puts("interrupted");
+}
+
+SCENARIO(restarted_read) {
+    char byte;
+    open_fifo();
+    start_alarms(feed_fifo, SA_RESTART);
+    printf("read %zd\n", read(fifo, &byte, 1));
+}
+
+SCENARIO(interrupted_write) {
+    static char bytes[1 << 20];
+    open_fifo();
+    start_alarms(count_alarm, SA_RESTART);
+    printf("wrote %zd\n", write(fifo, bytes, sizeof bytes));
+}
+
+SCENARIO(interrupted_open) {
+    CHECK(mkfifo(in_directory("fifo"), 0600) == 0);
+    start_alarms(count_alarm, 0);
+    CHECK(open(in_directory("fifo"), O_WRONLY) == -1 && errno == EINTR);
+    puts("interrupted");
+}
+
+SCENARIO(interrupted_waits) {
+    sigset_t none, alarm;
+    fd_set set;
+    struct epoll_event event = {.events = EPOLLIN};
+    open_fifo();
+    int epoll = epoll_create1(0);
+    CHECK(epoll_ctl(epoll, EPOLL_CTL_ADD, fifo, &event) == 0);
+    FD_ZERO(&set);
+    FD_SET(fifo, &set);
+    CHECK(sigemptyset(&none) + sigemptyset(&alarm) + sigaddset(&alarm, SIGALRM) == 0);
+    CHECK(sigprocmask(SIG_BLOCK, &alarm, NULL) == 0);
+    start_alarms(count_alarm, SA_RESTART);
+    CHECK(ppoll(&(struct pollfd){fifo, POLLIN, 0}, 1, NULL, &none) == -1 && errno == EINTR);
+    CHECK(pselect(fifo + 1, &set, NULL, NULL, NULL, &none) == -1 && errno == EINTR);
+    CHECK(epoll_pwait(epoll, &event, 1, -1, &none) == -1 && errno == EINTR);
+    printf("%d alarms\n", alarms);
+}
+
+/* Datagrams to loopback, with the secret in the file that is the second argument. */
+
+SCENARIO(send_secret) {
+    struct sockaddr_in server = address();
+    char secret[SECRET_SIZE];
+    read_secret(arguments[1], secret);
+    int fd = socket(AF_INET, SOCK_DGRAM, 0);
+    CHECK(sendto(fd, secret, sizeof secret, 0, &server, sizeof server) == sizeof secret);
+}
+
+/* The address is also the data. */
+SCENARIO(send_secret_as_address) {
+    struct sockaddr_in server = address();
+    char secret[SECRET_SIZE];
+    int fd = socket(AF_INET, SOCK_DGRAM, 0);
+    CHECK(connect(fd, &server, sizeof server) == 0);
+    read_secret(arguments[1], secret);
+    /* The secret's first byte is 1, so this is still loopback. */
+    memcpy((char *)&server.sin_addr + 3, secret, 1);
+    CHECK(sendto(fd, &server, sizeof server, 0, &server, sizeof server) == sizeof server);
 }

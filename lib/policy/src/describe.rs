@@ -5,7 +5,7 @@ use std::path::Path;
 use summary::Summary;
 use yaml::enumerate;
 
-use crate::{Format, Policy, Rule, Secret};
+use crate::{CREATOR, Format, Policy, Rule, Secret};
 
 impl Policy {
     /// Who can see what, and then anything that looks like a mistake.
@@ -21,6 +21,11 @@ impl Policy {
             );
             let readable = self.secrets.iter().filter(|(_, secret)| secret.readers.contains(name));
             lines.push(format!("  secrets it may read: {}", enumerate(readable.map(|(name, _)| name))));
+        }
+        let unowned: Vec<_> = self.rules.iter().filter(|rule| rule.owner == CREATOR).collect();
+        if !unowned.is_empty() {
+            lines.push("\nWhichever domain opens it".into());
+            lines.extend(unowned.into_iter().map(|rule| self.rule_line(rule)));
         }
         for (name, secret) in &self.secrets {
             lines.push(format!("\nSecret {name}, owned by {}", secret.owner));

@@ -58,8 +58,16 @@ impl Glob {
 
     /// Whether the same names match inside directory `a` as inside `b`. It may err towards `false`.
     pub fn same_inside(&self, a: &[u8], b: &[u8]) -> bool {
-        let inside = |directory| self.run(directory).map_or(State::Tokens(0), |state| self.step(state, b'/'));
-        inside(a) == inside(b)
+        self.inside(a) == self.inside(b)
+    }
+
+    /// Whether any name inside a directory matches. It may err towards `true`.
+    pub fn may_match_inside(&self, directory: &[u8]) -> bool {
+        self.inside(directory) != State::Tokens(0)
+    }
+
+    fn inside(&self, directory: &[u8]) -> State {
+        self.run(directory).map_or(State::Tokens(0), |state| self.step(state, b'/'))
     }
 
     fn run(&self, path: &[u8]) -> Option<State> {

@@ -22,6 +22,9 @@ pub use socket::{Endpoint, Role};
 pub use view::{Secret, View};
 pub use yaml::Error;
 
+/// As a rule's owner: whichever domain opens the resource.
+pub const CREATOR: &str = "creator";
+
 /// A label in memory is one byte: a bit for each secret readable here, and one for foreign bytes.
 pub const MAX_READABLE_SECRETS: usize = 7;
 
@@ -92,6 +95,7 @@ impl Policy {
     /// Home routes by every rule. Another domain cares for those that touch its resources or its secrets.
     fn concerns(&self, domain: &str, rule: &Rule) -> bool {
         domain == self.home
+            || rule.owner == CREATOR
             || rule.labels().iter().any(|secret| self.secrets[secret].readers.contains(domain))
             || self.rules.iter().any(|own| own.owner == domain && own.resource.compare(&rule.resource).both)
     }

@@ -10,7 +10,7 @@ use yaml::{Entry, Error, Fields, Node, enumerate};
 
 use crate::glob::path_pattern;
 use crate::rule::by_precedence;
-use crate::{Domain, Endpoint, Format, MAX_READABLE_SECRETS, Policy, Resource, Role, Rule, Secret};
+use crate::{CREATOR, Domain, Endpoint, Format, MAX_READABLE_SECRETS, Policy, Resource, Role, Rule, Secret};
 
 const RULE_FIELDS: &[&str] =
     &["path", "listen", "connect", "owner", "secret", "format", "accepts", "write", "user"];
@@ -42,6 +42,11 @@ pub fn policy(root: &Node, directory: &Path) -> Result<Policy, Error> {
 impl Policy {
     fn add_domain(&mut self, entry: &Entry) -> Result<(), Error> {
         let name = new_name(entry)?;
+        if name == CREATOR {
+            return Err(entry
+                .place
+                .error("`creator` has a meaning of its own in rules", "choose another name"));
+        }
         let fields = entry.value.fields("a domain", &["address", "key"])?;
         let domain =
             Domain { address: fields.optional("address", address)?, key: fields.optional("key", key)? };
@@ -102,7 +107,10 @@ impl Policy {
     fn rule(&self, node: &Node) -> Result<Rule, Error> {
         let fields = node.fields("a rule", RULE_FIELDS)?;
         let resource = resource(node, &fields)?;
-        let owner = self.domain(fields.require("owner", "the domain that holds the resource")?)?;
+        let owner = match fields.require("owner", "the domain that holds the resource")? {
+            node if node.text()? == CREATOR => CREATOR.to_owned(),
+            node => self.domain(node)?,
+        };
         let secret = fields.optional("secret", |node| self.secret_read_by(&owner, node))?;
         let mut accepts = distinct(&fields, "accepts", |node| self.secret_read_by(&owner, node))?;
         accepts.sort();
@@ -127,7 +135,8 @@ impl Policy {
 
     fn secret_read_by(&self, domain: &str, node: &Node) -> Result<String, Error> {
         let name = declared(node, "secret", &self.secrets)?;
-        if !self.secrets[&name].readers.contains(domain) {
+        // Whether a creator may read it is judged when it opens the resource.
+        if domain != CREATOR && !self.secrets[&name].readers.contains(domain) {
             return Err(node.error(
                 format!("{domain} owns this resource but may not read {name}"),
                 format!("change the rule's owner, or add {domain} to the secret's `readers`"),

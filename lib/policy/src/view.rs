@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use summary::Summary;
 
 use crate::socket::Address;
-use crate::{Resource, Role, Rule};
+use crate::{CREATOR, Resource, Role, Rule};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
@@ -49,6 +49,17 @@ impl View {
         self.rules.iter().find(|rule| {
             matches!(&rule.resource, Resource::Socket(its, endpoint) if *its == role && endpoint.matches(&address))
         })
+    }
+
+    /// Whether this domain's Spry may be the one to open a rule's resources.
+    pub fn serves(&self, rule: &Rule) -> bool {
+        rule.owner == self.domain || rule.owner == CREATOR
+    }
+
+    /// A rule that may label something inside a directory.
+    pub fn secret_rule_inside(&self, directory: &[u8]) -> Option<&Rule> {
+        let inside = |rule: &&Rule| rule.path().is_some_and(|glob| glob.may_match_inside(directory));
+        self.rules.iter().filter(inside).find(|rule| !rule.labels().is_empty())
     }
 
     pub fn has_path_rules(&self) -> bool {

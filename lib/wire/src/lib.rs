@@ -1,6 +1,7 @@
 //! Messages between Spin, Spry and peers. The `.proto` files describe the conversations.
 
 pub mod frame;
+pub mod sockets;
 
 /// Raised whenever a message changes meaning. Both ends of every connection compare it first.
 pub const VERSION: u32 = 1;

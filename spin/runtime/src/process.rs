@@ -10,7 +10,7 @@ use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use taint::{Cpu, Label, Run};
 use wire::delta::Descriptor;
 
-use crate::calls::{Filter, Window};
+use crate::calls::{Filter, Interest, Window};
 use crate::loader::{self, Program};
 use crate::machine::{descriptors, sys};
 use crate::memory::Memory;
@@ -33,6 +33,10 @@ pub struct Process {
     pub journey: Journey,
     /// The program's descriptors whose files are open in a Spry. At home each has a placeholder.
     pub descriptors: BTreeMap<RawFd, Descriptor>,
+    /// What the program last asked of each epoll for each descriptor, by descriptor and then epoll.
+    pub interests: BTreeMap<(RawFd, RawFd), Interest>,
+    /// The working directory as rules name it, if a Spry has it.
+    pub directory: Option<Vec<u8>>,
     /// What `/proc/self/exe` would be.
     pub executable: Vec<u8>,
     /// Where `chroot` has put the root, in the names that rules use. Empty if it has not moved.
@@ -73,6 +77,8 @@ impl Process {
             handlers: Handlers::default(),
             journey: Journey::default(),
             descriptors: BTreeMap::new(),
+            interests: BTreeMap::new(),
+            directory: None,
             executable: Vec::new(),
             root: Vec::new(),
             threads: BTreeMap::new(),

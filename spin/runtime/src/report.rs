@@ -67,6 +67,9 @@ impl Task {
             kept.releases.extend(report.releases.into_iter().take(MOST_REPORTED - kept.releases.len()));
             return;
         }
+        if let Some(sequel) = report.sequel {
+            self.follow_up(sequel);
+        }
         for Release { function, secrets, bytes } in report.releases {
             self.trace("release", || json!({ "function": function, "secrets": secrets, "bytes": bytes }));
         }

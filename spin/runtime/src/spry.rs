@@ -9,7 +9,7 @@ use policy::View;
 use rustix::event::{PollFd, PollFlags, poll};
 pub use wire::local::request::Kind as Ask;
 pub use wire::local::response::Kind as Answer;
-use wire::local::{Call, Empty, Hello, Reply, Request, Response, call};
+use wire::local::{Empty, Hello, Reply, Request, Response};
 
 use crate::machine::descriptors::Own;
 
@@ -67,9 +67,10 @@ pub fn fetch_pagemap() -> Result<()> {
     Ok(Own::Pagemap.set(pagemap.ok_or_else(unexpected)?)?)
 }
 
-pub fn call(op: call::Op) -> Result<Reply> {
-    match ask(Ask::Call(Call { op: Some(op) }), None)? {
-        (Answer::Reply(reply), _) => Ok(reply),
+/// For the requests that are answered by a `Reply`.
+pub fn reply_to(kind: Ask, fd: Option<BorrowedFd>) -> Result<(Reply, Option<OwnedFd>)> {
+    match ask(kind, fd)? {
+        (Answer::Reply(reply), fd) => Ok((reply, fd)),
         _ => Err(unexpected()),
     }
 }

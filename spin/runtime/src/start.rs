@@ -41,6 +41,7 @@ pub struct Handover {
     pub own: Vec<(Own, RawFd)>,
     pub descriptors: BTreeMap<RawFd, Descriptor>,
     pub root: Vec<u8>,
+    pub directory: Option<Vec<u8>>,
     pub mask: Set,
     /// Signals that the program ignores, though the runtime handles them.
     pub ignored: Set,
@@ -62,6 +63,7 @@ pub fn run(program: Program, options: Options) -> Result<std::convert::Infallibl
         own: Vec::new(),
         descriptors: BTreeMap::new(),
         root: Vec::new(),
+        directory: None,
         mask: signal::block(Set::ALL),
         ignored: Set::default(),
         filters: Vec::new(),
@@ -80,16 +82,23 @@ pub fn resume(handover: RawFd) -> Result<std::convert::Infallible> {
 }
 
 fn begin(handover: Handover) -> Result<std::convert::Infallible> {
-    let Handover { program, view, always_track, descriptors, root, mask, ignored, filters, .. } = handover;
+    let is_first = handover.own.is_empty();
+    let Handover {
+        program, view, always_track, descriptors, root, directory, mask, ignored, filters, ..
+    } = handover;
     let mut process = Held::new(Process::new(view, always_track)?);
     process.descriptors = descriptors;
     process.root = root;
+    process.directory = directory;
     process.handlers.inherit(ignored)?;
     let gate = Gate::new()?;
     switch::restart_on(gate, move || {
         let mut task = Task::new(process, gate, Cpu::new(), mask).unwrap_or_else(|errno| {
             report::fatal(&format!("cannot trap system calls ({errno}); Spin needs Linux 6.7 or later"))
         });
+        if is_first {
+            task.check_inherited_descriptors();
+        }
         // Loading touches the program's memory, which may fault.
         signal::block(!Set::FAULTS);
         task.cpu = task.process.load(program).unwrap_or_else(|error| task.abandon(&error));

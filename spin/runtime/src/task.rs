@@ -3,7 +3,7 @@
 use taint::layout::{PAGE, REGISTERS};
 use taint::regs::{self, RSP};
 use taint::{Cpu, Exit};
-use wire::delta::OpenCall;
+use wire::delta::{OpenCall, Stall};
 
 use crate::machine::gate::Gate;
 use crate::machine::lock::Held;
@@ -37,6 +37,8 @@ pub struct Task {
     pub clear_tid: u64,
     /// A page of the program's that holds labelled registers while other threads run.
     pub parking: Option<u64>,
+    /// The system call at the instruction pointer is unfinished.
+    pub stall: Option<Stall>,
     linger: Linger,
     was_tracked: bool,
 }
@@ -83,6 +85,7 @@ impl Task {
             unwinding: 0,
             clear_tid: 0,
             parking: None,
+            stall: None,
             linger: Linger { remaining: 0, stay: Linger::SHORTEST },
             was_tracked: false,
         })
@@ -104,6 +107,7 @@ impl Task {
 
     pub fn run(mut self) -> ! {
         loop {
+            self.finish_call();
             self.attend();
             if self.needs_tracking() || !self.process.allows_native() {
                 self.run_tracked();

@@ -1,4 +1,4 @@
-//! Home's hold on what one peer keeps for one process: a twin, a snapshot and handles.
+//! Home's hold on what one peer keeps for one process: a twin and a snapshot.
 
 use std::sync::Arc;
 
@@ -42,7 +42,7 @@ impl Abroad {
     }
 
     /// Fails if the process may refer to something that the peer no longer has. On a new link, its
-    /// holes would have nothing to fill them and its handles could name other files.
+    /// holes would have nothing to fill them and its files would be closed.
     pub fn ensure_intact(&self) -> Result<()> {
         ensure!(!(self.visited && self.is_cut_off()), self.lost());
         Ok(())

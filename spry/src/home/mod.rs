@@ -1,11 +1,13 @@
 //! A process at home: one task, which answers its requests one at a time.
 //!
-//! The task owns all that home keeps for the process: its handles, and an `Abroad` for each domain that
-//! it has been to. So when the connection closes, dropping the task ends the process everywhere.
+//! The task owns all that home keeps for the process: an `Abroad` for each domain that it has been to.
+//! So when the connection closes, dropping the task ends the process everywhere.
 
 mod abroad;
 mod census;
+mod claims;
 mod hashes;
+mod placeholders;
 mod plant;
 mod proof;
 mod requests;
@@ -20,20 +22,22 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::time::timeout;
 use wire::local::request::Kind as Request;
 use wire::local::response::Kind as Response;
-use wire::local::{Empty, Forget, Move};
+use wire::local::{Empty, Move, Reply};
 use wire::peer::{self, envelope::Kind};
 
 use self::abroad::Abroad;
 pub use self::census::Census;
 use self::census::Number;
+pub use self::claims::Claims;
 pub use self::hashes::Hashes;
+use self::placeholders::Holder;
+pub use self::placeholders::Placeholders;
 use self::plant::Seedling;
 use self::proof::Proof;
 use self::requests::Requests;
 use crate::connection::{self, Connection};
 use crate::domain::{Domain, failure};
 use crate::peers::Peer;
-use crate::resources::Handles;
 
 const DONE: Response = Response::Done(Empty {});
 const NO_TWIN: Response = Response::NoTwin(Empty {});
@@ -70,7 +74,6 @@ struct Process {
     domain: Arc<Domain>,
     number: Number,
     requests: Requests,
-    handles: Handles,
     abroad: BTreeMap<String, Abroad>,
 }
 
@@ -80,7 +83,6 @@ impl Process {
             domain: domain.clone(),
             number: domain.census.enter(),
             requests: Requests::new(connection),
-            handles: Handles::default(),
             abroad: BTreeMap::new(),
         }
     }
@@ -101,25 +103,34 @@ impl Process {
     }
 
     async fn answer(&mut self, request: Request) -> Result<Option<(Response, Option<OwnedFd>)>> {
+        if matches!(request, Request::Move(_) | Request::Call(_)) {
+            self.domain.placeholders.sweep();
+        }
         Ok(Some(match request {
             Request::Hello(hello) => (Response::Welcome(self.domain.welcome(hello)?), None),
             Request::Pagemap(_) => (DONE, Some(connection::pagemap(self.proof()?.pid())?)),
             Request::Plant(plant) => (self.plant(&plant.domain).await?, None),
             Request::Move(departure) => (self.travel(departure).await?, None),
             Request::Call(call) => {
-                let reply = self.domain.call(&mut self.handles, call, self.requests.recall()).await?;
-                (Response::Reply(reply), None)
+                (Response::Reply(self.domain.call(&self.domain.handles, call).await), None)
             }
+            Request::Reserve(owner) => self.reserve(&owner).await?,
+            Request::Settle(description) => {
+                let lent = self.lent()?;
+                self.domain.placeholders.settle(&lent, description);
+                (reply(Ok(Vec::new())), None)
+            }
+            Request::Identify(_) => {
+                let lent = self.lent()?;
+                (reply(Ok(self.domain.placeholders.describe(&lent))), None)
+            }
+            Request::Claim(claim) => (reply(self.domain.claims.decide(claim).map(String::into_bytes)), None),
             // The process never leaves its labelled bytes with home's Spry: it keeps them itself.
             Request::Fetch(_) => (Response::Snapshot(Vec::new()), None),
             Request::Fork(_) => (DONE, Some(self.fork().context("Spry cannot take another process")?)),
             Request::Exec(_) => {
                 self.abroad.values().for_each(|abroad| abroad.tell(Kind::Exec(Empty {})));
                 (DONE, None)
-            }
-            Request::Forget(forget) => {
-                self.forget(forget);
-                return Ok(None);
             }
             // It crossed with the answer to the move that it was meant for.
             Request::Recall(_) => return Ok(None),
@@ -141,19 +152,28 @@ impl Process {
     fn fork(&self) -> Result<OwnedFd> {
         let (ours, theirs) = UnixStream::pair()?;
         let mut child = Self::new(&self.domain, Connection::new(ours.into())?);
-        child.handles = self.handles.clone();
         let forked = |(name, abroad): (&String, &Abroad)| (name.clone(), abroad.fork(child.number.get()));
         child.abroad = self.abroad.iter().map(forked).collect();
         child.spawn();
         Ok(theirs.into())
     }
 
-    fn forget(&mut self, forget: Forget) {
-        if forget.domain == self.domain.name {
-            self.handles.forget(forget.handle);
-        } else if let Some(abroad) = self.abroad.get(&forget.domain) {
-            abroad.tell(Kind::Forget(forget));
-        }
+    fn lent(&mut self) -> Result<OwnedFd> {
+        self.requests.connection.descriptor().context("Spry has run out of descriptors; raise its limit")
+    }
+
+    async fn reserve(&self, owner: &str) -> Result<(Response, Option<OwnedFd>)> {
+        let holder = if owner == self.domain.name {
+            Holder::Here(self.domain.handles.clone())
+        } else {
+            Holder::Peer(self.peer(owner)?.link().await.with_context(|| format!("cannot move to {owner}"))?)
+        };
+        Ok(match self.domain.placeholders.reserve(holder) {
+            Ok((handle, fd)) => {
+                (Response::Reply(Reply { result: handle as i64, ..Reply::default() }), Some(fd))
+            }
+            Err(errno) => (reply(Err(errno)), None),
+        })
     }
 
     async fn plant(&mut self, name: &str) -> Result<Response> {
@@ -185,16 +205,14 @@ impl Process {
         }
         abroad.visit(peer::Move { domain: domain.clone(), delta });
         loop {
-            let abroad = self.abroad.get_mut(&domain).expect("only planting changes the map");
             tokio::select! {
                 biased;
-                answer = abroad.answer() => match answer? {
+                answer = abroad.answer() => return match answer? {
                     Kind::Move(peer::Move { domain, delta }) => {
-                        return Ok(Response::Move(Move { domain, delta, snapshot: Vec::new() }));
+                        Ok(Response::Move(Move { domain, delta, snapshot: Vec::new() }))
                     }
-                    Kind::NoTwin(_) => return Ok(NO_TWIN),
-                    Kind::Forget(forget) => self.forget(forget),
-                    _ => return Err(abroad.out_of_turn()),
+                    Kind::NoTwin(_) => Ok(NO_TWIN),
+                    _ => Err(abroad.out_of_turn()),
                 },
                 recall = self.requests.recall() => {
                     recall?;
@@ -203,4 +221,11 @@ impl Process {
             }
         }
     }
+}
+
+fn reply(data: rustix::io::Result<Vec<u8>>) -> Response {
+    Response::Reply(match data {
+        Ok(data) => Reply { data, ..Reply::default() },
+        Err(errno) => Reply { result: -i64::from(errno.raw_os_error()), ..Reply::default() },
+    })
 }

@@ -19,6 +19,8 @@ use policy::Policy;
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout};
+use wire::peer::Envelope;
+use wire::peer::envelope::Kind;
 
 pub use capture::Capture;
 pub use link::Link;
@@ -90,10 +92,18 @@ impl Peer {
         log(format_args!("connected to {}", self.name));
         let capture = domain.capture.as_ref();
         if domain.is_home() {
-            driver.run(capture, |envelope| link.route(envelope)).await;
+            let deliver = |envelope: Envelope| {
+                let Some(Kind::Ready(ready)) = envelope.kind else { return link.route(envelope) };
+                domain.placeholders.announce(Some(&self.name), ready);
+                Ok(())
+            };
+            driver.run(capture, deliver).await;
+            domain.placeholders.wake_cut_off();
         } else {
-            let mut visitors = Visitors::new(domain.clone(), link.clone());
-            driver.run(capture, |envelope| visitors.deliver(envelope)).await;
+            match Visitors::new(domain.clone(), link.clone()) {
+                Ok(mut visitors) => driver.run(capture, |envelope| visitors.deliver(envelope)).await,
+                Err(error) => link.close(&format!("{error:#}")),
+            }
         }
         let reason = format!("{}; check that its Spry is running", link.loss());
         log(format_args!("{reason}"));

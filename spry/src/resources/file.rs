@@ -1,22 +1,17 @@
-//! Calls on an open file or socket.
-//!
-//! Every descriptor is really non-blocking. Whether the program's is, is kept beside it.
+//! Calls on an open file. Every descriptor here is non-blocking, whatever the program's is.
 
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{self, FileType, OFlags, SeekFrom};
 use rustix::io::{self, Errno};
-use rustix::net::{self, RecvFlags, SendFlags};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
-use wire::local::{Labelled, Read, Reply};
-use zeroize::Zeroizing;
+use wire::local::{Labelled, Read, Reply, Write};
 
 use super::grant::Grant;
 use super::keys::KeyText;
-use super::{Result, bytes, done, number};
+use super::sockets::Socket;
+use super::{Caller, Failure, Result, awaiting, bytes, done, number};
 
 /// The most that one read returns.
 const MAX_READ: u64 = 1 << 20;
@@ -27,16 +22,49 @@ pub struct OpenFile {
     pub grant: Grant,
     /// Stands in for the content of a private-key file. The position is still the descriptor's.
     pub key_text: Option<KeyText>,
-    nonblocking: AtomicBool,
+    pub socket: Option<Socket>,
+    /// A FIFO whose `open` should have waited for a writer, so that its reads do.
+    pub awaits_writer: bool,
+    /// Whether it is ever unready.
+    pub pollable: bool,
+    /// What home was last told of its readiness.
+    pub announced: Option<PollFlags>,
 }
 
 impl OpenFile {
-    pub fn new(fd: OwnedFd, grant: Grant, nonblocking: bool) -> Result<Self> {
+    pub fn new(fd: OwnedFd, grant: Grant) -> Result<Self> {
         let kind = FileType::from_raw_mode(fs::fstat(&fd)?.st_mode);
-        Ok(Self { fd, kind, grant, key_text: None, nonblocking: nonblocking.into() })
+        let (key_text, socket, announced) = (None, None, None);
+        Ok(Self { fd, kind, grant, key_text, socket, awaits_writer: false, pollable: false, announced })
     }
 
-    pub async fn read(&self, read: &Read) -> Result<Reply> {
+    fn poll(&self) -> PollFlags {
+        let mut asked = [PollFd::new(&self.fd, PollFlags::IN | PollFlags::OUT | PollFlags::RDHUP)];
+        poll(&mut asked, Some(&Timespec::default())).map_or(PollFlags::ERR, |_| asked[0].revents())
+    }
+
+    /// What its placeholder is to show. That cannot show an error, nor take back a hang-up, so whatever
+    /// makes a call return at once counts as ready, and only the end of a connection counts as a hang-up.
+    pub fn readiness(&mut self) -> PollFlags {
+        if !self.pollable {
+            return PollFlags::IN | PollFlags::OUT | PollFlags::RDHUP;
+        }
+        let events = self.poll();
+        let mut ready = events & (PollFlags::IN | PollFlags::OUT);
+        if events.intersects(PollFlags::ERR | PollFlags::HUP) {
+            ready |= match fs::fcntl_getfl(&self.fd).map(|flags| flags & OFlags::ACCMODE) {
+                Ok(OFlags::RDONLY) => PollFlags::IN,
+                Ok(OFlags::WRONLY) => PollFlags::OUT,
+                _ => PollFlags::IN | PollFlags::OUT,
+            };
+        }
+        if self.has_been_connected() && events.contains(PollFlags::RDHUP) {
+            ready |= events & (PollFlags::RDHUP | PollFlags::HUP);
+        }
+        ready
+    }
+
+    pub fn read(&mut self, read: &Read) -> Result<Reply> {
         let length = read.length.min(MAX_READ) as usize;
         if let Some(text) = &self.key_text {
             let start = read.offset.map_or_else(|| fs::tell(&self.fd), Ok)?;
@@ -44,28 +72,29 @@ impl OpenFile {
             if read.offset.is_none() {
                 fs::seek(&self.fd, SeekFrom::Current(data.len() as i64))?;
             }
-            return Ok(self.labelled(data, secret));
+            return Ok(self.labelled(bytes(data), secret));
         }
-        if self.kind == FileType::Fifo && length > 0 && self.blocks(0) && self.is_for_reading()? {
-            // Opening did not wait for a writer, and until one comes a read would report the end.
-            self.ready(Interest::READABLE).await?;
-        }
-        let flags = RecvFlags::from_bits_retain(read.flags.cast_unsigned())
-            & (RecvFlags::PEEK | RecvFlags::TRUNC | RecvFlags::OOB);
-        let mut buffer = Zeroizing::new(vec![0; length]);
-        let attempt = || match read.offset {
-            Some(offset) => io::pread(&self.fd, &mut buffer[..], offset),
-            None if self.kind == FileType::Socket => net::recv(&self.fd, &mut buffer[..], flags).map(|n| n.1),
-            None => io::read(&self.fd, &mut buffer[..]),
+        let mut buffer = vec![0; length];
+        let reply = match read.offset {
+            Some(offset) => number(io::pread(&self.fd, &mut buffer[..], offset)? as i64),
+            None if self.socket.is_some() => self.receive(&mut buffer, read.flags)?,
+            None => number(self.read_in_order(&mut buffer)? as i64),
         };
         // With MSG_TRUNC, the count may exceed the buffer.
-        let count = self.retry(Interest::READABLE, read.flags, attempt).await?;
-        buffer.truncate(count);
+        buffer.truncate(reply.result as usize);
         let whole = 0..buffer.len();
-        Ok(Reply { result: count as i64, ..self.labelled(std::mem::take(&mut buffer), [whole]) })
+        Ok(self.labelled(Reply { data: buffer, ..reply }, [whole]))
     }
 
-    fn labelled(&self, data: Vec<u8>, secret: impl IntoIterator<Item = Range<usize>>) -> Reply {
+    fn read_in_order(&self, buffer: &mut [u8]) -> Result<usize> {
+        if self.awaits_writer && !buffer.is_empty() && self.poll().is_empty() {
+            // Until the first writer comes, a read would report the end.
+            return Err(Failure::Blocked(Errno::AGAIN, PollFlags::IN));
+        }
+        awaiting(PollFlags::IN, io::read(&self.fd, buffer))
+    }
+
+    fn labelled(&self, reply: Reply, secret: impl IntoIterator<Item = Range<usize>>) -> Reply {
         let labels = &self.grant.labels;
         let runs = secret.into_iter().filter(|run| !run.is_empty() && !labels.is_empty());
         let label = |run: Range<usize>| Labelled {
@@ -73,18 +102,7 @@ impl OpenFile {
             length: run.len() as u64,
             secrets: labels.iter().cloned().collect(),
         };
-        Reply { labelled: runs.map(label).collect(), ..bytes(data) }
-    }
-
-    pub async fn write(&self, data: &[u8], offset: Option<u64>, flags: i32) -> Result<Reply> {
-        let passed_on = SendFlags::MORE | SendFlags::OOB | SendFlags::EOR;
-        let send_flags = SendFlags::from_bits_retain(flags.cast_unsigned()) & passed_on | SendFlags::NOSIGNAL;
-        let attempt = || match offset {
-            Some(offset) => io::pwrite(&self.fd, data, offset),
-            None if self.kind == FileType::Socket => net::send(&self.fd, data, send_flags),
-            None => io::write(&self.fd, data),
-        };
-        Ok(number(self.retry(Interest::WRITABLE, flags, attempt).await? as i64))
+        Reply { labelled: runs.map(label).collect(), ..reply }
     }
 
     pub fn seek(&self, offset: i64, whence: i32) -> Result<Reply> {
@@ -100,12 +118,6 @@ impl OpenFile {
         Ok(number(fs::seek(&self.fd, from)?.cast_signed()))
     }
 
-    pub fn stat(&self) -> Result<Reply> {
-        let mut stat = fs::fstat(&self.fd)?;
-        stat.st_size = self.key_text.as_ref().map_or(stat.st_size, KeyText::size);
-        Ok(stat_reply(&stat))
-    }
-
     /// The data is `getdents64`'s.
     pub fn read_dir(&self, length: u64) -> Result<Reply> {
         let mut buffer = vec![0_u8; length.min(MAX_READ) as usize];
@@ -116,66 +128,28 @@ impl OpenFile {
         Ok(bytes(buffer))
     }
 
-    pub fn truncate(&self, length: u64) -> Result<Reply> {
-        Ok(done(fs::ftruncate(&self.fd, length)?))
+    pub fn set_append(&self, append: bool) -> Result<Reply> {
+        let mut flags = fs::fcntl_getfl(&self.fd)?;
+        flags.set(OFlags::APPEND, append);
+        Ok(done(fs::fcntl_setfl(&self.fd, flags)?))
     }
 
-    /// Slow, and harmless to repeat, so it runs off the event loop.
-    pub async fn sync(&self) -> Result<Reply> {
-        let fd = self.fd.try_clone()?;
-        Ok(done(tokio::task::spawn_blocking(|| fs::fsync(fd)).await.unwrap_or(Err(Errno::IO))?))
-    }
-
-    pub fn status_flags(&self, set: Option<i32>) -> Result<Reply> {
-        let Some(set) = set else {
-            let mut flags = fs::fcntl_getfl(&self.fd)?;
-            flags.set(OFlags::NONBLOCK, !self.blocks(0));
-            return Ok(number(flags.bits().into()));
-        };
-        let flags = OFlags::from_bits_retain(set.cast_unsigned());
-        fs::fcntl_setfl(&self.fd, flags & (OFlags::APPEND | OFlags::NOATIME) | OFlags::NONBLOCK)?;
-        self.nonblocking.store(flags.contains(OFlags::NONBLOCK), Relaxed);
-        Ok(done(()))
-    }
-
-    /// Repeats `attempt` for as long as the program's own call would block. `flags` are `recv`'s or `send`'s.
-    pub async fn retry<T>(
-        &self,
-        interest: Interest,
-        flags: i32,
-        mut attempt: impl FnMut() -> io::Result<T>,
-    ) -> Result<T> {
-        loop {
-            match attempt() {
-                Err(Errno::AGAIN) if self.blocks(flags) => self.ready(interest).await?,
-                other => return Ok(other?),
-            }
-        }
-    }
-
-    /// Each wait registers a duplicate afresh. Several processes may wait on one file, and tokio would
-    /// remember for ever that a socket looked hung up before it listened.
-    pub async fn ready(&self, interest: Interest) -> Result<()> {
-        let interest = interest | Interest::ERROR;
-        let duplicate = self.fd.try_clone()?;
-        // SAFETY: the `AsyncFd` takes the `OwnedFd`, which stays open and the same until both are dropped.
-        let registered = unsafe { AsyncFd::register_with_interest(duplicate, interest) };
-        registered.map_err(std::io::Error::from)?.ready(interest).await?.retain_ready();
-        Ok(())
-    }
-
-    pub fn blocks(&self, flags: i32) -> bool {
-        !self.nonblocking.load(Relaxed) && flags & libc::MSG_DONTWAIT == 0
-    }
-
-    fn is_for_reading(&self) -> Result<bool> {
-        Ok(!fs::fcntl_getfl(&self.fd)?.intersects(OFlags::WRONLY | OFlags::PATH))
+    pub fn unread(&self) -> Result<Reply> {
+        Ok(number(io::ioctl_fionread(&self.fd)?.cast_signed()))
     }
 }
 
-pub fn stat_reply(stat: &fs::Stat) -> Reply {
-    // SAFETY: `Stat` is x86-64's `struct stat`, all integers with its padding declared as fields, and the
-    // kernel filled it. `transmute` checks the size.
-    let data: [u8; 144] = unsafe { std::mem::transmute(*stat) };
-    Reply { data: data.into(), ..done(()) }
+impl Caller<'_> {
+    /// Takes what fits, and returns its count.
+    pub(super) fn write(self, file: &mut OpenFile, write: &Write) -> Result<Reply> {
+        if file.socket.is_some() && write.offset.is_none() {
+            return self.send(file, write);
+        }
+        file.grant.allow_write(self.visitor, &write.secrets)?;
+        let written = match write.offset {
+            Some(offset) => io::pwrite(&file.fd, &write.data, offset),
+            None => io::write(&file.fd, &write.data),
+        };
+        Ok(number(awaiting(PollFlags::OUT, written)? as i64))
+    }
 }

@@ -11,6 +11,8 @@ use super::{Caller, Failure, Result};
 pub struct Grant {
     /// The resource as the program named it, for messages.
     pub name: String,
+    /// The rule for that name, which says who to act as.
+    pub rule: Rule,
     /// The secrets that label what is read.
     pub labels: BTreeSet<String>,
     /// Some rule says that it is a private-key file.
@@ -27,6 +29,7 @@ impl Grant {
         let labels = rule.labels();
         Self {
             name,
+            rule: rule.clone(),
             raw: !holds_keys && !labels.is_empty(),
             labels,
             holds_keys,
@@ -38,8 +41,11 @@ impl Grant {
 
     /// Adds the rule for another name of the same resource.
     pub fn restrict(&mut self, rule: &Rule) {
-        let other = Self::new(String::new(), rule);
-        self.labels.extend(other.labels);
+        self.narrow(&Self::new(String::new(), rule));
+    }
+
+    pub fn narrow(&mut self, other: &Self) {
+        self.labels.extend(other.labels.iter().cloned());
         self.holds_keys |= other.holds_keys;
         self.raw |= other.raw;
         self.accepts.retain(|secret| other.accepts.contains(secret));
@@ -78,11 +84,20 @@ impl Grant {
 }
 
 impl<'a> Caller<'a> {
-    /// Lets through only a rule that this domain owns.
+    /// Lets through only a rule that this domain owns, or may take as a creator.
     pub fn own(self, name: &str, rule: Option<&'a Rule>) -> Result<&'a Rule> {
         let domain = &self.view.domain;
         match rule {
-            Some(rule) if rule.owner == *domain => Ok(rule),
+            Some(rule) if self.view.serves(rule) => {
+                let is_hidden = |secret: &&String| !self.view.secrets[*secret].readers.contains(domain);
+                match rule.secret.iter().chain(&rule.accepts).find(is_hidden) {
+                    None => Ok(rule),
+                    Some(secret) => Err(Failure::Refused(format!(
+                        "{name}: {domain} would be its owner, but may not read secret {secret}; \
+                         open it in a domain that may"
+                    ))),
+                }
+            }
             Some(Rule { owner, .. }) => Err(Failure::Refused(format!(
                 "{name}: it belongs to {owner}, not {domain}; make the two domains' policies agree"
             ))),

@@ -99,7 +99,7 @@ impl<'a> Caller<'a> {
 
     /// A rule covers its directory wherever that really is. A secret file's rule also covers its target.
     pub fn aliases(self, kind: Kind) -> impl Iterator<Item = Alias<'a>> {
-        self.view.rules.iter().filter(move |rule| rule.owner == self.view.domain).filter_map(move |rule| {
+        self.view.rules.iter().filter(move |rule| self.view.serves(rule)).filter_map(move |rule| {
             let glob = kind.glob(rule)?;
             let mut written = Path::new(glob.fixed_part());
             if rule.secret.is_none() && glob.fixed_part() == glob.as_str() {

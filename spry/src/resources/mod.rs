@@ -1,46 +1,37 @@
 //! Performs system calls on this domain's resources, for its own processes and for visitors.
 //!
-//! A name is judged once, when it is opened: the result is a [`Grant`], which stays with the open file and
-//! says how to label reads and which writes to allow.
+//! A name is judged once, when it is opened: the result is a [`grant::Grant`], which stays with the open file
+//! and says how to label reads and which writes to allow.
 //!
-//! A call waits only before it has had any effect, so dropping it is the same as `EINTR`. Two things follow.
-//! Disk files are read and written in place, on the event loop. And a write to a socket or FIFO takes what
-//! fits and returns its count, even for a program that would block until the end.
+//! No call waits for another party. One that would says what for, and the process waits at home, where its
+//! signals and its other threads are. Disk files are read and written in place, on the event loop.
 
+mod attributes;
 mod file;
 mod grant;
+mod handles;
 mod keys;
 mod locate;
+mod locks;
 mod paths;
 mod sockets;
 #[cfg(test)]
 mod tests;
 mod user;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use policy::View;
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use wire::local::call::Op;
-use wire::local::stat::Target;
-use wire::local::{Call, Reply, Stat};
-use zeroize::Zeroizing;
+use wire::local::{Call, Reply};
 
-use file::OpenFile;
-
-/// Keeps one process from using up the daemon's descriptors.
-const MAX_HANDLES: usize = 4096;
+pub use handles::Handles;
+use handles::Table;
 
 pub struct Resources {
     view: Arc<View>,
-}
-
-/// One process's open files. A clone shares them, as a forked child does.
-#[derive(Clone, Default)]
-pub struct Handles {
-    files: BTreeMap<u64, Arc<OpenFile>>,
-    last: u64,
 }
 
 /// Who is asking, and under which policy.
@@ -54,6 +45,8 @@ enum Failure {
     Os(Errno),
     /// `EACCES`, with the cause and remedy.
     Refused(String),
+    /// The error for a caller that does not block, and the events for one that does to wait for.
+    Blocked(Errno, PollFlags),
 }
 
 type Result<T> = std::result::Result<T, Failure>;
@@ -70,88 +63,100 @@ impl From<std::io::Error> for Failure {
     }
 }
 
+impl From<Failure> for Reply {
+    fn from(failure: Failure) -> Self {
+        let failed = |errno: Errno| number(-i64::from(errno.raw_os_error()));
+        match failure {
+            Failure::Os(errno) => failed(errno),
+            Failure::Refused(refusal) => Reply { refusal, ..failed(Errno::ACCESS) },
+            Failure::Blocked(errno, events) => Reply { wait: Some(events.bits().into()), ..failed(errno) },
+        }
+    }
+}
+
 impl Resources {
     pub fn new(view: Arc<View>) -> Self {
         Self { view }
     }
 
-    /// The reply's data may be secret: erase it once it is sent.
-    pub async fn call(&self, handles: &mut Handles, visitor: bool, call: Call) -> Reply {
-        let caller = Caller { view: &self.view, visitor };
-        let failed = |errno: Errno| number(-i64::from(errno.raw_os_error()));
-        let Some(op) = call.op else { return failed(Errno::NOSYS) };
-        match caller.perform(handles, op).await {
-            Ok(reply) => reply,
-            Err(Failure::Os(errno)) => failed(errno),
-            Err(Failure::Refused(refusal)) => Reply { refusal, ..failed(Errno::ACCESS) },
-        }
+    /// Whatever the call does to the readiness of any file is announced before it returns.
+    pub async fn call(&self, handles: &Handles, visitor: bool, Call { handle, op }: Call) -> Reply {
+        let result = match op {
+            None => Err(Errno::NOSYS.into()),
+            Some(Op::Sync(_)) => sync(handles, handle).await,
+            Some(op) => {
+                Caller { view: &self.view, visitor }.perform_and_announce(&mut handles.table(), handle, op)
+            }
+        };
+        result.unwrap_or_else(Reply::from)
     }
+}
+
+/// Slow, so it runs off the event loop.
+async fn sync(handles: &Handles, handle: u64) -> Result<Reply> {
+    let fd = handles.table().get(handle)?.fd.try_clone()?;
+    Ok(done(tokio::task::spawn_blocking(|| rustix::fs::fsync(fd)).await.unwrap_or(Err(Errno::IO))?))
 }
 
 impl Caller<'_> {
-    async fn perform(self, handles: &mut Handles, op: Op) -> Result<Reply> {
-        let opens = matches!(op, Op::Open(_) | Op::Connect(_) | Op::Bind(_) | Op::Accept(_));
-        if opens && handles.files.len() >= MAX_HANDLES {
-            return Err(Errno::MFILE.into());
+    fn perform_and_announce(self, table: &mut Table, handle: u64, op: Op) -> Result<Reply> {
+        let accepted = if let Op::Accept(accepted) = op { Some(accepted) } else { None };
+        let result = self.perform(table, handle, op);
+        let lacked = if let Err(Failure::Blocked(_, events)) = result { events } else { PollFlags::empty() };
+        if !lacked.is_empty() {
+            // However soon that ends, the program has seen it, and is owed an edge.
+            table.announce(handle, lacked, false);
         }
-        match op {
-            Op::Open(open) => {
-                let (file, keys) = self.open(&open).await?;
-                Ok(Reply { keys, ..handles.add(file) })
+        let ready = table.announce(handle, PollFlags::empty(), false);
+        if let Some(accepted) = accepted {
+            table.announce(accepted, PollFlags::empty(), false);
+        }
+        table.announce_edges();
+        match result {
+            // To wait for what seems ready already would be to spin.
+            Err(Failure::Blocked(Errno::AGAIN, _)) if ready.intersects(lacked) => {
+                Err(Failure::Blocked(Errno::AGAIN, PollFlags::empty()))
             }
-            Op::Stat(Stat { target: Some(Target::Path(path)), no_follow }) => self.stat(&path, !no_follow),
+            other => other,
+        }
+    }
+
+    fn perform(self, table: &mut Table, handle: u64, op: Op) -> Result<Reply> {
+        match op {
+            Op::Open(open) => table.add(handle, |_| self.open(&open)),
+            Op::Socket(socket) => table.add(handle, |_| Ok((self.socket(&socket)?, Reply::default()))),
+            Op::Accept(accepted) => table.add(accepted, |table| table.get(handle)?.accept()),
+
+            Op::Stat(name) => self.subject(table, handle, name)?.stat(),
+            Op::StatFs(name) => self.subject(table, handle, name)?.stat_fs(),
+            Op::Change(change) => {
+                self.change(&self.subject(table, handle, change.name.unwrap_or_default())?, change.attribute)
+            }
             Op::Access(access) => self.access(&access),
+            Op::Enter(name) => self.subject(table, handle, name)?.enter(),
             Op::ReadLink(path) => self.read_link(&path),
             Op::Remove(remove) => self.remove(&remove),
-            Op::MakeDir(make) => self.make_dir(&make),
+            Op::Make(make) => self.make(&make),
             Op::Rename(rename) => self.rename(&rename),
+            Op::Link(link) => self.link(&link),
+            Op::Symlink(link) => self.symlink(&link),
 
-            Op::Read(read) => handles.get(read.handle)?.read(&read).await,
-            Op::Write(mut write) => {
-                let data = Zeroizing::new(std::mem::take(&mut write.data));
-                let file = handles.get(write.handle)?;
-                file.grant.allow_write(self.visitor, &write.secrets)?;
-                file.write(&data, write.offset, write.flags).await
-            }
-            Op::Truncate(truncate) => {
-                let file = handles.get(truncate.handle)?;
-                file.grant.allow_write(self.visitor, &[])?;
-                file.truncate(truncate.length)
-            }
-            Op::Seek(seek) => handles.get(seek.handle)?.seek(seek.offset, seek.whence),
-            Op::Stat(Stat { target: Some(Target::Handle(handle)), .. }) => handles.get(handle)?.stat(),
-            Op::Stat(Stat { target: None, .. }) => Err(Errno::INVAL.into()),
-            Op::ReadDir(read) => handles.get(read.handle)?.read_dir(read.length),
-            Op::Sync(handle) => handles.get(handle)?.sync().await,
-            Op::StatusFlags(flags) => handles.get(flags.handle)?.status_flags(flags.set),
+            Op::Read(read) => table.get(handle)?.read(&read),
+            Op::Write(write) => self.write(table.get(handle)?, &write),
+            Op::Seek(seek) => table.get(handle)?.seek(seek.offset, seek.whence),
+            Op::ReadDir(length) => table.get(handle)?.read_dir(length),
+            Op::Append(append) => table.get(handle)?.set_append(append),
+            Op::Unread(_) => table.get(handle)?.unread(),
+            Op::Lock(lock) => table.get(handle)?.lock(&lock),
+            Op::Sync(_) => unreachable!("`call` does this off the event loop"),
 
-            Op::Connect(socket) => Ok(handles.add(self.connect(&socket).await?)),
-            Op::Bind(socket) => Ok(handles.add(self.bind(&socket)?)),
-            Op::Listen(listen) => handles.get(listen.handle)?.listen(listen.backlog),
-            Op::Accept(accept) => {
-                let (file, data) = handles.get(accept.handle)?.accept(accept.flags).await?;
-                Ok(Reply { data, ..handles.add(file) })
-            }
-            Op::Shutdown(shutdown) => handles.get(shutdown.handle)?.shutdown(shutdown.how),
-            Op::Name(name) => handles.get(name.handle)?.name(name.peer),
+            Op::Connect(address) => self.connect(table.get(handle)?, &address),
+            Op::Listen(backlog) => table.get(handle)?.listen(backlog),
+            Op::Shutdown(how) => table.get(handle)?.shutdown(how),
+            Op::Address(of_peer) => table.get(handle)?.address(of_peer),
+            Op::SetOption(option) => table.get(handle)?.set_option(&option),
+            Op::GetOption(option) => table.get(handle)?.option(&option),
         }
-    }
-}
-
-impl Handles {
-    /// The file closes once no process has a handle for it.
-    pub fn forget(&mut self, handle: u64) {
-        self.files.remove(&handle);
-    }
-
-    fn get(&self, handle: u64) -> Result<&OpenFile> {
-        Ok(self.files.get(&handle).ok_or(Errno::BADF)?)
-    }
-
-    fn add(&mut self, file: OpenFile) -> Reply {
-        self.last += 1;
-        self.files.insert(self.last, Arc::new(file));
-        number(self.last.cast_signed())
     }
 }
 
@@ -166,4 +171,10 @@ fn done((): ()) -> Reply {
 /// A reply whose result is the length of its data.
 fn bytes(data: Vec<u8>) -> Reply {
     Reply { result: data.len() as i64, data, ..Reply::default() }
+}
+
+/// Says what an attempt that would block is waiting for.
+fn awaiting<T>(events: PollFlags, attempt: rustix::io::Result<T>) -> Result<T> {
+    attempt
+        .map_err(|errno| if errno == Errno::AGAIN { Failure::Blocked(errno, events) } else { errno.into() })
 }

@@ -1,21 +1,20 @@
 //! Calls that name a file.
 
+use std::ffi::OsStr;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::time::Duration;
 
 use policy::Rule;
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
+use rustix::event::PollFlags;
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
-use wire::local::{Access, MakeDir, Open, PublicKey, Remove, Rename, Reply};
+use wire::local::{Access, Link, Make, Open, Remove, Rename, Reply};
 
-use super::file::{OpenFile, stat_reply};
+use super::file::OpenFile;
 use super::keys::KeyText;
 use super::locate::{Kind, Located};
 use super::{Caller, Failure, Result, bytes, done};
-
-/// How often to look again for what the kernel cannot announce, such as a FIFO's first reader.
-pub const RETRY: Duration = Duration::from_millis(10);
 
 /// The flags that reach the kernel. `O_ASYNC` would signal Spry, and `O_DIRECT` constrain its buffers.
 const PASSED_ON: i32 = libc::O_ACCMODE
@@ -29,7 +28,7 @@ const PASSED_ON: i32 = libc::O_ACCMODE
     | libc::O_TRUNC;
 
 impl<'a> Caller<'a> {
-    pub async fn open(self, open: &Open) -> Result<(OpenFile, Vec<PublicKey>)> {
+    pub fn open(self, open: &Open) -> Result<(OpenFile, Reply)> {
         let asked = OFlags::from_bits_retain(open.flags.cast_unsigned());
         let flags = if asked.contains(OFlags::PATH) {
             asked & (OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW)
@@ -52,26 +51,24 @@ impl<'a> Caller<'a> {
             );
         }
         let mode = if flags.contains(OFlags::CREATE) { self.mode(open.mode) } else { Mode::empty() };
-        let nonblocking = asked.contains(OFlags::NONBLOCK);
-        let fd = loop {
-            match located.open(flags, mode) {
-                Err(Failure::Os(Errno::NXIO)) if !nonblocking && located.file_type()? == FileType::Fifo => {}
-                other => break other?,
+        let blocks = !asked.contains(OFlags::NONBLOCK);
+        let fd = match with_umask(0, || located.open(flags, mode)) {
+            // The kernel cannot announce a FIFO's first reader.
+            Err(Failure::Os(Errno::NXIO)) if blocks && located.file_type()? == FileType::Fifo => {
+                return Err(Failure::Blocked(Errno::NXIO, PollFlags::empty()));
             }
-            tokio::time::sleep(RETRY).await;
+            other => other?,
         };
-        let mut file = OpenFile::new(fd, located.grant, nonblocking)?;
+        let mut file = OpenFile::new(fd, located.grant)?;
+        file.awaits_writer =
+            blocks && file.kind == FileType::Fifo && flags & OFlags::ACCMODE == OFlags::RDONLY;
         let readable = !flags.intersects(OFlags::WRONLY | OFlags::PATH) && file.kind != FileType::Directory;
         if !(file.grant.holds_keys && readable) {
-            return Ok((file, Vec::new()));
+            return Ok((file, Reply::default()));
         }
         let (text, keys) = KeyText::load(self.view, &file)?;
         file.key_text = Some(text);
-        Ok((file, keys))
-    }
-
-    pub fn stat(self, path: &[u8], follow: bool) -> Result<Reply> {
-        Ok(stat_reply(&self.locate(Kind::File, path, follow)?.stat()?))
+        Ok((file, Reply { keys, ..Reply::default() }))
     }
 
     pub fn access(self, access: &Access) -> Result<Reply> {
@@ -98,15 +95,51 @@ impl<'a> Caller<'a> {
             .map(done)
     }
 
-    pub fn make_dir(self, make: &MakeDir) -> Result<Reply> {
-        let mode = self.mode(make.mode);
-        self.to_change(&make.path)?.in_parent(|parent, name| Ok(fs::mkdirat(parent, name, mode)?)).map(done)
+    pub fn make(self, make: &Make) -> Result<Reply> {
+        let (located, mode) = (self.to_change(&make.path)?, self.mode(make.mode));
+        let make = |parent: &OwnedFd, name: &OsStr| match FileType::from_raw_mode(make.mode) {
+            FileType::Directory => fs::mkdirat(parent, name, mode),
+            kind @ (FileType::Fifo | FileType::RegularFile) => fs::mknodat(parent, name, kind, mode, 0),
+            _ => Err(Errno::PERM),
+        };
+        with_umask(0, || located.in_parent(|parent, name| Ok(done(make(parent, name)?))))
+    }
+
+    /// What the link leads to is judged whenever it is followed.
+    pub fn symlink(self, link: &Link) -> Result<Reply> {
+        let located = self.to_change(&link.to)?;
+        // A secret rule gives whatever its names lead to, so only the owner may say where that is.
+        let mut names = located.names.iter().map(|name| name.as_os_str().as_bytes());
+        let is_secret = !located.grant.labels.is_empty();
+        if self.visitor && (is_secret || names.any(|name| self.view.secret_rule_inside(name).is_some())) {
+            return Err(located
+                .grant
+                .refuse("visitors may not make a link where a secret could be; copy the file"));
+        }
+        located.in_parent(|parent, name| Ok(done(fs::symlinkat(&link.from[..], parent, name)?)))
+    }
+
+    pub fn link(self, link: &Link) -> Result<Reply> {
+        let (from, to) = (self.locate(Kind::File, &link.from, link.follow)?, self.to_change(&link.to)?);
+        from.grant.allow_write(self.visitor, &[])?;
+        self.allow_new_name(&from, &to)?;
+        from.in_parent(|old, old_name| {
+            to.in_parent(|new, name| Ok(done(fs::linkat(old, old_name, new, name, AtFlags::empty())?)))
+        })
     }
 
     pub fn rename(self, rename: &Rename) -> Result<Reply> {
         let (from, to) = (self.to_change(&rename.from)?, self.to_change(&rename.to)?);
+        self.allow_new_name(&from, &to)?;
+        let flags = if rename.no_replace { RenameFlags::NOREPLACE } else { RenameFlags::empty() };
+        from.in_parent(|old, old_name| {
+            to.in_parent(|new, name| Ok(done(fs::renameat_with(old, old_name, new, name, flags)?)))
+        })
+    }
+
+    fn allow_new_name(self, from: &Located, to: &Located) -> Result<()> {
         let may_have_contents = matches!(from.file_type()?, FileType::Directory | FileType::Symlink);
-        if !from.grant.labels_like(&to.grant) || may_have_contents && !self.same_rules_inside(&from, &to) {
+        if !from.grant.labels_like(&to.grant) || may_have_contents && !self.same_rules_inside(from, to) {
             let why = format!("other rules would apply to it as {}; copy it instead", to.grant.name);
             return Err(from.grant.refuse(why));
         }
@@ -114,14 +147,13 @@ impl<'a> Caller<'a> {
             // As between file systems, so that `mv` falls back to copying.
             return Err(Errno::XDEV.into());
         }
-        from.in_parent(|old, old_name| to.in_parent(|new, name| Ok(fs::renameat(old, old_name, new, name)?)))
-            .map(done)
+        Ok(())
     }
 
     /// Whether each file in a directory keeps its labels, owner and protection if the directory moves.
     fn same_rules_inside(self, from: &Located, to: &Located) -> bool {
         let protects = |rule: &&Rule| {
-            !rule.labels().is_empty() || rule.owner != self.view.domain || self.visitor && !rule.write
+            !rule.labels().is_empty() || !self.view.serves(rule) || self.visitor && !rule.write
         };
         let raw = |path: &'_ Path| path.as_os_str().as_bytes().to_owned();
         let alike = |old: &Path, new: &Path| {
@@ -145,17 +177,23 @@ impl<'a> Caller<'a> {
     }
 
     /// A visitor may not make a file that runs with the owner's privileges.
-    fn mode(self, asked: u32) -> Mode {
+    pub fn mode(self, asked: u32) -> Mode {
         Mode::from_raw_mode(asked & if self.visitor { 0o1777 } else { 0o7777 })
     }
 }
 
 impl Located<'_> {
-    fn stat(&self) -> Result<fs::Stat> {
-        Ok(fs::fstat(self.open(OFlags::PATH | OFlags::NOFOLLOW, Mode::empty())?)?)
-    }
-
     fn file_type(&self) -> Result<FileType> {
-        Ok(FileType::from_raw_mode(self.stat()?.st_mode))
+        let stat = fs::fstat(self.open(OFlags::PATH | OFlags::NOFOLLOW, Mode::empty())?)?;
+        Ok(FileType::from_raw_mode(stat.st_mode))
     }
+}
+
+/// Makes a file under the program's mask rather than Spry's. Whatever Spry's other threads make meanwhile is
+/// inside its private directory.
+pub fn with_umask<T>(mask: u32, make: impl FnOnce() -> T) -> T {
+    let own = rustix::process::umask(Mode::from_raw_mode(mask));
+    let made = make();
+    rustix::process::umask(own);
+    made
 }

@@ -1,97 +1,202 @@
 //! Calls that make a socket, or that only a socket has.
+//!
+//! A socket is made for one address, under that address's rule. It can go on to reach another address only
+//! if a `connect:` rule gives that too, or if it listens for datagrams and has had one from there.
 
-use std::os::fd::OwnedFd;
+use std::collections::VecDeque;
+use std::io::IoSliceMut;
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::os::fd::AsFd;
 
-use policy::{Role, Rule};
+use policy::Role;
+use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, Shutdown, SocketAddrAny, SocketFlags, SocketType, sockopt};
-use tokio::io::Interest;
-use wire::local::{Reply, Socket};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvFlags, SendFlags, Shutdown, SocketAddrAny, SocketFlags,
+    SocketType, sockopt,
+};
+use wire::local::{self, Reply, SocketOption, Write};
 
 use super::file::OpenFile;
 use super::grant::Grant;
 use super::locate::Kind;
-use super::paths::RETRY;
-use super::{Caller, Failure, Result, done, user};
+use super::paths::with_umask;
+use super::{Caller, Failure, Result, awaiting, done, number, user};
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+/// How many of the latest senders a datagram socket may answer.
+const MAX_SENDERS: usize = 1024;
 
-impl<'a> Caller<'a> {
-    /// A non-blocking socket is returned while it still connects, and a failure shows in its next call.
-    pub async fn connect(self, socket: &Socket) -> Result<OpenFile> {
-        let (file, rule, address) = self.socket(Role::Connect, socket)?;
-        loop {
-            match user::act_for(rule, || Ok(net::connect(&file.fd, &address)?)) {
-                Err(Failure::Os(Errno::INPROGRESS)) => break,
-                // A Unix listener's queue is full.
-                Err(Failure::Os(Errno::AGAIN)) if file.blocks(0) => {}
-                other => return other.map(|()| file),
-            }
-            tokio::time::sleep(RETRY).await;
-        }
-        if file.blocks(0) {
-            file.ready(Interest::WRITABLE).await?;
-            sockopt::socket_error(&file.fd)??;
-        }
-        Ok(file)
+pub struct Socket {
+    role: Role,
+    kind: SocketType,
+    has_been_connected: bool,
+    senders: VecDeque<SocketAddrAny>,
+}
+
+impl Socket {
+    fn new(role: Role, kind: SocketType) -> Self {
+        Self { role, kind, has_been_connected: false, senders: VecDeque::new() }
     }
 
-    pub fn bind(self, socket: &Socket) -> Result<OpenFile> {
-        let (file, rule, address) = self.socket(Role::Listen, socket)?;
-        if sockopt::socket_type(&file.fd)? == SocketType::STREAM {
-            // Servers ask for this before they bind, when the socket is not yet Spry's.
-            sockopt::set_socket_reuseaddr(&file.fd, true)?;
+    fn heard_from(&mut self, sender: &SocketAddrAny) {
+        if self.role == Role::Listen && self.kind == SocketType::DGRAM {
+            self.senders.retain(|known| known != sender);
+            self.senders.truncate(MAX_SENDERS - 1);
+            self.senders.push_front(sender.clone());
         }
-        if std::net::SocketAddrV6::try_from(address.clone()).is_ok_and(|v6| v6.ip().is_unspecified()) {
-            // IPv4 traffic comes under other rules.
-            sockopt::set_ipv6_v6only(&file.fd, true)?;
-        }
-        user::act_for(rule, || Ok(net::bind(&file.fd, &address)?))?;
-        Ok(file)
     }
+}
 
-    fn socket(self, role: Role, socket: &Socket) -> Result<(OpenFile, &'a Rule, SocketAddrAny)> {
-        let address = decode(&socket.address)?;
-        let family = address.address_family();
-        let (rule, grant) = match &socket.address[2..] {
-            path @ [b'/', ..] if family == AddressFamily::UNIX => {
-                let path = path.split(|&byte| byte == 0).next().unwrap_or(path);
-                // The kernel gets this very address, and would take `..` after a link elsewhere.
-                if policy::normalise(path) != path {
-                    return Err(Errno::INVAL.into());
-                }
-                let located = self.locate(Kind::Socket(role), path, role == Role::Connect)?;
-                (located.rule, located.grant)
-            }
-            _ => {
-                let rule = self.view.rule_for_socket(role, socket.r#type, &socket.address);
-                let name = std::net::SocketAddr::try_from(address.clone())
-                    .map_or_else(|_| "a socket".into(), |address| address.to_string());
-                let rule = self.own(&name, rule)?;
-                (rule, Grant::new(rule.resource.to_string(), rule))
-            }
-        };
-        let kind = match socket.r#type & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
+impl Caller<'_> {
+    pub(super) fn socket(self, asked: &local::Socket) -> Result<OpenFile> {
+        let (role, address) =
+            (if asked.bind { Role::Listen } else { Role::Connect }, decode(&asked.address)?);
+        let kind = match asked.r#type {
             libc::SOCK_STREAM => SocketType::STREAM,
             libc::SOCK_DGRAM => SocketType::DGRAM,
             libc::SOCK_SEQPACKET => SocketType::SEQPACKET,
             _ => return Err(Errno::SOCKTNOSUPPORT.into()),
         };
-        let fd = user::act_for(rule, || Ok(net::socket_with(family, kind, FLAGS, None)?))?;
-        Ok((adopt(fd, grant, socket.r#type)?, rule, address))
+        let family = AddressFamily::from_raw(asked.family as u16);
+        if ![AddressFamily::INET, AddressFamily::INET6, AddressFamily::UNIX].contains(&family) {
+            return Err(Errno::AFNOSUPPORT.into());
+        }
+        let grant = self.grant_for(role, kind, &address)?;
+        let fd = user::act_for(&grant.rule, || Ok(net::socket_with(family, kind, FLAGS, None)?))?;
+        let file = OpenFile { socket: Some(Socket::new(role, kind)), ..OpenFile::new(fd, grant)? };
+        asked.options.iter().try_for_each(|option| file.set_option(option).map(drop))?;
+        if asked.bind {
+            self.keep_to_its_rule(&file, kind, &address)?;
+            user::act_for(&file.grant.rule, || {
+                Ok(with_umask(asked.umask, || net::bind(&file.fd, &address))?)
+            })?;
+        }
+        Ok(file)
+    }
+
+    /// A socket bound to `[::]` takes IPv4 traffic only if that comes under the same rule.
+    fn keep_to_its_rule(self, file: &OpenFile, kind: SocketType, address: &SocketAddrAny) -> Result<()> {
+        if let Ok(address) = SocketAddrV6::try_from(address.clone())
+            && address.ip().is_unspecified()
+        {
+            let other = SocketAddr::from((Ipv4Addr::UNSPECIFIED, address.port())).into();
+            if !self.grant_for(Role::Listen, kind, &other).is_ok_and(|other| other.rule == file.grant.rule) {
+                sockopt::set_ipv6_v6only(&file.fd, true)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn grant_for(self, role: Role, kind: SocketType, address: &SocketAddrAny) -> Result<Grant> {
+        let sockaddr = encode(Some(address));
+        if let (AddressFamily::UNIX, path @ [b'/', ..]) = (address.address_family(), &sockaddr[2..]) {
+            let path = path.split(|&byte| byte == 0).next().unwrap_or(path);
+            // The kernel gets this very address, and would take `..` after a link elsewhere.
+            if policy::normalise(path) != path {
+                return Err(Errno::INVAL.into());
+            }
+            return Ok(self.locate(Kind::Socket(role), path, role == Role::Connect)?.grant);
+        }
+        let name =
+            SocketAddr::try_from(address.clone()).map_or("a socket".into(), |address| address.to_string());
+        let rule = self.own(&name, self.view.rule_for_socket(role, kind.as_raw() as i32, &sockaddr))?;
+        Ok(Grant::new(rule.resource.to_string(), rule))
+    }
+
+    /// What may be sent to an address. From now on, what the socket receives has that address's labels too.
+    fn reach(self, file: &mut OpenFile, address: &SocketAddrAny) -> Result<Grant> {
+        let socket = file.socket()?;
+        let is_ruled =
+            self.view.rule_for_socket(Role::Connect, socket.kind.as_raw() as i32, &encode(Some(address)));
+        if is_ruled.is_none() && socket.senders.contains(address) {
+            return Ok(file.grant.clone());
+        }
+        let grant = self.grant_for(Role::Connect, socket.kind, address)?;
+        file.grant.labels.extend(grant.labels.iter().cloned());
+        Ok(grant)
+    }
+
+    /// As natively, calling again tells how an attempt that was under way has ended.
+    pub(super) fn connect(self, file: &mut OpenFile, address: &[u8]) -> Result<Reply> {
+        let address = decode(address)?;
+        if address.address_family() == AddressFamily::UNSPEC {
+            return Ok(done(net::connect_unspec(&file.fd)?));
+        }
+        let grant = self.reach(file, &address)?;
+        file.grant.narrow(&grant);
+        match user::act_for(&grant.rule, || Ok(net::connect(&file.fd, &address)))? {
+            Err(errno @ (Errno::INPROGRESS | Errno::ALREADY)) => Err(Failure::Blocked(errno, PollFlags::OUT)),
+            // Nothing announces room in a Unix listener's queue.
+            other => awaiting(PollFlags::empty(), other).map(done),
+        }
+    }
+
+    pub(super) fn send(self, file: &mut OpenFile, write: &Write) -> Result<Reply> {
+        let is_datagram = file.socket()?.kind == SocketType::DGRAM;
+        // The rest of a corked datagram would go to its first address, whichever rule had judged it.
+        let passed_on = if is_datagram { SendFlags::empty() } else { SendFlags::MORE | SendFlags::OOB };
+        let flags = SendFlags::from_bits_retain(write.flags.cast_unsigned()) & (passed_on | SendFlags::EOR)
+            | SendFlags::NOSIGNAL;
+        let sent = if is_datagram && !write.address.is_empty() {
+            let address = decode(&write.address)?;
+            let grant = self.reach(file, &address)?;
+            grant.allow_write(self.visitor, &write.secrets)?;
+            user::act_for(&grant.rule, || Ok(net::sendto(&file.fd, &write.data, flags, &address)))?
+        } else {
+            file.grant.allow_write(self.visitor, &write.secrets)?;
+            net::send(&file.fd, &write.data, flags)
+        };
+        Ok(number(awaiting(PollFlags::OUT, sent)? as i64))
     }
 }
 
 impl OpenFile {
-    pub fn listen(&self, backlog: i32) -> Result<Reply> {
+    fn socket(&mut self) -> Result<&mut Socket> {
+        Ok(self.socket.as_mut().ok_or(Errno::NOTSOCK)?)
+    }
+
+    /// Whether this is a stream that has had another end. One that has not may yet try again.
+    pub fn has_been_connected(&mut self) -> bool {
+        let Some(socket) = self.socket.as_mut().filter(|socket| socket.kind != SocketType::DGRAM) else {
+            return false;
+        };
+        socket.has_been_connected = socket.has_been_connected || net::getpeername(&self.fd).is_ok();
+        socket.has_been_connected
+    }
+
+    /// The reply has all but the data. No descriptor that comes with a message is taken.
+    pub fn receive(&mut self, buffer: &mut [u8], flags: i32) -> Result<Reply> {
+        let passed_on = RecvFlags::PEEK | RecvFlags::TRUNC | RecvFlags::OOB;
+        let flags = RecvFlags::from_bits_retain(flags.cast_unsigned()) & passed_on;
+        let received = net::recvmsg(
+            &self.fd,
+            &mut [IoSliceMut::new(buffer)],
+            &mut RecvAncillaryBuffer::default(),
+            flags,
+        );
+        let message = awaiting(PollFlags::IN, received)?;
+        if let Some(sender) = &message.address {
+            self.socket()?.heard_from(sender);
+        }
+        let (address, flags) = (encode(message.address.as_ref()), message.flags.bits().cast_signed());
+        Ok(Reply { address, flags, ..number(message.bytes as i64) })
+    }
+
+    pub fn listen(&mut self, backlog: i32) -> Result<Reply> {
+        if self.socket()?.role != Role::Listen {
+            // The kernel would choose a port, which no rule gives.
+            return Err(Errno::INVAL.into());
+        }
         Ok(done(net::listen(&self.fd, backlog)?))
     }
 
-    /// The connection, which comes under the listener's rule, and the client's address.
-    pub async fn accept(&self, flags: i32) -> Result<(Self, Vec<u8>)> {
-        let (fd, client) =
-            self.retry(Interest::READABLE, 0, || net::acceptfrom_with(&self.fd, FLAGS)).await?;
-        Ok((adopt(fd, self.grant.clone(), flags)?, encode(client)))
+    /// The connection comes under the listener's rule.
+    pub fn accept(&mut self) -> Result<(Self, Reply)> {
+        let socket = Socket { has_been_connected: true, ..Socket::new(Role::Connect, self.socket()?.kind) };
+        let (fd, client) = awaiting(PollFlags::IN, net::acceptfrom_with(&self.fd, FLAGS))?;
+        let connection = Self { socket: Some(socket), ..Self::new(fd, self.grant.clone())? };
+        Ok((connection, Reply { address: encode(client.as_ref()), ..done(()) }))
     }
 
     pub fn shutdown(&self, how: i32) -> Result<Reply> {
@@ -104,14 +209,21 @@ impl OpenFile {
         Ok(done(net::shutdown(&self.fd, how)?))
     }
 
-    pub fn name(&self, peer: bool) -> Result<Reply> {
-        let address = if peer { net::getpeername(&self.fd)? } else { Some(net::getsockname(&self.fd)?) };
-        Ok(Reply { data: encode(address), ..done(()) })
+    pub fn address(&self, of_peer: bool) -> Result<Reply> {
+        let address = if of_peer { net::getpeername(&self.fd)? } else { Some(net::getsockname(&self.fd)?) };
+        Ok(Reply { address: encode(address.as_ref()), ..done(()) })
     }
-}
 
-fn adopt(fd: OwnedFd, grant: Grant, flags: i32) -> Result<OpenFile> {
-    OpenFile::new(fd, grant, flags & libc::SOCK_NONBLOCK != 0)
+    pub fn set_option(&self, option: &SocketOption) -> Result<Reply> {
+        Ok(done(wire::sockets::set(self.fd.as_fd(), option.level, option.name, &option.value)?))
+    }
+
+    pub fn option(&self, &SocketOption { level, name, room, .. }: &SocketOption) -> Result<Reply> {
+        if !wire::sockets::SETTINGS.iter().chain(wire::sockets::FACTS).any(|&known| known == (level, name)) {
+            return Err(Errno::NOPROTOOPT.into());
+        }
+        Ok(Reply { data: wire::sockets::get(self.fd.as_fd(), level, name, room as usize)?, ..done(()) })
+    }
 }
 
 fn decode(sockaddr: &[u8]) -> Result<SocketAddrAny> {
@@ -128,7 +240,7 @@ fn decode(sockaddr: &[u8]) -> Result<SocketAddrAny> {
     Ok(unsafe { SocketAddrAny::read(sockaddr.as_ptr().cast(), sockaddr.len() as u32) })
 }
 
-fn encode(address: Option<SocketAddrAny>) -> Vec<u8> {
+fn encode(address: Option<&SocketAddrAny>) -> Vec<u8> {
     address.map_or_else(Vec::new, |address| {
         // SAFETY: a `SocketAddrAny` holds `addr_len` initialised bytes, and outlives the copy.
         unsafe { std::slice::from_raw_parts(address.as_ptr().cast(), address.addr_len() as usize) }.to_vec()

@@ -11,6 +11,7 @@ use wire::peer::{Envelope, Move, Plant};
 use super::Visitor;
 use crate::domain::Domain;
 use crate::peers::Link;
+use crate::resources::Handles;
 
 pub enum Event {
     Plant(Plant),
@@ -19,23 +20,25 @@ pub enum Event {
     /// The child's mailbox, where its messages wait until the parent has got this far.
     Fork(Box<Mailbox>),
     Exec,
-    Forget(u64),
     Recall,
 }
 
 /// An event, and the turn that it belongs to.
 type Letter = (u64, Event);
 
-/// The processes of one link. Dropping it ends them all.
+/// The processes of one link, and the files that they have open. Dropping it ends them all.
 pub struct Visitors {
     domain: Arc<Domain>,
     link: Arc<Link>,
+    handles: Arc<Handles>,
     slots: HashMap<u64, UnboundedSender<Letter>>,
 }
 
 impl Visitors {
-    pub fn new(domain: Arc<Domain>, link: Arc<Link>) -> Self {
-        Self { domain, link, slots: HashMap::new() }
+    pub fn new(domain: Arc<Domain>, link: Arc<Link>) -> Result<Self> {
+        let home = link.clone();
+        let handles = Handles::new(move |ready| home.send(0, 0, Kind::Ready(ready)))?;
+        Ok(Self { domain, link, handles, slots: HashMap::new() })
     }
 
     /// Never waits. An error closes the link.
@@ -43,7 +46,7 @@ impl Visitors {
         let event = match kind {
             Some(Kind::Plant(plant)) => {
                 if !self.slots.contains_key(&process) {
-                    Visitor::new(self.domain.clone(), self.open(process)).spawn();
+                    Visitor::new(self.domain.clone(), self.handles.clone(), self.open(process)).spawn();
                 }
                 Event::Plant(plant)
             }
@@ -51,10 +54,17 @@ impl Visitors {
             Some(Kind::Move(arrival)) => Event::Move(arrival),
             Some(Kind::Fork(child)) => Event::Fork(Box::new(self.open(child))),
             Some(Kind::Exec(_)) => Event::Exec,
-            Some(Kind::Forget(forget)) => Event::Forget(forget.handle),
             Some(Kind::Recall(_)) => Event::Recall,
             Some(Kind::End(_)) => {
                 self.slots.remove(&process);
+                return Ok(());
+            }
+            Some(Kind::Expect(handle)) => {
+                self.handles.expect(handle);
+                return Ok(());
+            }
+            Some(Kind::Forget(handle)) => {
+                self.handles.forget(handle);
                 return Ok(());
             }
             _ => bail!("it sent a message that home may not send"),

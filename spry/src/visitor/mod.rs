@@ -1,7 +1,7 @@
 //! A visiting process: one task, which does as home's messages say, in order.
 //!
-//! The task owns all that this domain keeps for the process: its twin, its snapshot (this is the vault)
-//! and its handles. Its mailbox closes when the process ends or the link does. The task then finishes
+//! The task owns all that this domain keeps for the process: its twin and its snapshot (this is the
+//! vault). Its mailbox closes when the process ends or the link does. The task then finishes
 //! what was sent before, forks included, and drops everything.
 
 mod mailbox;
@@ -14,7 +14,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use wire::local::request::Kind as Request;
 use wire::local::response::Kind as Response;
-use wire::local::{self, Empty, Forget};
+use wire::local::{self, Empty};
 use wire::peer::{Move, Plant, envelope::Kind};
 
 pub use self::mailbox::Visitors;
@@ -30,12 +30,12 @@ struct Visitor {
     twin: Option<Twin>,
     /// Shared with relatives until either leaves another. It is wiped when freed, as all of Spry's heap is.
     snapshot: Arc<Vec<u8>>,
-    handles: Handles,
+    handles: Arc<Handles>,
 }
 
 impl Visitor {
-    fn new(domain: Arc<Domain>, mailbox: Mailbox) -> Self {
-        Self { domain, mailbox, twin: None, snapshot: Arc::default(), handles: Handles::default() }
+    fn new(domain: Arc<Domain>, handles: Arc<Handles>, mailbox: Mailbox) -> Self {
+        Self { domain, mailbox, twin: None, snapshot: Arc::default(), handles }
     }
 
     fn spawn(mut self) {
@@ -63,11 +63,10 @@ impl Visitor {
             Event::Plant(plant) => self.plant(plant).await,
             Event::Move(arrival) => self.visit(arrival).await,
             Event::Fork(mailbox) => {
-                let (snapshot, handles) = (self.snapshot.clone(), self.handles.clone());
-                return Self { snapshot, handles, ..Self::new(self.domain.clone(), *mailbox) }.spawn();
+                let child = Self::new(self.domain.clone(), self.handles.clone(), *mailbox);
+                return Self { snapshot: self.snapshot.clone(), ..child }.spawn();
             }
             Event::Exec => return (self.twin, self.snapshot) = (None, Arc::default()),
-            Event::Forget(handle) => return self.handles.forget(handle),
             // These crossed with the answer that ended their planting or visit.
             Event::Piece(_) | Event::Recall => return,
         };
@@ -98,14 +97,11 @@ impl Visitor {
 
     /// Answers a running twin's requests, and returns its departure.
     async fn attend(&mut self, twin: &mut Twin) -> Result<local::Move> {
-        // Once recalled, the twin is on its way home, and no later call may hold it up either.
-        let mut recalled = false;
         loop {
             let request = tokio::select! {
                 biased;
                 recall = self.mailbox.recall() => {
                     recall?;
-                    recalled = true;
                     twin.recall();
                     continue;
                 }
@@ -115,39 +111,23 @@ impl Visitor {
                 Request::Move(departure) => return Ok(departure),
                 Request::Stop(failure) => bail!(failure.message),
                 Request::Call(call) => {
-                    let recall = async {
-                        if !recalled {
-                            tokio::select! {
-                                recall = self.mailbox.recall() => recall?,
-                                error = twin.death() => return Err(error),
-                            }
-                            recalled = true;
-                            twin.recall();
-                        }
-                        Ok(())
-                    };
-                    let reply = self.domain.call(&mut self.handles, call, recall).await?;
+                    let reply = self.domain.call(&self.handles, call).await;
                     twin.send(Response::Reply(reply), None).await?;
                 }
                 Request::Fetch(_) => twin.send(Response::Snapshot(self.snapshot.to_vec()), None).await?,
                 Request::Pagemap(_) => twin.send_pagemap(Response::Done(Empty {})).await?,
-                Request::Forget(forget) => self.forget(forget),
                 Request::Hello(_)
                 | Request::Plant(_)
                 | Request::Fork(_)
                 | Request::Exec(_)
+                | Request::Reserve(_)
+                | Request::Settle(_)
+                | Request::Identify(_)
+                | Request::Claim(_)
                 | Request::Recall(_) => {
                     bail!("the twin in {} made a request that only a process at home may", self.domain.name)
                 }
             }
-        }
-    }
-
-    fn forget(&mut self, forget: Forget) {
-        if forget.domain == self.domain.name {
-            self.handles.forget(forget.handle);
-        } else {
-            self.mailbox.answer(Kind::Forget(forget));
         }
     }
 }

@@ -66,15 +66,6 @@ impl Twin {
         self.connection.receive().await.map_err(|error| self.lost(&error))
     }
 
-    /// Waits while the twin should be silent. Cancel-safe.
-    pub async fn death(&mut self) -> anyhow::Error {
-        match self.receive().await {
-            Ok(Request::Stop(failure)) => anyhow!(failure.message),
-            Ok(_) => anyhow!("the twin in {} did not wait for its call to return", self.domain),
-            Err(error) => error,
-        }
-    }
-
     pub async fn send(&self, response: Response, descriptor: Option<OwnedFd>) -> Result<()> {
         let sent = timeout(PROMPTLY, self.connection.send(response, descriptor)).await;
         sent.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| self.lost(&error))

@@ -66,6 +66,20 @@ impl Process {
         Self::new(self.answer_with().1.unwrap())
     }
 
+    /// A handle for a domain to open, and its placeholder.
+    pub fn reserve(&self, domain: &str) -> (u64, UnixStream) {
+        self.tell(Ask::Reserve(domain.into()));
+        let (answer, placeholder) = self.answer_with();
+        (reply(&answer).result.try_into().unwrap(), placeholder.unwrap().into())
+    }
+
+    /// Visits to open one of the customer's files.
+    pub fn open_abroad(&self, path: &Path, snapshot: &[u8]) -> (u64, UnixStream) {
+        let (handle, placeholder) = self.reserve("customer");
+        assert_eq!(reply(&self.visit(&[open(handle, path)], snapshot)[0]).result as u64, handle);
+        (handle, placeholder)
+    }
+
     /// Also checks that the clone is dead afterwards, whatever the answer.
     pub fn plant(&self) -> Answer {
         // SAFETY: the child takes no lock but the allocator's, which the C library resets, and never returns.
@@ -131,7 +145,6 @@ impl Process {
                 Ask::Move(leave) => self.tell(Ask::Move(Move { delta: std::mem::take(&mut delta), ..leave })),
                 Ask::Recall(_) => await_signal(libc::SIGURG),
                 Ask::Hello(_) => return Err(io::Error::other("told to die")),
-                ask @ Ask::Forget(_) => self.tell(ask),
                 ask => delta.write_all(&frame::encode(&Response { kind: Some(self.ask(ask)) })?)?,
             }
         }
@@ -165,25 +178,22 @@ pub fn frames<M: Message + Default>(mut bytes: &[u8]) -> Vec<M> {
     messages
 }
 
-pub fn call(op: Op) -> Ask {
-    Ask::Call(Call { op: Some(op) })
+pub fn call(handle: u64, op: Op) -> Ask {
+    Ask::Call(Call { handle, op: Some(op) })
 }
 
-pub fn open(path: &Path) -> Ask {
-    call(Op::Open(wire::local::Open { path: path.to_str().unwrap().into(), flags: libc::O_RDONLY, mode: 0 }))
+pub fn open(handle: u64, path: &Path) -> Ask {
+    let path = path.to_str().unwrap().into();
+    call(handle, Op::Open(wire::local::Open { path, flags: libc::O_RDONLY, mode: 0 }))
 }
 
 pub fn read(handle: u64, length: u64) -> Ask {
-    call(Op::Read(wire::local::Read { handle, length, offset: None, flags: 0 }))
+    call(handle, Op::Read(wire::local::Read { length, offset: None, flags: 0 }))
 }
 
 pub fn reply(answer: &Answer) -> &Reply {
     let Answer::Reply(reply) = answer else { panic!("{answer:?}") };
     reply
-}
-
-pub fn handle(answer: &Answer) -> u64 {
-    reply(answer).result.try_into().unwrap_or_else(|_| panic!("{answer:?}"))
 }
 
 #[track_caller]

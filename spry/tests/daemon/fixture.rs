@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -14,7 +15,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use wire::local::{Socket, call::Op};
 
-use crate::fake::{Answer, Ask, DONE, HELLO, Process, call};
+use crate::fake::{Answer, DONE, HELLO, Process, call};
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -121,15 +122,19 @@ impl World {
         Daemon { child, state: self.path(name), log }
     }
 
-    /// A call that connects to the server.
-    pub fn connect(&self) -> Ask {
+    /// Visits to connect to the server: the handle, its placeholder and the server's end.
+    pub fn connect(&self, process: &Process, snapshot: &[u8]) -> (u64, UnixStream, TcpStream) {
         let port = self.server.local_addr().unwrap().port();
         let address =
             [&(libc::AF_INET as u16).to_le_bytes()[..], &port.to_be_bytes(), &[127, 0, 0, 1], &[0; 8]];
-        call(Op::Connect(Socket { r#type: libc::SOCK_STREAM, address: address.concat() }))
+        let (address, family, r#type) = (address.concat(), libc::AF_INET, libc::SOCK_STREAM);
+        let socket = Socket { family, r#type, address: address.clone(), ..Socket::default() };
+        let (handle, placeholder) = process.reserve("customer");
+        process.visit(&[call(handle, Op::Socket(socket)), call(handle, Op::Connect(address))], snapshot);
+        (handle, placeholder, self.accept())
     }
 
-    pub fn accept(&self) -> TcpStream {
+    fn accept(&self) -> TcpStream {
         let mut client = None;
         eventually("the server is called", || {
             client = self.server.accept().ok();

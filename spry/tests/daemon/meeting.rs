@@ -36,7 +36,9 @@ fn assert_cannot_meet(domain: &str, edit: impl Fn(&World) -> String + Sync, word
         };
         let (_customer, cdn) = (start("customer"), start("cdn"));
         assert_fails(cdn.process().plant(), words);
-        assert_eq!(reply(&cdn.process().ask(open(&world.path("page")))).refusal, "", "home goes on");
+        let process = cdn.process();
+        let (page, _placeholder) = process.reserve("cdn");
+        assert_eq!(reply(&process.ask(open(page, &world.path("page")))).result as u64, page, "home goes on");
     };
     std::thread::scope(|scope| {
         scope.spawn(|| attempt("cdn"));

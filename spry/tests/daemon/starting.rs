@@ -9,7 +9,7 @@ use std::process::Command;
 
 use channel::SecretKey;
 use rustix::process::{Signal, Uid};
-use wire::local::{Empty, Forget, Hello};
+use wire::local::{Empty, Hello};
 
 use crate::fake::*;
 use crate::fixture::*;
@@ -115,12 +115,15 @@ fn a_child_shares_its_parents_open_files_at_home() {
     let world = World::new();
     let cdn = world.serve("cdn");
     let parent = cdn.process();
-    let page = handle(&parent.ask(open(&world.path("page"))));
-    let child = parent.fork();
+    let (page, placeholder) = parent.reserve("cdn");
+    parent.ask(open(page, &world.path("page")));
+    let (child, inherited) = (parent.fork(), placeholder.try_clone().unwrap());
     assert_eq!(reply(&parent.ask(read(page, 3))).data, b"abc");
-    parent.tell(Ask::Forget(Forget { domain: "cdn".into(), handle: page }));
-    assert_eq!(reply(&parent.ask(read(page, 3))).result, -i64::from(libc::EBADF));
+    drop((parent, placeholder));
     assert_eq!(reply(&child.ask(read(page, 3))).data, b"def");
+    drop(inherited);
+    // Another test's fork may hold a copy for a moment.
+    eventually("the file closes", || reply(&child.ask(read(page, 3))).result == -i64::from(libc::EBADF));
 }
 
 #[test]

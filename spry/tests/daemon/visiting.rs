@@ -2,9 +2,11 @@
 
 use std::fs;
 use std::io::Write;
+use std::os::unix::net::UnixStream;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, kill_process, test_kill_process};
-use wire::local::{Empty, Failure, Forget, Move};
+use wire::local::{Empty, Failure, Move};
 use wire::peer::{Envelope, envelope::Kind};
 
 use crate::fake::*;
@@ -30,7 +32,7 @@ fn a_twin_uses_its_owners_files_and_each_departure_replaces_the_snapshot() {
     assert_eq!(process.answer(), NO_TWIN);
     assert_fails(process.ask(Ask::Move(Move { domain: "cdn".into(), ..Move::default() })), "no such peer");
     assert_eq!(process.plant(), DONE);
-    let token = handle(&process.visit(&[open(&world.path("token"))], b"first")[0]);
+    let (token, _placeholder) = process.open_abroad(&world.path("token"), b"first");
     let large = vec![7; 3 << 20];
     let answers = process.visit(&[FETCH, read(token, 4)], &large);
     assert_eq!(answers[..1], vault(b"first"));
@@ -67,7 +69,7 @@ fn mapped_files_travel_once_and_a_new_twin_replaces_the_old() {
 fn a_child_keeps_the_snapshot_and_handles_of_a_parent_that_exits_at_once() {
     let (world, cdn, _customer) = start();
     let parent = cdn.planted();
-    let token = handle(&parent.visit(&[open(&world.path("token"))], SECRET)[0]);
+    let (token, _placeholder) = parent.open_abroad(&world.path("token"), SECRET);
     let child = parent.fork().fork();
     parent.visit(&[read(token, 4)], b"the parent's next");
     drop(parent);
@@ -83,7 +85,7 @@ fn a_child_keeps_the_snapshot_and_handles_of_a_parent_that_exits_at_once() {
 fn exec_drops_the_twin_and_the_snapshot_but_not_the_handles() {
     let (world, cdn, customer) = start();
     let process = cdn.planted();
-    let token = handle(&process.visit(&[open(&world.path("token"))], SECRET)[0]);
+    let (token, _placeholder) = process.open_abroad(&world.path("token"), SECRET);
     assert_eq!(process.ask(Ask::Exec(Empty {})), DONE);
     customer.await_no_twins();
     assert_eq!(process.plant(), DONE);
@@ -93,31 +95,44 @@ fn exec_drops_the_twin_and_the_snapshot_but_not_the_handles() {
 }
 
 #[test]
-fn a_handle_can_be_forgotten_from_any_domain() {
+fn a_placeholder_is_as_ready_as_its_socket_and_closes_it() {
     let (world, cdn, _customer) = start();
     let process = cdn.planted();
-    let forget = |domain: &str, handle| Ask::Forget(Forget { domain: domain.into(), handle });
-    let socket = handle(&process.visit(&[world.connect()], b"")[0]);
-    process.tell(forget("customer", socket));
-    assert_closes(world.accept());
-    let socket = handle(&process.visit(&[world.connect()], b"")[0]);
-    let page = handle(&process.ask(open(&world.path("page"))));
-    process.visit(&[forget("customer", socket), forget("cdn", page)], b"");
-    assert_closes(world.accept());
-    assert_eq!(reply(&process.ask(read(page, 1))).result, -i64::from(libc::EBADF));
+    let (socket, placeholder, mut server) = world.connect(&process, b"");
+    let is_readable =
+        || poll(&mut [PollFd::new(&placeholder, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
+    let settle = || {
+        process.tell_with(Ask::Settle(b"described".into()), Some(&placeholder));
+        process.answer();
+    };
+    settle();
+    assert!(!is_readable());
+    server.write_all(b"xy").unwrap();
+    eventually("the placeholder is readable", is_readable);
+    for is_left in [true, false] {
+        process.visit(&[read(socket, 1)], b"");
+        settle();
+        assert_eq!(is_readable(), is_left);
+    }
+    let other = cdn.process();
+    other.tell_with(Ask::Identify(Empty {}), Some(&placeholder));
+    assert_eq!(reply(&other.answer()).data, b"described");
+    server.shutdown(std::net::Shutdown::Write).unwrap();
+    eventually("the placeholder shows the end", is_readable);
+    drop(placeholder);
+    assert_closes(server);
 }
 
-/// Leaves a snapshot and blocks in a call, then checks that `end` leaves the customer with nothing.
-fn assert_cleans_up(end: impl FnOnce(Process, &Daemon)) {
+/// Leaves a snapshot and stays abroad, then checks that `end` leaves the customer with nothing.
+fn assert_cleans_up(end: impl FnOnce((Process, UnixStream), &Daemon)) {
     let (world, cdn, customer) = start();
     let process = cdn.planted();
-    let socket = handle(&process.visit(&[world.connect()], SECRET)[0]);
-    process.depart(&[FETCH, world.connect(), read(socket, 1)], b"");
-    let clients = [world.accept(), world.accept()];
+    let (_, placeholder, server) = world.connect(&process, SECRET);
+    process.depart(&[FETCH, AWAIT_SIGNAL], b"");
     assert!(customer.memory_holds(SECRET));
     assert_eq!(customer.twins().len(), 1);
-    end(process, &cdn);
-    clients.into_iter().for_each(assert_closes);
+    end((process, placeholder), &cdn);
+    assert_closes(server);
     customer.await_no_twins();
     assert!(!customer.memory_holds(SECRET));
 }
@@ -136,11 +151,17 @@ fn the_loss_of_home_ends_its_processes() {
 fn the_loss_of_a_peer_fails_the_processes_that_had_been_there() {
     let (world, cdn, mut customer) = start();
     let process = cdn.planted();
-    process.depart(&[world.connect(), AWAIT_SIGNAL], b"");
-    world.accept();
+    let (_, placeholder, _server) = world.connect(&process, b"");
+    process.depart(&[AWAIT_SIGNAL], b"");
     let twin = customer.twins()[0];
     customer.signal(Signal::TERM);
     assert_fails(process.answer(), "lost the link to customer");
+    let patience = PATIENCE.try_into().unwrap();
+    assert_eq!(
+        poll(&mut [PollFd::new(&placeholder, PollFlags::IN)], Some(&patience)),
+        Ok(1),
+        "a waiter wakes"
+    );
     assert!(customer.wait().success());
     assert!(test_kill_process(twin).is_err());
     assert_eq!(customer.state.read_dir().unwrap().count(), 0);
@@ -179,28 +200,23 @@ fn a_twin_that_dies_stops_or_oversteps_fails_the_move() {
 }
 
 #[test]
-fn a_recall_signals_the_twin_and_interrupts_its_blocked_calls() {
-    let (world, cdn, _customer) = start();
+fn a_recall_signals_the_twin() {
+    let (_world, cdn, _customer) = start();
     let process = cdn.planted();
-    let socket = handle(&process.visit(&[world.connect()], b"")[0]);
-    let mut client = world.accept();
-    process.depart(&[read(socket, 1), AWAIT_SIGNAL, read(socket, 1)], b"");
+    process.depart(&[AWAIT_SIGNAL], SECRET);
     process.tell(RECALL);
-    let results: Vec<_> = process.arrive().iter().map(|answer| reply(answer).result).collect();
-    assert_eq!(results, [-i64::from(libc::EINTR); 2]);
+    assert_eq!(process.arrive(), []);
 
     // One that comes too late is not answered, and does not touch the next visit.
     process.tell(RECALL);
-    client.write_all(b"x").unwrap();
-    assert_eq!(reply(&process.visit(&[read(socket, 1)], b"")[0]).data, b"x");
+    assert_eq!(process.visit(&[FETCH], b""), vault(SECRET));
 }
 
 #[test]
-fn a_blocked_visitor_holds_up_no_other() {
-    let (world, cdn, _customer) = start();
-    let blocked = cdn.planted();
-    let socket = handle(&blocked.visit(&[world.connect()], b"")[0]);
-    blocked.depart(&[read(socket, 1)], b"");
+fn a_lingering_visitor_holds_up_no_other() {
+    let (_world, cdn, _customer) = start();
+    let lingering = cdn.planted();
+    lingering.depart(&[AWAIT_SIGNAL], b"");
     std::thread::scope(|scope| {
         for number in 0..3 {
             let cdn = &cdn;
@@ -211,6 +227,6 @@ fn a_blocked_visitor_holds_up_no_other() {
             });
         }
     });
-    world.accept().write_all(b"x").unwrap();
-    assert_eq!(reply(&blocked.arrive()[0]).data, b"x");
+    lingering.tell(RECALL);
+    assert_eq!(lingering.arrive(), []);
 }

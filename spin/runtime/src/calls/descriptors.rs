@@ -3,28 +3,29 @@
 //! A descriptor for a Spry's resource is a placeholder there, so `dup`, close-on-exec and limits
 //! need no emulation: the table of such descriptors just follows what the kernel did.
 
-use std::os::fd::{IntoRawFd, RawFd};
+use std::os::fd::RawFd;
 
 use libc::*;
-use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use wire::delta::Descriptor;
-use wire::local::Forget;
 
+use super::route::Target;
 use super::{Call, Outcome};
-use crate::machine::descriptors::Own;
+use crate::machine::descriptors::{Own, program};
 use crate::machine::sys::{Errno, Sys, subtract, syscall};
-use crate::spry::{self, Ask};
 use crate::task::Task;
 
-/// What `/proc/self/fd` shows a placeholder as.
-pub const PLACEHOLDER: &str = "spin-remote";
-
-/// Takes the lowest free number. Whoever is passed the placeholder cannot write to it.
-pub fn reserve(close_on_exec: bool) -> Sys<RawFd> {
-    let flags = if close_on_exec { MemfdFlags::CLOEXEC } else { MemfdFlags::empty() };
-    let placeholder = rustix::fs::memfd_create(PLACEHOLDER, flags | MemfdFlags::ALLOW_SEALING)?;
-    rustix::fs::fcntl_add_seals(&placeholder, SealFlags::GROW | SealFlags::WRITE)?;
-    Ok(placeholder.into_raw_fd())
+/// Whether a call is about what a placeholder keeps, and not about its file.
+pub fn is_for_placeholder(call: &Call, descriptor: &Descriptor) -> bool {
+    match call.number {
+        SYS_close | SYS_dup | SYS_dup2 | SYS_dup3 | SYS_epoll_ctl => true,
+        SYS_fcntl => matches!(call.int(1), F_DUPFD | F_DUPFD_CLOEXEC | F_GETFD | F_SETFD | F_GETFL | F_SETFL),
+        SYS_ioctl => matches!(call.arguments[1], FIOCLEX | FIONCLEX | FIONBIO),
+        SYS_setsockopt | SYS_getsockopt if descriptor.socket_type != 0 => {
+            matches!((call.int(1), call.int(2)), (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO))
+        }
+        _ => false,
+    }
 }
 
 impl Task {
@@ -68,24 +69,35 @@ impl Task {
         Ok(0)
     }
 
-    /// Says what a number now stands for, and lets go of a handle that no number stands for any more.
+    /// Says what a number now stands for.
     pub(super) fn assign(&mut self, fd: RawFd, descriptor: Option<Descriptor>) {
-        let table = &mut self.process.descriptors;
-        let old = match descriptor {
-            Some(descriptor) => table.insert(fd, descriptor),
-            None => table.remove(&fd),
+        match descriptor {
+            Some(descriptor) => self.process.descriptors.insert(fd, descriptor),
+            None => self.process.descriptors.remove(&fd),
         };
-        if let Some(old) = old.filter(|old| !table.values().any(|other| other == old)) {
-            let told = spry::tell(Ask::Forget(Forget { domain: old.owner, handle: old.handle }), None);
-            told.unwrap_or_else(|error| self.abandon(&error));
-        }
     }
 
-    /// Gives back a number that was reserved for a descriptor, unless the descriptor came to be.
-    pub fn release_unused(&mut self, reserved: Option<RawFd>) {
-        if let Some(fd) = reserved.filter(|fd| !self.process.descriptors.contains_key(fd)) {
-            // SAFETY: the placeholder was never given to the program.
-            let _ = unsafe { syscall!(SYS_close, fd) };
+    /// Changes what is known of an open file, under each of its numbers.
+    pub(super) fn update(&mut self, fd: RawFd, change: impl Fn(&mut Descriptor)) {
+        let table = &mut self.process.descriptors;
+        let handle = table.get(&fd).map(|descriptor| descriptor.handle);
+        table.values_mut().filter(|descriptor| Some(descriptor.handle) == handle).for_each(change);
+        self.touch(fd);
+    }
+
+    /// `F_GETFL` and `F_SETFL`. Of the flags that can change, the owner has `O_APPEND`.
+    pub(super) fn status_flags(&mut self, call: &Call) -> Outcome {
+        let fd = call.int(0);
+        let Some(descriptor) = self.process.descriptors.get(&fd).cloned() else { return self.pass(call) };
+        if call.int(1) == F_GETFL {
+            return Ok(
+                descriptor.flags as u64 | u64::from((fcntl_getfl(program(fd))? & OFlags::NONBLOCK).bits())
+            );
         }
+        fcntl_setfl(program(fd), OFlags::from_bits_retain((call.int(2) & O_NONBLOCK) as u32))?;
+        if (descriptor.flags ^ call.int(2)) & O_APPEND == 0 {
+            return Ok(0);
+        }
+        self.remote(call, Target::of_descriptor(call, fd, descriptor))
     }
 }

@@ -62,6 +62,7 @@ impl Task {
     /// The file, and the name that the program is to know it by.
     fn open_by_name(&self, path: &PathArgument) -> Sys<(Vec<u8>, File)> {
         let name = self.process.memory.string(path.address)?;
+        let name = self.spelled_out(path.dirfd, &name).unwrap_or(name);
         let flags = if path.follow { OFlags::empty() } else { OFlags::NOFOLLOW };
         if path.dirfd != AT_FDCWD && !name.starts_with(b"/") {
             let file = Program::open_file(descriptors::program(path.dirfd), &name, flags)?;
@@ -106,6 +107,7 @@ impl Task {
             own,
             descriptors: std::mem::take(&mut process.descriptors),
             root: std::mem::take(&mut process.root),
+            directory: process.directory.take(),
             mask: self.signals.mask,
             ignored: process.handlers.ignored(),
             filters,

@@ -8,17 +8,24 @@
 
 #![expect(non_upper_case_globals, reason = "libc spells system calls as the kernel does")]
 
+mod aliases;
+mod courier;
 mod descriptors;
 mod exec;
+mod files;
 mod filter;
 mod fork;
 mod kernel;
 mod local;
 mod mapping;
+mod names;
+mod placeholders;
 mod remap;
 mod remote;
 mod route;
+mod sockets;
 mod staging;
+mod stall;
 mod thread;
 mod transfer;
 mod vfork;
@@ -28,8 +35,10 @@ use std::ops::Range;
 use libc::*;
 use syscalls::Effects;
 use taint::regs::{self, R8, R9, R10, RAX, RDI, RDX, RSI};
+use wire::delta::{Errand, Stall};
 
 pub use self::filter::Filter;
+pub use self::placeholders::Interest;
 pub use self::vfork::Window;
 use crate::machine::signal::Info;
 use crate::machine::sys::{self, Errno, extent, subtract};
@@ -44,6 +53,10 @@ pub struct Call {
     pub number: i64,
     pub arguments: [u64; 6],
     pub effects: Effects,
+    /// From home, if the process has moved for this call, or from the stall that it resumes.
+    errand: Option<Errand>,
+    /// Names that arguments point to in place of the program's.
+    rewritten: Vec<Vec<u8>>,
 }
 
 impl Call {
@@ -53,6 +66,23 @@ impl Call {
 
     fn int(&self, position: usize) -> i32 {
         self.arguments[position] as i32
+    }
+
+    /// Whether an argument points to a name of the runtime's.
+    fn is_rewritten(&self, position: usize) -> bool {
+        self.rewritten.iter().any(|name| name.as_ptr() as u64 == self.arguments[position])
+    }
+
+    /// The arguments that follow the names or the descriptor that the call is about.
+    fn operands(&self) -> [u64; 3] {
+        let last = match (self.effects.paths.last(), self.number) {
+            (Some(path), _) => path.position,
+            // A descriptor with an empty name.
+            (None, SYS_newfstatat | SYS_statx | SYS_faccessat2 | SYS_readlinkat | SYS_fchmodat2) => 1,
+            (None, SYS_fchownat | SYS_futimesat | SYS_utimensat) => 1,
+            (None, _) => 0,
+        };
+        std::array::from_fn(|index| self.arguments.get(last + 1 + index).copied().unwrap_or(0))
     }
 }
 
@@ -66,6 +96,8 @@ pub enum Detour {
         to: String,
         cause: String,
     },
+    /// It is unfinished, and is to be seen through at home.
+    Stall(Stall),
     /// The registers have been replaced.
     Jumped,
 }
@@ -89,7 +121,12 @@ impl Task {
 
     /// The thread has just executed `syscall`.
     pub fn syscall(&mut self) {
-        match self.dispatch() {
+        let outcome = self.dispatch();
+        self.conclude(outcome);
+    }
+
+    fn conclude(&mut self, outcome: Outcome) {
+        match outcome {
             Ok(result) => self.set_register(RAX, result),
             Err(Detour::Failed(errno)) => self.set_register(RAX, sys::encode(Err(errno)) as u64),
             Err(Detour::Again) => self.cpu.rip -= SYSCALL_LENGTH,
@@ -97,26 +134,36 @@ impl Task {
                 self.cpu.rip -= SYSCALL_LENGTH;
                 self.travel(&to, cause);
             }
+            Err(Detour::Stall(stall)) => {
+                self.cpu.rip -= SYSCALL_LENGTH;
+                self.begin_stall(stall);
+            }
             Err(Detour::Jumped) => {}
         }
     }
 
     fn dispatch(&mut self) -> Outcome {
+        let errand = self.process.journey.errand.take();
         let number = i64::from(self.cpu.gpr[RAX] as i32);
         let arguments = ARGUMENTS.map(|register| self.cpu.gpr[register]);
         self.admit_inputs("a system call", [extent(regs::gpr(RAX).start, 4)])?;
         let described = syscalls::describe(number as u64, &arguments, &self.process.memory);
-        let mut call = Call { number, arguments, effects: described.clone().unwrap_or_default() };
+        let effects = described.clone().unwrap_or_default();
+        let mut call = Call { number, arguments, effects, errand, rewritten: Vec::new() };
         let buffers = || call.effects.reads.iter().chain(&call.effects.writes);
-        if self.process.is_abroad() && buffers().any(|buffer| self.process.memory.is_shared(buffer)) {
+        if call.errand.is_none() && buffers().any(|buffer| self.is_out_of_reach(buffer)) {
             return Err(self.homeward(crate::moves::SHARED_MEMORY));
         }
-        self.check(&mut call)?;
+        let payload = self.check(&mut call)?;
         self.filter(&call)?;
         described.map_err(|refusal| Errno::from_raw_os_error(refusal.errno))?;
         self.hide_own_descriptors(&call)?;
-        if let Some(target) = self.route(&call)? {
+        if let Some(target) = self.route(&mut call)? {
             return self.remote(&call, target);
+        }
+        // Only home knows whether an address has a rule.
+        if !(self.process.is_abroad() && self.names_address(&call)) {
+            self.admit_inputs(call.name(), payload)?;
         }
         match self.answer_anywhere(&call) {
             Some(result) => Ok(result?),
@@ -129,27 +176,29 @@ impl Task {
         Detour::Move { to: self.process.view.home.clone(), cause: cause.to_owned() }
     }
 
-    /// Refuses a call with labelled input. What is written to a Spry's resource is for that Spry to judge.
-    fn check(&mut self, call: &mut Call) -> Outcome<()> {
+    /// Refuses a call with labelled input. The data that it writes is returned unchecked, since if it is
+    /// for a Spry's resource, that Spry is the judge.
+    fn check(&mut self, call: &mut Call) -> Outcome<Vec<Range<u64>>> {
         // The unused part of a register may be left over from a secret. No one is to see it.
         for (argument, width) in call.arguments.iter_mut().zip(call.effects.widths) {
             *argument &= u64::MAX.checked_shr(64 - 8 * u32::from(width)).unwrap_or(0);
         }
         let labels = self.process.memory.labels();
         if labels.admitted().is_empty() && labels.registers_clean() {
-            return Ok(());
+            return Ok(Vec::new());
         }
         let used = ARGUMENTS.into_iter().zip(call.effects.widths);
         let registers = used.map(|(register, width)| extent(regs::gpr(register).start, width.into()));
         let payload = self.payload(call);
         let memory =
             call.effects.reads.iter().flat_map(|buffer| subtract(buffer.clone(), payload.iter().cloned()));
-        let memory = memory.map(|buffer| buffer.start.min(regs::ALL.start)..buffer.end.min(regs::ALL.start));
-        let admitted = self.admit_inputs(call.name(), registers.chain(memory));
+        let in_memory =
+            |buffer: Range<u64>| buffer.start.min(regs::ALL.start)..buffer.end.min(regs::ALL.start);
+        let admitted = self.admit_inputs(call.name(), registers.chain(memory.map(in_memory)));
         if admitted.is_err() && matches!(call.number, SYS_exit | SYS_exit_group) {
             self.stop("its exit status is labelled");
         }
-        admitted
+        admitted.map(|()| payload.into_iter().map(in_memory).collect())
     }
 
     fn admit_inputs(&mut self, call: &str, inputs: impl IntoIterator<Item = Range<u64>>) -> Outcome<()> {
@@ -209,6 +258,11 @@ impl Task {
             SYS_prctl if matches!(call.int(0), PR_SET_SECCOMP | PR_GET_SECCOMP) => {
                 self.seccomp_prctl(call)?
             }
+            SYS_fcntl if matches!(call.int(1), F_GETFL | F_SETFL) => self.status_flags(call)?,
+            SYS_epoll_ctl => self.control_epoll(call)?,
+            SYS_recvmsg | SYS_recvmmsg => self.receive_messages(call)?,
+            SYS_chdir | SYS_fchdir => self.change_directory(call)?,
+            SYS_getcwd => self.working_directory(call)?,
             SYS_close | SYS_close_range | SYS_dup | SYS_dup2 | SYS_dup3 | SYS_fcntl => self.renumber(call)?,
             SYS_chroot => self.chroot(call)?,
             SYS_readlink | SYS_readlinkat => self.read_link(call)?,

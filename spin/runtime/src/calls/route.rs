@@ -3,216 +3,147 @@
 //! A rule applies to a path if it matches the name as given, made absolute, or what that name leads
 //! to on this host. Only home can resolve names, so it sends its findings along as an errand.
 
-use std::collections::VecDeque;
+use std::os::fd::RawFd;
 
 use libc::*;
-use policy::{Role, normalise};
-use syscalls::PathArgument;
-use wire::delta::{Descriptor, Errand};
+use policy::CREATOR;
+use wire::delta::stall::Next;
+use wire::delta::{Descriptor, Errand, Stall};
+use wire::local::Claim;
+use wire::local::claim::Intent;
 
-use super::descriptors::PLACEHOLDER;
-use super::{Call, Outcome};
-use crate::machine::descriptors::{self, Own};
-use crate::machine::sys::{Errno, Sys, extent};
+use super::{Call, Detour, Outcome};
+use crate::machine::sys::Errno;
+use crate::spry::Ask;
 use crate::task::Task;
-
-const LINK_LIMIT: usize = 40;
-const PATH_OFFSET: usize = size_of::<sa_family_t>();
 
 /// A resource that a Spry serves.
 pub struct Target {
     pub owner: String,
     /// If the call names it by descriptor.
-    pub descriptor: Option<Descriptor>,
-    /// If the call names it by path or address.
+    pub open: Option<(RawFd, Descriptor)>,
     pub errand: Errand,
 }
 
-/// Calls that are about a descriptor's number, which the placeholder can answer.
-fn concerns_number(call: &Call) -> bool {
-    match call.number {
-        SYS_close | SYS_dup | SYS_dup2 | SYS_dup3 | SYS_epoll_ctl => true,
-        SYS_fcntl => matches!(call.int(1), F_DUPFD | F_DUPFD_CLOEXEC | F_GETFD | F_SETFD),
-        SYS_ioctl => matches!(call.arguments[1], FIOCLEX | FIONCLEX),
-        _ => false,
+impl Target {
+    pub fn of_descriptor(call: &Call, fd: RawFd, descriptor: Descriptor) -> Target {
+        let errand = call.errand.clone().unwrap_or_default();
+        Target { owner: descriptor.owner.clone(), open: Some((fd, descriptor)), errand }
     }
 }
 
 impl Task {
-    pub(super) fn route(&mut self, call: &Call) -> Outcome<Option<Target>> {
-        let (process, errand) = (&mut *self.process, Errand::default());
+    /// `None` for a call that is the kernel's or the runtime's. Its arguments may then have been rewritten.
+    pub(super) fn route(&mut self, call: &mut Call) -> Outcome<Option<Target>> {
+        let process = &*self.process;
         if process.view.rules.is_empty() {
             return Ok(None);
         }
-        let sent = process.journey.errand.take();
-        let mut named = call.effects.fds.iter().filter_map(|fd| process.descriptors.get(fd));
-        if let Some(descriptor) = named.next().filter(|_| !concerns_number(call)).cloned() {
-            let errand = sent.unwrap_or(errand);
-            return Ok(Some(Target {
-                owner: descriptor.owner.clone(),
-                descriptor: Some(descriptor),
-                errand,
-            }));
-        }
-        if process.is_abroad() {
-            return Ok(sent.map(|errand| Target {
-                owner: process.view.domain.clone(),
-                descriptor: None,
-                errand,
-            }));
-        }
-        match call.number {
-            SYS_connect => Ok(self.route_address(call, Role::Connect)?),
-            SYS_bind => Ok(self.route_address(call, Role::Listen)?),
-            _ => self.route_paths(call),
-        }
-    }
-
-    fn route_paths(&mut self, call: &Call) -> Outcome<Option<Target>> {
-        let mut found = Vec::new();
-        for argument in &call.effects.paths {
-            // A name that cannot be read or placed gets its error from the kernel.
-            let Ok(name) = self.absolute(argument) else { return Ok(None) };
-            let resolved = self.resolve(&name, argument.follow);
-            if is_process_memory(&resolved) && !self.process.view.secrets.is_empty() {
-                return Err(
-                    self.deny(call.name(), "/proc/PID/mem gives bytes without their labels".to_owned())
-                );
-            }
-            found.push(self.owner_of(normalise(&name)).or_else(|| self.owner_of(resolved)));
-        }
-        let owners: Vec<_> =
-            found.iter().map(|found| found.as_ref().map(|(owner, _)| owner.clone())).collect();
-        match owners.as_slice() {
-            [first, second] if first != second => Err(Errno::XDEV.into()),
-            [Some(owner), ..] => {
-                let errand = Errand {
-                    paths: found.into_iter().flatten().map(|(_, path)| path).collect(),
-                    ..Errand::default()
-                };
-                Ok(Some(Target { owner: owner.clone(), descriptor: None, errand }))
-            }
-            _ => Ok(None),
-        }
-    }
-
-    /// The owner of a path under the process's root, and the path as rules name it.
-    fn owner_of(&self, path: Vec<u8>) -> Option<(String, Vec<u8>)> {
-        let path = if self.process.root.is_empty() {
-            path
-        } else {
-            normalise(&[&*self.process.root, &path].concat())
-        };
-        Some((self.process.view.rule_for_path(&path)?.owner.clone(), path))
-    }
-
-    fn route_address(&mut self, call: &Call, role: Role) -> Sys<Option<Target>> {
-        let length = call.arguments[2].min(size_of::<sockaddr_storage>() as u64);
-        let mut address = self.process.memory.bytes(&extent(call.arguments[1], length))?;
-        // The kernel ignores what follows a path, or the port and address; labels there went unchecked.
-        let family = address.first_chunk().map_or(AF_UNSPEC, |&family| u16::from_ne_bytes(family).into());
-        match address.split_at_checked(PATH_OFFSET) {
-            Some((family_bytes, path))
-                if family == AF_UNIX && path.first().is_some_and(|&first| first != 0) =>
-            {
-                let path = path.split(|&byte| byte == 0).next().unwrap_or_default();
-                address = [family_bytes, &normalise(&self.place(AT_FDCWD, path)?), &[0]].concat();
-            }
-            _ if family == AF_INET => address.iter_mut().skip(8).for_each(|padding| *padding = 0),
-            _ => {}
-        }
-        let socket = descriptors::program(call.int(0));
-        let kind = rustix::net::sockopt::socket_type(socket)?.as_raw() as i32;
-        let Some(rule) = self.process.view.rule_for_socket(role, kind, &address) else { return Ok(None) };
-        let blocking = rustix::fs::fcntl_getfl(socket)?.bits() as i32 & SOCK_NONBLOCK;
-        let errand = Errand { paths: vec![address], socket_type: kind | blocking, ..Errand::default() };
-        Ok(Some(Target { owner: rule.owner.clone(), descriptor: None, errand }))
-    }
-
-    pub(super) fn absolute(&self, argument: &PathArgument) -> Sys<Vec<u8>> {
-        self.place(argument.dirfd, &self.process.memory.string(argument.address)?)
-    }
-
-    fn place(&self, directory: i32, name: &[u8]) -> Sys<Vec<u8>> {
-        let base = match self.process.descriptors.get(&directory) {
-            _ if name.is_empty() => return Err(Errno::NOENT),
-            _ if name.starts_with(b"/") => return Ok(name.to_vec()),
-            Some(descriptor) => self.under_root(descriptor),
-            None if directory == AT_FDCWD => rustix::process::getcwd(Vec::new())?.into_bytes(),
-            None => descriptors::path_of(descriptors::program(directory))?,
-        };
-        Ok([&base, &b"/"[..], name].concat())
-    }
-
-    fn under_root(&self, descriptor: &Descriptor) -> Vec<u8> {
-        descriptor.path.strip_prefix(&*self.process.root).unwrap_or(&descriptor.path).to_vec()
-    }
-
-    /// Follows the links in an absolute path as far as this host has them.
-    pub(super) fn resolve(&self, path: &[u8], follow_last: bool) -> Vec<u8> {
-        let split = |path: &[u8]| Vec::from_iter(path.split(|&byte| byte == b'/').map(<[u8]>::to_vec));
-        let (mut done, mut rest, mut links) = (Vec::new(), VecDeque::from(split(path)), 0);
-        while let Some(component) = rest.pop_front() {
-            let parent = done.len();
-            match &*component {
-                b"" | b"." => continue,
-                b".." => {
-                    done.truncate(done.iter().rposition(|&byte| byte == b'/').unwrap_or(0));
-                    continue;
-                }
-                name => done.extend([b"/", name].concat()),
-            }
-            if (follow_last || !rest.is_empty())
-                && links < LINK_LIMIT
-                && let Some(target) = self.link_target(&done)
-            {
-                links += 1;
-                done.truncate(if target.starts_with(b"/") { 0 } else { parent });
-                split(&target).into_iter().rev().for_each(|component| rest.push_front(component));
-            }
-        }
-        if done.is_empty() { b"/".to_vec() } else { done }
-    }
-
-    /// Where a link leads. Those in `/proc` for the executable and for placeholders lead where they should.
-    fn link_target(&self, path: &[u8]) -> Option<Vec<u8>> {
-        let target = rustix::fs::readlink(path, Vec::new()).ok()?.into_bytes();
-        let name = path.rsplit(|&byte| byte == b'/').next()?;
-        if name == b"exe"
-            && Own::Binary.get().is_some_and(|spin| descriptors::path_of(spin).as_ref() == Ok(&target))
+        let sent_here = process.is_abroad() && call.errand.is_some();
+        if let Some((&fd, descriptor)) =
+            call.effects.fds.iter().find_map(|fd| process.descriptors.get_key_value(fd))
         {
-            return Some(self.process.executable.clone());
+            let for_owner = sent_here || !super::descriptors::is_for_placeholder(call, descriptor);
+            return Ok(for_owner.then(|| Target::of_descriptor(call, fd, descriptor.clone())));
         }
-        if target.strip_prefix(b"/memfd:").is_some_and(|rest| rest.starts_with(PLACEHOLDER.as_bytes())) {
-            let descriptor = self.process.descriptors.get(&str::from_utf8(name).ok()?.parse().ok()?);
-            return descriptor.map(|descriptor| self.under_root(descriptor));
+        if let Some(errand) = call.errand.clone().filter(|_| sent_here) {
+            return Ok(Some(Target { owner: process.view.domain.clone(), open: None, errand }));
         }
-        Some(target)
+        let has_address = self.names_address(call);
+        if !has_address && call.effects.paths.is_empty() {
+            return Ok(None);
+        }
+        if !process.is_abroad() {
+            return if has_address { self.route_address(call) } else { self.route_paths(call) };
+        }
+        if process.view.rules.iter().any(|rule| rule.owner == CREATOR) {
+            let origin = process.view.domain.clone();
+            return Err(Detour::Stall(Stall { next: Next::Repeat.into(), origin, ..Stall::default() }));
+        }
+        Ok(None)
     }
 
-    pub(super) fn read_link(&mut self, call: &Call) -> Outcome {
-        let [buffer, size] =
-            [0, 1].map(|offset| call.arguments[offset + if call.number == SYS_readlink { 1 } else { 2 }]);
-        let path = call.effects.paths.first().and_then(|argument| self.absolute(argument).ok());
-        let Some(target) = path
-            .filter(|path| path.starts_with(b"/proc/") && size > 0)
-            .and_then(|path| self.link_target(&path))
-        else {
-            return self.pass(call);
+    fn route_paths(&mut self, call: &mut Call) -> Outcome<Option<Target>> {
+        let (mut paths, mut owners) = (Vec::new(), Vec::new());
+        for argument in call.effects.paths.clone() {
+            // A name that cannot be read or placed gets its error from the kernel.
+            let Ok(name) = self.absolute(&argument) else { return Ok(None) };
+            let path = self.judged_name(call, &name, argument.follow)?;
+            owners.push(self.process.view.rule_for_path(&path).map(|rule| rule.owner.clone()));
+            paths.push(path);
+        }
+        if owners.iter().any(|owner| *owner != owners[0]) {
+            return Err(Errno::XDEV.into());
+        }
+        let Some(mut owner) = owners.swap_remove(0) else {
+            self.keep_secrets_in_place(call, &paths)?;
+            self.spell_out_paths(call)?;
+            return Ok(None);
         };
-        let shown = &target[..target.len().min(size as usize)];
-        self.process.memory.write(buffer, shown)?;
-        Ok(shown.len() as u64)
+        if owner == CREATOR {
+            owner = self.creator_of(call, &paths)?;
+        }
+        Ok(Some(Target { owner, open: None, errand: Errand { paths, ..Errand::default() } }))
     }
 
-    pub(super) fn chroot(&mut self, call: &Call) -> Outcome {
-        let new = self.resolve(&self.absolute(&call.effects.paths[0])?, true);
-        self.pass(call)?;
-        self.process.root.extend(new.strip_suffix(b"/").unwrap_or(&new));
-        Ok(0)
+    /// Of a file's names, one that has a rule if any has.
+    fn judged_name(&mut self, call: &Call, name: &[u8], follow: bool) -> Outcome<Vec<u8>> {
+        let given = self.outside_root(name);
+        if self.process.view.rule_for_path(&given).is_some() {
+            return Ok(given);
+        }
+        let resolved = self.resolve(name, follow);
+        if resolved.starts_with(b"/proc/")
+            && resolved.ends_with(b"/mem")
+            && !self.process.view.secrets.is_empty()
+        {
+            return Err(self.deny(call.name(), "/proc/PID/mem gives bytes without their labels".to_owned()));
+        }
+        let alias = self
+            .opening_flags(call)?
+            .and_then(|_| self.secret_name_of(&resolved, |rule| self.process.view.serves(rule)));
+        Ok(alias.unwrap_or_else(|| self.outside_root(&resolved)))
     }
-}
 
-fn is_process_memory(path: &[u8]) -> bool {
-    path.starts_with(b"/proc/") && path.ends_with(b"/mem")
+    /// Gives the kernel, in place of each name that starts in a Spry's directory, one that it can follow.
+    fn spell_out_paths(&self, call: &mut Call) -> Outcome<()> {
+        for argument in &call.effects.paths {
+            if let Some(mut path) =
+                self.spelled_out(argument.dirfd, &self.process.memory.string(argument.address)?)
+            {
+                path.push(0);
+                call.arguments[argument.position] = path.as_ptr() as u64;
+                call.rewritten.push(path);
+            }
+        }
+        Ok(())
+    }
+
+    /// The domain where the program made the call, though it has had to come home for the name.
+    pub(super) fn origin(&self, call: &Call) -> String {
+        let abroad = call.errand.as_ref().map(|errand| &errand.origin).filter(|origin| !origin.is_empty());
+        abroad.unwrap_or(&self.process.view.domain).clone()
+    }
+
+    /// The domain that made a file, or else the one that is about to open it.
+    fn creator_of(&mut self, call: &Call, paths: &[Vec<u8>]) -> Outcome<String> {
+        let creates = self.opening_flags(call)?.is_some_and(|flags| flags & O_CREAT != 0);
+        let intent = match call.number {
+            SYS_mkdir | SYS_mkdirat | SYS_mknod | SYS_mknodat | SYS_symlink | SYS_symlinkat => Intent::Create,
+            SYS_unlink | SYS_unlinkat => Intent::Remove,
+            _ if creates => Intent::Create,
+            _ => Intent::Use,
+        };
+        let owner = self.claim(&paths[0], self.origin(call), intent)?;
+        match paths.get(1) {
+            Some(new) if self.claim(new, owner.clone(), Intent::Create)? != owner => Err(Errno::XDEV.into()),
+            _ => Ok(owner),
+        }
+    }
+
+    fn claim(&mut self, path: &[u8], domain: String, intent: Intent) -> Outcome<String> {
+        let claim = Claim { path: path.to_vec(), domain, intent: intent.into() };
+        let (reply, _) = self.consult(Ask::Claim(claim), None)?;
+        Ok(String::from_utf8_lossy(&reply.data).into_owned())
+    }
 }

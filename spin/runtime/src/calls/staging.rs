@@ -47,7 +47,9 @@ impl Staged {
             memory.read(buffer.start, staged.part(buffer))?;
             memory.labels().runs(buffer.clone()).iter().for_each(|run| staged.part(&run.places()).fill(0));
         }
-        for position in (0..6).filter(|&position| effects.is_pointer[position]) {
+        for position in
+            (0..6).filter(|&position| effects.is_pointer[position] && !call.is_rewritten(position))
+        {
             staged.arguments[position] = staged.relocate(call.arguments[position]);
         }
         let places = effects.pointers.iter().map(|&address| extent(address, 8));

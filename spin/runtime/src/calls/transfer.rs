@@ -1,149 +1,225 @@
 //! Reading and writing a Spry's resource. This is where labels enter and leave the process.
 
+use std::mem::offset_of;
 use std::ops::Range;
 
 use libc::*;
-use wire::delta::Descriptor;
+use wire::delta::stall::Next;
+use wire::delta::{Descriptor, Errand, Stall};
 use wire::local::call::Op;
 use wire::local::{Read, Reply, Write};
 
+use super::remote::impatient;
 use super::{Call, Detour, Outcome};
-use crate::machine::sys::{Errno, Sys, extent, overlap};
+use crate::machine::sys::{Errno, Sys, extent, overlap, subtract};
 use crate::memory::READ_WRITE;
 use crate::task::Task;
 
 /// The most that one message to or from Spry carries.
-const PIECE: u64 = 1 << 20;
+pub const PIECE: u64 = 1 << 20;
 
-/// Any of the calls that read or write, in one shape.
+/// Any of the calls that read or write, in one shape. Of a batch of messages, it is the first.
+#[derive(Default)]
 pub struct Transfer {
-    writes: bool,
-    buffers: Vec<Range<u64>>,
+    pub writes: bool,
+    pub buffers: Vec<Range<u64>>,
     offset: Option<u64>,
+    /// As for `send` or `recv`.
     flags: i32,
+    /// Its `struct msghdr`.
+    header: Option<u64>,
+    has_control: bool,
+    /// The memory that says where the buffers are, and where their bytes go.
+    describing: Vec<Range<u64>>,
 }
 
-/// The parts of `buffers` that hold the bytes at `wanted` of the whole, each with its offset in `wanted`.
-fn slice(buffers: &[Range<u64>], wanted: Range<u64>) -> Vec<(usize, Range<u64>)> {
+impl Transfer {
+    fn total(&self) -> u64 {
+        self.buffers.iter().fold(0, |sum, buffer| sum.saturating_add(buffer.end - buffer.start))
+    }
+
+    /// Whether it waits for ordinary input, if its descriptor blocks.
+    pub fn awaits_input(&self) -> bool {
+        let is_special = self.flags & (MSG_DONTWAIT | MSG_OOB | MSG_ERRQUEUE) != 0 || self.offset.is_some();
+        !self.writes && !is_special && self.total() > 0
+    }
+
+    /// The parts of the buffers that the next piece is in, once `done` bytes are.
+    pub fn piece(&self, done: u64) -> Vec<Range<u64>> {
+        slice(&self.buffers, extent(done, PIECE))
+    }
+}
+
+/// The parts of `buffers` that hold the bytes at `wanted` of the whole.
+fn slice(buffers: &[Range<u64>], wanted: Range<u64>) -> Vec<Range<u64>> {
     let mut next = 0;
     let part = |buffer: &Range<u64>| {
         let position = extent(next, buffer.end - buffer.start);
         next = position.end;
         let common = overlap(&position, &wanted)?;
-        Some((
-            (common.start - wanted.start) as usize,
-            extent(buffer.start + common.start - position.start, common.end - common.start),
-        ))
+        Some(extent(buffer.start + (common.start - position.start), common.end - common.start))
     };
     buffers.iter().filter_map(part).collect()
 }
 
+fn writes(call: &Call) -> bool {
+    matches!(
+        call.number,
+        SYS_write
+            | SYS_pwrite64
+            | SYS_writev
+            | SYS_pwritev
+            | SYS_pwritev2
+            | SYS_sendto
+            | SYS_sendmsg
+            | SYS_sendmmsg
+    )
+}
+
 impl Task {
     pub(super) fn transfer(&self, call: &Call) -> Option<Sys<Transfer>> {
-        let (memory, [_, address, count, fourth, ..]) = (&self.process.memory, call.arguments);
-        let vector = |address: u64, count: u64| -> Sys<Vec<Range<u64>>> {
-            let entries = (count <= UIO_MAXIOV as u64).then_some(0..count).ok_or(Errno::INVAL)?;
-            entries
-                .map(|index| {
-                    memory
-                        .load(address.wrapping_add(16 * index))
-                        .map(|[base, length]: [u64; 2]| extent(base, length))
-                })
-                .collect()
-        };
-        let single = || Ok(vec![extent(address, count)]);
-        let (buffers, offset, flags) = match call.number {
+        let [_, address, count, fourth, ..] = call.arguments;
+        let single = || Ok(Transfer { buffers: vec![extent(address, count)], ..Transfer::default() });
+        let (transfer, offset, flags) = match call.number {
             SYS_read | SYS_write => (single(), None, 0),
             SYS_pread64 | SYS_pwrite64 => (single(), Some(fourth), 0),
-            SYS_readv | SYS_writev => (vector(address, count), None, 0),
+            SYS_readv | SYS_writev => (self.vector(address, count), None, 0),
             SYS_preadv | SYS_pwritev | SYS_preadv2 | SYS_pwritev2 => {
-                (vector(address, count), Some(fourth).filter(|&at| at != u64::MAX), 0)
+                (self.vector(address, count), Some(fourth).filter(|&at| at != u64::MAX), 0)
             }
             SYS_recvfrom | SYS_sendto => (single(), None, call.int(3)),
-            SYS_recvmsg | SYS_sendmsg => (
-                memory.load(address.wrapping_add(16)).and_then(|[at, count]: [u64; 2]| vector(at, count)),
-                None,
-                call.int(2),
-            ),
+            SYS_recvmsg | SYS_sendmsg => (self.message(address), None, call.int(2)),
+            SYS_recvmmsg | SYS_sendmmsg if count > 0 => (self.message(address), None, call.int(3)),
             _ => return None,
         };
-        let writes = matches!(
-            call.number,
-            SYS_write | SYS_pwrite64 | SYS_writev | SYS_pwritev | SYS_pwritev2 | SYS_sendto | SYS_sendmsg
-        );
-        Some(buffers.map(|buffers| Transfer { writes, buffers, offset, flags }))
+        Some(transfer.map(|mut transfer| {
+            transfer.describing.push(self.address_range(call));
+            Transfer { writes: writes(call), offset, flags, ..transfer }
+        }))
     }
 
-    /// The bytes that a call writes to a Spry's resource, unless they double as its vector.
+    fn vector(&self, address: u64, count: u64) -> Sys<Transfer> {
+        const ENTRY: u64 = size_of::<iovec>() as u64;
+        if count > UIO_MAXIOV as u64 {
+            return Err(Errno::INVAL);
+        }
+        let entry = |index| self.process.memory.load(address.wrapping_add(ENTRY * index));
+        let buffers =
+            (0..count).map(|index| entry(index).map(|[base, length]: [u64; 2]| extent(base, length)));
+        let describing = vec![extent(address, ENTRY * count)];
+        Ok(Transfer { buffers: buffers.collect::<Sys<_>>()?, describing, ..Transfer::default() })
+    }
+
+    fn message(&self, header: u64) -> Sys<Transfer> {
+        let [_, _, vector, count, _, control_length]: [u64; 6] = self.process.memory.load(header)?;
+        let mut transfer = self.vector(vector, count)?;
+        transfer.describing.push(extent(header, size_of::<msghdr>() as u64));
+        Ok(Transfer { header: Some(header), has_control: control_length > 0, ..transfer })
+    }
+
+    /// The bytes that a call writes, and that play no other part in it. Only these may reach a Spry labelled.
     pub(super) fn payload(&self, call: &Call) -> Vec<Range<u64>> {
-        let remote = self.process.descriptors.contains_key(&call.int(0));
-        let Some(Ok(Transfer { writes: true, buffers, .. })) = remote.then(|| self.transfer(call)).flatten()
-        else {
+        let Some(Ok(transfer)) = writes(call).then(|| self.transfer(call)).flatten() else {
             return Vec::new();
         };
-        let header = extent(call.arguments[1], size_of::<msghdr>() as u64);
-        let describing = match call.number {
-            SYS_write | SYS_pwrite64 | SYS_sendto => return buffers,
-            SYS_sendmsg => vec![self.process.memory.load(header.start + 16).unwrap_or(0), header.start],
-            _ => vec![header.start],
-        };
-        let lengths = [16 * buffers.len() as u64, header.end - header.start];
-        let describing: Vec<_> =
-            describing.into_iter().zip(lengths).map(|(start, length)| extent(start, length)).collect();
-        buffers
-            .into_iter()
-            .flat_map(|buffer| crate::machine::sys::subtract(buffer, describing.iter().cloned()))
+        let describing = transfer.describing.iter().filter(|range| !range.is_empty());
+        transfer
+            .buffers
+            .iter()
+            .flat_map(|buffer| subtract(buffer.clone(), describing.clone().cloned()))
             .collect()
     }
 
-    pub(super) fn carry_out(&mut self, call: &Call, descriptor: &Descriptor, transfer: Transfer) -> Outcome {
-        let total =
-            transfer.buffers.iter().fold(0u64, |sum, buffer| sum.saturating_add(buffer.end - buffer.start));
-        let (is_socket, waits) = (descriptor.path.is_empty(), transfer.flags & MSG_WAITALL != 0);
-        let mut done = 0;
-        loop {
-            let (length, offset) = ((total - done).min(PIECE), transfer.offset.map(|start| start + done));
-            let parts = slice(&transfer.buffers, extent(done, length));
-            let (handle, flags) = (descriptor.handle, transfer.flags & !MSG_WAITALL);
-            let moved = match transfer.writes {
-                true => self.write_piece(call, &parts, Write { handle, offset, flags, ..Write::default() }),
-                false => self.read_piece(call, &parts, Read { handle, length, offset, flags }),
-            };
-            let moved = match moved {
-                Err(Detour::Failed(Errno::PIPE)) if done == 0 && flags & MSG_NOSIGNAL == 0 => {
-                    return self.broken_pipe();
-                }
-                Err(_) if done > 0 => break,
-                moved => moved?,
-            };
-            done += moved;
-            let goes_on = transfer.writes || waits || moved == length && !is_socket;
-            if done >= total || moved == 0 || !goes_on {
-                break;
-            }
+    pub(super) fn carry_out(
+        &mut self,
+        call: &Call,
+        file: &Descriptor,
+        errand: &Errand,
+        transfer: Transfer,
+    ) -> Outcome {
+        let is_socket_call = transfer.header.is_some() || matches!(call.number, SYS_sendto | SYS_recvfrom);
+        if is_socket_call && file.socket_type == 0 {
+            return Err(Errno::NOTSOCK.into());
         }
-        match call.number {
-            SYS_recvfrom if call.arguments[4] != 0 => {
-                self.store_address(call.arguments[4], call.arguments[5], &[])?
+        if transfer.writes && transfer.has_control {
+            return Err(Errno::OPNOTSUPP.into());
+        }
+        let mut done = errand.done;
+        let ended = self.move_pieces(call, file, errand, &transfer, &mut done);
+        match ended
+            .map_err(|detour| if transfer.flags & MSG_DONTWAIT == 0 { detour } else { impatient(detour) })
+        {
+            Err(Detour::Stall(stall)) => return Err(Detour::Stall(Stall { done, ..stall })),
+            Err(Detour::Failed(Errno::PIPE)) if done == 0 && transfer.flags & MSG_NOSIGNAL == 0 => {
+                self.send_at_home(SIGPIPE);
+                return Err(Errno::PIPE.into());
             }
-            SYS_recvmsg => {
-                self.process.memory.store(call.arguments[1] + 8, 0u32)?;
-                self.process.memory.store(call.arguments[1] + 40, [0u32; 3])?;
-            }
+            Err(detour) if done == 0 => return Err(detour),
             _ => {}
         }
-        Ok(done)
+        if let (SYS_sendmmsg | SYS_recvmmsg, Some(header)) = (call.number, transfer.header) {
+            self.process.memory.store(header + offset_of!(mmsghdr, msg_len) as u64, done as u32)?;
+            done = 1;
+        }
+        if self.sequel().shared.is_empty() {
+            return Ok(done);
+        }
+        // The program must not go on until home has stored those bytes.
+        Err(Detour::Stall(Stall { next: Next::Return.into(), done, ..Stall::default() }))
     }
 
-    fn broken_pipe(&mut self) -> Outcome {
-        self.send_at_home(SIGPIPE);
-        Err(Errno::PIPE.into())
+    /// Adds to `done` for as long as the kernel would go on.
+    fn move_pieces(
+        &mut self,
+        call: &Call,
+        file: &Descriptor,
+        errand: &Errand,
+        transfer: &Transfer,
+        done: &mut u64,
+    ) -> Outcome<()> {
+        let total = transfer.total();
+        let is_stream = matches!(file.socket_type, 0 | SOCK_STREAM);
+        let insists = transfer.writes || transfer.flags & (MSG_WAITALL | MSG_PEEK) == MSG_WAITALL;
+        loop {
+            let (parts, length) = (transfer.piece(*done), (total - *done).min(PIECE));
+            let (offset, flags) = (transfer.offset.map(|start| start.wrapping_add(*done)), transfer.flags);
+            let moved = if transfer.writes {
+                let write =
+                    Write { offset, flags, address: self.destination(call, errand)?, ..Write::default() };
+                self.write_piece(call, file.handle, &parts, errand, write)?
+            } else {
+                let reply = self.ask(call, file.handle, Op::Read(Read { length, offset, flags }))?;
+                self.store_piece(call, &parts, &reply)?;
+                self.store_sender(call, transfer, &reply)?;
+                reply.result as u64
+            };
+            *done += moved;
+            let has_more = insists || moved == length && !file.pollable;
+            if *done >= total || moved == 0 || !(is_stream && has_more) {
+                return Ok(());
+            }
+            if transfer.buffers.iter().any(|buffer| self.is_out_of_reach(buffer)) {
+                // Home stages or stores one piece at a time.
+                return Err(Detour::Stall(Stall {
+                    next: Next::Repeat.into(),
+                    errno: EAGAIN,
+                    ..Stall::default()
+                }));
+            }
+        }
     }
 
-    fn write_piece(&mut self, call: &Call, parts: &[(usize, Range<u64>)], mut write: Write) -> Outcome {
+    fn write_piece(
+        &mut self,
+        call: &Call,
+        handle: u64,
+        parts: &[Range<u64>],
+        errand: &Errand,
+        mut write: Write,
+    ) -> Outcome {
         let mut runs = Vec::new();
-        for (_, part) in parts {
-            write.data.extend(self.process.memory.bytes(part)?);
+        for part in parts {
+            write.data.extend(self.bytes_or_staged(part, errand)?);
             runs.extend(self.process.memory.labels().runs(part.clone()));
         }
         // A hole's bytes are in a third domain, so this one may not be given them.
@@ -152,30 +228,35 @@ impl Task {
             runs.iter().filter(|run| run.label.is_foreign()).map(taint::Run::places),
         )?;
         write.secrets = self.process.secrets.names_in(&runs).into_iter().collect();
-        Ok(self.ask(call, Op::Write(write))?.result as u64)
+        self.simple(call, handle, Op::Write(write))
     }
 
-    fn read_piece(&mut self, call: &Call, parts: &[(usize, Range<u64>)], read: Read) -> Outcome {
-        let Reply { result, data, labelled, .. } = self.ask(call, Op::Read(read))?;
-        let buffers: Vec<_> = parts.iter().map(|(_, part)| part.clone()).collect();
-        let filled = slice(&buffers, 0..data.len() as u64);
-        if !filled.iter().all(|(_, part)| self.process.memory.mappings.covers(part)) {
+    fn store_piece(
+        &mut self,
+        call: &Call,
+        parts: &[Range<u64>],
+        Reply { data, labelled, .. }: &Reply,
+    ) -> Outcome<()> {
+        let filled = slice(parts, 0..data.len() as u64);
+        if !filled.iter().all(|part| self.process.memory.mappings.covers(part)) {
             return Err(Errno::FAULT.into());
         }
         if let Some(run) = labelled.first() {
-            if filled.iter().any(|(_, part)| self.process.memory.is_shared(part)) {
-                let secrets = crate::secrets::describe(&self.process.view, &run.secrets);
-                return Err(
-                    self.deny(call.name(), format!("it would put bytes of {secrets} in shared memory"))
-                );
-            }
+            self.keep_out_of_shared_memory(call, &filled, &run.secrets)?;
             self.process.memory.exclude_native_threads();
         }
+        let mut offset = 0;
         // Part by part, since parts may overlap; and zeroes first, so that no secret is ever unlabelled.
-        for (offset, part) in filled {
+        for part in filled {
+            let within = extent(offset, part.end - part.start);
+            let bytes = &data[within.start as usize..within.end as usize];
+            offset = within.end;
+            if self.is_out_of_reach(&part) {
+                self.leave_for_home(part.start, bytes);
+                continue;
+            }
             self.process.memory.erase(part.clone())?;
-            let within = extent(offset as u64, part.end - part.start);
-            for run in &labelled {
+            for run in labelled {
                 let Some(common) = overlap(&extent(run.start, run.length), &within) else { continue };
                 let Some(label) = self.process.secrets.label(&run.secrets) else {
                     self.abandon(&crate::spry::unexpected())
@@ -185,25 +266,40 @@ impl Task {
                     label,
                 );
             }
-            self.process.memory.overwrite(part.start, &data[offset..within.end as usize])?;
+            self.process.memory.overwrite(part.start, bytes)?;
         }
-        Ok(result as u64)
+        Ok(())
+    }
+
+    /// Stores what a receiving call gives besides its data. No control message is ever among that.
+    fn store_sender(&mut self, call: &Call, transfer: &Transfer, reply: &Reply) -> Sys<()> {
+        let (buffer, length) = match transfer.header {
+            Some(header) => {
+                let field = |offset: usize| header + offset as u64;
+                self.process.memory.store(field(offset_of!(msghdr, msg_controllen)), 0_u64)?;
+                self.process.memory.store(field(offset_of!(msghdr, msg_flags)), reply.flags)?;
+                (self.process.memory.load(header)?, field(offset_of!(msghdr, msg_namelen)))
+            }
+            None if call.number == SYS_recvfrom => (call.arguments[4], call.arguments[5]),
+            None => return Ok(()),
+        };
+        if buffer == 0 { Ok(()) } else { self.store_cut(buffer, length, &reply.address) }
     }
 
     /// `mmap` of a Spry's file gives a labelled copy. Writes could never reach the file.
     pub(super) fn map_copy(&mut self, call: &Call, descriptor: &Descriptor) -> Outcome {
         let ([hint, length, .., offset], protection, flags) = (call.arguments, call.int(2), call.int(3));
+        if descriptor.pollable {
+            return Err(Errno::NODEV.into());
+        }
         if flags & MAP_TYPE != MAP_PRIVATE && protection & PROT_WRITE != 0 {
-            return Err(self.deny(
-                call.name(),
-                "a file that a rule names cannot be mapped shared and writable".to_owned(),
-            ));
+            let reason = "a file that a rule names cannot be mapped shared and writable";
+            return Err(self.deny(call.name(), reason.to_owned()));
         }
         let range = self.choose(hint, length, flags)?;
         self.process.memory.map_anonymous(range.clone(), READ_WRITE)?;
-        let transfer =
-            Transfer { writes: false, buffers: vec![range.clone()], offset: Some(offset), flags: 0 };
-        if let Err(detour) = self.carry_out(call, descriptor, transfer) {
+        let transfer = Transfer { buffers: vec![range.clone()], offset: Some(offset), ..Transfer::default() };
+        if let Err(detour) = self.carry_out(call, descriptor, &Errand::default(), transfer) {
             self.process.memory.unmap(&range)?;
             return Err(detour);
         }

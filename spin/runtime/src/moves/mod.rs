@@ -141,7 +141,7 @@ impl Task {
         self.trace_move(to, &home, &delta, arrival.len(), false);
         let (report, cause) = (delta.report.take().unwrap_or_default(), std::mem::take(&mut delta.cause));
         self.arrive(to, delta).with_context(|| format!("refused the process's state from {to}"))?;
-        self.release_unused(reserved);
+        self.conclude_reservation(reserved);
         if cause == SHARED_MEMORY && (self.cpu.rip, self.cpu.gpr) == started {
             self.stop(&format!(
                 "an instruction needs both shared memory, which stays at home, and bytes that stay in {to}"

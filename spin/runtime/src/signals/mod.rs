@@ -119,9 +119,9 @@ impl Task {
 
     fn heed_recall(&mut self) {
         signal::block(!(Set::RESERVED | Set::of(RECALL)));
-        if self.gate.caught().contains(RECALL) && !self.is_scrubbing()
-            || self.process.journey.report.sent != 0
-        {
+        // The call that the process came for never blocks here, and a signal must find it begun.
+        let is_free = !self.is_scrubbing() && self.process.journey.errand.is_none();
+        if self.gate.caught().contains(RECALL) && is_free || self.process.journey.report.sent != 0 {
             self.go_home("recall".to_owned());
         }
     }

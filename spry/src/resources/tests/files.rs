@@ -1,10 +1,14 @@
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use libc::{O_CREAT, O_RDONLY, O_RDWR, O_TRUNC, O_WRONLY};
-use wire::local::stat::Target;
-use wire::local::{Access, MakeDir, Remove, Seek, Stat, Truncate};
+use wire::local::change::Attribute;
+use wire::local::{Access, Change, Empty, Link, Make, Name, Owner, Remove, Seek};
 
 use super::*;
+
+fn change(attribute: Attribute) -> Op {
+    Op::Change(Change { name: None, attribute: Some(attribute) })
+}
 
 #[tokio::test]
 async fn only_this_domains_resources_are_served() {
@@ -19,27 +23,58 @@ async fn only_this_domains_resources_are_served() {
     refused(site.open("other", O_RDONLY).await, "no rule gives it");
     refused(site.open("pin/../other", O_RDONLY).await, "no rule gives it");
     fails(site.open("pin/absent", O_RDONLY).await, libc::ENOENT);
-    fails(site.call(Op::Open(Open { path: b"pin/page".into(), ..Open::default() })).await, libc::EINVAL);
+    let relative = (site.reserve(), Op::Open(Open { path: b"pin/page".into(), ..Open::default() }));
+    fails(site.call(relative).await, libc::EINVAL);
 }
 
 #[tokio::test]
-async fn a_child_shares_the_position_and_outlives_its_parents_handle() {
+async fn a_handle_is_good_from_when_it_is_expected_until_it_is_forgotten() {
     let mut site = Site::new(&["path: ~/f, secret: a"]);
     site.put("f", "0123456789");
     let handle = ok(site.open("f", O_RDONLY).await);
-    let child = site.handles.clone();
     holds(site.call(read(handle, 3)).await, "012", &["a"]);
-    holds(
-        site.call(Op::Read(Read { handle, length: u64::MAX, offset: Some(8), flags: 0 })).await,
-        "89",
-        &["a"],
-    );
+    let far = Read { length: u64::MAX, offset: Some(8), flags: 0 };
+    holds(site.call((handle, Op::Read(far))).await, "89", &["a"]);
+    holds(site.call(read(handle, 3)).await, "345", &["a"]);
+    assert_eq!(ok(site.call((handle, Op::Seek(Seek { offset: 0, whence: libc::SEEK_END }))).await), 10);
+    holds(site.call(read(handle, 3)).await, "", &[]);
     site.handles.forget(handle);
     fails(site.call(read(handle, 3)).await, libc::EBADF);
-    site.handles = child;
-    holds(site.call(read(handle, 3)).await, "345", &["a"]);
-    assert_eq!(ok(site.call(Op::Seek(Seek { handle, offset: 0, whence: libc::SEEK_END })).await), 10);
-    holds(site.call(read(handle, 3)).await, "", &[]);
+    let again = Op::Open(Open { path: site.name("f"), ..Open::default() });
+    fails(site.call((handle, again)).await, libc::EBADF);
+}
+
+#[tokio::test]
+async fn a_visitor_cannot_give_a_secret_or_a_file_another_name_or_owner() {
+    let mut site = Site::new(&["path: ~/rw/**, write: true", "path: ~/rw/keys/*, secret: a, write: true"]);
+    site.put("rw/keys/k", "secret");
+    site.put("rw/f", "public");
+    let link = |from: &str, to: &str| Link { from: site.name(from), to: site.name(to), follow: false };
+    let [hard, into_keys, as_keys, plain] =
+        [("rw/keys/k", "rw/k"), ("other", "rw/keys/l"), ("other", "rw/keys"), ("rw/keys/k", "rw/l")]
+            .map(|(from, to)| link(from, to));
+    refused(site.call(Op::Link(hard)).await, "other rules would apply");
+    refused(site.call(Op::Symlink(into_keys)).await, "where a secret could be");
+    refused(site.call(Op::Symlink(as_keys)).await, "where a secret could be");
+    ok(site.call(Op::Symlink(plain)).await);
+    holds(site.contents("rw/l").await, "secret", &["a"]);
+    let handle = ok(site.open("rw/f", O_RDONLY).await);
+    fails(
+        site.call((handle, change(Attribute::Owner(Owner { user: 54321, group: u32::MAX })))).await,
+        libc::EPERM,
+    );
+    let device = Make { path: site.name("rw/device"), mode: libc::S_IFCHR | 0o600 };
+    fails(site.call(Op::Make(device)).await, libc::EPERM);
+}
+
+#[tokio::test]
+async fn a_creator_must_be_a_reader_of_what_it_would_own() {
+    let mut site =
+        Site::new(&["path: ~/a, owner: creator, secret: a", "path: ~/b, owner: creator, accepts: theirs"]);
+    site.put("a", "mine");
+    site.put("b", "not mine");
+    holds(site.contents("a").await, "mine", &["a"]);
+    refused(site.open("b", O_RDONLY).await, "may not read secret theirs");
 }
 
 #[tokio::test]
@@ -52,11 +87,12 @@ async fn visitors_change_nothing_without_leave() {
     }
     let handle = ok(site.open("ro/f", O_RDONLY).await);
     for op in [
-        Op::Truncate(Truncate { handle, length: 0 }),
+        change(Attribute::Length(0)),
+        change(Attribute::Mode(0)),
         Op::Remove(Remove { path: site.name("ro/f"), directory: false }),
-        Op::MakeDir(MakeDir { path: site.name("ro/d"), mode: 0o755 }),
+        Op::Make(Make { path: site.name("ro/d"), mode: libc::S_IFDIR }),
     ] {
-        refused(site.call(op).await, "write: true");
+        refused(site.call((handle, op)).await, "write: true");
     }
     refused(site.rename("ro/f", "rw/g").await, "write: true");
     refused(site.rename("rw/f", "ro/f").await, "write: true");
@@ -72,22 +108,21 @@ async fn visitors_change_nothing_without_leave() {
 #[tokio::test]
 async fn a_writable_tree_behaves_like_a_file_system() {
     let mut site = Site::new(&["path: ~/rw/**, write: true"]);
-    ok(site.call(Op::MakeDir(MakeDir { path: site.name("rw"), mode: 0o755 })).await);
-    let create = Open { path: site.name("rw/draft"), flags: O_WRONLY | O_CREAT, mode: 0o6700 };
-    let handle = ok(site.call(Op::Open(create)).await);
+    ok(site.call(Op::Make(Make { path: site.name("rw"), mode: libc::S_IFDIR | 0o755 })).await);
+    let handle = ok(site.open("rw/draft", O_WRONLY | O_CREAT).await);
     assert_eq!(ok(site.call(write(handle, "hello world", &[])).await), 11);
-    ok(site.call(Op::Truncate(Truncate { handle, length: 5 })).await);
-    ok(site.call(Op::Sync(handle)).await);
+    ok(site.call((handle, change(Attribute::Length(5)))).await);
+    ok(site.call((handle, Op::Sync(Empty {}))).await);
     ok(site.rename("rw/draft", "rw/final").await);
     assert_eq!(fs::metadata(site.path("rw/final")).unwrap().mode() & 0o7777, 0o700);
 
-    for target in [Target::Handle(handle), Target::Path(site.name("rw/final"))] {
-        let stat = site.call(Op::Stat(Stat { target: Some(target), no_follow: false })).await.data;
+    for path in [Vec::new(), site.name("rw/final")] {
+        let stat = site.call((handle, Op::Stat(Name { path, no_follow: false }))).await.data;
         assert_eq!(stat.len(), size_of::<libc::stat>());
         assert_eq!(stat[std::mem::offset_of!(libc::stat, st_size)..][..8], 5_i64.to_ne_bytes());
     }
     let directory = ok(site.open("rw", O_RDONLY | libc::O_DIRECTORY).await);
-    let list = Op::ReadDir(Read { handle: directory, length: 4096, ..Read::default() });
+    let list = (directory, Op::ReadDir(4096));
     assert!(site.call(list.clone()).await.data.windows(6).any(|name| name == b"final\0"));
     assert_eq!(ok(site.call(list).await), 0);
     ok(site.call(Op::Remove(Remove { path: site.name("rw/final"), directory: false })).await);

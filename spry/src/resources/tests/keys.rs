@@ -31,7 +31,7 @@ async fn only_the_key_is_labelled_however_it_is_read_or_replaced() {
         }
         assert_eq!(all, file.as_bytes());
         assert_eq!(String::from_utf8(secret).unwrap(), key.lines().nth(1).unwrap());
-        ok(site.call(Op::Seek(Seek { handle, offset: -6, whence: libc::SEEK_END })).await);
+        ok(site.call((handle, Op::Seek(Seek { offset: -6, whence: libc::SEEK_END }))).await);
         holds(site.call(read(handle, 99)).await, "-----\n", &[]);
     }
     ok(site.open("tls", O_RDONLY).await);

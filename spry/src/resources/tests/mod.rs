@@ -8,13 +8,14 @@ mod streams;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use policy::Policy;
 use tempfile::TempDir;
 use wire::local::call::Op;
 use wire::local::{Call, Open, Read, Rename, Reply, Write};
+use wire::peer::Ready;
 
 use super::{Handles, Resources};
 
@@ -22,8 +23,28 @@ use super::{Handles, Resources};
 struct Site {
     directory: TempDir,
     resources: Resources,
-    handles: Handles,
+    handles: Arc<Handles>,
+    last_handle: u64,
+    /// All that has been announced to home.
+    news: Arc<Mutex<Vec<Ready>>>,
     visitor: bool,
+}
+
+/// An operation, with the handle that it is on if it needs one.
+trait Request {
+    fn into_call(self) -> Call;
+}
+
+impl Request for Op {
+    fn into_call(self) -> Call {
+        (0, self).into_call()
+    }
+}
+
+impl Request for (u64, Op) {
+    fn into_call(self) -> Call {
+        Call { handle: self.0, op: Some(self.1) }
+    }
 }
 
 impl Site {
@@ -32,7 +53,7 @@ impl Site {
         let directory = tempfile::tempdir().unwrap();
         let root = directory.path().canonicalize().unwrap();
         let mut text = "version: 1\nhome: home\ndomains: { home: {}, owner: {} }\nsecrets:\n".to_owned();
-        text += "  a: { owner: owner }\n  b: { owner: owner }\n";
+        text += "  a: { owner: owner }\n  b: { owner: owner }\n  theirs: { owner: home }\n";
         text += "  key: { owner: owner, release: openssl/sign }\nresources:\n";
         for rule in rules {
             let owner = if rule.contains("owner:") { "" } else { ", owner: owner" };
@@ -40,10 +61,14 @@ impl Site {
         }
         fs::write(root.join("policy.yaml"), text).unwrap();
         let view = Policy::load(&root.join("policy.yaml")).unwrap().view("owner");
+        let news = Arc::new(Mutex::new(Vec::new()));
+        let home = news.clone();
         Self {
             directory,
             resources: Resources::new(Arc::new(view)),
-            handles: Handles::default(),
+            handles: Handles::new(move |ready| home.lock().unwrap().push(ready)).unwrap(),
+            last_handle: 0,
+            news,
             visitor: true,
         }
     }
@@ -70,22 +95,19 @@ impl Site {
         symlink(target, self.place(name)).unwrap();
     }
 
-    async fn call_within(&mut self, limit: Duration, op: Op) -> Option<Reply> {
-        let call = self.resources.call(&mut self.handles, self.visitor, Call { op: Some(op) });
-        tokio::time::timeout(limit, call).await.ok()
+    async fn call(&mut self, request: impl Request) -> Reply {
+        self.resources.call(&self.handles, self.visitor, request.into_call()).await
     }
 
-    async fn call(&mut self, op: Op) -> Reply {
-        self.call_within(Duration::from_secs(20), op).await.expect("the call returns")
-    }
-
-    /// Checks that a call waits, and cancels it.
-    async fn interrupt(&mut self, op: Op) {
-        assert_eq!(self.call_within(Duration::from_millis(30), op).await, None);
+    fn reserve(&mut self) -> u64 {
+        self.last_handle += 1;
+        self.handles.expect(self.last_handle);
+        self.last_handle
     }
 
     async fn open(&mut self, name: &str, flags: i32) -> Reply {
-        self.call(Op::Open(Open { path: self.name(name), flags, mode: 0o644 })).await
+        let handle = self.reserve();
+        self.call((handle, Op::Open(Open { path: self.name(name), flags, mode: 0o6700 }))).await
     }
 
     async fn contents(&mut self, name: &str) -> Reply {
@@ -94,17 +116,17 @@ impl Site {
     }
 
     async fn rename(&mut self, from: &str, to: &str) -> Reply {
-        self.call(Op::Rename(Rename { from: self.name(from), to: self.name(to) })).await
+        self.call(Op::Rename(Rename { from: self.name(from), to: self.name(to), no_replace: false })).await
     }
 }
 
-fn read(handle: u64, length: u64) -> Op {
-    Op::Read(Read { handle, length, ..Read::default() })
+fn read(handle: u64, length: u64) -> (u64, Op) {
+    (handle, Op::Read(Read { length, ..Read::default() }))
 }
 
-fn write(handle: u64, data: &str, secrets: &[&str]) -> Op {
+fn write(handle: u64, data: &str, secrets: &[&str]) -> (u64, Op) {
     let secrets = secrets.iter().map(|&secret| secret.into()).collect();
-    Op::Write(Write { handle, data: data.into(), secrets, ..Write::default() })
+    (handle, Op::Write(Write { data: data.into(), secrets, ..Write::default() }))
 }
 
 #[track_caller]

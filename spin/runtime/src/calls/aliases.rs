@@ -1,0 +1,100 @@
+//! Ways to a secret file on home's own host that do not go through the name in its rule.
+
+use std::os::fd::RawFd;
+
+use libc::*;
+use policy::Rule;
+use rustix::fs::{Dir, FileType, Mode, OFlags, Stat};
+
+use super::{Call, Outcome};
+use crate::machine::descriptors::{self, Own};
+use crate::machine::sys::Sys;
+use crate::secrets;
+use crate::task::Task;
+
+impl Task {
+    /// The name that one of the `chosen` secret rules has for a file, which is at `path` with no links.
+    ///
+    /// A rule for one file knows it by its inode, so under a hard link or a bind mount too. A rule with
+    /// wildcards knows its directory by where that really is.
+    pub(super) fn secret_name_of(&self, path: &[u8], chosen: impl Fn(&Rule) -> bool) -> Option<Vec<u8>> {
+        let secret = self.process.view.rules.iter().filter(|rule| chosen(rule) && !rule.labels().is_empty());
+        let identity = |path: &[u8]| rustix::fs::stat(path).ok().map(|file: Stat| (file.st_dev, file.st_ino));
+        let this = std::cell::LazyCell::new(|| identity(path));
+        secret.filter_map(Rule::path).find_map(|glob| {
+            let fixed = glob.fixed_part().as_bytes();
+            let name = if glob.fixed_part() == glob.as_str() {
+                identity(fixed).filter(|&secret| *this == Some(secret)).map(|_| fixed.to_vec())?
+            } else {
+                [fixed, path.strip_prefix(&*self.resolve(fixed, true))?].concat()
+            };
+            glob.matches(&name).then_some(name)
+        })
+    }
+
+    /// Refuses to move or mount a directory where the secrets inside it would have no rule.
+    pub(super) fn keep_secrets_in_place(&mut self, call: &Call, paths: &[Vec<u8>]) -> Outcome<()> {
+        let [from, to] = paths else { return Ok(()) };
+        let swaps = call.number == SYS_renameat2 && call.int(4) as u32 & RENAME_EXCHANGE != 0;
+        let exposed = self.exposed_by(from, to).or_else(|| self.exposed_by(to, from).filter(|_| swaps));
+        let Some(rule) = exposed else { return Ok(()) };
+        let secrets = secrets::describe(&self.process.view, &rule.labels());
+        let reason =
+            format!("it would take {secrets} out of the rule for {}; change the policy first", rule.resource);
+        Err(self.deny(call.name(), reason))
+    }
+
+    fn exposed_by(&self, from: &[u8], to: &[u8]) -> Option<&Rule> {
+        let file_type =
+            |path: &[u8]| rustix::fs::stat(path).map(|file| FileType::from_raw_mode(file.st_mode));
+        let is_chrooted = !self.process.root.is_empty();
+        self.process.view.rules.iter().find(|rule| {
+            rule.path().is_some_and(|glob| {
+                let moves =
+                    glob.may_match_inside(from) && !glob.same_inside(from, to) && !rule.labels().is_empty();
+                let is_here =
+                    || glob.fixed_part().is_empty() || file_type(glob.fixed_part().as_bytes()).is_ok();
+                moves && (is_chrooted || file_type(from) == Ok(FileType::Directory) && is_here())
+            })
+        })
+    }
+
+    /// If the kernel would let the program read a secret through a descriptor of its own: what to say.
+    pub(super) fn secret_behind(&self, fd: RawFd) -> Option<String> {
+        let (file, view) = (descriptors::program(fd), &self.process.view);
+        if view.secrets.is_empty()
+            || rustix::fs::fcntl_getfl(file).ok()?.intersects(OFlags::WRONLY | OFlags::PATH)
+        {
+            return None;
+        }
+        let path = descriptors::path_of(file).ok().filter(|path| path.starts_with(b"/"))?;
+        let path = path.strip_suffix(b" (deleted)").unwrap_or(&path);
+        let name = self.secret_name_of(path, |_| true).unwrap_or_else(|| self.outside_root(path));
+        let labels = view.rule_for_path(&name).map(Rule::labels).filter(|labels| !labels.is_empty())?;
+        Some(format!(
+            "descriptor {fd} was opened outside Spin, and would give {} without its label; \
+             have the program open {} itself",
+            secrets::describe(view, &labels),
+            String::from_utf8_lossy(&name)
+        ))
+    }
+
+    /// Stops a program that was started with a secret file open.
+    pub fn check_inherited_descriptors(&self) {
+        if self.process.view.secrets.is_empty() {
+            return;
+        }
+        match open_descriptors().map(|all| all.into_iter().find_map(|fd| self.secret_behind(fd))) {
+            Ok(None) => {}
+            Ok(Some(problem)) => crate::report::fatal(&problem),
+            Err(errno) => crate::report::fatal(&format!("cannot list /proc/self/fd ({errno}); mount /proc")),
+        }
+    }
+}
+
+fn open_descriptors() -> Sys<Vec<RawFd>> {
+    let proc = Own::Proc.get().ok_or(rustix::io::Errno::NOENT)?;
+    let listing = rustix::fs::openat(proc, "self/fd", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+    let entries = Dir::new(listing)?.collect::<Sys<Vec<_>>>()?;
+    Ok(entries.iter().filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok()).collect())
+}

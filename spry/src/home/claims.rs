@@ -1,0 +1,32 @@
+//! Which domain made each file under an `owner: creator` rule, so that every process finds it there.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+
+use rustix::io::{Errno, Result};
+use wire::local::Claim;
+use wire::local::claim::Intent;
+
+const MAX_CLAIMS: usize = 1 << 16;
+
+#[derive(Default)]
+pub struct Claims(Mutex<HashMap<Vec<u8>, String>>);
+
+impl Claims {
+    /// The domain that the call is to go to.
+    pub fn decide(&self, claim: Claim) -> Result<String> {
+        let mut claims = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (intent, Claim { path, domain, .. }) = (claim.intent(), claim);
+        // What is in a directory is where that directory is.
+        let mut ends = (1..=path.len()).filter(|&end| path.get(end).is_none_or(|&byte| byte == b'/'));
+        let maker = ends.find_map(|end| claims.get(&path[..end])).cloned();
+        match intent {
+            Intent::Use => {}
+            Intent::Remove => drop(claims.remove(&path)),
+            Intent::Create if maker.is_some() => {}
+            Intent::Create if claims.len() >= MAX_CLAIMS => return Err(Errno::DQUOT),
+            Intent::Create => drop(claims.insert(path, domain.clone())),
+        }
+        Ok(maker.unwrap_or(domain))
+    }
+}

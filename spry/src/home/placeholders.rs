@@ -1,0 +1,208 @@
+//! What a process at home holds in place of a file or socket that is open in a Spry.
+//!
+//! A placeholder is one end of a socket pair, and this Spry has the other. So the kernel does two jobs:
+//!
+//! - **Counting references.** However a placeholder is duplicated, inherited or passed on, its last close
+//!   shows here, and the owner is told to close the real thing.
+//! - **Waiting.** The placeholder is kept as ready as the real thing, for `poll`, `select` and `epoll`.
+//!   It is readable while it holds a *token*, an empty message that reads as the end of a file. It is
+//!   writable unless it has sent *ballast* that Spry has not taken.
+//!
+//! Spry can make a placeholder ready from its own end, and does as soon as the owner says so. Making it
+//! unready takes the process's end, which the process lends after each call that may have drained or filled
+//! the real thing. Both happen on one thread, against the owner's latest word, so no wake-up is lost.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
+use wire::peer::Ready;
+use wire::peer::envelope::Kind;
+
+use crate::edges::Edges;
+use crate::peers::Link;
+use crate::resources::Handles;
+
+/// Enough to fill the smallest send buffer's quarter, beyond which a Unix socket is not writable.
+const BALLAST: [u8; 2048] = [0; _];
+const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
+
+/// Where the real thing is open.
+pub enum Holder {
+    Here(Arc<Handles>),
+    Peer(Arc<Link>),
+}
+
+/// By handle, which is the placeholder's socket cookie: the kernel never gives the same one twice.
+pub struct Placeholders {
+    all: Mutex<HashMap<u64, Placeholder>>,
+    edges: Edges,
+}
+
+struct Placeholder {
+    ours: OwnedFd,
+    holder: Holder,
+    /// What Spin knows of the descriptor, for a process that is sent it.
+    description: Vec<u8>,
+    /// The owner's latest word.
+    ready: PollFlags,
+    /// What has stopped being ready since the process last lent its end, if only for a moment.
+    lapsed: PollFlags,
+    tokens: usize,
+    /// It has been shut down, which cannot be undone.
+    ended: bool,
+}
+
+impl Placeholders {
+    pub fn new() -> io::Result<Arc<Self>> {
+        let epoll = Edges::epoll()?;
+        Ok(Arc::new_cyclic(|this: &Weak<Self>| {
+            let this = this.clone();
+            let edges = Edges::new(epoll, move || this.upgrade().iter().for_each(|this| this.sweep()));
+            Self { all: Mutex::default(), edges }
+        }))
+    }
+
+    fn all(&self) -> MutexGuard<'_, HashMap<u64, Placeholder>> {
+        self.all.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A new handle, which its holder now expects, and the process's end of its placeholder.
+    pub fn reserve(&self, holder: Holder) -> rustix::io::Result<(u64, OwnedFd)> {
+        let (ours, theirs) =
+            net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let handle = sockopt::socket_cookie(&theirs)?;
+        sockopt::set_socket_send_buffer_size(&theirs, 0)?;
+        self.edges.add(&ours, handle)?;
+        match &holder {
+            Holder::Here(handles) => handles.expect(handle),
+            Holder::Peer(link) => link.send(0, 0, Kind::Expect(handle)),
+        }
+        let (ready, lapsed, description) = (PollFlags::OUT, PollFlags::empty(), Vec::new());
+        let placeholder = Placeholder { ours, holder, description, ready, lapsed, tokens: 0, ended: false };
+        self.all().insert(handle, placeholder);
+        Ok((handle, theirs))
+    }
+
+    /// Takes the word of a peer, or with `None` of this domain, on one of its own handles.
+    pub fn announce(&self, peer: Option<&str>, Ready { handle, events, fresh }: Ready) {
+        if let Some(placeholder) = self.all().get_mut(&handle).filter(|held| held.holder.peer() == peer) {
+            placeholder.update(PollFlags::from_bits_truncate(events as u16), fresh);
+        }
+    }
+
+    /// Wakes whoever waits for a peer that has gone, so that their next call finds out.
+    pub fn wake_cut_off(&self) {
+        for placeholder in self.all().values_mut() {
+            if matches!(&placeholder.holder, Holder::Peer(link) if link.is_closed()) {
+                placeholder.update(PollFlags::IN | PollFlags::OUT | PollFlags::HUP, true);
+            }
+        }
+    }
+
+    /// Uses the process's end to make a placeholder exactly as ready as the real thing.
+    pub fn settle(&self, theirs: &OwnedFd, description: Vec<u8>) {
+        let mut all = self.all();
+        if let Some(placeholder) = sockopt::socket_cookie(theirs).ok().and_then(|handle| all.get_mut(&handle))
+        {
+            placeholder.description = description;
+            placeholder.lower(theirs);
+            placeholder.raise(false);
+        }
+    }
+
+    /// Empty unless the descriptor is a placeholder.
+    pub fn describe(&self, theirs: &OwnedFd) -> Vec<u8> {
+        let handle = sockopt::socket_cookie(theirs).ok();
+        handle.and_then(|handle| Some(self.all().get(&handle)?.description.clone())).unwrap_or_default()
+    }
+
+    /// Closes what no process holds any more. A call that follows a `close` must find it done.
+    pub fn sweep(&self) {
+        let mut all = self.all();
+        for handle in self.edges.take() {
+            let Some(placeholder) = all.get_mut(&handle) else { continue };
+            if !placeholder.is_closed() {
+                placeholder.take_ballast();
+                continue;
+            }
+            match &placeholder.holder {
+                Holder::Here(handles) => handles.forget(handle),
+                Holder::Peer(link) => link.send(0, 0, Kind::Forget(handle)),
+            }
+            all.remove(&handle);
+        }
+    }
+}
+
+impl Holder {
+    fn peer(&self) -> Option<&str> {
+        match self {
+            Self::Here(_) => None,
+            Self::Peer(link) => Some(&link.peer),
+        }
+    }
+}
+
+impl Placeholder {
+    fn update(&mut self, ready: PollFlags, fresh: bool) {
+        let risen = ready - self.ready;
+        self.lapsed |= self.ready - ready;
+        self.ready = ready;
+        self.raise(fresh || risen.contains(PollFlags::IN));
+    }
+
+    /// With `fresh`, an edge-triggered waiter is woken even if the placeholder was readable already.
+    fn raise(&mut self, fresh: bool) {
+        if self.ready.contains(PollFlags::IN) && (fresh || self.tokens == 0) {
+            self.tokens += usize::from(net::send(&self.ours, &[], SEND).is_ok());
+        }
+        self.take_ballast();
+        if self.ready.intersects(PollFlags::RDHUP | PollFlags::HUP) {
+            let how = if self.ready.contains(PollFlags::HUP) { Shutdown::Both } else { Shutdown::Write };
+            if !self.ended || how == Shutdown::Both && !self.is_hung_up() {
+                self.ended = net::shutdown(&self.ours, how).is_ok();
+            }
+        }
+    }
+
+    /// What lapsed and has returned is lowered too: raising it again is the edge that a waiter is owed.
+    fn lower(&mut self, theirs: &OwnedFd) {
+        let unready = std::mem::replace(&mut self.lapsed, PollFlags::empty()) | !self.ready;
+        let kept = usize::from(self.ended || !unready.contains(PollFlags::IN));
+        while self.tokens > kept {
+            let _ = net::recv(theirs, &mut [0_u8; 1], RecvFlags::DONTWAIT);
+            self.tokens -= 1;
+        }
+        if unready.contains(PollFlags::OUT) && events(theirs).contains(PollFlags::OUT) {
+            let _ = net::send(theirs, &BALLAST, SEND);
+        }
+    }
+
+    /// Also discards whatever a process outside Spin writes to a placeholder.
+    fn take_ballast(&self) {
+        let take = || net::recv(&self.ours, &mut [0_u8; 1], RecvFlags::DONTWAIT);
+        while self.ready.contains(PollFlags::OUT) && matches!(take(), Ok((1.., _))) {}
+    }
+
+    fn is_hung_up(&self) -> bool {
+        events(&self.ours).contains(PollFlags::HUP)
+    }
+
+    /// Spry's own shutdown looks like a close too, but then a token still waits at the other end.
+    fn is_closed(&self) -> bool {
+        let mut unread = 0_i32;
+        // SAFETY: this request stores one integer.
+        let measured = unsafe { libc::ioctl(self.ours.as_raw_fd(), libc::TIOCOUTQ, &raw mut unread) } == 0;
+        // While it frees the last token and wakes us, the kernel holds on to one unit of the count.
+        self.is_hung_up() && (!self.ended || measured && unread <= 1)
+    }
+}
+
+fn events(fd: &OwnedFd) -> PollFlags {
+    let mut asked = [PollFd::new(fd, PollFlags::OUT)];
+    poll(&mut asked, Some(&Timespec::default())).map_or(PollFlags::empty(), |_| asked[0].revents())
+}

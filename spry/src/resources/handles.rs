@@ -1,0 +1,97 @@
+//! The files that this domain has open for one home, and news of their readiness.
+//!
+//! Home chooses each handle, says when to expect it and when to forget it. So a file that is opened for a
+//! process that has just died is never kept.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use wire::local::Reply;
+use wire::peer::Ready;
+
+use super::Result;
+use super::file::OpenFile;
+use crate::edges::Edges;
+
+/// Keeps one home from using up the daemon's descriptors.
+const MAX_HANDLES: usize = 16 << 10;
+
+pub struct Handles(Mutex<Table>);
+
+pub struct Table {
+    /// `None` while a handle is only expected.
+    files: BTreeMap<u64, Option<OpenFile>>,
+    edges: Edges,
+    announce: Box<dyn Fn(Ready) + Send>,
+}
+
+impl Handles {
+    /// `announce` is told of every change in a file's readiness, in order.
+    pub fn new(announce: impl Fn(Ready) + Send + 'static) -> io::Result<Arc<Self>> {
+        let epoll = Edges::epoll()?;
+        Ok(Arc::new_cyclic(|this: &Weak<Self>| {
+            let this = this.clone();
+            let on_change = move || this.upgrade().iter().for_each(|this| this.table().announce_edges());
+            let edges = Edges::new(epoll, on_change);
+            Self(Mutex::new(Table { files: BTreeMap::new(), edges, announce: Box::new(announce) }))
+        }))
+    }
+
+    pub fn expect(&self, handle: u64) {
+        self.table().files.entry(handle).or_default();
+    }
+
+    pub fn forget(&self, handle: u64) {
+        self.table().files.remove(&handle);
+    }
+
+    pub(super) fn table(&self) -> MutexGuard<'_, Table> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Table {
+    pub(super) fn get(&mut self, handle: u64) -> Result<&mut OpenFile> {
+        Ok(self.files.get_mut(&handle).and_then(Option::as_mut).ok_or(Errno::BADF)?)
+    }
+
+    /// Opens a file as `handle`, if home expects that. The reply says what Spin must know of it.
+    pub(super) fn add(
+        &mut self,
+        handle: u64,
+        open: impl FnOnce(&mut Self) -> Result<(OpenFile, Reply)>,
+    ) -> Result<Reply> {
+        match self.files.get(&handle) {
+            Some(None) if self.files.len() > MAX_HANDLES => return Err(Errno::NFILE.into()),
+            Some(None) => {}
+            _ => return Err(Errno::BADF.into()),
+        }
+        let (mut file, reply) = open(self)?;
+        file.pollable = match self.edges.add(&file.fd, handle) {
+            Err(Errno::PERM | Errno::BADF) => false,
+            added => added.map(|()| true)?,
+        };
+        let (pollable, secrets) = (file.pollable, file.grant.labels.iter().cloned().collect());
+        self.files.insert(handle, Some(file));
+        Ok(Reply { pollable, secrets, result: handle.cast_signed(), ..reply })
+    }
+
+    /// Announces a file's readiness, less `except`, if that is news or something `fresh` has happened.
+    pub(super) fn announce(&mut self, handle: u64, except: PollFlags, fresh: bool) -> PollFlags {
+        let Ok(file) = self.get(handle) else { return PollFlags::empty() };
+        let ready = file.readiness() - except;
+        if file.announced.replace(ready) != Some(ready) || fresh {
+            (self.announce)(Ready { handle, events: ready.bits().into(), fresh });
+        }
+        ready
+    }
+
+    pub(super) fn announce_edges(&mut self) {
+        for handle in self.edges.take() {
+            self.announce(handle, PollFlags::empty(), true);
+        }
+    }
+}
