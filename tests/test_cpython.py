@@ -1,11 +1,12 @@
 """CPython's own tests pass under Spin wherever they pass natively, but for those that the docs list."""
 
+import functools
 import json
 import re
 from pathlib import Path
 
 import pytest
-from guest import PEER, SOURCES, Trial
+from guest import HOME, PEER, SOURCES, Trial
 
 PYTHON = "/usr/bin/python3"
 PAGE = Path(__file__).parent.parent / "docs/compatibility.md"
@@ -13,11 +14,14 @@ EXCEPTIONS = set(re.findall(r"`(test_\w+\.\w+\.test\w*)`", PAGE.read_text()))
 
 QUICK = ["os", "posix", "mmap", "select", "epoll", "fcntl"]
 SLOW = ["signal", "socket", "subprocess", "threading"]
+long = functools.partial(pytest.param, marks=pytest.mark.long)
+# Each with the owner of the policy's secret. If that is home, threads wait on copies of their buffers.
 RUNS = [
-    *[(suite, "on-demand") for suite in QUICK],
-    ("fcntl", "always"),
-    *[pytest.param(suite, "on-demand", marks=pytest.mark.long) for suite in SLOW],
-    *[pytest.param(suite, "always", marks=pytest.mark.long) for suite in ["posix", "mmap", "epoll"]],
+    *[(suite, "on-demand", PEER) for suite in QUICK],
+    ("fcntl", "always", PEER),
+    *[long(suite, "on-demand", PEER) for suite in SLOW],
+    *[long(suite, "on-demand", HOME) for suite in ["os", "socket", "threading"]],
+    *[long(suite, "always", PEER) for suite in ["posix", "mmap", "epoll"]],
 ]
 
 # A network with only loopback, and a PID namespace that takes stray children with it.
@@ -37,10 +41,10 @@ def run_suite(trial, run, suite):
     return json.loads(report.read_text())
 
 
-@pytest.mark.parametrize(("suite", "mode"), RUNS)
-def test_suite(tmp_path, suite, mode):
+@pytest.mark.parametrize(("suite", "mode", "owner"), RUNS)
+def test_suite(tmp_path, suite, mode, owner):
     trial = Trial(tmp_path, wrapper=WRAPPER, timeout=900)
-    trial.secret("key", PEER, b"not read by any test")
+    trial.secret("key", owner, b"not read by any test")
     trial.rule(path=tmp_path / "pinned/**", owner=PEER)
 
     native = run_suite(trial, trial.native, suite)
