@@ -173,3 +173,8 @@ def test_static_busybox(trial, mode, pinned):
 @each_mode
 def test_go_with_many_goroutines(trial, mode, pinned):
     assert agree(trial, mode, build_go("travel/goroutines"), pinned).visits(PEER) > 0
+
+
+@each_mode
+def test_greps_generated_matcher(trial, mode, pinned):
+    assert agree(trial, mode, "grep", "-P", r"^(\d)\1+ b.*s$", pinned).visits(PEER) > 0

@@ -57,6 +57,18 @@ struct RegularFile {
 }
 
 #[derive(Message)]
+struct AddressSpace {
+    #[prost(bytes, repeated, tag = 14)]
+    mappings: Vec<Vec<u8>>,
+}
+
+#[derive(Message)]
+struct Mapping {
+    #[prost(uint32, optional, tag = 10)]
+    open_flags: Option<u32>,
+}
+
+#[derive(Message)]
 struct Core {
     #[prost(bytes, optional, tag = 5)]
     thread: Option<Vec<u8>>,
@@ -121,6 +133,17 @@ impl Image {
         };
         self.patch_entries(|entry: &mut FileEntry| {
             entry.regular.iter_mut().try_for_each(|f| patch(f, &mut edit))
+        })
+    }
+
+    /// Has CRIU open each file in an `mm` image only for reading, which is all that a private mapping needs.
+    pub(crate) fn open_read_only(&self) -> Result<Image> {
+        let edit = |mapping: &mut Mapping| {
+            mapping.open_flags = mapping.open_flags.and(Some(libc::O_RDONLY as u32));
+            Ok(())
+        };
+        self.patch_entries(|space: &mut AddressSpace| {
+            space.mappings.iter_mut().try_for_each(|m| patch(m, edit))
         })
     }
 

@@ -99,6 +99,7 @@ fn stage(image: &Image, files: &[RootFile]) -> Result<()> {
     };
     let image = match image.kind()? {
         "files" => &image.rename_files(locate)?,
+        "mm" => &image.open_read_only()?,
         "core" => &image.drop_capabilities()?,
         _ => image,
     };

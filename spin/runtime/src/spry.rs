@@ -62,7 +62,7 @@ pub fn fetch_pagemap() -> Result<()> {
     if Own::Pagemap.get().is_some() {
         return Ok(());
     }
-    let (proof, _other) = UnixStream::pair()?;
+    let (proof, _other) = UnixStream::pair().context("a first visit needs descriptors; raise `ulimit -n`")?;
     let (_, pagemap) = ask(Ask::Pagemap(Empty {}), Some(proof.as_fd()))?;
     Ok(Own::Pagemap.set(pagemap.ok_or_else(unexpected)?)?)
 }

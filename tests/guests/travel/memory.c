@@ -1,6 +1,7 @@
 /* Memory calls made abroad, generated code and libraries. */
 #include "travel.h"
 #include <dlfcn.h>
+#include <sys/shm.h>
 
 static unsigned char *map_abroad(size_t pages, int protection) {
     verify(secret);
@@ -179,4 +180,49 @@ SCENARIO(time_never_goes_back) {
         }
     }
     puts("in order");
+}
+
+static int file_of_letters(int fd) {
+    CHECK(fd >= 0 && write(fd, "letters", 7) == 7);
+    return fd;
+}
+
+/* Each mapping is longer than its file. */
+SCENARIO(unusual_files_travel) {
+    int files[] = {file_of_letters(open(".", O_TMPFILE | O_RDWR, 0600)), file_of_letters(memfd_create("memory", 0)),
+                   open("/dev/zero", O_RDWR)};
+    for (size_t index = 0; index < sizeof files / sizeof *files; index++) {
+        unsigned char *pages = mmap(NULL, 3 * PAGE, READ_WRITE, MAP_PRIVATE, files[index], 0);
+        CHECK(pages != MAP_FAILED);
+        load();
+        verify(secret);
+        unsigned char first = pages[0];
+        memcpy(pages + 64, secret, SECRET_SIZE);
+        verify_on_both_sides(pages + 64);
+        printf("%d\n", first);
+    }
+}
+
+SCENARIO(unusual_memory_travels) {
+    unsigned char *kept_from_children = (unsigned char *)map_pages(1, READ_WRITE, MAP_PRIVATE);
+    unsigned char *huge = (unsigned char *)map_pages(1024, READ_WRITE, MAP_PRIVATE);
+    unsigned char *locked = (unsigned char *)map_pages(1, READ_WRITE, MAP_PRIVATE | MAP_LOCKED);
+    map_pages(1 << 24, PROT_NONE, MAP_PRIVATE | MAP_NORESERVE);
+    int segment = shmget(IPC_PRIVATE, PAGE, 0600);
+    CHECK(shmat(segment, NULL, 0) != (void *)-1 && shmctl(segment, IPC_RMID, NULL) == 0);
+    CHECK(madvise(kept_from_children, PAGE, MADV_DONTFORK) == 0 && madvise(locked, PAGE, MADV_DONTDUMP) == 0);
+    madvise(huge, 1024 * PAGE, MADV_HUGEPAGE);
+    unsigned char *places[] = {kept_from_children, huge + 600 * PAGE, locked};
+    for (int index = 0; index < 3; index++)
+        places[index][SECRET_SIZE] = 1 + index;
+    load();
+    for (int index = 0; index < 3; index++) {
+        verify_on_both_sides(memcpy(places[index], secret, SECRET_SIZE));
+        printf("%d\n", places[index][SECRET_SIZE]);
+    }
+}
+
+SCENARIO(all_memory_is_locked) {
+    CHECK(mlockall(MCL_CURRENT | MCL_FUTURE) == 0);
+    scenario_map_and_unmap();
 }

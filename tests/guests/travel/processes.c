@@ -185,3 +185,27 @@ SCENARIO(its_directory_is_gone) {
     CHECK(mkdir("gone", 0755) == 0 && chdir("gone") == 0 && rmdir("../gone") == 0);
     first_visit();
 }
+
+SCENARIO(exec_as_www_data) {
+    if (arguments[2])
+        return first_visit();
+    int fd = open_to_read(program);
+    become_www_data();
+    fexecve(fd, (char *[]){program, "exec_as_www_data", arguments[0], arguments[1], "again", NULL}, environ);
+    CHECK(!"fexecve");
+}
+
+SCENARIO(exec_in_a_jail) {
+    int fd = open_to_read("/bin/busybox");
+    first_visit();
+    CHECK(mkdir("jail", 0755) == 0 && chroot("jail") == 0 && chdir("/") == 0);
+    fexecve(fd, (char *[]){"ls", "-a", "/", NULL}, environ);
+    CHECK(!"fexecve");
+}
+
+SCENARIO(later_visits_need_no_descriptor) {
+    first_visit();
+    CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){32, 32}) == 0);
+    while (dup(STDOUT_FILENO) >= 0) {}
+    visit_often();
+}

@@ -244,3 +244,53 @@ SCENARIO(exec_while_another_computes) {
     for (;;)
         verify(secret);
 }
+
+static pthread_barrier_t barrier;
+
+static void *meet_and_verify(void *) {
+    pthread_barrier_wait(&barrier);
+    return live_briefly(NULL);
+}
+
+SCENARIO(two_hundred) {
+    pthread_t threads[200];
+    pthread_barrier_init(&barrier, NULL, 201);
+    for (int index = 0; index < 200; index++)
+        threads[index] = start(meet_and_verify, NULL);
+    load();
+    meet_and_verify(NULL);
+    for (int index = 0; index < 200; index++)
+        join(threads[index]);
+    puts("all joined");
+}
+
+static void *compute_until_told(void *) {
+    while (!flag)
+        verify(secret);
+    return NULL;
+}
+
+/* The C library has each thread change its own user, in a signal handler. */
+SCENARIO(setuid_while_another_computes) {
+    load();
+    pthread_t other = start(compute_until_told, NULL);
+    usleep(20000);
+    CHECK(setuid(33) == 0);
+    flag = 1;
+    join(other);
+    printf("user %d\n", getuid());
+}
+
+static void *compute_until_cancelled(void *) {
+    pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL);
+    return compute_until_told(NULL);
+}
+
+SCENARIO(cancelled_while_abroad) {
+    load();
+    pthread_t other = start(compute_until_cancelled, NULL);
+    usleep(20000);
+    CHECK(pthread_cancel(other) == 0);
+    join(other);
+    puts("cancelled");
+}

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::Write;
 use std::os::fd::AsRawFd;
 
 use libc::*;
@@ -84,7 +84,7 @@ impl Task {
         Ok(strings)
     }
 
-    fn hand_over(&mut self, program: Program, file: &File) -> Sys<Infallible> {
+    fn hand_over(&mut self, program: Program, mut file: &File) -> Sys<Infallible> {
         signal::block(Set::ALL);
         self.return_to_kernel(Set::ALL);
         self.report_to_vfork_parent();
@@ -112,9 +112,8 @@ impl Task {
             ignored: process.handlers.ignored(),
             filters,
         };
-        let mut writer = BufWriter::new(file);
-        serde_json::to_writer(&mut writer, &handover).map_err(|_| Errno::NOMEM)?;
-        writer.flush().map_err(|_| Errno::NOMEM)?;
+        let json = serde_json::to_vec(&handover).map_err(|_| Errno::INVAL)?;
+        file.write_all(&json).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
         run_spin(file)
     }
 }

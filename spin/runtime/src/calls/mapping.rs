@@ -24,6 +24,12 @@ pub fn pages(address: u64, length: u64) -> Sys<Range<u64>> {
     if range.end > PROGRAM_END { Err(Errno::NOMEM) } else { Ok(range) }
 }
 
+/// A private mapping of it is anonymous memory, and as that it can travel.
+fn is_dev_zero(fd: i32) -> bool {
+    let status = rustix::fs::fstat(descriptors::program(fd));
+    status.is_ok_and(|status| status.st_mode & S_IFMT == S_IFCHR && status.st_rdev == makedev(1, 5))
+}
+
 impl Task {
     /// Whether a call concerns only private memory with no file behind it, which a twin can manage.
     pub(super) fn is_anonymous(&self, call: &Call) -> bool {
@@ -47,7 +53,10 @@ impl Task {
         let [address, length, new_length, _, new_address, offset] = call.arguments;
         match call.number {
             SYS_mmap => {
-                let (protection, flags, fd) = (call.int(2), call.int(3), call.int(4));
+                let (protection, mut flags, fd) = (call.int(2), call.int(3), call.int(4));
+                if flags & (MAP_TYPE | MAP_ANONYMOUS) == MAP_PRIVATE && is_dev_zero(fd) {
+                    flags |= MAP_ANONYMOUS;
+                }
                 let range = self.choose(address, length, flags)?;
                 let placed = flags & !(MAP_FIXED_NOREPLACE | MAP_32BIT | MAP_GROWSDOWN);
                 self.process.memory.map(range.clone(), protection, placed, fd, offset)?;
