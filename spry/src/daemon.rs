@@ -1,5 +1,6 @@
 //! Starting and stopping: `spry serve` and `spry trial`.
 
+use std::collections::BTreeMap;
 use std::fs::{File, Permissions};
 use std::io;
 use std::os::fd::AsFd;
@@ -78,7 +79,11 @@ pub fn serve(options: Serve) -> Result<()> {
 pub fn trial(options: Trial) -> Result<()> {
     // The terminal's signals are for the program. This fails only in a process that leads its own group.
     let _ = rustix::process::setsid();
-    let policy = Policy::load(&options.policy)?;
+    let mut policy = Policy::load(&options.policy)?;
+    let mut keys = BTreeMap::new();
+    for (name, domain) in &mut policy.domains {
+        domain.key = Some(keys.entry(name.clone()).or_insert_with(SecretKey::generate).public().0);
+    }
     let work =
         (tempfile::Builder::new().prefix("spry-").permissions(Permissions::from_mode(0o700)).tempdir())
             .context("cannot make a state directory; check TMPDIR")?;
@@ -87,8 +92,9 @@ pub fn trial(options: Trial) -> Result<()> {
         let stop = stop_signal()?;
         let first = Connection::new(io::stdin().as_fd().try_clone_to_owned()?)
             .context("standard input is not a process's connection; use `spin --policy`")?;
-        let start = |name: &str, number: usize, capture| {
-            Domain::new(&policy, name, SecretKey::generate(), work.path().join(number.to_string()), capture)
+        let mut start = |name: &str, number: usize, capture| {
+            let key = keys.remove(name).expect("each domain starts once");
+            Domain::new(&policy, name, key, work.path().join(number.to_string()), capture)
         };
         let home = start(&policy.home, 0, capture)?;
         for (name, number) in home.peers.keys().zip(1..) {

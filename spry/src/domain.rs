@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use channel::SecretKey;
+use channel::{PublicKey, SecretKey};
 use criu_glue::Criu;
 use policy::Policy;
 use tempfile::TempDir;
@@ -40,6 +40,8 @@ pub struct Domain {
     pub claims: Claims,
     /// At home, its own resources that are open. A visitor's are its link's.
     pub handles: Arc<Handles>,
+    /// Every domain's, for parcels.
+    keys: BTreeMap<String, PublicKey>,
     view: String,
     resources: Resources,
     work: PathBuf,
@@ -75,6 +77,11 @@ impl Domain {
             placeholders,
             claims: Claims::default(),
             handles,
+            keys: policy
+                .domains
+                .iter()
+                .filter_map(|(name, domain)| Some((name.clone(), PublicKey(domain.key?))))
+                .collect(),
             view: view.to_json(),
             resources: Resources::new(view),
             work,
@@ -83,6 +90,13 @@ impl Domain {
 
     pub fn is_home(&self) -> bool {
         self.name == self.home
+    }
+
+    pub fn key_of(&self, other: &str) -> Result<PublicKey> {
+        self.keys
+            .get(other)
+            .copied()
+            .with_context(|| format!("{}'s policy has no key for {other}; add that domain to it", self.name))
     }
 
     pub fn welcome(&self, hello: Hello) -> Result<Welcome> {

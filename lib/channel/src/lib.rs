@@ -5,6 +5,7 @@
 //! and sends its verdict, so that both can say whose key is wrong. Only two approvals make a `Channel`.
 
 mod key;
+pub mod parcel;
 mod resolver;
 mod sodium;
 mod transport;
@@ -70,7 +71,7 @@ pub async fn initiate<S: Stream>(
     name: &str,
     pinned: PublicKey,
 ) -> Result<Channel<S>, Error> {
-    let mut handshake = Handshake { stream, noise: builder(key)?.build_initiator()? };
+    let mut handshake = Handshake { stream, noise: builder(PROTOCOL, key)?.build_initiator()? };
     handshake.send(&[]).await?;
     handshake.receive().await?;
     handshake.send(name.as_bytes()).await?;
@@ -83,15 +84,15 @@ pub async fn respond<S: Stream>(
     key: &SecretKey,
     pinned: impl FnOnce(&str) -> Option<PublicKey>,
 ) -> Result<Channel<S>, Error> {
-    let mut handshake = Handshake { stream, noise: builder(key)?.build_responder()? };
+    let mut handshake = Handshake { stream, noise: builder(PROTOCOL, key)?.build_responder()? };
     handshake.receive().await?;
     handshake.send(&[]).await?;
     let name = handshake.receive().await?;
     handshake.conclude(str::from_utf8(&name).ok().and_then(pinned)).await
 }
 
-fn builder(key: &SecretKey) -> Result<snow::Builder<'_>, snow::Error> {
-    snow::Builder::with_resolver(PROTOCOL.parse()?, Box::new(resolver::Sodium))
+fn builder<'a>(protocol: &str, key: &'a SecretKey) -> Result<snow::Builder<'a>, snow::Error> {
+    snow::Builder::with_resolver(protocol.parse()?, Box::new(resolver::Sodium))
         .prologue(PROLOGUE)?
         .local_private_key(&*key.0)
 }

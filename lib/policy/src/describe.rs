@@ -19,6 +19,8 @@ impl Policy {
             lines.extend(
                 self.rules.iter().filter(|rule| rule.owner == *name).map(|rule| self.rule_line(rule)),
             );
+            lines
+                .extend(domain.exclusive.then(|| "  a process that visits it visits no other domain".into()));
             let readable = self.secrets.iter().filter(|(_, secret)| secret.readers.contains(name));
             lines.push(format!("  secrets it may read: {}", enumerate(readable.map(|(name, _)| name))));
         }
@@ -32,6 +34,15 @@ impl Policy {
             lines.extend(self.secret_lines(secret));
         }
         lines.push("\nEvery domain that a process visits sees all of its memory that is not secret.".into());
+        let sharing: Vec<_> = self
+            .domains
+            .iter()
+            .filter(|&(name, domain)| name != home && !domain.exclusive)
+            .map(|(name, _)| name)
+            .collect();
+        if sharing.len() > 1 {
+            lines.push(format!("So {} see each other's traffic and session keys wherever they share a process; `exclusive: true` forbids that.", enumerate(sharing)));
+        }
         if let Err(error) = self.require_keys() {
             lines.push(format!("note: this policy suits `spin --policy` but not yet `spry serve`: {error}"));
         }
@@ -64,6 +75,9 @@ impl Policy {
         if !others.is_empty() {
             lines.push(format!("  hidden from {}", enumerate(others)));
         }
+        if secret.public_addresses {
+            lines.push("  its addresses are public: whatever is looked up or stored by its bytes, such as a hash table or a base64 decoding, is not secret, and can give it away".into());
+        }
         if secret.release.is_empty() {
             lines.push("  nothing computed from it is released".into());
         }
@@ -71,7 +85,15 @@ impl Policy {
             let releasing = summary.functions.iter().filter(|function| !function.release.is_empty());
             let symbols: Vec<_> = releasing.flat_map(|function| &function.symbols).collect();
             if !symbols.is_empty() {
-                lines.push(format!("  {} shows everyone the output of {}", summary.name, enumerate(symbols)));
+                let audience = secret
+                    .released_as
+                    .get(&summary.name)
+                    .map_or("everyone".into(), |other| enumerate(&self.secrets[other].readers));
+                lines.push(format!(
+                    "  {} shows {audience} the output of {}",
+                    summary.name,
+                    enumerate(symbols)
+                ));
             }
             if !summary.keys.is_empty() {
                 lines.push(format!("  {} allows only {} keys", summary.name, enumerate(&summary.keys)));
@@ -87,7 +109,17 @@ impl Policy {
     fn secret_warnings(&self, name: &str, secret: &Secret) -> Vec<String> {
         let mut warnings = Vec::new();
         let sources: Vec<_> = self.rules.iter().filter(|rule| rule.secret.as_deref() == Some(name)).collect();
-        if sources.is_empty() {
+        let is_output =
+            self.secrets.values().any(|other| other.released_as.values().any(|output| output == name));
+        for output in secret
+            .released_as
+            .values()
+            .filter(|&output| self.secrets[output].readers.is_disjoint(&secret.readers))
+        {
+            warnings
+                .push(format!("no reader of {name} may read {output}, so nowhere can one become the other"));
+        }
+        if sources.is_empty() && !is_output {
             warnings.push(format!("no rule has `secret: {name}`, so it protects nothing"));
         }
         if secret.readers.len() == self.domains.len() && self.domains.len() > 1 {

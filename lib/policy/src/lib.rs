@@ -47,6 +47,8 @@ pub struct Domain {
     pub address: Option<String>,
     /// The public key of its Spry.
     pub key: Option<[u8; 32]>,
+    /// A process that visits it visits no other.
+    pub exclusive: bool,
 }
 
 impl Policy {
@@ -77,6 +79,10 @@ impl Policy {
     /// What two domains' policies must agree on, as field and value. The rest is each one's own business.
     pub fn terms(&self, a: &str, b: &str) -> BTreeMap<String, String> {
         let mut terms = BTreeMap::from([("home".to_owned(), self.home.clone())]);
+        // Home enforces it, on the other's behalf.
+        for name in [a, b].into_iter().filter(|&name| self.domains[name].exclusive) {
+            terms.insert(format!("`exclusive` of domain {name}"), true.to_string());
+        }
         for (name, secret) in &self.secrets {
             if [a, b].iter().all(|&domain| domain == self.home || secret.readers.contains(domain)) {
                 terms.insert(format!("owner of secret {name}"), secret.owner.clone());
@@ -104,6 +110,12 @@ impl Policy {
         View {
             domain: domain.to_owned(),
             home: self.home.clone(),
+            exclusive: self
+                .domains
+                .iter()
+                .filter(|(_, domain)| domain.exclusive)
+                .map(|(name, _)| name.clone())
+                .collect(),
             secrets: self.secrets.clone(),
             rules: self.rules.clone(),
             summaries: self.summaries.clone(),

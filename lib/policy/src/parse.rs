@@ -31,8 +31,10 @@ pub fn policy(root: &Node, directory: &Path) -> Result<Policy, Error> {
         policy.add_domain(entry)?;
     }
     policy.home = policy.domain(fields.require("home", "the domain where programs start")?)?;
-    for entry in fields.optional("secrets", Node::entries)?.unwrap_or_default() {
-        policy.add_secret(entry, directory)?;
+    let secrets = fields.optional("secrets", Node::entries)?.unwrap_or_default();
+    let names = secrets.iter().map(|entry| (entry.name.to_string(), ())).collect();
+    for entry in secrets {
+        policy.add_secret(entry, &names, directory)?;
     }
     let rules = fields.each("resources", |node| Ok((node.place.clone(), policy.rule(node)?)))?;
     policy.rules = by_precedence(rules)?;
@@ -47,9 +49,12 @@ impl Policy {
                 .place
                 .error("`creator` has a meaning of its own in rules", "choose another name"));
         }
-        let fields = entry.value.fields("a domain", &["address", "key"])?;
-        let domain =
-            Domain { address: fields.optional("address", address)?, key: fields.optional("key", key)? };
+        let fields = entry.value.fields("a domain", &["address", "key", "exclusive"])?;
+        let domain = Domain {
+            address: fields.optional("address", address)?,
+            key: fields.optional("key", key)?,
+            exclusive: fields.flag("exclusive")?,
+        };
         for (other, theirs) in &self.domains {
             if let Some(node) = fields.get("key").filter(|_| domain.key == theirs.key) {
                 let cause = format!("{name} has the same key as {other}");
@@ -65,9 +70,14 @@ impl Policy {
         Ok(())
     }
 
-    fn add_secret(&mut self, entry: &Entry, directory: &Path) -> Result<(), Error> {
+    fn add_secret(
+        &mut self,
+        entry: &Entry,
+        all: &BTreeMap<String, ()>,
+        directory: &Path,
+    ) -> Result<(), Error> {
         let name = new_name(entry)?;
-        let fields = entry.value.fields("a secret", &["owner", "readers", "release"])?;
+        let fields = entry.value.fields("a secret", &["owner", "readers", "release", "addresses"])?;
         let owner = self.domain(fields.require("owner", "the domain that it belongs to")?)?;
         let mut readers = BTreeSet::from_iter(distinct(&fields, "readers", |node| self.domain(node))?);
         readers.insert(owner.clone());
@@ -79,8 +89,21 @@ impl Policy {
                 ));
             }
         }
-        let release = distinct(&fields, "release", |node| self.add_summary(node, directory))?;
-        self.secrets.insert(name, Secret { owner, readers, release });
+        let mut released_as = BTreeMap::new();
+        let release = distinct(&fields, "release", |node| {
+            if node.is_text() {
+                return self.add_summary(node, directory);
+            }
+            let fields = node.fields("a release", &["summary", "as"])?;
+            let summary =
+                self.add_summary(fields.require("summary", "a summary's name or path")?, directory)?;
+            released_as.extend(
+                fields.optional("as", |node| declared(node, "secret", all))?.map(|to| (summary.clone(), to)),
+            );
+            Ok(summary)
+        })?;
+        let public_addresses = fields.optional("addresses", public)?.unwrap_or(false);
+        self.secrets.insert(name, Secret { owner, readers, release, released_as, public_addresses });
         Ok(())
     }
 
@@ -198,6 +221,17 @@ fn address(node: &Node) -> Result<String, Error> {
         Some(1..) => Ok(text.to_owned()),
         _ => {
             Err(node.error(format!("bad address {text:?}"), "write HOST:PORT, with an IPv6 host in brackets"))
+        }
+    }
+}
+
+fn public(node: &Node) -> Result<bool, Error> {
+    match node.text()? {
+        "public" => Ok(true),
+        "secret" => Ok(false),
+        other => {
+            Err(node
+                .error(format!("unknown choice {other:?} for `addresses`"), "there are secret and public"))
         }
     }
 }

@@ -13,6 +13,8 @@ pub struct View {
     /// Whose view this is.
     pub domain: String,
     pub home: String,
+    /// A process that visits one of these domains visits no other.
+    pub exclusive: BTreeSet<String>,
     pub secrets: BTreeMap<String, Secret>,
     /// In order of precedence: the first that matches applies.
     pub rules: Vec<Rule>,
@@ -27,6 +29,10 @@ pub struct Secret {
     pub readers: BTreeSet<String>,
     /// Names of summaries.
     pub release: Vec<String>,
+    /// By summary, the secret that its output becomes, for those whose output is not for everyone.
+    pub released_as: BTreeMap<String, String>,
+    /// Loads and stores may go wherever its bytes say, which shows in the memory that they touch.
+    pub public_addresses: bool,
 }
 
 impl View {

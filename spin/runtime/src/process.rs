@@ -67,11 +67,13 @@ impl Activity {
 
 impl Process {
     pub fn new(view: View, always_track: bool) -> Result<Process> {
+        let (secrets, mut memory) = (Secrets::new(&view), Memory::new()?);
+        memory.engine.set_public_addresses(secrets.label_of(|name| view.secrets[name].public_addresses));
         Ok(Process {
             always_track,
             pid: sys::pid(),
-            memory: Memory::new()?,
-            secrets: Secrets::new(&view),
+            memory,
+            secrets,
             objects: Objects::default(),
             sites: Sites::default(),
             handlers: Handlers::default(),
@@ -87,6 +89,18 @@ impl Process {
             is_private: false,
             view,
         })
+    }
+
+    /// In a new twin: this domain's policy is the authority now.
+    pub fn adopt(&mut self, view: View) {
+        let keys = std::mem::take(&mut self.secrets.keys);
+        self.secrets = Secrets::new(&view);
+        self.secrets.keys = keys;
+        self.memory
+            .engine
+            .set_public_addresses(self.secrets.label_of(|name| view.secrets[name].public_addresses));
+        self.sites.adopt(&view);
+        self.view = view;
     }
 
     /// Maps a program, and gives the registers that start it.

@@ -84,6 +84,9 @@ impl Task {
         if report.sent == libc::SIGPIPE {
             self.send_at_home(report.sent);
         }
+        if let Some(wanted) = report.wanted {
+            self.fetch_for_reader(wanted);
+        }
         if let Some(fault) = report.fault.filter(|fault| (1..=64).contains(&fault.signal)) {
             self.fault(Info::new(fault.signal, fault.code, fault.address));
         }

@@ -27,6 +27,10 @@ pub fn origin(class: u32, place: u64) -> Origin {
     u64::from(class) << PLACE_BITS | place
 }
 
+pub fn class_of(origin: Origin) -> u32 {
+    (origin >> PLACE_BITS) as u32
+}
+
 pub fn origin_place(origin: Origin) -> u64 {
     origin & ((1 << PLACE_BITS) - 1)
 }
@@ -58,7 +62,7 @@ impl Secrets {
 
     /// For a foreign run, whose it is.
     pub fn class(&self, run: &Run) -> Option<&Class> {
-        run.label.is_foreign().then(|| &self.classes[(run.origin >> PLACE_BITS) as usize])
+        run.label.is_foreign().then(|| &self.classes[class_of(run.origin) as usize])
     }
 
     /// Every secret in these runs, readable here or not.

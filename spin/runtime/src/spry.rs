@@ -9,7 +9,7 @@ use policy::View;
 use rustix::event::{PollFd, PollFlags, poll};
 pub use wire::local::request::Kind as Ask;
 pub use wire::local::response::Kind as Answer;
-use wire::local::{Empty, Hello, Reply, Request, Response};
+use wire::local::{Empty, Hello, Parcel, Reply, Request, Response};
 
 use crate::machine::descriptors::Own;
 
@@ -77,7 +77,19 @@ pub fn reply_to(kind: Ask, fd: Option<BorrowedFd>) -> Result<(Reply, Option<Owne
 
 /// The labelled bytes that this process last left in this domain.
 pub fn fetch_snapshot() -> Result<Vec<u8>> {
-    match ask(Ask::Fetch(Empty {}), None)? {
+    bytes(Ask::Fetch(Empty {}))
+}
+
+pub fn seal(recipient: &str, data: Vec<u8>) -> Result<Vec<u8>> {
+    bytes(Ask::Seal(Parcel { domain: recipient.to_owned(), data }))
+}
+
+pub fn unseal(sender: &str, data: Vec<u8>) -> Result<Vec<u8>> {
+    bytes(Ask::Unseal(Parcel { domain: sender.to_owned(), data }))
+}
+
+fn bytes(request: Ask) -> Result<Vec<u8>> {
+    match ask(request, None)? {
         (Answer::Snapshot(snapshot), _) => Ok(snapshot),
         _ => Err(unexpected()),
     }

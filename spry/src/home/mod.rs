@@ -134,7 +134,9 @@ impl Process {
             }
             // It crossed with the answer to the move that it was meant for.
             Request::Recall(_) => return Ok(None),
-            Request::Stop(_) => bail!("only a twin may ask Spry to stop a visit"),
+            Request::Stop(_) | Request::Seal(_) | Request::Unseal(_) => {
+                bail!("only a twin may ask that of Spry")
+            }
         }))
     }
 

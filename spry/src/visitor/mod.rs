@@ -11,7 +11,7 @@ mod twin;
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use wire::local::request::Kind as Request;
 use wire::local::response::Kind as Response;
 use wire::local::{self, Empty};
@@ -115,6 +115,25 @@ impl Visitor {
                     twin.send(Response::Reply(reply), None).await?;
                 }
                 Request::Fetch(_) => twin.send(Response::Snapshot(self.snapshot.to_vec()), None).await?,
+                Request::Seal(parcel) => {
+                    let sealed = channel::parcel::seal(
+                        &self.domain.key,
+                        self.domain.key_of(&parcel.domain)?,
+                        &parcel.data,
+                    )?;
+                    twin.send(Response::Snapshot(sealed), None).await?;
+                }
+                Request::Unseal(parcel) => {
+                    let content = channel::parcel::unseal(
+                        &self.domain.key,
+                        self.domain.key_of(&parcel.domain)?,
+                        &parcel.data,
+                    )
+                    .with_context(|| {
+                        format!("cannot open bytes from {}; check its key in both policies", parcel.domain)
+                    })?;
+                    twin.send(Response::Snapshot(content), None).await?;
+                }
                 Request::Pagemap(_) => twin.send_pagemap(Response::Done(Empty {})).await?,
                 Request::Hello(_)
                 | Request::Plant(_)

@@ -222,7 +222,10 @@ impl Task {
             write.data.extend(self.bytes_or_staged(part, errand)?);
             runs.extend(self.process.memory.labels().runs(part.clone()));
         }
-        // A hole's bytes are in a third domain, so this one may not be given them.
+        if self.ask_home_for(&runs) {
+            return Err(self.homeward(call.name()));
+        }
+        // Any hole that is left has bytes that this domain may not read.
         self.admit_inputs(
             call.name(),
             runs.iter().filter(|run| run.label.is_foreign()).map(taint::Run::places),

@@ -298,10 +298,11 @@ impl Memory {
         }?;
         self.forget(range);
         let birth = self.mappings.next_birth();
-        self.mappings.update(range, |mapping| {
-            *mapping =
-                Mapping { on_fork: mapping.on_fork, ..Mapping::new(mapping.kind, mapping.protection, birth) }
-        });
+        self.mappings.update(range, |mapping| mapping.birth = birth);
+        // A file's pages have lost their protection, and must be watched afresh.
+        if self.mappings.any(range, |mapping| mapping.kind == Kind::File) {
+            self.pause_watching(range)?;
+        }
         Ok(())
     }
 

@@ -16,7 +16,9 @@ impl Task {
         gate::prepare_to_move();
         self.process.memory.exclude_native_threads();
         let mut registers = self.cpu.flatten();
-        let labelling = self.process.redact(to, &mut registers)?;
+        let heir = self.process.journey.heir.take();
+        let (heir_here, heir_there) = if self.process.is_abroad() { (heir, None) } else { (None, heir) };
+        let labelling = self.process.redact(to, heir_here.as_deref(), &mut registers)?;
         let threaded = self.process.is_threaded();
         let process = &mut *self.process;
         process.journey.epoch += 1;
@@ -44,6 +46,7 @@ impl Task {
             errand: process.journey.errand.take().filter(|_| !process.memory.is_twin),
             report: Some(std::mem::take(&mut process.journey.report)),
             threaded,
+            heir: heir_there,
             ..Delta::default()
         })
     }
@@ -83,7 +86,7 @@ impl Task {
         let journey = &mut process.journey;
         (journey.epoch, journey.clock_floor) = (delta.epoch, delta.monotonic);
         if process.memory.is_twin {
-            journey.errand = delta.errand;
+            (journey.errand, journey.heir) = (delta.errand, delta.heir);
             journey.clock_offset = delta.monotonic.wrapping_sub(sys::now(libc::CLOCK_MONOTONIC));
             journey.threads_at_home = delta.threaded;
             self.tid = thread.tid;

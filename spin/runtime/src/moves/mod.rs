@@ -6,23 +6,23 @@
 //! back the labelled bytes that it holds; the rest stay holes.
 
 mod delta;
+mod destination;
 mod redact;
 mod twin;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use prost::Message;
 use serde_json::json;
-use taint::Run;
 use wire::delta::{Delta, Errand, Report};
 use wire::local::{Empty, Failure, Move};
 
 use crate::machine::sys;
+use crate::report;
 use crate::spry::{self, Answer, Ask};
 use crate::task::Task;
-use crate::{report, secrets};
 
 /// The cause of a move home to touch a shared mapping.
 pub const SHARED_MEMORY: &str = "shared memory";
@@ -39,6 +39,10 @@ pub struct Journey {
     pub errand: Option<Errand>,
     pub report: Report,
     pub threads_at_home: bool,
+    /// Every domain that this memory has been in, a parent's visits included.
+    visited: BTreeSet<String>,
+    /// The reader that the twin on this visit is to hand bytes over to.
+    heir: Option<String>,
     /// What to add to this host's monotonic clock, and the latest time that the program may have seen.
     clock_offset: u64,
     clock_floor: u64,
@@ -66,32 +70,6 @@ impl Journey {
 }
 
 impl Task {
-    /// Moves to where an instruction's inputs can all be read.
-    pub fn go_to_bytes(&mut self, needs: &[Run]) {
-        let (view, known) = (&self.process.view, &self.process.secrets);
-        let names = known.names_in(needs);
-        let sources = secrets::describe(view, &names);
-        let mut holders = needs.iter().filter_map(|run| known.class(run)).map(|class| class.holder.clone());
-        let holder = holders.next().unwrap_or_default();
-        if secrets::may_read(view, &holder, &names) && holders.all(|other| other == holder) {
-            let place = self.process.objects.at(self.cpu.rip).map(|object| object.locate(self.cpu.rip));
-            let cause = format!(
-                "bytes of {} in {}",
-                Vec::from_iter(names).join(", "),
-                place.as_deref().unwrap_or("generated code")
-            );
-            return self.travel(&holder, cause);
-        }
-        let mut readers = view.secrets.values().flat_map(|secret| &secret.readers);
-        let problem = match readers.find(|domain| secrets::may_read(view, domain, &names)) {
-            None => "no one domain may read them all; release one first, or add a common reader".to_owned(),
-            Some(domain) => format!(
-                "{domain} may read them all, but can get a peer's bytes only if home may read them too"
-            ),
-        };
-        self.stop(&format!("an instruction needs {sources}: {problem}"))
-    }
-
     pub fn go_home(&mut self, cause: String) {
         self.travel(&self.process.view.home.clone(), cause);
     }
@@ -115,6 +93,7 @@ impl Task {
     }
 
     fn visit(&mut self, to: &str, cause: String) -> Result<()> {
+        self.check_exclusive(to);
         let (home, started) = (self.process.view.home.clone(), (self.cpu.rip, self.cpu.gpr));
         let reserved = self.process.journey.errand.as_ref().and_then(|errand| errand.reserved);
         let mut delta = self.depart(to, cause)?;
@@ -161,19 +140,28 @@ impl Task {
     }
 
     fn return_home(&mut self, cause: String) -> Result<()> {
+        self.leave(cause)?;
+        self.wait_for_visit()
+    }
+
+    fn leave(&mut self, cause: String) -> Result<()> {
         let home = self.process.view.home.clone();
         let mut delta = self.depart(&home, cause)?;
         let snapshot = self.process.secrets.held.as_ref().map(Message::encode_to_vec).unwrap_or_default();
         let delta = self.complete(&mut delta, &home)?;
-        spry::tell(Ask::Move(Move { domain: home, delta, snapshot }), None)?;
-        self.wait_for_visit()
+        spry::tell(Ask::Move(Move { domain: home, delta, snapshot }), None)
     }
 
+    /// Returns when there is a visit on which the program is to run.
     fn wait_for_visit(&mut self) -> Result<()> {
-        let Answer::Move(arrival) = spry::listen()?.0 else { return Err(spry::unexpected()) };
-        // A recall that came after the last visit had ended is not meant for this one.
-        self.gate.caught().iter().for_each(|signal| _ = self.gate.take_caught(signal));
-        self.arrive(&self.process.view.home.clone(), Delta::decode(&*arrival.delta)?)
+        loop {
+            let Answer::Move(arrival) = spry::listen()?.0 else { return Err(spry::unexpected()) };
+            // A recall that came after the last visit had ended is not meant for this one.
+            self.gate.caught().iter().for_each(|signal| _ = self.gate.take_caught(signal));
+            self.arrive(&self.process.view.home.clone(), Delta::decode(&*arrival.delta)?)?;
+            let Some(heir) = &self.process.journey.heir else { return Ok(()) };
+            self.leave(format!("bytes for {heir}"))?;
+        }
     }
 
     fn trace_move(&self, from: &str, to: &str, delta: &Delta, bytes: usize, first: bool) {

@@ -2,7 +2,11 @@
 //!
 //! On arrival a domain fills every hole that it holds the bytes for, so on leaving it can replace
 //! its snapshot whole. Whether any value changed meanwhile never shows.
+//!
+//! Each labelled byte has one holder. Bytes change hands in a parcel that rides with their class: in
+//! the clear if the destination may read them, or sealed for a reader that the process goes to later.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
@@ -12,43 +16,66 @@ use wire::delta::{self, Class, Labelling, Snapshot, Span};
 
 use crate::machine::sys::extent;
 use crate::process::Process;
-use crate::secrets::{may_read, origin, origin_place};
+use crate::secrets::{class_of, may_read, origin, origin_place};
 use crate::spry;
 
 type Registers = [u8; regs::BYTES];
 
 impl Process {
-    /// Leaves memory and `registers` with zeroes for labelled bytes, and with no labels. Bytes that
-    /// the destination may read go along in the result; the others stay in `secrets.held`.
-    pub(super) fn redact(&mut self, to: &str, registers: &mut Registers) -> Result<Labelling> {
-        let (mut labelling, mut carried, mut held) =
-            (Labelling::default(), Snapshot::default(), Snapshot::default());
+    /// Leaves memory and `registers` with zeroes for labelled bytes, and with no labels. Bytes go to the
+    /// destination if it may read them, else to `heir` if it may; the others stay in `secrets.held`.
+    pub(super) fn redact(
+        &mut self,
+        to: &str,
+        heir: Option<&str>,
+        registers: &mut Registers,
+    ) -> Result<Labelling> {
+        let (mut labelling, mut held) = (Labelling::default(), Snapshot::default());
+        // By label and old class: the new class, and its parcel if it changes hands.
+        let mut classes: BTreeMap<(u8, u32), (u32, Option<Snapshot>)> = BTreeMap::new();
         for run in self.memory.labels().all_runs() {
-            let mut entry = delta::Run { place: run.start, length: run.length, ..delta::Run::default() };
-            let class = if let Some(class) = self.secrets.class(&run) {
-                entry.shift = origin_place(run.origin).wrapping_sub(run.start) as i64;
-                class.clone()
-            } else {
-                let secrets = self.secrets.names(run.label);
-                entry.carried = may_read(&self.view, to, &secrets);
-                let (snapshot, holder) =
-                    if entry.carried { (&mut carried, to) } else { (&mut held, &*self.view.domain) };
-                snapshot.spans.push(Span { start: run.start, data: self.take(run.places(), registers)? });
-                Class { secrets, holder: holder.to_owned() }
-            };
-            entry.class = labelling.classes.iter().position(|known| *known == class).unwrap_or_else(|| {
+            let (class, parcel) = classes.entry((run.label.0, class_of(run.origin))).or_insert_with(|| {
+                let (class, changes_hands) = self.classify(&run, to, heir);
                 labelling.classes.push(class);
-                labelling.classes.len() - 1
-            }) as u32;
-            labelling.runs.push(entry);
+                (labelling.classes.len() as u32 - 1, changes_hands.then(Snapshot::default))
+            });
+            let mut shift = 0;
+            if run.label.is_foreign() {
+                shift = origin_place(run.origin).wrapping_sub(run.start) as i64;
+            } else {
+                let span = Span { start: run.start, data: self.take(run.places(), registers)? };
+                parcel.as_mut().unwrap_or(&mut held).spans.push(span);
+            }
+            labelling.runs.push(delta::Run { place: run.start, length: run.length, class: *class, shift });
             self.memory.clear_labels(run.places());
         }
+        for (index, parcel) in classes.into_values().filter_map(|(index, parcel)| Some((index, parcel?))) {
+            let class = &mut labelling.classes[index as usize];
+            class.parcel = parcel.encode_to_vec();
+            if class.holder != to {
+                class.parcel = spry::seal(&class.holder, std::mem::take(&mut class.parcel))?;
+                class.sealer = self.view.domain.clone();
+            }
+        }
         self.secrets.held = Some(held);
-        Ok(Labelling { carried: Some(carried), ..labelling })
+        Ok(labelling)
     }
 
-    pub(super) fn refill(&mut self, labelling: Labelling, registers: &mut Registers) -> Result<()> {
-        let (mut held, carried) = (self.secrets.held.take(), labelling.carried.unwrap_or_default());
+    /// A run's class from now on, and whether this domain gives its bytes away.
+    fn classify(&self, run: &Run, to: &str, heir: Option<&str>) -> (Class, bool) {
+        if let Some(class) = self.secrets.class(run) {
+            return (class.clone(), false);
+        }
+        let secrets = self.secrets.names(run.label);
+        let taker = [to].into_iter().chain(heir).find(|domain| may_read(&self.view, domain, &secrets));
+        let holder = taker.unwrap_or(&self.view.domain).to_owned();
+        (Class { secrets, holder, ..Class::default() }, taker.is_some())
+    }
+
+    pub(super) fn refill(&mut self, mut labelling: Labelling, registers: &mut Registers) -> Result<()> {
+        let mut held = self.secrets.held.take();
+        let parcels =
+            labelling.classes.iter_mut().map(|class| self.open_parcel(class)).collect::<Result<Vec<_>>>()?;
         for run in labelling.runs {
             let class = labelling.classes.get(run.class as usize).context("a label has no class")?;
             let (places, source) = (extent(run.place, run.length), run.place.wrapping_add_signed(run.shift));
@@ -68,10 +95,10 @@ impl Process {
                 });
                 continue;
             }
-            let snapshot = match &mut held {
-                _ if run.carried => &carried,
-                Some(held) => held,
-                None => held.insert(Snapshot::decode(&*spry::fetch_snapshot()?)?),
+            let snapshot = match (&parcels[run.class as usize], &mut held) {
+                (Some(parcel), _) => parcel,
+                (None, Some(held)) => held,
+                (None, held) => held.insert(Snapshot::decode(&*spry::fetch_snapshot()?)?),
             };
             let label = self.secrets.label(&class.secrets).filter(|label| !label.is_public());
             self.label(places.clone(), label.context("it brings a secret that this domain may not read")?);
@@ -84,6 +111,16 @@ impl Process {
         }
         self.secrets.classes = labelling.classes;
         Ok(())
+    }
+
+    /// Takes the parcel out of a class, if it has one for this domain.
+    fn open_parcel(&self, class: &mut Class) -> Result<Option<Snapshot>> {
+        if class.holder != self.view.domain || class.parcel.is_empty() {
+            return Ok(None);
+        }
+        let parcel = std::mem::take(&mut class.parcel);
+        let parcel = if class.sealer.is_empty() { parcel } else { spry::unseal(&class.sealer, parcel)? };
+        Ok(Some(Snapshot::decode(&*parcel)?))
     }
 
     /// Gives the bytes at some places, and leaves zeroes.

@@ -19,7 +19,6 @@ use crate::machine::signal::{self, Action, Set};
 use crate::machine::switch;
 use crate::machine::sys::{self, syscall};
 use crate::process::{Activity, Process};
-use crate::secrets::Secrets;
 use crate::signals::RECALL;
 use crate::spry::{self, Ask};
 use crate::task::Task;
@@ -116,12 +115,7 @@ fn shed(process: &mut Process, domain: &str) -> Result<()> {
 fn wake(mut process: Held<Process>, gate: &'static Gate) -> Result<Task> {
     signal::wait_for(WAKE);
     Own::Spry.set(UnixStream::connect(wire::TWIN_SOCKET)?)?;
-    let view = spry::hello()?;
-    let keys = std::mem::take(&mut process.secrets.keys);
-    process.secrets = Secrets::new(&view);
-    process.secrets.keys = keys;
-    process.sites.adopt(&view);
-    process.view = view;
+    process.adopt(spry::hello()?);
     process.is_private = false;
     signal::mirror(RECALL, &Action { handler: u64::MAX, ..Action::default() })?;
     Ok(Task::new(process, gate, Cpu::new(), Set::default())?)

@@ -1,5 +1,6 @@
 //! What a summary does to labels, memory and registers.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use summary::Refuse;
@@ -32,7 +33,7 @@ impl Task {
         let Some(site) = self.process.sites.at(call.entry) else { return Ok(()) };
         let rules = self.applicable(&site);
         let result = Some(self.cpu.gpr[RAX]);
-        let mut operands = Operands { memory: &self.process.memory, call, result, needs: Vec::new() };
+        let mut operands = Operands::new(&self.process.memory, call, result);
         let plans: Vec<Plan> = rules.iter().map(|rule| plan(rule, &mut operands)).collect();
         if !operands.needs.is_empty() {
             return Err(operands.needs);
@@ -41,9 +42,9 @@ impl Task {
             let (view, secrets) = (&self.process.view, &self.process.secrets);
             let chosen = secrets
                 .label_of(|secret| rule.always || view.secrets[secret].release.contains(&rule.summary));
-            plan.public.iter().for_each(|places| _ = self.unlabel(places.clone(), chosen));
+            plan.public.iter().for_each(|places| self.unlabel(places.clone(), chosen));
             plan.skeleton.iter().for_each(|places| self.unlabel_skeleton(places, chosen));
-            self.release(&site.symbols[0], call, &plan.release, chosen);
+            self.release(&site.symbols[0], rule, call, &plan.release, chosen);
         }
         for (rule, plan) in rules.iter().zip(&plans) {
             if let Some(withhold) = &rule.function.withhold {
@@ -61,30 +62,53 @@ impl Task {
         Ok(())
     }
 
-    /// Takes some secrets off the labels of these places. Gives the runs that had any of them.
-    fn unlabel(&mut self, places: Range<u64>, secrets: Label) -> Vec<Run> {
-        let mut runs = self.process.memory.labels().runs(places);
-        runs.retain(|run| run.label.0 & secrets.0 != 0);
-        for run in &runs {
-            match Label(run.label.0 & !secrets.0) {
-                Label::PUBLIC => self.process.memory.clear_labels(run.places()),
-                rest => self.process.label(run.places(), rest),
-            }
+    /// Takes some secrets off the labels of these places.
+    fn unlabel(&mut self, places: Range<u64>, secrets: Label) {
+        for run in self.process.memory.labels().runs(places).iter().filter(|run| run.label.0 & secrets.0 != 0)
+        {
+            self.relabel(run.places(), Label(run.label.0 & !secrets.0));
         }
-        runs
     }
 
-    fn release(&mut self, function: &str, call: &OpenCall, outputs: &[Range<u64>], secrets: Label) {
-        let written = outputs
-            .iter()
-            .filter(|_| call.noted_stale)
-            .flat_map(|output| subtract(output.clone(), call.stale.iter().map(range)));
-        let runs: Vec<Run> = written.flat_map(|places| self.unlabel(places, secrets)).collect();
-        if !runs.is_empty() {
-            let released = Label(runs.iter().fold(0, |bits, run| bits | run.label.0 & secrets.0));
-            let (secrets, bytes) =
-                (self.process.secrets.names(released), runs.iter().map(|run| run.length).sum());
-            self.note_release(Release { function: function.to_owned(), secrets, bytes });
+    fn relabel(&mut self, places: Range<u64>, label: Label) {
+        match label {
+            Label::PUBLIC => self.process.memory.clear_labels(places),
+            _ => self.process.label(places, label),
+        }
+    }
+
+    fn release(
+        &mut self,
+        function: &str,
+        rule: &Rule,
+        call: &OpenCall,
+        outputs: &[Range<u64>],
+        chosen: Label,
+    ) {
+        let outputs = outputs.iter().filter(|_| call.noted_stale);
+        let written = outputs.flat_map(|output| subtract(output.clone(), call.stale.iter().map(range)));
+        let runs: Vec<Run> = written.flat_map(|places| self.process.memory.labels().runs(places)).collect();
+        let (mut released, mut bytes) = (BTreeSet::new(), 0);
+        for run in runs {
+            let (view, secrets) = (&self.process.view, &self.process.secrets);
+            let names = secrets.names(Label(run.label.0 & chosen.0));
+            let heirs: Vec<String> = names
+                .iter()
+                .filter_map(|name| view.secrets[name].released_as.get(&rule.summary))
+                .cloned()
+                .collect();
+            // An output that this domain may not read keeps the label that it has.
+            let Some(gained) = secrets.label(&heirs).filter(|_| !names.is_empty()) else { continue };
+            self.relabel(run.places(), Label(run.label.0 & !chosen.0 | gained.0));
+            released.extend(names);
+            bytes += run.length;
+        }
+        if bytes > 0 {
+            self.note_release(Release {
+                function: function.to_owned(),
+                secrets: Vec::from_iter(released),
+                bytes,
+            });
         }
     }
 
@@ -103,7 +127,7 @@ impl Task {
             } else if bytes.len() == key.skeleton.len()
                 && public().all(|at| bytes.get(at) == key.skeleton.get(at))
             {
-                public().for_each(|index| _ = self.unlabel(extent(places.start + index as u64, 1), label));
+                public().for_each(|index| self.unlabel(extent(places.start + index as u64, 1), label));
             }
         }
     }
@@ -128,8 +152,13 @@ impl Task {
     /// If a rule refuses this call: the secrets in its input, in words, and what the call is to return.
     pub(super) fn refusal(&self, rule: &Rule, call: &OpenCall) -> Option<(String, i64)> {
         let (process, Refuse { input, result }) = (&*self.process, rule.function.refuse.as_ref()?);
-        let mut operands = Operands { memory: &process.memory, call, result: None, needs: Vec::new() };
-        let runs = process.memory.labels().runs(operands.region(&input.at, &input.size)?);
+        let mut operands = Operands::new(&process.memory, call, None);
+        let runs = match operands.region(&input.at, &input.size) {
+            Some(input) => process.memory.labels().runs(input),
+            // Where a label hides which bytes the input is, it may be any.
+            None if call.hidden != 0 || operands.met_label => process.memory.labels().all_runs(),
+            None => return None,
+        };
         let mut secrets = process.secrets.names_in(&runs);
         secrets.retain(|name| {
             let lists = |rule: &Rule| process.view.releases(name).any(|listed| listed.name == rule.summary);

@@ -36,9 +36,14 @@ struct Operands<'a> {
     call: &'a OpenCall,
     result: Option<u64>,
     needs: Needs,
+    met_label: bool,
 }
 
-impl Operands<'_> {
+impl<'a> Operands<'a> {
+    /// On entry there is no `result`.
+    fn new(memory: &'a Memory, call: &'a OpenCall, result: Option<u64>) -> Self {
+        Operands { memory, call, result, needs: Vec::new(), met_label: false }
+    }
     /// Whether these places can be read here. If not, they are needed.
     fn are_here(&mut self, places: Range<u64>) -> bool {
         let foreign = self.memory.labels().union(places.clone()).is_foreign();
@@ -75,6 +80,11 @@ impl Machine for Operands<'_> {
     }
 
     fn load(&mut self, address: u64, size: usize) -> Option<u64> {
+        // What is worked out on entry travels with the call, so it may not come from a secret.
+        if self.result.is_none() && !self.memory.labels().union(extent(address, size as u64)).is_public() {
+            self.met_label = true;
+            return None;
+        }
         let mut bytes = [0; 8];
         self.memory.read(address, &mut bytes[..size]).ok()?;
         self.are_here(extent(address, size as u64)).then(|| u64::from_le_bytes(bytes))
@@ -155,7 +165,7 @@ impl Task {
         if let Some((secrets, result)) = rules.iter().find_map(|rule| self.refusal(rule, &call)) {
             return self.turn_away(&site.symbols[0], &call, &secrets, result);
         }
-        let mut operands = Operands { memory, call: &call, result: None, needs: Vec::new() };
+        let mut operands = Operands::new(memory, &call, None);
         let (mut room, mut freed) = (Vec::new(), Vec::new());
         for sites::Rule { function, .. } in &rules {
             let withheld = function.withhold.iter().flat_map(|withhold| &withhold.output);

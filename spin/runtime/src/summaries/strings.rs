@@ -9,14 +9,14 @@
 use std::collections::BTreeMap;
 
 use taint::layout::PAGE;
-use taint::regs::{R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP};
+use taint::regs::{R12, R13, R14, R15, RBP, RBX, RCX, RDI, RDX, RSI, RSP};
 
 use crate::machine::sys::{Errno, Sys};
 use crate::memory::{Memory, READ_WRITE};
 use crate::task::Task;
 
-/// In the order of the thunk's pushes. The last only aligns the stack.
-const SAVED: [usize; 11] = [RDI, RSI, RDX, RCX, RBX, RBP, R12, R13, R14, R15, RAX];
+/// In the order of the thunk's pushes. The last tells its frame from a signal's, which may hold RETURN too.
+const SAVED: [usize; 11] = [RDI, RSI, RDX, RCX, RBX, RBP, R12, R13, R14, R15, RSP];
 /// How deep in its own frames a routine may be when it faults. Less than a signal frame.
 const SEARCHED_WORDS: u64 = 64;
 /// These overwrite the terminator that they search for, so they cannot start again.
@@ -26,7 +26,7 @@ const NOT_RESTARTABLE: [&str; 4] = ["strcat", "strncat", "wcscat", "wcsncat"];
 const TEMPLATE: [u8; 52] = [
     0x66, 0x90,                                     // nop                      tracked: jmp INNER
     0x57, 0x56, 0x52, 0x51, 0x53, 0x55,             // push SAVED
-    0x41, 0x54, 0x41, 0x55, 0x41, 0x56, 0x41, 0x57, 0x50,
+    0x41, 0x54, 0x41, 0x55, 0x41, 0x56, 0x41, 0x57, 0x54,
     0xe8, 0x12, 0, 0, 0,                            // call INNER
     0x48, 0xc7, 0x44, 0x24, 0xf8, 0, 0, 0, 0,       // RETURN: mov qword [rsp-8], 0, so no stale copy is found
     0x48, 0x8d, 0x64, 0x24, 0x58,                   // lea rsp, [rsp+88]
@@ -105,7 +105,9 @@ impl Task {
         let Some(index) = words.iter().rposition(|word| thunks.by_return.contains_key(word)) else { return };
         let slot = self.sp() + 8 * index as u64;
         let Ok(saved) = memory.load::<[u64; SAVED.len()]>(slot + 8) else { return };
-        if memory.labels().union(slot..slot + 8 + size_of_val(&saved) as u64).is_public() {
+        if saved[0] == slot + 16
+            && memory.labels().union(slot..slot + 8 + size_of_val(&saved) as u64).is_public()
+        {
             SAVED.iter().rev().zip(saved).for_each(|(&register, value)| self.cpu.gpr[register] = value);
             self.cpu.gpr[RSP] = slot;
             self.cpu.rip = thunks.by_return[&words[index]].entry + INNER;
