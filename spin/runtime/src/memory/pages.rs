@@ -17,7 +17,7 @@ use super::Memory;
 use super::mappings::{Kind, Watch};
 use super::watch;
 use crate::machine::descriptors::Own;
-use crate::machine::sys::{Sys, extent, page_of, subtract};
+use crate::machine::sys::{Sys, extent, page_of, page_up, subtract};
 
 const LINE: usize = 64;
 const LINES: usize = PAGE as usize / LINE;
@@ -167,6 +167,7 @@ impl Memory {
 
     /// Writes another copy's changes, except to the buffers that the kernel may be filling.
     pub fn apply_changes(&mut self, spans: &[Span], epoch: u64, busy: &[Range<u64>]) -> Result<()> {
+        self.watch_new_mappings()?;
         let mut pages = self.pages.take().context("writes are not watched")?;
         for span in spans {
             let range = extent(span.start, span.data.len() as u64);
@@ -195,6 +196,17 @@ impl Memory {
             }
             if self.mappings.at(range.start).is_some_and(|(_, mapping)| mapping.allows(libc::PROT_EXEC)) {
                 self.engine.invalidate(range);
+            }
+        }
+        // More pages than the cache keeps would look changed, and go straight back.
+        if spans.len() + spans.iter().map(|span| span.data.len()).sum::<usize>() / PAGE as usize
+            > CACHED_PAGES / 2
+        {
+            let whole = |range: Range<u64>| page_of(range.start)..page_up(range.end);
+            let written = spans.iter().map(|span| whole(extent(span.start, span.data.len() as u64)));
+            for range in written.flat_map(|range| subtract(range, busy.iter().cloned().map(whole))) {
+                // It fails only on memory that is not watched, which never looks changed.
+                let _ = watch::protect(&range);
             }
         }
         self.pages = Some(pages);

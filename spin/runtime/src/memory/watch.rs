@@ -58,8 +58,13 @@ pub fn remove(range: &Range<u64>) -> Sys<()> {
 /// file's clean pages apart at each scan instead would cost a cache miss a page.
 pub fn protect_file(range: &Range<u64>) -> Sys<Vec<Range<u64>>> {
     let written = scan(range.clone(), IS_FILE | IS_ZERO_PAGE, false)?;
+    protect(range).map(|()| written)
+}
+
+/// Has pages count as unwritten.
+pub fn protect(range: &Range<u64>) -> Sys<()> {
     let request = &mut [range.start, range.end - range.start, WRITEPROTECT_MODE_WP];
-    control(Own::WriteFaults, UFFDIO_WRITEPROTECT, request).map(|_| written)
+    control(Own::WriteFaults, UFFDIO_WRITEPROTECT, request).map(drop)
 }
 
 /// The pages written since they were last protected; protects them if asked.

@@ -156,9 +156,9 @@ impl Task {
     fn wait_for_visit(&mut self) -> Result<()> {
         loop {
             let Answer::Move(arrival) = spry::listen()?.0 else { return Err(spry::unexpected()) };
-            // A recall that came after the last visit had ended is not meant for this one.
-            self.gate.caught().iter().for_each(|signal| _ = self.gate.take_caught(signal));
             self.arrive(&self.process.view.home.clone(), Delta::decode(&*arrival.delta)?)?;
+            // The program gets to run before a recall counts, however long arriving took. Home asks again.
+            self.gate.caught().iter().for_each(|signal| _ = self.gate.take_caught(signal));
             let Some(heir) = &self.process.journey.heir else { return Ok(()) };
             self.leave(format!("bytes for {heir}"))?;
         }
