@@ -29,16 +29,19 @@ functions:
     within: EVP_DigestSignFinal
     scrub: true
 
-  # The bit lengths of RSA's primes, and of an ECDSA signature's two halves.
+  # The bit lengths of RSA's primes, and of an ECDSA signature's two halves. Each `when` checks that
+  # the register holds nothing but a length.
   - object: libcrypto.so.3
     symbol: BN_num_bits
     within: [BN_MONT_CTX_set, BN_mod_exp_mont_consttime_x2, i2d_ECDSA_SIG]
+    when: return >> 16 == 0
     public: return
 
-  # The bit length of a divisor: a prime, or a remainder while a prime's lowest word is inverted.
+  # The bit length of a divisor: a prime, or a remainder in Euclid's algorithm, which branches on it anyway.
   - object: libcrypto.so.3
     symbol: BN_num_bits_word
     within: BN_div
+    when: return >> 7 == 0
     public: return
 
   # The word count of a number made from a prime's lowest word. A prime is odd, so it is always 1.
