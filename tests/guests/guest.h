@@ -77,4 +77,5 @@ int main(int argc, char **argv) {
     arguments = argv + 2;
     setvbuf(stdout, NULL, _IOLBF, 0);
     chosen();
+    return 0;
 }
