@@ -7,7 +7,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # Root writes no caches into the tree.
 PYTHON_AS_ROOT := $(SUDO) env "PATH=$(PATH)" PYTHONPATH=. $(VENV)/bin/python -B
 
-.PHONY: all programs criu tools demo eval test lint test-rust test-python test-long clean
+.PHONY: all programs criu tools demo example eval test lint test-rust test-python test-long clean
 .NOTPARALLEL:
 
 all: programs $(OUT)/criu
@@ -33,6 +33,10 @@ $(VENV)/requirements.txt: scripts/requirements.txt | tools
 
 demo: all $(VENV)/requirements.txt
 	@$(PYTHON_AS_ROOT) examples/keyless-nginx/demo.py
+
+# For example: make example NAME=redis
+example: all $(VENV)/requirements.txt
+	@$(PYTHON_AS_ROOT) examples/run.py $(NAME)
 
 eval: all $(VENV)/requirements.txt
 	@$(PYTHON_AS_ROOT) eval/keyless.py

@@ -5,9 +5,11 @@ from lab.hosts import Host, Lab, LabError, Process, wait_until
 from lab.keys import Key
 from lab.leaks import Search
 from lab.nginx import Site
+from lab.servers import Example
 
 __all__ = [
     "Deployment",
+    "Example",
     "Host",
     "Key",
     "Lab",

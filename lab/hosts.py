@@ -180,18 +180,17 @@ class Host:
         """With the PID namespace joined beforehand, nsenter does not fork, and our child is the program."""
         command = ["nsenter", f"--target={self.init}", "--mount", "--net", "--time", "--", *map(str, argv)]
         with self._joined("pid"):
-            self._children.append(
-                subprocess.Popen(
-                    command,
-                    stdin=stdin,
-                    stdout=output,
-                    stderr=output,
-                    errors="replace",
-                    env={**os.environ, **env},
-                    start_new_session=True,
-                )
+            child = subprocess.Popen(
+                command,
+                stdin=stdin,
+                stdout=output,
+                stderr=output,
+                errors="replace",
+                env={**os.environ, **env},
+                start_new_session=True,
             )
-        return self._children[-1]
+            self._children.append(child)
+        return child
 
     def _ip(self, arguments: str) -> None:
         with self._joined("net"):
@@ -201,7 +200,7 @@ class Host:
     def _joined(self, kind: str) -> Iterator[None]:
         """Puts this thread's new sockets or children in one of the host's namespaces."""
         with (
-            Path(f"/proc/self/ns/{kind}").open("rb") as ours,
+            Path(f"/proc/thread-self/ns/{kind}").open("rb") as ours,
             Path(f"/proc/{self.init}/ns/{kind}").open("rb") as theirs,
         ):
             try:

@@ -6,6 +6,7 @@ A search cannot see what was computed from a secret, and a clean one means somet
 import base64
 import ctypes
 import fcntl
+import hashlib
 import os
 import struct
 from collections.abc import Iterable, Iterator, Mapping
@@ -56,10 +57,15 @@ class Search:
                 for run in (text[i : i + length] for i in range(len(text) - length + 1)):
                     self._runs.setdefault(int.from_bytes(run[:WORD], "little"), {})[run] = f"{name} ({form})"
         self._words = frozenset(self._runs)
+        self._seen: dict[bytes, set[str]] = {}  # By a block's hash, since processes have many in common.
 
     def in_bytes(self, data: bytes) -> set[str]:
-        if data == bytes(len(data)):
-            return set()
+        digest = hashlib.sha256(data).digest()
+        if digest not in self._seen:
+            self._seen[digest] = self._scan(data) if data != bytes(len(data)) else set()
+        return set(self._seen[digest])
+
+    def _scan(self, data: bytes) -> set[str]:
         found = set()
         for shift in range(min(WORD, len(data))):
             words = memoryview(data)[shift : len(data) - (len(data) - shift) % WORD].cast("Q")

@@ -19,6 +19,7 @@ from lab.keys import Key
 
 EXAMPLE = REPOSITORY / "examples/keyless-nginx"
 POLICY = (EXAMPLE / "policy.yaml").read_text()
+CONFIGURATION = (EXAMPLE / "nginx.conf").read_text()
 PAGE = (EXAMPLE / "html/index.html").read_text()
 HTTP, HTTPS = 80, 443
 
@@ -30,7 +31,13 @@ class Site:
     """nginx on a host, run natively or `under` Spin. `settings` replace directives in the example's file."""
 
     def __init__(
-        self, lab: Lab, host: Host, key: Key, under: Sequence[Word] = (), settings: Mapping[str, Word] = {}
+        self,
+        lab: Lab,
+        host: Host,
+        key: Key,
+        under: Sequence[Word] = (),
+        settings: Mapping[str, Word] = {},
+        configuration: str = CONFIGURATION,
     ) -> None:
         self.host = host
         self.directory = Path(tempfile.mkdtemp(prefix=f"{host.name}-site-", dir=lab.directory))
@@ -39,7 +46,6 @@ class Site:
         self.certificate.write_text(key.certificate)
         shutil.copytree(EXAMPLE / "html", self.directory / "html")
 
-        configuration = (EXAMPLE / "nginx.conf").read_text()
         for name, value in {"ssl_certificate_key": key.path, **settings}.items():
             configuration, count = re.subn(rf"(?m)^( *{name}) [^;]*;", rf"\1 {value};", configuration)
             if count != 1:
