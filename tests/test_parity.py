@@ -1,5 +1,7 @@
 """A program behaves the same natively, tracked on demand and always tracked."""
 
+import errno
+
 import pytest
 from guest import LINKINGS, MODES, Trial, build, scenarios
 
@@ -51,6 +53,19 @@ def agree(trial, mode, *command, stdin=b"", status=0):
 )
 def test_guest(trial, mode, guest, scenario, linking):
     agree(trial, mode, build(guest, linking), scenario)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "natively", "under_spin"),
+    [
+        ("vfork_child_sets_a_global", 5, 0),
+        ("has_vdso", 1, 0),
+        ("fork_with_no_descriptor_free", 0, errno.EAGAIN),
+    ],
+)
+def test_a_documented_difference(trial, mode, scenario, natively, under_spin):
+    assert int(trial.native(build("differences"), scenario).stdout) == natively
+    assert int(trial.spin(mode, build("differences"), scenario).stdout) == under_spin
 
 
 def test_dlopen(trial, mode):

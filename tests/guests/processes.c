@@ -95,3 +95,12 @@ SCENARIO(closes_every_descriptor) {
         exit(open_to_read("/dev/null"));
     printf("the child's first descriptor is %d\n", await(child));
 }
+
+SCENARIO(vfork_child_grows_the_heap) {
+    pid_t child = vfork();
+    for (int block = 0; block < 100; block++)
+        memset(malloc(10000), block, 10000);
+    if (child == 0)
+        _exit(3);
+    printf("status %d\n", await(child));
+}

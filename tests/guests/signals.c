@@ -220,3 +220,14 @@ SCENARIO(stack_overflow) {
         __asm__ volatile("1: call 1b");
     printf("signal %d\n", last.si_signo);
 }
+
+SCENARIO(waits_for_signals_that_spin_uses) {
+    int signals[] = {SIGSEGV, SIGSYS, SIGRTMAX};
+    sigset_t all;
+    sigfillset(&all);
+    CHECK(sigprocmask(SIG_BLOCK, &all, NULL) == 0);
+    for (int index = 0; index < 3; index++) {
+        CHECK(kill(getpid(), signals[index]) == 0);
+        printf("%d\n", sigtimedwait(&all, NULL, &(struct timespec){.tv_sec = 5}));
+    }
+}
