@@ -195,6 +195,19 @@ def test_a_passed_descriptor_keeps_its_labels(trial):
     assert outcome.stdout == b"EACCES\n" and outcome.reports("write", "verse")
 
 
+@pytest.mark.parametrize("owner", [PEER, HOME])
+def test_a_secret_is_not_read_into_shared_memory(trial, owner):
+    command = [build("leaks"), "read_into_shared_mapping", trial.secret("token", owner, SECRET)]
+    assert SECRET in trial.native(*command).stdout
+    outcome = trial.spin(ON_DEMAND, *command)
+    assert (outcome.status, outcome.stdout) == (13, b"") and outcome.reports("shared memory", "token")
+
+
+def test_a_name_at_home_from_a_peers_directory_among_threads(trial):
+    trial.secret("token", HOME, SECRET)
+    agree_in_library(trial, ON_DEMAND, *MIXED, "working_directory_among_threads")
+
+
 def with_stranger(trial, scenario, library, play):
     """Runs a scenario natively and under Spin, and plays the other end of its Unix socket."""
     with socket.socket(socket.AF_UNIX) as server, ThreadPoolExecutor() as pool:

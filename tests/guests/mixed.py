@@ -390,7 +390,12 @@ def shared_mappings():
         print(file.write(source), file.seek(0), file.readinto(copy), copy[: len(data)] == data)
 
 
-# Only under Spin.
+# For tests with a policy of their own.
+
+
+def working_directory_among_threads():
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    SCENARIOS["working_directory"]()
 
 
 def read_passed_secret():
