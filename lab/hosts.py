@@ -229,7 +229,10 @@ def _pid_namespaces(pid: int) -> list[int]:
 
 
 class Lab:
-    """The hosts `cdn` and `customer`, and a directory that every host and user can read."""
+    """Hosts, of which `cdn` and `customer` are the first two, and a directory that all can read."""
+
+    def __init__(self, *names: str) -> None:
+        self._names = names or ("cdn", "customer")
 
     def __enter__(self) -> Self:
         if os.geteuid():
@@ -240,7 +243,7 @@ class Lab:
             )
             self.directory.chmod(0o755)
             self.hosts: list[Host] = []
-            self.cdn, self.customer = self.add_host("cdn"), self.add_host("customer")
+            self.cdn, self.customer, *_ = [self.add_host(name) for name in self._names]
             self._cleanup = self._cleanup.pop_all()
         return self
 

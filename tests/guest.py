@@ -89,6 +89,7 @@ class Trial:
         self.directory = directory.resolve()
         self.wrapper = wrapper
         self.timeout = timeout
+        self.domains = {HOME: {}, PEER: {}, THIRD: {}}
         self.secrets = {}
         self.rules = []
         self.cwd = None
@@ -139,7 +140,7 @@ class Trial:
         policy = {
             "version": 1,
             "home": HOME,
-            "domains": {HOME: {}, PEER: {}, THIRD: {}},
+            "domains": self.domains,
             "secrets": self.secrets,
             "resources": self.rules,
         }

@@ -24,13 +24,13 @@ REFUSED_CALLS = {
     "file_name": "mkdir",
     "system_call_argument": "lseek",
     "exec_argument": "execve",
+    "read_into_shared_mapping": "read",
 }
 # Routes that have no call to refuse.
 STOPPING = {"store_through_index", "store_in_shared_mapping"}
 # Routes that may be closed at any of several steps.
 CLOSED_SOMEWHERE = {
     "mmap",
-    "read_into_shared_mapping",
     "proc_self_mem",
     "proc_self_root",
     "proc_self_fd",

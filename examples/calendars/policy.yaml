@@ -1,0 +1,20 @@
+# The scheduler may read two calendars. What it makes of them is for their owners alone.
+# Replace each `key` with what `spry pubkey` prints on that host.
+version: 1
+home: office
+domains:
+  office:    { address: "192.0.2.1:7401", key: "$office" }
+  scheduler: { address: "192.0.2.2:7401", key: "$scheduler" }
+  alice:     { address: "192.0.2.3:7401", key: "$alice" }
+  bob:       { address: "192.0.2.4:7401", key: "$bob" }
+  charlie:   { address: "192.0.2.5:7401", key: "$charlie" }
+secrets:
+  alice-calendar: { owner: alice, readers: scheduler, release: { summary: ./common-hours.yaml, as: meeting } }
+  bob-calendar:   { owner: bob,   readers: scheduler, release: { summary: ./common-hours.yaml, as: meeting } }
+  meeting:        { owner: scheduler, readers: [alice, bob] }
+resources:
+  - { path: /run/alice/calendar, owner: alice, secret: alice-calendar }
+  - { path: /run/bob/calendar,   owner: bob,   secret: bob-calendar }
+  - { path: /run/alice/inbox,    owner: alice,   write: true, accepts: meeting }
+  - { path: /run/bob/inbox,      owner: bob,     write: true, accepts: meeting }
+  - { path: /run/charlie/inbox,  owner: charlie, write: true }
