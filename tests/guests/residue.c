@@ -142,3 +142,12 @@ SCENARIO(interrupted_call) {
     copy_by_branching();
     emit(seen, SECRET_SIZE);
 }
+
+SCENARIO(touch_now_and_then) {
+    unsigned char *page = (unsigned char *)map_pages(1, PROT_READ | PROT_WRITE, MAP_PRIVATE);
+    read_secret(arguments[0], page);
+    for (int turn = 0; turn < 100; turn++) {
+        __asm__ volatile("movzbl %0, %%eax; xor %%eax, %%eax" ::"m"(*page) : "rax");
+        getppid();
+    }
+}
