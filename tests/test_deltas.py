@@ -56,12 +56,12 @@ def describe(envelope, public):
         return str(envelope).splitlines()
     delta = TYPES["spin.delta.Delta"].FromString(envelope.move.delta.replace(public, bytes(len(public))))
     memory = [
-        f"{span.start + at:#x}: {span.data[at : at + 64].hex(' ', -8)}"
-        for span in delta.spans
-        for at in range(0, len(span.data), 64)
-        if (span.start + at) & -4096 != SIGNATURE_PAGE
+        f"{page.address + 64 * line:#x}: {page.data[64 * index : 64 * index + 64].hex(' ', -8)}"
+        for page in delta.pages
+        for index, line in enumerate(line for line in range(64) if page.lines >> line & 1)
+        if page.address != SIGNATURE_PAGE
     ]
-    delta.ClearField("spans")
+    delta.ClearField("pages")
     delta.ClearField("monotonic")
     for release in delta.report.releases:
         release.ClearField("bytes")  # It follows from the signature's length.

@@ -11,13 +11,13 @@ use anyhow::{Context, Result};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use taint::layout::PAGE;
-use wire::delta::Span;
+use wire::delta::Page;
 
 use super::Memory;
-use super::mappings::{Kind, Watch};
+use super::mappings::{Kind, Mapping, Watch};
 use super::watch;
 use crate::machine::descriptors::Own;
-use crate::machine::sys::{Sys, extent, page_of, page_up, subtract};
+use crate::machine::sys::{Sys, extent, overlap, subtract};
 
 const LINE: usize = 64;
 const LINES: usize = PAGE as usize / LINE;
@@ -25,6 +25,8 @@ const CACHED_PAGES: usize = 2048;
 /// Written pages are protected again after this many scans, or as soon as there are this many.
 const PROTECT_EVERY: u32 = 128;
 const MOST_UNPROTECTED: u64 = 384;
+
+type Lines = [[u64; LINE / 8]; LINES];
 
 #[derive(Default)]
 pub struct Pages {
@@ -35,7 +37,7 @@ pub struct Pages {
 }
 
 struct Cached {
-    lines: [[u8; LINE]; LINES],
+    lines: Lines,
     epochs: [u64; LINES],
 }
 
@@ -48,16 +50,18 @@ impl Pages {
     }
 
     /// Notes a page's present contents.
-    fn observe(&mut self, page: u64, lines: &[[u8; LINE]; LINES], epoch: u64) {
+    fn observe(&mut self, page: u64, lines: &Lines, epoch: u64) {
         let Some(cached) = self.cache.get_mut(&page) else {
             self.changed.insert(page, epoch);
             return self.remember(page, Cached { lines: *lines, epochs: [epoch; LINES] });
         };
-        if cached.lines != *lines {
-            for index in (0..LINES).filter(|&index| cached.lines[index] != lines[index]) {
-                cached.epochs[index] = epoch;
+        let mut changed = false;
+        for ((old, new), dated) in cached.lines.iter_mut().zip(lines).zip(&mut cached.epochs) {
+            if old.iter().zip(new).fold(0, |difference, (old, new)| difference | old ^ new) != 0 {
+                (*old, *dated, changed) = (*new, epoch, true);
             }
-            cached.lines = *lines;
+        }
+        if changed {
             self.changed.insert(page, epoch);
         }
     }
@@ -135,81 +139,128 @@ impl Memory {
         if count > MOST_UNPROTECTED || pages.scans.is_multiple_of(PROTECT_EVERY) {
             written = watch::written(true)?;
         }
-        let mut lines = [[0; LINE]; LINES];
         for page in written.into_iter().chain(already_written).flat_map(|range| range.step_by(PAGE as usize))
         {
-            self.peek(page, lines.as_flattened_mut())?;
-            pages.observe(page, &lines, epoch);
+            self.with_lines(page, |lines| pages.observe(page, lines, epoch))?;
         }
         self.pages = Some(pages);
         Ok(())
     }
 
-    pub fn changes_since(&self, base: u64) -> Result<Vec<Span>> {
-        let pages = self.pages.as_ref().context("writes are not watched")?;
-        let mut spans: Vec<Span> = Vec::new();
-        let mut add = |start: u64, data: &[u8]| match spans.last_mut() {
-            Some(last) if last.start + last.data.len() as u64 == start => last.data.extend_from_slice(data),
-            _ => spans.push(Span { start, data: data.to_vec() }),
-        };
-        for (&page, _) in pages.changed.iter().filter(|&(_, &epoch)| epoch > base) {
-            if let Some(cached) = pages.cache.get(&page) {
-                let newer = (0..LINES).filter(|&index| cached.epochs[index] > base);
-                newer.for_each(|index| add(page + (index * LINE) as u64, &cached.lines[index]));
-            } else {
-                let mut whole = [0; PAGE as usize];
-                self.peek(page, &mut whole)?;
-                add(page, &whole);
-            }
+    /// Looks at a page's contents, in place where that cannot fault.
+    fn with_lines<R>(&self, page: u64, look: impl FnOnce(&Lines) -> R) -> Sys<R> {
+        let is_plain = |mapping: Mapping| mapping.kind == Kind::Anonymous && mapping.allows(libc::PROT_READ);
+        if self.mappings.at(page).is_some_and(|(_, mapping)| is_plain(mapping)) {
+            self.open(&extent(page, PAGE));
+            // SAFETY: the page is mapped, readable and open, and no thread of the program runs during a move.
+            // The kernel may be filling a buffer there, and then the next scan reports the page again.
+            return Ok(look(unsafe { &*(page as *const Lines) }));
         }
-        Ok(spans)
+        let mut lines: Lines = [[0; _]; _];
+        self.peek(page, bytemuck::cast_slice_mut(&mut lines))?;
+        Ok(look(&lines))
+    }
+
+    pub fn changes_since(&self, base: u64) -> Result<Vec<Page>> {
+        let pages = self.pages.as_ref().context("writes are not watched")?;
+        let change = |address: u64| match pages.cache.get(&address) {
+            Some(cached) => {
+                let lines = (0..LINES)
+                    .filter(|&line| cached.epochs[line] > base)
+                    .fold(0, |set, line| set | 1 << line);
+                let mut data = Vec::with_capacity(LINE * u64::count_ones(lines) as usize);
+                runs(lines).for_each(|run| data.extend_from_slice(bytemuck::cast_slice(&cached.lines[run])));
+                Ok(Page { address, lines, data })
+            }
+            None => self.with_lines(address, |lines| Page {
+                address,
+                lines: !0,
+                data: bytemuck::cast_slice(lines).to_vec(),
+            }),
+        };
+        let newer = pages.changed.iter().filter(|&(_, &epoch)| epoch > base);
+        Ok(newer.map(|(&address, _)| change(address)).collect::<Sys<_>>()?)
     }
 
     /// Writes another copy's changes, except to the buffers that the kernel may be filling.
-    pub fn apply_changes(&mut self, spans: &[Span], epoch: u64, busy: &[Range<u64>]) -> Result<()> {
+    pub fn apply_changes(&mut self, changes: &[Page], epoch: u64, busy: &[Range<u64>]) -> Result<()> {
         self.watch_new_mappings()?;
         let mut pages = self.pages.take().context("writes are not watched")?;
-        for span in spans {
-            let range = extent(span.start, span.data.len() as u64);
-            let data = |part: &Range<u64>| {
-                &span.data[(part.start - range.start) as usize..(part.end - range.start) as usize]
-            };
-            for part in subtract(range.clone(), busy.iter().cloned()) {
-                self.poke(part.start, data(&part)).context("a change is outside private memory")?;
-            }
-            for page in (page_of(range.start)..range.end).step_by(PAGE as usize) {
-                let part = range.start.max(page)..range.end.min(page + PAGE);
-                let before = pages.changed.insert(page, epoch).unwrap_or(0);
-                if !pages.cache.contains_key(&page) {
-                    let mut cached = Cached { lines: [[0; LINE]; LINES], epochs: [before; LINES] };
-                    self.peek(page, cached.lines.as_flattened_mut())?;
-                    if busy.iter().any(|buffer| buffer.start < page + PAGE && page < buffer.end) {
-                        // What was read may hold bytes that no other copy has seen.
-                        continue;
-                    }
-                    pages.remember(page, cached);
+        let mut settled = Vec::new();
+        for change in changes {
+            let whole = extent(change.address, PAGE);
+            let sized =
+                change.address % PAGE == 0 && change.data.len() == LINE * change.lines.count_ones() as usize;
+            let (_, mapping) =
+                self.mappings.at(whole.start).filter(|_| sized).context("a changed page does not exist")?;
+            let busy = Vec::from_iter(busy.iter().filter_map(|buffer| overlap(buffer, &whole)));
+            let before = pages.changed.insert(whole.start, epoch).unwrap_or(0);
+            // A busy page may hold bytes that no other copy has seen, so it cannot be what to compare with.
+            if busy.is_empty() {
+                if !pages.cache.contains_key(&whole.start) {
+                    pages.remember(
+                        whole.start,
+                        Cached {
+                            lines: self.with_lines(whole.start, |lines| *lines)?,
+                            epochs: [before; LINES],
+                        },
+                    );
                 }
-                let cached = pages.cache.get_mut(&page).expect("just cached");
-                let within = (part.start - page) as usize..(part.end - page) as usize;
-                cached.epochs[within.start / LINE..within.end.div_ceil(LINE)].fill(epoch);
-                cached.lines.as_flattened_mut()[within].copy_from_slice(data(&part));
+                settled.push(whole.start);
             }
-            if self.mappings.at(range.start).is_some_and(|(_, mapping)| mapping.allows(libc::PROT_EXEC)) {
-                self.engine.invalidate(range);
+            self.apply_page(change, epoch, pages.cache.get_mut(&whole.start).map(Box::as_mut), &busy)?;
+            if mapping.allows(libc::PROT_EXEC) {
+                self.engine.invalidate(whole);
             }
         }
         // More pages than the cache keeps would look changed, and go straight back.
-        if spans.len() + spans.iter().map(|span| span.data.len()).sum::<usize>() / PAGE as usize
-            > CACHED_PAGES / 2
-        {
-            let whole = |range: Range<u64>| page_of(range.start)..page_up(range.end);
-            let written = spans.iter().map(|span| whole(extent(span.start, span.data.len() as u64)));
-            for range in written.flat_map(|range| subtract(range, busy.iter().cloned().map(whole))) {
+        if changes.len() > CACHED_PAGES / 2 {
+            for run in settled.chunk_by(|page, next| page + PAGE == *next) {
                 // It fails only on memory that is not watched, which never looks changed.
-                let _ = watch::protect(&range);
+                let _ = watch::protect(&extent(run[0], run.len() as u64 * PAGE));
             }
         }
         self.pages = Some(pages);
         Ok(())
     }
+
+    fn apply_page(
+        &self,
+        change: &Page,
+        epoch: u64,
+        mut cached: Option<&mut Cached>,
+        busy: &[Range<u64>],
+    ) -> Result<()> {
+        let mut rest = &change.data[..];
+        for run in runs(change.lines) {
+            let data = rest.split_off(..run.len() * LINE).context("a changed page is cut short")?;
+            let range = extent(change.address + (run.start * LINE) as u64, data.len() as u64);
+            let write = |part: &Range<u64>| {
+                self.poke(
+                    part.start,
+                    &data[(part.start - range.start) as usize..(part.end - range.start) as usize],
+                )
+            };
+            match busy {
+                [] => write(&range),
+                _ => subtract(range.clone(), busy.iter().cloned()).iter().try_for_each(write),
+            }
+            .context("a change is outside private memory")?;
+            if let Some(cached) = &mut cached {
+                cached.epochs[run.clone()].fill(epoch);
+                bytemuck::cast_slice_mut(&mut cached.lines[run]).copy_from_slice(data);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The stretches of set bits.
+fn runs(mut bits: u64) -> impl Iterator<Item = Range<usize>> {
+    std::iter::from_fn(move || {
+        let start = (bits != 0).then(|| bits.trailing_zeros())?;
+        let end = start + (bits >> start).trailing_ones();
+        bits &= u64::MAX.checked_shl(end).unwrap_or(0);
+        Some(start as usize..end as usize)
+    })
 }

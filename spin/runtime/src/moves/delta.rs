@@ -58,7 +58,7 @@ impl Task {
         delta.base = known.epoch;
         delta.layout =
             (process.memory.mappings.version != known.layout_version).then(|| process.memory.layout());
-        delta.spans = process.memory.changes_since(known.epoch)?;
+        delta.pages = process.memory.changes_since(known.epoch)?;
         delta.keys = process.secrets.keys[known.keys..].iter().map(Message::encode_to_vec).collect();
         delta.monotonic = process.journey.monotonic(sys::now(libc::CLOCK_MONOTONIC));
         Ok(delta.encode_to_vec())
@@ -70,14 +70,14 @@ impl Task {
         let epoch = process.journey.epoch;
         // Home has run since its twin did, and only a new twin has seen the epoch that it arrives at.
         let fresh =
-            delta.epoch > epoch || process.is_abroad() && delta.epoch == epoch && delta.spans.is_empty();
+            delta.epoch > epoch || process.is_abroad() && delta.epoch == epoch && delta.pages.is_empty();
         ensure!(delta.base == epoch && fresh, "move {} follows {}, not {epoch}", delta.epoch, delta.base);
         let thread = delta.thread.context("the registers are missing")?;
         let mut registers = thread.registers.try_into().ok().context("the registers have the wrong size")?;
 
         delta.layout.map(|layout| process.memory.adopt_layout(&layout)).transpose()?;
         let busy: Vec<_> = process.threads.values().flat_map(|thread| thread.writes.clone()).collect();
-        process.memory.apply_changes(&delta.spans, delta.epoch, &busy)?;
+        process.memory.apply_changes(&delta.pages, delta.epoch, &busy)?;
         process.refill(delta.labelling.unwrap_or_default(), &mut registers)?;
         for key in delta.keys {
             process.secrets.keys.push(PublicKey::decode(&*key)?);
