@@ -6,6 +6,7 @@ A search finds only copies of a secret. This finds anything that depends on one,
 import base64
 import os
 import random
+import re
 import struct
 import subprocess
 import tempfile
@@ -69,6 +70,16 @@ def describe(envelope, public):
     return [*str(envelope).splitlines(), *str(delta).splitlines(), *memory]
 
 
+def renumber(messages):
+    """The CDN's kernel picks the handle of each open file. This counts them from zero instead."""
+    numbers = {}
+
+    def count(handle):
+        return str(numbers.setdefault(handle[0], len(numbers)))
+
+    return [[re.sub(r"(?<= handle: )\d+$", count, line) for line in lines] for lines in messages]
+
+
 @pytest.fixture
 def received(lab, deploy):
     """Runs a scenario on a file of the customer's, and gives all that the CDN's Spry received meanwhile."""
@@ -86,7 +97,7 @@ def received(lab, deploy):
         messages = list(envelopes(capture.read_bytes()[start:]))
         assert sum(message.HasField("move") for message in messages) >= 2
         kept = [message for message in messages if message.WhichOneof("kind") != "alive"]
-        return [describe(message, public) for message in kept]
+        return renumber([describe(message, public) for message in kept])
 
     received("arithmetic", "data", SECRETS[0])  # From now on, the customer has the program's files.
     return received
@@ -107,7 +118,8 @@ def test_computing_with_a_secret_does_not_show(received, scenario):
 
 
 def test_branching_on_a_secret_shows(received):
-    assert differences(*(received("branch", "data", secret) for secret in SECRETS))
+    found = differences(*(received("branch", "data", secret) for secret in SECRETS))
+    assert any(line.startswith("0x") for lines in found.values() for line in lines)
 
 
 def der(key):
