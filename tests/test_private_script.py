@@ -1,0 +1,86 @@
+"""Debian's nginx runs an njs script that exists only on the customer's host. Only its responses leave."""
+
+import pytest
+
+from lab import Search
+from lab.deployment import CAPTURE
+from lab.scripts import COUPON, PAGE, PRIVATE_SCRIPT, SCRIPT, Shop, give, held_by, names, script_secrets
+
+POLICY = (PRIVATE_SCRIPT / "policy.yaml").read_text()
+CONFIGURATION = (PRIVATE_SCRIPT / "nginx.conf").read_text()
+ONE_TRIP = ["customer", "cdn"]
+TEAPOT = (200, "One teapot is 2974 cents.\n")
+
+
+@pytest.fixture
+def serve(lab, deploy):
+    """Starts nginx under Spin on the CDN, and gives it with its trace."""
+
+    def serve(script=SCRIPT, configuration=CONFIGURATION, policy=POLICY):
+        give(lab.customer, "shop.js", script)
+        deployment = deploy(policy, capture=True)
+        return Shop(lab, lab.cdn, configuration, deployment.spin()).ready(), deployment.trace
+
+    return serve
+
+
+def at_the_cdn(lab, search):
+    """Its files include every message that its Spry received, decrypted."""
+    assert lab.cdn.file(CAPTURE) in lab.cdn.own_files()
+    return held_by(lab, lab.cdn, search)
+
+
+@pytest.mark.parametrize("master", ["off", "on"])
+def test_a_request_makes_one_trip_and_only_the_response_leaves(lab, serve, master):
+    shop, trace = serve(configuration=CONFIGURATION.replace("master_process off", f"master_process {master}"))
+    native = Shop(lab, lab.customer, CONFIGURATION).ready()
+    assert shop.get("/quote?item=teapot") == TEAPOT
+    for query in ["item=teapot", "item=samovar", "item=samovar&coupon=guess", "item=kettle", ""] * 2:
+        with trace.recording() as moves:
+            assert shop.get(f"/quote?{query}") == native.get(f"/quote?{query}")
+            assert shop.get("/") == (200, PAGE)
+        assert [move.destination for move in moves] == ONE_TRIP
+
+    secrets = script_secrets()
+    search = Search(secrets)
+    assert not at_the_cdn(lab, search)
+    in_twin = names(search.in_memory(lab.customer.twins()))
+    assert in_twin >= {COUPON, "markupFor", "the number 1.6180339"}
+    assert in_twin | names(search.in_bytes(SCRIPT.encode())) == set(secrets)
+    assert Search({"response": b"is 2974 cents"}).in_files([lab.cdn.file(CAPTURE)])
+
+    # A request is public, and so this one comes after the search.
+    assert shop.get(f"/quote?item=teapot&coupon={COUPON}") == (200, "One teapot is 2090 cents.\n")
+    assert "spin: " not in shop.process.output()
+
+
+def test_without_the_release_there_is_no_response(lab, serve):
+    shop, _ = serve(policy=POLICY.replace("    release: [njs/response]\n", ""))
+    assert shop.get("/quote?item=teapot") == (0, "")
+    assert 'it would let out bytes of secret "script"' in shop.process.output()
+    assert shop.get("/") == (200, PAGE)
+    assert not at_the_cdn(lab, Search(script_secrets() | {"response": b"is 2974 cents"}))
+
+
+def test_logs_errors_and_headers_are_not_released(lab, serve):
+    slips = ["r.error(partnerCoupon)", "throw Error(partnerCoupon)", "r.headersOut.Coupon = partnerCoupon"]
+    branches = "".join(f"if (r.args.slip == {number}) {{ {slip}; }}" for number, slip in enumerate(slips))
+    shop, trace = serve(SCRIPT.replace("quote(r) {", "quote(r) {" + branches))
+    for number in range(len(slips)):
+        before = len(trace.events())
+        assert COUPON not in shop.get(f"/quote?slip={number}", "--include")[1]
+        assert any(event["event"] == "refuse" for event in trace.events()[before:])
+        assert shop.get("/quote?item=teapot") == TEAPOT
+    assert not at_the_cdn(lab, Search(script_secrets()))
+
+
+def test_what_passes_through_a_table_reaches_the_cdn(lab, serve):
+    """The price of `addresses: public`, as the example's README states it."""
+    texts = {"base64": "vicuna-31d7f0c2a9b4", "hex": "guanaco-6e58b2d4f1c7", "utf8": "alpaca-94a0c3e7b6d2"}
+    lines = [f"const {form} = Buffer.from('{text}').toString('{form}');\n" for form, text in texts.items()]
+    shop, _ = serve("".join(lines) + SCRIPT)
+    assert shop.get("/quote?item=teapot") == TEAPOT
+    assert names(at_the_cdn(lab, Search({form: text.encode() for form, text in texts.items()}))) == {
+        "base64",
+        "hex",
+    }
