@@ -49,6 +49,7 @@ lint: tools $(VENV)/requirements.txt
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
+	for demo in examples/*/demo.py; do $(VENV)/bin/mypy $$demo || exit; done
 
 test-rust: tools $(OUT)/criu
 	CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$(SUDO) env SPRY_CRIU=$(abspath $(OUT)/criu)" cargo test --workspace
