@@ -34,6 +34,8 @@ pub enum Class {
     ZeroUpper,
     ZeroAll,
     TernaryLogic,
+    /// A round of AES, whose last step is an exclusive or with its last operand.
+    CipherRound,
     /// Moves whole bytes, as told by an immediate, a mask or a control operand.
     Shuffle(Control),
     MaskedByteStore,
@@ -135,6 +137,7 @@ const CLASSES: &[(&str, Class)] = &[
     ("psubq pcmpeqq pcmpgtq", Class::Cancelling(How::Lanes(8))),
     ("kxor? kxnor? kandn?", Class::Cancelling(How::All)),
     ("pternlog?", Class::TernaryLogic),
+    ("aesenc aesenclast aesdec aesdeclast", Class::CipherRound),
     ("pand* por* andp? orp? padd*b pmin?b pmax?b pavgb pabsb pblendvb", Class::Parallel(How::Lanes(1))),
     ("padd*w pmin?w pmax?w pavgw pabsw pmul*w ps??vw", Class::Parallel(How::Lanes(2))),
     ("paddd pmin?d pmax?d pabsd pmulld pmaddwd ps??vd pro?d pro?vd blendvps", Class::Parallel(How::Lanes(4))),

@@ -54,6 +54,11 @@ impl Builder<'_> {
                 self.mix(&[], How::All);
             }
             Class::TernaryLogic => self.default(How::Lanes(1)),
+            Class::CipherRound => {
+                let (to, count) = (self.destination(0), instruction.op_count());
+                self.flow(to, self.operand(count - 2), How::All);
+                self.flow(to, self.operand(count - 1), How::Lanes(1));
+            }
             Class::Move => self.assign(0, self.operand(1)),
             Class::SignExtend => {
                 let (to, from) = (self.destination(0), self.operand(1));

@@ -113,6 +113,13 @@ fn a_secret_and_its_neighbours_stay_apart_in_vectors() {
 }
 
 #[test]
+fn counter_mode_keeps_a_secret_and_its_neighbours_apart() {
+    require!("aes");
+    expect(code!("aesenclast xmm0, xmm1"), [v(1, 7..9)], [v(0, 7..9), v(1, 7..9)]);
+    expect(code!("aesenclast xmm0, xmm1"), [v(0, 7..9)], [v(0, 0..16)]);
+}
+
+#[test]
 fn upper_halves() {
     require!("avx2");
     expect(code!("movaps xmm0, xmm1"), [v(0, 0..32)], [v(0, 16..32)]);
