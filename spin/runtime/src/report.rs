@@ -1,6 +1,10 @@
 //! Messages and the trace. Both are written at home: a twin's travel back in its report.
 //! They name secrets, calls and code, and never hold a value from the program's memory.
 
+use std::os::fd::BorrowedFd;
+
+use rustix::fs::FileType;
+use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
 use wire::delta::{Refusal, Release, Report};
 
@@ -16,7 +20,19 @@ const MOST_REPORTED: usize = 1024;
 
 /// One line on the program's standard error, wherever that now leads.
 pub fn say(message: &str) {
-    let _ = rustix::io::write(descriptors::program(2), format!("spin: {message}\n").as_bytes());
+    append(descriptors::program(2), &format!("spin: {message}\n"));
+}
+
+/// Writes a line, unless the program's limit on file sizes forbids it: SIGXFSZ would end the program.
+fn append(file: BorrowedFd, line: &str) {
+    let exceeds = |limit| {
+        rustix::fs::fstat(file).is_ok_and(|stat| {
+            FileType::from_raw_mode(stat.st_mode).is_file() && stat.st_size as u64 + line.len() as u64 > limit
+        })
+    };
+    if !getrlimit(Resource::Fsize).current.is_some_and(exceeds) {
+        let _ = rustix::io::write(file, line.as_bytes());
+    }
 }
 
 pub fn fatal(message: &str) -> ! {
@@ -33,7 +49,7 @@ impl Task {
             if let (Some(line), Value::Object(fields)) = (line.as_object_mut(), fields()) {
                 line.extend(fields);
             }
-            let _ = rustix::io::write(file, format!("{line}\n").as_bytes());
+            append(file, &format!("{line}\n"));
         }
     }
 
