@@ -27,6 +27,8 @@ pub enum Expr {
     Negate(Box<Expr>),
     Cast(Width, Box<Expr>),
     Load(Width, Box<Expr>),
+    /// The length of the C string at an address.
+    Length(Box<Expr>),
     Binary(Operator, Box<Expr>, Box<Expr>),
 }
 
@@ -91,6 +93,13 @@ impl Expr {
                 let address = address.eval(machine)?;
                 width.extend(machine.load(address, width.size())?)
             }
+            Self::Length(address) => {
+                let (start, mut length) = (address.eval(machine)?, 0);
+                while machine.load(start.wrapping_add(length), 1)? != 0 {
+                    length += 1;
+                }
+                length
+            }
             Self::Binary(operator, left, right) => match (operator, left.eval(machine)?) {
                 (Operator::And, 0) => 0,
                 (Operator::Or, 1..) => 1,
@@ -103,9 +112,11 @@ impl Expr {
         match self {
             Self::Return => true,
             Self::Integer(_) | Self::Argument(_) => false,
-            Self::Not(inner) | Self::Negate(inner) | Self::Cast(_, inner) | Self::Load(_, inner) => {
-                inner.uses_result()
-            }
+            Self::Not(inner)
+            | Self::Negate(inner)
+            | Self::Length(inner)
+            | Self::Cast(_, inner)
+            | Self::Load(_, inner) => inner.uses_result(),
             Self::Binary(_, left, right) => left.uses_result() || right.uses_result(),
         }
     }
@@ -204,6 +215,7 @@ impl Parser<'_> {
         self.eat(word);
         match word {
             "return" => Ok(Expr::Return),
+            "strlen" if self.eat("(") => Ok(Expr::Length(self.closed_by(")")?.into())),
             "u8" => self.cast_or_load(Width::U8),
             "u16" => self.cast_or_load(Width::U16),
             "u32" => self.cast_or_load(Width::U32),

@@ -4,6 +4,7 @@
 //! built in; a policy may name more.
 
 mod expr;
+mod locator;
 mod parse;
 
 use std::path::Path;
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
 pub use expr::{Expr, Machine, Operator, Width};
+pub use locator::Locator;
 pub use yaml::Error;
 
 /// The name and text of each built-in summary.
@@ -37,6 +39,8 @@ pub struct Function {
     /// A glob on the object's file name; `None` is any object.
     pub object: Option<String>,
     pub symbols: Vec<String>,
+    /// Where it is, if the object is stripped. Its one symbol is then just a name for it.
+    pub locator: Option<Locator>,
     /// If not empty, the summary applies only while one of these functions is open.
     pub within: Vec<String>,
     /// Whether the call succeeded.
@@ -45,13 +49,16 @@ pub struct Function {
     pub release: Vec<Target>,
     /// Lengths made public on return.
     pub public: Vec<Target>,
+    /// Positions and lengths made public on entry, by their number. Also `public` in YAML.
+    pub public_arguments: Vec<usize>,
     /// Unlabelled where it matches a key's public skeleton or a derived public value.
     pub skeleton: Vec<Target>,
+    pub derives: Option<Derives>,
     pub withhold: Option<Withhold>,
     pub refuse: Option<Refuse>,
     /// A block that is erased on entry.
     pub frees: Option<Region>,
-    /// Erase dead stack, scratch registers and freed blocks. Set whenever `release` or `withhold` is.
+    /// Erase dead stack, scratch registers and freed blocks. Implied by `release`, `derives` and `withhold`.
     pub scrub: bool,
     /// The symbol is an IFUNC, and tracked mode runs this byte-exact routine in its place.
     pub exact: Option<String>,
@@ -73,6 +80,13 @@ pub enum Target {
 pub struct Region {
     pub at: Expr,
     pub size: Expr,
+}
+
+/// The function copies by branching, so on return `output` gets the labels that `input` had on entry.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Derives {
+    pub output: Region,
+    pub input: Region,
 }
 
 /// If `output` is still labelled on return, it is erased and the call returns `result`.
@@ -120,7 +134,8 @@ impl Function {
     /// Whether its entry must be seen even when the thread runs natively. Inside another summarised
     /// function the thread is tracked already, and a breakpoint in `free` would cost every program dearly.
     pub fn needs_breakpoint(&self) -> bool {
-        self.within.is_empty() && (self.acts_on_return() || self.refuse.is_some())
+        let acts_on_entry = self.refuse.is_some() || !self.public_arguments.is_empty();
+        self.within.is_empty() && (self.acts_on_return() || acts_on_entry)
     }
 
     pub fn matches_object(&self, file_name: &str) -> bool {

@@ -2,11 +2,11 @@
 
 use yaml::{Error, Node, enumerate};
 
-use crate::{Expr, Function, KEY_ALGORITHMS, Refuse, Region, Summary, Target, Withhold};
+use crate::{Derives, Expr, Function, KEY_ALGORITHMS, Locator, Refuse, Region, Summary, Target, Withhold};
 
 const FUNCTION_FIELDS: &[&str] = &[
-    "object", "symbol", "within", "when", "release", "public", "skeleton", "withhold", "refuse", "frees",
-    "scrub", "exact", "unwinds", "isolates", "aligned",
+    "object", "symbol", "build_id", "offset", "code", "within", "when", "release", "public", "skeleton",
+    "derives", "withhold", "refuse", "frees", "scrub", "exact", "unwinds", "isolates", "aligned",
 ];
 const FAILURE: &str = "the value by which the function reports failure";
 
@@ -46,14 +46,22 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
         ));
     }
     let symbol = fields.require("symbol", "the function's name")?;
+    let public = fields.get("public").map_or(&[][..], Node::list);
     let mut function = Function {
         object: fields.optional("object", object)?,
         symbols: fields.each("symbol", text)?,
+        locator: Locator::parse(&fields)?,
         within: fields.each("within", text)?,
         when: fields.optional("when", expression)?,
         release: fields.each("release", target)?,
-        public: fields.each("public", target)?,
+        public: public
+            .iter()
+            .filter(|node| argument(node).is_none())
+            .map(target)
+            .collect::<Result<_, _>>()?,
+        public_arguments: public.iter().filter_map(argument).collect(),
         skeleton: fields.each("skeleton", target)?,
+        derives: fields.optional("derives", derives)?,
         withhold: fields.optional("withhold", withhold)?,
         refuse: fields.optional("refuse", refuse)?,
         frees: fields.optional("frees", region_on_entry)?,
@@ -66,7 +74,11 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
     if function.symbols.is_empty() {
         return Err(symbol.error("`symbol` is empty", "name at least one function"));
     }
-    function.scrub |= !function.release.is_empty() || function.withhold.is_some();
+    if function.locator.is_some() && function.symbols.len() > 1 {
+        return Err(symbol.error("a function that is located has one name", "give each its own entry"));
+    }
+    function.scrub |=
+        !function.release.is_empty() || function.derives.is_some() || function.withhold.is_some();
     Ok(function)
 }
 
@@ -104,6 +116,13 @@ fn region_on_entry(node: &Node) -> Result<Region, Error> {
     Ok(region)
 }
 
+fn argument(node: &Node) -> Option<usize> {
+    match node.text().ok()?.parse() {
+        Ok(Expr::Argument(n)) => Some(n),
+        _ => None,
+    }
+}
+
 fn target(node: &Node) -> Result<Target, Error> {
     if !node.is_text() {
         return region(node).map(|Region { at, size }| Target::Memory { at, size });
@@ -113,6 +132,14 @@ fn target(node: &Node) -> Result<Target, Error> {
         other => Err(node
             .error(format!("unknown target {other:?}"), "write `return` or `{ at: ADDRESS, size: BYTES }`")),
     }
+}
+
+fn derives(node: &Node) -> Result<Derives, Error> {
+    let fields = node.fields("`derives`", &["output", "input"])?;
+    Ok(Derives {
+        output: region_on_entry(fields.require("output", "all that the function may write")?)?,
+        input: region_on_entry(fields.require("input", "what the function reads")?)?,
+    })
 }
 
 fn withhold(node: &Node) -> Result<Withhold, Error> {

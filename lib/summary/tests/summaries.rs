@@ -1,6 +1,6 @@
 //! The summary language, from text to values.
 
-use summary::{Expr, Function, Machine, Refuse, Region, Summary, Target, Withhold};
+use summary::{Derives, Expr, Function, Locator, Machine, Refuse, Region, Summary, Target, Withhold};
 
 /// A call whose arguments are 0, 8, 16 and so on, which returned a 32-bit -1. Bytes 8 to 23 are mapped.
 struct Call;
@@ -51,6 +51,7 @@ fn expressions_have_their_values() {
         ("i32[arg2]", -2),
         ("u64[arg2]", 0x1_ffff_fffe),
         ("(u64[arg2 - 8] & -8) - 8", 40),
+        ("strlen(arg2) + strlen(9)", 5),
         ("arg0 != 0 && u64[arg0]", 0),
         ("arg1 || u64[arg0]", 1),
     ] {
@@ -90,8 +91,9 @@ functions:
     within: handshake
     when: {deepest}
     release: [{{ at: arg1, size: 'u64[arg2]' }}, return]
-    public: return
+    public: [return, arg2]
     skeleton: {{ at: arg0, size: 32 }}
+    derives: {{ output: {{ at: arg1, size: arg2 }}, input: {{ at: arg0, size: 4 }} }}
     withhold: {{ output: return, return: -1 }}
     refuse: {{ input: {{ at: arg3, size: arg4 }}, return: 0 }}
     frees: {{ at: arg0, size: 8 }}
@@ -107,11 +109,17 @@ functions:
     let full = Function {
         object: Some("libcrypto.so*".into()),
         symbols: vec!["sign".into(), "sign_ex".into()],
+        locator: None,
         within: vec!["handshake".into()],
         when: Some(expr(&deepest)),
         release: vec![memory("arg1", "u64[arg2]"), Target::Return],
         public: vec![Target::Return],
+        public_arguments: vec![2],
         skeleton: vec![memory("arg0", "32")],
+        derives: Some(Derives {
+            output: Region { at: expr("arg1"), size: expr("arg2") },
+            input: Region { at: expr("arg0"), size: expr("4") },
+        }),
         withhold: Some(Withhold { output: vec![Target::Return], result: -1 }),
         refuse: Some(Refuse { input: Region { at: expr("arg3"), size: expr("arg4") }, result: 0 }),
         frees: Some(Region { at: expr("arg0"), size: expr("8") }),
@@ -129,6 +137,24 @@ functions:
 }
 
 #[test]
+fn a_function_with_no_symbol_is_found_in_its_own_build_or_by_its_code() {
+    let locator = |fields: &str| -> Locator {
+        let text = format!("version: 1\nwhy: A test.\nfunctions: {{ symbol: f, {fields} }}");
+        parse(&text).unwrap().functions.remove(0).locator.unwrap()
+    };
+    let by_offset = locator("build_id: 00ff, offset: 0x1230");
+    assert_eq!(by_offset.find(&[0, 0xff], 0x1000, &[]), Some(0x1230));
+    assert_eq!(by_offset.find(&[0, 0xfe], 0x1000, &[]), None);
+
+    let by_code = locator(&format!("code: '55 ?? {}'", "90".repeat(23)));
+    let function = |second| [&[0x55, second][..], &[0x90; 30]].concat();
+    let code = [&[0xcc; 8][..], &function(1)].concat();
+    assert_eq!(by_code.find(&[], 0x1008, &code), Some(0x1010));
+    assert_eq!(by_code.find(&[], 0x1000, &code), None, "it is not aligned");
+    assert_eq!(by_code.find(&[], 0x1008, &[code, function(2)].concat()), None, "there are two");
+}
+
+#[test]
 fn a_mistake_comes_back_with_its_line() {
     for (line_3, complaint) in [
         ("functions: []", "`functions` is empty"),
@@ -139,6 +165,12 @@ fn a_mistake_comes_back_with_its_line() {
         ("functions: { symbol: f, object: /lib/x }", "only the file's name"),
         ("functions: { symbol: f, release: arg0 }", "unknown target \"arg0\""),
         ("functions: { symbol: f, release: { at: arg0 } }", "needs `size`"),
+        ("functions: { symbol: f, offset: 0x10 }", "needs `build_id`"),
+        ("functions: { symbol: f, build_id: abc, offset: 0x10 }", "not bytes in hex"),
+        ("functions: { symbol: f, build_id: ab, offset: 10 }", "not in hex"),
+        ("functions: { symbol: [f, g], build_id: ab, offset: 0x10 }", "has one name"),
+        ("functions: { symbol: f, code: 55 53, offset: 0x10 }", "located twice"),
+        ("functions: { symbol: f, code: 55 53 }", "too short"),
         ("functions: { symbol: f, when: rax }", "bad expression \"rax\""),
         ("functions: { symbol: f, when: }", "`when` is empty"),
         ("functions: { symbol: f, frees: { at: return, size: 1 } }", "acts on entry"),

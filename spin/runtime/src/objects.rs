@@ -9,8 +9,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use object::LittleEndian as Le;
-use object::elf::{self, FileHeader64};
+use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, Sym};
+use summary::Locator;
 
 use crate::machine::descriptors;
 use crate::machine::sys::overlap;
@@ -64,6 +65,11 @@ impl Objects {
     }
 }
 
+fn map(file: BorrowedFd) -> Option<memmap2::Mmap> {
+    // SAFETY: the bytes are only parsed, with bounds checks, and the program maps the file too.
+    unsafe { memmap2::Mmap::map(&file) }.ok()
+}
+
 impl Object {
     pub fn name(&self) -> String {
         self.path.file_name().map_or(Path::new("?"), Path::new).display().to_string()
@@ -91,10 +97,32 @@ impl Object {
 
     /// Visits the functions that this mapping holds. A file that is not ELF has none.
     pub fn each_function(&self, file: BorrowedFd, mut visit: impl FnMut(Symbol)) {
-        // SAFETY: the bytes are only parsed, with bounds checks, and the program maps the file too.
-        if let Ok(bytes) = unsafe { memmap2::Mmap::map(&file) } {
+        if let Some(bytes) = map(file) {
             let _ = self.parse(&bytes, &mut visit);
         }
+    }
+
+    /// The entry of a function that has no symbol, if this mapping holds it.
+    pub fn find(&self, file: BorrowedFd, locator: &Locator) -> Option<u64> {
+        let bytes = &*map(file)?;
+        let segments = FileHeader64::<Le>::parse(bytes).ok()?.program_headers(Le, bytes).ok()?;
+        let notes = segments.iter().filter_map(|segment| segment.notes(Le, bytes).ok()?).flatten();
+        let build = notes
+            .map_while(Result::ok)
+            .find(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(Le) == elf::NT_GNU_BUILD_ID)
+            .map_or(&[][..], |note| note.desc());
+        segments.iter().filter(|segment| segment.p_flags(Le) & elf::PF_X != 0).find_map(|segment| {
+            self.mapped(segments, locator.find(build, segment.p_vaddr(Le), segment.data(Le, bytes).ok()?)?)
+        })
+    }
+
+    /// Where this mapping has one of the file's own addresses.
+    fn mapped(&self, segments: &[ProgramHeader64<Le>], address: u64) -> Option<u64> {
+        let mut loads = segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD);
+        let segment =
+            loads.find(|segment| address.wrapping_sub(segment.p_vaddr(Le)) < segment.p_filesz(Le))?;
+        let offset = (address - segment.p_vaddr(Le)).checked_add(segment.p_offset(Le))?;
+        self.range.start.checked_add(offset.checked_sub(self.offset)?).filter(|at| self.range.contains(at))
     }
 
     fn parse(&self, bytes: &[u8], visit: &mut dyn FnMut(Symbol)) -> object::Result<()> {
@@ -104,22 +132,12 @@ impl Object {
         let is_static = !dynamic
             .iter()
             .any(|entry| [elf::DT_NEEDED, elf::DT_SONAME].map(u64::from).contains(&entry.d_tag.get(Le)));
-        let mapped = |address: u64| {
-            let mut loads = segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD);
-            let segment =
-                loads.find(|segment| address.wrapping_sub(segment.p_vaddr(Le)) < segment.p_filesz(Le))?;
-            let offset = (address - segment.p_vaddr(Le)).checked_add(segment.p_offset(Le))?;
-            self.range
-                .start
-                .checked_add(offset.checked_sub(self.offset)?)
-                .filter(|at| self.range.contains(at))
-        };
         for kind in [elf::SHT_DYNSYM, elf::SHT_SYMTAB] {
             let table = sections.symbols(Le, bytes, kind)?;
             for symbol in table.iter().filter(|symbol| !symbol.is_undefined(Le)) {
                 let is_ifunc = symbol.st_type() == elf::STT_GNU_IFUNC;
                 if (is_ifunc || symbol.st_type() == elf::STT_FUNC)
-                    && let Some(start) = mapped(symbol.st_value(Le))
+                    && let Some(start) = self.mapped(segments, symbol.st_value(Le))
                     && let Ok(name) = str::from_utf8(table.symbol_name(Le, symbol)?)
                 {
                     visit(Symbol {

@@ -9,7 +9,7 @@ use taint::{Cpu, Label, Run};
 use wire::delta::{OpenCall, Release};
 
 use super::sites::Rule;
-use super::{Needs, Operands, range};
+use super::{ARGUMENTS, Needs, Operands, range};
 use crate::machine::sys::{extent, subtract};
 use crate::task::Task;
 
@@ -38,10 +38,9 @@ impl Task {
         if !operands.needs.is_empty() {
             return Err(operands.needs);
         }
+        self.label_derived(call);
         for (rule, plan) in rules.iter().zip(&plans) {
-            let (view, secrets) = (&self.process.view, &self.process.secrets);
-            let chosen = secrets
-                .label_of(|secret| rule.always || view.secrets[secret].release.contains(&rule.summary));
+            let chosen = self.subjects(rule);
             plan.public.iter().for_each(|places| self.unlabel(places.clone(), chosen));
             plan.skeleton.iter().for_each(|places| self.unlabel_skeleton(places, chosen));
             self.release(&site.symbols[0], rule, call, &plan.release, chosen);
@@ -58,6 +57,25 @@ impl Task {
         if rules.iter().any(|rule| rule.function.scrub) {
             self.scrub(call);
             self.signals.stale |= self.gate.caught() != Default::default();
+        }
+        Ok(())
+    }
+
+    /// The secrets that a rule applies to.
+    fn subjects(&self, rule: &Rule) -> Label {
+        let (view, secrets) = (&self.process.view, &self.process.secrets);
+        secrets.label_of(|secret| rule.always || view.secrets[secret].release.contains(&rule.summary))
+    }
+
+    /// On entry: unlabels the arguments that are only positions or lengths.
+    pub(super) fn publish_arguments(&mut self, rules: &[&Rule]) -> Result<(), Needs> {
+        for rule in rules {
+            for places in rule.function.public_arguments.iter().map(|&n| regs::gpr(ARGUMENTS[n])) {
+                if self.process.memory.labels().union(places.clone()).is_foreign() {
+                    return Err(self.process.memory.labels().runs(places));
+                }
+                self.unlabel(places, self.subjects(rule));
+            }
         }
         Ok(())
     }
@@ -152,7 +170,7 @@ impl Task {
     /// If a rule refuses this call: the secrets in its input, in words, and what the call is to return.
     pub(super) fn refusal(&self, rule: &Rule, call: &OpenCall) -> Option<(String, i64)> {
         let (process, Refuse { input, result }) = (&*self.process, rule.function.refuse.as_ref()?);
-        let mut operands = Operands::new(&process.memory, call, None);
+        let mut operands = Operands::for_input(&process.memory, call);
         let runs = match operands.region(&input.at, &input.size) {
             Some(input) => process.memory.labels().runs(input),
             // Where a label hides which bytes the input is, it may be any.

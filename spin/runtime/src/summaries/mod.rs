@@ -4,6 +4,7 @@
 //! records an open call, hooks the return address, and stays tracked until it gets there. Open calls
 //! travel with the thread, but what they may release is looked up in the domain where they return.
 
+mod derive;
 mod effects;
 mod isolate;
 mod sites;
@@ -37,13 +38,28 @@ struct Operands<'a> {
     result: Option<u64>,
     needs: Needs,
     met_label: bool,
+    /// What is worked out on entry travels with the call, so most of it may not come from a secret.
+    reads_secrets: bool,
 }
 
 impl<'a> Operands<'a> {
     /// On entry there is no `result`.
     fn new(memory: &'a Memory, call: &'a OpenCall, result: Option<u64>) -> Self {
-        Operands { memory, call, result, needs: Vec::new(), met_label: false }
+        Operands {
+            memory,
+            call,
+            result,
+            needs: Vec::new(),
+            met_label: false,
+            reads_secrets: result.is_some(),
+        }
     }
+
+    /// On entry, for finding an input whose labels alone matter.
+    fn for_input(memory: &'a Memory, call: &'a OpenCall) -> Self {
+        Operands { reads_secrets: true, ..Self::new(memory, call, None) }
+    }
+
     /// Whether these places can be read here. If not, they are needed.
     fn are_here(&mut self, places: Range<u64>) -> bool {
         let foreign = self.memory.labels().union(places.clone()).is_foreign();
@@ -80,10 +96,11 @@ impl Machine for Operands<'_> {
     }
 
     fn load(&mut self, address: u64, size: usize) -> Option<u64> {
-        // What is worked out on entry travels with the call, so it may not come from a secret.
-        if self.result.is_none() && !self.memory.labels().union(extent(address, size as u64)).is_public() {
+        if !self.memory.labels().union(extent(address, size as u64)).is_public() {
             self.met_label = true;
-            return None;
+            if !self.reads_secrets {
+                return None;
+            }
         }
         let mut bytes = [0; 8];
         self.memory.read(address, &mut bytes[..size]).ok()?;
@@ -112,7 +129,11 @@ impl Task {
         if let Some(site) = self.process.sites.at(rip) {
             match site.aligned {
                 Some(memalign) if self.is_isolating() => return self.allocate_whole_pages(memalign),
-                _ => self.enter(&site),
+                _ => {
+                    if let Err(needs) = self.enter(&site) {
+                        return self.go_to_bytes(&needs);
+                    }
+                }
             }
         }
         self.passed_hook = Some(rip);
@@ -142,18 +163,23 @@ impl Task {
             .collect()
     }
 
-    fn enter(&mut self, site: &Site) {
+    fn enter(&mut self, site: &Site) -> Result<(), Needs> {
         let (entry, sp) = (self.cpu.rip, self.sp());
         let memory = &self.process.memory;
         let is_public = |places| memory.labels().union(places).is_public();
-        let Some(return_address) = memory.load(sp).ok().filter(|_| is_public(extent(sp, 8))) else { return };
+        let Some(return_address) = memory.load(sp).ok().filter(|_| is_public(extent(sp, 8))) else {
+            return Ok(());
+        };
         // Only a tail call shares a frame with another. Anything else there is over, or is this call.
         self.calls
             .retain(|call| call.sp != sp || (call.return_address == return_address && call.entry != entry));
         let rules = self.applicable(site);
         if rules.is_empty() {
-            return;
+            return Ok(());
         }
+        self.publish_arguments(&rules)?;
+        let memory = &self.process.memory;
+        let is_public = |places| memory.labels().union(places).is_public();
         let arguments = ARGUMENTS.map(|register| self.cpu.gpr[register]).to_vec();
         let mut call =
             OpenCall { entry, sp, return_address, lowest_sp: sp, arguments, ..OpenCall::default() };
@@ -163,8 +189,11 @@ impl Task {
         }
 
         if let Some((secrets, result)) = rules.iter().find_map(|rule| self.refusal(rule, &call)) {
-            return self.turn_away(&site.symbols[0], &call, &secrets, result);
+            self.turn_away(&site.symbols[0], &call, &secrets, result);
+            return Ok(());
         }
+        self.note_sources(&rules, &mut call)?;
+        let memory = &self.process.memory;
         let mut operands = Operands::new(memory, &call, None);
         let (mut room, mut freed) = (Vec::new(), Vec::new());
         for sites::Rule { function, .. } in &rules {
@@ -193,6 +222,7 @@ impl Task {
         if rules.iter().any(|rule| rule.function.isolates) {
             self.hook_allocators(true);
         }
+        Ok(())
     }
 
     /// Whether instructions must run one at a time: to see a `longjmp` land, or to see which of an

@@ -1,11 +1,11 @@
 //! Where the summarised functions are.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 
 use policy::View;
-use summary::Function;
+use summary::{Function, Locator};
 
 use super::strings::{Thunk, Thunks};
 use crate::machine::sys::Sys;
@@ -24,6 +24,8 @@ pub struct Site {
     /// `None` in a static program, which stands for every library.
     object: Option<String>,
     pub symbols: Vec<String>,
+    /// The ways in which it was found, other than by a symbol.
+    locators: Vec<Locator>,
     pub rules: Vec<Rule>,
     /// For the resolver of a string function, what it is to return instead.
     pub thunk: Option<Thunk>,
@@ -50,10 +52,25 @@ fn rules(view: &View) -> impl Iterator<Item = Rule> {
     )
 }
 
+/// Says which functions a listed summary expects in this object, and does not find.
+fn report_missing(rules: &[Rule], object: &str, found: &BTreeMap<u64, Site>) {
+    let is_found = |symbol| found.values().any(|site| site.symbols.contains(symbol));
+    let expected = rules.iter().filter(|Rule { always, function, .. }| {
+        !always && function.object.is_some() && function.matches_object(object)
+    });
+    let missing = expected.filter(|rule| !rule.function.symbols.iter().any(is_found));
+    for (summary, symbol) in
+        BTreeSet::from_iter(missing.map(|rule| (&rule.summary, &rule.function.symbols[0])))
+    {
+        report::say(&format!("summary {summary} finds no {symbol} in {object}; update it for this build"));
+    }
+}
+
 impl Site {
     fn is_named_by(&self, function: &Function) -> bool {
         self.object.as_ref().is_none_or(|name| function.matches_object(name))
             && function.symbols.iter().any(|symbol| self.symbols.contains(symbol))
+            && function.locator.as_ref().is_none_or(|locator| self.locators.contains(locator))
     }
 }
 
@@ -67,7 +84,7 @@ impl Sites {
         self.by_entry.retain(|entry, _| !object.range.contains(entry));
         let (name, rules) = (object.name(), Vec::from_iter(rules(view)));
         let mut wanted: HashMap<&str, Vec<&Function>> = HashMap::new();
-        for Rule { function, .. } in &rules {
+        for Rule { function, .. } in rules.iter().filter(|rule| rule.function.locator.is_none()) {
             function.symbols.iter().for_each(|symbol| wanted.entry(symbol).or_default().push(function));
         }
         let mut aligned: HashMap<&str, Option<u64>> =
@@ -87,6 +104,17 @@ impl Sites {
                 site.symbols.push(symbol.name.to_owned());
             }
         });
+        for Rule { function, .. } in rules.iter().filter(|rule| rule.function.matches_object(&name)) {
+            if let Some(locator) = &function.locator
+                && let Some(entry) = object.find(file, locator)
+            {
+                let site =
+                    found.entry(entry).or_insert(Site { object: Some(name.clone()), ..Site::default() });
+                site.symbols.extend_from_slice(&function.symbols);
+                site.locators.push(locator.clone());
+            }
+        }
+        report_missing(&rules, &name, &found);
         for (entry, mut site) in found {
             site.rules = rules.iter().filter(|rule| site.is_named_by(&rule.function)).cloned().collect();
             site.aligned = site.rules.iter().find_map(|rule| aligned[rule.function.aligned.as_deref()?]);

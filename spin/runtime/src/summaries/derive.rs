@@ -1,0 +1,64 @@
+//! Labelling what a function copies by branching.
+//!
+//! Such a function's output holds a secret with no label until the call returns. So the call starts
+//! only where its whole input can be read, and whatever cannot be worked out stops the process.
+
+use std::collections::BTreeSet;
+
+use taint::{Label, Run};
+use wire::delta::OpenCall;
+
+use super::sites::Rule;
+use super::{Needs, Operands, extents, range};
+use crate::machine::sys::subtract;
+use crate::secrets;
+use crate::task::Task;
+
+impl Task {
+    /// On entry: notes in the call which secrets its inputs hold, and where its outputs are.
+    pub(super) fn note_sources(&mut self, rules: &[&Rule], call: &mut OpenCall) -> Result<(), Needs> {
+        let (memory, known) = (&self.process.memory, &self.process.secrets);
+        let mut operands = Operands::for_input(memory, call);
+        let (mut sources, mut outputs, mut is_known) = (BTreeSet::new(), Vec::new(), true);
+        for derives in rules.iter().filter_map(|rule| rule.function.derives.as_ref()) {
+            let input = operands.region(&derives.input.at, &derives.input.size);
+            let Some(input) = input.filter(|input| operands.are_here(input.clone())) else {
+                is_known = false;
+                continue;
+            };
+            let names = known.names_in(&memory.labels().runs(input));
+            if !names.is_empty() {
+                let output =
+                    Operands::new(memory, call, None).region(&derives.output.at, &derives.output.size);
+                let output = output.filter(|output| !memory.is_shared(output));
+                is_known &= output.is_some();
+                outputs.extend(output);
+                sources.extend(names);
+            }
+        }
+        if !operands.needs.is_empty() {
+            return Err(operands.needs);
+        }
+        if !is_known {
+            self.stop("a summary's `derives` names memory that is unmapped, shared or at a secret address");
+        }
+        (call.sources, call.derived) = (Vec::from_iter(sources), extents(outputs));
+        Ok(())
+    }
+
+    /// On return: adds those secrets to the outputs' labels.
+    pub(super) fn label_derived(&mut self, call: &OpenCall) {
+        let Some(label) = self.process.secrets.label(&call.sources) else {
+            let secrets = secrets::describe(&self.process.view, &call.sources);
+            self.stop(&format!("a function that copies {secrets} by branching moved before it returned"));
+        };
+        for output in call.derived.iter().map(range) {
+            let runs = self.process.memory.labels().runs(output.clone());
+            let unlabelled = subtract(output, runs.iter().map(Run::places));
+            unlabelled.into_iter().for_each(|places| self.process.label(places, label));
+            for run in runs.iter().filter(|run| !run.label.is_foreign()) {
+                self.process.label(run.places(), Label(run.label.0 | label.0));
+            }
+        }
+    }
+}
