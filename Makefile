@@ -36,7 +36,7 @@ demo: all $(VENV)/requirements.txt
 
 # For example: make example NAME=redis
 example: all $(VENV)/requirements.txt
-	@$(PYTHON_AS_ROOT) examples/run.py $(NAME)
+	@$(PYTHON_AS_ROOT) $(or $(wildcard examples/$(NAME)/demo.py),examples/run.py $(NAME))
 
 eval: all $(VENV)/requirements.txt
 	@$(PYTHON_AS_ROOT) eval/keyless.py

@@ -1,0 +1,32 @@
+version: 1
+why: >
+  A session ticket is made to be sent, and holds only what the peer already knows. Neither AES-CBC nor
+  HMAC gives its key away to someone who sees inputs and outputs. The peer can have any genuine ticket
+  opened by presenting it, as resumption requires, so it can read old tickets for as long as the owner
+  serves it. It cannot make one: OpenSSL decrypts only after the MAC has matched, and the MAC that it
+  expected keeps its label. Control flow reveals whether a ticket's key name and MAC were right.
+  List this only for a key that the program uses for nothing but tickets.
+functions:
+  # Record encryption comes here too, under a key that is public. So the input must be public as well.
+  - object: libcrypto.so.3
+    symbol: [EVP_EncryptUpdate, EVP_DecryptUpdate]
+    refuse: { input: { at: arg3, size: "i32(arg4)" }, return: 0 }
+  - object: libcrypto.so.3
+    symbol: [EVP_EncryptUpdate, EVP_DecryptUpdate, EVP_EncryptFinal, EVP_DecryptFinal]
+    when: "i32(return) > 0 && arg1 != 0"
+    release: { at: arg1, size: "i32[arg2]" }
+
+  # The length of the last block without its padding, which the released plaintext shows anyway.
+  - object: libcrypto.so.3
+    symbol: ossl_cipher_unpadblock
+    code: 4883ec08 483916 75?? 440fb64417ff 498d48ff 4c89c0 4839d1 0f83???????? 4889d1 4c29c1
+    within: EVP_DecryptFinal
+    when: "i32(return) > 0"
+    public: { at: arg1, size: 8 }
+
+  # The MAC of a new ticket is written straight into the message, on the heap. The one that a client's
+  # ticket is checked against goes on the stack, as the length in `arg2` always does, and is not released.
+  - object: libcrypto.so.3
+    symbol: HMAC_Final
+    when: "i32(return) > 0 && (arg1 - arg2 > 0x10000 || arg2 - arg1 > 0x10000)"
+    release: { at: arg1, size: "u32[arg2]" }
