@@ -1,11 +1,13 @@
-//! Finds the secret numbers in a key's DER encoding.
+//! Finds the secret numbers in a key's encoding.
+
+use std::ops::Range;
 
 use der::asn1::{AnyRef, ObjectIdentifier, OctetStringRef};
 use der::{Decode, Reader, SliceReader, Tag, TagNumber, Tagged};
 use ed25519_dalek::SigningKey;
 use pkcs8::PrivateKeyInfoRef;
 
-use crate::{Error, Key};
+use crate::{Error, Key, openssh};
 
 #[derive(Clone, Copy)]
 pub enum Encoding {
@@ -14,13 +16,17 @@ pub enum Encoding {
     Rsa,
     /// SEC 1's `ECPrivateKey`.
     Ec,
+    OpenSsh,
 }
 
+#[derive(Default)]
 pub struct Found<'a> {
-    algorithm: &'static str,
+    pub algorithm: &'static str,
     /// The content of each secret number, as a slice of the encoding.
     pub numbers: Vec<&'a [u8]>,
-    derived: Vec<Vec<u8>>,
+    pub derived: Vec<Vec<u8>>,
+    /// Free text inside the encoding, which is public.
+    pub comment: &'a [u8],
 }
 
 pub enum Fault {
@@ -44,13 +50,17 @@ impl Fault {
 }
 
 impl Found<'_> {
-    /// `der` is the encoding that this was read from.
+    /// Where the secret numbers are in `der`, the encoding that this was read from.
+    pub fn places(&self, der: &[u8]) -> impl Iterator<Item = Range<usize>> {
+        self.numbers.iter().map(move |number| {
+            let start = number.as_ptr().addr() - der.as_ptr().addr();
+            start..start + number.len()
+        })
+    }
+
     pub fn public_part(&self, der: &[u8]) -> Key {
         let mut public = vec![true; der.len()];
-        for number in &self.numbers {
-            let start = number.as_ptr().addr() - der.as_ptr().addr();
-            public[start..][..number.len()].fill(false);
-        }
+        self.places(der).for_each(|places| public[places].fill(false));
         let skeleton =
             der.iter().zip(&public).map(|(&byte, &public)| if public { byte } else { 0 }).collect();
         Key { algorithm: self.algorithm, skeleton, public, derived: self.derived.clone() }
@@ -62,13 +72,29 @@ pub fn read(encoding: Encoding, der: &[u8]) -> Result<Found<'_>, Fault> {
         Encoding::Pkcs8 => pkcs8(der),
         Encoding::Rsa => rsa("rsa", der),
         Encoding::Ec => ec(None, der),
+        Encoding::OpenSsh => openssh::read(der),
     }
 }
 
-/// Every private-key encoding opens with a one-byte version, and no public one does.
+/// Reads DER that no PEM label names. No bytes fit two of the encodings.
+pub fn read_bare(der: &[u8]) -> Result<Found<'_>, Error> {
+    for encoding in [Encoding::Pkcs8, Encoding::Rsa, Encoding::Ec] {
+        match read(encoding, der) {
+            Ok(found) => return Ok(found),
+            Err(Fault::Unsupported(error)) => return Err(error),
+            Err(Fault::Malformed) => {}
+        }
+    }
+    Err(Error::Binary)
+}
+
+/// Every private key's DER opens with a one-byte version, and no public one does.
 pub fn looks_private(der: &[u8]) -> bool {
     let fields = AnyRef::from_der(der).map_err(Fault::from).and_then(sequence);
-    fields.is_ok_and(|fields| fields.first().is_some_and(|f| f.tag() == Tag::Integer && f.value().len() == 1))
+    openssh::looks_private(der)
+        || fields.is_ok_and(|fields| {
+            fields.first().is_some_and(|f| f.tag() == Tag::Integer && f.value().len() == 1)
+        })
 }
 
 fn pkcs8(der: &[u8]) -> Result<Found<'_>, Fault> {
@@ -103,7 +129,11 @@ fn rsa<'a>(algorithm: &'static str, der: &'a [u8]) -> Result<Found<'a>, Fault> {
     if fields.iter().any(|field| field.tag() != Tag::Integer) {
         return Err(Fault::Malformed);
     }
-    Ok(Found { algorithm, numbers: fields[3..].iter().map(|field| field.value()).collect(), derived: vec![] })
+    Ok(Found {
+        algorithm,
+        numbers: fields[3..].iter().map(|field| field.value()).collect(),
+        ..Found::default()
+    })
 }
 
 /// Version, the secret scalar, and then the curve and the public point, each optional.
@@ -131,7 +161,7 @@ fn ec<'a>(outer_curve: Option<AnyRef<'a>>, der: &'a [u8]) -> Result<Found<'a>, F
     if point.is_none() {
         return Err(Fault::Unsupported(Error::NoPublicPoint));
     }
-    Ok(Found { algorithm, numbers: vec![scalar.value()], derived: vec![] })
+    Ok(Found { algorithm, numbers: vec![scalar.value()], ..Found::default() })
 }
 
 /// The curve decides how OpenSSL signs: a key on the SM2 curve makes SM2 signatures.
@@ -152,12 +182,12 @@ fn algorithm_on(curve: AnyRef) -> Result<&'static str, Fault> {
 
 fn ed25519(der: &[u8]) -> Result<Found<'_>, Fault> {
     let seed = <&OctetStringRef>::from_der(der)?.as_bytes();
-    let key = SigningKey::from_bytes(seed.try_into().map_err(|_| Fault::Malformed)?);
-    Ok(Found {
-        algorithm: "ed25519",
-        numbers: vec![seed],
-        derived: vec![key.verifying_key().to_bytes().into()],
-    })
+    let derived = vec![ed25519_public(seed)?.into()];
+    Ok(Found { algorithm: "ed25519", numbers: vec![seed], derived, ..Found::default() })
+}
+
+pub fn ed25519_public(seed: &[u8]) -> Result<[u8; 32], Fault> {
+    Ok(SigningKey::from_bytes(seed.try_into().map_err(|_| Fault::Malformed)?).verifying_key().to_bytes())
 }
 
 fn sequence(value: AnyRef<'_>) -> Result<Vec<AnyRef<'_>>, Fault> {

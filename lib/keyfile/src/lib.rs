@@ -1,12 +1,13 @@
 //! Which bytes of a private-key file are secret.
 //!
-//! Base64 characters straddle the edges of a key's secret numbers, so the file cannot be labelled exactly.
+//! Base64 characters straddle the edges of a key's secret numbers, so PEM cannot be labelled exactly.
 //! Every base64 character of a private-key block is labelled, and each key comes with its *skeleton*: the
-//! parts of its DER encoding that are public, which the runtime unlabels once the program has decoded them.
+//! parts of its encoding that are public, which the runtime unlabels once the program has decoded them.
 //! The rest of the file stays public, so it is first searched for other spellings of a key.
-//! A file that is not understood is refused whole.
+//! In a DER file, just the secret numbers are labelled. A file that is not understood is refused whole.
 
 mod key;
+mod openssh;
 mod pem;
 mod stray;
 
@@ -26,7 +27,7 @@ pub struct KeyFile {
 pub struct Key {
     /// As a summary's `keys` spells it.
     pub algorithm: &'static str,
-    /// The key's DER encoding, with the content of its secret numbers zeroed.
+    /// The key's binary encoding, with the content of its secret numbers zeroed.
     pub skeleton: Vec<u8>,
     /// For each byte of the skeleton, whether it is public.
     pub public: Vec<bool>,
@@ -39,13 +40,15 @@ pub struct Key {
 pub enum Error {
     #[error("it holds no PEM private key; name the key's file, or remove `format: private-key`")]
     NoKey,
-    #[error("it is binary, perhaps DER or PKCS#12; convert it to PEM with `openssl pkey -in OLD -out NEW`")]
+    #[error("it is binary, but not one plain key in DER; convert it with `openssl pkey -in OLD -out NEW`")]
     Binary,
     #[error("the key is encrypted; decrypt it with `openssl pkey -in OLD -out NEW`")]
     Encrypted,
+    #[error("the key has a passphrase; remove it with `ssh-keygen -p -N '' -f FILE`")]
+    Passphrase,
     #[error("the PEM block on line {0} is truncated or damaged; copy the file again from its source")]
     Damaged(usize),
-    #[error("line {0} starts an unknown PEM block, {1}; keep only PKCS#8, RSA or EC keys and certificates")]
+    #[error("line {0} starts an unknown PEM block, {1}; keep only private keys and certificates")]
     UnknownBlock(usize, String),
     #[error("the block on line {0} holds a private key under another name; correct it or remove it")]
     Misnamed(usize),
@@ -67,7 +70,11 @@ pub enum Error {
 }
 
 pub fn parse(file: &[u8]) -> Result<KeyFile, Error> {
-    let pem::Document { blocks, outside } = pem::split(file)?;
+    if file.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()) {
+        let found = key::read_bare(file)?;
+        return Ok(KeyFile { secret: found.places(file).collect(), keys: vec![found.public_part(file)] });
+    }
+    let pem::Document { blocks, mut outside } = pem::split(file)?;
     let mut parsed = KeyFile { secret: Vec::new(), keys: Vec::new() };
     let mut numbers = Vec::new();
     let mut public = Vec::new();
@@ -77,6 +84,7 @@ pub fn parse(file: &[u8]) -> Result<KeyFile, Error> {
                 let found = key::read(encoding, &block.der).map_err(|error| error.on_line(block.line))?;
                 parsed.secret.extend_from_slice(&block.characters);
                 parsed.keys.push(found.public_part(&block.der));
+                outside.push(found.comment);
                 numbers.extend(found.numbers);
             }
             Kind::Public if key::looks_private(&block.der) => return Err(Error::Misnamed(block.line)),

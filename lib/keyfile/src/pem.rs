@@ -36,9 +36,6 @@ struct Line<'a> {
 }
 
 pub fn split(file: &[u8]) -> Result<Document<'_>, Error> {
-    if file.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()) {
-        return Err(Error::Binary);
-    }
     let mut document = Document { blocks: Vec::new(), outside: Vec::new() };
     let mut lines = file.split(|&byte| byte == b'\n').zip(1..).scan(0, |next, (text, number)| {
         let offset = std::mem::replace(next, *next + text.len() + 1);
@@ -94,6 +91,7 @@ fn kind(label: &[u8], line: usize) -> Result<Kind, Error> {
         b"PRIVATE KEY" => Ok(Kind::Private(Encoding::Pkcs8)),
         b"RSA PRIVATE KEY" => Ok(Kind::Private(Encoding::Rsa)),
         b"EC PRIVATE KEY" | b"SM2 PRIVATE KEY" => Ok(Kind::Private(Encoding::Ec)),
+        b"OPENSSH PRIVATE KEY" => Ok(Kind::Private(Encoding::OpenSsh)),
         b"ENCRYPTED PRIVATE KEY" => Err(Error::Encrypted),
         b"CERTIFICATE" | b"TRUSTED CERTIFICATE" | b"X509 CERTIFICATE" | b"X509 CRL" => Ok(Kind::Public),
         b"CERTIFICATE REQUEST" | b"NEW CERTIFICATE REQUEST" => Ok(Kind::Public),

@@ -82,6 +82,11 @@ fn exactly_the_secret_numbers_are_left_out_of_the_skeleton() {
             runs.map(|run| magnitude(&run.iter().map(|m| m.0).collect::<Vec<_>>())).collect();
         let expected: Vec<_> = printed_secrets(&pem).iter().map(|hex| magnitude(&unhex(hex))).collect();
         assert_eq!((hidden.len(), hidden), (count, expected), "{command}");
+
+        let bare = parse(&der).unwrap();
+        let secret: Vec<_> = (0..der.len()).filter(|&at| !key.public[at]).collect();
+        assert_eq!(Vec::from_iter(bare.secret.into_iter().flatten()), secret, "{command}");
+        assert_eq!(bare.keys, std::slice::from_ref(key));
     }
 }
 
@@ -152,14 +157,19 @@ fn what_is_not_understood_is_refused_by_name() {
     for (file, error) in [
         (vec![], Error::NoKey),
         (certificate(&ec).into(), Error::NoKey),
-        (openssl("pkey -outform DER", &rsa), Error::Binary),
+        (openssl("pkey -outform DER", &rsa)[..300].into(), Error::Binary),
+        ([openssl("pkey -outform DER", &ec), openssl("pkey -outform DER", &rsa)].concat(), Error::Binary),
+        (openssl("pkcs8 -topk8 -outform DER -passout pass:word", &rsa), Error::Binary),
+        (openssl("pkey -outform DER -pubout", &rsa), Error::Binary),
+        (openssl("ec -outform DER -no_public", &ec), Error::NoPublicPoint),
         (openssl("pkey -aes128 -passout pass:word", &rsa), Error::Encrypted),
         (openssl("rsa -traditional -aes128 -passout pass:word", &rsa), Error::Encrypted),
         (rsa[..300].into(), Error::Damaged(1)),
         (without_a_line.join("\n").into(), Error::Damaged(1)),
         (rsa.replace('\n', " ").into(), Error::Damaged(1)),
         (ec.replace("PRIVATE", "RSA PRIVATE").into(), Error::Damaged(1)),
-        (ec.replace("PRIVATE", "OPENSSH PRIVATE").into(), unknown("OPENSSH PRIVATE KEY")),
+        (ec.replace("PRIVATE", "OPENSSH PRIVATE").into(), Error::Damaged(1)),
+        (ec.replace("PRIVATE", "DSA PRIVATE").into(), unknown("DSA PRIVATE KEY")),
         (openssl("genpkey -algorithm ED448", ""), Error::Algorithm("Ed448".into())),
         (openssl("ecparam -genkey -name sect283k1", ""), Error::Curve("OID 1.3.132.0.16".into())),
         (openssl("ec -param_enc explicit", &ec), Error::ExplicitCurve),
@@ -176,7 +186,7 @@ fn the_remedies_work() {
     for (spoil, remedy) in [
         ("ec -no_public", "ec"),
         ("ec -param_enc explicit", "ec -param_enc named_curve"),
-        ("pkey -outform DER", "pkey"),
+        ("pkcs8 -topk8 -outform DER -passout pass:word", "pkey -passin pass:word"),
         ("pkey -text", "pkey"),
     ] {
         assert_eq!(
