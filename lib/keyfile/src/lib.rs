@@ -6,6 +6,7 @@
 //! The rest of the file stays public, so it is first searched for other spellings of a key.
 //! In a DER file, just the secret numbers are labelled. A file that is not understood is refused whole.
 
+mod encrypted;
 mod key;
 mod openssh;
 mod pem;
@@ -13,7 +14,8 @@ mod stray;
 
 use std::ops::Range;
 
-use pem::Kind;
+use key::Encoding;
+use pem::{Block, Kind};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KeyFile {
@@ -42,8 +44,12 @@ pub enum Error {
     NoKey,
     #[error("it is binary, but not one plain key in DER; convert it with `openssl pkey -in OLD -out NEW`")]
     Binary,
-    #[error("the key is encrypted; decrypt it with `openssl pkey -in OLD -out NEW`")]
+    #[error("the key is encrypted; name the file that holds its password with `password:` in its rule")]
     Encrypted,
+    #[error("no line of its password file decrypts the key; correct that file")]
+    Password,
+    #[error("the key is encrypted in an old or unknown way; use `openssl pkey -aes256 -in OLD -out NEW`")]
+    Cipher,
     #[error("the key has a passphrase; remove it with `ssh-keygen -p -N '' -f FILE`")]
     Passphrase,
     #[error("the PEM block on line {0} is truncated or damaged; copy the file again from its source")]
@@ -69,27 +75,42 @@ pub enum Error {
     NoPublicPoint,
 }
 
-pub fn parse(file: &[u8]) -> Result<KeyFile, Error> {
+/// `passwords` is the text of the file that has an encrypted key's password on one of its lines.
+pub fn parse(file: &[u8], passwords: Option<&[u8]>) -> Result<KeyFile, Error> {
     if file.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()) {
         let found = key::read_bare(file)?;
         return Ok(KeyFile { secret: found.places(file).collect(), keys: vec![found.public_part(file)] });
     }
     let pem::Document { blocks, mut outside } = pem::split(file)?;
+    let open = |block| match block {
+        &Block { kind: Kind::Encrypted, ref der, .. } => {
+            encrypted::open(der, passwords.ok_or(Error::Encrypted)?).map(Some)
+        }
+        _ => Ok(None),
+    };
+    let opened = blocks.iter().map(open).collect::<Result<Vec<_>, _>>()?;
+
     let mut parsed = KeyFile { secret: Vec::new(), keys: Vec::new() };
     let mut numbers = Vec::new();
     let mut public = Vec::new();
-    for block in &blocks {
-        match block.kind {
-            Kind::Private(encoding) => {
-                let found = key::read(encoding, &block.der).map_err(|error| error.on_line(block.line))?;
-                parsed.secret.extend_from_slice(&block.characters);
-                parsed.keys.push(found.public_part(&block.der));
-                outside.push(found.comment);
-                numbers.extend(found.numbers);
+    for (block, opened) in blocks.iter().zip(&opened) {
+        let found = match (block.kind, opened) {
+            (Kind::Private(encoding), _) => key::read(encoding, &block.der),
+            (_, Some(opened)) => key::read(Encoding::Pkcs8, opened.plaintext.as_bytes()),
+            _ if key::looks_private(&block.der) => return Err(Error::Misnamed(block.line)),
+            _ => {
+                public.push(block.der.as_slice());
+                continue;
             }
-            Kind::Public if key::looks_private(&block.der) => return Err(Error::Misnamed(block.line)),
-            Kind::Public => public.push(block.der.as_slice()),
+        };
+        let found = found.map_err(|error| error.on_line(block.line))?;
+        match opened {
+            Some(opened) => parsed.keys.extend(opened.public_parts(&block.der, &found)),
+            None => parsed.keys.push(found.public_part(&block.der)),
         }
+        parsed.secret.extend_from_slice(&block.characters);
+        outside.push(found.comment);
+        numbers.extend(found.numbers);
     }
     if parsed.keys.is_empty() {
         return Err(Error::NoKey);

@@ -25,6 +25,7 @@ pub struct Block {
 #[derive(Clone, Copy)]
 pub enum Kind {
     Private(Encoding),
+    Encrypted,
     Public,
 }
 
@@ -73,7 +74,7 @@ fn block<'a>(label: &[u8], start: usize, lines: impl Iterator<Item = Line<'a>>) 
             });
         }
         if text.starts_with(b"Proc-Type:") {
-            return Err(Error::Encrypted);
+            return Err(Error::Cipher);
         }
         for (at, _) in (offset..).zip(text).filter(|&(_, &byte)| is_base64(byte)) {
             match characters.last_mut() {
@@ -92,7 +93,7 @@ fn kind(label: &[u8], line: usize) -> Result<Kind, Error> {
         b"RSA PRIVATE KEY" => Ok(Kind::Private(Encoding::Rsa)),
         b"EC PRIVATE KEY" | b"SM2 PRIVATE KEY" => Ok(Kind::Private(Encoding::Ec)),
         b"OPENSSH PRIVATE KEY" => Ok(Kind::Private(Encoding::OpenSsh)),
-        b"ENCRYPTED PRIVATE KEY" => Err(Error::Encrypted),
+        b"ENCRYPTED PRIVATE KEY" => Ok(Kind::Encrypted),
         b"CERTIFICATE" | b"TRUSTED CERTIFICATE" | b"X509 CERTIFICATE" | b"X509 CRL" => Ok(Kind::Public),
         b"CERTIFICATE REQUEST" | b"NEW CERTIFICATE REQUEST" => Ok(Kind::Public),
         b"PUBLIC KEY" | b"RSA PUBLIC KEY" => Ok(Kind::Public),

@@ -4,7 +4,11 @@ use std::fs;
 use std::process::{Command, Stdio};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use keyfile::{Error, parse};
+use keyfile::{Error, KeyFile};
+
+fn parse(file: &[u8]) -> Result<KeyFile, Error> {
+    keyfile::parse(file, None)
+}
 
 /// Runs ssh-keygen on a file that holds `key`, or on a new one, and gives the file's text.
 fn keygen(arguments: &[&str], key: Option<&str>) -> String {

@@ -3,10 +3,14 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use keyfile::{Error, parse};
+use keyfile::{Error, KeyFile};
 
 const RSA: &str = "genpkey -algorithm RSA -pkeyopt rsa_keygen_bits:1024";
 const P256: &str = "genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256";
+
+fn parse(file: &[u8]) -> Result<KeyFile, Error> {
+    keyfile::parse(file, None)
+}
 
 fn openssl(arguments: &str, input: impl AsRef<[u8]>) -> Vec<u8> {
     let mut command = Command::new("openssl");
@@ -98,6 +102,33 @@ fn an_ed25519_key_comes_with_its_public_key() {
 }
 
 #[test]
+fn an_encrypted_key_has_a_skeleton_inside_its_envelope() {
+    let key = text(P256, "");
+    let plain = parse(key.as_bytes()).unwrap().keys.remove(0);
+    let open = |pem: &str, passwords: &str| keyfile::parse(pem.as_bytes(), Some(passwords.as_bytes()));
+    for scheme in ["-v2 aes256", "-v2 des3", "-v2 aes128 -v2prf hmacWithSHA1"] {
+        let pem = text(&format!("pkcs8 -topk8 {scheme} -passout pass:word"), &key);
+        let file = open(&pem, "old\r\nword\r\n").unwrap();
+        let labelled: String = file.secret.into_iter().map(|range| &pem[range]).collect();
+        assert_eq!(labelled, body(&pem).trim_end_matches('='));
+
+        let [envelope, inner] = &file.keys[..] else { panic!("{scheme}") };
+        let (kept, padding) = inner.public.split_at(plain.public.len());
+        assert_eq!((kept, &inner.skeleton[..kept.len()]), (&plain.public[..], &plain.skeleton[..]));
+        assert!(!padding.is_empty() && !padding.contains(&true));
+        let (header, ciphertext) = envelope.public.split_at(envelope.public.len() - inner.public.len());
+        assert!(!header.contains(&false) && !ciphertext.contains(&true));
+
+        assert_eq!(open(&pem, "wrong\n"), Err(Error::Password));
+        assert_eq!(open(&format!("{pem}{}\n", printed_secrets(&key)[0]), "word"), Err(Error::StrayKey));
+    }
+    assert_eq!(
+        open(&text("pkcs8 -topk8 -v1 PBE-SHA1-3DES -passout pass:word", &key), "word"),
+        Err(Error::Cipher)
+    );
+}
+
+#[test]
 fn what_surrounds_a_key_stays_public() {
     let key = text(RSA, "");
     let certificate = certificate(&key);
@@ -163,7 +194,7 @@ fn what_is_not_understood_is_refused_by_name() {
         (openssl("pkey -outform DER -pubout", &rsa), Error::Binary),
         (openssl("ec -outform DER -no_public", &ec), Error::NoPublicPoint),
         (openssl("pkey -aes128 -passout pass:word", &rsa), Error::Encrypted),
-        (openssl("rsa -traditional -aes128 -passout pass:word", &rsa), Error::Encrypted),
+        (openssl("rsa -traditional -aes128 -passout pass:word", &rsa), Error::Cipher),
         (rsa[..300].into(), Error::Damaged(1)),
         (without_a_line.join("\n").into(), Error::Damaged(1)),
         (rsa.replace('\n', " ").into(), Error::Damaged(1)),

@@ -126,8 +126,10 @@ impl Policy {
             warnings.push(format!("every domain may read {name}"));
         }
         let for_keys = self.releases(secret).find(|summary| !summary.keys.is_empty());
+        let passwords: Vec<_> = sources.iter().filter_map(|rule| rule.password.clone()).collect();
         for Rule { resource, format, .. } in sources {
             match (format, for_keys) {
+                (Format::Raw, _) if passwords.contains(&resource.to_string()) => {}
                 (Format::Raw, Some(Summary { name, .. })) => warnings.push(format!(
                     "{name} is safe only for some keys, and {resource} is not checked; add `format: private-key`"
                 )),

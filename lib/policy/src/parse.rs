@@ -13,7 +13,7 @@ use crate::rule::by_precedence;
 use crate::{CREATOR, Domain, Endpoint, Format, MAX_READABLE_SECRETS, Policy, Resource, Role, Rule, Secret};
 
 const RULE_FIELDS: &[&str] =
-    &["path", "listen", "connect", "owner", "secret", "format", "accepts", "write", "user"];
+    &["path", "listen", "connect", "owner", "secret", "format", "password", "accepts", "write", "user"];
 
 /// `directory` is where the paths of the user's summaries start.
 pub fn policy(root: &Node, directory: &Path) -> Result<Policy, Error> {
@@ -144,11 +144,13 @@ impl Policy {
             owner,
             secret,
             format: Format::Raw,
+            password: None,
             accepts,
             write: fields.optional("write", Node::boolean)?.unwrap_or(is_socket),
             user: fields.optional("user", Node::text)?.map(str::to_owned),
         };
         rule.format = fields.optional("format", |node| format(node, &rule))?.unwrap_or_default();
+        rule.password = fields.optional("password", |node| password(node, &rule))?;
         Ok(rule)
     }
 
@@ -262,6 +264,17 @@ fn resource(rule: &Node, fields: &Fields) -> Result<Resource, Error> {
             .map_err(|remedy| node.error(format!("bad path {text:?}"), remedy)),
         Some(role) => (Endpoint::parse(role, text).map(|endpoint| Resource::Socket(role, endpoint)))
             .map_err(|remedy| node.error(format!("bad socket address {text:?}"), remedy)),
+    }
+}
+
+fn password(node: &Node, rule: &Rule) -> Result<String, Error> {
+    // It is not shown, in case it is the password itself.
+    match node.text()? {
+        _ if rule.format != Format::PrivateKey => {
+            Err(node.error("`password` is for an encrypted key", "add `format: private-key`, or remove it"))
+        }
+        path if path.starts_with('/') => Ok(path.to_owned()),
+        _ => Err(node.error("`password` is not an absolute path", "name the file that holds the password")),
     }
 }
 

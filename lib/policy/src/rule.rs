@@ -16,6 +16,8 @@ pub struct Rule {
     /// What reads are labelled with.
     pub secret: Option<String>,
     pub format: Format,
+    /// The file that holds the password of an encrypted private key.
+    pub password: Option<String>,
     /// The secrets whose bytes may be written here, in order.
     pub accepts: Vec<String>,
     /// Whether visitors may change the resource.

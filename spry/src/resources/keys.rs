@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use policy::View;
-use rustix::fs::FileType;
+use rustix::fs::{FileType, Mode, OFlags};
 use wire::local::PublicKey;
 use zeroize::Zeroizing;
 
-use super::Result;
 use super::file::OpenFile;
+use super::grant::Grant;
+use super::locate::Kind;
+use super::{Caller, Result};
 
 const MAX_BYTES: usize = 1 << 20;
 
@@ -20,21 +21,13 @@ pub struct KeyText {
 
 impl KeyText {
     /// Reads and checks the file, and says what is public about its keys.
-    pub fn load(view: &View, file: &OpenFile) -> Result<(Self, Vec<PublicKey>)> {
-        let grant = &file.grant;
-        let size = rustix::fs::fstat(&file.fd)?.st_size as usize;
-        if file.kind != FileType::RegularFile || size > MAX_BYTES {
-            return Err(
-                grant.refuse("`format: private-key` needs a regular file of up to 1 MiB; check the path")
-            );
-        }
-        let mut bytes = Zeroizing::new(vec![0; size]);
-        let mut length = 0;
-        while let count @ 1.. = rustix::io::pread(&file.fd, &mut bytes[length..], length as u64)? {
-            length += count;
-        }
-        bytes.truncate(length);
-        let parsed = keyfile::parse(&bytes).map_err(|error| grant.refuse(error))?;
+    pub fn load(caller: Caller, file: &OpenFile) -> Result<(Self, Vec<PublicKey>)> {
+        let (view, grant) = (caller.view, &file.grant);
+        let bytes = read_whole(file)?;
+        let passwords =
+            grant.rule.password.as_ref().map(|path| passwords(caller, grant, path)).transpose()?;
+        let parsed = keyfile::parse(&bytes, passwords.as_ref().map(|text| text.as_slice()))
+            .map_err(|error| grant.refuse(error))?;
 
         let mut keys = Vec::new();
         for secret in &grant.labels {
@@ -59,7 +52,7 @@ impl KeyText {
         }
         if grant.raw {
             // Another rule makes every byte secret, the skeleton's too.
-            return Ok((Self { bytes, secret: std::iter::once(0..length).collect() }, Vec::new()));
+            return Ok((Self { secret: std::iter::once(0..bytes.len()).collect(), bytes }, Vec::new()));
         }
         Ok((Self { bytes, secret: parsed.secret }, keys))
     }
@@ -75,4 +68,34 @@ impl KeyText {
         let clipped = self.secret.iter().map(|run| run.start.clamp(start, end)..run.end.clamp(start, end));
         (self.bytes[start..end].to_vec(), clipped.map(|run| run.start - start..run.end - start).collect())
     }
+}
+
+/// Spry decrypts the key only to learn its skeleton. The program reads the password for itself.
+fn passwords(caller: Caller, key: &Grant, path: &str) -> Result<Zeroizing<Vec<u8>>> {
+    let located = caller.locate(Kind::File, path.as_bytes(), true)?;
+    if !located.grant.raw || located.grant.labels != key.labels {
+        return Err(located
+            .grant
+            .refuse("a key's password must be as secret as the key; give it the same `secret:`"));
+    }
+    let fd = located.open(OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY, Mode::empty());
+    let fd = fd
+        .map_err(|_| key.refuse(format!("its password file, {path}, cannot be opened; check `password:`")))?;
+    read_whole(&OpenFile::new(fd, located.grant)?)
+}
+
+fn read_whole(file: &OpenFile) -> Result<Zeroizing<Vec<u8>>> {
+    let size = rustix::fs::fstat(&file.fd)?.st_size as usize;
+    if file.kind != FileType::RegularFile || size > MAX_BYTES {
+        return Err(file
+            .grant
+            .refuse("`format: private-key` needs a regular file of up to 1 MiB; check the path"));
+    }
+    let mut bytes = Zeroizing::new(vec![0; size]);
+    let mut length = 0;
+    while let count @ 1.. = rustix::io::pread(&file.fd, &mut bytes[length..], length as u64)? {
+        length += count;
+    }
+    bytes.truncate(length);
+    Ok(bytes)
 }

@@ -66,7 +66,7 @@ impl<'a> Caller<'a> {
         if !(file.grant.holds_keys && readable) {
             return Ok((file, Reply::default()));
         }
-        let (text, keys) = KeyText::load(self.view, &file)?;
+        let (text, keys) = KeyText::load(self, &file)?;
         file.key_text = Some(text);
         Ok((file, Reply { keys, ..Reply::default() }))
     }

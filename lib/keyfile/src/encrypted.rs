@@ -1,0 +1,38 @@
+//! Encrypted PKCS#8. A program decodes it twice, so it has two skeletons: the envelope's, and the key's.
+
+use der::Decode;
+use pkcs8::{EncryptedPrivateKeyInfoRef, SecretDocument};
+
+use crate::key::{self, Encoding, Fault, Found};
+use crate::{Error, Key};
+
+pub struct Opened<'a> {
+    /// Secret, since it would let a peer test guesses at the password.
+    ciphertext: &'a [u8],
+    pub plaintext: SecretDocument,
+}
+
+/// Tries each line of `passwords`, as nginx does. Other programs try only the first.
+pub fn open<'a>(der: &'a [u8], passwords: &[u8]) -> Result<Opened<'a>, Error> {
+    let info = EncryptedPrivateKeyInfoRef::from_der(der).map_err(|_| Error::Cipher)?;
+    info.encryption_algorithm.pbes2().ok_or(Error::Cipher)?;
+    let lines = passwords.split(|&byte| byte == b'\n').map(|line| line.strip_suffix(b"\r").unwrap_or(line));
+    let mut plaintexts = lines.filter_map(|password| info.decrypt(password).ok());
+    let plaintext = plaintexts
+        .find(|plaintext| !matches!(key::read(Encoding::Pkcs8, plaintext.as_bytes()), Err(Fault::Malformed)))
+        .ok_or(Error::Password)?;
+    Ok(Opened { ciphertext: info.encrypted_data.as_bytes(), plaintext })
+}
+
+impl Opened<'_> {
+    /// `der` is what this was opened from, and `found` is in the plaintext.
+    pub fn public_parts(&self, der: &[u8], found: &Found) -> [Key; 2] {
+        let envelope =
+            Found { algorithm: found.algorithm, numbers: vec![self.ciphertext], ..Found::default() };
+        let mut key = found.public_part(self.plaintext.as_bytes());
+        // It is decrypted into room for its padding too.
+        key.skeleton.resize(self.ciphertext.len(), 0);
+        key.public.resize(self.ciphertext.len(), false);
+        [envelope.public_part(der), key]
+    }
+}

@@ -1,0 +1,19 @@
+version: 1
+why: >
+  What this unlabels, Spry has already told every domain: the skeleton of the decrypted key, on an exact
+  match, and so its length. The ciphertext keeps its label, so a peer has nothing to test guesses at the
+  password against. Control flow reveals how long each line of the password file is, and which one fits.
+functions:
+  - object: libcrypto.so.3
+    symbol: PKCS12_pbe_crypt_ex
+    when: "return != 0"
+    skeleton: { at: return, size: "i32(arg4)" }
+    scrub: true
+
+  # The length of the last block without its padding.
+  - object: libcrypto.so.3
+    symbol: ossl_cipher_unpadblock
+    code: 4883ec08 483916 75?? 440fb64417ff 498d48ff 4c89c0 4839d1 0f83???????? 4889d1 4c29c1
+    within: PKCS12_pbe_crypt_ex
+    when: "i32(return) > 0"
+    public: { at: arg1, size: 8 }
