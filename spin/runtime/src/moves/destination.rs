@@ -13,6 +13,16 @@ impl Task {
     pub fn go_to_bytes(&mut self, needs: &[Run]) {
         let (view, names, holders) =
             (&self.process.view, self.process.secrets.names_in(needs), self.holders(needs));
+        let place = self.process.objects.at(self.cpu.rip).map(|object| object.locate(self.cpu.rip));
+        let cause = format!(
+            "bytes of {} in {}",
+            Vec::from_iter(names.clone()).join(", "),
+            place.as_deref().unwrap_or("generated code")
+        );
+        if self.process.is_abroad() {
+            // Home meets the same instruction, and sees to it: only its policy has every secret.
+            return self.go_home(cause);
+        }
         let readers = view.secrets.values().flat_map(|secret| &secret.readers);
         let Some(reader) =
             holders.iter().chain(readers).find(|domain| may_read(view, domain, &names)).cloned()
@@ -22,16 +32,6 @@ impl Task {
                 "an instruction needs {sources}, and no one domain may read them all; release one first, or add a common reader"
             ))
         };
-        let place = self.process.objects.at(self.cpu.rip).map(|object| object.locate(self.cpu.rip));
-        let cause = format!(
-            "bytes of {} in {}",
-            Vec::from_iter(names).join(", "),
-            place.as_deref().unwrap_or("generated code")
-        );
-        if self.process.is_abroad() {
-            // Home meets the same instruction, and sees to it.
-            return self.go_home(cause);
-        }
         match holders.into_iter().find(|holder| *holder != reader) {
             Some(holder) => self.fetch_for_reader(Wanted { holder, reader }),
             None => self.travel(&reader, cause),
