@@ -5,6 +5,7 @@
 
 mod describe;
 mod glob;
+mod include;
 mod parse;
 mod rule;
 mod socket;

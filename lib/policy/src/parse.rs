@@ -9,15 +9,17 @@ use summary::Summary;
 use yaml::{Entry, Error, Fields, Node, enumerate};
 
 use crate::glob::path_pattern;
+use crate::include::{self, Part};
 use crate::rule::by_precedence;
 use crate::{CREATOR, Domain, Endpoint, Format, MAX_READABLE_SECRETS, Policy, Resource, Role, Rule, Secret};
 
 const RULE_FIELDS: &[&str] =
     &["path", "listen", "connect", "owner", "secret", "format", "password", "accepts", "write", "user"];
 
-/// `directory` is where the paths of the user's summaries start.
+/// `directory` is where the paths of included files and of the user's summaries start.
 pub fn policy(root: &Node, directory: &Path) -> Result<Policy, Error> {
-    let fields = root.fields("a policy", &["version", "home", "domains", "secrets", "resources"])?;
+    let fields =
+        root.fields("a policy", &["version", "home", "domains", "secrets", "resources", "include"])?;
     fields.version(1)?;
     let mut policy = Policy {
         home: String::new(),
@@ -27,18 +29,48 @@ pub fn policy(root: &Node, directory: &Path) -> Result<Policy, Error> {
         summaries: Summary::shipped()?,
         places: BTreeMap::new(),
     };
-    for entry in fields.require("domains", "an entry for each party")?.entries()? {
+    fields.require("domains", "an entry for each party")?;
+    let home = fields.require("home", "the domain where programs start")?;
+    let parts = include::parts(&fields, directory)?;
+    let mut files = vec![(fields, Path::new(""))];
+    for Part { root, folder } in &parts {
+        files.push((root.fields("an included file", &["domains", "secrets", "resources"])?, folder));
+    }
+
+    for (entry, _) in declarations(&files, "domains")? {
         policy.add_domain(entry)?;
     }
-    policy.home = policy.domain(fields.require("home", "the domain where programs start")?)?;
-    let secrets = fields.optional("secrets", Node::entries)?.unwrap_or_default();
-    let names = secrets.iter().map(|entry| (entry.name.to_string(), ())).collect();
-    for entry in secrets {
-        policy.add_secret(entry, &names, directory)?;
+    policy.home = policy.domain(home)?;
+    let secrets = declarations(&files, "secrets")?;
+    let names = secrets.iter().map(|(entry, _)| (entry.name.to_string(), ())).collect();
+    for (entry, folder) in secrets {
+        policy.add_secret(entry, &names, directory, folder)?;
     }
-    let rules = fields.each("resources", |node| Ok((node.place.clone(), policy.rule(node)?)))?;
+    let mut rules = Vec::new();
+    for (fields, _) in &files {
+        rules.extend(fields.each("resources", |node| Ok((node.place.clone(), policy.rule(node)?)))?);
+    }
     policy.rules = by_precedence(rules)?;
     Ok(policy)
+}
+
+/// The entries under one heading in all the files, each with its file's folder. No name may repeat.
+fn declarations<'a>(
+    files: &[(Fields<'a>, &'a Path)],
+    heading: &str,
+) -> Result<Vec<(&'a Entry, &'a Path)>, Error> {
+    let mut all: Vec<(&Entry, &Path)> = Vec::new();
+    for (fields, folder) in files {
+        for entry @ Entry { name, place, .. } in fields.optional(heading, Node::entries)?.unwrap_or_default()
+        {
+            if let Some((earlier, _)) = all.iter().find(|(earlier, _)| earlier.name == *name) {
+                let cause = format!("{name} is already declared on {}", earlier.place.seen_from(place));
+                return Err(place.error(cause, "rename one, or keep one of the two"));
+            }
+            all.push((entry, folder));
+        }
+    }
+    Ok(all)
 }
 
 impl Policy {
@@ -75,6 +107,7 @@ impl Policy {
         entry: &Entry,
         all: &BTreeMap<String, ()>,
         directory: &Path,
+        folder: &Path,
     ) -> Result<(), Error> {
         let name = new_name(entry)?;
         let fields = entry.value.fields("a secret", &["owner", "readers", "release", "addresses"])?;
@@ -92,11 +125,11 @@ impl Policy {
         let mut released_as = BTreeMap::new();
         let release = distinct(&fields, "release", |node| {
             if node.is_text() {
-                return self.add_summary(node, directory);
+                return self.add_summary(node, directory, folder);
             }
             let fields = node.fields("a release", &["summary", "as"])?;
             let summary =
-                self.add_summary(fields.require("summary", "a summary's name or path")?, directory)?;
+                self.add_summary(fields.require("summary", "a summary's name or path")?, directory, folder)?;
             released_as.extend(
                 fields.optional("as", |node| declared(node, "secret", all))?.map(|to| (summary.clone(), to)),
             );
@@ -107,10 +140,18 @@ impl Policy {
         Ok(())
     }
 
-    fn add_summary(&mut self, node: &Node, directory: &Path) -> Result<String, Error> {
-        let name = node.text()?;
-        if self.summaries.iter().all(|summary| summary.name != name) {
-            if !name.starts_with(['.', '/']) && !name.ends_with(".yaml") && !name.ends_with(".yml") {
+    /// A user's summary goes by its path from the policy's directory, so two folders may use one file name.
+    fn add_summary(&mut self, node: &Node, directory: &Path, folder: &Path) -> Result<String, Error> {
+        let written = node.text()?;
+        let is_path =
+            written.starts_with(['.', '/']) || written.ends_with(".yaml") || written.ends_with(".yml");
+        let name = &if is_path && !folder.as_os_str().is_empty() {
+            folder.join(written.trim_start_matches("./")).display().to_string()
+        } else {
+            written.to_owned()
+        };
+        if self.summaries.iter().all(|summary| summary.name != *name) {
+            if !is_path {
                 let known = enumerate(self.summaries.iter().filter(|s| !s.always).map(|s| &s.name));
                 return Err(node.error(
                     format!("unknown summary {name:?}"),
@@ -120,7 +161,7 @@ impl Policy {
             let path = directory.join(name.trim_start_matches("./"));
             if !path.is_file() {
                 let cause = format!("there is no summary file {}", path.display());
-                return Err(node.error(cause, "give its path from the policy's directory"));
+                return Err(node.error(cause, "give its path from this file's directory"));
             }
             self.summaries.push(Summary::load(name, &path)?);
         }

@@ -112,12 +112,12 @@ impl fmt::Display for Resource {
 pub(crate) fn by_precedence(rules: Vec<(Place, Rule)>) -> Result<Vec<Rule>, Error> {
     let mut containers = vec![0; rules.len()];
     for (i, (place, rule)) in rules.iter().enumerate() {
-        for (j, (Place { line, .. }, earlier)) in rules[..i].iter().enumerate() {
+        for (j, (there, earlier)) in rules[..i].iter().enumerate() {
             let (this, that) = (&rule.resource, &earlier.resource);
             match this.compare(that) {
                 Overlap { both: false, .. } => {}
                 Overlap { only_left: false, only_right: false, .. } => {
-                    let cause = format!("{this} already has a rule, on line {line}");
+                    let cause = format!("{this} already has a rule, on {}", there.seen_from(place));
                     return Err(place.error(cause, "keep one of the two"));
                 }
                 Overlap { only_left: false, .. } => containers[i] += 1,
@@ -125,7 +125,10 @@ pub(crate) fn by_precedence(rules: Vec<(Place, Rule)>) -> Result<Vec<Rule>, Erro
                 _ => {
                     if let Some(difference) = rule.conflict(earlier) {
                         return Err(place.error(
-                            format!("{this} overlaps {that} on line {line}, which {difference}"),
+                            format!(
+                                "{this} overlaps {that} on {}, which {difference}",
+                                there.seen_from(place)
+                            ),
                             "narrow one, so that it lies inside the other or apart from it",
                         ));
                     }

@@ -22,9 +22,24 @@ resources:
 
 /// Loads `policy.yaml`, which has `hmac.yaml` beside it.
 fn load(text: impl AsRef<[u8]>) -> Result<Policy, String> {
+    load_with(text, &[])
+}
+
+/// The same with more files, whose folders each have a `hmac.yaml` too.
+fn load_with(text: impl AsRef<[u8]>, files: &[(&str, &str)]) -> Result<Policy, String> {
     let directory = tempfile::tempdir().unwrap();
     let summary = "version: 1\nwhy: A tag hides its key.\nfunctions: { symbol: HMAC, release: return }";
     std::fs::write(directory.path().join("hmac.yaml"), summary).unwrap();
+    for (name, content) in files {
+        let path = directory.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(
+            path.with_file_name("hmac.yaml"),
+            summary.replace("HMAC", &name.replace(['/', '.'], "_")),
+        )
+        .unwrap();
+        std::fs::write(path, content).unwrap();
+    }
     std::fs::write(directory.path().join("policy.yaml"), text).unwrap();
     Policy::load(&directory.path().join("policy.yaml"))
         .map_err(|error| error.to_string().replace(&format!("{}/", directory.path().display()), ""))
@@ -143,6 +158,11 @@ fn a_bad_file_comes_back_with_its_line_and_never_a_key() {
         ("bank: {}", "../bank: {}".into(), 3, "bad name"),
         ("openssl/sign", "openssl/sing".into(), 5, "unknown summary \"openssl/sing\""),
         ("openssl/sign", "./absent.yaml".into(), 5, "no summary file"),
+        ("bank: {}", "bank: { exclusive: very }".into(), 3, "true or false"),
+        ("owner: cdn", "owner: cdn, addresses: open".into(), 7, "there are secret and public"),
+        ("openssl/sign", "{ summary: openssl/sign, as: nil }".into(), 5, "unknown secret \"nil\""),
+        ("openssl/sign", "{ as: pin }".into(), 5, "needs `summary`"),
+        ("openssl/sign", "openssl/sign, { summary: openssl/sign, as: pin }".into(), 5, "twice"),
         ("resources:", "resource:".into(), 8, "unknown field"),
         ("resources:", "---\nresources:".into(), 9, "second YAML document"),
         ("resources:", "\0resources:".into(), 8, "NUL"),
@@ -299,5 +319,94 @@ fn the_description_says_who_sees_what_and_warns() {
         "visitors cannot write to it",
     ] {
         assert!(description.contains(words), "{words:?} in {description}");
+    }
+}
+
+#[test]
+fn an_exclusive_domain_is_agreed_with_home_and_shares_with_no_one() {
+    let (shared, apart) =
+        (load(HEAD).unwrap(), load(HEAD.replace("bank: {}", "bank: { exclusive: true }")).unwrap());
+    assert_eq!(Vec::from_iter(apart.view("cdn").exclusive), ["bank"]);
+    assert_ne!(apart.terms("cdn", "bank"), shared.terms("cdn", "bank"));
+    assert_eq!(apart.terms("cdn", "shop"), shared.terms("cdn", "shop"));
+    assert!(shared.describe().contains("bank and shop see each other's traffic"));
+    assert!(
+        !apart.describe().contains("each other's") && apart.describe().contains("visits no other domain")
+    );
+}
+
+#[test]
+fn addresses_are_secret_unless_a_secret_says_otherwise() {
+    for (field, public) in [("", false), (", addresses: secret", false), (", addresses: public", true)] {
+        let policy = load(HEAD.replace("owner: cdn", &format!("owner: cdn{field}"))).unwrap();
+        assert_eq!(policy.secrets["log"].public_addresses, public);
+        assert!(!policy.secrets["pin"].public_addresses);
+        assert_eq!(policy.describe().contains("its addresses are public"), public);
+    }
+}
+
+#[test]
+fn a_release_may_name_the_secret_that_its_output_becomes() {
+    let with =
+        |to| load(HEAD.replace("openssl/sign", &format!("{{ summary: ./hmac.yaml, as: {to} }}"))).unwrap();
+    let policy = with("pin");
+    assert_eq!(policy.secrets["tls"].release, ["./hmac.yaml"]);
+    assert_eq!(policy.secrets["tls"].released_as["./hmac.yaml"], "pin");
+    assert!(policy.describe().contains("./hmac.yaml shows bank and shop the output of HMAC"));
+    assert!(!policy.describe().contains("no rule has `secret: pin`"));
+    assert_eq!(policy.terms("cdn", "shop"), load(HEAD).unwrap().terms("cdn", "shop"));
+    assert!(with("log").describe().contains("warning: no reader of tls may read log"));
+}
+
+/// It includes on line 5.
+const FRAME: &str =
+    "version: 1\nhome: cdn\ndomains: { cdn: {} }\nresources: { path: /cdn, owner: cdn }\ninclude: ";
+
+fn tenant(name: &str) -> String {
+    format!(
+        "domains: {{ {name}: {{}} }}\nsecrets: {{ {name}-key: {{ owner: {name}, release: ./hmac.yaml }} }}\n\
+         resources:\n- {{ path: /{name}, owner: {name}, secret: {name}-key }}\n"
+    )
+}
+
+#[test]
+fn a_tenant_with_only_its_own_file_agrees_with_home() {
+    let (shop, bank, text) = (tenant("shop"), tenant("bank"), format!("{FRAME}t/*.yml"));
+    let files = [("t/shop.yml", &*shop), ("t/bank.yml", &bank), ("t/.draft.yml", "]"), ("t/bank.yml~", "]")];
+    let (home, own) = (load_with(&text, &files).unwrap(), load_with(&text, &files[..1]).unwrap());
+    assert_eq!(home.view("cdn").rule_for_path(b"/bank").unwrap().owner, "bank");
+    assert_eq!(home.terms("cdn", "shop"), own.terms("shop", "cdn"));
+    assert!(!own.view("shop").to_json().contains("bank"));
+}
+
+#[test]
+fn an_included_files_summaries_are_beside_it() {
+    let files = [("a/shop.yml", &*tenant("shop")), ("b/bank.yml", &tenant("bank"))];
+    let view = load_with(format!("{FRAME}[a/shop.yml, ./b/bank.yml]"), &files).unwrap().view("cdn");
+    for (secret, symbol) in [("shop-key", "a_shop_yml"), ("bank-key", "b_bank_yml")] {
+        assert_eq!(Vec::from_iter(view.releases(secret).map(|s| &*s.functions[0].symbols[0])), [symbol]);
+    }
+}
+
+#[test]
+fn an_error_names_the_file_that_has_it() {
+    let shop = tenant("shop");
+    for (include, from, to, complaint) in [
+        ("t/*.yml", "owner: shop, secret", "owner: shp, secret", "t/a.yml:4: unknown domain"),
+        ("t/*.yml", "/shop", "/cdn", "t/a.yml:4: /cdn already has a rule, on line 4 of policy.yaml;"),
+        ("t/*.yml", "shop: {}", "cdn: {}", "t/a.yml:1: cdn is already declared on line 3 of policy.yaml;"),
+        ("t/*.yml", "resources:", "home: shop\nresources:", "t/a.yml:3: unknown field \"home\""),
+        ("t/*.yml", "resources:", "include: b\nresources:", "t/a.yml:3: unknown field \"include\""),
+        ("t/*.yml", "resources:", "\0", "t/a.yml:3: "),
+        ("t/b.yml", "", "", "policy.yaml:5: there is no file t/b.yml;"),
+        ("t/*.json", "", "", "policy.yaml:5: no file matches"),
+        ("u/*.yml", "", "", "policy.yaml:5: cannot list u/*.yml"),
+        ("'*/a.yml'", "", "", "policy.yaml:5: bad pattern"),
+        ("[t/a.yml, t/*.yml]", "", "", "policy.yaml:5: t/a.yml is included twice"),
+        ("policy.yaml", "", "", "policy.yaml:1: unknown field \"version\""),
+    ] {
+        let error =
+            load_with(format!("{FRAME}{include}"), &[("t/a.yml", &shop.replace(from, to))]).unwrap_err();
+        assert!(error.starts_with(complaint), "{error}");
     }
 }

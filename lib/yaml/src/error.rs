@@ -9,6 +9,12 @@ pub struct Place {
 }
 
 impl Place {
+    /// For a message about `other`: "line 3", with the file if that differs.
+    pub fn seen_from(&self, other: &Self) -> String {
+        let Self { file, line } = self;
+        if *file == other.file { format!("line {line}") } else { format!("line {line} of {file}") }
+    }
+
     pub fn error(&self, cause: impl fmt::Display, remedy: impl fmt::Display) -> Error {
         Error(format!("{}:{}: {}", self.file, self.line, hide_keys(&format!("{cause}; {remedy}"))))
     }
