@@ -18,12 +18,12 @@ PUBLIC_NUMBERS = {"modulus", "pub"}
 
 
 class Key:
-    def __init__(self, owner: Host, kind: str, name: str = "tls.key") -> None:
+    def __init__(self, owner: Host, kind: str, name: str = "tls.key", site: str = "localhost") -> None:
         self.owner, self.kind = owner, kind
         self.path = owner.private / name  # As the owner sees it.
         self.file = owner.file(self.path)  # As we see it.
         owner.run("openssl", "genpkey", "-algorithm", *KINDS[kind].split(), "-out", self.path)
-        names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost"]
+        names = ["-subj", f"/CN={site}", "-addext", f"subjectAltName=DNS:{site}"]
         self.certificate = owner.run("openssl", "req", "-x509", "-key", self.path, *names).stdout
 
     def pem(self, *options: str) -> str:

@@ -1,0 +1,9 @@
+domains:
+  bakery:
+    address: "192.0.2.2:7401"
+    key: "$bakery"
+    exclusive: false  # With true, it needs an nginx of its own.
+secrets:
+  bakery-key: { owner: bakery, release: openssl/sign }
+resources:
+  - { path: /run/bakery/tls.key, owner: bakery, secret: bakery-key, format: private-key }
