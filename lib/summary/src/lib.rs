@@ -116,6 +116,11 @@ impl Summary {
         parse::summary(name, &yaml::parse(file, text)?)
     }
 
+    /// Whether it is a user's own, and not built in.
+    pub fn is_users(&self) -> bool {
+        SHIPPED.iter().all(|(name, _)| *name != self.name)
+    }
+
     /// Every built-in summary.
     pub fn shipped() -> Result<Vec<Self>, Error> {
         SHIPPED.iter().map(|(name, text)| Self::parse(name, &format!("policies/{name}.yaml"), text)).collect()

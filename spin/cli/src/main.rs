@@ -8,14 +8,16 @@ mod connect;
 mod search;
 
 use std::ffi::OsString;
-use std::fs::OpenOptions;
-use std::io::Write;
+use std::fs::{File, OpenOptions};
+use std::io::{BufReader, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand, ValueEnum};
+use explain::Trace;
 use policy::Policy;
+use runtime::Detail;
 
 /// Runs a program across machines whose owners do not share their secrets.
 #[derive(Parser)]
@@ -32,6 +34,9 @@ struct Arguments {
     /// Write each move, release and refusal to FILE, as JSON Lines
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Also trace where secrets are read and which functions handle them, for `spin explain` (slow)
+    #[arg(long, requires_all = ["policy", "trace"], conflicts_with = "spry")]
+    study: bool,
     /// When to track labels
     #[arg(long, value_name = "WHEN", default_value = "demand")]
     track: Track,
@@ -44,6 +49,13 @@ struct Arguments {
 enum Command {
     /// Check a policy, and say who can see what
     Check { policy: PathBuf },
+    /// Say why a program moved or was refused, and which function to consider releasing
+    Explain {
+        trace: PathBuf,
+        /// Print only the suggested summary
+        #[arg(long)]
+        yaml: bool,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -78,9 +90,19 @@ fn resume(handover: &OsString) -> Result<i32> {
     match runtime::resume(handover)? {}
 }
 
+fn explain(path: &Path, yaml: bool) -> Result<String> {
+    let file = File::open(path).with_context(|| format!("cannot read the trace {}", path.display()))?;
+    let trace = Trace::read(&path.to_string_lossy(), BufReader::new(file))?;
+    if yaml { trace.suggestion() } else { Ok(trace.to_string()) }
+}
+
 fn execute(arguments: Arguments) -> Result<i32> {
-    if let Some(Command::Check { policy }) = arguments.command {
-        write!(std::io::stdout(), "{}", Policy::load(&policy)?.describe())?;
+    if let Some(command) = arguments.command {
+        let text = match command {
+            Command::Check { policy } => Policy::load(&policy)?.describe().to_string(),
+            Command::Explain { trace, yaml } => explain(&trace, yaml)?,
+        };
+        std::io::stdout().write_all(text.as_bytes())?;
         return Ok(0);
     }
     let spry = match &arguments.policy {
@@ -97,7 +119,16 @@ fn execute(arguments: Arguments) -> Result<i32> {
             .custom_flags(rustix::fs::OFlags::APPEND.bits() as i32);
         options.open(&path).with_context(|| format!("cannot write the trace {}", path.display()))
     });
-    let options =
-        runtime::Options { spry, trace: trace.transpose()?, always_track: arguments.track == Track::Always };
+    let detail = match (&arguments.policy, arguments.study) {
+        (None, _) => Detail::Off,
+        (Some(_), false) => Detail::Offered,
+        (Some(_), true) => Detail::Studied,
+    };
+    let options = runtime::Options {
+        spry,
+        trace: trace.transpose()?,
+        always_track: arguments.track == Track::Always,
+        detail,
+    };
     match runtime::run(search::find(arguments.program)?, options)? {}
 }

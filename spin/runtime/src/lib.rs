@@ -19,11 +19,14 @@ mod secrets;
 mod signals;
 mod spry;
 mod start;
+mod study;
 mod summaries;
 mod task;
+mod warnings;
 
 pub use loader::Program;
 pub use start::{Options, RESUME, resume, run};
+pub use study::Detail;
 
 /// The exit status for a failure of Spin's own.
 pub const FAILURE: i32 = 125;

@@ -18,7 +18,9 @@ use crate::moves::Journey;
 use crate::objects::Objects;
 use crate::secrets::Secrets;
 use crate::signals::Handlers;
+use crate::study::Study;
 use crate::summaries::Sites;
+use crate::warnings::Warnings;
 
 pub struct Process {
     pub view: View,
@@ -29,6 +31,8 @@ pub struct Process {
     pub secrets: Secrets,
     pub objects: Objects,
     pub sites: Sites,
+    pub study: Study,
+    pub warnings: Warnings,
     pub handlers: Handlers,
     pub journey: Journey,
     /// The program's descriptors whose files are open in a Spry. At home each has a placeholder.
@@ -76,6 +80,8 @@ impl Process {
             secrets,
             objects: Objects::default(),
             sites: Sites::default(),
+            study: Study::default(),
+            warnings: Warnings::default(),
             handlers: Handlers::default(),
             journey: Journey::default(),
             descriptors: BTreeMap::new(),
@@ -120,6 +126,9 @@ impl Process {
         if !self.view.secrets.is_empty() {
             let object = self.objects.add(file, range, offset);
             self.sites.find(&self.view, object, file, &mut self.memory);
+            self.study.hook(object, file, &mut self.memory);
+            let name = object.name();
+            self.warn_of_summaries(Some(&name));
         }
     }
 

@@ -5,18 +5,21 @@ use std::os::fd::BorrowedFd;
 
 use rustix::fs::FileType;
 use rustix::process::{Resource, getrlimit};
-use serde_json::{Value, json};
-use wire::delta::{Refusal, Release, Report};
+use serde_json::{Map, Value, json};
+use wire::delta::{Note, Refusal, Release, Report};
 
 use crate::machine::descriptors::{self, Own};
 use crate::machine::signal::Info;
 use crate::machine::sys;
+use crate::study::Detail;
 use crate::task::Task;
 
 /// How many words of the stack are searched for callers.
 const STACK_WORDS: u64 = 64;
 /// How many refusals and releases a twin keeps for home's trace during one visit.
 const MOST_REPORTED: usize = 1024;
+/// The same for the notes of `--study`.
+const MOST_NOTES: usize = 1 << 14;
 
 /// One line on the program's standard error, wherever that now leads.
 pub fn say(message: &str) {
@@ -62,7 +65,18 @@ impl Task {
         }
         let function = self.process.objects.describe(&self.stack());
         self.trace("stop", || json!({ "reason": reason, "function": function }));
-        fatal(&format!("stopped in {function}: {reason}"))
+        self.complain(&format!("stopped in {function}: {reason}"));
+        sys::exit(crate::FAILURE)
+    }
+
+    /// Reports a refusal or a stop, and then what may help.
+    fn complain(&mut self, message: &str) {
+        say(message);
+        self.process.warn_of_unused_summaries();
+        if self.process.study.detail == Detail::Offered {
+            self.process.study.detail = Detail::Off;
+            say("to learn more, add `--study --trace FILE`, and then run `spin explain FILE`");
+        }
     }
 
     /// Tells the user why a system call failed.
@@ -81,10 +95,18 @@ impl Task {
             let kept = &mut self.process.journey.report;
             kept.refusals.extend(report.refusals.into_iter().take(MOST_REPORTED - kept.refusals.len()));
             kept.releases.extend(report.releases.into_iter().take(MOST_REPORTED - kept.releases.len()));
+            kept.notes.extend(report.notes.into_iter().take(MOST_NOTES - kept.notes.len()));
             return;
         }
         if let Some(sequel) = report.sequel {
             self.follow_up(sequel);
+        }
+        for Note { event, fields, stack } in report.notes.iter().filter(|_| self.process.study.is_on()) {
+            let mut fields: Map<String, Value> = serde_json::from_str(fields).unwrap_or_default();
+            if !stack.is_empty() {
+                fields.insert("function".to_owned(), self.process.objects.describe(stack).into());
+            }
+            self.trace(event, || fields.into());
         }
         for Release { function, secrets, bytes } in report.releases {
             self.trace("release", || json!({ "function": function, "secrets": secrets, "bytes": bytes }));
@@ -92,7 +114,7 @@ impl Task {
         for Refusal { call, reason, stack } in report.refusals {
             let function = self.process.objects.describe(&stack);
             self.trace("refuse", || json!({ "call": call, "reason": reason, "function": function }));
-            say(&format!("refused {call} in {function}: {reason}"));
+            self.complain(&format!("refused {call} in {function}: {reason}"));
         }
         if !report.stop.is_empty() {
             self.stop(&report.stop);
@@ -109,7 +131,7 @@ impl Task {
     }
 
     /// The instruction pointer, then the public words on the stack that point into code.
-    fn stack(&self) -> Vec<u64> {
+    pub fn stack(&self) -> Vec<u64> {
         let process = &self.process;
         let slots = (0..STACK_WORDS).map(|index| self.sp().wrapping_add(8 * index));
         let public = slots.filter(|&slot| process.memory.labels().union(sys::extent(slot, 8)).is_public());

@@ -11,6 +11,8 @@ use wire::delta::{Class, Snapshot};
 use wire::local::PublicKey;
 
 const PLACE_BITS: u32 = 48;
+/// The label bits with which `--study` marks the parts of a secret. They never stand alone.
+pub const PARTS: u8 = 0b0111_1000;
 
 pub struct Secrets {
     /// By bit.
@@ -58,6 +60,15 @@ impl Secrets {
     pub fn names(&self, label: Label) -> Vec<String> {
         let present = self.readable.iter().enumerate().filter(|(bit, _)| label.0 >> bit & 1 == 1);
         present.map(|(_, name)| name.clone()).collect()
+    }
+
+    /// [`PARTS`], unless secrets need those bits here.
+    pub fn part_bits(&self) -> u8 {
+        if self.readable.len() <= PARTS.trailing_zeros() as usize { PARTS } else { 0 }
+    }
+
+    pub fn parts(&self, run: &Run) -> u8 {
+        self.class(run).map_or(run.label.0 & self.part_bits(), |class| class.parts as u8)
     }
 
     /// For a foreign run, whose it is.

@@ -19,6 +19,7 @@ use crate::machine::lock::Held;
 use crate::machine::signal::{self, Set};
 use crate::machine::switch;
 use crate::process::Process;
+use crate::study::Detail;
 use crate::task::Task;
 use crate::{report, spry};
 
@@ -30,6 +31,7 @@ pub struct Options {
     pub spry: OwnedFd,
     pub trace: Option<File>,
     pub always_track: bool,
+    pub detail: Detail,
 }
 
 /// All that outlives `execve`, and is not the kernel's to keep.
@@ -38,6 +40,7 @@ pub struct Handover {
     pub program: Program,
     pub view: policy::View,
     pub always_track: bool,
+    pub detail: Detail,
     pub own: Vec<(Own, RawFd)>,
     pub descriptors: BTreeMap<RawFd, Descriptor>,
     pub root: Vec<u8>,
@@ -60,6 +63,7 @@ pub fn run(program: Program, options: Options) -> Result<std::convert::Infallibl
         program,
         view,
         always_track: options.always_track,
+        detail: options.detail,
         own: Vec::new(),
         descriptors: BTreeMap::new(),
         root: Vec::new(),
@@ -84,11 +88,22 @@ pub fn resume(handover: RawFd) -> Result<std::convert::Infallible> {
 fn begin(handover: Handover) -> Result<std::convert::Infallible> {
     let is_first = handover.own.is_empty();
     let Handover {
-        program, view, always_track, descriptors, root, directory, mask, ignored, filters, ..
+        program,
+        view,
+        always_track,
+        detail,
+        descriptors,
+        root,
+        directory,
+        mask,
+        ignored,
+        filters,
+        ..
     } = handover;
     let mut process = Held::new(Process::new(view, always_track)?);
     process.descriptors = descriptors;
     process.root = root;
+    process.study.detail = detail;
     process.directory = directory;
     process.handlers.inherit(ignored)?;
     let gate = Gate::new()?;
@@ -96,6 +111,9 @@ fn begin(handover: Handover) -> Result<std::convert::Infallible> {
         let mut task = Task::new(process, gate, Cpu::new(), mask).unwrap_or_else(|errno| {
             report::fatal(&format!("cannot trap system calls ({errno}); Spin needs Linux 6.7 or later"))
         });
+        if is_first && task.process.study.is_on() {
+            task.trace("study", Default::default);
+        }
         if is_first {
             task.check_inherited_descriptors();
         }

@@ -3,7 +3,7 @@
 use taint::layout::{PAGE, REGISTERS};
 use taint::regs::{self, RSP};
 use taint::{Cpu, Exit};
-use wire::delta::{OpenCall, Stall};
+use wire::delta::{OpenCall, Stall, StudiedCall};
 
 use crate::machine::gate::Gate;
 use crate::machine::lock::Held;
@@ -29,6 +29,8 @@ pub struct Task {
     pub signals: Signals,
     /// Summarised functions that have not returned, outermost first.
     pub calls: Vec<OpenCall>,
+    /// Under `--study`, the same for every function.
+    pub studied: Vec<StudiedCall>,
     /// The hook at this address has been dealt with, and the next instruction goes through it.
     pub passed_hook: Option<u64>,
     /// Instructions still to be run one at a time, to see which calls a `longjmp` abandons.
@@ -81,6 +83,7 @@ impl Task {
             tid,
             signals: Signals::new(mask),
             calls: Vec::new(),
+            studied: Vec::new(),
             passed_hook: None,
             unwinding: 0,
             clear_tid: 0,
@@ -119,6 +122,7 @@ impl Task {
 
     fn needs_tracking(&self) -> bool {
         self.process.always_track
+            || self.is_studying()
             || self.linger.remaining > 0
             || !self.calls.is_empty()
             || self.passed_hook.is_some()

@@ -104,6 +104,7 @@ impl Task {
             program,
             view: process.view.clone(),
             always_track: process.always_track,
+            detail: process.study.detail,
             own,
             descriptors: std::mem::take(&mut process.descriptors),
             root: std::mem::take(&mut process.root),

@@ -121,7 +121,11 @@ impl Task {
 
     /// The thread has just executed `syscall`.
     pub fn syscall(&mut self) {
+        let [number, fd, buffer] = [RAX, RDI, RSI].map(|register| self.cpu.gpr[register]);
         let outcome = self.dispatch();
+        if let (SYS_read | SYS_pread64, Ok(length)) = (i64::from(number as i32), &outcome) {
+            self.process.warn_of_key(fd as i32, buffer, *length);
+        }
         self.conclude(outcome);
     }
 
@@ -208,6 +212,7 @@ impl Task {
         if runs.is_empty() {
             return Ok(());
         }
+        self.study_offence(&runs);
         let secrets = secrets::describe(&self.process.view, &self.process.secrets.names_in(&runs));
         Err(self.deny(
             call,

@@ -121,6 +121,7 @@ impl Task {
     pub(super) fn exit_process(&mut self, status: i32) -> ! {
         self.report_to_vfork_parent();
         self.open_robust_locks();
+        self.process.warn_of_unused_summaries();
         self.trace_exit(status & 0xff);
         sys::exit(status)
     }

@@ -190,6 +190,7 @@ impl Task {
             } else {
                 let reply = self.ask(call, file.handle, Op::Read(Read { length, offset, flags }))?;
                 self.store_piece(call, &parts, &reply)?;
+                self.study_read(call.name(), &file.path, &slice(&parts, 0..reply.data.len() as u64));
                 self.store_sender(call, transfer, &reply)?;
                 reply.result as u64
             };

@@ -40,6 +40,7 @@ impl Task {
                 gs_base,
                 tid: self.tid,
                 calls,
+                studied: std::mem::take(&mut self.studied),
             }),
             labelling: Some(labelling),
             descriptors: process.descriptors.clone(),
@@ -93,7 +94,7 @@ impl Task {
         }
         self.cpu.unflatten(&registers);
         (self.cpu.rip, self.cpu.fs_base, self.cpu.gs_base) = (thread.rip, thread.fs_base, thread.gs_base);
-        self.calls = thread.calls;
+        (self.calls, self.studied) = (thread.calls, thread.studied);
         self.hook_returns();
         self.agree_with(from);
         Ok(())

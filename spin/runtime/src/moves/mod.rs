@@ -77,6 +77,7 @@ impl Task {
     /// Returns when the process is next in this domain. Every move starts or ends at home.
     pub fn travel(&mut self, to: &str, cause: String) {
         self.passed_hook = None;
+        self.study_move(to, &cause);
         let outcome = if self.process.is_abroad() { self.return_home(cause) } else { self.visit(to, cause) };
         outcome.unwrap_or_else(|error| self.abandon(&error));
     }

@@ -69,7 +69,10 @@ impl Process {
         let secrets = self.secrets.names(run.label);
         let taker = [to].into_iter().chain(heir).find(|domain| may_read(&self.view, domain, &secrets));
         let holder = taker.unwrap_or(&self.view.domain).to_owned();
-        (Class { secrets, holder, ..Class::default() }, taker.is_some())
+        (
+            Class { secrets, holder, parts: self.secrets.parts(run).into(), ..Class::default() },
+            taker.is_some(),
+        )
     }
 
     pub(super) fn refill(&mut self, mut labelling: Labelling, registers: &mut Registers) -> Result<()> {
@@ -101,6 +104,7 @@ impl Process {
                 (None, held) => held.insert(Snapshot::decode(&*spry::fetch_snapshot()?)?),
             };
             let label = self.secrets.label(&class.secrets).filter(|label| !label.is_public());
+            let label = label.map(|label| Label(label.0 | class.parts as u8 & self.secrets.part_bits()));
             self.label(places.clone(), label.context("it brings a secret that this domain may not read")?);
             let bytes = gather(snapshot, extent(source, run.length))
                 .context("the vault lacks bytes that it should hold")?;

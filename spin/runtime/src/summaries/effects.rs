@@ -89,7 +89,7 @@ impl Task {
     }
 
     fn relabel(&mut self, places: Range<u64>, label: Label) {
-        match label {
+        match Label(label.0 & !self.process.secrets.part_bits()) {
             Label::PUBLIC => self.process.memory.clear_labels(places),
             _ => self.process.label(places, label),
         }

@@ -24,7 +24,7 @@ use crate::machine::sys::{extent, overlap, subtract};
 use crate::memory::Memory;
 use crate::task::Task;
 
-const ARGUMENTS: [usize; 6] = [RDI, RSI, RDX, RCX, R8, R9];
+pub const ARGUMENTS: [usize; 6] = [RDI, RSI, RDX, RCX, R8, R9];
 /// More instructions than any `longjmp` takes to load its stack pointer.
 const UNWINDING_STEPS: u32 = 512;
 
@@ -126,6 +126,7 @@ impl Task {
                 return self.go_to_bytes(&needs);
             }
         }
+        self.study_hook();
         if let Some(site) = self.process.sites.at(rip) {
             match site.aligned {
                 Some(memalign) if self.is_isolating() => return self.allocate_whole_pages(memalign),
@@ -265,6 +266,7 @@ impl Task {
     /// After a move: the calls that came along return here now.
     pub fn hook_returns(&mut self) {
         self.calls.iter().for_each(|call| self.process.memory.hook(call.return_address));
+        self.studied.iter().for_each(|call| self.process.memory.hook(call.return_address));
         self.hook_allocators(self.is_isolating());
     }
 }

@@ -79,6 +79,11 @@ impl Sites {
         self.by_entry.get(&entry).cloned()
     }
 
+    /// Whether an entry of a summary has matched any function.
+    pub fn has(&self, function: &Function) -> bool {
+        self.by_entry.values().any(|site| site.is_named_by(function))
+    }
+
     /// Hooks the summarised functions of newly mapped code.
     pub fn find(&mut self, view: &View, object: &Object, file: BorrowedFd, memory: &mut Memory) {
         self.by_entry.retain(|entry, _| !object.range.contains(entry));

@@ -1,0 +1,120 @@
+//! The events of a trace, as far as an explanation needs them.
+
+use std::io::BufRead;
+
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+
+#[derive(Deserialize)]
+#[serde(tag = "event", rename_all = "lowercase")]
+pub enum Event {
+    Migrate {
+        from: String,
+        to: String,
+        cause: String,
+        bytes: u64,
+    },
+    Release {
+        function: String,
+        secrets: Vec<String>,
+        bytes: u64,
+    },
+    Refuse {
+        call: String,
+        reason: String,
+        function: String,
+    },
+    Stop {
+        reason: String,
+        function: Option<String>,
+    },
+    Exit {},
+    // Only `--study` writes the rest.
+    Study {},
+    Depart {
+        domain: String,
+        to: String,
+        cause: String,
+        function: String,
+        inside: Vec<String>,
+    },
+    Read {
+        domain: String,
+        secrets: Vec<String>,
+        call: String,
+        resource: String,
+        function: String,
+    },
+    Offence {
+        secrets: Vec<String>,
+        mixed: bool,
+    },
+    Call(Call),
+    #[serde(other)]
+    Other,
+}
+
+/// A call whose arguments pointed to labelled bytes.
+#[derive(Deserialize)]
+pub struct Call {
+    pub symbol: String,
+    pub object: String,
+    pub secrets: Vec<String>,
+    pub outputs: Vec<Output>,
+    /// The calls around it, innermost first.
+    #[serde(default)]
+    pub inside: Vec<String>,
+    /// A condition on the result that held, and that usually means success.
+    pub success: Option<String>,
+}
+
+/// Bytes that an argument points to, and that the call labelled.
+#[derive(Serialize, Deserialize)]
+pub struct Output {
+    pub argument: usize,
+    pub size: u64,
+    /// An argument that pointed to that size on return.
+    pub size_argument: Option<usize>,
+    pub verdict: Verdict,
+}
+
+/// What an output is to its secret, from the most revealing to the least.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    /// A copy or an encoding, for all that is known.
+    Copy,
+    Unsure,
+    /// Like a digest, but made from one, which may therefore be a key or a hash's state.
+    Reworked,
+    /// Every byte depends on all of the secret, and the whole looks like nothing else in memory.
+    Digest,
+}
+
+pub struct Trace {
+    pub events: Vec<Event>,
+    /// Its last line is unfinished.
+    pub is_cut: bool,
+}
+
+impl Trace {
+    /// Messages call it `name`. They never quote it, since a file given by mistake may be a secret.
+    pub fn read(name: &str, mut source: impl BufRead) -> Result<Trace> {
+        const REMEDY: &str = "give a file that `spin --trace` wrote";
+        let (mut events, mut line) = (Vec::new(), Vec::new());
+        while source.read_until(b'\n', &mut line)? > 0 {
+            match serde_json::from_slice(&line) {
+                Ok(event) => events.push(event),
+                Err(error) if error.is_eof() && line.starts_with(b"{") && !line.ends_with(b"\n") => {
+                    return Ok(Trace { events, is_cut: true });
+                }
+                Err(_) => bail!("{name}:{}: not an event of a trace; {REMEDY}", events.len() + 1),
+            }
+            line.clear();
+        }
+        if events.is_empty() {
+            bail!("{name} is empty; {REMEDY}");
+        }
+        Ok(Trace { events, is_cut: false })
+    }
+}

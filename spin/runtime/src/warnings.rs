@@ -1,0 +1,115 @@
+//! Warning of what a policy seems to have missed: a key with no label, or a summary with no function.
+
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+use summary::Function;
+
+use crate::machine::descriptors;
+use crate::machine::sys::extent;
+use crate::process::Process;
+use crate::report::say;
+
+/// How much of each read is searched: enough for a key after a chain of certificates.
+const SEARCHED: u64 = 16 << 10;
+/// The size of an Ed25519 key in DER.
+const SMALLEST_KEY: u64 = 48;
+
+static PEM_HEADING: LazyLock<Finder> = LazyLock::new(|| Finder::new("PRIVATE KEY-----"));
+
+/// What has been said already.
+#[derive(Default)]
+pub struct Warnings {
+    files: BTreeSet<Vec<u8>>,
+    /// By summary, and position in it.
+    functions: BTreeSet<(String, usize)>,
+    buffer: Vec<u8>,
+}
+
+impl Process {
+    /// Looks at what `read` or `pread` has just given the program.
+    pub fn warn_of_key(&mut self, fd: i32, address: u64, length: u64) {
+        let (view, start) = (&self.view, extent(address, length.min(SEARCHED)));
+        let mut readers = view.secrets.values().flat_map(|secret| &secret.readers);
+        let can_move = view.rules.iter().any(|rule| rule.owner != view.home)
+            || readers.any(|reader| *reader != view.home);
+        if length < SMALLEST_KEY
+            || !can_move
+            || self.is_abroad()
+            || !self.memory.labels().union(start.clone()).is_public()
+        {
+            return;
+        }
+        let bytes = &mut self.warnings.buffer;
+        bytes.resize((start.end - address) as usize, 0);
+        let is_key = self.memory.read(address, bytes).is_ok() && (has_pem_key(bytes) || is_der_key(bytes));
+        // The runtime's memory goes to every twin, even after the program has erased its own copy.
+        bytes.fill(0);
+        if !is_key {
+            return;
+        }
+        let named = self.descriptors.get(&fd).map(|descriptor| descriptor.path.clone());
+        let path = named.or_else(|| descriptors::path_of(descriptors::program(fd)).ok()).unwrap_or_default();
+        if path.starts_with(b"/") && self.warnings.files.insert(path.clone()) {
+            say(&format!(
+                "warning: {} looks like a private key, and no rule labels it, so every domain that this process visits can read it; give it a rule with `secret:`",
+                String::from_utf8_lossy(&path)
+            ));
+        }
+    }
+
+    /// Reports the entries of the user's own summaries that have matched nothing: those for an object that
+    /// has just been loaded, or else all of them.
+    pub fn warn_of_summaries(&mut self, loaded: Option<&str>) {
+        let is_due = |function: &Function| {
+            loaded.is_none_or(|name| function.object.is_some() && function.matches_object(name))
+        };
+        for summary in self.view.summaries.iter().filter(|summary| summary.is_users()) {
+            for (index, function) in summary.functions.iter().enumerate() {
+                if !is_due(function)
+                    || self.sites.has(function)
+                    || !self.warnings.functions.insert((summary.name.clone(), index))
+                {
+                    continue;
+                }
+                let symbols = function.symbols.join(" or ");
+                let cause = match (loaded, &function.object) {
+                    (Some(name), _) => format!("{name} has no function {symbols}"),
+                    (None, Some(object)) => format!("no {object} with {symbols} has been loaded"),
+                    (None, None) => format!("nothing loaded has a function {symbols}"),
+                };
+                say(&format!(
+                    "warning: an entry of the summary {} matches nothing: {cause}; correct its `object` or `symbol`",
+                    summary.name
+                ));
+            }
+        }
+    }
+
+    /// At a refusal or the end, when a summary that has not matched is too late. A process that has had
+    /// no secret, such as a shell that starts the program, needed none.
+    pub fn warn_of_unused_summaries(&mut self) {
+        if self.is_private || !self.secrets.classes.is_empty() {
+            self.warn_of_summaries(None);
+        }
+    }
+}
+
+/// A heading that a line of base64 follows, unlike one that a program merely mentions.
+fn has_pem_key(bytes: &[u8]) -> bool {
+    PEM_HEADING.find_iter(bytes).any(|at| {
+        let body = bytes[at + PEM_HEADING.needle().len()..].trim_ascii_start();
+        let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/".contains(byte);
+        body.starts_with(b"Proc-Type:") || body.get(..40).is_some_and(|line| line.iter().all(is_base64))
+    })
+}
+
+/// A sequence that opens as PKCS#8, PKCS#1 or SEC 1 does.
+fn is_der_key(bytes: &[u8]) -> bool {
+    let ([0x30, 0x82, _, _, body @ ..] | [0x30, 0x81, _, body @ ..] | [0x30, ..=0x7f, body @ ..]) = bytes
+    else {
+        return false;
+    };
+    matches!(body, [2, 1, 0, 0x30, _, 6, ..] | [2, 1, 0, 2, 0x81 | 0x82, ..] | [2, 1, 1, 4, 28..=66, ..])
+}

@@ -1,0 +1,187 @@
+"""`spin explain`, the tutorial, and the warnings that help to write a policy."""
+
+import base64
+import hashlib
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from guest import HOME, PEER, SPIN, Trial, build
+
+TUTORIAL = Path(__file__).parent.parent / "docs/tutorial.md"
+KEY = hashlib.sha256(b"a throwaway key").digest()
+
+
+@pytest.fixture
+def trial(tmp_path):
+    return Trial(tmp_path, timeout=300)
+
+
+def encodings():
+    return build("encodings", libraries=("-lcrypto",))
+
+
+def study(trial, *command):
+    """Runs a command that is refused, and returns its trace's path."""
+    trace = trial.directory / "trace.jsonl"
+    outcome = trial.native(SPIN, "--policy", trial.policy(), "--study", "--trace", trace, "--", *command)
+    assert outcome.reports("refused write"), outcome.stderr
+    return trace
+
+
+def test_the_tutorial_goes_from_refusal_to_working(tmp_path):
+    environment = {**os.environ, "PATH": f"{SPIN.parent}:{os.environ['PATH']}"}
+    steps = re.findall(r"```sh\n(.*?)```\n(?:\n```text\n(.*?)```)?", TUTORIAL.read_text(), re.DOTALL)
+    assert len(steps) == 6
+    for commands, shown in steps:
+        shell = ["bash", "-eo", "pipefail", "-c", f"exec 2>&1\n{commands}"]
+        done = subprocess.run(
+            shell, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300
+        )
+        assert done.returncode == 0, done.stdout
+        lines = iter(done.stdout.splitlines())
+        for expected in shown.splitlines():
+            pattern = ".*".join(map(re.escape, expected.split("...")))
+            assert any(re.fullmatch(pattern, line) for line in lines), f"{expected}\nis not in\n{done.stdout}"
+
+
+def test_a_mac_in_several_calls_is_released_at_its_end(trial):
+    script = (
+        "import hmac, sys; print(hmac.new(open(sys.argv[1], 'rb').read(), b'alice', 'sha256').hexdigest())"
+    )
+    command = ["/usr/bin/python3", "-c", script, trial.secret("key", PEER, KEY)]
+    suggestion = trial.native(SPIN, "explain", "--yaml", study(trial, *command)).stdout
+    assert b'symbol: "HMAC_Final"' in suggestion
+    trial.secrets["key"]["release"] = str(trial.file("mac.yaml", suggestion))
+    assert trial.spin("on-demand", *command).behaviour == trial.native(*command).behaviour
+
+
+@pytest.mark.parametrize("function", ["copy", "hex", "base64", "substitute", "encipher", "smear"])
+def test_a_copy_or_an_encoding_gets_no_suggestion(trial, function):
+    trace = study(trial, encodings(), function, trial.secret("key", PEER, KEY))
+    text = trial.native(SPIN, "explain", trace).stdout.decode()
+    assert re.search(rf"^  {function} \(.*wrote what may be a copy", text, re.MULTILINE), text
+    assert 'No release to suggest for "key"' in text
+    alone = trial.native(SPIN, "explain", "--yaml", trace)
+    assert (alone.status, alone.stdout) == (125, b"")
+
+
+def test_a_derived_key_gets_no_suggestion(trial):
+    trace = study(trial, encodings(), "derive", trial.secret("key", PEER, KEY))
+    assert trial.native(SPIN, "explain", "--yaml", trace).reports("no release to suggest", "may be a key")
+
+
+@pytest.mark.parametrize("owner", [PEER, HOME])
+def test_the_outermost_function_is_suggested_and_its_release_works_under_study(trial, owner):
+    command = [encodings(), "mac", trial.secret("key", owner, KEY)]
+    trace = study(trial, *command)
+    suggestion = trial.native(SPIN, "explain", "--yaml", trace).stdout
+    assert b"UNREVIEWED" in suggestion
+    assert b'symbol: "mac"' in suggestion
+    trial.secrets["key"]["release"] = str(trial.file("mac.yaml", suggestion))
+    released = trial.native(SPIN, "--policy", trial.policy(), "--study", "--trace", trace, "--", *command)
+    assert released.behaviour == trial.native(*command).behaviour
+
+
+def test_what_is_studied_does_not_depend_on_the_secret(trial):
+    path = trial.secret("key", PEER, KEY)
+
+    def notes(key):
+        path.write_bytes(key)
+        events = map(json.loads, study(trial, encodings(), "mac", path).read_text().splitlines())
+        varying = dict.fromkeys(["time", "pid"])
+        return [event | varying for event in events if event["event"] in ("read", "call", "offence")]
+
+    first = notes(KEY)
+    assert first == notes(hashlib.sha256(KEY).digest())
+    assert first != notes(KEY[:8])
+
+
+def test_only_a_trial_can_be_studied(trial):
+    for options in [[], ["--spry", trial.directory / "spry.sock"]]:
+        outcome = trial.native(SPIN, *options, "--study", "--trace", "trace", "--", "true")
+        assert outcome.status == 125
+        assert b"--study" in outcome.stderr
+    outcome = trial.spin("on-demand", encodings(), "mac", trial.secret("key", PEER, KEY))
+    assert {event["event"] for event in outcome.trace} == {"migrate", "refuse", "exit"}
+    assert trial.native(SPIN, "explain", "--yaml", trial.directory / "trace.jsonl").reports("--study")
+
+
+def test_a_damaged_trace_gets_a_clear_message(trial):
+    move = (
+        json.dumps({"event": "migrate", "from": "a", "to": "b", "cause": "read", "bytes": 5}).encode() + b"\n"
+    )
+
+    def explain(content):
+        return trial.native(SPIN, "explain", trial.file("trace", content))
+
+    whole = explain(2 * move + b'{"event":"newer"}\n{"event":"exit"}\n').stdout
+    assert whole.startswith(b"Moves\n  2 from a to b, for read (10 bytes)\n")
+    for content in [2 * move, 2 * move + move[:20]]:
+        assert explain(content).stdout.startswith(b"This trace is cut short")
+        assert explain(content).stdout.endswith(whole)
+    assert explain(b"").reports("trace is empty")
+    assert explain(move + b'{"event":"migrate"}\n' + move).reports("trace:2: not an event")
+    mistaken = explain(base64.b64encode(KEY))
+    assert mistaken.status == 125
+    assert mistaken.reports("trace:1: not an event")
+    assert base64.b64encode(KEY)[:8] not in mistaken.stderr
+    assert trial.native(SPIN, "explain", "absent").reports("cannot read the trace absent")
+
+
+def generate(trial, name, *options):
+    path = trial.directory / name
+    assert trial.native("openssl", "genpkey", *options, "-out", path).status == 0
+    return path
+
+
+def test_an_unlabelled_key_is_warned_of_once_if_the_process_can_move(trial):
+    keys = [
+        generate(trial, f"{algorithm}.{form}", "-algorithm", algorithm, "-outform", form, *options)
+        for algorithm, *options in [["rsa"], ["ed25519"], ["ec", "-pkeyopt", "ec_paramgen_curve:P-256"]]
+        for form in ["pem", "der"]
+    ]
+    public = trial.file("public.pem", trial.native("openssl", "pkey", "-pubout", "-in", keys[0]).stdout)
+    keys.append(trial.file("both.pem", public.read_bytes() + keys[0].read_bytes()))
+    mention = trial.file("code.py", b'BEGIN = "-----BEGIN PRIVATE KEY-----"\n' * 3)
+    command = ["cksum", public, mention, *keys, *keys]
+    assert not trial.spin("on-demand", *command).reports("private key")
+    trial.secret("other", PEER, KEY)
+    warned = re.findall(
+        r"warning: (\S+) looks like a private key", trial.spin("on-demand", *command).stderr.decode()
+    )
+    assert warned == [str(key) for key in keys]
+
+
+def test_a_labelled_key_is_not_warned_of(trial):
+    key = generate(trial, "key.pem", "-algorithm", "ed25519")
+    trial.secret("other", PEER, KEY)
+    trial.secrets["own"] = {"owner": HOME}
+    trial.rule(path=key, owner=HOME, secret="own", format="private-key")
+    outcome = trial.spin("on-demand", "cat", key)
+    assert outcome.reports("refused", '"own"')
+    assert not outcome.reports("looks like")
+
+
+@pytest.mark.parametrize(
+    ("names", "warning", "at_load"),
+    [
+        ({"object": "libcrypto.so.*", "symbol": "HMAC"}, None, False),
+        ({"object": "libcrypto.so.*", "symbol": "HMAC_old"}, "libcrypto.so.3 has no function HMAC_old", True),
+        ({"object": "libcrypto.so.1.1", "symbol": "HMAC"}, "no libcrypto.so.1.1 with HMAC", False),
+        ({"symbol": "HMAC_old"}, "nothing loaded has a function HMAC_old", False),
+    ],
+)
+def test_a_summary_that_matches_nothing_is_reported(trial, names, warning, at_load):
+    function = {**names, "release": {"at": "arg5", "size": 32}}
+    trial.file("mac.yaml", json.dumps({"version": 1, "why": "A MAC.", "functions": [function]}).encode())
+    path = trial.secret("key", PEER, KEY, release="./mac.yaml")
+    outcome = trial.spin("on-demand", "sh", "-c", '"$@"; true', "sh", encodings(), "mac", path)
+    messages = outcome.stderr.decode()
+    assert messages.count("matches nothing") == bool(warning)
+    if warning:
+        assert outcome.reports("./mac.yaml", warning)
+        assert (messages.index(warning) < messages.index("refused write")) == at_load
