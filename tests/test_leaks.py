@@ -196,3 +196,30 @@ def test_a_summary_releases_only_the_secret_that_lists_it(trial, mode, owner):
         outcome = trial.spin(mode, build("digest"), "succeeds", first, silent)
         assert (outcome.status, outcome.stdout) == (REFUSED, b"")
         assert outcome.reports(OTHER_NAME, "write") and not outcome.reports(NAME, "write")
+
+
+@each_owner
+def test_a_released_result_is_no_wider_than_its_type(trial, mode, owner):
+    trial.file("mine.yaml", b"version: 1\nwhy: One bit.\nfunctions: {symbol: is_zero, release: u8(return)}")
+    secret, public = trial.secret(NAME, owner, SECRET, release=RELEASE), trial.file("public", SECRET)
+    assert trial.spin(mode, build("digest"), "predicate", public, public).stdout == b"\0\0" + SECRET[1:8]
+    outcome = trial.spin(mode, build("digest"), "predicate", secret, secret)
+    assert (outcome.status, outcome.stdout) == (REFUSED, b"\0")
+
+
+@pytest.mark.parametrize("way", scenarios("names"))
+def test_a_name_that_is_hard_to_place_does_not_lose_the_label(trial, mode, way):
+    trial.secret(NAME, HOME, SECRET)
+    assert trial.native(build("names"), way, trial.directory).stdout == SECRET
+    outcome = trial.spin(mode, build("names"), way, trial.directory)
+    assert (outcome.status, outcome.stdout) == (REFUSED, b"") and outcome.reports(NAME)
+
+
+def test_the_target_of_a_secret_link_cannot_be_given_another_name(trial, mode):
+    link, target = trial.secret(NAME, HOME, SECRET), trial.directory / "archived"
+    link.rename(target)
+    link.symlink_to(target)
+    script = f"ln {target} other && head other"
+    assert trial.native("sh", "-c", script).stdout == SECRET
+    outcome = trial.spin(mode, "sh", "-c", script)
+    assert outcome.status != 0 and not shows_secret(trial, outcome)

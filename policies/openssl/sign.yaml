@@ -35,14 +35,14 @@ functions:
     symbol: BN_num_bits
     within: [BN_MONT_CTX_set, BN_mod_exp_mont_consttime_x2, i2d_ECDSA_SIG]
     when: return >> 16 == 0
-    public: return
+    public: i32(return)
 
   # The bit length of a divisor: a prime, or a remainder in Euclid's algorithm, which branches on it anyway.
   - object: libcrypto.so.3
     symbol: BN_num_bits_word
     within: BN_div
     when: return >> 7 == 0
-    public: return
+    public: i32(return)
 
   # The word count of a number made from a prime's lowest word. A prime is odd, so it is always 1.
   - object: libcrypto.so.3

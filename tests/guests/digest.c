@@ -42,3 +42,14 @@ SCENARIO(prints_its_input) {
     scenario_succeeds();
     emit(first, SECRET_SIZE);
 }
+
+/* As compilers make a predicate: the answer is in al, and the rest of rax still has the secret. */
+__asm__(".globl is_zero; .type is_zero, @function; is_zero: mov (%rdi), %rax; test %rax, %rax; sete %al; ret");
+uint64_t is_zero(const void *word);
+
+SCENARIO(predicate) {
+    load();
+    uint64_t rax = is_zero(first);
+    emit(&rax, 1);
+    emit(&rax, sizeof rax);
+}

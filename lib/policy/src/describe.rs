@@ -95,6 +95,16 @@ impl Policy {
                     enumerate(symbols)
                 ));
             }
+            let lengths = summary.functions.iter().filter(|function| !function.public.is_empty());
+            let lengths: std::collections::BTreeSet<_> =
+                lengths.flat_map(|function| &function.symbols).collect();
+            if !lengths.is_empty() {
+                lines.push(format!(
+                    "  {} lets everyone see lengths from {}",
+                    summary.name,
+                    enumerate(lengths)
+                ));
+            }
             if !summary.keys.is_empty() {
                 lines.push(format!("  {} allows only {} keys", summary.name, enumerate(&summary.keys)));
             }
@@ -102,7 +112,7 @@ impl Policy {
         lines
     }
 
-    fn releases(&self, secret: &Secret) -> impl Iterator<Item = &Summary> {
+    pub(crate) fn releases(&self, secret: &Secret) -> impl Iterator<Item = &Summary> {
         self.summaries.iter().filter(|summary| secret.release.contains(&summary.name))
     }
 

@@ -88,6 +88,10 @@ impl Policy {
             if [a, b].iter().all(|&domain| domain == self.home || secret.readers.contains(domain)) {
                 terms.insert(format!("owner of secret {name}"), secret.owner.clone());
                 terms.insert(format!("readers of secret {name}"), enumerate(&secret.readers));
+                // Each reader applies its own copy's releases, and all agree through home.
+                if secret.readers.len() > 1 {
+                    terms.extend(self.release_terms(name, secret));
+                }
             }
         }
         for rule in self.rules.iter().filter(|rule| self.concerns(a, rule) && self.concerns(b, rule)) {
@@ -97,6 +101,17 @@ impl Policy {
             }
         }
         terms
+    }
+
+    fn release_terms(&self, name: &str, secret: &Secret) -> impl Iterator<Item = (String, String)> {
+        let releases = self.releases(secret).map(move |summary| {
+            let output = secret.released_as.get(&summary.name).map_or("public", String::as_str);
+            let functions = serde_json::to_string(&summary.functions).expect("a summary has no maps");
+            (format!("release {} of secret {name}", summary.name), format!("{output}: {functions}"))
+        });
+        releases.chain(
+            secret.public_addresses.then(|| (format!("addresses of secret {name}"), "public".to_owned())),
+        )
     }
 
     /// Home routes by every rule. Another domain cares for those that touch its resources or its secrets.

@@ -28,7 +28,7 @@ fn load(text: impl AsRef<[u8]>) -> Result<Policy, String> {
 /// The same with more files, whose folders each have a `hmac.yaml` too.
 fn load_with(text: impl AsRef<[u8]>, files: &[(&str, &str)]) -> Result<Policy, String> {
     let directory = tempfile::tempdir().unwrap();
-    let summary = "version: 1\nwhy: A tag hides its key.\nfunctions: { symbol: HMAC, release: return }";
+    let summary = "version: 1\nwhy: A tag hides its key.\nfunctions: { symbol: HMAC, release: u64(return) }";
     std::fs::write(directory.path().join("hmac.yaml"), summary).unwrap();
     for (name, content) in files {
         let path = directory.path().join(name);
@@ -298,6 +298,16 @@ fn two_domains_compare_only_what_concerns_both() {
     ] {
         assert_ne!(terms(from, to)[field], agreed[field]);
     }
+}
+
+#[test]
+fn the_readers_of_a_secret_agree_on_its_releases() {
+    let terms = |release| load(HEAD.replace("readers: [shop]", release)).unwrap().terms("cdn", "shop");
+    let choices =
+        ["", "release: ./hmac.yaml", "release: { summary: ./hmac.yaml, as: log }", "addresses: public"];
+    let all = choices.map(|choice| format!("readers: [shop], {choice}"));
+    let distinct: std::collections::BTreeSet<_> = all.iter().map(|choice| terms(choice)).collect();
+    assert_eq!(distinct.len(), choices.len());
 }
 
 #[test]

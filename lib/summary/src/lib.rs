@@ -72,8 +72,12 @@ pub struct Function {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Target {
-    Return,
-    Memory { at: Expr, size: Expr },
+    /// So many bytes of `rax`. A function leaves in the others whatever was there.
+    Return(u64),
+    Memory {
+        at: Expr,
+        size: Expr,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -128,9 +128,14 @@ fn target(node: &Node) -> Result<Target, Error> {
         return region(node).map(|Region { at, size }| Target::Memory { at, size });
     }
     match node.text()? {
-        "return" => Ok(Target::Return),
-        other => Err(node
-            .error(format!("unknown target {other:?}"), "write `return` or `{ at: ADDRESS, size: BYTES }`")),
+        "u8(return)" => Ok(Target::Return(1)),
+        "u16(return)" => Ok(Target::Return(2)),
+        "u32(return)" | "i32(return)" => Ok(Target::Return(4)),
+        "u64(return)" => Ok(Target::Return(8)),
+        other => Err(node.error(
+            format!("unknown target {other:?}"),
+            "write `{ at: ADDRESS, size: BYTES }`, or the result with its type, as in `i32(return)`",
+        )),
     }
 }
 

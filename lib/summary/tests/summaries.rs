@@ -90,11 +90,11 @@ functions:
     symbol: [sign, sign_ex]
     within: handshake
     when: {deepest}
-    release: [{{ at: arg1, size: 'u64[arg2]' }}, return]
-    public: [return, arg2]
+    release: [{{ at: arg1, size: 'u64[arg2]' }}, u64(return)]
+    public: [i32(return), arg2]
     skeleton: {{ at: arg0, size: 32 }}
     derives: {{ output: {{ at: arg1, size: arg2 }}, input: {{ at: arg0, size: 4 }} }}
-    withhold: {{ output: return, return: -1 }}
+    withhold: {{ output: u8(return), return: -1 }}
     refuse: {{ input: {{ at: arg3, size: arg4 }}, return: 0 }}
     frees: {{ at: arg0, size: 8 }}
     exact: strlen
@@ -112,15 +112,15 @@ functions:
         locator: None,
         within: vec!["handshake".into()],
         when: Some(expr(&deepest)),
-        release: vec![memory("arg1", "u64[arg2]"), Target::Return],
-        public: vec![Target::Return],
+        release: vec![memory("arg1", "u64[arg2]"), Target::Return(8)],
+        public: vec![Target::Return(4)],
         public_arguments: vec![2],
         skeleton: vec![memory("arg0", "32")],
         derives: Some(Derives {
             output: Region { at: expr("arg1"), size: expr("arg2") },
             input: Region { at: expr("arg0"), size: expr("4") },
         }),
-        withhold: Some(Withhold { output: vec![Target::Return], result: -1 }),
+        withhold: Some(Withhold { output: vec![Target::Return(1)], result: -1 }),
         refuse: Some(Refuse { input: Region { at: expr("arg3"), size: expr("arg4") }, result: 0 }),
         frees: Some(Region { at: expr("arg0"), size: expr("8") }),
         scrub: true,
@@ -174,9 +174,10 @@ fn a_mistake_comes_back_with_its_line() {
         ("functions: { symbol: f, when: rax }", "bad expression \"rax\""),
         ("functions: { symbol: f, when: }", "`when` is empty"),
         ("functions: { symbol: f, frees: { at: return, size: 1 } }", "acts on entry"),
+        ("functions: { symbol: f, release: return }", "with its type"),
         ("functions: { symbol: f, refuse: { return: 0 } }", "needs `input`"),
-        ("functions: { symbol: f, withhold: { output: return, return: no } }", "not a whole number"),
-        ("functions: { symbol: f, release: return }\nalways: true", "may not release"),
+        ("functions: { symbol: f, withhold: { output: u8(return), return: no } }", "not a whole number"),
+        ("functions: { symbol: f, release: u8(return) }\nalways: true", "may not release"),
     ] {
         let error = parse(&format!("version: 1\nwhy: A test.\n{line_3}")).unwrap_err();
         assert!(error.starts_with("mine.yaml:3: ") && error.contains(complaint), "{error}");

@@ -69,14 +69,34 @@ impl Task {
         }
         let path = descriptors::path_of(file).ok().filter(|path| path.starts_with(b"/"))?;
         let path = path.strip_suffix(b" (deleted)").unwrap_or(&path);
-        let name = self.secret_name_of(path, |_| true).unwrap_or_else(|| self.outside_root(path));
-        let labels = view.rule_for_path(&name).map(Rule::labels).filter(|labels| !labels.is_empty())?;
+        // After `chroot`, the kernel gives the whole path of a file that is outside the root.
+        let names =
+            self.secret_name_of(path, |_| true).into_iter().chain([self.outside_root(path), path.to_vec()]);
+        let labelled = |name: Vec<u8>| {
+            Some((view.rule_for_path(&name).map(Rule::labels).filter(|labels| !labels.is_empty())?, name))
+        };
+        let (labels, name) = names.into_iter().find_map(labelled)?;
         Some(format!(
-            "descriptor {fd} was opened outside Spin, and would give {} without its label; \
+            "descriptor {fd} was opened outside Spin or by another name, and would give {} without its label; \
              have the program open {} itself",
             secrets::describe(view, &labels),
             String::from_utf8_lossy(&name)
         ))
+    }
+
+    /// Whether a secret's file is on this host, where the kernel could be asked for it.
+    pub(super) fn has_secret_files(&self) -> bool {
+        let view = &self.process.view;
+        view.rules.iter().any(|rule| view.serves(rule) && rule.path().is_some() && !rule.labels().is_empty())
+    }
+
+    /// Opens a file that has no rule by any name that the runtime could see, and checks what it got.
+    pub(super) fn open_unruled(&mut self, call: &Call) -> Outcome {
+        let fd = self.pass(call)?;
+        let Some(problem) = self.secret_behind(fd as RawFd) else { return Ok(fd) };
+        // SAFETY: the program has not been given the descriptor.
+        unsafe { rustix::io::close(fd as RawFd) };
+        Err(self.deny(call.name(), problem))
     }
 
     /// Stops a program that was started with a secret file open.

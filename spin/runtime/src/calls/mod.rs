@@ -270,6 +270,13 @@ impl Task {
             SYS_getcwd => self.working_directory(call)?,
             SYS_close | SYS_close_range | SYS_dup | SYS_dup2 | SYS_dup3 | SYS_fcntl => self.renumber(call)?,
             SYS_chroot => self.chroot(call)?,
+            SYS_open | SYS_openat | SYS_openat2 if self.has_secret_files() => self.open_unruled(call)?,
+            SYS_pivot_root if self.has_secret_files() => {
+                return Err(self.deny(
+                    call.name(),
+                    "it would give every secret file a name that has no rule".to_owned(),
+                ));
+            }
             SYS_readlink | SYS_readlinkat => self.read_link(call)?,
             _ if kernel::may_allow_core_dumps(call) => self.pass_privately(call)?,
             _ => self.pass(call)?,

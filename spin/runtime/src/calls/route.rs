@@ -99,9 +99,9 @@ impl Task {
         {
             return Err(self.deny(call.name(), "/proc/PID/mem gives bytes without their labels".to_owned()));
         }
-        let alias = self
-            .opening_flags(call)?
-            .and_then(|_| self.secret_name_of(&resolved, |rule| self.process.view.serves(rule)));
+        let reaches = self.opening_flags(call)?.is_some() || call.effects.paths.len() > 1;
+        let alias =
+            reaches.then(|| self.secret_name_of(&resolved, |rule| self.process.view.serves(rule))).flatten();
         Ok(alias.unwrap_or_else(|| self.outside_root(&resolved)))
     }
 

@@ -233,7 +233,7 @@ fn plan(rule: &Rule, operands: &mut Operands) -> Plan {
     for target in function.withhold.iter().flat_map(|withhold| &withhold.output) {
         let start = match target {
             summary::Target::Memory { at, .. } => at.eval(operands),
-            summary::Target::Return => None,
+            summary::Target::Return(_) => None,
         };
         let room = operands.call.room.iter().find(|room| Some(room.start) == start).map(range);
         plan.withhold.extend(room.or_else(|| operands.places(target)));

@@ -76,7 +76,7 @@ impl<'a> Operands<'a> {
     /// Where a target is. Memory must be mapped, which also bounds a size that is nonsense.
     fn places(&mut self, target: &Target) -> Option<Range<u64>> {
         match target {
-            Target::Return => self.result.map(|_| regs::gpr(RAX)),
+            Target::Return(size) => self.result.map(|_| extent(regs::gpr(RAX).start, *size)),
             Target::Memory { at, size } => self.region(at, size),
         }
     }
