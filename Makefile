@@ -56,7 +56,7 @@ test-rust: tools $(OUT)/criu
 
 # For example: make test-python PYTEST="-x -k ed25519"
 test-python: all $(VENV)/requirements.txt
-	@$(PYTHON_AS_ROOT) -m pytest $(PYTEST)
+	@$(PYTHON_AS_ROOT) -m pytest -n auto --maxprocesses 4 --dist worksteal $(PYTEST)
 
 test-long: all $(VENV)/requirements.txt
 	@$(PYTHON_AS_ROOT) -m pytest -m long $(PYTEST)

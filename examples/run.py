@@ -1,6 +1,5 @@
-"""`make example NAME=FOLDER`: runs its demo.py, or its server with the key on another host."""
+"""`make example NAME=FOLDER`: runs a folder that has no demo.py: its server, with the key elsewhere."""
 
-import runpy
 import sys
 
 from lab import Deployment, Example, Key, Lab, LabError, Search
@@ -12,20 +11,13 @@ NAMES = sorted([*Example.NAMES, *(path.parent.name for path in EXAMPLES.glob("*/
 
 
 def run() -> None:
-    if sys.argv[1:] not in ([name] for name in NAMES):
+    if sys.argv[1:] not in ([name] for name in Example.NAMES):
         raise LabError(f"give NAME as one of {', '.join(NAMES)}")
-    if sys.argv[1] in Example.NAMES:
-        serve_keyless(sys.argv[1])
-    else:
-        runpy.run_path(str(EXAMPLES / sys.argv[1] / "demo.py"), run_name="__main__")
-
-
-def serve_keyless(name: str) -> None:
     with Lab() as lab:
         key = Key(lab.customer, "RSA-2048")
         deployment = Deployment(lab, POLICY)
         deployment.serve()
-        example = Example(lab, lab.cdn, name, key, under=deployment.spin())
+        example = Example(lab, lab.cdn, sys.argv[1], key, under=deployment.spin())
         print(f"cdn$ spin -- {example.server}", flush=True)
         example.ready()
         with deployment.trace.recording() as moves:

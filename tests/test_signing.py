@@ -10,10 +10,7 @@ KEYS = {
     "RSA-uneven-primes": "RSA -pkeyopt rsa_keygen_bits:2047",
     "RSA-three-primes": "RSA -pkeyopt rsa_keygen_primes:3",
     "RSA-PSS": "RSA-PSS",
-    **{
-        curve: f"EC -pkeyopt ec_paramgen_curve:{curve}"
-        for curve in ["P-224", "P-521", "secp256k1", "brainpoolP256r1"]
-    },
+    **{curve: f"EC -pkeyopt ec_paramgen_curve:{curve}" for curve in ["P-224", "P-521", "secp256k1"]},
 }
 # Masks for OPENSSL_ia32cap, which make OpenSSL choose the code that it would on an older CPU.
 CPUS = {"no-avx512": ":~0xc0230000", "no-adx": ":~0xc02b0100", "no-avx": "~0x1000000000000000:0"}

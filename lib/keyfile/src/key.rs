@@ -174,7 +174,7 @@ fn algorithm_on(curve: AnyRef) -> Result<&'static str, Fault> {
         "1.2.840.10045.3.1.1" | "1.2.840.10045.3.1.7" => Ok("ec"),
         // secp256k1, P-224, P-384 and P-521.
         "1.3.132.0.10" | "1.3.132.0.33" | "1.3.132.0.34" | "1.3.132.0.35" => Ok("ec"),
-        brainpool if brainpool.starts_with("1.3.36.3.3.2.8.1.1.") => Ok("ec"),
+        brainpool if brainpool.starts_with("1.3.36.3.3.2.8.1.1.") => Ok("brainpool"),
         "1.2.156.10197.1.301" => Ok("sm2"),
         other => Err(Fault::Unsupported(Error::Curve(format!("OID {other}")))),
     }

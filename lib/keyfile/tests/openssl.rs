@@ -67,7 +67,7 @@ fn exactly_the_secret_numbers_are_left_out_of_the_skeleton() {
         ("ecparam -genkey -name secp384r1", "ec", 1),
         ("ecparam -genkey -name secp521r1 -conv_form compressed", "ec", 1),
         ("ecparam -genkey -name secp256k1 -noout", "ec", 1),
-        ("ecparam -genkey -name brainpoolP256r1", "ec", 1),
+        ("ecparam -genkey -name brainpoolP256r1", "brainpool", 1),
         ("genpkey -algorithm ED25519", "ed25519", 1),
         ("genpkey -algorithm SM2", "sm2", 1),
         ("ecparam -genkey -name SM2", "sm2", 1),

@@ -135,20 +135,13 @@ impl Policy {
         if secret.readers.len() == self.domains.len() && self.domains.len() > 1 {
             warnings.push(format!("every domain may read {name}"));
         }
-        let for_keys = self.releases(secret).find(|summary| !summary.keys.is_empty());
-        let passwords: Vec<_> = sources.iter().filter_map(|rule| rule.password.clone()).collect();
-        for Rule { resource, format, .. } in sources {
-            match (format, for_keys) {
-                (Format::Raw, _) if passwords.contains(&resource.to_string()) => {}
-                (Format::Raw, Some(Summary { name, .. })) => warnings.push(format!(
-                    "{name} is safe only for some keys, and {resource} is not checked; add `format: private-key`"
-                )),
-                (Format::PrivateKey, _) if secret.release.is_empty() => warnings.push(format!(
-                    "no signature by {resource} can leave; add `release: [openssl/sign]` to {name} to allow it"
-                )),
-                _ => {}
-            }
-        }
+        let keys =
+            sources.iter().filter(|rule| rule.format == Format::PrivateKey && secret.release.is_empty());
+        warnings.extend(keys.map(|Rule { resource, .. }| {
+            format!(
+                "no signature by {resource} can leave; add `release: [openssl/sign]` to {name} to allow it"
+            )
+        }));
         warnings
     }
 

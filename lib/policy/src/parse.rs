@@ -6,7 +6,7 @@ use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use summary::Summary;
-use yaml::{Entry, Error, Fields, Node, enumerate};
+use yaml::{Entry, Error, Fields, Node, Place, enumerate};
 
 use crate::glob::path_pattern;
 use crate::include::{self, Part};
@@ -50,6 +50,7 @@ pub fn policy(root: &Node, directory: &Path) -> Result<Policy, Error> {
     for (fields, _) in &files {
         rules.extend(fields.each("resources", |node| Ok((node.place.clone(), policy.rule(node)?)))?);
     }
+    policy.check_key_sources(&rules)?;
     policy.rules = by_precedence(rules)?;
     Ok(policy)
 }
@@ -193,6 +194,24 @@ impl Policy {
         rule.format = fields.optional("format", |node| format(node, &rule))?.unwrap_or_default();
         rule.password = fields.optional("password", |node| password(node, &rule))?;
         Ok(rule)
+    }
+
+    /// A release that is safe only for some algorithms needs every key to be looked at.
+    fn check_key_sources(&self, rules: &[(Place, Rule)]) -> Result<(), Error> {
+        let is_password =
+            |rule: &Rule| rules.iter().any(|(_, key)| key.password == Some(rule.resource.to_string()));
+        for (place, rule) in rules.iter().filter(|(_, rule)| rule.format == Format::Raw && !is_password(rule))
+        {
+            let mut releases = rule.secret.iter().flat_map(|name| self.releases(&self.secrets[name]));
+            if let Some(summary) = releases.find(|summary| !summary.keys.is_empty()) {
+                let cause = format!(
+                    "{} is safe only for some keys, and {} is not checked",
+                    summary.name, rule.resource
+                );
+                return Err(place.error(cause, "add `format: private-key`"));
+            }
+        }
+        Ok(())
     }
 
     fn domain(&self, node: &Node) -> Result<String, Error> {

@@ -115,6 +115,7 @@ fn a_bad_rule_comes_back_with_its_line() {
         ("path: /x, owner: shop, owner: cdn", "already given on line 10"),
         ("path: /x, owner: cdn, secret: tls", "may not read tls"),
         ("path: /x, owner: bank, accepts: tls", "may not read tls"),
+        ("path: /x, owner: shop, secret: tls", "add `format: private-key`"),
         ("path: /x, owner: shop, accepts: [tls, tls]", "twice"),
         ("path: /x, owner: shop, write: maybe", "true or false"),
         ("path: /x, owner: shop, format: private-key", "labels nothing"),
@@ -214,7 +215,7 @@ fn a_secret_rule_wins_and_then_the_most_specific() {
         "path: /srv/**, owner: shop",
         "path: /srv/*/cache/**, owner: cdn",
         "path: /srv/a/cache/ledger, owner: bank",
-        "path: /keys/**/*.key, owner: shop, secret: tls",
+        "path: /keys/**/*.key, owner: shop, secret: tls, format: private-key",
         "path: /keys/pin.key, owner: bank, secret: pin",
         "path: /keys/public.key, owner: cdn",
     ];
@@ -283,7 +284,7 @@ fn two_domains_compare_only_what_concerns_both() {
     let text = with_rules(&[
         "path: /shop/**, owner: shop, user: www",
         "path: /shop/cache, owner: cdn",
-        "path: /shop/key, owner: shop, secret: tls",
+        "path: /shop/key, owner: shop, secret: tls, format: private-key",
         "path: /bank, owner: bank, write: true",
     ]);
     let terms = |from, to| load(text.replace(from, to)).unwrap().terms("cdn", "shop");
@@ -313,17 +314,16 @@ fn the_readers_of_a_secret_agree_on_its_releases() {
 #[test]
 fn the_description_says_who_sees_what_and_warns() {
     let rules = [
-        "path: /k/*, owner: shop, secret: tls",
+        "path: /k/*, owner: shop, secret: tls, format: private-key",
         "path: /k/a, owner: cdn",
         "path: /tmp, owner: bank, accepts: pin",
     ];
     let description = load(with_rules(&rules)).unwrap().describe();
     for words in [
-        "owns /k/*: every byte read is secret tls; visitors may only read",
+        "owns /k/*: its private keys are secret tls; visitors may only read",
         "Secret tls, owned by shop\n  seen by shop\n  hidden from bank and cdn",
         "openssl/sign shows everyone the output of",
         "warning: no rule has `secret: log`",
-        "/k/* is not checked; add `format: private-key`",
         "warning: /k/a never applies",
         "warning: /tmp is a directory",
         "visitors cannot write to it",

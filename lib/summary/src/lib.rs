@@ -20,7 +20,7 @@ pub use yaml::Error;
 const SHIPPED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/shipped.rs"));
 
 /// What `keys` may list.
-pub const KEY_ALGORITHMS: &[&str] = &["rsa", "rsa-pss", "ec", "ed25519", "sm2"];
+pub const KEY_ALGORITHMS: &[&str] = &["rsa", "rsa-pss", "ec", "brainpool", "ed25519", "sm2"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
