@@ -110,6 +110,12 @@ def test_only_a_trial_can_be_studied(trial):
     assert trial.native(SPIN, "explain", "--yaml", trial.directory / "trace.jsonl").reports("--study")
 
 
+def test_an_ordinary_trace_names_the_function_of_each_move(trial):
+    trial.spin("on-demand", encodings(), "hex", trial.secret("key", PEER, KEY))
+    text = trial.native(SPIN, "explain", trial.directory / "trace.jsonl").stdout.decode()
+    assert re.search(rf"from {PEER} to {HOME}, for exit_group .*\n +in _exit \(libc", text), text
+
+
 def test_a_damaged_trace_gets_a_clear_message(trial):
     move = (
         json.dumps({"event": "migrate", "from": "a", "to": "b", "cause": "read", "bytes": 5}).encode() + b"\n"

@@ -45,9 +45,14 @@ impl Trace {
     /// Moves by route and cause, in the order of their first occurrence.
     fn moves(&self, f: &mut Formatter) -> fmt::Result {
         let (mut groups, mut places) = (BTreeMap::new(), BTreeMap::<_, BTreeSet<String>>::new());
+        let is_studied = self.is_studied();
         for (index, event) in self.events.iter().enumerate() {
             match event {
-                Event::Migrate { from, to, cause, bytes } => {
+                Event::Migrate { from, to, cause, function, bytes } => {
+                    places
+                        .entry((from, to, cause))
+                        .or_default()
+                        .extend(function.clone().filter(|_| !is_studied));
                     let (_, count, total) = groups.entry((from, to, cause)).or_insert((index, 0, 0u64));
                     (*count, *total) = (*count + 1, total.saturating_add(*bytes));
                 }

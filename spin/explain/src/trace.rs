@@ -12,6 +12,7 @@ pub enum Event {
         from: String,
         to: String,
         cause: String,
+        function: Option<String>,
         bytes: u64,
     },
     Release {

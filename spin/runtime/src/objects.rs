@@ -1,5 +1,6 @@
 //! The files that the program runs code from, and their symbols.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
@@ -21,6 +22,8 @@ pub struct Object {
     pub path: PathBuf,
     pub range: Range<u64>,
     offset: u64,
+    /// The addresses that have been described, since each takes a pass over the symbols.
+    described: RefCell<BTreeMap<u64, String>>,
 }
 
 pub struct Symbol<'a> {
@@ -39,7 +42,7 @@ impl Objects {
     pub fn add(&mut self, file: BorrowedFd, range: Range<u64>, offset: u64) -> &Object {
         self.0.retain(|_, object| overlap(&object.range, &range).is_none());
         let path = OsStr::from_bytes(&descriptors::path_of(file).unwrap_or_default()).into();
-        self.0.entry(range.start).or_insert(Object { path, range, offset })
+        self.0.entry(range.start).or_insert(Object { path, range, offset, described: RefCell::default() })
     }
 
     pub fn at(&self, address: u64) -> Option<&Object> {
@@ -81,6 +84,10 @@ impl Object {
     }
 
     fn describe(&self, address: u64) -> String {
+        self.described.borrow_mut().entry(address).or_insert_with(|| self.look_up(address)).clone()
+    }
+
+    fn look_up(&self, address: u64) -> String {
         let mut function: Option<String> = None;
         if let Ok(file) = File::open(&self.path) {
             self.each_function(file.as_fd(), |symbol| {

@@ -168,7 +168,8 @@ impl Task {
     fn trace_move(&self, from: &str, to: &str, delta: &Delta, bytes: usize, first: bool) {
         self.trace("migrate", || {
             let labelled: u64 = delta.labelling.iter().flat_map(|labelling| &labelling.runs).map(|run| run.length).sum();
-            json!({ "from": from, "to": to, "cause": delta.cause, "bytes": bytes, "first": first, "labelled": labelled })
+            let function = delta.thread.as_ref().map(|thread| self.process.objects.describe(&[thread.rip]));
+            json!({ "from": from, "to": to, "cause": delta.cause, "function": function, "bytes": bytes, "first": first, "labelled": labelled })
         });
     }
 }

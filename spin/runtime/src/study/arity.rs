@@ -6,9 +6,9 @@ const REGISTERS: [Register; 6] =
     [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
 
 /// Counts up to the last register that the code reads unwritten before its first call. It misses
-/// arguments that are only passed on to that call.
+/// arguments that are only passed on to that call, and so never says fewer than one.
 pub fn guess(code: &[u8]) -> usize {
-    let (mut factory, mut written, mut arity) = (InstructionInfoFactory::new(), [false; REGISTERS.len()], 0);
+    let (mut factory, mut written, mut arity) = (InstructionInfoFactory::new(), [false; REGISTERS.len()], 1);
     let instructions = Decoder::new(64, code, DecoderOptions::NONE).into_iter();
     for instruction in instructions.take_while(|instruction| instruction.mnemonic() != Mnemonic::Call) {
         for used in factory.info(&instruction).used_registers() {
