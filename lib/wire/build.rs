@@ -5,5 +5,6 @@ fn main() -> std::io::Result<()> {
     prost_build::Config::new()
         .btree_map(["."])
         .type_attribute(".spin.delta.Descriptor", "#[derive(serde::Serialize, serde::Deserialize)]")
+        .type_attribute(".spin.delta.Forwarding", "#[derive(serde::Serialize, serde::Deserialize)]")
         .compile_protos(&sources, &["proto"])
 }

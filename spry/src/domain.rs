@@ -114,6 +114,11 @@ impl Domain {
         self.resources.call(handles, !self.is_home(), call).await
     }
 
+    /// Performs a call whose reply goes to home.
+    pub async fn forwarded(&self, handles: &Handles, call: Call) -> Reply {
+        self.resources.forwarded(handles, call).await
+    }
+
     /// A new private directory, which goes when it is dropped.
     pub fn twin_dir(&self) -> Result<TempDir> {
         (tempfile::Builder::new()

@@ -5,7 +5,7 @@ use std::path::Path;
 use summary::Summary;
 use yaml::enumerate;
 
-use crate::{CREATOR, Format, Policy, Rule, Secret};
+use crate::{Access, CREATOR, Format, Policy, Rule, Secret};
 
 impl Policy {
     /// Who can see what, and then anything that looks like a mistake.
@@ -53,6 +53,9 @@ impl Policy {
     }
 
     fn rule_line(&self, rule: &Rule) -> String {
+        if rule.access == Access::Deny {
+            return format!("  owns {}: no program may use it", rule.resource);
+        }
         let mut facts = vec![match (&rule.secret, rule.format) {
             (Some(secret), Format::Raw) => format!("every byte read is secret {secret}"),
             (Some(secret), Format::PrivateKey) => format!("its private keys are secret {secret}"),
@@ -65,6 +68,10 @@ impl Policy {
         if rule.owner != self.home {
             facts.push(if rule.write { "visitors may write" } else { "visitors may only read" }.into());
         }
+        if rule.access == Access::Forward && rule.owner != self.home {
+            facts.push("calls come to it, and the process stays at home".into());
+        }
+        facts.extend(rule.at.iter().map(|at| format!("kept at {at}")));
         facts.extend(rule.user.iter().map(|user| format!("opened as user {user}")));
         format!("  owns {}: {}", rule.resource, facts.join("; "))
     }

@@ -18,7 +18,7 @@ use summary::Summary;
 use yaml::{Place, enumerate};
 
 pub use glob::{Glob, normalise};
-pub use rule::{Format, Resource, Rule};
+pub use rule::{Access, Format, Resource, Rule};
 pub use socket::{Endpoint, Role};
 pub use view::{Secret, View};
 pub use yaml::Error;
@@ -96,6 +96,9 @@ impl Policy {
         }
         for rule in self.rules.iter().filter(|rule| self.concerns(a, rule) && self.concerns(b, rule)) {
             terms.insert(format!("owner of {}", rule.resource), rule.owner.clone());
+            if rule.access == Access::Forward {
+                terms.insert(format!("access of {}", rule.resource), "forward".to_owned());
+            }
             if let Some(secret) = &rule.secret {
                 terms.insert(format!("secret of {}", rule.resource), secret.clone());
             }

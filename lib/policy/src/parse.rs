@@ -11,10 +11,15 @@ use yaml::{Entry, Error, Fields, Node, Place, enumerate};
 use crate::glob::path_pattern;
 use crate::include::{self, Part};
 use crate::rule::by_precedence;
-use crate::{CREATOR, Domain, Endpoint, Format, MAX_READABLE_SECRETS, Policy, Resource, Role, Rule, Secret};
+use crate::{
+    Access, CREATOR, Domain, Endpoint, Format, Glob, MAX_READABLE_SECRETS, Policy, Resource, Role, Rule,
+    Secret,
+};
 
-const RULE_FIELDS: &[&str] =
-    &["path", "listen", "connect", "owner", "secret", "format", "password", "accepts", "write", "user"];
+const RULE_FIELDS: &[&str] = &[
+    "path", "listen", "connect", "owner", "secret", "format", "password", "accepts", "write", "user",
+    "access", "at",
+];
 
 /// `directory` is where the paths of included files and of the user's summaries start.
 pub fn policy(root: &Node, directory: &Path) -> Result<Policy, Error> {
@@ -190,7 +195,11 @@ impl Policy {
             accepts,
             write: fields.optional("write", Node::boolean)?.unwrap_or(is_socket),
             user: fields.optional("user", Node::text)?.map(str::to_owned),
+            access: Access::Migrate,
+            at: None,
         };
+        rule.access = fields.optional("access", |node| self.access(node, &rule))?.unwrap_or_default();
+        rule.at = fields.optional("at", |node| self.at(node, &rule))?;
         rule.format = fields.optional("format", |node| format(node, &rule))?.unwrap_or_default();
         rule.password = fields.optional("password", |node| password(node, &rule))?;
         Ok(rule)
@@ -212,6 +221,48 @@ impl Policy {
             }
         }
         Ok(())
+    }
+
+    fn access(&self, node: &Node, rule: &Rule) -> Result<Access, Error> {
+        let home = &self.home;
+        let hidden = rule.accepts.iter().find(|&secret| !self.secrets[secret].readers.contains(home));
+        match node.text()? {
+            "migrate" => Ok(Access::Migrate),
+            "deny" => Ok(Access::Deny),
+            "forward" if rule.secret.is_some() => {
+                Err(node
+                    .error("`access: forward` would send the secret to home", "remove `access` or `secret`"))
+            }
+            "forward" if rule.owner == CREATOR => {
+                Err(node.error("`access: forward` needs to know where to", "name a domain as the owner"))
+            }
+            "forward" if let Some(secret) = hidden => Err(node.error(
+                format!("`access: forward` passes all data through {home}, which may not read {secret}"),
+                "remove `access`, or take that secret out of `accepts`",
+            )),
+            "forward" => Ok(Access::Forward),
+            other => {
+                Err(node.error(format!("unknown access {other:?}"), "there are migrate, forward and deny"))
+            }
+        }
+    }
+
+    /// The rule's pattern, with the given path in place of its part before any wildcard.
+    fn at(&self, node: &Node, rule: &Rule) -> Result<Glob, Error> {
+        let Some(named) = rule.path() else {
+            return Err(node.error("`at` is for files", "remove it"));
+        };
+        if rule.owner == self.home || rule.owner == CREATOR {
+            // Programs could open the file there by its real name, which no rule would cover.
+            return Err(node.error("`at` is for another host than home's", "put the real path in `path`"));
+        }
+        let (text, wild) = (node.text()?, &named.as_str()[named.fixed_part().len()..]);
+        let bad = |remedy| node.error(format!("bad path {text:?}"), remedy);
+        let fixed = text.strip_suffix(wild).unwrap_or(text);
+        if fixed.contains('*') || wild.is_empty() && fixed.ends_with('/') {
+            return Err(bad("give what stands for `path` up to its first wildcard: a file or a directory"));
+        }
+        path_pattern(&format!("{fixed}{wild}")).map_err(bad)
     }
 
     fn domain(&self, node: &Node) -> Result<String, Error> {

@@ -7,7 +7,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use yaml::{Error, Place};
 
-use crate::{Endpoint, Glob, Role};
+use crate::{CREATOR, Endpoint, Glob, Role, normalise};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
@@ -24,6 +24,21 @@ pub struct Rule {
     pub write: bool,
     /// Who the owner's Spry acts as: a name or a number.
     pub user: Option<String>,
+    pub access: Access,
+    /// The same files, as the owner's host names them.
+    pub at: Option<Glob>,
+}
+
+/// How a process that is elsewhere uses a resource.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Access {
+    /// It moves to the owner.
+    #[default]
+    Migrate,
+    /// It stays at home, and the call goes to the owner.
+    Forward,
+    /// It may not, and nor may one that is there.
+    Deny,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,14 +89,38 @@ impl Rule {
         }
     }
 
+    /// What the owner's host calls a path that this rule matches.
+    pub fn place(&self, path: &[u8]) -> Vec<u8> {
+        match self.path().zip(self.at.as_ref()) {
+            Some((named, at)) => {
+                let rest = path.strip_prefix(named.fixed_part().as_bytes()).unwrap_or_default();
+                normalise(&[at.fixed_part().as_bytes(), b"/", rest].concat())
+            }
+            None => path.to_vec(),
+        }
+    }
+
+    pub(crate) fn on_host(&self) -> Resource {
+        self.at.clone().map_or_else(|| self.resource.clone(), Resource::Path)
+    }
+
+    /// Whether `at` would give one rule's files a name under the other, or take one away.
+    fn is_displaced(&self, other: &Self) -> bool {
+        (self.at.is_some() || other.at.is_some())
+            && (self.owner == other.owner || [self, other].iter().any(|rule| rule.owner == CREATOR))
+            && self.on_host().compare(&other.on_host()) != self.resource.compare(&other.resource)
+    }
+
     /// Why it would matter which of two rules applies, if neither is more specific.
     fn conflict(&self, other: &Self) -> Option<&'static str> {
         if self.owner != other.owner {
             Some("has a different owner")
+        } else if (self.access == Access::Deny) != (other.access == Access::Deny) {
+            Some("has other access")
         } else if self.secret.is_some() != other.secret.is_some() {
             None
         } else {
-            (Self { resource: other.resource.clone(), ..self.clone() } != *other)
+            (Self { resource: other.resource.clone(), at: other.at.clone(), ..self.clone() } != *other)
                 .then_some("has other settings")
         }
     }
@@ -133,6 +172,12 @@ pub(crate) fn by_precedence(rules: Vec<(Place, Rule)>) -> Result<Vec<Rule>, Erro
                         ));
                     }
                 }
+            }
+            if rule.is_displaced(earlier) {
+                return Err(place.error(
+                    format!("`at` changes how {this} overlaps {that} on {}", there.seen_from(place)),
+                    "give both an `at`, so that they nest on the owner's host as their paths do",
+                ));
             }
         }
     }

@@ -62,6 +62,21 @@ impl View {
         rule.owner == self.domain || rule.owner == CREATOR
     }
 
+    /// The same, with this domain's own files named as its host names them.
+    pub fn on_host(&self) -> Self {
+        let placed = |rule: &Rule| match self.serves(rule) {
+            true => Rule { resource: rule.on_host(), at: None, ..rule.clone() },
+            false => rule.clone(),
+        };
+        let mut rules: Vec<_> = self.rules.iter().map(placed).collect();
+        // What programs call another domain's files says nothing of a place that `at` names.
+        let places: Vec<_> =
+            self.rules.iter().filter(|rule| self.serves(rule) && rule.at.is_some()).collect();
+        let covers = |rule: &Rule, place: &Rule| !place.on_host().compare(&rule.resource).only_left;
+        rules.retain(|rule| self.serves(rule) || !places.iter().any(|place| covers(rule, place)));
+        Self { rules, ..self.clone() }
+    }
+
     /// A rule that may label something inside a directory.
     pub fn secret_rule_inside(&self, directory: &[u8]) -> Option<&Rule> {
         let inside = |rule: &&Rule| rule.path().is_some_and(|glob| glob.may_match_inside(directory));

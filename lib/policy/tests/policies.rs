@@ -122,6 +122,18 @@ fn a_bad_rule_comes_back_with_its_line() {
         ("path: /x, owner: shop, secret: tls, format: pem", "unknown format"),
         ("path: /x, owner: shop, secret: tls, format: private-key, accepts: pin", "may not be written"),
         ("listen: '*:1', owner: shop, secret: tls, format: private-key", "is for files"),
+        ("path: /x, owner: shop, access: copy", "there are migrate, forward and deny"),
+        ("path: /x, owner: shop, access: forward, secret: tls", "would send the secret to home"),
+        ("path: /x, owner: shop, access: forward, accepts: pin", "cdn, which may not read pin"),
+        ("path: /x, owner: creator, access: forward", "name a domain"),
+        ("path: /t/site.*, owner: shop, secret: tls, access: deny", "has other access"),
+        ("path: /x, owner: cdn, at: /y", "another host"),
+        ("listen: '*:1', owner: shop, at: /y", "is for files"),
+        ("path: /x, owner: shop, at: y", "absolute path"),
+        ("path: /x, owner: shop, at: /y/", "first wildcard"),
+        ("path: /x/*.a, owner: shop, at: /y/*.b", "first wildcard"),
+        ("path: /x/**, owner: shop, at: /t", "`at` changes how /x/** overlaps /t/*.key on line 9"),
+        ("path: /t/**, owner: shop, at: /x", "`at` changes how"),
         ("path: /x", "needs `owner`"),
         ("owner: shop", "names no resource"),
         ("path: /x, listen: '*:1', owner: shop", "more than one"),
@@ -419,4 +431,28 @@ fn an_error_names_the_file_that_has_it() {
             load_with(format!("{FRAME}{include}"), &[("t/a.yml", &shop.replace(from, to))]).unwrap_err();
         assert!(error.starts_with(complaint), "{error}");
     }
+}
+
+#[test]
+fn at_replaces_the_part_before_any_wildcard() {
+    for (fields, named, placed) in [
+        ("path: /a/key, at: /b/tls.key", "/a/key", "/b/tls.key"),
+        ("path: /a/, at: /b/c/", "/a/x/y", "/b/c/x/y"),
+        ("path: /a/**, at: /b/**", "/a", "/b"),
+        ("path: /a/site-*.key, at: /b", "/a/site-1.key", "/b/site-1.key"),
+        ("path: /a/**, at: /", "/a/x", "/x"),
+        ("path: /*.key, at: /b", "/x.key", "/b/x.key"),
+    ] {
+        let view = load(with_rules(&[&format!("{fields}, owner: shop")])).unwrap().view("shop");
+        assert_eq!(view.rules[0].place(named.as_bytes()), placed.as_bytes(), "{fields}");
+        assert!(view.on_host().rule_for_path(placed.as_bytes()).is_some(), "{fields}");
+    }
+}
+
+#[test]
+fn peers_agree_on_forwarding_but_not_on_at() {
+    let terms =
+        |more| load(with_rules(&[&format!("path: /a, owner: shop{more}")])).unwrap().terms("cdn", "shop");
+    assert_eq!(terms(", at: /b"), terms(""));
+    assert_ne!(terms(", access: forward"), terms(""));
 }

@@ -22,7 +22,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::time::timeout;
 use wire::local::request::Kind as Request;
 use wire::local::response::Kind as Response;
-use wire::local::{Empty, Move, Reply};
+use wire::local::{Empty, Forward, Move, Reply};
 use wire::peer::{self, envelope::Kind};
 
 use self::abroad::Abroad;
@@ -103,7 +103,7 @@ impl Process {
     }
 
     async fn answer(&mut self, request: Request) -> Result<Option<(Response, Option<OwnedFd>)>> {
-        if matches!(request, Request::Move(_) | Request::Call(_)) {
+        if matches!(request, Request::Move(_) | Request::Call(_) | Request::Forward(_)) {
             self.domain.placeholders.sweep();
         }
         Ok(Some(match request {
@@ -114,6 +114,7 @@ impl Process {
             Request::Call(call) => {
                 (Response::Reply(self.domain.call(&self.domain.handles, call).await), None)
             }
+            Request::Forward(forward) => (Response::Reply(self.forward(forward).await?), None),
             Request::Reserve(owner) => self.reserve(&owner).await?,
             Request::Settle(description) => {
                 let lent = self.lent()?;
@@ -176,6 +177,20 @@ impl Process {
             }
             Err(errno) => (reply(Err(errno)), None),
         })
+    }
+
+    /// It waits for as long as the peer is alive, since no call blocks there.
+    async fn forward(&self, Forward { domain, call }: Forward) -> Result<Reply> {
+        let link = self.peer(&domain)?.link().await.with_context(|| format!("cannot reach {domain}"))?;
+        let number = self.domain.census.enter();
+        let mut answers = link.subscribe(number.get());
+        link.send(number.get(), 0, Kind::Call(call.unwrap_or_default()));
+        let answer = answers.recv().await;
+        link.unsubscribe(number.get());
+        match answer.with_context(|| format!("{}; start its Spry again", link.loss()))?.kind {
+            Some(Kind::Reply(reply)) => Ok(reply),
+            _ => bail!("{domain}'s Spry answered out of turn; install the same release on both hosts"),
+        }
     }
 
     async fn plant(&mut self, name: &str) -> Result<Response> {

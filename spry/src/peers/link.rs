@@ -79,8 +79,8 @@ impl Link {
 
     /// Hands a message to its process, unless that has ended meanwhile.
     pub fn route(&self, envelope: Envelope) -> Result<()> {
-        use Kind::{Failure, Move, NoTwin, Planted, Want};
-        let Some(Move(_) | Want(_) | Planted(_) | NoTwin(_) | Failure(_)) = envelope.kind else {
+        use Kind::{Failure, Move, NoTwin, Planted, Reply, Want};
+        let Some(Move(_) | Want(_) | Planted(_) | NoTwin(_) | Failure(_) | Reply(_)) = envelope.kind else {
             bail!("it sent a message that only home may send");
         };
         if let Some(route) = self.routes().get(&envelope.process) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use policy::{Format, Rule};
+use policy::{Access, Format, Rule};
 
 use super::{Caller, Failure, Result};
 
@@ -84,6 +84,26 @@ impl Grant {
 }
 
 impl<'a> Caller<'a> {
+    pub fn allow_access(self, name: &str, rule: &Rule) -> Result<()> {
+        let why = match rule.access {
+            Access::Deny => "has `access: deny`; only its owner can change that",
+            Access::Migrate if self.forwarded => "lacks `access: forward`; use that resource directly",
+            Access::Migrate | Access::Forward => return Ok(()),
+        };
+        Err(Failure::Refused(format!("{name}: it comes under a rule that {why}")))
+    }
+
+    /// Home may use any open file from afar whose bytes a visitor could have carried there.
+    pub fn keep_from_home(self, grant: &Grant) -> Result<()> {
+        let home = &self.view.home;
+        match grant.labels.iter().find(|&secret| !self.view.secrets[secret].readers.contains(home)) {
+            Some(secret) => Err(grant.refuse(format!(
+                "it holds secret {secret}, which {home} may not read; use it with `access: migrate`"
+            ))),
+            None => Ok(()),
+        }
+    }
+
     /// Lets through only a rule that this domain owns, or may take as a creator.
     pub fn own(self, name: &str, rule: Option<&'a Rule>) -> Result<&'a Rule> {
         let domain = &self.view.domain;
@@ -91,7 +111,7 @@ impl<'a> Caller<'a> {
             Some(rule) if self.view.serves(rule) => {
                 let is_hidden = |secret: &&String| !self.view.secrets[*secret].readers.contains(domain);
                 match rule.secret.iter().chain(&rule.accepts).find(is_hidden) {
-                    None => Ok(rule),
+                    None => self.allow_access(name, rule).map(|()| rule),
                     Some(secret) => Err(Failure::Refused(format!(
                         "{name}: {domain} would be its owner, but may not read secret {secret}; \
                          open it in a domain that may"

@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use policy::{Endpoint, Glob, Resource, Role, Rule, normalise};
+use policy::{Endpoint, Glob, Resource, Role, Rule, View, normalise};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
@@ -42,6 +42,11 @@ pub struct Alias<'a> {
 }
 
 impl Kind {
+    fn rule<'a>(self, view: &'a View, path: &Path) -> Option<&'a Rule> {
+        let path = path.as_os_str().as_bytes();
+        view.rules.iter().find(|rule| self.glob(rule).is_some_and(|glob| glob.matches(path)))
+    }
+
     fn glob(self, rule: &Rule) -> Option<&Glob> {
         match (self, &rule.resource) {
             (Self::File, Resource::Path(glob)) => Some(glob),
@@ -59,7 +64,8 @@ impl<'a> Caller<'a> {
         }
         let given = normal(Path::new(OsStr::from_bytes(path)));
         let name = given.display().to_string().escape_debug().to_string();
-        let rule = self.own(&name, self.rule_for(kind, &given))?;
+        let rule = self.own(&name, kind.rule(self.named, &given))?;
+        let given = PathBuf::from(OsStr::from_bytes(&rule.place(given.as_os_str().as_bytes())));
         let mut grant = Grant::new(name, rule);
 
         let mut names = vec![given.clone()];
@@ -71,16 +77,17 @@ impl<'a> Caller<'a> {
         for Alias { written, real } in self.aliases(kind) {
             final_names.extend(target.strip_prefix(real).map(|rest| normal(&written.join(rest))));
         }
-        let target_has_rule = final_names.iter().any(|name| self.rule_for(kind, name).is_some());
+        let target_has_rule = final_names.iter().any(|name| kind.rule(self.view, name).is_some());
         names.extend(final_names);
 
-        for other in names.iter().filter_map(|name| self.rule_for(kind, name)) {
+        for other in names.iter().filter_map(|name| kind.rule(self.view, name)) {
             if other.owner != rule.owner {
                 let owner = &other.owner;
                 return Err(
                     grant.refuse(format!("it links to a resource of {owner}; use that one's own name"))
                 );
             }
+            self.allow_access(&grant.name, other)?;
             grant.restrict(other);
         }
         if !target_has_rule {
@@ -90,11 +97,6 @@ impl<'a> Caller<'a> {
             grant.restrict_to_reading();
         }
         Ok(Located { rule, grant, target, names })
-    }
-
-    fn rule_for(self, kind: Kind, path: &Path) -> Option<&'a Rule> {
-        let path = path.as_os_str().as_bytes();
-        self.view.rules.iter().find(|rule| kind.glob(rule).is_some_and(|glob| glob.matches(path)))
     }
 
     /// A rule covers its directory wherever that really is. A secret file's rule also covers its target.

@@ -32,13 +32,19 @@ use handles::Table;
 
 pub struct Resources {
     view: Arc<View>,
+    on_host: View,
 }
 
 /// Who is asking, and under which policy.
 #[derive(Clone, Copy)]
 struct Caller<'a> {
+    /// With files as programs name them.
+    named: &'a View,
+    /// With files as this host names them, which differs where a rule has `at`.
     view: &'a View,
     visitor: bool,
+    /// It is at home, and this is not.
+    forwarded: bool,
 }
 
 enum Failure {
@@ -76,19 +82,21 @@ impl From<Failure> for Reply {
 
 impl Resources {
     pub fn new(view: Arc<View>) -> Self {
-        Self { view }
+        Self { on_host: view.on_host(), view }
     }
 
     /// Whatever the call does to the readiness of any file is announced before it returns.
-    pub async fn call(&self, handles: &Handles, visitor: bool, Call { handle, op }: Call) -> Reply {
-        let result = match op {
-            None => Err(Errno::NOSYS.into()),
-            Some(Op::Sync(_)) => sync(handles, handle).await,
-            Some(op) => {
-                Caller { view: &self.view, visitor }.perform_and_announce(&mut handles.table(), handle, op)
-            }
-        };
-        result.unwrap_or_else(Reply::from)
+    pub async fn call(&self, handles: &Handles, visitor: bool, call: Call) -> Reply {
+        self.caller(visitor, false).serve(handles, call).await.unwrap_or_else(Reply::from)
+    }
+
+    /// The same for a process at home, which gets the reply just as it is.
+    pub async fn forwarded(&self, handles: &Handles, call: Call) -> Reply {
+        self.caller(true, true).serve(handles, call).await.unwrap_or_else(Reply::from)
+    }
+
+    fn caller(&self, visitor: bool, forwarded: bool) -> Caller<'_> {
+        Caller { named: &self.view, view: &self.on_host, visitor, forwarded }
     }
 }
 
@@ -99,6 +107,13 @@ async fn sync(handles: &Handles, handle: u64) -> Result<Reply> {
 }
 
 impl Caller<'_> {
+    async fn serve(self, handles: &Handles, Call { handle, op }: Call) -> Result<Reply> {
+        match op.ok_or(Errno::NOSYS)? {
+            Op::Sync(_) => sync(handles, handle).await,
+            op => self.perform_and_announce(&mut handles.table(), handle, op),
+        }
+    }
+
     fn perform_and_announce(self, table: &mut Table, handle: u64, op: Op) -> Result<Reply> {
         let accepted = if let Op::Accept(accepted) = op { Some(accepted) } else { None };
         let result = self.perform(table, handle, op);
@@ -122,6 +137,13 @@ impl Caller<'_> {
     }
 
     fn perform(self, table: &mut Table, handle: u64, op: Op) -> Result<Reply> {
+        // A write tells home only its count.
+        if self.forwarded
+            && !matches!(op, Op::Write(_))
+            && let Ok(file) = table.get(handle)
+        {
+            self.keep_from_home(&file.grant)?;
+        }
         match op {
             Op::Open(open) => table.add(handle, |_| self.open(&open)),
             Op::Socket(socket) => table.add(handle, |_| Ok((self.socket(&socket)?, Reply::default()))),
@@ -148,7 +170,7 @@ impl Caller<'_> {
             Op::Append(append) => table.get(handle)?.set_append(append),
             Op::Unread(_) => table.get(handle)?.unread(),
             Op::Lock(lock) => table.get(handle)?.lock(&lock),
-            Op::Sync(_) => unreachable!("`call` does this off the event loop"),
+            Op::Sync(_) => unreachable!("`serve` does this off the event loop"),
 
             Op::Connect(address) => self.connect(table.get(handle)?, &address),
             Op::Listen(backlog) => table.get(handle)?.listen(backlog),

@@ -153,7 +153,8 @@ impl<'a> Caller<'a> {
     /// Whether each file in a directory keeps its labels, owner and protection if the directory moves.
     fn same_rules_inside(self, from: &Located, to: &Located) -> bool {
         let protects = |rule: &&Rule| {
-            !rule.labels().is_empty() || !self.view.serves(rule) || self.visitor && !rule.write
+            let is_denied = rule.access == policy::Access::Deny;
+            is_denied || !rule.labels().is_empty() || !self.view.serves(rule) || self.visitor && !rule.write
         };
         let raw = |path: &'_ Path| path.as_os_str().as_bytes().to_owned();
         let alike = |old: &Path, new: &Path| {

@@ -67,6 +67,13 @@ impl Visitors {
                 self.handles.forget(handle);
                 return Ok(());
             }
+            Some(Kind::Call(call)) => {
+                let (domain, link, handles) = (self.domain.clone(), self.link.clone(), self.handles.clone());
+                tokio::spawn(async move {
+                    link.send(process, turn, Kind::Reply(domain.forwarded(&handles, call).await));
+                });
+                return Ok(());
+            }
             _ => bail!("it sent a message that home may not send"),
         };
         match self.slots.get(&process).map(|slot| slot.send((turn, event))) {

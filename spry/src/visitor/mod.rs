@@ -143,6 +143,7 @@ impl Visitor {
                 | Request::Settle(_)
                 | Request::Identify(_)
                 | Request::Claim(_)
+                | Request::Forward(_)
                 | Request::Recall(_) => {
                     bail!("the twin in {} made a request that only a process at home may", self.domain.name)
                 }

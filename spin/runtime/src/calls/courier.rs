@@ -1,16 +1,11 @@
-//! Public bytes that a call moves between a peer's resource and something that stays at home: a shared
-//! mapping, or the file of a `sendfile`. They travel beside the process, one piece a move.
+//! Public bytes that a call moves between a peer's resource and a shared mapping, which stays at home.
+//! They travel beside the process, one piece a move.
 
 use std::ops::Range;
 
-use libc::*;
 use wire::delta::{Descriptor, Errand, Span};
-use wire::local::Write;
-use wire::local::call::Op;
 
-use super::transfer::PIECE;
-use super::{Call, Detour, Outcome};
-use crate::machine::descriptors::program;
+use super::{Call, Outcome};
 use crate::machine::sys::{Errno, Sys, subtract};
 use crate::task::Task;
 
@@ -23,13 +18,6 @@ impl Task {
         moves: bool,
         errand: &mut Errand,
     ) -> Outcome<()> {
-        if call.number == SYS_sendfile {
-            let start = self.process.memory.load(call.arguments[2])?;
-            let mut data = vec![0; call.arguments[3].min(PIECE) as usize];
-            let length = rustix::io::pread(program(call.int(1)), &mut data[..], start)?;
-            data.truncate(length);
-            errand.staged = vec![Span { start, data }];
-        }
         let transfer = self.transfer(call).transpose()?.unwrap_or_default();
         if let Some(file) = file.filter(|_| !transfer.writes) {
             self.keep_out_of_shared_memory(call, &transfer.buffers, &file.secrets)?;
@@ -84,21 +72,5 @@ impl Task {
 
     pub(super) fn leave_for_home(&mut self, start: u64, bytes: &[u8]) {
         self.sequel().shared.push(Span { start, data: bytes.to_vec() });
-    }
-
-    /// Only from one of home's own files, and at an offset, since the file's position stays at home.
-    pub(super) fn can_send_file(&self, call: &Call) -> bool {
-        call.arguments[2] != 0 && !self.process.descriptors.contains_key(&call.int(1))
-    }
-
-    pub(super) fn send_file(&mut self, call: &Call, to: &Descriptor, errand: &Errand) -> Outcome {
-        let Span { start, data } = errand.staged.first().cloned().ok_or(Errno::INVAL)?;
-        let sent = self.simple(call, to.handle, Op::Write(Write { data, ..Write::default() }));
-        if let Err(Detour::Failed(Errno::PIPE)) = sent {
-            self.send_at_home(SIGPIPE);
-        }
-        let sent = sent?;
-        self.process.memory.store(call.arguments[2], start + sent)?;
-        Ok(sent)
     }
 }

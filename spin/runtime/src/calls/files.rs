@@ -71,7 +71,7 @@ impl Task {
         let open = Open { path: path.clone(), flags, mode: mode as u32 & !errand.umask };
         let reply = self.ask(call, reserved.handle, Op::Open(open))?;
         let flags = flags & STATUS_FLAGS | if flags & O_PATH == 0 { LARGE_FILE } else { 0 };
-        self.adopt(reserved.fd, reply, Descriptor { path, flags, ..Descriptor::default() });
+        self.adopt(call, reserved.fd, reply, Descriptor { path, flags, ..Descriptor::default() });
         Ok(reserved.fd as u64)
     }
 

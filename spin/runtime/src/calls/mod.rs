@@ -3,7 +3,7 @@
 //! 1. the program's own seccomp filters;
 //! 2. its row in the table, or the table's refusal;
 //! 3. the check that no labelled byte is among its inputs;
-//! 4. a Spry, if it names a resource that the policy does, after a move to the owner;
+//! 4. a Spry, if it names a resource that the policy does, after a move to the owner unless it is forwarded;
 //! 5. the runtime, if it concerns state that the runtime keeps; otherwise the kernel at home.
 
 #![expect(non_upper_case_globals, reason = "libc spells system calls as the kernel does")]
@@ -20,6 +20,7 @@ mod local;
 mod mapping;
 mod names;
 mod placeholders;
+mod relay;
 mod remap;
 mod remote;
 mod route;
@@ -35,7 +36,7 @@ use std::ops::Range;
 use libc::*;
 use syscalls::Effects;
 use taint::regs::{self, R8, R9, R10, RAX, RDI, RDX, RSI};
-use wire::delta::{Errand, Stall};
+use wire::delta::{Errand, Forwarding, Stall};
 
 pub use self::filter::Filter;
 pub use self::placeholders::Interest;
@@ -57,6 +58,8 @@ pub struct Call {
     errand: Option<Errand>,
     /// Names that arguments point to in place of the program's.
     rewritten: Vec<Vec<u8>>,
+    /// At home, if the call is to go to its resource's owner without the process.
+    forwarding: Option<Forwarding>,
 }
 
 impl Call {
@@ -153,7 +156,7 @@ impl Task {
         self.admit_inputs("a system call", [extent(regs::gpr(RAX).start, 4)])?;
         let described = syscalls::describe(number as u64, &arguments, &self.process.memory);
         let effects = described.clone().unwrap_or_default();
-        let mut call = Call { number, arguments, effects, errand, rewritten: Vec::new() };
+        let mut call = Call { number, arguments, effects, errand, rewritten: Vec::new(), forwarding: None };
         let buffers = || call.effects.reads.iter().chain(&call.effects.writes);
         if call.errand.is_none() && buffers().any(|buffer| self.is_out_of_reach(buffer)) {
             return Err(self.homeward(crate::moves::SHARED_MEMORY));

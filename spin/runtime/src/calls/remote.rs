@@ -1,12 +1,12 @@
 //! Taking a call to the Spry that serves its resource: home prepares an errand, the process moves to the
-//! owner unless it is there, and the call becomes one of the operations in `local.proto`.
+//! owner unless it is there or the call is forwarded, and the call becomes an operation of `local.proto`.
 
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 
 use libc::*;
 use wire::delta::{Descriptor, Errand, Stall};
 use wire::local::call::Op;
-use wire::local::{self, Reply};
+use wire::local::{self, Forward, Reply};
 
 use super::placeholders::copy_timeouts;
 use super::route::Target;
@@ -21,7 +21,7 @@ impl Task {
         if let Some(outcome) = self.answer_without_owner(call) {
             return outcome;
         }
-        let is_here = target.owner == self.process.view.domain;
+        let is_here = self.stays_for(call, &target.owner);
         if !self.process.is_abroad() {
             self.prepare(call, &mut target)?;
         } else if call.errand.is_none() && (!is_here || self.needs_errand(call)) {
@@ -41,13 +41,15 @@ impl Task {
         outcome
     }
 
-    /// Calls that are refused or ignored whatever the resource, and so are not worth a move.
+    fn stays_for(&self, call: &Call, owner: &str) -> bool {
+        owner == self.process.view.domain || call.forwarding.is_some()
+    }
+
+    /// Calls that are refused, ignored or relayed whatever the resource, and so are not worth a move.
     fn answer_without_owner(&mut self, call: &Call) -> Option<Outcome> {
         Some(Err(match call.number {
             SYS_fadvise64 | SYS_readahead => return Some(Ok(0)),
-            SYS_sendfile if self.can_send_file(call) => return None,
-            SYS_sendfile => self.refuse_relay(call, call.int(1), call.int(0)),
-            SYS_splice | SYS_copy_file_range => self.refuse_relay(call, call.int(0), call.int(2)),
+            SYS_sendfile | SYS_splice | SYS_copy_file_range => return Some(self.relay(call)),
             SYS_tee => self.refuse_relay(call, call.int(0), call.int(1)),
             SYS_ioctl if call.arguments[1] != FIONREAD => Errno::NOTTY.into(),
             SYS_setxattr..=SYS_fremovexattr | SYS_fallocate => Errno::OPNOTSUPP.into(),
@@ -58,27 +60,14 @@ impl Task {
         }))
     }
 
-    /// The kernel would move these bytes unseen. Given these errors, programs fall back on `read` and `write`.
-    fn refuse_relay(&mut self, call: &Call, from: RawFd, to: RawFd) -> Detour {
-        let table = &self.process.descriptors;
-        match table.get(&from).filter(|source| !source.secrets.is_empty() && !table.contains_key(&to)) {
-            Some(source) => {
-                let secrets = crate::secrets::describe(&self.process.view, &source.secrets);
-                self.deny(call.name(), format!("it would move bytes of {secrets} without their labels"))
-            }
-            None if call.number == SYS_copy_file_range => Errno::XDEV.into(),
-            None => Errno::INVAL.into(),
-        }
-    }
-
     /// Whether a call on an open file needs something that only home has.
     fn needs_errand(&self, call: &Call) -> bool {
-        matches!(call.number, SYS_accept | SYS_accept4 | SYS_sendfile) || self.names_unix_path(call)
+        matches!(call.number, SYS_accept | SYS_accept4) || self.names_unix_path(call)
     }
 
     /// Does home's part. Reserving comes last, so that nothing can fail and leave a number taken.
     fn prepare(&mut self, call: &Call, Target { owner, open, errand }: &mut Target) -> Outcome<()> {
-        let moves = *owner != self.process.view.domain;
+        let moves = !self.stays_for(call, owner);
         match open {
             Some((fd, descriptor)) if moves && self.is_sure_to_read(call, descriptor) => {
                 await_input(*fd, errand.done)?
@@ -131,7 +120,7 @@ impl Task {
         }))
     }
 
-    /// This domain owns the resource.
+    /// This domain owns the resource, or the call is forwarded.
     fn perform(&mut self, call: &Call, Target { open, errand, .. }: &Target) -> Outcome {
         match (open, &errand.socket) {
             (Some((fd, descriptor)), _) => self.on_descriptor(call, *fd, descriptor, errand),
@@ -152,7 +141,6 @@ impl Task {
         }
         let outcome = match self.transfer(call) {
             Some(transfer) => self.carry_out(call, descriptor, errand, transfer?),
-            None if call.number == SYS_sendfile => self.send_file(call, descriptor, errand),
             None => match self.on_socket(call, fd, descriptor, errand) {
                 Some(outcome) => outcome,
                 None => self.on_file(call, fd, descriptor),
@@ -168,12 +156,13 @@ impl Task {
     }
 
     /// Makes `fd` stand for the file that a reply says is open.
-    pub(super) fn adopt(&mut self, fd: RawFd, reply: Reply, known: Descriptor) -> Descriptor {
+    pub(super) fn adopt(&mut self, call: &Call, fd: RawFd, reply: Reply, known: Descriptor) -> Descriptor {
         let keys = &mut self.process.secrets.keys;
         let new: Vec<_> = reply.keys.into_iter().filter(|key| !keys.contains(key)).collect();
         keys.extend(new);
         let descriptor = Descriptor {
-            owner: self.process.view.domain.clone(),
+            owner: self.performer(call),
+            forwarding: call.forwarding.clone(),
             handle: reply.result as u64,
             pollable: reply.pollable,
             secrets: reply.secrets,
@@ -192,9 +181,32 @@ impl Task {
         }
     }
 
-    /// Has this domain's Spry perform an operation. Its refusal is reported, and one that would block stalls.
+    /// The domain whose Spry is to perform a call, now that the process need not move for it.
+    fn performer(&self, call: &Call) -> String {
+        call.forwarding.as_ref().map_or(&self.process.view.domain, |to| &to.owner).clone()
+    }
+
+    /// Has the owner perform an operation. Its refusal is reported, and one that would block stalls.
     pub(super) fn ask(&mut self, call: &Call, handle: u64, op: Op) -> Outcome<Reply> {
-        let asked = spry::reply_to(Ask::Call(local::Call { handle, op: Some(op) }), None);
+        // The owner judges too, but by then it would have seen the bytes.
+        if let (Some(to), Op::Write(write)) = (&call.forwarding, &op)
+            && let Some(secret) = write.secrets.iter().find(|secret| !to.accepts.contains(secret))
+        {
+            let reason =
+                format!("it would send secret \"{secret}\" to {}; only `accepts:` can allow that", to.owner);
+            return Err(self.deny(call.name(), reason));
+        }
+        self.ask_of(self.performer(call), call, handle, op)
+    }
+
+    pub(super) fn ask_of(&mut self, domain: String, call: &Call, handle: u64, op: Op) -> Outcome<Reply> {
+        let operation = local::Call { handle, op: Some(op) };
+        let request = if domain == self.process.view.domain {
+            Ask::Call(operation)
+        } else {
+            Ask::Forward(Forward { domain, call: Some(operation) })
+        };
+        let asked = spry::reply_to(request, None);
         let (mut reply, _) = asked.unwrap_or_else(|error| self.abandon(&error));
         if !reply.refusal.is_empty() {
             self.refuse(call.name(), std::mem::take(&mut reply.refusal));

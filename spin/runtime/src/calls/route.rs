@@ -6,9 +6,9 @@
 use std::os::fd::RawFd;
 
 use libc::*;
-use policy::CREATOR;
+use policy::{Access, CREATOR, Rule};
 use wire::delta::stall::Next;
-use wire::delta::{Descriptor, Errand, Stall};
+use wire::delta::{Descriptor, Errand, Forwarding, Stall};
 use wire::local::Claim;
 use wire::local::claim::Intent;
 
@@ -43,6 +43,7 @@ impl Task {
         if let Some((&fd, descriptor)) =
             call.effects.fds.iter().find_map(|fd| process.descriptors.get_key_value(fd))
         {
+            call.forwarding = descriptor.forwarding.clone().filter(|_| !process.is_abroad());
             let for_owner = sent_here || !super::descriptors::is_for_placeholder(call, descriptor);
             return Ok(for_owner.then(|| Target::of_descriptor(call, fd, descriptor.clone())));
         }
@@ -64,14 +65,16 @@ impl Task {
     }
 
     fn route_paths(&mut self, call: &mut Call) -> Outcome<Option<Target>> {
-        let (mut paths, mut owners) = (Vec::new(), Vec::new());
+        let (mut paths, mut rules) = (Vec::new(), Vec::new());
         for argument in call.effects.paths.clone() {
             // A name that cannot be read or placed gets its error from the kernel.
             let Ok(name) = self.absolute(&argument) else { return Ok(None) };
             let path = self.judged_name(call, &name, argument.follow)?;
-            owners.push(self.process.view.rule_for_path(&path).map(|rule| rule.owner.clone()));
+            rules.push(self.process.view.rule_for_path(&path).cloned());
             paths.push(path);
         }
+        self.choose_access(call, rules.iter().flatten())?;
+        let mut owners: Vec<_> = rules.into_iter().map(|rule| Some(rule?.owner)).collect();
         if owners.iter().any(|owner| *owner != owners[0]) {
             return Err(Errno::XDEV.into());
         }
@@ -84,6 +87,25 @@ impl Task {
             owner = self.creator_of(call, &paths)?;
         }
         Ok(Some(Target { owner, open: None, errand: Errand { paths, ..Errand::default() } }))
+    }
+
+    /// Refuses a call if any of its rules denies it, and has it forwarded if they all say so.
+    pub(super) fn choose_access<'a>(
+        &mut self,
+        call: &mut Call,
+        mut rules: impl Iterator<Item = &'a Rule> + Clone,
+    ) -> Outcome<()> {
+        if let Some(Rule { resource, owner, .. }) = rules.clone().find(|rule| rule.access == Access::Deny) {
+            let reason = format!("the rule for {resource} has `access: deny`; only {owner} can change that");
+            return Err(self.deny(call.name(), reason));
+        }
+        if rules.clone().all(|rule| rule.access == Access::Forward && rule.owner != self.process.view.domain)
+        {
+            call.forwarding = rules
+                .next()
+                .map(|rule| Forwarding { owner: rule.owner.clone(), accepts: rule.accepts.clone() });
+        }
+        Ok(())
     }
 
     /// Of a file's names, one that has a rule if any has.

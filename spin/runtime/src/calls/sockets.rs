@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
 
 use libc::*;
-use policy::{CREATOR, Resource, Role};
+use policy::{CREATOR, Resource, Role, Rule};
 use rustix::net::{self, sockopt};
 use wire::delta::{Descriptor, Errand};
 use wire::local::call::Op;
@@ -111,7 +111,7 @@ impl Task {
                 self.rule_for_address(if bind { Role::Listen } else { Role::Connect }, kind, address)?,
             ))
         });
-        let Some((index, (owner, address))) = ruled else { return Ok(None) };
+        let Some((index, (rule, address))) = ruled else { return Ok(None) };
         if index > 0 {
             // The kernel sends the messages before this one, and the program calls again for the rest.
             call.arguments[2] = index as u64;
@@ -122,8 +122,9 @@ impl Task {
             let flags = call.int(if call.number == SYS_sendmsg { 2 } else { 3 });
             return if flags & MSG_FASTOPEN == 0 { Ok(None) } else { Err(Errno::OPNOTSUPP.into()) };
         }
+        self.choose_access(call, [&rule].into_iter())?;
         self.check_unused(call, socket, kind, sends)?;
-        let owner = if owner == CREATOR { self.origin(call) } else { owner };
+        let owner = if rule.owner == CREATOR { self.origin(call) } else { rule.owner };
         let options = changed_options(socket)?;
         let socket =
             Socket { family: domain, r#type: kind, address: address.clone(), bind, options, umask: 0 };
@@ -131,15 +132,15 @@ impl Task {
         Ok(Some(Target { owner, open: None, errand }))
     }
 
-    /// The owner of an address, and the address as its rule has it.
-    fn rule_for_address(&self, role: Role, kind: i32, address: Vec<u8>) -> Option<(String, Vec<u8>)> {
-        let owner = |address: Vec<u8>| {
-            Some((self.process.view.rule_for_socket(role, kind, &address)?.owner.clone(), address))
+    /// The rule for an address, and the address as that has it.
+    fn rule_for_address(&self, role: Role, kind: i32, address: Vec<u8>) -> Option<(Rule, Vec<u8>)> {
+        let ruled = |address: Vec<u8>| {
+            Some((self.process.view.rule_for_socket(role, kind, &address)?.clone(), address))
         };
-        owner(address.clone()).or_else(|| {
+        ruled(address.clone()).or_else(|| {
             let path = unix_path(&address)?;
             let path = path.strip_prefix(&*self.process.root).unwrap_or(path);
-            owner(unix_address(&self.outside_root(&self.resolve(path, role == Role::Connect))))
+            ruled(unix_address(&self.outside_root(&self.resolve(path, role == Role::Connect))))
         })
     }
 
@@ -169,7 +170,7 @@ impl Task {
         let (fd, handle) = (call.int(0), errand.reserved.ok_or(Errno::INVAL)?.handle);
         let reply = self.ask(call, handle, Op::Socket(Socket { umask: errand.umask, ..socket.clone() }))?;
         let known = Descriptor { socket_type: socket.r#type, flags: O_RDWR, ..Descriptor::default() };
-        let descriptor = self.adopt(fd, reply, known);
+        let descriptor = self.adopt(call, fd, reply, known);
         let outcome = if socket.bind { Ok(0) } else { self.on_descriptor(call, fd, &descriptor, errand) };
         if let Err(Detour::Failed(_)) = outcome {
             self.process.descriptors.remove(&fd);
@@ -214,7 +215,7 @@ impl Task {
         if call.arguments[1] != 0 {
             self.store_cut(call.arguments[1], call.arguments[2], &reply.address)?;
         }
-        self.adopt(reserved.fd, reply, Descriptor { listening: false, ..listener.clone() });
+        self.adopt(call, reserved.fd, reply, Descriptor { listening: false, ..listener.clone() });
         Ok(reserved.fd as u64)
     }
 

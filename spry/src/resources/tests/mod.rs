@@ -1,6 +1,7 @@
 //! A visitor's calls on real files and loopback sockets.
 
 mod files;
+mod forwarding;
 mod keys;
 mod links;
 mod streams;
