@@ -7,7 +7,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # Root writes no caches into the tree.
 PYTHON_AS_ROOT := $(SUDO) env "PATH=$(PATH)" PYTHONPATH=. $(VENV)/bin/python -B
 
-.PHONY: all programs criu tools demo example eval test lint test-rust test-python test-long clean
+.PHONY: all programs criu tools demo example eval eval-tenants test lint test-rust test-python test-long clean
 .NOTPARALLEL:
 
 all: programs $(OUT)/criu
@@ -40,6 +40,9 @@ example: all $(VENV)/requirements.txt
 
 eval: all $(VENV)/requirements.txt
 	@$(PYTHON_AS_ROOT) eval/keyless.py
+
+eval-tenants: all $(VENV)/requirements.txt
+	@$(PYTHON_AS_ROOT) eval/tenants.py
 
 test: lint test-rust test-python
 

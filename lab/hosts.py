@@ -231,8 +231,9 @@ def _pid_namespaces(pid: int) -> list[int]:
 class Lab:
     """Hosts, of which `cdn` and `customer` are the first two, and a directory that all can read."""
 
-    def __init__(self, *names: str) -> None:
-        self._names = names or ("cdn", "customer")
+    def __init__(self, *names: str, star: bool = False) -> None:
+        """With `star`, hosts are joined to the first alone, which is quicker if there are many."""
+        self._names, self._star = names or ("cdn", "customer"), star
 
     def __enter__(self) -> Self:
         if os.geteuid():
@@ -257,7 +258,7 @@ class Lab:
     def add_host(self, name: str) -> Host:
         host = Host(name, len(self.hosts) + 1, self.directory)
         self._cleanup.callback(host.close)
-        for other in self.hosts:
+        for other in self.hosts[:1] if self._star else self.hosts:
             host.link(other)
         self.hosts.append(host)
         return host
