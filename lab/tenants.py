@@ -3,6 +3,7 @@
 import http.client
 import secrets
 import shutil
+import socket
 import ssl
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -83,7 +84,9 @@ class Tenants:
     def connect(self, name: str) -> ssl.SSLSocket:
         """A connection that has verified the tenant's own certificate."""
         context = ssl.create_default_context(cadata=self.keys[name].certificate)
-        return context.wrap_socket(self.lab.cdn.connect(self.ports[name]), server_hostname=f"{name}.example")
+        connection = self.lab.cdn.connect(self.ports[name])
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return context.wrap_socket(connection, server_hostname=f"{name}.example")
 
     def fetch(self, name: str) -> str:
         with self.connect(name) as connection:

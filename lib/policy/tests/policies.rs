@@ -126,7 +126,7 @@ fn a_bad_rule_comes_back_with_its_line() {
         ("path: /x, owner: shop, access: forward, secret: tls", "would send the secret to home"),
         ("path: /x, owner: shop, access: forward, accepts: pin", "cdn, which may not read pin"),
         ("path: /x, owner: creator, access: forward", "name a domain"),
-        ("path: /t/site.*, owner: shop, secret: tls, access: deny", "has other access"),
+        ("path: /t/site.*, owner: shop, secret: pin, access: deny", "has other access"),
         ("path: /x, owner: cdn, at: /y", "another host"),
         ("listen: '*:1', owner: shop, at: /y", "is for files"),
         ("path: /x, owner: shop, at: y", "absolute path"),
