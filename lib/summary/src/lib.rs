@@ -49,8 +49,8 @@ pub struct Function {
     pub release: Vec<Target>,
     /// Lengths made public on return.
     pub public: Vec<Target>,
-    /// Positions and lengths made public on entry, by their number. Also `public` in YAML.
-    pub public_arguments: Vec<usize>,
+    /// Positions, lengths and kinds made public on entry.
+    pub public_input: Vec<Input>,
     /// Unlabelled where it matches a key's public skeleton or a derived public value.
     pub skeleton: Vec<Target>,
     pub derives: Option<Derives>,
@@ -78,6 +78,12 @@ pub enum Target {
         at: Expr,
         size: Expr,
     },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Input {
+    Argument(usize),
+    Memory(Region),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -143,7 +149,7 @@ impl Function {
     /// Whether its entry must be seen even when the thread runs natively. Inside another summarised
     /// function the thread is tracked already, and a breakpoint in `free` would cost every program dearly.
     pub fn needs_breakpoint(&self) -> bool {
-        let acts_on_entry = self.refuse.is_some() || !self.public_arguments.is_empty();
+        let acts_on_entry = self.refuse.is_some() || !self.public_input.is_empty();
         self.within.is_empty() && (self.acts_on_return() || acts_on_entry)
     }
 

@@ -3,8 +3,6 @@
 use serde::{Deserialize, Serialize};
 use yaml::{Error, Fields, Node};
 
-/// Compilers start functions at multiples of this, so nowhere else is searched.
-const ALIGNMENT: usize = 16;
 /// Fewer known bytes than this could be the start of some other function after an upgrade.
 const SHORTEST_CODE: usize = 24;
 
@@ -12,7 +10,7 @@ const SHORTEST_CODE: usize = 24;
 pub enum Locator {
     /// At this address, as `objdump` prints it, in one build of the object.
     Offset { build_id: Vec<u8>, offset: u64 },
-    /// It is the one function that starts with these bytes. `None` is any byte.
+    /// At the one place where these bytes start. `None` is any byte.
     Code(Vec<Option<u8>>),
 }
 
@@ -24,8 +22,7 @@ impl Locator {
             Self::Code(pattern) => {
                 let fits = |bytes: &[u8]| pattern.iter().zip(bytes).all(|(p, b)| p.is_none_or(|p| p == *b));
                 let windows = (address..).zip(code.windows(pattern.len()));
-                let aligned = windows.skip(address.wrapping_neg() as usize % ALIGNMENT).step_by(ALIGNMENT);
-                let mut found = aligned.filter(|(_, bytes)| fits(bytes)).map(|(at, _)| at);
+                let mut found = windows.filter(|(_, bytes)| fits(bytes)).map(|(at, _)| at);
                 found.next().filter(|_| found.next().is_none())
             }
         }

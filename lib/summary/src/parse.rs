@@ -2,11 +2,31 @@
 
 use yaml::{Error, Node, enumerate};
 
-use crate::{Derives, Expr, Function, KEY_ALGORITHMS, Locator, Refuse, Region, Summary, Target, Withhold};
+use crate::{
+    Derives, Expr, Function, Input, KEY_ALGORITHMS, Locator, Refuse, Region, Summary, Target, Withhold,
+};
 
 const FUNCTION_FIELDS: &[&str] = &[
-    "object", "symbol", "build_id", "offset", "code", "within", "when", "release", "public", "skeleton",
-    "derives", "withhold", "refuse", "frees", "scrub", "exact", "unwinds", "isolates", "aligned",
+    "object",
+    "symbol",
+    "build_id",
+    "offset",
+    "code",
+    "within",
+    "when",
+    "release",
+    "public",
+    "public_input",
+    "skeleton",
+    "derives",
+    "withhold",
+    "refuse",
+    "frees",
+    "scrub",
+    "exact",
+    "unwinds",
+    "isolates",
+    "aligned",
 ];
 const FAILURE: &str = "the value by which the function reports failure";
 
@@ -46,7 +66,6 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
         ));
     }
     let symbol = fields.require("symbol", "the function's name")?;
-    let public = fields.get("public").map_or(&[][..], Node::list);
     let mut function = Function {
         object: fields.optional("object", object)?,
         symbols: fields.each("symbol", text)?,
@@ -54,12 +73,8 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
         within: fields.each("within", text)?,
         when: fields.optional("when", expression)?,
         release: fields.each("release", target)?,
-        public: public
-            .iter()
-            .filter(|node| argument(node).is_none())
-            .map(target)
-            .collect::<Result<_, _>>()?,
-        public_arguments: public.iter().filter_map(argument).collect(),
+        public: fields.each("public", target)?,
+        public_input: fields.each("public_input", input)?,
         skeleton: fields.each("skeleton", target)?,
         derives: fields.optional("derives", derives)?,
         withhold: fields.optional("withhold", withhold)?,
@@ -116,10 +131,16 @@ fn region_on_entry(node: &Node) -> Result<Region, Error> {
     Ok(region)
 }
 
-fn argument(node: &Node) -> Option<usize> {
-    match node.text().ok()?.parse() {
-        Ok(Expr::Argument(n)) => Some(n),
-        _ => None,
+fn input(node: &Node) -> Result<Input, Error> {
+    if !node.is_text() {
+        return region_on_entry(node).map(Input::Memory);
+    }
+    match expression(node)? {
+        Expr::Argument(n) => Ok(Input::Argument(n)),
+        _ => {
+            Err(node
+                .error("this is not an input", "write `arg0` to `arg5`, or `{ at: ADDRESS, size: BYTES }`"))
+        }
     }
 }
 

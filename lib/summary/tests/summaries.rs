@@ -1,6 +1,6 @@
 //! The summary language, from text to values.
 
-use summary::{Derives, Expr, Function, Locator, Machine, Refuse, Region, Summary, Target, Withhold};
+use summary::{Derives, Expr, Function, Input, Locator, Machine, Refuse, Region, Summary, Target, Withhold};
 
 /// A call whose arguments are 0, 8, 16 and so on, which returned a 32-bit -1. Bytes 8 to 23 are mapped.
 struct Call;
@@ -91,7 +91,8 @@ functions:
     within: handshake
     when: {deepest}
     release: [{{ at: arg1, size: 'u64[arg2]' }}, u64(return)]
-    public: [i32(return), arg2]
+    public: i32(return)
+    public_input: [arg2, {{ at: arg2, size: 3 }}]
     skeleton: {{ at: arg0, size: 32 }}
     derives: {{ output: {{ at: arg1, size: arg2 }}, input: {{ at: arg0, size: 4 }} }}
     withhold: {{ output: u8(return), return: -1 }}
@@ -114,7 +115,7 @@ functions:
         when: Some(expr(&deepest)),
         release: vec![memory("arg1", "u64[arg2]"), Target::Return(8)],
         public: vec![Target::Return(4)],
-        public_arguments: vec![2],
+        public_input: vec![Input::Argument(2), Input::Memory(Region { at: expr("arg2"), size: expr("3") })],
         skeleton: vec![memory("arg0", "32")],
         derives: Some(Derives {
             output: Region { at: expr("arg1"), size: expr("arg2") },
@@ -150,7 +151,7 @@ fn a_function_with_no_symbol_is_found_in_its_own_build_or_by_its_code() {
     let function = |second| [&[0x55, second][..], &[0x90; 30]].concat();
     let code = [&[0xcc; 8][..], &function(1)].concat();
     assert_eq!(by_code.find(&[], 0x1008, &code), Some(0x1010));
-    assert_eq!(by_code.find(&[], 0x1000, &code), None, "it is not aligned");
+    assert_eq!(by_code.find(&[], 0x1008, &code[..30]), None);
     assert_eq!(by_code.find(&[], 0x1008, &[code, function(2)].concat()), None, "there are two");
 }
 
@@ -165,6 +166,7 @@ fn a_mistake_comes_back_with_its_line() {
         ("functions: { symbol: f, object: /lib/x }", "only the file's name"),
         ("functions: { symbol: f, release: arg0 }", "unknown target \"arg0\""),
         ("functions: { symbol: f, release: { at: arg0 } }", "needs `size`"),
+        ("functions: { symbol: f, public_input: return }", "not an input"),
         ("functions: { symbol: f, offset: 0x10 }", "needs `build_id`"),
         ("functions: { symbol: f, build_id: abc, offset: 0x10 }", "not bytes in hex"),
         ("functions: { symbol: f, build_id: ab, offset: 10 }", "not in hex"),

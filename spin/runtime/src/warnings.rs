@@ -60,12 +60,16 @@ impl Process {
     }
 
     /// Reports the entries of the user's own summaries that have matched nothing: those for an object that
-    /// has just been loaded, or else all of them.
+    /// has just been loaded, or else all of them. A shipped summary that is listed is checked on loading only.
     pub fn warn_of_summaries(&mut self, loaded: Option<&str>) {
         let is_due = |function: &Function| {
             loaded.is_none_or(|name| function.object.is_some() && function.matches_object(name))
         };
-        for summary in self.view.summaries.iter().filter(|summary| summary.is_users()) {
+        let is_listed = |name| self.view.secrets.values().any(|secret| secret.release.contains(name));
+        let summaries = self.view.summaries.iter();
+        for summary in
+            summaries.filter(|summary| summary.is_users() || loaded.is_some() && is_listed(&summary.name))
+        {
             for (index, function) in summary.functions.iter().enumerate() {
                 if !is_due(function)
                     || self.sites.has(function)

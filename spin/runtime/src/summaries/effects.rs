@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use summary::Refuse;
+use summary::{Input, Refuse};
 use taint::regs::{self, R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI};
 use taint::{Cpu, Label, Run};
 use wire::delta::{OpenCall, Release};
@@ -67,14 +67,21 @@ impl Task {
         secrets.label_of(|secret| rule.always || view.secrets[secret].release.contains(&rule.summary))
     }
 
-    /// On entry: unlabels the arguments that are only positions or lengths.
-    pub(super) fn publish_arguments(&mut self, rules: &[&Rule]) -> Result<(), Needs> {
+    /// On entry: unlabels the inputs that are only positions, lengths or kinds.
+    pub(super) fn publish_inputs(&mut self, rules: &[&Rule]) -> Result<(), Needs> {
         for rule in rules {
-            for places in rule.function.public_arguments.iter().map(|&n| regs::gpr(ARGUMENTS[n])) {
-                if self.process.memory.labels().union(places.clone()).is_foreign() {
-                    return Err(self.process.memory.labels().runs(places));
+            for input in &rule.function.public_input {
+                let call = self.arguments();
+                let mut operands = Operands::for_input(&self.process.memory, &call);
+                let places = match input {
+                    Input::Argument(position) => Some(regs::gpr(ARGUMENTS[*position])),
+                    Input::Memory(region) => operands.region(&region.at, &region.size),
+                };
+                let places = places.filter(|places| operands.are_here(places.clone()));
+                if !operands.needs.is_empty() {
+                    return Err(operands.needs);
                 }
-                self.unlabel(places, self.subjects(rule));
+                places.into_iter().for_each(|places| self.unlabel(places, self.subjects(rule)));
             }
         }
         Ok(())

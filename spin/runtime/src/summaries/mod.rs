@@ -164,6 +164,17 @@ impl Task {
             .collect()
     }
 
+    /// A call that has only its arguments filled in, of which the labelled ones are hidden.
+    fn arguments(&self) -> OpenCall {
+        let mut call = OpenCall::default();
+        for (position, register) in ARGUMENTS.into_iter().enumerate() {
+            let is_public = self.process.memory.labels().union(regs::gpr(register)).is_public();
+            call.arguments.push(if is_public { self.cpu.gpr[register] } else { 0 });
+            call.hidden |= u32::from(!is_public) << position;
+        }
+        call
+    }
+
     fn enter(&mut self, site: &Site) -> Result<(), Needs> {
         let (entry, sp) = (self.cpu.rip, self.sp());
         let memory = &self.process.memory;
@@ -178,17 +189,8 @@ impl Task {
         if rules.is_empty() {
             return Ok(());
         }
-        self.publish_arguments(&rules)?;
-        let memory = &self.process.memory;
-        let is_public = |places| memory.labels().union(places).is_public();
-        let arguments = ARGUMENTS.map(|register| self.cpu.gpr[register]).to_vec();
-        let mut call =
-            OpenCall { entry, sp, return_address, lowest_sp: sp, arguments, ..OpenCall::default() };
-        for position in (0..ARGUMENTS.len()).filter(|&position| !is_public(regs::gpr(ARGUMENTS[position]))) {
-            call.arguments[position] = 0;
-            call.hidden |= 1 << position;
-        }
-
+        self.publish_inputs(&rules)?;
+        let mut call = OpenCall { entry, sp, return_address, lowest_sp: sp, ..self.arguments() };
         if let Some((secrets, result)) = rules.iter().find_map(|rule| self.refusal(rule, &call)) {
             self.turn_away(&site.symbols[0], &call, &secrets, result);
             return Ok(());

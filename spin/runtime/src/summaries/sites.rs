@@ -1,6 +1,6 @@
 //! Where the summarised functions are.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 
@@ -50,20 +50,6 @@ fn rules(view: &View) -> impl Iterator<Item = Rule> {
             functions.map(|function| Rule { summary: summary.name.clone(), always: summary.always, function })
         },
     )
-}
-
-/// Says which functions a listed summary expects in this object, and does not find.
-fn report_missing(rules: &[Rule], object: &str, found: &BTreeMap<u64, Site>) {
-    let is_found = |symbol| found.values().any(|site| site.symbols.contains(symbol));
-    let expected = rules.iter().filter(|Rule { always, function, .. }| {
-        !always && function.object.is_some() && function.matches_object(object)
-    });
-    let missing = expected.filter(|rule| !rule.function.symbols.iter().any(is_found));
-    for (summary, symbol) in
-        BTreeSet::from_iter(missing.map(|rule| (&rule.summary, &rule.function.symbols[0])))
-    {
-        report::say(&format!("summary {summary} finds no {symbol} in {object}; update it for this build"));
-    }
 }
 
 impl Site {
@@ -119,7 +105,6 @@ impl Sites {
                 site.locators.push(locator.clone());
             }
         }
-        report_missing(&rules, &name, &found);
         for (entry, mut site) in found {
             site.rules = rules.iter().filter(|rule| site.is_named_by(&rule.function)).cloned().collect();
             site.aligned = site.rules.iter().find_map(|rule| aligned[rule.function.aligned.as_deref()?]);
