@@ -1,18 +1,19 @@
 """lighttpd and nginx serve WebDAV on the CDN, with a password file and a tree that only the customer has."""
 
 import ctypes
+import filecmp
+import os
 
 import pytest
 
-from lab import Search
+from lab import Search, hosts
 from lab.deployment import CAPTURE
 from lab.webdav import POLICY, SERVERS, Dav
 
 TRIP = ["customer", "cdn"]
 # lighttpd closes the password file, which it does at home, before it looks for the user.
-TRIPS_TO_AUTHENTICATE = {"lighttpd": 2, "nginx": 1}
-# Each call on the tree is at most one more.
-MOST_TRIPS = {"MKCOL": 3, "PUT": 10, "MOVE": 7, "GET": 3, "DELETE": 8}
+TRIPS = {"lighttpd": 2, "nginx": 1}
+MIB = 1 << 20
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def test_every_method_works_on_the_customers_tree(lab, deployment, dav):
     def status(method, *rest):
         with deployment.trace.recording() as moves:
             code, _ = dav.request(method, *rest)
-        assert 0 < len(moves) <= 2 * MOST_TRIPS[method]
+        assert [move.destination for move in moves] == TRIP * TRIPS[dav.server]
         return code
 
     text = "The tree is pinned, but is not secret."
@@ -57,12 +58,36 @@ def test_every_method_works_on_the_customers_tree(lab, deployment, dav):
     assert_only_the_customer_has(lab, dav.secrets)
 
 
+@pytest.mark.parametrize("size", [128 * MIB, pytest.param(1024 * MIB, marks=pytest.mark.long)])
+@pytest.mark.parametrize("server", SERVERS)
+def test_a_large_upload_takes_no_more_moves_and_little_memory(lab, deploy, server, size):
+    deployment = deploy(POLICY)
+    dav = Dav(lab, server, deployment.spin()).ready()
+    upload = lab.directory / "upload"
+    with upload.open("wb") as file:
+        for offset in range(0, size, MIB):
+            os.pwrite(file.fileno(), os.urandom(64), offset)
+        file.truncate(size)
+    assert dav.request("PUT", "/small", "--data-binary", "Hello.")[0] == 201
+
+    pids = [dav.process.pid, *(spry.pid for spry in deployment.sprys.values())]
+    before = [int(hosts.status(pid, "VmHWM")[0]) for pid in pids]
+    with deployment.trace.recording() as moves:
+        assert dav.request("PUT", "/large", "--upload-file", upload)[0] == 201
+    assert [move.destination for move in moves] == TRIP * TRIPS[server]
+    growth = [
+        1024 * (int(hosts.status(pid, "VmHWM")[0]) - peak) for pid, peak in zip(pids, before, strict=True)
+    ]
+    assert max(growth) < 48 * MIB, growth
+    assert filecmp.cmp(upload, dav.tree / "large", shallow=False)
+
+
 def test_a_wrong_password_or_user_fails(deployment, dav):
     (dav.tree / "page").write_text("Hello.")
     for user, password in [("bob", dav.passwords["alice"]), ("alice", "wrong"), ("carol", "wrong")]:
         with deployment.trace.recording() as moves:
             assert dav.request("DELETE", "/page", user=user, password=password)[0] == 401
-        assert [move.destination for move in moves] == TRIP * TRIPS_TO_AUTHENTICATE[dav.server]
+        assert [move.destination for move in moves] == TRIP * TRIPS[dav.server]
     assert dav.request("GET", "/page", user="alice") == (200, "Hello.")
     assert not any(event["event"] == "release" for event in deployment.trace.events())
 

@@ -17,3 +17,4 @@ resources:
   - path: /run/customer/dav/
     owner: customer
     write: true
+    access: forward  # The customer's Spry makes these calls, and the server stays where it is.
