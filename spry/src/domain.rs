@@ -43,7 +43,7 @@ pub struct Domain {
     /// Every domain's, for parcels.
     keys: BTreeMap<String, PublicKey>,
     view: String,
-    resources: Resources,
+    pub resources: Resources,
     work: PathBuf,
 }
 

@@ -48,6 +48,11 @@ impl Edges {
         epoll::add(&*self.epoll, fd, EventData::new_u64(key), interest)
     }
 
+    /// Closing is not enough for a file that another process has open too.
+    pub fn remove(&self, fd: impl AsFd) {
+        let _ = epoll::delete(&*self.epoll, fd);
+    }
+
     /// The keys of the descriptors that have changed since the last time.
     pub fn take(&self) -> Vec<u64> {
         let mut keys = Vec::new();

@@ -82,6 +82,7 @@ impl Policy {
         if !others.is_empty() {
             lines.push(format!("  hidden from {}", enumerate(others)));
         }
+        lines.extend(secret.inputs.describe());
         if secret.public_addresses {
             lines.push("  its addresses are public: whatever is looked up or stored by its bytes, such as a hash table or a base64 decoding, is not secret, and can give it away".into());
         }
@@ -136,7 +137,7 @@ impl Policy {
             warnings
                 .push(format!("no reader of {name} may read {output}, so nowhere can one become the other"));
         }
-        if sources.is_empty() && !is_output {
+        if sources.is_empty() && secret.inputs.is_empty() && !is_output {
             warnings.push(format!("no rule has `secret: {name}`, so it protects nothing"));
         }
         if secret.readers.len() == self.domains.len() && self.domains.len() > 1 {

@@ -6,6 +6,7 @@
 mod describe;
 mod glob;
 mod include;
+mod inputs;
 mod parse;
 mod rule;
 mod socket;
@@ -18,6 +19,7 @@ use summary::Summary;
 use yaml::{Place, enumerate};
 
 pub use glob::{Glob, normalise};
+pub use inputs::Inputs;
 pub use rule::{Access, Format, Resource, Rule};
 pub use socket::{Endpoint, Role};
 pub use view::{Secret, View};

@@ -116,7 +116,8 @@ impl Policy {
         folder: &Path,
     ) -> Result<(), Error> {
         let name = new_name(entry)?;
-        let fields = entry.value.fields("a secret", &["owner", "readers", "release", "addresses"])?;
+        let fields =
+            entry.value.fields("a secret", &["owner", "readers", "release", "addresses", "env", "stdin"])?;
         let owner = self.domain(fields.require("owner", "the domain that it belongs to")?)?;
         let mut readers = BTreeSet::from_iter(distinct(&fields, "readers", |node| self.domain(node))?);
         readers.insert(owner.clone());
@@ -142,7 +143,8 @@ impl Policy {
             Ok(summary)
         })?;
         let public_addresses = fields.optional("addresses", public)?.unwrap_or(false);
-        self.secrets.insert(name, Secret { owner, readers, release, released_as, public_addresses });
+        let inputs = self.inputs(&name, &fields, readers.contains(&self.home))?;
+        self.secrets.insert(name, Secret { owner, readers, release, released_as, public_addresses, inputs });
         Ok(())
     }
 

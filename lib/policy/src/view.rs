@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use summary::Summary;
 
 use crate::socket::Address;
-use crate::{CREATOR, Resource, Role, Rule};
+use crate::{CREATOR, Inputs, Resource, Role, Rule};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
@@ -33,6 +33,7 @@ pub struct Secret {
     pub released_as: BTreeMap<String, String>,
     /// Loads and stores may go wherever its bytes say, which shows in the memory that they touch.
     pub public_addresses: bool,
+    pub inputs: Inputs,
 }
 
 impl View {

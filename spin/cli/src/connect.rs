@@ -19,11 +19,12 @@ pub fn local(socket: &Path) -> Result<OwnedFd> {
 
 /// Starts every domain of a policy on this machine. They end when the program's last process does.
 pub fn trial(policy: &Path) -> Result<OwnedFd> {
-    Policy::load(policy)?;
+    let loaded = Policy::load(policy)?;
     let spry = std::env::current_exe()?.with_file_name("spry");
     let (ours, theirs) = UnixStream::pair()?;
     let mut command = Command::new(&spry);
     command.arg("trial").arg("--policy").arg(policy).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+    loaded.view(&loaded.home).secret_variables().for_each(|name| _ = command.env_remove(name));
     // SAFETY: this process has one thread. The second fork keeps Spry from being the program's child.
     unsafe {
         command.pre_exec(|| match libc::fork() {

@@ -112,12 +112,13 @@ impl Process {
     /// Maps a program, and gives the registers that start it.
     pub fn load(&mut self, program: Program) -> Result<Cpu> {
         let name = String::from_utf8_lossy(&program.name).into_owned();
-        let loaded =
-            loader::load(&mut self.memory, program).with_context(|| format!("cannot load {name}"))?;
+        let loaded = loader::load(&mut self.memory, program, &self.view)
+            .with_context(|| format!("cannot load {name}"))?;
         self.executable = descriptors::path_of(loaded.code[0].file.as_fd())?;
         for code in &loaded.code {
             self.note_code(code.file.as_fd(), code.range.clone(), code.offset);
         }
+        self.label_environment(loaded.cpu.gpr[taint::regs::RSP])?;
         Ok(loaded.cpu)
     }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use taint::Cpu;
 use wire::delta::Descriptor;
 
-use crate::calls::Filter;
+use crate::calls::{Filter, erase_first_stack};
 use crate::loader::Program;
 use crate::machine::descriptors::Own;
 use crate::machine::gate::Gate;
@@ -120,7 +120,12 @@ fn begin(handover: Handover) -> Result<std::convert::Infallible> {
         // Loading touches the program's memory, which may fault.
         signal::block(!Set::FAULTS);
         task.cpu = task.process.load(program).unwrap_or_else(|error| task.abandon(&error));
+        if is_first {
+            task.hand_over_stdin().unwrap_or_else(|error| task.abandon(&error));
+        }
         task.activity().filters = filters;
+        // SAFETY: the program has not started, and all that this closure brought from that stack is used up.
+        unsafe { erase_first_stack(&task.process.view) };
         task.run()
     })
 }

@@ -121,6 +121,10 @@ impl Process {
                 self.domain.placeholders.settle(&lent, description);
                 (reply(Ok(Vec::new())), None)
             }
+            Request::Stdin(handle) => {
+                let lent = self.lent()?;
+                (Response::Reply(self.domain.resources.adopt_stdin(&self.domain.handles, handle, lent)), None)
+            }
             Request::Identify(_) => {
                 let lent = self.lent()?;
                 (reply(Ok(self.domain.placeholders.describe(&lent))), None)

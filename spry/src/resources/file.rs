@@ -1,4 +1,4 @@
-//! Calls on an open file. Every descriptor here is non-blocking, whatever the program's is.
+//! Calls on an open file. None blocks, whatever the program's descriptor would do.
 
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};

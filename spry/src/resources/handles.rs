@@ -45,7 +45,10 @@ impl Handles {
     }
 
     pub fn forget(&self, handle: u64) {
-        self.table().files.remove(&handle);
+        let mut table = self.table();
+        if let Some(Some(file)) = table.files.remove(&handle) {
+            table.edges.remove(&file.fd);
+        }
     }
 
     pub(super) fn table(&self) -> MutexGuard<'_, Table> {

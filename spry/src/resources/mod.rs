@@ -15,6 +15,7 @@ mod locate;
 mod locks;
 mod paths;
 mod sockets;
+mod stdin;
 #[cfg(test)]
 mod tests;
 mod user;

@@ -35,7 +35,7 @@ pub struct Socket {
 }
 
 impl Socket {
-    fn new(role: Role, kind: SocketType) -> Self {
+    pub fn new(role: Role, kind: SocketType) -> Self {
         Self { role, kind, has_been_connected: false, senders: VecDeque::new() }
     }
 
@@ -137,7 +137,8 @@ impl Caller<'_> {
         // The rest of a corked datagram would go to its first address, whichever rule had judged it.
         let passed_on = if is_datagram { SendFlags::empty() } else { SendFlags::MORE | SendFlags::OOB };
         let flags = SendFlags::from_bits_retain(write.flags.cast_unsigned()) & (passed_on | SendFlags::EOR)
-            | SendFlags::NOSIGNAL;
+            | SendFlags::NOSIGNAL
+            | SendFlags::DONTWAIT;
         let sent = if is_datagram && !write.address.is_empty() {
             let address = decode(&write.address)?;
             let grant = self.reach(file, &address)?;
@@ -168,7 +169,7 @@ impl OpenFile {
     /// The reply has all but the data. No descriptor that comes with a message is taken.
     pub fn receive(&mut self, buffer: &mut [u8], flags: i32) -> Result<Reply> {
         let passed_on = RecvFlags::PEEK | RecvFlags::TRUNC | RecvFlags::OOB;
-        let flags = RecvFlags::from_bits_retain(flags.cast_unsigned()) & passed_on;
+        let flags = RecvFlags::from_bits_retain(flags.cast_unsigned()) & passed_on | RecvFlags::DONTWAIT;
         let received = net::recvmsg(
             &self.fd,
             &mut [IoSliceMut::new(buffer)],

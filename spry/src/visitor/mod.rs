@@ -142,6 +142,7 @@ impl Visitor {
                 | Request::Reserve(_)
                 | Request::Settle(_)
                 | Request::Identify(_)
+                | Request::Stdin(_)
                 | Request::Claim(_)
                 | Request::Forward(_)
                 | Request::Recall(_) => {

@@ -112,7 +112,7 @@ impl Task {
     }
 }
 
-fn open_descriptors() -> Sys<Vec<RawFd>> {
+pub fn open_descriptors() -> Sys<Vec<RawFd>> {
     let proc = Own::Proc.get().ok_or(rustix::io::Errno::NOENT)?;
     let listing = rustix::fs::openat(proc, "self/fd", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
     let entries = Dir::new(listing)?.collect::<Sys<Vec<_>>>()?;

@@ -11,6 +11,7 @@
 mod aliases;
 mod courier;
 mod descriptors;
+mod environment;
 mod exec;
 mod files;
 mod filter;
@@ -27,6 +28,7 @@ mod route;
 mod sockets;
 mod staging;
 mod stall;
+mod stdin;
 mod thread;
 mod transfer;
 mod vfork;
@@ -38,6 +40,7 @@ use syscalls::Effects;
 use taint::regs::{self, R8, R9, R10, RAX, RDI, RDX, RSI};
 use wire::delta::{Errand, Forwarding, Stall};
 
+pub use self::environment::erase_first_stack;
 pub use self::filter::Filter;
 pub use self::placeholders::Interest;
 pub use self::vfork::Window;
@@ -197,8 +200,9 @@ impl Task {
         let used = ARGUMENTS.into_iter().zip(call.effects.widths);
         let registers = used.map(|(register, width)| extent(regs::gpr(register).start, width.into()));
         let payload = self.payload(call);
-        let memory =
-            call.effects.reads.iter().flat_map(|buffer| subtract(buffer.clone(), payload.iter().cloned()));
+        let exec_inputs = self.process.exec_inputs(call);
+        let reads = exec_inputs.as_deref().unwrap_or(&call.effects.reads);
+        let memory = reads.iter().flat_map(|buffer| subtract(buffer.clone(), payload.iter().cloned()));
         let in_memory =
             |buffer: Range<u64>| buffer.start.min(regs::ALL.start)..buffer.end.min(regs::ALL.start);
         let admitted = self.admit_inputs(call.name(), registers.chain(memory.map(in_memory)));

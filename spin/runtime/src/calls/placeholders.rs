@@ -98,7 +98,7 @@ impl Task {
     /// `recvmsg` or `recvmmsg` on one of home's own sockets, which may bring descriptors.
     pub(super) fn receive_messages(&mut self, call: &Call) -> Outcome {
         let result = self.pass(call)?;
-        if !self.process.view.rules.is_empty() {
+        if !self.process.view.is_blank() {
             for index in 0..if call.number == SYS_recvmsg { 1 } else { result } {
                 for fd in self.rights(call.arguments[1] + index * size_of::<mmsghdr>() as u64)? {
                     self.recognise(call, fd)?;

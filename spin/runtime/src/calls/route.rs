@@ -36,7 +36,7 @@ impl Task {
     /// `None` for a call that is the kernel's or the runtime's. Its arguments may then have been rewritten.
     pub(super) fn route(&mut self, call: &mut Call) -> Outcome<Option<Target>> {
         let process = &*self.process;
-        if process.view.rules.is_empty() {
+        if process.view.is_blank() {
             return Ok(None);
         }
         let sent_here = process.is_abroad() && call.errand.is_some();

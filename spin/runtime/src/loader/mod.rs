@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Result;
+use policy::View;
 use taint::Cpu;
 use taint::layout::{PAGE, PROGRAM_END};
 use taint::regs::RSP;
@@ -35,7 +36,7 @@ pub struct Code {
     pub offset: u64,
 }
 
-pub fn load(memory: &mut Memory, program: Program) -> Result<Loaded> {
+pub fn load(memory: &mut Memory, program: Program, view: &View) -> Result<Loaded> {
     let (executable, interpreter) = program.files();
     let mut code = Vec::new();
     memory.mappings.ceiling = PROGRAM_END - (1 << 32) - random_offset(RANDOM_PAGES);
@@ -48,7 +49,7 @@ pub fn load(memory: &mut Memory, program: Program) -> Result<Loaded> {
     let mut cpu = Cpu::new();
     cpu.rip = interpreter.as_ref().unwrap_or(&image).entry;
     cpu.gpr[RSP] =
-        stack::fill(memory, stack.end, &program, &image, interpreter.map_or(0, |image| image.bias))?;
+        stack::fill(memory, stack.end, &program, &image, interpreter.map_or(0, |image| image.bias), view)?;
     Ok(Loaded { cpu, code })
 }
 

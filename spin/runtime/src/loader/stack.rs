@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use libc::{AT_BASE, AT_ENTRY, AT_EXECFN, AT_NULL, AT_PHDR, AT_PHNUM, AT_PLATFORM, AT_RANDOM};
+use policy::View;
 use rustix::process::{Resource, getrlimit};
 
 use super::Program;
@@ -41,7 +42,14 @@ pub fn map(memory: &mut Memory, executable: bool) -> Sys<Range<u64>> {
 }
 
 /// Gives the stack pointer to start with.
-pub fn fill(memory: &mut Memory, top: u64, program: &Program, image: &Image, interpreter: u64) -> Sys {
+pub fn fill(
+    memory: &mut Memory,
+    top: u64,
+    program: &Program,
+    image: &Image,
+    interpreter: u64,
+    view: &View,
+) -> Sys {
     let mut sp = top - 8;
     let mut push = |bytes: &[u8], terminator: u64| {
         sp -= bytes.len() as u64 + terminator;
@@ -73,7 +81,10 @@ pub fn fill(memory: &mut Memory, top: u64, program: &Program, image: &Image, int
     let words = words.concat();
     let sp = (random - 8 * words.len() as u64) & !15;
     memory.write(sp, bytemuck::cast_slice(&words))?;
-    rename(program, image, sp, [arguments[0], environment.first().copied().unwrap_or(name), name]);
+    // `/proc/PID/environ` has no labels, so it ends before the first secret.
+    let secret = program.environment.iter().position(|entry| view.secret_variable(entry).is_some());
+    let end = secret.map_or(name, |index| environment[index]);
+    rename(program, image, sp, [arguments[0], environment.first().copied().unwrap_or(name), end]);
     Ok(sp)
 }
 

@@ -1,0 +1,95 @@
+//! A secret standard input. Home's Spry takes the file and leaves a placeholder at 0, so from the program's
+//! first instruction it is like any other secret resource.
+
+use std::io::IsTerminal;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+
+use anyhow::{Context, Result, bail, ensure};
+use policy::Rule;
+use rustix::fs::{FileType, Mode, OFlags, Stat, fcntl_getfl, fcntl_setfl, fstat};
+use rustix::net::{getpeername, sockopt};
+use wire::delta::Descriptor;
+use wire::local::Reply;
+
+use super::aliases::open_descriptors;
+use crate::machine::descriptors::{Own, program};
+use crate::machine::sys::{self, Errno, Sys, syscall};
+use crate::spry::{self, Ask};
+use crate::task::Task;
+
+impl Task {
+    /// Does nothing unless standard input is open and a secret.
+    pub fn hand_over_stdin(&mut self) -> Result<()> {
+        let (Some(Rule { owner, .. }), Ok(stat)) = (self.process.view.rule_for_stdin(), fstat(program(0)))
+        else {
+            return Ok(());
+        };
+        refuse_copies(&stat)?;
+        let flags = fcntl_getfl(program(0))?;
+        let file = for_spry(&stat, flags)?;
+        let socket_type = sockopt::socket_type(&file).map_or(0, |kind| kind.as_raw() as i32);
+
+        let (reserved, placeholder) = spry::reply_to(Ask::Reserve(owner.clone()), None)?;
+        let placeholder =
+            placeholder.context("no descriptor is free for standard input; raise `ulimit -n`")?;
+        let handle = reserved.result as u64;
+        let (reply, _) = spry::reply_to(Ask::Stdin(handle), Some(file.as_fd()))?;
+        sys::decode(reply.result).context("Spry cannot take standard input; give it as a pipe or a file")?;
+        fcntl_setfl(&placeholder, flags & OFlags::NONBLOCK)?;
+        // SAFETY: descriptor 0 is the program's, which has not started.
+        unsafe { syscall!(libc::SYS_dup3, placeholder.as_raw_fd(), 0, 0) }?;
+
+        let flags = (flags - OFlags::NONBLOCK).bits() as i32;
+        let Reply { pollable, secrets, .. } = reply;
+        let known =
+            Descriptor { owner, handle, flags, pollable, socket_type, secrets, ..Descriptor::default() };
+        self.assign(0, Some(known));
+        self.settle(0);
+        Ok(())
+    }
+}
+
+/// Standard output and error are let be: a terminal or a connection is usually all three.
+fn refuse_copies(input: &Stat) -> Result<()> {
+    // A device such as `/dev/null` gives its readers nothing in common.
+    if FileType::from_raw_mode(input.st_mode) == FileType::CharacterDevice && !program(0).is_terminal() {
+        return Ok(());
+    }
+    for fd in open_descriptors()?.into_iter().filter(|&fd| fd > 2 && Own::numbered(fd).is_none()) {
+        let is_same =
+            fstat(program(fd)).is_ok_and(|it| (it.st_dev, it.st_ino) == (input.st_dev, input.st_ino));
+        ensure!(
+            !is_same || fcntl_getfl(program(fd))?.intersects(OFlags::WRONLY | OFlags::PATH),
+            "descriptor {fd} would give the secret on standard input without its label; close it with {fd}<&-"
+        );
+    }
+    Ok(())
+}
+
+/// Standard input in a form that Spry never has to wait for. Its own flags are shared with whoever started
+/// `spin`, and must not change, so a pipe or a terminal is opened afresh.
+fn for_spry(stat: &Stat, flags: OFlags) -> Result<OwnedFd> {
+    let kind = FileType::from_raw_mode(stat.st_mode);
+    if kind == FileType::Socket && getpeername(program(0)).is_err() {
+        bail!(
+            "standard input is a socket with no other end; have the program bind it, under a `listen:` rule"
+        );
+    }
+    if !matches!(kind, FileType::Fifo | FileType::CharacterDevice) {
+        // SAFETY: the call only makes a new descriptor, which nothing else owns.
+        return Ok(unsafe { OwnedFd::from_raw_fd(syscall!(libc::SYS_dup, 0)? as i32) });
+    }
+    let file = reopen(flags & OFlags::ACCMODE).context(
+        "cannot open standard input again for Spry; give it as a file, or as a pipe of this user's",
+    )?;
+    if kind == FileType::Fifo {
+        // A FIFO shows its end only to a reader that has seen a writer, and the real one may have gone.
+        let _ = reopen(OFlags::WRONLY);
+    }
+    Ok(file)
+}
+
+fn reopen(access: OFlags) -> Sys<OwnedFd> {
+    let flags = access | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    rustix::fs::openat(Own::Proc.get().ok_or(Errno::NOENT)?, "self/fd/0", flags, Mode::empty())
+}
