@@ -22,6 +22,7 @@ mod start;
 mod study;
 mod summaries;
 mod task;
+mod trace;
 mod warnings;
 
 pub use loader::Program;

@@ -149,27 +149,24 @@ impl Task {
         let home = self.process.view.home.clone();
         let mut delta = self.depart(&home, cause)?;
         let snapshot = self.process.secrets.held.as_ref().map(Message::encode_to_vec).unwrap_or_default();
-        let delta = self.complete(&mut delta, &home)?;
-        spry::tell(Ask::Move(Move { domain: home, delta, snapshot }), None)
+        let bytes = self.complete(&mut delta, &home)?;
+        let length = bytes.len();
+        spry::tell(Ask::Move(Move { domain: home.clone(), delta: bytes, snapshot }), None)?;
+        self.trace_move(&self.process.view.domain.clone(), &home, &delta, length, false);
+        Ok(())
     }
 
     /// Returns when there is a visit on which the program is to run.
     fn wait_for_visit(&mut self) -> Result<()> {
         loop {
             let Answer::Move(arrival) = spry::listen()?.0 else { return Err(spry::unexpected()) };
-            self.arrive(&self.process.view.home.clone(), Delta::decode(&*arrival.delta)?)?;
+            let (home, delta) = (self.process.view.home.clone(), Delta::decode(&*arrival.delta)?);
+            self.trace_move(&home, &self.process.view.domain.clone(), &delta, arrival.delta.len(), false);
+            self.arrive(&home, delta)?;
             // The program gets to run before a recall counts, however long arriving took. Home asks again.
             self.gate.caught().iter().for_each(|signal| _ = self.gate.take_caught(signal));
             let Some(heir) = &self.process.journey.heir else { return Ok(()) };
             self.leave(format!("bytes for {heir}"))?;
         }
-    }
-
-    fn trace_move(&self, from: &str, to: &str, delta: &Delta, bytes: usize, first: bool) {
-        self.trace("migrate", || {
-            let labelled: u64 = delta.labelling.iter().flat_map(|labelling| &labelling.runs).map(|run| run.length).sum();
-            let function = delta.thread.as_ref().map(|thread| self.process.objects.describe(&[thread.rip]));
-            json!({ "from": from, "to": to, "cause": delta.cause, "function": function, "bytes": bytes, "first": first, "labelled": labelled })
-        });
     }
 }

@@ -1,0 +1,3 @@
+//! What the trace says of a process, beyond its reports.
+
+mod moves;
