@@ -82,7 +82,8 @@ pub fn trial(options: Trial) -> Result<()> {
     let mut policy = Policy::load(&options.policy)?;
     let mut keys = BTreeMap::new();
     for (name, domain) in &mut policy.domains {
-        domain.key = Some(keys.entry(name.clone()).or_insert_with(SecretKey::generate).public().0);
+        domain.hosts.truncate(1);
+        domain.hosts[0].key = Some(keys.entry(name.clone()).or_insert_with(SecretKey::generate).public().0);
     }
     let work =
         (tempfile::Builder::new().prefix("spry-").permissions(Permissions::from_mode(0o700)).tempdir())
@@ -119,7 +120,7 @@ fn own_key(options: &Serve, policy: &Policy) -> Result<SecretKey> {
     let key = File::open(&options.key).map_err(Into::into).and_then(read_key).context(path.to_string())?;
     let public = key.public();
     ensure!(
-        entry.key.map(PublicKey) == Some(public),
+        entry.hosts.iter().any(|host| host.key.map(PublicKey) == Some(public)),
         "{path} is not the key that the policy gives {name}; use that key, or put {public} in every policy"
     );
     Ok(key)

@@ -80,7 +80,7 @@ impl Domain {
             keys: policy
                 .domains
                 .iter()
-                .filter_map(|(name, domain)| Some((name.clone(), PublicKey(domain.key?))))
+                .filter_map(|(name, domain)| Some((name.clone(), PublicKey(domain.hosts[0].key?))))
                 .collect(),
             view: view.to_json(),
             resources: Resources::new(view),

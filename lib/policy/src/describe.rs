@@ -13,9 +13,7 @@ impl Policy {
         let home = &self.home;
         let mut lines = vec![format!("Programs start in {home}, which owns whatever no rule names.")];
         for (name, domain) in &self.domains {
-            let address =
-                domain.address.as_ref().map_or("no address".into(), |address| format!("at {address}"));
-            lines.push(format!("\nDomain {name} ({address})"));
+            lines.push(format!("\nDomain {name} ({})", domain.addresses()));
             lines.extend(
                 self.rules.iter().filter(|rule| rule.owner == *name).map(|rule| self.rule_line(rule)),
             );
@@ -72,6 +70,8 @@ impl Policy {
             facts.push("calls come to it, and the process stays at home".into());
         }
         facts.extend(rule.at.iter().map(|at| format!("kept at {at}")));
+        facts
+            .extend(rule.fallback.iter().map(|path| format!("while it is down, {} opens {path}", self.home)));
         facts.extend(rule.user.iter().map(|user| format!("opened as user {user}")));
         format!("  owns {}: {}", rule.resource, facts.join("; "))
     }

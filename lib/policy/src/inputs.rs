@@ -95,6 +95,7 @@ impl View {
             user: None,
             access: Access::default(),
             at: None,
+            fallback: None,
         })
     }
 

@@ -4,6 +4,7 @@
 //! of it: no addresses and no keys. `docs/policy.md` is the reference.
 
 mod describe;
+mod domains;
 mod glob;
 mod include;
 mod inputs;
@@ -16,8 +17,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use summary::Summary;
-use yaml::{Place, enumerate};
+use yaml::enumerate;
 
+pub use domains::{Domain, Host};
 pub use glob::{Glob, normalise};
 pub use inputs::Inputs;
 pub use rule::{Access, Format, Resource, Rule};
@@ -40,43 +42,11 @@ pub struct Policy {
     /// In order of precedence: the first that matches applies.
     rules: Vec<Rule>,
     summaries: Vec<Summary>,
-    /// Where each domain is declared.
-    places: BTreeMap<String, Place>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Domain {
-    /// `host:port` of its Spry. A domain without one dials its peers.
-    pub address: Option<String>,
-    /// The public key of its Spry.
-    pub key: Option<[u8; 32]>,
-    /// A process that visits it visits no other.
-    pub exclusive: bool,
 }
 
 impl Policy {
     pub fn load(path: &Path) -> Result<Self, Error> {
         parse::policy(&yaml::read(path)?, path.parent().unwrap_or(Path::new("")))
-    }
-
-    /// Checks what daemons on separate machines need: every key, and a way for each domain to meet home.
-    pub fn require_keys(&self) -> Result<(), Error> {
-        let home = &self.home;
-        for (name, domain) in &self.domains {
-            if domain.key.is_none() {
-                return Err(self.places[name].error(
-                    format!("domain {name} has no key"),
-                    "add `key:` with what `spry pubkey` prints on its machine",
-                ));
-            }
-            if name != home && domain.address.is_none() && self.domains[home].address.is_none() {
-                return Err(self.places[name].error(
-                    format!("neither {name} nor {home} has an address"),
-                    "add `address: HOST:PORT` to the one that the other can reach",
-                ));
-            }
-        }
-        Ok(())
     }
 
     /// What two domains' policies must agree on, as field and value. The rest is each one's own business.

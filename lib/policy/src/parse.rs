@@ -1,10 +1,9 @@
 //! From YAML to a checked [`Policy`].
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+
 use std::path::Path;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use summary::Summary;
 use yaml::{Entry, Error, Fields, Node, Place, enumerate};
 
@@ -12,13 +11,12 @@ use crate::glob::path_pattern;
 use crate::include::{self, Part};
 use crate::rule::by_precedence;
 use crate::{
-    Access, CREATOR, Domain, Endpoint, Format, Glob, MAX_READABLE_SECRETS, Policy, Resource, Role, Rule,
-    Secret,
+    Access, CREATOR, Endpoint, Format, Glob, MAX_READABLE_SECRETS, Policy, Resource, Role, Rule, Secret,
 };
 
 const RULE_FIELDS: &[&str] = &[
     "path", "listen", "connect", "owner", "secret", "format", "password", "accepts", "write", "user",
-    "access", "at",
+    "access", "at", "fallback",
 ];
 
 /// `directory` is where the paths of included files and of the user's summaries start.
@@ -32,7 +30,6 @@ pub fn policy(root: &Node, directory: &Path) -> Result<Policy, Error> {
         secrets: BTreeMap::new(),
         rules: Vec::new(),
         summaries: Summary::shipped()?,
-        places: BTreeMap::new(),
     };
     fields.require("domains", "an entry for each party")?;
     let home = fields.require("home", "the domain where programs start")?;
@@ -56,6 +53,7 @@ pub fn policy(root: &Node, directory: &Path) -> Result<Policy, Error> {
         rules.extend(fields.each("resources", |node| Ok((node.place.clone(), policy.rule(node)?)))?);
     }
     policy.check_key_sources(&rules)?;
+    check_fallbacks(&rules)?;
     policy.rules = by_precedence(rules)?;
     Ok(policy)
 }
@@ -80,34 +78,6 @@ fn declarations<'a>(
 }
 
 impl Policy {
-    fn add_domain(&mut self, entry: &Entry) -> Result<(), Error> {
-        let name = new_name(entry)?;
-        if name == CREATOR {
-            return Err(entry
-                .place
-                .error("`creator` has a meaning of its own in rules", "choose another name"));
-        }
-        let fields = entry.value.fields("a domain", &["address", "key", "exclusive"])?;
-        let domain = Domain {
-            address: fields.optional("address", address)?,
-            key: fields.optional("key", key)?,
-            exclusive: fields.flag("exclusive")?,
-        };
-        for (other, theirs) in &self.domains {
-            if let Some(node) = fields.get("key").filter(|_| domain.key == theirs.key) {
-                let cause = format!("{name} has the same key as {other}");
-                return Err(node.error(cause, "make each domain its own with `spry keygen`"));
-            }
-            if let Some(node) = fields.get("address").filter(|_| domain.address == theirs.address) {
-                let cause = format!("{name} has the same address as {other}");
-                return Err(node.error(cause, "give each domain its own host or port"));
-            }
-        }
-        self.places.insert(name.clone(), entry.place.clone());
-        self.domains.insert(name, domain);
-        Ok(())
-    }
-
     fn add_secret(
         &mut self,
         entry: &Entry,
@@ -199,9 +169,11 @@ impl Policy {
             user: fields.optional("user", Node::text)?.map(str::to_owned),
             access: Access::Migrate,
             at: None,
+            fallback: None,
         };
         rule.access = fields.optional("access", |node| self.access(node, &rule))?.unwrap_or_default();
         rule.at = fields.optional("at", |node| self.at(node, &rule))?;
+        rule.fallback = fields.optional("fallback", |node| self.fallback(node, &rule))?;
         rule.format = fields.optional("format", |node| format(node, &rule))?.unwrap_or_default();
         rule.password = fields.optional("password", |node| password(node, &rule))?;
         Ok(rule)
@@ -267,6 +239,16 @@ impl Policy {
         path_pattern(&format!("{fixed}{wild}")).map_err(bad)
     }
 
+    fn fallback(&self, node: &Node, rule: &Rule) -> Result<String, Error> {
+        match node.text()? {
+            _ if rule.path().is_none() || rule.owner == self.home => {
+                Err(node.error("`fallback` is for a peer's files", "remove it"))
+            }
+            path if path.starts_with('/') && !path.contains('\0') => Ok(path.to_owned()),
+            path => Err(node.error(format!("bad path {path:?}"), "give the absolute path of a file at home")),
+        }
+    }
+
     fn domain(&self, node: &Node) -> Result<String, Error> {
         declared(node, "domain", &self.domains)
     }
@@ -284,6 +266,19 @@ impl Policy {
     }
 }
 
+/// A fallback is opened as an ordinary file of home's.
+fn check_fallbacks(rules: &[(Place, Rule)]) -> Result<(), Error> {
+    for (place, fallback) in rules.iter().filter_map(|(place, rule)| Some((place, rule.fallback.as_ref()?))) {
+        let path = crate::normalise(fallback.as_bytes());
+        if let Some(glob) = rules.iter().filter_map(|(_, rule)| rule.path()).find(|glob| glob.matches(&path))
+        {
+            let cause = format!("the fallback {fallback} is under the rule for {glob}");
+            return Err(place.error(cause, "keep it where no rule applies"));
+        }
+    }
+    Ok(())
+}
+
 fn declared<T>(node: &Node, kind: &str, known: &BTreeMap<String, T>) -> Result<String, Error> {
     match node.text()? {
         name if known.contains_key(name) => Ok(name.to_owned()),
@@ -298,7 +293,7 @@ fn declared<T>(node: &Node, kind: &str, known: &BTreeMap<String, T>) -> Result<S
 }
 
 /// Names end up in messages, traces and file names.
-fn new_name(Entry { name, place, .. }: &Entry) -> Result<String, Error> {
+pub(crate) fn new_name(Entry { name, place, .. }: &Entry) -> Result<String, Error> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     if name.len() > 64 || name.starts_with(['.', '-']) || !name.chars().all(allowed) {
         return Err(place.error(
@@ -322,24 +317,6 @@ fn distinct(
     })
 }
 
-fn address(node: &Node) -> Result<String, Error> {
-    let text = node.text()?;
-    let is_name =
-        |host: &str| !host.is_empty() && host.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
-    let port = match text.parse::<SocketAddr>() {
-        Ok(address) => Some(address.port()),
-        Err(_) => {
-            text.split_once(':').filter(|(host, _)| is_name(host)).and_then(|(_, port)| port.parse().ok())
-        }
-    };
-    match port {
-        Some(1..) => Ok(text.to_owned()),
-        _ => {
-            Err(node.error(format!("bad address {text:?}"), "write HOST:PORT, with an IPv6 host in brackets"))
-        }
-    }
-}
-
 fn public(node: &Node) -> Result<bool, Error> {
     match node.text()? {
         "public" => Ok(true),
@@ -349,16 +326,6 @@ fn public(node: &Node) -> Result<bool, Error> {
                 .error(format!("unknown choice {other:?} for `addresses`"), "there are secret and public"))
         }
     }
-}
-
-fn key(node: &Node) -> Result<[u8; 32], Error> {
-    let bytes = BASE64_STANDARD.decode(node.text()?.trim()).ok();
-    bytes.and_then(|bytes| bytes.try_into().ok()).ok_or_else(|| {
-        node.error(
-            "bad key: it is not 32 bytes in base64",
-            "paste the 44 characters that `spry pubkey` prints",
-        )
-    })
 }
 
 fn resource(rule: &Node, fields: &Fields) -> Result<Resource, Error> {

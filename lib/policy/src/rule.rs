@@ -27,6 +27,8 @@ pub struct Rule {
     pub access: Access,
     /// The same files, as the owner's host names them.
     pub at: Option<Glob>,
+    /// The file at home that is read instead while the owner cannot be reached.
+    pub fallback: Option<String>,
 }
 
 /// How a process that is elsewhere uses a resource.

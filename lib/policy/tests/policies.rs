@@ -456,3 +456,30 @@ fn peers_agree_on_forwarding_but_not_on_at() {
     assert_eq!(terms(", at: /b"), terms(""));
     assert_ne!(terms(", access: forward"), terms(""));
 }
+
+#[test]
+fn a_domain_has_one_host_or_several() {
+    let with = |entry: &str| format!("version: 1\nhome: cdn\ndomains:\n  shop: {{}}\n  cdn: {entry}\n");
+    let two =
+        format!("{{ timeout: 1s 500ms, hosts: [{{ key: {KEY} }}, {{ address: \"edge.example:7401\" }}] }}");
+    let cdn = &load(with(&two)).unwrap().domains["cdn"];
+    assert_eq!((cdn.hosts.len(), cdn.timeout.as_millis()), (2, 1500));
+    rejected(with("{ hosts: [] }"), 5, "`hosts` is empty");
+    rejected(with(&format!("{{ key: {KEY}, hosts: {{ key: {OTHER_KEY} }} }}")), 5, "has `hosts` too");
+    rejected(with(&format!("{{ hosts: [{{ key: {KEY} }}, {{ key: {KEY} }}] }}")), 5, "another of its hosts");
+    rejected(with("{ timeout: 5 }"), 5, "write a time such as");
+    rejected(with("{ timeout: 0s }"), 5, "out of range");
+}
+
+#[test]
+fn a_fallback_is_a_plain_file_at_home() {
+    let policy = load(with_rules(&["path: /t/*, owner: shop, fallback: /spare"])).unwrap();
+    assert_eq!(policy.view("cdn").rules[0].fallback.as_deref(), Some("/spare"));
+    rejected(
+        with_rules(&["path: /t/*, owner: shop, fallback: /x/../t/spare"]),
+        9,
+        "is under the rule for /t/*",
+    );
+    rejected(with_rules(&["path: /t/*, owner: shop, fallback: spare"]), 9, "absolute path");
+    rejected(with_rules(&["path: /t/*, owner: cdn, fallback: /spare"]), 9, "for a peer's files");
+}

@@ -6,6 +6,7 @@ mod error;
 mod load;
 
 use std::rc::Rc;
+use std::time::Duration;
 
 pub use error::{Error, Place, enumerate};
 pub use load::{parse, read};
@@ -66,6 +67,13 @@ impl Node {
             "false" | "no" | "off" => Ok(false),
             other => Err(self.error(format!("`{}` is {other:?}", self.field), "write true or false")),
         }
+    }
+
+    pub fn duration(&self) -> Result<Duration, Error> {
+        let text = self.text()?;
+        let bad =
+            |_| self.error(format!("`{}` is {text:?}", self.field), "write a time such as 500ms, 2s or 10m");
+        humantime::parse_duration(text).map_err(bad)
     }
 
     /// The items of a list. Any other value stands for a list of one, and no value for a list of none.

@@ -138,10 +138,10 @@ impl Peer {
 
 /// Starts dialling and listening, as the policy's addresses require.
 pub async fn connect(domain: &Arc<Domain>, policy: &Policy) -> Result<()> {
-    let address = |name: &str| policy.domains[name].address.clone();
+    let address = |name: &str| policy.domains[name].hosts[0].address.clone();
     let mut callers = BTreeMap::new();
     for (name, peer) in &domain.peers {
-        let key = PublicKey(policy.domains[name].key.with_context(|| format!("{name} has no key"))?);
+        let key = PublicKey(policy.domains[name].hosts[0].key.with_context(|| format!("{name} has no key"))?);
         let visited = if domain.is_home() { name } else { &domain.name };
         let home_dials = address(visited).is_some();
         if home_dials == domain.is_home() {
