@@ -92,7 +92,7 @@ def test_what_is_studied_does_not_depend_on_the_secret(trial):
     def notes(key):
         path.write_bytes(key)
         events = map(json.loads, study(trial, encodings(), "mac", path).read_text().splitlines())
-        varying = dict.fromkeys(["time", "pid"])
+        varying = dict.fromkeys(["time", "pid", "process"])
         return [event | varying for event in events if event["event"] in ("read", "call", "offence")]
 
     first = notes(KEY)
@@ -106,7 +106,8 @@ def test_only_a_trial_can_be_studied(trial):
         assert outcome.status == 125
         assert b"--study" in outcome.stderr
     outcome = trial.spin("on-demand", encodings(), "mac", trial.secret("key", PEER, KEY))
-    assert {event["event"] for event in outcome.trace} == {"migrate", "refuse", "exit"}
+    ordinary = {"start", "run", "labels", "stack", "migrate", "refuse", "exit"}
+    assert {event["event"] for event in outcome.trace} == ordinary
     assert trial.native(SPIN, "explain", "--yaml", trial.directory / "trace.jsonl").reports("--study")
 
 
@@ -130,6 +131,8 @@ def test_a_damaged_trace_gets_a_clear_message(trial):
         assert explain(content).stdout.startswith(b"This trace is cut short")
         assert explain(content).stdout.endswith(whole)
     assert explain(b"").reports("trace is empty")
+    assert explain(b'{"event":"start","version":2}\n').reports("version 2, not 1")
+    assert explain(b'{"event":"' + bytes(1 << 16).replace(b"\0", b"x")).reports("trace:1: not an event")
     assert explain(move + b'{"event":"migrate"}\n' + move).reports("trace:2: not an event")
     mistaken = explain(base64.b64encode(KEY))
     assert mistaken.status == 125

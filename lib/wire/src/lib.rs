@@ -2,6 +2,7 @@
 
 pub mod frame;
 pub mod sockets;
+pub mod trace;
 
 /// Raised whenever a message changes meaning. Both ends of every connection compare it first.
 pub const VERSION: u32 = 1;

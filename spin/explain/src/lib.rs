@@ -121,7 +121,7 @@ impl fmt::Display for Trace {
         if self.is_cut || !has_end {
             writeln!(
                 f,
-                "This trace is cut short: the program is still running or was killed, or its disk was full.\n"
+                "This trace is cut short: the program is still running or was killed, or the trace or its disk is full.\n"
             )?;
         }
         self.moves(f)?;
@@ -135,6 +135,10 @@ impl fmt::Display for Trace {
                 Some(format!("stopped in {}: {reason}", function.as_deref().unwrap_or("Spin")))
             }
             _ => None,
+        })?;
+        self.list(f, "Failed visits", |event| {
+            let Event::Fault { peer, reason } = event else { return None };
+            Some(format!("to {peer}: {reason}"))
         })?;
         if !self.is_studied() {
             return writeln!(f, "\nFor where labels came from, and which functions handled them, {STUDY}.");

@@ -1,13 +1,17 @@
 //! The events of a trace, as far as an explanation needs them.
 
-use std::io::BufRead;
+use std::io::{BufRead, Read};
 
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
+use wire::trace::{LONGEST_LINE, VERSION};
 
 #[derive(Deserialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
 pub enum Event {
+    Start {
+        version: u32,
+    },
     Migrate {
         from: String,
         to: String,
@@ -29,7 +33,12 @@ pub enum Event {
         reason: String,
         function: Option<String>,
     },
+    Fault {
+        peer: String,
+        reason: String,
+    },
     Exit {},
+    Full {},
     // Only `--study` writes the rest.
     Study {},
     Depart {
@@ -94,7 +103,7 @@ pub enum Verdict {
 
 pub struct Trace {
     pub events: Vec<Event>,
-    /// Its last line is unfinished.
+    /// It is full, or its last line is unfinished.
     pub is_cut: bool,
 }
 
@@ -103,10 +112,15 @@ impl Trace {
     pub fn read(name: &str, mut source: impl BufRead) -> Result<Trace> {
         const REMEDY: &str = "give a file that `spin --trace` wrote";
         let (mut events, mut line) = (Vec::new(), Vec::new());
-        while source.read_until(b'\n', &mut line)? > 0 {
+        while source.by_ref().take(LONGEST_LINE as u64).read_until(b'\n', &mut line)? > 0 {
+            let is_last = line.len() < LONGEST_LINE && !line.ends_with(b"\n");
             match serde_json::from_slice(&line) {
+                Ok(Event::Start { version }) if version != VERSION => {
+                    bail!("{name} is a trace of version {version}, not {VERSION}; use the Spin that wrote it")
+                }
+                Ok(Event::Full {}) => return Ok(Trace { events, is_cut: true }),
                 Ok(event) => events.push(event),
-                Err(error) if error.is_eof() && line.starts_with(b"{") && !line.ends_with(b"\n") => {
+                Err(error) if error.is_eof() && line.starts_with(b"{") && is_last => {
                     return Ok(Trace { events, is_cut: true });
                 }
                 Err(_) => bail!("{name}:{}: not an event of a trace; {REMEDY}", events.len() + 1),

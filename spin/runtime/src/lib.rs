@@ -23,6 +23,7 @@ mod study;
 mod summaries;
 mod task;
 mod trace;
+mod unwind;
 mod warnings;
 
 pub use loader::Program;

@@ -16,6 +16,7 @@ use summary::Locator;
 
 use crate::machine::descriptors;
 use crate::machine::sys::overlap;
+use crate::unwind::Frame;
 
 /// One executable mapping of a file.
 pub struct Object {
@@ -24,6 +25,7 @@ pub struct Object {
     offset: u64,
     /// The addresses that have been described, since each takes a pass over the symbols.
     described: RefCell<BTreeMap<u64, String>>,
+    frames: RefCell<BTreeMap<u64, Option<Frame>>>,
 }
 
 pub struct Symbol<'a> {
@@ -42,7 +44,8 @@ impl Objects {
     pub fn add(&mut self, file: BorrowedFd, range: Range<u64>, offset: u64) -> &Object {
         self.0.retain(|_, object| overlap(&object.range, &range).is_none());
         let path = OsStr::from_bytes(&descriptors::path_of(file).unwrap_or_default()).into();
-        self.0.entry(range.start).or_insert(Object { path, range, offset, described: RefCell::default() })
+        let (described, frames) = Default::default();
+        self.0.entry(range.start).or_insert(Object { path, range, offset, described, frames })
     }
 
     pub fn at(&self, address: u64) -> Option<&Object> {
@@ -81,6 +84,13 @@ impl Object {
     /// `file+0xoffset`, with no need to read the file.
     pub fn locate(&self, address: u64) -> String {
         format!("{}+{:#x}", self.name(), address - self.range.start + self.offset)
+    }
+
+    pub fn frame(&self, address: u64) -> Option<Frame> {
+        *self.frames.borrow_mut().entry(address).or_insert_with(|| {
+            let bytes = map(File::open(&self.path).ok()?.as_fd())?;
+            Frame::at(&bytes, address - self.range.start + self.offset)
+        })
     }
 
     fn describe(&self, address: u64) -> String {

@@ -20,6 +20,7 @@ use crate::secrets::Secrets;
 use crate::signals::Handlers;
 use crate::study::Study;
 use crate::summaries::Sites;
+use crate::trace::Tracer;
 use crate::warnings::Warnings;
 
 pub struct Process {
@@ -32,6 +33,7 @@ pub struct Process {
     pub objects: Objects,
     pub sites: Sites,
     pub study: Study,
+    pub tracer: Tracer,
     pub warnings: Warnings,
     pub handlers: Handlers,
     pub journey: Journey,
@@ -81,6 +83,7 @@ impl Process {
             objects: Objects::default(),
             sites: Sites::default(),
             study: Study::default(),
+            tracer: Tracer::default(),
             warnings: Warnings::default(),
             handlers: Handlers::default(),
             journey: Journey::default(),

@@ -1,14 +1,10 @@
-//! Messages and the trace. Both are written at home: a twin's travel back in its report.
+//! Refusals, releases and stops. They are told and traced at home: a twin's travel back in its report.
 //! They name secrets, calls and code, and never hold a value from the program's memory.
 
-use std::os::fd::BorrowedFd;
-
-use rustix::fs::FileType;
-use rustix::process::{Resource, getrlimit};
 use serde_json::{Map, Value, json};
 use wire::delta::{Note, Refusal, Release, Report};
 
-use crate::machine::descriptors::{self, Own};
+use crate::machine::descriptors;
 use crate::machine::signal::Info;
 use crate::machine::sys;
 use crate::study::Detail;
@@ -23,19 +19,7 @@ const MOST_NOTES: usize = 1 << 14;
 
 /// One line on the program's standard error, wherever that now leads.
 pub fn say(message: &str) {
-    append(descriptors::program(2), &format!("spin: {message}\n"));
-}
-
-/// Writes a line, unless the program's limit on file sizes forbids it: SIGXFSZ would end the program.
-fn append(file: BorrowedFd, line: &str) {
-    let exceeds = |limit| {
-        rustix::fs::fstat(file).is_ok_and(|stat| {
-            FileType::from_raw_mode(stat.st_mode).is_file() && stat.st_size as u64 + line.len() as u64 > limit
-        })
-    };
-    if !getrlimit(Resource::Fsize).current.is_some_and(exceeds) {
-        let _ = rustix::io::write(file, line.as_bytes());
-    }
+    wire::trace::write_within_limit(descriptors::program(2), format!("spin: {message}\n").as_bytes());
 }
 
 pub fn fatal(message: &str) -> ! {
@@ -44,18 +28,6 @@ pub fn fatal(message: &str) -> ! {
 }
 
 impl Task {
-    /// Adds a line to the trace, if there is one.
-    pub fn trace(&self, event: &str, fields: impl FnOnce() -> Value) {
-        if let Some(file) = Own::Trace.get() {
-            let time = sys::now(libc::CLOCK_MONOTONIC) as f64 / 1e9;
-            let mut line = json!({ "event": event, "time": time, "pid": self.process.pid });
-            if let (Some(line), Value::Object(fields)) = (line.as_object_mut(), fields()) {
-                line.extend(fields);
-            }
-            append(file, &format!("{line}\n"));
-        }
-    }
-
     /// Ends the process, because going on might leak.
     pub fn stop(&mut self, reason: &str) -> ! {
         if self.process.is_abroad() {

@@ -111,6 +111,7 @@ fn begin(handover: Handover) -> Result<std::convert::Infallible> {
         let mut task = Task::new(process, gate, Cpu::new(), mask).unwrap_or_else(|errno| {
             report::fatal(&format!("cannot trap system calls ({errno}); Spin needs Linux 6.7 or later"))
         });
+        task.trace_program(&program.name);
         if is_first && task.process.study.is_on() {
             task.trace("study", Default::default);
         }

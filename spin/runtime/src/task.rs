@@ -144,6 +144,7 @@ impl Task {
             self.stop(&format!("cannot lock pages that hold secrets ({errno}); raise vm.max_map_count"));
         }
         self.was_tracked = false;
+        self.trace_mode(false);
         self.gate.going_native();
         let Some(trap) = self.process.unlocked(|| switch::run_native(self.gate, &mut self.cpu)) else {
             return;
@@ -170,6 +171,7 @@ impl Task {
 
     fn run_tracked(&mut self) {
         self.process.tracked_stretches += u64::from(!std::mem::replace(&mut self.was_tracked, true));
+        self.trace_mode(true);
         let budget = self.budget();
         let (stepping, sp) = (self.is_stepping(), self.sp());
         let memory = &mut self.process.memory;
@@ -189,6 +191,7 @@ impl Task {
                 self.give_way();
             }
             Exit::Syscall => {
+                self.trace_mode(false);
                 self.linger.paused();
                 self.syscall();
                 self.give_way();

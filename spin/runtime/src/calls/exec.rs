@@ -89,6 +89,7 @@ impl Task {
         self.return_to_kernel(Set::ALL);
         self.report_to_vfork_parent();
         self.open_robust_locks();
+        self.trace_pause();
         let closes = |&fd: &i32| {
             fcntl_getfd(descriptors::program(fd)).is_ok_and(|flags| flags.contains(FdFlags::CLOEXEC))
         };

@@ -137,6 +137,7 @@ impl Task {
             self.become_vfork_child(parent)?;
         }
         self.start_as_requested(request);
+        self.trace_birth();
         Ok(())
     }
 

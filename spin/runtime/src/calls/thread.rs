@@ -1,7 +1,6 @@
 //! Threads: starting, and ending.
 
 use libc::*;
-use serde_json::json;
 use taint::Cpu;
 use taint::layout::{PAGE, PROGRAM_END};
 use taint::regs::{self, RAX};
@@ -124,12 +123,5 @@ impl Task {
         self.process.warn_of_unused_summaries();
         self.trace_exit(status & 0xff);
         sys::exit(status)
-    }
-
-    pub fn trace_exit(&self, status: i32) {
-        self.trace(
-            "exit",
-            || json!({ "status": status, "tracked_stretches": self.process.tracked_stretches }),
-        );
     }
 }

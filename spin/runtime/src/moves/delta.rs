@@ -15,6 +15,7 @@ impl Task {
     pub(super) fn depart(&mut self, to: &str, cause: String) -> Result<Delta> {
         gate::prepare_to_move();
         self.process.memory.exclude_native_threads();
+        self.trace_departure();
         let mut registers = self.cpu.flatten();
         let heir = self.process.journey.heir.take();
         let (heir_here, heir_there) = if self.process.is_abroad() { (heir, None) } else { (None, heir) };
@@ -97,6 +98,7 @@ impl Task {
         (self.calls, self.studied) = (thread.calls, thread.studied);
         self.hook_returns();
         self.agree_with(from);
+        self.trace_arrival();
         Ok(())
     }
 

@@ -28,6 +28,7 @@ const WAKE: i32 = libc::SIGUSR1;
 
 impl Task {
     pub(super) fn plant(&mut self, to: &str) -> Result<()> {
+        let since = sys::now(libc::CLOCK_MONOTONIC);
         self.agree_with(to);
         let mask = signal::block(Set::ALL);
         self.signals.stale = true;
@@ -43,6 +44,7 @@ impl Task {
             let _ = syscall!(libc::SYS_kill, clone, libc::SIGKILL);
             let _ = syscall!(libc::SYS_wait4, clone, 0, libc::__WCLONE as u32, 0);
         }
+        self.trace_planting(since);
         planted
     }
 
@@ -118,5 +120,7 @@ fn wake(mut process: Held<Process>, gate: &'static Gate) -> Result<Task> {
     process.adopt(spry::hello()?);
     process.is_private = false;
     signal::mirror(RECALL, &Action { handler: u64::MAX, ..Action::default() })?;
-    Ok(Task::new(process, gate, Cpu::new(), Set::default())?)
+    let mut task = Task::new(process, gate, Cpu::new(), Set::default())?;
+    task.start_trace(false, None);
+    Ok(task)
 }

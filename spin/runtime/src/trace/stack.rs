@@ -1,0 +1,67 @@
+//! Tracing where the program is. The walk ends at the first labelled word, so that no secret steers it.
+
+use iced_x86::{Decoder, DecoderOptions};
+use serde_json::json;
+use taint::layout::PROGRAM_END;
+use taint::regs::{self, RBP, RSP};
+
+use super::fingerprint;
+use crate::machine::sys::extent;
+use crate::task::Task;
+use crate::unwind::{Base, Frame};
+
+const MOST_FRAMES: usize = 64;
+/// Of a frame's name. C++ has longer ones.
+const MOST_CHARACTERS: usize = 240;
+/// How many stacks a process remembers having written.
+const MOST_STACKS: usize = 1 << 12;
+const LONGEST_INSTRUCTION: u64 = 15;
+
+impl Task {
+    /// The instruction pointer, and then an address inside each open call instruction.
+    pub(super) fn unwind(&self) -> Vec<u64> {
+        let (memory, objects) = (&self.process.memory, &self.process.objects);
+        let is_public = |places| memory.labels().union(places).is_public();
+        let register = |number| is_public(regs::gpr(number)).then_some(self.cpu.gpr[number]);
+        let word =
+            |at| (at < PROGRAM_END && is_public(extent(at, 8))).then(|| memory.load::<u64>(at).ok())?;
+
+        let (mut rsp, mut rbp) = (register(RSP), register(RBP));
+        let callers = std::iter::successors(Some(self.cpu.rip), |&at| {
+            let frame = objects.at(at).map_or(Some(Frame::CHAINED), |object| object.frame(at))?;
+            let base = if let Base::Rsp = frame.base { rsp } else { rbp };
+            let end = base?.checked_add_signed(frame.size).filter(|&end| Some(end) > rsp)?;
+            rsp = Some(end);
+            rbp = frame.saved_rbp.map_or(rbp, |offset| word(end.wrapping_add_signed(offset)));
+            word(end.checked_sub(8)?)?.checked_sub(1).filter(|&caller| objects.at(caller).is_some())
+        });
+        callers.take(MOST_FRAMES).collect()
+    }
+
+    /// The name of the next instruction, if it is public and from a file.
+    pub(super) fn instruction(&self) -> Option<String> {
+        let (memory, rip) = (&self.process.memory, self.cpu.rip);
+        let places = rip..(rip + LONGEST_INSTRUCTION).min(self.process.objects.at(rip)?.range.end);
+        let code = memory.bytes(&places).ok().filter(|_| memory.labels().union(places).is_public())?;
+        Some(
+            format!("{:?}", Decoder::new(64, &code, DecoderOptions::NONE).decode().mnemonic()).to_lowercase(),
+        )
+    }
+
+    /// Writes a stack out, unless it has been, and gives its number.
+    pub(super) fn add_stack(&mut self, time: u64, stack: &[u64]) -> u64 {
+        let paths = stack.iter().map(|&address| self.process.objects.at(address).map(|object| &object.path));
+        let id = fingerprint((&self.process.tracer.process, stack, Vec::from_iter(paths)));
+        let written = &mut self.process.tracer.stacks;
+        if written.len() == MOST_STACKS {
+            written.clear();
+        }
+        if written.insert(id) {
+            let name =
+                |&address| self.process.objects.describe(&[address]).chars().take(MOST_CHARACTERS).collect();
+            let frames: Vec<String> = stack.iter().map(name).collect();
+            self.add_line("stack", time, json!({ "id": id, "frames": frames }));
+        }
+        id
+    }
+}

@@ -1,0 +1,70 @@
+//! Finding a function's caller, from the tables that exceptions use.
+
+use gimli::{
+    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, LittleEndian, Pointer, RegisterRule, UnwindContext,
+    UnwindSection, X86_64,
+};
+use object::LittleEndian as Le;
+use object::elf::{self, FileHeader64};
+use object::read::elf::{FileHeader, ProgramHeader};
+
+/// Where a frame ends at one instruction. The return address is its last word.
+#[derive(Clone, Copy)]
+pub struct Frame {
+    pub base: Base,
+    /// From the base to the end.
+    pub size: i64,
+    /// From the end to the caller's `rbp`, unless the register still has it.
+    pub saved_rbp: Option<i64>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Base {
+    Rsp,
+    Rbp,
+}
+
+impl Frame {
+    /// For code that has no tables, as Go's and most generated code.
+    pub const CHAINED: Frame = Frame { base: Base::Rbp, size: 16, saved_rbp: Some(-16) };
+
+    /// For the instruction at an offset in an ELF file. There is none for the outermost frame, nor for one
+    /// that takes other registers to find.
+    pub fn at(file: &[u8], offset: u64) -> Option<Frame> {
+        let segments = FileHeader64::<Le>::parse(file).ok()?.program_headers(Le, file).ok()?;
+        let Some(index) = segments.iter().find(|segment| segment.p_type(Le) == elf::PT_GNU_EH_FRAME) else {
+            return Some(Frame::CHAINED);
+        };
+        let loads = || segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD);
+        let code = loads().find(|load| offset.wrapping_sub(load.p_offset(Le)) < load.p_filesz(Le))?;
+        let address = code.p_vaddr(Le).wrapping_add(offset.wrapping_sub(code.p_offset(Le)));
+
+        let bases = BaseAddresses::default().set_eh_frame_hdr(index.p_vaddr(Le));
+        let index = EhFrameHdr::new(index.data(Le, file).ok()?, LittleEndian).parse(&bases, 8).ok()?;
+        let Pointer::Direct(start) = index.eh_frame_ptr() else { return None };
+        let tables = loads().find_map(|load| {
+            let rest = load.data(Le, file).ok()?.get(start.checked_sub(load.p_vaddr(Le))? as usize..)?;
+            (!rest.is_empty()).then(|| EhFrame::new(rest, LittleEndian))
+        })?;
+        let (bases, mut context) = (bases.set_eh_frame(start), UnwindContext::new());
+        let found = index.table()?.unwind_info_for_address(
+            &tables,
+            &bases,
+            &mut context,
+            address,
+            EhFrame::cie_from_offset,
+        );
+        let Ok(row) = found else { return Some(Frame::CHAINED) };
+
+        let (base, size) = match *row.cfa() {
+            CfaRule::RegisterAndOffset { register: X86_64::RSP, offset } => (Base::Rsp, offset),
+            CfaRule::RegisterAndOffset { register: X86_64::RBP, offset } => (Base::Rbp, offset),
+            _ => return None,
+        };
+        let saved = |register| match row.register(register) {
+            Some(RegisterRule::Offset(offset)) => Some(offset),
+            _ => None,
+        };
+        (saved(X86_64::RA) == Some(-8)).then(|| Frame { base, size, saved_rbp: saved(X86_64::RBP) })
+    }
+}

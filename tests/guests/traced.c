@@ -1,0 +1,33 @@
+// Small programs whose traces are known: `traced compute|hold|flicker FILE...`.
+
+#include <fcntl.h>
+#include <string.h>
+#include <unistd.h>
+
+#define KEPT __attribute__((noipa))
+
+static _Alignas(4096) long buffers[2][1024];
+static volatile long sink;
+
+KEPT static int load(const char *path, long *buffer) {
+    int fd = open(path, O_RDONLY);
+    return read(fd, buffer, sizeof buffers[0]) <= 0 || close(fd);
+}
+
+KEPT static long square(const long *number) { return *number * *number; }
+
+KEPT static void compute(void) {
+    access("/", F_OK);  // Only home can do this.
+    sink = square(buffers[0]);
+}
+
+int main(int argc, char **argv) {
+    for (int file = 2; file < argc; file++)
+        if (load(argv[file], buffers[file - 2])) return 1;
+    if (!strcmp(argv[1], "compute")) compute();
+    for (int round = 0; round < 1000 && !strcmp(argv[1], "flicker"); round++) {
+        __asm__ volatile("mov %0, %%rax; xor %%eax, %%eax" : : "m"(buffers[0][0]) : "rax");
+        access("/", F_OK);
+    }
+    return 0;
+}
