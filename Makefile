@@ -7,7 +7,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # Root writes no caches into the tree.
 PYTHON_AS_ROOT := $(SUDO) env "PATH=$(PATH)" PYTHONPATH=. $(VENV)/bin/python -B
 
-.PHONY: all programs criu tools demo example eval eval-tenants test lint test-rust test-python test-long clean
+.PHONY: all programs criu tools demo example eval test lint test-rust test-python test-long clean
 .NOTPARALLEL:
 
 all: programs $(OUT)/criu
@@ -38,11 +38,11 @@ demo: all $(VENV)/requirements.txt
 example: all $(VENV)/requirements.txt
 	@$(PYTHON_AS_ROOT) $(or $(wildcard examples/$(NAME)/demo.py),examples/run.py $(NAME))
 
+# For example: make eval EVAL="--only handshake --quick"
 eval: all $(VENV)/requirements.txt
-	@$(PYTHON_AS_ROOT) eval/keyless.py
-
-eval-tenants: all $(VENV)/requirements.txt
-	@$(PYTHON_AS_ROOT) eval/tenants.py
+	@scripts/install-eval-tools
+	@$(VENV)/bin/pip install --quiet -r eval/requirements.txt
+	@$(PYTHON_AS_ROOT) -m eval $(EVAL)
 
 test: lint test-rust test-python
 

@@ -98,6 +98,7 @@ class Deployment:
             self.sprys[host.name] = host.spawn(SPRY, "serve", *options, env=env)
             self.sprys[host.name].wait_for_output(r"\bready\b")
 
-    def spin(self, *options: str) -> list[Word]:
+    def spin(self, *options: str, trace: bool = True) -> list[Word]:
         """What to put before a command at home to run it under Spin."""
-        return [SPIN, "--spry", STATE / "spry.sock", "--trace", self.trace.path, *options, "--"]
+        tracing: list[Word] = ["--trace", self.trace.path] if trace else []
+        return [SPIN, "--spry", STATE / "spry.sock", *tracing, *options, "--"]

@@ -111,10 +111,10 @@ class Host:
         self._holder.wait(PATIENCE)
 
     def link(self, other: "Host") -> None:
-        self._ip(f"link add to-{other.init} type veth peer name to-{self.init} netns {other.init}")
+        self.ip(f"link add to-{other.init} type veth peer name to-{self.init} netns {other.init}")
         for near, far in ((self, other), (other, self)):
-            near._ip(f"address add {near.address} peer {far.address} dev to-{far.init}")
-            near._ip(f"link set to-{far.init} up")
+            near.ip(f"address add {near.address} peer {far.address} dev to-{far.init}")
+            near.ip(f"link set to-{far.init} up")
 
     def file(self, path: Path | str) -> Path:
         """How we reach what this host calls `path`."""
@@ -192,7 +192,8 @@ class Host:
             self._children.append(child)
         return child
 
-    def _ip(self, arguments: str) -> None:
+    def ip(self, arguments: str) -> None:
+        """Runs `ip` on this host's network, with pids as we see them."""
         with self._joined("net"):
             subprocess.run(["ip", *arguments.split()], check=True, timeout=PATIENCE)
 

@@ -107,8 +107,8 @@ class Site:
 
     def handshakes(self, count: int) -> list[float]:
         """Makes requests with a full handshake each, and returns how many seconds each took."""
-        output = self.host.run(self._client, HTTPS, count, timeout=60 + count).stdout
-        return [float(line) for line in output.split()]
+        output = self.host.run(self._client, "-n", count, HTTPS, timeout=60 + count).stdout
+        return [float(line.split()[0]) for line in output.splitlines()]
 
     @cached_property
     def _client(self) -> Path:

@@ -53,15 +53,15 @@ class Tenants:
         self.deployment.policy = POLICY
         self.deployment.serve(capture=capture)
 
-    def start(self) -> list[Process]:
+    def start(self, trace: bool = True) -> list[Process]:
         """Starts the layout's servers, and waits until each answers."""
         groups = [[name] for name in self.keys] if self.exclusive else [list(self.keys)]
-        servers = [self.nginx(names) for names in groups]
+        servers = [self.nginx(names, trace) for names in groups]
         for server, names in zip(servers, groups, strict=True):
             self._await(server, names[0])
         return servers
 
-    def nginx(self, names: Sequence[str]) -> Process:
+    def nginx(self, names: Sequence[str], trace: bool = True) -> Process:
         """Starts one nginx for these tenants, under Spin."""
         directory = self.lab.directory / f"nginx-{names[0]}-{len(names)}"
         (directory / "sites").mkdir(parents=True)
@@ -71,7 +71,7 @@ class Tenants:
             (directory / f"{name}.crt").write_text(self.keys[name].certificate)
             (directory / f"sites/{name}.conf").write_text(site.substitute(tenant=name, port=self.ports[name]))
         command: list[Word] = ["nginx", "-p", directory, "-c", "nginx.conf", "-e", "stderr"]
-        return self.lab.cdn.spawn(*self.deployment.spin(), *command, name="nginx")
+        return self.lab.cdn.spawn(*self.deployment.spin(trace=trace), *command, name="nginx")
 
     def _await(self, server: Process, name: str) -> None:
         def answers() -> bool:

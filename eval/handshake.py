@@ -1,0 +1,47 @@
+"""A request on a new connection, with a full TLS 1.3 handshake over X25519."""
+
+from contextlib import ExitStack
+from statistics import median
+
+from eval import plots
+from eval.report import Report
+from eval.samples import alternate, percentile, spread
+from eval.servers import NATIVE, SPIN, Server, contenders
+from eval.tools import cpu_times
+
+LIMITS = {"RSA-2048": 2.0, "P-256": 1.5}
+REQUESTS = 50
+
+
+def turn(server: Server) -> tuple[list[float], float]:
+    """The latencies, and the server side's CPU time a request."""
+    before = cpu_times(server.pids())
+    return server.latencies(REQUESTS), server.cpu_since(before) / REQUESTS
+
+
+def measure(report: Report) -> None:
+    rows: list[list[str | float]] = []
+    panels = {}
+    for kind, limit in LIMITS.items():
+        with ExitStack() as labs:
+            servers = contenders(labs, kind)
+            alternate(servers, 2, turn)
+            turns = alternate(servers, report.size(15, 4), turn)
+        times = panels[kind] = {name: [time for some, _ in turns[name] for time in some] for name in turns}
+        cpu = {name: [used for _, used in turns[name]] for name in turns}
+        for name in turns:
+            latency: list[str | float] = [
+                spread(times[name]),
+                percentile(times[name], 99),
+                median(times[name]) / median(times[NATIVE]),
+            ]
+            rows.append([kind, name, *latency, spread(cpu[name]), median(cpu[name]) / median(cpu[NATIVE])])
+        report.at_most(
+            f"Request with a full handshake, {kind}, against native",
+            median(times[SPIN]) / median(times[NATIVE]),
+            limit,
+        )
+    report.table(
+        ["Key", "Server", "Latency, ms", "p99", "× native", "Server side's CPU, ms", "× native"], rows
+    )
+    plots.distributions(report.plot("handshake", "Latency of a request with a full handshake"), panels, "ms")

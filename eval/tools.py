@@ -1,0 +1,48 @@
+"""The benchmarks' own programs, and what they do to a lab's links and processes."""
+
+import subprocess
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from eval.report import RESULTS
+from lab import Deployment, Host, Lab, policy
+from lab.deployment import REPOSITORY
+from lab.hosts import Word
+
+
+@cache
+def compiled(source: str, *options: str) -> Path:
+    """Builds a C file of the repository."""
+    program = RESULTS / Path(source).stem
+    subprocess.run(["cc", "-O2", "-Wall", "-o", program, REPOSITORY / source, *options], check=True)
+    return program
+
+
+def delay(near: Host, far: Host, milliseconds: int) -> None:
+    """From now on, a packet from one host and its answer from the other take this much longer."""
+    devices = [f"slow-to-{far.init}", f"slow-to-{near.init}"]
+    near.spawn(compiled("eval/programs/delay.c"), *devices, milliseconds * 500).wait_for_output("ready")
+    near.ip(f"link set {devices[1]} netns {far.init}")
+    for device, (host, other) in zip(devices, [(near, far), (far, near)], strict=True):
+        host.ip(f"address add {host.address} dev {device}")
+        host.ip(f"link set {device} up")
+        host.ip(f"route replace {other.address} dev {device}")
+
+
+def cpu_times(pids: Iterable[int]) -> dict[int, int]:
+    """The nanoseconds for which each process has run, in the kernel too."""
+    times = {}
+    for pid in pids:
+        with suppress(OSError):  # It has just exited.
+            times[pid] = time.clock_gettime_ns(~pid << 3 | 2)  # As clock_getcpuclockid names the clock.
+    return times
+
+
+def spin_with(lab: Lab, rules: str) -> list[Word]:
+    """Starts Spry everywhere, and returns what to put before a command to run it under these rules."""
+    deployment = Deployment(lab, policy(lab, rules))
+    deployment.serve()
+    return deployment.spin(trace=False)
