@@ -37,7 +37,7 @@ impl Task {
         let plain =
             |range| !self.process.memory.mappings.any(&range, |mapping| mapping.kind != Kind::Anonymous);
         match call.number {
-            SYS_brk => true,
+            SYS_brk => address == 0 || plain(address..self.process.memory.mappings.heap.end),
             SYS_mmap => {
                 let flags = call.int(3);
                 flags & (MAP_TYPE | MAP_ANONYMOUS) == MAP_PRIVATE | MAP_ANONYMOUS

@@ -10,7 +10,7 @@ use taint::{Cpu, Exit};
 use super::Memory;
 use super::mappings::{Kind, Mappings};
 use crate::machine::switch;
-use crate::machine::sys::{Sys, page_of};
+use crate::machine::sys::{Sys, extent, page_of};
 
 const BREAKPOINT: u8 = 0xcc;
 
@@ -42,13 +42,13 @@ impl Memory {
     /// Stops tracked code at an address.
     pub fn hook(&mut self, address: u64) {
         if self.patches.hooks.insert(address) {
-            self.engine.invalidate(address..address + 1);
+            self.engine.invalidate(extent(address, 1));
         }
     }
 
     pub fn unhook(&mut self, address: u64) {
         if !self.patches.is_breakpoint(address) && self.patches.hooks.remove(&address) {
-            self.engine.invalidate(address..address + 1);
+            self.engine.invalidate(extent(address, 1));
         }
     }
 

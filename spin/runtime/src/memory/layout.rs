@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use taint::layout::{PAGE, PROGRAM_END};
 use wire::delta;
 
-use super::mappings::{Kind, Mapping, Mappings};
+use super::mappings::{Kind, Mapping, Mappings, PROTECTIONS};
 use super::{Memory, map_fixed};
 use crate::machine::sys::Sys;
 
@@ -26,17 +26,24 @@ impl Memory {
         delta::Layout { mappings, brk: self.mappings.heap.end, births: self.mappings.births }
     }
 
+    /// At home: a twin can have changed only anonymous memory.
+    pub fn vet_layout(&self, layout: &delta::Layout) -> Result<()> {
+        let backed = |layout| {
+            let mappings = table_of(layout)?;
+            anyhow::Ok(Vec::from_iter(mappings.iter().filter(|(_, mapping)| mapping.kind != Kind::Anonymous)))
+        };
+        ensure!(
+            backed(layout)? == backed(&self.layout())?,
+            "it changes a mapping of a file or of shared memory"
+        );
+        ensure!((self.mappings.heap.start..=PROGRAM_END).contains(&layout.brk), "the break is out of range");
+        ensure!((self.mappings.births..1 << 63).contains(&layout.births), "its count of mappings is wrong");
+        Ok(())
+    }
+
     /// Maps, unmaps and protects until the layout is the given one. New memory is zero.
     pub fn adopt_layout(&mut self, layout: &delta::Layout) -> Result<()> {
-        let mut wanted = Mappings::default();
-        for mapping in &layout.mappings {
-            let delta::Mapping { start, end, protection, birth, .. } = *mapping;
-            ensure!(
-                start < end && end <= PROGRAM_END && (start | end) % PAGE == 0,
-                "a mapping is out of range"
-            );
-            wanted.insert(start..end, Mapping::new(mapping.kind(), protection, birth));
-        }
+        let wanted = table_of(layout)?;
         let both = self.mappings.iter().chain(wanted.iter());
         let edges =
             Vec::from_iter(both.flat_map(|(range, _)| [range.start, range.end]).collect::<BTreeSet<_>>());
@@ -95,4 +102,17 @@ impl Memory {
         let files = self.mappings.iter().filter(|(_, mapping)| mapping.kind == Kind::File);
         files.map(|(_, mapping)| mapping.birth).max().unwrap_or(0)
     }
+}
+
+fn table_of(layout: &delta::Layout) -> Result<Mappings> {
+    let (mut table, mut floor) = (Mappings::default(), 0);
+    for &delta::Mapping { start, end, protection, kind, birth } in &layout.mappings {
+        ensure!(end <= PROGRAM_END, "a mapping is outside the program's memory");
+        let is_sound = floor <= start && start < end && (start | end) % PAGE == 0;
+        let is_sound = is_sound && protection & !PROTECTIONS == 0 && birth <= layout.births;
+        let kind = Kind::try_from(kind).ok().filter(|_| is_sound).context("a mapping is malformed")?;
+        table.insert(start..end, Mapping::new(kind, protection, birth));
+        floor = end;
+    }
+    Ok(table)
 }

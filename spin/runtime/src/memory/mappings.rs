@@ -10,6 +10,7 @@ use crate::machine::sys::{Errno, Sys, overlap};
 
 /// The lowest address that a mapping is placed at.
 const FLOOR: u64 = 1 << 16;
+pub const PROTECTIONS: i32 = libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC;
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Mapping {
@@ -46,7 +47,8 @@ impl Mapping {
     }
 
     pub fn protect(&mut self, protection: i32) {
-        self.protection = protection;
+        // `mmap` ignores other bits.
+        self.protection = protection & PROTECTIONS;
         if self.allows(libc::PROT_WRITE) {
             self.note_written();
         }
@@ -60,6 +62,10 @@ impl Mapping {
 
     pub fn allows(&self, access: i32) -> bool {
         self.protection & access == access
+    }
+
+    pub fn is_read_only_file(&self) -> bool {
+        self.kind == Kind::File && !self.allows(libc::PROT_WRITE)
     }
 }
 

@@ -7,10 +7,10 @@
 //!
 //! All of this runs on redacted memory, so neither the cache nor a change depends on a secret.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use std::collections::BTreeMap;
 use std::ops::Range;
-use taint::layout::PAGE;
+use taint::layout::{PAGE, PROGRAM_END};
 use wire::delta::Page;
 
 use super::Memory;
@@ -168,9 +168,7 @@ impl Memory {
                 let lines = (0..LINES)
                     .filter(|&line| cached.epochs[line] > base)
                     .fold(0, |set, line| set | 1 << line);
-                let mut data = Vec::with_capacity(LINE * u64::count_ones(lines) as usize);
-                runs(lines).for_each(|run| data.extend_from_slice(bytemuck::cast_slice(&cached.lines[run])));
-                Ok(Page { address, lines, data })
+                Ok(Page { address, lines, data: select(&cached.lines, lines) })
             }
             None => self.with_lines(address, |lines| Page {
                 address,
@@ -182,6 +180,22 @@ impl Memory {
         Ok(newer.map(|(&address, _)| change(address)).collect::<Sys<_>>()?)
     }
 
+    /// At home: a twin cannot have written to a file's read-only pages, though it may repeat what they hold.
+    pub fn vet_changes(&self, changes: &[Page]) -> Result<()> {
+        for change in changes {
+            ensure!(change.address < PROGRAM_END, "it changes memory outside the program's");
+            ensure!(
+                change.address % PAGE == 0 && change.data.len() == LINE * change.lines.count_ones() as usize,
+                "a changed page is malformed"
+            );
+            if self.mappings.at(change.address).is_some_and(|(_, mapping)| mapping.is_read_only_file()) {
+                let present = self.with_lines(change.address, |lines| select(lines, change.lines));
+                ensure!(present.as_ref() == Ok(&change.data), "it changes file-backed code or constants");
+            }
+        }
+        Ok(())
+    }
+
     /// Writes another copy's changes, except to the buffers that the kernel may be filling.
     pub fn apply_changes(&mut self, changes: &[Page], epoch: u64, busy: &[Range<u64>]) -> Result<()> {
         self.watch_new_mappings()?;
@@ -189,10 +203,9 @@ impl Memory {
         let mut settled = Vec::new();
         for change in changes {
             let whole = extent(change.address, PAGE);
-            let sized =
-                change.address % PAGE == 0 && change.data.len() == LINE * change.lines.count_ones() as usize;
-            let (_, mapping) =
-                self.mappings.at(whole.start).filter(|_| sized).context("a changed page does not exist")?;
+            let mapped = self.mappings.at(whole.start).filter(|_| change.address % PAGE == 0);
+            let (_, mapping) = mapped.context("a changed page does not exist")?;
+            ensure!(mapping.kind != Kind::Shared, "a change is outside private memory");
             let busy = Vec::from_iter(busy.iter().filter_map(|buffer| overlap(buffer, &whole)));
             let before = pages.changed.insert(whole.start, epoch).unwrap_or(0);
             // A busy page may hold bytes that no other copy has seen, so it cannot be what to compare with.
@@ -253,6 +266,13 @@ impl Memory {
         }
         Ok(())
     }
+}
+
+/// The bytes of the lines whose bits are set.
+fn select(lines: &Lines, chosen: u64) -> Vec<u8> {
+    let mut data = Vec::with_capacity(LINE * chosen.count_ones() as usize);
+    runs(chosen).for_each(|run| data.extend_from_slice(bytemuck::cast_slice(&lines[run])));
+    data
 }
 
 /// The stretches of set bits.

@@ -7,6 +7,7 @@ use wire::local::PublicKey;
 
 use super::Known;
 use crate::machine::{gate, sys};
+use crate::process::Process;
 use crate::spry;
 use crate::task::Task;
 
@@ -67,20 +68,17 @@ impl Task {
     }
 
     /// Takes the process over. Any error is fatal, so half a delta never runs.
-    pub(super) fn arrive(&mut self, from: &str, delta: Delta) -> Result<()> {
+    pub(super) fn arrive(&mut self, from: &str, mut delta: Delta) -> Result<()> {
         let process = &mut *self.process;
         let epoch = process.journey.epoch;
         // Home has run since its twin did, and only a new twin has seen the epoch that it arrives at.
         let fresh =
             delta.epoch > epoch || process.is_abroad() && delta.epoch == epoch && delta.pages.is_empty();
         ensure!(delta.base == epoch && fresh, "move {} follows {}, not {epoch}", delta.epoch, delta.base);
-        let thread = delta.thread.context("the registers are missing")?;
+        let thread = delta.thread.take().context("the registers are missing")?;
         let mut registers = thread.registers.try_into().ok().context("the registers have the wrong size")?;
 
-        delta.layout.map(|layout| process.memory.adopt_layout(&layout)).transpose()?;
-        let busy: Vec<_> = process.threads.values().flat_map(|thread| thread.writes.clone()).collect();
-        process.memory.apply_changes(&delta.pages, delta.epoch, &busy)?;
-        process.refill(delta.labelling.unwrap_or_default(), &mut registers)?;
+        process.take_memory(&mut delta, &mut registers)?;
         for key in delta.keys {
             process.secrets.keys.push(PublicKey::decode(&*key)?);
         }
@@ -112,5 +110,19 @@ impl Task {
             newest_file: process.memory.newest_file(),
         };
         process.journey.others.insert(other.to_owned(), known);
+    }
+}
+
+impl Process {
+    /// Applies a delta's mappings, pages and labels.
+    pub(super) fn take_memory(
+        &mut self,
+        delta: &mut Delta,
+        registers: &mut [u8; taint::regs::BYTES],
+    ) -> Result<()> {
+        delta.layout.as_ref().map(|layout| self.memory.adopt_layout(layout)).transpose()?;
+        let busy: Vec<_> = self.threads.values().flat_map(|thread| thread.writes.clone()).collect();
+        self.memory.apply_changes(&delta.pages, delta.epoch, &busy)?;
+        self.refill(delta.labelling.take().unwrap_or_default(), registers)
     }
 }

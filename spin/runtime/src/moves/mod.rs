@@ -9,6 +9,7 @@ mod delta;
 mod destination;
 mod redact;
 mod twin;
+mod vet;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -117,7 +118,7 @@ impl Task {
                 _ => return Err(spry::unexpected()),
             }
         };
-        let mut delta = Delta::decode(&*arrival)?;
+        let mut delta = self.process.vet(to, &delta, &arrival)?;
         self.trace_move(to, &home, &delta, arrival.len(), false);
         let (report, cause) = (delta.report.take().unwrap_or_default(), std::mem::take(&mut delta.cause));
         self.arrive(to, delta).with_context(|| format!("refused the process's state from {to}"))?;
