@@ -9,7 +9,7 @@ from eval.report import Report
 from eval.samples import KIB, MIB, spread
 from eval.servers import Server, latencies
 from eval.tools import compiled
-from lab import Trace, wait_until
+from lab import Lab, Trace, wait_until
 from lab.deployment import SPRY
 from lab.hosts import memory
 
@@ -20,9 +20,7 @@ AS_IT_IS = "as it is"
 def measure(report: Report) -> None:
     with ExitStack() as labs:
         sizes = warm_sizes(serve(labs, CASE, TWO_DOMAINS, trace=True))
-        plain = serve(labs, CASE, NATIVE)
-        size = memory(plain.site.process.pid)
-        checkpoints = dumps_and_restores(plain, report.size(7, 2))
+        size = memory(serve(labs, CASE, NATIVE).site.process.pid)
 
         growth = {"with 10 times the memory": (9 * size, 1.5), "with 1 GiB": (1024 * MIB, 3)}
         growth = dict(list(growth.items())[: report.size(2, 1)])
@@ -32,12 +30,14 @@ def measure(report: Report) -> None:
             servers[name] = serve(labs, CASE, TWO_DOMAINS, before=["env", preload, f"BALLAST={extra}"])
         times = latencies(servers, report.size(10, 3), 40)
 
+    checkpoints = dumps_and_restores(report.size(7, 2))
+
     # A request makes two moves, and does the same work otherwise.
     staying = median(times.pop(ONE_DOMAIN))
     costs = {name: [(time - staying) / 2 for time in times[name]] for name in times}
     rows = [[f"A warm move {way}", f"{spread(sizes[way])} KiB"] for way in sizes]
     rows += [[f"A warm move of nginx {name}", f"{spread(costs[name])} ms"] for name in costs]
-    rows += [[f"CRIU's dump and restore of native nginx, {size / MIB:.0f} MiB", f"{spread(checkpoints)} ms"]]
+    rows += [["CRIU's dump and restore of a bare nginx", f"{spread(checkpoints)} ms"]]
     report.table(["Measure", "Result"], rows)
 
     warm = median(costs[AS_IT_IS])
@@ -57,20 +57,24 @@ def warm_sizes(server: Server) -> dict[str, list[float]]:
     }
 
 
-def dumps_and_restores(server: Server, count: int) -> list[float]:
-    """CRIU alone, with its images in memory, and nothing shipped."""
-    host, times = server.lab.cdn, []
-    criu, options = SPRY.with_name("criu"), ["--images-dir", str(host.private), "--log-file", "criu.log"]
-    host.run(criu, "check")  # It keeps what it learns of the kernel.
-    pid = (server.site.directory / "nginx.pid").read_text().strip()
-    for _ in range(count):
-        start = time.perf_counter()
-        host.run(criu, "dump", "--tree", pid, *options)
-        dumping = time.perf_counter() - start
-        server.site.process.wait()
-        wait_until(lambda: not host.file(f"/proc/{pid}").exists(), "the pid to be free")
-        start = time.perf_counter()
-        host.run(criu, "restore", "--restore-detached", *options)
-        times.append((dumping + time.perf_counter() - start) * 1e3)
-        server.latencies(1)
-    return times
+def dumps_and_restores(count: int) -> list[float]:
+    """CRIU at its best: with its images in memory, nothing shipped, and an nginx that has no socket."""
+    with Lab() as lab:
+        host, times = lab.cdn, []
+        configuration, pid_file = host.private / "nginx.conf", host.file(host.private / "pid")
+        host.file(configuration).write_text(f"master_process off; pid {host.private}/pid; events {{}}")
+        # CRIU cannot dump a file that was opened outside the host.
+        host.run("sh", "-c", f"nginx -c {configuration} -e stderr </dev/null >/dev/null 2>&1")
+        wait_until(lambda: pid_file.exists() and pid_file.read_text(), "nginx to start")
+        pid = pid_file.read_text().strip()
+
+        def criu(*arguments: str) -> float:
+            start = time.perf_counter()
+            host.run(SPRY.with_name("criu"), *arguments, "--images-dir", host.private)
+            return (time.perf_counter() - start) * 1e3
+
+        for _ in range(1 + count):
+            dumping = criu("dump", "--tree", pid)
+            wait_until(lambda: not host.file(f"/proc/{pid}").exists(), "the pid to be free")
+            times.append(dumping + criu("restore", "--restore-detached"))
+    return times[1:]  # The first time, it also examines the kernel.

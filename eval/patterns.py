@@ -45,7 +45,6 @@ def measure(report: Report) -> None:
         with ExitStack() as labs:
             server = serve(labs, case, TWO_DOMAINS, trace=True)
             made = requests(server.lab.cdn, *case.options, "-n", REQUESTS)
-            server.site.process.stop()
             events = Trace(server.lab.directory / "trace.jsonl").events()
         moves = [during(request, events, "migrate") for request in made]
         parts = [median(part) for part in zip(*map(divide, made, moves), strict=True)]
