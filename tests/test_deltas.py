@@ -52,7 +52,7 @@ def envelopes(capture):
 
 def describe(envelope, public):
     """A message as lines of text, without its clock reading, its signature or the bytes `public`."""
-    envelope.ClearField("process")  # The CDN's own number for it.
+    envelope.ClearField("conversation")  # The CDN's own number for it.
     if not envelope.HasField("move"):
         return str(envelope).splitlines()
     delta = TYPES["spin.delta.Delta"].FromString(envelope.move.delta.replace(public, bytes(len(public))))

@@ -62,7 +62,8 @@ pub fn serve(options: Serve) -> Result<()> {
     let capture = options.capture.as_deref().map(Capture::open).transpose()?;
     run(async {
         let stop = stop_signal()?;
-        let domain = Domain::new(&policy, &options.domain, key, state.work(), capture)?;
+        let domain = Domain::new(&policy, &options.domain, key, state.dir(), capture)?;
+        home::adopt_survivors(&domain)?;
         peers::connect(&domain, &policy).await?;
         let listener = state.listen()?;
         log(format_args!("ready: serving {} at {}", domain.name, state.socket().display()));
@@ -95,7 +96,7 @@ pub fn trial(options: Trial) -> Result<()> {
             .context("standard input is not a process's connection; use `spin --policy`")?;
         let mut start = |name: &str, number: usize, capture| {
             let key = keys.remove(name).expect("each domain starts once");
-            Domain::new(&policy, name, key, work.path().join(number.to_string()), capture)
+            Domain::new(&policy, name, key, &work.path().join(number.to_string()), capture)
         };
         let home = start(&policy.home, 0, capture)?;
         for (name, number) in home.peers.keys().zip(1..) {
@@ -105,7 +106,7 @@ pub fn trial(options: Trial) -> Result<()> {
         home::start(&home, first);
         tokio::select! {
             () = stop => {}
-            () = home.census.emptied() => {}
+            () = home.living.closed() => {}
         }
         Ok(())
     })

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,15 +12,15 @@ use channel::{PublicKey, SecretKey};
 use criu_glue::Criu;
 use policy::Policy;
 use tempfile::TempDir;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, watch};
 use tokio::time::timeout;
 use wire::local::{Call, Failure, Hello, Reply, Welcome};
 
-use crate::home::{Census, Claims, Hashes, Placeholders};
-use crate::peers::{Capture, Peer};
+use crate::home::{Claims, Hashes, Ledger, Placeholders};
+use crate::peers::{self, Capture, Peers};
 use crate::resources::{Handles, Resources};
 use crate::state;
-use crate::visitor::Store;
+use crate::visitor::{Store, Vault};
 
 /// The longest that one step of planting may take: a dump, a restore, or the wait for a piece.
 pub const STEP: Duration = Duration::from_secs(60);
@@ -30,10 +30,12 @@ pub struct Domain {
     /// The name of the policy's home.
     pub home: String,
     pub key: SecretKey,
-    /// At home, every other domain. Elsewhere, home alone.
-    pub peers: BTreeMap<String, Arc<Peer>>,
+    pub peers: Peers,
     pub capture: Option<Capture>,
-    pub census: Census,
+    /// Has one receiver for each process at home.
+    pub living: watch::Sender<()>,
+    pub ledger: Arc<Ledger>,
+    pub vault: PathBuf,
     pub hashes: Hashes,
     pub store: Arc<Store>,
     pub placeholders: Arc<Placeholders>,
@@ -52,15 +54,14 @@ impl Domain {
         policy: &Policy,
         name: &str,
         key: SecretKey,
-        work: PathBuf,
+        dir: &Path,
         capture: Option<Capture>,
     ) -> Result<Arc<Self>> {
+        let (work, vault) = (dir.join(state::WORK), dir.join(state::VAULT));
         let files = work.join("files");
         state::make_private(&files).with_context(|| format!("cannot make {}", files.display()))?;
-        let peers = (policy.domains.keys())
-            .filter(|&other| other != name && (name == policy.home || *other == policy.home))
-            .map(|other| (other.clone(), Arc::new(Peer::new(other, policy.terms(name, other)))))
-            .collect();
+        let peers = peers::of(policy, name);
+        Vault::prune(&vault, peers.values().flatten().map(|host| host.key));
         let view = Arc::new(policy.view(name));
         let placeholders = Placeholders::new()?;
         let listener = placeholders.clone();
@@ -71,7 +72,9 @@ impl Domain {
             key,
             peers,
             capture,
-            census: Census::default(),
+            living: watch::Sender::default(),
+            ledger: Ledger::open(dir.join(state::LEDGER))?,
+            vault,
             hashes: Hashes::default(),
             store: Store::start(files),
             placeholders,

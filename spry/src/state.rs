@@ -1,4 +1,5 @@
-//! The state directory: the socket `spry.sock`, and `spry.work/`, which lasts as long as the daemon.
+//! The state directory: the socket and working files, which last as long as the daemon, and the vault and the
+//! ledger, which outlast it.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io;
@@ -9,8 +10,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use tokio::net::UnixListener;
 
-pub const SOCKET: &str = "spry.sock";
-const WORK: &str = "spry.work";
+pub const SOCKET: &str = wire::SOCKET_NAME;
+pub const WORK: &str = "spry.work";
+pub const VAULT: &str = "spry.vault";
+pub const LEDGER: &str = "spry.ledger";
 
 pub fn default_dir() -> PathBuf {
     let mut dir = PathBuf::from(wire::DEFAULT_SOCKET);
@@ -18,7 +21,7 @@ pub fn default_dir() -> PathBuf {
     dir
 }
 
-/// A state directory that no other Spry is using. Dropping it removes what Spry put there.
+/// A state directory that no other Spry is using. Dropping it removes the socket and the working files.
 pub struct State {
     dir: PathBuf,
     _lock: File,
@@ -27,7 +30,8 @@ pub struct State {
 impl State {
     pub fn claim(dir: &Path) -> Result<Self> {
         let unusable = || format!("cannot use {} for state; choose another with --state", dir.display());
-        make_private(dir).with_context(unusable)?;
+        // A process that has dropped its privileges must be able to come back to the socket.
+        DirBuilder::new().recursive(true).mode(0o711).create(dir).with_context(unusable)?;
         let lock = File::open(dir).with_context(unusable)?;
         let metadata = lock.metadata()?;
         ensure!(
@@ -51,18 +55,18 @@ impl State {
         self.dir.join(SOCKET)
     }
 
-    pub fn work(&self) -> PathBuf {
-        self.dir.join(WORK)
+    pub fn dir(&self) -> &Path {
+        &self.dir
     }
 
     pub fn listen(&self) -> Result<UnixListener> {
-        listen(&self.dir, 0o600).with_context(|| format!("cannot listen at {}", self.socket().display()))
+        listen(&self.dir, 0o666).with_context(|| format!("cannot listen at {}", self.socket().display()))
     }
 
     /// Either may be absent. Whatever cannot be removed is reported when it is next in the way.
     fn clear(&self) {
         let _ = fs::remove_file(self.socket());
-        let _ = fs::remove_dir_all(self.work());
+        let _ = fs::remove_dir_all(self.dir.join(WORK));
     }
 }
 

@@ -7,6 +7,7 @@
 mod key;
 pub mod parcel;
 mod resolver;
+pub mod rest;
 mod sodium;
 mod transport;
 

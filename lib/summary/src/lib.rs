@@ -55,7 +55,10 @@ pub struct Function {
     pub skeleton: Vec<Target>,
     pub derives: Option<Derives>,
     pub withhold: Option<Withhold>,
-    pub refuse: Option<Refuse>,
+    /// If the input holds a secret that no open call could release, the function fails.
+    pub refuse: Option<Refusal>,
+    /// If the input has a peer's bytes the process moves there on entry, and if it cannot, the function fails.
+    pub fails: Option<Refusal>,
     /// A block that is erased on entry.
     pub frees: Option<Region>,
     /// Erase dead stack, scratch registers and freed blocks. Implied by `release`, `derives` and `withhold`.
@@ -107,9 +110,9 @@ pub struct Withhold {
     pub result: i64,
 }
 
-/// If `input` holds a secret that no open call could release, the function returns `result` without running.
+/// For want of `input`, the function returns `result` without running.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Refuse {
+pub struct Refusal {
     pub input: Region,
     /// `return` in YAML.
     pub result: i64,
@@ -149,7 +152,7 @@ impl Function {
     /// Whether its entry must be seen even when the thread runs natively. Inside another summarised
     /// function the thread is tracked already, and a breakpoint in `free` would cost every program dearly.
     pub fn needs_breakpoint(&self) -> bool {
-        let acts_on_entry = self.refuse.is_some() || !self.public_input.is_empty();
+        let acts_on_entry = self.refuse.is_some() || self.fails.is_some() || !self.public_input.is_empty();
         self.within.is_empty() && (self.acts_on_return() || acts_on_entry)
     }
 

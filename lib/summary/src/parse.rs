@@ -3,7 +3,7 @@
 use yaml::{Error, Node, enumerate};
 
 use crate::{
-    Derives, Expr, Function, Input, KEY_ALGORITHMS, Locator, Refuse, Region, Summary, Target, Withhold,
+    Derives, Expr, Function, Input, KEY_ALGORITHMS, Locator, Refusal, Region, Summary, Target, Withhold,
 };
 
 const FUNCTION_FIELDS: &[&str] = &[
@@ -21,6 +21,7 @@ const FUNCTION_FIELDS: &[&str] = &[
     "derives",
     "withhold",
     "refuse",
+    "fails",
     "frees",
     "scrub",
     "exact",
@@ -78,7 +79,8 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
         skeleton: fields.each("skeleton", target)?,
         derives: fields.optional("derives", derives)?,
         withhold: fields.optional("withhold", withhold)?,
-        refuse: fields.optional("refuse", refuse)?,
+        refuse: fields.optional("refuse", |node| refusal(node, "`refuse`"))?,
+        fails: fields.optional("fails", |node| refusal(node, "`fails`"))?,
         frees: fields.optional("frees", region_on_entry)?,
         scrub: fields.flag("scrub")?,
         unwinds: fields.flag("unwinds")?,
@@ -175,10 +177,10 @@ fn withhold(node: &Node) -> Result<Withhold, Error> {
     Ok(Withhold { output: fields.each("output", target)?, result })
 }
 
-fn refuse(node: &Node) -> Result<Refuse, Error> {
-    let fields = node.fields("`refuse`", &["input", "return"])?;
+fn refusal(node: &Node, what: &'static str) -> Result<Refusal, Error> {
+    let fields = node.fields(what, &["input", "return"])?;
     let input = region_on_entry(fields.require("input", "what the function reads")?)?;
-    Ok(Refuse { input, result: failure(fields.require("return", FAILURE)?)? })
+    Ok(Refusal { input, result: failure(fields.require("return", FAILURE)?)? })
 }
 
 fn failure(node: &Node) -> Result<i64, Error> {

@@ -1,6 +1,6 @@
 //! The summary language, from text to values.
 
-use summary::{Derives, Expr, Function, Input, Locator, Machine, Refuse, Region, Summary, Target, Withhold};
+use summary::{Derives, Expr, Function, Input, Locator, Machine, Refusal, Region, Summary, Target, Withhold};
 
 /// A call whose arguments are 0, 8, 16 and so on, which returned a 32-bit -1. Bytes 8 to 23 are mapped.
 struct Call;
@@ -122,7 +122,7 @@ functions:
             input: Region { at: expr("arg0"), size: expr("4") },
         }),
         withhold: Some(Withhold { output: vec![Target::Return(1)], result: -1 }),
-        refuse: Some(Refuse { input: Region { at: expr("arg3"), size: expr("arg4") }, result: 0 }),
+        refuse: Some(Refusal { input: Region { at: expr("arg3"), size: expr("arg4") }, result: 0 }),
         frees: Some(Region { at: expr("arg0"), size: expr("8") }),
         scrub: true,
         exact: Some("strlen".into()),

@@ -10,6 +10,9 @@ pub const VERSION: u32 = 1;
 /// Where `spin` looks for Spry unless told otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/spry/spry.sock";
 
+/// What the socket is called in a state directory.
+pub const SOCKET_NAME: &str = "spry.sock";
+
 /// Where a restored twin finds its Spry, inside its own root.
 pub const TWIN_SOCKET: &str = "/spry.sock";
 

@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
@@ -15,6 +15,11 @@ pub fn local(socket: &Path) -> Result<OwnedFd> {
     Ok(stream
         .map_err(|error| anyhow::anyhow!("cannot reach Spry at {}: {error}; {remedy}", socket.display()))?
         .into())
+}
+
+/// The directory in which a restarted Spry would make its socket.
+pub fn state(socket: &Path) -> Option<PathBuf> {
+    Some(socket.canonicalize().ok()?.parent()?.to_owned())
 }
 
 /// Starts every domain of a policy on this machine. They end when the program's last process does.

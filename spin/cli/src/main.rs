@@ -126,6 +126,7 @@ fn execute(arguments: Arguments) -> Result<i32> {
     };
     let options = runtime::Options {
         spry,
+        state: connect::state(&arguments.spry).filter(|_| arguments.policy.is_none()),
         trace: trace.transpose()?,
         always_track: arguments.track == Track::Always,
         detail,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufReader, Seek};
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags};
@@ -29,6 +30,8 @@ pub const RESUME: &str = "--resume";
 pub struct Options {
     /// A connection to this domain's Spry.
     pub spry: OwnedFd,
+    /// Where its socket is, if another Spry may take its place.
+    pub state: Option<PathBuf>,
     pub trace: Option<File>,
     pub always_track: bool,
     pub detail: Detail,
@@ -53,12 +56,13 @@ pub struct Handover {
 
 /// Becomes the program. Returns only if it cannot be started.
 pub fn run(program: Program, options: Options) -> Result<std::convert::Infallible> {
-    let reach = |path| rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-    Own::Proc.set(reach("/proc")?)?;
-    Own::Binary.set(reach("/proc/self/exe").context("cannot open /proc/self/exe; mount /proc")?)?;
-    Own::Spry.set(options.spry)?;
+    let reach = |path: &Path| rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    Own::Proc.set(reach("/proc".as_ref())?)?;
+    Own::Binary.set(reach("/proc/self/exe".as_ref()).context("cannot open /proc/self/exe; mount /proc")?)?;
+    options.state.iter().try_for_each(|dir| Own::State.set(reach(dir)?))?;
+    spry::take_up(options.spry)?;
     options.trace.map(|file| Own::Trace.set(file)).transpose()?;
-    let view = spry::hello()?;
+    let view = spry::hello(Own::Lease)?;
     begin(Handover {
         program,
         view,
@@ -81,7 +85,7 @@ pub fn resume(handover: RawFd) -> Result<std::convert::Infallible> {
     file.rewind().with_context(|| format!("{RESUME} is for Spin's own use"))?;
     let handover: Handover = serde_json::from_reader(BufReader::new(file))?;
     handover.own.iter().try_for_each(|&(role, number)| role.inherit(number))?;
-    spry::exec()?;
+    spry::exec();
     begin(handover)
 }
 

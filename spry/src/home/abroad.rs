@@ -1,99 +1,182 @@
-//! Home's hold on what one peer keeps for one process: a twin and a snapshot.
+//! Home's hold on what one peer keeps for one process, and the visits that the process makes there.
+//!
+//! Home decides whether a visit happened: it did if the process takes its result. A twin changes nothing outside
+//! itself until the process consents, so until then a visit can be given up on, however the link behaves,
+//! and no second copy is left running to any effect.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
-use tokio::sync::mpsc::UnboundedReceiver;
-use wire::local::Empty;
-use wire::peer::envelope::Kind;
-use wire::peer::{Envelope, Move};
+use anyhow::{Result, anyhow};
+use tokio::time::{Instant, sleep_until};
+use wire::local::response::Kind as Response;
+use wire::local::{Empty, Move, Receipt, Setback, setback::Next};
+use wire::peer::{self, envelope::Kind};
 
-use crate::peers::Link;
+use super::conversation::{Conversation, Lapse};
+use super::plant::Seedling;
+use super::requests::{Aside, Requests};
+use super::slots::{Slot, serial};
+use crate::domain::failure;
+use crate::peers::{Host, Link};
 
-/// Dropping it has the peer forget the process.
+/// How long a process goes without another try after a planting has failed.
+const RESPITE: Duration = Duration::from_secs(1);
+
 pub struct Abroad {
-    link: Arc<Link>,
-    process: u64,
-    answers: UnboundedReceiver<Envelope>,
-    /// The request that is waiting for its answer. Answers to earlier ones, which were given up, are skipped.
-    turn: u64,
-    /// Whether the process or an ancestor has run there, and so may refer to a snapshot or handles.
-    visited: bool,
+    pub host: Arc<Host>,
+    /// Dropped before the slots, so that it writes to none that has been emptied.
+    twin: Option<Conversation>,
+    pub slots: Vec<Arc<Slot>>,
+    /// The link on which the process's latest call began.
+    link: Option<Arc<Link>>,
+    unplantable: Option<(Instant, String)>,
+}
+
+pub fn setback(next: Next, reason: String) -> Response {
+    Response::Setback(Setback { next: next.into(), reason })
+}
+
+pub fn outage(error: &anyhow::Error) -> Response {
+    setback(Next::Fail, failure(error).message)
 }
 
 impl Abroad {
-    pub fn new(link: Arc<Link>, process: u64) -> Self {
-        Self { answers: link.subscribe(process), link, process, turn: 0, visited: false }
+    pub fn new(host: Arc<Host>, slots: Vec<Arc<Slot>>) -> Self {
+        Self { host, slots, link: None, twin: None, unplantable: None }
     }
 
-    pub fn fork(&self, child: u64) -> Self {
-        self.tell(Kind::Fork(child));
-        let mut forked = Self::new(self.link.clone(), child);
-        forked.visited = self.visited;
-        forked
+    /// Drops the twin, and keeps the snapshots.
+    pub fn uproot(&mut self) {
+        self.twin = None;
     }
 
-    pub fn peer(&self) -> &str {
-        &self.link.peer
+    pub async fn link(&mut self, insist: bool) -> Result<Arc<Link>> {
+        self.link = None;
+        Ok(self.link.insert(self.host.await_link(insist).await?).clone())
     }
 
-    pub fn is_cut_off(&self) -> bool {
-        self.link.is_closed()
+    /// Whether a twin could be planted now. It spares the process a clone that would come to nothing.
+    pub async fn reach(&mut self, insist: bool) -> Result<(), Response> {
+        // What the call has reserved went with that link.
+        if let Some(closed) = self.link.take_if(|link| link.is_closed()) {
+            return Err(setback(Next::Retry, closed.loss()));
+        }
+        self.link(insist).await.map_err(|error| outage(&error))?;
+        match &self.unplantable {
+            _ if insist => Ok(()),
+            Some((when, reason)) if when.elapsed() < RESPITE => Err(setback(Next::Fail, reason.clone())),
+            _ => self.host.probe().map_err(|error| outage(&error)),
+        }
     }
 
-    /// Fails if the process may refer to something that the peer no longer has. On a new link, its
-    /// holes would have nothing to fill them and its files would be closed.
-    pub fn ensure_intact(&self) -> Result<()> {
-        ensure!(!(self.visited && self.is_cut_off()), self.lost());
-        Ok(())
-    }
-
-    /// Sends a message that has no answer.
-    pub fn tell(&self, kind: Kind) {
-        self.link.send(self.process, self.turn, kind);
-    }
-
-    pub fn ask(&mut self, kind: Kind) {
-        self.turn += 1;
-        self.tell(kind);
-    }
-
-    pub fn visit(&mut self, departure: Move) {
-        self.visited = true;
-        self.ask(Kind::Move(departure));
-    }
-
-    pub async fn send_piece(&self, piece: Vec<u8>) -> Result<()> {
-        ensure!(!self.is_cut_off(), self.lost());
-        self.link.send_bulk(self.process, self.turn, Kind::Piece(piece)).await;
-        Ok(())
-    }
-
-    /// The peer's next message in this turn. Cancel-safe. It waits for as long as the peer is alive.
-    pub async fn answer(&mut self) -> Result<Kind> {
-        while let Some(Envelope { turn, kind, .. }) = self.answers.recv().await {
-            match kind {
-                Some(Kind::Failure(failure)) if turn == self.turn => bail!(failure.message),
-                Some(kind) if turn == self.turn => return Ok(kind),
-                _ => {}
+    pub async fn plant(&mut self, seedling: impl Future<Output = Result<Seedling>>) -> Response {
+        self.twin = None;
+        let planting = async {
+            let link =
+                self.link.clone().ok_or_else(|| Lapse::Refused(anyhow!("a planting must follow `reach`")))?;
+            let (seedling, mut twin) = (seedling.await?, Conversation::new(link));
+            seedling.ship(&mut twin).await.map(|()| twin)
+        };
+        match planting.await {
+            Ok(twin) => {
+                self.twin = Some(twin);
+                Response::Done(Empty {})
+            }
+            Err(lapse) => {
+                if let Lapse::Refused(error) = &lapse {
+                    self.unplantable = Some((Instant::now(), failure(error).message));
+                }
+                self.judge(lapse)
             }
         }
-        bail!(self.lost())
     }
 
-    pub fn out_of_turn(&self) -> anyhow::Error {
-        anyhow!("{}'s Spry answered out of turn; install the same release on both hosts", self.peer())
+    /// Leaves the process with the slot that it names and one to write, and says whether they are new.
+    /// Fails if the one that it names is not its own.
+    pub fn choose_slots(&mut self, kept: Option<Receipt>) -> Option<(Receipt, bool)> {
+        let is_kept = |slot: &Arc<Slot>| kept.is_some_and(|kept| kept.slot == slot.number);
+        if kept.is_some() && !self.slots.iter().any(is_kept) {
+            return None;
+        }
+        let before = self.slots.len();
+        self.slots.retain(|slot| is_kept(slot) || Arc::strong_count(slot) == 1);
+        let (spare, serial) =
+            (self.slots.iter().find(|slot| !is_kept(slot)).map(|slot| slot.number), serial());
+        self.slots.extend(spare.is_none().then(|| Slot::hold(&self.host, serial)));
+        Some((
+            Receipt { slot: spare.unwrap_or(serial), serial },
+            spare.is_none() || self.slots.len() != before,
+        ))
     }
 
-    fn lost(&self) -> String {
-        let loss = self.link.loss();
-        format!("{loss}; what this process kept there is gone, so restart it once that Spry is running")
+    /// Fails only if the process has gone.
+    pub async fn visit(
+        &mut self,
+        departure: Move,
+        next: Receipt,
+        requests: &mut Requests,
+    ) -> Result<Response> {
+        let Some(mut twin) = self.twin.take() else { return Ok(self.no_twin()) };
+        let Move { domain, delta, kept, .. } = departure;
+        let timeout = self.host.timeout;
+        let mut deadline = Instant::now() + twin.allowance(delta.len() as u64);
+        twin.tell(Kind::Move(peer::Move { domain, delta, kept, next: Some(next), ..peer::Move::default() }));
+        let lapse = loop {
+            tokio::select! {
+                           biased;
+                           answer = twin.answer(deadline) => match answer {
+                               Ok(Kind::Move(peer::Move { domain, delta, saved, .. })) => {
+            self.host.answered();
+                                   self.twin = Some(twin);
+                                   let kept = saved.then_some(next);
+                                   return Ok(Response::Move(Move { domain, delta, kept, snapshot: Vec::new() }));
+                               }
+                               Ok(Kind::NoTwin(_)) => return Ok(self.no_twin()),
+                               Ok(Kind::Forgotten(_)) => return Ok(self.forgotten()),
+                               Ok(Kind::Acting(_)) => {
+                                   requests.connection.send(Response::Acting(Empty {}), None).await?;
+                                   while requests.aside().await? != Aside::Consent {}
+                                   twin.tell(Kind::Consent(Empty {}));
+                                   deadline = Instant::now() + timeout;
+                               }
+                               Ok(_) => break twin.out_of_turn(),
+                               Err(lapse) => break lapse,
+                           },
+                           aside = requests.aside() => {
+                               aside?;
+                               twin.tell(Kind::Recall(Empty {}));
+                           }
+                           // A long stay is many short ones, so that a twin that is stuck can be told from one that is busy.
+                           () = sleep_until(Instant::now() + timeout / 4) => twin.tell(Kind::Recall(Empty {})),
+                       }
+        };
+        twin.tell(Kind::Abandon(Empty {}));
+        Ok(self.judge(lapse))
     }
-}
 
-impl Drop for Abroad {
-    fn drop(&mut self) {
-        self.link.unsubscribe(self.process);
-        self.tell(Kind::End(Empty {}));
+    /// What the process is to do about a request that came to nothing.
+    pub fn judge(&self, lapse: Lapse) -> Response {
+        let (next, reason) = match lapse {
+            Lapse::Lost(reason) => (Next::Retry, reason),
+            Lapse::Refused(error) => (Next::Fail, failure(&error).message),
+            Lapse::Stopped(reason) => (Next::Stop, reason),
+            Lapse::Overdue(reason) => {
+                self.host.strike();
+                (Next::Fail, reason)
+            }
+        };
+        setback(next, reason)
+    }
+
+    fn no_twin(&self) -> Response {
+        setback(
+            Next::Retry,
+            format!("{} keeps dropping this process's twin; see its Spry's log", self.host.name),
+        )
+    }
+
+    pub fn forgotten(&self) -> Response {
+        setback(Next::Forget, format!("{} no longer has what this process left there", self.host.name))
     }
 }

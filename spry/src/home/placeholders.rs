@@ -79,7 +79,7 @@ impl Placeholders {
         self.edges.add(&ours, handle)?;
         match &holder {
             Holder::Here(handles) => handles.expect(handle),
-            Holder::Peer(link) => link.send(0, 0, Kind::Expect(handle)),
+            Holder::Peer(link) => link.send(0, Kind::Expect(handle)),
         }
         let (ready, lapsed, description) = (PollFlags::OUT, PollFlags::empty(), Vec::new());
         let placeholder = Placeholder { ours, holder, description, ready, lapsed, tokens: 0, ended: false };
@@ -131,7 +131,7 @@ impl Placeholders {
             }
             match &placeholder.holder {
                 Holder::Here(handles) => handles.forget(handle),
-                Holder::Peer(link) => link.send(0, 0, Kind::Forget(handle)),
+                Holder::Peer(link) => link.send(0, Kind::Forget(handle)),
             }
             all.remove(&handle);
         }

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use criu_glue::{Checkpoint, Image};
-use tokio::time::timeout;
+use tokio::time::Instant;
 use wire::peer::{self, envelope::Kind};
 
-use super::abroad::Abroad;
+use super::conversation::{Conversation, Lapse};
 use super::proof::Throwaway;
-use crate::domain::{Domain, STEP, blocking, criu};
+use crate::domain::{Domain, blocking, criu};
 
 /// Small enough that another process's move does not wait long behind one.
 const PIECE: usize = 128 << 10;
@@ -43,26 +43,31 @@ impl Seedling {
     }
 
     /// Returns once the twin has said hello.
-    pub async fn ship(self, abroad: &mut Abroad) -> Result<()> {
+    pub async fn ship(self, twin: &mut Conversation) -> Result<(), Lapse> {
         let describe =
             |image: &Image| peer::Image { name: image.name.clone(), size: image.bytes.len() as u64 };
-        abroad.ask(Kind::Plant(peer::Plant {
+        twin.tell(Kind::Plant(peer::Plant {
             images: self.images.iter().map(describe).collect(),
             files: self.files.iter().map(|(description, _)| description.clone()).collect(),
         }));
-        let Kind::Want(want) = answer(abroad).await? else { return Err(abroad.out_of_turn()) };
+        let Kind::Want(want) = twin.answer(Instant::now() + twin.allowance(0)).await? else {
+            return Err(twin.out_of_turn());
+        };
         for piece in self.images.iter().flat_map(|image| image.bytes.chunks(PIECE)) {
-            abroad.send_piece(piece.to_vec()).await?;
+            twin.send_piece(piece.to_vec()).await?;
         }
         for index in want.files {
-            let (description, file) = self.files.get(index as usize).ok_or_else(|| abroad.out_of_turn())?;
+            let (description, file) = self.files.get(index as usize).ok_or_else(|| twin.out_of_turn())?;
             for offset in (0..description.size).step_by(PIECE) {
                 let piece = read(file.clone(), offset, PIECE.min((description.size - offset) as usize)).await;
                 let path = || format!("cannot read {}", String::from_utf8_lossy(&description.path));
-                abroad.send_piece(piece.with_context(path)?).await?;
+                twin.send_piece(piece.with_context(path)?).await?;
             }
         }
-        let Kind::Planted(_) = answer(abroad).await? else { return Err(abroad.out_of_turn()) };
+        let size = self.images.iter().map(|image| image.bytes.len() as u64).sum();
+        let Kind::Planted(_) = twin.answer(Instant::now() + twin.allowance(size)).await? else {
+            return Err(twin.out_of_turn());
+        };
         Ok(())
     }
 }
@@ -74,10 +79,4 @@ async fn read(file: Arc<File>, offset: u64, length: usize) -> Result<Vec<u8>> {
         Ok(piece)
     })
     .await
-}
-
-/// Allows the peer two steps, so that its own report of one that is overdue comes first.
-async fn answer(abroad: &mut Abroad) -> Result<Kind> {
-    let answer = timeout(2 * STEP, abroad.answer()).await.ok();
-    answer.with_context(|| format!("{} did not finish planting a twin; check its Spry", abroad.peer()))?
 }

@@ -1,4 +1,4 @@
-//! A process's requests, in order, with recalls able to overtake the one being answered.
+//! A process's requests, in order, with asides able to overtake the one being answered.
 
 use std::collections::VecDeque;
 
@@ -9,6 +9,13 @@ use crate::connection::Connection;
 
 /// How many requests may wait behind the one being answered.
 const MAX_WAITING: usize = 4096;
+
+/// What a process says about a move that is unanswered.
+#[derive(PartialEq)]
+pub enum Aside {
+    Recall,
+    Consent,
+}
 
 pub struct Requests {
     pub connection: Connection,
@@ -27,11 +34,12 @@ impl Requests {
         }
     }
 
-    /// Waits for a recall, and keeps other requests for `next`. Cancel-safe. Fails if the process has gone.
-    pub async fn recall(&mut self) -> Result<()> {
+    /// Waits for an aside, and keeps other requests for `next`. Cancel-safe. Fails if the process has gone.
+    pub async fn aside(&mut self) -> Result<Aside> {
         loop {
             match self.connection.receive().await? {
-                Request::Recall(_) => return Ok(()),
+                Request::Recall(_) => return Ok(Aside::Recall),
+                Request::Consent(_) => return Ok(Aside::Consent),
                 request => self.waiting.push_back(request),
             }
             ensure!(self.waiting.len() < MAX_WAITING, "the process sent too many requests at once");
@@ -41,7 +49,7 @@ impl Requests {
     /// Waits for the process to go, and keeps its requests for `next`. Cancel-safe.
     pub async fn closed(&mut self) -> anyhow::Error {
         loop {
-            if let Err(error) = self.recall().await {
+            if let Err(error) = self.aside().await {
                 return error;
             }
         }

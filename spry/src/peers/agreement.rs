@@ -8,7 +8,7 @@ use prost::Message;
 use wire::peer::envelope::Kind;
 use wire::peer::{Envelope, Hello};
 
-use super::{Peer, link};
+use super::{Host, link};
 use crate::domain::Domain;
 
 /// The flags in /proc/cpuinfo that name instructions which a program can use. A program chooses its code
@@ -22,7 +22,7 @@ const INSTRUCTION_SETS: &str = "\
     pni popcnt rdpid rdpru rdrand rdseed rdtscp rtm serialize sha_ni sse sse2 sse4_1 sse4_2 sse4a ssse3 \
     tbm tsc tsxldtrk vaes vpclmulqdq waitpkg xgetbv1 xop xsave xsavec xsaveopt";
 
-pub async fn reach<S: Stream>(domain: &Domain, peer: &Peer, channel: &mut Channel<S>) -> Result<()> {
+pub async fn reach<S: Stream>(domain: &Domain, peer: &Host, channel: &mut Channel<S>) -> Result<()> {
     let ours = Hello { version: wire::VERSION, cpu_features: cpu_features()?, terms: peer.terms.clone() };
     let exchange = async {
         let envelope = Envelope { kind: Some(Kind::Hello(ours.clone())), ..Envelope::default() };

@@ -2,51 +2,63 @@
 //!
 //! Any task may queue a message on the `Link`; its `Driver` sends them in order. Bulk data waits its turn
 //! outside the queue, so a move is never behind more than one piece of a planting. A link that has
-//! closed never reopens: the peer has forgotten every process that used it.
+//! closed never reopens: the peer has dropped every twin and file that used it.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use channel::{Channel, Receiver, Sender, Stream};
+use channel::{Channel, PublicKey, Receiver, Sender, Stream};
 use prost::Message;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{MissedTickBehavior, interval};
-use wire::local::Empty;
+
 use wire::peer::Envelope;
 use wire::peer::envelope::Kind;
 
-use super::Capture;
+use super::{Capture, Host};
 
-const HEARTBEAT: Duration = Duration::from_secs(1);
-/// How many heartbeats the peer may miss. Closing costs every process its state there, so be slow to.
-const MAX_MISSED: u32 = 10;
+/// Each end sends four heartbeats within the shorter of their timeouts, and at least this often.
+const SLOWEST_BEAT: Duration = Duration::from_secs(1);
+const FASTEST_BEAT: Duration = Duration::from_millis(10);
 
 /// A message, with the turn that it holds if it is bulk data.
 type Queued = (Envelope, Option<OwnedSemaphorePermit>);
 
 pub struct Link {
     pub peer: String,
+    pub key: PublicKey,
+    pub timeout: Duration,
     queue: UnboundedSender<Queued>,
     bulk: Arc<Semaphore>,
-    /// At home: where each process's answers go. Empty once the link has closed.
-    routes: Mutex<HashMap<u64, UnboundedSender<Envelope>>>,
+    /// At home: where each conversation's answers go. Empty once the link has closed.
+    routes: Mutex<HashMap<u64, UnboundedSender<Kind>>>,
+    conversations: AtomicU64,
+    /// At the last heartbeat, a long message was on its way in.
+    receiving: AtomicBool,
+    silent: AtomicBool,
     /// Why the link closed.
     closed: OnceLock<String>,
     closing: Notify,
 }
 
 impl Link {
-    pub fn new<S>(peer: &str, channel: Channel<S>) -> (Arc<Self>, Driver<S>) {
+    pub fn new<S>(host: &Host, channel: Channel<S>) -> (Arc<Self>, Driver<S>) {
         let (queue, queued) = unbounded_channel();
         let link = Arc::new(Self {
-            peer: peer.to_owned(),
+            peer: host.name.clone(),
+            key: host.key,
+            timeout: host.timeout,
             queue,
             bulk: Arc::new(Semaphore::new(1)),
             routes: Mutex::default(),
+            conversations: AtomicU64::new(1),
+            receiving: AtomicBool::default(),
+            silent: AtomicBool::default(),
             closed: OnceLock::new(),
             closing: Notify::new(),
         });
@@ -54,39 +66,53 @@ impl Link {
     }
 
     /// Queues a message. On a closed link it is dropped: the sender finds out when it waits for an answer.
-    pub fn send(&self, process: u64, turn: u64, kind: Kind) {
-        let _ = self.queue.send((Envelope { process, turn, kind: Some(kind) }, None));
+    pub fn send(&self, conversation: u64, kind: Kind) {
+        let _ = self.queue.send((Envelope { conversation, kind: Some(kind) }, None));
     }
 
     /// Like `send`, once the bulk data before it has gone.
-    pub async fn send_bulk(&self, process: u64, turn: u64, kind: Kind) {
+    pub async fn send_bulk(&self, conversation: u64, kind: Kind) {
         let permit = self.bulk.clone().acquire_owned().await.ok();
-        let _ = self.queue.send((Envelope { process, turn, kind: Some(kind) }, permit));
+        let _ = self.queue.send((Envelope { conversation, kind: Some(kind) }, permit));
     }
 
-    /// The peer's messages about a process. They end when the link closes.
-    pub fn subscribe(&self, process: u64) -> UnboundedReceiver<Envelope> {
-        let (route, answers) = unbounded_channel();
+    /// A new conversation's number, and the peer's messages in it. They end when the link closes.
+    pub fn subscribe(&self) -> (u64, UnboundedReceiver<Kind>) {
+        let (conversation, (route, answers)) =
+            (self.conversations.fetch_add(1, Relaxed), unbounded_channel());
         if !self.is_closed() {
-            self.routes().insert(process, route);
+            self.routes().insert(conversation, route);
         }
-        answers
+        (conversation, answers)
     }
 
-    pub fn unsubscribe(&self, process: u64) {
-        self.routes().remove(&process);
+    pub fn unsubscribe(&self, conversation: u64) {
+        self.routes().remove(&conversation);
     }
 
-    /// Hands a message to its process, unless that has ended meanwhile.
-    pub fn route(&self, envelope: Envelope) -> Result<()> {
-        use Kind::{Failure, Move, NoTwin, Planted, Reply, Want};
-        let Some(Move(_) | Want(_) | Planted(_) | NoTwin(_) | Failure(_) | Reply(_)) = envelope.kind else {
+    /// Hands a message to its conversation, unless that has ended meanwhile.
+    pub fn route(&self, Envelope { conversation, kind }: Envelope) -> Result<()> {
+        use Kind::{Acting, Failure, Forgotten, Lost, Move, NoTwin, Planted, Reply, Stop, Want};
+        let Some(
+            kind @ (Move(_) | Want(_) | Planted(_) | Reply(_) | Acting(_) | NoTwin(_) | Forgotten(_)
+            | Failure(_) | Lost(_) | Stop(_)),
+        ) = kind
+        else {
             bail!("it sent a message that only home may send");
         };
-        if let Some(route) = self.routes().get(&envelope.process) {
-            let _ = route.send(envelope);
+        if let Some(route) = self.routes().get(&conversation) {
+            let _ = route.send(kind);
         }
         Ok(())
+    }
+
+    pub fn is_receiving(&self) -> bool {
+        self.receiving.load(Relaxed)
+    }
+
+    /// Whether it closed because the peer's timeout passed.
+    pub fn fell_silent(&self) -> bool {
+        self.silent.load(Relaxed)
     }
 
     pub fn close(&self, reason: &str) {
@@ -101,10 +127,11 @@ impl Link {
 
     /// What to say of a link that has closed.
     pub fn loss(&self) -> String {
-        format!("lost the link to {}: {}", self.peer, self.closed.get().map_or("it closed", String::as_str))
+        let why = self.closed.get().map_or("it closed", String::as_str);
+        format!("lost the link to {}: {why}; check that its Spry is running", self.peer)
     }
 
-    fn routes(&self) -> MutexGuard<'_, HashMap<u64, UnboundedSender<Envelope>>> {
+    fn routes(&self) -> MutexGuard<'_, HashMap<u64, UnboundedSender<Kind>>> {
         self.routes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -145,25 +172,39 @@ async fn read<S: Stream>(
     capture: Option<&Capture>,
     mut deliver: impl FnMut(Envelope) -> Result<()>,
 ) -> Result<Infallible> {
-    let mut heartbeat = interval(HEARTBEAT);
-    // Time that this Spry spends stalled is not held against the peer.
-    heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (mut progress, mut missed) = (receiver.progress(), 0);
+    let beat = |timeout: Duration| {
+        let mut heartbeat = interval((timeout.min(link.timeout) / 4).clamp(FASTEST_BEAT, SLOWEST_BEAT));
+        // Time that this Spry spends stalled is not held against the peer.
+        heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        heartbeat
+    };
+    let (mut heartbeat, mut their_timeout) = (beat(link.timeout), None);
+    // Counts of records: at the last heartbeat, and at the end of the last message.
+    let (mut progress, mut whole, mut silence) = (receiver.progress(), receiver.progress(), Duration::ZERO);
     loop {
         tokio::select! {
             biased;
             _ = heartbeat.tick() => {
-                missed = if progress == receiver.progress() { missed + 1 } else { 0 };
-                progress = receiver.progress();
-                if missed >= MAX_MISSED {
-                    bail!("it has been silent for {} seconds", (HEARTBEAT * missed).as_secs());
+                let is_silent = std::mem::replace(&mut progress, receiver.progress()) == progress;
+                link.receiving.store(!is_silent && progress != whole, Relaxed);
+                silence = if is_silent { silence + heartbeat.period() } else { Duration::ZERO };
+                if silence > link.timeout {
+                    link.silent.store(true, Relaxed);
+                    bail!("it has been silent for {:?}", link.timeout);
                 }
-                link.send(0, 0, Kind::Alive(Empty {}));
+                link.send(0, Kind::Alive(link.timeout.as_millis() as u32));
             }
-            message = receiver.receive() => match decode(&message?, capture)? {
-                Envelope { kind: Some(Kind::Alive(_)), .. } => {}
-                envelope => deliver(envelope)?,
-            },
+            message = receiver.receive() => {
+                whole = receiver.progress();
+                match decode(&message?, capture)? {
+                    Envelope { kind: Some(Kind::Alive(timeout)), .. } => {
+                        if their_timeout.replace(timeout) != Some(timeout) {
+                            heartbeat = beat(Duration::from_millis(timeout.into()));
+                        }
+                    }
+                    envelope => deliver(envelope)?,
+                }
+            }
         }
     }
 }

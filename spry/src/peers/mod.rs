@@ -1,11 +1,11 @@
-//! Finding peers and keeping a link to each.
+//! Finding peers' hosts and keeping a link to each.
 //!
-//! Every link has home at one end. Home dials a domain that has an address, and any other domain dials
-//! home. Whoever dials keeps trying, so the order of starting does not matter. Each `Peer` holds either
-//! its link or the reason why there is none, which is what a waiting process is told.
+//! Every link has one of home's hosts at one end. It dials a host that has an address, and any other host
+//! dials it. Whoever dials keeps trying, so the order of starting does not matter.
 
 mod agreement;
 mod capture;
+mod host;
 mod link;
 
 use std::collections::BTreeMap;
@@ -14,190 +14,98 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use channel::{Channel, PublicKey, Stream};
+use channel::{Channel, Stream};
 use policy::Policy;
 use tokio::net::{TcpListener, TcpStream, UnixStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 use wire::peer::Envelope;
 use wire::peer::envelope::Kind;
 
 pub use capture::Capture;
+pub use host::Host;
 pub use link::Link;
 
 use crate::domain::{Domain, failure};
 use crate::log;
 use crate::visitor::Visitors;
 
-/// How long a process waits for a peer that has no link.
-const PATIENCE: Duration = Duration::from_secs(3);
 /// The limit for connecting, for the handshake, and for the hellos.
 const OPENING: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// How many callers may be connected before they have proved a key.
 const MAX_STRANGERS: usize = 128;
 
-pub struct Peer {
-    name: String,
-    terms: BTreeMap<String, String>,
-    status: watch::Sender<Status>,
-}
+/// The hosts of each domain that this one talks to: at home every other, and elsewhere home alone.
+pub type Peers = BTreeMap<String, Vec<Arc<Host>>>;
 
-enum Status {
-    Up(Arc<Link>),
-    /// Cause and remedy.
-    Down(String),
-}
-
-impl Peer {
-    pub fn new(name: &str, terms: BTreeMap<String, String>) -> Self {
-        let absent = format!("{name} has not connected; start its Spry, and check the policy's addresses");
-        Self { name: name.to_owned(), terms, status: watch::Sender::new(Status::Down(absent)) }
-    }
-
-    /// The link, after a short wait if there is none.
-    pub async fn link(&self) -> Result<Arc<Link>> {
-        let mut status = self.status.subscribe();
-        drop(timeout(PATIENCE, status.wait_for(|status| matches!(status, Status::Up(_)))).await);
-        match &*self.status.borrow() {
-            Status::Up(link) => Ok(link.clone()),
-            Status::Down(reason) => bail!("{reason}"),
-        }
-    }
-
-    /// Notes why an attempt failed. It never disturbs a working link: anyone can claim a peer's name.
-    fn failed(&self, error: &anyhow::Error) {
-        let reason = failure(error).message;
-        self.status.send_if_modified(|status| match status {
-            Status::Down(old) if *old != reason => {
-                log(format_args!("{reason}"));
-                *old = reason;
-                true
-            }
-            _ => false,
-        });
-    }
-
-    /// Runs a link over the outcome of a handshake, until it fails.
-    async fn serve<S: Stream>(&self, domain: &Arc<Domain>, opened: Result<Channel<S>, channel::Error>) {
-        let channel = match self.agree(domain, opened).await {
-            Ok(channel) => channel,
-            Err(error) => return self.failed(&error),
-        };
-        let (link, driver) = Link::new(&self.name, channel);
-        if let Status::Up(old) = self.status.send_replace(Status::Up(link.clone())) {
-            old.close("it connected anew");
-        }
-        log(format_args!("connected to {}", self.name));
-        let capture = domain.capture.as_ref();
-        if domain.is_home() {
-            let deliver = |envelope: Envelope| {
-                let Some(Kind::Ready(ready)) = envelope.kind else { return link.route(envelope) };
-                domain.placeholders.announce(Some(&self.name), ready);
-                Ok(())
-            };
-            driver.run(capture, deliver).await;
-            domain.placeholders.wake_cut_off();
-        } else {
-            match Visitors::new(domain.clone(), link.clone()) {
-                Ok(mut visitors) => driver.run(capture, |envelope| visitors.deliver(envelope)).await,
-                Err(error) => link.close(&format!("{error:#}")),
-            }
-        }
-        let reason = format!("{}; check that its Spry is running", link.loss());
-        log(format_args!("{reason}"));
-        if matches!(&*self.status.borrow(), Status::Up(current) if !Arc::ptr_eq(current, &link)) {
-            return;
-        }
-        self.status.send_replace(Status::Down(reason));
-    }
-
-    async fn agree<S: Stream>(
-        &self,
-        domain: &Domain,
-        opened: Result<Channel<S>, channel::Error>,
-    ) -> Result<Channel<S>> {
-        let (peer, own) = (&self.name, &domain.name);
-        let mut channel = opened.map_err(|error| match error {
-            channel::Error::WrongKey(key) => anyhow!(
-                "wrong key for {peer}: it has {key}, which is not the one in {own}'s policy; \
-                 check with its owner, and correct the policy"
-            ),
-            channel::Error::Rejected => anyhow!(
-                "{peer} does not accept {own}'s key; its policy must give {own} the key {}",
-                domain.key.public()
-            ),
-            error => anyhow!("no handshake with {peer}: {error}; check that the address is its Spry's"),
-        })?;
-        let hellos = timeout(OPENING, agreement::reach(domain, self, &mut channel)).await;
-        hellos.unwrap_or_else(|_| bail!("{peer} did not say hello; check that its Spry is running"))?;
-        Ok(channel)
-    }
+pub fn of(policy: &Policy, own: &str) -> Peers {
+    let meets = |other: &String| other != own && (own == policy.home || *other == policy.home);
+    let hosts = |(name, domain): (&String, &policy::Domain)| {
+        let host = |entry| Arc::new(Host::new(name, entry, domain.timeout, policy.terms(own, name)));
+        (name.clone(), domain.hosts.iter().map(host).collect())
+    };
+    policy.domains.iter().filter(|(other, _)| meets(other)).map(hosts).collect()
 }
 
 /// Starts dialling and listening, as the policy's addresses require.
 pub async fn connect(domain: &Arc<Domain>, policy: &Policy) -> Result<()> {
-    let address = |name: &str| policy.domains[name].hosts[0].address.clone();
-    let mut callers = BTreeMap::new();
-    for (name, peer) in &domain.peers {
-        let key = PublicKey(policy.domains[name].hosts[0].key.with_context(|| format!("{name} has no key"))?);
-        let visited = if domain.is_home() { name } else { &domain.name };
-        let home_dials = address(visited).is_some();
-        if home_dials == domain.is_home() {
-            let address = address(name).with_context(|| no_address(&domain.home, visited))?;
-            tokio::spawn(dial(domain.clone(), peer.clone(), address, key));
-        } else {
-            callers.insert(name.clone(), key);
+    let own = policy.domains[&domain.name].hosts.iter().find(|host| host.key == Some(domain.key.public().0));
+    let own_address = own.and_then(|host| host.address.as_ref());
+    let mut callers = Vec::new();
+    for host in domain.peers.values().flatten() {
+        match &host.address {
+            Some(address) if domain.is_home() || own_address.is_none() => {
+                drop(tokio::spawn(dial(domain.clone(), host.clone(), address.clone())))
+            }
+            _ => callers.push(host.clone()),
         }
     }
-    if let Some(caller) = callers.keys().next() {
-        let address = address(&domain.name).with_context(|| no_address(&domain.name, caller))?;
-        let listener = TcpListener::bind(&address).await.with_context(|| {
+    if let Some(address) = own_address.filter(|_| !callers.is_empty()) {
+        let listener = TcpListener::bind(address).await.with_context(|| {
             format!("cannot listen at {address}; the policy must give {} a free address here", domain.name)
         })?;
-        tokio::spawn(listen(domain.clone(), listener, Arc::new(callers)));
+        tokio::spawn(listen(domain.clone(), listener, callers.into()));
     }
     Ok(())
-}
-
-fn no_address(one: &str, other: &str) -> String {
-    format!("neither {one} nor {other} has an address; give one of them an address in the policy")
 }
 
 /// Links two domains that live in this process.
 pub fn pair(home: &Arc<Domain>, visited: &Arc<Domain>) -> io::Result<()> {
     let (near, far) = UnixStream::pair()?;
-    let (domain, peer, key) = (home.clone(), home.peers[&visited.name].clone(), visited.key.public());
+    let (domain, host) = (home.clone(), home.peers[&visited.name][0].clone());
     tokio::spawn(async move {
-        peer.serve(&domain, channel::initiate(near, &domain.key, &domain.name, key).await).await;
+        serve(&domain, &host, channel::initiate(near, &domain.key, &domain.name, host.key).await).await;
     });
-    let (domain, peer, key) = (visited.clone(), visited.peers[&home.name].clone(), home.key.public());
+    let (domain, host) = (visited.clone(), visited.peers[&home.name][0].clone());
     tokio::spawn(async move {
-        peer.serve(&domain, channel::respond(far, &domain.key, |_| Some(key)).await).await;
+        serve(&domain, &host, channel::respond(far, &domain.key, |_| Some(host.key)).await).await;
     });
     Ok(())
 }
 
-async fn dial(domain: Arc<Domain>, peer: Arc<Peer>, address: String, key: PublicKey) {
+async fn dial(domain: Arc<Domain>, host: Arc<Host>, address: String) {
+    let claim = format!("{} {}", domain.name, domain.key.public());
     let mut pause = FIRST_PAUSE;
     loop {
+        // A name is looked up anew each time.
         let attempt = async {
             let stream = TcpStream::connect(&address).await?;
             stream.set_nodelay(true)?;
-            io::Result::Ok(channel::initiate(stream, &domain.key, &domain.name, key).await)
+            io::Result::Ok(channel::initiate(stream, &domain.key, &claim, host.key).await)
         };
         match timeout(OPENING, attempt).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(opened) => {
                 let start = Instant::now();
-                peer.serve(&domain, opened).await;
+                serve(&domain, &host, opened).await;
                 if start.elapsed() > LONGEST_PAUSE {
                     pause = FIRST_PAUSE;
                 }
             }
-            Err(error) => peer.failed(&anyhow!(
+            Err(error) => host.failed(format!(
                 "cannot reach {} at {address}: {error}; start its Spry, or correct the policy's address",
-                peer.name
+                host.name
             )),
         }
         sleep(pause).await;
@@ -205,7 +113,7 @@ async fn dial(domain: Arc<Domain>, peer: Arc<Peer>, address: String, key: Public
     }
 }
 
-async fn listen(domain: Arc<Domain>, listener: TcpListener, callers: Arc<BTreeMap<String, PublicKey>>) {
+async fn listen(domain: Arc<Domain>, listener: TcpListener, callers: Arc<[Arc<Host>]>) {
     let strangers = Arc::new(Semaphore::new(MAX_STRANGERS));
     while let Ok(stranger) = strangers.clone().acquire_owned().await {
         let accepted = listener.accept().await;
@@ -219,15 +127,17 @@ async fn listen(domain: Arc<Domain>, listener: TcpListener, callers: Arc<BTreeMa
         let (domain, callers) = (domain.clone(), callers.clone());
         tokio::spawn(async move {
             let mut claimed = None;
-            let pinned = |name: &str| {
-                let key = *callers.get(name)?;
-                claimed = domain.peers.get(name);
-                Some(key)
+            let pinned = |claim: &str| {
+                let (name, key) = claim.split_once(' ')?;
+                // Any of the domain's hosts will do for saying that the key is wrong.
+                let hosts = callers.iter().filter(|host| host.name == name);
+                claimed = hosts.max_by_key(|host| host.key.to_string() == key);
+                claimed.map(|host| host.key)
             };
             let opened = timeout(OPENING, channel::respond(stream, &domain.key, pinned)).await;
             drop(stranger);
-            if let (Some(peer), Ok(opened)) = (claimed, opened) {
-                peer.serve(&domain, opened).await;
+            if let (Some(host), Ok(opened)) = (claimed, opened) {
+                serve(&domain, host, opened).await;
             }
         });
     }
@@ -237,4 +147,53 @@ async fn listen(domain: Arc<Domain>, listener: TcpListener, callers: Arc<BTreeMa
 pub async fn accept_failed(error: io::Error) {
     log(format_args!("cannot accept a connection: {error}"));
     sleep(LONGEST_PAUSE).await;
+}
+
+/// Runs a link over the outcome of a handshake, until it fails.
+async fn serve<S: Stream>(domain: &Arc<Domain>, host: &Host, opened: Result<Channel<S>, channel::Error>) {
+    let channel = match agree(domain, host, opened).await {
+        Ok(channel) => channel,
+        Err(error) => return host.failed(failure(&error).message),
+    };
+    let (link, driver) = Link::new(host, channel);
+    host.connected(&link);
+    let capture = domain.capture.as_ref();
+    if domain.is_home() {
+        link.send(0, Kind::Keep(host.slots.held()));
+        let deliver = |envelope: Envelope| {
+            let Some(Kind::Ready(ready)) = envelope.kind else { return link.route(envelope) };
+            domain.placeholders.announce(Some(&host.name), ready);
+            Ok(())
+        };
+        driver.run(capture, deliver).await;
+        domain.placeholders.wake_cut_off();
+    } else {
+        match Visitors::new(domain.clone(), link.clone()) {
+            Ok(mut visitors) => driver.run(capture, |envelope| visitors.deliver(envelope)).await,
+            Err(error) => link.close(&format!("{error:#}")),
+        }
+    }
+    host.disconnected(&link);
+}
+
+async fn agree<S: Stream>(
+    domain: &Domain,
+    host: &Host,
+    opened: Result<Channel<S>, channel::Error>,
+) -> Result<Channel<S>> {
+    let (peer, own) = (&host.name, &domain.name);
+    let mut channel = opened.map_err(|error| match error {
+        channel::Error::WrongKey(key) => anyhow!(
+            "wrong key for {peer}: it has {key}, which is not the one in {own}'s policy; \
+             check with its owner, and correct the policy"
+        ),
+        channel::Error::Rejected => anyhow!(
+            "{peer} does not accept {own}'s key; its policy must give {own} the key {}",
+            domain.key.public()
+        ),
+        error => anyhow!("no handshake with {peer}: {error}; check that the address is its Spry's"),
+    })?;
+    let hellos = timeout(OPENING, agreement::reach(domain, host, &mut channel)).await;
+    hellos.unwrap_or_else(|_| bail!("{peer} did not say hello; check that its Spry is running"))?;
+    Ok(channel)
 }

@@ -1,154 +1,208 @@
-//! A visiting process: one task, which does as home's messages say, in order.
+//! A visiting process: one task, which plants a twin and then does as home's messages say, in order.
 //!
-//! The task owns all that this domain keeps for the process: its twin and its snapshot (this is the
-//! vault). Its mailbox closes when the process ends or the link does. The task then finishes
-//! what was sent before, forks included, and drops everything.
+//! The task ends when home ends the conversation or the link closes, and the twin goes with it. The snapshot
+//! stays in the vault, for the next twin.
 
+mod effects;
 mod mailbox;
 mod plant;
 mod store;
 mod twin;
+mod vault;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow};
 use wire::local::request::Kind as Request;
 use wire::local::response::Kind as Response;
-use wire::local::{self, Empty};
+use wire::local::{self, Empty, Receipt};
 use wire::peer::{Move, Plant, envelope::Kind};
 
+use self::effects::Effects;
+use self::mailbox::Mailbox;
 pub use self::mailbox::Visitors;
-use self::mailbox::{Event, Mailbox};
 pub use self::store::{Hash, Store};
 use self::twin::Twin;
+pub use self::vault::Vault;
 use crate::domain::{Domain, failure};
+use crate::peers::Link;
 use crate::resources::Handles;
 
-struct Visitor {
+/// What the visitors from one of home's hosts share.
+struct Guests {
     domain: Arc<Domain>,
+    link: Arc<Link>,
+    handles: Arc<Handles>,
+    vault: Vault,
+}
+
+struct Visitor {
+    guests: Arc<Guests>,
     mailbox: Mailbox,
     twin: Option<Twin>,
-    /// Shared with relatives until either leaves another. It is wiped when freed, as all of Spry's heap is.
-    snapshot: Arc<Vec<u8>>,
-    handles: Arc<Handles>,
+    /// The twin has yet to run, so it has none of the snapshot.
+    is_new: bool,
+    /// Of the latest visit.
+    effects: Effects,
+}
+
+/// How a visit ends if the twin does not leave. It costs the twin its life.
+enum Mishap {
+    /// What to tell home.
+    Told(Kind),
+    Abandoned,
+}
+
+impl From<anyhow::Error> for Mishap {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Told(Kind::Failure(failure(&error)))
+    }
+}
+
+fn lost(error: anyhow::Error) -> Mishap {
+    Mishap::Told(Kind::Lost(failure(&error)))
 }
 
 impl Visitor {
-    fn new(domain: Arc<Domain>, handles: Arc<Handles>, mailbox: Mailbox) -> Self {
-        Self { domain, mailbox, twin: None, snapshot: Arc::default(), handles }
-    }
-
-    fn spawn(mut self) {
+    fn spawn(guests: Arc<Guests>, mut mailbox: Mailbox, plant: Plant) {
         tokio::spawn(async move {
-            while let Some(event) = self.idle().await {
-                self.handle(event).await;
+            match plant::receive(&guests.domain, &mut mailbox, plant).await {
+                Ok(twin) => {
+                    mailbox.answer(Kind::Planted(Empty {}));
+                    Self { guests, mailbox, twin: Some(twin), is_new: true, effects: Effects::default() }
+                        .run()
+                        .await;
+                }
+                Err(error) => {
+                    let error = error.context(format!("{} cannot plant a twin", guests.domain.name));
+                    mailbox.answer(Kind::Failure(failure(&error)));
+                }
             }
         });
     }
 
+    async fn run(mut self) {
+        while let Some(letter) = self.idle().await {
+            let outcome = match letter {
+                Kind::Move(arrival) => self.visit(arrival).await,
+                Kind::Abandon(_) => Err(Mishap::Abandoned),
+                // It crossed with the answer that ended its visit.
+                _ => continue,
+            };
+            if outcome.is_err() {
+                std::mem::take(&mut self.effects).undo(&self.guests.domain, &self.guests.handles).await;
+            }
+            if let Ok(answer) | Err(Mishap::Told(answer)) = outcome {
+                self.mailbox.answer(answer);
+            }
+        }
+    }
+
     /// Waits for home. An idle twin has nothing to say, so whatever comes from it is its end.
-    async fn idle(&mut self) -> Option<Event> {
+    async fn idle(&mut self) -> Option<Kind> {
         if let Some(twin) = &mut self.twin {
             tokio::select! {
                 biased;
                 _ = twin.receive() => self.twin = None,
-                event = self.mailbox.next() => return event,
+                letter = self.mailbox.next() => return letter,
             }
         }
         self.mailbox.next().await
     }
 
-    async fn handle(&mut self, event: Event) {
-        let answer = match event {
-            Event::Plant(plant) => self.plant(plant).await,
-            Event::Move(arrival) => self.visit(arrival).await,
-            Event::Fork(mailbox) => {
-                let child = Self::new(self.domain.clone(), self.handles.clone(), *mailbox);
-                return Self { snapshot: self.snapshot.clone(), ..child }.spawn();
-            }
-            Event::Exec => return (self.twin, self.snapshot) = (None, Arc::default()),
-            // These crossed with the answer that ended their planting or visit.
-            Event::Piece(_) | Event::Recall => return,
-        };
-        self.mailbox.answer(answer.unwrap_or_else(|error| Kind::Failure(failure(&error))));
-    }
-
-    async fn plant(&mut self, plant: Plant) -> Result<Kind> {
-        self.twin = None;
-        let planted = plant::receive(&self.domain, &mut self.mailbox, plant).await;
-        let name = &self.domain.name;
-        self.twin = Some(planted.map_err(|error| error.context(format!("{name} cannot plant a twin")))?);
-        Ok(Kind::Planted(Empty {}))
-    }
-
-    /// Lets the twin run until it leaves. A visit that ends in any other way costs the twin its life.
-    async fn visit(&mut self, Move { domain, delta }: Move) -> Result<Kind> {
+    /// Lets the twin run until it leaves.
+    async fn visit(&mut self, Move { domain, delta, kept, next, .. }: Move) -> Result<Kind, Mishap> {
+        self.effects = Effects::default();
         let Some(mut twin) = self.twin.take() else { return Ok(Kind::NoTwin(Empty {})) };
+        if std::mem::take(&mut self.is_new) && kept.is_some_and(|kept| self.guests.vault.load(kept).is_none())
+        {
+            return Ok(Kind::Forgotten(Empty {}));
+        }
         // A twin acts on nothing less than a whole move.
-        if twin.send(Response::Move(local::Move { domain, delta, snapshot: Vec::new() }), None).await.is_err()
+        if twin
+            .send(Response::Move(local::Move { domain, delta, ..local::Move::default() }), None)
+            .await
+            .is_err()
         {
             return Ok(Kind::NoTwin(Empty {}));
         }
-        let local::Move { domain, delta, snapshot } = self.attend(&mut twin).await?;
-        self.snapshot = Arc::new(snapshot);
+        let local::Move { domain, delta, snapshot, .. } = self.attend(&mut twin, kept).await?;
+        // Home may have given the slot to another twin by now.
+        if self.mailbox.is_over() {
+            return Err(Mishap::Abandoned);
+        }
+        let saved = !snapshot.is_empty();
+        if saved {
+            let Guests { domain, vault, .. } = &*self.guests;
+            let written = vault.save(next.unwrap_or_default(), &snapshot);
+            written.map_err(|error| {
+                anyhow!("{} cannot write to its vault: {error}; ask its owner", domain.name)
+            })?;
+        }
         self.twin = Some(twin);
-        Ok(Kind::Move(Move { domain, delta }))
+        Ok(Kind::Move(Move { domain, delta, saved, ..Move::default() }))
     }
 
     /// Answers a running twin's requests, and returns its departure.
-    async fn attend(&mut self, twin: &mut Twin) -> Result<local::Move> {
+    async fn attend(&mut self, twin: &mut Twin, kept: Option<Receipt>) -> Result<local::Move, Mishap> {
+        let guests = self.guests.clone();
+        let Guests { domain, handles, vault, .. } = &*guests;
         loop {
             let request = tokio::select! {
                 biased;
-                recall = self.mailbox.recall() => {
-                    recall?;
+                letter = self.mailbox.next() => {
+                    let Some(Kind::Recall(_)) = letter else { return Err(Mishap::Abandoned) };
                     twin.recall();
                     continue;
                 }
-                request = twin.receive() => request?,
+                request = twin.receive() => request.map_err(lost)?,
             };
-            match request {
+            let response = match request {
                 Request::Move(departure) => return Ok(departure),
-                Request::Stop(failure) => bail!(failure.message),
+                Request::Stop(failure) => return Err(Mishap::Told(Kind::Stop(failure))),
                 Request::Call(call) => {
-                    let reply = self.domain.call(&self.handles, call).await;
-                    twin.send(Response::Reply(reply), None).await?;
+                    if !self.effects.allow(domain, handles, &call).await {
+                        self.await_consent().await?;
+                    }
+                    Response::Reply(domain.call(handles, call).await)
                 }
-                Request::Fetch(_) => twin.send(Response::Snapshot(self.snapshot.to_vec()), None).await?,
+                Request::Fetch(_) => {
+                    Response::Snapshot(kept.and_then(|kept| vault.load(kept)).unwrap_or_default())
+                }
                 Request::Seal(parcel) => {
-                    let sealed = channel::parcel::seal(
-                        &self.domain.key,
-                        self.domain.key_of(&parcel.domain)?,
-                        &parcel.data,
-                    )?;
-                    twin.send(Response::Snapshot(sealed), None).await?;
+                    let sealed =
+                        channel::parcel::seal(&domain.key, domain.key_of(&parcel.domain)?, &parcel.data);
+                    Response::Snapshot(sealed.map_err(anyhow::Error::from)?)
                 }
-                Request::Unseal(parcel) => {
-                    let content = channel::parcel::unseal(
-                        &self.domain.key,
-                        self.domain.key_of(&parcel.domain)?,
-                        &parcel.data,
-                    )
-                    .with_context(|| {
-                        format!("cannot open bytes from {}; check its key in both policies", parcel.domain)
-                    })?;
-                    twin.send(Response::Snapshot(content), None).await?;
+                Request::Unseal(local::Parcel { domain: sender, data }) => {
+                    let content = channel::parcel::unseal(&domain.key, domain.key_of(&sender)?, &data);
+                    let cannot =
+                        || format!("cannot open bytes from {sender}; check its key in both policies");
+                    Response::Snapshot(content.with_context(cannot)?)
                 }
-                Request::Pagemap(_) => twin.send_pagemap(Response::Done(Empty {})).await?,
-                Request::Hello(_)
-                | Request::Plant(_)
-                | Request::Fork(_)
-                | Request::Exec(_)
-                | Request::Reserve(_)
-                | Request::Settle(_)
-                | Request::Identify(_)
-                | Request::Stdin(_)
-                | Request::Claim(_)
-                | Request::Forward(_)
-                | Request::Recall(_) => {
-                    bail!("the twin in {} made a request that only a process at home may", self.domain.name)
+                Request::Pagemap(_) => {
+                    twin.send_pagemap(Response::Done(Empty {})).await.map_err(lost)?;
+                    continue;
                 }
+                _ => Err(anyhow!(
+                    "the twin in {} made a request that only a process at home may",
+                    domain.name
+                ))?,
+            };
+            twin.send(response, None).await.map_err(lost)?;
+        }
+    }
+
+    async fn await_consent(&mut self) -> Result<(), Mishap> {
+        self.mailbox.answer(Kind::Acting(Empty {}));
+        while !self.effects.consented {
+            match self.mailbox.next().await {
+                Some(Kind::Consent(_)) => self.effects.consented = true,
+                // Home asks again.
+                Some(Kind::Recall(_)) => {}
+                _ => return Err(Mishap::Abandoned),
             }
         }
+        Ok(())
     }
 }

@@ -3,6 +3,7 @@
 //! Its twin takes each delta as a script of framed requests. It makes them in order, and leaves with the
 //! framed responses as its delta. In a script, `AWAIT_SIGNAL` and `DIE` are steps rather than requests.
 
+use std::cell::Cell;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -13,7 +14,8 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use wire::frame;
 pub use wire::local::request::Kind as Ask;
 pub use wire::local::response::Kind as Answer;
-use wire::local::{Call, Empty, Hello, Move, Plant, Reply, Request, Response, call::Op};
+pub use wire::local::setback::Next;
+use wire::local::{Call, Empty, Hello, Move, Plant, Reach, Receipt, Reply, Request, Response, call::Op};
 
 use crate::fixture::{PATIENCE, eventually};
 
@@ -21,18 +23,18 @@ pub const HELLO: Ask = Ask::Hello(Hello { version: wire::VERSION });
 pub const FETCH: Ask = Ask::Fetch(Empty {});
 pub const RECALL: Ask = Ask::Recall(Empty {});
 pub const DONE: Answer = Answer::Done(Empty {});
-pub const NO_TWIN: Answer = Answer::NoTwin(Empty {});
+
 pub const AWAIT_SIGNAL: Ask = RECALL;
 pub const DIE: Ask = HELLO;
 
-pub struct Process(pub UnixStream);
+pub struct Process(pub UnixStream, Cell<Option<Receipt>>);
 
 impl Process {
     pub fn new(socket: impl Into<OwnedFd>) -> Self {
         let socket = UnixStream::from(socket.into());
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket.set_write_timeout(Some(PATIENCE)).unwrap();
-        Self(socket)
+        Self(socket, Cell::default())
     }
 
     pub fn dial(socket: impl AsRef<Path>) -> Self {
@@ -63,7 +65,13 @@ impl Process {
 
     pub fn fork(&self) -> Self {
         self.tell(Ask::Fork(Empty {}));
-        Self::new(self.answer_with().1.unwrap())
+        let child = Self(Self::new(self.answer_with().1.unwrap()).0, self.1.clone());
+        assert_eq!(child.answer(), DONE);
+        child
+    }
+
+    pub fn forget(&self) {
+        self.1.take();
     }
 
     /// A handle for a domain to open, and its placeholder.
@@ -82,9 +90,14 @@ impl Process {
 
     /// Also checks that the clone is dead afterwards, whatever the answer.
     pub fn plant(&self) -> Answer {
+        match self.ask(Ask::Reach(Reach { domain: "customer".into(), insist: false })) {
+            DONE => {}
+            Answer::Setback(setback) if setback.next() == Next::Retry => return self.plant(),
+            other => return other,
+        }
         // SAFETY: the child takes no lock but the allocator's, which the C library resets, and never returns.
         let Some(clone) = Pid::from_raw(unsafe { libc::fork() }) else {
-            let _ = std::panic::catch_unwind(|| self.become_twin());
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.become_twin()));
             // SAFETY: it takes no pointer, and runs none of the test harness's code.
             unsafe { libc::_exit(1) }
         };
@@ -95,16 +108,30 @@ impl Process {
 
     /// Sends the twin a script, which ends by leaving `snapshot` behind.
     pub fn depart(&self, steps: &[Ask], snapshot: &[u8]) {
-        let leave = Ask::Move(Move { domain: "cdn".into(), delta: Vec::new(), snapshot: snapshot.into() });
+        let leave = Ask::Move(Move {
+            domain: "cdn".into(),
+            delta: Vec::new(),
+            snapshot: snapshot.into(),
+            kept: None,
+        });
         let encode = |ask: &Ask| frame::encode(&Request { kind: Some(ask.clone()) }).unwrap();
         let delta = steps.iter().chain([&leave]).map(encode).collect::<Vec<_>>().concat();
-        self.tell(Ask::Move(Move { domain: "customer".into(), delta, snapshot: Vec::new() }));
+        self.tell(Ask::Move(Move {
+            domain: "customer".into(),
+            delta,
+            snapshot: Vec::new(),
+            kept: self.1.get(),
+        }));
     }
 
     /// What the twin was told during its visit.
     pub fn arrive(&self) -> Vec<Answer> {
-        let answer = self.answer();
-        let Answer::Move(Move { domain, delta, snapshot }) = answer else { panic!("{answer:?}") };
+        let answer = match self.answer() {
+            Answer::Acting(_) => self.ask(Ask::Consent(Empty {})),
+            other => other,
+        };
+        let Answer::Move(Move { domain, delta, snapshot, kept }) = answer else { panic!("{answer:?}") };
+        self.1.set(kept);
         assert_eq!((&*domain, &*snapshot), ("cdn", &[][..]));
         frames::<Response>(&delta).into_iter().map(|response| response.kind.unwrap()).collect()
     }
@@ -129,7 +156,7 @@ impl Process {
             libc::close_range(0, u32::MAX, 0);
         }
         await_signal(libc::SIGUSR1);
-        let twin = Self(UnixStream::connect(wire::TWIN_SOCKET)?);
+        let twin = Self(UnixStream::connect(wire::TWIN_SOCKET)?, Cell::default());
         twin.tell(HELLO);
         assert!(matches!(twin.answer_with(), (Answer::Welcome(to), Some(_)) if to.domain == "customer"));
         loop {
@@ -198,5 +225,14 @@ pub fn reply(answer: &Answer) -> &Reply {
 
 #[track_caller]
 pub fn assert_fails(answer: Answer, words: &str) {
-    assert!(matches!(&answer, Answer::Failure(failure) if failure.message.contains(words)), "{answer:?}");
+    match answer {
+        Answer::Failure(failure) => assert!(failure.message.contains(words), "{failure:?}"),
+        answer => assert_setback(answer, Next::Fail, words),
+    }
+}
+
+#[track_caller]
+pub fn assert_setback(answer: Answer, next: Next, words: &str) {
+    let is_it = matches!(&answer, Answer::Setback(it) if it.next() == next && it.reason.contains(words));
+    assert!(is_it, "{answer:?}");
 }

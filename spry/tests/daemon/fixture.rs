@@ -190,6 +190,12 @@ impl Daemon {
         eventually("the twins and their files are gone", || self.twins().is_empty() && only_the_store());
     }
 
+    /// The contents of its files.
+    pub fn vault(&self) -> Vec<Vec<u8>> {
+        let list = |dir: PathBuf| dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        list(self.state.join("spry.vault")).flat_map(list).filter_map(|file| fs::read(file).ok()).collect()
+    }
+
     pub fn memory_holds(&self, text: &[u8]) -> bool {
         let proc = Path::new("/proc").join(self.child.id().to_string());
         let (maps, memory) =

@@ -78,10 +78,12 @@ fn a_missing_criu_is_named_with_its_host() {
 
 #[test]
 fn a_peer_that_falls_silent_fails_the_move() {
-    let world = World::new();
+    let mut world = World::new();
+    world.policy = world.policy.replace("customer: { key", "customer: { timeout: 3s, key");
     let (customer, cdn) = (world.serve("customer"), world.serve("cdn"));
     let process = cdn.planted();
     customer.signal(Signal::STOP);
     process.depart(&[AWAIT_SIGNAL], b"");
-    assert_fails(process.answer(), "lost the link to customer: it has been silent");
+    assert_fails(process.answer(), "3s");
+    eventually("the link closes", || cdn.log().contains("lost the link to customer: it has been silent"));
 }

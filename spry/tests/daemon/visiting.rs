@@ -29,7 +29,7 @@ fn a_twin_uses_its_owners_files_and_each_departure_replaces_the_snapshot() {
     let (world, cdn, _customer) = start();
     let process = cdn.process();
     process.depart(&[], b"");
-    assert_eq!(process.answer(), NO_TWIN);
+    assert_setback(process.answer(), Next::Retry, "twin");
     assert_fails(process.ask(Ask::Move(Move { domain: "cdn".into(), ..Move::default() })), "no such peer");
     assert_eq!(process.plant(), DONE);
     let (token, _placeholder) = process.open_abroad(&world.path("token"), b"first");
@@ -74,7 +74,7 @@ fn a_child_keeps_the_snapshot_and_handles_of_a_parent_that_exits_at_once() {
     parent.visit(&[read(token, 4)], b"the parent's next");
     drop(parent);
     child.depart(&[], b"");
-    assert_eq!(child.answer(), NO_TWIN);
+    assert_setback(child.answer(), Next::Retry, "twin");
     assert_eq!(child.plant(), DONE);
     let answers = child.visit(&[FETCH, read(token, 4)], b"");
     assert_eq!(answers[..1], vault(SECRET));
@@ -88,6 +88,10 @@ fn exec_drops_the_twin_and_the_snapshot_but_not_the_handles() {
     let (token, _placeholder) = process.open_abroad(&world.path("token"), SECRET);
     assert_eq!(process.ask(Ask::Exec(Empty {})), DONE);
     customer.await_no_twins();
+    eventually("the vault is empty", || customer.vault().is_empty());
+    process.depart(&[], b"");
+    assert_setback(process.answer(), Next::Forget, "no longer has");
+    process.forget();
     assert_eq!(process.plant(), DONE);
     let answers = process.visit(&[FETCH, read(token, 4)], b"");
     assert_eq!(answers[..1], vault(b""));
@@ -124,38 +128,47 @@ fn a_placeholder_is_as_ready_as_its_socket_and_closes_it() {
 }
 
 /// Leaves a snapshot and stays abroad, then checks that `end` leaves the customer with nothing.
-fn assert_cleans_up(end: impl FnOnce((Process, UnixStream), &Daemon)) {
+fn assert_cleans_up(end: impl FnOnce((Process, UnixStream), &World, Daemon) -> Daemon) {
     let (world, cdn, customer) = start();
     let process = cdn.planted();
     let (_, placeholder, server) = world.connect(&process, SECRET);
     process.depart(&[FETCH, AWAIT_SIGNAL], b"");
-    assert!(customer.memory_holds(SECRET));
+    assert!(matches!(&customer.vault()[..], [file] if file.len() > SECRET.len() && !holds(file, SECRET)));
+    assert!(customer.memory_holds(b"customer.capture"), "the search finds what is there");
     assert_eq!(customer.twins().len(), 1);
-    end((process, placeholder), &cdn);
+    let _cdn = end((process, placeholder), &world, cdn);
     assert_closes(server);
     customer.await_no_twins();
+    eventually("the vault is empty", || customer.vault().is_empty());
     assert!(!customer.memory_holds(SECRET));
 }
 
 #[test]
 fn the_end_of_a_process_ends_it_everywhere() {
-    assert_cleans_up(|process, _| drop(process));
+    assert_cleans_up(|process, _, cdn| {
+        drop(process);
+        cdn
+    });
 }
 
 #[test]
-fn the_loss_of_home_ends_its_processes() {
-    assert_cleans_up(|_process, cdn| cdn.signal(Signal::KILL));
+fn so_does_its_end_while_its_spry_is_away() {
+    assert_cleans_up(|process, world, cdn| {
+        drop(cdn);
+        drop(process);
+        world.serve("cdn")
+    });
 }
 
 #[test]
-fn the_loss_of_a_peer_fails_the_processes_that_had_been_there() {
+fn a_peer_that_restarts_has_its_snapshots_but_not_its_twins() {
     let (world, cdn, mut customer) = start();
     let process = cdn.planted();
-    let (_, placeholder, _server) = world.connect(&process, b"");
+    let (_, placeholder, _server) = world.connect(&process, SECRET);
     process.depart(&[AWAIT_SIGNAL], b"");
     let twin = customer.twins()[0];
     customer.signal(Signal::TERM);
-    assert_fails(process.answer(), "lost the link to customer");
+    assert_setback(process.answer(), Next::Retry, "lost the link to customer");
     let patience = PATIENCE.try_into().unwrap();
     assert_eq!(
         poll(&mut [PollFd::new(&placeholder, PollFlags::IN)], Some(&patience)),
@@ -164,11 +177,11 @@ fn the_loss_of_a_peer_fails_the_processes_that_had_been_there() {
     );
     assert!(customer.wait().success());
     assert!(test_kill_process(twin).is_err());
-    assert_eq!(customer.state.read_dir().unwrap().count(), 0);
 
     let _customer = world.serve("customer");
-    assert_eq!(cdn.planted().visit(&[], b""), []);
-    assert_fails(process.fork().plant(), "what this process kept there is gone");
+    let child = process.fork();
+    assert_eq!(child.plant(), DONE);
+    assert_eq!(child.visit(&[FETCH], b""), vault(SECRET));
 }
 
 #[test]
@@ -179,7 +192,7 @@ fn a_twin_that_dies_idle_can_be_replanted_with_its_snapshot() {
     kill_process(customer.twins()[0], Signal::KILL).unwrap();
     customer.await_no_twins();
     process.depart(&[], b"");
-    assert_eq!(process.answer(), NO_TWIN);
+    assert_setback(process.answer(), Next::Retry, "twin");
     assert_eq!(process.plant(), DONE);
     assert_eq!(process.visit(&[FETCH], b""), vault(SECRET));
 }
@@ -189,12 +202,14 @@ fn a_twin_that_dies_stops_or_oversteps_fails_the_move() {
     let (_world, cdn, customer) = start();
     let stop = Ask::Stop(Failure { message: "cannot go on".into() });
     let fork = Ask::Fork(Empty {});
-    for (step, words) in
-        [(DIE, "twin in customer died"), (stop, "cannot go on"), (fork, "only a process at home")]
-    {
+    for (step, next, words) in [
+        (DIE, Next::Retry, "twin in customer died"),
+        (stop, Next::Stop, "cannot go on"),
+        (fork, Next::Fail, "only a process at home"),
+    ] {
         let process = cdn.planted();
         process.depart(&[step], b"");
-        assert_fails(process.answer(), words);
+        assert_setback(process.answer(), next, words);
         customer.await_no_twins();
     }
 }

@@ -145,7 +145,7 @@ impl Task {
                 Err(Detour::Jumped)
             }
             SECCOMP_RET_TRACE | SECCOMP_RET_USER_NOTIF => Err(Errno::NOSYS.into()),
-            _ if self.process.is_abroad() => Err(self.homeward(call.name())),
+            _ if self.process.is_abroad() => Err(Detour::Home(call.name().to_owned())),
             SECCOMP_RET_TRAP => {
                 let mut info = Info::new(SIGSYS, SYS_SECCOMP, self.cpu.rip);
                 (info.errno, info.rest[0]) = (detail, identity);

@@ -85,7 +85,10 @@ impl Task {
         let pipe = request.has(CLONE_VFORK).then(new_pipe).transpose()?;
         // The child's connection takes two descriptors for a moment. Without them, it is the call that fails.
         drop(new_pipe()?);
-        let connection = spry::fork().unwrap_or_else(|error| self.abandon(&error));
+        let connection = spry::fork().map_err(|error| {
+            self.unanswered(&self.process.view.home.clone(), &error);
+            Errno::AGAIN
+        })?;
         let flags = request.flags as u32 & !(EMULATED | CLONE_VM | CLONE_VFORK) as u32;
         let mut pidfd = 0i32;
         signal::block(Set::ALL);
@@ -113,7 +116,7 @@ impl Task {
         self.gate.drop_others();
         self.gate.arm()?;
         self.take_all_caught();
-        Own::Spry.set(connection)?;
+        spry::forked(connection)?;
         Own::VforkParent.close();
         let activity = std::mem::take(self.activity());
         let process = &mut *self.process;

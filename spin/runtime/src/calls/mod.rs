@@ -20,6 +20,7 @@ mod kernel;
 mod local;
 mod mapping;
 mod names;
+mod outage;
 mod placeholders;
 mod relay;
 mod remap;
@@ -97,11 +98,8 @@ pub enum Detour {
     Failed(Errno),
     /// Make it again, once signals have been dealt with.
     Again,
-    /// Make it again in that domain.
-    Move {
-        to: String,
-        cause: String,
-    },
+    /// Make it again at home, for this cause.
+    Home(String),
     /// It is unfinished, and is to be seen through at home.
     Stall(Stall),
     /// The registers have been replaced.
@@ -140,9 +138,9 @@ impl Task {
             Ok(result) => self.set_register(RAX, result),
             Err(Detour::Failed(errno)) => self.set_register(RAX, sys::encode(Err(errno)) as u64),
             Err(Detour::Again) => self.cpu.rip -= SYSCALL_LENGTH,
-            Err(Detour::Move { to, cause }) => {
+            Err(Detour::Home(cause)) => {
                 self.cpu.rip -= SYSCALL_LENGTH;
-                self.travel(&to, cause);
+                self.go_home(cause);
             }
             Err(Detour::Stall(stall)) => {
                 self.cpu.rip -= SYSCALL_LENGTH;
@@ -162,14 +160,18 @@ impl Task {
         let mut call = Call { number, arguments, effects, errand, rewritten: Vec::new(), forwarding: None };
         let buffers = || call.effects.reads.iter().chain(&call.effects.writes);
         if call.errand.is_none() && buffers().any(|buffer| self.is_out_of_reach(buffer)) {
-            return Err(self.homeward(crate::moves::SHARED_MEMORY));
+            return Err(Detour::Home(crate::moves::SHARED_MEMORY.to_owned()));
         }
         let payload = self.check(&mut call)?;
         self.filter(&call)?;
         described.map_err(|refusal| Errno::from_raw_os_error(refusal.errno))?;
         self.hide_own_descriptors(&call)?;
         if let Some(target) = self.route(&mut call)? {
-            return self.remote(&call, target);
+            let name = target.errand.paths.first().filter(|_| !self.process.is_abroad()).cloned();
+            match self.remote(&call, target) {
+                Err(Detour::Failed(outage::OUTAGE)) => self.fall_back(&mut call, name)?,
+                outcome => return outcome,
+            }
         }
         // Only home knows whether an address has a rule.
         if !(self.process.is_abroad() && self.names_address(&call)) {
@@ -177,13 +179,9 @@ impl Task {
         }
         match self.answer_anywhere(&call) {
             Some(result) => Ok(result?),
-            None if self.process.is_abroad() => Err(self.homeward(call.name())),
+            None if self.process.is_abroad() => Err(Detour::Home(call.name().to_owned())),
             None => self.at_home(&call),
         }
-    }
-
-    fn homeward(&self, cause: &str) -> Detour {
-        Detour::Move { to: self.process.view.home.clone(), cause: cause.to_owned() }
     }
 
     /// Refuses a call with labelled input. The data that it writes is returned unchecked, since if it is

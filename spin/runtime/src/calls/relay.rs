@@ -72,7 +72,7 @@ impl Task {
             return Err(self.refuse_relay(call, from.0 as RawFd, to.0 as RawFd));
         }
         if self.process.is_abroad() {
-            return Err(self.homeward(call.name()));
+            return Err(Detour::Home(call.name().to_owned()));
         }
         let (from, to) = (self.end(from)?, self.end(to)?);
         check(call, &from, &to, flags)?;

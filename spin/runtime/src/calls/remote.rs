@@ -25,12 +25,10 @@ impl Task {
         if !self.process.is_abroad() {
             self.prepare(call, &mut target)?;
         } else if call.errand.is_none() && (!is_here || self.needs_errand(call)) {
-            return Err(self.homeward(&cause(call, &target)));
+            return Err(Detour::Home(cause(call, &target)));
         }
         if !is_here {
-            let cause = cause(call, &target);
-            self.process.journey.errand = Some(target.errand);
-            return Err(Detour::Move { to: target.owner, cause });
+            return self.move_for(call, &target.owner, cause(call, &target), target.errand);
         }
         let outcome = self.perform(call, &target);
         if !self.process.is_abroad() {
@@ -204,10 +202,10 @@ impl Task {
         let request = if domain == self.process.view.domain {
             Ask::Call(operation)
         } else {
-            Ask::Forward(Forward { domain, call: Some(operation) })
+            Ask::Forward(Forward { domain: domain.clone(), call: Some(operation) })
         };
-        let asked = spry::reply_to(request, None);
-        let (mut reply, _) = asked.unwrap_or_else(|error| self.abandon(&error));
+        let (mut reply, _) =
+            spry::reply_to(request, None).map_err(|error| self.unanswered(&domain, &error))?;
         if !reply.refusal.is_empty() {
             self.refuse(call.name(), std::mem::take(&mut reply.refusal));
         }
@@ -227,7 +225,8 @@ impl Task {
 
     /// Asks home's Spry something that is not an operation on a resource.
     pub(super) fn consult(&mut self, ask: Ask, fd: Option<BorrowedFd>) -> Outcome<(Reply, Option<OwnedFd>)> {
-        let (reply, fd) = spry::reply_to(ask, fd).unwrap_or_else(|error| self.abandon(&error));
+        let peer = if let Ask::Reserve(owner) = &ask { owner } else { &self.process.view.domain }.clone();
+        let (reply, fd) = spry::reply_to(ask, fd).map_err(|error| self.unanswered(&peer, &error))?;
         sys::decode(reply.result)?;
         Ok((reply, fd))
     }

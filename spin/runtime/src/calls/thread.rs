@@ -88,7 +88,8 @@ impl Task {
         for_anyone.for_each(|info| signal::queue_for_process(&info));
         if self.tid == self.process.pid {
             // It is needed for a first visit, and can be opened only while the first thread lives.
-            spry::fetch_pagemap().unwrap_or_else(|error| self.abandon(&error));
+            // If Spry is away, it is that visit that fails.
+            let _ = spry::fetch_pagemap();
         }
         self.open_robust_locks();
         self.calls = Vec::new();

@@ -224,7 +224,7 @@ impl Task {
             runs.extend(self.process.memory.labels().runs(part.clone()));
         }
         if self.ask_home_for(&runs) {
-            return Err(self.homeward(call.name()));
+            return Err(Detour::Home(call.name().to_owned()));
         }
         // Any hole that is left has bytes that this domain may not read.
         self.admit_inputs(

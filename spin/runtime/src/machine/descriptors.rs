@@ -13,6 +13,9 @@ use super::sys::Sys;
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Own {
     Spry,
+    /// Spry's state directory, and the process's proof of who it is, for connecting again.
+    State,
+    Lease,
     Trace,
     /// The `spin` binary, which `execve` runs again.
     Binary,
@@ -24,8 +27,17 @@ pub enum Own {
     VforkParent,
 }
 
-const ALL: [Own; 7] =
-    [Own::Spry, Own::Trace, Own::Binary, Own::Proc, Own::WriteFaults, Own::Pagemap, Own::VforkParent];
+const ALL: [Own; 9] = [
+    Own::Spry,
+    Own::State,
+    Own::Lease,
+    Own::Trace,
+    Own::Binary,
+    Own::Proc,
+    Own::WriteFaults,
+    Own::Pagemap,
+    Own::VforkParent,
+];
 const NONE: RawFd = -1;
 
 static NUMBERS: [AtomicI32; ALL.len()] = [const { AtomicI32::new(NONE) }; ALL.len()];

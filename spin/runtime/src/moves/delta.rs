@@ -8,7 +8,7 @@ use wire::local::PublicKey;
 use super::Known;
 use crate::machine::{gate, sys};
 use crate::process::Process;
-use crate::spry;
+
 use crate::task::Task;
 
 impl Task {
@@ -27,7 +27,6 @@ impl Task {
         if process.memory.pages.is_some() {
             process.memory.collect_changes(process.journey.epoch)?;
         } else {
-            spry::fetch_pagemap()?;
             process.memory.watch_writes()?;
         }
         let taint::Cpu { rip, fs_base, gs_base, .. } = self.cpu;

@@ -2,15 +2,29 @@
 
 use std::collections::BTreeSet;
 
+use anyhow::anyhow;
 use taint::Run;
 use wire::delta::Wanted;
 
+use super::setback::{LOST, Missed};
 use crate::secrets::{describe, may_read};
 use crate::task::Task;
+
+/// A peer that cannot be visited, and why.
+type Outage = (String, String);
 
 impl Task {
     /// Moves to where an instruction's inputs can all be read.
     pub fn go_to_bytes(&mut self, needs: &[Run]) {
+        self.seek_bytes(needs, true).unwrap_or_else(|outage| self.give_up(outage));
+    }
+
+    fn give_up(&self, (peer, reason): Outage) -> ! {
+        self.abandon(&anyhow!("cannot go on without {peer}: {reason}"))
+    }
+
+    /// The same, if the peer can be reached. If the visit is only to be tried again, so is the instruction.
+    pub fn seek_bytes(&mut self, needs: &[Run], insist: bool) -> Result<(), Outage> {
         let (view, names, holders) =
             (&self.process.view, self.process.secrets.names_in(needs), self.holders(needs));
         let place = self.process.objects.at(self.cpu.rip).map(|object| object.locate(self.cpu.rip));
@@ -21,7 +35,8 @@ impl Task {
         );
         if self.process.is_abroad() {
             // Home meets the same instruction, and sees to it: only its policy has every secret.
-            return self.go_home(cause);
+            self.go_home(cause);
+            return Ok(());
         }
         let readers = view.secrets.values().flat_map(|secret| &secret.readers);
         let Some(reader) =
@@ -33,8 +48,15 @@ impl Task {
             ))
         };
         match holders.into_iter().find(|holder| *holder != reader) {
-            Some(holder) => self.fetch_for_reader(Wanted { holder, reader }),
-            None => self.travel(&reader, cause),
+            Some(holder) => self.hand_on(Wanted { holder, reader }, insist),
+            None => self.go_to(&reader, cause, insist),
+        }
+    }
+
+    fn go_to(&mut self, peer: &str, cause: String, insist: bool) -> Result<(), Outage> {
+        match self.try_travel(peer, cause, insist) {
+            Ok(()) | Err(Missed::Again) => Ok(()),
+            Err(Missed::Down(reason)) => Err((peer.trim_start_matches(LOST).to_owned(), reason)),
         }
     }
 
@@ -56,11 +78,15 @@ impl Task {
         self.process.journey.report.wanted.is_some()
     }
 
+    pub fn fetch_for_reader(&mut self, wanted: Wanted) {
+        self.hand_on(wanted, true).unwrap_or_else(|outage| self.give_up(outage));
+    }
+
     /// Visits a holder just so that it seals, for another reader, all that the other may read.
-    pub fn fetch_for_reader(&mut self, Wanted { holder, reader }: Wanted) {
+    fn hand_on(&mut self, Wanted { holder, reader }: Wanted, insist: bool) -> Result<(), Outage> {
         let cause = format!("bytes for {reader}");
         self.process.journey.heir = Some(reader);
-        self.travel(&holder, cause);
+        self.go_to(&holder, cause, insist)
     }
 
     /// Stops a process that would carry one domain's unlabelled memory to another, against `exclusive`.

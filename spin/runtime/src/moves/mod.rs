@@ -8,17 +8,20 @@
 mod delta;
 mod destination;
 mod redact;
+mod setback;
 mod twin;
 mod vet;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use prost::Message;
 use serde_json::json;
 use wire::delta::{Delta, Errand, Report};
-use wire::local::{Empty, Failure, Move};
+use wire::local::{Empty, Failure, Move, Receipt};
+
+pub use self::setback::Missed;
 
 use crate::machine::sys;
 use crate::report;
@@ -36,6 +39,11 @@ pub struct Journey {
     epoch: u64,
     /// At home, each twin; in a twin, home.
     others: BTreeMap<String, Known>,
+    /// At home: the snapshot that each domain keeps for the process.
+    receipts: BTreeMap<String, Receipt>,
+    /// By domain, since it was last visited: how many visits have come to nothing, and what the user was told.
+    attempts: BTreeMap<String, u32>,
+    outages: BTreeMap<String, String>,
     /// For the system call that the process is moving for.
     pub errand: Option<Errand>,
     pub report: Report,
@@ -71,16 +79,38 @@ impl Journey {
 }
 
 impl Task {
+    /// In a twin. Returns when the process is next in this domain.
     pub fn go_home(&mut self, cause: String) {
-        self.travel(&self.process.view.home.clone(), cause);
+        self.passed_hook = None;
+        self.study_move(&self.process.view.home.clone(), &cause);
+        self.leave(cause).and_then(|()| self.wait_for_visit()).unwrap_or_else(|error| self.abandon(&error));
     }
 
     /// Returns when the process is next in this domain. Every move starts or ends at home.
-    pub fn travel(&mut self, to: &str, cause: String) {
+    /// A caller that has no way to go on without the visit may `insist`, and so wait longer.
+    pub fn try_travel(&mut self, to: &str, cause: String, insist: bool) -> Result<(), Missed> {
+        if self.process.is_abroad() {
+            self.go_home(cause);
+            return Ok(());
+        }
+        if let Some(peer) = to.strip_prefix(setback::LOST) {
+            self.process.journey.heir = None;
+            return Err(Missed::Down(format!(
+                "{peer} no longer has the bytes that this process left there; reload or restart the program"
+            )));
+        }
         self.passed_hook = None;
         self.study_move(to, &cause);
-        let outcome = if self.process.is_abroad() { self.return_home(cause) } else { self.visit(to, cause) };
-        outcome.unwrap_or_else(|error| self.abandon(&error));
+        let reserved = self.process.journey.errand.as_ref().and_then(|errand| errand.reserved);
+        let visited = self.visit(to, cause, insist);
+        self.conclude_reservation(reserved);
+        let journey = &mut self.process.journey;
+        (journey.errand, journey.heir) = (None, None);
+        let report = visited.map_err(|error| self.missed(to, &error))?;
+        self.process.journey.attempts.remove(to);
+        self.process.journey.outages.remove(to);
+        self.take_report(report);
+        Ok(())
     }
 
     /// Ends a process whose state or whose Spry is lost.
@@ -94,56 +124,66 @@ impl Task {
         report::fatal(&message)
     }
 
-    fn visit(&mut self, to: &str, cause: String) -> Result<()> {
+    fn visit(&mut self, to: &str, cause: String, insist: bool) -> Result<Report> {
         self.check_exclusive(to);
         let (home, started) = (self.process.view.home.clone(), (self.cpu.rip, self.cpu.gpr));
-        let reserved = self.process.journey.errand.as_ref().and_then(|errand| errand.reserved);
+        let newest_file = self.process.memory.newest_file();
+        let first = self.process.journey.others.get(to).is_none_or(|twin| twin.newest_file < newest_file);
+        if first {
+            spry::reach(to, insist)?;
+            spry::fetch_pagemap()?;
+        }
         let mut delta = self.depart(to, cause)?;
-        let mut replanted = false;
-        let arrival = loop {
-            let newest_file = self.process.memory.newest_file();
-            let first = self.process.journey.others.get(to).is_none_or(|twin| twin.newest_file < newest_file);
-            if first {
-                self.plant(to).with_context(|| format!("cannot move to {to}"))?;
-            }
-            let bytes = self.complete(&mut delta, to)?;
-            let length = bytes.len();
-            spry::tell(Ask::Move(Move { domain: to.to_owned(), delta: bytes, snapshot: Vec::new() }), None)?;
-            self.trace_move(&home, to, &delta, length, first);
-            match self.wait_for_return().with_context(|| format!("the visit to {to} failed"))? {
-                Answer::Move(arrival) => break arrival.delta,
-                Answer::NoTwin(_) if !std::mem::replace(&mut replanted, true) => {
-                    _ = self.process.journey.others.remove(to)
-                }
-                _ => return Err(spry::unexpected()),
-            }
+        let arrival = match self.round_trip(to, &mut delta, first) {
+            Ok(arrival) => arrival,
+            Err(error) => return self.turn_back(to, delta, &error).and(Err(error)),
         };
-        let mut delta = self.process.vet(to, &delta, &arrival)?;
-        self.trace_move(to, &home, &delta, arrival.len(), false);
+        match arrival.kept {
+            Some(receipt) => self.process.journey.receipts.insert(to.to_owned(), receipt),
+            None => self.process.journey.receipts.remove(to),
+        };
+        let mut delta = self.process.vet(to, &delta, &arrival.delta)?;
+        self.trace_move(to, &home, &delta, arrival.delta.len(), false);
         let (report, cause) = (delta.report.take().unwrap_or_default(), std::mem::take(&mut delta.cause));
         self.arrive(to, delta).with_context(|| format!("refused the process's state from {to}"))?;
-        self.conclude_reservation(reserved);
         if cause == SHARED_MEMORY && (self.cpu.rip, self.cpu.gpr) == started {
             self.stop(&format!(
                 "an instruction needs both shared memory, which stays at home, and bytes that stay in {to}"
             ));
         }
-        self.take_report(report);
-        Ok(())
+        Ok(report)
+    }
+
+    /// Sends the process to its twin, and waits for it to come back.
+    fn round_trip(&mut self, to: &str, delta: &mut Delta, first: bool) -> Result<Move> {
+        if first {
+            self.plant(to).with_context(|| format!("cannot move to {to}"))?;
+        }
+        let (bytes, kept) = (self.complete(delta, to)?, self.process.journey.receipts.get(to).copied());
+        let length = bytes.len();
+        spry::tell(
+            Ask::Move(Move { domain: to.to_owned(), delta: bytes, kept, snapshot: Vec::new() }),
+            None,
+        )?;
+        self.trace_move(&self.process.view.home.clone(), to, delta, length, first);
+        let mut answer = self.wait_for_return()?;
+        if let Answer::Acting(_) = answer {
+            spry::tell(Ask::Consent(Empty {}), None)?;
+            // From here on the visit cannot be taken back, so no setback is survived.
+            let unsure =
+                |error| anyhow!("the visit to {to} failed, and may have changed something there: {error}");
+            answer = self.wait_for_return().map_err(unsure)?;
+        }
+        let Answer::Move(arrival) = answer else { return Err(spry::unexpected()) };
+        Ok(arrival)
     }
 
     fn wait_for_return(&mut self) -> Result<Answer> {
-        while !spry::is_speaking(TIME_SLICE) {
-            if self.next_handler().is_some() || self.process.is_wanted() {
-                spry::tell(Ask::Recall(Empty {}), None)?;
-            }
-        }
-        Ok(spry::listen()?.0)
-    }
-
-    fn return_home(&mut self, cause: String) -> Result<()> {
-        self.leave(cause)?;
-        self.wait_for_visit()
+        let recall = || match self.next_handler().is_some() || self.process.is_wanted() {
+            true => spry::tell(Ask::Recall(Empty {}), None),
+            false => Ok(()),
+        };
+        Ok(spry::await_answer(TIME_SLICE, recall)?.0)
     }
 
     fn leave(&mut self, cause: String) -> Result<()> {
@@ -152,7 +192,7 @@ impl Task {
         let snapshot = self.process.secrets.held.as_ref().map(Message::encode_to_vec).unwrap_or_default();
         let bytes = self.complete(&mut delta, &home)?;
         let length = bytes.len();
-        spry::tell(Ask::Move(Move { domain: home.clone(), delta: bytes, snapshot }), None)?;
+        spry::tell(Ask::Move(Move { domain: home.clone(), delta: bytes, snapshot, kept: None }), None)?;
         self.trace_move(&self.process.view.domain.clone(), &home, &delta, length, false);
         Ok(())
     }

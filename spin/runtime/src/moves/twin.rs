@@ -49,7 +49,7 @@ impl Task {
     }
 
     fn wait_until_planted(&self, clone: u64) -> Result<()> {
-        while !spry::is_speaking(Duration::from_millis(200)) {
+        let is_alive = || {
             let mut info = signal::Info::new(0, 0, 0);
             let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WCLONE;
             // SAFETY: the kernel writes one `Info`.
@@ -59,8 +59,9 @@ impl Task {
                 info.code != libc::CLD_EXITED,
                 "the process's clone failed; it may be out of descriptors or memory"
             );
-        }
-        spry::listen().map(drop)
+            Ok(())
+        };
+        spry::await_answer(Duration::from_millis(200), is_alive).map(drop)
     }
 
     fn become_twin(&mut self, domain: String) -> ! {
@@ -117,7 +118,7 @@ fn shed(process: &mut Process, domain: &str) -> Result<()> {
 fn wake(mut process: Held<Process>, gate: &'static Gate) -> Result<Task> {
     signal::wait_for(WAKE);
     Own::Spry.set(UnixStream::connect(wire::TWIN_SOCKET)?)?;
-    process.adopt(spry::hello()?);
+    process.adopt(spry::hello(Own::Pagemap)?);
     process.is_private = false;
     signal::mirror(RECALL, &Action { handler: u64::MAX, ..Action::default() })?;
     let mut task = Task::new(process, gate, Cpu::new(), Set::default())?;

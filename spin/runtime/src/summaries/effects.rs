@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use summary::{Input, Refuse};
+use summary::{Input, Refusal};
 use taint::regs::{self, R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI};
 use taint::{Cpu, Label, Run};
 use wire::delta::{OpenCall, Release};
@@ -176,7 +176,7 @@ impl Task {
 
     /// If a rule refuses this call: the secrets in its input, in words, and what the call is to return.
     pub(super) fn refusal(&self, rule: &Rule, call: &OpenCall) -> Option<(String, i64)> {
-        let (process, Refuse { input, result }) = (&*self.process, rule.function.refuse.as_ref()?);
+        let (process, Refusal { input, result }) = (&*self.process, rule.function.refuse.as_ref()?);
         let mut operands = Operands::for_input(&process.memory, call);
         let runs = match operands.region(&input.at, &input.size) {
             Some(input) => process.memory.labels().runs(input),
@@ -193,9 +193,16 @@ impl Task {
         (!secrets.is_empty()).then(|| (crate::secrets::describe(&process.view, &secrets), *result))
     }
 
+    /// If a rule says how this call fails: the peer's bytes in its input, and what it is to return without them.
+    pub(super) fn absent_input(&self, rule: &Rule, call: &OpenCall) -> Option<(Needs, i64)> {
+        let Refusal { input, result } = rule.function.fails.as_ref()?;
+        let mut operands = Operands::for_input(&self.process.memory, call);
+        operands.region(&input.at, &input.size).map(|input| operands.are_here(input));
+        (!operands.needs.is_empty()).then_some((operands.needs, *result))
+    }
+
     /// Returns from a function that has only just been entered.
-    pub(super) fn turn_away(&mut self, function: &str, call: &OpenCall, secrets: &str, result: i64) {
-        self.refuse(function, format!("its input holds {secrets}, whose `release:` list does not cover it"));
+    pub(super) fn turn_away(&mut self, call: &OpenCall, result: i64) {
         self.set_register(RAX, result as u64);
         (self.cpu.rip, self.cpu.gpr[regs::RSP]) = (call.return_address, call.sp + 8);
     }

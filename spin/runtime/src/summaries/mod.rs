@@ -31,6 +31,12 @@ const UNWINDING_STEPS: u32 = 512;
 /// The foreign bytes that must be readable before a hook can be dealt with.
 type Needs = Vec<Run>;
 
+/// Whether a function is to run, or the thread has gone elsewhere.
+enum Entered {
+    Yes,
+    No,
+}
+
 /// Evaluates a summary's expressions for one call.
 struct Operands<'a> {
     memory: &'a Memory,
@@ -130,11 +136,11 @@ impl Task {
         if let Some(site) = self.process.sites.at(rip) {
             match site.aligned {
                 Some(memalign) if self.is_isolating() => return self.allocate_whole_pages(memalign),
-                _ => {
-                    if let Err(needs) = self.enter(&site) {
-                        return self.go_to_bytes(&needs);
-                    }
-                }
+                _ => match self.enter(&site) {
+                    Ok(Entered::Yes) => {}
+                    Ok(Entered::No) => return,
+                    Err(needs) => return self.go_to_bytes(&needs),
+                },
             }
         }
         self.passed_hook = Some(rip);
@@ -175,25 +181,36 @@ impl Task {
         call
     }
 
-    fn enter(&mut self, site: &Site) -> Result<(), Needs> {
+    fn enter(&mut self, site: &Site) -> Result<Entered, Needs> {
         let (entry, sp) = (self.cpu.rip, self.sp());
         let memory = &self.process.memory;
         let is_public = |places| memory.labels().union(places).is_public();
         let Some(return_address) = memory.load(sp).ok().filter(|_| is_public(extent(sp, 8))) else {
-            return Ok(());
+            return Ok(Entered::Yes);
         };
         // Only a tail call shares a frame with another. Anything else there is over, or is this call.
         self.calls
             .retain(|call| call.sp != sp || (call.return_address == return_address && call.entry != entry));
         let rules = self.applicable(site);
         if rules.is_empty() {
-            return Ok(());
+            return Ok(Entered::Yes);
         }
         self.publish_inputs(&rules)?;
         let mut call = OpenCall { entry, sp, return_address, lowest_sp: sp, ..self.arguments() };
         if let Some((secrets, result)) = rules.iter().find_map(|rule| self.refusal(rule, &call)) {
-            self.turn_away(&site.symbols[0], &call, &secrets, result);
-            return Ok(());
+            self.refuse(
+                &site.symbols[0],
+                format!("its input holds {secrets}, whose `release:` list does not cover it"),
+            );
+            self.turn_away(&call, result);
+            return Ok(Entered::No);
+        }
+        if let Some((needs, result)) = rules.iter().find_map(|rule| self.absent_input(rule, &call)) {
+            if let Err((peer, reason)) = self.seek_bytes(&needs, false) {
+                self.report_outage(&site.symbols[0], &peer, reason);
+                self.turn_away(&call, result);
+            }
+            return Ok(Entered::No);
         }
         self.note_sources(&rules, &mut call)?;
         let memory = &self.process.memory;
@@ -225,7 +242,7 @@ impl Task {
         if rules.iter().any(|rule| rule.function.isolates) {
             self.hook_allocators(true);
         }
-        Ok(())
+        Ok(Entered::Yes)
     }
 
     /// Whether instructions must run one at a time: to see a `longjmp` land, or to see which of an

@@ -1,60 +1,45 @@
 //! The process's conversation with its own domain's Spry. See `local.proto`.
 
+mod line;
+
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use policy::View;
-use rustix::event::{PollFd, PollFlags, poll};
 pub use wire::local::request::Kind as Ask;
 pub use wire::local::response::Kind as Answer;
-use wire::local::{Empty, Hello, Parcel, Reply, Request, Response};
+use wire::local::{Empty, Hello, Parcel, Reach, Reply, setback::Next};
 
+use self::line::ask;
+pub use self::line::{await_answer, listen, take_up, tell};
 use crate::machine::descriptors::Own;
+use crate::machine::sys::Sys;
 
-const LOST: &str = "lost the connection to Spry; see its log, and start it again";
-
-fn socket() -> BorrowedFd<'static> {
-    Own::Spry.get().expect("a process always has its Spry")
-}
-
-pub fn tell(kind: Ask, fd: Option<BorrowedFd>) -> Result<()> {
-    wire::frame::send(socket(), &Request { kind: Some(kind) }, fd).map_err(|_| anyhow!(LOST))
-}
-
-/// Spry's next message. A failure that it reports is the error.
-pub fn listen() -> Result<(Answer, Option<OwnedFd>)> {
-    let (response, fd): (Response, _) = wire::frame::receive(socket()).map_err(|_| anyhow!(LOST))?;
-    match response.kind {
-        Some(Answer::Failure(failure)) => bail!(failure.message),
-        Some(answer) => Ok((answer, fd)),
-        None => Err(unexpected()),
-    }
-}
-
-/// Whether Spry has something to say, within a time or before a signal.
-pub fn is_speaking(within: Duration) -> bool {
-    let timeout = within.try_into().ok();
-    poll(&mut [PollFd::new(&socket(), PollFlags::IN)], timeout.as_ref()).is_ok_and(|ready| ready > 0)
+/// A request that came to nothing because of a peer, or because Spry has gone. The process may outlive it.
+#[derive(Debug, thiserror::Error)]
+#[error("{reason}")]
+pub struct Setback {
+    pub next: Next,
+    pub reason: String,
 }
 
 pub fn unexpected() -> anyhow::Error {
     anyhow!("Spry sent an unexpected message; install the same version of spin and spry")
 }
 
-fn ask(kind: Ask, fd: Option<BorrowedFd>) -> Result<(Answer, Option<OwnedFd>)> {
-    tell(kind, fd)?;
-    listen()
-}
-
-/// Opens the conversation. A twin is given its pagemap too.
-pub fn hello() -> Result<View> {
-    let (Answer::Welcome(welcome), pagemap) = ask(Ask::Hello(Hello { version: wire::VERSION }), None)? else {
+/// Opens the conversation. With the welcome comes a descriptor: the lease at home, and a twin's pagemap.
+pub fn hello(gift: Own) -> Result<View> {
+    let (Answer::Welcome(welcome), fd) = ask(Ask::Hello(Hello { version: wire::VERSION }), None)? else {
         return Err(unexpected());
     };
-    pagemap.map(|fd| Own::Pagemap.set(fd)).transpose()?;
+    fd.map(|fd| gift.set(fd)).transpose()?;
     View::from_json(&welcome.view).map_err(|_| unexpected())
+}
+
+/// Fails unless a twin could be planted in a domain now.
+pub fn reach(domain: &str, insist: bool) -> Result<()> {
+    ask(Ask::Reach(Reach { domain: domain.to_owned(), insist }), None).map(drop)
 }
 
 /// Gets `/proc/self/pagemap`, which a process that has changed its user may not open.
@@ -100,6 +85,14 @@ pub fn fork() -> Result<OwnedFd> {
     ask(Ask::Fork(Empty {}), None)?.1.context("no descriptor is free for a child's connection to Spry")
 }
 
-pub fn exec() -> Result<()> {
-    ask(Ask::Exec(Empty {}), None).map(drop)
+/// In the child: exchanges the parent's connection and lease for its own.
+pub fn forked(connection: OwnedFd) -> Sys<()> {
+    Own::Lease.close();
+    take_up(connection)?;
+    listen().ok().and_then(|(_, lease)| lease).map_or(Ok(()), |lease| Own::Lease.set(lease))
+}
+
+/// If Spry is not there to hear it, the old program's snapshots stay until the process ends.
+pub fn exec() {
+    let _ = ask(Ask::Exec(Empty {}), None);
 }

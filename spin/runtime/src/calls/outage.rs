@@ -1,0 +1,73 @@
+//! Calls on a peer's resource while that peer cannot be reached.
+
+use libc::*;
+use wire::delta::stall::Next;
+use wire::delta::{Errand, Stall};
+
+use super::{Call, Detour, Outcome, SYSCALL_LENGTH};
+use crate::machine::sys::Errno;
+use crate::moves::Missed;
+use crate::spry::Setback;
+use crate::task::Task;
+
+pub const OUTAGE: Errno = Errno::HOSTDOWN;
+
+impl Task {
+    /// Moves to where a call is to be made again, or else says how it ends here.
+    pub(super) fn move_for(&mut self, call: &Call, to: &str, cause: String, errand: Errand) -> Outcome {
+        let (done, origin) = (errand.done, errand.origin.clone());
+        self.process.journey.errand = Some(errand);
+        self.cpu.rip -= SYSCALL_LENGTH;
+        let Err(missed) = self.try_travel(to, cause, false) else { return Err(Detour::Jumped) };
+        self.cpu.rip += SYSCALL_LENGTH;
+        match missed {
+            Missed::Again => {
+                Err(Detour::Stall(Stall { next: Next::Repeat.into(), done, origin, ..Stall::default() }))
+            }
+            Missed::Down(reason) => {
+                self.report_outage(call.name(), to, reason);
+                if done > 0 { Ok(done) } else { Err(OUTAGE.into()) }
+            }
+        }
+    }
+
+    /// The error for a call whose request to Spry came to nothing. Any but a setback ends the process.
+    pub(super) fn unanswered(&mut self, peer: &str, error: &anyhow::Error) -> Errno {
+        match error.downcast_ref::<Setback>().filter(|_| !self.process.is_abroad()) {
+            Some(setback) => self.report_outage(
+                syscalls::name(self.cpu.gpr[taint::regs::RAX] as u32 as u64),
+                peer,
+                setback.reason.clone(),
+            ),
+            None => self.abandon(error),
+        }
+        OUTAGE
+    }
+
+    /// Points a call that only reads a file, named as its rule has it, to the rule's `fallback`.
+    pub(super) fn fall_back(&mut self, call: &mut Call, name: Option<Vec<u8>>) -> Outcome<()> {
+        let only_reads = match self.opening_flags(call)? {
+            Some(flags) => flags & (O_ACCMODE | O_CREAT | O_TRUNC) == O_RDONLY,
+            None => matches!(
+                call.number,
+                SYS_stat
+                    | SYS_lstat
+                    | SYS_newfstatat
+                    | SYS_statx
+                    | SYS_access
+                    | SYS_faccessat
+                    | SYS_faccessat2
+            ),
+        };
+        let rule = name.and_then(|name| self.process.view.rule_for_path(&name)).filter(|_| only_reads);
+        let (Some(fallback), [argument]) =
+            (rule.and_then(|rule| rule.fallback.as_ref()), &call.effects.paths[..])
+        else {
+            return Err(OUTAGE.into());
+        };
+        let path = format!("{fallback}\0").into_bytes();
+        call.arguments[argument.position] = path.as_ptr() as u64;
+        call.rewritten.push(path);
+        Ok(())
+    }
+}

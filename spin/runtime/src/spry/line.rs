@@ -1,0 +1,150 @@
+//! The connection to Spry, and getting it back when Spry has restarted.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::{AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
+use wire::frame;
+use wire::local::{Hello, Request, Response, setback::Next};
+
+use super::{Answer, Ask, Setback, unexpected};
+use crate::machine::descriptors::Own;
+use crate::machine::signal::{self, Set};
+use crate::machine::sys::{self, syscall};
+
+/// How long Spry may be silent before the process checks on it, and how long it has to answer the check.
+const STALL: Duration = Duration::from_secs(5);
+/// How long the first call that finds Spry gone waits for another.
+const RESTART: Duration = Duration::from_secs(2);
+
+/// The last attempt to reconnect failed, so the next does not wait.
+static MISSED: AtomicBool = AtomicBool::new(false);
+
+fn socket() -> BorrowedFd<'static> {
+    Own::Spry.get().expect("a process always has its Spry")
+}
+
+/// Whatever was under way, no answer to it may be taken for another's.
+fn hang_up() -> anyhow::Error {
+    let _ = rustix::net::shutdown(socket(), Shutdown::Both);
+    Setback {
+        next: Next::Retry,
+        reason: "lost the connection to Spry; see its log, and start it again".into(),
+    }
+    .into()
+}
+
+/// Makes a connection the process's own.
+pub fn take_up(connection: OwnedFd) -> sys::Sys<()> {
+    if Own::State.get().is_some() {
+        bound_waits(connection.as_fd())?;
+    }
+    Own::Spry.set(connection)
+}
+
+fn bound_waits(socket: BorrowedFd) -> sys::Sys<()> {
+    [Timeout::Recv, Timeout::Send]
+        .into_iter()
+        .try_for_each(|which| set_socket_timeout(socket, which, Some(2 * STALL)))
+}
+
+pub fn tell(kind: Ask, fd: Option<BorrowedFd>) -> Result<()> {
+    frame::send(socket(), &Request { kind: Some(kind) }, fd).map_err(|_| hang_up())
+}
+
+/// Makes a request, on a new connection if the old one has closed. No Spry has seen it twice.
+pub fn ask(kind: Ask, fd: Option<BorrowedFd>) -> Result<(Answer, Option<OwnedFd>)> {
+    let request = Request { kind: Some(kind) };
+    if frame::send(socket(), &request, fd).is_err() {
+        let lost = hang_up();
+        if !reconnect()? {
+            bail!(Setback { next: Next::Fail, reason: lost.to_string() });
+        }
+        frame::send(socket(), &request, fd).map_err(|_| hang_up())?;
+    }
+    await_answer(STALL, || Ok(()))
+}
+
+/// Spry's next message, however long it takes. A failure or a setback is the error.
+pub fn listen() -> Result<(Answer, Option<OwnedFd>)> {
+    let (response, fd): (Response, _) = frame::receive(socket()).map_err(|_| hang_up())?;
+    match response.kind {
+        Some(Answer::Failure(failure)) => bail!(failure.message),
+        Some(Answer::Setback(setback)) => bail!(Setback { next: setback.next(), reason: setback.reason }),
+        Some(answer) => Ok((answer, fd)),
+        None => Err(unexpected()),
+    }
+}
+
+/// The same, for as long as Spry is alive. `meanwhile` runs after each `slice` of waiting, and each signal.
+pub fn await_answer(
+    slice: Duration,
+    mut meanwhile: impl FnMut() -> Result<()>,
+) -> Result<(Answer, Option<OwnedFd>)> {
+    let (slice, mut checked) = (slice.try_into().ok(), Instant::now());
+    while !poll(&mut [PollFd::new(&socket(), PollFlags::IN)], slice.as_ref()).is_ok_and(|ready| ready > 0) {
+        meanwhile()?;
+        if checked.elapsed() >= STALL && Own::State.get().is_some() {
+            // A Spry that cannot be dialled has closed this connection too.
+            if dial().is_some_and(|probe| greet(probe.as_fd(), None).is_none()) {
+                return Err(hang_up());
+            }
+            checked = Instant::now();
+        }
+    }
+    listen()
+}
+
+/// Presents the lease to a new Spry, if there is one.
+fn reconnect() -> Result<bool> {
+    let (Some(lease), Some(_)) = (Own::Lease.get(), Own::State.get()) else { return Ok(false) };
+    let deadline = Instant::now() + if MISSED.swap(true, Relaxed) { Duration::ZERO } else { RESTART };
+    loop {
+        match dial().and_then(|connection| Some((greet(connection.as_fd(), Some(lease))?, connection))) {
+            Some((Answer::Welcome(_), connection)) => {
+                MISSED.store(false, Relaxed);
+                return Ok(take_up(connection).is_ok());
+            }
+            Some((Answer::Failure(failure), _)) => bail!(failure.message),
+            _ if Instant::now() >= deadline => return Ok(false),
+            _ => _ = rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 20_000_000 }),
+        }
+    }
+}
+
+fn greet(connection: BorrowedFd, lease: Option<BorrowedFd>) -> Option<Answer> {
+    let hello = Request { kind: Some(Ask::Hello(Hello { version: wire::VERSION })) };
+    frame::send(connection, &hello, lease).ok()?;
+    frame::receive::<Response>(connection).ok()?.0.kind
+}
+
+/// The socket may be out of sight since a `chroot`, and there is no `connectat`. So a clone goes there.
+fn dial() -> Option<OwnedFd> {
+    let (state, name) = (Own::State.get()?, SocketAddrUnix::new(wire::SOCKET_NAME).ok()?);
+    let socket =
+        rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None).ok()?;
+    for which in [Timeout::Recv, Timeout::Send] {
+        set_socket_timeout(&socket, which, Some(STALL)).ok()?;
+    }
+    let (mask, mut status) = (signal::block(Set::ALL), -1);
+    // SAFETY: a plain fork. With no exit signal, the program's `wait` does not see the child.
+    match unsafe { syscall!(libc::SYS_clone, 0, 0) } {
+        Ok(0) => sys::exit(
+            rustix::process::fchdir(state)
+                .and_then(|()| rustix::net::connect(&socket, &name))
+                .is_err()
+                .into(),
+        ),
+        Ok(clone) => {
+            // SAFETY: the kernel writes one integer.
+            let _ = unsafe { syscall!(libc::SYS_wait4, clone, &raw mut status, libc::__WCLONE as u32, 0) };
+        }
+        Err(_) => {}
+    }
+    signal::block(mask);
+    (status == 0).then_some(socket)
+}

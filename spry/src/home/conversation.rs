@@ -1,0 +1,106 @@
+//! Asking a peer about one process, with a deadline.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::{Instant, timeout_at};
+use wire::local::Empty;
+
+use wire::peer::envelope::Kind;
+
+use crate::peers::Link;
+
+/// The slowest that a peer may be at taking in memory, in bytes a second.
+const SLOWEST: f64 = (4 << 20) as f64;
+
+/// One twin's life, or one forwarded call. Dropping it has the peer drop the twin.
+pub struct Conversation {
+    link: Arc<Link>,
+    number: u64,
+    answers: UnboundedReceiver<Kind>,
+    has_twin: bool,
+}
+
+/// Why there is no answer, with the remedy.
+pub enum Lapse {
+    /// The link or the twin has gone. Another may do better.
+    Lost(String),
+    /// The peer's `timeout` has passed.
+    Overdue(String),
+    /// It would go the same way again.
+    Refused(anyhow::Error),
+    /// The twin says that the process cannot go on.
+    Stopped(String),
+}
+
+impl From<anyhow::Error> for Lapse {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+impl Conversation {
+    pub fn new(link: Arc<Link>) -> Self {
+        let (number, answers) = link.subscribe();
+        Self { link, number, answers, has_twin: false }
+    }
+
+    pub fn tell(&mut self, kind: Kind) {
+        self.has_twin |= matches!(kind, Kind::Plant(_));
+        self.link.send(self.number, kind);
+    }
+
+    pub async fn send_piece(&self, piece: Vec<u8>) -> Result<(), Lapse> {
+        if self.link.is_closed() {
+            return Err(self.cut_off());
+        }
+        self.link.send_bulk(self.number, Kind::Piece(piece)).await;
+        Ok(())
+    }
+
+    /// How long the peer may take over so many bytes of a process.
+    pub fn allowance(&self, bytes: u64) -> Duration {
+        self.link.timeout + Duration::from_secs_f64(bytes as f64 / SLOWEST)
+    }
+
+    /// The peer's next message. Cancel-safe.
+    pub async fn answer(&mut self, mut deadline: Instant) -> Result<Kind, Lapse> {
+        loop {
+            match timeout_at(deadline, self.answers.recv()).await {
+                Ok(Some(Kind::Failure(failure))) => return Err(Lapse::Refused(anyhow!(failure.message))),
+                Ok(Some(Kind::Lost(failure))) => return Err(Lapse::Lost(failure.message)),
+                Ok(Some(Kind::Stop(failure))) => return Err(Lapse::Stopped(failure.message)),
+                Ok(Some(kind)) => return Ok(kind),
+                Ok(None) => return Err(self.cut_off()),
+                // That may be the answer, or be in its way.
+                Err(_) if self.link.is_receiving() => deadline = Instant::now() + self.link.timeout / 4,
+                Err(_) => {
+                    let Link { peer, timeout, .. } = &*self.link;
+                    let reason =
+                        format!("{peer} did not answer within {timeout:?}; check its Spry and its `timeout`");
+                    return Err(Lapse::Overdue(reason));
+                }
+            }
+        }
+    }
+
+    pub fn out_of_turn(&self) -> Lapse {
+        anyhow!("{}'s Spry answered out of turn; install the same release on both hosts", self.link.peer)
+            .into()
+    }
+
+    fn cut_off(&self) -> Lapse {
+        if self.link.fell_silent() { Lapse::Overdue(self.link.loss()) } else { Lapse::Lost(self.link.loss()) }
+    }
+}
+
+impl Drop for Conversation {
+    fn drop(&mut self) {
+        self.link.unsubscribe(self.number);
+        if self.has_twin {
+            self.tell(Kind::End(Empty {}));
+        }
+    }
+}

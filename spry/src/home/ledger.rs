@@ -1,0 +1,146 @@
+//! What a restarted Spry needs in order to pick up its running processes.
+//!
+//! Each process has a *lease*, a FIFO that only it keeps open for writing. So any Spry can see when the process
+//! ends, and the descriptor is the process's proof of who it is when it comes back. Beside the lease is its
+//! `wire::local::Record`, unless that is empty.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+use prost::Message;
+use rustix::fs::{CWD, Mode, OFlags};
+use tokio::io::Interest;
+use tokio::sync::mpsc::{Receiver, Sender, channel};
+use wire::local::Record;
+
+use super::slots::serial;
+use crate::connection::{Connection, watch};
+use crate::{log, state};
+
+const VERSION: u32 = 1;
+const LEASE: &str = "lease";
+const RECORD: &str = "record";
+const DRAFT: &str = "draft";
+
+/// A lease's device and inode.
+type Identity = (u64, u64);
+
+pub struct Ledger {
+    dir: PathBuf,
+    /// Where to send each process when it comes back.
+    returning: Mutex<HashMap<Identity, Sender<Connection>>>,
+}
+
+/// One process's. It outlasts Spry unless it is closed.
+pub struct Entry {
+    ledger: Arc<Ledger>,
+    path: PathBuf,
+    identity: Identity,
+    returned: Receiver<Connection>,
+}
+
+impl Ledger {
+    pub fn open(dir: PathBuf) -> Result<Arc<Self>> {
+        state::make_private(&dir).with_context(|| format!("cannot make {}", dir.display()))?;
+        Ok(Arc::new(Self { dir, returning: Mutex::default() }))
+    }
+
+    /// The entries that an earlier Spry left. Their processes may have ended since.
+    pub fn survivors(self: &Arc<Self>) -> Result<Vec<(Entry, Record)>> {
+        let mut survivors = Vec::new();
+        for file in fs::read_dir(&self.dir)? {
+            let path = file?.path();
+            if path.extension().is_some_and(|ending| ending == LEASE) {
+                let record = read(path.with_extension(RECORD));
+                let record =
+                    record.with_context(|| format!("cannot pick up the process of {}", path.display()))?;
+                survivors.push((self.entry(path)?, record));
+            }
+        }
+        Ok(survivors)
+    }
+
+    /// An entry for a new process, and its lease.
+    pub fn enter(self: &Arc<Self>) -> io::Result<(Entry, OwnedFd)> {
+        let path = self.dir.join(format!("{:x}.{LEASE}", serial()));
+        rustix::fs::mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR)?;
+        let opened = rustix::fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
+        let lease = opened.inspect_err(|_| _ = fs::remove_file(&path))?;
+        Ok((self.entry(path)?, lease))
+    }
+
+    fn entry(self: &Arc<Self>, path: PathBuf) -> io::Result<Entry> {
+        let (identity, (returning, returned)) = (identity(&path.metadata()?), channel(1));
+        self.returning().insert(identity, returning);
+        Ok(Entry { ledger: self.clone(), path, identity, returned })
+    }
+
+    /// Where to send the new connection of the process that has this lease.
+    pub fn way_back(&self, lease: OwnedFd) -> Option<Sender<Connection>> {
+        // Anyone who can see a file can open it as a mere path.
+        rustix::fs::fcntl_getfl(&lease).ok().filter(|flags| flags.contains(OFlags::RDWR))?;
+        self.returning().get(&identity(&File::from(lease).metadata().ok()?)).cloned()
+    }
+
+    fn returning(&self) -> MutexGuard<'_, HashMap<Identity, Sender<Connection>>> {
+        self.returning.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Entry {
+    /// Replaces the record, whole. If that fails, the process goes on, and loses its snapshots in a restart.
+    pub fn write(&self, record: Record) {
+        let draft = self.path.with_extension(DRAFT);
+        let written = fs::write(&draft, Record { version: VERSION, ..record }.encode_to_vec());
+        if let Err(error) = written.and_then(|()| fs::rename(&draft, self.path.with_extension(RECORD))) {
+            let _ = fs::remove_file(&draft);
+            log(format_args!("cannot write {}: {error}; make room before Spry restarts", draft.display()));
+        }
+    }
+
+    /// For a process that has no connection: its next one, or `None` once it has ended.
+    pub async fn await_return(&mut self) -> Option<Connection> {
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let lease =
+            watch(rustix::fs::open(&self.path, flags, Mode::empty()).ok()?, Interest::READABLE).ok()?;
+        // A FIFO that has lost its writer before it was opened never shows as ready.
+        while rustix::io::read(lease.get_ref(), &mut [0; 4096]) != Ok(0) {
+            tokio::select! {
+                connection = self.returned.recv() => return connection,
+                ready = lease.readable() => ready.ok()?.clear_ready(),
+            }
+        }
+        None
+    }
+
+    pub fn close(self) {
+        self.ledger.returning().remove(&self.identity);
+        [DRAFT, RECORD, LEASE]
+            .iter()
+            .for_each(|ending| _ = fs::remove_file(self.path.with_extension(ending)));
+    }
+}
+
+fn identity(lease: &fs::Metadata) -> Identity {
+    (lease.dev(), lease.ino())
+}
+
+fn read(path: PathBuf) -> Result<Record> {
+    let record = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Record::default(),
+        // Only a loss of power damages one, and its process has gone too.
+        bytes => Record::decode(&*bytes?).unwrap_or_default(),
+    };
+    ensure!(
+        record.version <= VERSION,
+        "its record has version {}; install that release again",
+        record.version
+    );
+    Ok(record)
+}

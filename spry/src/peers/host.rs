@@ -1,0 +1,138 @@
+//! One Spry of another domain: its link or the reason why there is none, and whether to wait for it.
+//!
+//! Waiting for a host that is down holds up everything else that the process serves. So each wait in vain is
+//! a *strike*, and after two the host is given up on: calls fail at once until a probe succeeds. Dialling is
+//! the probe of a host that has no link. Over a link, it is one visit in each `timeout`.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use channel::PublicKey;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
+
+use super::Link;
+use crate::home::Slots;
+use crate::log;
+
+/// How long a call that may fail waits for a link, unless the timeout is shorter.
+const PATIENCE: Duration = Duration::from_secs(2);
+const STRIKES: u32 = 2;
+
+pub struct Host {
+    /// Its domain's.
+    pub name: String,
+    pub key: PublicKey,
+    pub address: Option<String>,
+    pub timeout: Duration,
+    pub terms: BTreeMap<String, String>,
+    /// At home: the places in its vault that processes hold.
+    pub slots: Slots,
+    status: watch::Sender<Status>,
+    strikes: Mutex<Strikes>,
+}
+
+enum Status {
+    Up(Arc<Link>),
+    /// Cause and remedy.
+    Down(String),
+}
+
+struct Strikes {
+    count: u32,
+    /// When the last one was, or the last probe began.
+    latest: Instant,
+}
+
+impl Host {
+    pub fn new(name: &str, entry: &policy::Host, timeout: Duration, terms: BTreeMap<String, String>) -> Self {
+        let absent = format!("{name} has not connected; start its Spry, and check the policy's addresses");
+        Self {
+            name: name.to_owned(),
+            key: PublicKey(entry.key.expect("a policy that is served has every key")),
+            address: entry.address.clone(),
+            timeout,
+            terms,
+            slots: Slots::default(),
+            status: watch::Sender::new(Status::Down(absent)),
+            strikes: Mutex::new(Strikes { count: 0, latest: Instant::now() }),
+        }
+    }
+
+    /// The link as things stand, or why there is none.
+    pub fn link(&self) -> Result<Arc<Link>> {
+        match &*self.status.borrow() {
+            Status::Up(link) if link.is_closed() => bail!(link.loss()),
+            Status::Up(link) => Ok(link.clone()),
+            Status::Down(reason) => bail!("{reason}"),
+        }
+    }
+
+    /// The link, after a wait if there is none. A caller that cannot go on without it may `insist`.
+    pub async fn await_link(&self, insist: bool) -> Result<Arc<Link>> {
+        if self.link().is_err() && (insist || self.strikes().count < STRIKES) {
+            let patience = if insist { self.timeout } else { self.timeout.min(PATIENCE) };
+            let is_up = |status: &Status| matches!(status, Status::Up(link) if !link.is_closed());
+            if timeout(patience, self.status.subscribe().wait_for(is_up)).await.is_err() {
+                self.strike();
+            }
+        }
+        self.link()
+    }
+
+    /// Fails if visits have been timing out, unless it is time for another to try.
+    pub fn probe(&self) -> Result<()> {
+        let mut strikes = self.strikes();
+        if strikes.count >= STRIKES {
+            if strikes.latest.elapsed() < self.timeout {
+                bail!("{} has timed out repeatedly; ask its owner why", self.name);
+            }
+            strikes.latest = Instant::now();
+        }
+        Ok(())
+    }
+
+    pub fn strike(&self) {
+        let mut strikes = self.strikes();
+        *strikes = Strikes { count: strikes.count.saturating_add(1), latest: Instant::now() };
+    }
+
+    pub fn answered(&self) {
+        self.strikes().count = 0;
+    }
+
+    pub(super) fn connected(&self, link: &Arc<Link>) {
+        if let Status::Up(old) = self.status.send_replace(Status::Up(link.clone())) {
+            old.close("it connected anew");
+        }
+        self.answered();
+        log(format_args!("connected to {}", self.name));
+    }
+
+    pub(super) fn disconnected(&self, link: &Arc<Link>) {
+        let reason = link.loss();
+        log(format_args!("{reason}"));
+        if matches!(&*self.status.borrow(), Status::Up(current) if !Arc::ptr_eq(current, link)) {
+            return;
+        }
+        self.status.send_replace(Status::Down(reason));
+    }
+
+    /// Notes why an attempt failed. It never disturbs a working link: anyone can claim a peer's name.
+    pub(super) fn failed(&self, reason: String) {
+        self.status.send_if_modified(|status| match status {
+            Status::Down(old) if *old != reason => {
+                log(format_args!("{reason}"));
+                *old = reason;
+                true
+            }
+            _ => false,
+        });
+    }
+
+    fn strikes(&self) -> MutexGuard<'_, Strikes> {
+        self.strikes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

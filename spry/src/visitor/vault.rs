@@ -1,0 +1,125 @@
+//! The snapshots that visitors leave behind: a file for each slot, encrypted under this domain's key.
+//!
+//! Home never has a slot written while it needs what is there, and refers to a snapshot only once it is told
+//! that all of it has been written. So a crash at any moment leaves every snapshot that is in use whole. Each
+//! is bound to its home and its receipt, so a torn, stale or misplaced file is refused like a missing one.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use channel::{PublicKey, SecretKey, rest};
+use wire::local::Receipt;
+
+use crate::state;
+
+/// The first line of each file.
+const HEADING: &[u8] = b"spry vault 1\n";
+
+/// The part of the vault that belongs to one of home's hosts.
+pub struct Vault {
+    dir: PathBuf,
+    key: rest::Key,
+}
+
+impl Vault {
+    pub fn open(root: &Path, own: &SecretKey, home: PublicKey) -> Result<Self> {
+        let dir = root.join(folder(home));
+        state::make_private(&dir).with_context(|| format!("cannot make {}", dir.display()))?;
+        Ok(Self { dir, key: rest::Key::derive(own, &[HEADING, &home.0].concat()) })
+    }
+
+    /// Removes the snapshots of hosts that the policy no longer has.
+    pub fn prune(root: &Path, homes: impl Iterator<Item = PublicKey>) {
+        let known: BTreeSet<_> = homes.map(|home| root.join(folder(home))).collect();
+        files(root).filter(|dir| !known.contains(dir)).for_each(|dir| _ = fs::remove_dir_all(dir));
+    }
+
+    pub fn save(&self, receipt: Receipt, snapshot: &[u8]) -> io::Result<()> {
+        let bytes = [HEADING, &self.key.lock(&context(receipt), snapshot)].concat();
+        // Writing over the old contents spares the file system a new allocation at each move.
+        let file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(self.path(receipt.slot));
+        let written =
+            file.and_then(|mut file| file.write_all(&bytes).and_then(|()| file.set_len(bytes.len() as u64)));
+        written.inspect_err(|_| self.discard(receipt.slot))
+    }
+
+    pub fn load(&self, receipt: Receipt) -> Option<Vec<u8>> {
+        self.key.unlock(&context(receipt), fs::read(self.path(receipt.slot)).ok()?.strip_prefix(HEADING)?)
+    }
+
+    pub fn discard(&self, slot: u64) {
+        let _ = fs::remove_file(self.path(slot));
+    }
+
+    pub fn keep_only(&self, slots: &[u64]) {
+        let kept: BTreeSet<_> = slots.iter().map(|&slot| self.path(slot)).collect();
+        files(&self.dir).filter(|file| !kept.contains(file)).for_each(|file| _ = fs::remove_file(file));
+    }
+
+    fn path(&self, slot: u64) -> PathBuf {
+        self.dir.join(format!("{slot:016x}"))
+    }
+}
+
+fn folder(home: PublicKey) -> String {
+    home.0.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn files(dir: &Path) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(dir).into_iter().flatten().flatten().map(|file| file.path())
+}
+
+fn context(Receipt { slot, serial }: Receipt) -> Vec<u8> {
+    [slot.to_le_bytes(), serial.to_le_bytes()].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RECEIPT: Receipt = Receipt { slot: 7, serial: 9 };
+    const SNAPSHOT: &[u8] = b"the labelled bytes that stay behind";
+
+    fn vault(root: &Path, home: u8) -> Vault {
+        let own = "AQIDBAUGBwgJCgsMDQ4PEBESExQVFhcYGRobHB0eHyA=".parse().unwrap();
+        Vault::open(root, &own, PublicKey([home; 32])).unwrap()
+    }
+
+    #[test]
+    fn a_file_of_version_1_opens() {
+        let root = tempfile::tempdir().unwrap();
+        let vault = vault(root.path(), 1);
+        fs::write(vault.path(RECEIPT.slot), include_bytes!("../../tests/samples/vault-1")).unwrap();
+        assert_eq!(vault.load(RECEIPT).unwrap(), SNAPSHOT);
+    }
+
+    #[test]
+    fn a_file_that_is_torn_altered_stale_or_another_homes_is_refused() {
+        let root = tempfile::tempdir().unwrap();
+        let (ours, theirs) = (vault(root.path(), 1), vault(root.path(), 2));
+        ours.save(RECEIPT, &[1; 500]).unwrap();
+        ours.save(RECEIPT, SNAPSHOT).unwrap();
+        assert_eq!(ours.load(RECEIPT).unwrap(), SNAPSHOT);
+        assert_eq!(ours.load(Receipt { serial: 10, ..RECEIPT }), None);
+        let whole = fs::read(ours.path(RECEIPT.slot)).unwrap();
+        fs::write(theirs.path(RECEIPT.slot), &whole).unwrap();
+        assert_eq!(theirs.load(RECEIPT), None);
+        for index in 0..whole.len() {
+            let mut altered = whole.clone();
+            altered[index] ^= 1;
+            for damaged in [&whole[..index], &altered] {
+                fs::write(ours.path(RECEIPT.slot), damaged).unwrap();
+                assert_eq!(ours.load(RECEIPT), None);
+            }
+        }
+    }
+}
