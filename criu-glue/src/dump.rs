@@ -8,16 +8,21 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::{io, process::Command};
 
 use rustix::fs::{AtFlags, CWD, FileType, Gid, StatxFlags, Uid, statx};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use rustix::thread::{CapabilitySet, capabilities, set_thread_res_gid, set_thread_res_uid};
 
+use crate::check::regular;
+use crate::image::{self, MemfdInode, Memory};
 use crate::namespaces::unattached_tmpfs;
 use crate::rpc::Job;
 use crate::{Checkpoint, Criu, Doing, Error, Image, MappedFile, Result, jail};
+
+/// Marks a mapping of a memfd.
+const MEMFD: u32 = 1 << 14;
 
 impl Criu {
     /// Dumps a process that leads its own session, has no descriptors and shares the caller's namespaces.
@@ -34,8 +39,7 @@ impl Criu {
     fn take_checkpoint(&self, pid: i32) -> Result<Checkpoint> {
         let proc = PathBuf::from(format!("/proc/{pid}"));
         check_namespaces(&proc)?;
-        let mut mapped =
-            mapped_files(&proc).to(format_args!("open the files that process {pid} has mapped"))?;
+        let mapped = mapped_files(&proc).to(format_args!("open the files that process {pid} has mapped"))?;
         let owner = owner_to_imitate(&proc).to(format_args!("read the owner of process {pid}"))?;
 
         let scratch = unattached_tmpfs().to("make a tmpfs for the images")?;
@@ -48,14 +52,7 @@ impl Criu {
             owner.into_iter().for_each(|owner| imitate(criu, owner));
         })?;
 
-        let mut images = read_images(&dir).to("read CRIU's images")?;
-        let mut files = Vec::new();
-        for image in &mut images {
-            if image.kind()? == "files" {
-                *image = image.rename_files(|name| adopt(name, &mut mapped, &mut files))?;
-            }
-        }
-        Ok(Checkpoint { images, files })
+        tidy(read_images(&dir).to("read CRIU's images")?, mapped)
     }
 }
 
@@ -84,25 +81,71 @@ fn mapped_files(proc: &Path) -> io::Result<BTreeMap<String, MappedFile>> {
         if FileType::from_raw_mode(mode) == FileType::RegularFile && !files.contains_key(&name) {
             let target = fs::read_link(&link)?;
             let target = target.as_os_str().as_bytes();
-            let path = OsStr::from_bytes(target.strip_suffix(b" (deleted)").unwrap_or(target)).into();
+            let path = Path::new(OsStr::from_bytes(target.strip_suffix(b" (deleted)").unwrap_or(target)));
+            // A memfd's name is any string at all.
+            let path = path.components().filter(|part| *part != Component::ParentDir).collect();
             files.insert(name, MappedFile { path, mode: mode & 0o777, file: File::open(&link)? });
         }
     }
     Ok(files)
 }
 
+/// Gives the files their paths in the twin's root, memfds among them, and drops what no twin needs.
+fn tidy(mut images: Vec<Image>, mut mapped: BTreeMap<String, MappedFile>) -> Result<Checkpoint> {
+    let of_kind = |kind| images.iter().filter(move |image| image::kind(&image.name) == Some(kind));
+    let memfds: Vec<MemfdInode> = of_kind("memfd").next().map_or(Ok(Vec::new()), Image::all)?;
+    let pages = of_kind("pagemap").next().map(Image::runs).transpose()?.unwrap_or_default().0;
+    images.retain(|image| match image::kind(&image.name) {
+        Some("memfd" | "pagemap-shmem" | "seccomp" | "timens" | "tty-info") => false,
+        Some("pages") => image.name == pages,
+        _ => true,
+    });
+
+    let mut files = Vec::new();
+    let mut place = |file: image::File| {
+        let (name, size) = match (file.regular, file.memfd) {
+            // It can only be the process's root or its working directory.
+            (Some(found), _) if found.mode.map(FileType::from_raw_mode) == Some(FileType::Directory) => {
+                return Ok(regular(file.id, Path::new("/"), None));
+            }
+            (Some(found), _) => (String::from_utf8_lossy(&found.path).into_owned(), found.size),
+            (_, memfd) => {
+                let inode =
+                    memfd.and_then(|memfd| memfds.iter().find(|inode| inode.id == memfd.inode_id.into()));
+                let is_it = |file: &MappedFile| {
+                    let number = file.file.metadata().map(|metadata| metadata.ino() as u32).ok();
+                    file.path.as_os_str().as_bytes().starts_with(b"/memfd:")
+                        && number == inode.map(|inode| inode.number)
+                };
+                let name = mapped.iter().find(|(_, file)| is_it(file)).map(|(name, _)| name.clone());
+                (name.unwrap_or_else(|| "a descriptor or shared memory".into()), None)
+            }
+        };
+        Ok(regular(file.id, &adopt(&name, &mut mapped, &mut files)?, size))
+    };
+    for image in &mut images {
+        if image.name == "files.img" {
+            *image = Image::of(
+                &image.name,
+                &image.all()?.into_iter().map(&mut place).collect::<Result<Vec<_>>>()?,
+            );
+        } else if image::kind(&image.name) == Some("mm") {
+            let mut memory: Memory = image.only()?;
+            memory.mappings.iter_mut().for_each(|mapping| mapping.kind &= !MEMFD);
+            *image = Image::of(&image.name, &[memory]);
+        }
+    }
+    Ok(Checkpoint { images, files })
+}
+
 /// Moves the file that an image calls `name` into `files`, under a path that no other has, and returns that.
 fn adopt(
-    name: PathBuf,
+    name: &str,
     mapped: &mut BTreeMap<String, MappedFile>,
     files: &mut Vec<MappedFile>,
 ) -> Result<PathBuf> {
-    if name == Path::new("/") {
-        return Ok(name);
-    }
-    let mut file = name.to_str().and_then(|name| mapped.remove(name)).ok_or_else(|| {
-        Error::Unfit(format!("it uses {}, which is not a mapped regular file", name.display()))
-    })?;
+    let unmapped = || Error::Unfit(format!("it uses {name}, which is not a mapped regular file"));
+    let mut file = mapped.remove(name).ok_or_else(unmapped)?;
     while files.iter().any(|other| other.path == file.path) {
         file.path.as_mut_os_string().push("~");
     }

@@ -1,176 +1,85 @@
-//! Reads and edits CRIU's images.
+//! The framing of CRIU's images.
 //!
 //! An image is two magic numbers and then entries, each a little-endian u32 length and a protobuf message.
-//! The messages here declare only the fields that we use; `patch` carries the others over untouched.
-
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+//! The inventory has only the second number, and the pages have neither.
 
 use prost::Message;
-use prost::encoding::{DecodeContext, decode_key, skip_field};
-use rustix::fs::FileType;
 
 use crate::{Error, Image, Result};
 
-const MAGIC_LENGTH: usize = 8;
+include!(concat!(env!("OUT_DIR"), "/criu.rs"));
 
-/// The images of a lone process that has no descriptors. Other kinds would have CRIU change the host.
-const KINDS: &[&str] = &[
-    "core",
-    "fdinfo",
-    "files",
-    "fs",
-    "ids",
-    "inventory",
-    "memfd",
-    "mm",
-    "pagemap",
-    "pagemap-shmem",
-    "pages",
-    "pstree",
-    "seccomp",
-    "timens",
-    "tty-info",
+const COMMON_MAGIC: u32 = 0x5456_4319;
+
+/// The images of a lone process in its parent's namespaces. Other kinds would have CRIU change the host.
+const MAGIC: &[(&str, &[u32])] = &[
+    ("core", &[COMMON_MAGIC, 0x5505_3847]),
+    ("fdinfo", &[COMMON_MAGIC, 0x5621_3732]),
+    ("files", &[COMMON_MAGIC, 0x5630_3138]),
+    ("fs", &[COMMON_MAGIC, 0x5140_3912]),
+    ("ids", &[COMMON_MAGIC, 0x5443_2030]),
+    ("inventory", &[0x5831_3116]),
+    ("memfd", &[COMMON_MAGIC, 0x4845_3499]),
+    ("mm", &[COMMON_MAGIC, 0x5749_2820]),
+    ("pagemap", &[COMMON_MAGIC, 0x5608_4025]),
+    ("pages", &[]),
+    ("pstree", &[COMMON_MAGIC, 0x5027_3030]),
+    ("seccomp", &[COMMON_MAGIC, 0x6441_3049]),
 ];
 
-#[derive(Message)]
-struct Process {
-    #[prost(uint32, optional, tag = 1)]
-    pid: Option<u32>,
+/// What an image describes: `core` for `core-17.img`.
+pub fn kind(name: &str) -> Option<&str> {
+    Some(name.strip_suffix(".img")?.trim_end_matches(|c: char| c.is_ascii_digit()).trim_end_matches('-'))
 }
 
-#[derive(Message)]
-struct FileEntry {
-    #[prost(bytes, optional, tag = 3)]
-    regular: Option<Vec<u8>>,
-}
-
-#[derive(Message)]
-struct RegularFile {
-    #[prost(bytes, optional, tag = 6)]
-    name: Option<Vec<u8>>,
-    #[prost(bool, optional, tag = 9)]
-    external: Option<bool>,
-    #[prost(uint32, optional, tag = 10)]
-    mode: Option<u32>,
-}
-
-#[derive(Message)]
-struct AddressSpace {
-    #[prost(bytes, repeated, tag = 14)]
-    mappings: Vec<Vec<u8>>,
-}
-
-#[derive(Message)]
-struct Mapping {
-    #[prost(uint32, optional, tag = 10)]
-    open_flags: Option<u32>,
-}
-
-#[derive(Message)]
-struct Core {
-    #[prost(bytes, optional, tag = 5)]
-    thread: Option<Vec<u8>>,
-}
-
-#[derive(Message)]
-struct Thread {
-    #[prost(bytes, optional, tag = 10)]
-    credentials: Option<Vec<u8>>,
-}
-
-#[derive(Message)]
-struct Credentials {
-    #[prost(uint32, repeated, packed = false, tag = 9)]
-    inheritable: Vec<u32>,
-    #[prost(uint32, repeated, packed = false, tag = 10)]
-    permitted: Vec<u32>,
-    #[prost(uint32, repeated, packed = false, tag = 11)]
-    effective: Vec<u32>,
-    #[prost(uint32, repeated, packed = false, tag = 12)]
-    bounding: Vec<u32>,
-    #[prost(uint32, optional, tag = 18)]
-    no_new_privs: Option<u32>,
-    #[prost(uint32, repeated, packed = false, tag = 19)]
-    ambient: Vec<u32>,
-}
-
-impl From<prost::DecodeError> for Error {
-    fn from(error: prost::DecodeError) -> Error {
-        Error::BadCheckpoint(error.to_string())
-    }
+/// How an image of this name starts. Any kind that is not listed is refused.
+pub fn magic(name: &str) -> Result<Vec<u8>> {
+    let known = MAGIC.iter().find(|(known, _)| kind(name) == Some(known));
+    let (_, magic) = known.ok_or_else(|| Error::BadCheckpoint(format!("unexpected image {name:?}")))?;
+    Ok(magic.iter().flat_map(|number| number.to_le_bytes()).collect())
 }
 
 impl Image {
-    /// What the image describes: `core` for `core-17.img`. Any other name is refused.
-    pub(crate) fn kind(&self) -> Result<&str> {
-        let stem = self.name.strip_suffix(".img");
-        let kind = stem.map(|stem| stem.trim_end_matches(|c: char| c.is_ascii_digit()).trim_end_matches('-'));
-        kind.filter(|kind| KINDS.contains(kind))
-            .ok_or_else(|| Error::BadCheckpoint(format!("unexpected image {:?}", self.name)))
+    pub(crate) fn of<M: Message>(name: impl Into<String>, entries: &[M]) -> Image {
+        let name = name.into();
+        Image { bytes: magic(&name).expect("we write only known kinds"), name }.and(entries)
     }
 
-    /// The pid of the one process in `pstree.img`.
-    pub(crate) fn only_pid(&self) -> Result<u32> {
+    pub(crate) fn and<M: Message>(mut self, entries: &[M]) -> Image {
+        for entry in entries {
+            self.bytes.extend((entry.encoded_len() as u32).to_le_bytes());
+            self.bytes.extend(entry.encode_to_vec());
+        }
+        self
+    }
+
+    pub(crate) fn all<M: Message + Default>(&self) -> Result<Vec<M>> {
+        self.entries()?.into_iter().map(|entry| self.decode(entry)).collect()
+    }
+
+    pub(crate) fn only<M: Message + Default>(&self) -> Result<M> {
         match self.entries()?[..] {
-            [process] => Ok(Process::decode(process)?.pid()),
-            ref all => Err(Error::BadCheckpoint(format!("it holds {} processes, not one", all.len()))),
+            [entry] => self.decode(entry),
+            ref all => Err(self.fault(&format!("has {} entries, not one", all.len()))),
         }
     }
 
-    /// Renames everything in `files.img`, and drops the modes that CRIU would insist on.
-    /// A directory can only be the process's root or working directory, and is given to `rename` as `/`.
-    pub(crate) fn rename_files(&self, mut rename: impl FnMut(PathBuf) -> Result<PathBuf>) -> Result<Image> {
-        let mut edit = |file: &mut RegularFile| {
-            let name = match file.mode.map(FileType::from_raw_mode) {
-                Some(FileType::Directory) => "/".into(),
-                _ => OsString::from_vec(file.name.take().unwrap_or_default()),
-            };
-            let name = Some(rename(name.into())?.into_os_string().into_vec());
-            *file = RegularFile { name, external: None, mode: None };
-            Ok(())
-        };
-        self.patch_entries(|entry: &mut FileEntry| {
-            entry.regular.iter_mut().try_for_each(|f| patch(f, &mut edit))
-        })
+    /// Of a pagemap: the name of the image with the pages, and where they go.
+    pub(crate) fn runs(&self) -> Result<(String, Vec<Run>)> {
+        let entries = self.entries()?;
+        let (head, runs) = entries.split_first().ok_or_else(|| self.fault("is empty"))?;
+        let runs = runs.iter().map(|run| self.decode(run)).collect::<Result<_>>()?;
+        Ok((format!("pages-{}.img", self.decode::<PagesId>(head)?.id), runs))
     }
 
-    /// Has CRIU open each file in an `mm` image only for reading, which is all that a private mapping needs.
-    pub(crate) fn open_read_only(&self) -> Result<Image> {
-        let edit = |mapping: &mut Mapping| {
-            mapping.open_flags = mapping.open_flags.and(Some(libc::O_RDONLY as u32));
-            Ok(())
-        };
-        self.patch_entries(|space: &mut AddressSpace| {
-            space.mappings.iter_mut().try_for_each(|m| patch(m, edit))
-        })
-    }
-
-    /// Takes every capability from the process in a `core` image, for good.
-    pub(crate) fn drop_capabilities(&self) -> Result<Image> {
-        self.patch_entries(|core: &mut Core| {
-            patch(core.thread.get_or_insert_default(), |thread: &mut Thread| {
-                patch(thread.credentials.get_or_insert_default(), |c: &mut Credentials| {
-                    for set in [
-                        &mut c.inheritable,
-                        &mut c.permitted,
-                        &mut c.effective,
-                        &mut c.bounding,
-                        &mut c.ambient,
-                    ] {
-                        set.fill(0);
-                    }
-                    c.no_new_privs = Some(1);
-                    Ok(())
-                })
-            })
-        })
+    fn decode<M: Message + Default>(&self, entry: &[u8]) -> Result<M> {
+        M::decode(entry).map_err(|error| self.fault(&format!("is malformed: {error}")))
     }
 
     fn entries(&self) -> Result<Vec<&[u8]>> {
-        let truncated = || Error::BadCheckpoint(format!("{} is cut short", self.name));
-        let mut rest = self.bytes.get(MAGIC_LENGTH..).ok_or_else(truncated)?;
+        let truncated = || self.fault("is cut short");
+        let rest = self.bytes.strip_prefix(&magic(&self.name)?[..]);
+        let mut rest = rest.ok_or_else(|| self.fault("has the wrong magic number"))?;
         let mut entries = Vec::new();
         while !rest.is_empty() {
             let (length, body) = rest.split_first_chunk().ok_or_else(truncated)?;
@@ -182,42 +91,7 @@ impl Image {
         Ok(entries)
     }
 
-    fn patch_entries<M: Message + Default>(
-        &self,
-        mut edit: impl FnMut(&mut M) -> Result<()>,
-    ) -> Result<Image> {
-        let entries = self.entries()?;
-        let mut bytes = self.bytes[..MAGIC_LENGTH].to_vec();
-        for mut entry in entries.into_iter().map(<[u8]>::to_vec) {
-            patch(&mut entry, &mut edit)?;
-            bytes.extend((entry.len() as u32).to_le_bytes());
-            bytes.extend(entry);
-        }
-        Ok(Image { name: self.name.clone(), bytes })
+    fn fault(&self, what: &str) -> Error {
+        Error::BadCheckpoint(format!("{} {what}", self.name))
     }
-}
-
-/// Edits the fields of an encoded message that `M` declares, and keeps the rest.
-fn patch<M: Message + Default>(encoded: &mut Vec<u8>, edit: impl FnOnce(&mut M) -> Result<()>) -> Result<()> {
-    let mut known = M::decode(encoded.as_slice())?;
-    let known_tags: Vec<u32> = fields(&known.encode_to_vec())?.iter().map(|(tag, _)| *tag).collect();
-    edit(&mut known)?;
-    let mut patched = known.encode_to_vec();
-    for (_, field) in fields(encoded)?.iter().filter(|(tag, _)| !known_tags.contains(tag)) {
-        patched.extend_from_slice(field);
-    }
-    *encoded = patched;
-    Ok(())
-}
-
-/// Each field's tag and whole encoding.
-fn fields(mut message: &[u8]) -> Result<Vec<(u32, &[u8])>> {
-    let mut fields = Vec::new();
-    while !message.is_empty() {
-        let start = message;
-        let (tag, wire_type) = decode_key(&mut message)?;
-        skip_field(wire_type, tag, &mut message, DecodeContext::default())?;
-        fields.push((tag, &start[..start.len() - message.len()]));
-    }
-    Ok(fields)
 }

@@ -4,7 +4,10 @@
 //! memory-backed mounts that only they can see, so nothing reaches a disk or outlives a crash.
 //! Every call blocks, may run beside others, and may be made from a thread that then exits.
 
+mod check;
+mod confine;
 mod dump;
+mod filter;
 mod image;
 mod jail;
 mod namespaces;
@@ -18,6 +21,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, io};
 
+pub use check::{Checked, admit, check};
 pub use restore::Twin;
 
 const OLDEST_VERSION: (u32, u32) = (4, 1);
@@ -61,7 +65,7 @@ pub struct Checkpoint {
 }
 
 /// One of CRIU's image files.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Image {
     pub name: String,
     pub bytes: Vec<u8>,

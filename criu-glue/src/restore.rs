@@ -1,9 +1,9 @@
 //! Restoring, on a thread with namespaces of its own.
 //!
-//! 1. A private tmpfs on `/run` takes the images and the twin's root.
+//! 1. A private tmpfs on `/run` takes the checked images and the twin's root.
 //! 2. The *keeper*, a `cat` reading from the caller, becomes the first process of a new PID namespace. When
 //!    the caller goes, so does the keeper, and the kernel kills whatever else is in the namespace.
-//! 3. CRIU restores the twin there, without capabilities, and exits. The keeper inherits the twin.
+//! 3. CRIU restores the twin there, confined, and exits. The keeper inherits the twin.
 //! 4. The twin's root becomes the mount namespace's, and every other mount is detached.
 
 use std::fs::{self, Permissions};
@@ -12,7 +12,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 
 use rustix::fs::{CWD, FileType, Mode, OFlags, mknodat};
@@ -22,8 +22,9 @@ use rustix::mount::{
 };
 use rustix::process::{Pid, PidfdFlags, Signal, chdir, pidfd_open, pidfd_send_signal, pivot_root, umask};
 
+use crate::check::{Process, under};
 use crate::rpc::Job;
-use crate::{Criu, Doing, Error, Image, Result, RootFile, namespaces};
+use crate::{Criu, Doing, Image, Result, RootFile, confine, namespaces};
 
 const STAGE: &str = "/run";
 const ROOT: &str = "/run/twin";
@@ -50,60 +51,37 @@ impl Twin {
 }
 
 impl Criu {
-    /// Restores a process in fresh PID, mount, network, IPC and UTS namespaces, with its uid but no
-    /// capabilities. Its root is read-only, and holds just `files` and, at `/spry.sock`, `socket`.
+    /// Restores a process in fresh PID, mount, network, IPC and UTS namespaces, as a user of its own, under a
+    /// seccomp filter. Its root is read-only, and holds just `files` and, at `/spry.sock`, `socket`.
     ///
-    /// `socket` is made writable by all, since the twin may have any uid: let its directory protect it.
-    pub fn restore(&self, images: &[Image], files: &[RootFile], socket: &Path) -> Result<Twin> {
-        let pstree = images.iter().find(|image| image.name == "pstree.img");
-        let pid = pstree.ok_or_else(|| Error::BadCheckpoint("pstree.img is missing".into()))?.only_pid()?;
+    /// The images are checked here, whether or not the caller has checked them. `socket` is made writable
+    /// by all: let its directory protect it.
+    pub fn restore(&self, images: Vec<Image>, files: &[RootFile], socket: &Path) -> Result<Twin> {
+        let paths: Vec<_> = files.iter().map(|file| file.path.clone()).collect();
+        let mut process = Process::read(images, &paths)?;
+        // In the caller's mount namespace, where its names and descriptors mean something.
+        let mut mounts =
+            files.iter().map(|f| bind(&f.path, &f.content, f.mode & 0o111)).collect::<Result<Vec<_>>>()?;
+        mounts.push(bind(SOCKET.as_ref(), socket, 0o666)?);
         let keeper = namespaces::isolated(|| {
             umask(Mode::from_raw_mode(0o022));
-            // Before the stage hides anything that lies under it.
-            let mut mounts = files
-                .iter()
-                .map(|f| bind(&f.path, &f.content, f.mode & 0o111))
-                .collect::<Result<Vec<_>>>()?;
-            mounts.push(bind(SOCKET.as_ref(), socket, 0o666)?);
-
             namespaces::mount_tmpfs(STAGE)?;
-            images.iter().try_for_each(|image| stage(image, files))?;
             build_root(mounts)?;
             namespaces::unshare_pids()?;
-            let keeper = Keeper::start(pid).to("start the twin's PID namespace")?;
+            let keeper = Keeper::start(process.pid).to("start the twin's PID namespace")?;
+            let filter = confine::impose(&mut process.core, keeper.user())?;
+            for Image { name, bytes } in process.write(ROOT.as_ref()).into_iter().chain([filter]) {
+                fs::write(Path::new(STAGE).join(&name), bytes).to(format_args!("write {name}"))?;
+            }
             self.run(Job::Restore, STAGE.as_ref(), |_| ())?;
             enter_root().to("detach the host's mounts from the twin")?;
             Ok(keeper)
         })?;
         let pid = keeper.only_child().to("find the restored twin")?;
         let process = pidfd_open(pid, PidfdFlags::empty()).to("find the restored twin")?;
+        confine::confirm(pid, keeper.user())?;
         Ok(Twin { pid, process, _keeper: keeper })
     }
-}
-
-/// Where a path of the twin's lies while its root is being built.
-fn staged(path: &Path) -> Result<PathBuf> {
-    match path.strip_prefix("/") {
-        Ok(inside) if inside.components().all(|part| matches!(part, Component::Normal(_))) => {
-            Ok(Path::new(ROOT).join(inside))
-        }
-        _ => Err(Error::BadCheckpoint(format!("the path {path:?} must be absolute and free of `..`"))),
-    }
-}
-
-/// Writes an image where CRIU will read it, pointing into the twin's root.
-fn stage(image: &Image, files: &[RootFile]) -> Result<()> {
-    let locate = |path: PathBuf| match path == Path::new("/") || files.iter().any(|file| file.path == path) {
-        true => staged(&path),
-        false => Err(Error::BadCheckpoint(format!("the mapped file {path:?} is missing"))),
-    };
-    let image = match image.kind()? {
-        "files" => &image.rename_files(locate)?,
-        "mm" => &image.open_read_only()?,
-        "core" => &image.drop_capabilities()?,
-        _ => image,
-    };
-    fs::write(Path::new(STAGE).join(&image.name), &image.bytes).to(format_args!("write {}", image.name))
 }
 
 /// A mount of one file, yet to be attached at `target`.
@@ -114,7 +92,7 @@ struct Bind {
 
 /// Prepares to show `source` at `path`, and gives it any of the permissions in `needs` that it lacks.
 fn bind(path: &Path, source: &Path, needs: u32) -> Result<Bind> {
-    let target = staged(path)?;
+    let target = under(ROOT.as_ref(), path);
     let open = || -> io::Result<OwnedFd> {
         let mode = fs::metadata(source)?.permissions().mode();
         if mode & needs != needs {
@@ -189,6 +167,10 @@ impl Keeper {
         keeper.lifeline.write_all(b"\n")?;
         keeper.lifeline.read_exact(&mut [0])?;
         Ok(keeper)
+    }
+
+    fn user(&self) -> u32 {
+        confine::user(self.process.id())
     }
 
     fn only_child(&self) -> io::Result<Pid> {

@@ -1,7 +1,8 @@
 //! Real dumps and restores of `clone.c`. They need root.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -65,18 +66,19 @@ struct Shipment {
 
 impl Shipment {
     /// Restores from a thread that then exits, wakes the twin, and checks what it says of itself.
-    fn wake(&self, uid: u32) -> (Twin, BufReader<UnixStream>) {
+    fn wake(&self) -> (Twin, BufReader<UnixStream>) {
         let dir = TempDir::new().unwrap();
         let socket = dir.path().join("socket");
         let listener = UnixListener::bind(&socket).unwrap();
         set_socket_timeout(&listener, Timeout::Recv, Some(PATIENCE)).unwrap();
-        let twin = thread::scope(|s| s.spawn(|| CRIU.restore(&self.images, &self.files, &socket)).join());
+        let twin =
+            thread::scope(|s| s.spawn(|| CRIU.restore(self.images.clone(), &self.files, &socket)).join());
         let twin = twin.unwrap().unwrap();
         twin.signal(libc::SIGUSR1).unwrap();
         let (channel, _) = listener.accept().unwrap();
         channel.set_read_timeout(Some(PATIENCE)).unwrap();
         let mut channel = BufReader::new(channel);
-        assert_eq!(line(&mut channel), format!("gs=L shadow=0 modified=M file=F uid={uid} same-pid=1\n"));
+        assert_eq!(line(&mut channel), "gs=L shadow=0 modified=M file=F same-pid=1 clock=1\n");
         (twin, channel)
     }
 
@@ -84,7 +86,7 @@ impl Shipment {
         let dir = TempDir::new_in(self.store.path()).unwrap();
         let socket = dir.path().join("socket");
         let _listener = UnixListener::bind(&socket).unwrap();
-        CRIU.restore(&self.images, &self.files, &socket).unwrap_err().to_string()
+        CRIU.restore(self.images.clone(), &self.files, &socket).unwrap_err().to_string()
     }
 }
 
@@ -92,6 +94,11 @@ fn line(reader: &mut impl BufRead) -> String {
     let mut line = String::new();
     reader.read_line(&mut line).unwrap();
     line
+}
+
+/// What follows `start` on its line.
+fn words<'a>(text: &'a str, start: &str) -> Vec<&'a str> {
+    text.lines().find_map(|line| line.strip_prefix(start)).unwrap().split_whitespace().collect()
 }
 
 fn proc(pid: i32, name: &str) -> PathBuf {
@@ -115,7 +122,7 @@ fn rerun(wrapper: &[&str], test: &str) -> Command {
 
 #[test]
 fn a_twin_keeps_its_state_and_handlers() {
-    let (twin, mut channel) = Waiting::start(0).ship().wake(0);
+    let (twin, mut channel) = Waiting::start(0).ship().wake();
     twin.signal(libc::SIGURG).unwrap();
     assert_eq!(line(&mut channel), format!("signal {} on its stack\n", libc::SIGURG));
     drop(channel);
@@ -123,14 +130,49 @@ fn a_twin_keeps_its_state_and_handlers() {
 }
 
 #[test]
-fn a_clone_may_have_dropped_privileges() {
-    Waiting::start(WWW_DATA).ship().wake(WWW_DATA);
+fn a_twin_is_confined_whoever_it_was() {
+    let mut users = Vec::new();
+    for (twin, _channel) in &[0, WWW_DATA].map(|uid| Waiting::start(uid).ship().wake()) {
+        let read = |name| fs::read_to_string(proc(twin.pid(), name)).unwrap();
+        let (status, limits) = (read("status"), read("limits"));
+        let user: u32 = words(&status, "Uid:")[0].parse().unwrap();
+        assert!(user >= 2_000_000_000 && !users.contains(&user), "{status}");
+        users.push(user);
+        for (field, count) in [("Uid:", 4), ("Gid:", 4), ("Groups:", 1)] {
+            assert_eq!(words(&status, field), vec![user.to_string(); count]);
+        }
+        for set in ["CapInh:", "CapPrm:", "CapEff:", "CapBnd:", "CapAmb:"] {
+            assert_eq!(words(&status, set), ["0000000000000000"]);
+        }
+        assert_eq!([words(&status, "NoNewPrivs:"), words(&status, "Seccomp:")], [["1"], ["2"]]);
+        for (limit, value) in [("Max processes", "0"), ("Max open files", "64"), ("Max core file size", "0")]
+        {
+            assert_eq!(words(&limits, limit)[..2], [value, value]);
+        }
+        assert_eq!(read("oom_score_adj"), "1000\n");
+        // The clone chose SCHED_BATCH.
+        assert_eq!(read("stat").split(' ').nth(40), Some("0"));
+        assert_eq!(fs::metadata(proc(twin.pid(), "mem")).unwrap().uid(), 0);
+        assert_eq!(read("net/dev").lines().skip(2).filter(|line| !line.contains("lo:")).count(), 0);
+    }
 }
 
 #[test]
-fn a_twin_has_only_its_own_files_and_no_capabilities() {
+fn a_twin_is_denied_what_the_same_program_may_do_outside() {
+    let clone = Waiting::start(0);
+    let outside = Command::new(clone.dir.path().join("clone")).output().unwrap().stdout;
+    let outside = String::from_utf8(outside).unwrap();
+    assert!(outside.lines().count() > 10 && outside.lines().all(|line| line.ends_with(": 0")), "{outside}");
+
+    let (_twin, mut channel) = clone.ship().wake();
+    channel.get_mut().write_all(b"t").unwrap();
+    assert_eq!(io::read_to_string(channel).unwrap(), outside.replace(": 0", &format!(": {}", libc::EPERM)));
+}
+
+#[test]
+fn a_twin_has_only_its_own_files() {
     let shipment = Waiting::start(0).ship();
-    let (twin, _channel) = shipment.wake(0);
+    let (twin, _channel) = shipment.wake();
     for kind in ["ns/pid", "ns/mnt", "ns/net", "ns/ipc", "ns/uts"] {
         let ours = fs::read_link(Path::new("/proc/self").join(kind)).unwrap();
         assert_ne!(fs::read_link(proc(twin.pid(), kind)).unwrap(), ours);
@@ -144,8 +186,6 @@ fn a_twin_has_only_its_own_files_and_no_capabilities() {
     mounted.sort();
     expected.sort();
     assert_eq!(mounted, expected);
-    let status = fs::read_to_string(proc(twin.pid(), "status")).unwrap();
-    assert!(status.contains("CapPrm:\t0000000000000000") && status.contains("NoNewPrivs:\t1"), "{status}");
 }
 
 #[test]
@@ -156,7 +196,7 @@ fn mapped_files_may_be_deleted_or_replaced() {
     fs::hard_link(path("data"), path("backup")).unwrap();
     fs::write(path("new"), "other content").unwrap();
     fs::rename(path("new"), path("data")).unwrap();
-    clone.ship().wake(0);
+    clone.ship().wake();
 }
 
 #[test]
@@ -164,8 +204,8 @@ fn dumps_and_restores_run_side_by_side() {
     let shared = Waiting::start(0).ship();
     thread::scope(|scope| {
         for uid in [0, WWW_DATA, 0, WWW_DATA] {
-            scope.spawn(move || Waiting::start(uid).ship().wake(uid));
-            scope.spawn(|| shared.wake(0));
+            scope.spawn(move || Waiting::start(uid).ship().wake());
+            scope.spawn(|| shared.wake());
         }
     });
 }
@@ -173,13 +213,13 @@ fn dumps_and_restores_run_side_by_side() {
 #[test]
 fn it_works_inside_a_hosts_namespaces_where_pids_are_small() {
     let host = ["unshare", "--mount-proc", "--pid", "--net", "--time", "--monotonic=1000", "--kill-child"];
-    let output = rerun(&host, "a_clone_may_have_dropped_privileges").output().unwrap();
+    let output = rerun(&host, "a_twin_is_confined_whoever_it_was").output().unwrap();
     assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
 }
 
 #[test]
 fn a_twin_dies_when_dropped() {
-    let (twin, _channel) = Waiting::start(0).ship().wake(0);
+    let (twin, _channel) = Waiting::start(0).ship().wake();
     let pid = twin.pid();
     assert!(proc(pid, "").exists());
     drop(twin);
@@ -189,7 +229,7 @@ fn a_twin_dies_when_dropped() {
 #[test]
 fn a_twin_dies_with_its_holder() {
     if env::var_os("HOLD_A_TWIN").is_some() {
-        let (twin, _channel) = Waiting::start(0).ship().wake(0);
+        let (twin, _channel) = Waiting::start(0).ship().wake();
         // Stopped, it cannot exit merely because its channel closes.
         twin.signal(libc::SIGSTOP).unwrap();
         eprintln!("{}", twin.pid());

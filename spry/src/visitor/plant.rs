@@ -16,6 +16,12 @@ use super::twin::Twin;
 use crate::domain::{Domain, STEP, blocking, criu};
 
 pub async fn receive(domain: &Domain, mailbox: &mut Mailbox, plant: Plant) -> Result<Twin> {
+    let paths: Vec<_> = plant.files.iter().map(path).collect();
+    criu_glue::admit(
+        plant.images.iter().map(|image| (&*image.name, image.size)),
+        paths.iter().zip(&plant.files).map(|(path, file)| (&**path, file.size)),
+        u64::MAX,
+    )?;
     let criu = criu().await?;
     let hashes = plant.files.iter().map(|file| Hash::try_from(&file.hash[..]).context("a malformed hash"));
     let hashes = hashes.collect::<Result<Vec<_>>>()?;

@@ -41,7 +41,7 @@ impl Twin {
         // The twin may run as any user. Only it can reach the socket, since the directory is private.
         let listener = state::listen(dir.path(), 0o666).context("cannot make its socket")?;
         let restore = move || {
-            let process = criu.restore(&images, &files, &dir.path().join(state::SOCKET))?;
+            let process = criu.restore(images, &files, &dir.path().join(state::SOCKET))?;
             Ok(Body(Some(Parts { process, _dir: dir, _files: held })))
         };
         let body = blocking("the restore", restore).await?;

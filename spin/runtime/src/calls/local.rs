@@ -12,13 +12,16 @@ impl Task {
     pub(super) fn answer_anywhere(&mut self, call: &Call) -> Option<Sys> {
         let [first, second, ..] = call.arguments;
         let (abroad, threaded) = (self.process.is_abroad(), self.process.is_threaded());
+        // A twin's vDSO has no data, and would give zero for a coarse clock.
+        let coarse = if abroad { CLOCK_REALTIME } else { CLOCK_REALTIME_COARSE };
         let memory = &mut self.process.memory;
         Some(match call.number {
             SYS_getpid => Ok(self.process.pid as u64),
             SYS_gettid => Ok(self.tid as u64),
             SYS_clock_gettime => {
                 let time = match call.int(0) {
-                    clock @ (CLOCK_REALTIME | CLOCK_REALTIME_COARSE) => sys::now(clock),
+                    CLOCK_REALTIME => sys::now(CLOCK_REALTIME),
+                    CLOCK_REALTIME_COARSE => sys::now(coarse),
                     // The coarse clock is the same one, read less carefully.
                     CLOCK_MONOTONIC | CLOCK_MONOTONIC_COARSE => {
                         self.process.journey.monotonic(sys::now(CLOCK_MONOTONIC))
@@ -33,7 +36,7 @@ impl Task {
                 stored.and_then(|()| memory.store_optional(second, [0u32; 2])).map(|()| 0)
             }
             SYS_time => {
-                let seconds = sys::now(CLOCK_REALTIME_COARSE) / NANOSECONDS;
+                let seconds = sys::now(coarse) / NANOSECONDS;
                 memory.store_optional(first, seconds).map(|()| seconds)
             }
             SYS_getrandom if abroad => {

@@ -1,0 +1,84 @@
+//! The system calls that a twin may make: those that Spin's runtime needs abroad. The rest give EPERM.
+//!
+//! None opens a file, starts a process or a thread, changes a limit, or makes memory that the twin's own
+//! counters would miss.
+
+use std::collections::BTreeMap;
+
+use libc::*;
+use seccompiler::{
+    SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule, TargetArch,
+};
+
+#[rustfmt::skip]
+const ALLOWED: &[i64] = &[
+    // Its channel to Spry. The only socket in reach is the one in its root.
+    SYS_connect, SYS_read, SYS_write, SYS_recvmsg, SYS_sendmsg, SYS_recvfrom, SYS_sendto, SYS_poll, SYS_ppoll,
+    SYS_close,
+    // Its memory.
+    SYS_brk, SYS_munmap, SYS_mprotect, SYS_mremap, SYS_msync, SYS_pkey_alloc, SYS_pkey_free, SYS_pkey_mprotect,
+    // Its signals. No other process in its namespace has its uid.
+    SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_rt_sigtimedwait, SYS_rt_sigqueueinfo,
+    SYS_rt_tgsigqueueinfo, SYS_sigaltstack, SYS_kill, SYS_tgkill, SYS_restart_syscall,
+    // Its thread.
+    SYS_getpid, SYS_gettid, SYS_set_tid_address, SYS_arch_prctl, SYS_futex, SYS_sched_yield, SYS_exit,
+    SYS_exit_group,
+    SYS_clock_gettime, SYS_getrandom,
+];
+
+const ALL: u32 = u32::MAX;
+const SET_SYSCALL_USER_DISPATCH: i32 = 59;
+const USER_MODE_ONLY: i32 = 1;
+/// UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT and PAGEMAP_SCAN.
+const WRITE_TRACKING: [i32; 5] = [
+    0xc018_aa3f_u32 as _,
+    0xc020_aa00_u32 as _,
+    0x8010_aa01_u32 as _,
+    0xc018_aa06_u32 as _,
+    0xc060_6610_u32 as _,
+];
+
+/// A call, one of its arguments, the bits of it that matter, and the values that they may have.
+const NARROWED: &[(i64, u8, u32, &[i32])] = &[
+    (SYS_socket, 0, ALL, &[AF_UNIX]),
+    (SYS_fcntl, 1, ALL, &[F_DUPFD_CLOEXEC, F_GETFD, F_SETFD]),
+    (SYS_mmap, 3, (MAP_TYPE | MAP_HUGETLB) as u32, &[MAP_PRIVATE]),
+    (
+        SYS_madvise,
+        2,
+        ALL,
+        &[MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_DONTDUMP, MADV_HUGEPAGE, MADV_NOHUGEPAGE],
+    ),
+    (SYS_userfaultfd, 0, USER_MODE_ONLY as u32, &[USER_MODE_ONLY]),
+    (SYS_ioctl, 1, ALL, &WRITE_TRACKING),
+    (SYS_prctl, 0, ALL, &[SET_SYSCALL_USER_DISPATCH]),
+    // Every hard limit is also the soft one.
+    (SYS_prlimit64, 1, ALL, &[RLIMIT_NOFILE as i32]),
+];
+
+/// The filter, as the kernel takes it. A call in another architecture's convention kills the twin.
+pub fn program() -> Result<Vec<u8>, seccompiler::BackendError> {
+    let mut rules: BTreeMap<_, _> = ALLOWED.iter().map(|&call| (call, Vec::new())).collect();
+    for &(call, argument, mask, values) in NARROWED {
+        let rule = |&value: &i32| {
+            let test = SeccompCmpOp::MaskedEq(mask.into());
+            SeccompRule::new(vec![SeccompCondition::new(
+                argument,
+                SeccompCmpArgLen::Dword,
+                test,
+                value as u32 as u64,
+            )?])
+        };
+        rules.insert(call, values.iter().map(rule).collect::<Result<_, _>>()?);
+    }
+    let filter = SeccompFilter::new(
+        rules,
+        SeccompAction::Errno(EPERM as u32),
+        SeccompAction::Allow,
+        TargetArch::x86_64,
+    )?;
+    let encode = |step: seccompiler::sock_filter| {
+        [&step.code.to_le_bytes()[..], &[step.jt, step.jf], &step.k.to_le_bytes()].concat()
+    };
+    Ok(seccompiler::BpfProgram::try_from(filter)?.into_iter().flat_map(encode).collect())
+}
