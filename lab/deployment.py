@@ -70,6 +70,7 @@ class Deployment:
         self.policy = lab.directory / "policy.yaml"
         self.trace = Trace(lab.directory / "trace.jsonl")
         self.sprys: dict[str, Process] = {}
+        self.domains = {host.name: host.name for host in lab.hosts}  # What each host serves.
         self.public_keys = {host.name: self.new_key(host) for host in lab.hosts}
         self.policy.write_text(Template(template).safe_substitute(self.public_keys))
 
@@ -87,7 +88,7 @@ class Deployment:
                 "--policy",
                 self.policy,
                 "--domain",
-                host.name,
+                self.domains[host.name],
                 "--key",
                 IDENTITY,
                 "--state",

@@ -151,7 +151,7 @@ class Host:
 
     def connect(self, port: int) -> socket.socket:
         """A TCP connection from this host to itself."""
-        with self._joined("net"):
+        with self.joined("net"):
             return socket.create_connection(("127.0.0.1", port), PATIENCE)
 
     def pids(self) -> list[int]:
@@ -179,7 +179,7 @@ class Host:
     ) -> subprocess.Popen[str]:
         """With the PID namespace joined beforehand, nsenter does not fork, and our child is the program."""
         command = ["nsenter", f"--target={self.init}", "--mount", "--net", "--time", "--", *map(str, argv)]
-        with self._joined("pid"):
+        with self.joined("pid"):
             child = subprocess.Popen(
                 command,
                 stdin=stdin,
@@ -194,11 +194,11 @@ class Host:
 
     def ip(self, arguments: str) -> None:
         """Runs `ip` on this host's network, with pids as we see them."""
-        with self._joined("net"):
+        with self.joined("net"):
             subprocess.run(["ip", *arguments.split()], check=True, timeout=PATIENCE)
 
     @contextmanager
-    def _joined(self, kind: str) -> Iterator[None]:
+    def joined(self, kind: str) -> Iterator[None]:
         """Puts this thread's new sockets or children in one of the host's namespaces."""
         with (
             Path(f"/proc/thread-self/ns/{kind}").open("rb") as ours,

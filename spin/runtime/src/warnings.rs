@@ -51,7 +51,9 @@ impl Process {
         }
         let named = self.descriptors.get(&fd).map(|descriptor| descriptor.path.clone());
         let path = named.or_else(|| descriptors::path_of(descriptors::program(fd)).ok()).unwrap_or_default();
-        if path.starts_with(b"/") && self.warnings.files.insert(path.clone()) {
+        let is_fallback =
+            self.view.rules.iter().flat_map(|rule| &rule.fallback).any(|it| it.as_bytes() == path);
+        if path.starts_with(b"/") && !is_fallback && self.warnings.files.insert(path.clone()) {
             say(&format!(
                 "warning: {} looks like a private key, and no rule labels it, so every domain that this process visits can read it; give it a rule with `secret:`",
                 String::from_utf8_lossy(&path)

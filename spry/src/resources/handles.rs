@@ -1,7 +1,7 @@
 //! The files that this domain has open for one home, and news of their readiness.
 //!
 //! Home chooses each handle, says when to expect it and when to forget it. So a file that is opened for a
-//! process that has just died is never kept.
+//! process that has just died is never kept. A handle that is unknown went with an earlier link or Spry.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -58,7 +58,7 @@ impl Handles {
 
 impl Table {
     pub(super) fn get(&mut self, handle: u64) -> Result<&mut OpenFile> {
-        Ok(self.files.get_mut(&handle).and_then(Option::as_mut).ok_or(Errno::BADF)?)
+        Ok(self.files.get_mut(&handle).and_then(Option::as_mut).ok_or(Errno::STALE)?)
     }
 
     /// Opens a file as `handle`, if home expects that. The reply says what Spin must know of it.
@@ -70,7 +70,7 @@ impl Table {
         match self.files.get(&handle) {
             Some(None) if self.files.len() > MAX_HANDLES => return Err(Errno::NFILE.into()),
             Some(None) => {}
-            _ => return Err(Errno::BADF.into()),
+            _ => return Err(Errno::STALE.into()),
         }
         let (mut file, reply) = open(self)?;
         file.pollable = match self.edges.add(&file.fd, handle) {

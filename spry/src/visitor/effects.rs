@@ -32,7 +32,7 @@ impl Effects {
             Some(Op::Read(_) | Op::Seek(_) | Op::ReadDir(_)) => {
                 let offset = seek(domain, handles, *handle, 0, libc::SEEK_CUR).await;
                 self.offsets.extend((offset >= 0).then_some((*handle, offset)));
-                offset >= 0 || offset == -i64::from(libc::EBADF)
+                offset >= 0 || offset == -i64::from(libc::ESTALE)
             }
             _ => false,
         }

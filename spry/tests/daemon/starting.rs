@@ -123,7 +123,7 @@ fn a_child_shares_its_parents_open_files_at_home() {
     assert_eq!(reply(&child.ask(read(page, 3))).data, b"def");
     drop(inherited);
     // Another test's fork may hold a copy for a moment.
-    eventually("the file closes", || reply(&child.ask(read(page, 3))).result == -i64::from(libc::EBADF));
+    eventually("the file closes", || reply(&child.ask(read(page, 3))).result == -i64::from(libc::ESTALE));
 }
 
 #[test]

@@ -39,9 +39,9 @@ async fn a_handle_is_good_from_when_it_is_expected_until_it_is_forgotten() {
     assert_eq!(ok(site.call((handle, Op::Seek(Seek { offset: 0, whence: libc::SEEK_END }))).await), 10);
     holds(site.call(read(handle, 3)).await, "", &[]);
     site.handles.forget(handle);
-    fails(site.call(read(handle, 3)).await, libc::EBADF);
+    fails(site.call(read(handle, 3)).await, libc::ESTALE);
     let again = Op::Open(Open { path: site.name("f"), ..Open::default() });
-    fails(site.call((handle, again)).await, libc::EBADF);
+    fails(site.call((handle, again)).await, libc::ESTALE);
 }
 
 #[tokio::test]
