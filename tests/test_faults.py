@@ -22,7 +22,7 @@ resources:
   - { path: /run/customer/log, owner: customer, write: true }
 """
 FAULTS = ["twin", "owner's Spry", "home's Spry", "process", "cut", "stall"]
-FINISHED = "whole\nwritten\n"
+FINISHED = "written\n"
 
 
 class Rig:

@@ -13,7 +13,7 @@ SCENARIO(errands) {
     /* The test's secret ends with its own checksum, so a read that skipped or repeated anything shows. */
     unsigned char sum = 0;
     for (int i = 0; i < SECRET_SIZE - 1; i++) sum = sum * 3 + secret[i];
-    puts(sum == secret[SECRET_SIZE - 1] ? "whole" : "damaged");
+    if (sum != secret[SECRET_SIZE - 1]) puts("damaged");
     int log = open(arguments[1], O_WRONLY | O_APPEND);
     CHECK(log >= 0);
     go_home();
