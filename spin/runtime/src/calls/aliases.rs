@@ -6,6 +6,7 @@ use libc::*;
 use policy::Rule;
 use rustix::fs::{Dir, FileType, Mode, OFlags, Stat};
 
+use super::bounds::memory_behind;
 use super::{Call, Outcome};
 use crate::machine::descriptors::{self, Own};
 use crate::machine::sys::Sys;
@@ -62,9 +63,13 @@ impl Task {
     /// If the kernel would let the program read a secret through a descriptor of its own: what to say.
     pub(super) fn secret_behind(&self, fd: RawFd) -> Option<String> {
         let (file, view) = (descriptors::program(fd), &self.process.view);
-        if view.secrets.is_empty()
-            || rustix::fs::fcntl_getfl(file).ok()?.intersects(OFlags::WRONLY | OFlags::PATH)
-        {
+        if view.secrets.is_empty() {
+            return None;
+        }
+        if let Some(problem) = memory_behind(fd) {
+            return Some(problem);
+        }
+        if rustix::fs::fcntl_getfl(file).ok()?.intersects(OFlags::WRONLY | OFlags::PATH) {
             return None;
         }
         let path = descriptors::path_of(file).ok().filter(|path| path.starts_with(b"/"))?;
@@ -93,7 +98,12 @@ impl Task {
     /// Opens a file that has no rule by any name that the runtime could see, and checks what it got.
     pub(super) fn open_unruled(&mut self, call: &Call) -> Outcome {
         let fd = self.pass(call)?;
-        let Some(problem) = self.secret_behind(fd as RawFd) else { return Ok(fd) };
+        let problem = if self.has_secret_files() {
+            self.secret_behind(fd as RawFd)
+        } else {
+            memory_behind(fd as RawFd)
+        };
+        let Some(problem) = problem else { return Ok(fd) };
         // SAFETY: the program has not been given the descriptor.
         unsafe { rustix::io::close(fd as RawFd) };
         Err(self.deny(call.name(), problem))

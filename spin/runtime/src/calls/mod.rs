@@ -9,6 +9,7 @@
 #![expect(non_upper_case_globals, reason = "libc spells system calls as the kernel does")]
 
 mod aliases;
+mod bounds;
 mod courier;
 mod descriptors;
 mod environment;
@@ -165,6 +166,7 @@ impl Task {
         let payload = self.check(&mut call)?;
         self.filter(&call)?;
         described.map_err(|refusal| Errno::from_raw_os_error(refusal.errno))?;
+        call.keep_out_of_runtime()?;
         self.hide_own_descriptors(&call)?;
         if let Some(target) = self.route(&mut call)? {
             let name = target.errand.paths.first().filter(|_| !self.process.is_abroad()).cloned();
@@ -275,7 +277,9 @@ impl Task {
             SYS_getcwd => self.working_directory(call)?,
             SYS_close | SYS_close_range | SYS_dup | SYS_dup2 | SYS_dup3 | SYS_fcntl => self.renumber(call)?,
             SYS_chroot => self.chroot(call)?,
-            SYS_open | SYS_openat | SYS_openat2 if self.has_secret_files() => self.open_unruled(call)?,
+            SYS_open | SYS_openat | SYS_openat2 | SYS_creat if !self.process.view.secrets.is_empty() => {
+                self.open_unruled(call)?
+            }
             SYS_pivot_root if self.has_secret_files() => {
                 return Err(self.deny(
                     call.name(),

@@ -115,12 +115,6 @@ impl Task {
             return Ok(given);
         }
         let resolved = self.resolve(name, follow);
-        if resolved.starts_with(b"/proc/")
-            && resolved.ends_with(b"/mem")
-            && !self.process.view.secrets.is_empty()
-        {
-            return Err(self.deny(call.name(), "/proc/PID/mem gives bytes without their labels".to_owned()));
-        }
         let reaches = self.opening_flags(call)?.is_some() || call.effects.paths.len() > 1;
         let alias =
             reaches.then(|| self.secret_name_of(&resolved, |rule| self.process.view.serves(rule))).flatten();
