@@ -29,6 +29,7 @@ pub struct Domain {
     pub name: String,
     /// The name of the policy's home.
     pub home: String,
+    pub cpu: Option<policy::Baseline>,
     pub key: SecretKey,
     pub peers: Peers,
     pub capture: Option<Capture>,
@@ -69,6 +70,7 @@ impl Domain {
         Ok(Arc::new(Self {
             name: name.to_owned(),
             home: policy.home.clone(),
+            cpu: policy.cpu.clone(),
             key,
             peers,
             capture,

@@ -3,6 +3,7 @@
 //! A [`Policy`] is the checked file. A [`View`] is what one domain's processes and resource server need
 //! of it: no addresses and no keys. `docs/policy.md` is the reference.
 
+mod cpu;
 mod describe;
 mod domains;
 mod glob;
@@ -19,6 +20,7 @@ use std::path::Path;
 use summary::Summary;
 use yaml::enumerate;
 
+pub use cpu::Baseline;
 pub use domains::{Domain, Host};
 pub use glob::{Glob, normalise};
 pub use inputs::Inputs;
@@ -37,6 +39,7 @@ pub const MAX_READABLE_SECRETS: usize = 7;
 pub struct Policy {
     /// Where programs start. It owns whatever no rule names.
     pub home: String,
+    pub cpu: Option<Baseline>,
     pub domains: BTreeMap<String, Domain>,
     pub secrets: BTreeMap<String, Secret>,
     /// In order of precedence: the first that matches applies.
@@ -101,6 +104,7 @@ impl Policy {
         View {
             domain: domain.to_owned(),
             home: self.home.clone(),
+            cpu: self.cpu.clone(),
             exclusive: self
                 .domains
                 .iter()

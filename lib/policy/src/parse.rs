@@ -22,10 +22,11 @@ const RULE_FIELDS: &[&str] = &[
 /// `directory` is where the paths of included files and of the user's summaries start.
 pub fn policy(root: &Node, directory: &Path) -> Result<Policy, Error> {
     let fields =
-        root.fields("a policy", &["version", "home", "domains", "secrets", "resources", "include"])?;
+        root.fields("a policy", &["version", "home", "cpu", "domains", "secrets", "resources", "include"])?;
     fields.version(1)?;
     let mut policy = Policy {
         home: String::new(),
+        cpu: fields.optional("cpu", crate::Baseline::parse)?,
         domains: BTreeMap::new(),
         secrets: BTreeMap::new(),
         rules: Vec::new(),

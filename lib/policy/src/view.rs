@@ -6,13 +6,15 @@ use serde::{Deserialize, Serialize};
 use summary::Summary;
 
 use crate::socket::Address;
-use crate::{CREATOR, Inputs, Resource, Role, Rule};
+use crate::{Baseline, CREATOR, Inputs, Resource, Role, Rule};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
     /// Whose view this is.
     pub domain: String,
     pub home: String,
+    /// What programs keep to, if not all that home's CPU has.
+    pub cpu: Option<Baseline>,
     /// A process that visits one of these domains visits no other.
     pub exclusive: BTreeSet<String>,
     pub secrets: BTreeMap<String, Secret>,

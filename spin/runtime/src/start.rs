@@ -1,13 +1,14 @@
 //! Starting a program: the first one from the command line, and each later one from `execve`.
 
 use std::collections::BTreeMap;
+use std::ffi::CString;
 use std::fs::File;
-use std::io::{BufReader, Seek};
-use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::io::{BufReader, Seek, Write};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{MemfdFlags, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use taint::Cpu;
 use wire::delta::Descriptor;
@@ -19,6 +20,7 @@ use crate::machine::gate::Gate;
 use crate::machine::lock::Held;
 use crate::machine::signal::{self, Set};
 use crate::machine::switch;
+use crate::machine::sys::{Errno, Sys, syscall};
 use crate::process::Process;
 use crate::study::Detail;
 use crate::task::Task;
@@ -44,6 +46,8 @@ pub struct Handover {
     pub view: policy::View,
     pub always_track: bool,
     pub detail: Detail,
+    /// The program is the one on the command line.
+    pub is_first: bool,
     pub own: Vec<(Own, RawFd)>,
     pub descriptors: BTreeMap<RawFd, Descriptor>,
     pub root: Vec<u8>,
@@ -52,6 +56,41 @@ pub struct Handover {
     /// Signals that the program ignores, though the runtime handles them.
     pub ignored: Set,
     pub filters: Vec<Filter>,
+}
+
+impl Handover {
+    pub fn file() -> Sys<File> {
+        rustix::fs::memfd_create("spin-handover", MemfdFlags::empty()).map(File::from)
+    }
+
+    /// Runs `spin` afresh, which reads this from `file`.
+    pub fn restart(mut self, mut file: &File) -> Sys<std::convert::Infallible> {
+        self.own = Own::open().collect();
+        self.own.iter().try_for_each(|(role, _)| role.keep_across_exec(true))?;
+        let json = serde_json::to_vec(&self).map_err(|_| Errno::INVAL)?;
+        file.write_all(&json).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+        // The runtime's own C library travels too.
+        let mut settings = Vec::new();
+        self.view.cpu.iter().for_each(|baseline| baseline.impose(&mut settings));
+        let words = ["spin", RESUME, &file.as_raw_fd().to_string()].map(Vec::from).to_vec();
+        let strings = [words, settings].map(|list| Vec::from_iter(list.into_iter().flat_map(CString::new)));
+        let [arguments, environment] = strings
+            .each_ref()
+            .map(|list| Vec::from_iter(list.iter().map(|string| string.as_ptr()).chain([std::ptr::null()])));
+        let (binary, flags) = (Own::Binary.get().ok_or(Errno::BADF)?.as_raw_fd(), libc::AT_EMPTY_PATH);
+        // SAFETY: the strings and both lists end as they must. On success nothing here is left.
+        let result = unsafe {
+            syscall!(
+                libc::SYS_execveat,
+                binary,
+                c"".as_ptr(),
+                arguments.as_ptr(),
+                environment.as_ptr(),
+                flags
+            )
+        };
+        Err(result.err().unwrap_or(Errno::INVAL))
+    }
 }
 
 /// Becomes the program. Returns only if it cannot be started.
@@ -63,11 +102,12 @@ pub fn run(program: Program, options: Options) -> Result<std::convert::Infallibl
     spry::take_up(options.spry)?;
     options.trace.map(|file| Own::Trace.set(file)).transpose()?;
     let view = spry::hello(Own::Lease)?;
-    begin(Handover {
+    let handover = Handover {
         program,
         view,
         always_track: options.always_track,
         detail: options.detail,
+        is_first: true,
         own: Vec::new(),
         descriptors: BTreeMap::new(),
         root: Vec::new(),
@@ -75,7 +115,11 @@ pub fn run(program: Program, options: Options) -> Result<std::convert::Infallibl
         mask: signal::block(Set::ALL),
         ignored: Set::default(),
         filters: Vec::new(),
-    })
+    };
+    if handover.view.cpu.is_some() {
+        return Handover::file().and_then(|file| handover.restart(&file)).context("cannot run spin again");
+    }
+    begin(handover)
 }
 
 /// Becomes the program that the previous one asked `execve` for.
@@ -90,9 +134,9 @@ pub fn resume(handover: RawFd) -> Result<std::convert::Infallible> {
 }
 
 fn begin(handover: Handover) -> Result<std::convert::Infallible> {
-    let is_first = handover.own.is_empty();
     let Handover {
-        program,
+        mut program,
+        is_first,
         view,
         always_track,
         detail,
@@ -104,6 +148,7 @@ fn begin(handover: Handover) -> Result<std::convert::Infallible> {
         filters,
         ..
     } = handover;
+    view.cpu.iter().for_each(|baseline| baseline.impose(&mut program.environment));
     let mut process = Held::new(Process::new(view, always_track)?);
     process.descriptors = descriptors;
     process.root = root;

@@ -2,8 +2,8 @@
 
 use crate::regs;
 use std::arch::x86_64::{__cpuid_count, _xgetbv};
-use std::ops::Range;
-use std::sync::LazyLock;
+use std::ops::{Deref, Range};
+use std::sync::atomic::{AtomicPtr, Ordering};
 
 /// x87, SSE, AVX and the three parts of AVX-512.
 const TRACKED_COMPONENTS: u64 = 0xe7;
@@ -41,11 +41,36 @@ pub(crate) struct Format {
     pub components: [Component; 64],
     /// Everything but MXCSR, which belongs to no one component.
     pub pieces: Vec<Piece>,
+    /// Without these, the CPU runs `tzcnt` and `lzcnt` as `bsf` and `bsr`.
+    pub has_tzcnt: bool,
+    pub has_lzcnt: bool,
     size: usize,
     map: Vec<(Range<u64>, usize)>,
 }
 
-pub(crate) static FORMAT: LazyLock<Format> = LazyLock::new(|| {
+/// The format of the CPU that was measured last.
+pub(crate) struct Measured(AtomicPtr<Format>);
+
+pub(crate) static FORMAT: Measured = Measured(AtomicPtr::new(std::ptr::null_mut()));
+
+impl Deref for Measured {
+    type Target = Format;
+
+    fn deref(&self) -> &Format {
+        if self.0.load(Ordering::Acquire).is_null() {
+            measure_cpu();
+        }
+        // SAFETY: `measure_cpu` has stored a format, and none is ever freed.
+        unsafe { &*self.0.load(Ordering::Acquire) }
+    }
+}
+
+/// For a process that has been restored on another CPU. No translation or [`Cpu`] from before may be used.
+pub fn measure_cpu() {
+    FORMAT.0.store(Box::leak(Box::new(measure())), Ordering::Release);
+}
+
+fn measure() -> Format {
     assert!(is_x86_feature_detected!("xsave"), "tracking needs a CPU with XSAVE");
     // SAFETY: XSAVE is enabled, as checked above, so XCR0 can be read.
     let enabled = unsafe { _xgetbv(0) };
@@ -74,8 +99,11 @@ pub(crate) static FORMAT: LazyLock<Format> = LazyLock::new(|| {
     let locate =
         |piece: &Piece| (piece.places.clone(), components[piece.component as usize].offset + piece.offset);
     let map = pieces.iter().map(locate).chain([(regs::MXCSR, MXCSR_OFFSET)]).collect();
-    Format { enabled, components, pieces, size, map }
-});
+    // The standard library remembers what it found on the first CPU.
+    let (has_tzcnt, has_lzcnt) =
+        (__cpuid_count(7, 0).ebx >> 3 & 1 != 0, __cpuid_count(0x8000_0001, 0).ecx >> 5 & 1 != 0);
+    Format { enabled, components, pieces, has_tzcnt, has_lzcnt, size, map }
+}
 
 /// An xsave image in the standard format.
 #[repr(C, align(64))]

@@ -28,7 +28,7 @@ mod source;
 mod step;
 mod translate;
 
-pub use cpu::{Cpu, Xsave};
+pub use cpu::{Cpu, Xsave, measure_cpu};
 pub use engine::{Engine, interrupt};
 pub use exit::{Code, Exit};
 pub use labels::{Label, Labels, Origin, Run};

@@ -50,7 +50,6 @@ const fn from_gs(address: u64) -> i64 {
 
 pub struct Machine {
     context: Mapping,
-    features: u64,
 }
 
 impl Machine {
@@ -65,7 +64,7 @@ impl Machine {
             ));
         }
         let context = Mapping::new(CONTEXT, PAGE, libc::PROT_READ | libc::PROT_WRITE)?;
-        let mut machine = Self { context, features: Xsave::features() };
+        let mut machine = Self { context };
         machine.reset(u64::MAX);
         Ok(machine)
     }
@@ -90,7 +89,7 @@ impl Machine {
         // SAFETY: the image is valid and aligned; it holds the default controls, and the ABI lets a call
         // change every other register in it.
         unsafe {
-            asm!("xrstor64 [{}]", in(reg) &initial.xsave, in("rax") self.features, in("rdx") 0, clobber_abi("C"))
+            asm!("xrstor64 [{}]", in(reg) &initial.xsave, in("rax") Xsave::features(), in("rdx") 0, clobber_abi("C"))
         };
     }
 
@@ -110,7 +109,7 @@ impl Machine {
         let rflags = cpu.rflags;
         cpu.rflags &= REAL_FLAGS;
         // SAFETY: by the caller's promises, the code comes back through `leave`, which restores what the ABI requires.
-        unsafe { switch(cpu, if vectors { self.features } else { 0 }) };
+        unsafe { switch(cpu, if vectors { Xsave::features() } else { 0 }) };
         cpu.rflags = cpu.rflags & REAL_FLAGS | rflags & !REAL_FLAGS;
         self.context().door
     }

@@ -1,5 +1,6 @@
 //! Decodes the program's code.
 
+use crate::cpu::FORMAT;
 use crate::exit::fault;
 use crate::layout::{PAGE, page_of};
 use crate::{Code, Exit};
@@ -57,9 +58,8 @@ impl<'a, C: Code> Source<'a, C> {
     }
 
     pub fn decode(&mut self, address: u64) -> Result<Instruction, Undecodable> {
-        // Without these extensions, the CPU runs `tzcnt` and `lzcnt` as `bsf` and `bsr`.
-        let options = if is_x86_feature_detected!("bmi1") { 0 } else { DecoderOptions::NO_MPFX_0FBC }
-            | if is_x86_feature_detected!("lzcnt") { 0 } else { DecoderOptions::NO_MPFX_0FBD };
+        let options = if FORMAT.has_tzcnt { 0 } else { DecoderOptions::NO_MPFX_0FBC }
+            | if FORMAT.has_lzcnt { 0 } else { DecoderOptions::NO_MPFX_0FBD };
         let bytes = self.bytes(address);
         let mut decoder = Decoder::with_ip(64, bytes, address, options);
         let instruction = decoder.decode();

@@ -5,6 +5,7 @@
 
 mod agreement;
 mod capture;
+mod cpu;
 mod host;
 mod link;
 

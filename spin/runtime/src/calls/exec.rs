@@ -2,11 +2,9 @@
 
 use std::convert::Infallible;
 use std::fs::File;
-use std::io::Write;
-use std::os::fd::AsRawFd;
 
 use libc::*;
-use rustix::fs::{CWD, MemfdFlags, OFlags};
+use rustix::fs::{CWD, OFlags};
 use rustix::io::{FdFlags, fcntl_getfd};
 use rustix::process::{Resource, getrlimit};
 use syscalls::PathArgument;
@@ -15,8 +13,8 @@ use super::Call;
 use crate::loader::Program;
 use crate::machine::descriptors::{self, Own};
 use crate::machine::signal::{self, Set};
-use crate::machine::sys::{Errno, Sys, syscall};
-use crate::start::{Handover, RESUME};
+use crate::machine::sys::{Errno, Sys};
+use crate::start::Handover;
 use crate::task::Task;
 
 /// The kernel's limit on one string.
@@ -32,8 +30,7 @@ impl Task {
     /// Returns only to say why the program cannot be run.
     pub(super) fn exec(&mut self, call: &Call) -> Errno {
         // All that may fail comes first.
-        let file = rustix::fs::memfd_create("spin-handover", MemfdFlags::empty());
-        match file.and_then(|file| Ok((self.open_program(call)?, File::from(file)))) {
+        match Handover::file().and_then(|file| Ok((self.open_program(call)?, file))) {
             Ok((program, file)) => {
                 let Err(errno) = self.hand_over(program, &file);
                 self.stop(&format!("cannot run spin again for execve: {errno}"))
@@ -84,7 +81,7 @@ impl Task {
         Ok(strings)
     }
 
-    fn hand_over(&mut self, program: Program, mut file: &File) -> Sys<Infallible> {
+    fn hand_over(&mut self, program: Program, file: &File) -> Sys<Infallible> {
         signal::block(Set::ALL);
         self.return_to_kernel(Set::ALL);
         self.report_to_vfork_parent();
@@ -97,8 +94,6 @@ impl Task {
             .into_iter()
             .for_each(|fd| self.assign(fd, None));
         self.process.memory.stop_watching();
-        let own: Vec<_> = Own::open().collect();
-        own.iter().try_for_each(|(role, _)| role.keep_across_exec(true))?;
         let filters = std::mem::take(&mut self.activity().filters);
         let process = &mut *self.process;
         let handover = Handover {
@@ -106,7 +101,8 @@ impl Task {
             view: process.view.clone(),
             always_track: process.always_track,
             detail: process.study.detail,
-            own,
+            is_first: false,
+            own: Vec::new(),
             descriptors: std::mem::take(&mut process.descriptors),
             root: std::mem::take(&mut process.root),
             directory: process.directory.take(),
@@ -114,9 +110,7 @@ impl Task {
             ignored: process.handlers.ignored(),
             filters,
         };
-        let json = serde_json::to_vec(&handover).map_err(|_| Errno::INVAL)?;
-        file.write_all(&json).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
-        run_spin(file)
+        handover.restart(file)
     }
 }
 
@@ -124,15 +118,4 @@ fn open_by_descriptor(fd: i32) -> Sys<(Vec<u8>, File)> {
     fcntl_getfd(descriptors::program(fd))?;
     let (proc, link) = (Own::Proc.get().ok_or(Errno::NOENT)?, format!("thread-self/fd/{fd}"));
     Ok((format!("/dev/fd/{fd}").into_bytes(), Program::open_file(proc, link.as_bytes(), OFlags::empty())?))
-}
-
-fn run_spin(handover: &File) -> Sys<Infallible> {
-    let words = ["spin", RESUME, &handover.as_raw_fd().to_string()].map(|word| format!("{word}\0"));
-    let arguments = [words[0].as_ptr(), words[1].as_ptr(), words[2].as_ptr(), std::ptr::null()];
-    let (binary, environment) = (Own::Binary.get().ok_or(Errno::BADF)?.as_raw_fd(), &raw const arguments[3]);
-    // SAFETY: the strings and both lists end as they must. On success nothing here is left.
-    let result = unsafe {
-        syscall!(SYS_execveat, binary, c"".as_ptr(), arguments.as_ptr(), environment, AT_EMPTY_PATH)
-    };
-    Err(result.err().unwrap_or(Errno::INVAL))
 }

@@ -117,6 +117,7 @@ fn shed(process: &mut Process, domain: &str) -> Result<()> {
 /// Sleeps through the dump and the restore, and joins the new domain.
 fn wake(mut process: Held<Process>, gate: &'static Gate) -> Result<Task> {
     signal::wait_for(WAKE);
+    taint::measure_cpu();
     Own::Spry.set(UnixStream::connect(wire::TWIN_SOCKET)?)?;
     process.adopt(spry::hello(Own::Pagemap)?);
     process.is_private = false;
