@@ -3,18 +3,25 @@
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 OUT := target/release
 VENV := build/venv
+PAGE := spin/viewer/page
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # Root writes no caches into the tree.
 PYTHON_AS_ROOT := $(SUDO) env "PATH=$(PATH)" PYTHONPATH=. $(VENV)/bin/python -B
 
-.PHONY: all programs criu tools demo example eval test lint test-rust test-python test-long clean
+.PHONY: all programs criu tools browser demo example eval test lint test-rust test-python test-long clean
 .NOTPARALLEL:
 
 all: programs $(OUT)/criu
 
-programs: tools
+programs: tools build/viewer/main.js
 	cargo rustc --release -p spin -- -C target-feature=+crt-static
-	cargo build --release -p spry
+	cargo build --release -p spry -p spin-view
+
+$(PAGE)/node_modules/.package-lock.json: $(PAGE)/package-lock.json | tools
+	cd $(PAGE) && npm ci --loglevel=error
+
+build/viewer/main.js: $(PAGE)/node_modules/.package-lock.json $(wildcard $(PAGE)/src/*)
+	cd $(PAGE) && npm run --silent build
 
 $(OUT)/criu:
 	@scripts/provide-criu $@
@@ -25,6 +32,10 @@ criu:
 
 tools:
 	@scripts/install-tools
+
+# The viewer's tests and benchmark need it, and nothing else does.
+browser:
+	@bash -c '. scripts/common.sh; command -v chromium >/dev/null || install_packages chromium fonts-dejavu-core'
 
 $(VENV)/requirements.txt: scripts/requirements.txt | tools
 	python3 -m venv $(VENV)
@@ -39,16 +50,17 @@ example: all $(VENV)/requirements.txt
 	@$(PYTHON_AS_ROOT) $(or $(wildcard examples/$(NAME)/demo.py),examples/run.py $(NAME))
 
 # For example: make eval EVAL="--only handshake --quick"
-eval: all $(VENV)/requirements.txt
+eval: all $(VENV)/requirements.txt browser
 	@scripts/install-eval-tools
 	@$(VENV)/bin/pip install --quiet -r eval/requirements.txt
 	@$(PYTHON_AS_ROOT) -m eval $(EVAL)
 
 test: lint test-rust test-python
 
-lint: tools $(VENV)/requirements.txt
+lint: tools $(VENV)/requirements.txt build/viewer/main.js
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
+	cd $(PAGE) && npm run --silent lint
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
@@ -58,11 +70,11 @@ test-rust: tools $(OUT)/criu
 	CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$(SUDO) env SPRY_CRIU=$(abspath $(OUT)/criu)" cargo test --workspace
 
 # For example: make test-python PYTEST="-x -k ed25519"
-test-python: all $(VENV)/requirements.txt
+test-python: all $(VENV)/requirements.txt browser
 	@$(PYTHON_AS_ROOT) -m pytest -n auto --maxprocesses 4 --dist worksteal $(PYTEST)
 
-test-long: all $(VENV)/requirements.txt
+test-long: all $(VENV)/requirements.txt browser
 	@$(PYTHON_AS_ROOT) -m pytest -m long $(PYTEST)
 
 clean:
-	rm -rf build target
+	rm -rf build target $(PAGE)/node_modules

@@ -11,6 +11,7 @@ use std::ffi::OsString;
 use std::fs::{File, OpenOptions};
 use std::io::{BufReader, Write};
 use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -56,6 +57,12 @@ enum Command {
         #[arg(long)]
         yaml: bool,
     },
+    /// Show traces on one timeline, in a browser
+    #[command(disable_help_flag = true)]
+    View {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        arguments: Vec<OsString>,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -96,11 +103,19 @@ fn explain(path: &Path, yaml: bool) -> Result<String> {
     if yaml { trace.suggestion() } else { Ok(trace.to_string()) }
 }
 
+/// Becomes `spin-view`, and returns only to say why it cannot.
+fn view(arguments: Vec<OsString>) -> Result<String> {
+    let viewer = std::env::current_exe()?.with_file_name("spin-view");
+    Err(std::process::Command::new(&viewer).args(arguments).exec())
+        .with_context(|| format!("cannot run {}; install spin-view beside spin", viewer.display()))
+}
+
 fn execute(arguments: Arguments) -> Result<i32> {
     if let Some(command) = arguments.command {
         let text = match command {
             Command::Check { policy } => Policy::load(&policy)?.describe().to_string(),
             Command::Explain { trace, yaml } => explain(&trace, yaml)?,
+            Command::View { arguments } => view(arguments)?,
         };
         std::io::stdout().write_all(text.as_bytes())?;
         return Ok(0);

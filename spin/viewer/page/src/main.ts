@@ -1,0 +1,31 @@
+import "uplot/dist/uPlot.min.css";
+import "./style.css";
+
+import { type Batch, Traces } from "./batch";
+import { charts } from "./charts";
+import { controls } from "./controls";
+import { details } from "./details";
+import { byId } from "./dom";
+import { follow } from "./follow";
+import { notices } from "./notices";
+import { overview } from "./overview";
+import { State } from "./state";
+import { tables } from "./tables";
+import { watchTheme } from "./theme";
+import { timeline } from "./timeline";
+
+const batch: Batch | null = JSON.parse(byId("data").textContent!);
+byId("data").remove();
+
+const state = new State();
+notices(state, !batch);
+for (const part of [controls, timeline, overview, charts, tables, details]) part(state);
+watchTheme(() => state.tell("theme"));
+
+if (batch) {
+  const traces = new Traces();
+  traces.add(batch);
+  state.load(traces);
+} else {
+  follow(state);
+}

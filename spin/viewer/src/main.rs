@@ -1,0 +1,68 @@
+//! `spin view`. It is a program of its own, since `spin` is part of every process and every checkpoint.
+
+mod batch;
+mod page;
+mod serve;
+mod source;
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+use self::source::Traces;
+
+/// As for every failure of Spin's own.
+const FAILURE: u8 = 125;
+
+/// Shows traces on one timeline.
+#[derive(Parser)]
+#[command(name = "spin view", bin_name = "spin view", version)]
+struct Arguments {
+    /// Files that `spin --trace` or `spry serve --trace` wrote
+    #[arg(required = true, value_name = "TRACE")]
+    traces: Vec<PathBuf>,
+    /// Write a page that works offline, instead of serving one that follows the traces
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// The port to serve on, at 127.0.0.1 [default: any that is free]
+    #[arg(long, conflicts_with = "output")]
+    port: Option<u16>,
+}
+
+fn main() -> ExitCode {
+    match Arguments::try_parse().map_or_else(usage, view) {
+        Ok(status) => status,
+        Err(error) => {
+            eprintln!("spin: {error:#}");
+            FAILURE.into()
+        }
+    }
+}
+
+fn usage(error: clap::Error) -> Result<ExitCode> {
+    error.print()?;
+    Ok(if error.use_stderr() { FAILURE.into() } else { ExitCode::SUCCESS })
+}
+
+fn view(Arguments { traces, output, port }: Arguments) -> Result<ExitCode> {
+    ensure!(page::is_bundled(), "spin-view was built without its page; build it with `make`");
+    match output {
+        Some(output) => write(&traces, &output)?,
+        None => serve::serve(traces, port.unwrap_or(0))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn write(paths: &[PathBuf], output: &Path) -> Result<()> {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    let is_trace = identity(output).is_some_and(|file| paths.iter().any(|path| identity(path) == Some(file)));
+    ensure!(!is_trace, "{} is one of the traces; name another file for the page", output.display());
+    let mut traces = Traces::open(paths)?;
+    let batch = traces.read()?;
+    traces.expect_events()?;
+    std::fs::write(output, page::render(batch.as_deref())?)
+        .with_context(|| format!("cannot write the page {}", output.display()))
+}
