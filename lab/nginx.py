@@ -107,11 +107,11 @@ class Site:
 
     def handshakes(self, count: int) -> list[float]:
         """Makes requests with a full handshake each, and returns how many seconds each took."""
-        output = self.host.run(self._client, "-n", count, HTTPS, timeout=60 + count).stdout
+        output = self.host.run(self.client, "-n", count, HTTPS, timeout=60 + count).stdout
         return [float(line.split()[0]) for line in output.splitlines()]
 
     @cached_property
-    def _client(self) -> Path:
+    def client(self) -> Path:
         client = self.directory / "client"
         self.host.run("cc", "-O2", "-o", client, REPOSITORY / "lab/client.c", "-lssl", "-lcrypto")
         return client

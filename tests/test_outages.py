@@ -10,8 +10,16 @@ import pytest
 
 from lab import Deployment, Key, Lab, Search, Site, wait_until
 from lab.deployment import STATE
+from lab.hosts import status
 from lab.nginx import PAGE, POLICY, STOCK, get
 from lab.tenants import NAMES, RULES, Tenants
+
+# Stops a process in a way that only its death ends.
+HOLD = """import ctypes, os, sys
+assert ctypes.CDLL(None).ptrace(16, int(sys.argv[1]), 0, 0) == 0
+print("held", flush=True)
+while os.WIFSTOPPED(os.wait()[1]): pass
+"""
 
 
 def kill(spry):
@@ -135,8 +143,14 @@ def test_one_nginx_serves_its_other_tenants_while_one_is_stuck(stuck):
         rules = {**RULES, name: RULES[name].replace("exclusive:", "timeout: 2s\n    exclusive:")}
         tenants = Tenants(lab, exclusive=False, rules=rules, capture=False)
         (nginx,) = tenants.start()
-        (pid,) = lab.customer.twins() if stuck == "twin" else [tenants.deployment.sprys[name].pid]
-        os.kill(pid, signal.SIGSTOP)
+        spry = tenants.deployment.sprys[name].child
+        if stuck == "twin":
+            (twin,) = lab.customer.twins()
+            lab.customer.spawn("/usr/bin/python3", "-c", HOLD, status(twin, "NSpid")[-2]).wait_for_output(
+                "held"
+            )
+        else:
+            spry.send_signal(signal.SIGSTOP)
 
         def is_served():
             assert tenants.fetch(other)
@@ -148,7 +162,7 @@ def test_one_nginx_serves_its_other_tenants_while_one_is_stuck(stuck):
         assert not is_served()
         if stuck == "Spry":
             assert not any(is_served() for _ in range(40))
-            os.kill(pid, signal.SIGCONT)
+            spry.send_signal(signal.SIGCONT)
         nginx.wait_until(is_served, "the tenant to be served again")
         assert {event["peer"] for event in faults(tenants.deployment)} == {name}
 
