@@ -1,8 +1,9 @@
 //! The channel between two Sprys: messages of any size, encrypted and authenticated both ways.
 //!
-//! The handshake is Noise XX, in which each end proves its static key. The last handshake message
-//! carries the initiator's name. Each end then compares the proved key with the one that it has pinned
-//! and sends its verdict, so that both can say whose key is wrong. Only two approvals make a `Channel`.
+//! The handshake is Noise XX, in which each end proves its static key, and sends the public key that it was
+//! derived from. The last handshake message also carries the initiator's name. Each end then compares the
+//! proved key with the one that it has pinned and sends its verdict, so that both can say whose key is wrong.
+//! Only two approvals make a `Channel`.
 
 mod key;
 pub mod parcel;
@@ -16,7 +17,7 @@ use std::io;
 use snow::HandshakeState;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-pub use key::{NotAKey, PublicKey, SecretKey};
+pub use key::{NotAKey, NotASignature, PublicKey, SecretKey, Signature};
 pub use sodium::Blake2b;
 pub use transport::{Channel, Receiver, Sender};
 
@@ -74,9 +75,9 @@ pub async fn initiate<S: Stream>(
 ) -> Result<Channel<S>, Error> {
     let mut handshake = Handshake { stream, noise: builder(PROTOCOL, key)?.build_initiator()? };
     handshake.send(&[]).await?;
-    handshake.receive().await?;
-    handshake.send(name.as_bytes()).await?;
-    handshake.conclude(Some(pinned)).await
+    let (proved, _) = handshake.receive_key().await?;
+    handshake.send(&[&key.public().0, name.as_bytes()].concat()).await?;
+    handshake.conclude(proved, Some(pinned)).await
 }
 
 /// Answers `initiate`. `pinned` maps the name that the caller claims to the key that it must prove.
@@ -87,15 +88,15 @@ pub async fn respond<S: Stream>(
 ) -> Result<Channel<S>, Error> {
     let mut handshake = Handshake { stream, noise: builder(PROTOCOL, key)?.build_responder()? };
     handshake.receive().await?;
-    handshake.send(&[]).await?;
-    let name = handshake.receive().await?;
-    handshake.conclude(str::from_utf8(&name).ok().and_then(pinned)).await
+    handshake.send(&key.public().0).await?;
+    let (proved, name) = handshake.receive_key().await?;
+    handshake.conclude(proved, str::from_utf8(&name).ok().and_then(pinned)).await
 }
 
 fn builder<'a>(protocol: &str, key: &'a SecretKey) -> Result<snow::Builder<'a>, snow::Error> {
     snow::Builder::with_resolver(protocol.parse()?, Box::new(resolver::Sodium))
         .prologue(PROLOGUE)?
-        .local_private_key(&*key.0)
+        .local_private_key(&*key.for_exchange)
 }
 
 struct Handshake<S> {
@@ -121,9 +122,19 @@ impl<S: Stream> Handshake<S> {
         Ok(payload)
     }
 
-    async fn conclude(self, pinned: Option<PublicKey>) -> Result<Channel<S>, Error> {
-        let proved = self.noise.get_remote_static().and_then(|key| key.try_into().ok());
-        let proved = PublicKey(proved.ok_or(Error::Damaged)?);
+    /// The key that the other end has just proved, and the rest of its message.
+    async fn receive_key(&mut self) -> Result<(PublicKey, Vec<u8>), Error> {
+        let payload = self.receive().await?;
+        let (&claimed, rest) = payload.split_first_chunk().ok_or(Error::Damaged)?;
+        match PublicKey(claimed).for_exchange() {
+            Some(derived) if self.noise.get_remote_static() == Some(&derived) => {
+                Ok((PublicKey(claimed), rest.to_vec()))
+            }
+            _ => Err(Error::Damaged),
+        }
+    }
+
+    async fn conclude(self, proved: PublicKey, pinned: Option<PublicKey>) -> Result<Channel<S>, Error> {
         let mut channel = Channel::new(self.stream, self.noise.into_stateless_transport_mode()?);
         if pinned != Some(proved) {
             // The verdict is a courtesy: the key is wrong whether or not it arrives.
@@ -136,5 +147,23 @@ impl<S: Stream> Handshake<S> {
             return Err(Error::Rejected);
         }
         sent.map(|()| channel)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_key_that_is_claimed_but_not_proved_is_refused() {
+        let [responder, genuine, mut impostor] = [(); 3].map(|()| SecretKey::generate());
+        let own = std::mem::replace(&mut impostor, genuine.clone());
+        impostor.for_exchange = own.for_exchange;
+        let (near, far) = tokio::io::duplex(MAX_HANDSHAKE);
+        let (_, answered) = tokio::join!(
+            initiate(near, &impostor, "cdn", responder.public()),
+            respond(far, &responder, |_| Some(genuine.public()))
+        );
+        assert!(matches!(answered, Err(Error::Damaged)));
     }
 }

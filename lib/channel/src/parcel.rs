@@ -13,7 +13,8 @@ const RECORD: usize = u16::MAX as usize;
 const CONTENT: usize = RECORD - TAG - 1;
 
 pub fn seal(sender: &SecretKey, recipient: PublicKey, content: &[u8]) -> Result<Vec<u8>, Error> {
-    let mut noise = builder(PROTOCOL, sender)?.remote_public_key(&recipient.0)?.build_initiator()?;
+    let recipient = recipient.for_exchange().ok_or(Error::WrongKey(recipient))?;
+    let mut noise = builder(PROTOCOL, sender)?.remote_public_key(&recipient)?.build_initiator()?;
     let mut record = vec![0; RECORD];
     let length = noise.write_message(&[], &mut record)?;
     let (mut parcel, mut noise) = (record[..length].to_vec(), noise.into_transport_mode()?);
@@ -27,7 +28,8 @@ pub fn seal(sender: &SecretKey, recipient: PublicKey, content: &[u8]) -> Result<
 }
 
 pub fn unseal(recipient: &SecretKey, sender: PublicKey, parcel: &[u8]) -> Result<Vec<u8>, Error> {
-    let mut noise = builder(PROTOCOL, recipient)?.remote_public_key(&sender.0)?.build_responder()?;
+    let sender = sender.for_exchange().ok_or(Error::WrongKey(sender))?;
+    let mut noise = builder(PROTOCOL, recipient)?.remote_public_key(&sender)?.build_responder()?;
     let (header, records) = parcel.split_at_checked(HEADER).ok_or(Error::Damaged)?;
     let (mut content, mut plain) = (Vec::new(), vec![0; RECORD]);
     noise.read_message(header, &mut plain)?;

@@ -11,7 +11,7 @@ pub struct Key(Zeroizing<[u8; 32]>);
 
 impl Key {
     pub fn derive(from: &SecretKey, purpose: &[u8]) -> Self {
-        Self(mix(&from.0, purpose))
+        Self(mix(&from.seed, purpose))
     }
 
     /// A random salt, and then the content under a key made from that, so that no nonce ever repeats.

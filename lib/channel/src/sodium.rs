@@ -19,6 +19,26 @@ unsafe extern "C" {
     fn randombytes_buf(buffer: *mut u8, length: usize);
     fn crypto_scalarmult_curve25519_base(public: &mut [u8; 32], secret: &[u8; 32]) -> c_int;
     fn crypto_scalarmult_curve25519(shared: &mut [u8; 32], secret: &[u8; 32], public: &[u8; 32]) -> c_int;
+    fn crypto_sign_ed25519_seed_keypair(
+        public: &mut [u8; 32],
+        secret: &mut [u8; 64],
+        seed: &[u8; 32],
+    ) -> c_int;
+    fn crypto_sign_ed25519_sk_to_curve25519(converted: &mut [u8; 32], secret: &[u8; 64]) -> c_int;
+    fn crypto_sign_ed25519_pk_to_curve25519(converted: &mut [u8; 32], public: &[u8; 32]) -> c_int;
+    fn crypto_sign_ed25519_detached(
+        signature: &mut [u8; 64],
+        signature_length: *mut c_ulonglong,
+        message: *const u8,
+        length: c_ulonglong,
+        secret: &[u8; 64],
+    ) -> c_int;
+    fn crypto_sign_ed25519_verify_detached(
+        signature: &[u8; 64],
+        message: *const u8,
+        length: c_ulonglong,
+        public: &[u8; 32],
+    ) -> c_int;
     fn crypto_generichash_blake2b_init(
         state: &mut Blake2bState,
         key: *const u8,
@@ -80,6 +100,41 @@ pub fn x25519(shared: &mut [u8; 32], secret: &[u8; 32], public: &[u8; 32]) -> bo
     init();
     // SAFETY: all three arrays have the 32 bytes that the function requires.
     unsafe { crypto_scalarmult_curve25519(shared, secret, public) == 0 }
+}
+
+/// Makes a seed's Ed25519 and X25519 secret keys, and returns the Ed25519 public key.
+pub fn expand(seed: &[u8; 32], ed25519: &mut [u8; 64], x25519: &mut [u8; 32]) -> [u8; 32] {
+    init();
+    let mut public = [0; 32];
+    // SAFETY: every array has the size that the functions require.
+    unsafe {
+        crypto_sign_ed25519_seed_keypair(&mut public, ed25519, seed);
+        crypto_sign_ed25519_sk_to_curve25519(x25519, ed25519);
+    }
+    public
+}
+
+pub fn x25519_of_public(ed25519: &[u8; 32]) -> Option<[u8; 32]> {
+    init();
+    let mut converted = [0; 32];
+    // SAFETY: both arrays have the 32 bytes that the function requires.
+    (unsafe { crypto_sign_ed25519_pk_to_curve25519(&mut converted, ed25519) } == 0).then_some(converted)
+}
+
+pub fn sign(message: &[u8], secret: &[u8; 64]) -> [u8; 64] {
+    init();
+    let (mut signature, length) = ([0; 64], message.len() as c_ulonglong);
+    // SAFETY: the pointer and the length are one slice's, and the arrays have the sizes required.
+    unsafe { crypto_sign_ed25519_detached(&mut signature, null_mut(), message.as_ptr(), length, secret) };
+    signature
+}
+
+#[must_use]
+pub fn verify(signature: &[u8; 64], message: &[u8], public: &[u8; 32]) -> bool {
+    init();
+    let length = message.len() as c_ulonglong;
+    // SAFETY: the pointer and the length are one slice's, and the arrays have the sizes required.
+    unsafe { crypto_sign_ed25519_verify_detached(signature, message.as_ptr(), length, public) == 0 }
 }
 
 /// Encrypts with ChaCha20-Poly1305. `sealed` is `TAG` bytes longer than `plain`.

@@ -162,16 +162,26 @@ async fn another_protocol_is_refused() {
     assert!(matches!(bounded(respond(far, &SecretKey::generate(), |_| None)).await, Err(Error::Damaged)));
 }
 
-/// Alice's pair from section 6.1 of RFC 7748.
+/// The first pair in section 7.1 of RFC 8032.
 #[test]
-fn keys_are_x25519_in_base64() {
-    let line = "dwdtCnMYpX08FsFyUbJmRd9ML4frwJkqsXf7pR25LCo=";
+fn keys_are_ed25519_in_base64() {
+    let line = "nWGxne/9WmC6hEr0kuwsxERJxWl7MmkZcDusAxyuf2A=";
     let key: SecretKey = format!("{line}\n").parse().unwrap();
     assert_eq!(*key.reveal(), line);
-    assert_eq!(key.public().to_string(), "hSDwCYkwp1R0i33ctD73Wg2/Og0mOBr066SpjqqbTmo=");
+    assert_eq!(key.public().to_string(), "11qYAYKxCrfVS/7TyWQHOg7hcvPapiMlrwIaaPcHURo=");
     for bad in ["", "AAAA", &line[1..], &"A".repeat(44)] {
         assert!(bad.parse::<SecretKey>().is_err());
     }
+}
+
+#[test]
+fn a_signature_is_good_for_one_key_purpose_and_message() {
+    let [key, other] = keys();
+    let signature = key.sign("test", b"message").to_string().parse().unwrap();
+    assert!(key.public().verifies("test", b"message", &signature));
+    assert!(!key.public().verifies("test", b"massage", &signature));
+    assert!(!key.public().verifies("rest", b"message", &signature));
+    assert!(!other.public().verifies("test", b"message", &signature));
 }
 
 /// Appendix A of RFC 7693.
