@@ -89,20 +89,23 @@ class Host:
         self.private = Path("/run", name)  # A directory that no other host has.
         self._children: list[subprocess.Popen[str]] = []
         namespaces = ["--net", "--mount-proc", "--pid", "--fork", "--time", f"--monotonic={number * 86400}"]
-        boot = f"""mount -n -t tmpfs -o mode=755 run /run && mkdir {self.private} && ip link set lo up &&
-                   echo up && exec env --ignore-signal=CHLD cat >/dev/null"""
         self._holder = subprocess.Popen(
-            ["unshare", *namespaces, "sh", "-c", boot],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
+            self._boot(namespaces), stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
         assert self._holder.stdin and self._holder.stdout
         self._lifeline = self._holder.stdin
         with self._holder.stdout as announcement:
             if not announcement.readline():
                 raise LabError(f"cannot make the host {name}; it needs root, and time namespaces")
-        self.init = int(Path(f"/proc/{self._holder.pid}/task/{self._holder.pid}/children").read_text())
+        self.init = self._holder.pid
+        while status(self.init, "NSpid")[-1] != "1":
+            self.init = int(Path(f"/proc/{self.init}/task/{self.init}/children").read_text())
+
+    def _boot(self, namespaces: list[str]) -> list[str]:
+        """A command that prints a line once the host is up, and keeps it until standard input closes."""
+        boot = f"""mount -n -t tmpfs -o mode=755 run /run && mkdir {self.private} && ip link set lo up &&
+                   echo up && exec env --ignore-signal=CHLD cat >/dev/null"""
+        return ["unshare", *namespaces, "sh", "-c", boot]
 
     def close(self) -> None:
         self._lifeline.close()
@@ -232,6 +235,8 @@ def _pid_namespaces(pid: int) -> list[int]:
 class Lab:
     """Hosts, of which `cdn` and `customer` are the first two, and a directory that all can read."""
 
+    kind = Host
+
     def __init__(self, *names: str, star: bool = False) -> None:
         """With `star`, hosts are joined to the first alone, which is quicker if there are many."""
         self._names, self._star = names or ("cdn", "customer"), star
@@ -257,7 +262,7 @@ class Lab:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def add_host(self, name: str) -> Host:
-        host = Host(name, len(self.hosts) + 1, self.directory)
+        host = self.kind(name, len(self.hosts) + 1, self.directory)
         self._cleanup.callback(host.close)
         for other in self.hosts[:1] if self._star else self.hosts:
             host.link(other)
