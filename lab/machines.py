@@ -1,7 +1,7 @@
 """Hosts that boot systemd, on a throwaway copy of this machine's files, for trying packages and units.
 
-A machine's root is an overlay that keeps its changes in memory. It has its own /dev, a cgroup made for it, and no
-way to write the kernel's settings. Nothing starts at boot but the journal.
+A machine's root is an overlay that keeps its changes in memory. It has its own /dev, a cgroup made for it,
+and no way to write the kernel's settings. Nothing starts at boot but the journal.
 """
 
 from pathlib import Path
