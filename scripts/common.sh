@@ -27,3 +27,19 @@ install_packages() (
         [ ! -x "/etc/init.d/$package" ] || as_root update-rc.d "$package" disable
     done
 )
+
+# Sets `apt` to the options that reach Debian 13's packages (deb) or sources (deb-src) on this machine's mirror,
+# with signatures checked. The configuration is private, in a directory that is made afresh.
+open_debian_13() {
+    local kind=$1 work=$2 keyring=/usr/share/keyrings/debian-archive-keyring.gpg mirror
+    install_packages debian-archive-keyring
+    rm -rf "$work"
+    mkdir -p "$work"/{lists/partial,cache,empty}
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' \
+        "Release: $(. /etc/os-release && echo "$VERSION_CODENAME")" | sed -n 1p)
+    : "${mirror:?apt has no source for this Debian release; add one}"
+    echo "$kind [signed-by=$keyring] $mirror trixie main" >"$work/sources.list"
+    apt=(-qq -o Dir::Etc::SourceList="$work/sources.list" -o Dir::Etc::SourceParts="$work/empty"
+        -o Dir::State::Lists="$work/lists" -o Dir::Cache="$work/cache" -o APT::Sandbox::User="$(id -un)")
+    apt-get "${apt[@]}" update
+}
