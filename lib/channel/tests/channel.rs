@@ -156,6 +156,37 @@ async fn a_repeated_record_is_refused() {
 }
 
 #[tokio::test]
+async fn records_out_of_order_are_refused() {
+    let mut held = Vec::new();
+    let ends = wire(move |number, record| match number {
+        FIRST_MESSAGE => {
+            held.push(record);
+            vec![]
+        }
+        _ => [vec![record], std::mem::take(&mut held)].concat(),
+    });
+    assert!(matches!(carry(ends, &[7; 100_000], 1).await[..], [Err(Error::Damaged)]));
+}
+
+#[tokio::test]
+async fn a_recorded_connection_cannot_be_played_again() {
+    let (keys, (seen, records)) = (keys(), std::sync::mpsc::channel());
+    let pins = [keys[1].public(), keys[0].public()];
+    let ends = wire(move |_, record| {
+        seen.send(record.clone()).unwrap();
+        vec![record]
+    });
+    let (near, far) = open_as(ends, &keys, pins).await;
+    assert!(near.is_ok() && far.is_ok());
+    let [mut player, far] = plain_wire();
+    for record in Vec::from_iter(records.try_iter()) {
+        player.write_u16(record.len() as u16).await.unwrap();
+        player.write_all(&record).await.unwrap();
+    }
+    assert!(matches!(bounded(respond(far, &keys[1], |_| Some(pins[1]))).await, Err(Error::Damaged)));
+}
+
+#[tokio::test]
 async fn another_protocol_is_refused() {
     let [mut near, far] = plain_wire();
     near.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();

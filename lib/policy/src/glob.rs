@@ -40,6 +40,8 @@ enum State {
 
 /// Comparing patterns can take exponential time. Past this many states, neither counts as more specific.
 const MAX_STATES: usize = 100_000;
+/// A pattern that has this many states of its own is refused.
+const MAX_OWN_STATES: usize = 1000;
 
 impl Glob {
     pub fn as_str(&self) -> &str {
@@ -108,6 +110,17 @@ impl Glob {
         // The root is the one path that ends with a slash.
         overlap.note(self.matches(b"/"), other.matches(b"/"));
         overlap
+    }
+
+    fn is_intricate(&self) -> bool {
+        let alphabet: BTreeSet<u8> = self.text.bytes().chain([0]).collect();
+        let (mut seen, mut pending) = (HashSet::new(), vec![self.after(self.prefix)]);
+        while let Some(state) = pending.pop().filter(|_| seen.len() < MAX_OWN_STATES) {
+            pending.extend(
+                alphabet.iter().map(|&byte| self.step(state, byte)).filter(|&next| seen.insert(next)),
+            );
+        }
+        seen.len() >= MAX_OWN_STATES
     }
 
     fn after(&self, matched: usize) -> State {
@@ -220,7 +233,9 @@ pub(crate) fn path_pattern(text: &str) -> Result<Glob, &'static str> {
         return Err("only * and ** are wildcards, so use * in place of ?, [, {, $ or a control character");
     }
     let tree = if text.ends_with('/') && !text.ends_with("**/") { "**" } else { "" };
-    String::from_utf8_lossy(&normalise(format!("{text}{tree}").as_bytes())).into_owned().try_into()
+    let normal = String::from_utf8_lossy(&normalise(format!("{text}{tree}").as_bytes())).into_owned();
+    let glob = Glob::try_from(normal)?;
+    if glob.is_intricate() { Err("it is too intricate, so use fewer wildcards after **") } else { Ok(glob) }
 }
 
 #[cfg(test)]

@@ -9,6 +9,9 @@ use yaml::{Error, Place};
 
 use crate::{CREATOR, Endpoint, Glob, Role, normalise};
 
+/// Every two rules are compared.
+const MAX_RULES: usize = 4096;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
     pub resource: Resource,
@@ -151,6 +154,10 @@ impl fmt::Display for Resource {
 /// Sorts rules so that the first match applies: secret rules first, then each before any that contains it.
 /// Fails if the order in the file would decide anything.
 pub(crate) fn by_precedence(rules: Vec<(Place, Rule)>) -> Result<Vec<Rule>, Error> {
+    if let Some((place, _)) = rules.get(MAX_RULES) {
+        let cause = format!("the policy has more than {MAX_RULES} rules");
+        return Err(place.error(cause, "let one pattern cover many files"));
+    }
     let mut containers = vec![0; rules.len()];
     for (i, (place, rule)) in rules.iter().enumerate() {
         for (j, (there, earlier)) in rules[..i].iter().enumerate() {

@@ -13,6 +13,8 @@ use crate::{Entry, Error, Node, Place, Value};
 
 const MAX_DEPTH: usize = 32;
 const MAX_BYTES: u64 = 16 << 20;
+/// An alias counts as all that it stands for.
+const MAX_VALUES: usize = 200_000;
 
 /// Loads the one document in a file.
 pub fn read(path: &Path) -> Result<Node, Error> {
@@ -41,7 +43,7 @@ pub fn parse(file: &str, text: &str) -> Result<Node, Error> {
         return Err(Place { file, line: index + 1 }.error("this line holds a NUL", "save the file as UTF-8"));
     }
     let parser = Parser::new_from_str(text.trim_start_matches('\u{feff}'));
-    let mut loader = Loader { parser, file: file.clone(), anchors: HashMap::new() };
+    let mut loader = Loader { parser, file: file.clone(), anchors: HashMap::new(), values: 0 };
     let mut document = None;
     loop {
         match loader.next()? {
@@ -62,7 +64,9 @@ pub fn parse(file: &str, text: &str) -> Result<Node, Error> {
 struct Loader<'a> {
     parser: Parser<'a, StrInput<'a>>,
     file: Arc<str>,
-    anchors: HashMap<usize, Value>,
+    /// Each with the number of values in it.
+    anchors: HashMap<usize, (Value, usize)>,
+    values: usize,
 }
 
 impl<'a> Loader<'a> {
@@ -80,8 +84,12 @@ impl<'a> Loader<'a> {
 
     fn node(&mut self, (event, place): (Event, Place), field: &Rc<str>, depth: usize) -> Result<Node, Error> {
         if depth > MAX_DEPTH {
-            return Err(place.error("values are nested too deeply", "check the brackets"));
+            return Err(
+                place.error("values are nested too deeply", format!("use at most {MAX_DEPTH} levels"))
+            );
         }
+        let before = self.values;
+        self.values += 1;
         let (value, anchor) = match event {
             Event::Scalar(text, ScalarStyle::Plain, anchor, _) if matches!(&*text, "" | "~" | "null") => {
                 (Value::Empty, anchor)
@@ -90,13 +98,20 @@ impl<'a> Loader<'a> {
             Event::SequenceStart(anchor, _) => (self.list(field, depth + 1)?, anchor),
             Event::MappingStart(anchor, _) => (self.map(depth + 1)?, anchor),
             Event::Alias(anchor) => match self.anchors.get(&anchor) {
-                Some(value) => (value.clone(), anchor),
+                Some((value, count)) => {
+                    self.values = before + count;
+                    (value.clone(), anchor)
+                }
                 None => return Err(place.error("this alias is inside its own anchor", "write the value out")),
             },
             _ => return Err(place.error("a value is missing", "check the brackets and indentation")),
         };
+        if self.values > MAX_VALUES {
+            let cause = format!("the file has more than {MAX_VALUES} values, counting what aliases repeat");
+            return Err(place.error(cause, "check that this is the right file"));
+        }
         if anchor != 0 {
-            self.anchors.insert(anchor, value.clone());
+            self.anchors.insert(anchor, (value.clone(), self.values - before));
         }
         Ok(Node { place, field: field.clone(), value })
     }
@@ -113,7 +128,7 @@ impl<'a> Loader<'a> {
 
     fn map(&mut self, depth: usize) -> Result<Value, Error> {
         let mut entries: Vec<Entry> = Vec::new();
-        let mut merged = Vec::new();
+        let (mut merged, mut lines) = (Vec::new(), HashMap::new());
         loop {
             let key = match self.next()? {
                 (Event::MappingEnd, _) => break,
@@ -130,15 +145,15 @@ impl<'a> Loader<'a> {
                 for source in value.list() {
                     merged.extend_from_slice(source.entries()?);
                 }
-            } else if let Some(earlier) = entries.iter().find(|entry| entry.name == name) {
-                let cause = format!("{name:?} is already given on line {}", earlier.place.line);
+            } else if let Some(earlier) = lines.insert(name.clone(), key.place.line) {
+                let cause = format!("{name:?} is already given on line {earlier}");
                 return Err(key.error(cause, "keep one of the two"));
             } else {
                 entries.push(Entry { name, place: key.place, value });
             }
         }
         for entry in merged {
-            if entries.iter().all(|given| given.name != entry.name) {
+            if lines.insert(entry.name.clone(), entry.place.line).is_none() {
                 entries.push(entry);
             }
         }
