@@ -1,4 +1,4 @@
-// Small programs whose traces are known: `traced compute|hold|flicker FILE...`.
+// Small programs whose traces are known: `traced compute|bounce|hold|flicker FILE...`.
 
 #include <fcntl.h>
 #include <string.h>
@@ -25,6 +25,8 @@ int main(int argc, char **argv) {
     for (int file = 2; file < argc; file++)
         if (load(argv[file], buffers[file - 2])) return 1;
     if (!strcmp(argv[1], "compute")) compute();
+    for (int round = 0; round < 100 && !strcmp(argv[1], "bounce"); round++) compute();
+    if (!strcmp(argv[1], "bounce")) return write(1, buffers[0], 1) != -1;
     for (int round = 0; round < 1000 && !strcmp(argv[1], "flicker"); round++) {
         __asm__ volatile("mov %0, %%rax; xor %%eax, %%eax" : : "m"(buffers[0][0]) : "rax");
         access("/", F_OK);

@@ -68,11 +68,10 @@ impl Traces {
 
     /// Whether a new run has taken the place of one that has been read.
     pub fn is_replaced(&self) -> bool {
-        self.sources.iter().any(|Source { path, first_line, .. }| {
-            let mut now = Vec::new();
-            let read =
-                File::open(path).and_then(|file| file.take(first_line.len() as u64).read_to_end(&mut now));
-            read.is_ok() && now != *first_line
+        self.sources.iter().any(|Source { path, first_line, line, .. }| {
+            let (then, mut now) = (if first_line.is_empty() { line } else { first_line }, Vec::new());
+            let read = File::open(path).and_then(|file| file.take(then.len() as u64).read_to_end(&mut now));
+            read.is_ok() && now != *then
         })
     }
 }

@@ -10,7 +10,7 @@ import { LEFT, RIGHT } from "./paint";
 import type { State } from "./state";
 import { colour, FONT } from "./theme";
 
-const HEIGHT = 84;
+const HEIGHT = 72;
 /** How many colours the style sheet has for secrets. */
 const COLOURS = 6;
 

@@ -30,16 +30,17 @@ export class Coverage {
   spread(begin: number, end: number, parts: Float64Array) {
     let before = this.upTo(begin);
     if (before === this.upTo(end)) return;
+    const [first, last] = [begin, end].map((time) => bisectRight(this.ends, time));
     for (let part = 0; part < parts.length; part++) {
-      const after = this.upTo(begin + ((end - begin) * (part + 1)) / parts.length);
+      const after = this.upTo(begin + ((end - begin) * (part + 1)) / parts.length, first, last);
       parts[part] += after - before;
       before = after;
     }
   }
 
-  private upTo(time: number) {
+  private upTo(time: number, first?: number, last?: number) {
     const { begins, ends, totals } = this;
-    const span = bisectRight(ends, time);
+    const span = bisectRight(ends, time, first, last);
     if (span === ends.length || time <= begins[span]) return totals[span];
     const share = (time - begins[span]) / (ends[span] - begins[span]);
     return totals[span] + share * (totals[span + 1] - totals[span]);

@@ -20,8 +20,10 @@ export function button(label: string, action: () => void) {
 /** Sizes a canvas for the screen's pixels, clears it, and gives a context that draws in CSS pixels. */
 export function prepare(canvas: HTMLCanvasElement) {
   const [width, height] = [canvas.clientWidth, canvas.clientHeight];
-  [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
+  const [columns, rows] = [width, height].map((length) => Math.round(length * devicePixelRatio));
+  if (canvas.width !== columns || canvas.height !== rows) [canvas.width, canvas.height] = [columns, rows];
   const pen = canvas.getContext("2d")!;
+  pen.reset();
   pen.scale(devicePixelRatio, devicePixelRatio);
   return { pen, width, height };
 }

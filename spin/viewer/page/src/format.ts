@@ -20,6 +20,7 @@ export const size = (bytes: number) => scaled(bytes, 1024, ["B", "KiB", "MiB", "
 
 /** A time since the start, with enough digits to tell it from one that is `step` away. */
 export function moment(nanoseconds: number, step = 1000) {
-  const digits = Math.max(0, Math.min(9, 9 - Math.floor(Math.log10(step) + 1e-6)));
-  return `${(nanoseconds / 1e9).toFixed(digits).replace(/\.\d+/, (part) => part.replace(/(\d{3})(?=\d)/g, "$1\u202f"))} s`;
+  const needed = Math.max(0, Math.min(9, 9 - Math.floor(Math.log10(step) + 1e-6)));
+  const digits = needed > 3 ? 3 * Math.ceil(needed / 3) : needed;
+  return `${(nanoseconds / 1e9).toFixed(digits).replace(/(?<=\.(?:\d{3})+)(?=\d)/g, "\u202f")} s`;
 }

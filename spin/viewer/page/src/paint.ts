@@ -9,10 +9,13 @@ import { byTime, type State } from "./state";
 import { colour, FONT } from "./theme";
 
 /** In pixels. The style sheet has the two margins too. */
-export const [LEFT, RIGHT, AXIS, ROW] = [200, 16, 26, 50];
+export const [LEFT, RIGHT, AXIS, ROW] = [200, 16, 26, 46];
 const BAR = 18;
 /** How close two arrows of one route, or two marks, may be drawn. */
-const APART = 5;
+const APART = 6;
+
+const OUTLINES = { release: new Path2D("M0-5L5 0L0 5L-5 0z"), refusal: new Path2D("M0-5L6 5H-6z") };
+const hue = (mark: Mark) => (mark.note.what[0] === "release" ? "release" : "refusal");
 
 /** Where an event was drawn. */
 export interface Shape {
@@ -23,15 +26,13 @@ export interface Shape {
   y2: number;
 }
 
-/** Events that are drawn alike and in one place, in order of time. */
+/** Events that are drawn alike and in one place, in order of time. Later strands are drawn over earlier. */
 export function strands(items: Item[]): Item[][] {
-  const key = (item: Item) =>
-    isMove(item)
-      ? (item.from.row * 2 ** 24 + item.to.row) * 2 + Number(item.isFirst)
-      : -1 - item.lane.row * 2 - Number(item.note.what[0] === "release");
-  return [...group(items, key)]
-    .sort(([a], [b]) => Number(a < 0) - Number(b < 0) || Math.abs(a % 2) - Math.abs(b % 2))
-    .map(([, strand]) => strand);
+  const layer = (item: Item) => (isMove(item) ? Number(item.isFirst) : hue(item) === "release" ? 2 : 3);
+  const place = (item: Item) => (isMove(item) ? item.from.row * 2 ** 24 + item.to.row : item.lane.row);
+  return [...group(items, layer, place)]
+    .sort(([a], [b]) => a - b)
+    .flatMap(([, places]) => [...places.values()]);
 }
 
 const byEnd = bisector((item: Item) => (isMove(item) ? item.received : item.time));
@@ -59,14 +60,14 @@ export class Painter {
     lanes.forEach((lane) => this.name(lane));
     pen.save();
     pen.beginPath();
-    pen.rect(LEFT - APART, AXIS, width - LEFT - RIGHT + 2 * APART, height);
+    pen.rect(LEFT, AXIS, width - LEFT - RIGHT + APART, height);
     pen.clip();
     for (const tick of this.ticks()) this.box("grid", Math.round(this.x(tick)), AXIS, 1, height);
     this.backdrops();
     lanes.forEach((lane) => this.bar(lane));
     strands.forEach((strand) => this.strand(strand));
     this.captions();
-    if (state.selection) this.draw(this.place(state.selection), "selected");
+    if (state.selection) this.draw(this.place(state.selection), true);
     pen.restore();
     this.axis();
   }
@@ -112,7 +113,7 @@ export class Painter {
     for (const tick of ticks) {
       const x = Math.round(this.x(tick));
       this.box("rule", x, AXIS - 14, 1, 14);
-      if (x < this.width - 70)
+      if (x < this.width - 90)
         this.text(moment(tick, ticks[1] - ticks[0] || 1), "faint", x + 4, AXIS / 2 + 1, 200);
     }
   }
@@ -147,11 +148,20 @@ export class Painter {
       lane.activities[activity].spread(...this.state.view, parts);
       return parts;
     });
+    // A bit for each activity in a column.
+    const kinds = new Uint8Array(columns);
+    const least = ((this.state.view[1] - this.state.view[0]) / columns) * 1e-9;
+    amounts.forEach((parts, at) =>
+      parts.forEach((part, column) => (kinds[column] |= Number(part > least) << at)),
+    );
+    const isOne = (set: number) => set > 0 && !(set & (set - 1));
     const heights = (column: number) => {
-      const total = amounts.reduce((sum, parts) => sum + parts[column], 0);
-      return amounts.map((parts) =>
-        parts[column] > total * 1e-6 ? Math.ceil((parts[column] / total) * BAR) : 0,
-      );
+      // A column that has only the border between two long stretches goes to the first.
+      const [before, here, after] = [kinds[column - 1], kinds[column], kinds[column + 1]];
+      const shown = isOne(before) && isOne(after) && here === (before | after) ? before : here;
+      const shares = amounts.map((parts, at) => ((shown >> at) & 1 ? parts[column] : 0));
+      const total = shares.reduce((sum, share) => sum + share);
+      return shares.map((share) => (share ? Math.ceil((share / total) * BAR) : 0));
     };
     for (let from = 0, to = 1, stack = heights(0); from < columns; to++) {
       const next = to < columns ? heights(to) : [];
@@ -176,52 +186,51 @@ export class Painter {
     return { item, x1, y1: this.y(item.from) + edge, x2: this.x(item.received), y2: this.y(item.to) - edge };
   }
 
-  /** Draws as many as there is room for. */
+  /** Draws events one by one where there is room, and as a ribbon where there is not. */
   private strand(items: Item[]) {
-    const { y1, y2 } = this.place(items[0]);
+    const { item, y1, y2 } = this.place(items[0]);
     if (Math.max(y1, y2) < 0 || Math.min(y1, y2) > this.height + ROW) return;
     const [begin, end] = this.state.view;
     const gap = (APART * (end - begin)) / (this.width - LEFT - RIGHT);
-    for (let at = byEnd.left(items, begin); at < items.length && items[at].time <= end;) {
-      const [shape, next] = [this.place(items[at]), byTime.left(items, items[at].time + gap, at + 1)];
-      const isCrowded =
-        items[at + 1]?.time - items[at].time < 2 * gap || items[at].time - items[at - 1]?.time < 2 * gap;
-      this.shapes.push(shape);
-      this.draw(shape, isCrowded ? "crowded" : "plain");
-      at = next;
+    for (let at = byEnd.left(items, begin); at < items.length && items[at].time <= end; at++) {
+      const first = at;
+      for (let last = at; items[at].time <= end; at = last) {
+        this.shapes.push(this.place(items[at]));
+        last = byTime.right(items, items[at].time + gap, at) - 1;
+        if (last === at) break;
+      }
+      const [from, to] = [items[first].time, items[at].time];
+      if (to - from < 2 * gap) this.draw(this.place(items[first]));
+      else if (isMove(item)) this.band(item.isFirst ? "planting" : "crowd", from, to, y1, y2 - y1);
+      else this.band(hue(item), from, to, y1 - 2, 4);
     }
   }
 
-  private draw(shape: Shape, manner: Manner) {
+  private draw(shape: Shape, isSelected = false) {
     this.pen.save();
-    if (isMove(shape.item)) this.arrow(shape.item, shape, manner);
-    else this.mark(shape.item, shape, manner);
+    if (isMove(shape.item)) this.arrow(shape.item, shape, isSelected);
+    else this.mark(shape.item, shape, isSelected);
     this.pen.restore();
   }
 
-  private arrow({ isFirst, visit }: Move, { x1, y1, x2, y2 }: Shape, manner: Manner) {
+  private arrow({ isFirst, visit }: Move, { x1, y1, x2, y2 }: Shape, isSelected: boolean) {
     const { pen } = this;
-    const isFaint = manner === "crowded" && !isFirst;
-    pen.strokeStyle = pen.fillStyle = colour(
-      manner === "selected" ? "accent" : isFirst ? "planting" : "warm",
-    );
-    pen.lineWidth = manner === "selected" ? 2.5 : isFirst ? 2 : 1.2;
-    pen.globalAlpha = isFaint ? 0.22 : 1;
+    pen.strokeStyle = pen.fillStyle = colour(isSelected ? "accent" : isFirst ? "planting" : "warm");
+    pen.lineWidth = isSelected ? 2.5 : isFirst ? 2 : 1.2;
     if (isFirst || !visit.back) pen.setLineDash([5, 2]);
-    const [head, length] = [isFaint ? 0 : 4 + 2 * pen.lineWidth, Math.hypot(x2 - x1, y2 - y1)];
+    const [head, length] = [4 + 2 * pen.lineWidth, Math.hypot(x2 - x1, y2 - y1)];
     pen.translate(x2, y2);
     pen.rotate(Math.atan2(y2 - y1, x2 - x1));
     pen.stroke(new Path2D(`M${-length} 0H${-head}`));
-    if (head) pen.fill(new Path2D(`M0 0l${-head} ${head / 2}v${-head}z`));
+    pen.fill(new Path2D(`M0 0l${-head} ${head / 2}v${-head}z`));
   }
 
-  private mark({ note }: Mark, { x1, y1 }: Shape, manner: Manner) {
-    const [{ pen }, isRelease] = [this, note.what[0] === "release"];
-    const outline = new Path2D(isRelease ? "M0-5L5 0L0 5L-5 0z" : "M0-5L6 5H-6z");
+  private mark(mark: Mark, { x1, y1 }: Shape, isSelected: boolean) {
+    const [{ pen }, outline] = [this, OUTLINES[hue(mark)]];
     pen.translate(x1, y1);
-    if (manner === "selected") pen.scale(1.4, 1.4);
-    pen.strokeStyle = colour(manner === "selected" ? "accent" : "card");
-    pen.fillStyle = colour(isRelease ? "release" : "refusal");
+    if (isSelected) pen.scale(1.4, 1.4);
+    pen.strokeStyle = colour(isSelected ? "accent" : "card");
+    pen.fillStyle = colour(hue(mark));
     pen.fill(outline);
     pen.stroke(outline);
   }
@@ -239,5 +248,3 @@ export class Painter {
     }
   }
 }
-
-type Manner = "plain" | "crowded" | "selected";

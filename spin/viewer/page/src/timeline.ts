@@ -52,6 +52,7 @@ export function timeline(state: State) {
 
   state.on(["model"], () => {
     lanes.style.height = `${AXIS + Math.max(state.model.lanes.length, 2) * ROW + 4}px`;
+    byId("rallies").hidden = !state.rallies.length;
     byId("unknown").hidden = state.model.lanes.every((lane) => lane.activities.abroad.isEmpty);
   });
   state.on(["filter"], () => (drawn = strands(state.shown)));
