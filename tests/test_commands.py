@@ -24,7 +24,8 @@ def policy_text():
 def test_check_says_who_sees_what(trial):
     outcome = trial.native(SPIN, "check", trial.file("policy.yaml", policy_text().encode()))
     assert (outcome.status, outcome.stderr) == (0, b"")
-    assert b"seen by customer\n  hidden from cdn\n" in outcome.stdout and b"warning" not in outcome.stdout
+    assert b"seen by customer\n  hidden from cdn\n" in outcome.stdout
+    assert outcome.stdout.count(b"warning") == 1 and b"add `code:` to it" in outcome.stdout
 
 
 @pytest.mark.parametrize(

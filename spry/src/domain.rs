@@ -31,6 +31,7 @@ pub struct Domain {
     pub home: String,
     pub cpu: Option<policy::Baseline>,
     pub key: SecretKey,
+    pub policy: Policy,
     pub peers: Peers,
     pub capture: Option<Capture>,
     /// Has one receiver for each process at home.
@@ -72,6 +73,7 @@ impl Domain {
             home: policy.home.clone(),
             cpu: policy.cpu.clone(),
             key,
+            policy: policy.clone(),
             peers,
             capture,
             living: watch::Sender::default(),
@@ -95,6 +97,11 @@ impl Domain {
 
     pub fn is_home(&self) -> bool {
         self.name == self.home
+    }
+
+    /// Its own entry in the policy.
+    pub fn settings(&self) -> &policy::Domain {
+        &self.policy.domains[&self.name]
     }
 
     pub fn key_of(&self, other: &str) -> Result<PublicKey> {

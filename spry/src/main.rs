@@ -9,6 +9,7 @@
 
 mod connection;
 mod daemon;
+mod digest;
 mod domain;
 mod edges;
 mod home;
@@ -40,6 +41,8 @@ enum Command {
     Keygen,
     /// Print the public key of the private key on standard input
     Pubkey,
+    /// Print the digests of a program, its libraries and spin, for a secret's `code`
+    Digest(digest::Digest),
     /// Serve one domain of a policy
     Serve(daemon::Serve),
     /// Serve every domain of a policy to the process on standard input, for `spin --policy`
@@ -65,6 +68,7 @@ fn run(command: Command) -> Result<()> {
             let key = read_key(io::stdin()).context("standard input")?;
             Ok(writeln!(io::stdout(), "{}", key.public())?)
         }
+        Command::Digest(files) => files.run(),
         Command::Serve(options) => daemon::serve(options),
         Command::Trial(options) => daemon::trial(options),
     }

@@ -83,6 +83,12 @@ impl Policy {
             lines.push(format!("  hidden from {}", enumerate(others)));
         }
         lines.extend(secret.inputs.describe());
+        lines.extend(
+            secret
+                .code
+                .iter()
+                .map(|code| format!("  given only to twins whose code is among {} listed files", code.len())),
+        );
         if secret.public_addresses {
             lines.push("  its addresses are public: whatever is looked up or stored by its bytes, such as a hash table or a base64 decoding, is not secret, and can give it away".into());
         }
@@ -139,6 +145,8 @@ impl Policy {
         }
         if sources.is_empty() && secret.inputs.is_empty() && !is_output {
             warnings.push(format!("no rule has `secret: {name}`, so it protects nothing"));
+        } else {
+            warnings.extend(self.code_warning(name, secret));
         }
         if secret.readers.len() == self.domains.len() && self.domains.len() > 1 {
             warnings.push(format!("every domain may read {name}"));

@@ -7,9 +7,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use yaml::{Entry, Error, Fields, Node, Place, enumerate};
 
 use crate::parse::new_name;
-use crate::{CREATOR, Policy};
+use crate::{CREATOR, Policy, Twins};
 
-const FIELDS: &[&str] = &["address", "key", "hosts", "exclusive", "timeout"];
+const FIELDS: &[&str] = &["address", "key", "hosts", "exclusive", "timeout", "twins"];
 const TIMEOUT: Duration = Duration::from_secs(10);
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(50);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -22,6 +22,7 @@ pub struct Domain {
     pub exclusive: bool,
     /// How long others wait for it.
     pub timeout: Duration,
+    pub twins: Twins,
 }
 
 /// One Spry.
@@ -55,6 +56,7 @@ impl Policy {
             hosts: Vec::new(),
             exclusive: fields.flag("exclusive")?,
             timeout: fields.optional("timeout", timeout)?.unwrap_or(TIMEOUT),
+            twins: fields.optional("twins", Twins::parse)?.unwrap_or_default(),
         };
         self.domains.insert(name.clone(), domain);
         match (fields.get("hosts"), fields.get("address").or(fields.get("key"))) {

@@ -3,6 +3,7 @@
 //! A [`Policy`] is the checked file. A [`View`] is what one domain's processes and resource server need
 //! of it: no addresses and no keys. `docs/policy.md` is the reference.
 
+mod code;
 mod cpu;
 mod describe;
 mod domains;
@@ -12,6 +13,7 @@ mod inputs;
 mod parse;
 mod rule;
 mod socket;
+mod twins;
 mod view;
 
 use std::collections::BTreeMap;
@@ -26,6 +28,7 @@ pub use glob::{Glob, normalise};
 pub use inputs::Inputs;
 pub use rule::{Access, Format, Resource, Rule};
 pub use socket::{Endpoint, Role};
+pub use twins::Twins;
 pub use view::{Secret, View};
 pub use yaml::Error;
 

@@ -87,8 +87,9 @@ impl Policy {
         folder: &Path,
     ) -> Result<(), Error> {
         let name = new_name(entry)?;
-        let fields =
-            entry.value.fields("a secret", &["owner", "readers", "release", "addresses", "env", "stdin"])?;
+        let fields = entry
+            .value
+            .fields("a secret", &["owner", "readers", "release", "addresses", "env", "stdin", "code"])?;
         let owner = self.domain(fields.require("owner", "the domain that it belongs to")?)?;
         let mut readers = BTreeSet::from_iter(distinct(&fields, "readers", |node| self.domain(node))?);
         readers.insert(owner.clone());
@@ -115,7 +116,9 @@ impl Policy {
         })?;
         let public_addresses = fields.optional("addresses", public)?.unwrap_or(false);
         let inputs = self.inputs(&name, &fields, readers.contains(&self.home))?;
-        self.secrets.insert(name, Secret { owner, readers, release, released_as, public_addresses, inputs });
+        let code = fields.optional("code", crate::code::parse)?;
+        self.secrets
+            .insert(name, Secret { owner, readers, release, released_as, public_addresses, inputs, code });
         Ok(())
     }
 

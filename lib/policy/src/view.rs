@@ -36,6 +36,9 @@ pub struct Secret {
     /// Loads and stores may go wherever its bytes say, which shows in the memory that they touch.
     pub public_addresses: bool,
     pub inputs: Inputs,
+    /// The code that a twin may have, if it is to be given this. Only Spry needs it.
+    #[serde(skip)]
+    pub code: Option<crate::code::Digests>,
 }
 
 impl View {

@@ -84,7 +84,44 @@ fn the_references_example_loads() {
     policy.require_keys().unwrap();
     let view = policy.view("customer");
     assert_eq!(view.rule_for_path(b"/etc/site/tls.key").unwrap().format, Format::PrivateKey);
-    assert!(!policy.describe().contains("warning"));
+    let description = policy.describe();
+    let warnings = Vec::from_iter(description.lines().filter(|line| line.starts_with("warning")));
+    assert!(matches!(warnings[..], [only] if only.contains("any program that cdn sends may read tls-key")));
+}
+
+#[test]
+fn a_domain_limits_its_twins() {
+    let with = |twins: &str| load(HEAD.replace("shop: {}", &format!("shop: {{ twins: {{ {twins} }} }}")));
+    let twins = with("most: 3, idle: 0s, stay: 2m, memory: 512 MiB").unwrap().domains["shop"].twins;
+    assert_eq!(
+        (twins.most, twins.idle.as_secs(), twins.stay.as_secs(), twins.memory),
+        (3, 0, 120, 512 << 20)
+    );
+    assert_eq!(with("").unwrap().domains["shop"].twins, policy::Twins::default());
+    for bad in ["most: 0", "most: 65536", "idle: 5", "stay: 0s", "memory: 1GB", "memory: 99999999999GiB"] {
+        let (error, field) = (with(bad).unwrap_err(), bad.split(':').next().unwrap());
+        assert!(error.starts_with(&format!("policy.yaml:3: `{field}` ")), "{error}");
+    }
+}
+
+#[test]
+fn a_secret_lists_its_code() {
+    let with =
+        |owner: &str, code: &str| {
+            let rules = with_rules(&["path: /a, owner: cdn, secret: log"]);
+            load(rules.replace(
+                "log: { owner: cdn",
+                &format!("log: {{ owner: {owner}, readers: cdn, code: [{code}]"),
+            ))
+        };
+    let policy = with("shop", &"AB".repeat(32)).unwrap();
+    assert_eq!(policy.secrets["log"].code, Some(["ab".repeat(32)].into()));
+    assert!(policy.describe().contains("warning: cdn may read log, and `code` binds only twins"));
+    for (code, cause) in
+        [(String::new(), "is empty"), ("ab".repeat(31), "bad digest"), ("g".repeat(64), "bad digest")]
+    {
+        assert!(with("shop", &code).unwrap_err().contains(cause));
+    }
 }
 
 #[test]

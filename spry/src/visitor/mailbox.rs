@@ -8,7 +8,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use wire::peer::Envelope;
 use wire::peer::envelope::Kind;
 
-use super::{Guests, Vault, Visitor};
+use super::{Guests, Pool, Vault, Visitor};
 use crate::domain::Domain;
 use crate::peers::Link;
 use crate::resources::Handles;
@@ -24,7 +24,11 @@ impl Visitors {
         let home = link.clone();
         let handles = Handles::new(move |ready| home.send(0, Kind::Ready(ready)))?;
         let vault = Vault::open(&domain.vault, &domain.key, link.key)?;
-        Ok(Self { guests: Arc::new(Guests { domain, link, handles, vault }), conversations: HashMap::new() })
+        let pool = Pool::new(domain.settings().twins.most);
+        Ok(Self {
+            guests: Arc::new(Guests { domain, link, handles, vault, pool }),
+            conversations: HashMap::new(),
+        })
     }
 
     /// Never waits. An error closes the link.

@@ -3,12 +3,15 @@
 //! The task ends when home ends the conversation or the link closes, and the twin goes with it. The snapshot
 //! stays in the vault, for the next twin.
 
+mod code;
 mod effects;
 mod mailbox;
 mod plant;
+mod pool;
 mod store;
 mod twin;
 mod vault;
+mod warden;
 
 use std::sync::Arc;
 
@@ -18,10 +21,12 @@ use wire::local::response::Kind as Response;
 use wire::local::{self, Empty, Receipt};
 use wire::peer::{Move, Plant, envelope::Kind};
 
+pub use self::code::{Code, is_elf};
 use self::effects::Effects;
 use self::mailbox::Mailbox;
 pub use self::mailbox::Visitors;
-pub use self::store::{Hash, Store};
+use self::pool::Pool;
+pub use self::store::{Hash, Store, hex};
 use self::twin::Twin;
 pub use self::vault::Vault;
 use crate::domain::{Domain, failure};
@@ -34,6 +39,7 @@ struct Guests {
     link: Arc<Link>,
     handles: Arc<Handles>,
     vault: Vault,
+    pool: Pool,
 }
 
 struct Visitor {
@@ -66,7 +72,7 @@ fn lost(error: anyhow::Error) -> Mishap {
 impl Visitor {
     fn spawn(guests: Arc<Guests>, mut mailbox: Mailbox, plant: Plant) {
         tokio::spawn(async move {
-            match plant::receive(&guests.domain, &mut mailbox, plant).await {
+            match plant::receive(&guests, &mut mailbox, plant).await {
                 Ok(twin) => {
                     mailbox.answer(Kind::Planted(Empty {}));
                     Self { guests, mailbox, twin: Some(twin), is_new: true, effects: Effects::default() }
@@ -101,9 +107,18 @@ impl Visitor {
     /// Waits for home. An idle twin has nothing to say, so whatever comes from it is its end.
     async fn idle(&mut self) -> Option<Kind> {
         if let Some(twin) = &mut self.twin {
+            let (pool, settings) = (&self.guests.pool, self.guests.domain.settings());
+            let dismissal = async {
+                if self.is_new {
+                    // Its first visit is on the way.
+                    tokio::time::sleep(settings.timeout).await;
+                }
+                pool.dismissal(settings.twins.idle).await;
+            };
             tokio::select! {
                 biased;
                 _ = twin.receive() => self.twin = None,
+                () = dismissal => self.twin = None,
                 letter = self.mailbox.next() => return letter,
             }
         }
@@ -118,6 +133,7 @@ impl Visitor {
         {
             return Ok(Kind::Forgotten(Empty {}));
         }
+        twin.warden.set_visiting(true);
         // A twin acts on nothing less than a whole move.
         if twin
             .send(Response::Move(local::Move { domain, delta, ..local::Move::default() }), None)
@@ -126,7 +142,12 @@ impl Visitor {
         {
             return Ok(Kind::NoTwin(Empty {}));
         }
-        let local::Move { domain, delta, snapshot, .. } = self.attend(&mut twin, kept).await?;
+        let departure = self.attend(&mut twin, kept).await;
+        twin.warden.set_visiting(false);
+        if let (Err(Mishap::Told(_)), Some(verdict)) = (&departure, twin.warden.verdict()) {
+            Err(anyhow!("the twin in {} {verdict}", self.guests.domain.name))?;
+        }
+        let local::Move { domain, delta, snapshot, .. } = departure?;
         // Home may have given the slot to another twin by now.
         if self.mailbox.is_over() {
             return Err(Mishap::Abandoned);
@@ -134,7 +155,7 @@ impl Visitor {
         let saved = !snapshot.is_empty();
         if saved {
             let Guests { domain, vault, .. } = &*self.guests;
-            let written = vault.save(next.unwrap_or_default(), &snapshot);
+            let written = vault.save(next.unwrap_or_default(), &twin.clearance.wrap(&snapshot));
             written.map_err(|error| {
                 anyhow!("{} cannot write to its vault: {error}; ask its owner", domain.name)
             })?;
@@ -164,10 +185,11 @@ impl Visitor {
                     if !self.effects.allow(domain, handles, &call).await {
                         self.await_consent().await?;
                     }
-                    Response::Reply(domain.call(handles, call).await)
+                    Response::Reply(twin.clearance.reply(&domain.policy, domain.call(handles, call).await))
                 }
                 Request::Fetch(_) => {
-                    Response::Snapshot(kept.and_then(|kept| vault.load(kept)).unwrap_or_default())
+                    let kept = kept.and_then(|kept| vault.load(kept)).unwrap_or_default();
+                    Response::Snapshot(twin.clearance.unwrap(&domain.policy, &kept)?)
                 }
                 Request::Seal(parcel) => {
                     let sealed =
@@ -175,6 +197,7 @@ impl Visitor {
                     Response::Snapshot(sealed.map_err(anyhow::Error::from)?)
                 }
                 Request::Unseal(local::Parcel { domain: sender, data }) => {
+                    twin.clearance.allow_parcel(&domain.policy, &sender, &domain.name)?;
                     let content = channel::parcel::unseal(&domain.key, domain.key_of(&sender)?, &data);
                     let cannot =
                         || format!("cannot open bytes from {sender}; check its key in both policies");

@@ -6,25 +6,35 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use criu_glue::{Image, RootFile};
+use criu_glue::{Checked, Image, RootFile};
 use tokio::time::timeout;
 use wire::peer::{self, Plant, Want, envelope::Kind};
 
+use super::Guests;
+use super::code::{Code, is_elf};
 use super::mailbox::Mailbox;
 use super::store::{Content, Hash, Store};
 use super::twin::Twin;
-use crate::domain::{Domain, STEP, blocking, criu};
+use crate::domain::{STEP, blocking, criu};
 
-pub async fn receive(domain: &Domain, mailbox: &mut Mailbox, plant: Plant) -> Result<Twin> {
-    let paths: Vec<_> = plant.files.iter().map(path).collect();
+pub async fn receive(
+    Guests { domain, pool, .. }: &Guests,
+    mailbox: &mut Mailbox,
+    plant: Plant,
+) -> Result<Twin> {
+    let (paths, settings) = (Vec::from_iter(plant.files.iter().map(path)), domain.settings());
     criu_glue::admit(
         plant.images.iter().map(|image| (&*image.name, image.size)),
         paths.iter().zip(&plant.files).map(|(path, file)| (&**path, file.size)),
-        u64::MAX,
+        settings.twins.memory,
     )?;
     let criu = criu().await?;
     let hashes = plant.files.iter().map(|file| Hash::try_from(&file.hash[..]).context("a malformed hash"));
     let hashes = hashes.collect::<Result<Vec<_>>>()?;
+
+    // Home should hear why before it tires of waiting.
+    let (_turn, seat) = pool.admit(settings.timeout * 3 / 4).await?;
+    ensure!(!mailbox.is_over(), "home is no longer waiting");
 
     // Holding these keeps them from being swept, now and for as long as the twin lives.
     let mut held: Vec<Content> = Vec::new();
@@ -41,18 +51,26 @@ pub async fn receive(domain: &Domain, mailbox: &mut Mailbox, plant: Plant) -> Re
     for image in plant.images {
         images.push(receive_image(mailbox, image).await?);
     }
+    let check = move || Ok(criu_glue::check(images, &paths)?);
+    let Checked { images, executable } = blocking("checking the images", check).await?;
     for index in wanted {
         let file = &plant.files[index];
         let content = receive_file(&domain.store, mailbox, file.size, hashes[index]).await;
         held.push(content.with_context(|| format!("cannot store {}", path(file).display()))?);
     }
 
-    let place = |(file, hash): (&peer::File, &Hash)| {
-        let content = domain.store.get(hash).expect("every file is held").to_path_buf();
-        RootFile { path: path(file), mode: file.mode, content }
-    };
-    let files = plant.files.iter().zip(&hashes).map(place).collect();
-    Twin::restore(domain, criu, images, files, held).await
+    let (mut files, mut code) = (Vec::new(), Code::default());
+    for (file, hash) in plant.files.iter().zip(&hashes) {
+        let (path, content) =
+            (path(file), domain.store.get(hash).expect("every file is held").path.to_path_buf());
+        if executable.contains(&path) || is_elf(&content)? {
+            code.0.insert(path.clone(), *hash);
+        }
+        files.push(RootFile { path, mode: file.mode, content });
+    }
+    let twin = Twin::restore(domain, criu, images, files, code, (held, seat)).await?;
+    domain.store.keep(&hashes);
+    Ok(twin)
 }
 
 fn path(file: &peer::File) -> PathBuf {
@@ -68,7 +86,7 @@ async fn receive_image(mailbox: &mut Mailbox, peer::Image { name, mut size }: pe
 }
 
 async fn receive_file(store: &Store, mailbox: &mut Mailbox, mut size: u64, hash: Hash) -> Result<Content> {
-    let mut arriving = store.begin()?;
+    let mut arriving = store.begin(size)?;
     while let Some(piece) = next_piece(mailbox, &mut size).await? {
         arriving = blocking("writing", move || Ok(arriving.append(&piece).map(|()| arriving)?)).await?;
     }

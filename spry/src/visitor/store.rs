@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -17,8 +17,20 @@ pub type Hash = [u8; 32];
 /// A file goes when two sweeps in a row find no twin using it, and nothing asked for it in between.
 const SWEEP: Duration = Duration::from_secs(3600);
 
+/// Beyond this, files that no twin is using go at once.
+const CAPACITY: u64 = 16 << 30;
+
+pub fn hex(hash: &Hash) -> String {
+    hash.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 /// A file whose content has been checked. It stays on disk for as long as this exists.
-pub type Content = Arc<TempPath>;
+pub type Content = Arc<Stored>;
+
+pub struct Stored {
+    pub path: TempPath,
+    size: u64,
+}
 
 pub struct Store {
     dir: PathBuf,
@@ -26,8 +38,16 @@ pub struct Store {
 }
 
 struct Entry {
-    content: Content,
+    content: Weak<Stored>,
+    /// Once a twin has been planted with it. A planting that fails leaves nothing.
+    kept: Option<Content>,
     recently_used: bool,
+}
+
+impl Entry {
+    fn is_in_use(&self) -> bool {
+        self.content.strong_count() > usize::from(self.kept.is_some())
+    }
 }
 
 impl Store {
@@ -47,23 +67,45 @@ impl Store {
         let mut entries = self.entries();
         let entry = entries.get_mut(hash)?;
         entry.recently_used = true;
-        Some(entry.content.clone())
+        entry.content.upgrade()
     }
 
-    pub fn begin(&self) -> io::Result<Arriving> {
-        Arriving::new(&self.dir)
+    pub fn begin(&self, size: u64) -> Result<Arriving> {
+        let mut entries = self.entries();
+        let fits = |entries: &HashMap<Hash, Entry>| {
+            let stored = entries.values().filter_map(|entry| Some(entry.content.upgrade()?.size));
+            stored.sum::<u64>() + size <= CAPACITY
+        };
+        if !fits(&entries) {
+            entries.retain(|_, entry| entry.is_in_use());
+        }
+        ensure!(fits(&entries), "the twins' files would take over {} GiB", CAPACITY >> 30);
+        Ok(Arriving::new(&self.dir)?)
     }
 
-    /// Keeps a file that has all arrived, if it is what it was said to be.
+    /// Takes a file that has all arrived, if it is what it was said to be.
     pub fn finish(&self, arrived: Arriving, hash: Hash) -> Result<Content> {
         ensure!(arrived.hasher.finish() == hash, "it changed while it was being sent; try again");
-        let content = Arc::new(arrived.file.into_temp_path());
-        Ok(self.entries().entry(hash).or_insert(Entry { content, recently_used: true }).content.clone())
+        let size = arrived.file.as_file().metadata()?.len();
+        Ok(self.get(&hash).unwrap_or_else(|| {
+            let content = Arc::new(Stored { path: arrived.file.into_temp_path(), size });
+            let entry = Entry { content: Arc::downgrade(&content), kept: None, recently_used: true };
+            self.entries().insert(hash, entry);
+            content
+        }))
+    }
+
+    /// Keeps these files for later twins.
+    pub fn keep(&self, hashes: &[Hash]) {
+        let mut entries = self.entries();
+        for hash in hashes {
+            entries.entry(*hash).and_modify(|entry| entry.kept = entry.content.upgrade());
+        }
     }
 
     fn sweep(&self) {
         self.entries().retain(|_, entry| {
-            let in_use = Arc::strong_count(&entry.content) > 1;
+            let in_use = entry.is_in_use();
             std::mem::replace(&mut entry.recently_used, in_use) || in_use
         });
     }
@@ -102,7 +144,7 @@ mod tests {
     }
 
     fn add(store: &Store, bytes: &[u8], hash: Hash) -> Result<Content> {
-        let mut arriving = store.begin()?;
+        let mut arriving = store.begin(bytes.len() as u64)?;
         arriving.append(bytes)?;
         store.finish(arriving, hash)
     }
@@ -121,12 +163,25 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let store = Store::start(dir.path().into());
         let content = add(&store, b"libc", hash(b"libc")).unwrap();
-        let path = content.to_path_buf();
+        let path = content.path.to_path_buf();
+        store.keep(&[hash(b"libc")]);
         (0..3).for_each(|_| store.sweep());
         drop(content);
         store.sweep();
         assert_eq!(std::fs::read(&path).unwrap(), b"libc");
         store.sweep();
         assert!(!path.exists());
+    }
+
+    #[tokio::test]
+    async fn a_full_store_drops_only_what_no_twin_uses() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::start(dir.path().into());
+        let [_used, unused] = [b"libc", b"libm"].map(|bytes| add(&store, bytes, hash(bytes)).unwrap());
+        store.keep(&[hash(b"libc"), hash(b"libm")]);
+        drop(unused);
+        assert!(store.begin(CAPACITY - 8).is_ok() && store.get(&hash(b"libm")).is_some());
+        assert!(store.begin(CAPACITY - 4).is_ok() && store.get(&hash(b"libm")).is_none());
+        assert!(store.begin(CAPACITY - 3).is_err() && store.get(&hash(b"libc")).is_some());
     }
 }

@@ -4,6 +4,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -13,7 +14,10 @@ use tokio::time::timeout;
 use wire::local::request::Kind as Request;
 use wire::local::response::Kind as Response;
 
+use super::code::{Clearance, Code};
+use super::pool::Seat;
 use super::store::Content;
+use super::warden::Warden;
 use crate::connection::{self, Connection};
 use crate::domain::{Domain, blocking};
 use crate::state;
@@ -25,7 +29,9 @@ const PROMPTLY: Duration = Duration::from_secs(10);
 pub struct Twin {
     domain: String,
     connection: Connection,
-    body: Body,
+    body: Arc<Body>,
+    pub warden: Warden,
+    pub clearance: Clearance,
 }
 
 impl Twin {
@@ -35,16 +41,20 @@ impl Twin {
         criu: &'static Criu,
         images: Vec<Image>,
         files: Vec<RootFile>,
-        held: Vec<Content>,
+        code: Code,
+        held: (Vec<Content>, Seat),
     ) -> Result<Self> {
         let dir = domain.twin_dir()?;
         // The twin may run as any user. Only it can reach the socket, since the directory is private.
         let listener = state::listen(dir.path(), 0o666).context("cannot make its socket")?;
         let restore = move || {
             let process = criu.restore(images, &files, &dir.path().join(state::SOCKET))?;
-            Ok(Body(Some(Parts { process, _dir: dir, _files: held })))
+            Ok(Body(Some(Parts { process, _dir: dir, _held: held })))
         };
-        let body = blocking("the restore", restore).await?;
+        let body = Arc::new(blocking("the restore", restore).await?);
+        let watched = body.clone();
+        let signal = move |signal| _ = watched.process().signal(signal);
+        let warden = Warden::new(domain.settings().twins, body.process().pid(), signal)?;
         body.process().signal(libc::SIGUSR1).context("cannot wake it")?;
 
         let greeting = async {
@@ -54,9 +64,11 @@ impl Twin {
         let (hello, connection) = match timeout(PROMPTLY, greeting).await {
             Ok(Ok((Request::Hello(hello), connection))) => (hello, connection),
             Ok(Ok((Request::Stop(failure), _))) => bail!(failure.message),
+            _ if let Some(verdict) = warden.verdict() => bail!("it {verdict}"),
             _ => bail!("it was restored but did not say hello; check that both hosts have the same release"),
         };
-        let mut twin = Self { domain: domain.name.clone(), connection, body };
+        let mut twin =
+            Self { domain: domain.name.clone(), connection, body, warden, clearance: Clearance::new(code) };
         twin.send_pagemap(Response::Welcome(domain.welcome(hello)?)).await?;
         Ok(twin)
     }
@@ -101,7 +113,7 @@ struct Body(Option<Parts>);
 struct Parts {
     process: criu_glue::Twin,
     _dir: TempDir,
-    _files: Vec<Content>,
+    _held: (Vec<Content>, Seat),
 }
 
 impl Body {

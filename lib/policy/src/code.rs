@@ -1,0 +1,38 @@
+//! `code:`, the digests of the files whose code may read a secret.
+
+use std::collections::BTreeSet;
+
+use yaml::{Error, Node};
+
+use crate::{Policy, Secret};
+
+/// Each is BLAKE2b-256, in lower-case hexadecimal.
+pub type Digests = BTreeSet<String>;
+
+pub(crate) fn parse(node: &Node) -> Result<Digests, Error> {
+    let remedy = "paste what `spry digest PROGRAM` prints";
+    let digest = |node: &Node| match node.text()? {
+        text if text.len() == 64 && text.bytes().all(|digit| digit.is_ascii_hexdigit()) => {
+            Ok(text.to_ascii_lowercase())
+        }
+        _ => Err(node.error("bad digest: it is not 64 hexadecimal digits", remedy)),
+    };
+    match node.list() {
+        [] => Err(node.error("`code` is empty", remedy)),
+        digests => digests.iter().map(digest).collect(),
+    }
+}
+
+impl Policy {
+    /// Home is not bound by a list: it runs the program itself.
+    pub(crate) fn code_warning(&self, name: &str, secret: &Secret) -> Option<String> {
+        let home = &self.home;
+        match (secret.readers.contains(home), secret.code.is_some()) {
+            (false, false) => Some(format!(
+                "any program that {home} sends may read {name}; add `code:` to it, from `spry digest PROGRAM`"
+            )),
+            (true, true) => Some(format!("{home} may read {name}, and `code` binds only twins")),
+            _ => None,
+        }
+    }
+}
