@@ -120,7 +120,8 @@ fn wake(mut process: Held<Process>, gate: &'static Gate) -> Result<Task> {
     taint::measure_cpu();
     Own::Spry.set(UnixStream::connect(wire::TWIN_SOCKET)?)?;
     process.adopt(spry::hello(Own::Pagemap)?);
-    process.is_private = false;
+    // The owner's side has made it undumpable.
+    process.is_private = true;
     signal::mirror(RECALL, &Action { handler: u64::MAX, ..Action::default() })?;
     let mut task = Task::new(process, gate, Cpu::new(), Set::default())?;
     task.start_trace(false, None);
