@@ -17,6 +17,7 @@ from eval import (
     reload,
     tenants,
     throughput,
+    viewer,
 )
 from eval.report import RESULTS, Report, publish, summary
 from lab import LabError
@@ -36,6 +37,7 @@ PARTS = {
         reload,
         layers,
         patterns,
+        viewer,
     )
 }
 

@@ -203,6 +203,13 @@ impl fmt::Display for Glob {
 
 /// Removes `.`, `..` and spare slashes from an absolute path, without looking at any file.
 pub fn normalise(path: &[u8]) -> Vec<u8> {
+    // Most are normal already. With no early exit, this compiles to vector code.
+    let pairs = path.iter().zip(path.iter().skip(1));
+    let is_suspect =
+        pairs.fold(false, |found, (&byte, &next)| found | (byte == b'/') & matches!(next, b'.' | b'/'));
+    if !is_suspect && path.starts_with(b"/") && !path.ends_with(b"/") {
+        return path.to_vec();
+    }
     let mut normal = Vec::with_capacity(path.len());
     for component in path.split(|&byte| byte == b'/') {
         match component {

@@ -10,7 +10,7 @@ use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use taint::{Cpu, Label, Run};
 use wire::delta::Descriptor;
 
-use crate::calls::{Filter, Interest, Window};
+use crate::calls::{Filter, Interest, Shortcuts, Window};
 use crate::loader::{self, Program};
 use crate::machine::{descriptors, sys};
 use crate::memory::Memory;
@@ -32,6 +32,7 @@ pub struct Process {
     pub secrets: Secrets,
     pub objects: Objects,
     pub sites: Sites,
+    pub shortcuts: Shortcuts,
     pub study: Study,
     pub tracer: Tracer,
     pub warnings: Warnings,
@@ -82,6 +83,7 @@ impl Process {
             secrets,
             objects: Objects::default(),
             sites: Sites::default(),
+            shortcuts: Shortcuts::default(),
             study: Study::default(),
             tracer: Tracer::default(),
             warnings: Warnings::default(),

@@ -7,6 +7,7 @@ use wire::delta::{OpenCall, Stall, StudiedCall};
 
 use crate::machine::gate::Gate;
 use crate::machine::lock::Held;
+use crate::machine::shortcut::{self, SYS_USER_DISPATCH};
 use crate::machine::signal::{Info, Set};
 use crate::machine::switch;
 use crate::machine::sys::{self, Sys, extent};
@@ -18,7 +19,6 @@ use crate::signals::Signals;
 /// Blocks of tracked code between looks at whether to go native or give way.
 const SLICE: u32 = 1 << 14;
 const SEGV_ACCERR: i32 = 2;
-const SYS_USER_DISPATCH: i32 = 2;
 
 pub struct Task {
     pub process: Held<Process>,
@@ -146,9 +146,10 @@ impl Task {
         self.was_tracked = false;
         self.trace_mode(false);
         self.gate.going_native();
-        let Some(trap) = self.process.unlocked(|| switch::run_native(self.gate, &mut self.cpu)) else {
-            return;
-        };
+        let run = if self.process.shortcuts.any() { shortcut::run_native } else { switch::run_native };
+        let trap = self.process.unlocked(|| run(self.gate, &mut self.cpu));
+        self.cpu.rip = self.process.shortcuts.outside_stubs(self.cpu.rip);
+        let Some(trap) = trap else { return };
         let memory = &self.process.memory;
         match (trap.signal, trap.code) {
             (libc::SIGSYS, SYS_USER_DISPATCH) => {

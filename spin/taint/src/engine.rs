@@ -2,7 +2,7 @@
 
 use crate::exit::program_fault;
 use crate::labels::shapes::each;
-use crate::layout::{BIAS, PAGE, page_of};
+use crate::layout::{BIAS, PAGE};
 use crate::machine::{FAULT, ShadowSegment};
 use crate::source::Source;
 use crate::step::effect::memory;
@@ -23,7 +23,7 @@ const LENGTHS: [usize; 48] = {
     let mut lengths = [1; 48];
     let mut version = 0;
     while version < 24 {
-        lengths[version] = [96, 16, 4][version / 8];
+        lengths[version] = [192, 16, 4][version / 8];
         version += 1;
     }
     lengths
@@ -113,7 +113,12 @@ impl Engine {
         self.pass = Pass::Granted;
     }
 
-    /// Says that code, or hooks, changed in this range.
+    /// Says that an address has become hooked. Nothing need be said when a hook goes.
+    pub fn hook(&mut self, address: u64) {
+        self.cache.forget_through(address);
+    }
+
+    /// Says that code changed in this range.
     pub fn invalidate(&mut self, range: Range<u64>) {
         if self.cache.depends_on(range) {
             self.cache.flush();
@@ -236,7 +241,7 @@ impl Engine {
         const LOW_FLAGS: u64 = 0xd5;
         const OVERFLOW_BIT: u32 = 11;
         let spills = &self.stepper.bare.machine.context().spills;
-        each((borrowed & !FLAGS).into()).for_each(|register| cpu.gpr[register] = spills[register]);
+        each(borrowed & !FLAGS).for_each(|register| cpu.gpr[register] = spills[register]);
         if borrowed & FLAGS != 0 {
             let flags = spills[regs::RSP] >> 8 & LOW_FLAGS | (spills[regs::RSP] & 1) << OVERFLOW_BIT;
             cpu.rflags = cpu.rflags & !(LOW_FLAGS | 1 << OVERFLOW_BIT) | flags;
@@ -322,7 +327,7 @@ impl Engine {
             else {
                 return Ok(());
             };
-            let may_be_labelled = |address| self.labels.admitted().contains(&page_of(address));
+            let may_be_labelled = |address| self.labels.admits(memory(address, 1));
             let volatile = source.is_volatile(&instruction)
                 || [instruction.ip(), instruction.next_ip() - 1].into_iter().any(may_be_labelled);
             let bytes = &bytes[..instruction.len()];

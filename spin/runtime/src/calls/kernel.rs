@@ -75,7 +75,7 @@ impl Task {
             kernel()
         };
         let memory = &mut self.process.memory;
-        if !memory.labels().admitted().is_empty() {
+        if effects.writes.iter().any(|buffer| memory.labels().admits(buffer.clone())) {
             effects
                 .written(sys::encode(result), memory)
                 .into_iter()

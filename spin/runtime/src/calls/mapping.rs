@@ -51,6 +51,10 @@ impl Task {
 
     pub(super) fn change_mapping(&mut self, call: &Call) -> Sys {
         let [address, length, new_length, _, new_address, offset] = call.arguments;
+        if call.number != SYS_brk && (call.number != SYS_mmap || call.int(3) & MAP_FIXED != 0) {
+            let process = &mut *self.process;
+            process.shortcuts.undo(address, length, &mut process.memory);
+        }
         match call.number {
             SYS_mmap => {
                 let (protection, mut flags, fd) = (call.int(2), call.int(3), call.int(4));

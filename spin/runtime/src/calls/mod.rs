@@ -27,6 +27,7 @@ mod relay;
 mod remap;
 mod remote;
 mod route;
+mod shortcuts;
 mod sockets;
 mod staging;
 mod stall;
@@ -45,7 +46,9 @@ use wire::delta::{Errand, Forwarding, Stall};
 pub use self::environment::erase_first_stack;
 pub use self::filter::Filter;
 pub use self::placeholders::Interest;
+pub use self::shortcuts::Shortcuts;
 pub use self::vfork::Window;
+use crate::machine::shortcut::{self, AUDIT_ARCH_X86_64};
 use crate::machine::signal::Info;
 use crate::machine::sys::{self, Errno, extent, subtract};
 use crate::secrets;
@@ -53,7 +56,6 @@ use crate::task::Task;
 
 const ARGUMENTS: [usize; 6] = [RDI, RSI, RDX, R10, R8, R9];
 const SYSCALL_LENGTH: u64 = 2;
-const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 
 pub struct Call {
     pub number: i64,
@@ -121,6 +123,10 @@ impl Task {
         if (trap.rest[0] >> 32) as u32 != AUDIT_ARCH_X86_64 {
             self.stop("`int 0x80` makes a 32-bit system call, which Spin does not run");
         }
+        if trap.errno != shortcut::TAKEN {
+            let process = &mut *self.process;
+            process.shortcuts.count(self.cpu.rip - SYSCALL_LENGTH, self.cpu.gpr[RAX], &mut process.memory);
+        }
         self.syscall();
     }
 
@@ -157,7 +163,7 @@ impl Task {
         let arguments = ARGUMENTS.map(|register| self.cpu.gpr[register]);
         self.admit_inputs("a system call", [extent(regs::gpr(RAX).start, 4)])?;
         let described = syscalls::describe(number as u64, &arguments, &self.process.memory);
-        let effects = described.clone().unwrap_or_default();
+        let (refusal, effects) = (described.as_ref().err().copied(), described.unwrap_or_default());
         let mut call = Call { number, arguments, effects, errand, rewritten: Vec::new(), forwarding: None };
         let buffers = || call.effects.reads.iter().chain(&call.effects.writes);
         if call.errand.is_none() && buffers().any(|buffer| self.is_out_of_reach(buffer)) {
@@ -165,7 +171,9 @@ impl Task {
         }
         let payload = self.check(&mut call)?;
         self.filter(&call)?;
-        described.map_err(|refusal| Errno::from_raw_os_error(refusal.errno))?;
+        if let Some(refusal) = refusal {
+            return Err(Errno::from_raw_os_error(refusal.errno).into());
+        }
         call.keep_out_of_runtime()?;
         self.hide_own_descriptors(&call)?;
         if let Some(target) = self.route(&mut call)? {
@@ -194,7 +202,9 @@ impl Task {
             *argument &= u64::MAX.checked_shr(64 - 8 * u32::from(width)).unwrap_or(0);
         }
         let labels = self.process.memory.labels();
-        if labels.admitted().is_empty() && labels.registers_clean() {
+        if labels.registers_clean()
+            && call.effects.reads.iter().all(|buffer| labels.union(buffer.clone()).is_public())
+        {
             return Ok(Vec::new());
         }
         let used = ARGUMENTS.into_iter().zip(call.effects.widths);

@@ -58,7 +58,12 @@ impl Task {
 
     /// A path under the process's root, as rules name it.
     pub(super) fn outside_root(&self, path: &[u8]) -> Vec<u8> {
-        normalise(&[&*self.process.root, &normalise(path)].concat())
+        let inside = normalise(path);
+        if self.process.root.is_empty() {
+            inside
+        } else {
+            normalise(&[&*self.process.root, &inside].concat())
+        }
     }
 
     /// Follows the links in an absolute path as far as this host has them.

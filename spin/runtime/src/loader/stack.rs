@@ -5,6 +5,7 @@ use std::ops::Range;
 use libc::{AT_BASE, AT_ENTRY, AT_EXECFN, AT_NULL, AT_PHDR, AT_PHNUM, AT_PLATFORM, AT_RANDOM};
 use policy::View;
 use rustix::process::{Resource, getrlimit};
+use taint::layout::PAGE;
 
 use super::Program;
 use super::elf::Image;
@@ -62,6 +63,9 @@ pub fn fill(
         Ok(addresses)
     };
     let (environment, arguments) = (push_all(&program.environment)?, push_all(&program.arguments)?);
+    let secret = program.environment.iter().position(|entry| view.secret_variable(entry).is_some());
+    // Frames that shared a page with a secret would keep the program tracked.
+    push(&[], secret.map_or(0, |_| arguments[0] % PAGE))?;
     let platform = push(b"x86_64", 1)?;
     // SAFETY: the kernel gives every process sixteen random bytes at this address.
     let random = push(unsafe { &*(libc::getauxval(AT_RANDOM) as *const [u8; 16]) }, 0)?;
@@ -82,7 +86,6 @@ pub fn fill(
     let sp = (random - 8 * words.len() as u64) & !15;
     memory.write(sp, bytemuck::cast_slice(&words))?;
     // `/proc/PID/environ` has no labels, so it ends before the first secret.
-    let secret = program.environment.iter().position(|entry| view.secret_variable(entry).is_some());
     let end = secret.map_or(name, |index| environment[index]);
     rename(program, image, sp, [arguments[0], environment.first().copied().unwrap_or(name), end]);
     Ok(sp)

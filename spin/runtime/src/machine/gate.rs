@@ -17,7 +17,7 @@ use super::signal::{self, Info};
 use super::sys::{self, Sys, syscall};
 
 const BLOCK: u64 = 1 << 20;
-const SIGNAL_STACK: Range<u64> = 16 << 10..256 << 10;
+pub(super) const SIGNAL_STACK: Range<u64> = 16 << 10..256 << 10;
 
 const PR_SET_SYSCALL_USER_DISPATCH: u64 = 59;
 

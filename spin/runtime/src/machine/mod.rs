@@ -5,6 +5,7 @@ pub mod allocator;
 pub mod descriptors;
 pub mod gate;
 pub mod lock;
+pub mod shortcut;
 pub mod signal;
 pub mod switch;
 pub mod sys;

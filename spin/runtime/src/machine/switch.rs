@@ -33,7 +33,7 @@ pub const CONTEXT_ORDER: [i32; 16] = {
     ]
 };
 
-static RUNTIME_FS: AtomicU64 = AtomicU64::new(0);
+pub(super) static RUNTIME_FS: AtomicU64 = AtomicU64::new(0);
 
 global_asm!(
     include_str!("switch.s"),

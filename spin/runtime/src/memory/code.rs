@@ -10,7 +10,7 @@ use taint::{Cpu, Exit};
 use super::Memory;
 use super::mappings::{Kind, Mappings};
 use crate::machine::switch;
-use crate::machine::sys::{Sys, extent, page_of};
+use crate::machine::sys::{Sys, page_of};
 
 const BREAKPOINT: u8 = 0xcc;
 
@@ -42,13 +42,13 @@ impl Memory {
     /// Stops tracked code at an address.
     pub fn hook(&mut self, address: u64) {
         if self.patches.hooks.insert(address) {
-            self.engine.invalidate(extent(address, 1));
+            self.engine.hook(address);
         }
     }
 
     pub fn unhook(&mut self, address: u64) {
-        if !self.patches.is_breakpoint(address) && self.patches.hooks.remove(&address) {
-            self.engine.invalidate(extent(address, 1));
+        if !self.patches.is_breakpoint(address) {
+            self.patches.hooks.remove(&address);
         }
     }
 
@@ -65,6 +65,13 @@ impl Memory {
     /// Gives tracked mode other instructions at an address.
     pub fn overlay(&mut self, address: u64, bytes: &[u8]) {
         self.patches.overlay.extend((address..).zip(bytes.iter().copied()));
+    }
+
+    /// Gives native code the bytes that tracked mode sees.
+    pub fn remove_patch(&mut self, range: Range<u64>) {
+        for (address, byte) in Vec::from_iter(self.patches.overlay.extract_if(range, |_, _| true)) {
+            self.poke(address, &[byte]).expect("code that has an overlay is mapped");
+        }
     }
 
     /// Runs translated code for about `budget` blocks.

@@ -107,8 +107,7 @@ impl Memory {
     /// Opens the locked pages in a range, and says whether there were any.
     pub fn open(&self, range: &Range<u64>) -> bool {
         let mut locked = self.locked.borrow_mut();
-        if locked.last().is_none_or(|&last| last + PAGE <= range.start) || locked.first() >= Some(&range.end)
-        {
+        if locked.is_empty() || !self.labels().admits(range.clone()) {
             return false;
         }
         let pages: Vec<u64> =

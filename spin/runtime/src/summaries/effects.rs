@@ -54,6 +54,9 @@ impl Task {
             let address = thunk.bind(&mut self.process.memory, self.cpu.gpr[RAX]);
             self.set_register(RAX, address);
         }
+        if rules.iter().any(|rule| rule.function.isolates) {
+            self.hook_allocators(self.is_isolating());
+        }
         if rules.iter().any(|rule| rule.function.scrub) {
             self.scrub(call);
             self.signals.stale |= self.gate.caught() != Default::default();

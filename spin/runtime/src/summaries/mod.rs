@@ -118,6 +118,12 @@ fn range(extent: &Extent) -> Range<u64> {
     extent.start..extent.end
 }
 
+/// Whether any of these places still has a label from before the call. The list is ascending.
+fn has_stale(call: &OpenCall, places: &Range<u64>) -> bool {
+    let first = call.stale.partition_point(|stale| stale.end <= places.start);
+    call.stale.get(first).is_some_and(|stale| overlap(&range(stale), places).is_some())
+}
+
 fn extents(ranges: impl IntoIterator<Item = Range<u64>>) -> Vec<Extent> {
     ranges.into_iter().map(|range| Extent { start: range.start, end: range.end }).collect()
 }
@@ -172,7 +178,7 @@ impl Task {
 
     /// A call that has only its arguments filled in, of which the labelled ones are hidden.
     fn arguments(&self) -> OpenCall {
-        let mut call = OpenCall::default();
+        let mut call = OpenCall { arguments: Vec::with_capacity(ARGUMENTS.len()), ..OpenCall::default() };
         for (position, register) in ARGUMENTS.into_iter().enumerate() {
             let is_public = self.process.memory.labels().union(regs::gpr(register)).is_public();
             call.arguments.push(if is_public { self.cpu.gpr[register] } else { 0 });
@@ -248,11 +254,7 @@ impl Task {
     /// Whether instructions must run one at a time: to see a `longjmp` land, or to see which of an
     /// output's old labelled bytes the call overwrites.
     pub fn is_stepping(&self) -> bool {
-        let watches = |call: &OpenCall| {
-            call.room
-                .iter()
-                .any(|room| call.stale.iter().any(|stale| overlap(&range(room), &range(stale)).is_some()))
-        };
+        let watches = |call: &OpenCall| call.room.iter().any(|room| has_stale(call, &range(room)));
         self.unwinding > 0 || self.calls.iter().any(watches)
     }
 
@@ -275,7 +277,7 @@ impl Task {
 
     fn note_written(&mut self, written: &Range<u64>) {
         for call in &mut self.calls {
-            if call.stale.iter().any(|stale| overlap(&range(stale), written).is_some()) {
+            if has_stale(call, written) {
                 call.stale =
                     extents(call.stale.iter().flat_map(|stale| subtract(range(stale), [written.clone()])));
             }

@@ -10,6 +10,7 @@ pub(crate) mod shapes;
 use crate::layout::{Mapping, PAGE, PROGRAM_END, SHADOW, page_of};
 use crate::regs;
 use origins::Origins;
+use rustc_hash::FxHashSet;
 use shapes::Shapes;
 use std::collections::BTreeSet;
 use std::io;
@@ -90,6 +91,8 @@ impl Run {
 pub struct Labels {
     shadow: Mapping,
     admitted: BTreeSet<u64>,
+    /// The same pages by number, for looking up a few at a time.
+    numbers: FxHashSet<u64>,
     /// Admitted since the engine last looked. Code there may now be labelled.
     pub(crate) newly_admitted: Vec<u64>,
     origins: Origins,
@@ -103,6 +106,7 @@ impl Labels {
         Ok(Self {
             shadow: Mapping::new(SHADOW, PROGRAM_END, libc::PROT_READ)?,
             admitted: BTreeSet::new(),
+            numbers: FxHashSet::default(),
             newly_admitted: Vec::new(),
             origins: Origins::default(),
             shapes: Shapes::new()?,
@@ -163,9 +167,12 @@ impl Labels {
     }
 
     pub fn clear(&mut self, range: Range<u64>) {
+        let union = self.union(range.clone());
+        if union.is_public() {
+            return;
+        }
         let mut rest = range.clone();
-        loop {
-            let Some(part) = self.admitted_parts(rest.clone()).next() else { break };
+        while let Some(part) = self.first_admitted(&rest) {
             rest.start = part.end;
             let labels = self.shadow_mut(part);
             // An untouched shadow page costs no memory.
@@ -174,7 +181,9 @@ impl Labels {
             }
         }
         self.shapes.edit(range.clone(), |_, labels| labels.fill(0));
-        self.origins.remove(range);
+        if union.is_foreign() {
+            self.origins.remove(range);
+        }
     }
 
     /// Copies labels and origins as `memmove` copies bytes.
@@ -189,7 +198,8 @@ impl Labels {
     /// Lets the page at this address hold labels.
     pub fn admit(&mut self, page: u64) {
         let page = page_of(page);
-        if self.admitted.insert(page) {
+        if self.numbers.insert(page / PAGE) {
+            self.admitted.insert(page);
             self.newly_admitted.push(page);
             self.shadow.protect(SHADOW + page..SHADOW + page + PAGE, libc::PROT_READ | libc::PROT_WRITE);
         }
@@ -199,10 +209,16 @@ impl Labels {
         &self.admitted
     }
 
+    /// Whether any part of the range is on an admitted page.
+    pub fn admits(&self, range: Range<u64>) -> bool {
+        self.first_admitted(&range).is_some()
+    }
+
     /// Undoes [`admit`](Self::admit). Any label left in the page is dropped.
     pub fn retire(&mut self, page: u64) {
         let page = page_of(page);
-        if self.admitted.remove(&page) {
+        if self.numbers.remove(&(page / PAGE)) {
+            self.admitted.remove(&page);
             self.shadow.discard(SHADOW + page..SHADOW + page + PAGE);
             self.shadow.protect(SHADOW + page..SHADOW + page + PAGE, libc::PROT_READ);
             self.origins.remove(page..page + PAGE);
@@ -214,7 +230,7 @@ impl Labels {
     }
 
     pub fn registers_clean(&self) -> bool {
-        self.shapes.labelled() == 0
+        self.shapes.are_public()
     }
 
     /// What counts of a label when it is on an address, a mask or a count.
@@ -234,8 +250,7 @@ impl Labels {
     /// Sets the labels of memory at `address`. Those that fall outside admitted pages must be public.
     pub(crate) fn write_memory(&mut self, address: u64, labels: &[u8]) {
         let mut rest = address..address.saturating_add(labels.len() as u64);
-        loop {
-            let Some(part) = self.admitted_parts(rest.clone()).next() else { break };
+        while let Some(part) = self.first_admitted(&rest) {
             rest.start = part.end;
             let new = &labels[(part.start - address) as usize..(part.end - address) as usize];
             self.shadow_mut(part).copy_from_slice(new);
@@ -248,9 +263,23 @@ impl Labels {
         self.shapes.visit(range, visit);
     }
 
-    fn admitted_parts(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-        let pages = if range.is_empty() { 0..0 } else { page_of(range.start)..range.end };
-        self.admitted.range(pages).map(move |&page| intersect(&range, &(page..page + PAGE)))
+    fn admitted_parts(&self, mut rest: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        std::iter::from_fn(move || self.first_admitted(&rest).inspect(|part| rest.start = part.end))
+    }
+
+    /// The first part of a range that is on one admitted page.
+    fn first_admitted(&self, range: &Range<u64>) -> Option<Range<u64>> {
+        const FEW: u64 = 8 * PAGE;
+        let page = match range.end.min(PROGRAM_END).checked_sub(range.start)? {
+            0 => return None,
+            1..=FEW => {
+                (range.start / PAGE..range.end.min(PROGRAM_END).div_ceil(PAGE))
+                    .find(|number| self.numbers.contains(number))?
+                    * PAGE
+            }
+            _ => *self.admitted.range(page_of(range.start)..range.end).next()?,
+        };
+        Some(intersect(range, &(page..page + PAGE)))
     }
 
     fn shadow(&self, range: Range<u64>) -> &[u8] {

@@ -13,22 +13,27 @@ use std::ops::Range;
 
 pub type Shape = u32;
 /// One bit for each slot. The first sixteen are the general registers.
-pub type Slots = u64;
+pub type Slots = u128;
 type Pattern = [u8; 64];
 
-pub const SLOTS: usize = 61;
+pub const SLOTS: usize = 77;
 const CURRENT: u64 = CONTEXT - PAGE;
 
 /// The places in a slot.
 pub const fn places(slot: usize) -> Range<u64> {
     match slot {
         0..16 => regs::gpr(slot),
-        16..48 => regs::vector(slot - 16),
-        48..56 => regs::mask(slot - 48),
-        56 => regs::STATUS_FLAGS,
-        57 => regs::STATUS_FLAGS.end..regs::FLAGS.end,
-        58 => regs::MXCSR,
-        59 => regs::X87.start..regs::X87.start + 64,
+        // SSE keeps all but the low 16 bytes. In one slot with those, its results would depend on the old shape.
+        16..48 => {
+            let Range { start, end } = regs::vector((slot - 16) / 2);
+            if slot.is_multiple_of(2) { start..start + 16 } else { start + 16..end }
+        }
+        48..64 => regs::vector(slot - 32),
+        64..72 => regs::mask(slot - 64),
+        72 => regs::STATUS_FLAGS,
+        73 => regs::STATUS_FLAGS.end..regs::FLAGS.end,
+        74 => regs::MXCSR,
+        75 => regs::X87.start..regs::X87.start + 64,
         _ => regs::X87.start + 64..regs::X87.end,
     }
 }
@@ -57,7 +62,8 @@ pub fn touching(range: Range<u64>) -> Slots {
 }
 
 /// The positions of the bits that are set, ascending.
-pub fn each(mut bits: u64) -> impl Iterator<Item = usize> {
+pub fn each(bits: impl Into<u128>) -> impl Iterator<Item = usize> {
+    let mut bits = bits.into();
     std::iter::from_fn(move || {
         let lowest = (bits != 0).then(|| bits.trailing_zeros() as usize)?;
         bits &= bits - 1;
@@ -92,8 +98,8 @@ impl Shapes {
         unsafe { &mut *(CURRENT as *mut _) }
     }
 
-    pub fn labelled(&self) -> Slots {
-        self.current().iter().rev().fold(0, |slots, &shape| slots << 1 | Slots::from(shape != 0))
+    pub fn are_public(&self) -> bool {
+        self.current().iter().fold(0, |all, shape| all | shape) == 0
     }
 
     pub fn get(&self, slot: usize) -> &[u8] {
@@ -115,7 +121,7 @@ impl Shapes {
     pub fn renumber(&mut self) {
         let old = std::mem::replace(&mut self.patterns, vec![[0; 64]]);
         self.numbers = FxHashMap::default();
-        for slot in each(self.labelled()) {
+        for slot in 0..SLOTS {
             self.current_mut()[slot] = self.number(old[self.current()[slot] as usize]);
         }
     }

@@ -225,6 +225,9 @@ impl<'a> Builder<'a> {
             rule.gprs |= if register.is_gpr() { 1 << register.full_register().number() } else { 0 };
             rule.vectors |= register.is_vector_register() || register.is_k();
         }
+        for used in self.info.used_registers().iter().filter(|used| used.register().is_gpr()) {
+            rule.assigns |= u16::from(writes(used.access())) << used.register().full_register().number();
+        }
         let saved = ((1 << SLOTS) - 1) & !shapes::touching(regs::GPRS) & !shapes::touching(regs::FLAGS);
         rule.vectors |= (rule.reads | rule.writes) & saved != 0 || instruction.is_save_restore_instruction();
         rule

@@ -144,6 +144,8 @@ pub struct Rule {
     pub writes: Slots,
     /// The general registers that the instruction uses in any way, one bit each.
     pub gprs: u16,
+    /// Those whose values it may change.
+    pub assigns: u16,
     /// Whether it needs the registers that `xsave` holds.
     pub vectors: bool,
     /// What more than applying this rule it takes to run the instruction.

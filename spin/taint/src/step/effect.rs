@@ -227,7 +227,7 @@ pub fn check_page(
 ) -> Result<(), Exit> {
     if address >= PROGRAM_END {
         Err(stop(instruction, "stores a labelled value outside the program's memory", label))
-    } else if labels.admitted().contains(&page_of(address)) {
+    } else if labels.admits(address..address + 1) {
         Ok(())
     } else {
         Err(Exit::FirstLabel { page: page_of(address) })

@@ -14,6 +14,7 @@ pub const GPRS: [Register; 16] = {
 };
 /// In a set of borrowed registers, the status flags take the place of `rsp`.
 pub const FLAGS: u16 = 1 << regs::RSP;
+pub const JUMP_LENGTH: u64 = 5;
 const JMP: u8 = 0xe9;
 const JRCXZ: u8 = 0xe3;
 
@@ -68,7 +69,7 @@ impl Assembler {
 
     /// Takes back the unconditional jump that was just written.
     pub fn unwrite_jump(&mut self) {
-        self.here -= 5;
+        self.here -= JUMP_LENGTH;
     }
 
     /// What has been written from `address` on.
@@ -118,7 +119,7 @@ impl Assembler {
     /// Replaces the code at `address`, which is at least five bytes long, with a jump.
     pub fn divert(&mut self, address: u64, target: u64) {
         self.written(address)[0] = JMP;
-        self.retarget(Jump(address + 5), target);
+        self.retarget(Jump(address + JUMP_LENGTH), target);
     }
 
     /// The one conditional jump that needs no flags.
@@ -161,7 +162,7 @@ impl Assembler {
             self.op(Instruction::with2(Code::Add_AL_imm8, Register::AL, 0x7f));
             self.emit(&Instruction::with(Code::Sahf));
         }
-        for register in each((registers & !FLAGS).into()) {
+        for register in each(registers & !FLAGS) {
             self.op(Instruction::with2(Code::Mov_r64_rm64, GPRS[register], spill_slot(register)));
         }
     }

@@ -1,6 +1,6 @@
 //! The code cache, and the tables that say what is in it.
 
-use super::assembler::{Assembler, Jump};
+use super::assembler::{Assembler, JUMP_LENGTH, Jump};
 use crate::layout::{CACHE, CONTEXT, Mapping, page_of};
 use crate::step::bare;
 use iced_x86::ConditionCode;
@@ -12,11 +12,11 @@ use std::ops::Range;
 const HOT_SIZE: u64 = 7 << 20;
 const COLD_SIZE: u64 = 4 << 20;
 /// More than one trace can take.
-const MARGIN: u64 = 128 << 10;
+const MARGIN: u64 = 256 << 10;
 /// For each value of the low 16 bits of an indirect branch's target, the first landing pad to try.
 pub const LOOKUP: u64 = CONTEXT + (512 << 10);
 const LOOKUP_ENTRIES: usize = 1 << 16;
-/// Each rewritten block leaves a jump behind. A flush bounds their chains.
+/// Each forgotten block leaves a jump behind. A flush bounds their chains.
 const REWRITES: u32 = 2048;
 
 pub type DoorId = u32;
@@ -72,6 +72,8 @@ pub struct Block {
     /// Where the last version goes when it does not fit.
     miss: DoorId,
     pub versions: u32,
+    /// The address after the longest.
+    end: u64,
 }
 
 pub struct Cache {
@@ -151,13 +153,16 @@ impl Cache {
     }
 
     /// Puts a version after the block's others.
-    pub fn add_version(&mut self, rip: u64, entry: u64, miss: DoorId, volatile: Option<&[u8]>) {
+    pub fn add_version(&mut self, code: Range<u64>, entry: u64, miss: DoorId, volatile: Option<&[u8]>) {
+        let Range { start: rip, end } = code;
+        // There must be room at the entry for `forget`.
+        self.tail = self.tail.filter(|(jump, _)| jump.0 >= entry + 2 * JUMP_LENGTH);
         let block = match self.block(rip) {
             Some(block) => {
                 self.link(block.miss, entry);
-                Block { miss, versions: block.versions + 1, ..block }
+                Block { miss, versions: block.versions + 1, end: end.max(block.end), ..block }
             }
-            None => Block { entry, miss, versions: 1 },
+            None => Block { entry, miss, versions: 1, end },
         };
         self.blocks.insert(rip, block);
         self.volatile.extend(volatile.map(|bytes| (rip, bytes.into())));
@@ -167,13 +172,21 @@ impl Cache {
         self.volatile.get(&rip).map(|bytes| &**bytes)
     }
 
-    /// Drops a block whose code was rewritten. Whatever is linked to it leaves, to be linked anew.
+    /// Drops a block. Whatever is linked to it leaves, to be linked anew.
     pub fn forget(&mut self, rip: u64) {
         self.volatile.remove(&rip);
         if let Some(block) = self.blocks.remove(&rip) {
             let door = self.new_door(rip, Reason::Branch);
             self.hot.divert(block.entry, self.stub(door));
             self.rewrites += 1;
+        }
+    }
+
+    /// Drops the blocks that have an instruction at this address.
+    pub fn forget_through(&mut self, address: u64) {
+        if self.depends_on(address..address + 1) {
+            let blocks = self.blocks.iter().filter(|&(&start, block)| (start..block.end).contains(&address));
+            Vec::from_iter(blocks.map(|(&start, _)| start)).into_iter().for_each(|start| self.forget(start));
         }
     }
 

@@ -3,8 +3,9 @@
 use super::assembler::{FLAGS, GPRS, at};
 use super::cache::{Cache, Doing, DoorId, Reason};
 use super::flags::{self, Flags};
+use super::known::Known;
 use super::{Step, Trace, memory};
-use crate::labels::shapes::{self, SLOTS, Shape, Slots, each};
+use crate::labels::shapes::{self, Shape, Slots, each};
 use crate::machine::field;
 use crate::source::{Source, needs_relocation};
 use crate::step::set_address;
@@ -26,6 +27,8 @@ pub(super) struct Emitter<'a> {
     pub steps: &'a [Step],
     /// The address of the present instruction.
     pub rip: u64,
+    /// As it is before the present instruction.
+    pub known: Known<'a>,
     /// Whether the program needs the flags as they are at this point.
     pub flags_live: bool,
     /// Registers whose program values are in their spill slots.
@@ -61,48 +64,32 @@ pub fn translate(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cach
     emitter.flags_live = live[0] != 0;
     let checked = inputs(trace);
     emitter.consider_borrowing_flags(checked.count_ones() as usize);
-    let mut known = [None; SLOTS];
-    known[regs::RSP] = Some(0);
     for slot in each(checked) {
         emitter.check_shape(slot, trace.shapes[slot]);
-        known[slot] = Some(trace.shapes[slot]);
+        emitter.known.shapes[slot] = Some(trace.shapes[slot]);
     }
-    let loops =
-        last.instruction.near_branch_target() == start && !trace.volatile && !source.code.is_hooked(start);
-    if loops {
-        emitter.give_back(!0);
-    }
-    let body = emitter.cache.hot.here();
-
-    for (n, step) in trace.steps.iter().enumerate() {
-        (emitter.steps, emitter.rip, emitter.pinned) =
-            (&trace.steps[n..], step.instruction.ip(), step.rule.gprs);
-        emitter.flags_live = live[n] != 0;
-        emitter.consider_borrowing_flags(0);
-        emitter.before_access(step);
-        emitter.check_controls(step);
-        (emitter.miss, emitter.detour) = (None, None);
-        if step.instruction.flow_control() == FlowControl::Next {
-            emitter.run(step);
-            emitter.flags_live = live[n + 1] != 0;
-            emitter.set_shapes(step, &mut known);
-            emitter.after_access(step);
-            emitter.mark_stack(step);
-        } else {
-            emitter.set_shapes(step, &mut known);
-            // A loop that leaves its inputs' shapes as it found them need not check them again.
-            let settled = loops
-                && n + 1 == trace.len()
-                && each(checked).all(|slot| known[slot] == Some(trace.shapes[slot]));
-            emitter.flags_live = live_at_target != 0;
-            emitter.branch(step, settled.then_some(body));
+    let mut body = None;
+    if last.instruction.near_branch_target() == start && !trace.volatile && !source.code.is_hooked(start) {
+        let mut after = emitter.known.clone();
+        trace.steps.iter().for_each(|step| after.advance(step));
+        // A loop that leaves its inputs' shapes as it found them need not check them again.
+        if each(checked).all(|slot| after.shapes[slot] == Some(trace.shapes[slot])) {
+            emitter.give_back(!0);
+            let invariant = after.invariant(&trace.steps);
+            if invariant.clone().cost(&trace.steps) < emitter.known.clone().cost(&trace.steps) {
+                emitter.pass(&trace.steps, &live, live_at_target, Some(emitter.cache.hot.here()));
+                emitter.cache.hot.unwrite_jump();
+                (emitter.known, emitter.pushed) = (invariant, None);
+            }
+            body = Some(emitter.cache.hot.here());
         }
     }
+    emitter.pass(&trace.steps, &live, live_at_target, body);
     if matches!(last.instruction.flow_control(), FlowControl::Next) || super::falls_through(&last.instruction)
     {
         emitter.go_to(ConditionCode::None, last.instruction.next_ip());
     }
-    cache.add_version(start, entry, miss, trace.volatile.then_some(&trace.bytes));
+    cache.add_version(start..last.instruction.next_ip(), entry, miss, trace.volatile.then_some(&trace.bytes));
 }
 
 /// Whether the real flags must be the program's when it gets here.
@@ -146,7 +133,44 @@ fn liveness(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cache) ->
 impl<'a> Emitter<'a> {
     pub fn new(cache: &'a mut Cache, steps: &'a [Step], rip: u64) -> Self {
         let (constants, miss, detour, pushed) = Default::default();
-        Self { cache, steps, rip, flags_live: true, borrowed: 0, pinned: 0, constants, miss, detour, pushed }
+        let known = Known::new();
+        Self {
+            cache,
+            steps,
+            rip,
+            known,
+            flags_live: true,
+            borrowed: 0,
+            pinned: 0,
+            constants,
+            miss,
+            detour,
+            pushed,
+        }
+    }
+
+    /// Writes the steps. If the last branches back to the first, it goes straight to `body`.
+    fn pass(&mut self, steps: &'a [Step], live: &[Flags], live_at_target: Flags, body: Option<u64>) {
+        for (n, step) in steps.iter().enumerate() {
+            (self.steps, self.rip, self.pinned) = (&steps[n..], step.instruction.ip(), step.rule.gprs);
+            self.flags_live = live[n] != 0;
+            self.consider_borrowing_flags(0);
+            self.before_access(step);
+            self.check_controls(step);
+            (self.miss, self.detour) = (None, None);
+            if step.instruction.flow_control() == FlowControl::Next {
+                self.run(step);
+                self.flags_live = live[n + 1] != 0;
+                self.set_shapes(step);
+                self.after_access(step);
+                self.mark_stack(step);
+            } else {
+                self.set_shapes(step);
+                self.flags_live = live_at_target != 0;
+                self.branch(step, body.filter(|_| n + 1 == steps.len()));
+            }
+            self.known.advance(step);
+        }
     }
 
     pub fn mark(&mut self, doing: Doing) {
@@ -168,7 +192,7 @@ impl<'a> Emitter<'a> {
         let next_use = |register: usize| {
             self.steps.iter().take_while(|step| step.rule.gprs >> register & 1 == 0).count()
         };
-        let free = each((!(self.pinned | RCX | 1 << regs::RSP)).into());
+        let free = each(!(self.pinned | RCX | 1 << regs::RSP));
         let best = free.max_by_key(|&register| (self.borrowed >> register & 1, next_use(register)));
         let register = best.expect("an unused register");
         self.pinned |= 1 << register;
@@ -177,7 +201,7 @@ impl<'a> Emitter<'a> {
 
     /// A pinned register that is within `reach` of `value`, and what to add to it.
     pub fn constant(&mut self, value: u64, reach: u64) -> (Register, i64) {
-        for register in each((self.borrowed & self.usable()).into()) {
+        for register in each(self.borrowed & self.usable()) {
             if let Some(held) = self.constants[register].filter(|held| held.abs_diff(value) <= reach) {
                 self.pinned |= 1 << register;
                 return (GPRS[register], value.wrapping_sub(held) as i64);
@@ -209,7 +233,13 @@ impl<'a> Emitter<'a> {
             return;
         }
         let undisturbed = self.steps.iter().take_while(|step| !uses_flags(&step.instruction)).count();
-        if extra + self.steps.iter().take(undisturbed + 1).map(memory::jumps).sum::<usize>()
+        if extra
+            + self
+                .steps
+                .iter()
+                .take(undisturbed + 1)
+                .map(|step| memory::jumps(step, &self.known))
+                .sum::<usize>()
             >= WORTH_BORROWING_FLAGS
         {
             self.borrow(regs::RAX);
@@ -253,9 +283,9 @@ impl<'a> Emitter<'a> {
         self.check(at(shapes::address(slot)), size_of::<Shape>(), shape.into());
     }
 
-    fn set_shapes(&mut self, step: &Step, known: &mut [Option<Shape>; SLOTS]) {
+    fn set_shapes(&mut self, step: &Step) {
         for (slot, &shape) in each(step.rule.writes).zip(&step.shapes) {
-            if known[slot].replace(shape) != Some(shape) {
+            if self.known.shapes[slot] != Some(shape) {
                 self.cache.hot.op(Instruction::with2(Op::Mov_rm32_imm32, at(shapes::address(slot)), shape));
             }
         }

@@ -4,9 +4,10 @@ use super::Step;
 use super::assembler::{FLAGS, at};
 use super::cache::Doing;
 use super::emit::{Emitter, RCX};
+use super::known::{Known, Work};
 use crate::layout::BIAS;
 use crate::machine::field;
-use crate::rules::{Access, Span};
+use crate::rules::Span;
 use crate::{Label, regs};
 use iced_x86::{
     Code as Op, ConditionCode, EncodingKind, IcedError, Instruction, MemoryOperand, Register, UsedMemory,
@@ -18,13 +19,13 @@ const NEAR: u64 = 1 << 30;
 impl Emitter<'_> {
     /// Checks the labels that the instruction loads, and that those that it stores can be written.
     pub fn before_access(&mut self, step: &Step) {
-        for (access, (before, after)) in step.rule.accesses.iter().zip(&step.memory) {
-            let tries = changes(access, before, after) && !Label::of(after).is_public();
-            if !access.loads && !tries {
+        for (access, before, after) in step.accesses() {
+            let Work { checks, tries, .. } = self.known.work(access, before, after);
+            if !checks && !tries {
                 continue;
             }
             let shadow = self.shadow(&access.operand, 0);
-            if access.loads {
+            if checks {
                 self.check_bytes(shadow, before);
             }
             if tries {
@@ -40,8 +41,8 @@ impl Emitter<'_> {
 
     /// Writes the labels that the instruction has stored.
     pub fn after_access(&mut self, step: &Step) {
-        for (access, (before, after)) in step.rule.accesses.iter().zip(&step.memory) {
-            if !changes(access, before, after) {
+        for (access, before, after) in step.accesses() {
+            if !self.known.work(access, before, after).writes {
                 continue;
             }
             let moved = if access.operand.base() == Register::RSP {
@@ -257,17 +258,13 @@ impl Emitter<'_> {
 }
 
 /// How many conditional jumps the step's memory operands take.
-pub(super) fn jumps(step: &Step) -> usize {
-    let count = |(access, (before, after)): (&Access, &(Vec<u8>, Vec<u8>))| {
-        let clears = changes(access, before, after) && Label::of(after).is_public();
-        chunks(before).count() * (usize::from(access.loads) + usize::from(clears))
+pub(super) fn jumps(step: &Step, known: &Known) -> usize {
+    let count = |(access, before, after)| {
+        let work = known.work(access, before, after);
+        let clears = work.writes && Label::of(after).is_public();
+        chunks(before).count() * (usize::from(work.checks) + usize::from(clears))
     };
-    step.rule.accesses.iter().zip(&step.memory).map(count).sum()
-}
-
-/// Whether the labels in memory may differ from those that the access stores.
-fn changes(access: &Access, before: &[u8], after: &[u8]) -> bool {
-    access.stores && !(access.loads && before == after)
+    step.accesses().map(count).sum()
 }
 
 /// Covers bytes with words of one width, the last of which may overlap: each one's offset, width and value.

@@ -23,6 +23,9 @@
 //! A public store needs no check: it clears the labels that it finds. A labelled store first tries the
 //! shadow, which faults if the page is not admitted. Labels are written only after the instruction.
 //!
+//! What a trace has already checked or written is [`known`], and is not checked or written again. A loop that
+//! gains by that is written twice: its first pass, and then the rest.
+//!
 //! Scratch registers are *borrowed*: spilled to the context, and given back when the program next uses
 //! them. Checks use `cmp` where the flags are dead or worth borrowing, and `jrcxz` elsewhere. So at an exit
 //! or a fault, a status flag that the program is about to overwrite may differ from its native value.
@@ -32,6 +35,7 @@ mod branches;
 pub mod cache;
 mod emit;
 mod flags;
+mod known;
 mod memory;
 
 use crate::labels::shapes::{SLOTS, Shape, each};
@@ -69,6 +73,16 @@ struct Step {
     shapes: Vec<Shape>,
     /// The labels of each access, before and after.
     memory: Vec<(Vec<u8>, Vec<u8>)>,
+}
+
+impl Step {
+    fn accesses(&self) -> impl Iterator<Item = (&Access, &[u8], &[u8])> {
+        self.rule
+            .accesses
+            .iter()
+            .zip(&self.memory)
+            .map(|(access, (before, after))| (access, &**before, &**after))
+    }
 }
 
 impl Trace {

@@ -190,7 +190,7 @@ fn a_hook_fires_on_every_visit() {
     assert!(matches!(bench.run(), Exit::Hook));
     // The loop's start, and where the call returns to.
     bench.program.hooks = vec![CODE + 5, CODE + 12];
-    bench.engine.invalidate(CODE + 5..CODE + 13);
+    bench.program.hooks.iter().for_each(|&address| bench.engine.hook(address));
     bench.cpu.rip = CODE;
     let mut visits = Vec::new();
     while matches!(bench.run(), Exit::Hook) && bench.cpu.rip != bench.program.end && visits.len() < 99 {

@@ -6,6 +6,7 @@ mod exact;
 mod exits;
 mod foreign;
 mod generate;
+mod known;
 mod labels;
 mod native;
 mod programs;

@@ -1,0 +1,120 @@
+//! Entering the runtime for a system call without a signal.
+//!
+//! While a thread is native, its GS leads to its gate, unless the program has a use for GS. A *stub* checks
+//! that, and jumps to `spin_shortcut`, which does what the signal handler would: it saves the registers as
+//! they are after `syscall`, and returns from `run_native`. A signal meanwhile finds the runtime running.
+
+use std::arch::{asm, global_asm};
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use taint::layout::PROGRAM_END;
+use taint::{Cpu, Xsave};
+
+use super::gate::{Gate, SIGNAL_STACK};
+use super::signal::Info;
+use super::switch::{self, RUNTIME_FS};
+
+pub const SYS_USER_DISPATCH: i32 = 2;
+pub const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+/// What a shortcut has for `errno` in the trap that it stands for.
+pub const TAKEN: i32 = 1;
+pub const STUB_SIZE: u64 = 64;
+
+/// Where GS points in the gate's block: at its guard page, so that a stray use of GS still faults.
+const GS_OFFSET: u64 = SIGNAL_STACK.end;
+const TRAP_FLAG: u64 = 1 << 8;
+
+static FEATURES: AtomicU64 = AtomicU64::new(0);
+static DEFAULT_MXCSR: u32 = 0x1f80;
+
+// `rcx` is the address after the `syscall`. The flags must be saved before anything changes them.
+global_asm!(
+    ".globl spin_shortcut",
+    ".hidden spin_shortcut",
+    "spin_shortcut:",
+    "rdgsbase r11",
+    "mov r11, [r11 - {gs_offset} + {cpu}]",
+    ".set .Lgpr, {gpr}",
+    ".irp register, rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15",
+    "mov [r11 + .Lgpr], \\register",
+    ".set .Lgpr, .Lgpr + 8",
+    ".endr",
+    "mov [r11 + {rip}], rcx",
+    "rdgsbase rdi",
+    "lea rdi, [rdi - {gs_offset}]",
+    "mov rsp, [rdi + {runtime_sp}]",
+    "pushfq",
+    "pop rax",
+    "mov [r11 + {rflags}], rax",
+    "mov [r11 + {gpr} + 11 * 8], rax",
+    "cld",
+    "mov [r11 + {gs_base}], rdi",
+    "rdfsbase rax",
+    "mov [r11 + {fs_base}], rax",
+    "mov rax, [rip + {runtime_fs}]",
+    "wrfsbase rax",
+    "mov rax, [rip + {features}]",
+    "xor edx, edx",
+    "xsave64 [r11 + {xsave}]",
+    "ldmxcsr [rip + {default_mxcsr}]",
+    "test al, 4",
+    "jz spin_leave",
+    "vzeroupper",
+    "jmp spin_leave",
+    gs_offset = const GS_OFFSET,
+    cpu = const offset_of!(Gate, cpu),
+    runtime_sp = const offset_of!(Gate, runtime_sp),
+    gpr = const offset_of!(Cpu, gpr),
+    rip = const offset_of!(Cpu, rip),
+    rflags = const offset_of!(Cpu, rflags),
+    fs_base = const offset_of!(Cpu, fs_base),
+    gs_base = const offset_of!(Cpu, gs_base),
+    xsave = const offset_of!(Cpu, xsave),
+    runtime_fs = sym RUNTIME_FS,
+    features = sym FEATURES,
+    default_mxcsr = sym DEFAULT_MXCSR,
+);
+
+/// Code for the address `stub` that runs `load`, and then makes the system call at `syscall`.
+/// It changes no flag, and no register but those that `syscall` does.
+pub fn stub(stub: u64, load: &[u8], syscall: u64) -> Vec<u8> {
+    const { assert!(PROGRAM_END == 1 << 44) };
+    FEATURES.store(Xsave::features(), Relaxed);
+    let entry: u64;
+    // SAFETY: only takes an address.
+    unsafe { asm!("lea {}, [rip + spin_shortcut]", out(reg) entry, options(nomem, nostack)) };
+    let after = (syscall + 2).wrapping_sub(stub + load.len() as u64 + 32) as u32;
+    let back = syscall.wrapping_sub(stub + load.len() as u64 + 50) as u32;
+    #[rustfmt::skip]
+    let code: &[&[u8]] = &[
+        load,
+        &[0xf3, 0x48, 0x0f, 0xae, 0xc9],                            // rdgsbase rcx
+        &[0x48, 0x8d, 0x0c, 0xcd, 0, 0, 0, 0],                      // lea rcx, [rcx * 8]
+        &[0x48, 0x8d, 0x0c, 0x09],                                  // lea rcx, [rcx * 2]
+        &[0x48, 0x0f, 0xc9, 0x0f, 0xb7, 0xc9],                      // bswap rcx; movzx ecx, cx
+        &[0xe3, 20],                                                // jrcxz TRAP, if GS is below PROGRAM_END
+        &[0x48, 0x8d, 0x0d], &after.to_le_bytes(),                  // lea rcx, [after the syscall]
+        &[0x49, 0xbb], &entry.to_le_bytes(), &[0x41, 0xff, 0xe3],   // mov r11, spin_shortcut; jmp r11
+        &[0xe9], &back.to_le_bytes(),                               // TRAP: jmp syscall
+    ];
+    code.concat()
+}
+
+/// As `switch::run_native`, for a program that has stubs.
+pub fn run_native(gate: &Gate, cpu: &mut Cpu) -> Option<Info> {
+    if cpu.gs_base != 0 || cpu.rflags & TRAP_FLAG != 0 {
+        return switch::run_native(gate, cpu);
+    }
+    let base = std::ptr::from_ref(gate) as u64;
+    cpu.gs_base = base + GS_OFFSET;
+    let mut trap = switch::run_native(gate, cpu);
+    if cpu.gs_base == base {
+        let info = trap.insert(Info::new(libc::SIGSYS, SYS_USER_DISPATCH, cpu.rip));
+        (info.errno, info.rest[0]) = (TAKEN, u64::from(AUDIT_ARCH_X86_64) << 32);
+    }
+    if [base, base + GS_OFFSET].contains(&cpu.gs_base) {
+        cpu.gs_base = 0;
+    }
+    trap
+}
