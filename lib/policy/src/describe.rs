@@ -15,6 +15,9 @@ impl Policy {
         for (name, domain) in &self.domains {
             lines.push(format!("\nDomain {name} ({})", domain.addresses()));
             lines.extend(
+                (name == home).then(|| "  chooses the programs, and sees all that is not secret".into()),
+            );
+            lines.extend(
                 self.rules.iter().filter(|rule| rule.owner == *name).map(|rule| self.rule_line(rule)),
             );
             lines
@@ -31,7 +34,7 @@ impl Policy {
             lines.push(format!("\nSecret {name}, owned by {}", secret.owner));
             lines.extend(self.secret_lines(secret));
         }
-        lines.push("\nEvery domain that a process visits sees all of its memory that is not secret.".into());
+        lines.push("\nEvery domain that a process visits sees all of its memory that is not secret, and can take it over.".into());
         let sharing: Vec<_> = self
             .domains
             .iter()
@@ -58,10 +61,10 @@ impl Policy {
             (Some(secret), Format::Raw) => format!("every byte read is secret {secret}"),
             (Some(secret), Format::PrivateKey) => format!("its private keys are secret {secret}"),
             (None, _) if rule.labels().is_empty() => "what is read is not secret".into(),
-            (None, _) => "what is read is as secret as what it accepts".into(),
+            (None, _) => format!("every byte read is as secret as {}", enumerate(rule.labels())),
         }];
         if !rule.accepts.is_empty() {
-            facts.push(format!("accepts {}", enumerate(&rule.accepts)));
+            facts.push(format!("{} may be written to it", enumerate(&rule.accepts)));
         }
         if rule.owner != self.home {
             facts.push(if rule.write { "visitors may write" } else { "visitors may only read" }.into());
@@ -122,6 +125,9 @@ impl Policy {
             if !summary.keys.is_empty() {
                 lines.push(format!("  {} allows only {} keys", summary.name, enumerate(&summary.keys)));
             }
+            lines.push(format!("  {} is said by its author to be safe because:", summary.name));
+            let paragraph = textwrap::Options::new(100).initial_indent("      ").subsequent_indent("      ");
+            lines.push(textwrap::fill(summary.why.trim(), paragraph));
         }
         lines
     }

@@ -6,10 +6,10 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use yaml::{Entry, Error, Fields, Node, Place, enumerate};
 
+use crate::fields::{DOMAIN, HOST};
 use crate::parse::new_name;
 use crate::{CREATOR, Policy, Twins};
 
-const FIELDS: &[&str] = &["address", "key", "hosts", "exclusive", "timeout", "twins"];
 const TIMEOUT: Duration = Duration::from_secs(10);
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(50);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -51,7 +51,7 @@ impl Policy {
                 .place
                 .error("`creator` has a meaning of its own in rules", "choose another name"));
         }
-        let fields = entry.value.fields("a domain", FIELDS)?;
+        let fields = DOMAIN.read(&entry.value)?;
         let domain = Domain {
             hosts: Vec::new(),
             exclusive: fields.flag("exclusive")?,
@@ -68,18 +68,18 @@ impl Policy {
                 Err(hosts
                     .error("`hosts` is empty", "list each host's `key`, and its `address` if it has one"))
             }
-            (Some(hosts), None) => (hosts.list().iter()).try_for_each(|host| {
-                self.add_host(&name, &host.fields("a host", &["address", "key"])?, &host.place)
-            }),
+            (Some(hosts), None) => (hosts.list().iter())
+                .try_for_each(|host| self.add_host(&name, &HOST.read(host)?, &host.place)),
         }
     }
 
     fn add_host(&mut self, name: &str, fields: &Fields, place: &Place) -> Result<(), Error> {
-        let (address, key) = (fields.optional("address", address)?, fields.optional("key", key)?);
+        // In a template, `$NAME` stands for a key that has yet to be made.
+        let given = fields.get("key").filter(|node| !node.text().is_ok_and(|text| text.starts_with('$')));
+        let (address, key) = (fields.optional("address", address)?, given.map(key).transpose()?);
         for (other, domain) in &self.domains {
             let other = if other == name { "another of its hosts" } else { other };
-            if let Some(node) = fields.get("key").filter(|_| domain.hosts.iter().any(|host| host.key == key))
-            {
+            if let Some(node) = given.filter(|_| domain.hosts.iter().any(|host| host.key == key)) {
                 let cause = format!("{name} has the same key as {other}");
                 return Err(node.error(cause, "make each host its own with `spry keygen`"));
             }

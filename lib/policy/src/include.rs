@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use yaml::{Error, Fields, Node};
 
-use crate::Glob;
+use crate::{Glob, Sources};
 
 /// An included file.
 pub struct Part {
@@ -14,13 +14,13 @@ pub struct Part {
     pub folder: PathBuf,
 }
 
-/// Reads every file that a policy in `directory` includes.
-pub fn parts(policy: &Fields, directory: &Path) -> Result<Vec<Part>, Error> {
+/// Reads every file that a policy includes.
+pub fn parts(policy: &Fields, sources: &Sources) -> Result<Vec<Part>, Error> {
     let (mut parts, mut seen) = (Vec::new(), BTreeSet::new());
     for node in policy.get("include").map_or(&[][..], Node::list) {
-        for name in names(node, directory)? {
-            let path = directory.join(&name);
-            let Some(real) = path.canonicalize().ok().filter(|real| real.is_file()) else {
+        for name in names(node, sources)? {
+            let path = sources.directory().join(&name);
+            let Some(real) = sources.real_path(&path) else {
                 let cause = format!("there is no file {}", path.display());
                 return Err(node.error(cause, "give its path from the policy's directory"));
             };
@@ -28,14 +28,14 @@ pub fn parts(policy: &Fields, directory: &Path) -> Result<Vec<Part>, Error> {
                 return Err(node.error(format!("{} is included twice", path.display()), "name it once"));
             }
             let folder = name.parent().unwrap_or(Path::new("")).to_owned();
-            parts.push(Part { root: yaml::read(&path)?, folder });
+            parts.push(Part { root: sources.yaml(&path)?, folder });
         }
     }
     Ok(parts)
 }
 
 /// The files that one item stands for, in order. As in a shell, `*` passes over hidden ones.
-fn names(node: &Node, directory: &Path) -> Result<Vec<PathBuf>, Error> {
+fn names(node: &Node, sources: &Sources) -> Result<Vec<PathBuf>, Error> {
     let text = node.text()?.trim_start_matches("./");
     if !text.contains('*') {
         return Ok(vec![text.into()]);
@@ -46,13 +46,12 @@ fn names(node: &Node, directory: &Path) -> Result<Vec<PathBuf>, Error> {
         return Err(bad("use * in the file's own name only"));
     }
     let pattern = Glob::try_from(format!("/{last}")).map_err(bad)?;
-    let place = Path::new(".").join(directory).join(folder);
-    let listed = place.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
-    let mut files: Vec<_> = listed.map_err(|error| {
+    let place = Path::new(".").join(sources.directory()).join(folder);
+    let mut files = sources.list(&place).map_err(|error| {
         node.error(format!("cannot list {text}: {error}"), "give its path from the policy's directory")
     })?;
-    files.retain(|file: &std::ffi::OsString| {
-        let file = file.as_encoded_bytes();
+    files.retain(|file| {
+        let file = file.as_os_str().as_encoded_bytes();
         !file.starts_with(b".") && pattern.matches(&[b"/", file].concat())
     });
     if files.is_empty() {

@@ -3,16 +3,20 @@
 //! A [`Policy`] is the checked file. A [`View`] is what one domain's processes and resource server need
 //! of it: no addresses and no keys. `docs/policy.md` is the reference.
 
+mod change;
 mod code;
 mod cpu;
 mod describe;
 mod domains;
+mod fields;
 mod glob;
 mod include;
 mod inputs;
 mod parse;
 mod rule;
+mod schema;
 mod socket;
+mod sources;
 mod twins;
 mod view;
 
@@ -27,7 +31,9 @@ pub use domains::{Domain, Host};
 pub use glob::{Glob, normalise};
 pub use inputs::Inputs;
 pub use rule::{Access, Format, Resource, Rule};
+pub use schema::json_schema;
 pub use socket::{Endpoint, Role};
+pub use sources::Sources;
 pub use twins::Twins;
 pub use view::{Secret, View};
 pub use yaml::Error;
@@ -52,7 +58,7 @@ pub struct Policy {
 
 impl Policy {
     pub fn load(path: &Path) -> Result<Self, Error> {
-        parse::policy(&yaml::read(path)?, path.parent().unwrap_or(Path::new("")))
+        Sources::new(path).load()
     }
 
     /// What two domains' policies must agree on, as field and value. The rest is each one's own business.

@@ -7,22 +7,17 @@ use std::path::Path;
 use summary::Summary;
 use yaml::{Entry, Error, Fields, Node, Place, enumerate};
 
+use crate::fields::{INCLUDED, POLICY, RELEASE, RULE, SECRET};
 use crate::glob::path_pattern;
 use crate::include::{self, Part};
 use crate::rule::by_precedence;
 use crate::{
     Access, CREATOR, Endpoint, Format, Glob, MAX_READABLE_SECRETS, Policy, Resource, Role, Rule, Secret,
+    Sources,
 };
 
-const RULE_FIELDS: &[&str] = &[
-    "path", "listen", "connect", "owner", "secret", "format", "password", "accepts", "write", "user",
-    "access", "at", "fallback",
-];
-
-/// `directory` is where the paths of included files and of the user's summaries start.
-pub fn policy(root: &Node, directory: &Path) -> Result<Policy, Error> {
-    let fields =
-        root.fields("a policy", &["version", "home", "cpu", "domains", "secrets", "resources", "include"])?;
+pub fn policy(root: &Node, sources: &Sources) -> Result<Policy, Error> {
+    let fields = POLICY.read(root)?;
     fields.version(1)?;
     let mut policy = Policy {
         home: String::new(),
@@ -34,10 +29,10 @@ pub fn policy(root: &Node, directory: &Path) -> Result<Policy, Error> {
     };
     fields.require("domains", "an entry for each party")?;
     let home = fields.require("home", "the domain where programs start")?;
-    let parts = include::parts(&fields, directory)?;
+    let parts = include::parts(&fields, sources)?;
     let mut files = vec![(fields, Path::new(""))];
     for Part { root, folder } in &parts {
-        files.push((root.fields("an included file", &["domains", "secrets", "resources"])?, folder));
+        files.push((INCLUDED.read(root)?, folder));
     }
 
     for (entry, _) in declarations(&files, "domains")? {
@@ -47,7 +42,7 @@ pub fn policy(root: &Node, directory: &Path) -> Result<Policy, Error> {
     let secrets = declarations(&files, "secrets")?;
     let names = secrets.iter().map(|(entry, _)| (entry.name.to_string(), ())).collect();
     for (entry, folder) in secrets {
-        policy.add_secret(entry, &names, directory, folder)?;
+        policy.add_secret(entry, &names, sources, folder)?;
     }
     let mut rules = Vec::new();
     for (fields, _) in &files {
@@ -83,13 +78,11 @@ impl Policy {
         &mut self,
         entry: &Entry,
         all: &BTreeMap<String, ()>,
-        directory: &Path,
+        sources: &Sources,
         folder: &Path,
     ) -> Result<(), Error> {
         let name = new_name(entry)?;
-        let fields = entry
-            .value
-            .fields("a secret", &["owner", "readers", "release", "addresses", "env", "stdin", "code"])?;
+        let fields = SECRET.read(&entry.value)?;
         let owner = self.domain(fields.require("owner", "the domain that it belongs to")?)?;
         let mut readers = BTreeSet::from_iter(distinct(&fields, "readers", |node| self.domain(node))?);
         readers.insert(owner.clone());
@@ -104,11 +97,11 @@ impl Policy {
         let mut released_as = BTreeMap::new();
         let release = distinct(&fields, "release", |node| {
             if node.is_text() {
-                return self.add_summary(node, directory, folder);
+                return self.add_summary(node, sources, folder);
             }
-            let fields = node.fields("a release", &["summary", "as"])?;
+            let fields = RELEASE.read(node)?;
             let summary =
-                self.add_summary(fields.require("summary", "a summary's name or path")?, directory, folder)?;
+                self.add_summary(fields.require("summary", "a summary's name or path")?, sources, folder)?;
             released_as.extend(
                 fields.optional("as", |node| declared(node, "secret", all))?.map(|to| (summary.clone(), to)),
             );
@@ -123,7 +116,7 @@ impl Policy {
     }
 
     /// A user's summary goes by its path from the policy's directory, so two folders may use one file name.
-    fn add_summary(&mut self, node: &Node, directory: &Path, folder: &Path) -> Result<String, Error> {
+    fn add_summary(&mut self, node: &Node, sources: &Sources, folder: &Path) -> Result<String, Error> {
         let written = node.text()?;
         let is_path =
             written.starts_with(['.', '/']) || written.ends_with(".yaml") || written.ends_with(".yml");
@@ -140,18 +133,18 @@ impl Policy {
                     format!("choose from {known}, or give the path of your own, such as ./mine.yaml"),
                 ));
             }
-            let path = directory.join(name.trim_start_matches("./"));
-            if !path.is_file() {
+            let path = sources.directory().join(name.trim_start_matches("./"));
+            if sources.real_path(&path).is_none() {
                 let cause = format!("there is no summary file {}", path.display());
                 return Err(node.error(cause, "give its path from this file's directory"));
             }
-            self.summaries.push(Summary::load(name, &path)?);
+            self.summaries.push(Summary::parse(name, &path.to_string_lossy(), &sources.text(&path)?)?);
         }
         Ok(name.to_owned())
     }
 
     fn rule(&self, node: &Node) -> Result<Rule, Error> {
-        let fields = node.fields("a rule", RULE_FIELDS)?;
+        let fields = RULE.read(node)?;
         let resource = resource(node, &fields)?;
         let owner = match fields.require("owner", "the domain that holds the resource")? {
             node if node.text()? == CREATOR => CREATOR.to_owned(),

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use yaml::{Error, Node};
 
+use crate::fields::TWINS;
+
 const UNITS: [(&str, u32); 3] = [("KiB", 10), ("MiB", 20), ("GiB", 30)];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,8 +28,7 @@ impl Default for Twins {
 
 impl Twins {
     pub(crate) fn parse(node: &Node) -> Result<Self, Error> {
-        let (fields, default) =
-            (node.fields("`twins`", &["most", "idle", "stay", "memory"])?, Self::default());
+        let (fields, default) = (TWINS.read(node)?, Self::default());
         Ok(Self {
             most: fields.optional("most", most)?.unwrap_or(default.most),
             idle: fields.optional("idle", Node::duration)?.unwrap_or(default.idle),

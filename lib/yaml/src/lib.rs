@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 pub use error::{Error, Place, enumerate};
-pub use load::{parse, read};
+pub use load::{parse, read, read_text};
 
 #[derive(Clone, Debug)]
 pub struct Node {

@@ -18,6 +18,10 @@ const MAX_VALUES: usize = 200_000;
 
 /// Loads the one document in a file.
 pub fn read(path: &Path) -> Result<Node, Error> {
+    parse(&path.to_string_lossy(), &read_text(path)?)
+}
+
+pub fn read_text(path: &Path) -> Result<String, Error> {
     let file = path.display().to_string();
     let mut bytes = Vec::new();
     File::open(path)
@@ -27,7 +31,7 @@ pub fn read(path: &Path) -> Result<Node, Error> {
         return Err(Error(format!("{file}: larger than 16 MiB; check that this is the right file")));
     }
     match str::from_utf8(&bytes) {
-        Ok(text) => parse(&file, text),
+        Ok(text) => Ok(text.to_owned()),
         Err(error) => {
             let line = 1 + bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
             Err(Place { file: file.into(), line }.error("this is not UTF-8 text", "save the file as UTF-8"))

@@ -1,0 +1,129 @@
+//! Every field of a policy, for the parser and the schema. `docs/policy.md` has the details.
+
+use crate::schema::Shape::{self, *};
+use crate::schema::{Field, Record};
+
+const NAMES: Shape = List(&Text);
+const PATH: Shape = Pattern("^/");
+
+pub const POLICY: Record = Record(
+    "a policy",
+    &[
+        Field("version", Integer, "Required. The version of the policy language, which is 1."),
+        Field("home", Text, "Required. The domain where programs start. It owns whatever no rule names."),
+        Field(
+            "cpu",
+            NAMES,
+            "A level such as x86-64-v3, then any further instruction sets, for programs to keep to.",
+        ),
+        DOMAINS,
+        SECRETS,
+        RESOURCES,
+        Field("include", NAMES, "Files with more domains, secrets and resources. A file's name may have *."),
+    ],
+);
+
+pub const INCLUDED: Record = Record("an included file", &[DOMAINS, SECRETS, RESOURCES]);
+const DOMAINS: Field = Field("domains", Named(&DOMAIN), "The parties, by name.");
+const SECRETS: Field = Field("secrets", Named(&SECRET), "What must not leave its readers, by name.");
+const RESOURCES: Field =
+    Field("resources", List(&Of(&RULE)), "Rules that say who owns which files and sockets.");
+
+pub const DOMAIN: Record = Record(
+    "a domain",
+    &[
+        ADDRESS,
+        KEY,
+        Field("hosts", List(&Of(&HOST)), "Several hosts, in place of `address` and `key`."),
+        Field("exclusive", Boolean, "A process that visits this domain visits no other."),
+        Field("timeout", Duration, "How long others wait for this domain. The default is 10s."),
+        Field("twins", Of(&TWINS), "Limits on the twins that visit this domain."),
+    ],
+);
+
+pub const HOST: Record = Record("a host", &[ADDRESS, KEY]);
+const ADDRESS: Field =
+    Field("address", Pattern(":[0-9]+$"), "HOST:PORT of its Spry. Without one, it dials its peers.");
+const KEY: Field = Field("key", Text, "Its public key, as `spry pubkey` prints it.");
+
+pub const TWINS: Record = Record(
+    "`twins`",
+    &[
+        Field("most", Integer, "How many each of home's hosts may have here. The default is 256."),
+        Field("idle", Duration, "How long one is kept without a visit. The default is 10m."),
+        Field("stay", Duration, "The longest visit. The default is 60s."),
+        Field("memory", Pattern("^[0-9]+ *[KMG]iB$"), "The most that each may use. The default is 2GiB."),
+    ],
+);
+
+pub const SECRET: Record = Record(
+    "a secret",
+    &[
+        Field("owner", Text, "Required. The domain that it belongs to."),
+        Field("readers", NAMES, "Other domains that may hold its bytes."),
+        Field(
+            "release",
+            List(&Either(&SummaryName, &Of(&RELEASE))),
+            "Summaries whose outputs lose this secret's label.",
+        ),
+        Field(
+            "addresses",
+            Choice(&["secret", "public"]),
+            "`public` lets its bytes choose addresses, which can give it away.",
+        ),
+        Field("env", NAMES, "Environment variables that hold it."),
+        Field("stdin", Boolean, "Standard input holds it."),
+        Field(
+            "code",
+            NAMES,
+            "The digests, from `spry digest`, of all the code that a twin may have to be given it.",
+        ),
+    ],
+);
+
+pub const RELEASE: Record = Record(
+    "a release",
+    &[
+        Field("summary", SummaryName, "Required. A shipped summary's name, or the path of your own."),
+        Field("as", Text, "The secret that the output becomes, if it is not for everyone."),
+    ],
+);
+
+pub const RULE: Record = Record(
+    "a rule",
+    &[
+        FILES,
+        LISTEN,
+        CONNECT,
+        Field("owner", Text, "Required. The domain whose Spry performs the calls, or `creator`."),
+        Field(
+            "secret",
+            Text,
+            "What reads are labelled with. Without it, the resource is only pinned to its owner.",
+        ),
+        Field(
+            "format",
+            Choice(&["raw", "private-key"]),
+            "Whether to label every byte, or only a key's secret numbers.",
+        ),
+        Field("password", PATH, "The file that holds the password of an encrypted key."),
+        Field("accepts", NAMES, "Secrets whose bytes may be written here, besides the rule's own."),
+        Field(
+            "write",
+            Boolean,
+            "Visitors may change it. The default is false for a path, and true for a socket.",
+        ),
+        Field("user", Text, "The name or uid that the owner's Spry acts as."),
+        Field(
+            "access",
+            Choice(&["migrate", "forward", "deny"]),
+            "Whether the process moves, the call does, or it fails.",
+        ),
+        Field("at", PATH, "The path on the owner's host, where it differs."),
+        Field("fallback", PATH, "A file at home to read instead while the owner cannot be reached."),
+    ],
+);
+
+const FILES: Field = Field("path", PATH, "An absolute path, in which * stops at / and ** does not.");
+const LISTEN: Field = Field("listen", Text, "An address to bind, such as \"*:443\" or \"unix:/run/a.sock\".");
+const CONNECT: Field = Field("connect", Text, "An address to connect to, such as \"10.0.0.1:5432\".");

@@ -1,0 +1,93 @@
+//! The shape of a policy's fields, and its JSON Schema for editors.
+//!
+//! The parser reads each mapping through a [`Record`], so it accepts no field that the schema lacks. The schema
+//! is the stricter about spelling (`true`, not `yes`), and knows nothing of how fields bear on each other.
+
+use serde_json::{Map, Value, json};
+use summary::Summary;
+use yaml::{Error, Fields, Node};
+
+use crate::fields::{INCLUDED, POLICY};
+
+/// A mapping with fixed names: what messages call it, and its fields.
+pub struct Record(pub &'static str, pub &'static [Field]);
+
+/// Name, shape and description. A description that starts with `Required.` makes it so in the schema.
+pub struct Field(pub &'static str, pub Shape, pub &'static str);
+
+pub enum Shape {
+    Text,
+    /// Text that matches a regular expression.
+    Pattern(&'static str),
+    Boolean,
+    Integer,
+    Duration,
+    Choice(&'static [&'static str]),
+    /// A shipped summary's name, or any other text.
+    SummaryName,
+    /// Any number of these. One needs no brackets.
+    List(&'static Shape),
+    /// A mapping whose names the author chooses.
+    Named(&'static Record),
+    Of(&'static Record),
+    Either(&'static Shape, &'static Shape),
+}
+
+impl Record {
+    pub fn read<'a>(&self, node: &'a Node) -> Result<Fields<'a>, Error> {
+        #[expect(clippy::disallowed_methods, reason = "this is the one way to it")]
+        node.fields(self.0, &Vec::from_iter(self.1.iter().map(|field| field.0)))
+    }
+
+    fn schema(&self) -> Value {
+        let property = |Field(name, shape, description): &Field| {
+            let mut schema = shape.schema();
+            schema["description"] = json!(description);
+            ((*name).to_owned(), schema)
+        };
+        let required =
+            Vec::from_iter(self.1.iter().filter(|it| it.2.starts_with("Required.")).map(|it| it.0));
+        json!({
+            "type": if required.is_empty() { json!(["object", "null"]) } else { json!("object") },
+            "properties": Map::from_iter(self.1.iter().map(property)),
+            "required": required,
+            "additionalProperties": false,
+        })
+    }
+}
+
+impl Shape {
+    fn schema(&self) -> Value {
+        match self {
+            // YAML takes a uid, or a name such as 2024, for a number.
+            Self::Text => json!({ "type": ["string", "number"] }),
+            Self::Pattern(pattern) => json!({ "type": "string", "pattern": pattern }),
+            Self::Boolean => json!({ "type": "boolean" }),
+            Self::Integer => json!({ "type": "integer", "minimum": 0 }),
+            Self::Duration => Self::Pattern(r"^([0-9.]+ *[A-Za-zµ]+ *)+$").schema(),
+            Self::Choice(choices) => json!({ "enum": choices }),
+            Self::SummaryName => {
+                let shipped = Summary::shipped().unwrap_or_default().into_iter().filter(|it| !it.always);
+                let names = Vec::from_iter(shipped.map(|summary| summary.name));
+                json!({ "anyOf": [{ "enum": names }, Self::Pattern(r"^[./]|\.ya?ml$").schema()] })
+            }
+            Self::List(item) => {
+                json!({ "anyOf": [{ "type": ["array", "null"], "items": item.schema() }, item.schema()] })
+            }
+            Self::Named(record) => {
+                json!({ "type": ["object", "null"], "additionalProperties": record.schema() })
+            }
+            Self::Of(record) => record.schema(),
+            Self::Either(one, other) => json!({ "anyOf": [one.schema(), other.schema()] }),
+        }
+    }
+}
+
+/// The schema of a policy, or of a file that one includes.
+pub fn json_schema(included: bool) -> String {
+    let Record(title, _) = if included { &INCLUDED } else { &POLICY };
+    let mut schema = if included { INCLUDED.schema() } else { POLICY.schema() };
+    schema["$schema"] = json!("http://json-schema.org/draft-07/schema#");
+    schema["title"] = json!(format!("Spin: {title}"));
+    format!("{schema:#}\n")
+}
