@@ -81,8 +81,16 @@ class Deployment:
         host.file(IDENTITY).write_text(private)
         return host.run(SPRY, "pubkey", stdin=private).stdout.strip()
 
-    def serve(self, *hosts: Host, capture: bool = False, env: Mapping[str, str] = {}) -> None:
-        """Starts Spry on the hosts, or on all. With `capture`, each saves what it receives in `CAPTURE`."""
+    def owners_trace(self, host: Host) -> Trace:
+        return Trace(self.lab.directory / f"{host.name}.jsonl")
+
+    def serve(
+        self, *hosts: Host, capture: bool = False, trace: bool = False, env: Mapping[str, str] = {}
+    ) -> None:
+        """Starts Spry on the hosts, or on all.
+
+        With `capture`, each saves what it receives in `CAPTURE`. With `trace`, owners trace their twins.
+        """
         for host in hosts or reversed(self.lab.hosts):
             options: list[Word] = [
                 "--policy",
@@ -96,6 +104,8 @@ class Deployment:
             ]
             if capture:
                 options += ["--capture", CAPTURE]
+            if trace and self.domains[host.name] != self.lab.cdn.name:
+                options += ["--trace", self.owners_trace(host).path]
             self.sprys[host.name] = host.spawn(SPRY, "serve", *options, env=env)
             self.sprys[host.name].wait_for_output(r"\bready\b")
 

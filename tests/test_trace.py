@@ -7,8 +7,17 @@ import time
 import pytest
 from guest import HOME, PEER, SPIN, Trial, build
 
+from lab import policy
+from lab.deployment import IDENTITY, SPRY
+
 KEY = hashlib.sha256(b"a throwaway key").digest()
 LARGEST_FILE = 1 << 30
+RULES = """
+secrets:
+  data: { owner: customer }
+resources:
+  - { path: /run/customer/data, owner: customer, secret: data }
+"""
 
 
 @pytest.fixture
@@ -80,6 +89,39 @@ def test_short_stretches_are_summed_up(trial):
     assert sum(run["stretches"] for run in runs) >= 2 * end["tracked_stretches"]
     assert len(runs) <= 1 + 2000 * sum(run["seconds"] for run in runs)
     assert 0 < sum(run["tracked"] for run in runs) < sum(run["seconds"] for run in runs)
+
+
+def test_an_owners_trace_has_its_twins_and_neither_trace_depends_on_the_secret(lab, deploy):
+    deployment = deploy(policy(lab, RULES), trace=True)
+    owners, path = deployment.owners_trace(lab.customer), lab.customer.private / "data"
+    varying = ["time", "wall", "pid", "process", "id", "stack", "departing", "planting", "arriving", "abroad"]
+
+    def run(secret):
+        lab.customer.file(path).write_bytes(secret)
+        before = len(owners.events())
+        lab.cdn.run(build("repeatable"), *deployment.spin(), build("traced"), "compute", path)
+        return deployment.trace.events(), owners.events()[before:]
+
+    def steady(traces):
+        """Sizes vary with the pid and the clock, and when labels are counted with the speed."""
+        kept = [event for trace in traces for event in trace if event["event"] not in ("run", "labels")]
+        return [event | dict.fromkeys([*varying, "bytes"]) for event in kept]
+
+    at_home, abroad = first = run(KEY)
+    assert steady(first) == steady(run(bytes(len(KEY))))
+    assert steady(first) != steady(run(KEY[:16]))
+
+    def moves(trace):
+        fields = ["process", "epoch", "from", "to", "cause", "bytes"]
+        return [[event[name] for name in fields] for event in trace if event["event"] == "migrate"]
+
+    assert moves(abroad) == moves(at_home) != []
+    assert [event["domain"] for event in at_home + abroad if event["event"] == "start"] == [HOME, PEER]
+    assert sum(event.get("tracked", 0) for event in abroad) > 0
+    assert owners.path.stat().st_mode & 0o777 == 0o600
+
+    options = ["--policy", deployment.policy, "--domain", HOME, "--key", IDENTITY, "--trace", owners.path]
+    assert "use `spin --trace`" in lab.cdn.run(SPRY, "serve", *options, check=False).stderr
 
 
 def test_a_full_trace_says_so_and_grows_no_more(trial):

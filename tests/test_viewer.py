@@ -12,6 +12,8 @@ import pytest
 from guest import PEER, SPIN, Trial, build
 from playwright.sync_api import expect
 
+from lab import Key, Site
+from lab.nginx import PAGE, POLICY
 from lab.viewer import chromium, generate_trace
 
 HOME_TRACE, OWNERS_TRACE = (Path(__file__).parent / f"traces/{name}.jsonl" for name in ("cdn", "customer"))
@@ -111,6 +113,44 @@ def events(trace):
 def rewritten(trial, trace, change):
     lines = (json.dumps(event | change(event)) + "\n" for event in events(trace))
     return trial.file(f"changed-{trace.name}", "".join(lines).encode())
+
+
+def test_two_hosts_traces_of_a_real_run_merge(lab, deploy, page, show):
+    deployment = deploy(POLICY, trace=True)
+    site = Site(lab, lab.cdn, Key(lab.customer, "P-256"), under=deployment.spin()).ready()
+    assert [site.curl().stdout for _ in range(3)] == 3 * [PAGE]
+    site.process.stop()
+    show(deployment.trace.path, deployment.owners_trace(lab.customer).path)
+
+    assert f"2 domains  ·  1 process  ·  {len(deployment.trace.moves())} moves" in text(page, "#summary")
+    assert "cut short" not in text(page, "#notices")
+    assert [row[:3] for row in table(page, "Releases")] == [["EVP_DigestSignFinal", "tls-key", "3"]]
+    assert re.search(r"tls-key\s*up to [1-9]", text(page, "#labels"))
+    assert set(drawn(page, "native", "tracked", "planting", "release", "abroad")) == {
+        "native",
+        "tracked",
+        "planting",
+        "release",
+    }
+
+    press(page, "n")
+    assert re.search(r"first visit.*openat /run/customer/tls.key.*BIO_new_file", text(page, "#details"), re.S)
+    assert "planting a twin" in phases(page)
+    press(page, "n", "n")
+    assert re.search(
+        r"warm move.*bytes of tls-key.*EVP_DigestSignFinal.*ngx_ssl_handshake", text(page, "#details"), re.S
+    )
+    assert "0" not in phases(page).values()
+    assert list(phases(page)) == [
+        "departing cdn",
+        "on the way out",
+        "arriving at customer",
+        "running abroad, native",
+        "running abroad, tracked",
+        "departing customer",
+        "on the way back",
+        "arriving at cdn",
+    ]
 
 
 def test_the_stored_trace_opens_offline_and_is_explained(page, show, trial):

@@ -20,6 +20,7 @@ use crate::connection::Connection;
 use crate::domain::{Domain, criu};
 use crate::peers::{self, Capture};
 use crate::state::{self, State};
+use crate::visitor::Trace;
 use crate::{home, log, read_key};
 
 /// How long a dump or a restore that is under way may hold up the exit.
@@ -42,6 +43,9 @@ pub struct Serve {
     /// Append every message from a peer to this file, decrypted
     #[arg(long, value_name = "FILE")]
     capture: Option<PathBuf>,
+    /// Append what visiting processes do here to this file, for `spin view`
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -58,11 +62,18 @@ pub fn serve(options: Serve) -> Result<()> {
     let policy = Policy::load(&options.policy)?;
     policy.require_keys()?;
     let key = own_key(&options, &policy)?;
+    ensure!(
+        options.trace.is_none() || options.domain != policy.home,
+        "{} is home, which has no visitors to trace; use `spin --trace`",
+        policy.home
+    );
     let state = State::claim(&options.state)?;
     let capture = options.capture.as_deref().map(Capture::open).transpose()?;
+    let trace = options.trace.as_deref().map(Trace::open).transpose()?;
     run(async {
         let stop = stop_signal()?;
         let domain = Domain::new(&policy, &options.domain, key, state.dir(), capture)?;
+        trace.map(|trace| domain.trace.set(trace));
         home::adopt_survivors(&domain)?;
         peers::connect(&domain, &policy).await?;
         let listener = state.listen()?;

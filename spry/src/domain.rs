@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -20,7 +20,7 @@ use crate::home::{Claims, Hashes, Ledger, Placeholders};
 use crate::peers::{self, Capture, Peers};
 use crate::resources::{Handles, Resources};
 use crate::state;
-use crate::visitor::{Store, Vault};
+use crate::visitor::{Store, Trace, Vault};
 
 /// The longest that one step of planting may take: a dump, a restore, or the wait for a piece.
 pub const STEP: Duration = Duration::from_secs(60);
@@ -34,6 +34,7 @@ pub struct Domain {
     pub policy: Policy,
     pub peers: Peers,
     pub capture: Option<Capture>,
+    pub trace: OnceLock<Trace>,
     /// Has one receiver for each process at home.
     pub living: watch::Sender<()>,
     pub ledger: Arc<Ledger>,
@@ -76,6 +77,7 @@ impl Domain {
             policy: policy.clone(),
             peers,
             capture,
+            trace: OnceLock::new(),
             living: watch::Sender::default(),
             ledger: Ledger::open(dir.join(state::LEDGER))?,
             vault,
@@ -119,7 +121,11 @@ impl Domain {
             self.name,
             wire::VERSION
         );
-        Ok(Welcome { domain: self.name.clone(), view: self.view.clone() })
+        Ok(Welcome {
+            domain: self.name.clone(),
+            view: self.view.clone(),
+            tracing: self.trace.get().is_some(),
+        })
     }
 
     pub async fn call(&self, handles: &Handles, call: Call) -> Reply {

@@ -11,6 +11,9 @@ pub const VERSION: u32 = 1;
 /// With its line end.
 pub const LONGEST_LINE: usize = 64 << 10;
 
+/// The most that a twin sends its Spry at once.
+pub const LARGEST_BATCH: usize = 8 * LONGEST_LINE;
+
 /// Nothing is added to a file of this size.
 pub const LARGEST_FILE: u64 = 1 << 30;
 

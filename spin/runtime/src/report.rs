@@ -54,21 +54,48 @@ impl Task {
     /// Tells the user why a system call failed.
     pub fn refuse(&mut self, call: &str, reason: String) {
         let refusal = Refusal { call: call.to_owned(), reason, stack: self.stack() };
-        self.take_report(Report { refusals: vec![refusal], ..Report::default() });
+        self.tell_of_refusal(&refusal, None);
+        self.keep(Report { refusals: vec![refusal], ..Report::default() });
     }
 
     pub fn note_release(&mut self, release: Release) {
-        self.take_report(Report { releases: vec![release], ..Report::default() });
+        self.trace_release(&release, None);
+        self.keep(Report { releases: vec![release], ..Report::default() });
     }
 
-    /// Acts on a report at home, or keeps it until the process gets there.
-    pub fn take_report(&mut self, report: Report) {
+    /// `epoch` is that of the move that brought word of it.
+    fn tell_of_refusal(&mut self, Refusal { call, reason, stack }: &Refusal, epoch: Option<u64>) {
+        let function = || self.process.objects.describe(stack);
+        self.trace(
+            "refuse",
+            || json!({ "call": call, "reason": reason, "function": function(), "epoch": epoch }),
+        );
+        if !self.process.is_abroad() {
+            self.complain(&format!("refused {call} in {}: {reason}", function()));
+        }
+    }
+
+    fn trace_release(&self, Release { function, secrets, bytes }: &Release, epoch: Option<u64>) {
+        self.trace(
+            "release",
+            || json!({ "function": function, "secrets": secrets, "bytes": bytes, "epoch": epoch }),
+        );
+    }
+
+    /// In a twin, adds to what home will be told.
+    fn keep(&mut self, report: Report) {
         if self.process.is_abroad() {
             let kept = &mut self.process.journey.report;
             kept.refusals.extend(report.refusals.into_iter().take(MOST_REPORTED - kept.refusals.len()));
             kept.releases.extend(report.releases.into_iter().take(MOST_REPORTED - kept.releases.len()));
             kept.notes.extend(report.notes.into_iter().take(MOST_NOTES - kept.notes.len()));
-            return;
+        }
+    }
+
+    /// Acts on a report at home, or keeps it until the process gets there.
+    pub fn take_report(&mut self, report: Report) {
+        if self.process.is_abroad() {
+            return self.keep(report);
         }
         if let Some(sequel) = report.sequel {
             self.follow_up(sequel);
@@ -80,14 +107,9 @@ impl Task {
             }
             self.trace(event, || fields.into());
         }
-        for Release { function, secrets, bytes } in report.releases {
-            self.trace("release", || json!({ "function": function, "secrets": secrets, "bytes": bytes }));
-        }
-        for Refusal { call, reason, stack } in report.refusals {
-            let function = self.process.objects.describe(&stack);
-            self.trace("refuse", || json!({ "call": call, "reason": reason, "function": function }));
-            self.complain(&format!("refused {call} in {function}: {reason}"));
-        }
+        let epoch = Some(self.process.journey.epoch);
+        report.releases.iter().for_each(|release| self.trace_release(release, epoch));
+        report.refusals.iter().for_each(|refusal| self.tell_of_refusal(refusal, epoch));
         if !report.stop.is_empty() {
             self.stop(&report.stop);
         }

@@ -101,7 +101,7 @@ pub fn run(program: Program, options: Options) -> Result<std::convert::Infallibl
     options.state.iter().try_for_each(|dir| Own::State.set(reach(dir)?))?;
     spry::take_up(options.spry)?;
     options.trace.map(|file| Own::Trace.set(file)).transpose()?;
-    let view = spry::hello(Own::Lease)?;
+    let (view, _) = spry::hello(Own::Lease)?;
     let handover = Handover {
         program,
         view,

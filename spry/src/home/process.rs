@@ -158,7 +158,7 @@ impl Process {
             }
             // It crossed with the answer to the move that it was meant for.
             Request::Recall(_) | Request::Consent(_) => return Ok(None),
-            Request::Stop(_) | Request::Seal(_) | Request::Unseal(_) => {
+            Request::Stop(_) | Request::Seal(_) | Request::Unseal(_) | Request::Trace(_) => {
                 bail!("only a twin may ask that of Spry")
             }
         };

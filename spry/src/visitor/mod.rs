@@ -9,6 +9,7 @@ mod mailbox;
 mod plant;
 mod pool;
 mod store;
+mod trace;
 mod twin;
 mod vault;
 mod warden;
@@ -27,6 +28,7 @@ use self::mailbox::Mailbox;
 pub use self::mailbox::Visitors;
 use self::pool::Pool;
 pub use self::store::{Hash, Store, hex};
+pub use self::trace::Trace;
 use self::twin::Twin;
 pub use self::vault::Vault;
 use crate::domain::{Domain, failure};
@@ -202,6 +204,10 @@ impl Visitor {
                     let cannot =
                         || format!("cannot open bytes from {sender}; check its key in both policies");
                     Response::Snapshot(content.with_context(cannot)?)
+                }
+                Request::Trace(lines) => {
+                    domain.trace.get().inspect(|trace| trace.record(&lines));
+                    continue;
                 }
                 Request::Pagemap(_) => {
                     twin.send_pagemap(Response::Done(Empty {})).await.map_err(lost)?;

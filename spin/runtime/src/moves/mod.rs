@@ -36,7 +36,7 @@ const TIME_SLICE: Duration = Duration::from_millis(10);
 #[derive(Default)]
 pub struct Journey {
     /// Raised by every move.
-    epoch: u64,
+    pub epoch: u64,
     /// At home, each twin; in a twin, home.
     others: BTreeMap<String, Known>,
     /// At home: the snapshot that each domain keeps for the process.
@@ -191,10 +191,8 @@ impl Task {
         let mut delta = self.depart(&home, cause)?;
         let snapshot = self.process.secrets.held.as_ref().map(Message::encode_to_vec).unwrap_or_default();
         let bytes = self.complete(&mut delta, &home)?;
-        let length = bytes.len();
-        spry::tell(Ask::Move(Move { domain: home.clone(), delta: bytes, snapshot, kept: None }), None)?;
-        self.trace_move(&self.process.view.domain.clone(), &home, &delta, length, false);
-        Ok(())
+        self.trace_move(&self.process.view.domain.clone(), &home, &delta, bytes.len(), false);
+        spry::tell(Ask::Move(Move { domain: home, delta: bytes, snapshot, kept: None }), None)
     }
 
     /// Returns when there is a visit on which the program is to run.

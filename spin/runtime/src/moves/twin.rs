@@ -119,11 +119,12 @@ fn wake(mut process: Held<Process>, gate: &'static Gate) -> Result<Task> {
     signal::wait_for(WAKE);
     taint::measure_cpu();
     Own::Spry.set(UnixStream::connect(wire::TWIN_SOCKET)?)?;
-    process.adopt(spry::hello(Own::Pagemap)?);
+    let (view, is_traced) = spry::hello(Own::Pagemap)?;
+    process.adopt(view);
     // The owner's side has made it undumpable.
     process.is_private = true;
     signal::mirror(RECALL, &Action { handler: u64::MAX, ..Action::default() })?;
     let mut task = Task::new(process, gate, Cpu::new(), Set::default())?;
-    task.start_trace(false, None);
+    task.start_trace(is_traced, None);
     Ok(task)
 }

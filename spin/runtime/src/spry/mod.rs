@@ -29,12 +29,13 @@ pub fn unexpected() -> anyhow::Error {
 }
 
 /// Opens the conversation. With the welcome comes a descriptor: the lease at home, and a twin's pagemap.
-pub fn hello(gift: Own) -> Result<View> {
+/// Gives the policy, and whether twins are traced here.
+pub fn hello(gift: Own) -> Result<(View, bool)> {
     let (Answer::Welcome(welcome), fd) = ask(Ask::Hello(Hello { version: wire::VERSION }), None)? else {
         return Err(unexpected());
     };
     fd.map(|fd| gift.set(fd)).transpose()?;
-    View::from_json(&welcome.view).map_err(|_| unexpected())
+    Ok((View::from_json(&welcome.view).map_err(|_| unexpected())?, welcome.tracing))
 }
 
 /// Fails unless a twin could be planted in a domain now.

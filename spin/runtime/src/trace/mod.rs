@@ -18,6 +18,7 @@ use wire::trace::{LONGEST_LINE, VERSION};
 
 use crate::machine::descriptors::Own;
 use crate::machine::sys;
+use crate::spry::{self, Ask};
 use crate::task::Task;
 
 #[derive(Default)]
@@ -109,10 +110,20 @@ impl Task {
         }
     }
 
+    /// A twin saves its lines up until it leaves, unless they are many.
     fn write_lines(&self) {
+        let waiting = self.process.tracer.lines.borrow().len();
+        if waiting > if self.process.is_abroad() { LONGEST_LINE } else { 0 } {
+            self.flush_lines();
+        }
+    }
+
+    fn flush_lines(&self) {
         let lines = self.process.tracer.lines.take();
-        if let Some(file) = Own::Trace.get().filter(|_| !lines.is_empty()) {
-            wire::trace::append(file, &lines);
+        match Own::Trace.get() {
+            Some(file) => wire::trace::append(file, &lines),
+            // If Spry has gone, the next request finds out.
+            None => _ = spry::tell(Ask::Trace(lines), None),
         }
     }
 }

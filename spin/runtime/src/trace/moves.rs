@@ -1,4 +1,4 @@
-//! Tracing moves. A line is made once its delta is on the way, or once it has been applied.
+//! Tracing moves. Home makes a line once its delta is on the way, while there is nothing else to do.
 
 use serde_json::{Value, json};
 use wire::delta::Delta;
@@ -37,12 +37,16 @@ impl Task {
         self.process.tracer.moving.planting += now() - since;
     }
 
-    /// Call this just after sending a delta, and just before applying one.
+    /// Call this just before applying a delta, and on sending one: home just after, and a twin just before.
     pub fn trace_move(&mut self, from: &str, to: &str, delta: &Delta, bytes: usize, first: bool) {
         if !self.process.tracer.is_on {
             return;
         }
-        let time = now();
+        let is_sent = from == self.process.view.domain;
+        // Sending may hand the processor to the receiver, so it is the delta that knows when it was ready.
+        let reading = now();
+        let age = self.process.journey.monotonic(reading).saturating_sub(delta.monotonic);
+        let time = if is_sent { reading.saturating_sub(age) } else { reading };
         let runs = delta.labelling.iter().flat_map(|labelling| &labelling.runs);
         let labelled = runs.fold(0u64, |sum, run| sum.saturating_add(run.length));
         let function = delta.thread.as_ref().map(|thread| self.process.objects.describe(&[thread.rip]));
@@ -52,7 +56,6 @@ impl Task {
         });
         delta.labelling.iter().for_each(|labelling| self.count_labels(time, labelling));
 
-        let is_sent = from == self.process.view.domain;
         let is_home = !self.process.is_abroad();
         let moving = &mut self.process.tracer.moving;
         let elapsed = time.saturating_sub(std::mem::replace(&mut moving.since, time));
@@ -63,6 +66,7 @@ impl Task {
             moving.monotonic = delta.monotonic;
             let (stack, instruction) = (moving.stack.clone(), moving.instruction.clone());
             self.add_move(time, line, &stack, instruction);
+            self.flush_lines();
         } else {
             if is_home {
                 // The program's clock stands still on the way, and so shows how long the twin had it.
@@ -81,13 +85,13 @@ impl Task {
             line["arriving"] = seconds(time - received).into();
             self.process.tracer.stretches = Stretches::starting(time);
             self.add_move(received, line, &self.unwind(), self.instruction());
+            self.write_lines();
         }
     }
 
     fn add_move(&mut self, time: u64, mut line: Value, stack: &[u64], instruction: Option<String>) {
-        line["stack"] = self.add_stack(time, stack).into();
+        line["stack"] = (!stack.is_empty()).then(|| self.add_stack(time, stack)).into();
         line["instruction"] = instruction.into();
         self.add_line("migrate", time, line);
-        self.write_lines();
     }
 }

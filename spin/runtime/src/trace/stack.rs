@@ -19,7 +19,11 @@ const LONGEST_INSTRUCTION: u64 = 15;
 
 impl Task {
     /// The instruction pointer, and then an address inside each open call instruction.
+    /// A twin can open no file, and so has neither tables nor symbols. Home sees the same stacks.
     pub(super) fn unwind(&self) -> Vec<u64> {
+        if self.process.is_abroad() {
+            return Vec::new();
+        }
         let (memory, objects) = (&self.process.memory, &self.process.objects);
         let is_public = |places| memory.labels().union(places).is_public();
         let register = |number| is_public(regs::gpr(number)).then_some(self.cpu.gpr[number]);

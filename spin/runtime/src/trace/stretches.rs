@@ -37,10 +37,10 @@ impl Task {
     pub fn trace_mode(&mut self, is_tracked: bool) {
         let tracer = &self.process.tracer;
         if tracer.is_on && tracer.stretches.is_tracked != is_tracked {
-            let time = now();
+            let (time, waiting) = (now(), tracer.lines.borrow().len());
             self.end_stretch(time);
             self.process.tracer.stretches.is_tracked = is_tracked;
-            if !self.process.tracer.lines.borrow().is_empty() {
+            if self.process.tracer.lines.borrow().len() > waiting {
                 self.sample_labels(time);
                 self.write_lines();
             }
