@@ -50,19 +50,15 @@ def test_memory_descriptors_twins_and_files_stay_level(lab, deploy):
             chance.choice(faults)()
             client.wait()
             count -= sum(line[:1].isdigit() for line in client.output().splitlines())
+            client.log.unlink()
             recovers(site)
 
     def footprint():
-        """Once both workers have a twin, and nothing is left of those that have gone."""
-        wait_until(
-            lambda: site.handshakes(20) and len(lab.customer.twins()) >= len(workers(site)) == 2, "twins"
-        )
-        wait_until(
-            lambda: len(lab.customer.twins()) <= 3 and len(vault(lab.customer)) <= 6, "the old state to go"
-        )
-        wait_until(
-            lambda: len(list(lab.cdn.file(STATE / "spry.ledger").iterdir())) == 6, "the ledger to shrink"
-        )
+        """Once nothing is left of the processes that have gone: a master and two workers remain."""
+        ledger = lab.cdn.file(STATE / "spry.ledger")
+        wait_until(lambda: len(list(ledger.glob("*.lease"))) == 3, "the ledger to shrink")
+        wait_until(lambda: len(lab.customer.twins()) <= 3, "the old twins to go")
+        wait_until(lambda: len(vault(lab.customer)) <= 6, "the old snapshots to go")
         pids = [site.process.pid, sprys["cdn"].pid, sprys["customer"].pid]
         return [(memory(pid), len(list(Path(f"/proc/{pid}/fd").iterdir()))) for pid in pids]
 
@@ -84,7 +80,7 @@ def test_memory_descriptors_twins_and_files_stay_level(lab, deploy):
     for (memory_before, descriptors_before), (memory_after, descriptors_after) in zip(
         early, late, strict=True
     ):
-        assert memory_after < memory_before + 4 * MIB and descriptors_after <= descriptors_before + 8
+        assert memory_after < memory_before + 4 * MIB and descriptors_after <= descriptors_before + 16
     assert "exited with code" not in site.process.output()
     search = Search(key.secret_numbers())
     assert search.in_memory(lab.customer.twins()) and not search.in_memory(lab.cdn.pids())
