@@ -12,7 +12,11 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 WORD = 8
+SIEVE_BITS = 20
 BLOCK = 1 << 16
 OVERLAP = 2 * WORD  # The longest run that we seek.
 
@@ -29,6 +33,11 @@ def _spellings(secret: bytes) -> Iterator[tuple[str, bytes, int]]:
         yield f"{order} hex", data.hex().upper().encode(), 2 * WORD
         for phase in range(3):
             yield f"{order} base64", base64.b64encode(data[phase:]).rstrip(b"="), 11
+
+
+def _slots(words: NDArray[np.uint64]) -> NDArray[np.int64]:
+    """A hash, for a sieve that spares most words an exact look."""
+    return ((words * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(64 - SIEVE_BITS)).view(np.int64)
 
 
 def _resident(pid: int) -> Iterator[tuple[int, int]]:
@@ -56,7 +65,8 @@ class Search:
             for form, text, length in _spellings(secret):
                 for run in (text[i : i + length] for i in range(len(text) - length + 1)):
                     self._runs.setdefault(int.from_bytes(run[:WORD], "little"), {})[run] = f"{name} ({form})"
-        self._words = frozenset(self._runs)
+        self._sieve = np.zeros(1 << SIEVE_BITS, dtype=bool)
+        self._sieve[_slots(np.array(list(self._runs), dtype=np.uint64))] = True
         self._seen: dict[bytes, set[str]] = {}  # By a block's hash, since processes have many in common.
 
     def in_bytes(self, data: bytes) -> set[str]:
@@ -66,12 +76,9 @@ class Search:
         return set(self._seen[digest])
 
     def _scan(self, data: bytes) -> set[str]:
-        found = set()
-        for shift in range(min(WORD, len(data))):
-            words = memoryview(data)[shift : len(data) - (len(data) - shift) % WORD].cast("Q")
-            for word in self._words.intersection(words):
-                found |= {what for run, what in self._runs[word].items() if run in data}
-        return found
+        words = np.ndarray(max(len(data) - WORD + 1, 0), "<u8", data, strides=(1,))  # One at every offset.
+        firsts = self._runs.keys() & set(words[self._sieve[_slots(words)]].tolist())
+        return {what for word in firsts for run, what in self._runs[word].items() if run in data}
 
     def in_files(self, paths: Iterable[Path]) -> set[str]:
         return {

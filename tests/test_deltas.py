@@ -50,6 +50,12 @@ def envelopes(capture):
         at += 4 + size
 
 
+def words(page):
+    """The positions of those that a page's data has."""
+    lines = zip((line for line in range(64) if page.lines >> line & 1), page.words, strict=True)
+    return [8 * line + word for line, chosen in lines for word in range(8) if chosen >> word & 1]
+
+
 def describe(envelope, public):
     """A message as lines of text, without its clock reading, its signature or the bytes `public`."""
     envelope.ClearField("conversation")  # The CDN's own number for it.
@@ -57,9 +63,9 @@ def describe(envelope, public):
         return str(envelope).splitlines()
     delta = TYPES["spin.delta.Delta"].FromString(envelope.move.delta.replace(public, bytes(len(public))))
     memory = [
-        f"{page.address + 64 * line:#x}: {page.data[64 * index : 64 * index + 64].hex(' ', -8)}"
+        f"{page.address + 8 * word:#x}: {page.data[8 * index : 8 * index + 8].hex()}"
         for page in delta.pages
-        for index, line in enumerate(line for line in range(64) if page.lines >> line & 1)
+        for index, word in enumerate(words(page))
         if page.address != SIGNATURE_PAGE
     ]
     delta.ClearField("pages")
@@ -164,6 +170,8 @@ def test_ecdsa(lab, received, kind):
 def test_ed25519(lab, received):
     """The public key is derived from the secret, and so differs too."""
     keys = [Key(lab.customer, "Ed25519", name) for name in "ab"]
+    for seed, key in enumerate(keys):
+        key.file.write_bytes(with_numbers(key, priv=random.Random(seed).getrandbits(256)))
     runs = [received("sign", "tls.key", key.file.read_bytes(), key.public_bytes()) for key in keys]
     assert differences(*runs) == {}
     assert differences(*(received("sign", "tls.key", key.file.read_bytes()) for key in keys))

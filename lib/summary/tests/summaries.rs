@@ -97,6 +97,7 @@ functions:
     derives: {{ output: {{ at: arg1, size: arg2 }}, input: {{ at: arg0, size: 4 }} }}
     withhold: {{ output: u8(return), return: -1 }}
     refuse: {{ input: {{ at: arg3, size: arg4 }}, return: 0 }}
+    fails: {{ input: {{ at: arg0, size: 8 }}, return: -1 }}
     frees: {{ at: arg0, size: 8 }}
     exact: strlen
     unwinds: true
@@ -123,6 +124,7 @@ functions:
         }),
         withhold: Some(Withhold { output: vec![Target::Return(1)], result: -1 }),
         refuse: Some(Refusal { input: Region { at: expr("arg3"), size: expr("arg4") }, result: 0 }),
+        fails: Some(Refusal { input: Region { at: expr("arg0"), size: expr("8") }, result: -1 }),
         frees: Some(Region { at: expr("arg0"), size: expr("8") }),
         scrub: true,
         exact: Some("strlen".into()),

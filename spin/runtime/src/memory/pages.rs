@@ -14,65 +14,56 @@ use taint::layout::{PAGE, PROGRAM_END};
 use wire::delta::Page;
 
 use super::Memory;
+use super::lines::{self, Cached, LINE, Lines};
 use super::mappings::{Kind, Mapping, Watch};
 use super::watch;
 use crate::machine::descriptors::Own;
 use crate::machine::sys::{Sys, extent, overlap, subtract};
 
-const LINE: usize = 64;
-const LINES: usize = PAGE as usize / LINE;
 const CACHED_PAGES: usize = 2048;
 /// Written pages are protected again after this many scans, or as soon as there are this many.
 const PROTECT_EVERY: u32 = 128;
 const MOST_UNPROTECTED: u64 = 384;
 
-type Lines = [[u64; LINE / 8]; LINES];
-
+/// A page that is in neither map is as it was when watching began.
 #[derive(Default)]
 pub struct Pages {
-    /// When each page last changed. A page that is not here is as it was when watching began.
-    changed: BTreeMap<u64, u64>,
-    cache: BTreeMap<u64, Box<Cached>>,
+    /// With the epoch of each one's last change.
+    cached: BTreeMap<u64, (u64, Box<Cached>)>,
+    evicted: BTreeMap<u64, u64>,
+    /// No evicted page has changed since. There may be millions, and most moves need not look at them.
+    newest_evicted: u64,
     scans: u32,
-}
-
-struct Cached {
-    lines: Lines,
-    epochs: [u64; LINES],
 }
 
 impl Pages {
     pub fn forget(&mut self, range: &Range<u64>) {
-        while let Some((&page, _)) = self.changed.range(range.clone()).next() {
-            self.changed.remove(&page);
-            self.cache.remove(&page);
-        }
+        self.cached.extract_if(range.clone(), |_, _| true).for_each(drop);
+        self.evicted.extract_if(range.clone(), |_, _| true).for_each(drop);
     }
 
     /// Notes a page's present contents.
     fn observe(&mut self, page: u64, lines: &Lines, epoch: u64) {
-        let Some(cached) = self.cache.get_mut(&page) else {
-            self.changed.insert(page, epoch);
-            return self.remember(page, Cached { lines: *lines, epochs: [epoch; LINES] });
-        };
-        let mut changed = false;
-        for ((old, new), dated) in cached.lines.iter_mut().zip(lines).zip(&mut cached.epochs) {
-            if old.iter().zip(new).fold(0, |difference, (old, new)| difference | old ^ new) != 0 {
-                (*old, *dated, changed) = (*new, epoch, true);
-            }
-        }
-        if changed {
-            self.changed.insert(page, epoch);
+        match self.cached.get_mut(&page) {
+            Some((changed, cached)) => *changed = if cached.observe(lines, epoch) { epoch } else { *changed },
+            None => self.remember(page, lines, epoch),
         }
     }
 
-    fn remember(&mut self, page: u64, cached: Cached) {
-        if self.cache.len() >= CACHED_PAGES {
-            let mut by_age: Vec<u64> = self.cache.keys().copied().collect();
-            by_age.sort_by_key(|page| self.changed[page]);
-            by_age[..CACHED_PAGES / 2].iter().for_each(|page| _ = self.cache.remove(page));
+    fn remember(&mut self, page: u64, lines: &Lines, epoch: u64) {
+        if self.cached.len() >= CACHED_PAGES {
+            let mut by_age = Vec::from_iter(self.cached.iter().map(|(&page, &(changed, _))| (changed, page)));
+            by_age.sort_unstable();
+            by_age[..CACHED_PAGES / 2].iter().for_each(|&(changed, page)| self.evict(page, changed));
         }
-        self.cache.insert(page, Box::new(cached));
+        self.evicted.remove(&page);
+        self.cached.insert(page, (epoch, Cached::new(lines, epoch)));
+    }
+
+    fn evict(&mut self, page: u64, changed: u64) {
+        self.cached.remove(&page);
+        self.evicted.insert(page, changed);
+        self.newest_evicted = self.newest_evicted.max(changed);
     }
 }
 
@@ -163,21 +154,15 @@ impl Memory {
 
     pub fn changes_since(&self, base: u64) -> Result<Vec<Page>> {
         let pages = self.pages.as_ref().context("writes are not watched")?;
-        let change = |address: u64| match pages.cache.get(&address) {
-            Some(cached) => {
-                let lines = (0..LINES)
-                    .filter(|&line| cached.epochs[line] > base)
-                    .fold(0, |set, line| set | 1 << line);
-                Ok(Page { address, lines, data: select(&cached.lines, lines) })
+        let cached = pages.cached.iter().filter(|(_, (changed, _))| *changed > base);
+        let mut changes = Vec::from_iter(cached.map(|(&address, (_, cached))| cached.since(address, base)));
+        if pages.newest_evicted > base {
+            for (&address, _) in pages.evicted.iter().filter(|&(_, &changed)| changed > base) {
+                changes.push(self.with_lines(address, |contents| lines::whole(address, contents))?);
             }
-            None => self.with_lines(address, |lines| Page {
-                address,
-                lines: !0,
-                data: bytemuck::cast_slice(lines).to_vec(),
-            }),
-        };
-        let newer = pages.changed.iter().filter(|&(_, &epoch)| epoch > base);
-        Ok(newer.map(|(&address, _)| change(address)).collect::<Sys<_>>()?)
+            changes.sort_by_key(|change| change.address);
+        }
+        Ok(changes)
     }
 
     /// At home: a twin cannot have written to a file's read-only pages, though it may repeat what they hold.
@@ -185,12 +170,17 @@ impl Memory {
         for change in changes {
             ensure!(change.address < PROGRAM_END, "it changes memory outside the program's");
             ensure!(
-                change.address % PAGE == 0 && change.data.len() == LINE * change.lines.count_ones() as usize,
+                change.address % PAGE == 0 && lines::is_well_formed(change),
                 "a changed page is malformed"
             );
             if self.mappings.at(change.address).is_some_and(|(_, mapping)| mapping.is_read_only_file()) {
-                let present = self.with_lines(change.address, |lines| select(lines, change.lines));
-                ensure!(present.as_ref() == Ok(&change.data), "it changes file-backed code or constants");
+                let same = |contents: &Lines| {
+                    lines::select(change.address, contents, change.lines, change.words.clone())
+                };
+                ensure!(
+                    self.with_lines(change.address, same).as_ref() == Ok(change),
+                    "it changes file-backed code or constants"
+                );
             }
         }
         Ok(())
@@ -200,28 +190,29 @@ impl Memory {
     pub fn apply_changes(&mut self, changes: &[Page], epoch: u64, busy: &[Range<u64>]) -> Result<()> {
         self.watch_new_mappings()?;
         let mut pages = self.pages.take().context("writes are not watched")?;
-        let mut settled = Vec::new();
+        let (mut settled, mut scratch): (_, Lines) = (Vec::new(), [[0; _]; _]);
         for change in changes {
             let whole = extent(change.address, PAGE);
             let mapped = self.mappings.at(whole.start).filter(|_| change.address % PAGE == 0);
             let (_, mapping) = mapped.context("a changed page does not exist")?;
             ensure!(mapping.kind != Kind::Shared, "a change is outside private memory");
             let busy = Vec::from_iter(busy.iter().filter_map(|buffer| overlap(buffer, &whole)));
-            let before = pages.changed.insert(whole.start, epoch).unwrap_or(0);
             // A busy page may hold bytes that no other copy has seen, so it cannot be what to compare with.
             if busy.is_empty() {
-                if !pages.cache.contains_key(&whole.start) {
-                    pages.remember(
-                        whole.start,
-                        Cached {
-                            lines: self.with_lines(whole.start, |lines| *lines)?,
-                            epochs: [before; LINES],
-                        },
-                    );
+                if !pages.cached.contains_key(&whole.start) {
+                    let before = pages.evicted.get(&whole.start).copied().unwrap_or(0);
+                    self.with_lines(whole.start, |lines| pages.remember(whole.start, lines, before))?;
                 }
                 settled.push(whole.start);
             }
-            self.apply_page(change, epoch, pages.cache.get_mut(&whole.start).map(Box::as_mut), &busy)?;
+            match pages.cached.get_mut(&whole.start) {
+                Some((changed, cached)) => {
+                    *changed = epoch;
+                    cached.apply(change, epoch);
+                }
+                None => pages.evict(whole.start, epoch),
+            }
+            self.apply_page(change, &mut scratch, &busy).context("a change is outside private memory")?;
             if mapping.allows(libc::PROT_EXEC) {
                 self.engine.invalidate(whole);
             }
@@ -237,50 +228,20 @@ impl Memory {
         Ok(())
     }
 
-    fn apply_page(
-        &self,
-        change: &Page,
-        epoch: u64,
-        mut cached: Option<&mut Cached>,
-        busy: &[Range<u64>],
-    ) -> Result<()> {
-        let mut rest = &change.data[..];
-        for run in runs(change.lines) {
-            let data = rest.split_off(..run.len() * LINE).context("a changed page is cut short")?;
-            let range = extent(change.address + (run.start * LINE) as u64, data.len() as u64);
-            let write = |part: &Range<u64>| {
-                self.poke(
-                    part.start,
-                    &data[(part.start - range.start) as usize..(part.end - range.start) as usize],
-                )
-            };
-            match busy {
-                [] => write(&range),
-                _ => subtract(range.clone(), busy.iter().cloned()).iter().try_for_each(write),
-            }
-            .context("a change is outside private memory")?;
-            if let Some(cached) = &mut cached {
-                cached.epochs[run.clone()].fill(epoch);
-                bytemuck::cast_slice_mut(&mut cached.lines[run]).copy_from_slice(data);
-            }
+    fn apply_page(&self, change: &Page, scratch: &mut Lines, busy: &[Range<u64>]) -> Sys<()> {
+        let place = |run: &Range<usize>| {
+            extent(change.address + (run.start * LINE) as u64, (run.len() * LINE) as u64)
+        };
+        for run in lines::runs(change.lines) {
+            self.peek(place(&run).start, bytemuck::cast_slice_mut(&mut scratch[run]))?;
         }
-        Ok(())
+        lines::merge(change, scratch);
+        let bytes: &[u8] = bytemuck::cast_slice(scratch);
+        let offset = |address| (address - change.address) as usize;
+        let write = |part: Range<u64>| self.poke(part.start, &bytes[offset(part.start)..offset(part.end)]);
+        lines::runs(change.lines).try_for_each(|run| match busy {
+            [] => write(place(&run)),
+            _ => subtract(place(&run), busy.iter().cloned()).into_iter().try_for_each(write),
+        })
     }
-}
-
-/// The bytes of the lines whose bits are set.
-fn select(lines: &Lines, chosen: u64) -> Vec<u8> {
-    let mut data = Vec::with_capacity(LINE * chosen.count_ones() as usize);
-    runs(chosen).for_each(|run| data.extend_from_slice(bytemuck::cast_slice(&lines[run])));
-    data
-}
-
-/// The stretches of set bits.
-fn runs(mut bits: u64) -> impl Iterator<Item = Range<usize>> {
-    std::iter::from_fn(move || {
-        let start = (bits != 0).then(|| bits.trailing_zeros())?;
-        let end = start + (bits >> start).trailing_ones();
-        bits &= u64::MAX.checked_shl(end).unwrap_or(0);
-        Some(start as usize..end as usize)
-    })
 }
