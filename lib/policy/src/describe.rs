@@ -22,6 +22,7 @@ impl Policy {
             );
             lines
                 .extend(domain.exclusive.then(|| "  a process that visits it visits no other domain".into()));
+            lines.extend(domain.audit.describe());
             let readable = self.secrets.iter().filter(|(_, secret)| secret.readers.contains(name));
             lines.push(format!("  secrets it may read: {}", enumerate(readable.map(|(name, _)| name))));
         }
@@ -86,6 +87,7 @@ impl Policy {
             lines.push(format!("  hidden from {}", enumerate(others)));
         }
         lines.extend(secret.inputs.describe());
+        lines.extend(secret.limits.describe());
         lines.extend(
             secret
                 .code
@@ -154,6 +156,7 @@ impl Policy {
         } else {
             warnings.extend(self.code_warning(name, secret));
         }
+        warnings.extend(self.limit_warnings(name, secret));
         if secret.readers.len() == self.domains.len() && self.domains.len() > 1 {
             warnings.push(format!("every domain may read {name}"));
         }

@@ -8,7 +8,7 @@ use yaml::{Entry, Error, Fields, Node, Place, enumerate};
 
 use crate::fields::{DOMAIN, HOST};
 use crate::parse::new_name;
-use crate::{CREATOR, Policy, Twins};
+use crate::{Audit, CREATOR, Policy, Twins};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(50);
@@ -23,6 +23,7 @@ pub struct Domain {
     /// How long others wait for it.
     pub timeout: Duration,
     pub twins: Twins,
+    pub audit: Audit,
 }
 
 /// One Spry.
@@ -56,6 +57,7 @@ impl Policy {
             hosts: Vec::new(),
             exclusive: fields.flag("exclusive")?,
             timeout: fields.optional("timeout", timeout)?.unwrap_or(TIMEOUT),
+            audit: fields.optional("audit", Audit::parse)?.unwrap_or_default(),
             twins: fields.optional("twins", Twins::parse)?.unwrap_or_default(),
         };
         self.domains.insert(name.clone(), domain);
@@ -152,7 +154,7 @@ fn address(node: &Node) -> Result<String, Error> {
     }
 }
 
-fn key(node: &Node) -> Result<[u8; 32], Error> {
+pub(crate) fn key(node: &Node) -> Result<[u8; 32], Error> {
     let bytes = BASE64_STANDARD.decode(node.text()?.trim()).ok();
     bytes.and_then(|bytes| bytes.try_into().ok()).ok_or_else(|| {
         node.error(

@@ -37,6 +37,11 @@ pub const DOMAIN: Record = Record(
         Field("hosts", List(&Of(&HOST)), "Several hosts, in place of `address` and `key`."),
         Field("exclusive", Boolean, "A process that visits this domain visits no other."),
         Field("timeout", Duration, "How long others wait for this domain. The default is 10s."),
+        Field(
+            "audit",
+            Either(&Boolean, &Choice(&["off", "on", "sync"])),
+            "Log each read and release of a secret here. `sync` waits for the disk.",
+        ),
         Field("twins", Of(&TWINS), "Limits on the twins that visit this domain."),
     ],
 );
@@ -73,6 +78,11 @@ pub const SECRET: Record = Record(
         ),
         Field("env", NAMES, "Environment variables that hold it."),
         Field("stdin", Boolean, "Standard input holds it."),
+        Field("peers", NAMES, "Whose processes may use it: domains by name, or single hosts by key."),
+        Field("rate", Pattern("^[0-9]+ */"), "The most releases in a period, such as 100/s or 5000/10m."),
+        Field("max_output", Integer, "The most bytes that one release may have."),
+        Field("expires", Pattern("^[0-9]{4}-"), "When it ends, in UTC, such as 2030-01-31."),
+        Field("revoked", Boolean, "Nothing may use it, and what twins kept of it is wiped."),
         Field(
             "code",
             NAMES,

@@ -12,6 +12,7 @@ mod fields;
 mod glob;
 mod include;
 mod inputs;
+mod limits;
 mod parse;
 mod rule;
 mod schema;
@@ -30,6 +31,7 @@ pub use cpu::Baseline;
 pub use domains::{Domain, Host};
 pub use glob::{Glob, normalise};
 pub use inputs::Inputs;
+pub use limits::{Audit, Limits, Peer, Rate};
 pub use rule::{Access, Format, Resource, Rule};
 pub use schema::json_schema;
 pub use socket::{Endpoint, Role};
@@ -118,6 +120,10 @@ impl Policy {
                 .domains
                 .iter()
                 .filter(|(_, domain)| domain.exclusive)
+                .map(|(name, _)| name.clone())
+                .collect(),
+            watched: (self.secrets.iter())
+                .filter(|(_, secret)| self.watches(domain, secret))
                 .map(|(name, _)| name.clone())
                 .collect(),
             secrets: self.secrets.clone(),

@@ -109,9 +109,12 @@ impl Policy {
         })?;
         let public_addresses = fields.optional("addresses", public)?.unwrap_or(false);
         let inputs = self.inputs(&name, &fields, readers.contains(&self.home))?;
+        let limits = self.limits(&fields)?;
         let code = fields.optional("code", crate::code::parse)?;
-        self.secrets
-            .insert(name, Secret { owner, readers, release, released_as, public_addresses, inputs, code });
+        self.secrets.insert(
+            name,
+            Secret { owner, readers, release, released_as, public_addresses, inputs, code, limits },
+        );
         Ok(())
     }
 
@@ -246,7 +249,7 @@ impl Policy {
         }
     }
 
-    fn domain(&self, node: &Node) -> Result<String, Error> {
+    pub(crate) fn domain(&self, node: &Node) -> Result<String, Error> {
         declared(node, "domain", &self.domains)
     }
 

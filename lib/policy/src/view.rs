@@ -17,6 +17,8 @@ pub struct View {
     pub cpu: Option<Baseline>,
     /// A process that visits one of these domains visits no other.
     pub exclusive: BTreeSet<String>,
+    /// Spry is asked before each release of one of these secrets, so that it can log or refuse it.
+    pub watched: BTreeSet<String>,
     pub secrets: BTreeMap<String, Secret>,
     /// In order of precedence: the first that matches applies.
     pub rules: Vec<Rule>,
@@ -36,6 +38,9 @@ pub struct Secret {
     /// Loads and stores may go wherever its bytes say, which shows in the memory that they touch.
     pub public_addresses: bool,
     pub inputs: Inputs,
+    /// Only Spry needs them.
+    #[serde(skip)]
+    pub limits: crate::Limits,
     /// The code that a twin may have, if it is to be given this. Only Spry needs it.
     #[serde(skip)]
     pub code: Option<crate::code::Digests>,

@@ -6,7 +6,7 @@ mod error;
 mod load;
 
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 pub use error::{Error, Place, enumerate};
 pub use load::{parse, read, read_text};
@@ -74,6 +74,15 @@ impl Node {
         let bad =
             |_| self.error(format!("`{}` is {text:?}", self.field), "write a time such as 500ms, 2s or 10m");
         humantime::parse_duration(text).map_err(bad)
+    }
+
+    /// A moment in UTC. A day stands for its start.
+    pub fn date(&self) -> Result<SystemTime, Error> {
+        let text = self.text()?;
+        let remedy = "write a day or a moment in UTC, such as 2030-01-31 or 2030-01-31T12:00:00Z";
+        let bad = |_| self.error(format!("`{}` is {text:?}", self.field), remedy);
+        let midnight = if text.contains(':') { "" } else { "T00:00:00Z" };
+        humantime::parse_rfc3339(&format!("{text}{midnight}")).map_err(bad)
     }
 
     /// The items of a list. Any other value stands for a list of one, and no value for a list of none.
