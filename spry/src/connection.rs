@@ -1,19 +1,15 @@
 //! Spry's end of one process's connection: `wire::frame` without blocking.
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use anyhow::{Context, Result};
+use nix::sys::socket::sockopt::PeerCredentials;
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, UnixCredentials, getsockopt, recvmsg};
 use prost::Message;
 use rustix::io::Errno;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, recvmsg, sendmsg, sockopt,
-};
-use rustix::process::Uid;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg, sockopt};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixListener;
@@ -25,6 +21,9 @@ const PREFIX: usize = 4;
 const BUFFER: usize = 128 << 10;
 /// How many descriptors may arrive before their requests are taken.
 const MAX_DESCRIPTORS: usize = 8;
+/// The most that the kernel lets one message carry. With room for all, none is received unnoticed.
+const SCM_MAX_FD: usize = 253;
+const NOBODY: libc::ucred = libc::ucred { pid: 0, uid: 65534, gid: 65534 };
 
 pub struct Connection {
     /// Watched for reading alone. Otherwise Spry would wake each time the process read an answer.
@@ -32,6 +31,10 @@ pub struct Connection {
     buffer: Vec<u8>,
     filled: usize,
     descriptors: VecDeque<OwnedFd>,
+    /// Who sent the latest bytes, as the kernel says.
+    pub sender: UnixCredentials,
+    /// The largest request to accept.
+    pub limit: usize,
 }
 
 impl Connection {
@@ -40,11 +43,14 @@ impl Connection {
         sockopt::socket_type(&socket)?;
         // Room for a whole move, where the system's limit allows.
         sockopt::set_socket_send_buffer_size(&socket, 1 << 20)?;
+        sockopt::set_socket_passcred(&socket, true)?;
         Ok(Self {
             socket: watch(socket, Interest::READABLE)?,
             buffer: vec![0; BUFFER],
             filled: 0,
             descriptors: VecDeque::new(),
+            sender: NOBODY.into(),
+            limit: frame::MAX_LENGTH,
         })
     }
 
@@ -53,8 +59,8 @@ impl Connection {
     }
 
     /// Who dialled.
-    pub fn user(&self) -> io::Result<Uid> {
-        Ok(sockopt::socket_peercred(&self.socket)?.uid)
+    pub fn user(&self) -> io::Result<u32> {
+        Ok(getsockopt(&self.socket, PeerCredentials)?.uid())
     }
 
     /// Cancel-safe. Fails with `UnexpectedEof` once the process has closed its end.
@@ -66,6 +72,9 @@ impl Connection {
             };
             if self.filled >= end {
                 return self.take(end);
+            }
+            if end > PREFIX + self.limit {
+                return Err(io::Error::other("a request is too long"));
             }
             if self.buffer.len() < end {
                 self.buffer.resize(end, 0);
@@ -93,16 +102,24 @@ impl Connection {
     }
 
     async fn fill(&mut self) -> io::Result<()> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+        // This is nix's call because rustix cannot represent the pid of a sender in an outer namespace.
+        let mut space = nix::cmsg_space!(libc::ucred, [i32; SCM_MAX_FD]);
+        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
         let read = |socket: &OwnedFd| {
-            let mut control = RecvAncillaryBuffer::new(&mut space);
-            let free = IoSliceMut::new(&mut self.buffer[self.filled..]);
-            let count = recvmsg(socket, &mut [free], &mut control, flags)?.bytes;
-            if let Some(RecvAncillaryMessage::ScmRights(descriptors)) = control.drain().next() {
-                self.descriptors.extend(descriptors);
+            let mut free = [IoSliceMut::new(&mut self.buffer[self.filled..])];
+            let received = recvmsg::<()>(socket.as_raw_fd(), &mut free, Some(&mut space), flags)?;
+            for message in received.cmsgs()? {
+                match message {
+                    ControlMessageOwned::ScmRights(new) => {
+                        // SAFETY: the kernel has just given this process these descriptors.
+                        self.descriptors
+                            .extend(new.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+                    }
+                    ControlMessageOwned::ScmCredentials(sender) => self.sender = sender,
+                    _ => {}
+                }
             }
-            Ok(count)
+            Ok(received.bytes)
         };
         match self.socket.async_io(Interest::READABLE, read).await? {
             0 => Err(io::ErrorKind::UnexpectedEof.into()),
@@ -143,10 +160,4 @@ impl Connection {
 pub fn watch(socket: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: the `AsyncFd` owns the descriptor, and this module never replaces or closes it meanwhile.
     Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
-}
-
-/// Opens a process's page map for it: one that has changed its user cannot do that itself.
-pub fn pagemap(pid: impl std::fmt::Display) -> Result<OwnedFd> {
-    let path = format!("/proc/{pid}/pagemap");
-    Ok(File::open(&path).with_context(|| format!("Spry cannot open {path}; run it as root"))?.into())
 }

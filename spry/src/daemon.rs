@@ -16,9 +16,12 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::account::Account;
 use crate::connection::Connection;
-use crate::domain::{Domain, criu};
+use crate::domain::{Domain, blocking};
 use crate::peers::{self, Capture};
+use crate::root::Root;
+use crate::rules::Current;
 use crate::state::{self, State};
 use crate::visitor::Trace;
 use crate::{home, log, read_key};
@@ -40,6 +43,9 @@ pub struct Serve {
     /// Where to keep the socket, spry.sock, and working files
     #[arg(long, value_name = "DIR", default_value_os_t = state::default_dir())]
     state: PathBuf,
+    /// Whom to run as, if started by root [default: spry, or else uid 65521]
+    #[arg(long, value_name = "USER")]
+    user: Option<String>,
     /// Append every message from a peer to this file, decrypted
     #[arg(long, value_name = "FILE")]
     capture: Option<PathBuf>,
@@ -61,36 +67,53 @@ pub struct Trial {
 pub fn serve(options: Serve) -> Result<()> {
     let policy = Policy::load(&options.policy)?;
     policy.require_keys()?;
-    let key = own_key(&options, &policy)?;
     ensure!(
         options.trace.is_none() || options.domain != policy.home,
         "{} is home, which has no visitors to trace; use `spin --trace`",
         policy.home
     );
-    let state = State::claim(&options.state)?;
+    let account = Account::for_main_process(options.user.as_deref())?;
+    prepare_process()?;
+    let rules = Current::new(&policy, &options.domain);
+    let root = if account.is_some() { Root::fork(rules)? } else { Root::within(rules)? };
+    let result = serve_as(account, &options, &policy, &root);
+    root.end();
+    result
+}
+
+/// The main process. It opens its own files, and then gives up its privilege.
+fn serve_as(account: Option<Account>, options: &Serve, policy: &Policy, root: &Root) -> Result<()> {
+    let key = own_key(options, policy)?;
+    let state = State::claim(&options.state, account.as_ref())?;
     let capture = options.capture.as_deref().map(Capture::open).transpose()?;
     let trace = options.trace.as_deref().map(Trace::open).transpose()?;
+    account.as_ref().map(Account::assume).transpose()?;
     run(async {
         let stop = stop_signal()?;
-        let domain = Domain::new(&policy, &options.domain, key, state.dir(), capture)?;
+        let domain = Domain::new(policy, &options.domain, key, root.clone(), &state.dir(), capture)?;
         trace.map(|trace| domain.trace.set(trace));
         home::adopt_survivors(&domain)?;
-        peers::connect(&domain, &policy).await?;
+        peers::connect(&domain, policy).await?;
         let listener = state.listen()?;
         log(format_args!("ready: serving {} at {}", domain.name, state.socket().display()));
-        tokio::spawn(accept(listener, domain));
+        tokio::spawn(accept(listener, domain.clone()));
         // Checking now spares the first visit the wait, and tells the operator before any process.
         tokio::spawn(async {
-            criu().await.map_err(|error| log(format_args!("no process can move: {error:#}")))
+            let checked = blocking("checking CRIU", move || domain.root.check_criu()).await;
+            checked.map_err(|error| log(format_args!("no process can move: {error:#}")))
         });
-        stop.await;
-        Ok(())
+        tokio::select! {
+            biased;
+            () = stop => Ok(()),
+            error = root.lost() => Err(error),
+        }
     })
 }
 
 pub fn trial(options: Trial) -> Result<()> {
     // The terminal's signals are for the program. This fails only in a process that leads its own group.
     let _ = rustix::process::setsid();
+    prepare_process()?;
     let mut policy = Policy::load(&options.policy)?;
     let mut keys = BTreeMap::new();
     for (name, domain) in &mut policy.domains {
@@ -107,7 +130,8 @@ pub fn trial(options: Trial) -> Result<()> {
             .context("standard input is not a process's connection; use `spin --policy`")?;
         let mut start = |name: &str, number: usize, capture| {
             let key = keys.remove(name).expect("each domain starts once");
-            Domain::new(&policy, name, key, &work.path().join(number.to_string()), capture)
+            let root = Root::within(Current::new(&policy, name))?;
+            Domain::new(&policy, name, key, root, &work.path().join(number.to_string()), capture)
         };
         let home = start(&policy.home, 0, capture)?;
         for (name, number) in home.peers.keys().zip(1..) {
@@ -138,13 +162,17 @@ fn own_key(options: &Serve, policy: &Policy) -> Result<SecretKey> {
     Ok(key)
 }
 
-/// Runs `main`, and then drops every other task, which kills the twins and removes their files.
-fn run(main: impl Future<Output = Result<()>>) -> Result<()> {
+fn prepare_process() -> io::Result<()> {
     // Each process costs several descriptors, and the usual soft limit is 1,024.
     let limit = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit })?;
     // SAFETY: this installs no handler. If the signal were ignored, CRIU's exit status would be lost.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+    Ok(())
+}
+
+/// Runs `main`, and then drops every other task, which kills the twins and removes their files.
+fn run(main: impl Future<Output = Result<()>>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(main);
     runtime.shutdown_timeout(LAST_CALL);

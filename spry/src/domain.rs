@@ -9,16 +9,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use channel::{PublicKey, SecretKey};
-use criu_glue::Criu;
 use policy::Policy;
 use tempfile::TempDir;
-use tokio::sync::{OnceCell, watch};
+use tokio::sync::watch;
 use tokio::time::timeout;
-use wire::local::{Call, Failure, Hello, Reply, Welcome};
+use wire::local::{Failure, Hello, Welcome};
 
-use crate::home::{Claims, Hashes, Ledger, Placeholders};
+use crate::home::{Claims, Hashes, Ledger, Placeholders, Users};
 use crate::peers::{self, Capture, Peers};
 use crate::resources::{Handles, Resources};
+use crate::root::Root;
+use crate::rules::Current;
 use crate::state;
 use crate::visitor::{Store, Trace, Vault};
 
@@ -31,8 +32,10 @@ pub struct Domain {
     pub home: String,
     pub cpu: Option<policy::Baseline>,
     pub key: SecretKey,
-    pub policy: Policy,
+    pub rules: Arc<Current>,
+    pub root: Root,
     pub peers: Peers,
+    pub users: Arc<Users>,
     pub capture: Option<Capture>,
     pub trace: OnceLock<Trace>,
     /// Has one receiver for each process at home.
@@ -47,7 +50,6 @@ pub struct Domain {
     pub handles: Arc<Handles>,
     /// Every domain's, for parcels.
     keys: BTreeMap<String, PublicKey>,
-    view: String,
     pub resources: Resources,
     work: PathBuf,
 }
@@ -57,6 +59,7 @@ impl Domain {
         policy: &Policy,
         name: &str,
         key: SecretKey,
+        root: Root,
         dir: &Path,
         capture: Option<Capture>,
     ) -> Result<Arc<Self>> {
@@ -65,7 +68,7 @@ impl Domain {
         state::make_private(&files).with_context(|| format!("cannot make {}", files.display()))?;
         let peers = peers::of(policy, name);
         Vault::prune(&vault, peers.values().flatten().map(|host| host.key));
-        let view = Arc::new(policy.view(name));
+        let rules = Arc::new(Current::new(policy, name));
         let placeholders = Placeholders::new()?;
         let listener = placeholders.clone();
         let handles = Handles::new(move |ready| listener.announce(None, ready))?;
@@ -74,7 +77,6 @@ impl Domain {
             home: policy.home.clone(),
             cpu: policy.cpu.clone(),
             key,
-            policy: policy.clone(),
             peers,
             capture,
             trace: OnceLock::new(),
@@ -91,8 +93,10 @@ impl Domain {
                 .iter()
                 .filter_map(|(name, domain)| Some((name.clone(), PublicKey(domain.hosts[0].key?))))
                 .collect(),
-            view: view.to_json(),
-            resources: Resources::new(view),
+            resources: Resources::new(rules.clone(), root.calls()?),
+            users: Users::new(root.user),
+            rules,
+            root,
             work,
         }))
     }
@@ -102,8 +106,8 @@ impl Domain {
     }
 
     /// Its own entry in the policy.
-    pub fn settings(&self) -> &policy::Domain {
-        &self.policy.domains[&self.name]
+    pub fn settings(&self) -> policy::Domain {
+        self.rules.get().policy.domains[&self.name].clone()
     }
 
     pub fn key_of(&self, other: &str) -> Result<PublicKey> {
@@ -121,20 +125,8 @@ impl Domain {
             self.name,
             wire::VERSION
         );
-        Ok(Welcome {
-            domain: self.name.clone(),
-            view: self.view.clone(),
-            tracing: self.trace.get().is_some(),
-        })
-    }
-
-    pub async fn call(&self, handles: &Handles, call: Call) -> Reply {
-        self.resources.call(handles, !self.is_home(), call).await
-    }
-
-    /// Performs a call whose reply goes to home.
-    pub async fn forwarded(&self, handles: &Handles, call: Call) -> Reply {
-        self.resources.forwarded(handles, call).await
+        let view = self.rules.get().named.to_json();
+        Ok(Welcome { domain: self.name.clone(), view, tracing: self.trace.get().is_some() })
     }
 
     /// A new private directory, which goes when it is dropped.
@@ -145,12 +137,6 @@ impl Domain {
             .tempdir_in(&self.work))
         .with_context(|| format!("cannot make a directory in {}", self.work.display()))
     }
-}
-
-/// Looks for CRIU when it is first needed, and again each time until it is found.
-pub async fn criu() -> Result<&'static Criu> {
-    static FOUND: OnceCell<Criu> = OnceCell::const_new();
-    FOUND.get_or_try_init(|| blocking("checking CRIU", || Ok(Criu::find()?))).await
 }
 
 /// Does one step of planting off the event loop. A result that comes too late is dropped.

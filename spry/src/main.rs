@@ -1,12 +1,14 @@
 //! Spry, the daemon that serves one domain.
 //!
-//! Everything runs on one thread, as one task a process and one a link, so a move crosses no thread.
-//! Whatever can block (CRIU, hashing, files) goes to the blocking pool.
+//! The main process has no privilege. It runs on one thread, as one task a process and one a link, so a move
+//! crosses no thread. Whatever can block (CRIU, hashing, files) goes to the blocking pool.
 //!
 //! - `home` serves the processes that started here, and `visitor` those that come from home.
 //! - `peers` keeps the links between domains.
+//! - `root` is a second process, for what needs privilege.
 //! - `resources` performs calls on the files and sockets that the policy gives this domain.
 
+mod account;
 mod connection;
 mod daemon;
 mod digest;
@@ -15,6 +17,8 @@ mod edges;
 mod home;
 mod peers;
 mod resources;
+mod root;
+mod rules;
 mod state;
 mod visitor;
 
@@ -48,6 +52,9 @@ enum Command {
     /// Serve every domain of a policy to the process on standard input, for `spin --policy`
     #[command(hide = true)]
     Trial(daemon::Trial),
+    /// Check the images on standard input, for the root process
+    #[command(hide = true)]
+    CheckImages(root::Checker),
 }
 
 fn main() -> ExitCode {
@@ -71,6 +78,7 @@ fn run(command: Command) -> Result<()> {
         Command::Digest(files) => files.run(),
         Command::Serve(options) => daemon::serve(options),
         Command::Trial(options) => daemon::trial(options),
+        Command::CheckImages(checker) => checker.run(),
     }
 }
 

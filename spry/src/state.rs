@@ -4,11 +4,13 @@
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use tokio::net::UnixListener;
+
+use crate::account::Account;
 
 pub const SOCKET: &str = wire::SOCKET_NAME;
 pub const WORK: &str = "spry.work";
@@ -24,19 +26,25 @@ pub fn default_dir() -> PathBuf {
 /// A state directory that no other Spry is using. Dropping it removes the socket and the working files.
 pub struct State {
     dir: PathBuf,
-    _lock: File,
+    lock: File,
 }
 
 impl State {
-    pub fn claim(dir: &Path) -> Result<Self> {
+    /// `user` is whom Spry is about to become. An empty directory is given to that user.
+    pub fn claim(dir: &Path, user: Option<&Account>) -> Result<Self> {
         let unusable = || format!("cannot use {} for state; choose another with --state", dir.display());
-        // A process that has dropped its privileges must be able to come back to the socket.
         DirBuilder::new().recursive(true).mode(0o711).create(dir).with_context(unusable)?;
         let lock = File::open(dir).with_context(unusable)?;
-        let metadata = lock.metadata()?;
+        let own = rustix::process::geteuid().as_raw();
+        if lock.metadata()?.uid() == own && fs::read_dir(dir)?.next().is_none() {
+            // A process that has dropped its privileges must be able to come back to the socket.
+            lock.set_permissions(Permissions::from_mode(0o711)).with_context(unusable)?;
+            fchown(&lock, user.map(|user| user.uid), user.map(|user| user.gid)).with_context(unusable)?;
+        }
+        let (metadata, uid) = (lock.metadata()?, user.map_or(own, |user| user.uid));
         ensure!(
-            metadata.uid() == rustix::process::geteuid().as_raw() && metadata.mode() & 0o002 == 0,
-            "other users can write to {}; give --state a directory of Spry's own",
+            metadata.uid() == uid && metadata.mode() & 0o002 == 0,
+            "{} is not for user {uid} alone; give --state an empty directory, or one that is",
             dir.display()
         );
         match lock.try_lock() {
@@ -46,7 +54,7 @@ impl State {
             }
             Err(TryLockError::Error(error)) => return Err(error).with_context(unusable),
         }
-        let state = Self { dir: dir.canonicalize()?, _lock: lock };
+        let state = Self { dir: dir.canonicalize()?, lock };
         state.clear();
         Ok(state)
     }
@@ -55,18 +63,23 @@ impl State {
         self.dir.join(SOCKET)
     }
 
-    pub fn dir(&self) -> &Path {
-        &self.dir
+    /// A name that works even if Spry's user may not search the directories above.
+    pub fn dir(&self) -> PathBuf {
+        if self.dir.exists() {
+            self.dir.clone()
+        } else {
+            format!("/proc/self/fd/{}", self.lock.as_raw_fd()).into()
+        }
     }
 
     pub fn listen(&self) -> Result<UnixListener> {
-        listen(&self.dir, 0o666).with_context(|| format!("cannot listen at {}", self.socket().display()))
+        listen(&self.dir(), 0o666).with_context(|| format!("cannot listen at {}", self.socket().display()))
     }
 
     /// Either may be absent. Whatever cannot be removed is reported when it is next in the way.
     fn clear(&self) {
-        let _ = fs::remove_file(self.socket());
-        let _ = fs::remove_dir_all(self.dir.join(WORK));
+        let _ = fs::remove_file(self.dir().join(SOCKET));
+        let _ = fs::remove_dir_all(self.dir().join(WORK));
     }
 }
 

@@ -1,4 +1,5 @@
 //! Which domain made each file under an `owner: creator` rule, so that every process finds it there.
+//! Each user has claims of its own.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
@@ -10,13 +11,17 @@ use wire::local::claim::Intent;
 const MAX_CLAIMS: usize = 1 << 16;
 
 #[derive(Default)]
-pub struct Claims(Mutex<HashMap<Vec<u8>, String>>);
+pub struct Claims(Mutex<HashMap<u32, HashMap<Vec<u8>, String>>>);
 
 impl Claims {
     /// The domain that the call is to go to.
-    pub fn decide(&self, claim: Claim) -> Result<String> {
-        let mut claims = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+    pub fn decide(&self, founder: u32, claim: Claim) -> Result<String> {
+        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let claims = all.entry(founder).or_default();
         let (intent, Claim { path, domain, .. }) = (claim.intent(), claim);
+        if path.len().max(domain.len()) > libc::PATH_MAX as usize {
+            return Err(Errno::NAMETOOLONG);
+        }
         // What is in a directory is where that directory is.
         let mut ends = (1..=path.len()).filter(|&end| path.get(end).is_none_or(|&byte| byte == b'/'));
         let maker = ends.find_map(|end| claims.get(&path[..end])).cloned();

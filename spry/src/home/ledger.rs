@@ -2,7 +2,7 @@
 //!
 //! Each process has a *lease*, a FIFO that only it keeps open for writing. So any Spry can see when the process
 //! ends, and the descriptor is the process's proof of who it is when it comes back. Beside the lease is its
-//! `wire::local::Record`, unless that is empty.
+//! `wire::local::Record`, unless that is empty. Their names start with the uid of the process's founder.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -40,6 +40,7 @@ pub struct Ledger {
 /// One process's. It outlasts Spry unless it is closed.
 pub struct Entry {
     ledger: Arc<Ledger>,
+    pub founder: u32,
     path: PathBuf,
     identity: Identity,
     returned: Receiver<Connection>,
@@ -67,8 +68,8 @@ impl Ledger {
     }
 
     /// An entry for a new process, and its lease.
-    pub fn enter(self: &Arc<Self>) -> io::Result<(Entry, OwnedFd)> {
-        let path = self.dir.join(format!("{:x}.{LEASE}", serial()));
+    pub fn enter(self: &Arc<Self>, founder: u32) -> io::Result<(Entry, OwnedFd)> {
+        let path = self.dir.join(format!("{founder}-{:x}.{LEASE}", serial()));
         rustix::fs::mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR)?;
         let opened = rustix::fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
         let lease = opened.inspect_err(|_| _ = fs::remove_file(&path))?;
@@ -77,8 +78,11 @@ impl Ledger {
 
     fn entry(self: &Arc<Self>, path: PathBuf) -> io::Result<Entry> {
         let (identity, (returning, returned)) = (identity(&path.metadata()?), channel(1));
+        let founder = path.file_name().and_then(|name| name.to_str()?.split('-').next()?.parse().ok());
+        let founder =
+            founder.ok_or_else(|| io::Error::other(format!("{} is not a lease", path.display())))?;
         self.returning().insert(identity, returning);
-        Ok(Entry { ledger: self.clone(), path, identity, returned })
+        Ok(Entry { ledger: self.clone(), founder, path, identity, returned })
     }
 
     /// Where to send the new connection of the process that has this lease.

@@ -11,9 +11,9 @@ mod ledger;
 mod placeholders;
 mod plant;
 mod process;
-mod proof;
 mod requests;
 mod slots;
+mod users;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,14 +29,22 @@ pub use self::ledger::Ledger;
 pub use self::placeholders::Placeholders;
 use self::process::Process;
 pub use self::slots::Slots;
+pub use self::users::Users;
 use crate::connection::Connection;
 use crate::domain::{Domain, failure};
 
 /// How long a caller has to say hello.
 const GREETING: Duration = Duration::from_secs(30);
+/// The largest request from a process that has not been let near a peer. It is room for any call.
+const MODEST: usize = 2 << 20;
 
 /// Serves a connection that Spin dialled, if it may start a program here or is one that has come back.
 pub async fn admit(domain: Arc<Domain>, mut connection: Connection) {
+    let seat = match connection.user().map_err(Into::into).and_then(|user| domain.users.seat(user)) {
+        Ok(seat) => seat,
+        Err(error) => return drop(connection.send(Response::Failure(failure(&error)), None).await),
+    };
+    connection.limit = MODEST;
     let Ok(Ok(first)) = timeout(GREETING, connection.receive()).await else { return };
     let lease = connection.descriptor();
     let greet = || {
@@ -48,12 +56,12 @@ pub async fn admit(domain: Arc<Domain>, mut connection: Connection) {
             let way_back = domain.ledger.way_back(lease);
             return Ok((welcome, Some(way_back.context("Spry does not know this process; start it again")?)));
         }
-        let (user, own) = (connection.user()?, rustix::process::geteuid());
-        ensure!(user == own || user.is_root(), "this Spry serves only root and user {}", own.as_raw());
         Ok((welcome, None))
     };
     match greet() {
-        Ok((welcome, None)) => Process::new(&domain).start(connection, Some(Response::Welcome(welcome))),
+        Ok((welcome, None)) => {
+            Process::new(&domain, seat).start(connection, Some(Response::Welcome(welcome)))
+        }
         Ok((welcome, Some(way_back))) => {
             if connection.send(Response::Welcome(welcome), None).await.is_ok() {
                 let _ = way_back.send(connection).await;
@@ -65,7 +73,7 @@ pub async fn admit(domain: Arc<Domain>, mut connection: Connection) {
 
 /// Serves the first process of a trial.
 pub fn start(domain: &Arc<Domain>, connection: Connection) {
-    Process::new(domain).start(connection, None);
+    Process::new(domain, domain.users.seat_regardless(domain.root.user)).start(connection, None);
 }
 
 /// Picks up the processes of an earlier Spry. It comes before any link, which would have their slots emptied.

@@ -22,6 +22,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFla
 use wire::peer::Ready;
 use wire::peer::envelope::Kind;
 
+use super::users::Seat;
 use crate::edges::Edges;
 use crate::peers::Link;
 use crate::resources::Handles;
@@ -36,15 +37,17 @@ pub enum Holder {
     Peer(Arc<Link>),
 }
 
-/// By handle, which is the placeholder's socket cookie: the kernel never gives the same one twice.
+/// By handle. To know a handle is to have the right to use it, at home or abroad, so none can be guessed.
 pub struct Placeholders {
     all: Mutex<HashMap<u64, Placeholder>>,
     edges: Edges,
+    salt: [u8; 32],
 }
 
 struct Placeholder {
     ours: OwnedFd,
     holder: Holder,
+    _seat: Seat,
     /// What Spin knows of the descriptor, for a process that is sent it.
     description: Vec<u8>,
     /// The owner's latest word.
@@ -58,11 +61,12 @@ struct Placeholder {
 
 impl Placeholders {
     pub fn new() -> io::Result<Arc<Self>> {
-        let epoll = Edges::epoll()?;
+        let (epoll, mut salt) = (Edges::epoll()?, [0; 32]);
+        rustix::rand::getrandom(&mut salt, rustix::rand::GetRandomFlags::empty())?;
         Ok(Arc::new_cyclic(|this: &Weak<Self>| {
             let this = this.clone();
             let edges = Edges::new(epoll, move || this.upgrade().iter().for_each(|this| this.sweep()));
-            Self { all: Mutex::default(), edges }
+            Self { all: Mutex::default(), edges, salt }
         }))
     }
 
@@ -70,11 +74,20 @@ impl Placeholders {
         self.all.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// A keyed hash of the socket's cookie, which the kernel never gives twice. It is positive.
+    fn handle(&self, theirs: &OwnedFd) -> rustix::io::Result<u64> {
+        let mut hash = channel::Blake2b::<32>::default();
+        hash.update(&self.salt);
+        hash.update(&sockopt::socket_cookie(theirs)?.to_le_bytes());
+        Ok(u64::from_le_bytes(*hash.finish().first_chunk().expect("it is longer")) >> 1)
+    }
+
     /// A new handle, which its holder now expects, and the process's end of its placeholder.
-    pub fn reserve(&self, holder: Holder) -> rustix::io::Result<(u64, OwnedFd)> {
+    pub fn reserve(&self, holder: Holder, seat: Option<Seat>) -> rustix::io::Result<(u64, OwnedFd)> {
+        let _seat = seat.ok_or(rustix::io::Errno::NFILE)?;
         let (ours, theirs) =
             net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        let handle = sockopt::socket_cookie(&theirs)?;
+        let handle = self.handle(&theirs)?;
         sockopt::set_socket_send_buffer_size(&theirs, 0)?;
         self.edges.add(&ours, handle)?;
         match &holder {
@@ -82,7 +95,8 @@ impl Placeholders {
             Holder::Peer(link) => link.send(0, Kind::Expect(handle)),
         }
         let (ready, lapsed, description) = (PollFlags::OUT, PollFlags::empty(), Vec::new());
-        let placeholder = Placeholder { ours, holder, description, ready, lapsed, tokens: 0, ended: false };
+        let placeholder =
+            Placeholder { ours, holder, _seat, description, ready, lapsed, tokens: 0, ended: false };
         self.all().insert(handle, placeholder);
         Ok((handle, theirs))
     }
@@ -106,8 +120,7 @@ impl Placeholders {
     /// Uses the process's end to make a placeholder exactly as ready as the real thing.
     pub fn settle(&self, theirs: &OwnedFd, description: Vec<u8>) {
         let mut all = self.all();
-        if let Some(placeholder) = sockopt::socket_cookie(theirs).ok().and_then(|handle| all.get_mut(&handle))
-        {
+        if let Some(placeholder) = self.handle(theirs).ok().and_then(|handle| all.get_mut(&handle)) {
             placeholder.description = description;
             placeholder.lower(theirs);
             placeholder.raise(false);
@@ -116,7 +129,7 @@ impl Placeholders {
 
     /// Empty unless the descriptor is a placeholder.
     pub fn describe(&self, theirs: &OwnedFd) -> Vec<u8> {
-        let handle = sockopt::socket_cookie(theirs).ok();
+        let handle = self.handle(theirs).ok();
         handle.and_then(|handle| Some(self.all().get(&handle)?.description.clone())).unwrap_or_default()
     }
 

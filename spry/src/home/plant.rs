@@ -11,8 +11,8 @@ use tokio::time::Instant;
 use wire::peer::{self, envelope::Kind};
 
 use super::conversation::{Conversation, Lapse};
-use super::proof::Throwaway;
-use crate::domain::{Domain, blocking, criu};
+use crate::domain::{Domain, blocking};
+use crate::root::Throwaway;
 
 /// Small enough that another process's move does not wait long behind one.
 const PIECE: usize = 128 << 10;
@@ -24,13 +24,11 @@ pub struct Seedling {
 }
 
 impl Seedling {
-    pub async fn dump(domain: &Arc<Domain>, mut clone: Throwaway) -> Result<Self> {
+    pub async fn dump(domain: &Arc<Domain>, clone: Throwaway) -> Result<Self> {
         let cannot = || format!("{} cannot checkpoint the process", domain.name);
-        let criu = criu().await.with_context(cannot)?;
-        let pid = clone.ready().await?;
         let domain = domain.clone();
         let dump = move || {
-            let Checkpoint { images, files } = criu.dump(pid)?;
+            let Checkpoint { images, files } = clone.dump()?;
             let describe = |mapped: criu_glue::MappedFile| {
                 let (size, hash) = (domain.hashes.of(&mapped.file))
                     .with_context(|| format!("cannot read {}", mapped.path.display()))?;

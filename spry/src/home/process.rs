@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use wire::local::request::Kind as Request;
@@ -18,12 +18,14 @@ use super::conversation::{Conversation, Lapse};
 use super::ledger::Entry;
 use super::placeholders::Holder;
 use super::plant::Seedling;
-use super::proof::Proof;
 use super::requests::Requests;
 use super::slots::Slot;
-use crate::connection::{self, Connection};
+use super::users::Seat;
+use crate::connection::Connection;
 use crate::domain::{Domain, failure};
 use crate::log;
+use crate::resources::Who;
+use crate::root::Throwaway;
 
 const DONE: Response = Response::Done(Empty {});
 
@@ -31,6 +33,7 @@ type Answer = (Response, Option<OwnedFd>);
 
 pub struct Process {
     domain: Arc<Domain>,
+    founder: Seat,
     /// `None` if it cannot outlast this Spry.
     entry: Option<Entry>,
     abroad: BTreeMap<String, Abroad>,
@@ -38,9 +41,10 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(domain: &Arc<Domain>) -> Self {
+    pub fn new(domain: &Arc<Domain>, founder: Seat) -> Self {
         Self {
             domain: domain.clone(),
+            founder,
             entry: None,
             abroad: BTreeMap::new(),
             _living: domain.living.subscribe(),
@@ -52,7 +56,7 @@ impl Process {
         let entered = greeting.as_ref().and_then(|_| {
             let complain =
                 |error: &_| log(format_args!("a process will not outlast a restart of Spry: {error}"));
-            self.domain.ledger.enter().inspect_err(complain).ok()
+            self.domain.ledger.enter(self.founder.uid).inspect_err(complain).ok()
         });
         let (entry, lease) = entered.unzip();
         self.entry = entry;
@@ -70,7 +74,8 @@ impl Process {
     }
 
     pub fn adopt(domain: &Arc<Domain>, entry: Entry, record: Record) {
-        let mut process = Self { entry: Some(entry), ..Self::new(domain) };
+        let founder = domain.users.seat_regardless(entry.founder);
+        let mut process = Self { entry: Some(entry), ..Self::new(domain, founder) };
         for Holding { host, slots } in record.holdings {
             if let Some(host) = domain.peers.values().flatten().find(|known| known.key.0[..] == host) {
                 let slots = slots.into_iter().map(|number| Slot::hold(host, number)).collect();
@@ -101,7 +106,10 @@ impl Process {
         self.entry.into_iter().for_each(Entry::close);
     }
 
-    async fn serve(&mut self, connection: Connection) {
+    async fn serve(&mut self, mut connection: Connection) {
+        let rules = self.domain.rules.get();
+        let may_travel = self.domain.peers.keys().any(|peer| self.founder.may_use(&rules.policy, peer));
+        connection.limit = if may_travel { wire::frame::MAX_LENGTH } else { super::MODEST };
         let mut requests = Requests::new(connection);
         while let Ok(request) = requests.next().await {
             let (response, descriptor) = match self.answer(request, &mut requests).await {
@@ -121,19 +129,27 @@ impl Process {
         if matches!(request, Request::Move(_) | Request::Call(_) | Request::Forward(_)) {
             domain.placeholders.sweep();
         }
+        let sender = requests.connection.sender;
+        let user = || domain.users.account(sender);
         let mut lent =
             || requests.connection.descriptor().context("Spry has run out of descriptors; raise its limit");
         let response = match request {
             Request::Hello(hello) => Response::Welcome(domain.welcome(hello)?),
             Request::Pagemap(_) => {
-                return Ok(Some((DONE, Some(connection::pagemap(Proof::new(lent().ok())?.pid())?))));
+                return Ok(Some((DONE, Some(domain.root.pagemap(lent().ok(), user())?))));
             }
             Request::Reach(reach) => {
                 self.choose(&reach.domain, false)?.reach(reach.insist).await.err().unwrap_or(DONE)
             }
-            Request::Plant(plant) => self.plant(&plant.domain, Proof::new(lent().ok())?, requests).await?,
+            Request::Plant(plant) => {
+                let clone = domain.root.take_clone(lent().ok(), user())?;
+                self.plant(&plant.domain, clone, requests).await?
+            }
             Request::Move(departure) => self.travel(departure, requests).await?,
-            Request::Call(call) => Response::Reply(domain.call(&domain.handles, call).await),
+            Request::Call(call) => {
+                let who = Who { user: user(), host: domain.key.public().0.into(), ..Who::default() };
+                Response::Reply(domain.resources.call(&domain.handles, &who, call).await)
+            }
             Request::Forward(forward) => self.forward(forward).await?,
             Request::Reserve(owner) => return self.reserve(&owner).await.map(Some),
             Request::Settle(description) => {
@@ -144,7 +160,9 @@ impl Process {
                 Response::Reply(domain.resources.adopt_stdin(&domain.handles, handle, lent()?))
             }
             Request::Identify(_) => reply(Ok(domain.placeholders.describe(&lent()?))),
-            Request::Claim(claim) => reply(domain.claims.decide(claim).map(String::into_bytes)),
+            Request::Claim(claim) => {
+                reply(domain.claims.decide(self.founder.uid, claim).map(String::into_bytes))
+            }
             // The process never leaves its labelled bytes with home's Spry: it keeps them itself.
             Request::Fetch(_) => Response::Snapshot(Vec::new()),
             Request::Fork(_) => {
@@ -170,6 +188,11 @@ impl Process {
     fn choose(&mut self, name: &str, opening: bool) -> Result<&mut Abroad> {
         let hosts = self.domain.peers.get(name);
         let hosts = hosts.with_context(|| format!("cannot visit {name:?}: the policy has no such peer"))?;
+        ensure!(
+            self.abroad.contains_key(name) || self.founder.may_use(&self.domain.rules.get().policy, name),
+            "user {} may not use {name}; add it to that domain's `users:` in home's policy",
+            self.founder.uid
+        );
         let abroad =
             self.abroad.entry(name.to_owned()).or_insert_with(|| Abroad::new(hosts[0].clone(), Vec::new()));
         if (opening || abroad.slots.is_empty())
@@ -186,7 +209,10 @@ impl Process {
         let shared = |(name, abroad): (&String, &Abroad)| {
             (name.clone(), Abroad::new(abroad.host.clone(), abroad.slots.clone()))
         };
-        let child = Self { abroad: self.abroad.iter().map(shared).collect(), ..Self::new(&self.domain) };
+        let child = Self {
+            abroad: self.abroad.iter().map(shared).collect(),
+            ..Self::new(&self.domain, self.founder.another()?)
+        };
         child.start(Connection::new(ours.into())?, Some(DONE));
         Ok(theirs.into())
     }
@@ -200,7 +226,7 @@ impl Process {
                 Err(error) => return Ok((outage(&error), None)),
             }
         };
-        Ok(match self.domain.placeholders.reserve(holder) {
+        Ok(match self.domain.placeholders.reserve(holder, self.founder.another().ok()) {
             Ok((handle, fd)) => {
                 (Response::Reply(Reply { result: handle as i64, ..Reply::default() }), Some(fd))
             }
@@ -228,8 +254,8 @@ impl Process {
         })
     }
 
-    async fn plant(&mut self, name: &str, proof: Proof, requests: &mut Requests) -> Result<Response> {
-        let (clone, domain) = (proof.into_clone()?, self.domain.clone());
+    async fn plant(&mut self, name: &str, clone: Throwaway, requests: &mut Requests) -> Result<Response> {
+        let domain = self.domain.clone();
         let abroad = self.abroad.get_mut(name).context("a planting must follow `reach`")?;
         tokio::select! {
             planted = abroad.plant(Seedling::dump(&domain, clone)) => Ok(planted),

@@ -64,7 +64,7 @@ pub async fn connect(domain: &Arc<Domain>, policy: &Policy) -> Result<()> {
         }
     }
     if let Some(address) = own_address.filter(|_| !callers.is_empty()) {
-        let listener = TcpListener::bind(address).await.with_context(|| {
+        let listener = domain.root.listen(address).with_context(|| {
             format!("cannot listen at {address}; the policy must give {} a free address here", domain.name)
         })?;
         tokio::spawn(listen(domain.clone(), listener, callers.into()));

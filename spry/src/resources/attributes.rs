@@ -7,11 +7,11 @@ use rustix::io::Errno;
 use wire::local::change::Attribute;
 use wire::local::{Name, Owner, Reply, Times};
 
+use super::file::OpenFile;
 use super::grant::Grant;
-use super::handles::Table;
 use super::keys::KeyText;
 use super::locate::Kind;
-use super::{Caller, Result, done, user};
+use super::{Caller, Result, done};
 
 /// The file that a call is about.
 pub struct Subject {
@@ -23,13 +23,15 @@ pub struct Subject {
     size: Option<i64>,
 }
 
+impl OpenFile {
+    pub fn subject(&self) -> Result<Subject> {
+        let size = self.key_text.as_ref().map(KeyText::size);
+        Ok(Subject { fd: self.fd.try_clone()?, grant: self.grant.clone(), named: false, size })
+    }
+}
+
 impl Caller<'_> {
-    pub(super) fn subject(self, table: &mut Table, handle: u64, name: Name) -> Result<Subject> {
-        if name.path.is_empty() {
-            let file = table.get(handle)?;
-            let size = file.key_text.as_ref().map(KeyText::size);
-            return Ok(Subject { fd: file.fd.try_clone()?, grant: file.grant.clone(), named: false, size });
-        }
+    pub(super) fn subject(self, name: &Name) -> Result<Subject> {
         let located = self.locate(Kind::File, &name.path, !name.no_follow)?;
         let fd = located.open(OFlags::PATH | OFlags::NOFOLLOW, Mode::empty())?;
         Ok(Subject { fd, grant: located.grant, named: true, size: None })
@@ -49,7 +51,13 @@ impl Caller<'_> {
             }
             Attribute::Length(length) => fs::ftruncate(fd, length),
         };
-        user::act_for(&grant.rule, || Ok(done(change()?)))
+        self.act_for(&grant.rule, || Ok(done(change()?)))
+    }
+
+    /// Checks what `chdir` would.
+    pub(super) fn enter(self, subject: &Subject) -> Result<Reply> {
+        let search = || fs::accessat(&subject.fd, ".", fs::Access::EXEC_OK, AtFlags::EACCESS);
+        self.act_for(&subject.grant.rule, || Ok(done(search()?)))
     }
 
     /// A visitor's idea of users is not this host's, so it may only confirm the owner that a file has.
@@ -78,12 +86,6 @@ impl Subject {
         // SAFETY: the same holds of `StatFs` and `struct statfs`.
         let data: [u8; 120] = unsafe { std::mem::transmute(fs::fstatfs(&self.fd)?) };
         Ok(Reply { data: data.into(), ..done(()) })
-    }
-
-    /// Checks what `chdir` would.
-    pub fn enter(&self) -> Result<Reply> {
-        let search = || fs::accessat(&self.fd, ".", fs::Access::EXEC_OK, AtFlags::EACCESS);
-        user::act_for(&self.grant.rule, || Ok(done(search()?)))
     }
 
     fn file_type(&self) -> rustix::io::Result<FileType> {

@@ -10,6 +10,7 @@ use wire::local::{Labelled, Read, Reply, Write};
 
 use super::grant::Grant;
 use super::keys::KeyText;
+use super::relay::Original;
 use super::sockets::Socket;
 use super::{Caller, Failure, Result, awaiting, bytes, done, number};
 
@@ -20,6 +21,8 @@ pub struct OpenFile {
     pub fd: OwnedFd,
     pub kind: FileType,
     pub grant: Grant,
+    /// In the main process, if the root process opened it.
+    pub original: Option<Original>,
     /// Stands in for the content of a private-key file. The position is still the descriptor's.
     pub key_text: Option<KeyText>,
     pub socket: Option<Socket>,
@@ -34,8 +37,18 @@ pub struct OpenFile {
 impl OpenFile {
     pub fn new(fd: OwnedFd, grant: Grant) -> Result<Self> {
         let kind = FileType::from_raw_mode(fs::fstat(&fd)?.st_mode);
-        let (key_text, socket, announced) = (None, None, None);
-        Ok(Self { fd, kind, grant, key_text, socket, awaits_writer: false, pollable: false, announced })
+        let (original, key_text, socket, announced) = (None, None, None, None);
+        Ok(Self {
+            fd,
+            kind,
+            grant,
+            original,
+            key_text,
+            socket,
+            awaits_writer: false,
+            pollable: false,
+            announced,
+        })
     }
 
     fn poll(&self) -> PollFlags {

@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 
 use policy::{Access, Format, Rule};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 
 use super::{Caller, Failure, Result};
 
 /// The strictest reading of every rule that names a resource, since links may give it several names.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Grant {
     /// The resource as the program named it, for messages.
     pub name: String,
@@ -37,6 +39,14 @@ impl Grant {
             accepts: rule.secret.iter().chain(&rule.accepts).filter(|_| !holds_keys).cloned().collect(),
             visitors_write: rule.write,
         }
+    }
+
+    pub fn encode(&self) -> String {
+        serde_json::to_string(self).expect("a grant has no maps")
+    }
+
+    pub fn decode(encoded: &str) -> Result<Self> {
+        Ok(serde_json::from_str(encoded).map_err(|_| Errno::IO)?)
     }
 
     /// Adds the rule for another name of the same resource.
@@ -87,7 +97,7 @@ impl<'a> Caller<'a> {
     pub fn allow_access(self, name: &str, rule: &Rule) -> Result<()> {
         let why = match rule.access {
             Access::Deny => "has `access: deny`; only its owner can change that",
-            Access::Migrate if self.forwarded => "lacks `access: forward`; use that resource directly",
+            Access::Migrate if self.who.forwarded => "lacks `access: forward`; use that resource directly",
             Access::Migrate | Access::Forward => return Ok(()),
         };
         Err(Failure::Refused(format!("{name}: it comes under a rule that {why}")))

@@ -1,15 +1,17 @@
 //! Files with `format: private-key`.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use rustix::fs::{FileType, Mode, OFlags};
-use wire::local::PublicKey;
+use rustix::fs::FileType;
+use wire::local::call::Op;
+use wire::local::{Open, PublicKey};
 use zeroize::Zeroizing;
 
 use super::file::OpenFile;
 use super::grant::Grant;
-use super::locate::Kind;
-use super::{Caller, Result};
+use super::{Caller, Failure, Result};
+use crate::root::Calls;
 
 const MAX_BYTES: usize = 1 << 20;
 
@@ -21,11 +23,11 @@ pub struct KeyText {
 
 impl KeyText {
     /// Reads and checks the file, and says what is public about its keys.
-    pub fn load(caller: Caller, file: &OpenFile) -> Result<(Self, Vec<PublicKey>)> {
+    pub fn load(caller: Caller, root: &Arc<Calls>, file: &OpenFile) -> Result<(Self, Vec<PublicKey>)> {
         let (view, grant) = (caller.view, &file.grant);
         let bytes = read_whole(file)?;
         let passwords =
-            grant.rule.password.as_ref().map(|path| passwords(caller, grant, path)).transpose()?;
+            grant.rule.password.as_ref().map(|path| passwords(caller, root, grant, path)).transpose()?;
         let parsed = keyfile::parse(&bytes, passwords.as_ref().map(|text| text.as_slice()))
             .map_err(|error| grant.refuse(error))?;
 
@@ -71,17 +73,19 @@ impl KeyText {
 }
 
 /// Spry decrypts the key only to learn its skeleton. The program reads the password for itself.
-fn passwords(caller: Caller, key: &Grant, path: &str) -> Result<Zeroizing<Vec<u8>>> {
-    let located = caller.locate(Kind::File, path.as_bytes(), true)?;
-    if !located.grant.raw || located.grant.labels != key.labels {
-        return Err(located
+fn passwords(caller: Caller, root: &Arc<Calls>, key: &Grant, path: &str) -> Result<Zeroizing<Vec<u8>>> {
+    let file = match caller.obtain(root, Op::Open(Open { path: path.into(), ..Open::default() })) {
+        Err(Failure::Os(_)) => {
+            return Err(key.refuse(format!("its password file, {path}, cannot be opened; check `password:`")));
+        }
+        other => other?,
+    };
+    if !file.grant.raw || file.grant.labels != key.labels {
+        return Err(file
             .grant
             .refuse("a key's password must be as secret as the key; give it the same `secret:`"));
     }
-    let fd = located.open(OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY, Mode::empty());
-    let fd = fd
-        .map_err(|_| key.refuse(format!("its password file, {path}, cannot be opened; check `password:`")))?;
-    read_whole(&OpenFile::new(fd, located.grant)?)
+    read_whole(&file)
 }
 
 fn read_whole(file: &OpenFile) -> Result<Zeroizing<Vec<u8>>> {

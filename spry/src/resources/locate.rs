@@ -13,7 +13,7 @@ use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use super::grant::Grant;
-use super::{Caller, Result, user};
+use super::{Caller, Result};
 
 /// The kernel's limit.
 const MAX_LINKS: usize = 40;
@@ -26,6 +26,7 @@ pub enum Kind {
 }
 
 pub struct Located<'a> {
+    caller: Caller<'a>,
     /// The rule for the name given.
     pub rule: &'a Rule,
     pub grant: Grant,
@@ -69,7 +70,7 @@ impl<'a> Caller<'a> {
         let mut grant = Grant::new(name, rule);
 
         let mut names = vec![given.clone()];
-        let target = user::act_for(rule, || resolve(&given, follow, &mut names))?;
+        let target = self.act_for(rule, || resolve(&given, follow, &mut names))?;
         if names.iter().any(|name| is_of_a_process(name)) {
             return Err(grant.refuse("files under /proc/PID are never served; name another file"));
         }
@@ -96,7 +97,7 @@ impl<'a> Caller<'a> {
             }
             grant.restrict_to_reading();
         }
-        Ok(Located { rule, grant, target, names })
+        Ok(Located { caller: self, rule, grant, target, names })
     }
 
     /// A rule covers its directory wherever that really is. A secret file's rule also covers its target.
@@ -115,12 +116,12 @@ impl<'a> Caller<'a> {
 
 impl Located<'_> {
     pub fn open(&self, flags: OFlags, mode: Mode) -> Result<OwnedFd> {
-        user::act_for(self.rule, || open_without_links(&self.target, flags, mode))
+        self.caller.act_for(self.rule, || open_without_links(&self.target, flags, mode))
     }
 
     /// Runs a call that takes a directory and a name in it, as the rule's user.
     pub fn in_parent<T: Send>(&self, call: impl FnOnce(&OwnedFd, &OsStr) -> Result<T> + Send) -> Result<T> {
-        user::act_for(self.rule, || {
+        self.caller.act_for(self.rule, || {
             let parent = self.target.parent().unwrap_or(&self.target);
             let directory = open_without_links(parent, OFlags::PATH | OFlags::DIRECTORY, Mode::empty())?;
             call(&directory, self.target.file_name().unwrap_or(".".as_ref()))

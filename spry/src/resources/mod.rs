@@ -3,6 +3,9 @@
 //! A name is judged once, when it is opened: the result is a [`grant::Grant`], which stays with the open file
 //! and says how to label reads and which writes to allow.
 //!
+//! The root process makes the calls that name a resource (`opener`), and passes descriptors to the main
+//! process (`relay`), which makes nearly all the rest.
+//!
 //! No call waits for another party. One that would says what for, and the process waits at home, where its
 //! signals and its other threads are. Disk files are read and written in place, on the event loop.
 
@@ -13,7 +16,9 @@ mod handles;
 mod keys;
 mod locate;
 mod locks;
+mod opener;
 mod paths;
+mod relay;
 mod sockets;
 mod stdin;
 #[cfg(test)]
@@ -28,12 +33,33 @@ use rustix::io::Errno;
 use wire::local::call::Op;
 use wire::local::{Call, Reply};
 
-pub use handles::Handles;
-use handles::Table;
+use self::file::OpenFile;
+pub use self::handles::Handles;
+use self::handles::Table;
+pub use self::opener::Opener;
+use crate::account::Account;
+use crate::root::Calls;
+use crate::rules::{Current, Rules};
 
 pub struct Resources {
-    view: Arc<View>,
-    on_host: View,
+    rules: Arc<Current>,
+    root: Arc<Calls>,
+}
+
+/// Who makes a call.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Who {
+    /// It is at home, and this is not: it gets the reply just as it is.
+    #[prost(bool, tag = 1)]
+    pub forwarded: bool,
+    /// At home, its user, unless that is root or the one who started Spry.
+    #[prost(message, optional, tag = 2)]
+    pub user: Option<Account>,
+    /// The key of the host that it comes from, and for a twin, its program's digest.
+    #[prost(bytes, tag = 3)]
+    pub host: Vec<u8>,
+    #[prost(bytes, tag = 4)]
+    pub program: Vec<u8>,
 }
 
 /// Who is asking, and under which policy.
@@ -41,11 +67,12 @@ pub struct Resources {
 struct Caller<'a> {
     /// With files as programs name them.
     named: &'a View,
-    /// With files as this host names them, which differs where a rule has `at`.
+    /// With files as this host names them.
     view: &'a View,
+    who: &'a Who,
     visitor: bool,
-    /// It is at home, and this is not.
-    forwarded: bool,
+    /// This is the root process.
+    in_root: bool,
 }
 
 enum Failure {
@@ -81,23 +108,33 @@ impl From<Failure> for Reply {
     }
 }
 
+/// The reverse, for a reply from the root process.
+fn outcome(reply: Reply) -> Result<Reply> {
+    let errno = match reply.result {
+        0.. => return Ok(reply),
+        _ if !reply.refusal.is_empty() => return Err(Failure::Refused(reply.refusal)),
+        result => Errno::from_raw_os_error(-result as i32),
+    };
+    let blocked = |events| Failure::Blocked(errno, PollFlags::from_bits_truncate(events as u16));
+    Err(reply.wait.map_or(errno.into(), blocked))
+}
+
 impl Resources {
-    pub fn new(view: Arc<View>) -> Self {
-        Self { on_host: view.on_host(), view }
+    pub fn new(rules: Arc<Current>, root: Calls) -> Self {
+        Self { rules, root: Arc::new(root) }
     }
 
     /// Whatever the call does to the readiness of any file is announced before it returns.
-    pub async fn call(&self, handles: &Handles, visitor: bool, call: Call) -> Reply {
-        self.caller(visitor, false).serve(handles, call).await.unwrap_or_else(Reply::from)
-    }
-
-    /// The same for a process at home, which gets the reply just as it is.
-    pub async fn forwarded(&self, handles: &Handles, call: Call) -> Reply {
-        self.caller(true, true).serve(handles, call).await.unwrap_or_else(Reply::from)
-    }
-
-    fn caller(&self, visitor: bool, forwarded: bool) -> Caller<'_> {
-        Caller { named: &self.view, view: &self.on_host, visitor, forwarded }
+    pub async fn call(&self, handles: &Handles, who: &Who, Call { handle, op }: Call) -> Reply {
+        let result = match op {
+            None => Err(Errno::NOSYS.into()),
+            Some(Op::Sync(_)) => sync(handles, handle).await,
+            Some(op) => {
+                let rules = self.rules.get();
+                Caller::new(&rules, who).perform_and_announce(&self.root, &mut handles.table(), handle, op)
+            }
+        };
+        result.unwrap_or_else(Reply::from)
     }
 }
 
@@ -107,17 +144,20 @@ async fn sync(handles: &Handles, handle: u64) -> Result<Reply> {
     Ok(done(tokio::task::spawn_blocking(|| rustix::fs::fsync(fd)).await.unwrap_or(Err(Errno::IO))?))
 }
 
-impl Caller<'_> {
-    async fn serve(self, handles: &Handles, Call { handle, op }: Call) -> Result<Reply> {
-        match op.ok_or(Errno::NOSYS)? {
-            Op::Sync(_) => sync(handles, handle).await,
-            op => self.perform_and_announce(&mut handles.table(), handle, op),
-        }
+impl<'a> Caller<'a> {
+    fn new(Rules { named, on_host, .. }: &'a Rules, who: &'a Who) -> Self {
+        Self { named, view: on_host, who, visitor: named.domain != named.home, in_root: false }
     }
 
-    fn perform_and_announce(self, table: &mut Table, handle: u64, op: Op) -> Result<Reply> {
+    fn perform_and_announce(
+        self,
+        root: &Arc<Calls>,
+        table: &mut Table,
+        handle: u64,
+        op: Op,
+    ) -> Result<Reply> {
         let accepted = if let Op::Accept(accepted) = op { Some(accepted) } else { None };
-        let result = self.perform(table, handle, op);
+        let result = self.perform(root, table, handle, op);
         let lacked = if let Err(Failure::Blocked(_, events)) = result { events } else { PollFlags::empty() };
         if !lacked.is_empty() {
             // However soon that ends, the program has seen it, and is owed an edge.
@@ -137,48 +177,64 @@ impl Caller<'_> {
         }
     }
 
-    fn perform(self, table: &mut Table, handle: u64, op: Op) -> Result<Reply> {
+    fn perform(self, root: &Arc<Calls>, table: &mut Table, handle: u64, op: Op) -> Result<Reply> {
         // A write tells home only its count.
-        if self.forwarded
+        if self.who.forwarded
             && !matches!(op, Op::Write(_))
             && let Ok(file) = table.get(handle)
         {
             self.keep_from_home(&file.grant)?;
         }
         match op {
-            Op::Open(open) => table.add(handle, |_| self.open(&open)),
-            Op::Socket(socket) => table.add(handle, |_| Ok((self.socket(&socket)?, Reply::default()))),
+            Op::Open(open) => table.add(handle, |_| self.obtain_file(root, open)),
+            Op::Socket(_) => table.add(handle, |_| Ok((self.obtain(root, op)?, Reply::default()))),
             Op::Accept(accepted) => table.add(accepted, |table| table.get(handle)?.accept()),
+            op if relay::is_by_name(&op) => self.relay_by_name(root, op),
+            op => self.relay_or_perform(table.get(handle)?, op),
+        }
+    }
 
-            Op::Stat(name) => self.subject(table, handle, name)?.stat(),
-            Op::StatFs(name) => self.subject(table, handle, name)?.stat_fs(),
+    fn on_name(self, op: Op) -> Result<Reply> {
+        match op {
+            Op::Stat(name) => self.subject(&name)?.stat(),
+            Op::StatFs(name) => self.subject(&name)?.stat_fs(),
             Op::Change(change) => {
-                self.change(&self.subject(table, handle, change.name.unwrap_or_default())?, change.attribute)
+                self.change(&self.subject(&change.name.unwrap_or_default())?, change.attribute)
             }
+            Op::Enter(name) => self.enter(&self.subject(&name)?),
             Op::Access(access) => self.access(&access),
-            Op::Enter(name) => self.subject(table, handle, name)?.enter(),
             Op::ReadLink(path) => self.read_link(&path),
             Op::Remove(remove) => self.remove(&remove),
             Op::Make(make) => self.make(&make),
             Op::Rename(rename) => self.rename(&rename),
             Op::Link(link) => self.link(&link),
             Op::Symlink(link) => self.symlink(&link),
+            _ => Err(Errno::BADF.into()),
+        }
+    }
 
-            Op::Read(read) => table.get(handle)?.read(&read),
-            Op::Write(write) => self.write(table.get(handle)?, &write),
-            Op::Seek(seek) => table.get(handle)?.seek(seek.offset, seek.whence),
-            Op::ReadDir(length) => table.get(handle)?.read_dir(length),
-            Op::Append(append) => table.get(handle)?.set_append(append),
-            Op::Unread(_) => table.get(handle)?.unread(),
-            Op::Lock(lock) => table.get(handle)?.lock(&lock),
-            Op::Sync(_) => unreachable!("`serve` does this off the event loop"),
+    fn on_file(self, file: &mut OpenFile, op: Op) -> Result<Reply> {
+        match op {
+            Op::Stat(_) => file.subject()?.stat(),
+            Op::StatFs(_) => file.subject()?.stat_fs(),
+            Op::Change(change) => self.change(&file.subject()?, change.attribute),
+            Op::Enter(_) => self.enter(&file.subject()?),
 
-            Op::Connect(address) => self.connect(table.get(handle)?, &address),
-            Op::Listen(backlog) => table.get(handle)?.listen(backlog),
-            Op::Shutdown(how) => table.get(handle)?.shutdown(how),
-            Op::Address(of_peer) => table.get(handle)?.address(of_peer),
-            Op::SetOption(option) => table.get(handle)?.set_option(&option),
-            Op::GetOption(option) => table.get(handle)?.option(&option),
+            Op::Read(read) => file.read(&read),
+            Op::Write(write) => self.write(file, &write),
+            Op::Seek(seek) => file.seek(seek.offset, seek.whence),
+            Op::ReadDir(length) => file.read_dir(length),
+            Op::Append(append) => file.set_append(append),
+            Op::Unread(_) => file.unread(),
+            Op::Lock(lock) => file.lock(&lock),
+
+            Op::Connect(address) => self.connect(file, &address),
+            Op::Listen(backlog) => file.listen(backlog),
+            Op::Shutdown(how) => file.shutdown(how),
+            Op::Address(of_peer) => file.address(of_peer),
+            Op::SetOption(option) => file.set_option(&option),
+            Op::GetOption(option) => file.option(&option),
+            _ => Err(Errno::INVAL.into()),
         }
     }
 }

@@ -12,7 +12,6 @@ use rustix::io::Errno;
 use wire::local::{Access, Link, Make, Open, Remove, Rename, Reply};
 
 use super::file::OpenFile;
-use super::keys::KeyText;
 use super::locate::{Kind, Located};
 use super::{Caller, Failure, Result, bytes, done};
 
@@ -28,7 +27,7 @@ const PASSED_ON: i32 = libc::O_ACCMODE
     | libc::O_TRUNC;
 
 impl<'a> Caller<'a> {
-    pub fn open(self, open: &Open) -> Result<(OpenFile, Reply)> {
+    pub fn open(self, open: &Open) -> Result<OpenFile> {
         let asked = OFlags::from_bits_retain(open.flags.cast_unsigned());
         let flags = if asked.contains(OFlags::PATH) {
             asked & (OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW)
@@ -59,16 +58,7 @@ impl<'a> Caller<'a> {
             }
             other => other?,
         };
-        let mut file = OpenFile::new(fd, located.grant)?;
-        file.awaits_writer =
-            blocks && file.kind == FileType::Fifo && flags & OFlags::ACCMODE == OFlags::RDONLY;
-        let readable = !flags.intersects(OFlags::WRONLY | OFlags::PATH) && file.kind != FileType::Directory;
-        if !(file.grant.holds_keys && readable) {
-            return Ok((file, Reply::default()));
-        }
-        let (text, keys) = KeyText::load(self, &file)?;
-        file.key_text = Some(text);
-        Ok((file, Reply { keys, ..Reply::default() }))
+        OpenFile::new(fd, located.grant)
     }
 
     pub fn access(self, access: &Access) -> Result<Reply> {
@@ -190,8 +180,7 @@ impl Located<'_> {
     }
 }
 
-/// Makes a file under the program's mask rather than Spry's. Whatever Spry's other threads make meanwhile is
-/// inside its private directory.
+/// Makes a file under the program's mask rather than Spry's. The opener's thread has a mask of its own.
 pub fn with_umask<T>(mask: u32, make: impl FnOnce() -> T) -> T {
     let own = rustix::process::umask(Mode::from_raw_mode(mask));
     let made = make();

@@ -21,7 +21,7 @@ use super::file::OpenFile;
 use super::grant::Grant;
 use super::locate::Kind;
 use super::paths::with_umask;
-use super::{Caller, Failure, Result, awaiting, done, number, user};
+use super::{Caller, Failure, Result, awaiting, done, number};
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 /// How many of the latest senders a datagram socket may answer.
@@ -30,13 +30,30 @@ const MAX_SENDERS: usize = 1024;
 pub struct Socket {
     role: Role,
     kind: SocketType,
+    is_unix: bool,
     has_been_connected: bool,
     senders: VecDeque<SocketAddrAny>,
 }
 
 impl Socket {
     pub fn new(role: Role, kind: SocketType) -> Self {
-        Self { role, kind, has_been_connected: false, senders: VecDeque::new() }
+        Self { role, kind, is_unix: false, has_been_connected: false, senders: VecDeque::new() }
+    }
+
+    pub fn asked_for(asked: &local::Socket) -> Result<Self> {
+        let kind = match asked.r#type {
+            libc::SOCK_STREAM => SocketType::STREAM,
+            libc::SOCK_DGRAM => SocketType::DGRAM,
+            libc::SOCK_SEQPACKET => SocketType::SEQPACKET,
+            _ => return Err(Errno::SOCKTNOSUPPORT.into()),
+        };
+        let role = if asked.bind { Role::Listen } else { Role::Connect };
+        Ok(Self { is_unix: asked.family == libc::AF_UNIX, ..Self::new(role, kind) })
+    }
+
+    /// Whether it may send to a Unix address that no rule gives.
+    pub fn answers_paths(&self) -> bool {
+        self.is_unix && self.role == Role::Listen && self.kind == SocketType::DGRAM
     }
 
     fn heard_from(&mut self, sender: &SocketAddrAny) {
@@ -50,25 +67,19 @@ impl Socket {
 
 impl Caller<'_> {
     pub(super) fn socket(self, asked: &local::Socket) -> Result<OpenFile> {
-        let (role, address) =
-            (if asked.bind { Role::Listen } else { Role::Connect }, decode(&asked.address)?);
-        let kind = match asked.r#type {
-            libc::SOCK_STREAM => SocketType::STREAM,
-            libc::SOCK_DGRAM => SocketType::DGRAM,
-            libc::SOCK_SEQPACKET => SocketType::SEQPACKET,
-            _ => return Err(Errno::SOCKTNOSUPPORT.into()),
-        };
+        let (address, socket @ Socket { role, kind, .. }) =
+            (decode(&asked.address)?, Socket::asked_for(asked)?);
         let family = AddressFamily::from_raw(asked.family as u16);
         if ![AddressFamily::INET, AddressFamily::INET6, AddressFamily::UNIX].contains(&family) {
             return Err(Errno::AFNOSUPPORT.into());
         }
         let grant = self.grant_for(role, kind, &address)?;
-        let fd = user::act_for(&grant.rule, || Ok(net::socket_with(family, kind, FLAGS, None)?))?;
-        let file = OpenFile { socket: Some(Socket::new(role, kind)), ..OpenFile::new(fd, grant)? };
+        let fd = self.act_for(&grant.rule, || Ok(net::socket_with(family, kind, FLAGS, None)?))?;
+        let file = OpenFile { socket: Some(socket), ..OpenFile::new(fd, grant)? };
         asked.options.iter().try_for_each(|option| file.set_option(option).map(drop))?;
         if asked.bind {
             self.keep_to_its_rule(&file, kind, &address)?;
-            user::act_for(&file.grant.rule, || {
+            self.act_for(&file.grant.rule, || {
                 Ok(with_umask(asked.umask, || net::bind(&file.fd, &address))?)
             })?;
         }
@@ -125,7 +136,7 @@ impl Caller<'_> {
         }
         let grant = self.reach(file, &address)?;
         file.grant.narrow(&grant);
-        match user::act_for(&grant.rule, || Ok(net::connect(&file.fd, &address)))? {
+        match self.act_for(&grant.rule, || Ok(net::connect(&file.fd, &address)))? {
             Err(errno @ (Errno::INPROGRESS | Errno::ALREADY)) => Err(Failure::Blocked(errno, PollFlags::OUT)),
             // Nothing announces room in a Unix listener's queue.
             other => awaiting(PollFlags::empty(), other).map(done),
@@ -143,7 +154,7 @@ impl Caller<'_> {
             let address = decode(&write.address)?;
             let grant = self.reach(file, &address)?;
             grant.allow_write(self.visitor, &write.secrets)?;
-            user::act_for(&grant.rule, || Ok(net::sendto(&file.fd, &write.data, flags, &address)))?
+            self.act_for(&grant.rule, || Ok(net::sendto(&file.fd, &write.data, flags, &address)))?
         } else {
             file.grant.allow_write(self.visitor, &write.secrets)?;
             net::send(&file.fd, &write.data, flags)
@@ -225,6 +236,10 @@ impl OpenFile {
         }
         Ok(Reply { data: wire::sockets::get(self.fd.as_fd(), level, name, room as usize)?, ..done(()) })
     }
+}
+
+pub fn is_unix(sockaddr: &[u8]) -> bool {
+    sockaddr.starts_with(&(libc::AF_UNIX as u16).to_ne_bytes())
 }
 
 fn decode(sockaddr: &[u8]) -> Result<SocketAddrAny> {

@@ -22,7 +22,8 @@ impl Resources {
     }
 
     fn stdin(&self, fd: OwnedFd) -> Result<OpenFile> {
-        let mut grant = Grant::new("standard input".into(), &self.view.rule_for_stdin().ok_or(Errno::INVAL)?);
+        let rule = self.rules.get().named.rule_for_stdin().ok_or(Errno::INVAL)?;
+        let mut grant = Grant::new("standard input".into(), &rule);
         // To write a secret back to a terminal would be to print it.
         grant.restrict_to_reading();
         let socket = sockopt::socket_type(&fd).ok().map(|kind| Socket::new(policy::Role::Connect, kind));

@@ -6,7 +6,7 @@ use wire::local::call::Op;
 use wire::local::{Call, Read, Seek};
 
 use crate::domain::Domain;
-use crate::resources::Handles;
+use crate::resources::{Handles, Who};
 
 /// What one visit has done.
 #[derive(Default)]
@@ -46,5 +46,9 @@ impl Effects {
 }
 
 async fn seek(domain: &Domain, handles: &Handles, handle: u64, offset: i64, whence: i32) -> i64 {
-    domain.call(handles, Call { handle, op: Some(Op::Seek(Seek { offset, whence })) }).await.result
+    domain
+        .resources
+        .call(handles, &Who::default(), Call { handle, op: Some(Op::Seek(Seek { offset, whence })) })
+        .await
+        .result
 }

@@ -11,7 +11,7 @@ use wire::peer::envelope::Kind;
 use super::{Guests, Pool, Vault, Visitor};
 use crate::domain::Domain;
 use crate::peers::Link;
-use crate::resources::Handles;
+use crate::resources::{Handles, Who};
 
 /// The twins of one link, and the files that they have open. Dropping it ends them all.
 pub struct Visitors {
@@ -65,7 +65,8 @@ impl Visitors {
             Some(Kind::Call(call)) => {
                 let guests = guests.clone();
                 tokio::spawn(async move {
-                    let reply = guests.domain.forwarded(&guests.handles, call).await;
+                    let who = Who { forwarded: true, ..guests.who() };
+                    let reply = guests.domain.resources.call(&guests.handles, &who, call).await;
                     guests.link.send(conversation, Kind::Reply(reply));
                 });
             }

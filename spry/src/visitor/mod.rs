@@ -33,7 +33,7 @@ use self::twin::Twin;
 pub use self::vault::Vault;
 use crate::domain::{Domain, failure};
 use crate::peers::Link;
-use crate::resources::Handles;
+use crate::resources::{Handles, Who};
 
 /// What the visitors from one of home's hosts share.
 struct Guests {
@@ -42,6 +42,12 @@ struct Guests {
     handles: Arc<Handles>,
     vault: Vault,
     pool: Pool,
+}
+
+impl Guests {
+    fn who(&self) -> Who {
+        Who { host: self.link.key.0.into(), ..Who::default() }
+    }
 }
 
 struct Visitor {
@@ -187,11 +193,13 @@ impl Visitor {
                     if !self.effects.allow(domain, handles, &call).await {
                         self.await_consent().await?;
                     }
-                    Response::Reply(twin.clearance.reply(&domain.policy, domain.call(handles, call).await))
+                    let who = Who { program: twin.clearance.code.digest().into(), ..guests.who() };
+                    let reply = domain.resources.call(handles, &who, call).await;
+                    Response::Reply(twin.clearance.reply(&domain.rules.get().policy, reply))
                 }
                 Request::Fetch(_) => {
                     let kept = kept.and_then(|kept| vault.load(kept)).unwrap_or_default();
-                    Response::Snapshot(twin.clearance.unwrap(&domain.policy, &kept)?)
+                    Response::Snapshot(twin.clearance.unwrap(&domain.rules.get().policy, &kept)?)
                 }
                 Request::Seal(parcel) => {
                     let sealed =
@@ -199,7 +207,7 @@ impl Visitor {
                     Response::Snapshot(sealed.map_err(anyhow::Error::from)?)
                 }
                 Request::Unseal(local::Parcel { domain: sender, data }) => {
-                    twin.clearance.allow_parcel(&domain.policy, &sender, &domain.name)?;
+                    twin.clearance.allow_parcel(&domain.rules.get().policy, &sender, &domain.name)?;
                     let content = channel::parcel::unseal(&domain.key, domain.key_of(&sender)?, &data);
                     let cannot =
                         || format!("cannot open bytes from {sender}; check its key in both policies");

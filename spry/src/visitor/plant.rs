@@ -15,7 +15,7 @@ use super::code::{Code, is_elf};
 use super::mailbox::Mailbox;
 use super::store::{Content, Hash, Store};
 use super::twin::Twin;
-use crate::domain::{STEP, blocking, criu};
+use crate::domain::{STEP, blocking};
 
 pub async fn receive(
     Guests { domain, pool, .. }: &Guests,
@@ -28,7 +28,8 @@ pub async fn receive(
         paths.iter().zip(&plant.files).map(|(path, file)| (&**path, file.size)),
         settings.twins.memory,
     )?;
-    let criu = criu().await?;
+    let root = domain.root.clone();
+    blocking("checking CRIU", move || root.check_criu()).await?;
     let hashes = plant.files.iter().map(|file| Hash::try_from(&file.hash[..]).context("a malformed hash"));
     let hashes = hashes.collect::<Result<Vec<_>>>()?;
 
@@ -68,7 +69,7 @@ pub async fn receive(
         }
         files.push(RootFile { path, mode: file.mode, content });
     }
-    let twin = Twin::restore(domain, criu, images, files, code, (held, seat)).await?;
+    let twin = Twin::restore(domain, images, files, code, (held, seat)).await?;
     domain.store.keep(&hashes);
     Ok(twin)
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use criu_glue::{Criu, Image, RootFile};
+use criu_glue::{Image, RootFile};
 use tempfile::TempDir;
 use tokio::time::timeout;
 use wire::local::request::Kind as Request;
@@ -18,7 +18,7 @@ use super::code::{Clearance, Code};
 use super::pool::Seat;
 use super::store::Content;
 use super::warden::Warden;
-use crate::connection::{self, Connection};
+use crate::connection::Connection;
 use crate::domain::{Domain, blocking};
 use crate::state;
 
@@ -38,7 +38,6 @@ impl Twin {
     /// Returns once the twin has been welcomed.
     pub async fn restore(
         domain: &Domain,
-        criu: &'static Criu,
         images: Vec<Image>,
         files: Vec<RootFile>,
         code: Code,
@@ -47,14 +46,15 @@ impl Twin {
         let dir = domain.twin_dir()?;
         // The twin may run as any user. Only it can reach the socket, since the directory is private.
         let listener = state::listen(dir.path(), 0o666).context("cannot make its socket")?;
+        let root = domain.root.clone();
         let restore = move || {
-            let process = criu.restore(images, &files, &dir.path().join(state::SOCKET))?;
+            let process = root.restore(images, &files, &dir.path().join(state::SOCKET))?;
             Ok(Body(Some(Parts { process, _dir: dir, _held: held })))
         };
         let body = Arc::new(blocking("the restore", restore).await?);
         let watched = body.clone();
         let signal = move |signal| _ = watched.process().signal(signal);
-        let warden = Warden::new(domain.settings().twins, body.process().pid(), signal)?;
+        let warden = Warden::new(domain.settings().twins, body.process().pid, signal)?;
         body.process().signal(libc::SIGUSR1).context("cannot wake it")?;
 
         let greeting = async {
@@ -86,7 +86,7 @@ impl Twin {
     pub async fn send_pagemap(&mut self, response: Response) -> Result<()> {
         // Spry knows who the twin is, and has no use for a proof.
         drop(self.connection.descriptor());
-        self.send(response, Some(connection::pagemap(self.body.process().pid())?)).await
+        self.send(response, Some(self.body.process().pagemap()?)).await
     }
 
     pub fn recall(&self) {
@@ -111,13 +111,13 @@ struct Body(Option<Parts>);
 
 /// Dropped in this order.
 struct Parts {
-    process: criu_glue::Twin,
+    process: crate::root::Twin,
     _dir: TempDir,
     _held: (Vec<Content>, Seat),
 }
 
 impl Body {
-    fn process(&self) -> &criu_glue::Twin {
+    fn process(&self) -> &crate::root::Twin {
         &self.0.as_ref().expect("only `drop` takes the parts").process
     }
 }

@@ -180,9 +180,9 @@ impl Daemon {
         process
     }
 
-    /// Each twin is the child of a keeper, which is Spry's.
+    /// Each twin is the child of a keeper, which is the root process's, which is the main one's.
     pub fn twins(&self) -> Vec<Pid> {
-        children(Pid::from_child(&self.child)).into_iter().flat_map(children).collect()
+        children(Pid::from_child(&self.child)).into_iter().flat_map(children).flat_map(children).collect()
     }
 
     pub fn await_no_twins(&self) {

@@ -1,14 +1,13 @@
 //! The commands, and what one daemon does without its peer.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
 use channel::SecretKey;
-use rustix::process::{Signal, Uid};
+use rustix::process::Signal;
 use wire::local::{Empty, Hello};
 
 use crate::fake::*;
@@ -64,22 +63,6 @@ fn only_a_hello_of_this_version_at_home_is_welcomed() {
     assert_fails(cdn.dial().ask(Ask::Hello(Hello { version: 0 })), "version 0");
     assert_fails(cdn.dial().ask(FETCH), "must start with hello");
     assert_fails(customer.dial().ask(HELLO), "programs start at cdn");
-}
-
-#[test]
-fn another_user_is_refused_even_if_the_socket_is_opened_to_all() {
-    let world = World::new();
-    let cdn = world.serve("cdn");
-    let socket = cdn.state.join("spry.sock");
-
-    for path in [&world.path(""), &cdn.state, &socket] {
-        fs::set_permissions(path, Permissions::from_mode(0o777)).unwrap();
-    }
-    let nobody = std::thread::spawn(move || {
-        rustix::thread::set_thread_res_uid(Uid::ROOT, Uid::from_raw(65534), Uid::ROOT).unwrap();
-        Process::dial(socket)
-    });
-    assert_fails(nobody.join().unwrap().ask(HELLO), "serves only root");
 }
 
 #[test]

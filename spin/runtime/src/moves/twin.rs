@@ -94,6 +94,8 @@ fn shed(process: &mut Process, domain: &str) -> Result<()> {
     let (user, group) = (rustix::process::geteuid(), rustix::process::getegid());
     rustix::thread::set_thread_res_gid(group, group, group)?;
     rustix::thread::set_thread_res_uid(user, user, user)?;
+    // Spry dumps an ordinary user's process only if it cannot turn into a privileged one meanwhile.
+    rustix::thread::set_no_new_privs(true)?;
     rustix::process::setsid()?;
     // One sent to the program's process group must not wake the clone. Ignoring a signal discards it.
     signal::mirror(WAKE, &Action { handler: Action::IGNORE, ..Action::default() })?;

@@ -100,7 +100,7 @@ async fn visitors_change_nothing_without_leave() {
     ok(site.call(Op::Access(Access { path: site.name("rw/f"), mode: 2 })).await);
     holds(site.contents("ro/f").await, "kept", &[]);
 
-    site.visitor = false;
+    site.become_home();
     ok(site.open("ro/f", O_WRONLY | O_TRUNC).await);
     holds(site.contents("ro/f").await, "", &[]);
 }
@@ -133,7 +133,7 @@ async fn a_writable_tree_behaves_like_a_file_system() {
 #[tokio::test]
 async fn secrets_go_only_where_accepted_and_come_back_labelled() {
     let mut site = Site::new(&["path: ~/out, accepts: [a, b]", "path: ~/own, secret: a", "path: ~/plain"]);
-    site.visitor = false;
+    site.become_home();
     let [out, own, plain] = [
         ok(site.open("out", O_WRONLY | O_CREAT).await),
         ok(site.open("own", O_WRONLY | O_CREAT).await),
@@ -194,4 +194,20 @@ async fn calls_run_as_the_rules_user() {
         refused(site.open("t/private", O_RDONLY).await, "start it as root");
     }
     holds(site.contents("t/mine").await, "mine", &[]);
+}
+
+#[tokio::test]
+async fn the_root_process_goes_by_its_own_policy_whatever_the_main_one_believes() {
+    let mut site = Site::new(&["path: ~/page"]);
+    site.put("page", "page");
+    site.put("other", "other");
+    let directory = site.path("").display().to_string();
+    site.resources.rules = Site::new(&[&format!("path: {directory}, write: true")]).resources.rules;
+    refused(site.open("other", O_RDONLY).await, "no rule gives it");
+    refused(site.open("page", O_WRONLY).await, "visitors may only read");
+    let handle = ok(site.open("page", O_RDONLY).await);
+    let rule = site.resources.rules.get().named.rules[0].clone();
+    site.handles.table().get(handle).ok().unwrap().grant = super::super::grant::Grant::new(directory, &rule);
+    let chmod = Op::Change(Change { name: None, attribute: Some(Attribute::Mode(0o777)) });
+    refused(site.call((handle, chmod)).await, "visitors may only read");
 }

@@ -43,7 +43,7 @@ async fn a_link_gives_no_more_than_the_rules_do() {
     assert!(!site.path("planted").exists());
     fails(site.open("t/loop", O_RDONLY).await, libc::ELOOP);
 
-    site.visitor = false;
+    site.become_home();
     holds(site.contents("t/unruled").await, "unruled", &[]);
     refused(site.open("t/theirs", O_RDONLY).await, "a resource of home");
 }
@@ -51,7 +51,7 @@ async fn a_link_gives_no_more_than_the_rules_do() {
 #[tokio::test]
 async fn a_secret_is_not_written_through_a_link_to_an_unlabelled_file() {
     let mut site = Site::new(&["path: ~/out/*, accepts: a", "path: ~/pinned"]);
-    site.visitor = false;
+    site.become_home();
     for name in ["pinned", "unruled"] {
         site.link(&format!("out/{name}"), &format!("../{name}"));
         let handle = ok(site.open(&format!("out/{name}"), O_WRONLY | O_CREAT).await);

@@ -18,7 +18,9 @@ use wire::local::call::Op;
 use wire::local::{Call, Open, Read, Rename, Reply, Write};
 use wire::peer::Ready;
 
-use super::{Handles, Resources};
+use super::{Handles, Resources, Who};
+use crate::root::Root;
+use crate::rules::Current;
 
 /// The domain `owner`, with a directory of its own and one process.
 struct Site {
@@ -28,7 +30,6 @@ struct Site {
     last_handle: u64,
     /// All that has been announced to home.
     news: Arc<Mutex<Vec<Ready>>>,
-    visitor: bool,
 }
 
 /// An operation, with the handle that it is on if it needs one.
@@ -61,17 +62,23 @@ impl Site {
             text += &format!("  - {{ {}{owner} }}\n", rule.replace('~', root.to_str().unwrap()));
         }
         fs::write(root.join("policy.yaml"), text).unwrap();
-        let view = Policy::load(&root.join("policy.yaml")).unwrap().view("owner");
+        let policy = Policy::load(&root.join("policy.yaml")).unwrap();
         let news = Arc::new(Mutex::new(Vec::new()));
         let home = news.clone();
         Self {
             directory,
-            resources: Resources::new(Arc::new(view)),
+            resources: resources(&policy),
             handles: Handles::new(move |ready| home.lock().unwrap().push(ready)).unwrap(),
             last_handle: 0,
             news,
-            visitor: true,
         }
+    }
+
+    /// Calls are now those of a process that started here.
+    fn become_home(&mut self) {
+        let mut policy = self.resources.rules.get().policy.clone();
+        policy.home = "owner".into();
+        self.resources = resources(&policy);
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -97,7 +104,7 @@ impl Site {
     }
 
     async fn call(&mut self, request: impl Request) -> Reply {
-        self.resources.call(&self.handles, self.visitor, request.into_call()).await
+        self.resources.call(&self.handles, &Who::default(), request.into_call()).await
     }
 
     fn reserve(&mut self) -> u64 {
@@ -119,6 +126,11 @@ impl Site {
     async fn rename(&mut self, from: &str, to: &str) -> Reply {
         self.call(Op::Rename(Rename { from: self.name(from), to: self.name(to), no_replace: false })).await
     }
+}
+
+fn resources(policy: &Policy) -> Resources {
+    let root = Root::within(Current::new(policy, "owner")).unwrap();
+    Resources::new(Arc::new(Current::new(policy, "owner")), root.calls().unwrap())
 }
 
 fn read(handle: u64, length: u64) -> (u64, Op) {

@@ -1,0 +1,90 @@
+//! Who is calling. The socket is open to all, and a process has two users:
+//!
+//! - Its *founder* started the program, or its ancestor. That decides which peers it may use, so a server that
+//!   drops its privileges keeps them.
+//! - Its *sender* is whoever the kernel says sent the request in hand. Spry acts with that user's permissions.
+//!
+//! Root and the user who started Spry are *trusted*: they may use every peer, and have no limits.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Result, ensure};
+use nix::sys::socket::UnixCredentials;
+use policy::Policy;
+
+use crate::account::Account;
+
+/// How many connections and open resources one user may have, together.
+const MAX_SEATS: usize = 2048;
+
+pub struct Users {
+    starter: u32,
+    seats: Mutex<HashMap<u32, usize>>,
+}
+
+/// One connection or open resource, counted against a founder until it is dropped.
+pub struct Seat {
+    users: Arc<Users>,
+    pub uid: u32,
+}
+
+impl Users {
+    pub fn new(starter: u32) -> Arc<Self> {
+        Arc::new(Self { starter, seats: Mutex::default() })
+    }
+
+    pub fn trusts(&self, uid: u32) -> bool {
+        uid == 0 || uid == self.starter
+    }
+
+    pub fn seat(self: &Arc<Self>, uid: u32) -> Result<Seat> {
+        let seat = self.seat_regardless(uid);
+        ensure!(
+            self.trusts(uid) || self.count(uid, 0) <= MAX_SEATS,
+            "user {uid} has {MAX_SEATS} processes and open resources in this Spry already; end some"
+        );
+        Ok(seat)
+    }
+
+    pub fn seat_regardless(self: &Arc<Self>, uid: u32) -> Seat {
+        self.count(uid, 1);
+        Seat { users: self.clone(), uid }
+    }
+
+    fn count(&self, uid: u32, change: isize) -> usize {
+        let mut seats = self.seats.lock().unwrap_or_else(PoisonError::into_inner);
+        let count = seats.remove(&uid).unwrap_or(0).saturating_add_signed(change);
+        seats.extend((count > 0).then_some((uid, count)));
+        count
+    }
+
+    /// Whom to act as for a sender, unless it is trusted. If `/proc` hides it, it gets no other groups.
+    pub fn account(&self, sender: UnixCredentials) -> Option<Account> {
+        let (uid, pid) = (Some(sender.uid()).filter(|&uid| !self.trusts(uid))?, sender.pid());
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+        let numbers = |field| {
+            let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap_or_default();
+            Vec::from_iter(line.split_whitespace().filter_map(|number| number.parse::<u32>().ok()))
+        };
+        // By now the pid may be another user's.
+        let groups = if numbers("Uid:").first() == Some(&uid) { numbers("Groups:") } else { Vec::new() };
+        Some(Account { uid, gid: sender.gid(), groups })
+    }
+}
+
+impl Seat {
+    pub fn another(&self) -> Result<Self> {
+        self.users.seat(self.uid)
+    }
+
+    pub fn may_use(&self, policy: &Policy, peer: &str) -> bool {
+        self.users.trusts(self.uid) && policy.domains.contains_key(peer)
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.users.count(self.uid, -1);
+    }
+}

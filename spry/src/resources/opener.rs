@@ -1,0 +1,58 @@
+//! The root process's half: calls that name a resource, judged by its own copy of the policy.
+//!
+//! It keeps each file that it opens, with the grant that it gave, so the main process cannot pass one file
+//! off as another.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+
+use rustix::io::Errno;
+use wire::local::call::Op;
+use wire::local::{Call, Reply};
+
+use super::file::OpenFile;
+use super::grant::Grant;
+use super::{Caller, Result, Who, done};
+use crate::root::Outcome;
+use crate::rules::Rules;
+
+/// By a number of the opener's own, which is never 0.
+#[derive(Default)]
+pub struct Opener {
+    files: HashMap<u64, OpenFile>,
+    issued: u64,
+}
+
+impl Opener {
+    /// A call that opens something also gives a descriptor for it.
+    pub fn call(&mut self, rules: &Rules, who: &Who, call: Call) -> (Outcome, Option<OwnedFd>) {
+        let caller = Caller { in_root: true, ..Caller::new(rules, who) };
+        let failed = |failure| (Outcome { reply: Reply::from(failure), ..Outcome::default() }, None);
+        self.perform(caller, call).unwrap_or_else(failed)
+    }
+
+    pub fn forget(&mut self, number: u64) {
+        self.files.remove(&number);
+    }
+
+    fn perform(&mut self, caller: Caller, Call { handle, op }: Call) -> Result<(Outcome, Option<OwnedFd>)> {
+        let (reply, grant) = match op.ok_or(Errno::NOSYS)? {
+            Op::Open(open) => return self.keep(caller.open(&open)?),
+            Op::Socket(socket) => return self.keep(caller.socket(&socket)?),
+            op if handle == 0 => (caller.on_name(op), None),
+            op => {
+                let file = self.files.get_mut(&handle).ok_or(Errno::BADF)?;
+                (caller.on_file(file, op), file.socket.is_some().then_some(&file.grant))
+            }
+        };
+        let (reply, grant) = (reply.unwrap_or_else(Reply::from), grant.map(Grant::encode));
+        Ok((Outcome { reply, grant, ..Outcome::default() }, None))
+    }
+
+    fn keep(&mut self, file: OpenFile) -> Result<(Outcome, Option<OwnedFd>)> {
+        let (fd, grant) = (file.fd.try_clone()?, Some(file.grant.encode()));
+        self.issued += 1;
+        self.files.insert(self.issued, file);
+        Ok((Outcome { reply: done(()), grant, number: self.issued }, Some(fd)))
+    }
+}

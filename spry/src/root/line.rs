@@ -1,0 +1,188 @@
+//! One conversation with the root process: `wire::frame` on a socket pair of its own.
+
+use std::ffi::OsString;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, Result, anyhow, bail};
+use prost::{Message, Oneof};
+use wire::local::{Call, Empty, Reply};
+
+use crate::account::Account;
+use crate::resources::Who;
+
+pub const DONE: Word = Word::Done(Empty {});
+
+#[derive(Oneof)]
+pub enum Word {
+    /// Any request may be answered by this.
+    #[prost(string, tag = 1)]
+    Failure(String),
+    #[prost(message, tag = 2)]
+    Done(Empty),
+
+    /// Starts a conversation of `Call`s, each answered by its `Outcome`, and `Forget`s.
+    #[prost(message, tag = 3)]
+    Calls(Empty),
+    #[prost(message, tag = 4)]
+    Call(Request),
+    #[prost(message, tag = 5)]
+    Outcome(Outcome),
+    #[prost(uint64, tag = 6)]
+    Forget(u64),
+
+    /// Asks whether there is a CRIU that works.
+    #[prost(message, tag = 7)]
+    Criu(Empty),
+    /// Carries a proof, unless it is about a twin. `Done` carries the page map.
+    #[prost(message, tag = 8)]
+    Pagemap(Sender),
+
+    /// Carries a clone's proof, and is not answered. The clone dies with the conversation.
+    #[prost(message, tag = 9)]
+    Clone(Sender),
+    /// Answered by a checkpoint.
+    #[prost(message, tag = 10)]
+    Dump(Empty),
+    /// A checkpoint is any number of these two, and then `Done`. Each `File` carries its descriptor.
+    #[prost(message, tag = 11)]
+    Image(Image),
+    #[prost(message, tag = 12)]
+    File(File),
+
+    /// Carries the twin's socket, and is followed by a checkpoint. The twin dies with the conversation.
+    #[prost(message, tag = 13)]
+    Restore(Empty),
+    /// The twin's pid.
+    #[prost(int32, tag = 14)]
+    Restored(i32),
+    #[prost(int32, tag = 15)]
+    Signal(i32),
+
+    /// An address for peers to dial. `Done` carries the listener.
+    #[prost(string, tag = 16)]
+    Listen(String),
+}
+
+#[derive(Message)]
+struct Frame {
+    #[prost(oneof = "Word", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16")]
+    word: Option<Word>,
+}
+
+/// Its handle is the number from an earlier `Outcome`, or 0.
+#[derive(Message)]
+pub struct Request {
+    #[prost(message, required, tag = 1)]
+    pub who: Who,
+    #[prost(message, required, tag = 2)]
+    pub call: Call,
+}
+
+#[derive(Message)]
+pub struct Outcome {
+    #[prost(message, required, tag = 1)]
+    pub reply: Reply,
+    /// Of a file that is new, or whose grant may have narrowed.
+    #[prost(string, optional, tag = 2)]
+    pub grant: Option<String>,
+    /// Of a new file, whose descriptor this carries.
+    #[prost(uint64, tag = 3)]
+    pub number: u64,
+}
+
+/// Who sent a proof, unless it was root or the user who started Spry.
+#[derive(Message)]
+pub struct Sender {
+    #[prost(message, optional, tag = 1)]
+    pub user: Option<Account>,
+}
+
+#[derive(Message)]
+pub struct Image {
+    #[prost(string, tag = 1)]
+    name: String,
+    #[prost(bytes, tag = 2)]
+    bytes: Vec<u8>,
+}
+
+#[derive(Message)]
+pub struct File {
+    #[prost(bytes, tag = 1)]
+    path: Vec<u8>,
+    #[prost(uint32, tag = 2)]
+    mode: u32,
+}
+
+pub struct Line(pub UnixStream);
+
+impl Line {
+    pub fn send(&self, word: Word, fd: Option<BorrowedFd>) -> Result<()> {
+        wire::frame::send(self.0.as_fd(), &Frame { word: Some(word) }, fd).map_err(lost)
+    }
+
+    /// A failure that the other end reports is the error.
+    pub fn receive(&self) -> Result<(Word, Option<OwnedFd>)> {
+        match wire::frame::receive(self.0.as_fd()).map_err(lost)? {
+            (Frame { word: Some(Word::Failure(message)) }, _) => bail!(message),
+            (Frame { word }, fd) => Ok((word.ok_or_else(out_of_turn)?, fd)),
+        }
+    }
+
+    pub fn ask(&self, word: Word, fd: Option<BorrowedFd>) -> Result<(Word, Option<OwnedFd>)> {
+        self.send(word, fd)?;
+        self.receive()
+    }
+
+    pub fn report(&self, error: &anyhow::Error) {
+        // If this fails, nobody is left to tell.
+        let _ = self.send(Word::Failure(format!("{error:#}")), None);
+    }
+
+    pub fn send_checkpoint(
+        &self,
+        images: Vec<criu_glue::Image>,
+        files: &[criu_glue::MappedFile],
+    ) -> Result<()> {
+        for criu_glue::Image { name, bytes } in images {
+            self.send(Word::Image(Image { name, bytes }), None)?;
+        }
+        for criu_glue::MappedFile { path, mode, file } in files {
+            let path = path.clone().into_os_string().into_vec();
+            self.send(Word::File(File { path, mode: *mode }), Some(file.as_fd()))?;
+        }
+        self.send(DONE, None)
+    }
+
+    pub fn receive_checkpoint(&self) -> Result<criu_glue::Checkpoint> {
+        let (mut images, mut files) = (Vec::new(), Vec::new());
+        loop {
+            match self.receive()? {
+                (Word::Image(Image { name, bytes }), _) => images.push(criu_glue::Image { name, bytes }),
+                (Word::File(File { path: name, mode }), fd) => {
+                    files.push(criu_glue::MappedFile {
+                        path: OsString::from_vec(name).into(),
+                        mode,
+                        file: carried(fd)?.into(),
+                    });
+                }
+                (Word::Done(_), _) => return Ok(criu_glue::Checkpoint { images, files }),
+                _ => return Err(out_of_turn()),
+            }
+        }
+    }
+}
+
+/// The kernel drops a descriptor that the receiver has no room for.
+pub fn carried(fd: Option<OwnedFd>) -> Result<OwnedFd> {
+    fd.context("Spry has run out of descriptors; raise its limit")
+}
+
+pub fn out_of_turn() -> anyhow::Error {
+    anyhow!("one of Spry's processes spoke out of turn; start Spry again")
+}
+
+fn lost(error: std::io::Error) -> anyhow::Error {
+    anyhow!("Spry lost touch with one of its processes: {error}")
+}
