@@ -13,6 +13,12 @@ pub const DEFAULT_SOCKET: &str = "/run/spry/spry.sock";
 /// What the socket is called in a state directory.
 pub const SOCKET_NAME: &str = "spry.sock";
 
+/// The file there that holds home's view of the policy in force, as JSON.
+pub const VIEW_NAME: &str = "spry.view";
+
+/// How long a process goes without looking at that file again.
+pub const VIEW_LAG: std::time::Duration = std::time::Duration::from_millis(50);
+
 /// Where a restored twin finds its Spry, inside its own root.
 pub const TWIN_SOCKET: &str = "/spry.sock";
 

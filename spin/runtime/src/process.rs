@@ -10,7 +10,7 @@ use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use taint::{Cpu, Label, Run};
 use wire::delta::Descriptor;
 
-use crate::calls::{Filter, Interest, Shortcuts, Window};
+use crate::calls::{Edition, Filter, Interest, Shortcuts, Window};
 use crate::loader::{self, Program};
 use crate::machine::{descriptors, sys};
 use crate::memory::Memory;
@@ -25,6 +25,7 @@ use crate::warnings::Warnings;
 
 pub struct Process {
     pub view: View,
+    pub edition: Edition,
     pub always_track: bool,
     /// As at home, wherever the process is.
     pub pid: i32,
@@ -77,6 +78,7 @@ impl Process {
         let (secrets, mut memory) = (Secrets::new(&view), Memory::new()?);
         memory.engine.set_public_addresses(secrets.label_of(|name| view.secrets[name].public_addresses));
         Ok(Process {
+            edition: Edition::default(),
             always_track,
             pid: sys::pid(),
             memory,

@@ -39,9 +39,19 @@ pub fn origin_place(origin: Origin) -> u64 {
 
 impl Secrets {
     pub fn new(view: &View) -> Secrets {
-        let readable = view.secrets.iter().filter(|(_, secret)| secret.readers.contains(&view.domain));
-        let readable = readable.map(|(name, _)| name.clone()).collect();
-        Secrets { readable, classes: Vec::new(), held: None, keys: Vec::new() }
+        let mut secrets = Secrets { readable: Vec::new(), classes: Vec::new(), held: None, keys: Vec::new() };
+        secrets.assign_bits(view, false);
+        secrets
+    }
+
+    /// Gives a bit to each secret that is readable here. With `keep`, those that have one keep it.
+    pub fn assign_bits(&mut self, view: &View, keep: bool) {
+        self.readable.retain(|_| keep);
+        for (name, secret) in &view.secrets {
+            if secret.readers.contains(&view.domain) && !self.readable.contains(name) {
+                self.readable.push(name.clone());
+            }
+        }
     }
 
     /// The label for a combination of secrets, if all are readable here.

@@ -82,7 +82,7 @@ impl Task {
         };
         let (labels, name) = names.into_iter().find_map(labelled)?;
         Some(format!(
-            "descriptor {fd} was opened outside Spin or by another name, and would give {} without its label; \
+            "descriptor {fd} was opened outside Spin, by another name or under an earlier policy, and would give {} without its label; \
              have the program open {} itself",
             secrets::describe(view, &labels),
             String::from_utf8_lossy(&name)

@@ -24,6 +24,7 @@ mod names;
 mod outage;
 mod placeholders;
 mod relay;
+mod reload;
 mod remap;
 mod remote;
 mod route;
@@ -46,6 +47,7 @@ use wire::delta::{Errand, Forwarding, Stall};
 pub use self::environment::erase_first_stack;
 pub use self::filter::Filter;
 pub use self::placeholders::Interest;
+pub use self::reload::Edition;
 pub use self::shortcuts::Shortcuts;
 pub use self::vfork::Window;
 use crate::machine::shortcut::{self, AUDIT_ARCH_X86_64};
@@ -158,6 +160,7 @@ impl Task {
     }
 
     fn dispatch(&mut self) -> Outcome {
+        self.follow_policy();
         let errand = self.process.journey.errand.take();
         let number = i64::from(self.cpu.gpr[RAX] as i32);
         let arguments = ARGUMENTS.map(|register| self.cpu.gpr[register]);

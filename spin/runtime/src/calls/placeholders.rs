@@ -133,14 +133,21 @@ impl Task {
             {
                 self.process.descriptors.insert(fd, descriptor);
             }
-        } else if let Some(problem) = self.secret_behind(fd) {
-            self.refuse(call.name(), problem);
+        } else {
+            self.disarm(call.name(), fd);
+        }
+        Ok(())
+    }
+
+    /// Makes a descriptor useless if the kernel would give a secret through it.
+    pub(super) fn disarm(&mut self, call: &str, fd: RawFd) {
+        if let Some(problem) = self.secret_behind(fd) {
+            self.refuse(call, problem);
             let unreadable = Own::Binary.get().map_or(-1, |binary| binary.as_raw_fd());
             // SAFETY: the number is the program's. What takes its place is only a path, so reads fail.
             let replaced = unsafe { syscall!(SYS_dup3, unreadable, fd, O_CLOEXEC) };
             replaced.unwrap_or_else(|errno| self.stop(&format!("cannot take a descriptor away: {errno}")));
         }
-        Ok(())
     }
 }
 

@@ -99,6 +99,7 @@ impl Task {
             let reason = format!("the rule for {resource} has `access: deny`; only {owner} can change that");
             return Err(self.deny(call.name(), reason));
         }
+        self.refuse_barred(call, rules.clone())?;
         if rules.clone().all(|rule| rule.access == Access::Forward && rule.owner != self.process.view.domain)
         {
             call.forwarding = rules

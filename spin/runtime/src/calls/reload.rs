@@ -1,0 +1,155 @@
+//! Following the policy when Spry reloads it, or restarts with another.
+//!
+//! Spry keeps home's view in a file, and a process at home looks at that before a system call, at most once in
+//! each `wire::VIEW_LAG`. It takes a new view whole, with two exceptions:
+//!
+//! - Summaries are applied as code is loaded. A secret that needs others is *barred*: its resources are refused.
+//! - If the process has mapped or been given what is now secret, or its labels would change meaning, it stops.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::read_to_string;
+
+use anyhow::{Context, Result, ensure};
+use policy::{Rule, View};
+use rustix::fs::{AtFlags, Mode, OFlags, openat, statat};
+use summary::Summary;
+
+use super::aliases::open_descriptors;
+use super::{Call, Outcome};
+use crate::machine::descriptors::Own;
+use crate::machine::sys::{self, Errno};
+use crate::process::Process;
+use crate::secrets::{self, may_read};
+use crate::task::Task;
+
+#[derive(Default)]
+pub struct Edition {
+    looked_at: u64,
+    /// The file's inode and time, when it was last read.
+    stamp: Option<(u64, i64, u64)>,
+    /// Those that the program started with, once the view has changed.
+    applied: Option<Vec<Summary>>,
+    barred: BTreeSet<String>,
+}
+
+impl Task {
+    pub(super) fn follow_policy(&mut self) {
+        if self.process.is_abroad() {
+            return;
+        }
+        let now = sys::now(libc::CLOCK_MONOTONIC_COARSE);
+        if now.abs_diff(self.process.edition.looked_at) < wire::VIEW_LAG.as_nanos() as u64 {
+            return;
+        }
+        self.process.edition.looked_at = now;
+        if let Err(error) =
+            self.process.new_view().and_then(|view| view.map_or(Ok(()), |view| self.change_policy(view)))
+        {
+            self.stop(&format!("the policy has changed, and {error:#}; start the program again"));
+        }
+    }
+
+    fn change_policy(&mut self, view: View) -> Result<()> {
+        let is_new = |rule: &&Rule| !rule.labels().is_empty() && !self.process.view.rules.contains(rule);
+        let added = Vec::from_iter(view.rules.iter().filter(is_new).cloned());
+        self.process.change_view(view)?;
+        if added.is_empty() {
+            return Ok(());
+        }
+        let is_added = |path: &[u8]| added.iter().filter_map(Rule::path).any(|glob| glob.matches(path));
+        let maps = read(Own::Proc, "self/maps").context("its mappings cannot be listed")?;
+        for path in
+            maps.lines().filter_map(|line| Some(line[line.find('/')?..].trim_end_matches(" (deleted)")))
+        {
+            let alias = || self.secret_name_of(path.as_bytes(), |rule| added.contains(rule));
+            ensure!(
+                !is_added(path.as_bytes()) && alias().is_none(),
+                "it has {path} mapped, which is now secret"
+            );
+        }
+        let descriptors = open_descriptors().context("its descriptors cannot be listed")?;
+        for fd in descriptors.into_iter().filter(|&fd| Own::numbered(fd).is_none()) {
+            self.disarm("read", fd);
+        }
+        Ok(())
+    }
+
+    pub(super) fn refuse_barred<'a>(
+        &mut self,
+        call: &Call,
+        rules: impl Iterator<Item = &'a Rule>,
+    ) -> Outcome<()> {
+        let Process { edition, view, .. } = &*self.process;
+        let Some(secret) = rules.flat_map(Rule::labels).find(|secret| edition.barred.contains(secret)) else {
+            return Ok(());
+        };
+        let secret = secrets::describe(view, [&secret]);
+        let reason = format!(
+            "{secret} needs summaries that the policy lacked when the program started; start it again"
+        );
+        Err(self.deny(call.name(), reason))
+    }
+}
+
+impl Process {
+    fn new_view(&mut self) -> Result<Option<View>> {
+        // A trial has no state directory, and one that has been emptied has no Spry.
+        let stat = match Own::State.get().map(|state| statat(state, wire::VIEW_NAME, AtFlags::empty())) {
+            None | Some(Err(Errno::NOENT)) => return Ok(None),
+            Some(stat) => stat.context("Spry's copy of it is out of reach")?,
+        };
+        let stamp = Some((stat.st_ino, stat.st_mtime, stat.st_mtime_nsec));
+        if std::mem::replace(&mut self.edition.stamp, stamp) == stamp {
+            return Ok(None);
+        }
+        let view = View::from_json(&read(Own::State, wire::VIEW_NAME).context("it cannot be read")?);
+        Ok(Some(view.ok().context("it comes from another release of Spry")?)
+            .filter(|view| *view != self.view))
+    }
+
+    fn change_view(&mut self, mut view: View) -> Result<()> {
+        let old = &self.view;
+        ensure!(view.domain == old.domain && view.home == old.home, "{} is no longer home", old.home);
+        ensure!(
+            view.secret_variables().all(|name| old.secret_variables().any(|known| known == name))
+                && (view.rule_for_stdin().is_none() || old.rule_for_stdin().is_some()),
+            "a variable or standard input that the program was started with is now secret"
+        );
+        let applied = self.edition.applied.get_or_insert_with(|| {
+            old.secrets.keys().flat_map(|secret| old.summaries_for(secret)).cloned().collect()
+        });
+        let is_barred =
+            |secret: &&String| !view.summaries_for(secret).all(|summary| applied.contains(summary));
+        self.edition.barred = view.secrets.keys().filter(is_barred).cloned().collect();
+
+        if self.is_private {
+            for name in self.secrets.names(self.secrets.label_of(|_| true)) {
+                let is_alike = || view.secrets[&name].public_addresses == old.secrets[&name].public_addresses;
+                ensure!(
+                    may_read(&view, &view.domain, [&name]) && is_alike(),
+                    "it may hold secret {name:?} on the old terms"
+                );
+            }
+        }
+        // A process that is not private has yet to write a label with any of those bits.
+        self.secrets.assign_bits(&view, self.is_private);
+        // Holes may outlast their secret, and must still lead to its owner.
+        for (name, secret) in old.secrets.iter().filter(|(_, secret)| !secret.readers.contains(&old.domain)) {
+            view.secrets.entry(name.clone()).or_insert_with(|| secret.clone());
+        }
+        // The program has chosen its code.
+        view.cpu = old.cpu.clone();
+        self.memory
+            .engine
+            .set_public_addresses(self.secrets.label_of(|name| view.secrets[name].public_addresses));
+        self.sites.adopt(&view);
+        self.view = view;
+        Ok(())
+    }
+}
+
+fn read(directory: Own, name: &str) -> std::io::Result<String> {
+    let directory = directory.get().ok_or(Errno::NOENT)?;
+    read_to_string(File::from(openat(directory, name, OFlags::CLOEXEC, Mode::empty())?))
+}
