@@ -90,3 +90,34 @@ impl Clearance {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unlisted_code_is_refused_only_what_may_hold_the_listed_secret() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let secrets = format!(
+            "{{ pin: {{ owner: bank, readers: shop, code: '{}' }}, log: {{ owner: post, readers: shop }} }}",
+            hex(&[1; 32])
+        );
+        let domains = "{ cdn: {}, shop: {}, bank: {}, post: {} }";
+        std::fs::write(&file, format!("{{ version: 1, home: cdn, domains: {domains}, secrets: {secrets} }}"))
+            .unwrap();
+        let policy = Policy::load(file.path()).unwrap();
+        let twin = |byte| Clearance::new(Code([("/lib/a.so".into(), [byte; 32])].into()));
+
+        let (mut listed, mut unlisted) = (twin(1), twin(2));
+        unlisted.allow_parcel(&policy, "post", "shop").unwrap();
+        assert_eq!(twin(2).unwrap(&policy, &unlisted.wrap(b"a\nb")).unwrap(), b"a\nb");
+        let refusal = unlisted.allow_parcel(&policy, "bank", "shop").unwrap_err().to_string();
+        assert!(refusal.starts_with("/lib/a.so may not read secret pin"), "{refusal}");
+
+        // What a twin was given passes to the next through the vault.
+        listed.allow_parcel(&policy, "bank", "shop").unwrap();
+        let mut next = twin(1);
+        next.unwrap(&policy, &listed.wrap(b"")).unwrap();
+        assert!(unlisted.unwrap(&policy, &next.wrap(b"")).is_err());
+    }
+}
