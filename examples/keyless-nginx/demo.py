@@ -3,8 +3,11 @@
 import shlex
 
 from lab import Deployment, Key, Lab, LabError, Move, Search, Site
+from lab.deployment import REPOSITORY, SPIN
 from lab.hosts import main
 from lab.nginx import PAGE, POLICY, median_latencies
+
+VIEW = REPOSITORY / "build/trace.html"
 
 
 def heading(text: str) -> None:
@@ -48,7 +51,7 @@ def demo() -> None:
 
         heading("nginx starts on the CDN, and visits the customer to load the key")
         deployment = Deployment(lab, POLICY)
-        deployment.serve()
+        deployment.serve(trace=True)
         site = Site(lab, lab.cdn, key, under=deployment.spin())
         print(f"  {shlex.join(map(str, site.command))}", flush=True)
         site.ready()
@@ -70,7 +73,11 @@ def demo() -> None:
         report("the memory of the customer's twin", search.in_memory(lab.customer.twins()), expected=True)
         report("the memory of every process on the CDN", search.in_memory(lab.cdn.pids()), expected=False)
         report("the CDN's files", search.in_files(lab.cdn.own_files() + lab.shared_files()), expected=False)
-    print("\nBoth hosts are gone.")
+
+        site.process.stop()
+        traces = [deployment.trace.path, deployment.owners_trace(lab.customer).path]
+        lab.cdn.run(SPIN, "view", *traces, "-o", VIEW)
+    print(f"\nBoth hosts are gone. To see every move on a timeline, open\n  {VIEW.as_uri()}")
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ export function notices(state: State, isFollowing: boolean) {
         sum(rallies, (rally) => rally.visits.length),
         "visit",
       );
-      const text = `Ping-pong: for ${visits}, moving took longer than running, mostly between ${tables.at(-1)!.rows[0].cells[0]}. `;
+      const text = `Ping-pong: for ${visits}, moving took longer than running, mostly in ${tables.at(-1)!.rows[0].cells[0]}. `;
       list.push(
         element(
           "li",
