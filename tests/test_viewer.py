@@ -316,8 +316,8 @@ def test_a_million_events_open(page, show, tmp_path):
     trace.unlink()
     assert f"{moves:,} moves" in text(page, "#summary")
     assert text(page, "#notices") == ""
-    press(page, "p", "p")
-    assert text(page, "#details").startswith("Release from tls-key")
+    press(page, "p")
+    assert re.match(r"customer → cdn.*at 199\.999", text(page, "#details"), re.S)
     assert drawn(page, "abroad", "tracked").keys() == {"abroad", "tracked"}
 
 
