@@ -27,7 +27,7 @@ def change(message, **fields):
 
 
 def write(delta, address):
-    delta.pages.add(address=address, lines=1, data=b"\xcc" * 64)
+    delta.pages.add(address=address, lines=1, words=b"\xff", data=b"\xcc" * 64)
 
 
 def label(delta, place, **fields):
@@ -89,7 +89,7 @@ def visit(directory, alteration):
         return delta.SerializeToString()
 
     with altering(trial, alter) as socket:
-        return trial.native(SPIN, "--spry", socket, "--", build("visitor", "static"), "visit", secret)
+        return trial.native(SPIN, "--spry", socket, "--", build("errand", "static"), "visit", secret)
 
 
 def test_an_unaltered_delta_is_applied(tmp_path):
