@@ -22,6 +22,8 @@ pub struct Domain {
     pub exclusive: bool,
     /// How long others wait for it.
     pub timeout: Duration,
+    /// By name or number, who may use it from home, besides root and whoever started Spry.
+    pub users: Vec<String>,
     pub twins: Twins,
     pub audit: Audit,
 }
@@ -57,6 +59,7 @@ impl Policy {
             hosts: Vec::new(),
             exclusive: fields.flag("exclusive")?,
             timeout: fields.optional("timeout", timeout)?.unwrap_or(TIMEOUT),
+            users: fields.each("users", |node| node.text().map(str::to_owned))?,
             audit: fields.optional("audit", Audit::parse)?.unwrap_or_default(),
             twins: fields.optional("twins", Twins::parse)?.unwrap_or_default(),
         };

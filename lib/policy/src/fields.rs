@@ -43,6 +43,11 @@ pub const DOMAIN: Record = Record(
             "Log each read and release of a secret here. `sync` waits for the disk.",
         ),
         Field("twins", Of(&TWINS), "Limits on the twins that visit this domain."),
+        Field(
+            "users",
+            List(&Either(&Text, &Integer)),
+            "Who may use this domain from home, besides root and whoever started Spry.",
+        ),
     ],
 );
 

@@ -79,7 +79,9 @@ impl Seat {
     }
 
     pub fn may_use(&self, policy: &Policy, peer: &str) -> bool {
-        self.users.trusts(self.uid) && policy.domains.contains_key(peer)
+        let is_founder = |user: &String| Account::look_up(user).is_some_and(|user| user.uid == self.uid);
+        self.users.trusts(self.uid)
+            || policy.domains.get(peer).is_some_and(|peer| peer.users.iter().any(is_founder))
     }
 }
 

@@ -4,4 +4,5 @@ mod fake;
 mod fixture;
 mod meeting;
 mod starting;
+mod users;
 mod visiting;
