@@ -106,7 +106,7 @@ def test_only_a_trial_can_be_studied(trial):
         assert outcome.status == 125
         assert b"--study" in outcome.stderr
     outcome = trial.spin("on-demand", encodings(), "mac", trial.secret("key", PEER, KEY))
-    ordinary = {"start", "run", "labels", "stack", "migrate", "refuse", "exit"}
+    ordinary = {"start", "run", "labels", "stack", "migrate", "refuse", "exit", "use"}
     assert {event["event"] for event in outcome.trace} == ordinary
     assert trial.native(SPIN, "explain", "--yaml", trial.directory / "trace.jsonl").reports("--study")
 

@@ -20,6 +20,7 @@ mod resources;
 mod root;
 mod rules;
 mod state;
+mod update;
 mod visitor;
 
 use std::alloc::System;
@@ -47,6 +48,8 @@ enum Command {
     Pubkey,
     /// Print the digests of a program, its libraries and spin, for a secret's `code`
     Digest(digest::Digest),
+    /// Make standard input into a signed update for a guarded file
+    Sign(update::Sign),
     /// Serve one domain of a policy
     Serve(daemon::Serve),
     /// Serve every domain of a policy to the process on standard input, for `spin --policy`
@@ -76,6 +79,7 @@ fn run(command: Command) -> Result<()> {
             Ok(writeln!(io::stdout(), "{}", key.public())?)
         }
         Command::Digest(files) => files.run(),
+        Command::Sign(update) => update.run(),
         Command::Serve(options) => daemon::serve(options),
         Command::Trial(options) => daemon::trial(options),
         Command::CheckImages(checker) => checker.run(),

@@ -5,13 +5,19 @@ use std::path::Path;
 use summary::Summary;
 use yaml::enumerate;
 
-use crate::{Access, CREATOR, Format, Policy, Rule, Secret};
+use crate::{Access, Allowance, CREATOR, Format, Policy, Rule, Secret};
 
 impl Policy {
     /// Who can see what, and then anything that looks like a mistake.
     pub fn describe(&self) -> String {
         let home = &self.home;
         let mut lines = vec![format!("Programs start in {home}, which owns whatever no rule names.")];
+        lines.extend(self.allowed.iter().map(|allowed| {
+            let entry = |Allowance { resource, write }: &_| {
+                format!("\n  {resource}{}", if *write { ", to write" } else { "" })
+            };
+            format!("Of that, they may use only:{}", String::from_iter(allowed.iter().map(entry)))
+        }));
         for (name, domain) in &self.domains {
             lines.push(format!("\nDomain {name} ({})", domain.addresses()));
             lines.extend(
@@ -77,6 +83,7 @@ impl Policy {
         facts
             .extend(rule.fallback.iter().map(|path| format!("while it is down, {} opens {path}", self.home)));
         facts.extend(rule.user.iter().map(|user| format!("opened as user {user}")));
+        facts.extend(rule.guard.iter().map(ToString::to_string));
         format!("  owns {}: {}", rule.resource, facts.join("; "))
     }
 
@@ -175,6 +182,7 @@ impl Policy {
         let resource = &rule.resource;
         let mut secret_rules = self.rules.iter().filter(|other| other.secret.is_some());
         if rule.secret.is_none()
+            && rule.guard.is_none()
             && let Some(wider) = secret_rules.find(|other| !resource.compare(&other.resource).only_left)
         {
             warnings

@@ -19,6 +19,12 @@ pub const POLICY: Record = Record(
         DOMAINS,
         SECRETS,
         RESOURCES,
+        Field("default", Choice(&["allow", "deny"]), "`deny` confines programs to the rules and to `allow`."),
+        Field(
+            "allow",
+            List(&Of(&ALLOWANCE)),
+            "What else of home's they may use, from `spin explain --allow`.",
+        ),
         Field("include", NAMES, "Files with more domains, secrets and resources. A file's name may have *."),
     ],
 );
@@ -136,7 +142,36 @@ pub const RULE: Record = Record(
         ),
         Field("at", PATH, "The path on the owner's host, where it differs."),
         Field("fallback", PATH, "A file at home to read instead while the owner cannot be reached."),
+        Field("guard", Of(&GUARD), "Conditions on reading, changing and deleting these files."),
     ],
+);
+
+const WHO: Shape = Either(&Choice(&["never"]), &Of(&CONDITION));
+
+pub const GUARD: Record = Record(
+    "a guard",
+    &[
+        Field("read", WHO, "Who may read."),
+        Field("change", WHO, "Who may make, write or replace a file, or change its attributes."),
+        Field("delete", WHO, "Who may remove or rename one. The default is whoever may change it."),
+        Field("append_only", Boolean, "It may only be made and appended to."),
+        Field("frozen_until", Pattern("^[0-9]{4}-"), "Nothing changes before this time, in UTC."),
+        Field("signed_by", Text, "The public key whose updates, from `spry sign`, alone may replace it."),
+        Field("log", Boolean, "Every access goes in the audit log first."),
+    ],
+);
+
+pub const CONDITION: Record = Record(
+    "a condition",
+    &[
+        Field("peers", NAMES, "Domains, or the keys of their hosts."),
+        Field("programs", NAMES, "Digests of whole programs, from the first line of `spry digest`."),
+    ],
+);
+
+pub const ALLOWANCE: Record = Record(
+    "an entry of `allow`",
+    &[FILES, LISTEN, CONNECT, Field("write", Boolean, "The files may be changed.")],
 );
 
 const FILES: Field = Field("path", PATH, "An absolute path, in which * stops at / and ** does not.");

@@ -96,6 +96,7 @@ impl View {
             access: Access::default(),
             at: None,
             fallback: None,
+            guard: None,
         })
     }
 

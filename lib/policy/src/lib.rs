@@ -10,6 +10,7 @@ mod describe;
 mod domains;
 mod fields;
 mod glob;
+mod guard;
 mod include;
 mod inputs;
 mod limits;
@@ -20,6 +21,7 @@ mod socket;
 mod sources;
 mod twins;
 mod view;
+mod world;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -30,6 +32,7 @@ use yaml::enumerate;
 pub use cpu::Baseline;
 pub use domains::{Domain, Host};
 pub use glob::{Glob, normalise};
+pub use guard::{Act, Guard, Party};
 pub use inputs::Inputs;
 pub use limits::{Audit, Limits, Peer, Rate};
 pub use rule::{Access, Format, Resource, Rule};
@@ -38,6 +41,7 @@ pub use socket::{Endpoint, Role};
 pub use sources::Sources;
 pub use twins::Twins;
 pub use view::{Secret, View};
+pub use world::{Allowance, Use};
 pub use yaml::Error;
 
 /// As a rule's owner: whichever domain opens the resource.
@@ -56,6 +60,7 @@ pub struct Policy {
     /// In order of precedence: the first that matches applies.
     rules: Vec<Rule>,
     summaries: Vec<Summary>,
+    allowed: Option<Vec<Allowance>>,
 }
 
 impl Policy {
@@ -129,6 +134,7 @@ impl Policy {
             secrets: self.secrets.clone(),
             rules: self.rules.clone(),
             summaries: self.summaries.clone(),
+            allowed: self.allowed.clone(),
         }
     }
 }

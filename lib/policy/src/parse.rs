@@ -26,6 +26,7 @@ pub fn policy(root: &Node, sources: &Sources) -> Result<Policy, Error> {
         secrets: BTreeMap::new(),
         rules: Vec::new(),
         summaries: Summary::shipped()?,
+        allowed: crate::world::parse(&fields)?,
     };
     fields.require("domains", "an entry for each party")?;
     let home = fields.require("home", "the domain where programs start")?;
@@ -170,10 +171,12 @@ impl Policy {
             access: Access::Migrate,
             at: None,
             fallback: None,
+            guard: None,
         };
         rule.access = fields.optional("access", |node| self.access(node, &rule))?.unwrap_or_default();
         rule.at = fields.optional("at", |node| self.at(node, &rule))?;
         rule.fallback = fields.optional("fallback", |node| self.fallback(node, &rule))?;
+        rule.guard = fields.optional("guard", |node| self.guard(node, &rule).map(Box::new))?;
         rule.format = fields.optional("format", |node| format(node, &rule))?.unwrap_or_default();
         rule.password = fields.optional("password", |node| password(node, &rule))?;
         Ok(rule)
@@ -328,7 +331,7 @@ fn public(node: &Node) -> Result<bool, Error> {
     }
 }
 
-fn resource(rule: &Node, fields: &Fields) -> Result<Resource, Error> {
+pub(crate) fn resource(rule: &Node, fields: &Fields) -> Result<Resource, Error> {
     let (node, role) = match (fields.get("path"), fields.get("listen"), fields.get("connect")) {
         (Some(node), None, None) => (node, None),
         (None, Some(node), None) => (node, Some(Role::Listen)),

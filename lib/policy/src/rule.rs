@@ -7,7 +7,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use yaml::{Error, Place};
 
-use crate::{CREATOR, Endpoint, Glob, Role, normalise};
+use crate::{CREATOR, Endpoint, Glob, Guard, Role, normalise};
 
 /// Every two rules are compared.
 const MAX_RULES: usize = 4096;
@@ -32,6 +32,7 @@ pub struct Rule {
     pub at: Option<Glob>,
     /// The file at home that is read instead while the owner cannot be reached.
     pub fallback: Option<String>,
+    pub guard: Option<Box<Guard>>,
 }
 
 /// How a process that is elsewhere uses a resource.
@@ -85,6 +86,11 @@ impl Rule {
     pub fn labels(&self) -> BTreeSet<String> {
         let stored = self.accepts.iter().filter(|_| self.path().is_some());
         self.secret.iter().chain(stored).cloned().collect()
+    }
+
+    /// Whether its files must not be reached by a name that it lacks.
+    pub fn protects(&self) -> bool {
+        self.guard.is_some() || !self.labels().is_empty()
     }
 
     pub fn path(&self) -> Option<&Glob> {

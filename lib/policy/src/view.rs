@@ -24,6 +24,8 @@ pub struct View {
     pub rules: Vec<Rule>,
     /// Every shipped summary, and those of the user's that a secret lists.
     pub summaries: Vec<Summary>,
+    /// Under `default: deny`, all that a process may use besides what the rules name.
+    pub allowed: Option<Vec<crate::Allowance>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -56,6 +56,9 @@ enum Command {
         /// Print only the suggested summary
         #[arg(long)]
         yaml: bool,
+        /// Print only a draft of `default: deny` and its `allow` list
+        #[arg(long, conflicts_with = "yaml")]
+        allow: bool,
     },
     /// Show traces on one timeline, in a browser
     #[command(disable_help_flag = true)]
@@ -97,10 +100,9 @@ fn resume(handover: &OsString) -> Result<i32> {
     match runtime::resume(handover)? {}
 }
 
-fn explain(path: &Path, yaml: bool) -> Result<String> {
+fn read_trace(path: &Path) -> Result<Trace> {
     let file = File::open(path).with_context(|| format!("cannot read the trace {}", path.display()))?;
-    let trace = Trace::read(&path.to_string_lossy(), BufReader::new(file))?;
-    if yaml { trace.suggestion() } else { Ok(trace.to_string()) }
+    Trace::read(&path.to_string_lossy(), BufReader::new(file))
 }
 
 /// Becomes `spin-view`, and returns only to say why it cannot.
@@ -114,7 +116,9 @@ fn execute(arguments: Arguments) -> Result<i32> {
     if let Some(command) = arguments.command {
         let text = match command {
             Command::Check { policy } => Policy::load(&policy)?.describe().to_string(),
-            Command::Explain { trace, yaml } => explain(&trace, yaml)?,
+            Command::Explain { trace, yaml: true, .. } => read_trace(&trace)?.suggestion()?,
+            Command::Explain { trace, allow: true, .. } => read_trace(&trace)?.allowances()?,
+            Command::Explain { trace, .. } => read_trace(&trace)?.to_string(),
             Command::View { arguments } => view(arguments)?,
         };
         std::io::stdout().write_all(text.as_bytes())?;

@@ -1,5 +1,6 @@
 //! Explains a trace to someone who is writing a policy.
 
+mod allow;
 mod suggest;
 mod trace;
 

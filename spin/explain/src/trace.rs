@@ -37,6 +37,7 @@ pub enum Event {
         peer: String,
         reason: String,
     },
+    Use(crate::allow::Use),
     Exit {},
     Full {},
     // Only `--study` writes the rest.

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
+use policy::Act;
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
 use rustix::io::Errno;
 use wire::local::change::Attribute;
@@ -39,7 +40,7 @@ impl Caller<'_> {
 
     pub(super) fn change(self, subject: &Subject, attribute: Option<Attribute>) -> Result<Reply> {
         let (Subject { fd, grant, .. }, attribute) = (subject, attribute.ok_or(Errno::INVAL)?);
-        grant.allow_write(self.visitor, &[])?;
+        self.allow(grant, Act::Change, &[])?;
         let change = || match attribute {
             Attribute::Mode(_) if subject.file_type()? == FileType::Symlink => Err(Errno::OPNOTSUPP),
             Attribute::Mode(mode) => fs::chmod(subject.link(), self.mode(mode)),

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 
+use policy::Act;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{self, FileType, OFlags, SeekFrom};
 use rustix::io::{self, Errno};
@@ -49,6 +50,14 @@ impl OpenFile {
             pollable: false,
             announced,
         })
+    }
+
+    /// Such a file stays in the root process, and the main one has only its path.
+    pub fn is_guarded_for_writing(&self) -> bool {
+        let is_read_only = |flags| flags & (OFlags::ACCMODE | OFlags::PATH) == OFlags::RDONLY;
+        !self.grant.guards.is_empty()
+            && self.kind == FileType::RegularFile
+            && !fs::fcntl_getfl(&self.fd).is_ok_and(is_read_only)
     }
 
     fn poll(&self) -> PollFlags {
@@ -158,7 +167,8 @@ impl Caller<'_> {
         if file.socket.is_some() && write.offset.is_none() {
             return self.send(file, write);
         }
-        file.grant.allow_write(self.visitor, &write.secrets)?;
+        // A guard that allows only this has seen to it that the file has `O_APPEND`, which overrides any offset.
+        self.allow(&file.grant, Act::Append, &write.secrets)?;
         let written = match write.offset {
             Some(offset) => io::pwrite(&file.fd, &write.data, offset),
             None => io::write(&file.fd, &write.data),

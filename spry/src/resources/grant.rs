@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use policy::{Access, Format, Rule};
+use policy::{Access, Format, Guard, Rule};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +21,7 @@ pub struct Grant {
     pub holds_keys: bool,
     /// Some rule labels every byte.
     pub raw: bool,
+    pub guards: Vec<Guard>,
     accepts: BTreeSet<String>,
     visitors_write: bool,
 }
@@ -35,6 +36,7 @@ impl Grant {
             raw: !holds_keys && !labels.is_empty(),
             labels,
             holds_keys,
+            guards: Vec::new(),
             // Only part of a key file is labelled, so a secret written there could come back without its label.
             accepts: rule.secret.iter().chain(&rule.accepts).filter(|_| !holds_keys).cloned().collect(),
             visitors_write: rule.write,

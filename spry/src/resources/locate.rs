@@ -97,15 +97,16 @@ impl<'a> Caller<'a> {
             }
             grant.restrict_to_reading();
         }
+        grant.guards = self.guards_of(&names, &target);
         Ok(Located { caller: self, rule, grant, target, names })
     }
 
-    /// A rule covers its directory wherever that really is. A secret file's rule also covers its target.
+    /// A rule covers its directory wherever that really is. A secret or guarded file's rule also covers its target.
     pub fn aliases(self, kind: Kind) -> impl Iterator<Item = Alias<'a>> {
         self.view.rules.iter().filter(move |rule| self.view.serves(rule)).filter_map(move |rule| {
             let glob = kind.glob(rule)?;
             let mut written = Path::new(glob.fixed_part());
-            if rule.secret.is_none() && glob.fixed_part() == glob.as_str() {
+            if rule.secret.is_none() && rule.guard.is_none() && glob.fixed_part() == glob.as_str() {
                 written = written.parent()?;
             }
             let real = resolve(written, true, &mut Vec::new()).ok()?;
@@ -135,7 +136,7 @@ fn open_without_links(path: &Path, flags: OFlags, mode: Mode) -> Result<OwnedFd>
 
 /// Follows the links in `path`, and adds to `names` what the whole path becomes after each.
 /// A component that is missing or cannot be examined is left for the kernel to complain of.
-fn resolve(path: &Path, follow: bool, names: &mut Vec<PathBuf>) -> Result<PathBuf> {
+pub fn resolve(path: &Path, follow: bool, names: &mut Vec<PathBuf>) -> Result<PathBuf> {
     let mut path = path.to_owned();
     'restart: for _ in 0..=MAX_LINKS {
         let mut resolved = PathBuf::new();

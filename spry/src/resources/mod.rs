@@ -12,6 +12,7 @@
 mod attributes;
 mod file;
 mod grant;
+mod guards;
 mod handles;
 mod keys;
 mod locate;
@@ -23,11 +24,12 @@ mod sockets;
 mod stdin;
 #[cfg(test)]
 mod tests;
+mod updates;
 mod user;
 
 use std::sync::Arc;
 
-use policy::View;
+use policy::{Act, View};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use wire::local::call::Op;
@@ -38,7 +40,7 @@ pub use self::handles::Handles;
 use self::handles::Table;
 pub use self::opener::Opener;
 use crate::account::Account;
-use crate::root::Calls;
+use crate::root::{Calls, Outcome};
 use crate::rules::{Current, Rules};
 
 pub struct Resources {
@@ -60,6 +62,9 @@ pub struct Who {
     pub host: Vec<u8>,
     #[prost(bytes, tag = 4)]
     pub program: Vec<u8>,
+    /// The call is in the audit log.
+    #[prost(bool, tag = 5)]
+    pub logged: bool,
 }
 
 /// Who is asking, and under which policy.
@@ -81,6 +86,8 @@ enum Failure {
     Refused(String),
     /// The error for a caller that does not block, and the events for one that does to wait for.
     Blocked(Errno, PollFlags),
+    /// Nothing was done, since a guard wants each access to this file logged first.
+    Unlogged(String),
 }
 
 type Result<T> = std::result::Result<T, Failure>;
@@ -102,14 +109,27 @@ impl From<Failure> for Reply {
         let failed = |errno: Errno| number(-i64::from(errno.raw_os_error()));
         match failure {
             Failure::Os(errno) => failed(errno),
+            Failure::Unlogged(_) => failed(Errno::ACCESS),
             Failure::Refused(refusal) => Reply { refusal, ..failed(Errno::ACCESS) },
             Failure::Blocked(errno, events) => Reply { wait: Some(events.bits().into()), ..failed(errno) },
         }
     }
 }
 
-/// The reverse, for a reply from the root process.
-fn outcome(reply: Reply) -> Result<Reply> {
+impl From<Failure> for Outcome {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Unlogged(name) => Self { unlogged: Some(name), ..Self::default() },
+            failure => Self { reply: failure.into(), ..Self::default() },
+        }
+    }
+}
+
+/// The reverse, in the main process.
+fn outcome(Outcome { reply, unlogged, .. }: Outcome) -> Result<Reply> {
+    if let Some(name) = unlogged {
+        return Err(Failure::Unlogged(name));
+    }
     let errno = match reply.result {
         0.. => return Ok(reply),
         _ if !reply.refusal.is_empty() => return Err(Failure::Refused(reply.refusal)),
@@ -215,6 +235,13 @@ impl<'a> Caller<'a> {
 
     fn on_file(self, file: &mut OpenFile, op: Op) -> Result<Reply> {
         match op {
+            Op::Read(_) | Op::ReadDir(_) => self.allow(&file.grant, Act::Read, &[])?,
+            Op::Append(false) if file.is_guarded_for_writing() => {
+                self.allow(&file.grant, Act::Change, &[])?
+            }
+            _ => {}
+        }
+        match op {
             Op::Stat(_) => file.subject()?.stat(),
             Op::StatFs(_) => file.subject()?.stat_fs(),
             Op::Change(change) => self.change(&file.subject()?, change.attribute),
@@ -227,6 +254,7 @@ impl<'a> Caller<'a> {
             Op::Append(append) => file.set_append(append),
             Op::Unread(_) => file.unread(),
             Op::Lock(lock) => file.lock(&lock),
+            Op::Sync(_) => Ok(done(rustix::fs::fsync(&file.fd)?)),
 
             Op::Connect(address) => self.connect(file, &address),
             Op::Listen(backlog) => file.listen(backlog),

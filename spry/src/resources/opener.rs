@@ -4,11 +4,12 @@
 //! off as another.
 
 use std::collections::HashMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 
+use rustix::fs::{Mode, OFlags, open};
 use rustix::io::Errno;
+use wire::local::Call;
 use wire::local::call::Op;
-use wire::local::{Call, Reply};
 
 use super::file::OpenFile;
 use super::grant::Grant;
@@ -27,8 +28,7 @@ impl Opener {
     /// A call that opens something also gives a descriptor for it.
     pub fn call(&mut self, rules: &Rules, who: &Who, call: Call) -> (Outcome, Option<OwnedFd>) {
         let caller = Caller { in_root: true, ..Caller::new(rules, who) };
-        let failed = |failure| (Outcome { reply: Reply::from(failure), ..Outcome::default() }, None);
-        self.perform(caller, call).unwrap_or_else(failed)
+        self.perform(caller, call).unwrap_or_else(|failure| (failure.into(), None))
     }
 
     pub fn forget(&mut self, number: u64) {
@@ -45,14 +45,22 @@ impl Opener {
                 (caller.on_file(file, op), file.socket.is_some().then_some(&file.grant))
             }
         };
-        let (reply, grant) = (reply.unwrap_or_else(Reply::from), grant.map(Grant::encode));
-        Ok((Outcome { reply, grant, ..Outcome::default() }, None))
+        let outcome = reply.map_or_else(Outcome::from, |reply| Outcome { reply, ..Outcome::default() });
+        Ok((Outcome { grant: grant.map(Grant::encode), ..outcome }, None))
     }
 
     fn keep(&mut self, file: OpenFile) -> Result<(Outcome, Option<OwnedFd>)> {
-        let (fd, grant) = (file.fd.try_clone()?, Some(file.grant.encode()));
+        let fd = match file.is_guarded_for_writing() {
+            true => open(
+                format!("/proc/self/fd/{}", file.fd.as_raw_fd()),
+                OFlags::PATH | OFlags::CLOEXEC,
+                Mode::empty(),
+            )?,
+            false => file.fd.try_clone()?,
+        };
+        let grant = Some(file.grant.encode());
         self.issued += 1;
         self.files.insert(self.issued, file);
-        Ok((Outcome { reply: done(()), grant, number: self.issued }, Some(fd)))
+        Ok((Outcome { reply: done(()), grant, number: self.issued, unlogged: None }, Some(fd)))
     }
 }

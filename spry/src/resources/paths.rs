@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use policy::Rule;
+use policy::{Act, Rule};
 use rustix::event::PollFlags;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
@@ -41,8 +41,14 @@ impl<'a> Caller<'a> {
         let follow = !flags.contains(OFlags::NOFOLLOW) && !flags.contains(OFlags::CREATE | OFlags::EXCL);
         let located = self.locate(Kind::File, &open.path, follow)?;
         let grant = &located.grant;
-        if flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::CREATE | OFlags::TRUNC) {
-            grant.allow_write(self.visitor, &[])?;
+        let writes = flags.intersects(OFlags::WRONLY | OFlags::RDWR);
+        if flags.contains(OFlags::TRUNC) || writes && !flags.contains(OFlags::APPEND) {
+            self.allow(grant, Act::Change, &[])?;
+        } else if writes || flags.contains(OFlags::CREATE) {
+            self.allow(grant, Act::Append, &[])?;
+        }
+        if !flags.contains(OFlags::PATH) && flags & OFlags::ACCMODE != OFlags::WRONLY {
+            self.allow(grant, Act::Read, &[])?;
         }
         if grant.holds_keys && flags.contains(OFlags::RDWR) {
             return Err(
@@ -66,9 +72,11 @@ impl<'a> Caller<'a> {
         let located = self.locate(Kind::File, &access.path, true)?;
         let flags = AtFlags::EACCESS | AtFlags::SYMLINK_NOFOLLOW;
         located.in_parent(|parent, name| Ok(fs::accessat(parent, name, mode, flags)?))?;
-        if mode.contains(fs::Access::WRITE_OK) {
-            // A question deserves an answer, not a complaint.
-            located.grant.allow_write(self.visitor, &[]).map_err(|_| Errno::ACCESS)?;
+        for (asked, act) in [(fs::Access::READ_OK, Act::Read), (fs::Access::WRITE_OK, Act::Append)] {
+            if mode.contains(asked) {
+                // A question deserves an answer, not a complaint.
+                self.judge(&located.grant, act, &[]).map_err(|_| Errno::ACCESS)?;
+            }
         }
         Ok(done(()))
     }
@@ -80,13 +88,15 @@ impl<'a> Caller<'a> {
 
     pub fn remove(self, remove: &Remove) -> Result<Reply> {
         let flags = if remove.directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        self.to_change(&remove.path)?
-            .in_parent(|parent, name| Ok(fs::unlinkat(parent, name, flags)?))
-            .map(done)
+        let located = self.locate(Kind::File, &remove.path, false)?;
+        self.allow_removal(&located)?;
+        located.in_parent(|parent, name| Ok(fs::unlinkat(parent, name, flags)?)).map(done)
     }
 
     pub fn make(self, make: &Make) -> Result<Reply> {
-        let (located, mode) = (self.to_change(&make.path)?, self.mode(make.mode));
+        let is_fifo = FileType::from_raw_mode(make.mode) == FileType::Fifo;
+        let act = if is_fifo { Act::Change } else { Act::Append };
+        let (located, mode) = (self.to_change(&make.path, act)?, self.mode(make.mode));
         let make = |parent: &OwnedFd, name: &OsStr| match FileType::from_raw_mode(make.mode) {
             FileType::Directory => fs::mkdirat(parent, name, mode),
             kind @ (FileType::Fifo | FileType::RegularFile) => fs::mknodat(parent, name, kind, mode, 0),
@@ -97,7 +107,8 @@ impl<'a> Caller<'a> {
 
     /// What the link leads to is judged whenever it is followed.
     pub fn symlink(self, link: &Link) -> Result<Reply> {
-        let located = self.to_change(&link.to)?;
+        let located = self.to_change(&link.to, Act::Change)?;
+        self.keep_the_way(&located)?;
         // A secret rule gives whatever its names lead to, so only the owner may say where that is.
         let mut names = located.names.iter().map(|name| name.as_os_str().as_bytes());
         let is_secret = !located.grant.labels.is_empty();
@@ -110,8 +121,12 @@ impl<'a> Caller<'a> {
     }
 
     pub fn link(self, link: &Link) -> Result<Reply> {
-        let (from, to) = (self.locate(Kind::File, &link.from, link.follow)?, self.to_change(&link.to)?);
-        from.grant.allow_write(self.visitor, &[])?;
+        let (from, to) =
+            (self.locate(Kind::File, &link.from, link.follow)?, self.to_change(&link.to, Act::Change)?);
+        self.allow(&from.grant, Act::Change, &[])?;
+        if let Some(guarded) = [&from, &to].into_iter().find(|end| !end.grant.guards.is_empty()) {
+            return Err(guarded.grant.refuse("a guarded file may have only one name; copy it instead"));
+        }
         self.allow_new_name(&from, &to)?;
         from.in_parent(|old, old_name| {
             to.in_parent(|new, name| Ok(done(fs::linkat(old, old_name, new, name, AtFlags::empty())?)))
@@ -119,7 +134,15 @@ impl<'a> Caller<'a> {
     }
 
     pub fn rename(self, rename: &Rename) -> Result<Reply> {
-        let (from, to) = (self.to_change(&rename.from)?, self.to_change(&rename.to)?);
+        let (from, to) =
+            (self.to_change(&rename.from, Act::Delete)?, self.locate(Kind::File, &rename.to, false)?);
+        if to.grant.guards.iter().any(|guard| guard.signed_by.is_some()) {
+            return self.update(rename, &from, &to);
+        }
+        self.allow(&to.grant, Act::Change, &[])?;
+        if to.file_type().is_ok() {
+            self.allow_removal(&to)?;
+        }
         self.allow_new_name(&from, &to)?;
         let flags = if rename.no_replace { RenameFlags::NOREPLACE } else { RenameFlags::empty() };
         from.in_parent(|old, old_name| {
@@ -129,7 +152,13 @@ impl<'a> Caller<'a> {
 
     fn allow_new_name(self, from: &Located, to: &Located) -> Result<()> {
         let may_have_contents = matches!(from.file_type()?, FileType::Directory | FileType::Symlink);
-        if !from.grant.labels_like(&to.grant) || may_have_contents && !self.same_rules_inside(from, to) {
+        if may_have_contents {
+            self.keep_the_way(from).and_then(|()| self.keep_the_way(to))?;
+        }
+        if !from.grant.labels_like(&to.grant)
+            || from.grant.guards != to.grant.guards
+            || may_have_contents && !self.same_rules_inside(from, to)
+        {
             let why = format!("other rules would apply to it as {}; copy it instead", to.grant.name);
             return Err(from.grant.refuse(why));
         }
@@ -161,9 +190,14 @@ impl<'a> Caller<'a> {
                 .any(|alias| [from, to].iter().any(|end| alias.real.starts_with(&end.target)))
     }
 
-    fn to_change(self, path: &[u8]) -> Result<Located<'a>> {
+    fn allow_removal(self, located: &Located) -> Result<()> {
+        self.allow(&located.grant, Act::Delete, &[])?;
+        if matches!(located.file_type(), Ok(FileType::Symlink)) { self.keep_the_way(located) } else { Ok(()) }
+    }
+
+    fn to_change(self, path: &[u8], act: Act) -> Result<Located<'a>> {
         let located = self.locate(Kind::File, path, false)?;
-        located.grant.allow_write(self.visitor, &[])?;
+        self.allow(&located.grant, act, &[])?;
         Ok(located)
     }
 

@@ -41,6 +41,7 @@ pub fn is_by_name(op: &Op) -> bool {
 fn needs_root(file: &OpenFile, op: &Op) -> bool {
     match op {
         Op::Change(_) | Op::Enter(_) => true,
+        _ if file.is_guarded_for_writing() => true,
         Op::Connect(address) => is_unix(address),
         Op::Write(write) => is_unix(&write.address),
         // Root must see for itself who may be answered.
@@ -51,7 +52,7 @@ fn needs_root(file: &OpenFile, op: &Op) -> bool {
 
 impl Caller<'_> {
     pub(super) fn relay_by_name(self, root: &Calls, op: Op) -> Result<Reply> {
-        outcome(root.call(self.who, Call { handle: 0, op: Some(op) })?.0.reply)
+        outcome(root.call(self.who, Call { handle: 0, op: Some(op) })?.0)
     }
 
     /// What has no original, such as an accepted connection, needs no privilege and gets none.
@@ -63,15 +64,16 @@ impl Caller<'_> {
         if let Some(grant) = &answer.grant {
             file.grant.narrow(&Grant::decode(grant)?);
         }
-        outcome(answer.reply)
+        outcome(answer)
     }
 
     /// Has root perform an `open` or a `socket`.
     pub(super) fn obtain(self, root: &Arc<Calls>, op: Op) -> Result<OpenFile> {
         let (answer, fd) = root.call(self.who, Call { handle: 0, op: Some(op.clone()) })?;
-        outcome(answer.reply)?;
-        let original = Some(Original { root: root.clone(), number: answer.number });
-        let grant = Grant::decode(&answer.grant.ok_or(Errno::IO)?)?;
+        let (number, grant) = (answer.number, answer.grant.clone());
+        outcome(answer)?;
+        let original = Some(Original { root: root.clone(), number });
+        let grant = Grant::decode(&grant.ok_or(Errno::IO)?)?;
         let socket = if let Op::Socket(asked) = &op { Some(Socket::asked_for(asked)?) } else { None };
         Ok(OpenFile { original, socket, ..OpenFile::new(fd.ok_or(Errno::NFILE)?, grant)? })
     }

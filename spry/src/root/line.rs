@@ -90,6 +90,9 @@ pub struct Outcome {
     /// Of a new file, whose descriptor this carries.
     #[prost(uint64, tag = 3)]
     pub number: u64,
+    /// The name of a file whose guard wants the call logged first.
+    #[prost(string, optional, tag = 4)]
+    pub unlogged: Option<String>,
 }
 
 /// Who sent a proof, unless it was root or the user who started Spry.

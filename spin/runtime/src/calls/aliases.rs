@@ -1,4 +1,4 @@
-//! Ways to a secret file on home's own host that do not go through the name in its rule.
+//! Ways to a secret or guarded file on home's own host that do not go through the name in its rule.
 
 use std::os::fd::RawFd;
 
@@ -19,7 +19,7 @@ impl Task {
     /// A rule for one file knows it by its inode, so under a hard link or a bind mount too. A rule with
     /// wildcards knows its directory by where that really is.
     pub(super) fn secret_name_of(&self, path: &[u8], chosen: impl Fn(&Rule) -> bool) -> Option<Vec<u8>> {
-        let secret = self.process.view.rules.iter().filter(|rule| chosen(rule) && !rule.labels().is_empty());
+        let secret = self.process.view.rules.iter().filter(|rule| chosen(rule) && rule.protects());
         let identity = |path: &[u8]| rustix::fs::stat(path).ok().map(|file: Stat| (file.st_dev, file.st_ino));
         let this = std::cell::LazyCell::new(|| identity(path));
         secret.filter_map(Rule::path).find_map(|glob| {
@@ -39,7 +39,10 @@ impl Task {
         let swaps = call.number == SYS_renameat2 && call.int(4) as u32 & RENAME_EXCHANGE != 0;
         let exposed = self.exposed_by(from, to).or_else(|| self.exposed_by(to, from).filter(|_| swaps));
         let Some(rule) = exposed else { return Ok(()) };
-        let secrets = secrets::describe(&self.process.view, &rule.labels());
+        let secrets = match rule.labels() {
+            labels if labels.is_empty() => "guarded files".to_owned(),
+            labels => secrets::describe(&self.process.view, &labels),
+        };
         let reason =
             format!("it would take {secrets} out of the rule for {}; change the policy first", rule.resource);
         Err(self.deny(call.name(), reason))
@@ -51,8 +54,7 @@ impl Task {
         let is_chrooted = !self.process.root.is_empty();
         self.process.view.rules.iter().find(|rule| {
             rule.path().is_some_and(|glob| {
-                let moves =
-                    glob.may_match_inside(from) && !glob.same_inside(from, to) && !rule.labels().is_empty();
+                let moves = glob.may_match_inside(from) && !glob.same_inside(from, to) && rule.protects();
                 let is_here =
                     || glob.fixed_part().is_empty() || file_type(glob.fixed_part().as_bytes()).is_ok();
                 moves && (is_chrooted || file_type(from) == Ok(FileType::Directory) && is_here())

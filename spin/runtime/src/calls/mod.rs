@@ -36,6 +36,7 @@ mod stdin;
 mod thread;
 mod transfer;
 mod vfork;
+mod world;
 
 use std::ops::Range;
 
@@ -179,7 +180,9 @@ impl Task {
         }
         call.keep_out_of_runtime()?;
         self.hide_own_descriptors(&call)?;
-        if let Some(target) = self.route(&mut call)? {
+        let target = self.route(&mut call)?;
+        let has_rule = target.is_some();
+        if let Some(target) = target {
             let name = target.errand.paths.first().filter(|_| !self.process.is_abroad()).cloned();
             match self.remote(&call, target) {
                 Err(Detour::Failed(outage::OUTAGE)) => self.fall_back(&mut call, name)?,
@@ -193,7 +196,8 @@ impl Task {
         match self.answer_anywhere(&call) {
             Some(result) => Ok(result?),
             None if self.process.is_abroad() => Err(Detour::Home(call.name().to_owned())),
-            None => self.at_home(&call),
+            None if has_rule => self.at_home(&call),
+            None => self.confine(&call).and_then(|()| self.at_home(&call)),
         }
     }
 

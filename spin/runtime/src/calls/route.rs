@@ -117,8 +117,9 @@ impl Task {
         }
         let resolved = self.resolve(name, follow);
         let reaches = self.opening_flags(call)?.is_some() || call.effects.paths.len() > 1;
-        let alias =
-            reaches.then(|| self.secret_name_of(&resolved, |rule| self.process.view.serves(rule))).flatten();
+        let concerns =
+            |rule: &Rule| (reaches || follow && rule.guard.is_some()) && self.process.view.serves(rule);
+        let alias = self.secret_name_of(&resolved, concerns);
         Ok(alias.unwrap_or_else(|| self.outside_root(&resolved)))
     }
 

@@ -30,7 +30,7 @@ impl Task {
     }
 
     /// Where the addresses that a call gives are: one, or for `sendmmsg` one for each message. Any may be empty.
-    fn address_ranges(&self, call: &Call) -> Vec<Range<u64>> {
+    pub(super) fn address_ranges(&self, call: &Call) -> Vec<Range<u64>> {
         let range =
             |start: u64, length: u64| extent(start, if start == 0 { 0 } else { length.min(LONGEST_ADDRESS) });
         let of_message = |index: u64| {
@@ -69,7 +69,7 @@ impl Task {
     }
 
     /// Leaves out whatever the kernel ignores, since labels there went unchecked, and makes a path absolute.
-    fn address_at(&self, range: &Range<u64>) -> Sys<Vec<u8>> {
+    pub(super) fn address_at(&self, range: &Range<u64>) -> Sys<Vec<u8>> {
         if range.is_empty() {
             return Ok(Vec::new());
         }
@@ -252,17 +252,17 @@ impl Task {
     }
 }
 
-fn family(address: &[u8]) -> i32 {
+pub fn family(address: &[u8]) -> i32 {
     address.first_chunk().map_or(AF_UNSPEC, |&family| sa_family_t::from_ne_bytes(family).into())
 }
 
 /// Of a Unix socket that is in the file system.
-fn unix_path(address: &[u8]) -> Option<&[u8]> {
+pub fn unix_path(address: &[u8]) -> Option<&[u8]> {
     let path = address.get(FAMILY..).filter(|_| family(address) == AF_UNIX)?;
     path.split(|&byte| byte == 0).next().filter(|path| !path.is_empty())
 }
 
-fn unix_address(path: &[u8]) -> Vec<u8> {
+pub fn unix_address(path: &[u8]) -> Vec<u8> {
     [&(AF_UNIX as sa_family_t).to_ne_bytes(), path, &[0]].concat()
 }
 

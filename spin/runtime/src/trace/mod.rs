@@ -23,7 +23,9 @@ use crate::task::Task;
 
 #[derive(Default)]
 pub struct Tracer {
-    is_on: bool,
+    pub is_on: bool,
+    /// The names that have a `use` event.
+    pub uses: BTreeSet<(Vec<u8>, policy::Use)>,
     /// The same in a process and its twins, and in no other.
     process: String,
     program: String,

@@ -1,0 +1,70 @@
+//! Guarded files. Every guard whose rule matches any of a file's names applies, whichever rule wins otherwise.
+//!
+//! A guard goes by name, so the names must stay put: nothing moves into or out of a guard, no second name is
+//! made, and the directories and links that lead to a guarded file cannot be changed. A guarded file that is
+//! open for writing stays in the root process.
+
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use policy::{Act, Glob, Guard, Party};
+
+use super::grant::Grant;
+use super::locate::{Located, resolve};
+use super::{Caller, Failure, Result};
+
+impl<'a> Caller<'a> {
+    /// Checks an act against the guards, and any but a read against the rule. `secrets` label what is written.
+    pub fn allow(self, grant: &Grant, act: Act, secrets: &[String]) -> Result<()> {
+        if !self.who.logged && grant.guards.iter().any(|guard| guard.log) {
+            return Err(Failure::Unlogged(grant.name.clone()));
+        }
+        self.judge(grant, act, secrets)
+    }
+
+    /// The same for a question, which is no access.
+    pub fn judge(self, grant: &Grant, act: Act, secrets: &[String]) -> Result<()> {
+        let party = Party { domain: &self.view.home, host: &self.who.host, program: &self.who.program };
+        match grant.guards.iter().find_map(|guard| guard.objection(act, &party)) {
+            Some(objection) => {
+                Err(grant.refuse(format!("{objection}; only {} can change that", self.view.domain)))
+            }
+            None if act == Act::Read => Ok(()),
+            None => grant.allow_write(self.visitor, secrets),
+        }
+    }
+
+    pub fn guards(self) -> impl Iterator<Item = (&'a Glob, &'a Guard)> {
+        let own = self.view.rules.iter().filter(move |rule| self.view.serves(rule));
+        own.filter_map(|rule| rule.path().zip(rule.guard.as_deref()))
+    }
+
+    /// A rule for one file knows it by its inode too, so under a hard link or a bind mount.
+    pub fn guards_of(self, names: &[PathBuf], target: &Path) -> Vec<Guard> {
+        let identity = |file: std::fs::Metadata| (file.dev(), file.ino());
+        let this = std::cell::LazyCell::new(|| target.symlink_metadata().ok().map(identity));
+        let applies = |glob: &Glob| {
+            names.iter().any(|name| glob.matches(name.as_os_str().as_bytes()))
+                || glob.fixed_part() == glob.as_str()
+                    && std::fs::metadata(glob.as_str()).is_ok_and(|file| *this == Some(identity(file)))
+        };
+        self.guards().filter(|(glob, _)| applies(glob)).map(|(_, guard)| guard.clone()).collect()
+    }
+
+    /// Refuses to put a directory or link at a name, or take one from it, if that could redirect a guarded name.
+    pub fn keep_the_way(self, place: &Located) -> Result<()> {
+        let leads_through = |glob: &Glob| {
+            let mut ways = vec![PathBuf::from(glob.fixed_part())];
+            let end = resolve(glob.fixed_part().as_ref(), true, &mut ways).unwrap_or_default();
+            place.names.iter().any(|name| {
+                glob.may_match_inside(name.as_os_str().as_bytes())
+                    || ways.iter().chain([&end]).any(|way| way.starts_with(name))
+            })
+        };
+        if place.grant.guards.is_empty() && !self.guards().any(|(glob, _)| leads_through(glob)) {
+            return Ok(());
+        }
+        Err(place.grant.refuse("it is on the way to a guarded file; only its owner can move it or link it"))
+    }
+}
