@@ -92,6 +92,7 @@ fn serve_as(account: Option<Account>, options: &Serve, policy: &Policy, root: &R
         let stop = stop_signal()?;
         let domain = Domain::new(policy, &options.domain, key, root.clone(), &state.dir(), capture)?;
         trace.map(|trace| domain.trace.set(trace));
+        tokio::spawn(crate::visitor::enforce_revocations(domain.clone()));
         home::adopt_survivors(&domain)?;
         peers::connect(&domain, policy).await?;
         let listener = state.listen()?;

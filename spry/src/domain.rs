@@ -15,9 +15,10 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use wire::local::{Failure, Hello, Welcome};
 
+use crate::controls::Controls;
 use crate::home::{Claims, Hashes, Ledger, Placeholders, Users};
 use crate::peers::{self, Capture, Peers};
-use crate::resources::{Handles, Resources};
+use crate::resources::{Handles, Resources, Who};
 use crate::root::Root;
 use crate::rules::Current;
 use crate::state;
@@ -33,6 +34,7 @@ pub struct Domain {
     pub cpu: Option<policy::Baseline>,
     pub key: SecretKey,
     pub rules: Arc<Current>,
+    pub controls: Arc<Controls>,
     pub root: Root,
     pub peers: Peers,
     pub users: Arc<Users>,
@@ -69,6 +71,7 @@ impl Domain {
         let peers = peers::of(policy, name);
         Vault::prune(&vault, peers.values().flatten().map(|host| host.key));
         let rules = Arc::new(Current::new(policy, name));
+        let controls = Arc::new(Controls::new(rules.clone(), dir.join(state::AUDIT), key.clone()));
         let placeholders = Placeholders::new()?;
         let listener = placeholders.clone();
         let handles = Handles::new(move |ready| listener.announce(None, ready))?;
@@ -93,7 +96,8 @@ impl Domain {
                 .iter()
                 .filter_map(|(name, domain)| Some((name.clone(), PublicKey(domain.hosts[0].key?))))
                 .collect(),
-            resources: Resources::new(rules.clone(), root.calls()?),
+            resources: Resources::new(rules.clone(), controls.clone(), root.calls()?),
+            controls,
             users: Users::new(root.user),
             rules,
             root,
@@ -108,6 +112,11 @@ impl Domain {
     /// Its own entry in the policy.
     pub fn settings(&self) -> policy::Domain {
         self.rules.get().policy.domains[&self.name].clone()
+    }
+
+    /// A process of its own.
+    pub fn who(&self) -> Who {
+        Who { host: self.key.public().0.into(), ..Who::default() }
     }
 
     pub fn key_of(&self, other: &str) -> Result<PublicKey> {

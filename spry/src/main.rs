@@ -4,12 +4,14 @@
 //! crosses no thread. Whatever can block (CRIU, hashing, files) goes to the blocking pool.
 //!
 //! - `home` serves the processes that started here, and `visitor` those that come from home.
+//! - `controls` limits and logs what is done with this domain's secrets.
 //! - `peers` keeps the links between domains.
 //! - `root` is a second process, for what needs privilege.
 //! - `resources` performs calls on the files and sockets that the policy gives this domain.
 
 mod account;
 mod connection;
+mod controls;
 mod daemon;
 mod digest;
 mod domain;
@@ -52,6 +54,8 @@ enum Command {
     Sign(update::Sign),
     /// Serve one domain of a policy
     Serve(daemon::Serve),
+    /// List or verify the audit log
+    Audit(controls::Listing),
     /// Serve every domain of a policy to the process on standard input, for `spin --policy`
     #[command(hide = true)]
     Trial(daemon::Trial),
@@ -81,6 +85,7 @@ fn run(command: Command) -> Result<()> {
         Command::Digest(files) => files.run(),
         Command::Sign(update) => update.run(),
         Command::Serve(options) => daemon::serve(options),
+        Command::Audit(listing) => listing.run(),
         Command::Trial(options) => daemon::trial(options),
         Command::CheckImages(checker) => checker.run(),
     }

@@ -1,8 +1,9 @@
 //! The policy in force. The main process and the root process each have one copy, in a [`Current`].
 
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
 use policy::{Policy, View};
+use tokio::sync::watch;
 
 /// The policy as one domain applies it.
 pub struct Rules {
@@ -14,15 +15,20 @@ pub struct Rules {
 }
 
 /// Whoever uses the rules takes them afresh for each request.
-pub struct Current(RwLock<Arc<Rules>>);
+pub struct Current(watch::Sender<Arc<Rules>>);
 
 impl Current {
     pub fn new(policy: &Policy, domain: &str) -> Self {
         let named = policy.view(domain);
-        Self(RwLock::new(Arc::new(Rules { policy: policy.clone(), on_host: named.on_host(), named })))
+        Self(watch::Sender::new(Arc::new(Rules { policy: policy.clone(), on_host: named.on_host(), named })))
     }
 
     pub fn get(&self) -> Arc<Rules> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
+        self.0.borrow().clone()
+    }
+
+    /// Hears of each reload from now on.
+    pub fn subscribe(&self) -> watch::Receiver<Arc<Rules>> {
+        self.0.subscribe()
     }
 }

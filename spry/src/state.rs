@@ -15,6 +15,7 @@ use crate::account::Account;
 pub const SOCKET: &str = wire::SOCKET_NAME;
 pub const WORK: &str = "spry.work";
 pub const VAULT: &str = "spry.vault";
+pub const AUDIT: &str = "spry.audit";
 pub const LEDGER: &str = "spry.ledger";
 
 pub fn default_dir() -> PathBuf {

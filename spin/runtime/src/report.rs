@@ -2,11 +2,13 @@
 //! They name secrets, calls and code, and never hold a value from the program's memory.
 
 use serde_json::{Map, Value, json};
-use wire::delta::{Note, Refusal, Release, Report};
+use wire::delta::{Note, Refusal, Report};
+use wire::local::Release;
 
 use crate::machine::descriptors;
 use crate::machine::signal::Info;
 use crate::machine::sys;
+use crate::spry::{self, Ask};
 use crate::study::Detail;
 use crate::task::Task;
 
@@ -58,9 +60,22 @@ impl Task {
         self.keep(Report { refusals: vec![refusal], ..Report::default() });
     }
 
-    pub fn note_release(&mut self, release: Release) {
+    /// Says whether a release may be made, and reports it either way. Spry has logged it by now, if it is to.
+    pub fn clear_release(&mut self, release: Release) -> bool {
+        if release.secrets.iter().any(|secret| self.process.view.watched.contains(secret)) {
+            let refusal = match spry::reply_to(Ask::Release(release.clone()), None) {
+                Ok((reply, _)) => (reply.result < 0).then_some(reply.refusal),
+                Err(error) if self.process.is_abroad() => self.abandon(&error),
+                Err(error) => Some(format!("{error:#}")),
+            };
+            if let Some(reason) = refusal {
+                self.refuse(&release.function, reason);
+                return false;
+            }
+        }
         self.trace_release(&release, None);
         self.keep(Report { releases: vec![release], ..Report::default() });
+        true
     }
 
     /// `epoch` is that of the move that brought word of it.

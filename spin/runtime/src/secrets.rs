@@ -16,7 +16,7 @@ pub const PARTS: u8 = 0b0111_1000;
 
 pub struct Secrets {
     /// By bit.
-    readable: Vec<String>,
+    pub readable: Vec<String>,
     /// What the origins of foreign bytes refer to.
     pub classes: Vec<Class>,
     /// The labelled bytes that stay here while the process is away.

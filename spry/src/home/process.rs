@@ -147,8 +147,11 @@ impl Process {
             }
             Request::Move(departure) => self.travel(departure, requests).await?,
             Request::Call(call) => {
-                let who = Who { user: user(), host: domain.key.public().0.into(), ..Who::default() };
+                let who = Who { user: user(), ..domain.who() };
                 Response::Reply(domain.resources.call(&domain.handles, &who, call).await)
+            }
+            Request::Release(release) => {
+                Response::Reply(domain.controls.release(&domain.who(), release).await)
             }
             Request::Forward(forward) => self.forward(forward).await?,
             Request::Reserve(owner) => return self.reserve(&owner).await.map(Some),

@@ -40,11 +40,13 @@ pub use self::handles::Handles;
 use self::handles::Table;
 pub use self::opener::Opener;
 use crate::account::Account;
+use crate::controls::Controls;
 use crate::root::{Calls, Outcome};
 use crate::rules::{Current, Rules};
 
 pub struct Resources {
     rules: Arc<Current>,
+    controls: Arc<Controls>,
     root: Arc<Calls>,
 }
 
@@ -140,8 +142,8 @@ fn outcome(Outcome { reply, unlogged, .. }: Outcome) -> Result<Reply> {
 }
 
 impl Resources {
-    pub fn new(rules: Arc<Current>, root: Calls) -> Self {
-        Self { rules, root: Arc::new(root) }
+    pub fn new(rules: Arc<Current>, controls: Arc<Controls>, root: Calls) -> Self {
+        Self { rules, controls, root: Arc::new(root) }
     }
 
     /// Whatever the call does to the readiness of any file is announced before it returns.
@@ -154,7 +156,8 @@ impl Resources {
                 Caller::new(&rules, who).perform_and_announce(&self.root, &mut handles.table(), handle, op)
             }
         };
-        result.unwrap_or_else(Reply::from)
+        let name = || handles.table().get(handle).map(|file| file.grant.name.clone()).unwrap_or_default();
+        self.controls.screen(who, name, result.unwrap_or_else(Reply::from)).await
     }
 }
 

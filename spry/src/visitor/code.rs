@@ -35,6 +35,11 @@ pub fn is_elf(path: &Path) -> io::Result<bool> {
     Ok(start == b"\x7fELF")
 }
 
+/// The two parts of what `Clearance::wrap` made. The first has its newline.
+pub fn split(kept: &[u8]) -> (&[u8], &[u8]) {
+    kept.split_at(kept.iter().position(|&byte| byte == b'\n').map_or(0, |end| end + 1))
+}
+
 pub struct Clearance {
     pub code: Code,
     given: BTreeSet<String>,
@@ -68,9 +73,9 @@ impl Clearance {
     }
 
     pub fn unwrap(&mut self, policy: &Policy, kept: &[u8]) -> Result<Vec<u8>> {
-        let mut parts = kept.splitn(2, |&byte| byte == b'\n');
-        self.give(policy, str::from_utf8(parts.next().unwrap_or_default())?.split_whitespace())?;
-        Ok(parts.next().unwrap_or_default().to_vec())
+        let (names, snapshot) = split(kept);
+        self.give(policy, str::from_utf8(names)?.split_whitespace())?;
+        Ok(snapshot.to_vec())
     }
 
     fn give<'a>(&mut self, policy: &Policy, secrets: impl Iterator<Item = &'a str> + Clone) -> Result<()> {

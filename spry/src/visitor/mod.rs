@@ -8,12 +8,14 @@ mod effects;
 mod mailbox;
 mod plant;
 mod pool;
+mod revocation;
 mod store;
 mod trace;
 mod twin;
 mod vault;
 mod warden;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
@@ -27,6 +29,7 @@ use self::effects::Effects;
 use self::mailbox::Mailbox;
 pub use self::mailbox::Visitors;
 use self::pool::Pool;
+pub use self::revocation::enforce as enforce_revocations;
 pub use self::store::{Hash, Store, hex};
 pub use self::trace::Trace;
 use self::twin::Twin;
@@ -48,6 +51,10 @@ impl Guests {
     fn who(&self) -> Who {
         Who { host: self.link.key.0.into(), ..Who::default() }
     }
+
+    fn who_is(&self, twin: &Twin) -> Who {
+        Who { program: twin.clearance.code.digest().into(), ..self.who() }
+    }
 }
 
 struct Visitor {
@@ -56,6 +63,8 @@ struct Visitor {
     twin: Option<Twin>,
     /// The twin has yet to run, so it has none of the snapshot.
     is_new: bool,
+    /// The secrets that its host could not have when the twin was planted.
+    barred: BTreeSet<String>,
     /// Of the latest visit.
     effects: Effects,
 }
@@ -83,9 +92,17 @@ impl Visitor {
             match plant::receive(&guests, &mut mailbox, plant).await {
                 Ok(twin) => {
                     mailbox.answer(Kind::Planted(Empty {}));
-                    Self { guests, mailbox, twin: Some(twin), is_new: true, effects: Effects::default() }
-                        .run()
-                        .await;
+                    let barred = guests.barred();
+                    Self {
+                        guests,
+                        mailbox,
+                        twin: Some(twin),
+                        is_new: true,
+                        barred,
+                        effects: Effects::default(),
+                    }
+                    .run()
+                    .await;
                 }
                 Err(error) => {
                     let error = error.context(format!("{} cannot plant a twin", guests.domain.name));
@@ -126,6 +143,7 @@ impl Visitor {
             tokio::select! {
                 biased;
                 _ = twin.receive() => self.twin = None,
+                () = self.guests.revocation(&self.barred) => self.twin = None,
                 () = dismissal => self.twin = None,
                 letter = self.mailbox.next() => return letter,
             }
@@ -163,7 +181,8 @@ impl Visitor {
         let saved = !snapshot.is_empty();
         if saved {
             let Guests { domain, vault, .. } = &*self.guests;
-            let written = vault.save(next.unwrap_or_default(), &twin.clearance.wrap(&snapshot));
+            let written =
+                vault.save(next.unwrap_or_default(), &self.guests.purged(twin.clearance.wrap(&snapshot)));
             written.map_err(|error| {
                 anyhow!("{} cannot write to its vault: {error}; ask its owner", domain.name)
             })?;
@@ -193,12 +212,14 @@ impl Visitor {
                     if !self.effects.allow(domain, handles, &call).await {
                         self.await_consent().await?;
                     }
-                    let who = Who { program: twin.clearance.code.digest().into(), ..guests.who() };
-                    let reply = domain.resources.call(handles, &who, call).await;
+                    let reply = domain.resources.call(handles, &guests.who_is(twin), call).await;
                     Response::Reply(twin.clearance.reply(&domain.rules.get().policy, reply))
                 }
+                Request::Release(release) => {
+                    Response::Reply(domain.controls.release(&guests.who_is(twin), release).await)
+                }
                 Request::Fetch(_) => {
-                    let kept = kept.and_then(|kept| vault.load(kept)).unwrap_or_default();
+                    let kept = guests.purged(kept.and_then(|kept| vault.load(kept)).unwrap_or_default());
                     Response::Snapshot(twin.clearance.unwrap(&domain.rules.get().policy, &kept)?)
                 }
                 Request::Seal(parcel) => {

@@ -16,7 +16,7 @@ use wire::local::Receipt;
 
 use crate::state;
 
-/// The first line of each file.
+/// The first line of each file. The receipt's serial comes next.
 const HEADING: &[u8] = b"spry vault 1\n";
 
 /// The part of the vault that belongs to one of home's hosts.
@@ -39,7 +39,8 @@ impl Vault {
     }
 
     pub fn save(&self, receipt: Receipt, snapshot: &[u8]) -> io::Result<()> {
-        let bytes = [HEADING, &self.key.lock(&context(receipt), snapshot)].concat();
+        let bytes =
+            [HEADING, &receipt.serial.to_le_bytes(), &self.key.lock(&context(receipt), snapshot)].concat();
         // Writing over the old contents spares the file system a new allocation at each move.
         let file = File::options()
             .write(true)
@@ -53,7 +54,24 @@ impl Vault {
     }
 
     pub fn load(&self, receipt: Receipt) -> Option<Vec<u8>> {
-        self.key.unlock(&context(receipt), fs::read(self.path(receipt.slot)).ok()?.strip_prefix(HEADING)?)
+        self.read(receipt.slot).filter(|(found, _)| *found == receipt).map(|(_, snapshot)| snapshot)
+    }
+
+    /// Replaces each snapshot for which `change` has another, under the same receipt.
+    pub fn revise(&self, change: impl Fn(&[u8]) -> Option<Vec<u8>>) {
+        let slots =
+            files(&self.dir).filter_map(|file| u64::from_str_radix(file.file_name()?.to_str()?, 16).ok());
+        for (receipt, snapshot) in slots.filter_map(|slot| self.read(slot)) {
+            // If this fails, the old one is gone all the same.
+            let _ = change(&snapshot).map(|changed| self.save(receipt, &changed));
+        }
+    }
+
+    fn read(&self, slot: u64) -> Option<(Receipt, Vec<u8>)> {
+        let bytes = fs::read(self.path(slot)).ok()?;
+        let (&serial, locked) = bytes.strip_prefix(HEADING)?.split_first_chunk()?;
+        let receipt = Receipt { slot, serial: u64::from_le_bytes(serial) };
+        Some((receipt, self.key.unlock(&context(receipt), locked)?))
     }
 
     pub fn discard(&self, slot: u64) {

@@ -96,7 +96,7 @@ impl Task {
         if let Some(peer) = to.strip_prefix(setback::LOST) {
             self.process.journey.heir = None;
             return Err(Missed::Down(format!(
-                "{peer} no longer has the bytes that this process left there; reload or restart the program"
+                "{peer} no longer has the bytes that this process left there; unless it revoked them, reload or restart the program"
             )));
         }
         self.passed_hook = None;

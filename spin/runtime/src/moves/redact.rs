@@ -14,6 +14,7 @@ use prost::Message;
 use taint::{Label, Run, regs};
 use wire::delta::{self, Class, Labelling, Snapshot, Span};
 
+use super::setback::LOST;
 use crate::machine::sys::extent;
 use crate::process::Process;
 use crate::secrets::{class_of, may_read, origin, origin_place};
@@ -44,6 +45,7 @@ impl Process {
                 shift = origin_place(run.origin).wrapping_sub(run.start) as i64;
             } else {
                 let span = Span { start: run.start, data: self.take(run.places(), registers)? };
+                held.labels.extend(parcel.is_none().then_some(run.label.0));
                 parcel.as_mut().unwrap_or(&mut held).spans.push(span);
             }
             labelling.runs.push(delta::Run { place: run.start, length: run.length, class: *class, shift });
@@ -56,6 +58,9 @@ impl Process {
                 class.parcel = spry::seal(&class.holder, std::mem::take(&mut class.parcel))?;
                 class.sealer = self.view.domain.clone();
             }
+        }
+        if !held.spans.is_empty() {
+            held.secrets = self.secrets.readable.clone();
         }
         self.secrets.held = Some(held);
         Ok(labelling)
@@ -76,7 +81,7 @@ impl Process {
     }
 
     pub(super) fn refill(&mut self, mut labelling: Labelling, registers: &mut Registers) -> Result<()> {
-        let mut held = self.secrets.held.take();
+        let held = self.recover(&mut labelling.classes)?;
         let parcels =
             labelling.classes.iter_mut().map(|class| self.open_parcel(class)).collect::<Result<Vec<_>>>()?;
         for run in labelling.runs {
@@ -98,11 +103,7 @@ impl Process {
                 });
                 continue;
             }
-            let snapshot = match (&parcels[run.class as usize], &mut held) {
-                (Some(parcel), _) => parcel,
-                (None, Some(held)) => held,
-                (None, held) => held.insert(Snapshot::decode(&*spry::fetch_snapshot()?)?),
-            };
+            let snapshot = parcels[run.class as usize].as_ref().unwrap_or(&held);
             let label = self.secrets.label(&class.secrets).filter(|label| !label.is_public());
             let label = label.map(|label| Label(label.0 | class.parts as u8 & self.secrets.part_bits()));
             self.label(places.clone(), label.context("it brings a secret that this domain may not read")?);
@@ -115,6 +116,21 @@ impl Process {
         }
         self.secrets.classes = labelling.classes;
         Ok(())
+    }
+
+    /// The bytes that stayed here. A class whose secret has been withdrawn meanwhile is lost from now on.
+    fn recover(&mut self, classes: &mut [Class]) -> Result<Snapshot> {
+        let domain = &self.view.domain;
+        let mut kept =
+            classes.iter_mut().filter(|class| class.holder == *domain && class.parcel.is_empty()).peekable();
+        let held = match self.secrets.held.take() {
+            None if kept.peek().is_some() => Snapshot::decode(&*spry::fetch_snapshot()?)?,
+            held => held.unwrap_or_default(),
+        };
+        for class in kept.filter(|class| class.secrets.iter().any(|secret| held.withdrawn.contains(secret))) {
+            class.holder = format!("{LOST}{domain}");
+        }
+        Ok(held)
     }
 
     /// Takes the parcel out of a class, if it has one for this domain.

@@ -6,7 +6,8 @@ use std::ops::Range;
 use summary::{Input, Refusal};
 use taint::regs::{self, R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI};
 use taint::{Cpu, Label, Run};
-use wire::delta::{OpenCall, Release};
+use wire::delta::OpenCall;
+use wire::local::Release;
 
 use super::sites::Rule;
 use super::{ARGUMENTS, Needs, Operands, range};
@@ -39,15 +40,16 @@ impl Task {
             return Err(operands.needs);
         }
         self.label_derived(call);
+        let mut is_refused = false;
         for (rule, plan) in rules.iter().zip(&plans) {
             let chosen = self.subjects(rule);
             plan.public.iter().for_each(|places| self.unlabel(places.clone(), chosen));
             plan.skeleton.iter().for_each(|places| self.unlabel_skeleton(places, chosen));
-            self.release(&site.symbols[0], rule, call, &plan.release, chosen);
+            is_refused |= !self.release(&site.symbols[0], rule, call, &plan.release, chosen);
         }
         for (rule, plan) in rules.iter().zip(&plans) {
             if let Some(withhold) = &rule.function.withhold {
-                self.withhold(&site.symbols[0], &plan.withhold, withhold.result);
+                self.withhold(&site.symbols[0], &plan.withhold, withhold.result, is_refused);
             }
         }
         if let Some(thunk) = site.thunk {
@@ -105,6 +107,7 @@ impl Task {
         }
     }
 
+    /// False if Spry refuses it, and then the outputs keep their labels.
     fn release(
         &mut self,
         function: &str,
@@ -112,11 +115,11 @@ impl Task {
         call: &OpenCall,
         outputs: &[Range<u64>],
         chosen: Label,
-    ) {
+    ) -> bool {
         let outputs = outputs.iter().filter(|_| call.noted_stale);
         let written = outputs.flat_map(|output| subtract(output.clone(), call.stale.iter().map(range)));
         let runs: Vec<Run> = written.flat_map(|places| self.process.memory.labels().runs(places)).collect();
-        let (mut released, mut bytes) = (BTreeSet::new(), 0);
+        let (mut released, mut changes, mut bytes) = (BTreeSet::new(), Vec::new(), 0);
         for run in runs {
             let (view, secrets) = (&self.process.view, &self.process.secrets);
             let names = secrets.names(Label(run.label.0 & chosen.0));
@@ -127,17 +130,16 @@ impl Task {
                 .collect();
             // An output that this domain may not read keeps the label that it has.
             let Some(gained) = secrets.label(&heirs).filter(|_| !names.is_empty()) else { continue };
-            self.relabel(run.places(), Label(run.label.0 & !chosen.0 | gained.0));
+            changes.push((run.places(), Label(run.label.0 & !chosen.0 | gained.0)));
             released.extend(names);
             bytes += run.length;
         }
-        if bytes > 0 {
-            self.note_release(Release {
-                function: function.to_owned(),
-                secrets: Vec::from_iter(released),
-                bytes,
-            });
+        let release = Release { function: function.to_owned(), secrets: Vec::from_iter(released), bytes };
+        if bytes > 0 && !self.clear_release(release) {
+            return false;
         }
+        changes.into_iter().for_each(|(places, label)| self.relabel(places, label));
+        true
     }
 
     /// Unlabels whatever is exactly the public part of a key, which every domain has been told anyway.
@@ -160,7 +162,7 @@ impl Task {
         }
     }
 
-    fn withhold(&mut self, function: &str, outputs: &[Range<u64>], result: i64) {
+    fn withhold(&mut self, function: &str, outputs: &[Range<u64>], result: i64, is_explained: bool) {
         let runs: Vec<Run> =
             outputs.iter().flat_map(|places| self.process.memory.labels().runs(places.clone())).collect();
         if runs.is_empty() {
@@ -171,10 +173,12 @@ impl Task {
             let _ = self.process.memory.erase(places.clone());
         }
         self.set_register(RAX, result as u64);
-        self.refuse(
-            function,
-            format!("its output comes from {secrets}, whose `release:` list does not cover it"),
-        );
+        if !is_explained {
+            self.refuse(
+                function,
+                format!("its output comes from {secrets}, whose `release:` list does not cover it"),
+            );
+        }
     }
 
     /// If a rule refuses this call: the secrets in its input, in words, and what the call is to return.

@@ -130,7 +130,10 @@ impl Site {
 
 fn resources(policy: &Policy) -> Resources {
     let root = Root::within(Current::new(policy, "owner")).unwrap();
-    Resources::new(Arc::new(Current::new(policy, "owner")), root.calls().unwrap())
+    let rules = Arc::new(Current::new(policy, "owner"));
+    let controls =
+        crate::controls::Controls::new(rules.clone(), "/dev/null".into(), channel::SecretKey::generate());
+    Resources::new(rules, Arc::new(controls), root.calls().unwrap())
 }
 
 fn read(handle: u64, length: u64) -> (u64, Op) {

@@ -9,6 +9,7 @@ use wire::delta::{Class, Labelling, Run};
 use super::Visit;
 use crate::machine::sys::{extent, overlap};
 use crate::memory::mappings::{Kind, Mapping};
+use crate::moves::setback::LOST;
 use crate::secrets::{class_of, origin, origin_place};
 
 /// No message could carry the values of more.
@@ -20,7 +21,7 @@ impl Visit<'_> {
         let sent = sent.context("home sent no labels")?;
         let may_hold = |domain: &String| {
             domain == home
-                || domain == self.peer
+                || domain.trim_start_matches(LOST) == self.peer
                 || self.sent.heir.as_ref() == Some(domain)
                 || sent.classes.iter().any(|class| class.holder == *domain)
         };

@@ -46,7 +46,8 @@ fn visit(process: &mut Process) -> (Delta, Delta) {
 
     let mut answer = Delta { epoch: 1, layout: Some(process.memory.layout()), ..sent.clone() };
     answer.pages = vec![Page { address: DATA + PAGE, lines: 2, words: vec![!0], data: vec![7; 64] }];
-    let parcel = Snapshot { spans: vec![Span { start: DATA + 64, data: vec![1; 8] }] }.encode_to_vec();
+    let parcel = Snapshot { spans: vec![Span { start: DATA + 64, data: vec![1; 8] }], ..Snapshot::default() }
+        .encode_to_vec();
     let labelling = answer.labelling.as_mut().unwrap();
     labelling.classes.extend([
         Class { secrets: vec!["both".into()], holder: "cdn".into(), parcel, ..Class::default() },

@@ -1,0 +1,69 @@
+//! The audit log on the event loop. Appending is done in place, and waiting for the disk elsewhere.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::Result;
+use audit::{Event, Log};
+use channel::SecretKey;
+use tokio::task::spawn_blocking;
+
+use crate::log;
+
+/// How long an entry waits before it is flushed, and the head vouches for it.
+const SETTLING: Duration = Duration::from_secs(1);
+
+pub struct Journal {
+    log: Log,
+    key: SecretKey,
+    /// A task is waiting to settle the log.
+    is_due: AtomicBool,
+    /// The latest that the operator was told.
+    complaint: Mutex<String>,
+}
+
+impl Journal {
+    pub fn new(dir: PathBuf, key: SecretKey) -> Arc<Self> {
+        Arc::new(Self {
+            log: Log::new(dir),
+            key,
+            is_due: AtomicBool::new(false),
+            complaint: Mutex::default(),
+        })
+    }
+
+    /// Tells the operator of a fault now, rather than at the first release.
+    pub fn prepare(&self) {
+        self.log.prepare(&self.key).unwrap_or_else(|error| self.complain(&error));
+    }
+
+    pub async fn write(self: &Arc<Self>, event: Event, sync: bool) -> Result<()> {
+        let write = async {
+            let written = self.log.append(event, &self.key)?;
+            if !self.is_due.swap(true, SeqCst) {
+                tokio::spawn(self.clone().settle());
+            }
+            if sync { spawn_blocking(move || written.sync()).await? } else { Ok(()) }
+        };
+        write.await.inspect_err(|error| self.complain(error))
+    }
+
+    async fn settle(self: Arc<Self>) {
+        tokio::time::sleep(SETTLING).await;
+        spawn_blocking(move || {
+            self.is_due.store(false, SeqCst);
+            self.log.settle().unwrap_or_else(|error| self.complain(&error));
+        });
+    }
+
+    fn complain(&self, error: &anyhow::Error) {
+        let cause = error.root_cause().to_string();
+        let mut latest = self.complaint.lock().unwrap_or_else(PoisonError::into_inner);
+        if *latest != cause {
+            log(format_args!("cannot write to the audit log, and refuses whatever it cannot log: {error:#}"));
+            *latest = cause;
+        }
+    }
+}

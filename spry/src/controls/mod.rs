@@ -1,0 +1,154 @@
+//! The owner's say in each use of a secret: its limits, and then the audit log.
+//!
+//! A read passes through here on its way to the process. A release happens inside the process, which asks first
+//! and keeps the output labelled unless it is told to go ahead. So by whatever route a result leaves, its entry
+//! was written before.
+
+mod journal;
+mod listing;
+mod rate;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use audit::Event;
+use channel::{PublicKey, SecretKey};
+use policy::{Audit, Limits};
+use tokio::time::timeout;
+use wire::local::{Release, Reply};
+
+use self::journal::Journal;
+pub use self::listing::Listing;
+use self::rate::Rates;
+use crate::resources::Who;
+use crate::rules::{Current, Rules};
+use crate::visitor::hex;
+
+/// How soon an expiry is noticed if the clock is set forward. Reads and releases are judged exactly.
+const GLANCE: Duration = Duration::from_secs(60);
+/// Bounds what a twin can have written in one entry.
+const LONGEST_NAME: usize = 256;
+
+pub struct Controls {
+    rules: Arc<Current>,
+    journal: Arc<Journal>,
+    rates: Rates,
+}
+
+impl Controls {
+    pub fn new(rules: Arc<Current>, log: PathBuf, key: SecretKey) -> Self {
+        let journal = Journal::new(log, key);
+        if audit(&rules.get()) != Audit::Off {
+            journal.prepare();
+        }
+        Self { rules, journal, rates: Rates::default() }
+    }
+
+    /// The reply to a call on a resource, or a refusal in its place.
+    pub async fn screen(&self, who: &Who, resource: impl FnOnce() -> String, reply: Reply) -> Reply {
+        let read = BTreeSet::from_iter(reply.labelled.iter().flat_map(|run| &run.secrets));
+        let judge = async {
+            let rules = self.rules.get();
+            for secret in reply.secrets.iter().chain(read.iter().copied()) {
+                limits(&rules, secret, &who.host)?;
+            }
+            if read.is_empty() || audit(&rules) == Audit::Off {
+                return Ok(());
+            }
+            let (secrets, bytes) =
+                (read.iter().copied().cloned().collect(), reply.labelled.iter().map(|run| run.length).sum());
+            self.record(
+                who,
+                Event { event: "read".into(), secrets, resource: resource(), bytes, ..Event::default() },
+            )
+            .await
+        };
+        judge.await.map_or_else(|error| refusal(&error), |()| reply)
+    }
+
+    /// Says whether a process may make a release, which counts as made if so.
+    pub async fn release(&self, who: &Who, Release { function, secrets, bytes }: Release) -> Reply {
+        let judge = async {
+            let (rules, secrets) = (self.rules.get(), BTreeSet::from_iter(secrets));
+            ensure!(function.len() <= LONGEST_NAME, "the function's name is too long to log");
+            let mut rates = Vec::new();
+            for secret in &secrets {
+                let limits = limits(&rules, secret, &who.host)?;
+                if let Some(most) = limits.max_output.filter(|&most| bytes > most) {
+                    bail!(
+                        "its output has {bytes} bytes, and the `max_output` of secret {secret} is {most}; ask its owner"
+                    );
+                }
+                rates.extend(limits.rate.map(|rate| (&**secret, rate)));
+            }
+            self.rates.count(&rates, Instant::now())?;
+            if audit(&rules) == Audit::Off {
+                return Ok(());
+            }
+            let secrets = Vec::from_iter(secrets);
+            self.record(who, Event { event: "release".into(), secrets, function, bytes, ..Event::default() })
+                .await
+        };
+        judge.await.map_or_else(|error| refusal(&error), |()| Reply::default())
+    }
+
+    /// Writes an entry, even if `audit` is off. Whatever it tells of must not happen unless this succeeds.
+    pub async fn record(&self, who: &Who, event: Event) -> Result<()> {
+        let rules = self.rules.get();
+        let host = who.host[..].try_into().map(|key| PublicKey(key).to_string()).unwrap_or_default();
+        let program = who.program[..].try_into().map(hex).unwrap_or_default();
+        let event = Event { peer: rules.named.home.clone(), host, program, ..event };
+        let written = self.journal.write(event, audit(&rules) == Audit::Sync).await;
+        written
+            .ok()
+            .with_context(|| format!("{} cannot write to its audit log; ask its owner", rules.named.domain))
+    }
+
+    /// The secrets that a host's processes may not have at all.
+    pub fn barred(&self, host: PublicKey) -> BTreeSet<String> {
+        let rules = self.rules.get();
+        rules
+            .named
+            .watched
+            .iter()
+            .filter(|secret| limits(&rules, secret, &host.0).is_err())
+            .cloned()
+            .collect()
+    }
+
+    /// Returns at the first reload or expiry after this call.
+    pub fn change(&self) -> impl Future<Output = ()> + use<> {
+        let (mut reloads, rules, now) = (self.rules.subscribe(), self.rules.get(), SystemTime::now());
+        let ends =
+            rules.named.watched.iter().filter_map(|secret| rules.policy.secrets[secret].limits.expires);
+        let end = ends.filter(|&end| end > now).min();
+        async move {
+            let Some(end) = end else { return drop(reloads.changed().await) };
+            while let Ok(left) = end.duration_since(SystemTime::now())
+                && timeout(left.min(GLANCE), reloads.changed()).await.is_err()
+            {}
+        }
+    }
+}
+
+fn audit(rules: &Rules) -> Audit {
+    rules.policy.domains[&rules.named.domain].audit
+}
+
+/// Fails if a host's processes may not have the secret at all.
+fn limits<'a>(rules: &'a Rules, name: &str, host: &[u8]) -> Result<&'a Limits> {
+    let domain = &rules.named.domain;
+    let secret =
+        rules.policy.secrets.get(name).with_context(|| format!("{domain}'s policy has no such secret"))?;
+    match secret.limits.bar(&rules.named.home, host, SystemTime::now()) {
+        Some(why) => bail!("secret {name} {why}; only {domain} can change that"),
+        None => Ok(&secret.limits),
+    }
+}
+
+fn refusal(error: &anyhow::Error) -> Reply {
+    Reply { result: -i64::from(libc::EACCES), refusal: error.to_string(), ..Reply::default() }
+}
