@@ -209,6 +209,11 @@ impl Task {
         if !reply.refusal.is_empty() {
             self.refuse(call.name(), std::mem::take(&mut reply.refusal));
         }
+        let mut secrets = reply.secrets.iter().chain(reply.labelled.iter().flat_map(|run| &run.secrets));
+        if let Some(reason) = secrets.find_map(|it| self.process.sites.objection(it, &self.process.view.home))
+        {
+            return Err(self.deny(call.name(), reason));
+        }
         match (sys::decode(reply.result), reply.wait) {
             (Ok(_), _) => Ok(reply),
             (Err(errno), None) => Err(errno.into()),

@@ -122,6 +122,8 @@ fn wake(mut process: Held<Process>, gate: &'static Gate) -> Result<Task> {
     taint::measure_cpu();
     Own::Spry.set(UnixStream::connect(wire::TWIN_SOCKET)?)?;
     let (view, is_traced) = spry::hello(Own::Pagemap)?;
+    let Process { sites, view: homes, .. } = &mut *process;
+    sites.compare(homes, &view);
     process.adopt(view);
     // The owner's side has made it undumpable.
     process.is_private = true;

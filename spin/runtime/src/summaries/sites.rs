@@ -17,6 +17,8 @@ use crate::report;
 pub struct Sites {
     by_entry: BTreeMap<u64, Rc<Site>>,
     pub(super) thunks: Thunks,
+    /// In a twin, by secret: a summary that its owner lists, and that home does not apply in full.
+    unapplied: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Default)]
@@ -134,6 +136,27 @@ impl Sites {
     /// Allocators are hooked only while they may have to isolate, since they are called so often.
     pub fn allocators(&self) -> impl Iterator<Item = u64> {
         self.by_entry.iter().filter(|(_, site)| site.aligned.is_some()).map(|(&entry, _)| entry)
+    }
+
+    /// In a new twin. Only home finds functions, and most calls begin there. So an entry that home's policy
+    /// lacks would neither refuse nor scrub, while the release that relies on it went ahead.
+    pub fn compare(&mut self, homes: &View, own: &View) {
+        let unapplied = |secret: &String| {
+            let applied = Vec::from_iter(homes.releases(secret).flat_map(|summary| &summary.functions));
+            let summary = own
+                .releases(secret)
+                .find(|summary| !summary.functions.iter().all(|it| applied.contains(&it)))?;
+            Some((secret.clone(), summary.name.clone()))
+        };
+        self.unapplied = own.secrets.keys().filter_map(unapplied).collect();
+    }
+
+    /// Why the process may not be given a secret, if it may not.
+    pub fn objection(&self, secret: &str, home: &str) -> Option<String> {
+        let summary = self.unapplied.get(secret)?;
+        Some(format!(
+            "secret \"{secret}\" needs all of the summary {summary}, which {home}'s copy of the policy lacks; make the two agree, and start the program again"
+        ))
     }
 
     /// In a new twin: what happens at each site is for this domain's policy to say.
