@@ -1,5 +1,7 @@
 """One nginx has the CDN's ModSecurity rules, and the customer's key and script. Neither sees the other's."""
 
+import struct
+
 import pytest
 
 from lab import Key, Search
@@ -74,3 +76,24 @@ def test_an_operator_that_would_give_its_phrases_away_does_not_load(serve):
     assert any("Pm4init" in event["call"] for event in trace.events() if event["event"] == "refuse")
     assert trace.moves() == []
     assert "bilby" not in shop.process.output()
+
+
+@pytest.mark.parametrize("is_secret", [True, False], ids=["secret", "control"])
+def test_a_secret_file_of_phrases_does_not_reach_the_customer(lab, deploy, key, is_secret):
+    phrase = "bilby-4f7q"
+    give(lab.cdn, "phrases", f"{phrase}\n")
+    give(lab.cdn, "open.conf", 'SecRule ARGS "@pmFromFile /run/cdn/phrases" "id:1,phase:1,deny"\n')
+    give(lab.cdn, "rules.conf", RULES)
+    give(lab.customer, "shop.js", SCRIPT)
+    rule = "  - { path: /run/cdn/phrases, owner: cdn, secret: rules }\n"
+    directive = "modsecurity_rules_file /run/cdn/"
+    configuration = CONFIGURATION.replace(directive, f"{directive}open.conf; {directive}")
+    spin = deploy(POLICY + is_secret * rule, capture=True).spin()
+    shop = Shop(lab, lab.cdn, configuration, spin, key).ready()
+    assert shop.get("/", scheme="https") == (200, PAGE)
+
+    # Each node of the trie starts with its letter, and has its depth at offset 32.
+    nodes = [struct.pack("<q24xi", ord(letter), depth) for depth, letter in enumerate(phrase)][1:-1]
+    received = lab.customer.file(CAPTURE).read_bytes()
+    assert {node in received for node in nodes} == {not is_secret}
+    assert ("refused acmp_add_pattern" in shop.process.output()) == is_secret

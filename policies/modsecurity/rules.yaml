@@ -2,7 +2,8 @@ version: 1
 why: >
   Only the status code of a denial is released, which its client is sent anyway. The verdict is reached by
   branching, and so has no label. A rule set needs `addresses: public`, under which a table lookup drops the
-  label: the other entries erase such results where they are temporary, and refuse what would keep them.
+  label: the other entries erase such results where they are temporary, and refuse the two operators that
+  are known to keep them. Only the operators and actions that examples/both-sides names have been checked.
 functions:
   # A ModSecurityIntervention starts with its status.
   - object: "libmodsecurity.so.3*"
@@ -33,6 +34,11 @@ functions:
   - object: "libmodsecurity.so.3*"
     symbol: _ZN11modsecurity9operators2Pm4initERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEEPS7_
     refuse: { input: { at: "u64[arg0 + 80]", size: "u64[arg0 + 88]" }, return: 0 }
+
+  # `@pmFromFile` would do the same. Nothing checks this result, so its rule loads without that phrase.
+  - object: "libmodsecurity.so.3*"
+    symbol: acmp_add_pattern
+    refuse: { input: { at: arg1, size: arg4 }, return: -1 }
 
   # Machine code made from a pattern would be labelled, and could not run. Told that there is no JIT,
   # ModSecurity uses PCRE2's interpreter. A compiled pattern has its size at offset 72.
