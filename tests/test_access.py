@@ -112,3 +112,21 @@ def test_public_bytes_are_relayed_into_a_resource_that_home_may_not_read(trial):
     trial.rules[-1]["write"] = True
     script = f"import os; os.sendfile(os.open('{vault}', os.O_WRONLY), os.open('{page}', os.O_RDONLY), 0, 99)"
     assert trial.spin(ON_DEMAND, *PYTHON, "-c", script).status == 0 and vault.read_bytes() == POEM
+
+
+@pytest.mark.parametrize("access", ["migrate", "forward"])
+def test_renaming_or_linking_between_owners_gives_exdev(trial, access):
+    home, peer, third = (trial.file(f"{owner}/poem", POEM).parent for owner in (HOME, PEER, THIRD))
+    for place in (peer, third):
+        trial.rule(path=place / "**", owner=place.name, write=True, access=access)
+    script = """
+import errno, os, sys
+for call in (os.link, os.rename):
+    for source, target in zip(sys.argv[1::2], sys.argv[2::2]):
+        try:
+            print(call(f"{source}/poem", f"{target}/{call.__name__}"))
+        except OSError as error:
+            print(errno.errorcode[error.errno])
+"""
+    outcome = trial.spin(ON_DEMAND, *PYTHON, "-c", script, home, peer, peer, home, peer, third, peer, peer)
+    assert outcome.stdout.split() == 2 * [b"EXDEV", b"EXDEV", b"EXDEV", b"None"]
