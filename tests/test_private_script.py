@@ -84,3 +84,13 @@ def test_what_passes_through_a_table_reaches_the_cdn(lab, serve):
         "base64",
         "hex",
     }
+
+
+def test_a_variable_in_a_header_of_the_response_is_released_too(serve):
+    """As the summary's `why` states."""
+    script = SCRIPT.replace("export default {", "export default { coupon: () => partnerCoupon,")
+    configuration = CONFIGURATION.replace("server {", "js_set $c shop.coupon; server { add_header C $c;")
+    shop, _ = serve(
+        script, configuration.replace('{ return 200 "Hello', '{ add_header C 0; return 200 "Hello')
+    )
+    assert f"C: {COUPON}" in shop.get("/quote?item=teapot", "--include")[1]

@@ -3,8 +3,9 @@ why: >
   No salt or hash loses its label: nginx branches on whether the hashes are equal. Control flow reveals
   that verdict, whether the user exists, where the user's line is in the file, its kind of hash and its
   cost, and how many characters of the two hashes agree. Only the position, the kind and the cost are
-  unlabelled here. The count says nothing of the password while the salt is secret, so only salted kinds
-  are let through. The peer sees the password that a client sends, as any proxy would.
+  unlabelled here. The count is of use only with the salt, which is secret, so only salted kinds are let
+  through, and a salt must be random and of full length. The peer sees the password that a client sends, as
+  any proxy would.
 functions:
   # Debian 12 compiles the parser to conditional moves, so where the hash starts comes out labelled. This
   # is the instruction after the move that puts it in r9.

@@ -1,8 +1,9 @@
 version: 1
 why: >
-  A response is made to be published, and anyone who can send a request can have it. This releases the text
-  of nginx's `return` directive, as nginx copies it from the script's `js_set` variables, so a script must
-  return nothing that it would keep from a client. What it logs, throws or puts in a header keeps its label.
+  A response is made to be published. This releases each text that nginx builds from variables while it
+  carries out a `return` directive: the body or URL, and the values of `add_header` too, even in a location
+  that no client can reach. Home's configuration chooses the variables, so a script must put nothing in any
+  variable that it would keep from a client. What it logs, throws or puts in `headersOut` keeps its label.
 functions:
   # It only marks where the next entry applies.
   - object: nginx
