@@ -6,6 +6,7 @@ import sys
 import time
 
 from eval import (
+    audit,
     distance,
     footprint,
     handshake,
@@ -27,6 +28,7 @@ PARTS = {
     part.__name__.removeprefix("eval."): part
     for part in (
         handshake,
+        audit,
         distance,
         throughput,
         public,

@@ -86,9 +86,10 @@ def keyless(
     settings: Mapping[str, Word] = {},
     configuration: str = CONFIGURATION,
     trace: bool = False,
+    policy: str = POLICY,
 ) -> Server:
     lab = labs.enter_context(Lab())
-    key, deployment = Key(lab.customer, kind), Deployment(lab, POLICY)
+    key, deployment = Key(lab.customer, kind), Deployment(lab, policy)
     deployment.serve()
     return Server(lab, Site(lab, lab.cdn, key, deployment.spin(trace=trace), settings, configuration).ready())
 
