@@ -317,7 +317,7 @@ def test_a_million_events_open(page, show, tmp_path):
     assert f"{moves:,} moves" in text(page, "#summary")
     assert text(page, "#notices") == ""
     press(page, "p")
-    assert re.match(r"customer → cdn.*at 199\.999", text(page, "#details"), re.S)
+    assert re.match(r"Release from tls-key.*at 199\.999", text(page, "#details"), re.S)
     assert drawn(page, "abroad", "tracked").keys() == {"abroad", "tracked"}
 
 
