@@ -3,6 +3,7 @@
 import secrets
 import time
 from functools import partial
+from operator import truediv
 from statistics import median
 
 from eval.report import Report
@@ -41,7 +42,7 @@ def measure(report: Report) -> None:
         lab.cdn.run("cp", "/usr/lib/x86_64-linux-gnu/libcrypto.so.3", "/run/cdn/input")
         for name, command in PROGRAMS.items():
             times = alternate({NATIVE: [], SPIN: spin}, report.size(5, 1), partial(turn, lab, command))
-            ratio = median(times[SPIN]) / median(times[NATIVE])
+            ratio = median(map(truediv, times[SPIN], times[NATIVE]))  # In pairs, as the machine drifts.
             rows.append([name, spread(times[NATIVE]), spread(times[SPIN]), ratio])
             report.at_most(f"{name} on public data, against native", ratio, 1.03)
     report.table(["Program", "Native, s", "Spin, s", "× native"], rows)

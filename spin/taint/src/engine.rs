@@ -23,7 +23,7 @@ const LENGTHS: [usize; 48] = {
     let mut lengths = [1; 48];
     let mut version = 0;
     while version < 24 {
-        lengths[version] = [192, 16, 4][version / 8];
+        lengths[version] = [192, 192, 16, 4][version / 6];
         version += 1;
     }
     lengths

@@ -70,12 +70,14 @@ pub fn translate(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cach
     }
     let mut body = None;
     if last.instruction.near_branch_target() == start && !trace.volatile && !source.code.is_hooked(start) {
+        emitter.check_ahead();
         let mut after = emitter.known.clone();
         trace.steps.iter().for_each(|step| after.advance(step));
         // A loop that leaves its inputs' shapes as it found them need not check them again.
         if each(checked).all(|slot| after.shapes[slot] == Some(trace.shapes[slot])) {
             emitter.give_back(!0);
             let invariant = after.invariant(&trace.steps);
+            emitter.known = emitter.known.clone().invariant(&trace.steps);
             if invariant.clone().cost(&trace.steps) < emitter.known.clone().cost(&trace.steps) {
                 emitter.pass(&trace.steps, &live, live_at_target, Some(emitter.cache.hot.here()));
                 emitter.cache.hot.unwrite_jump();
@@ -146,6 +148,24 @@ impl<'a> Emitter<'a> {
             miss,
             detour,
             pushed,
+        }
+    }
+
+    /// At the start of a loop: checks what its first steps load from the same place each time round. So other
+    /// labels there get a whole version of their own, where a miss further on would cut the loop in two.
+    fn check_ahead(&mut self) {
+        let steps = self.steps;
+        let assigned = steps.iter().fold(0, |all, step| all | step.rule.assigns);
+        let only_loads = |step: &&Step| {
+            step.instruction.flow_control() == FlowControl::Next
+                && !step.accesses().any(|(access, ..)| access.stores)
+        };
+        for step in steps.iter().take_while(only_loads) {
+            if step.accesses().all(|(access, ..)| memory::registers(&access.operand) & assigned == 0) {
+                self.pinned = step.rule.gprs;
+                self.before_access(step);
+                self.known.learn_loads(step);
+            }
         }
     }
 

@@ -89,9 +89,7 @@ impl<'a> Known<'a> {
         for (slot, &shape) in each(step.rule.writes).zip(&step.shapes) {
             self.shapes[slot] = Some(shape);
         }
-        for (access, before, _) in step.accesses().filter(|(access, ..)| access.loads) {
-            self.add(Fact::new(access, before));
-        }
+        self.learn_loads(step);
         for (access, before, after) in step.accesses().filter(|(access, ..)| access.stores) {
             if self.work(access, before, after).writes {
                 let store = Fact::new(access, after);
@@ -111,6 +109,12 @@ impl<'a> Known<'a> {
         }
     }
 
+    pub fn learn_loads(&mut self, step: &'a Step) {
+        for (access, before, _) in step.accesses().filter(|(access, ..)| access.loads) {
+            self.add(Fact::new(access, before));
+        }
+    }
+
     fn add(&mut self, fact: Fact<'a>) {
         if self.labels(&fact) != Some(fact.labels) {
             if self.facts.len() == MOST_FACTS {
@@ -120,7 +124,7 @@ impl<'a> Known<'a> {
         }
     }
 
-    /// Given what is known after the first pass of a loop: what is known at the start of every later one.
+    /// Keeps, of what is known at the start of one pass of a loop, what holds at the start of every later one.
     pub fn invariant(mut self, steps: &'a [Step]) -> Self {
         loop {
             let (mut after, count) = (self.clone(), self.facts.len());

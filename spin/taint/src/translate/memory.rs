@@ -118,7 +118,7 @@ impl Emitter<'_> {
     pub fn operand(&mut self, used: &UsedMemory, adjustment: i64) -> MemoryOperand {
         let (base, index, none) = (used.base(), used.index(), Register::None);
         let displacement = (used.displacement() as i64).wrapping_add(adjustment);
-        self.give_back((mask(base) | mask(index)) & !FLAGS);
+        self.give_back(registers(used) & !FLAGS);
         let segment_base = match used.segment() {
             Register::FS => field!(fs_base),
             Register::GS => field!(gs_base),
@@ -286,6 +286,11 @@ fn labels_of(operand: MemoryOperand) -> MemoryOperand {
 
 fn plus(operand: MemoryOperand, offset: usize) -> MemoryOperand {
     MemoryOperand { displacement: operand.displacement + offset as i64, ..operand }
+}
+
+/// Those in an address, one bit each.
+pub(super) fn registers(used: &UsedMemory) -> u16 {
+    mask(used.base()) | mask(used.index())
 }
 
 fn mask(register: Register) -> u16 {
