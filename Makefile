@@ -26,6 +26,9 @@ build/viewer/main.js: $(PAGE)/node_modules/.package-lock.json $(wildcard $(PAGE)
 $(OUT)/criu:
 	@scripts/provide-criu $@
 
+build/emulator/kernel:
+	@scripts/provide-emulator
+
 # Checks the choice of CRIU again, after a change of kernel for example.
 criu:
 	@scripts/provide-criu $(OUT)/criu
@@ -73,7 +76,7 @@ test-rust: tools $(OUT)/criu
 test-python: all $(VENV)/requirements.txt browser
 	@$(PYTHON_AS_ROOT) -m pytest -n auto --maxprocesses 4 --dist worksteal $(PYTEST)
 
-test-long: all $(VENV)/requirements.txt browser
+test-long: all $(VENV)/requirements.txt browser build/emulator/kernel
 	@$(PYTHON_AS_ROOT) -m pytest -m long $(PYTEST)
 
 clean:

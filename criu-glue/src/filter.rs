@@ -23,7 +23,7 @@ const ALLOWED: &[i64] = &[
     // Its thread.
     SYS_getpid, SYS_gettid, SYS_set_tid_address, SYS_arch_prctl, SYS_futex, SYS_sched_yield, SYS_exit,
     SYS_exit_group,
-    SYS_clock_gettime, SYS_getrandom,
+    SYS_clock_gettime, SYS_getrandom, SYS_uname,
 ];
 
 const ALL: u32 = u32::MAX;

@@ -213,6 +213,8 @@ impl Task {
                     self.fault(info);
                 }
             }
+            // A move would rely on the labels, which may be what it hit.
+            Exit::Strayed => self.abandon(&anyhow::anyhow!("the program wrote to Spin's own memory")),
             Exit::Stop { reason, label } => match self.process.secrets.names(label).as_slice() {
                 [] => self.stop(&reason),
                 names => self.stop(&format!("{reason} ({})", secrets::describe(&self.process.view, names))),

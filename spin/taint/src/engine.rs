@@ -253,7 +253,7 @@ impl Engine {
         let (address, info) = (context.fault_address, context.fault);
         let site = self.cache.site(address);
         if site.doing == Doing::Clearing {
-            return Ok(Next::Enter(self.finish_clearing(address, cpu)));
+            return self.finish_clearing(address, cpu).map(Next::Enter);
         }
         self.give_back(site.borrowed, cpu);
         cpu.rip = site.rip;
@@ -262,21 +262,23 @@ impl Engine {
 
     /// Does the work of the generated instruction at `address`, which tests or clears labels that are
     /// partly unwritable or outside the shadow. Gives the address of the next.
-    fn finish_clearing(&mut self, address: u64, cpu: &mut Cpu) -> u64 {
+    fn finish_clearing(&mut self, address: u64, cpu: &mut Cpu) -> Result<u64, Exit> {
         const ZERO_FLAG: u64 = 1 << 6;
         let instruction = Decoder::with_ip(64, self.cache.code(address), address, 0).decode();
+        let value = |register, _, _| {
+            Some(if register == Register::GS { BIAS.wrapping_neg() } else { value_of(cpu, register) })
+        };
+        let operand = u32::from(instruction.op0_kind() == OpKind::Register);
+        let stored = instruction.virtual_address(operand, 0, value).unwrap_or_default();
+        crate::step::effect::check_store(stored).map_err(|_| Exit::Strayed)?;
         if instruction.mnemonic() == Mnemonic::Cmp {
             cpu.rflags |= ZERO_FLAG;
         } else if instruction.op0_kind() == OpKind::Register {
             cpu.gpr[regs::RCX] = 0;
         } else {
-            let value = |register, _, _| {
-                Some(if register == Register::GS { BIAS.wrapping_neg() } else { value_of(cpu, register) })
-            };
-            let stored = instruction.virtual_address(0, 0, value).unwrap_or_default();
             self.labels.clear(memory(stored, instruction.memory_size().size() as u64));
         }
-        instruction.next_ip()
+        Ok(instruction.next_ip())
     }
 
     fn step_once(&mut self, cpu: &mut Cpu, code: &impl Code) -> Result<Option<Range<u64>>, Exit> {

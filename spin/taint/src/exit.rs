@@ -31,6 +31,8 @@ pub enum Exit {
     Fault { signal: i32, info: libc::siginfo_t },
     /// The instruction may not run. The reason holds no data.
     Stop { reason: String, label: Label },
+    /// Translated code has just stored above the program's memory. Nothing is exact any more.
+    Strayed,
 }
 
 impl fmt::Debug for Exit {
@@ -38,6 +40,7 @@ impl fmt::Debug for Exit {
         match self {
             Self::Budget => write!(f, "Budget"),
             Self::Syscall => write!(f, "Syscall"),
+            Self::Strayed => write!(f, "Strayed"),
             Self::Hook => write!(f, "Hook"),
             Self::Foreign { needs } => write!(f, "Foreign({needs:x?})"),
             Self::FirstLabel { page } => write!(f, "FirstLabel({page:#x})"),

@@ -192,6 +192,7 @@ impl Task {
         let protection = if flags & SHM_RDONLY != 0 { PROT_READ } else { READ_WRITE };
         let executable = if flags & SHM_EXEC != 0 { PROT_EXEC } else { 0 };
         self.process.memory.record(range.clone(), Kind::Shared, protection | executable);
+        crate::memory::give_key(&range, protection | executable)?;
         Ok(range.start)
     }
 

@@ -13,10 +13,13 @@ use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, m
 use taint::Cpu;
 use taint::layout::{PAGE, PROGRAM_END};
 
+use super::keys;
 use super::signal::{self, Info};
 use super::sys::{self, Sys, syscall};
 
 const BLOCK: u64 = 1 << 20;
+/// A page with the program's protection key, where a shortcut puts two registers until it has opened the rest.
+pub(super) const SPILL: Range<u64> = 12 << 10..16 << 10;
 pub(super) const SIGNAL_STACK: Range<u64> = 16 << 10..256 << 10;
 
 const PR_SET_SYSCALL_USER_DISPATCH: u64 = 59;
@@ -45,7 +48,7 @@ pub struct Gate {
     pub(super) infos: UnsafeCell<[Info; 64]>,
 }
 
-const _: () = assert!(size_of::<Gate>() as u64 <= SIGNAL_STACK.start);
+const _: () = assert!(size_of::<Gate>() as u64 <= SPILL.start);
 
 // SAFETY: other threads use only the atomics; the cells belong to the thread and its handler.
 unsafe impl Sync for Gate {}
@@ -115,8 +118,12 @@ impl Gate {
     pub fn arm(&self) -> Sys<()> {
         self.tid.store(sys::tid(), SeqCst);
         let stack = [self.base() + SIGNAL_STACK.start, 0, SIGNAL_STACK.end - SIGNAL_STACK.start];
-        // SAFETY: the signal stack and the ID word are in this block, which outlives the thread.
+        // SAFETY: the spill page, the signal stack and the ID word are in this block, which outlives the thread.
         unsafe {
+            if keys::are_in_use() {
+                let spill = self.base() + SPILL.start..self.base() + SPILL.end;
+                keys::protect(&spill, libc::PROT_READ | libc::PROT_WRITE)?;
+            }
             syscall!(libc::SYS_set_tid_address, self.tid.as_ptr())?;
             syscall!(libc::SYS_sigaltstack, stack.as_ptr(), 0)?;
             syscall!(

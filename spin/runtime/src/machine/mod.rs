@@ -4,6 +4,7 @@
 pub mod allocator;
 pub mod descriptors;
 pub mod gate;
+pub mod keys;
 pub mod lock;
 pub mod shortcut;
 pub mod signal;

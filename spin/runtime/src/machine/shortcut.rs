@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use taint::layout::PROGRAM_END;
 use taint::{Cpu, Xsave};
 
-use super::gate::{Gate, SIGNAL_STACK};
+use super::gate::{Gate, SIGNAL_STACK, SPILL};
 use super::signal::Info;
 use super::switch::{self, RUNTIME_FS};
 
@@ -33,6 +33,20 @@ global_asm!(
     ".globl spin_shortcut",
     ".hidden spin_shortcut",
     "spin_shortcut:",
+    // Open every protection key, if the program has one.
+    "mov r11, rcx",
+    "mov ecx, [rip + {key}]",
+    "jrcxz 2f",
+    "mov gs:[{spill}], rax",
+    "mov gs:[{spill} + 8], rdx",
+    ".irp register, eax, ecx, edx",
+    "mov \\register, 0",
+    ".endr",
+    "wrpkru",
+    "mov rax, gs:[{spill}]",
+    "mov rdx, gs:[{spill} + 8]",
+    "2:",
+    "mov rcx, r11",
     "rdgsbase r11",
     "mov r11, [r11 - {gs_offset} + {cpu}]",
     ".set .Lgpr, {gpr}",
@@ -62,6 +76,8 @@ global_asm!(
     "jz spin_leave",
     "vzeroupper",
     "jmp spin_leave",
+    key = sym super::keys::KEY,
+    spill = const SPILL.start as i64 - GS_OFFSET as i64,
     gs_offset = const GS_OFFSET,
     cpu = const offset_of!(Gate, cpu),
     runtime_sp = const offset_of!(Gate, runtime_sp),
@@ -80,7 +96,6 @@ global_asm!(
 /// It changes no flag, and no register but those that `syscall` does.
 pub fn stub(stub: u64, load: &[u8], syscall: u64) -> Vec<u8> {
     const { assert!(PROGRAM_END == 1 << 44) };
-    FEATURES.store(Xsave::features(), Relaxed);
     let entry: u64;
     // SAFETY: only takes an address.
     unsafe { asm!("lea {}, [rip + spin_shortcut]", out(reg) entry, options(nomem, nostack)) };
@@ -106,6 +121,8 @@ pub fn run_native(gate: &Gate, cpu: &mut Cpu) -> Option<Info> {
     if cpu.gs_base != 0 || cpu.rflags & TRAP_FLAG != 0 {
         return switch::run_native(gate, cpu);
     }
+    // A twin inherits its stubs, perhaps from another CPU.
+    FEATURES.store(Xsave::features(), Relaxed);
     let base = std::ptr::from_ref(gate) as u64;
     cpu.gs_base = base + GS_OFFSET;
     let mut trap = switch::run_native(gate, cpu);

@@ -16,6 +16,7 @@ use taint::layout::PROGRAM_END;
 use taint::{Cpu, Xsave};
 
 use super::gate::Gate;
+use super::keys;
 use super::signal::{Info, Set};
 use super::sys::{self, Errno, Sys, syscall};
 
@@ -39,6 +40,8 @@ global_asm!(
     include_str!("switch.s"),
     runtime_fs = sym RUNTIME_FS,
     on_signal = sym on_signal,
+    key = sym keys::KEY,
+    native_rights = const keys::NATIVE_RIGHTS,
     runtime_sp = const offset_of!(Gate, runtime_sp),
     attention = const offset_of!(Gate, attention),
     gpr = const offset_of!(Cpu, gpr),
@@ -88,6 +91,7 @@ pub fn run_native(gate: &Gate, cpu: &mut Cpu) -> Option<Info> {
         spin_enter(gate, cpu, Xsave::features(), xsave);
         (*gate.trap.get()).take()
     };
+    keys::open_all();
     gate.native.store(false, SeqCst);
     trap
 }

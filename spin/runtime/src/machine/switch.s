@@ -30,6 +30,14 @@ routine spin_enter_window
     mov eax, cs
     push rax
     push [rsi + {rip}]
+    // From here on, nothing of the runtime's is written.
+    cmp dword ptr [rip + {key}], 0
+    je 2f
+    mov eax, {native_rights}
+    xor ecx, ecx
+    xor edx, edx
+    wrpkru
+2:
     mov rax, [rsi + {gpr} + 0 * 8]
     mov rcx, [rsi + {gpr} + 1 * 8]
     mov rdx, [rsi + {gpr} + 2 * 8]

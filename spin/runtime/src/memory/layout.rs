@@ -8,7 +8,8 @@ use taint::layout::{PAGE, PROGRAM_END};
 use wire::delta;
 
 use super::mappings::{Kind, Mapping, Mappings, PROTECTIONS};
-use super::{Memory, map_fixed};
+use super::{Memory, give_key, map_fixed};
+use crate::machine::keys;
 use crate::machine::sys::Sys;
 
 const FRESH: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
@@ -95,6 +96,13 @@ impl Memory {
         self.is_twin = true;
         let mut shared = self.mappings.iter().filter(|(_, mapping)| mapping.kind == Kind::Shared);
         shared.try_for_each(|(range, _)| map_fixed(&range, libc::PROT_NONE, FRESH, -1, 0))
+    }
+
+    /// In a new twin, which has no locked page yet.
+    pub fn renew_keys(&self) -> Sys<()> {
+        keys::start();
+        let mut private = self.mappings.iter().filter(|(_, mapping)| mapping.kind != Kind::Shared);
+        private.try_for_each(|(range, mapping)| give_key(&range, mapping.protection))
     }
 
     /// The birth of the newest private file mapping. A twin planted before it cannot have the file.

@@ -23,7 +23,7 @@ pub use self::code::Patches;
 use self::mappings::{Kind, Mapping, Mappings};
 use self::pages::Pages;
 use crate::machine::sys::{Errno, Sys, extent, page_of, syscall};
-use crate::machine::{gate, switch};
+use crate::machine::{gate, keys, switch};
 
 pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
@@ -46,6 +46,7 @@ pub struct Memory {
 
 impl Memory {
     pub fn new() -> std::io::Result<Memory> {
+        keys::start();
         Ok(Memory {
             engine: Engine::new()?,
             mappings: Mappings::default(),
@@ -331,12 +332,18 @@ impl syscalls::Memory for Memory {
 fn set_protection(range: &Range<u64>, protection: i32) -> Sys<()> {
     assert!(range.end <= PROGRAM_END);
     // SAFETY: the range is the program's, which the runtime touches only through `switch::copy`.
-    unsafe { syscall!(libc::SYS_mprotect, range.start, range.end - range.start, protection) }.map(drop)
+    unsafe { keys::protect(range, protection) }
+}
+
+/// Makes a new mapping one that native code may write to.
+pub fn give_key(range: &Range<u64>, protection: i32) -> Sys<()> {
+    if keys::are_in_use() { set_protection(range, protection & mappings::PROTECTIONS) } else { Ok(()) }
 }
 
 fn map_fixed(range: &Range<u64>, protection: i32, flags: i32, fd: i32, offset: u64) -> Sys<()> {
     assert!(range.end <= PROGRAM_END);
     let (length, flags) = (range.end - range.start, flags | libc::MAP_FIXED);
     // SAFETY: as for `set_protection`.
-    unsafe { syscall!(libc::SYS_mmap, range.start, length, protection, flags, fd, offset) }.map(drop)
+    unsafe { syscall!(libc::SYS_mmap, range.start, length, protection, flags, fd, offset) }?;
+    give_key(range, protection)
 }

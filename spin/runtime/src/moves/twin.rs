@@ -90,6 +90,7 @@ fn shed(process: &mut Process, domain: &str) -> Result<()> {
     process.memory.open(&(0..taint::layout::PROGRAM_END));
     process.memory.stop_watching();
     process.memory.drop_shared()?;
+    crate::machine::keys::stop();
     // CRIU can read the limits only of a process that has one user and one group.
     let (user, group) = (rustix::process::geteuid(), rustix::process::getegid());
     rustix::thread::set_thread_res_gid(group, group, group)?;
@@ -120,6 +121,7 @@ fn shed(process: &mut Process, domain: &str) -> Result<()> {
 fn wake(mut process: Held<Process>, gate: &'static Gate) -> Result<Task> {
     signal::wait_for(WAKE);
     taint::measure_cpu();
+    process.memory.renew_keys()?;
     Own::Spry.set(UnixStream::connect(wire::TWIN_SOCKET)?)?;
     let (view, is_traced) = spry::hello(Own::Pagemap)?;
     let Process { sites, view: homes, .. } = &mut *process;

@@ -2,7 +2,7 @@
 //! code just repeats an effect that was worked out here, after checking that its inputs are the same.
 
 use super::address_of;
-use crate::exit::stop;
+use crate::exit::{fault, stop};
 use crate::labels::shapes::{self, each};
 use crate::layout::{PROGRAM_END, page_of};
 use crate::rules::{Flow, How, Rule, SPACE, Span};
@@ -151,6 +151,7 @@ impl Effect {
             for place in ends.into_iter().flatten().map(|offset| address.saturating_add(offset as u64)) {
                 check_page(instruction, place, Label::of(stored), labels)?;
             }
+            check_store(address)?;
         }
         Ok(())
     }
@@ -231,5 +232,14 @@ pub fn check_page(
         Ok(())
     } else {
         Err(Exit::FirstLabel { page: page_of(address) })
+    }
+}
+
+/// To a store, nothing is mapped where the runtime lives. One that starts below meets a gap first.
+pub fn check_store(address: u64) -> Result<(), Exit> {
+    const SEGV_MAPERR: i32 = 1;
+    match (PROGRAM_END..super::special::USER_END).contains(&address) {
+        true => Err(fault(libc::SIGSEGV, SEGV_MAPERR, address)),
+        false => Ok(()),
     }
 }

@@ -1,6 +1,6 @@
 //! Repeated string instructions. A step does a part of one, and leaves `rip` on it until it is finished.
 
-use super::effect::{check_page, memory, needs};
+use super::effect::{check_page, check_store, memory, needs};
 use super::{Stepper, require_public};
 use crate::layout::PAGE;
 use crate::rules::{Rule, Span};
@@ -141,6 +141,7 @@ impl Stepper {
             check_page(instruction, first, run.label, labels)?;
             check_page(instruction, first + run.length - 1, run.label, labels)?;
         }
+        check_store(to.pointer)?;
 
         cpu.gpr[regs::RCX] = count;
         let result = self.bare.execute(instruction, element.gprs, false, cpu);

@@ -11,11 +11,13 @@ use crate::{Cpu, Exit, Label, Labels, regs};
 use iced_x86::{Instruction, Mnemonic};
 use std::sync::Arc;
 
+/// Its bit in an xsave mask.
+const PKRU: u64 = 1 << 9;
 const TRAP_FLAG: u64 = 1 << 8;
 /// The bit of XCOMP_BV that marks the compacted format.
 const COMPACTED: u64 = 1 << 63;
 /// The kernel's addresses start here, and those just above are not canonical.
-const USER_END: u64 = 1 << 47;
+pub(super) const USER_END: u64 = 1 << 47;
 
 impl Stepper {
     pub(super) fn special(
@@ -230,7 +232,12 @@ impl Stepper {
             image.compacted = (held & COMPACTED != 0).then_some(held & FORMAT.enabled);
         }
         let rule = self.builder(instruction).restore(image);
-        self.run_whole(instruction, &rule, cpu, labels)?;
+        // The protection-key rights are the runtime's while this runs.
+        let mask = cpu.gpr[regs::RAX];
+        cpu.gpr[regs::RAX] &= !(image.requested & PKRU);
+        let result = self.run_whole(instruction, &rule, cpu, labels);
+        cpu.gpr[regs::RAX] = mask;
+        result?;
         self.effect.commit(&rule, labels);
         Ok(())
     }

@@ -1,0 +1,103 @@
+"""What needs another CPU than ours: protection keys, and a peer that really has fewer instruction sets."""
+
+import errno
+import re
+from pathlib import Path
+
+import pytest
+from guest import HOME, PEER, Trial, build, scenarios
+from test_strays import SECRET, owner
+from test_travel import CHECKSUM
+
+from lab import Deployment, Key, Site, wait_until
+from lab.deployment import IDENTITY, SPIN, SPRY
+from lab.emulator import PATIENCE, emulate, wait_for_output
+from lab.nginx import PAGE, POLICY
+
+pytestmark = pytest.mark.long
+
+PROGRAMS = [SPIN, SPRY, SPRY.with_name("criu")]
+
+
+def run_all(lab, cpu, trial, commands):
+    """Runs commands in one machine, and gives each one's status and output."""
+    frame = """
+        cd $(mktemp -d); echo "<<<"; (setsid {} 2>/errors; echo $? >/status) | cat
+        echo ">>> $(cat /status)"; cat /errors
+    """
+    script = "".join(frame.format(" ".join(map(str, command))) for command in commands)
+    named = [word for command in commands for word in command if isinstance(word, Path)]
+    machine = emulate(lab.cdn, lab.directory, cpu, [*PROGRAMS, *named], script)
+    machine.wait(PATIENCE)
+    print(machine.output())
+    return [
+        (int(status), text)
+        for text, status in re.findall(r"<<<\n(.*?)>>> (\d+)", machine.output(), re.DOTALL)
+    ]
+
+
+@pytest.fixture
+def trial(lab):
+    return Trial(lab.directory)
+
+
+def stray_commands(trial, names):
+    files = {domain: trial.secret(f"of-{domain}", domain, SECRET) for domain in (HOME, PEER)}
+    return [
+        [SPIN, "--policy", trial.policy(), "--", build("strays"), name, files[owner(name)]] for name in names
+    ]
+
+
+def test_protection_keys_stop_stray_writes(lab, trial):
+    commands = stray_commands(trial, scenarios("strays"))
+    assert run_all(lab, "max", trial, commands) == [(errno.EACCES, "faulted\n")] * len(commands)
+
+
+def test_without_keys_a_stray_write_loses_a_label(lab, trial):
+    assert run_all(lab, "max,-pku", trial, stray_commands(trial, ["labels"])) == [(0, SECRET.decode())]
+
+
+def test_a_program_cannot_use_keys_to_unlock_a_page(lab, trial):
+    secret, routes = trial.secret("data", HOME, SECRET), ["wrpkru", "xrstor", "pkey_calls"]
+    native = [[build("unlocking"), route, secret] for route in routes]
+    spun = [[SPIN, "--policy", trial.policy(), "--", *command] for command in native]
+    results = run_all(lab, "max", trial, native + spun)
+    assert results[:3] == [(0, SECRET.decode())] * 3
+    assert (
+        all(status in (errno.EACCES, 125) and text == "" for status, text in results[3:])
+        and len(results) == 6
+    )
+
+
+@pytest.mark.parametrize("owner", [HOME, PEER])
+@pytest.mark.parametrize("guest", ["memory", "processes", "signals", "threads"])
+def test_programs_behave_natively_with_keys(lab, trial, guest, owner):
+    secret = trial.secret("data", owner, SECRET)
+    native = [[build(f"travel/{guest}"), name, secret, CHECKSUM] for name in scenarios(f"travel/{guest}")]
+    spun = [[SPIN, "--policy", trial.policy(), "--", *command] for command in native]
+    expected = [(0, trial.native(*command).stdout.decode()) for command in native]
+    assert run_all(lab, "max", trial, spun) == expected
+
+
+@pytest.mark.parametrize(("cpu", "level"), [("Haswell-v4", "x86-64-v3"), ("Denverton-v3", "x86-64-v2")])
+def test_nginx_signs_on_an_older_cpu(lab, cpu, level):
+    """Home is this machine. Neither peer has AVX-512 or XSAVEC, and the second has no AVX or BMI at all."""
+    key, deployment = Key(lab.customer, "P-256"), Deployment(lab, f"{POLICY}cpu: {level}\n")
+    policy = deployment.policy.read_text().replace(f"{lab.customer.address}:", "10.0.2.15:")
+    script = f"""
+        mkdir -p {key.path.parent}; umask 77
+        echo '{key.pem()}' >{key.path}; echo '{lab.customer.file(IDENTITY).read_text()}' >{IDENTITY}
+        cat >/policy.yaml <<'END'\n{policy}\nEND
+        {SPRY} serve --policy /policy.yaml --domain {PEER} --key {IDENTITY}
+    """
+    deployment.policy.write_text(
+        deployment.policy.read_text().replace("customer: {", "customer: { timeout: 10m,")
+    )
+    wait_for_output(emulate(lab.customer, lab.directory, cpu, PROGRAMS, script, port=7401), "ready")
+    deployment.serve(lab.cdn)
+    site = Site(lab, lab.cdn, key, deployment.spin(), {})
+    wait_until(lambda: len(deployment.trace.moves()) > 1 or not site.process.running(), "a visit", PATIENCE)
+    site.ready()
+    for version in ["1.2", "1.3"]:
+        assert site.curl(f"--tlsv{version}", "--tls-max", version).stdout == PAGE
+    assert any(event["event"] == "release" for event in deployment.trace.events())
