@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from lab.deployment import REPOSITORY
-from lab.hosts import Host, LabError, Process, wait_until
+from lab.hosts import Host, LabError, Process, Word, wait_until
 
 PARTS = REPOSITORY / "build/emulator"
-PATIENCE = 600
+PATIENCE = 1200
+KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 mitigations=off"
 
 # `pivot_root` cannot leave the first root, so the script runs in a mount of it.
 INIT = """#!/bin/busybox sh
@@ -57,23 +58,10 @@ def emulate(
     forward = f",hostfwd=tcp:{host.address}:{port}-:{port}" if port else ""
     # With SMAP, QEMU before 9.1 takes `iretq` in a program for the kernel's.
     cpu += ",-smap"
-    return host.spawn(
-        *["nice", "qemu-system-x86_64", "-accel", "tcg", "-cpu", cpu, "-m", "1024", "-no-reboot"],
-        *[
-            "-nodefaults",
-            "-display",
-            "none",
-            "-serial",
-            "stdio",
-            "-kernel",
-            f"{PARTS}/kernel",
-            "-initrd",
-            str(image),
-        ],
-        *["-append", "console=ttyS0 quiet panic=-1 mitigations=off"],
-        *["-nic", f"user,model=virtio-net-pci,restrict=on{forward}"],
-        name="emulator",
-    )
+    machine = f"-accel tcg -cpu {cpu} -m 1024 -no-reboot -nodefaults -display none -serial stdio".split()
+    network = f"user,model=virtio-net-pci,restrict=on{forward}"
+    boot: list[Word] = ["-kernel", PARTS / "kernel", "-initrd", image, "-append", KERNEL_OPTIONS]
+    return host.spawn("nice", "qemu-system-x86_64", *machine, "-nic", network, *boot, name="emulator")
 
 
 def wait_for_output(machine: Process, text: str) -> None:
