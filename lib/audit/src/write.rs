@@ -55,9 +55,9 @@ impl Log {
         Self { dir, open: Mutex::new(None) }
     }
 
-    /// Fails if no entry could be appended, whatever room the disk has.
+    /// Opens it, and settles whatever a crash left unsettled.
     pub fn prepare(&self, key: &SecretKey) -> Result<()> {
-        self.with(key, |_| Ok(()))
+        self.with(key, |_| Ok(())).and_then(|()| self.settle())
     }
 
     pub fn append(&self, event: Event, key: &SecretKey) -> Result<Written> {

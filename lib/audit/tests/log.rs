@@ -157,6 +157,17 @@ fn a_torn_write_is_not_tampering_and_the_log_goes_on() {
 }
 
 #[test]
+fn the_head_catches_up_after_a_crash() {
+    let stored = Stored::with(1);
+    let crashed = std::mem::ManuallyDrop::new(stored.writer());
+    crashed.append(release(2), &key()).unwrap();
+    assert_eq!(stored.verify().unwrap().vouched, 1);
+    let next = stored.writer();
+    next.prepare(&key()).unwrap();
+    assert_eq!(stored.verify().unwrap().vouched, 2);
+}
+
+#[test]
 fn a_directory_that_is_moved_away_is_complete_and_a_new_log_begins() {
     let stored = Stored::with(1);
     let (log, archive) = (stored.writer(), stored.dir.with_file_name("archive"));
