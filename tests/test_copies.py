@@ -18,6 +18,9 @@ functions:
   - { symbol: digest, when: "i32(return) == 0", release: { at: arg0, size: 8 } }
 """
 STRICT = LAX + "  - { symbol: digest, refuse: { input: { at: arg0, size: 8 }, return: -1 } }\n"
+RENAMED = (
+    LAX + "  - { object: digest-*, symbol: check, refuse: { input: { at: arg0, size: 8 }, return: -1 } }\n"
+)
 
 
 @pytest.mark.parametrize(
@@ -26,8 +29,9 @@ STRICT = LAX + "  - { symbol: digest, refuse: { input: { at: arg0, size: 8 }, re
         (LAX, LAX, 4, "refused write"),
         (STRICT, LAX, 0, "refused digest"),
         (LAX, STRICT, 0, "./digest.yaml, which cdn's copy of the policy lacks"),
+        (RENAMED, RENAMED, 0, "relies on the entry of ./digest.yaml for check"),
     ],
-    ids=["control", "home's is stricter", "the owner's is stricter"],
+    ids=["control", "home's is stricter", "the owner's is stricter", "a function has been renamed"],
 )
 def test_what_an_owners_summary_refuses_is_never_released(lab, homes, owners, released, message):
     lab.customer.file("/run/customer/token").write_bytes(b"Zq7vK2mXw9RtB4nLc8HyD3sFj6PgA5eU")

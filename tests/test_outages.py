@@ -250,3 +250,17 @@ def test_a_call_fails_while_the_local_spry_is_stuck(lab, deploy):
     assert not serves(site) and "lost the connection to Spry" in site.process.output()
     deployment.sprys["cdn"].child.send_signal(signal.SIGCONT)
     recovers(site)
+
+
+@pytest.mark.parametrize("access", ["migrate", "forward"])
+def test_a_log_is_opened_again_after_either_spry_restarts(lab, deploy, access):
+    log = lab.customer.private / "access.log"
+    deployment = deploy(f"{POLICY}  - {{ path: {log}, owner: customer, write: true, access: {access} }}\n")
+    site = Site(lab, lab.cdn, Key(lab.customer, "P-256"), deployment.spin(), {"access_log": log}).ready()
+    for host in lab.hosts:
+        kill(deployment.sprys[host.name])
+        deployment.serve(host)
+        deployment.sprys[host.name].wait_for_output("connected")
+        site.curl("--user-agent", f"after-{host.name}", scheme="http")
+        wait_until(lambda: f"after-{host.name}" in lab.customer.file(log).read_text(), "the entry")  # noqa: B023
+    assert lab.customer.file(log).read_text().count("after-") == 2

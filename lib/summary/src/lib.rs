@@ -149,6 +149,11 @@ impl Function {
             || !self.skeleton.is_empty()
     }
 
+    /// Whether a secret is less safe if it is not applied. One that releases would then release nothing.
+    pub fn protects(&self) -> bool {
+        self.release.is_empty() && (self.scrub || self.refuse.is_some() || self.frees.is_some())
+    }
+
     /// Whether its entry must be seen even when the thread runs natively. Inside another summarised
     /// function the thread is tracked already, and a breakpoint in `free` would cost every program dearly.
     pub fn needs_breakpoint(&self) -> bool {

@@ -111,8 +111,15 @@ impl Entry {
     /// For a process that has no connection: its next one, or `None` once it has ended.
     pub async fn await_return(&mut self) -> Option<Connection> {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let lease =
-            watch(rustix::fs::open(&self.path, flags, Mode::empty()).ok()?, Interest::READABLE).ok()?;
+        let lease = loop {
+            let opened = rustix::fs::open(&self.path, flags, Mode::empty()).map_err(io::Error::from);
+            match opened.and_then(|lease| watch(lease, Interest::READABLE)) {
+                Ok(lease) => break lease,
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return None,
+                // That Spry is out of descriptors says nothing of the process.
+                Err(_) => tokio::time::sleep(std::time::Duration::from_secs(1)).await,
+            }
+        };
         // A FIFO that has lost its writer before it was opened never shows as ready.
         while rustix::io::read(lease.get_ref(), &mut [0; 4096]) != Ok(0) {
             tokio::select! {

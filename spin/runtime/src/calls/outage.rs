@@ -1,10 +1,15 @@
 //! Calls on a peer's resource while that peer cannot be reached.
 
+use std::os::fd::RawFd;
+
 use libc::*;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use wire::delta::stall::Next;
-use wire::delta::{Errand, Stall};
+use wire::delta::{Descriptor, Errand, Stall};
+use wire::local::{Open, call::Op};
 
 use super::{Call, Detour, Outcome, SYSCALL_LENGTH};
+use crate::machine::descriptors::program;
 use crate::machine::sys::Errno;
 use crate::moves::Missed;
 use crate::spry::Setback;
@@ -12,7 +17,34 @@ use crate::task::Task;
 
 pub const OUTAGE: Errno = Errno::HOSTDOWN;
 
+impl Call {
+    /// Whether it appends to a file that went with a link or a Spry. Only such a file has no position to lose.
+    pub(super) fn reopens(&self, fd: RawFd, file: &Descriptor) -> bool {
+        let is_log = !file.pollable && file.flags & (O_ACCMODE | O_APPEND) == O_WRONLY | O_APPEND;
+        let is_cut_off = || {
+            let placeholder = program(fd);
+            poll(&mut [PollFd::new(&placeholder, PollFlags::empty())], Some(&Timespec::default())) == Ok(1)
+        };
+        matches!(self.number, SYS_write | SYS_writev) && is_log && is_cut_off()
+    }
+}
+
 impl Task {
+    /// Opens a file again by its name, for the same descriptor.
+    pub(super) fn reopen(
+        &mut self,
+        call: &Call,
+        fd: RawFd,
+        file: &Descriptor,
+        handle: u64,
+    ) -> Outcome<Descriptor> {
+        let open = Open { path: file.path.clone(), flags: file.flags, mode: 0 };
+        let reply = self.ask(call, handle, Op::Open(open)).map_err(|detour| match detour {
+            Detour::Failed(Errno::NOENT) => Errno::STALE.into(),
+            other => other,
+        })?;
+        Ok(self.adopt(call, fd, reply, file.clone()))
+    }
     /// Moves to where a call is to be made again, or else says how it ends here.
     pub(super) fn move_for(&mut self, call: &Call, to: &str, cause: String, errand: Errand) -> Outcome {
         let (done, origin) = (errand.done, errand.origin.clone());

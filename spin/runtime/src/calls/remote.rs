@@ -77,7 +77,7 @@ impl Task {
             errand.paths = vec![self.address(call)?];
         }
         self.stage(call, open.as_ref().map(|(_, descriptor)| descriptor), moves, errand)?;
-        if errand.socket.is_some() {
+        if errand.socket.is_some() || open.as_ref().is_some_and(|(fd, file)| call.reopens(*fd, file)) {
             let reserved = errand.reserved.insert(self.reserve(owner, O_CLOEXEC)?);
             reserved.replaces = Some(call.int(0));
         } else if let Some(flags) = self.opening_flags(call)? {
@@ -121,6 +121,12 @@ impl Task {
     /// This domain owns the resource, or the call is forwarded.
     fn perform(&mut self, call: &Call, Target { open, errand, .. }: &Target) -> Outcome {
         match (open, &errand.socket) {
+            (Some((fd, file)), _)
+                if let Some(reserved) = errand.reserved.filter(|it| it.replaces == Some(*fd)) =>
+            {
+                let file = self.reopen(call, *fd, file, reserved.handle)?;
+                self.on_descriptor(call, *fd, &file, errand)
+            }
             (Some((fd, descriptor)), _) => self.on_descriptor(call, *fd, descriptor, errand),
             (None, Some(socket)) => self.on_new_socket(call, socket, errand),
             (None, None) => self.on_name(call, errand),
@@ -210,8 +216,7 @@ impl Task {
             self.refuse(call.name(), std::mem::take(&mut reply.refusal));
         }
         let mut secrets = reply.secrets.iter().chain(reply.labelled.iter().flat_map(|run| &run.secrets));
-        if let Some(reason) = secrets.find_map(|it| self.process.sites.objection(it, &self.process.view.home))
-        {
+        if let Some(reason) = secrets.find_map(|it| self.process.sites.objection(it, &self.process.view)) {
             return Err(self.deny(call.name(), reason));
         }
         match (sys::decode(reply.result), reply.wait) {

@@ -18,6 +18,8 @@ use crate::machine::sys::{self, syscall};
 
 /// How long Spry may be silent before the process checks on it, and how long it has to answer the check.
 const STALL: Duration = Duration::from_secs(5);
+/// How many checks in a row may be impossible to make.
+const MOST_UNCHECKED: u32 = 11;
 /// How long the first call that finds Spry gone waits for another.
 const RESTART: Duration = Duration::from_secs(2);
 
@@ -85,13 +87,15 @@ pub fn await_answer(
     slice: Duration,
     mut meanwhile: impl FnMut() -> Result<()>,
 ) -> Result<(Answer, Option<OwnedFd>)> {
-    let (slice, mut checked) = (slice.try_into().ok(), Instant::now());
+    let (slice, mut checked, mut unchecked) = (slice.try_into().ok(), Instant::now(), 0);
     while !poll(&mut [PollFd::new(&socket(), PollFlags::IN)], slice.as_ref()).is_ok_and(|ready| ready > 0) {
         meanwhile()?;
         if checked.elapsed() >= STALL && Own::State.get().is_some() {
-            // A Spry that cannot be dialled has closed this connection too.
-            if dial().is_some_and(|probe| greet(probe.as_fd(), None).is_none()) {
-                return Err(hang_up());
+            match dial().map(|probe| greet(probe.as_fd(), None)) {
+                Some(Some(_)) => unchecked = 0,
+                // The process may merely be out of descriptors.
+                None if unchecked < MOST_UNCHECKED => unchecked += 1,
+                _ => return Err(hang_up()),
             }
             checked = Instant::now();
         }

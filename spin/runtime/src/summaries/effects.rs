@@ -182,7 +182,7 @@ impl Task {
     }
 
     /// If a rule refuses this call: the secrets in its input, in words, and what the call is to return.
-    pub(super) fn refusal(&self, rule: &Rule, call: &OpenCall) -> Option<(String, i64)> {
+    pub(super) fn refusal(&self, rule: &Rule, call: &OpenCall) -> Option<Result<(String, i64), Needs>> {
         let (process, Refusal { input, result }) = (&*self.process, rule.function.refuse.as_ref()?);
         let mut operands = Operands::for_input(&process.memory, call);
         let runs = match operands.region(&input.at, &input.size) {
@@ -197,7 +197,11 @@ impl Task {
             let releases = |rule: &Rule| lists(rule) && !rule.function.release.is_empty();
             (rule.always || lists(rule)) && !self.is_inside(releases)
         });
-        (!secrets.is_empty()).then(|| (crate::secrets::describe(&process.view, &secrets), *result))
+        // A hole may be all that hides the input, and then the holder can judge.
+        (!secrets.is_empty()).then(|| match operands.needs.is_empty() {
+            true => Ok((crate::secrets::describe(&process.view, &secrets), *result)),
+            false => Err(operands.needs),
+        })
     }
 
     /// If a rule says how this call fails: the peer's bytes in its input, and what it is to return without them.

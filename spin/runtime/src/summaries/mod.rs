@@ -203,7 +203,9 @@ impl Task {
         }
         self.publish_inputs(&rules)?;
         let mut call = OpenCall { entry, sp, return_address, lowest_sp: sp, ..self.arguments() };
-        if let Some((secrets, result)) = rules.iter().find_map(|rule| self.refusal(rule, &call)) {
+        if let Some((secrets, result)) =
+            rules.iter().find_map(|rule| self.refusal(rule, &call)).transpose()?
+        {
             self.refuse(
                 &site.symbols[0],
                 format!("its input holds {secrets}, whose `release:` list does not cover it"),

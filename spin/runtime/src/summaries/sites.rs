@@ -19,6 +19,8 @@ pub struct Sites {
     pub(super) thunks: Thunks,
     /// In a twin, by secret: a summary that its owner lists, and that home does not apply in full.
     unapplied: BTreeMap<String, String>,
+    /// Entries that protect a secret, and match nothing in the object that they name.
+    unmatched: Vec<Rule>,
 }
 
 #[derive(Clone, Default)]
@@ -118,6 +120,17 @@ impl Sites {
                 )),
             }
         }
+        self.note_unmatched(rules, &name);
+    }
+
+    fn note_unmatched(&mut self, rules: Vec<Rule>, object: &str) {
+        let is_due = |rule: &Rule| {
+            !rule.always && rule.function.object.is_some() && rule.function.matches_object(object)
+        };
+        let mut unmatched = std::mem::take(&mut self.unmatched);
+        unmatched.extend(rules.into_iter().filter(|rule| is_due(rule) && rule.function.protects()));
+        unmatched.retain(|rule| !self.has(&rule.function));
+        self.unmatched = unmatched;
     }
 
     fn hook(&mut self, entry: u64, site: &mut Site, memory: &mut Memory) -> Sys<()> {
@@ -152,8 +165,15 @@ impl Sites {
     }
 
     /// Why the process may not be given a secret, if it may not.
-    pub fn objection(&self, secret: &str, home: &str) -> Option<String> {
-        let summary = self.unapplied.get(secret)?;
+    pub fn objection(&self, secret: &str, view: &View) -> Option<String> {
+        let is_listed = |rule: &&Rule| view.releases(secret).any(|summary| summary.name == rule.summary);
+        if let Some(Rule { summary, function, .. }) = self.unmatched.iter().find(is_listed) {
+            let symbols = function.symbols.join(" or ");
+            return Some(format!(
+                "secret \"{secret}\" relies on the entry of {summary} for {symbols}, which matches nothing; correct the summary"
+            ));
+        }
+        let (summary, home) = (self.unapplied.get(secret)?, &view.home);
         Some(format!(
             "secret \"{secret}\" needs all of the summary {summary}, which {home}'s copy of the policy lacks; make the two agree, and start the program again"
         ))

@@ -98,13 +98,15 @@ impl Visit<'_> {
 
     /// A twin may open the one file that home reserved a number for, and set flags on its own.
     fn descriptors(&self, delta: &Delta) -> Result<()> {
+        let reserved = self.sent.errand.as_ref().and_then(|errand| errand.reserved);
         for (fd, old) in &self.sent.descriptors {
             let new = delta.descriptors.get(fd).with_context(|| format!("it drops descriptor {fd}"))?;
             let allowed = Descriptor { flags: new.flags, listening: new.listening, ..old.clone() };
             let expected = if old.owner == self.peer { &allowed } else { old };
-            ensure!(new == expected, "it changes descriptor {fd}");
+            let reopened = reserved.is_some_and(|it| (it.replaces, it.handle) == (Some(*fd), new.handle))
+                && (&new.owner, &new.path, &new.forwarding) == (&old.owner, &old.path, &old.forwarding);
+            ensure!(new == expected || reopened, "it changes descriptor {fd}");
         }
-        let reserved = self.sent.errand.as_ref().and_then(|errand| errand.reserved);
         for (fd, new) in delta.descriptors.iter().filter(|(fd, _)| !self.sent.descriptors.contains_key(fd)) {
             ensure!(
                 reserved.is_some_and(|it| (it.replaces.unwrap_or(it.fd), it.handle) == (*fd, new.handle))
