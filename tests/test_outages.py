@@ -167,14 +167,14 @@ def test_one_nginx_serves_its_other_tenants_while_one_is_stuck(stuck):
         assert {event["peer"] for event in faults(tenants.deployment)} == {name}
 
 
-def test_a_full_vault_fails_handshakes_until_there_is_room(lab):
-    key, deployment = Key(lab.customer, "P-256"), Deployment(lab, POLICY)
-    lab.customer.file(STATE / "spry.vault").mkdir(parents=True)
-    lab.customer.run("mount", "-t", "tmpfs", "-o", "size=64k", "vault", STATE / "spry.vault")
-    deployment.serve()
+def test_a_full_vault_fails_handshakes_until_there_is_room(lab, deploy):
+    key, deployment = Key(lab.customer, "P-256"), deploy(POLICY)
+    wait_until(lambda: list(lab.customer.file(STATE).glob("spry.vault/*")), "the vault")
+    (folder,) = (STATE / "spry.vault" / path.name for path in lab.customer.file(STATE).glob("spry.vault/*"))
+    lab.customer.run("mount", "-t", "tmpfs", "-o", "size=64k", "vault", folder)
     site = Site(lab, lab.cdn, key, deployment.spin()).ready()
-    filler = lab.customer.file(STATE / "spry.vault/filler")
-    lab.customer.run("sh", "-c", f"cat /dev/zero > {STATE}/spry.vault/filler", check=False)
+    filler = lab.customer.file(folder / "filler")
+    lab.customer.run("sh", "-c", f"cat /dev/zero > {folder}/filler", check=False)
     wait_until(lambda: not serves(site), "a handshake to fail")
     assert "cannot write to its vault: No space left" in site.process.output()
     filler.unlink()
