@@ -61,11 +61,12 @@ class Tenants:
             self._await(server, names[0])
         return servers
 
-    def nginx(self, names: Sequence[str], trace: bool = True) -> Process:
+    def nginx(self, names: Sequence[str], trace: bool = True, master: bool = False) -> Process:
         """Starts one nginx for these tenants, under Spin."""
         directory = self.lab.directory / f"nginx-{names[0]}-{len(names)}"
         (directory / "sites").mkdir(parents=True)
-        shutil.copy(EXAMPLE / "nginx.conf", directory)
+        configuration = (EXAMPLE / "nginx.conf").read_text()
+        (directory / "nginx.conf").write_text(configuration.replace("process off", "process on", master))
         site = Template((EXAMPLE / "site.conf").read_text())
         for name in names:
             (directory / f"{name}.crt").write_text(self.keys[name].certificate)

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{File, Permissions};
 use std::io;
+use std::net::{SocketAddr, TcpListener};
 use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
@@ -19,27 +20,25 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::account::Account;
 use crate::connection::Connection;
 use crate::domain::{Domain, blocking};
+use crate::journal::{alarm, inform};
 use crate::peers::{self, Capture};
-use crate::root::Root;
+use crate::reload::Reloader;
+use crate::root::{Origin, Root};
 use crate::rules::Current;
 use crate::state::{self, State};
 use crate::visitor::Trace;
-use crate::{home, log, read_key};
+use crate::{home, operator, read_key};
 
 /// How long a dump or a restore that is under way may hold up the exit.
 const LAST_CALL: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Serve {
-    /// The policy
-    #[arg(long, value_name = "FILE")]
-    policy: PathBuf,
-    /// Which of the policy's domains this is
+    #[command(flatten)]
+    origin: Origin,
+    /// Which of the policy's domains this is [default: the one that has this key]
     #[arg(long, value_name = "NAME")]
-    domain: String,
-    /// This domain's private key, from `spry keygen`
-    #[arg(long, value_name = "FILE")]
-    key: PathBuf,
+    domain: Option<String>,
     /// Where to keep the socket, spry.sock, and working files
     #[arg(long, value_name = "DIR", default_value_os_t = state::default_dir())]
     state: PathBuf,
@@ -52,6 +51,9 @@ pub struct Serve {
     /// Append what visiting processes do here to this file, for `spin view`
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Serve Prometheus metrics at this address and port, to anyone who can connect there
+    #[arg(long, value_name = "ADDRESS")]
+    metrics: Option<SocketAddr>,
 }
 
 #[derive(clap::Args)]
@@ -65,43 +67,59 @@ pub struct Trial {
 }
 
 pub fn serve(options: Serve) -> Result<()> {
-    let policy = Policy::load(&options.policy)?;
+    let policy = Policy::load(&options.origin.policy)?;
     policy.require_keys()?;
+    let name = options.domain.clone().map_or_else(|| own_name(&options.origin, &policy), Ok)?;
     ensure!(
-        options.trace.is_none() || options.domain != policy.home,
+        options.trace.is_none() || name != policy.home,
         "{} is home, which has no visitors to trace; use `spin --trace`",
         policy.home
     );
     let account = Account::for_main_process(options.user.as_deref())?;
     prepare_process()?;
-    let rules = Current::new(&policy, &options.domain);
-    let root = if account.is_some() { Root::fork(rules)? } else { Root::within(rules)? };
-    let result = serve_as(account, &options, &policy, &root);
+    let (rules, origin) = (Current::new(&policy, &name), options.origin.clone());
+    let root =
+        if account.is_some() { Root::fork(rules, origin)? } else { Root::within(rules, Some(origin))? };
+    let result = serve_as(account, &options, &name, &policy, &root);
     root.end();
     result
 }
 
 /// The main process. It opens its own files, and then gives up its privilege.
-fn serve_as(account: Option<Account>, options: &Serve, policy: &Policy, root: &Root) -> Result<()> {
-    let key = own_key(options, policy)?;
+fn serve_as(
+    account: Option<Account>,
+    options: &Serve,
+    name: &str,
+    policy: &Policy,
+    root: &Root,
+) -> Result<()> {
+    let key = own_key(&options.origin)?;
+    check_key(&options.origin, policy, name, &key)?;
     let state = State::claim(&options.state, account.as_ref())?;
     let capture = options.capture.as_deref().map(Capture::open).transpose()?;
     let trace = options.trace.as_deref().map(Trace::open).transpose()?;
+    let metrics = options.metrics.map(listen_for_metrics).transpose()?;
     account.as_ref().map(Account::assume).transpose()?;
     run(async {
-        let stop = stop_signal()?;
-        let domain = Domain::new(policy, &options.domain, key, root.clone(), &state.dir(), capture)?;
+        let (stop, hangups) = (stop_signal()?, signal(SignalKind::hangup())?);
+        let domain = Domain::new(policy, name, key, root.clone(), &state.dir(), capture)?;
         trace.map(|trace| domain.trace.set(trace));
         tokio::spawn(crate::visitor::enforce_revocations(domain.clone()));
         home::adopt_survivors(&domain)?;
-        peers::connect(&domain, policy).await?;
-        let listener = state.listen()?;
-        log(format_args!("ready: serving {} at {}", domain.name, state.socket().display()));
+        let reloader = Reloader::start(domain.clone(), options.origin.clone(), state.dir())?;
+        let listener = state.listen(state::SOCKET)?;
+        tokio::spawn(operator::serve(state.listen(state::CONTROL)?, reloader.clone()));
+        if let Some(listener) = metrics {
+            tokio::spawn(operator::metrics::serve(listener.try_into()?, reloader.clone()));
+        }
+        tokio::spawn(reloader.obey(hangups));
+        inform(format_args!("ready: serving {name} at {}", state.path(state::SOCKET).display()));
+        sd_notify::notify(false, &[sd_notify::NotifyState::Ready]).context("cannot tell systemd")?;
         tokio::spawn(accept(listener, domain.clone()));
         // Checking now spares the first visit the wait, and tells the operator before any process.
         tokio::spawn(async {
             let checked = blocking("checking CRIU", move || domain.root.check_criu()).await;
-            checked.map_err(|error| log(format_args!("no process can move: {error:#}")))
+            checked.map_err(|error| alarm(format_args!("no process can move: {error:#}")))
         });
         tokio::select! {
             biased;
@@ -131,11 +149,11 @@ pub fn trial(options: Trial) -> Result<()> {
             .context("standard input is not a process's connection; use `spin --policy`")?;
         let mut start = |name: &str, number: usize, capture| {
             let key = keys.remove(name).expect("each domain starts once");
-            let root = Root::within(Current::new(&policy, name))?;
+            let root = Root::within(Current::new(&policy, name), None)?;
             Domain::new(&policy, name, key, root, &work.path().join(number.to_string()), capture)
         };
         let home = start(&policy.home, 0, capture)?;
-        for (name, number) in home.peers.keys().zip(1..) {
+        for (name, number) in home.peers().keys().zip(1..) {
             peers::pair(&home, &start(name, number, None)?)?;
         }
         release_stdio()?;
@@ -148,19 +166,33 @@ pub fn trial(options: Trial) -> Result<()> {
     })
 }
 
-fn own_key(options: &Serve, policy: &Policy) -> Result<SecretKey> {
-    let (name, path) = (&options.domain, options.key.display());
+fn own_key(origin: &Origin) -> Result<SecretKey> {
+    read_key(origin.open_key()?).with_context(|| origin.key.display().to_string())
+}
+
+fn own_name(origin: &Origin, policy: &Policy) -> Result<String> {
+    let (public, path) = (own_key(origin)?.public(), origin.key.display());
+    let is_own = |(_, it): &(_, &policy::Domain)| it.hosts.iter().any(|host| host.key == Some(public.0));
+    let name = policy.domains.iter().find(is_own).map(|(name, _)| name.clone());
+    name.with_context(|| format!("no domain has the key in {path}; put {public} in every policy"))
+}
+
+pub fn check_key(origin: &Origin, policy: &Policy, name: &str, key: &SecretKey) -> Result<()> {
     let Some(entry) = policy.domains.get(name) else {
         let names: Vec<_> = policy.domains.keys().map(String::as_str).collect();
-        bail!("unknown domain {name:?}; {} has {}", options.policy.display(), names.join(", "));
+        bail!("unknown domain {name:?}; {} has {}", origin.policy.display(), names.join(", "));
     };
-    let key = File::open(&options.key).map_err(Into::into).and_then(read_key).context(path.to_string())?;
-    let public = key.public();
+    let (public, path) = (key.public(), origin.key.display());
     ensure!(
         entry.hosts.iter().any(|host| host.key.map(PublicKey) == Some(public)),
         "{path} is not the key that the policy gives {name}; use that key, or put {public} in every policy"
     );
-    Ok(key)
+    Ok(())
+}
+
+fn listen_for_metrics(address: SocketAddr) -> Result<TcpListener> {
+    let listener = TcpListener::bind(address).and_then(|it| it.set_nonblocking(true).map(|()| it));
+    listener.with_context(|| format!("cannot listen at {address}; give --metrics a free address"))
 }
 
 fn prepare_process() -> io::Result<()> {

@@ -1,6 +1,5 @@
 //! What all of one domain's tasks share.
 
-use std::collections::BTreeMap;
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -31,12 +30,11 @@ pub struct Domain {
     pub name: String,
     /// The name of the policy's home.
     pub home: String,
-    pub cpu: Option<policy::Baseline>,
-    pub key: SecretKey,
     pub rules: Arc<Current>,
     pub controls: Arc<Controls>,
     pub root: Root,
-    pub peers: Peers,
+    /// Its own key, and whom it meets. Both change with the rules.
+    roster: watch::Sender<(Arc<SecretKey>, Arc<Peers>)>,
     pub users: Arc<Users>,
     pub capture: Option<Capture>,
     pub trace: OnceLock<Trace>,
@@ -50,8 +48,6 @@ pub struct Domain {
     pub claims: Claims,
     /// At home, its own resources that are open. A visitor's are its link's.
     pub handles: Arc<Handles>,
-    /// Every domain's, for parcels.
-    keys: BTreeMap<String, PublicKey>,
     pub resources: Resources,
     work: PathBuf,
 }
@@ -68,7 +64,7 @@ impl Domain {
         let (work, vault) = (dir.join(state::WORK), dir.join(state::VAULT));
         let files = work.join("files");
         state::make_private(&files).with_context(|| format!("cannot make {}", files.display()))?;
-        let peers = peers::of(policy, name);
+        let peers = peers::of(policy, name, &Peers::new());
         Vault::prune(&vault, peers.values().flatten().map(|host| host.key));
         let rules = Arc::new(Current::new(policy, name));
         let controls = Arc::new(Controls::new(rules.clone(), dir.join(state::AUDIT), key.clone()));
@@ -78,9 +74,7 @@ impl Domain {
         Ok(Arc::new(Self {
             name: name.to_owned(),
             home: policy.home.clone(),
-            cpu: policy.cpu.clone(),
-            key,
-            peers,
+            roster: watch::Sender::new((Arc::new(key), Arc::new(peers))),
             capture,
             trace: OnceLock::new(),
             living: watch::Sender::default(),
@@ -91,11 +85,6 @@ impl Domain {
             placeholders,
             claims: Claims::default(),
             handles,
-            keys: policy
-                .domains
-                .iter()
-                .filter_map(|(name, domain)| Some((name.clone(), PublicKey(domain.hosts[0].key?))))
-                .collect(),
             resources: Resources::new(rules.clone(), controls.clone(), root.calls()?),
             controls,
             users: Users::new(root.user),
@@ -116,13 +105,24 @@ impl Domain {
 
     /// A process of its own.
     pub fn who(&self) -> Who {
-        Who { host: self.key.public().0.into(), ..Who::default() }
+        Who { host: self.key().public().0.into(), ..Who::default() }
     }
 
+    pub fn key(&self) -> Arc<SecretKey> {
+        self.roster.borrow().0.clone()
+    }
+
+    pub fn peers(&self) -> Arc<Peers> {
+        self.roster.borrow().1.clone()
+    }
+
+    pub fn replace_roster(&self, key: SecretKey, peers: Peers) {
+        self.roster.send_replace((Arc::new(key), Arc::new(peers)));
+    }
+
+    /// For parcels.
     pub fn key_of(&self, other: &str) -> Result<PublicKey> {
-        self.keys
-            .get(other)
-            .copied()
+        (self.rules.get().policy.domains.get(other).and_then(|other| other.hosts[0].key.map(PublicKey)))
             .with_context(|| format!("{}'s policy has no key for {other}; add that domain to it", self.name))
     }
 

@@ -6,6 +6,7 @@
 //! - `home` serves the processes that started here, and `visitor` those that come from home.
 //! - `controls` limits and logs what is done with this domain's secrets.
 //! - `peers` keeps the links between domains.
+//! - `reload` puts a policy into force, and `operator` reports to whoever runs Spry.
 //! - `root` is a second process, for what needs privilege.
 //! - `resources` performs calls on the files and sockets that the policy gives this domain.
 
@@ -17,7 +18,10 @@ mod digest;
 mod domain;
 mod edges;
 mod home;
+mod journal;
+mod operator;
 mod peers;
+mod reload;
 mod resources;
 mod root;
 mod rules;
@@ -31,9 +35,13 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use channel::SecretKey;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use rustix::fs::{FileType, Mode};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use zeroizing_alloc::ZeroAlloc;
+
+use self::journal::log;
+use self::operator::Target;
 
 /// Snapshots and the contents of secret files pass through buffers that libraries make and free.
 /// Wiping every freed block covers them all.
@@ -56,6 +64,25 @@ enum Command {
     Serve(daemon::Serve),
     /// List or verify the audit log
     Audit(controls::Listing),
+    /// Show a running Spry's peers, processes, twins and moves
+    Status {
+        #[command(flatten)]
+        target: Target,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Have a running Spry read its policy and key again, as SIGHUP does, and wait for the outcome
+    Reload(Target),
+    /// Print the JSON Schema of a policy
+    Schema {
+        /// Of a file that a policy includes
+        #[arg(long)]
+        included: bool,
+    },
+    /// Check this host, for `spin doctor`
+    #[command(hide = true)]
+    Doctor(Target),
     /// Serve every domain of a policy to the process on standard input, for `spin --policy`
     #[command(hide = true)]
     Trial(daemon::Trial),
@@ -65,10 +92,11 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    manual::offer(Command::command);
     match run(Command::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            log(format_args!("{error:#}"));
+            journal::alarm(format_args!("{error:#}"));
             ExitCode::FAILURE
         }
     }
@@ -77,7 +105,7 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     set_dumpable_behavior(DumpableBehavior::NotDumpable).context("cannot turn off core dumps")?;
     match command {
-        Command::Keygen => Ok(writeln!(io::stdout(), "{}", *SecretKey::generate().reveal())?),
+        Command::Keygen => keygen(),
         Command::Pubkey => {
             let key = read_key(io::stdin()).context("standard input")?;
             Ok(writeln!(io::stdout(), "{}", key.public())?)
@@ -86,6 +114,10 @@ fn run(command: Command) -> Result<()> {
         Command::Sign(update) => update.run(),
         Command::Serve(options) => daemon::serve(options),
         Command::Audit(listing) => listing.run(),
+        Command::Status { target, json } => target.show_status(json),
+        Command::Reload(target) => target.reload(),
+        Command::Schema { included } => Ok(io::stdout().write_all(policy::json_schema(included).as_bytes())?),
+        Command::Doctor(target) => operator::doctor::examine(&target),
         Command::Trial(options) => daemon::trial(options),
         Command::CheckImages(checker) => checker.run(),
     }
@@ -97,7 +129,11 @@ fn read_key(source: impl Read) -> Result<SecretKey> {
     Ok(String::from_utf8_lossy(&line).parse()?)
 }
 
-/// Writes one line to standard error. Unlike `eprintln!`, it survives a reader that has gone.
-fn log(line: std::fmt::Arguments) {
-    let _ = io::stderr().write_all(format!("spry: {line}\n").as_bytes());
+fn keygen() -> Result<()> {
+    // A shell makes the file of `spry keygen > FILE` readable by all.
+    if FileType::from_raw_mode(rustix::fs::fstat(io::stdout())?.st_mode).is_file() {
+        rustix::fs::fchmod(io::stdout(), Mode::RUSR | Mode::WUSR)
+            .context("cannot make the key's file private")?;
+    }
+    Ok(writeln!(io::stdout(), "{}", *SecretKey::generate().reveal())?)
 }

@@ -14,21 +14,30 @@ pub struct Rules {
     pub on_host: View,
 }
 
-/// Whoever uses the rules takes them afresh for each request.
+impl Rules {
+    pub fn new(policy: Policy, domain: &str) -> Self {
+        let named = policy.view(domain);
+        Self { policy, on_host: named.on_host(), named }
+    }
+}
+
+/// Whoever uses the rules takes them afresh for each request, or subscribes.
 pub struct Current(watch::Sender<Arc<Rules>>);
 
 impl Current {
     pub fn new(policy: &Policy, domain: &str) -> Self {
-        let named = policy.view(domain);
-        Self(watch::Sender::new(Arc::new(Rules { policy: policy.clone(), on_host: named.on_host(), named })))
+        Self(watch::Sender::new(Arc::new(Rules::new(policy.clone(), domain))))
     }
 
     pub fn get(&self) -> Arc<Rules> {
         self.0.borrow().clone()
     }
 
-    /// Hears of each reload from now on.
     pub fn subscribe(&self) -> watch::Receiver<Arc<Rules>> {
         self.0.subscribe()
+    }
+
+    pub fn replace(&self, rules: Rules) {
+        self.0.send_replace(Arc::new(rules));
     }
 }

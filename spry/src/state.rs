@@ -13,6 +13,7 @@ use tokio::net::UnixListener;
 use crate::account::Account;
 
 pub const SOCKET: &str = wire::SOCKET_NAME;
+pub const CONTROL: &str = "spry.control";
 pub const WORK: &str = "spry.work";
 pub const VAULT: &str = "spry.vault";
 pub const AUDIT: &str = "spry.audit";
@@ -60,8 +61,8 @@ impl State {
         Ok(state)
     }
 
-    pub fn socket(&self) -> PathBuf {
-        self.dir.join(SOCKET)
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.join(name)
     }
 
     /// A name that works even if Spry's user may not search the directories above.
@@ -73,13 +74,13 @@ impl State {
         }
     }
 
-    pub fn listen(&self) -> Result<UnixListener> {
-        listen(&self.dir(), 0o666).with_context(|| format!("cannot listen at {}", self.socket().display()))
+    pub fn listen(&self, name: &str) -> Result<UnixListener> {
+        listen(&self.dir(), name).with_context(|| format!("cannot listen at {}", self.path(name).display()))
     }
 
-    /// Either may be absent. Whatever cannot be removed is reported when it is next in the way.
+    /// Any may be absent. Whatever cannot be removed is reported when it is next in the way.
     fn clear(&self) {
-        let _ = fs::remove_file(self.dir().join(SOCKET));
+        let _ = [SOCKET, CONTROL].map(|name| fs::remove_file(self.dir().join(name)));
         let _ = fs::remove_dir_all(self.dir().join(WORK));
     }
 }
@@ -94,11 +95,11 @@ pub fn make_private(dir: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir)
 }
 
-/// Listens at `SOCKET` in `dir`, whose path may be longer than a socket address holds.
-pub fn listen(dir: &Path, mode: u32) -> io::Result<UnixListener> {
+/// Listens for any user in `dir`, whose path may be longer than a socket address holds.
+pub fn listen(dir: &Path, name: &str) -> io::Result<UnixListener> {
     let dir = File::open(dir)?;
-    let path = format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd());
+    let path = format!("/proc/self/fd/{}/{name}", dir.as_raw_fd());
     let listener = UnixListener::bind(&path)?;
-    fs::set_permissions(&path, Permissions::from_mode(mode))?;
+    fs::set_permissions(&path, Permissions::from_mode(0o666))?;
     Ok(listener)
 }

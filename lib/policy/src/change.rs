@@ -57,7 +57,8 @@ impl View {
         let is_in =
             |view: &Self, rule| view.rules.contains(rule) || view.rule_for_stdin().as_ref() == Some(rule);
         let covers = |other: &Rule| {
-            other.resource.compare(&rule.resource).both || other.path().is_some_and(|glob| glob.matches(real))
+            other.resource.compare(&rule.resource).both
+                || other.at.as_ref().or(other.path()).is_some_and(|glob| glob.matches(real))
         };
         let readers = |view: &Self, secret| view.secrets.get(secret).map(|secret| secret.readers.clone());
         let mut changed =

@@ -15,7 +15,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use explain::Trace;
 use policy::Policy;
 use runtime::Detail;
@@ -50,6 +50,12 @@ struct Arguments {
 enum Command {
     /// Check a policy, and say who can see what
     Check { policy: PathBuf },
+    /// Check the kernel, CPU, privileges, CRIU, Spry and its peers, and say how to mend what fails
+    Doctor {
+        /// Spry's state directory [default: /run/spry]
+        #[arg(long, value_name = "DIR")]
+        state: Option<PathBuf>,
+    },
     /// Say why a program moved or was refused, and which function to consider releasing
     Explain {
         trace: PathBuf,
@@ -81,7 +87,10 @@ extern "C" fn main() -> i32 {
     let words: Vec<OsString> = std::env::args_os().collect();
     let outcome = match &words[..] {
         [_, option, handover] if option == runtime::RESUME => resume(handover),
-        _ => Arguments::try_parse_from(words).map_or_else(usage, execute),
+        _ => {
+            manual::offer(Arguments::command);
+            Arguments::try_parse_from(words).map_or_else(usage, execute)
+        }
     };
     let status = outcome.unwrap_or_else(|error| {
         eprintln!("spin: {error:#}");
@@ -105,11 +114,11 @@ fn read_trace(path: &Path) -> Result<Trace> {
     Trace::read(&path.to_string_lossy(), BufReader::new(file))
 }
 
-/// Becomes `spin-view`, and returns only to say why it cannot.
-fn view(arguments: Vec<OsString>) -> Result<String> {
-    let viewer = std::env::current_exe()?.with_file_name("spin-view");
-    Err(std::process::Command::new(&viewer).args(arguments).exec())
-        .with_context(|| format!("cannot run {}; install spin-view beside spin", viewer.display()))
+/// Becomes one of the programs beside this one, and returns only to say why it cannot.
+fn hand_over(name: &str, arguments: impl IntoIterator<Item = OsString>) -> Result<String> {
+    let program = std::env::current_exe()?.with_file_name(name);
+    Err(std::process::Command::new(&program).args(arguments).exec())
+        .with_context(|| format!("cannot run {}; install {name} beside spin", program.display()))
 }
 
 fn execute(arguments: Arguments) -> Result<i32> {
@@ -119,7 +128,11 @@ fn execute(arguments: Arguments) -> Result<i32> {
             Command::Explain { trace, yaml: true, .. } => read_trace(&trace)?.suggestion()?,
             Command::Explain { trace, allow: true, .. } => read_trace(&trace)?.allowances()?,
             Command::Explain { trace, .. } => read_trace(&trace)?.to_string(),
-            Command::View { arguments } => view(arguments)?,
+            Command::View { arguments } => hand_over("spin-view", arguments)?,
+            Command::Doctor { state } => {
+                let state = state.into_iter().flat_map(|state| ["--state".into(), state.into()]);
+                hand_over("spry", ["doctor".into()].into_iter().chain(state))?
+            }
         };
         std::io::stdout().write_all(text.as_bytes())?;
         return Ok(0);

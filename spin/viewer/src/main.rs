@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use self::source::Traces;
 
@@ -33,6 +33,7 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
+    manual::offer(Arguments::command);
     match Arguments::try_parse().map_or_else(usage, view) {
         Ok(status) => status,
         Err(error) => {

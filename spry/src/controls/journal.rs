@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use audit::{Event, Log};
 use channel::SecretKey;
+use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
 use crate::log;
@@ -17,7 +18,7 @@ const SETTLING: Duration = Duration::from_secs(1);
 
 pub struct Journal {
     log: Log,
-    key: SecretKey,
+    pub key: watch::Sender<SecretKey>,
     /// A task is waiting to settle the log.
     is_due: AtomicBool,
     /// The latest that the operator was told.
@@ -28,7 +29,7 @@ impl Journal {
     pub fn new(dir: PathBuf, key: SecretKey) -> Arc<Self> {
         Arc::new(Self {
             log: Log::new(dir),
-            key,
+            key: watch::Sender::new(key),
             is_due: AtomicBool::new(false),
             complaint: Mutex::default(),
         })
@@ -36,12 +37,12 @@ impl Journal {
 
     /// Tells the operator of a fault now, rather than at the first release.
     pub fn prepare(&self) {
-        self.log.prepare(&self.key).unwrap_or_else(|error| self.complain(&error));
+        self.log.prepare(&self.key.borrow()).unwrap_or_else(|error| self.complain(&error));
     }
 
     pub async fn write(self: &Arc<Self>, event: Event, sync: bool) -> Result<()> {
         let write = async {
-            let written = self.log.append(event, &self.key)?;
+            let written = self.log.append(event, &self.key.borrow())?;
             if !self.is_due.swap(true, SeqCst) {
                 tokio::spawn(self.clone().settle());
             }

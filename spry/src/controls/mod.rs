@@ -47,6 +47,11 @@ impl Controls {
         Self { rules, journal, rates: Rates::default() }
     }
 
+    /// Has the log signed by another key from now on.
+    pub fn rekey(&self, key: SecretKey) {
+        self.journal.key.send_replace(key);
+    }
+
     /// The reply to a call on a resource, or a refusal in its place.
     pub async fn screen(&self, who: &Who, resource: impl FnOnce() -> String, reply: Reply) -> Reply {
         let read = BTreeSet::from_iter(reply.labelled.iter().flat_map(|run| &run.secrets));

@@ -80,6 +80,7 @@ impl Abroad {
         };
         match planting.await {
             Ok(twin) => {
+                self.host.counters.plantings.add();
                 self.twin = Some(twin);
                 Response::Done(Empty {})
             }
@@ -119,37 +120,38 @@ impl Abroad {
     ) -> Result<Response> {
         let Some(mut twin) = self.twin.take() else { return Ok(self.no_twin()) };
         let Move { domain, delta, kept, .. } = departure;
-        let timeout = self.host.timeout;
+        let timeout = self.host.timeout();
         let mut deadline = Instant::now() + twin.allowance(delta.len() as u64);
         twin.tell(Kind::Move(peer::Move { domain, delta, kept, next: Some(next), ..peer::Move::default() }));
         let lapse = loop {
             tokio::select! {
-                           biased;
-                           answer = twin.answer(deadline) => match answer {
-                               Ok(Kind::Move(peer::Move { domain, delta, saved, .. })) => {
-            self.host.answered();
-                                   self.twin = Some(twin);
-                                   let kept = saved.then_some(next);
-                                   return Ok(Response::Move(Move { domain, delta, kept, snapshot: Vec::new() }));
-                               }
-                               Ok(Kind::NoTwin(_)) => return Ok(self.no_twin()),
-                               Ok(Kind::Forgotten(_)) => return Ok(self.forgotten()),
-                               Ok(Kind::Acting(_)) => {
-                                   requests.connection.send(Response::Acting(Empty {}), None).await?;
-                                   while requests.aside().await? != Aside::Consent {}
-                                   twin.tell(Kind::Consent(Empty {}));
-                                   deadline = Instant::now() + timeout;
-                               }
-                               Ok(_) => break twin.out_of_turn(),
-                               Err(lapse) => break lapse,
-                           },
-                           aside = requests.aside() => {
-                               aside?;
-                               twin.tell(Kind::Recall(Empty {}));
-                           }
-                           // A long stay is many short ones, so that a twin that is stuck can be told from one that is busy.
-                           () = sleep_until(Instant::now() + timeout / 4) => twin.tell(Kind::Recall(Empty {})),
-                       }
+                biased;
+                answer = twin.answer(deadline) => match answer {
+                    Ok(Kind::Move(peer::Move { domain, delta, saved, .. })) => {
+                        self.host.answered();
+                        self.host.counters.visits.add();
+                        self.twin = Some(twin);
+                        let kept = saved.then_some(next);
+                        return Ok(Response::Move(Move { domain, delta, kept, snapshot: Vec::new() }));
+                    }
+                    Ok(Kind::NoTwin(_)) => return Ok(self.no_twin()),
+                    Ok(Kind::Forgotten(_)) => return Ok(self.forgotten()),
+                    Ok(Kind::Acting(_)) => {
+                        requests.connection.send(Response::Acting(Empty {}), None).await?;
+                        while requests.aside().await? != Aside::Consent {}
+                        twin.tell(Kind::Consent(Empty {}));
+                        deadline = Instant::now() + timeout;
+                    }
+                    Ok(_) => break twin.out_of_turn(),
+                    Err(lapse) => break lapse,
+                },
+                aside = requests.aside() => {
+                    aside?;
+                    twin.tell(Kind::Recall(Empty {}));
+                }
+                // A long stay is many short ones, so that a twin that is stuck can be told from one that is busy.
+                () = sleep_until(Instant::now() + timeout / 4) => twin.tell(Kind::Recall(Empty {})),
+            }
         };
         twin.tell(Kind::Abandon(Empty {}));
         Ok(self.judge(lapse))
@@ -157,6 +159,7 @@ impl Abroad {
 
     /// What the process is to do about a request that came to nothing.
     pub fn judge(&self, lapse: Lapse) -> Response {
+        self.host.counters.failures.add();
         let (next, reason) = match lapse {
             Lapse::Lost(reason) => (Next::Retry, reason),
             Lapse::Refused(error) => (Next::Fail, failure(&error).message),

@@ -10,7 +10,7 @@ use wire::local::Empty;
 
 use wire::peer::envelope::Kind;
 
-use crate::peers::Link;
+use crate::peers::{Census, Link};
 
 /// The slowest that a peer may be at taking in memory, in bytes a second.
 const SLOWEST: f64 = (4 << 20) as f64;
@@ -20,7 +20,7 @@ pub struct Conversation {
     link: Arc<Link>,
     number: u64,
     answers: UnboundedReceiver<Kind>,
-    has_twin: bool,
+    twin: Option<Census>,
 }
 
 /// Why there is no answer, with the remedy.
@@ -44,11 +44,13 @@ impl From<anyhow::Error> for Lapse {
 impl Conversation {
     pub fn new(link: Arc<Link>) -> Self {
         let (number, answers) = link.subscribe();
-        Self { link, number, answers, has_twin: false }
+        Self { link, number, answers, twin: None }
     }
 
     pub fn tell(&mut self, kind: Kind) {
-        self.has_twin |= matches!(kind, Kind::Plant(_));
+        if matches!(kind, Kind::Plant(_)) {
+            self.twin = Some(self.link.twins.clone());
+        }
         self.link.send(self.number, kind);
     }
 
@@ -99,7 +101,7 @@ impl Conversation {
 impl Drop for Conversation {
     fn drop(&mut self) {
         self.link.unsubscribe(self.number);
-        if self.has_twin {
+        if self.twin.is_some() {
             self.tell(Kind::End(Empty {}));
         }
     }

@@ -77,7 +77,7 @@ impl Process {
         let founder = domain.users.seat_regardless(entry.founder);
         let mut process = Self { entry: Some(entry), ..Self::new(domain, founder) };
         for Holding { host, slots } in record.holdings {
-            if let Some(host) = domain.peers.values().flatten().find(|known| known.key.0[..] == host) {
+            if let Some(host) = domain.peers().values().flatten().find(|known| known.key.0[..] == host) {
                 let slots = slots.into_iter().map(|number| Slot::hold(host, number)).collect();
                 process.abroad.insert(host.name.clone(), Abroad::new(host.clone(), slots));
             }
@@ -108,7 +108,7 @@ impl Process {
 
     async fn serve(&mut self, mut connection: Connection) {
         let rules = self.domain.rules.get();
-        let may_travel = self.domain.peers.keys().any(|peer| self.founder.may_use(&rules.policy, peer));
+        let may_travel = self.domain.peers().keys().any(|peer| self.founder.may_use(&rules.policy, peer));
         connection.limit = if may_travel { wire::frame::MAX_LENGTH } else { super::MODEST };
         let mut requests = Requests::new(connection);
         while let Ok(request) = requests.next().await {
@@ -189,7 +189,10 @@ impl Process {
     /// The host of a domain that the process uses. It changes to one that is up only if it has nothing to lose,
     /// or is `opening` something, as a server does when it reloads its keys.
     fn choose(&mut self, name: &str, opening: bool) -> Result<&mut Abroad> {
-        let hosts = self.domain.peers.get(name);
+        let peers = self.domain.peers();
+        // A process that has used a domain meets its removal as an outage.
+        let former = self.abroad.get(name).map(|abroad| [abroad.host.clone()]);
+        let hosts = peers.get(name).map(Vec::as_slice).or(former.as_ref().map(|host| &host[..]));
         let hosts = hosts.with_context(|| format!("cannot visit {name:?}: the policy has no such peer"))?;
         ensure!(
             self.abroad.contains_key(name) || self.founder.may_use(&self.domain.rules.get().policy, name),
@@ -198,6 +201,9 @@ impl Process {
         );
         let abroad =
             self.abroad.entry(name.to_owned()).or_insert_with(|| Abroad::new(hosts[0].clone(), Vec::new()));
+        if !hosts.iter().any(|host| Arc::ptr_eq(host, &abroad.host)) {
+            *abroad = Abroad::new(hosts[0].clone(), Vec::new());
+        }
         if (opening || abroad.slots.is_empty())
             && abroad.host.link().is_err()
             && let Some(other) = hosts.iter().find(|host| host.link().is_ok())
@@ -246,7 +252,7 @@ impl Process {
                 Err(error) => return Ok(outage(&error)),
             };
         conversation.tell(Kind::Call(call.unwrap_or_default()));
-        Ok(match conversation.answer(Instant::now() + abroad.host.timeout).await {
+        Ok(match conversation.answer(Instant::now() + abroad.host.timeout()).await {
             Ok(Kind::Reply(reply)) => {
                 abroad.host.answered();
                 Response::Reply(reply)

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use channel::{Channel, Stream};
+use policy::Policy;
 use prost::Message;
 use wire::peer::envelope::Kind;
 use wire::peer::{Envelope, Hello};
@@ -9,9 +10,14 @@ use wire::peer::{Envelope, Hello};
 use super::{Host, cpu, link};
 use crate::domain::Domain;
 
-pub async fn reach<S: Stream>(domain: &Domain, peer: &Host, channel: &mut Channel<S>) -> Result<()> {
-    let cpu_features = cpu::features(domain.cpu.as_ref().filter(|_| domain.is_home()))?;
-    let ours = Hello { version: wire::VERSION, cpu_features, terms: peer.terms.clone() };
+pub async fn reach<S: Stream>(
+    domain: &Domain,
+    policy: &Policy,
+    peer: &Host,
+    channel: &mut Channel<S>,
+) -> Result<()> {
+    let cpu_features = cpu::features(policy.cpu.as_ref().filter(|_| domain.is_home()))?;
+    let ours = Hello { version: wire::VERSION, cpu_features, terms: policy.terms(&domain.name, &peer.name) };
     let exchange = async {
         let envelope = Envelope { kind: Some(Kind::Hello(ours.clone())), ..Envelope::default() };
         channel.sender.send(&envelope.encode_to_vec()).await?;

@@ -4,7 +4,7 @@
 //! a *strike*, and after two the host is given up on: calls fail at once until a probe succeeds. Dialling is
 //! the probe of a host that has no link. Over a link, it is one visit in each `timeout`.
 
-use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -13,9 +13,9 @@ use channel::PublicKey;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-use super::Link;
+use super::{Counters, Link};
 use crate::home::Slots;
-use crate::log;
+use crate::journal::{inform, log};
 
 /// How long a call that may fail waits for a link, unless the timeout is shorter.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -25,9 +25,10 @@ pub struct Host {
     /// Its domain's.
     pub name: String,
     pub key: PublicKey,
-    pub address: Option<String>,
-    pub timeout: Duration,
-    pub terms: BTreeMap<String, String>,
+    pub counters: Arc<Counters>,
+    timeout: Mutex<Duration>,
+    /// The policy no longer has it.
+    retired: AtomicBool,
     /// At home: the places in its vault that processes hold.
     pub slots: Slots,
     status: watch::Sender<Status>,
@@ -47,23 +48,48 @@ struct Strikes {
 }
 
 impl Host {
-    pub fn new(name: &str, entry: &policy::Host, timeout: Duration, terms: BTreeMap<String, String>) -> Self {
+    pub fn new(name: &str, entry: &policy::Host, timeout: Duration) -> Self {
         let absent = format!("{name} has not connected; start its Spry, and check the policy's addresses");
         Self {
             name: name.to_owned(),
             key: PublicKey(entry.key.expect("a policy that is served has every key")),
-            address: entry.address.clone(),
-            timeout,
-            terms,
+            counters: Arc::default(),
+            timeout: timeout.into(),
+            retired: AtomicBool::default(),
             slots: Slots::default(),
             status: watch::Sender::new(Status::Down(absent)),
             strikes: Mutex::new(Strikes { count: 0, latest: Instant::now() }),
         }
     }
 
+    pub fn timeout(&self) -> Duration {
+        *self.timeout.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn is_given_up(&self) -> bool {
+        self.strikes().count >= STRIKES
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.retired.load(Relaxed)
+    }
+
+    /// Ends the link, so that the next is made under the new policy. The slots stay.
+    pub(super) fn renew(&self, timeout: Duration) {
+        *self.timeout.lock().unwrap_or_else(PoisonError::into_inner) = timeout;
+        self.link().iter().for_each(|link| link.close("the policy has changed"));
+    }
+
+    pub(super) fn retire(&self) {
+        self.link().iter().for_each(|link| link.close("the policy no longer has it"));
+        self.retired.store(true, Relaxed);
+        self.strikes().count = STRIKES;
+    }
+
     /// The link as things stand, or why there is none.
     pub fn link(&self) -> Result<Arc<Link>> {
         match &*self.status.borrow() {
+            _ if self.is_retired() => bail!("the policy no longer has {}; go on without it", self.name),
             Status::Up(link) if link.is_closed() => bail!(link.loss()),
             Status::Up(link) => Ok(link.clone()),
             Status::Down(reason) => bail!("{reason}"),
@@ -72,8 +98,8 @@ impl Host {
 
     /// The link, after a wait if there is none. A caller that cannot go on without it may `insist`.
     pub async fn await_link(&self, insist: bool) -> Result<Arc<Link>> {
-        if self.link().is_err() && (insist || self.strikes().count < STRIKES) {
-            let patience = if insist { self.timeout } else { self.timeout.min(PATIENCE) };
+        if self.link().is_err() && (insist || !self.is_given_up()) {
+            let patience = if insist { self.timeout() } else { self.timeout().min(PATIENCE) };
             let is_up = |status: &Status| matches!(status, Status::Up(link) if !link.is_closed());
             if timeout(patience, self.status.subscribe().wait_for(is_up)).await.is_err() {
                 self.strike();
@@ -86,7 +112,7 @@ impl Host {
     pub fn probe(&self) -> Result<()> {
         let mut strikes = self.strikes();
         if strikes.count >= STRIKES {
-            if strikes.latest.elapsed() < self.timeout {
+            if strikes.latest.elapsed() < self.timeout() {
                 bail!("{} has timed out repeatedly; ask its owner why", self.name);
             }
             strikes.latest = Instant::now();
@@ -108,7 +134,8 @@ impl Host {
             old.close("it connected anew");
         }
         self.answered();
-        log(format_args!("connected to {}", self.name));
+        self.counters.links.add();
+        inform(format_args!("connected to {}", self.name));
     }
 
     pub(super) fn disconnected(&self, link: &Arc<Link>) {

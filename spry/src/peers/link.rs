@@ -20,7 +20,7 @@ use tokio::time::{MissedTickBehavior, interval};
 use wire::peer::Envelope;
 use wire::peer::envelope::Kind;
 
-use super::{Capture, Host};
+use super::{Capture, Census, Counters, Host};
 
 /// Each end sends four heartbeats within the shorter of their timeouts, and at least this often.
 const SLOWEST_BEAT: Duration = Duration::from_secs(1);
@@ -33,6 +33,9 @@ pub struct Link {
     pub peer: String,
     pub key: PublicKey,
     pub timeout: Duration,
+    /// Its host's.
+    pub counters: Arc<Counters>,
+    pub twins: Census,
     queue: UnboundedSender<Queued>,
     bulk: Arc<Semaphore>,
     /// At home: where each conversation's answers go. Empty once the link has closed.
@@ -52,7 +55,9 @@ impl Link {
         let link = Arc::new(Self {
             peer: host.name.clone(),
             key: host.key,
-            timeout: host.timeout,
+            timeout: host.timeout(),
+            counters: host.counters.clone(),
+            twins: Census::default(),
             queue,
             bulk: Arc::new(Semaphore::new(1)),
             routes: Mutex::default(),

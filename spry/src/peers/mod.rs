@@ -5,30 +5,35 @@
 
 mod agreement;
 mod capture;
+mod counters;
 mod cpu;
 mod host;
 mod link;
+mod roster;
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use channel::{Channel, Stream};
-use policy::Policy;
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::sync::Semaphore;
+use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout};
 use wire::peer::Envelope;
 use wire::peer::envelope::Kind;
 
 pub use capture::Capture;
+pub use counters::{Census, Counters};
+pub use cpu::features as cpu_features;
 pub use host::Host;
 pub use link::Link;
+pub use roster::{Peers, address, change, door, of};
 
 use crate::domain::{Domain, failure};
 use crate::log;
+use crate::rules::Rules;
 use crate::visitor::Visitors;
 
 /// The limit for connecting, for the handshake, and for the hellos.
@@ -38,68 +43,46 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// How many callers may be connected before they have proved a key.
 const MAX_STRANGERS: usize = 128;
 
-/// The hosts of each domain that this one talks to: at home every other, and elsewhere home alone.
-pub type Peers = BTreeMap<String, Vec<Arc<Host>>>;
-
-pub fn of(policy: &Policy, own: &str) -> Peers {
-    let meets = |other: &String| other != own && (own == policy.home || *other == policy.home);
-    let hosts = |(name, domain): (&String, &policy::Domain)| {
-        let host = |entry| Arc::new(Host::new(name, entry, domain.timeout, policy.terms(own, name)));
-        (name.clone(), domain.hosts.iter().map(host).collect())
-    };
-    policy.domains.iter().filter(|(other, _)| meets(other)).map(hosts).collect()
-}
-
-/// Starts dialling and listening, as the policy's addresses require.
-pub async fn connect(domain: &Arc<Domain>, policy: &Policy) -> Result<()> {
-    let own = policy.domains[&domain.name].hosts.iter().find(|host| host.key == Some(domain.key.public().0));
-    let own_address = own.and_then(|host| host.address.as_ref());
-    let mut callers = Vec::new();
-    for host in domain.peers.values().flatten() {
-        match &host.address {
-            Some(address) if domain.is_home() || own_address.is_none() => {
-                drop(tokio::spawn(dial(domain.clone(), host.clone(), address.clone())))
-            }
-            _ => callers.push(host.clone()),
-        }
-    }
-    if let Some(address) = own_address.filter(|_| !callers.is_empty()) {
-        let listener = domain.root.listen(address).with_context(|| {
-            format!("cannot listen at {address}; the policy must give {} a free address here", domain.name)
-        })?;
-        tokio::spawn(listen(domain.clone(), listener, callers.into()));
-    }
-    Ok(())
-}
-
 /// Links two domains that live in this process.
 pub fn pair(home: &Arc<Domain>, visited: &Arc<Domain>) -> io::Result<()> {
     let (near, far) = UnixStream::pair()?;
-    let (domain, host) = (home.clone(), home.peers[&visited.name][0].clone());
+    let (domain, host) = (home.clone(), home.peers()[&visited.name][0].clone());
     tokio::spawn(async move {
-        serve(&domain, &host, channel::initiate(near, &domain.key, &domain.name, host.key).await).await;
+        let opened = channel::initiate(near, &domain.key(), &domain.name, host.key).await;
+        serve(&domain, &domain.rules.get(), &host, opened).await;
     });
-    let (domain, host) = (visited.clone(), visited.peers[&home.name][0].clone());
+    let (domain, host) = (visited.clone(), visited.peers()[&home.name][0].clone());
     tokio::spawn(async move {
-        serve(&domain, &host, channel::respond(far, &domain.key, |_| Some(host.key)).await).await;
+        let opened = channel::respond(far, &domain.key(), |_| Some(host.key)).await;
+        serve(&domain, &domain.rules.get(), &host, opened).await;
     });
     Ok(())
 }
 
-async fn dial(domain: Arc<Domain>, host: Arc<Host>, address: String) {
-    let claim = format!("{} {}", domain.name, domain.key.public());
-    let mut pause = FIRST_PAUSE;
-    loop {
+/// Dials a host whenever the policy says to, for as long as it has the host.
+pub fn dial(domain: &Arc<Domain>, host: &Arc<Host>) {
+    tokio::spawn(keep_dialling(domain.clone(), host.clone()));
+}
+
+async fn keep_dialling(domain: Arc<Domain>, host: Arc<Host>) {
+    let (mut pause, mut reloads) = (FIRST_PAUSE, domain.rules.subscribe());
+    while !host.is_retired() {
+        let (rules, key) = (reloads.borrow_and_update().clone(), domain.key());
+        let Some(address) = roster::number(&rules, &key, &host) else {
+            let _ = reloads.changed().await;
+            continue;
+        };
+        let claim = format!("{} {}", domain.name, key.public());
         // A name is looked up anew each time.
         let attempt = async {
             let stream = TcpStream::connect(&address).await?;
             stream.set_nodelay(true)?;
-            io::Result::Ok(channel::initiate(stream, &domain.key, &claim, host.key).await)
+            io::Result::Ok(channel::initiate(stream, &key, &claim, host.key).await)
         };
         match timeout(OPENING, attempt).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(opened) => {
                 let start = Instant::now();
-                serve(&domain, &host, opened).await;
+                serve(&domain, &rules, &host, opened).await;
                 if start.elapsed() > LONGEST_PAUSE {
                     pause = FIRST_PAUSE;
                 }
@@ -114,7 +97,11 @@ async fn dial(domain: Arc<Domain>, host: Arc<Host>, address: String) {
     }
 }
 
-async fn listen(domain: Arc<Domain>, listener: TcpListener, callers: Arc<[Arc<Host>]>) {
+pub fn listen(domain: &Arc<Domain>, listener: TcpListener) -> AbortHandle {
+    tokio::spawn(keep_listening(domain.clone(), listener)).abort_handle()
+}
+
+async fn keep_listening(domain: Arc<Domain>, listener: TcpListener) {
     let strangers = Arc::new(Semaphore::new(MAX_STRANGERS));
     while let Ok(stranger) = strangers.clone().acquire_owned().await {
         let accepted = listener.accept().await;
@@ -125,20 +112,21 @@ async fn listen(domain: Arc<Domain>, listener: TcpListener, callers: Arc<[Arc<Ho
                 continue;
             }
         };
-        let (domain, callers) = (domain.clone(), callers.clone());
+        let (domain, rules, own, peers) = (domain.clone(), domain.rules.get(), domain.key(), domain.peers());
         tokio::spawn(async move {
             let mut claimed = None;
             let pinned = |claim: &str| {
                 let (name, key) = claim.split_once(' ')?;
                 // Any of the domain's hosts will do for saying that the key is wrong.
-                let hosts = callers.iter().filter(|host| host.name == name);
+                let hosts =
+                    peers.get(name)?.iter().filter(|host| roster::number(&rules, &own, host).is_none());
                 claimed = hosts.max_by_key(|host| host.key.to_string() == key);
                 claimed.map(|host| host.key)
             };
-            let opened = timeout(OPENING, channel::respond(stream, &domain.key, pinned)).await;
+            let opened = timeout(OPENING, channel::respond(stream, &own, pinned)).await;
             drop(stranger);
             if let (Some(host), Ok(opened)) = (claimed, opened) {
-                serve(&domain, host, opened).await;
+                serve(&domain, &rules, host, opened).await;
             }
         });
     }
@@ -150,10 +138,17 @@ pub async fn accept_failed(error: io::Error) {
     sleep(LONGEST_PAUSE).await;
 }
 
-/// Runs a link over the outcome of a handshake, until it fails.
-async fn serve<S: Stream>(domain: &Arc<Domain>, host: &Host, opened: Result<Channel<S>, channel::Error>) {
-    let channel = match agree(domain, host, opened).await {
-        Ok(channel) => channel,
+/// Runs a link over the outcome of a handshake that began under `rules`, until it fails.
+async fn serve<S: Stream>(
+    domain: &Arc<Domain>,
+    rules: &Arc<Rules>,
+    host: &Host,
+    opened: Result<Channel<S>, channel::Error>,
+) {
+    let channel = match agree(domain, rules, host, opened).await {
+        Ok(channel) if Arc::ptr_eq(rules, &domain.rules.get()) => channel,
+        // Whoever dialled tries again, under the new policy.
+        Ok(_) => return,
         Err(error) => return host.failed(failure(&error).message),
     };
     let (link, driver) = Link::new(host, channel);
@@ -179,6 +174,7 @@ async fn serve<S: Stream>(domain: &Arc<Domain>, host: &Host, opened: Result<Chan
 
 async fn agree<S: Stream>(
     domain: &Domain,
+    rules: &Rules,
     host: &Host,
     opened: Result<Channel<S>, channel::Error>,
 ) -> Result<Channel<S>> {
@@ -190,11 +186,11 @@ async fn agree<S: Stream>(
         ),
         channel::Error::Rejected => anyhow!(
             "{peer} does not accept {own}'s key; its policy must give {own} the key {}",
-            domain.key.public()
+            domain.key().public()
         ),
         error => anyhow!("no handshake with {peer}: {error}; check that the address is its Spry's"),
     })?;
-    let hellos = timeout(OPENING, agreement::reach(domain, host, &mut channel)).await;
+    let hellos = timeout(OPENING, agreement::reach(domain, &rules.policy, host, &mut channel)).await;
     hellos.unwrap_or_else(|_| bail!("{peer} did not say hello; check that its Spry is running"))?;
     Ok(channel)
 }

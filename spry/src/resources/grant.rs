@@ -108,7 +108,11 @@ impl<'a> Caller<'a> {
     /// Home may use any open file from afar whose bytes a visitor could have carried there.
     pub fn keep_from_home(self, grant: &Grant) -> Result<()> {
         let home = &self.view.home;
-        match grant.labels.iter().find(|&secret| !self.view.secrets[secret].readers.contains(home)) {
+        match grant
+            .labels
+            .iter()
+            .find(|&secret| self.view.secrets.get(secret).is_none_or(|it| !it.readers.contains(home)))
+        {
             Some(secret) => Err(grant.refuse(format!(
                 "it holds secret {secret}, which {home} may not read; use it with `access: migrate`"
             ))),

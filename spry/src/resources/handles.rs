@@ -5,6 +5,8 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use rustix::event::PollFlags;
@@ -15,6 +17,7 @@ use wire::peer::Ready;
 use super::Result;
 use super::file::OpenFile;
 use crate::edges::Edges;
+use crate::rules::Rules;
 
 /// Keeps one home from using up the daemon's descriptors.
 const MAX_HANDLES: usize = 16 << 10;
@@ -24,6 +27,8 @@ pub struct Handles(Mutex<Table>);
 pub struct Table {
     /// `None` while a handle is only expected.
     files: BTreeMap<u64, Option<OpenFile>>,
+    /// Those that the files were last judged by.
+    rules: Option<Arc<Rules>>,
     edges: Edges,
     announce: Box<dyn Fn(Ready) + Send>,
 }
@@ -36,7 +41,12 @@ impl Handles {
             let this = this.clone();
             let on_change = move || this.upgrade().iter().for_each(|this| this.table().announce_edges());
             let edges = Edges::new(epoll, on_change);
-            Self(Mutex::new(Table { files: BTreeMap::new(), edges, announce: Box::new(announce) }))
+            Self(Mutex::new(Table {
+                files: BTreeMap::new(),
+                rules: None,
+                edges,
+                announce: Box::new(announce),
+            }))
         }))
     }
 
@@ -57,6 +67,19 @@ impl Handles {
 }
 
 impl Table {
+    /// Closes the files that a reload has left with a grant that the policy might no longer give.
+    pub(super) fn follow(&mut self, new: &Arc<Rules>) {
+        let Some(old) = self.rules.replace(new.clone()).filter(|old| !Arc::ptr_eq(old, new)) else { return };
+        let is_outdated = |file: &mut OpenFile| {
+            let real =
+                std::fs::read_link(format!("/proc/self/fd/{}", file.fd.as_raw_fd())).unwrap_or_default();
+            !old.named.keeps_open(&new.named, &file.grant.rule, real.as_os_str().as_bytes())
+        };
+        for file in self.files.values_mut().filter_map(|file| file.take_if(is_outdated)) {
+            self.edges.remove(&file.fd);
+        }
+    }
+
     pub(super) fn get(&mut self, handle: u64) -> Result<&mut OpenFile> {
         Ok(self.files.get_mut(&handle).and_then(Option::as_mut).ok_or(Errno::STALE)?)
     }

@@ -152,8 +152,9 @@ impl Resources {
             None => Err(Errno::NOSYS.into()),
             Some(Op::Sync(_)) => sync(handles, handle).await,
             Some(op) => {
-                let rules = self.rules.get();
-                Caller::new(&rules, who).perform_and_announce(&self.root, &mut handles.table(), handle, op)
+                let (rules, mut table) = (self.rules.get(), handles.table());
+                table.follow(&rules);
+                Caller::new(&rules, who).perform_and_announce(&self.root, &mut table, handle, op)
             }
         };
         let name = || handles.table().get(handle).map(|file| file.grant.name.clone()).unwrap_or_default();

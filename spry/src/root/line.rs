@@ -63,11 +63,18 @@ pub enum Word {
     /// An address for peers to dial. `Done` carries the listener.
     #[prost(string, tag = 16)]
     Listen(String),
+
+    /// Answered by `Sources`, which carries the key's file. After any `Listen`, `Done` puts it into force.
+    #[prost(message, tag = 17)]
+    Reload(Empty),
+    /// `policy::Sources`, as JSON.
+    #[prost(string, tag = 18)]
+    Sources(String),
 }
 
 #[derive(Message)]
 struct Frame {
-    #[prost(oneof = "Word", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16")]
+    #[prost(oneof = "Word", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18")]
     word: Option<Word>,
 }
 

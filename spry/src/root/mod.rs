@@ -9,6 +9,7 @@
 
 mod clones;
 mod line;
+mod reload;
 mod server;
 mod twins;
 
@@ -29,6 +30,7 @@ use wire::local::{Call, Empty};
 
 pub use self::line::Outcome;
 use self::line::{DONE, Line, Request, Sender, Word, carried, out_of_turn};
+pub use self::reload::Origin;
 pub use self::twins::Checker;
 use crate::account::Account;
 use crate::domain::STEP;
@@ -46,7 +48,7 @@ pub struct Root {
 
 impl Root {
     /// Forks the root process. The caller must have one thread, and nothing open that it should not share.
-    pub fn fork(rules: Current) -> Result<Self> {
+    pub fn fork(rules: Current, origin: Origin) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         // SAFETY: with one thread, the child has a consistent copy of everything.
         let pid = unsafe { libc::fork() };
@@ -56,15 +58,17 @@ impl Root {
             // The terminal's signals are for the main process, which ends this one in good order.
             let _ = rustix::process::setsid();
             let _ = rustix::thread::set_name(c"spry-root");
-            server::serve(&Line(theirs), rules);
+            // So is SIGHUP, which `killall` would send to both.
+            let _ = nix::sys::signal::SigSet::from(nix::sys::signal::SIGHUP).thread_block();
+            server::serve(&Line(theirs), rules, Some(origin));
             std::process::exit(0);
         };
         Ok(Self::new(ours, Some(pidfd_open(child, PidfdFlags::empty())?)))
     }
 
-    pub fn within(rules: Current) -> Result<Self> {
+    pub fn within(rules: Current, origin: Option<Origin>) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        std::thread::Builder::new().spawn(|| server::serve(&Line(theirs), rules))?;
+        std::thread::Builder::new().spawn(|| server::serve(&Line(theirs), rules, origin))?;
         Ok(Self::new(ours, None))
     }
 
@@ -117,10 +121,8 @@ impl Root {
     }
 
     /// Listens at one of this domain's addresses in the policy, whose port may be a privileged one.
-    pub fn listen(&self, address: &str) -> Result<tokio::net::TcpListener> {
-        let listener = carried(self.line()?.ask(Word::Listen(address.to_owned()), None)?.1)?;
-        rustix::io::ioctl_fionbio(&listener, true)?;
-        Ok(tokio::net::TcpListener::from_std(listener.into())?)
+    pub fn listen(&self, address: &str) -> Result<std::net::TcpListener> {
+        Ok(carried(self.line()?.ask(Word::Listen(address.to_owned()), None)?.1)?.into())
     }
 
     /// The page map of whoever made `proof`: a process that has changed its user cannot open its own.

@@ -11,7 +11,7 @@ use criu_glue::Criu;
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use super::line::{DONE, Line, Request, Word, carried, out_of_turn};
-use super::{clones, twins};
+use super::{Origin, clones, reload, twins};
 use crate::resources::Opener;
 use crate::rules::{Current, Rules};
 
@@ -19,14 +19,14 @@ use crate::rules::{Current, Rules};
 pub const LAST_CALL: Duration = Duration::from_secs(1);
 
 /// Returns when the main process has gone.
-pub fn serve(exchange: &Line, rules: Current) {
+pub fn serve(exchange: &Line, rules: Current, origin: Option<Origin>) {
     let (rules, (busy, idle)) = (Arc::new(rules), mpsc::channel());
     while let Ok((_, fd)) = exchange.receive() {
         // A line that cannot be taken or given a thread closes, which fails its job alone.
         let Some(line) = fd.map(|fd| Line(fd.into())) else { continue };
-        let (rules, busy): (_, Sender<()>) = (rules.clone(), busy.clone());
+        let (rules, origin, busy): (_, _, Sender<()>) = (rules.clone(), origin.clone(), busy.clone());
         let _ = std::thread::Builder::new().spawn(move || {
-            converse(&line, &rules).unwrap_or_else(|error| line.report(&error));
+            converse(&line, &rules, origin.as_ref()).unwrap_or_else(|error| line.report(&error));
             drop(busy);
         });
     }
@@ -34,11 +34,12 @@ pub fn serve(exchange: &Line, rules: Current) {
     let _ = idle.recv_timeout(LAST_CALL);
 }
 
-fn converse(line: &Line, rules: &Current) -> Result<()> {
+fn converse(line: &Line, rules: &Current, origin: Option<&Origin>) -> Result<()> {
     match line.receive()? {
         (Word::Calls(_), _) => perform_calls(line, rules),
         (Word::Criu(_), _) => criu().and_then(|_| line.send(DONE, None)),
         (Word::Listen(address), _) => line.send(DONE, Some(listen(&rules.get(), &address)?.as_fd())),
+        (Word::Reload(_), _) => reload::attend(line, rules, origin),
         (Word::Pagemap(sender), proof) => clones::send_pagemap(line, proof, sender.user),
         (Word::Clone(sender), proof) => clones::attend(line, proof, sender.user),
         (Word::Restore(_), socket) => twins::attend(line, &rules.get(), carried(socket)?),
@@ -65,7 +66,7 @@ fn perform_calls(line: &Line, rules: &Current) -> Result<()> {
     }
 }
 
-fn listen(Rules { policy, named, .. }: &Rules, address: &str) -> Result<TcpListener> {
+pub fn listen(Rules { policy, named, .. }: &Rules, address: &str) -> Result<TcpListener> {
     let hosts = &policy.domains[&named.domain].hosts;
     ensure!(hosts.iter().any(|host| host.address.as_deref() == Some(address)), "it is not in the policy");
     Ok(TcpListener::bind(address)?)

@@ -23,7 +23,7 @@ impl Visitors {
     pub fn new(domain: Arc<Domain>, link: Arc<Link>) -> Result<Self> {
         let home = link.clone();
         let handles = Handles::new(move |ready| home.send(0, Kind::Ready(ready)))?;
-        let vault = Vault::open(&domain.vault, &domain.key, link.key)?;
+        let vault = Vault::open(&domain.vault, &domain.key(), link.key)?;
         let pool = Pool::new(domain.settings().twins.most);
         Ok(Self {
             guests: Arc::new(Guests { domain, link, handles, vault, pool }),

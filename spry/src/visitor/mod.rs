@@ -90,7 +90,9 @@ impl Visitor {
     fn spawn(guests: Arc<Guests>, mut mailbox: Mailbox, plant: Plant) {
         tokio::spawn(async move {
             match plant::receive(&guests, &mut mailbox, plant).await {
-                Ok(twin) => {
+                Ok(mut twin) => {
+                    twin.census = guests.link.twins.clone();
+                    guests.link.counters.plantings.add();
                     mailbox.answer(Kind::Planted(Empty {}));
                     let barred = guests.barred();
                     Self {
@@ -121,6 +123,7 @@ impl Visitor {
                 _ => continue,
             };
             if outcome.is_err() {
+                self.guests.link.counters.failures.add();
                 std::mem::take(&mut self.effects).undo(&self.guests.domain, &self.guests.handles).await;
             }
             if let Ok(answer) | Err(Mishap::Told(answer)) = outcome {
@@ -188,6 +191,7 @@ impl Visitor {
             })?;
         }
         self.twin = Some(twin);
+        self.guests.link.counters.visits.add();
         Ok(Kind::Move(Move { domain, delta, saved, ..Move::default() }))
     }
 
@@ -224,12 +228,12 @@ impl Visitor {
                 }
                 Request::Seal(parcel) => {
                     let sealed =
-                        channel::parcel::seal(&domain.key, domain.key_of(&parcel.domain)?, &parcel.data);
+                        channel::parcel::seal(&domain.key(), domain.key_of(&parcel.domain)?, &parcel.data);
                     Response::Snapshot(sealed.map_err(anyhow::Error::from)?)
                 }
                 Request::Unseal(local::Parcel { domain: sender, data }) => {
                     twin.clearance.allow_parcel(&domain.rules.get().policy, &sender, &domain.name)?;
-                    let content = channel::parcel::unseal(&domain.key, domain.key_of(&sender)?, &data);
+                    let content = channel::parcel::unseal(&domain.key(), domain.key_of(&sender)?, &data);
                     let cannot =
                         || format!("cannot open bytes from {sender}; check its key in both policies");
                     Response::Snapshot(content.with_context(cannot)?)

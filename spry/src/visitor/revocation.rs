@@ -18,10 +18,10 @@ use crate::log;
 pub async fn enforce(domain: Arc<Domain>) {
     loop {
         let change = domain.controls.change();
-        for host in domain.peers.values().flatten().filter(|_| !domain.is_home()) {
+        for host in domain.peers().values().flatten().filter(|_| !domain.is_home()) {
             let barred = domain.controls.barred(host.key);
             if !barred.is_empty() {
-                match Vault::open(&domain.vault, &domain.key, host.key) {
+                match Vault::open(&domain.vault, &domain.key(), host.key) {
                     Ok(vault) => vault.revise(|kept| purge(kept, &barred)),
                     Err(error) => log(format_args!("cannot wipe revoked secrets: {error:#}")),
                 }

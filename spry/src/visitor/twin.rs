@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use criu_glue::{Image, RootFile};
 use tempfile::TempDir;
+use tokio::sync::watch;
 use tokio::time::timeout;
 use wire::local::request::Kind as Request;
 use wire::local::response::Kind as Response;
@@ -20,6 +21,8 @@ use super::store::Content;
 use super::warden::Warden;
 use crate::connection::Connection;
 use crate::domain::{Domain, blocking};
+use crate::peers::Census;
+use crate::rules::Rules;
 use crate::state;
 
 /// How long a twin may take to say hello, or to read a message.
@@ -32,6 +35,9 @@ pub struct Twin {
     body: Arc<Body>,
     pub warden: Warden,
     pub clearance: Clearance,
+    pub census: Census,
+    /// Those that it was restored under, and those in force.
+    rules: (Arc<Rules>, watch::Receiver<Arc<Rules>>),
 }
 
 impl Twin {
@@ -43,9 +49,9 @@ impl Twin {
         code: Code,
         held: (Vec<Content>, Seat),
     ) -> Result<Self> {
-        let dir = domain.twin_dir()?;
+        let (dir, rules) = (domain.twin_dir()?, (domain.rules.get(), domain.rules.subscribe()));
         // The twin may run as any user. Only it can reach the socket, since the directory is private.
-        let listener = state::listen(dir.path(), 0o666).context("cannot make its socket")?;
+        let listener = state::listen(dir.path(), state::SOCKET).context("cannot make its socket")?;
         let root = domain.root.clone();
         let restore = move || {
             let process = root.restore(images, &files, &dir.path().join(state::SOCKET))?;
@@ -67,15 +73,32 @@ impl Twin {
             _ if let Some(verdict) = warden.verdict() => bail!("it {verdict}"),
             _ => bail!("it was restored but did not say hello; check that both hosts have the same release"),
         };
-        let mut twin =
-            Self { domain: domain.name.clone(), connection, body, warden, clearance: Clearance::new(code) };
+        let mut twin = Self {
+            domain: domain.name.clone(),
+            connection,
+            body,
+            warden,
+            clearance: Clearance::new(code),
+            census: Census::default(),
+            rules,
+        };
         twin.send_pagemap(Response::Welcome(domain.welcome(hello)?)).await?;
         Ok(twin)
     }
 
-    /// Cancel-safe.
+    /// Cancel-safe. Nothing more is heard of a twin once the policy that it goes by has changed.
     pub async fn receive(&mut self) -> Result<Request> {
-        self.connection.receive().await.map_err(|error| self.lost(&error))
+        let ((own, current), domain) = (&mut self.rules, &self.domain);
+        let outdated = async {
+            while current.changed().await.is_ok() && own.policy.keeps_twins(&current.borrow().policy, domain)
+            {
+            }
+        };
+        tokio::select! {
+            biased;
+            () = outdated => bail!("{domain}'s policy changed during the visit; try again"),
+            request = self.connection.receive() => request.map_err(|error| self.lost(&error)),
+        }
     }
 
     pub async fn send(&self, response: Response, descriptor: Option<OwnedFd>) -> Result<()> {

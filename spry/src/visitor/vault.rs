@@ -38,6 +38,10 @@ impl Vault {
         files(root).filter(|dir| !known.contains(dir)).for_each(|dir| _ = fs::remove_dir_all(dir));
     }
 
+    pub fn empty(root: &Path) {
+        files(root).for_each(|dir| files(&dir).for_each(|file| _ = fs::remove_file(file)));
+    }
+
     pub fn save(&self, receipt: Receipt, snapshot: &[u8]) -> io::Result<()> {
         let bytes =
             [HEADING, &receipt.serial.to_le_bytes(), &self.key.lock(&context(receipt), snapshot)].concat();

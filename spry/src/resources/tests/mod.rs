@@ -129,7 +129,7 @@ impl Site {
 }
 
 fn resources(policy: &Policy) -> Resources {
-    let root = Root::within(Current::new(policy, "owner")).unwrap();
+    let root = Root::within(Current::new(policy, "owner"), None).unwrap();
     let rules = Arc::new(Current::new(policy, "owner"));
     let controls =
         crate::controls::Controls::new(rules.clone(), "/dev/null".into(), channel::SecretKey::generate());

@@ -1,0 +1,109 @@
+//! What `spry status` shows. It is what `--json` prints, and what the metrics are made from.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::peers::{self, Host};
+use crate::reload::Reloader;
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub domain: String,
+    pub home: String,
+    pub key: String,
+    /// Why the latest reload failed, if it did.
+    pub reload_error: Option<String>,
+    /// Those that started here, and have not ended.
+    pub processes: u64,
+    pub peers: Vec<Peer>,
+}
+
+/// One host of another domain.
+#[derive(Serialize, Deserialize)]
+pub struct Peer {
+    pub domain: String,
+    pub key: String,
+    pub address: Option<String>,
+    pub up: bool,
+    /// Why it is not up, with the remedy.
+    pub reason: Option<String>,
+    /// Calls that need it fail without waiting.
+    pub given_up: bool,
+    pub twins: u64,
+    pub moves: u64,
+    pub plantings: u64,
+    pub failures: u64,
+    pub links: u64,
+}
+
+impl Status {
+    pub fn of(reloader: &Reloader) -> Self {
+        let (domain, rules) = (&reloader.domain, reloader.domain.rules.get());
+        let peer = |host: &Arc<Host>| {
+            let (link, counters) = (host.link(), &host.counters);
+            Peer {
+                domain: host.name.clone(),
+                key: host.key.to_string(),
+                address: peers::address(&rules.policy, &host.name, host.key.0).cloned(),
+                up: link.is_ok(),
+                reason: link.as_ref().err().map(ToString::to_string),
+                given_up: host.is_given_up(),
+                twins: link.map_or(0, |link| link.twins.get()),
+                moves: 2 * counters.visits.get(),
+                plantings: counters.plantings.get(),
+                failures: counters.failures.get(),
+                links: counters.links.get(),
+            }
+        };
+        Self {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            domain: domain.name.clone(),
+            home: domain.home.clone(),
+            key: domain.key().public().to_string(),
+            reload_error: reloader.error(),
+            processes: domain.living.receiver_count() as u64,
+            peers: domain.peers().values().flatten().map(peer).collect(),
+        }
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { version, domain, home, key, reload_error, processes, peers } = self;
+        let role = if domain == home { "home".to_owned() } else { format!("visited from {home}") };
+        writeln!(f, "domain:    {domain} ({role})\nkey:       {key}\nversion:   {version}")?;
+        if domain == home {
+            writeln!(f, "processes: {processes}")?;
+        }
+        if let Some(error) = reload_error {
+            writeln!(f, "policy:    the old one, since the reload failed: {error}")?;
+        }
+        peers.iter().try_for_each(|peer| write!(f, "\n{peer}"))
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { key, twins, moves, plantings, failures, .. } = self;
+        writeln!(f, "peer:      {}\n  key:     {key}\n  link:    {}", self.name(), self.condition())?;
+        writeln!(f, "  twins:   {twins} now, {plantings} planted\n  moves:   {moves}, and {failures} failed")
+    }
+}
+
+impl Peer {
+    pub fn name(&self) -> String {
+        self.address.as_ref().map_or_else(|| self.domain.clone(), |at| format!("{} at {at}", self.domain))
+    }
+
+    pub fn condition(&self) -> String {
+        match (&self.reason, self.given_up) {
+            (None, false) => "up".to_owned(),
+            (None, true) => "up, but given up on: its visits keep timing out; ask its owner why".to_owned(),
+            (Some(reason), false) => format!("down: {reason}"),
+            (Some(reason), true) => format!("down, and given up on: {reason}"),
+        }
+    }
+}

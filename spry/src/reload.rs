@@ -1,0 +1,137 @@
+//! Putting a policy into force: the first, and another at each SIGHUP or `spry reload`.
+//!
+//! All that can fail comes first. The change itself never yields, so no task sees a part of it. Twins and open
+//! files then find out for themselves whether they may go on, before they next do anything.
+
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+use channel::SecretKey;
+use policy::View;
+use tempfile::NamedTempFile;
+use tokio::signal::unix::Signal;
+use tokio::task::AbortHandle;
+
+use crate::daemon::check_key;
+use crate::domain::{Domain, blocking, failure};
+use crate::journal::{alarm, inform};
+use crate::peers;
+use crate::root::Origin;
+use crate::rules::Rules;
+use crate::visitor::Vault;
+
+pub struct Reloader {
+    pub domain: Arc<Domain>,
+    origin: Origin,
+    state: PathBuf,
+    /// Where peers dial, and the task that listens there. Its lock is the turn to reload.
+    door: tokio::sync::Mutex<Option<(String, AbortHandle)>>,
+    error: Mutex<Option<String>>,
+}
+
+impl Reloader {
+    /// Starts meeting peers under the domain's first policy.
+    pub fn start(domain: Arc<Domain>, origin: Origin, state: PathBuf) -> Result<Arc<Self>> {
+        let mut this = Self { domain, origin, state, door: None.into(), error: None.into() };
+        let rules = this.domain.rules.get();
+        this.publish(&rules.named)?;
+        if let Some(address) = peers::door(&rules, &this.domain.key()) {
+            let listener = this.take_up(&address, this.domain.root.listen(&address))?;
+            *this.door.get_mut() = Some((address, peers::listen(&this.domain, listener)));
+        }
+        this.domain.peers().values().flatten().for_each(|host| peers::dial(&this.domain, host));
+        Ok(Arc::new(this))
+    }
+
+    pub async fn obey(self: Arc<Self>, mut hangups: Signal) {
+        while hangups.recv().await.is_some() {
+            let _ = self.reload().await;
+        }
+    }
+
+    /// Why the latest reload failed, if it did.
+    pub fn error(&self) -> Option<String> {
+        self.error.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Returns once every process at home would go by the new policy in its next system call.
+    pub async fn reload(&self) -> Result<()> {
+        let result = self.replace().await;
+        let error = result.as_ref().err().map(|error| failure(error).message);
+        self.error.lock().unwrap_or_else(PoisonError::into_inner).clone_from(&error);
+        match error {
+            Some(error) => alarm(format_args!("the old policy stays in force: {error}")),
+            None => {
+                tokio::time::sleep(2 * wire::VIEW_LAG).await;
+                inform(format_args!("reloaded {}", self.origin.policy.display()));
+            }
+        }
+        result
+    }
+
+    async fn replace(&self) -> Result<()> {
+        let mut door = self.door.lock().await;
+        let (root, origin) = (self.domain.root.clone(), self.origin.clone());
+        let (proposal, policy, key) = blocking("reading the policy", move || root.propose(&origin)).await?;
+        check_key(&self.origin, &policy, &self.domain.name, &key)?;
+        let rules = Rules::new(policy, &self.domain.name);
+        let address = peers::door(&rules, &key);
+        let moves = address.as_ref() != door.as_ref().map(|(address, _)| address);
+        let bind = |address: &String| self.take_up(address, proposal.listen(address));
+        let listener = address.as_ref().filter(|_| moves).map(bind).transpose()?;
+
+        self.publish(&rules.named)?;
+        // This fails only if the root process has gone, which ends Spry.
+        proposal.accept()?;
+        self.apply(rules, key);
+        if moves {
+            door.take().inspect(|(_, task)| task.abort());
+            *door = address.zip(listener.map(|listener| peers::listen(&self.domain, listener)));
+        }
+        Ok(())
+    }
+
+    fn apply(&self, rules: Rules, key: SecretKey) {
+        let domain = &self.domain;
+        let (old, is_rekeyed) = (domain.rules.get(), key.public() != domain.key().public());
+        if !domain.is_home() && (is_rekeyed || !old.policy.keeps_snapshots(&rules.policy, &domain.name)) {
+            Vault::empty(&domain.vault);
+            inform(format_args!("emptied the vault; programs must read their secrets again"));
+        }
+        domain.controls.rekey(key.clone());
+        domain.rules.replace(rules);
+        peers::change(domain, &old, key);
+        Vault::prune(&domain.vault, domain.peers().values().flatten().map(|host| host.key));
+    }
+
+    fn take_up(&self, address: &str, bound: Result<TcpListener>) -> Result<tokio::net::TcpListener> {
+        let listener = bound.with_context(|| {
+            format!(
+                "cannot listen at {address}; the policy must give {} a free address here",
+                self.domain.name
+            )
+        })?;
+        listener.set_nonblocking(true)?;
+        Ok(listener.try_into()?)
+    }
+
+    /// Leaves the view where running processes look for it. Any user can ask for the view anyway.
+    fn publish(&self, view: &View) -> Result<()> {
+        let (json, path) = (view.to_json(), self.state.join(wire::VIEW_NAME));
+        if !self.domain.is_home() || fs::read_to_string(&path).is_ok_and(|old| old == json) {
+            return Ok(());
+        }
+        let write = || {
+            let mut draft = NamedTempFile::new_in(self.state.join(crate::state::WORK))?;
+            draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
+            draft.write_all(json.as_bytes())?;
+            draft.persist(&path).map(drop).map_err(|failure| failure.error)
+        };
+        write().with_context(|| format!("cannot write {}; make room there", path.display()))
+    }
+}
