@@ -1,9 +1,9 @@
 """Measures Spin beside native programs and PKCS#11, and writes tables and plots to build/eval/."""
 
 import argparse
-import shutil
 import sys
 import time
+from subprocess import SubprocessError
 
 from eval import (
     audit,
@@ -48,21 +48,22 @@ def evaluate() -> None:
     parser = argparse.ArgumentParser(prog="make eval EVAL=", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="run these parts alone")
     parser.add_argument("--quick", action="store_true", help="take few samples, of smaller cases")
-    parser.add_argument("--publish", action="store_true", help="also put the results in docs/performance.md")
+    parser.add_argument(
+        "--publish", action="store_true", help="put each part's latest in docs/performance.md"
+    )
     options = parser.parse_args()
-    if options.publish and (options.quick or set(options.only) != set(PARTS)):
-        parser.error("the page shows one whole run; leave out --only and --quick, or --publish")
 
-    shutil.rmtree(RESULTS, ignore_errors=True)
-    (RESULTS / "plots").mkdir(parents=True)
+    (RESULTS / "plots").mkdir(parents=True, exist_ok=True)
     reports, failed = [], []
     for name in options.only:
         print(f"## {name}\n\n{PARTS[name].__doc__}\n", flush=True)
         report, start = Report(name, options.quick), time.monotonic()
+        report.file.unlink(missing_ok=True)
         try:
             PARTS[name].measure(report)
+            report.save()
             reports.append(report)
-        except LabError as error:
+        except (LabError, SubprocessError) as error:
             print(f"error: {error}", file=sys.stderr)
             failed.append(name)
         print(f"({time.monotonic() - start:.0f} s)\n", flush=True)
@@ -71,9 +72,9 @@ def evaluate() -> None:
     reports.insert(0, summary(reports))
     (RESULTS / "results.md").write_text("".join(f"## {report.name}\n\n{report.text}" for report in reports))
     if failed:
-        raise LabError(f"these parts failed: {', '.join(failed)}")
+        raise LabError(f"some parts failed; to try them again, give --only {' '.join(failed)}")
     if options.publish:
-        publish(reports)
+        publish([Report.saved(name) for name in PARTS])
 
 
 main(evaluate)

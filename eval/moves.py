@@ -22,7 +22,7 @@ def measure(report: Report) -> None:
         sizes = warm_sizes(serve(labs, CASE, TWO_DOMAINS, trace=True))
         size = memory(serve(labs, CASE, NATIVE).site.process.pid)
 
-        growth = {"with 10 times the memory": (9 * size, 1.5), "with 1 GiB": (1024 * MIB, 3)}
+        growth = {"with 10 times the memory": (9 * size, 1.5), "with 1 GiB": (1024 * MIB - size, 3)}
         growth = dict(list(growth.items())[: report.size(2, 1)])
         preload = f"LD_PRELOAD={compiled('eval/programs/ballast.c', '-shared', '-fPIC')}"
         servers = {ONE_DOMAIN: serve(labs, CASE, ONE_DOMAIN), AS_IT_IS: serve(labs, CASE, TWO_DOMAINS)}

@@ -1,11 +1,12 @@
 """Results as Markdown: a report for each part, the table of targets, and the page that shows them."""
 
+import json
 import os
 import platform
 import re
 import shutil
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from eval.samples import number
@@ -22,6 +23,22 @@ class Report:
     quick: bool = False
     text: str = ""
     targets: list[list[str]] = field(default_factory=list)
+    load: float = field(default_factory=lambda: os.getloadavg()[0])  # Just before it was measured.
+
+    @property
+    def file(self) -> Path:
+        return RESULTS / f"{self.name}.json"
+
+    def save(self) -> None:
+        self.file.write_text(json.dumps(asdict(self)))
+
+    @staticmethod
+    def saved(name: str) -> "Report":
+        """A part's latest report, which must be a full one."""
+        file = Report(name).file
+        if not file.exists() or (report := Report(**json.loads(file.read_text()))).quick:
+            raise LabError(f"there are no full results of {name}; run it without --quick")
+        return report
 
     def size(self, full: int, quick: int) -> int:
         return quick if self.quick else full
@@ -55,9 +72,9 @@ def summary(reports: Sequence[Report]) -> Report:
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     system = platform.freedesktop_os_release()["PRETTY_NAME"]
     targets = Report("targets")
-    targets.add(
-        f"Measured on {os.cpu_count()} cores of an {cpu}, with Linux {platform.release()} and {system}."
-    )
+    machine = f"{os.cpu_count()} cores of an {cpu}, with Linux {platform.release()} and {system}"
+    load = f" The load average was {reports[0].load:.1f} at the start." if reports else ""
+    targets.add(f"Measured on {machine}.{load}")
     targets.table(["Measure", "Result", "Target", ""], [row for report in reports for row in report.targets])
     return targets
 
@@ -65,7 +82,7 @@ def summary(reports: Sequence[Report]) -> Report:
 def publish(reports: Sequence[Report]) -> None:
     """Replaces what the page has between each `<!-- eval NAME -->` and the next `<!-- end -->`."""
     page = PAGE.read_text()
-    for report in reports:
+    for report in [summary(reports), *reports]:
         before, start, rest = page.partition(f"<!-- eval {report.name} -->\n")
         _, end, after = rest.partition("<!-- end -->")
         if not end:
