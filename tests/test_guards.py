@@ -1,5 +1,7 @@
 """Guarded files on the customer's host, and programs on the CDN's that try to use them."""
 
+import hashlib
+import json
 import os
 import re
 
@@ -7,7 +9,7 @@ import pytest
 from guest import SOURCES
 
 from lab import Key, Site, policy, wait_until
-from lab.deployment import SPRY
+from lab.deployment import SPRY, STATE
 from lab.nginx import PAGE, POLICY
 
 TEXT = "as its owner left it\n"
@@ -55,9 +57,11 @@ def test_nginx_appends_to_a_log_that_truncate_and_rm_cannot_touch(lab, shop):
     for command in (["truncate", "-s", "0"], ["rm", "-f"]):
         refused = shop.spin(*command, shop.path)
         assert refused.returncode == 1 and "only lets it be appended to" in refused.stderr
+    append = ["dd", f"of={shop.path}", "oflag=append", "conv=notrunc,fsync"]
+    assert shop.spin(*append, stdin="synced\n").returncode == 0
     assert site.curl("--user-agent", "second").stdout == PAGE
     wait_until(lambda: '"second"' in shop.file.read_text(), "the request to be logged")
-    assert re.fullmatch(rf'(?s){TEXT}.*"first"\n.*"second"\n', shop.file.read_text())
+    assert re.fullmatch(rf'(?s){TEXT}.*"first"\nsynced\n.*"second"\n', shop.file.read_text())
 
 
 @pytest.mark.parametrize(
@@ -88,6 +92,13 @@ def test_once_its_date_has_passed_the_same_routes_are_open(lab, shop):
     opened = {"write", "O_TRUNC", "creat", "truncate", "ftruncate", "F_SETFL", "pwrite", "reopen", "chmod"}
     opened |= {"fchmod", "utime", "symlink", "existing link", "dots", "unlink"}
     assert opened <= set(tampered.stdout.splitlines())
+
+
+def test_natively_every_route_but_one_is_open(lab, shop):
+    os.link(shop.file, lab.customer.file(shop.spare / "existing"))
+    opened = lab.customer.run("/usr/bin/python3", SOURCES / "tamper.py", shop.path, shop.spare).stdout
+    routes = re.findall(r'(?m)^    "(.*?)": ', (SOURCES / "tamper.py").read_text())
+    assert set(routes) - set(opened.splitlines()) == {"copy_file_range"}
 
 
 def test_only_a_signed_update_that_is_no_older_replaces_a_file(lab, shop):
@@ -136,3 +147,51 @@ def test_a_guard_tells_programs_and_peers_apart(lab, shop):
     assert shop.spin("tee", shop.path, stdin="changed").returncode == 0
     assert "does not let this host of cdn delete it" in shop.spin("rm", shop.path).stderr
     assert shop.file.read_text() == "changed"
+
+
+def test_every_access_is_logged_first_or_does_not_happen(lab, shop):
+    shop.guard("{ log: true, delete: never }")
+    obstacle = lab.customer.file(STATE / "spry.audit")
+    obstacle.touch()
+    assert "cannot write to its audit log" in shop.spin("tee", shop.path, stdin="unseen").stderr
+    assert shop.file.read_text() == TEXT
+    obstacle.unlink()
+    assert shop.spin("tee", "-a", shop.path, shop.spare / "unlogged", stdin="more").returncode == 0
+    assert shop.spin("head", "-c", "2", shop.path).stdout == TEXT[:2]
+    assert shop.spin("rm", shop.path).returncode == 1
+    entries = [line.split("\t") for line in lab.customer.run(SPRY, "audit").stdout.splitlines()]
+    assert [(entry[2], entry[4], entry[5]) for entry in entries] == [
+        ("access", "open", "0"),
+        ("access", "write", "4"),
+        ("access", "open", "0"),
+        ("access", "read", "2"),
+        ("access", "remove", "0"),
+        ("refuse", "remove", "0"),
+    ]
+    assert {(entry[6], entry[7]) for entry in entries} == {(str(shop.path), "cdn")}
+
+
+def test_a_peer_can_verify_what_an_owner_attests(lab, shop):
+    shop.guard("{ append_only: true }")
+    keys = shop.deployment.public_keys
+    statement = lab.customer.run(SPRY, "attest", shop.path, "--nonce", "n1").stdout
+
+    def verify(text, path=shop.path, nonce="n1", signer="customer"):
+        return lab.cdn.run(
+            SPRY, "verify", path, "--nonce", nonce, "--signer", keys[signer], stdin=text, check=False
+        )
+
+    facts = json.loads(verify(statement).stdout)
+    assert facts["blake2b_256"] == hashlib.blake2b(TEXT.encode(), digest_size=32).hexdigest()
+    assert facts["rule"]["guards"] == ["append-only"]
+    for refused in (
+        verify(statement, nonce="n2"),
+        verify(statement, path=shop.spare),
+        verify(statement, signer="cdn"),
+        verify(statement.replace("append-only", "never changed")),
+    ):
+        assert (refused.returncode, refused.stdout) == (1, "")
+    assert (
+        "no rule gives it"
+        in lab.customer.run(SPRY, "attest", "/etc/passwd", "--nonce", "n", check=False).stderr
+    )

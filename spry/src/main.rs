@@ -11,6 +11,7 @@
 //! - `resources` performs calls on the files and sockets that the policy gives this domain.
 
 mod account;
+mod attest;
 mod connection;
 mod controls;
 mod daemon;
@@ -60,6 +61,10 @@ enum Command {
     Digest(digest::Digest),
     /// Make standard input into a signed update for a guarded file
     Sign(update::Sign),
+    /// Print a signed statement of a file's hash and rule
+    Attest(attest::Attest),
+    /// Check the statement on standard input
+    Verify(attest::Verify),
     /// Serve one domain of a policy
     Serve(daemon::Serve),
     /// List or verify the audit log
@@ -112,6 +117,8 @@ fn run(command: Command) -> Result<()> {
         }
         Command::Digest(files) => files.run(),
         Command::Sign(update) => update.run(),
+        Command::Attest(request) => request.run(),
+        Command::Verify(expected) => expected.run(),
         Command::Serve(options) => daemon::serve(options),
         Command::Audit(listing) => listing.run(),
         Command::Status { target, json } => target.show_status(json),

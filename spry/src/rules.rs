@@ -12,12 +12,15 @@ pub struct Rules {
     pub named: View,
     /// With files as this host names them, which differs where a rule has `at`.
     pub on_host: View,
+    /// Whether any guard has `log`.
+    pub logs_access: bool,
 }
 
 impl Rules {
     pub fn new(policy: Policy, domain: &str) -> Self {
         let named = policy.view(domain);
-        Self { policy, on_host: named.on_host(), named }
+        let logs_access = named.rules.iter().filter_map(|rule| rule.guard.as_ref()).any(|guard| guard.log);
+        Self { policy, on_host: named.on_host(), named, logs_access }
     }
 }
 

@@ -20,6 +20,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 
 use self::status::Status;
+use crate::attest::Attest;
 use crate::domain::{STEP, failure};
 use crate::reload::Reloader;
 use crate::{peers, state};
@@ -50,7 +51,7 @@ impl Target {
         self.ask("status", 2 * PROMPTLY)
     }
 
-    fn ask<T: DeserializeOwned>(&self, word: &str, patience: Duration) -> Result<T> {
+    pub fn ask<T: DeserializeOwned>(&self, word: &str, patience: Duration) -> Result<T> {
         let converse = || {
             // The directory's path may be longer than a socket address holds.
             let dir = File::options().read(true).custom_flags(libc::O_PATH).open(&self.state)?;
@@ -93,11 +94,14 @@ async fn attend(mut socket: UnixStream, reloader: Arc<Reloader>) {
 
 async fn answer(socket: &mut UnixStream, reloader: &Reloader) -> Result<Value> {
     let (mut word, user) = (String::new(), socket.peer_cred()?.uid());
-    timeout(PROMPTLY, socket.take(64).read_to_string(&mut word)).await??;
+    timeout(PROMPTLY, socket.take(16 << 10).read_to_string(&mut word)).await??;
     ensure!(reloader.domain.users.trusts(user), "Spry answers only its operator; use sudo");
     match &*word {
         "status" => Ok(json!(Status::of(reloader))),
         "reload" => reloader.reload().await.map(|()| Value::Null),
+        _ if let Some(request) = word.strip_prefix("attest ") => {
+            Attest::answer(&reloader.domain, request).await
+        }
         _ => bail!("the running Spry is another release; restart it"),
     }
 }

@@ -10,6 +10,7 @@
 //! signals and its other threads are. Disk files are read and written in place, on the event loop.
 
 mod attributes;
+mod facts;
 mod file;
 mod grant;
 mod guards;
@@ -17,6 +18,7 @@ mod handles;
 mod keys;
 mod locate;
 mod locks;
+mod logging;
 mod opener;
 mod paths;
 mod relay;
@@ -35,6 +37,7 @@ use rustix::io::Errno;
 use wire::local::call::Op;
 use wire::local::{Call, Reply};
 
+pub use self::facts::facts;
 use self::file::OpenFile;
 pub use self::handles::Handles;
 use self::handles::Table;
@@ -150,15 +153,19 @@ impl Resources {
     pub async fn call(&self, handles: &Handles, who: &Who, Call { handle, op }: Call) -> Reply {
         let result = match op {
             None => Err(Errno::NOSYS.into()),
-            Some(Op::Sync(_)) => sync(handles, handle).await,
-            Some(op) => {
-                let (rules, mut table) = (self.rules.get(), handles.table());
-                table.follow(&rules);
-                Caller::new(&rules, who).perform_and_announce(&self.root, &mut table, handle, op)
-            }
+            Some(op) => self.log_and_attempt(handles, who, handle, op).await,
         };
         let name = || handles.table().get(handle).map(|file| file.grant.name.clone()).unwrap_or_default();
         self.controls.screen(who, name, result.unwrap_or_else(Reply::from)).await
+    }
+
+    async fn attempt(&self, handles: &Handles, who: &Who, handle: u64, op: Op) -> Result<Reply> {
+        if matches!(op, Op::Sync(_)) && !handles.table().get(handle)?.is_guarded_for_writing() {
+            return sync(handles, handle).await;
+        }
+        let (rules, mut table) = (self.rules.get(), handles.table());
+        table.follow(&rules);
+        Caller::new(&rules, who).perform_and_announce(&self.root, &mut table, handle, op)
     }
 }
 

@@ -70,11 +70,15 @@ pub enum Word {
     /// `policy::Sources`, as JSON.
     #[prost(string, tag = 18)]
     Sources(String),
+
+    /// A path, answered by the same word with JSON.
+    #[prost(string, tag = 19)]
+    Facts(String),
 }
 
 #[derive(Message)]
 struct Frame {
-    #[prost(oneof = "Word", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18")]
+    #[prost(oneof = "Word", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19")]
     word: Option<Word>,
 }
 

@@ -125,6 +125,14 @@ impl Root {
         Ok(carried(self.line()?.ask(Word::Listen(address.to_owned()), None)?.1)?.into())
     }
 
+    /// What an attestation says of a file. Blocks.
+    pub fn facts(&self, path: &str) -> Result<serde_json::Value> {
+        let (Word::Facts(facts), _) = self.line()?.ask(Word::Facts(path.to_owned()), None)? else {
+            return Err(out_of_turn());
+        };
+        Ok(serde_json::from_str(&facts)?)
+    }
+
     /// The page map of whoever made `proof`: a process that has changed its user cannot open its own.
     pub fn pagemap(&self, proof: Option<OwnedFd>, user: Option<Account>) -> Result<OwnedFd> {
         carried(self.line()?.ask(Word::Pagemap(Sender { user }), proof.as_ref().map(AsFd::as_fd))?.1)

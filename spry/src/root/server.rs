@@ -12,7 +12,7 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use super::line::{DONE, Line, Request, Word, carried, out_of_turn};
 use super::{Origin, clones, reload, twins};
-use crate::resources::Opener;
+use crate::resources::{Opener, facts};
 use crate::rules::{Current, Rules};
 
 /// How long jobs may take to wind up once the main process has gone. Twins die with this process anyway.
@@ -40,6 +40,7 @@ fn converse(line: &Line, rules: &Current, origin: Option<&Origin>) -> Result<()>
         (Word::Criu(_), _) => criu().and_then(|_| line.send(DONE, None)),
         (Word::Listen(address), _) => line.send(DONE, Some(listen(&rules.get(), &address)?.as_fd())),
         (Word::Reload(_), _) => reload::attend(line, rules, origin),
+        (Word::Facts(path), _) => line.send(Word::Facts(facts(&rules.get(), &path)?.to_string()), None),
         (Word::Pagemap(sender), proof) => clones::send_pagemap(line, proof, sender.user),
         (Word::Clone(sender), proof) => clones::attend(line, proof, sender.user),
         (Word::Restore(_), socket) => twins::attend(line, &rules.get(), carried(socket)?),
