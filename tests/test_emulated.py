@@ -38,7 +38,9 @@ def run_all(lab, cpu, trial, commands):
 
 @pytest.fixture
 def trial(lab):
-    return Trial(lab.directory)
+    trial = Trial(lab.directory)
+    trial.domains[PEER]["timeout"] = "10m"  # CRIU is slow there.
+    return trial
 
 
 def stray_commands(trial, names):
