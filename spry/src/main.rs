@@ -107,8 +107,17 @@ fn main() -> ExitCode {
     }
 }
 
+/// Left alone, each thread of the blocking pool would keep a heap as large as the largest checkpoint.
+fn keep_heap_small() {
+    let settings =
+        [(libc::M_ARENA_MAX, 1), (libc::M_MMAP_THRESHOLD, 2 << 20), (libc::M_TRIM_THRESHOLD, 4 << 20)];
+    // SAFETY: there is no other thread yet.
+    settings.into_iter().for_each(|(setting, value)| _ = unsafe { libc::mallopt(setting, value) });
+}
+
 fn run(command: Command) -> Result<()> {
     set_dumpable_behavior(DumpableBehavior::NotDumpable).context("cannot turn off core dumps")?;
+    keep_heap_small();
     match command {
         Command::Keygen => keygen(),
         Command::Pubkey => {
