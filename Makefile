@@ -2,13 +2,14 @@
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 OUT := target/release
+PREFIX ?= /usr/local
 VENV := build/venv
 PAGE := spin/viewer/page
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # Root writes no caches into the tree.
 PYTHON_AS_ROOT := $(SUDO) env "PATH=$(PATH)" PYTHONPATH=. $(VENV)/bin/python -B
 
-.PHONY: all programs criu tools browser demo example eval test lint test-rust test-python test-long clean
+.PHONY: all install package programs criu tools browser demo example eval test lint test-rust test-python test-long clean
 .NOTPARALLEL:
 
 all: programs $(OUT)/criu
@@ -44,6 +45,15 @@ $(VENV)/requirements.txt: scripts/requirements.txt | tools
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet -r $<
 	@cp $< $@
+
+# It uses sudo only where it cannot write.
+install: AS_OWNER = $(if $(shell mkdir -p "$(DESTDIR)$(PREFIX)" 2>/dev/null; test -w "$(DESTDIR)$(PREFIX)" && echo y),,$(SUDO))
+install: all
+	$(AS_OWNER) packaging/install "$(PREFIX)" "$(DESTDIR)"
+	$(AS_OWNER) packaging/link-spin add "$(DESTDIR)$(PREFIX)/bin"
+
+package: all
+	packaging/build-deb build
 
 demo: all $(VENV)/requirements.txt
 	@$(PYTHON_AS_ROOT) examples/keyless-nginx/demo.py
