@@ -1,5 +1,6 @@
 """The prototype's evaluation: where a request's time goes, what runs abroad, and how labels spread."""
 
+from bisect import bisect
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -57,10 +58,9 @@ def measure(report: Report) -> None:
         releases = [release for request in made for release in during(request, events, "release")]
         places.append([name, *map(functions, (leaving, releases, returning))])
 
-        counts = panels[name] = labelled_bytes(events, CUSTOMERS[name.removeprefix("waf/")], made[0].start)
-        resting = [
-            [size for time, size in counts if time <= (r.start - made[0].start) * 1e3][-1] for r in made
-        ]
+        counts = labelled_bytes(events, CUSTOMERS[name.removeprefix("waf/")])
+        panels[name] = by_request(counts, made)
+        resting = [[size for time, size in counts if time <= request.start][-1] for request in made]
         ours = max(size for _, size in counts), round(mean(resting))
         labels.append([name, *map(number, (*ours, *PUBLISHED_LABELS[name]))])
 
@@ -80,7 +80,7 @@ def measure(report: Report) -> None:
     plots.timelines(
         report.plot("labels", "The customer's labelled bytes over time"),
         panels,
-        f"ms from the first of {REQUESTS} requests",
+        "requests, after start-up",
         "bytes",
     )
 
@@ -109,7 +109,20 @@ def functions(events: list[Event]) -> str:
     return ", ".join(f"`{name}`" for name, _ in names.most_common())
 
 
-def labelled_bytes(events: list[Event], secret: str, start: float) -> list[tuple[float, int]]:
-    """Each count of one secret's bytes, with its milliseconds after `start`."""
+def labelled_bytes(events: list[Event], secret: str) -> list[tuple[float, int]]:
+    """Each count of one secret's bytes, with its time."""
     counts = (event for event in events if event["event"] == "labels")
-    return [((e["time"] - start) * 1e3, e["secrets"].get(secret, {"bytes": 0})["bytes"]) for e in counts]
+    return [(count["time"], count["secrets"].get(secret, {"bytes": 0})["bytes"]) for count in counts]
+
+
+def by_request(counts: list[tuple[float, int]], made: list[Request]) -> list[tuple[float, int]]:
+    """The same with time measured in requests, and start-up squeezed into the five before the first."""
+    edges = [counts[0][0], *(request.start for request in made), made[-1].start + made[-1].latency / 1e3]
+    places = [-5, *range(len(made) + 1)]
+
+    def place(time: float) -> float:
+        n = bisect(edges, time) - 1
+        return places[n] + (places[n + 1] - places[n]) * (time - edges[n]) / (edges[n + 1] - edges[n])
+
+    points = [(place(time), size) for time, size in counts if time < edges[-1]]
+    return [*points, (len(made), points[-1][1])]

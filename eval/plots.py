@@ -13,6 +13,7 @@ from eval.samples import percentile
 
 Series = Mapping[str, Sequence[float]]
 Points = Sequence[tuple[float, float]]
+COLOURS = {"native": "C0", "Spin": "C1", "PKCS#11": "C2", "Memcheck": "C7"}
 
 matplotlib.rcParams.update(
     {
@@ -55,7 +56,14 @@ def bars(path: Path, groups: Mapping[str, Series], unit: str, log: bool = False)
         for index, name in enumerate(names):
             samples = [series[name] for series in groups.values()]
             places = [group - 0.4 + width * (index + 0.5) for group in range(len(groups))]
-            axes.bar(places, [median(some) for some in samples], width, label=name, log=log)
+            axes.bar(
+                places,
+                [median(some) for some in samples],
+                width,
+                label=name,
+                log=log,
+                color=COLOURS.get(name),
+            )
             quartiles = ([percentile(some, rank) for some in samples] for rank in (25, 75))
             axes.vlines(places, *quartiles, color="black", linewidth=1)
         axes.set_xticks(range(len(groups)), list(groups))
