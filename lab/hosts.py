@@ -181,7 +181,17 @@ class Host:
         self, argv: tuple[Word, ...], env: Mapping[str, str], stdin: int, output: int
     ) -> subprocess.Popen[str]:
         """With the PID namespace joined beforehand, nsenter does not fork, and our child is the program."""
-        command = ["nsenter", f"--target={self.init}", "--mount", "--net", "--time", "--", *map(str, argv)]
+        command = [
+            "nsenter",
+            f"--target={self.init}",
+            "--mount",
+            "--net",
+            "--time",
+            "--ipc",
+            "--uts",
+            "--",
+            *map(str, argv),
+        ]
         with self.joined("pid"):
             child = subprocess.Popen(
                 command,
