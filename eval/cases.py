@@ -77,6 +77,7 @@ def serve(
     site.process.wait_until(
         lambda: not lab.cdn.run(client(), *case.options, nginx.HTTPS, check=False).returncode,
         "a first response",
+        timeout=300,  # A process may be large.
     )
     return Server(lab, site, case.options)
 

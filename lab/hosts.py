@@ -65,7 +65,7 @@ class Process:
     def wait(self, timeout: float = PATIENCE) -> int:
         return self.child.wait(timeout)
 
-    def wait_until(self, condition: Callable[[], object], what: str) -> None:
+    def wait_until(self, condition: Callable[[], object], what: str, timeout: float = PATIENCE) -> None:
         """Waits for something that this process should bring about, and gives up if the process fails."""
 
         def met() -> object:
@@ -73,7 +73,7 @@ class Process:
                 raise LabError(f"{self.log.stem} exited with status {self.wait()}:\n{self.output()}")
             return condition()
 
-        wait_until(met, f"{what} ({self.log.stem})")
+        wait_until(met, f"{what} ({self.log.stem})", timeout)
 
     def wait_for_output(self, pattern: str) -> None:
         self.wait_until(lambda: re.search(pattern, self.output()), f"output that matches {pattern}")
