@@ -181,17 +181,8 @@ class Host:
         self, argv: tuple[Word, ...], env: Mapping[str, str], stdin: int, output: int
     ) -> subprocess.Popen[str]:
         """With the PID namespace joined beforehand, nsenter does not fork, and our child is the program."""
-        command = [
-            "nsenter",
-            f"--target={self.init}",
-            "--mount",
-            "--net",
-            "--time",
-            "--ipc",
-            "--uts",
-            "--",
-            *map(str, argv),
-        ]
+        kinds = [f"--{kind}" for kind in ("mount", "net", "time", "ipc", "uts", "cgroup")]
+        command = ["nsenter", f"--target={self.init}", *kinds, "--", *map(str, argv)]
         with self.joined("pid"):
             child = subprocess.Popen(
                 command,
