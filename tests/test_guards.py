@@ -6,7 +6,7 @@ import os
 import re
 
 import pytest
-from guest import SOURCES
+from guest import HOME, PEER, SOURCES, SPIN, Trial
 
 from lab import Key, Site, policy, wait_until
 from lab.deployment import SPRY, STATE
@@ -195,3 +195,27 @@ def test_a_peer_can_verify_what_an_owner_attests(lab, shop):
         "no rule gives it"
         in lab.customer.run(SPRY, "attest", "/etc/passwd", "--nonce", "n", check=False).stderr
     )
+
+
+def test_a_guard_holds_on_homes_own_file(tmp_path):
+    trial = Trial(tmp_path)
+    file, spare = trial.file("kept/file", TEXT.encode()), trial.file("spare/other", b"").parent
+    os.link(file, spare / "existing")
+    trial.rule(path=file, owner=HOME, guard={"change": "never"})
+    tampered = trial.spin("on-demand", "/usr/bin/python3", "-I", "-S", SOURCES / "tamper.py", file, spare)
+    assert (tampered.status, tampered.stdout, file.read_text()) == (0, b"", TEXT)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"guard": {"read": "sometimes"}}, "unknown condition"),
+        ({"guard": {"change": {"peers": "stranger"}}}, "unknown domain"),
+        ({"guard": {"read": {"programs": "0" * 64}}, "access": "forward"}, "only a visiting twin's program"),
+        ({"guard": {"append_only": True, "signed_by": "A" * 43 + "="}}, "cannot be replaced"),
+    ],
+)
+def test_a_guard_that_cannot_work_is_an_error(tmp_path, fields, words):
+    trial = Trial(tmp_path)
+    trial.rule(path="/srv/file", owner=PEER, **fields)
+    assert trial.native(SPIN, "check", trial.policy()).reports(words)

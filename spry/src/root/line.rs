@@ -1,6 +1,7 @@
 //! One conversation with the root process: `wire::frame` on a socket pair of its own.
 
 use std::ffi::OsString;
+use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
@@ -113,12 +114,13 @@ pub struct Sender {
     pub user: Option<Account>,
 }
 
+/// Its bytes follow unframed, since they may be more than any message holds.
 #[derive(Message)]
 pub struct Image {
     #[prost(string, tag = 1)]
     name: String,
-    #[prost(bytes, tag = 2)]
-    bytes: Vec<u8>,
+    #[prost(uint64, tag = 2)]
+    size: u64,
 }
 
 #[derive(Message)]
@@ -160,7 +162,8 @@ impl Line {
         files: &[criu_glue::MappedFile],
     ) -> Result<()> {
         for criu_glue::Image { name, bytes } in images {
-            self.send(Word::Image(Image { name, bytes }), None)?;
+            self.send(Word::Image(Image { name, size: bytes.len() as u64 }), None)?;
+            (&self.0).write_all(&bytes).map_err(lost)?;
         }
         for criu_glue::MappedFile { path, mode, file } in files {
             let path = path.clone().into_os_string().into_vec();
@@ -173,7 +176,13 @@ impl Line {
         let (mut images, mut files) = (Vec::new(), Vec::new());
         loop {
             match self.receive()? {
-                (Word::Image(Image { name, bytes }), _) => images.push(criu_glue::Image { name, bytes }),
+                (Word::Image(Image { name, size }), _) => {
+                    let mut bytes = Vec::new();
+                    bytes.try_reserve_exact(size as usize).context("there is no memory for the images")?;
+                    // If it is cut short, so is the next message.
+                    (&self.0).take(size).read_to_end(&mut bytes).map_err(lost)?;
+                    images.push(criu_glue::Image { name, bytes });
+                }
                 (Word::File(File { path: name, mode }), fd) => {
                     files.push(criu_glue::MappedFile {
                         path: OsString::from_vec(name).into(),
