@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use channel::{PublicKey, SecretKey};
 use policy::Policy;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -75,6 +75,7 @@ pub fn serve(options: Serve) -> Result<()> {
         "{} is home, which has no visitors to trace; use `spin --trace`",
         policy.home
     );
+    own_entry(&options.origin, &policy, &name)?;
     let account = Account::for_main_process(options.user.as_deref())?;
     prepare_process()?;
     let (rules, origin) = (Current::new(&policy, &name), options.origin.clone());
@@ -177,11 +178,16 @@ fn own_name(origin: &Origin, policy: &Policy) -> Result<String> {
     name.with_context(|| format!("no domain has the key in {path}; put {public} in every policy"))
 }
 
+fn own_entry<'a>(origin: &Origin, policy: &'a Policy, name: &str) -> Result<&'a policy::Domain> {
+    let names = || Vec::from_iter(policy.domains.keys().map(String::as_str)).join(", ");
+    policy
+        .domains
+        .get(name)
+        .with_context(|| format!("unknown domain {name:?}; {} has {}", origin.policy.display(), names()))
+}
+
 pub fn check_key(origin: &Origin, policy: &Policy, name: &str, key: &SecretKey) -> Result<()> {
-    let Some(entry) = policy.domains.get(name) else {
-        let names: Vec<_> = policy.domains.keys().map(String::as_str).collect();
-        bail!("unknown domain {name:?}; {} has {}", origin.policy.display(), names.join(", "));
-    };
+    let entry = own_entry(origin, policy, name)?;
     let (public, path) = (key.public(), origin.key.display());
     ensure!(
         entry.hosts.iter().any(|host| host.key.map(PublicKey) == Some(public)),
