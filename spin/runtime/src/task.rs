@@ -148,7 +148,10 @@ impl Task {
         self.gate.going_native();
         let run = if self.process.shortcuts.any() { shortcut::run_native } else { switch::run_native };
         let trap = self.process.unlocked(|| run(self.gate, &mut self.cpu));
-        self.cpu.rip = self.process.shortcuts.outside_stubs(self.cpu.rip);
+        // One that steps itself would never get through a stub that always started again.
+        if !shortcut::is_stepping(&self.cpu) {
+            self.cpu.rip = self.process.shortcuts.outside_stubs(self.cpu.rip);
+        }
         let Some(trap) = trap else { return };
         let memory = &self.process.memory;
         match (trap.signal, trap.code) {

@@ -116,15 +116,20 @@ pub fn stub(stub: u64, load: &[u8], syscall: u64) -> Vec<u8> {
     code.concat()
 }
 
+/// Whether the program traps after each of its instructions.
+pub fn is_stepping(cpu: &Cpu) -> bool {
+    cpu.rflags & TRAP_FLAG != 0
+}
+
 /// As `switch::run_native`, for a program that has stubs.
 pub fn run_native(gate: &Gate, cpu: &mut Cpu) -> Option<Info> {
-    if cpu.gs_base != 0 || cpu.rflags & TRAP_FLAG != 0 {
-        return switch::run_native(gate, cpu);
-    }
     // A twin inherits its stubs, perhaps from another CPU.
     FEATURES.store(Xsave::features(), Relaxed);
     let base = std::ptr::from_ref(gate) as u64;
-    cpu.gs_base = base + GS_OFFSET;
+    // Otherwise stubs fall back on `syscall`, unless the program puts back a value that it read here.
+    if cpu.gs_base == 0 && !is_stepping(cpu) {
+        cpu.gs_base = base + GS_OFFSET;
+    }
     let mut trap = switch::run_native(gate, cpu);
     if cpu.gs_base == base {
         let info = trap.insert(Info::new(libc::SIGSYS, SYS_USER_DISPATCH, cpu.rip));

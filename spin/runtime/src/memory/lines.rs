@@ -32,6 +32,8 @@ impl Cached {
         for (index, new) in present.iter().enumerate() {
             let old = &mut self.lines[index];
             if old.iter().zip(new).fold(0, |difference, (old, new)| difference | old ^ new) != 0 {
+                // SAFETY: it is a reference. The kernel may be writing there, and the mask must match the copy.
+                let new = &unsafe { std::ptr::read_volatile(new) };
                 let words =
                     (0..new.len()).fold(0, |words, word| words | u8::from(old[word] != new[word]) << word);
                 (*old, changed) = (*new, true);

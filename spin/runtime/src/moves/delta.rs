@@ -119,7 +119,10 @@ impl Process {
         delta: &mut Delta,
         registers: &mut [u8; taint::regs::BYTES],
     ) -> Result<()> {
-        delta.layout.as_ref().map(|layout| self.memory.adopt_layout(layout)).transpose()?;
+        if let Some(layout) = &delta.layout {
+            self.memory.adopt_layout(layout)?;
+            self.shortcuts.follow_layout(&mut self.memory);
+        }
         let busy: Vec<_> = self.threads.values().flat_map(|thread| thread.writes.clone()).collect();
         self.memory.apply_changes(&delta.pages, delta.epoch, &busy)?;
         self.refill(delta.labelling.take().unwrap_or_default(), registers)
