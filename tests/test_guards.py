@@ -171,6 +171,15 @@ def test_every_access_is_logged_first_or_does_not_happen(lab, shop):
     assert {(entry[6], entry[7]) for entry in entries} == {(str(shop.path), "cdn")}
 
 
+def test_a_logged_file_is_named_though_it_is_read_through_a_link(lab, shop):
+    shop.guard("{ log: true }")
+    assert shop.spin("ln", "-s", shop.path, shop.spare / "link").returncode == 0
+    assert shop.spin("cat", shop.spare / "link").stdout == TEXT
+    assert {line.split("\t")[6] for line in lab.customer.run(SPRY, "audit").stdout.splitlines()} == {
+        str(shop.path)
+    }
+
+
 def test_a_peer_can_verify_what_an_owner_attests(lab, shop):
     shop.guard("{ append_only: true }")
     keys = shop.deployment.public_keys

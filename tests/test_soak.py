@@ -59,7 +59,9 @@ def test_memory_descriptors_twins_and_files_stay_level(lab, deploy):
         wait_until(lambda: len(list(ledger.glob("*.lease"))) == 3, "the ledger to shrink")
         wait_until(lambda: len(lab.customer.twins()) <= 3, "the old twins to go")
         wait_until(lambda: len(vault(lab.customer)) <= 6, "the old snapshots to go")
-        pids = [site.process.pid, sprys["cdn"].pid, sprys["customer"].pid]
+        mains = [spry.pid for spry in sprys.values()]
+        roots = [int(Path(f"/proc/{pid}/task/{pid}/children").read_text()) for pid in mains]
+        pids = [site.process.pid, *mains, *roots]
         return [(memory(pid), len(list(Path(f"/proc/{pid}/fd").iterdir()))) for pid in pids]
 
     mild = [

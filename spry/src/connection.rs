@@ -105,6 +105,7 @@ impl Connection {
         // This is nix's call because rustix cannot represent the pid of a sender in an outer namespace.
         let mut space = nix::cmsg_space!(libc::ucred, [i32; SCM_MAX_FD]);
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
+        let author = (self.filled > 0).then(|| self.sender.uid());
         let read = |socket: &OwnedFd| {
             let mut free = [IoSliceMut::new(&mut self.buffer[self.filled..])];
             let received = recvmsg::<()>(socket.as_raw_fd(), &mut free, Some(&mut space), flags)?;
@@ -123,6 +124,10 @@ impl Connection {
         };
         match self.socket.async_io(Interest::READABLE, read).await? {
             0 => Err(io::ErrorKind::UnexpectedEof.into()),
+            // A user could otherwise have a set-user-ID program write the end of a request.
+            _ if author.is_some_and(|uid| uid != self.sender.uid()) => {
+                Err(io::Error::other("a request has two senders"))
+            }
             _ if self.descriptors.len() > MAX_DESCRIPTORS => Err(io::Error::other("stray descriptors")),
             count => {
                 self.filled += count;

@@ -71,7 +71,10 @@ pub fn set(socket: BorrowedFd, level: i32, name: i32, value: &[u8]) -> Result<()
     if !SETTINGS.contains(&(level, name)) {
         return Err(Errno::NOPROTOOPT);
     }
-    let fd = socket.as_raw_fd();
+    // A lingering `close` would stop all of Spry. One that resets the connection does not wait.
+    let lingers =
+        (level, name) == (SOL_SOCKET, SO_LINGER) && value.get(4..8).is_some_and(|seconds| seconds != [0; 4]);
+    let (fd, value) = (socket.as_raw_fd(), if lingers { &[0; 8] } else { value });
     // SAFETY: the kernel reads the slice, and no value of these options holds a pointer.
     checked(unsafe { setsockopt(fd, level, name, value.as_ptr().cast(), value.len() as socklen_t) })
 }

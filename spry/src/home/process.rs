@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::sys::socket::UnixCredentials;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use wire::local::request::Kind as Request;
@@ -111,8 +112,10 @@ impl Process {
         let may_travel = self.domain.peers().keys().any(|peer| self.founder.may_use(&rules.policy, peer));
         connection.limit = if may_travel { wire::frame::MAX_LENGTH } else { super::MODEST };
         let mut requests = Requests::new(connection);
-        while let Ok(request) = requests.next().await {
-            let (response, descriptor) = match self.answer(request, &mut requests).await {
+        while let Ok((request, sender)) = requests.next().await
+            && self.founder.could_be(sender.uid())
+        {
+            let (response, descriptor) = match self.answer(request, sender, &mut requests).await {
                 Ok(Some(answer)) => answer,
                 Ok(None) => continue,
                 Err(error) => (Response::Failure(failure(&error)), None),
@@ -124,12 +127,17 @@ impl Process {
         self.abroad.values_mut().for_each(Abroad::uproot);
     }
 
-    async fn answer(&mut self, request: Request, requests: &mut Requests) -> Result<Option<Answer>> {
+    async fn answer(
+        &mut self,
+        request: Request,
+        sender: UnixCredentials,
+        requests: &mut Requests,
+    ) -> Result<Option<Answer>> {
         let domain = &*self.domain;
         if matches!(request, Request::Move(_) | Request::Call(_) | Request::Forward(_)) {
             domain.placeholders.sweep();
         }
-        let sender = requests.connection.sender;
+
         let user = || domain.users.account(sender);
         let mut lent =
             || requests.connection.descriptor().context("Spry has run out of descriptors; raise its limit");
@@ -194,11 +202,7 @@ impl Process {
         let former = self.abroad.get(name).map(|abroad| [abroad.host.clone()]);
         let hosts = peers.get(name).map(Vec::as_slice).or(former.as_ref().map(|host| &host[..]));
         let hosts = hosts.with_context(|| format!("cannot visit {name:?}: the policy has no such peer"))?;
-        ensure!(
-            self.abroad.contains_key(name) || self.founder.may_use(&self.domain.rules.get().policy, name),
-            "user {} may not use {name}; add it to that domain's `users:` in home's policy",
-            self.founder.uid
-        );
+        self.check_user(name)?;
         let abroad =
             self.abroad.entry(name.to_owned()).or_insert_with(|| Abroad::new(hosts[0].clone(), Vec::new()));
         if !hosts.iter().any(|host| Arc::ptr_eq(host, &abroad.host)) {
@@ -211,6 +215,17 @@ impl Process {
             *abroad = Abroad::new(other.clone(), Vec::new());
         }
         Ok(abroad)
+    }
+
+    /// A reload may have taken the right away since the last time.
+    fn check_user(&self, peer: &str) -> Result<()> {
+        let policy = &self.domain.rules.get().policy;
+        ensure!(
+            !policy.domains.contains_key(peer) || self.founder.may_use(policy, peer),
+            "user {} may not use {peer}; add it to that domain's `users:` in home's policy",
+            self.founder.uid
+        );
+        Ok(())
     }
 
     fn fork(&self) -> Result<OwnedFd> {
@@ -274,6 +289,7 @@ impl Process {
 
     async fn travel(&mut self, departure: Move, requests: &mut Requests) -> Result<Response> {
         let name = departure.domain.clone();
+        self.check_user(&name)?;
         if !self.abroad.contains_key(&name) {
             self.choose(&name, false)?;
         }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use anyhow::{Result, ensure};
+use nix::sys::socket::UnixCredentials;
 use wire::local::request::Kind as Request;
 
 use crate::connection::Connection;
@@ -19,7 +20,7 @@ pub enum Aside {
 
 pub struct Requests {
     pub connection: Connection,
-    waiting: VecDeque<Request>,
+    waiting: VecDeque<(Request, UnixCredentials)>,
 }
 
 impl Requests {
@@ -27,10 +28,11 @@ impl Requests {
         Self { connection, waiting: VecDeque::new() }
     }
 
-    pub async fn next(&mut self) -> Result<Request> {
+    /// With its sender.
+    pub async fn next(&mut self) -> Result<(Request, UnixCredentials)> {
         match self.waiting.pop_front() {
             Some(request) => Ok(request),
-            None => Ok(self.connection.receive().await?),
+            None => Ok((self.connection.receive().await?, self.connection.sender)),
         }
     }
 
@@ -40,7 +42,7 @@ impl Requests {
             match self.connection.receive().await? {
                 Request::Recall(_) => return Ok(Aside::Recall),
                 Request::Consent(_) => return Ok(Aside::Consent),
-                request => self.waiting.push_back(request),
+                request => self.waiting.push_back((request, self.connection.sender)),
             }
             ensure!(self.waiting.len() < MAX_WAITING, "the process sent too many requests at once");
         }

@@ -78,6 +78,11 @@ impl Seat {
         self.users.seat(self.uid)
     }
 
+    /// Whether a process of this founder's can have become a user. Under Spin, none gains privileges.
+    pub fn could_be(&self, uid: u32) -> bool {
+        self.users.trusts(self.uid) || !self.users.trusts(uid)
+    }
+
     pub fn may_use(&self, policy: &Policy, peer: &str) -> bool {
         let is_founder = |user: &String| Account::look_up(user).is_some_and(|user| user.uid == self.uid);
         self.users.trusts(self.uid)

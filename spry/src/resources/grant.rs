@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use policy::{Access, Format, Guard, Rule};
+use rustix::fs::Mode;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +14,8 @@ use super::{Caller, Failure, Result};
 pub struct Grant {
     /// The resource as the program named it, for messages.
     pub name: String,
+    /// Where that name leads, for the audit log.
+    pub real: String,
     /// The rule for that name, which says who to act as.
     pub rule: Rule,
     /// The secrets that label what is read.
@@ -31,6 +34,7 @@ impl Grant {
         let holds_keys = rule.format == Format::PrivateKey;
         let labels = rule.labels();
         Self {
+            real: name.clone(),
             name,
             rule: rule.clone(),
             raw: !holds_keys && !labels.is_empty(),
@@ -41,6 +45,11 @@ impl Grant {
             accepts: rule.secret.iter().chain(&rule.accepts).filter(|_| !holds_keys).cloned().collect(),
             visitors_write: rule.write,
         }
+    }
+
+    /// What a new file may not allow: others who could write to it would be round its guard.
+    pub fn closed_modes(&self) -> Mode {
+        if self.guards.is_empty() { Mode::empty() } else { Mode::WGRP | Mode::WOTH }
     }
 
     pub fn encode(&self) -> String {

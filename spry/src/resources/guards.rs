@@ -17,8 +17,8 @@ use super::{Caller, Failure, Result};
 impl<'a> Caller<'a> {
     /// Checks an act against the guards, and any but a read against the rule. `secrets` label what is written.
     pub fn allow(self, grant: &Grant, act: Act, secrets: &[String]) -> Result<()> {
-        if !self.who.logged && grant.guards.iter().any(|guard| guard.log) {
-            return Err(Failure::Unlogged(grant.name.clone()));
+        if !self.who.logged.contains(&grant.real) && grant.guards.iter().any(|guard| guard.log) {
+            return Err(Failure::Unlogged(grant.real.clone()));
         }
         self.judge(grant, act, secrets)
     }

@@ -63,7 +63,7 @@ impl<'a> Caller<'a> {
         if !path.starts_with(b"/") || path.contains(&0) {
             return Err(Errno::INVAL.into());
         }
-        let given = normal(Path::new(OsStr::from_bytes(path)));
+        let given = normal(within_limit(Path::new(OsStr::from_bytes(path)))?);
         let name = given.display().to_string().escape_debug().to_string();
         let rule = self.own(&name, kind.rule(self.named, &given))?;
         let given = PathBuf::from(OsStr::from_bytes(&rule.place(given.as_os_str().as_bytes())));
@@ -98,6 +98,7 @@ impl<'a> Caller<'a> {
             grant.restrict_to_reading();
         }
         grant.guards = self.guards_of(&names, &target);
+        grant.real = target.display().to_string().escape_debug().to_string();
         Ok(Located { caller: self, rule, grant, target, names })
     }
 
@@ -140,7 +141,7 @@ pub fn resolve(path: &Path, follow: bool, names: &mut Vec<PathBuf>) -> Result<Pa
     let mut path = path.to_owned();
     'restart: for _ in 0..=MAX_LINKS {
         let mut resolved = PathBuf::new();
-        let mut rest = path.components();
+        let mut rest = within_limit(&path)?.components();
         while let Some(component) = rest.next() {
             let next = normal(&resolved.join(component));
             if (follow || rest.clone().next().is_some())
@@ -155,6 +156,11 @@ pub fn resolve(path: &Path, follow: bool, names: &mut Vec<PathBuf>) -> Result<Pa
         return Ok(resolved);
     }
     Err(Errno::LOOP.into())
+}
+
+/// The kernel's own. Resolving takes time that grows with the square of the length.
+fn within_limit(path: &Path) -> Result<&Path> {
+    if path.as_os_str().len() < libc::PATH_MAX as usize { Ok(path) } else { Err(Errno::NAMETOOLONG.into()) }
 }
 
 fn normal(path: &Path) -> PathBuf {

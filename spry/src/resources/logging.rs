@@ -1,13 +1,16 @@
 //! `log: true` in a guard: each access is in the audit log before it happens.
 //!
 //! Only the root process can tell which file a name means. So a call is tried, comes back undone if a guard wants
-//! it logged, and is then made again.
+//! a file logged, and is then made again.
 
 use audit::Event;
 use wire::local::Reply;
 use wire::local::call::Op;
 
 use super::{Failure, Handles, Resources, Result, Who};
+
+/// More than any call concerns, unless links change under it.
+const MOST_FILES: usize = 8;
 
 impl Resources {
     pub(super) async fn log_and_attempt(
@@ -17,24 +20,31 @@ impl Resources {
         handle: u64,
         op: Op,
     ) -> Result<Reply> {
-        let spare = self.rules.get().logs_access.then(|| op.clone());
-        let (resource, op) = match (self.attempt(handles, who, handle, op).await, spare) {
-            (Err(Failure::Unlogged(resource)), Some(op)) => (resource, op),
-            (result, _) => return result,
-        };
-        let (function, bytes) = describe(&op);
-        let event =
-            Event { event: "access".into(), function: function.into(), resource, bytes, ..Event::default() };
-        self.controls
-            .record(who, event.clone())
-            .await
-            .map_err(|error| Failure::Refused(error.to_string()))?;
-        let result = self.attempt(handles, &Who { logged: true, ..who.clone() }, handle, op).await;
-        if let Err(Failure::Refused(_)) = result {
-            // The attempt is on record, and refused whether or not this is.
-            let _ = self.controls.record(who, Event { event: "refuse".into(), ..event }).await;
+        if !self.rules.get().logs_access {
+            return self.attempt(handles, who, handle, op).await;
         }
-        result
+        let (mut who, (function, bytes)) = (who.clone(), describe(&op));
+        let event = |event: &str, resource: &String| {
+            let (event, function, resource) = (event.into(), function.into(), resource.clone());
+            Event { event, function, resource, bytes, ..Event::default() }
+        };
+        loop {
+            match self.attempt(handles, &who, handle, op.clone()).await {
+                Err(Failure::Unlogged(resource)) if who.logged.len() < MOST_FILES => {
+                    let recorded = self.controls.record(&who, event("access", &resource)).await;
+                    recorded.map_err(|error| Failure::Refused(error.to_string()))?;
+                    who.logged.push(resource);
+                }
+                refused @ Err(Failure::Refused(_)) => {
+                    for resource in &who.logged {
+                        // The attempt is on record, and refused whether or not this is.
+                        let _ = self.controls.record(&who, event("refuse", resource)).await;
+                    }
+                    return refused;
+                }
+                result => return result,
+            }
+        }
     }
 }
 

@@ -67,9 +67,9 @@ pub struct Who {
     pub host: Vec<u8>,
     #[prost(bytes, tag = 4)]
     pub program: Vec<u8>,
-    /// The call is in the audit log.
-    #[prost(bool, tag = 5)]
-    pub logged: bool,
+    /// The files for which the call is in the audit log.
+    #[prost(string, repeated, tag = 5)]
+    pub logged: Vec<String>,
 }
 
 /// Who is asking, and under which policy.

@@ -55,7 +55,11 @@ impl<'a> Caller<'a> {
                 grant.refuse("a private-key file cannot change while it is read; open it one way only")
             );
         }
-        let mode = if flags.contains(OFlags::CREATE) { self.mode(open.mode) } else { Mode::empty() };
+        let mode = if flags.contains(OFlags::CREATE) {
+            self.mode(open.mode) - grant.closed_modes()
+        } else {
+            Mode::empty()
+        };
         let blocks = !asked.contains(OFlags::NONBLOCK);
         let fd = match with_umask(0, || located.open(flags, mode)) {
             // The kernel cannot announce a FIFO's first reader.
@@ -96,7 +100,8 @@ impl<'a> Caller<'a> {
     pub fn make(self, make: &Make) -> Result<Reply> {
         let is_fifo = FileType::from_raw_mode(make.mode) == FileType::Fifo;
         let act = if is_fifo { Act::Change } else { Act::Append };
-        let (located, mode) = (self.to_change(&make.path, act)?, self.mode(make.mode));
+        let located = self.to_change(&make.path, act)?;
+        let mode = self.mode(make.mode) - located.grant.closed_modes();
         let make = |parent: &OwnedFd, name: &OsStr| match FileType::from_raw_mode(make.mode) {
             FileType::Directory => fs::mkdirat(parent, name, mode),
             kind @ (FileType::Fifo | FileType::RegularFile) => fs::mknodat(parent, name, kind, mode, 0),

@@ -207,6 +207,9 @@ impl Visitor {
                     twin.recall();
                     continue;
                 }
+                () = guests.revocation(&self.barred) => {
+                    return Err(lost(anyhow!("{} withdrew a secret during the visit", domain.name)));
+                }
                 request = twin.receive() => request.map_err(lost)?,
             };
             let response = match request {

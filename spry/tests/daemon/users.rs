@@ -1,5 +1,6 @@
 //! What one user of home's socket cannot do to another, even without Spin's manners.
 
+use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
@@ -131,4 +132,19 @@ fn one_user_cannot_crowd_out_another() {
         matches!(bob.answer(), Answer::Welcome(_))
     };
     as_user(BOB, || eventually("Bob is let in again", is_welcome));
+}
+
+#[test]
+fn a_request_that_root_finishes_or_makes_for_a_user_is_not_roots() {
+    let world = world();
+    let cdn = world.serve("cdn");
+    let frame = wire::frame::encode(&Request { kind: Some(FETCH) }).unwrap();
+    let is_answered = |founder, first_bytes: usize| {
+        let mut process = as_user(founder, || cdn.process());
+        as_user(BOB, || (&process.0).write_all(&frame[..first_bytes]).unwrap());
+        process.0.write_all(&frame[first_bytes..]).unwrap();
+        process.0.read(&mut [0]).is_ok_and(|count| count == 1)
+    };
+    assert!(is_answered(0, 0) && is_answered(BOB, frame.len()));
+    assert!(!is_answered(0, frame.len() - 1) && !is_answered(BOB, 0));
 }

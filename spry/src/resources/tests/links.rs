@@ -25,6 +25,12 @@ async fn a_file_is_secret_by_its_name_or_its_target() {
 }
 
 #[tokio::test]
+async fn a_name_longer_than_the_kernel_takes_is_refused_at_once() {
+    let mut site = Site::new(&["path: ~/t/**"]);
+    fails(site.open(&format!("t/{}x", "a/".repeat(500_000)), O_RDONLY).await, libc::ENAMETOOLONG);
+}
+
+#[tokio::test]
 async fn a_link_gives_no_more_than_the_rules_do() {
     let mut site = Site::new(&["path: ~/t/**, write: true", "path: ~/ro", "path: ~/theirs, owner: home"]);
     for name in ["ro", "theirs", "unruled"] {
