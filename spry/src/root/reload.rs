@@ -8,7 +8,7 @@ use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use channel::SecretKey;
 use policy::Sources;
 use wire::local::Empty;
@@ -34,7 +34,7 @@ impl Origin {
     pub fn open_key(&self) -> Result<File> {
         let path = self.key.display();
         File::open(&self.key)
-            .with_context(|| format!("cannot read the key that `spry keygen > {path}` makes"))
+            .map_err(|error| anyhow!("{path}: {error}; make a key with `spry keygen`, or name it with --key"))
     }
 }
 
