@@ -6,6 +6,8 @@ PREFIX ?= /usr/local
 VENV := build/venv
 PAGE := spin/viewer/page
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+# One more than there are cores, since many tests wait.
+WORKERS := $(shell n=$$(nproc); echo $$((n < 4 ? n + 1 : 4)))
 # Root writes no caches into the tree.
 PYTHON_AS_ROOT := $(SUDO) env "PATH=$(PATH)" PYTHONPATH=. $(VENV)/bin/python -B
 
@@ -84,7 +86,7 @@ test-rust: tools $(OUT)/criu
 
 # For example: make test-python PYTEST="-x -k ed25519"
 test-python: all $(VENV)/requirements.txt browser
-	@$(PYTHON_AS_ROOT) -m pytest -n auto --maxprocesses 4 --dist worksteal $(PYTEST)
+	@$(PYTHON_AS_ROOT) -m pytest -n $(WORKERS) --dist worksteal $(PYTEST)
 
 test-long: all $(VENV)/requirements.txt browser build/emulator/kernel
 	@$(PYTHON_AS_ROOT) -m pytest -m long $(PYTEST)

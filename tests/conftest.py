@@ -1,12 +1,20 @@
 """Fixtures that own the hosts and daemons. A failed test shows their logs, and keeps them with its trace."""
 
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from lab import Deployment, Lab
+
+
+def pytest_configure():
+    """A shell ignores these in a background job, and every program that a test starts would inherit that."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture

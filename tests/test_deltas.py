@@ -97,9 +97,9 @@ def received(lab, deploy):
         lab.customer.file(path).write_bytes(content)
         os.utime(lab.customer.file(path), (0, 0))
         start = capture.stat().st_size
-        lab.cdn.run(
-            build("repeatable"), *deployment.spin(), guest, scenario, path, SIGNATURE_PAGE, SIGNATURES
-        )
+        command = [*deployment.spin(), guest, scenario, path, SIGNATURE_PAGE, SIGNATURES]
+        # Lazy binding leaves an XSAVE header on the stack, which varies with when tasks were switched.
+        lab.cdn.run(build("repeatable"), *command, env={"LD_BIND_NOW": "1"})
         messages = list(envelopes(capture.read_bytes()[start:]))
         assert sum(message.HasField("move") for message in messages) >= 2
         kept = [message for message in messages if message.WhichOneof("kind") != "alive"]

@@ -90,14 +90,15 @@ class Rig:
         return status, process.output()
 
 
+@pytest.mark.parametrize("stride", [pytest.param(1, marks=pytest.mark.long), 3])
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_at_every_step(lab, fault):
+def test_a_fault_at_every_step(lab, fault, stride):
     with closing(Tripwire(lab.cdn, lab.customer)) as wire:
         rig = Rig(lab, wire, "500ms" if fault == "stall" else "10s")
         rig.log.touch()
         rig.settle()
         outcomes = []
-        for step in range(1, rig.count_steps() + 1):
+        for step in range(1, rig.count_steps() + 1, stride):
             status, output = rig.run(step, fault)
             written = rig.log.read_text()
             print(step, status, repr(written), repr(output))
@@ -114,7 +115,7 @@ def test_a_fault_at_every_step(lab, fault):
             unsure = "may have changed something" in output
             outcomes.append("unsure" if unsure else "finished" if status == 0 else "failed")
 
-        assert len(outcomes) >= 12
+        assert len(outcomes) >= 12 // stride
         if fault == "twin":
             assert set(outcomes) <= {"finished", "unsure"}, "a lost twin is replanted"
         elif fault not in ("process", "stall"):

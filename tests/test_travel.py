@@ -22,7 +22,7 @@ each_setting = pytest.mark.parametrize(
     ("owner", "mode"),
     [
         (PEER, "on-demand"),
-        (PEER, "always"),
+        pytest.param(PEER, "always", marks=pytest.mark.long),
         (HOME, "on-demand"),
         pytest.param(HOME, "always", marks=pytest.mark.long),
     ],
