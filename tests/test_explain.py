@@ -48,6 +48,13 @@ def test_the_tutorial_goes_from_refusal_to_working(tmp_path):
             assert any(re.fullmatch(pattern, line) for line in lines), f"{expected}\nis not in\n{done.stdout}"
 
 
+def test_a_label_from_the_environment_is_traced_to_its_variable(tmp_path):
+    trial = Trial(tmp_path, wrapper=["env", f"TOKEN={KEY.hex()}"])
+    trial.secrets["token"] = {"owner": HOME, "env": "TOKEN"}
+    explanation = trial.native(SPIN, "explain", study(trial, "printenv", "TOKEN")).stdout
+    assert b"token: execve of $TOKEN at cdn" in explanation and KEY.hex().encode() not in explanation
+
+
 def test_a_mac_in_several_calls_is_released_at_its_end(trial):
     script = (
         "import hmac, sys; print(hmac.new(open(sys.argv[1], 'rb').read(), b'alice', 'sha256').hexdigest())"

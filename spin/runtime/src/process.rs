@@ -125,7 +125,7 @@ impl Process {
         for code in &loaded.code {
             self.note_code(code.file.as_fd(), code.range.clone(), code.offset);
         }
-        self.label_environment(loaded.cpu.gpr[taint::regs::RSP])?;
+
         Ok(loaded.cpu)
     }
 

@@ -170,6 +170,12 @@ fn begin(handover: Handover) -> Result<std::convert::Infallible> {
         // Loading touches the program's memory, which may fault.
         signal::block(!Set::FAULTS);
         task.cpu = task.process.load(program).unwrap_or_else(|error| task.abandon(&error));
+        let sp = task.sp();
+        for (name, value) in
+            task.process.label_environment(sp).unwrap_or_else(|errno| task.abandon(&errno.into()))
+        {
+            task.study_read("execve", &name, &[value]);
+        }
         if is_first {
             task.hand_over_stdin().unwrap_or_else(|error| task.abandon(&error));
         }

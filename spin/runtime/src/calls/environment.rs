@@ -23,18 +23,22 @@ unsafe extern "C" {
 
 impl Process {
     /// Labels the secret values in the environment of a program that is about to start at `sp`.
-    pub fn label_environment(&mut self, sp: u64) -> Sys<()> {
+    /// Gives each variable's name, and where its value is.
+    pub fn label_environment(&mut self, sp: u64) -> Sys<Vec<(Vec<u8>, Range<u64>)>> {
+        let mut labelled = Vec::new();
         if self.view.secret_variables().next().is_none() {
-            return Ok(());
+            return Ok(labelled);
         }
         let arguments: u64 = self.memory.load(sp)?;
         for (address, entry) in self.entries(sp + 8 * (arguments + 2))? {
             if let Some((secret, start)) = self.view.secret_variable(&entry) {
                 let label = self.secrets.label_of(|name| name == secret);
-                self.label(address + start as u64..address + entry.len() as u64, label);
+                let value = address + start as u64..address + entry.len() as u64;
+                self.label(value.clone(), label);
+                labelled.push(([b"$", &entry[..start - 1]].concat(), value));
             }
         }
-        Ok(())
+        Ok(labelled)
     }
 
     /// If a call is `execve`, what it reads apart from the secret values that will keep their labels.
