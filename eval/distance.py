@@ -7,10 +7,13 @@ from eval.report import Report
 from eval.samples import alternate, spread
 from eval.servers import NATIVE, PKCS11, SPIN, Server, contenders, keyless, latencies, requests
 from eval.tools import delay
+from lab.nginx import CONFIGURATION
 
 ROUND_TRIP = 20
 WORKERS = 16
 SECONDS = 2
+# Otherwise the first few workers accept most connections, and then make their visits one after another.
+SPREAD = CONFIGURATION.replace("443 ssl", "443 ssl reuseport")
 
 
 def measure(report: Report) -> None:
@@ -41,7 +44,7 @@ def many_at_once(report: Report) -> None:
     with ExitStack() as labs:
         servers = {}
         for workers in (1, WORKERS):
-            server = keyless(labs, "P-256", {"master_process": "on", "worker_processes": workers})
+            server = keyless(labs, "P-256", {"master_process": "on", "worker_processes": workers}, SPREAD)
             server.options = ["-c", 3 * workers]
             server.latencies(30 * workers)  # Each worker plants its twin.
             delay(server.lab.cdn, server.lab.customer, ROUND_TRIP)
