@@ -118,7 +118,10 @@ impl Abroad {
         next: Receipt,
         requests: &mut Requests,
     ) -> Result<Response> {
-        let Some(mut twin) = self.twin.take() else { return Ok(self.no_twin()) };
+        // How an earlier link ended says nothing of the present one.
+        let Some(mut twin) = self.twin.take().filter(|twin| !twin.is_cut_off()) else {
+            return Ok(self.no_twin());
+        };
         let Move { domain, delta, kept, .. } = departure;
         let timeout = self.host.timeout();
         let mut deadline = Instant::now() + twin.allowance(delta.len() as u64);

@@ -55,7 +55,7 @@ impl Conversation {
     }
 
     pub async fn send_piece(&self, piece: Vec<u8>) -> Result<(), Lapse> {
-        if self.link.is_closed() {
+        if self.is_cut_off() {
             return Err(self.cut_off());
         }
         self.link.send_bulk(self.number, Kind::Piece(piece)).await;
@@ -86,6 +86,10 @@ impl Conversation {
                 }
             }
         }
+    }
+
+    pub fn is_cut_off(&self) -> bool {
+        self.link.is_closed()
     }
 
     pub fn out_of_turn(&self) -> Lapse {

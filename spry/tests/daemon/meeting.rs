@@ -81,9 +81,11 @@ fn a_peer_that_falls_silent_fails_the_move() {
     let mut world = World::new();
     world.policy = world.policy.replace("customer: { key", "customer: { timeout: 3s, key");
     let (customer, cdn) = (world.serve("customer"), world.serve("cdn"));
-    let process = cdn.planted();
+    let (process, bystander) = (cdn.planted(), cdn.planted());
     customer.signal(Signal::STOP);
     process.depart(&[AWAIT_SIGNAL], b"");
     assert_fails(process.answer(), "3s");
     eventually("the link closes", || cdn.log().contains("lost the link to customer: it has been silent"));
+    bystander.depart(&[], b"");
+    assert_setback(bystander.answer(), Next::Retry, "twin");
 }
