@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use channel::{PublicKey, SecretKey};
+use channel::SecretKey;
 use policy::Policy;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::UnixListener;
@@ -20,14 +20,15 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::account::Account;
 use crate::connection::Connection;
 use crate::domain::{Domain, blocking};
-use crate::journal::{alarm, inform};
+use crate::identity::{check_key, own_entry, read_key};
+use crate::logging::{alarm, inform};
 use crate::peers::{self, Capture};
 use crate::reload::Reloader;
 use crate::root::{Origin, Root};
 use crate::rules::Current;
 use crate::state::{self, State};
 use crate::visitor::Trace;
-use crate::{home, operator, read_key};
+use crate::{home, operator};
 
 /// How long a dump or a restore that is under way may hold up the exit.
 const LAST_CALL: Duration = Duration::from_secs(5);
@@ -176,24 +177,6 @@ fn own_name(origin: &Origin, policy: &Policy) -> Result<String> {
     let is_own = |(_, it): &(_, &policy::Domain)| it.hosts.iter().any(|host| host.key == Some(public.0));
     let name = policy.domains.iter().find(is_own).map(|(name, _)| name.clone());
     name.with_context(|| format!("no domain has the key in {path}; put {public} in every policy"))
-}
-
-fn own_entry<'a>(origin: &Origin, policy: &'a Policy, name: &str) -> Result<&'a policy::Domain> {
-    let names = || Vec::from_iter(policy.domains.keys().map(String::as_str)).join(", ");
-    policy
-        .domains
-        .get(name)
-        .with_context(|| format!("unknown domain {name:?}; {} has {}", origin.policy.display(), names()))
-}
-
-pub fn check_key(origin: &Origin, policy: &Policy, name: &str, key: &SecretKey) -> Result<()> {
-    let entry = own_entry(origin, policy, name)?;
-    let (public, path) = (key.public(), origin.key.display());
-    ensure!(
-        entry.hosts.iter().any(|host| host.key.map(PublicKey) == Some(public)),
-        "{path} is not the key that the policy gives {name}; use that key, or put {public} in every policy"
-    );
-    Ok(())
 }
 
 fn listen_for_metrics(address: SocketAddr) -> Result<TcpListener> {

@@ -1,7 +1,8 @@
 //! Spry, the daemon that serves one domain.
 //!
 //! The main process has no privilege. It runs on one thread, as one task a process and one a link, so a move
-//! crosses no thread. Whatever can block (CRIU, hashing, files) goes to the blocking pool.
+//! crosses no thread. CRIU, hashing and waiting for a flush go to the blocking pool. Open disk files are read
+//! and written in place.
 //!
 //! - `home` serves the processes that started here, and `visitor` those that come from home.
 //! - `controls` limits and logs what is done with this domain's secrets.
@@ -19,7 +20,8 @@ mod digest;
 mod domain;
 mod edges;
 mod home;
-mod journal;
+mod identity;
+mod logging;
 mod operator;
 mod peers;
 mod reload;
@@ -31,7 +33,7 @@ mod update;
 mod visitor;
 
 use std::alloc::System;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -41,7 +43,8 @@ use rustix::fs::{FileType, Mode};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use zeroizing_alloc::ZeroAlloc;
 
-use self::journal::log;
+use self::identity::read_key;
+use self::logging::log;
 use self::operator::Target;
 
 /// Snapshots and the contents of secret files pass through buffers that libraries make and free.
@@ -101,7 +104,7 @@ fn main() -> ExitCode {
     match run(Command::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            journal::alarm(format_args!("{error:#}"));
+            logging::alarm(format_args!("{error:#}"));
             ExitCode::FAILURE
         }
     }
@@ -137,12 +140,6 @@ fn run(command: Command) -> Result<()> {
         Command::Trial(options) => daemon::trial(options),
         Command::CheckImages(checker) => checker.run(),
     }
-}
-
-fn read_key(source: impl Read) -> Result<SecretKey> {
-    let mut line = Vec::new();
-    source.take(1024).read_to_end(&mut line)?;
-    Ok(String::from_utf8_lossy(&line).parse()?)
 }
 
 fn keygen() -> Result<()> {

@@ -17,9 +17,9 @@ use tempfile::NamedTempFile;
 use tokio::signal::unix::Signal;
 use tokio::task::AbortHandle;
 
-use crate::daemon::check_key;
 use crate::domain::{Domain, blocking, failure};
-use crate::journal::{alarm, inform};
+use crate::identity::check_key;
+use crate::logging::{alarm, inform};
 use crate::peers;
 use crate::root::Origin;
 use crate::rules::Rules;

@@ -1,5 +1,5 @@
-//! The state directory: the socket and working files, which last as long as the daemon, and the vault and the
-//! ledger, which outlast it.
+//! The state directory: the socket and working files, which last as long as the daemon, and the vault, the
+//! ledger and the audit log, which outlast it.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io;

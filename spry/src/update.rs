@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use channel::{Blake2b, PublicKey, Signature};
 
-use crate::read_key;
+use crate::identity::read_key;
 
 /// The root process holds an update in memory.
 pub const MAX_UPDATE: u64 = 64 << 20;

@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout};
 
 use super::{Counters, Link};
 use crate::home::Slots;
-use crate::journal::{inform, log};
+use crate::logging::{inform, log};
 
 /// How long a call that may fail waits for a link, unless the timeout is shorter.
 const PATIENCE: Duration = Duration::from_secs(2);

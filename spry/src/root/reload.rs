@@ -16,7 +16,7 @@ use wire::local::Empty;
 use super::Root;
 use super::line::{DONE, Line, Word, carried, out_of_turn};
 use super::server::listen;
-use crate::read_key;
+use crate::identity::read_key;
 use crate::rules::{Current, Rules};
 
 /// What `spry serve` reads again at a reload.

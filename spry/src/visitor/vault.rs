@@ -14,6 +14,7 @@ use anyhow::{Context, Result};
 use channel::{PublicKey, SecretKey, rest};
 use wire::local::Receipt;
 
+use super::store::hex;
 use crate::state;
 
 /// The first line of each file. The receipt's serial comes next.
@@ -27,14 +28,14 @@ pub struct Vault {
 
 impl Vault {
     pub fn open(root: &Path, own: &SecretKey, home: PublicKey) -> Result<Self> {
-        let dir = root.join(folder(home));
+        let dir = root.join(hex(&home.0));
         state::make_private(&dir).with_context(|| format!("cannot make {}", dir.display()))?;
         Ok(Self { dir, key: rest::Key::derive(own, &[HEADING, &home.0].concat()) })
     }
 
     /// Removes the snapshots of hosts that the policy no longer has.
     pub fn prune(root: &Path, homes: impl Iterator<Item = PublicKey>) {
-        let known: BTreeSet<_> = homes.map(|home| root.join(folder(home))).collect();
+        let known: BTreeSet<_> = homes.map(|home| root.join(hex(&home.0))).collect();
         files(root).filter(|dir| !known.contains(dir)).for_each(|dir| _ = fs::remove_dir_all(dir));
     }
 
@@ -90,10 +91,6 @@ impl Vault {
     fn path(&self, slot: u64) -> PathBuf {
         self.dir.join(format!("{slot:016x}"))
     }
-}
-
-fn folder(home: PublicKey) -> String {
-    home.0.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn files(dir: &Path) -> impl Iterator<Item = PathBuf> {

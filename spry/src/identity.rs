@@ -1,0 +1,33 @@
+//! This host's private key, and its place in the policy.
+
+use std::io::Read;
+
+use anyhow::{Context, Result, ensure};
+use channel::{PublicKey, SecretKey};
+use policy::Policy;
+
+use crate::root::Origin;
+
+pub fn read_key(source: impl Read) -> Result<SecretKey> {
+    let mut line = Vec::new();
+    source.take(1024).read_to_end(&mut line)?;
+    Ok(String::from_utf8_lossy(&line).parse()?)
+}
+
+pub fn own_entry<'a>(origin: &Origin, policy: &'a Policy, name: &str) -> Result<&'a policy::Domain> {
+    let names = || Vec::from_iter(policy.domains.keys().map(String::as_str)).join(", ");
+    policy
+        .domains
+        .get(name)
+        .with_context(|| format!("unknown domain {name:?}; {} has {}", origin.policy.display(), names()))
+}
+
+pub fn check_key(origin: &Origin, policy: &Policy, name: &str, key: &SecretKey) -> Result<()> {
+    let entry = own_entry(origin, policy, name)?;
+    let (public, path) = (key.public(), origin.key.display());
+    ensure!(
+        entry.hosts.iter().any(|host| host.key.map(PublicKey) == Some(public)),
+        "{path} is not the key that the policy gives {name}; use that key, or put {public} in every policy"
+    );
+    Ok(())
+}
