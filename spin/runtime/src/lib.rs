@@ -5,7 +5,10 @@
 //! lock, which a task gives up only to run natively or to wait in the kernel.
 //!
 //! From the bottom: `machine`, `memory`, `loader` and `secrets` hold state and know nothing of tasks;
-//! `signals`, `summaries`, `moves` and `calls` are what a task does when the program stops.
+//! nor do `objects` and `unwind`, which name code, or `spry`, which talks to the daemon.
+//! `signals`, `summaries`, `moves` and `calls` are what a task does when the program stops, and `report`,
+//! `warnings`, `trace` and `study` tell of it. These extend `Task` or `Process`, and call one another.
+//! `start` makes the first task.
 
 mod calls;
 mod loader;

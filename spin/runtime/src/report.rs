@@ -139,7 +139,8 @@ impl Task {
         }
     }
 
-    /// The instruction pointer, then the public words on the stack that point into code.
+    /// The instruction pointer, then the public words on the stack that point into code. Unlike `unwind`, this
+    /// needs no file, so a twin can use it.
     pub fn stack(&self) -> Vec<u64> {
         let process = &self.process;
         let slots = (0..STACK_WORDS).map(|index| self.sp().wrapping_add(8 * index));

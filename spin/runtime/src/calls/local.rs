@@ -3,7 +3,7 @@
 use libc::*;
 
 use super::Call;
-use crate::machine::sys::{self, Errno, Sys, extent};
+use crate::machine::sys::{self, Sys, extent};
 use crate::task::Task;
 
 const NANOSECONDS: u64 = 1_000_000_000;
@@ -54,22 +54,5 @@ impl Task {
             }
             _ => return None,
         })
-    }
-
-    pub(super) fn arch_prctl(&mut self, call: &Call) -> super::Outcome {
-        const SET_GS: i32 = 0x1001;
-        const SET_FS: i32 = 0x1002;
-        const GET_FS: i32 = 0x1003;
-        const GET_GS: i32 = 0x1004;
-        let address = call.arguments[1];
-        match call.int(0) {
-            SET_FS | SET_GS if address >> 47 != 0 => return Err(Errno::PERM.into()),
-            SET_FS => self.cpu.fs_base = address,
-            SET_GS => self.cpu.gs_base = address,
-            GET_FS => self.process.memory.store(address, self.cpu.fs_base)?,
-            GET_GS => self.process.memory.store(address, self.cpu.gs_base)?,
-            _ => return self.pass(call),
-        }
-        Ok(0)
     }
 }

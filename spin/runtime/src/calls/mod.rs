@@ -1,10 +1,11 @@
 //! System calls. Every one takes the same road:
 //!
-//! 1. the program's own seccomp filters;
-//! 2. its row in the table, or the table's refusal;
-//! 3. the check that no labelled byte is among its inputs;
+//! 1. its row in the table;
+//! 2. the check that no labelled byte is among its inputs, other than data that a Spry is to judge;
+//! 3. the program's own seccomp filters, and then the table's refusal, if it has one;
 //! 4. a Spry, if it names a resource that the policy does, after a move to the owner unless it is forwarded;
-//! 5. the runtime, if it concerns state that the runtime keeps; otherwise the kernel at home.
+//! 5. whichever copy is running, if any can answer it;
+//! 6. at home, and within `default: deny`: the runtime, if it keeps that state, or else the kernel.
 
 #![expect(non_upper_case_globals, reason = "libc spells system calls as the kernel does")]
 

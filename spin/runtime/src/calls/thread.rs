@@ -78,6 +78,23 @@ impl Task {
         Ok(tid as u64)
     }
 
+    pub(super) fn arch_prctl(&mut self, call: &super::Call) -> super::Outcome {
+        const SET_GS: i32 = 0x1001;
+        const SET_FS: i32 = 0x1002;
+        const GET_FS: i32 = 0x1003;
+        const GET_GS: i32 = 0x1004;
+        let address = call.arguments[1];
+        match call.int(0) {
+            SET_FS | SET_GS if address >> 47 != 0 => return Err(Errno::PERM.into()),
+            SET_FS => self.cpu.fs_base = address,
+            SET_GS => self.cpu.gs_base = address,
+            GET_FS => self.process.memory.store(address, self.cpu.fs_base)?,
+            GET_GS => self.process.memory.store(address, self.cpu.gs_base)?,
+            _ => return self.pass(call),
+        }
+        Ok(0)
+    }
+
     pub(super) fn exit_thread(&mut self, status: i32) -> ! {
         if !self.process.is_threaded() {
             self.exit_process(status);
