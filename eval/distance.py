@@ -1,5 +1,6 @@
 """The same request with the key's host 20 ms away, and what more workers then give."""
 
+import time
 from contextlib import ExitStack
 from statistics import median
 
@@ -12,6 +13,8 @@ from lab.nginx import CONFIGURATION
 ROUND_TRIP = 20
 WORKERS = 16
 SECONDS = 2
+# BBR sizes its window by the shortest round trip of the last 10 s, and the link is older than its delay.
+TCP_MEMORY = 11
 # Otherwise the first few workers accept most connections, and then make their visits one after another.
 SPREAD = CONFIGURATION.replace("443 ssl", "443 ssl reuseport")
 
@@ -48,8 +51,10 @@ def many_at_once(report: Report) -> None:
             server.options = ["-c", 3 * workers]
             server.latencies(30 * workers)  # Each worker plants its twin.
             delay(server.lab.cdn, server.lab.customer, ROUND_TRIP)
-            server.latencies(10 * workers)
             servers[str(workers)] = server
+        time.sleep(TCP_MEMORY)
+        for count, server in servers.items():
+            server.latencies(20 * int(count))
         rates = alternate(servers, report.size(3, 1), handshakes_a_second)
     report.table(
         ["Workers under Spin", "P-256 handshakes a second"], [[name, spread(rates[name])] for name in rates]
