@@ -258,6 +258,8 @@ def test_a_log_is_opened_again_after_either_spry_restarts(lab, deploy, access):
     deployment = deploy(f"{POLICY}  - {{ path: {log}, owner: customer, write: true, access: {access} }}\n")
     site = Site(lab, lab.cdn, Key(lab.customer, "P-256"), deployment.spin(), {"access_log": log}).ready()
     for host in lab.hosts:
+        # A visit that is lost after it has written ends the process. A handshake shows that nginx is back.
+        site.connect().close()
         kill(deployment.sprys[host.name])
         deployment.serve(host)
         deployment.sprys[host.name].wait_for_output("connected")
