@@ -154,6 +154,7 @@ fn begin(handover: Handover) -> Result<std::convert::Infallible> {
     process.root = root;
     process.study.detail = detail;
     process.directory = directory;
+    process.fit_lane_to_view();
     process.handlers.inherit(ignored)?;
     let gate = Gate::new()?;
     switch::restart_on(gate, move || {

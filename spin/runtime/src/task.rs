@@ -146,8 +146,14 @@ impl Task {
         self.was_tracked = false;
         self.trace_mode(false);
         self.gate.going_native();
-        let run = if self.process.shortcuts.any() { shortcut::run_native } else { switch::run_native };
-        let trap = self.process.unlocked(|| run(self.gate, &mut self.cpu));
+        let trap = if !self.process.shortcuts.any() {
+            self.process.unlocked(|| switch::run_native(self.gate, &mut self.cpu))
+        } else if self.open_lane() {
+            // There is no other thread to let in.
+            shortcut::run_native(self.gate, &mut self.cpu, Some(&self.process.lane))
+        } else {
+            self.process.unlocked(|| shortcut::run_native(self.gate, &mut self.cpu, None))
+        };
         // One that steps itself would never get through a stub that always started again.
         if !shortcut::is_stepping(&self.cpu) {
             self.cpu.rip = self.process.shortcuts.outside_stubs(self.cpu.rip);

@@ -16,7 +16,10 @@ const SEARCHED: u64 = 16 << 10;
 /// The size of an Ed25519 key in DER.
 const SMALLEST_KEY: u64 = 48;
 
-static PEM_HEADING: LazyLock<Finder> = LazyLock::new(|| Finder::new("PRIVATE KEY-----"));
+const DER_SEQUENCE: u8 = 0x30;
+const HEADING: &[u8] = b"PRIVATE KEY-----";
+
+static PEM_HEADING: LazyLock<Finder> = LazyLock::new(|| Finder::new(HEADING));
 
 /// What has been said already.
 #[derive(Default)]
@@ -28,14 +31,22 @@ pub struct Warnings {
 }
 
 impl Process {
+    fn can_move(&self) -> bool {
+        let view = &self.view;
+        let mut readers = view.secrets.values().flat_map(|secret| &secret.readers);
+        view.rules.iter().any(|rule| rule.owner != view.home) || readers.any(|reader| *reader != view.home)
+    }
+
+    /// The reads that `warn_of_key` must be shown, if any.
+    pub fn lookout(&self) -> Option<express::Lookout> {
+        self.can_move().then(|| express::Lookout::new(SMALLEST_KEY..SEARCHED, DER_SEQUENCE, HEADING))
+    }
+
     /// Looks at what `read` or `pread` has just given the program.
     pub fn warn_of_key(&mut self, fd: i32, address: u64, length: u64) {
-        let (view, start) = (&self.view, extent(address, length.min(SEARCHED)));
-        let mut readers = view.secrets.values().flat_map(|secret| &secret.readers);
-        let can_move = view.rules.iter().any(|rule| rule.owner != view.home)
-            || readers.any(|reader| *reader != view.home);
+        let start = extent(address, length.min(SEARCHED));
         if length < SMALLEST_KEY
-            || !can_move
+            || !self.can_move()
             || self.is_abroad()
             || !self.memory.labels().union(start.clone()).is_public()
         {

@@ -60,7 +60,10 @@ impl Call<'_> {
             }
             Arg::MayFill(count, unit) => self.may_write(value, self.arg(count).saturating_mul(unit)),
             Arg::Resized => self.resized(value, self.arg(index + 1), When::SUCCESS),
-            Arg::With(describer) | Arg::IntWith(describer) => describer(self, index),
+            Arg::With(describer)
+            | Arg::Buffer(describer)
+            | Arg::Vector(describer)
+            | Arg::IntWith(describer) => describer(self, index),
         }
         Ok(())
     }

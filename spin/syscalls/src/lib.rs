@@ -7,6 +7,7 @@
 
 mod call;
 mod irregular;
+mod outline;
 mod output;
 #[cfg(test)]
 mod page;
@@ -16,6 +17,8 @@ mod table;
 use std::ops::Range;
 
 use smallvec::SmallVec;
+
+pub use crate::outline::{Reach, outline};
 
 /// Ranges of the program's addresses. None is empty; they may overlap.
 pub type Ranges = SmallVec<[Range<u64>; 4]>;

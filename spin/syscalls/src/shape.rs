@@ -65,6 +65,10 @@ pub enum Arg {
     Resized,
     /// A pointer that a function describes.
     With(Describer),
+    /// The same, if it is a buffer whose size follows.
+    Buffer(Describer),
+    /// The same, if it is an array of `iovec` whose length follows.
+    Vector(Describer),
     /// An `int` that a function describes.
     IntWith(Describer),
 }

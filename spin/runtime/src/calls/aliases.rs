@@ -97,9 +97,11 @@ impl Task {
         view.rules.iter().any(|rule| view.serves(rule) && rule.path().is_some() && !rule.labels().is_empty())
     }
 
-    /// Opens a file that has no rule by any name that the runtime could see, and checks what it got.
-    pub(super) fn open_unruled(&mut self, call: &Call) -> Outcome {
-        let fd = self.pass(call)?;
+    /// Checks a file that has been opened with no rule, by any name that the runtime could see.
+    pub(super) fn screen_opened(&mut self, fd: u64) -> Outcome {
+        if self.process.view.secrets.is_empty() {
+            return Ok(fd);
+        }
         let problem = if self.has_secret_files() {
             self.secret_behind(fd as RawFd)
         } else {
@@ -108,7 +110,7 @@ impl Task {
         let Some(problem) = problem else { return Ok(fd) };
         // SAFETY: the program has not been given the descriptor.
         unsafe { rustix::io::close(fd as RawFd) };
-        Err(self.deny(call.name(), problem))
+        Err(self.deny(self.call_name(), problem))
     }
 
     /// Stops a program that was started with a secret file open.

@@ -33,9 +33,19 @@ impl Task {
         } else {
             self.call_in_place(call, among_threads)
         };
+        self.after_kernel(result, call.takes_inheriting_lock(), waiting_mask)
+    }
+
+    /// How a call ends, given what `switch::interruptible` made of it.
+    pub(super) fn after_kernel(
+        &mut self,
+        result: Sys,
+        always_restarts: bool,
+        waiting_mask: Option<Set>,
+    ) -> Outcome {
         match result {
             Err(NOT_STARTED) => Err(Detour::Again),
-            Err(RESTARTABLE) if self.restarts() || call.takes_inheriting_lock() => Err(Detour::Again),
+            Err(RESTARTABLE) if self.restarts() || always_restarts => Err(Detour::Again),
             Err(RESTARTABLE | Errno::INTR) if self.gate.wants_attention() => {
                 Err(self.interrupted(waiting_mask))
             }

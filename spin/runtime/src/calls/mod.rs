@@ -6,6 +6,8 @@
 //! 4. a Spry, if it names a resource that the policy does, after a move to the owner unless it is forwarded;
 //! 5. whichever copy is running, if any can answer it;
 //! 6. at home, and within `default: deny`: the runtime, if it keeps that state, or else the kernel.
+//!
+//! A busy call that is sure to end in the kernel at home may take [the express lane](lane) instead.
 
 #![expect(non_upper_case_globals, reason = "libc spells system calls as the kernel does")]
 
@@ -19,6 +21,7 @@ mod files;
 mod filter;
 mod fork;
 mod kernel;
+mod lane;
 mod local;
 mod mapping;
 mod names;
@@ -48,6 +51,7 @@ use wire::delta::{Errand, Forwarding, Stall};
 
 pub use self::environment::erase_first_stack;
 pub use self::filter::Filter;
+pub use self::lane::new_lane;
 pub use self::placeholders::Interest;
 pub use self::reload::Edition;
 pub use self::shortcuts::Shortcuts;
@@ -82,7 +86,14 @@ impl Call {
         self.arguments[position] as i32
     }
 
-    /// Whether an argument points to a name of the runtime's.
+    /// Points an argument to a name of the runtime's.
+    fn rename(&mut self, position: usize, mut name: Vec<u8>) {
+        name.push(0);
+        self.arguments[position] = name.as_ptr() as u64;
+        self.rewritten.push(name);
+    }
+
+    /// Whether an argument points to such a name.
     fn is_rewritten(&self, position: usize) -> bool {
         self.rewritten.iter().any(|name| name.as_ptr() as u64 == self.arguments[position])
     }
@@ -127,6 +138,9 @@ impl Task {
         if (trap.rest[0] >> 32) as u32 != AUDIT_ARCH_X86_64 {
             self.stop("`int 0x80` makes a 32-bit system call, which Spin does not run");
         }
+        if trap.errno == shortcut::MADE {
+            return self.end_express_call(sys::decode(trap.rest[1] as i64));
+        }
         if trap.errno != shortcut::TAKEN {
             let process = &mut *self.process;
             process.shortcuts.count(self.cpu.rip - SYSCALL_LENGTH, self.cpu.gpr[RAX], &mut process.memory);
@@ -136,10 +150,22 @@ impl Task {
 
     /// The thread has just executed `syscall`.
     pub fn syscall(&mut self) {
-        let [number, fd, buffer] = [RAX, RDI, RSI].map(|register| self.cpu.gpr[register]);
         let outcome = self.dispatch();
-        if let (SYS_read | SYS_pread64, Ok(length)) = (i64::from(number as i32), &outcome) {
-            self.process.warn_of_key(fd as i32, buffer, *length);
+        self.end_call(outcome);
+    }
+
+    /// The number of the call that the thread is making.
+    fn call_number(&self) -> i64 {
+        i64::from(self.cpu.gpr[RAX] as i32)
+    }
+
+    fn call_name(&self) -> &'static str {
+        syscalls::name(self.call_number() as u64)
+    }
+
+    fn end_call(&mut self, outcome: Outcome) {
+        if let (SYS_read | SYS_pread64, Ok(length)) = (self.call_number(), &outcome) {
+            self.process.warn_of_key(self.cpu.gpr[RDI] as i32, self.cpu.gpr[RSI], *length);
         }
         self.conclude(outcome);
     }
@@ -164,7 +190,7 @@ impl Task {
     fn dispatch(&mut self) -> Outcome {
         self.follow_policy();
         let errand = self.process.journey.errand.take();
-        let number = i64::from(self.cpu.gpr[RAX] as i32);
+        let number = self.call_number();
         let arguments = ARGUMENTS.map(|register| self.cpu.gpr[register]);
         self.admit_inputs("a system call", [extent(regs::gpr(RAX).start, 4)])?;
         let described = syscalls::describe(number as u64, &arguments, &self.process.memory);
@@ -295,8 +321,8 @@ impl Task {
             SYS_getcwd => self.working_directory(call)?,
             SYS_close | SYS_close_range | SYS_dup | SYS_dup2 | SYS_dup3 | SYS_fcntl => self.renumber(call)?,
             SYS_chroot => self.chroot(call)?,
-            SYS_open | SYS_openat | SYS_openat2 | SYS_creat if !self.process.view.secrets.is_empty() => {
-                self.open_unruled(call)?
+            SYS_open | SYS_openat | SYS_openat2 | SYS_creat => {
+                self.pass(call).and_then(|fd| self.screen_opened(fd))?
             }
             SYS_pivot_root if self.has_secret_files() => {
                 return Err(self.deny(

@@ -66,11 +66,7 @@ impl Task {
     /// The error for a call whose request to Spry came to nothing. Any but a setback ends the process.
     pub(super) fn unanswered(&mut self, peer: &str, error: &anyhow::Error) -> Errno {
         match error.downcast_ref::<Setback>().filter(|_| !self.process.is_abroad()) {
-            Some(setback) => self.report_outage(
-                syscalls::name(self.cpu.gpr[taint::regs::RAX] as u32 as u64),
-                peer,
-                setback.reason.clone(),
-            ),
+            Some(setback) => self.report_outage(self.call_name(), peer, setback.reason.clone()),
             None => self.abandon(error),
         }
         OUTAGE
@@ -97,9 +93,7 @@ impl Task {
         else {
             return Err(OUTAGE.into());
         };
-        let path = format!("{fallback}\0").into_bytes();
-        call.arguments[argument.position] = path.as_ptr() as u64;
-        call.rewritten.push(path);
+        call.rename(argument.position, fallback.clone().into_bytes());
         Ok(())
     }
 }

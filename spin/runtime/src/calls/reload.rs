@@ -33,6 +33,13 @@ pub struct Edition {
     barred: BTreeSet<String>,
 }
 
+impl Edition {
+    /// When to look again, on the coarse monotonic clock.
+    pub(super) fn due(&self) -> u64 {
+        self.looked_at + wire::VIEW_LAG.as_nanos() as u64
+    }
+}
+
 impl Task {
     pub(super) fn follow_policy(&mut self) {
         if self.process.is_abroad() {
@@ -145,6 +152,7 @@ impl Process {
             .set_public_addresses(self.secrets.label_of(|name| view.secrets[name].public_addresses));
         self.sites.adopt(&view);
         self.view = view;
+        self.fit_lane_to_view();
         Ok(())
     }
 }

@@ -125,13 +125,11 @@ impl Task {
 
     /// Gives the kernel, in place of each name that starts in a Spry's directory, one that it can follow.
     fn spell_out_paths(&self, call: &mut Call) -> Outcome<()> {
-        for argument in &call.effects.paths {
-            if let Some(mut path) =
+        for argument in call.effects.paths.clone() {
+            if let Some(path) =
                 self.spelled_out(argument.dirfd, &self.process.memory.string(argument.address)?)
             {
-                path.push(0);
-                call.arguments[argument.position] = path.as_ptr() as u64;
-                call.rewritten.push(path);
+                call.rename(argument.position, path);
             }
         }
         Ok(())

@@ -49,7 +49,7 @@ impl Task {
     pub(super) fn begin_stall(&mut self, stall: Stall) {
         if self.process.is_abroad() {
             self.sequel().stall = Some(stall);
-            self.go_home(syscalls::name(self.cpu.gpr[taint::regs::RAX] as u32 as u64).to_owned());
+            self.go_home(self.call_name().to_owned());
         } else {
             self.stall = Some(stall);
         }

@@ -33,6 +33,10 @@ pub struct Gate {
     pub(super) runtime_sp: AtomicU64,
     /// Where a trap saves the program's registers.
     pub(super) cpu: UnsafeCell<*mut Cpu>,
+    /// The lane that a shortcut tries first, or null.
+    pub(super) lane: UnsafeCell<*const express::Lane>,
+    /// The result of the call that the lane made last.
+    pub(super) result: UnsafeCell<i64>,
     /// Set by any asynchronous signal: the thread must not block or go native before it has looked.
     pub(super) attention: AtomicU32,
     /// The thread runs the program's own code, or is about to.

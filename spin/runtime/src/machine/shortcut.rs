@@ -3,11 +3,15 @@
 //! While a thread is native, its GS leads to its gate, unless the program has a use for GS. A *stub* checks
 //! that, and jumps to `spin_shortcut`, which does what the signal handler would: it saves the registers as
 //! they are after `syscall`, and returns from `run_native`. A signal meanwhile finds the runtime running.
+//!
+//! On the way it offers the call to [the express lane](express), and goes straight back to the program if that
+//! has seen it through. The way back is a window, as in `switch`.
 
 use std::arch::{asm, global_asm};
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use express::{Lane, Way};
 use taint::layout::PROGRAM_END;
 use taint::{Cpu, Xsave};
 
@@ -19,6 +23,8 @@ pub const SYS_USER_DISPATCH: i32 = 2;
 pub const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 /// What a shortcut has for `errno` in the trap that it stands for.
 pub const TAKEN: i32 = 1;
+/// The same, if the express lane has made the call. Its result is the trap's second word.
+pub const MADE: i32 = 2;
 pub const STUB_SIZE: u64 = 64;
 
 /// Where GS points in the gate's block: at its guard page, so that a stray use of GS still faults.
@@ -28,58 +34,16 @@ const TRAP_FLAG: u64 = 1 << 8;
 static FEATURES: AtomicU64 = AtomicU64::new(0);
 static DEFAULT_MXCSR: u32 = 0x1f80;
 
-// `rcx` is the address after the `syscall`. The flags must be saved before anything changes them.
 global_asm!(
-    ".globl spin_shortcut",
-    ".hidden spin_shortcut",
-    "spin_shortcut:",
-    // Open every protection key, if the program has one.
-    "mov r11, rcx",
-    "mov ecx, [rip + {key}]",
-    "jrcxz 2f",
-    "mov gs:[{spill}], rax",
-    "mov gs:[{spill} + 8], rdx",
-    ".irp register, eax, ecx, edx",
-    "mov \\register, 0",
-    ".endr",
-    "wrpkru",
-    "mov rax, gs:[{spill}]",
-    "mov rdx, gs:[{spill} + 8]",
-    "2:",
-    "mov rcx, r11",
-    "rdgsbase r11",
-    "mov r11, [r11 - {gs_offset} + {cpu}]",
-    ".set .Lgpr, {gpr}",
-    ".irp register, rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15",
-    "mov [r11 + .Lgpr], \\register",
-    ".set .Lgpr, .Lgpr + 8",
-    ".endr",
-    "mov [r11 + {rip}], rcx",
-    "rdgsbase rdi",
-    "lea rdi, [rdi - {gs_offset}]",
-    "mov rsp, [rdi + {runtime_sp}]",
-    "pushfq",
-    "pop rax",
-    "mov [r11 + {rflags}], rax",
-    "mov [r11 + {gpr} + 11 * 8], rax",
-    "cld",
-    "mov [r11 + {gs_base}], rdi",
-    "rdfsbase rax",
-    "mov [r11 + {fs_base}], rax",
-    "mov rax, [rip + {runtime_fs}]",
-    "wrfsbase rax",
-    "mov rax, [rip + {features}]",
-    "xor edx, edx",
-    "xsave64 [r11 + {xsave}]",
-    "ldmxcsr [rip + {default_mxcsr}]",
-    "test al, 4",
-    "jz spin_leave",
-    "vzeroupper",
-    "jmp spin_leave",
+    include_str!("shortcut.s"),
     key = sym super::keys::KEY,
+    native_rights = const super::keys::NATIVE_RIGHTS,
     spill = const SPILL.start as i64 - GS_OFFSET as i64,
     gs_offset = const GS_OFFSET,
     cpu = const offset_of!(Gate, cpu),
+    lane = const offset_of!(Gate, lane),
+    result = const offset_of!(Gate, result),
+    attention = const offset_of!(Gate, attention),
     runtime_sp = const offset_of!(Gate, runtime_sp),
     gpr = const offset_of!(Cpu, gpr),
     rip = const offset_of!(Cpu, rip),
@@ -90,6 +54,11 @@ global_asm!(
     runtime_fs = sym RUNTIME_FS,
     features = sym FEATURES,
     default_mxcsr = sym DEFAULT_MXCSR,
+    drive = sym express::drive,
+    declined = const Way::Declined as u64,
+    done = const Way::Done as u64,
+    taken = const TAKEN,
+    made = const MADE,
 );
 
 /// Code for the address `stub` that runs `load`, and then makes the system call at `syscall`.
@@ -122,7 +91,7 @@ pub fn is_stepping(cpu: &Cpu) -> bool {
 }
 
 /// As `switch::run_native`, for a program that has stubs.
-pub fn run_native(gate: &Gate, cpu: &mut Cpu) -> Option<Info> {
+pub fn run_native(gate: &Gate, cpu: &mut Cpu, lane: Option<&Lane>) -> Option<Info> {
     // A twin inherits its stubs, perhaps from another CPU.
     FEATURES.store(Xsave::features(), Relaxed);
     let base = std::ptr::from_ref(gate) as u64;
@@ -130,12 +99,18 @@ pub fn run_native(gate: &Gate, cpu: &mut Cpu) -> Option<Info> {
     if cpu.gs_base == 0 && !is_stepping(cpu) {
         cpu.gs_base = base + GS_OFFSET;
     }
+    // SAFETY: the cell is this thread's, and only a shortcut reads it, before `run_native` returns.
+    unsafe { *gate.lane.get() = lane.map_or(std::ptr::null(), std::ptr::from_ref) };
     let mut trap = switch::run_native(gate, cpu);
-    if cpu.gs_base == base {
+    // A shortcut says what it did in place of GS.
+    let way = [TAKEN, MADE].into_iter().find(|&way| cpu.gs_base == base + way as u64);
+    if let Some(way) = way {
         let info = trap.insert(Info::new(libc::SIGSYS, SYS_USER_DISPATCH, cpu.rip));
-        (info.errno, info.rest[0]) = (TAKEN, u64::from(AUDIT_ARCH_X86_64) << 32);
+        (info.errno, info.rest[0]) = (way, u64::from(AUDIT_ARCH_X86_64) << 32);
+        // SAFETY: as above.
+        info.rest[1] = unsafe { *gate.result.get() } as u64;
     }
-    if [base, base + GS_OFFSET].contains(&cpu.gs_base) {
+    if way.is_some() || cpu.gs_base == base + GS_OFFSET {
         cpu.gs_base = 0;
     }
     trap

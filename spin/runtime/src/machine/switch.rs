@@ -4,10 +4,11 @@
 //! saves the registers and jumps to the runtime's stack, never to return. A signal that finds the
 //! runtime or translated code running is only noted in the gate.
 //!
-//! Two stretches of code check `attention` and then commit, to the program or to a system call. A
+//! Three stretches of code check `attention` and then commit, to the program or to a system call. A
 //! signal inside such a *window* sends the thread to the window's way out, so none is slept through.
 
 use std::arch::{asm, global_asm};
+use std::ffi::c_void;
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
@@ -57,12 +58,14 @@ unsafe extern "C" {
     fn spin_enter_window();
     fn spin_enter_window_end();
     fn spin_leave(gate: *const Gate) -> !;
-    fn spin_syscall(number: u64, arguments: *const [u64; 6], gate: *const Gate) -> i64;
+    fn spin_syscall(number: u64, arguments: *const [u64; 6], gate: *const c_void) -> i64;
     fn spin_syscall_window();
     fn spin_syscall_window_end();
     fn spin_copy(to: *mut u8, from: *const u8, length: usize) -> bool;
     fn spin_copy_access();
     fn spin_copy_failed();
+    fn spin_return_window();
+    fn spin_return_window_end();
     fn spin_signal_entry();
     fn spin_signal_return();
 }
@@ -102,7 +105,7 @@ pub fn run_native(gate: &Gate, cpu: &mut Cpu) -> Option<Info> {
 /// As for `sys::raw`.
 pub unsafe fn interruptible(gate: &Gate, number: u64, arguments: &[u64; 6]) -> Sys {
     // SAFETY: the caller vouches for the call.
-    sys::decode(unsafe { spin_syscall(number, arguments, gate) })
+    sys::decode(unsafe { spin_syscall(number, arguments, std::ptr::from_ref(gate).cast()) })
 }
 
 /// Copies bytes, and says whether both ends could be reached.
@@ -113,6 +116,9 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, length: usize) -> bool {
     // SAFETY: a fault in the copy resumes at `spin_copy_failed`.
     unsafe { spin_copy(to, from, length) }
 }
+
+/// The same two routines, for the express lane.
+pub const MEANS: express::Means = express::Means { call: spin_syscall, copy: spin_copy };
 
 /// The first call on a gate's stack. `next` is moved off the old stack before it is called.
 type Start<'a> = Option<&'a mut dyn FnMut() -> std::convert::Infallible>;
@@ -206,6 +212,9 @@ unsafe extern "C" fn on_signal(
         }
         registers[REG_RIP as usize] = at(spin_copy_failed) as i64;
         return;
+    }
+    if (at(spin_return_window)..at(spin_return_window_end)).contains(&rip) {
+        registers[REG_RIP as usize] = at(spin_return_window_end) as i64;
     }
     let end = at(spin_syscall_window_end);
     if (at(spin_syscall_window)..end).contains(&rip) {

@@ -39,6 +39,8 @@ pub struct Memory {
     /// In a twin, a shared mapping is an inaccessible placeholder.
     pub is_twin: bool,
     locked: RefCell<BTreeSet<u64>>,
+    /// Has the number of every locked page.
+    pub maybe_locked: express::Pages,
     /// No page has been opened or labelled since the last `lock`.
     all_locked: std::cell::Cell<bool>,
     lockings: u32,
@@ -54,6 +56,7 @@ impl Memory {
             pages: None,
             is_twin: false,
             locked: RefCell::default(),
+            maybe_locked: express::Pages::default(),
             all_locked: true.into(),
             lockings: 0,
         })
@@ -98,6 +101,7 @@ impl Memory {
             set_protection(&extent(run[0], run.len() as u64 * PAGE), libc::PROT_NONE)?;
             locked.extend(run);
         }
+        self.maybe_locked = locked.iter().map(|page| page / PAGE).collect();
         self.lockings += 1;
         if self.lockings.is_multiple_of(RETIRE_EVERY) {
             clean.into_iter().for_each(|page| self.engine.labels.retire(page));

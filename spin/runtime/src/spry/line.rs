@@ -43,15 +43,15 @@ fn hang_up() -> anyhow::Error {
 /// Makes a connection the process's own.
 pub fn take_up(connection: OwnedFd) -> sys::Sys<()> {
     if Own::State.get().is_some() {
-        bound_waits(connection.as_fd())?;
+        bound_waits(connection.as_fd(), 2 * STALL)?;
     }
     Own::Spry.set(connection)
 }
 
-fn bound_waits(socket: BorrowedFd) -> sys::Sys<()> {
+fn bound_waits(socket: BorrowedFd, bound: Duration) -> sys::Sys<()> {
     [Timeout::Recv, Timeout::Send]
         .into_iter()
-        .try_for_each(|which| set_socket_timeout(socket, which, Some(2 * STALL)))
+        .try_for_each(|which| set_socket_timeout(socket, which, Some(bound)))
 }
 
 pub fn tell(kind: Ask, fd: Option<BorrowedFd>) -> Result<()> {
@@ -131,9 +131,7 @@ fn dial() -> Option<OwnedFd> {
     let (state, name) = (Own::State.get()?, SocketAddrUnix::new(wire::SOCKET_NAME).ok()?);
     let socket =
         rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None).ok()?;
-    for which in [Timeout::Recv, Timeout::Send] {
-        set_socket_timeout(&socket, which, Some(STALL)).ok()?;
-    }
+    bound_waits(socket.as_fd(), STALL).ok()?;
     let (mask, mut status) = (signal::block(Set::ALL), -1);
     // SAFETY: a plain fork. With no exit signal, the program's `wait` does not see the child.
     match unsafe { syscall!(libc::SYS_clone, 0, 0) } {

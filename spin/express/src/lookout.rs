@@ -1,0 +1,41 @@
+//! Noticing reads that the runtime wants to see.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use memchr::arch::x86_64::sse2::packedpair::Finder;
+
+use crate::Lane;
+
+const MOST_SEARCHED: usize = 16 << 10;
+
+pub struct Lookout {
+    lengths: Range<u64>,
+    first: u8,
+    text: &'static [u8],
+    finder: Finder,
+}
+
+impl Lookout {
+    /// Sees a read of `lengths.start` bytes or more that begins with `first`, or has `text` before `lengths.end`.
+    pub fn new(lengths: Range<u64>, first: u8, text: &'static [u8]) -> Lookout {
+        let finder = Finder::new(text).expect("the text has two bytes");
+        assert!(finder.min_haystack_len() as u64 <= lengths.start && lengths.end <= MOST_SEARCHED as u64);
+        Lookout { lengths, first, text, finder }
+    }
+
+    pub(crate) fn sees(&self, lane: &Lane, address: u64, length: u64) -> bool {
+        if length < self.lengths.start {
+            return false;
+        }
+        // A device may count bytes that it has not stored, so the buffer need not even be mapped.
+        let (mut copy, length) =
+            (MaybeUninit::<[u8; MOST_SEARCHED]>::uninit(), length.min(self.lengths.end) as usize);
+        // SAFETY: the length fits, as `new` checked, and the slice has only what was fetched.
+        unsafe { lane.fetch(copy.as_mut_ptr().cast(), address, length) }.is_some_and(|()| {
+            // SAFETY: as above.
+            let bytes = unsafe { std::slice::from_raw_parts(copy.as_ptr().cast::<u8>(), length) };
+            bytes[0] == self.first || self.finder.find(bytes, self.text).is_some()
+        })
+    }
+}
