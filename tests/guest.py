@@ -128,9 +128,9 @@ class Trial:
                 raise
         return Outcome(process.returncode, stdout, stderr)
 
-    def spin(self, mode, *command, stdin=b""):
+    def spin(self, mode, *command, stdin=b"", traced=True):
         trace = self.file("trace.jsonl", b"")
-        options = ["--policy", self.policy(), "--trace", trace, *MODES[mode]]
+        options = ["--policy", self.policy(), *(["--trace", trace] if traced else []), *MODES[mode]]
         outcome = self.native(SPIN, *options, "--", *command, stdin=stdin)
         outcome.trace = [json.loads(line) for line in trace.read_text().splitlines()]
         print(outcome.stderr.decode(errors="replace"), *outcome.trace, sep="\n")

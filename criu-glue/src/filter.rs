@@ -17,6 +17,7 @@ const ALLOWED: &[i64] = &[
     SYS_close,
     // Its memory.
     SYS_brk, SYS_munmap, SYS_mprotect, SYS_mremap, SYS_msync, SYS_pkey_alloc, SYS_pkey_free, SYS_pkey_mprotect,
+    SYS_getrusage,
     // Its signals. No other process in its namespace has its uid.
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_rt_sigtimedwait, SYS_rt_sigqueueinfo,
     SYS_rt_tgsigqueueinfo, SYS_sigaltstack, SYS_kill, SYS_tgkill, SYS_restart_syscall,

@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use prost::Message;
+use prost::bytes::Bytes;
 use rustix::io::retry_on_intr;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
@@ -61,7 +62,7 @@ pub fn receive<M: Message + Default>(socket: BorrowedFd) -> io::Result<(M, Optio
     fill(socket, &mut prefix, &mut fd)?;
     let mut bytes = vec![0; length(prefix)?];
     fill(socket, &mut bytes, &mut fd)?;
-    Ok((M::decode(&bytes[..])?, fd))
+    Ok((M::decode(Bytes::from(bytes))?, fd))
 }
 
 fn fill(socket: BorrowedFd, mut buffer: &mut [u8], fd: &mut Option<OwnedFd>) -> io::Result<()> {

@@ -184,7 +184,10 @@ impl Task {
         self.trace_mode(true);
         let budget = self.budget();
         let (stepping, sp) = (self.is_stepping(), self.sp());
-        let memory = &mut self.process.memory;
+        let Process { memory, sites, study, .. } = &mut *self.process;
+        if !study.is_on() {
+            sites.rest_hooks(&self.calls, memory);
+        }
         memory.engine.set_lowest_sp(sp);
         if self.passed_hook.take() == Some(self.cpu.rip) {
             memory.engine.pass_hook();

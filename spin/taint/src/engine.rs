@@ -9,6 +9,7 @@ use crate::step::effect::memory;
 use crate::step::{Stepped, Stepper, fetch, value_of};
 use crate::translate::assembler::FLAGS;
 use crate::translate::cache::{Cache, Doing, DoorId, Reason};
+use crate::translate::idle::IdleHooks;
 use crate::translate::{TARGET, Trace, landing_pad, translate};
 use crate::{Code, Cpu, Exit, Label, Labels, regs};
 use iced_x86::{Decoder, Mnemonic, OpKind, Register};
@@ -42,6 +43,7 @@ pub struct Engine {
     pub labels: Labels,
     stepper: Stepper,
     cache: Cache,
+    idle: IdleHooks,
     pass: Pass,
     budget: u32,
 }
@@ -71,6 +73,7 @@ impl Engine {
             stepper: Stepper::new()?,
             labels: Labels::new()?,
             cache: Cache::new()?,
+            idle: IdleHooks::new()?,
             pass: Pass::None,
             budget: 0,
         })
@@ -116,6 +119,12 @@ impl Engine {
     /// Says that an address has become hooked. Nothing need be said when a hook goes.
     pub fn hook(&mut self, address: u64) {
         self.cache.forget_through(address);
+    }
+
+    /// Says whether [`run`](Self::run) may go straight through the hook at an address, for now. It may
+    /// stop there all the same.
+    pub fn set_idle(&mut self, address: u64, is_idle: bool) {
+        self.idle.set(address, is_idle);
     }
 
     /// Says that code changed in this range.
@@ -195,7 +204,8 @@ impl Engine {
         cpu: &Cpu,
         code: &impl Code,
     ) -> Result<Next, Exit> {
-        if !passing && code.is_hooked(cpu.rip) {
+        let is_hooked = !passing && code.is_hooked(cpu.rip);
+        if is_hooked && !self.idle.is_idle(cpu.rip) {
             return Err(Exit::Hook);
         }
         if INTERRUPTED.load(Ordering::Relaxed) && INTERRUPTED.swap(false, Ordering::Acquire)
@@ -207,7 +217,9 @@ impl Engine {
         self.make_room();
         let Some(block) = self.cache.block(cpu.rip) else { return Ok(Next::Record) };
         if let Some(door) = door {
-            self.cache.link(door, block.entry);
+            let target =
+                if is_hooked { self.idle.bypass(cpu.rip, block.entry, &mut self.cache) } else { block.entry };
+            self.cache.link(door, target);
         }
         Ok(Next::Enter(block.entry))
     }
@@ -333,9 +345,12 @@ impl Engine {
             let volatile = source.is_volatile(&instruction)
                 || [instruction.ip(), instruction.next_ip() - 1].into_iter().any(may_be_labelled);
             let bytes = &bytes[..instruction.len()];
+            let length = trace.len();
             let goes_on =
                 trace.record(instruction, bytes, volatile, applied, &self.stepper.effect, &self.labels);
-
+            if trace.len() > length {
+                trace.next = cpu.rip;
+            }
             if !goes_on
                 || cpu.rip != instruction.next_ip()
                 || trace.len() >= limit

@@ -21,7 +21,7 @@ pub async fn reach<S: Stream>(
     let exchange = async {
         let envelope = Envelope { kind: Some(Kind::Hello(ours.clone())), ..Envelope::default() };
         channel.sender.send(&envelope.encode_to_vec()).await?;
-        match link::decode(&channel.receiver.receive().await?, domain.capture.as_ref())?.kind {
+        match link::decode(channel.receiver.receive().await?, domain.capture.as_ref())?.kind {
             Some(Kind::Hello(theirs)) => Ok(theirs),
             _ => bail!("its first message is something else"),
         }

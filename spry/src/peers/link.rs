@@ -13,6 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use channel::{Channel, PublicKey, Receiver, Sender, Stream};
 use prost::Message;
+use prost::bytes::Bytes;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{MissedTickBehavior, interval};
@@ -201,7 +202,7 @@ async fn read<S: Stream>(
             }
             message = receiver.receive() => {
                 whole = receiver.progress();
-                match decode(&message?, capture)? {
+                match decode(message?, capture)? {
                     Envelope { kind: Some(Kind::Alive(timeout)), .. } => {
                         if their_timeout.replace(timeout) != Some(timeout) {
                             heartbeat = beat(Duration::from_millis(timeout.into()));
@@ -215,9 +216,9 @@ async fn read<S: Stream>(
 }
 
 /// Every message from a peer comes through here, so the capture is complete.
-pub fn decode(message: &[u8], capture: Option<&Capture>) -> Result<Envelope> {
+pub fn decode(message: Vec<u8>, capture: Option<&Capture>) -> Result<Envelope> {
     if let Some(capture) = capture {
-        capture.record(message)?;
+        capture.record(&message)?;
     }
-    Envelope::decode(message).context("it sent a malformed message")
+    Envelope::decode(Bytes::from(message)).context("it sent a malformed message")
 }

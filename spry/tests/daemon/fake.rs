@@ -110,7 +110,7 @@ impl Process {
     pub fn depart(&self, steps: &[Ask], snapshot: &[u8]) {
         let leave = Ask::Move(Move {
             domain: "cdn".into(),
-            delta: Vec::new(),
+            delta: Default::default(),
             snapshot: snapshot.into(),
             kept: None,
         });

@@ -150,7 +150,7 @@ impl Process {
         self.memory
             .engine
             .set_public_addresses(self.secrets.label_of(|name| view.secrets[name].public_addresses));
-        self.sites.adopt(&view);
+        self.sites.adopt(&view, &mut self.memory);
         self.view = view;
         self.fit_lane_to_view();
         Ok(())

@@ -3,73 +3,119 @@
 //! A page is 64 lines of eight words. Each line knows when it last changed and in which words, and when it
 //! changed before that. A copy that has seen all but the last change is sent those words, and any other the line.
 
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::ops::Range;
 
+use prost::bytes::{Bytes, BytesMut};
 use wire::delta::Page;
 
 pub const LINE: usize = 64;
 const LINES: usize = taint::layout::PAGE as usize / LINE;
 
+/// Enough for the changes of a usual move.
+const ROOM: usize = 32 << 10;
+
 type Line = [u64; LINE / 8];
 pub type Lines = [Line; LINES];
 
+#[repr(C, align(64))]
 pub struct Cached {
     lines: Lines,
-    latest: [u64; LINES],
-    earlier: [u64; LINES],
     words: [u8; LINES],
+    /// For each line, the epochs of its last two changes.
+    dates: [[u64; 2]; LINES],
+    /// The same for the whole page, and which lines its last change was in.
+    page_dates: [u64; 2],
+    latest_lines: u64,
 }
 
 impl Cached {
     /// Any of it may have changed at `epoch`.
     pub fn new(lines: &Lines, epoch: u64) -> Box<Self> {
-        Box::new(Self { lines: *lines, latest: [epoch; _], earlier: [epoch; _], words: [!0; _] })
+        let dates = [epoch; 2];
+        Box::new(Self {
+            lines: *lines,
+            words: [!0; _],
+            dates: [dates; _],
+            page_dates: dates,
+            latest_lines: !0,
+        })
     }
 
-    /// Takes the page's present contents, and says whether they are news.
-    pub fn observe(&mut self, present: &Lines, epoch: u64) -> bool {
-        let mut changed = false;
-        for (index, new) in present.iter().enumerate() {
-            let old = &mut self.lines[index];
-            if old.iter().zip(new).fold(0, |difference, (old, new)| difference | old ^ new) != 0 {
-                // SAFETY: it is a reference. The kernel may be writing there, and the mask must match the copy.
-                let new = &unsafe { std::ptr::read_volatile(new) };
-                let words =
-                    (0..new.len()).fold(0, |words, word| words | u8::from(old[word] != new[word]) << word);
-                (*old, changed) = (*new, true);
-                self.date(index, words, epoch);
-            }
+    /// Takes the page's present contents, and says whether they are news. Waiting for memory is most of the
+    /// work, so it also starts to fetch the two pages at `ahead`, which need not be valid.
+    pub fn observe(&mut self, present: &Lines, epoch: u64, ahead: [u64; 2]) -> bool {
+        let mut changed = 0;
+        for (index, (old, new)) in self.lines.iter().zip(present).enumerate() {
+            // SAFETY: a prefetch is only a hint, and every x86-64 CPU has it.
+            ahead
+                .into_iter()
+                .for_each(|page| unsafe { _mm_prefetch((page as usize + index * LINE) as _, _MM_HINT_T0) });
+            changed |=
+                u64::from(old.iter().zip(new).fold(0, |all, (old, new)| all | old ^ new) != 0) << index;
         }
-        changed
+        for index in members(changed) {
+            // SAFETY: it is a reference. The kernel may be writing there, and the mask must match the copy.
+            let (old, new) = (&mut self.lines[index], unsafe { std::ptr::read_volatile(&present[index]) });
+            let words =
+                (0..new.len()).fold(0, |words, word| words | u8::from(old[word] != new[word]) << word);
+            *old = new;
+            self.date(index, words, epoch);
+        }
+        self.date_page(changed, epoch);
+        changed != 0
     }
 
     pub fn apply(&mut self, change: &Page, epoch: u64) {
         merge(change, &mut self.lines);
         members(change.lines).zip(&change.words).for_each(|(index, &words)| self.date(index, words, epoch));
+        self.date_page(change.lines, epoch);
     }
 
     fn date(&mut self, index: usize, words: u8, epoch: u64) {
-        self.earlier[index] = std::mem::replace(&mut self.latest[index], epoch);
-        self.words[index] = words;
+        (self.dates[index], self.words[index]) = ([epoch, self.dates[index][0]], words);
     }
 
-    pub fn since(&self, address: u64, base: u64) -> Page {
-        let lines = (0..LINES).fold(0, |lines, index| lines | u64::from(self.latest[index] > base) << index);
-        let words = |index: usize| if self.earlier[index] > base { !0 } else { self.words[index] };
-        select(address, &self.lines, lines, members(lines).map(words).collect())
+    fn date_page(&mut self, lines: u64, epoch: u64) {
+        if lines != 0 {
+            (self.page_dates, self.latest_lines) = ([epoch, self.page_dates[0]], lines);
+        }
+    }
+
+    /// `room` lends the memory for the result.
+    pub fn since(&self, address: u64, base: u64, room: &mut BytesMut) -> Page {
+        if (self.page_dates[1]..self.page_dates[0]).contains(&base) {
+            return select(address, &self.lines, self.latest_lines, |index| self.words[index], room);
+        }
+        let lines =
+            (0..LINES).fold(0, |lines, index| lines | u64::from(self.dates[index][0] > base) << index);
+        let words = |index: usize| if self.dates[index][1] > base { !0 } else { self.words[index] };
+        select(address, &self.lines, lines, words, room)
     }
 }
 
 pub fn whole(address: u64, contents: &Lines) -> Page {
-    Page { address, lines: !0, words: vec![!0; LINES], data: bytemuck::cast_slice(contents).to_vec() }
+    let data = Bytes::copy_from_slice(bytemuck::cast_slice(contents));
+    Page { address, lines: !0, words: Bytes::from_static(&[!0; LINES]), data }
 }
 
-pub fn select(address: u64, contents: &Lines, lines: u64, words: Vec<u8>) -> Page {
-    let mut data = Vec::with_capacity(size(&words));
-    for (index, &words) in members(lines).zip(&words) {
-        members(words.into()).for_each(|word| data.extend_from_slice(&contents[index][word].to_ne_bytes()));
+fn select(
+    address: u64,
+    contents: &Lines,
+    lines: u64,
+    words: impl Fn(usize) -> u8,
+    room: &mut BytesMut,
+) -> Page {
+    if room.capacity() < LINES + size_of::<Lines>() {
+        *room = BytesMut::with_capacity(ROOM);
     }
-    Page { address, lines, words, data }
+    room.extend(members(lines).map(&words));
+    let masks = room.split().freeze();
+    for index in members(lines) {
+        members(words(index).into())
+            .for_each(|word| room.extend_from_slice(&contents[index][word].to_ne_bytes()));
+    }
+    Page { address, lines, words: masks, data: room.split().freeze() }
 }
 
 pub fn is_well_formed(change: &Page) -> bool {
@@ -119,12 +165,15 @@ mod tests {
         for epoch in 1..200 {
             let mut present = history[epoch - 1];
             present[epoch * 7 % 5 * 13][epoch * 3 % 8] = epoch as u64;
-            assert!(cached.observe(&present, epoch as u64) && !cached.observe(&present, epoch as u64));
-            let latest = cached.since(0, epoch as u64 - 1);
-            assert_eq!(latest.data, epoch.to_ne_bytes());
+            assert!(
+                cached.observe(&present, epoch as u64, [0; 2])
+                    && !cached.observe(&present, epoch as u64, [0; 2])
+            );
+            let latest = cached.since(0, epoch as u64 - 1, &mut BytesMut::new());
+            assert_eq!(*latest.data, epoch.to_ne_bytes());
             relayed.apply(&latest, epoch as u64);
             for (base, mut copy) in history.iter().copied().enumerate() {
-                let change = relayed.since(0, base as u64);
+                let change = relayed.since(0, base as u64, &mut BytesMut::new());
                 merge(&change, &mut copy);
                 assert!(is_well_formed(&change) && copy == present);
             }

@@ -102,7 +102,7 @@ impl Mappings {
         self.parts(range).collect()
     }
 
-    fn parts(&self, range: &Range<u64>) -> impl Iterator<Item = (Range<u64>, Mapping)> {
+    pub fn parts(&self, range: &Range<u64>) -> impl Iterator<Item = (Range<u64>, Mapping)> {
         let first = self.at(range.start).map_or(range.start, |(found, _)| found.start);
         let candidates = self.table.range(first..range.end.max(first));
         candidates.filter_map(|(&start, &(end, mapping))| Some((overlap(&(start..end), range)?, mapping)))

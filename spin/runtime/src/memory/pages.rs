@@ -3,11 +3,12 @@
 //! The kernel says which pages were written (asynchronous write-protection and PAGEMAP_SCAN). Those
 //! are compared with a bounded cache of their last contents, which keeps an epoch for each line; a
 //! page that is not cached changes as a whole. Busy pages are left unprotected for a while, since
-//! comparing a page costs less than a write fault.
+//! comparing a page costs less than a write fault. While there is no fault, the kernel need not be asked again.
 //!
 //! All of this runs on redacted memory, so neither the cache nor a change depends on a secret.
 
 use anyhow::{Context, Result, ensure};
+use prost::bytes::BytesMut;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use taint::layout::{PAGE, PROGRAM_END};
@@ -21,8 +22,9 @@ use crate::machine::descriptors::Own;
 use crate::machine::sys::{Sys, extent, overlap, subtract};
 
 const CACHED_PAGES: usize = 2048;
-/// Written pages are protected again after this many scans, or as soon as there are this many.
-const PROTECT_EVERY: u32 = 128;
+/// Written pages are protected again after this many moves, or as soon as there are this many. At first it
+/// is done sooner, to leave out what was written only once.
+const PROTECT_EVERY: u32 = 512;
 const MOST_UNPROTECTED: u64 = 384;
 
 /// A page that is in neither map is as it was when watching began.
@@ -33,7 +35,12 @@ pub struct Pages {
     evicted: BTreeMap<u64, u64>,
     /// No evicted page has changed since. There may be millions, and most moves need not look at them.
     newest_evicted: u64,
-    scans: u32,
+    departures: u32,
+    /// The pages that are not protected, and the counts of faults and of changes to mappings when that was so.
+    unprotected: Vec<Range<u64>>,
+    scanned_at: Option<(u64, u64)>,
+    /// The version of the mappings when none was left to watch.
+    watched_at: Option<u64>,
 }
 
 impl Pages {
@@ -42,10 +49,13 @@ impl Pages {
         self.evicted.extract_if(range.clone(), |_, _| true).for_each(drop);
     }
 
-    /// Notes a page's present contents.
-    fn observe(&mut self, page: u64, lines: &Lines, epoch: u64) {
+    /// Notes a page's present contents. `next` is the one that will follow.
+    fn observe(&mut self, page: u64, lines: &Lines, epoch: u64, next: u64) {
+        let copy = self.cached.get(&next).map_or(next, |(_, cached)| std::ptr::from_ref(&**cached) as u64);
         match self.cached.get_mut(&page) {
-            Some((changed, cached)) => *changed = if cached.observe(lines, epoch) { epoch } else { *changed },
+            Some((changed, cached)) => {
+                *changed = if cached.observe(lines, epoch, [next, copy]) { epoch } else { *changed }
+            }
             None => self.remember(page, lines, epoch),
         }
     }
@@ -122,26 +132,59 @@ impl Memory {
 
     /// Dates everything written since the last call to `epoch`.
     pub fn collect_changes(&mut self, epoch: u64) -> Result<()> {
-        let already_written = self.watch_new_mappings()?;
-        let mut pages = self.pages.take().context("writes are not watched")?;
-        pages.scans += 1;
-        let mut written = watch::written(false)?;
-        let count: u64 = written.iter().map(|range| (range.end - range.start) / PAGE).sum();
-        if count > MOST_UNPROTECTED || pages.scans.is_multiple_of(PROTECT_EVERY) {
-            written = watch::written(true)?;
-        }
-        for page in written.into_iter().chain(already_written).flat_map(|range| range.step_by(PAGE as usize))
-        {
-            self.with_lines(page, |lines| pages.observe(page, lines, epoch))?;
+        let (mut pages, mut written) = self.take_pages()?;
+        written.extend(self.written(&mut pages)?);
+        let parts = written.iter().flat_map(|range| self.mappings.parts(range));
+        let each =
+            parts.flat_map(|(part, mapping)| part.step_by(PAGE as usize).map(move |page| (page, mapping)));
+        let mut each = each.peekable();
+        while let Some((page, mapping)) = each.next() {
+            let next = each.peek().map_or(page, |&(next, _)| next);
+            self.with_lines_of(page, Some(mapping), |lines| pages.observe(page, lines, epoch, next))?;
         }
         self.pages = Some(pages);
         Ok(())
     }
 
+    /// Also watches any new mappings, and gives their pages as `watch_new_mappings` does.
+    fn take_pages(&mut self) -> Result<(Pages, Vec<Range<u64>>)> {
+        let mut pages = self.pages.take().context("writes are not watched")?;
+        let is_stale = pages.watched_at != Some(self.mappings.version);
+        let written = if is_stale { self.watch_new_mappings()? } else { Vec::new() };
+        pages.watched_at = Some(self.mappings.version);
+        Ok((pages, written))
+    }
+
+    /// The pages that may have been written since the last call.
+    fn written(&self, pages: &mut Pages) -> Sys<Vec<Range<u64>>> {
+        let now = Some((watch::faults()?, self.mappings.version));
+        if std::mem::replace(&mut pages.scanned_at, now) != now {
+            pages.unprotected = watch::written(false)?;
+        }
+        pages.departures += 1;
+        let count: u64 = pages.unprotected.iter().map(|range| (range.end - range.start) / PAGE).sum();
+        if count > MOST_UNPROTECTED
+            || pages.departures.is_multiple_of(PROTECT_EVERY)
+            || matches!(pages.departures, 4 | 32)
+        {
+            pages.scanned_at = None;
+            return watch::written(true);
+        }
+        Ok(pages.unprotected.clone())
+    }
+
     /// Looks at a page's contents, in place where that cannot fault.
     fn with_lines<R>(&self, page: u64, look: impl FnOnce(&Lines) -> R) -> Sys<R> {
-        let is_plain = |mapping: Mapping| mapping.kind == Kind::Anonymous && mapping.allows(libc::PROT_READ);
-        if self.mappings.at(page).is_some_and(|(_, mapping)| is_plain(mapping)) {
+        self.with_lines_of(page, self.mappings.at(page).map(|(_, mapping)| mapping), look)
+    }
+
+    fn with_lines_of<R>(
+        &self,
+        page: u64,
+        mapping: Option<Mapping>,
+        look: impl FnOnce(&Lines) -> R,
+    ) -> Sys<R> {
+        if mapping.is_some_and(|mapping| mapping.kind == Kind::Anonymous && mapping.allows(libc::PROT_READ)) {
             self.open(&extent(page, PAGE));
             // SAFETY: the page is mapped, readable and open, and no thread of the program runs during a move.
             // The kernel may be filling a buffer there, and then the next scan reports the page again.
@@ -155,7 +198,9 @@ impl Memory {
     pub fn changes_since(&self, base: u64) -> Result<Vec<Page>> {
         let pages = self.pages.as_ref().context("writes are not watched")?;
         let cached = pages.cached.iter().filter(|(_, (changed, _))| *changed > base);
-        let mut changes = Vec::from_iter(cached.map(|(&address, (_, cached))| cached.since(address, base)));
+        let mut room = BytesMut::new();
+        let mut changes =
+            Vec::from_iter(cached.map(|(&address, (_, cached))| cached.since(address, base, &mut room)));
         if pages.newest_evicted > base {
             for (&address, _) in pages.evicted.iter().filter(|&(_, &changed)| changed > base) {
                 changes.push(self.with_lines(address, |contents| lines::whole(address, contents))?);
@@ -174,11 +219,13 @@ impl Memory {
                 "a changed page is malformed"
             );
             if self.mappings.at(change.address).is_some_and(|(_, mapping)| mapping.is_read_only_file()) {
-                let same = |contents: &Lines| {
-                    lines::select(change.address, contents, change.lines, change.words.clone())
+                let is_same = |contents: &Lines| {
+                    let mut changed = *contents;
+                    lines::merge(change, &mut changed);
+                    changed == *contents
                 };
                 ensure!(
-                    self.with_lines(change.address, same).as_ref() == Ok(change),
+                    self.with_lines(change.address, is_same) == Ok(true),
                     "it changes file-backed code or constants"
                 );
             }
@@ -188,8 +235,7 @@ impl Memory {
 
     /// Writes another copy's changes, except to the buffers that the kernel may be filling.
     pub fn apply_changes(&mut self, changes: &[Page], epoch: u64, busy: &[Range<u64>]) -> Result<()> {
-        self.watch_new_mappings()?;
-        let mut pages = self.pages.take().context("writes are not watched")?;
+        let (mut pages, _) = self.take_pages()?;
         let (mut settled, mut scratch): (_, Lines) = (Vec::new(), [[0; _]; _]);
         for change in changes {
             let whole = extent(change.address, PAGE);
@@ -212,13 +258,20 @@ impl Memory {
                 }
                 None => pages.evict(whole.start, epoch),
             }
-            self.apply_page(change, &mut scratch, &busy).context("a change is outside private memory")?;
+            if busy.is_empty() && mapping.kind == Kind::Anonymous && mapping.allows(super::READ_WRITE) {
+                self.open(&whole);
+                // SAFETY: the page is mapped, writable and open, and neither a thread nor the kernel is using it.
+                lines::merge(change, unsafe { &mut *(whole.start as *mut Lines) });
+            } else {
+                self.apply_page(change, &mut scratch, &busy).context("a change is outside private memory")?;
+            }
             if mapping.allows(libc::PROT_EXEC) {
                 self.engine.invalidate(whole);
             }
         }
         // More pages than the cache keeps would look changed, and go straight back.
         if changes.len() > CACHED_PAGES / 2 {
+            pages.scanned_at = None;
             for run in settled.chunk_by(|page, next| page + PAGE == *next) {
                 // It fails only on memory that is not watched, which never looks changed.
                 let _ = watch::protect(&extent(run[0], run.len() as u64 * PAGE));

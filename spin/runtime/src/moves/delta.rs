@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use prost::Message;
+use prost::bytes::Bytes;
 use wire::delta::{Delta, Thread};
 use wire::local::PublicKey;
 
@@ -54,7 +55,7 @@ impl Task {
     }
 
     /// Adds what has changed since the receiver last ran, and encodes the delta.
-    pub(super) fn complete(&self, delta: &mut Delta, to: &str) -> Result<Vec<u8>> {
+    pub(super) fn complete(&self, delta: &mut Delta, to: &str) -> Result<Bytes> {
         let process = &self.process;
         let known = process.journey.others[to];
         delta.base = known.epoch;
@@ -63,7 +64,7 @@ impl Task {
         delta.pages = process.memory.changes_since(known.epoch)?;
         delta.keys = process.secrets.keys[known.keys..].iter().map(Message::encode_to_vec).collect();
         delta.monotonic = process.journey.monotonic(sys::now(libc::CLOCK_MONOTONIC));
-        Ok(delta.encode_to_vec())
+        Ok(delta.encode_to_vec().into())
     }
 
     /// Takes the process over. Any error is fatal, so half a delta never runs.

@@ -199,7 +199,7 @@ impl Task {
     fn wait_for_visit(&mut self) -> Result<()> {
         loop {
             let Answer::Move(arrival) = spry::listen()?.0 else { return Err(spry::unexpected()) };
-            let (home, delta) = (self.process.view.home.clone(), Delta::decode(&*arrival.delta)?);
+            let (home, delta) = (self.process.view.home.clone(), Delta::decode(arrival.delta.clone())?);
             self.trace_move(&home, &self.process.view.domain.clone(), &delta, arrival.delta.len(), false);
             self.arrive(&home, delta)?;
             // The program gets to run before a recall counts, however long arriving took. Home asks again.

@@ -17,7 +17,7 @@ impl Task {
 
     pub(super) fn hook_allocators(&mut self, hooked: bool) {
         let process = &mut *self.process;
-        for entry in process.sites.allocators() {
+        for &entry in process.sites.allocators() {
             if hooked { process.memory.hook(entry) } else { process.memory.unhook(entry) }
         }
     }

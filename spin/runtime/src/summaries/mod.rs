@@ -169,11 +169,8 @@ impl Task {
 
     /// The functions of a site that apply, given which calls are open around it.
     fn applicable<'a>(&self, site: &'a Site) -> Vec<&'a sites::Rule> {
-        let is_open = |symbol| self.open_sites().any(|outer| outer.symbols.contains(symbol));
-        let rules = site.rules.iter();
-        rules
-            .filter(|rule| rule.function.within.is_empty() || rule.function.within.iter().any(is_open))
-            .collect()
+        let is_within = |rule: &sites::Rule| self.calls.iter().any(|call| rule.outer.contains(&call.entry));
+        site.rules.iter().filter(|rule| rule.function.within.is_empty() || is_within(rule)).collect()
     }
 
     /// A call that has only its arguments filled in, of which the labelled ones are hidden.

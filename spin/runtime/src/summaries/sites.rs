@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use policy::View;
 use summary::{Function, Locator};
+use wire::delta::OpenCall;
 
 use super::strings::{Thunk, Thunks};
 use crate::machine::sys::Sys;
@@ -16,6 +17,11 @@ use crate::report;
 #[derive(Default)]
 pub struct Sites {
     by_entry: BTreeMap<u64, Rc<Site>>,
+    /// The sites that matter only within other calls, each with the entries of those.
+    nested: Vec<(u64, Vec<u64>)>,
+    /// The entries and return addresses of the calls that were open when the engine was last told of those.
+    told: Option<Vec<(u64, u64)>>,
+    allocators: Vec<u64>,
     pub(super) thunks: Thunks,
     /// In a twin, by secret: a summary that its owner lists, and that home does not apply in full.
     unapplied: BTreeMap<String, String>,
@@ -43,6 +49,8 @@ pub struct Rule {
     pub summary: String,
     pub always: bool,
     pub function: Function,
+    /// The entries of the functions that it names in `within`.
+    pub outer: Vec<u64>,
 }
 
 /// The functions of the summaries that are in force.
@@ -51,7 +59,12 @@ fn rules(view: &View) -> impl Iterator<Item = Rule> {
     view.summaries.iter().filter(move |summary| summary.always || is_listed(&summary.name)).flat_map(
         |summary| {
             let functions = summary.functions.iter().cloned();
-            functions.map(|function| Rule { summary: summary.name.clone(), always: summary.always, function })
+            functions.map(|function| Rule {
+                summary: summary.name.clone(),
+                always: summary.always,
+                function,
+                outer: Vec::new(),
+            })
         },
     )
 }
@@ -121,6 +134,46 @@ impl Sites {
             }
         }
         self.note_unmatched(rules, &name);
+        self.relate(memory);
+    }
+
+    /// Works out what follows from the sites together.
+    fn relate(&mut self, memory: &mut Memory) {
+        let symbols =
+            Vec::from_iter(self.by_entry.iter().map(|(&entry, site)| (entry, site.symbols.clone())));
+        self.nested.drain(..).for_each(|(entry, _)| memory.engine.set_idle(entry, false));
+        for (&entry, site) in &mut self.by_entry {
+            let site = Rc::make_mut(site);
+            for Rule { function, outer, .. } in &mut site.rules {
+                let named =
+                    symbols.iter().filter(|(_, names)| names.iter().any(|it| function.within.contains(it)));
+                *outer = named.map(|&(entry, _)| entry).collect();
+            }
+            if site.aligned.is_none() && site.rules.iter().all(|rule| !rule.function.within.is_empty()) {
+                self.nested.push((entry, site.rules.iter().flat_map(|rule| rule.outer.clone()).collect()));
+            }
+        }
+        self.allocators = self
+            .by_entry
+            .iter()
+            .filter(|(_, site)| site.aligned.is_some())
+            .map(|(&entry, _)| entry)
+            .collect();
+        self.told = None;
+    }
+
+    /// Lets tracked code run through the sites that do not apply while just these calls are open.
+    pub fn rest_hooks(&mut self, calls: &[OpenCall], memory: &mut Memory) {
+        let open = || calls.iter().map(|call| (call.entry, call.return_address));
+        if self.told.as_ref().is_some_and(|told| open().eq(told.iter().copied())) {
+            return;
+        }
+        for (entry, outer) in &self.nested {
+            let matters =
+                open().any(|(opened, return_address)| outer.contains(&opened) || return_address == *entry);
+            memory.engine.set_idle(*entry, !matters);
+        }
+        self.told = Some(open().collect());
     }
 
     fn note_unmatched(&mut self, rules: Vec<Rule>, object: &str) {
@@ -147,8 +200,8 @@ impl Sites {
     }
 
     /// Allocators are hooked only while they may have to isolate, since they are called so often.
-    pub fn allocators(&self) -> impl Iterator<Item = u64> {
-        self.by_entry.iter().filter(|(_, site)| site.aligned.is_some()).map(|(&entry, _)| entry)
+    pub fn allocators(&self) -> &[u64] {
+        &self.allocators
     }
 
     /// In a new twin. Only home finds functions, and most calls begin there. So an entry that home's policy
@@ -180,10 +233,11 @@ impl Sites {
     }
 
     /// In a new twin: what happens at each site is for this domain's policy to say.
-    pub fn adopt(&mut self, view: &View) {
+    pub fn adopt(&mut self, view: &View, memory: &mut Memory) {
         let rules = Vec::from_iter(rules(view));
         for site in self.by_entry.values_mut().map(Rc::make_mut) {
             site.rules = rules.iter().filter(|rule| site.is_named_by(&rule.function)).cloned().collect();
         }
+        self.relate(memory);
     }
 }

@@ -2,9 +2,10 @@
 //!
 //! A direct branch goes to a door, which is linked to its target once that is translated. An indirect one
 //! puts its target in [`TARGET`] and jumps through the lookup table to a chain of *landing pads*, each of
-//! which knows one address. Every loop has a backward branch or a pad, and those spend the budget.
+//! which knows one address. It first tries the target that it had when it was recorded, so code that runs once
+//! a visit lies in a line. Every loop has a backward or an indirect branch, and those spend the budget.
 
-use super::assembler::{FLAGS, GPRS, at};
+use super::assembler::{Assembler, FLAGS, GPRS, Skip, at};
 use super::cache::{Cache, Doing, LOOKUP, Reason};
 use super::emit::{Emitter, RCX};
 use super::{Step, TARGET, flags};
@@ -19,15 +20,20 @@ pub fn landing_pad(target: u64, source: &mut Source<impl Code>, cache: &mut Cach
     let flags_live = flags::live_at(target, source, cache) != 0;
     let pad = cache.hot.here();
     let next = std::mem::replace(cache.first_pad(target), pad);
-    cache.hot.op(Instruction::with2(Op::Mov_r64_imm64, Register::RCX, target.wrapping_neg()));
-    let difference = MemoryOperand::with_base_index(Register::RCX, GPRS[TARGET]);
-    cache.hot.op(Instruction::with2(Op::Lea_r64_m, Register::RCX, difference));
-    let found = cache.hot.skip_if_rcx_is_zero();
+    let found = skip_if_target_is(target, &mut cache.hot);
     cache.hot.jump(ConditionCode::None, next);
     cache.hot.land(found);
     let mut emitter = Emitter::new(cache, &[], target);
     (emitter.borrowed, emitter.flags_live) = (RCX | 1 << TARGET, flags_live);
     emitter.spend_and_go_to(target, None);
+}
+
+/// Overwrites `rcx`.
+fn skip_if_target_is(target: u64, hot: &mut Assembler) -> Skip {
+    hot.op(Instruction::with2(Op::Mov_r64_imm64, Register::RCX, target.wrapping_neg()));
+    let difference = MemoryOperand::with_base_index(Register::RCX, GPRS[TARGET]);
+    hot.op(Instruction::with2(Op::Lea_r64_m, Register::RCX, difference));
+    hot.skip_if_rcx_is_zero()
 }
 
 impl Emitter<'_> {
@@ -129,8 +135,7 @@ impl Emitter<'_> {
     }
 
     fn push_return_address(&mut self, step: &Step) {
-        let constant = self.cache.cold.here();
-        self.cache.cold.bytes(&step.instruction.next_ip().to_le_bytes());
+        let constant = self.cache.constant(step.instruction.next_ip());
         self.mark(Doing::Running);
         self.cache.hot.op(Instruction::with1(Op::Push_rm64, at(constant)));
         self.after_access(step);
@@ -155,9 +160,14 @@ impl Emitter<'_> {
         self.cache.prepare_lookup();
         let rcx = self.borrow(regs::RCX);
         self.give_back(!(RCX | 1 << TARGET));
+        let (expected, flags_live) = self.expected.expect("an indirect branch ends its trace");
+        let as_before = skip_if_target_is(expected, &mut self.cache.hot);
         self.cache.hot.op(Instruction::with2(Op::Movzx_r32_rm16, Register::ECX, Register::R11W));
         let table = LOOKUP.wrapping_sub(GS_BASE) as i64;
         let entry = MemoryOperand::new(Register::None, rcx, 8, table, 8, false, Register::GS);
         self.cache.hot.op(Instruction::with1(Op::Jmp_rm64, entry));
+        self.cache.hot.land(as_before);
+        self.flags_live = flags_live;
+        self.spend_and_go_to(expected, None);
     }
 }

@@ -11,6 +11,7 @@ use std::ops::Range;
 
 const HOT_SIZE: u64 = 7 << 20;
 const COLD_SIZE: u64 = 4 << 20;
+const CONSTANTS_SIZE: u64 = 1 << 20;
 /// More than one trace can take.
 const MARGIN: u64 = 256 << 10;
 /// For each value of the low 16 bits of an indirect branch's target, the first landing pad to try.
@@ -79,8 +80,9 @@ pub struct Block {
 pub struct Cache {
     /// Code that normally runs.
     pub hot: Assembler,
-    /// Stubs and constants.
+    /// Stubs.
     pub cold: Assembler,
+    constants: Assembler,
     lookup: Mapping,
     /// Whether the lookup table is filled in.
     ready: bool,
@@ -103,6 +105,7 @@ impl Cache {
         Ok(Self {
             hot: Assembler::new(CACHE + bare::AREA, HOT_SIZE)?,
             cold: Assembler::new(CACHE + bare::AREA + HOT_SIZE, COLD_SIZE)?,
+            constants: Assembler::new(CACHE + bare::AREA + HOT_SIZE + COLD_SIZE, CONSTANTS_SIZE)?,
             lookup: Mapping::new(LOOKUP, 8 * LOOKUP_ENTRIES as u64, libc::PROT_READ | libc::PROT_WRITE)?,
             ready: false,
             blocks: FxHashMap::default(),
@@ -119,6 +122,7 @@ impl Cache {
     pub fn flush(&mut self) {
         self.hot.discard();
         self.cold.discard();
+        self.constants.discard();
         self.lookup.discard(LOOKUP..LOOKUP + 8 * LOOKUP_ENTRIES as u64);
         (self.ready, self.rewrites, self.tail) = (false, 0, None);
         (self.blocks, self.volatile, self.pages) = Default::default();
@@ -126,7 +130,15 @@ impl Cache {
     }
 
     pub fn is_full(&self) -> bool {
-        self.hot.room() < MARGIN || self.cold.room() < MARGIN || self.rewrites > REWRITES
+        [&self.hot, &self.cold, &self.constants].iter().any(|area| area.room() < MARGIN)
+            || self.rewrites > REWRITES
+    }
+
+    /// Gives a word an address near generated code.
+    pub fn constant(&mut self, value: u64) -> u64 {
+        let address = self.constants.here();
+        self.constants.bytes(&value.to_le_bytes());
+        address
     }
 
     /// The first landing pad for branches to addresses like this one.

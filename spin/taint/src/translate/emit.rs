@@ -35,6 +35,8 @@ pub(super) struct Emitter<'a> {
     pub borrowed: u16,
     /// Registers that may not be borrowed just now.
     pub pinned: u16,
+    /// Where the last step went, if it is an indirect branch, and whether the flags are live there.
+    pub expected: Option<(u64, bool)>,
     /// What borrowed registers hold.
     constants: [Option<u64>; 16],
     /// Where a failed check of the present instruction goes.
@@ -52,12 +54,18 @@ pub fn translate(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cach
     cache.depend_on(start..last.instruction.next_ip());
     let (live, live_at_target) = liveness(trace, source, cache);
 
+    let is_indirect = matches!(
+        last.instruction.flow_control(),
+        FlowControl::Return | FlowControl::IndirectBranch | FlowControl::IndirectCall
+    );
+    let expected = is_indirect.then(|| (trace.next, flags::live_at(trace.next, source, cache) != 0));
+
     if cache.block(start).is_none() && !source.code.is_hooked(start) {
         cache.fall_into(start);
     }
     let (entry, miss) = (cache.hot.here(), cache.new_door(start, Reason::Miss));
     let mut emitter = Emitter::new(cache, &trace.steps, start);
-    emitter.miss = Some(miss);
+    (emitter.miss, emitter.expected) = (Some(miss), expected);
     if trace.volatile {
         emitter.check_code(&trace.bytes);
     }
@@ -144,6 +152,7 @@ impl<'a> Emitter<'a> {
             flags_live: true,
             borrowed: 0,
             pinned: 0,
+            expected: None,
             constants,
             miss,
             detour,

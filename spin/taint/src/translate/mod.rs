@@ -35,6 +35,7 @@ mod branches;
 pub mod cache;
 mod emit;
 mod flags;
+pub mod idle;
 mod known;
 mod memory;
 
@@ -63,6 +64,8 @@ pub struct Trace {
     /// Its code, if that may change.
     volatile: bool,
     bytes: Vec<u8>,
+    /// Where it went next.
+    pub next: u64,
 }
 
 struct Step {
@@ -87,7 +90,13 @@ impl Step {
 
 impl Trace {
     pub fn new(labels: &Labels) -> Self {
-        Self { shapes: *labels.shapes.current(), steps: Vec::new(), volatile: false, bytes: Vec::new() }
+        Self {
+            shapes: *labels.shapes.current(),
+            steps: Vec::new(),
+            volatile: false,
+            bytes: Vec::new(),
+            next: 0,
+        }
     }
 
     pub fn len(&self) -> usize {

@@ -11,6 +11,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use prost::Message;
+use prost::bytes::Bytes;
 use taint::layout::PROGRAM_END;
 use taint::regs;
 use wire::delta::stall::Next;
@@ -35,15 +36,15 @@ struct Visit<'a> {
 
 impl Process {
     /// Decodes the delta with which `peer` answers `sent`.
-    pub(super) fn vet(&self, peer: &str, sent: &Delta, bytes: &[u8]) -> Result<Delta> {
+    pub(super) fn vet(&self, peer: &str, sent: &Delta, bytes: &Bytes) -> Result<Delta> {
         let visit = Visit { process: self, peer, sent };
         visit.decode(bytes).with_context(|| format!("refused the process's state from {peer}"))
     }
 }
 
 impl Visit<'_> {
-    fn decode(&self, bytes: &[u8]) -> Result<Delta> {
-        let mut delta = Delta::decode(bytes).context("it is not a delta")?;
+    fn decode(&self, bytes: &Bytes) -> Result<Delta> {
+        let mut delta = Delta::decode(bytes.clone()).context("it is not a delta")?;
         ensure!(delta.encoded_len() == bytes.len(), "it has fields that no delta has");
         let (base, epoch) = (self.sent.epoch, delta.epoch);
         ensure!((delta.base, epoch) == (base, base + 1), "move {epoch} does not follow move {base}");

@@ -45,7 +45,8 @@ fn visit(process: &mut Process) -> (Delta, Delta) {
     let sent = Delta { thread: Some(thread), labelling: Some(labelling), descriptors, ..Delta::default() };
 
     let mut answer = Delta { epoch: 1, layout: Some(process.memory.layout()), ..sent.clone() };
-    answer.pages = vec![Page { address: DATA + PAGE, lines: 2, words: vec![!0], data: vec![7; 64] }];
+    answer.pages =
+        vec![Page { address: DATA + PAGE, lines: 2, words: vec![!0].into(), data: vec![7; 64].into() }];
     let parcel = Snapshot { spans: vec![Span { start: DATA + 64, data: vec![1; 8] }], ..Snapshot::default() }
         .encode_to_vec();
     let labelling = answer.labelling.as_mut().unwrap();
@@ -84,7 +85,7 @@ fn a_damaged_delta_is_refused_or_applied_and_never_touches_code() {
     let mut outcomes = [0; 2];
     mutate::cases(4000, |rng| {
         let (sent, mut answer) = visit(&mut process);
-        process.vet("customer", &sent, &answer.encode_to_vec()).unwrap();
+        process.vet("customer", &sent, &answer.encode_to_vec().into()).unwrap();
         let bytes = if rng.bool() {
             mutate::bytes(rng, &answer.encode_to_vec(), &["cdn", "customer", "ours", "both"])
         } else {
@@ -93,7 +94,7 @@ fn a_damaged_delta_is_refused_or_applied_and_never_touches_code() {
             answer.encode_to_vec()
         };
         let mut registers = Cpu::new().flatten();
-        let vetted = process.vet("customer", &sent, &bytes);
+        let vetted = process.vet("customer", &sent, &bytes.clone().into());
         let applied = vetted.and_then(|mut delta| process.take_memory(&mut delta, &mut registers));
         outcomes[usize::from(applied.is_ok())] += 1;
         if applied.is_ok() {
