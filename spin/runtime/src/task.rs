@@ -120,7 +120,7 @@ impl Task {
         }
     }
 
-    fn needs_tracking(&self) -> bool {
+    pub fn needs_tracking(&self) -> bool {
         self.process.always_track
             || self.is_studying()
             || self.linger.remaining > 0
@@ -180,7 +180,10 @@ impl Task {
     }
 
     fn run_tracked(&mut self) {
-        self.process.tracked_stretches += u64::from(!std::mem::replace(&mut self.was_tracked, true));
+        if !std::mem::replace(&mut self.was_tracked, true) {
+            self.process.tracked_stretches += 1;
+            self.process.journey.habits.needed_here();
+        }
         self.trace_mode(true);
         let budget = self.budget();
         let (stepping, sp) = (self.is_stepping(), self.sp());

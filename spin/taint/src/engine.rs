@@ -306,6 +306,9 @@ impl Engine {
 
     /// Steps through a block, and translates as much of it as can be, as a new version.
     fn record(&mut self, cpu: &mut Cpu, code: &impl Code) -> Result<(), Exit> {
+        if let Some(instruction) = self.cache.stepped.get(&cpu.rip) {
+            return self.stepper.step(instruction, false, cpu, &mut self.labels).map(drop);
+        }
         if let Some(old) = self.cache.volatile_bytes(cpu.rip) {
             let mut now = vec![0; old.len()];
             if code.fetch(cpu.rip, &mut now) < old.len() || now != old {
@@ -336,14 +339,19 @@ impl Engine {
             // Copied now, since the instruction may overwrite itself.
             let mut bytes = [0; 15];
             bytes[..instruction.len()].copy_from_slice(&source.bytes(cpu.rip)[..instruction.len()]);
+            let may_be_labelled = |address| self.labels.admits(memory(address, 1));
+            let volatile = source.is_volatile(&instruction)
+                || [instruction.ip(), instruction.next_ip() - 1].into_iter().any(may_be_labelled);
+            let is_repeated = instruction.is_string_instruction() && instruction.has_rep_prefix();
+            if !volatile && (is_repeated || instruction.mnemonic() == Mnemonic::Syscall) {
+                self.cache.depend_on(instruction.ip()..instruction.next_ip());
+                self.cache.stepped.insert(instruction.ip(), instruction);
+            }
             let Stepped::Repeatable(applied) =
                 self.stepper.step(&instruction, false, cpu, &mut self.labels)?
             else {
                 return Ok(());
             };
-            let may_be_labelled = |address| self.labels.admits(memory(address, 1));
-            let volatile = source.is_volatile(&instruction)
-                || [instruction.ip(), instruction.next_ip() - 1].into_iter().any(may_be_labelled);
             let bytes = &bytes[..instruction.len()];
             let length = trace.len();
             let goes_on =

@@ -4,11 +4,12 @@
 //! that all of it has been written. So a crash at any moment leaves every snapshot that is in use whole. Each
 //! is bound to its home and its receipt, so a torn, stale or misplaced file is refused like a missing one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use channel::{PublicKey, SecretKey, rest};
@@ -20,17 +21,21 @@ use crate::state;
 /// The first line of each file. The receipt's serial comes next.
 const HEADING: &[u8] = b"spry vault 1\n";
 
+const MOST_OPEN: usize = 128;
+
 /// The part of the vault that belongs to one of home's hosts.
 pub struct Vault {
     dir: PathBuf,
     key: rest::Key,
+    /// By slot, files that were written lately.
+    open: Mutex<BTreeMap<u64, File>>,
 }
 
 impl Vault {
     pub fn open(root: &Path, own: &SecretKey, home: PublicKey) -> Result<Self> {
         let dir = root.join(hex(&home.0));
         state::make_private(&dir).with_context(|| format!("cannot make {}", dir.display()))?;
-        Ok(Self { dir, key: rest::Key::derive(own, &[HEADING, &home.0].concat()) })
+        Ok(Self { dir, key: rest::Key::derive(own, &[HEADING, &home.0].concat()), open: Mutex::default() })
     }
 
     /// Removes the snapshots of hosts that the policy no longer has.
@@ -46,16 +51,33 @@ impl Vault {
     pub fn save(&self, receipt: Receipt, snapshot: &[u8]) -> io::Result<()> {
         let bytes =
             [HEADING, &receipt.serial.to_le_bytes(), &self.key.lock(&context(receipt), snapshot)].concat();
-        // Writing over the old contents spares the file system a new allocation at each move.
-        let file = File::options()
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .mode(0o600)
-            .open(self.path(receipt.slot));
-        let written =
-            file.and_then(|mut file| file.write_all(&bytes).and_then(|()| file.set_len(bytes.len() as u64)));
-        written.inspect_err(|_| self.discard(receipt.slot))
+        self.write(receipt.slot, &bytes).inspect_err(|_| self.discard(receipt.slot))
+    }
+
+    /// Writing over the old contents spares the file system a new allocation at each move.
+    fn write(&self, slot: u64, bytes: &[u8]) -> io::Result<()> {
+        let kept = self.kept_open().remove(&slot).and_then(|file| Some((file.metadata().ok()?, file)));
+        let (length, file) = match kept {
+            Some((status, file)) if status.nlink() > 0 => (Some(status.len()), file),
+            _ => (
+                None,
+                File::options().write(true).create(true).truncate(false).mode(0o600).open(self.path(slot))?,
+            ),
+        };
+        file.write_all_at(bytes, 0)?;
+        if length != Some(bytes.len() as u64) {
+            file.set_len(bytes.len() as u64)?;
+        }
+        let mut open = self.kept_open();
+        if open.len() == MOST_OPEN {
+            open.pop_first();
+        }
+        open.insert(slot, file);
+        Ok(())
+    }
+
+    fn kept_open(&self) -> MutexGuard<'_, BTreeMap<u64, File>> {
+        self.open.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn load(&self, receipt: Receipt) -> Option<Vec<u8>> {
@@ -80,10 +102,12 @@ impl Vault {
     }
 
     pub fn discard(&self, slot: u64) {
+        self.kept_open().remove(&slot);
         let _ = fs::remove_file(self.path(slot));
     }
 
     pub fn keep_only(&self, slots: &[u64]) {
+        self.kept_open().clear();
         let kept: BTreeSet<_> = slots.iter().map(|&slot| self.path(slot)).collect();
         files(&self.dir).filter(|file| !kept.contains(file)).for_each(|file| _ = fs::remove_file(file));
     }
@@ -119,6 +143,20 @@ mod tests {
         let vault = vault(root.path(), 1);
         fs::write(vault.path(RECEIPT.slot), include_bytes!("../../tests/samples/vault-1")).unwrap();
         assert_eq!(vault.load(RECEIPT).unwrap(), SNAPSHOT);
+    }
+
+    #[test]
+    fn a_file_that_another_has_changed_or_removed_is_written_whole() {
+        let root = tempfile::tempdir().unwrap();
+        let (ours, again) = (vault(root.path(), 1), vault(root.path(), 1));
+        let meddlers: [&dyn Fn(); 2] =
+            [&|| again.revise(|_| Some(vec![1; 500])), &|| again.discard(RECEIPT.slot)];
+        for meddle in meddlers {
+            ours.save(RECEIPT, SNAPSHOT).unwrap();
+            meddle();
+            ours.save(RECEIPT, SNAPSHOT).unwrap();
+            assert_eq!(ours.load(RECEIPT).unwrap(), SNAPSHOT);
+        }
     }
 
     #[test]

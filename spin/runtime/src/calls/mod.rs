@@ -177,6 +177,7 @@ impl Task {
             Err(Detour::Again) => self.cpu.rip -= SYSCALL_LENGTH,
             Err(Detour::Home(cause)) => {
                 self.cpu.rip -= SYSCALL_LENGTH;
+                self.process.journey.habits.leaving(true);
                 self.go_home(cause);
             }
             Err(Detour::Stall(stall)) => {
@@ -210,6 +211,7 @@ impl Task {
         let target = self.route(&mut call)?;
         let has_rule = target.is_some();
         if let Some(target) = target {
+            self.process.journey.habits.needed_here();
             let name = target.errand.paths.first().filter(|_| !self.process.is_abroad()).cloned();
             match self.remote(&call, target) {
                 Err(Detour::Failed(outage::OUTAGE)) => self.fall_back(&mut call, name)?,

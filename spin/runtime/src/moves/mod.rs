@@ -7,6 +7,7 @@
 
 mod delta;
 mod destination;
+mod habit;
 mod redact;
 mod setback;
 mod twin;
@@ -48,6 +49,7 @@ pub struct Journey {
     pub errand: Option<Errand>,
     pub report: Report,
     pub threads_at_home: bool,
+    pub habits: habit::Habits,
     /// Every domain that this memory has been in, a parent's visits included.
     visited: BTreeSet<String>,
     /// The reader that the twin on this visit is to hand bytes over to.
@@ -82,6 +84,7 @@ impl Task {
     /// In a twin. Returns when the process is next in this domain.
     pub fn go_home(&mut self, cause: String) {
         self.passed_hook = None;
+        self.process.journey.habits.leaving(false);
         self.study_move(&self.process.view.home.clone(), &cause);
         self.leave(cause).and_then(|()| self.wait_for_visit()).unwrap_or_else(|error| self.abandon(&error));
     }

@@ -7,6 +7,7 @@
 mod derive;
 mod effects;
 mod isolate;
+mod nested;
 mod sites;
 mod strings;
 
@@ -132,11 +133,16 @@ impl Task {
     /// The thread is at a function's entry, at a return address, or both.
     pub fn at_hook(&mut self) {
         let (rip, sp) = (self.cpu.rip, self.sp());
+        let was_inside = !self.calls.is_empty();
         while let Some(call) = self.calls.pop_if(|call| (call.return_address, call.sp + 8) == (rip, sp)) {
             if let Err(needs) = self.finish(&call) {
                 self.calls.push(call);
                 return self.go_to_bytes(&needs);
             }
+        }
+        let is_done = was_inside && self.process.is_abroad() && !self.needs_tracking();
+        if is_done && self.process.journey.habits.leaves_at(rip) {
+            return self.go_home("work done".to_owned());
         }
         self.study_hook();
         if let Some(site) = self.process.sites.at(rip) {

@@ -8,6 +8,7 @@ use policy::View;
 use summary::{Function, Locator};
 use wire::delta::OpenCall;
 
+use super::nested::Nested;
 use super::strings::{Thunk, Thunks};
 use crate::machine::sys::Sys;
 use crate::memory::Memory;
@@ -17,10 +18,7 @@ use crate::report;
 #[derive(Default)]
 pub struct Sites {
     by_entry: BTreeMap<u64, Rc<Site>>,
-    /// The sites that matter only within other calls, each with the entries of those.
-    nested: Vec<(u64, Vec<u64>)>,
-    /// The entries and return addresses of the calls that were open when the engine was last told of those.
-    told: Option<Vec<(u64, u64)>>,
+    nested: Nested,
     allocators: Vec<u64>,
     pub(super) thunks: Thunks,
     /// In a twin, by secret: a summary that its owner lists, and that home does not apply in full.
@@ -141,39 +139,25 @@ impl Sites {
     fn relate(&mut self, memory: &mut Memory) {
         let symbols =
             Vec::from_iter(self.by_entry.iter().map(|(&entry, site)| (entry, site.symbols.clone())));
-        self.nested.drain(..).for_each(|(entry, _)| memory.engine.set_idle(entry, false));
-        for (&entry, site) in &mut self.by_entry {
-            let site = Rc::make_mut(site);
+        for site in self.by_entry.values_mut().map(Rc::make_mut) {
             for Rule { function, outer, .. } in &mut site.rules {
                 let named =
                     symbols.iter().filter(|(_, names)| names.iter().any(|it| function.within.contains(it)));
                 *outer = named.map(|&(entry, _)| entry).collect();
             }
-            if site.aligned.is_none() && site.rules.iter().all(|rule| !rule.function.within.is_empty()) {
-                self.nested.push((entry, site.rules.iter().flat_map(|rule| rule.outer.clone()).collect()));
-            }
         }
+        self.nested.reset(&self.by_entry, &mut memory.engine);
         self.allocators = self
             .by_entry
             .iter()
             .filter(|(_, site)| site.aligned.is_some())
             .map(|(&entry, _)| entry)
             .collect();
-        self.told = None;
     }
 
     /// Lets tracked code run through the sites that do not apply while just these calls are open.
     pub fn rest_hooks(&mut self, calls: &[OpenCall], memory: &mut Memory) {
-        let open = || calls.iter().map(|call| (call.entry, call.return_address));
-        if self.told.as_ref().is_some_and(|told| open().eq(told.iter().copied())) {
-            return;
-        }
-        for (entry, outer) in &self.nested {
-            let matters =
-                open().any(|(opened, return_address)| outer.contains(&opened) || return_address == *entry);
-            memory.engine.set_idle(*entry, !matters);
-        }
-        self.told = Some(open().collect());
+        self.nested.follow(calls, &mut memory.engine);
     }
 
     fn note_unmatched(&mut self, rules: Vec<Rule>, object: &str) {

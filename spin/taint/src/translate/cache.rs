@@ -3,7 +3,7 @@
 use super::assembler::{Assembler, JUMP_LENGTH, Jump};
 use crate::layout::{CACHE, CONTEXT, Mapping, page_of};
 use crate::step::bare;
-use iced_x86::ConditionCode;
+use iced_x86::{ConditionCode, Instruction};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use std::io;
@@ -89,6 +89,8 @@ pub struct Cache {
     blocks: FxHashMap<u64, Block>,
     /// The bytes that the latest version of each volatile block was made from.
     volatile: FxHashMap<u64, Box<[u8]>>,
+    /// Instructions that are never translated, which need not be decoded again.
+    pub stepped: FxHashMap<u64, Instruction>,
     rewrites: u32,
     /// The last unconditional jump to a branch's door, and the program's address that it goes to.
     tail: Option<(Jump, u64)>,
@@ -110,6 +112,7 @@ impl Cache {
             ready: false,
             blocks: FxHashMap::default(),
             volatile: FxHashMap::default(),
+            stepped: FxHashMap::default(),
             rewrites: 0,
             tail: None,
             doors: Vec::new(),
@@ -125,7 +128,7 @@ impl Cache {
         self.constants.discard();
         self.lookup.discard(LOOKUP..LOOKUP + 8 * LOOKUP_ENTRIES as u64);
         (self.ready, self.rewrites, self.tail) = (false, 0, None);
-        (self.blocks, self.volatile, self.pages) = Default::default();
+        (self.blocks, self.volatile, self.stepped, self.pages) = Default::default();
         (self.doors, self.jumps, self.sites) = Default::default();
     }
 

@@ -1,0 +1,55 @@
+//! Sites that apply only within other calls. Outside those, their hooks are idle.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use taint::Engine;
+use wire::delta::OpenCall;
+
+use super::sites::Site;
+
+/// One bit for each site. Any more than fit are never idle.
+type Set = u128;
+
+#[derive(Default)]
+pub struct Nested {
+    /// Ascending.
+    entries: Vec<u64>,
+    /// By the entry of an outer function, the sites that apply within it.
+    inner: BTreeMap<u64, Set>,
+    idle: Set,
+}
+
+impl Nested {
+    pub fn reset(&mut self, sites: &BTreeMap<u64, Rc<Site>>, engine: &mut Engine) {
+        self.rest(0, engine);
+        *self = Nested::default();
+        let is_nested = |site: &Site| {
+            site.aligned.is_none() && site.rules.iter().all(|rule| !rule.function.within.is_empty())
+        };
+        for ((&entry, site), bit) in sites.iter().filter(|(_, site)| is_nested(site)).zip(0..Set::BITS) {
+            self.entries.push(entry);
+            for &outer in site.rules.iter().flat_map(|rule| &rule.outer) {
+                *self.inner.entry(outer).or_default() |= 1 << bit;
+            }
+        }
+    }
+
+    pub fn follow(&mut self, calls: &[OpenCall], engine: &mut Engine) {
+        let needed_by = |call: &OpenCall| {
+            // One function may end with a call where the next begins.
+            let returns_to = self.entries.binary_search(&call.return_address).map_or(0, |bit| 1 << bit);
+            self.inner.get(&call.entry).unwrap_or(&0) | returns_to
+        };
+        self.rest(!calls.iter().fold(0, |all, call| all | needed_by(call)), engine);
+    }
+
+    fn rest(&mut self, idle: Set, engine: &mut Engine) {
+        let changed = std::mem::replace(&mut self.idle, idle) ^ idle;
+        if changed != 0 {
+            for (bit, &entry) in self.entries.iter().enumerate().filter(|(bit, _)| changed >> bit & 1 != 0) {
+                engine.set_idle(entry, idle >> bit & 1 != 0);
+            }
+        }
+    }
+}
