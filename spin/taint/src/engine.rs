@@ -236,6 +236,7 @@ impl Engine {
         }
         let door = self.cache.door(id);
         cpu.rip = door.rip;
+        self.cache.log.pay(door.debt, &mut self.labels.shapes);
         Ok(match door.reason {
             Reason::Branch => Next::Arrive(Some(id)),
             Reason::Budget => Next::Arrive(None),
@@ -269,6 +270,7 @@ impl Engine {
         }
         self.give_back(site.borrowed, cpu);
         cpu.rip = site.rip;
+        self.cache.log.pay(site.debt, &mut self.labels.shapes);
         if site.doing == Doing::Running { Err(program_fault(info, site.rip)) } else { Ok(Next::Step) }
     }
 

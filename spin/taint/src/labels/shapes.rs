@@ -93,7 +93,7 @@ impl Shapes {
         unsafe { &*(CURRENT as *const _) }
     }
 
-    fn current_mut(&mut self) -> &mut [Shape; SLOTS] {
+    pub fn current_mut(&mut self) -> &mut [Shape; SLOTS] {
         // SAFETY: `self` owns the mapping, which is writable.
         unsafe { &mut *(CURRENT as *mut _) }
     }

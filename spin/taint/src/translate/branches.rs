@@ -3,7 +3,7 @@
 //! A direct branch goes to a door, which is linked to its target once that is translated. An indirect one
 //! puts its target in [`TARGET`] and jumps through the lookup table to a chain of *landing pads*, each of
 //! which knows one address. It first tries the target that it had when it was recorded, so code that runs once
-//! a visit lies in a line. Every loop has a backward or an indirect branch, and those spend the budget.
+//! a visit lies in a line. Every loop has a backward branch or a pad, and those spend the budget.
 
 use super::assembler::{Assembler, FLAGS, GPRS, Skip, at};
 use super::cache::{Cache, Doing, LOOKUP, Reason};
@@ -70,13 +70,21 @@ impl Emitter<'_> {
 
     pub fn go_to(&mut self, condition: ConditionCode, target: u64) {
         self.give_back(!0);
-        let door = self.cache.new_door(target, Reason::Branch);
+        if condition == ConditionCode::None {
+            self.pay();
+        }
+        let door = self.cache.door_with_debt(target, Reason::Branch, self.debt);
         self.cache.jump_to(condition, door);
+    }
+
+    /// Whether this is the trace's last step, and it branched.
+    fn is_taken_last(&self, instruction: &Instruction) -> bool {
+        self.steps.len() == 1 && self.next.0 != instruction.next_ip()
     }
 
     fn conditional(&mut self, instruction: &Instruction, body: Option<u64>) {
         let target = instruction.near_branch_target();
-        if super::falls_through(instruction) {
+        if super::falls_through(instruction) && !self.is_taken_last(instruction) {
             return self.go_to(instruction.condition_code(), target);
         }
         if instruction.is_jcc_short_or_near() {
@@ -85,6 +93,7 @@ impl Emitter<'_> {
             self.go_to(opposite.condition_code(), instruction.next_ip());
         } else {
             // `loop` and `jrcxz` have no opposite, and no long form.
+            self.pay();
             self.give_back(!0);
             let mut short = *instruction;
             short.set_near_branch64(self.cache.hot.here());
@@ -105,6 +114,7 @@ impl Emitter<'_> {
     }
 
     fn spend_and_go_to(&mut self, target: u64, body: Option<u64>) {
+        self.pay();
         let (budget, door) = (at(field!(budget)), self.cache.new_door(target, Reason::Budget));
         if self.flags_live {
             // The top byte of the count is zero until it goes below zero.
@@ -157,10 +167,11 @@ impl Emitter<'_> {
     }
 
     fn look_up(&mut self) {
+        self.pay();
         self.cache.prepare_lookup();
         let rcx = self.borrow(regs::RCX);
         self.give_back(!(RCX | 1 << TARGET));
-        let (expected, flags_live) = self.expected.expect("an indirect branch ends its trace");
+        let (expected, flags_live) = self.next;
         let as_before = skip_if_target_is(expected, &mut self.cache.hot);
         self.cache.hot.op(Instruction::with2(Op::Movzx_r32_rm16, Register::ECX, Register::R11W));
         let table = LOOKUP.wrapping_sub(GS_BASE) as i64;
@@ -168,6 +179,6 @@ impl Emitter<'_> {
         self.cache.hot.op(Instruction::with1(Op::Jmp_rm64, entry));
         self.cache.hot.land(as_before);
         self.flags_live = flags_live;
-        self.spend_and_go_to(expected, None);
+        self.direct(expected, None);
     }
 }

@@ -1,6 +1,7 @@
 //! The code cache, and the tables that say what is in it.
 
 use super::assembler::{Assembler, JUMP_LENGTH, Jump};
+use super::owed::{Debt, Log};
 use crate::layout::{CACHE, CONTEXT, Mapping, page_of};
 use crate::step::bare;
 use iced_x86::{ConditionCode, Instruction};
@@ -39,6 +40,7 @@ pub enum Reason {
 pub struct Door {
     pub rip: u64,
     pub reason: Reason,
+    pub debt: Debt,
     /// The offset of the code that leaves.
     stub: u32,
     /// The index in `jumps` of the latest jump to the stub. Zero is none.
@@ -57,13 +59,14 @@ pub enum Doing {
 }
 
 /// Describes the code from `offset` up to the next site.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Site {
     pub rip: u64,
     offset: u32,
     /// Registers whose program values are in their spill slots.
     pub borrowed: u16,
     pub doing: Doing,
+    pub debt: Debt,
 }
 
 /// The versions of the block at one address.
@@ -83,6 +86,7 @@ pub struct Cache {
     /// Stubs.
     pub cold: Assembler,
     constants: Assembler,
+    pub log: Log,
     lookup: Mapping,
     /// Whether the lookup table is filled in.
     ready: bool,
@@ -109,6 +113,7 @@ impl Cache {
             cold: Assembler::new(CACHE + bare::AREA + HOT_SIZE, COLD_SIZE)?,
             constants: Assembler::new(CACHE + bare::AREA + HOT_SIZE + COLD_SIZE, CONSTANTS_SIZE)?,
             lookup: Mapping::new(LOOKUP, 8 * LOOKUP_ENTRIES as u64, libc::PROT_READ | libc::PROT_WRITE)?,
+            log: Log::default(),
             ready: false,
             blocks: FxHashMap::default(),
             volatile: FxHashMap::default(),
@@ -129,7 +134,7 @@ impl Cache {
         self.lookup.discard(LOOKUP..LOOKUP + 8 * LOOKUP_ENTRIES as u64);
         (self.ready, self.rewrites, self.tail) = (false, 0, None);
         (self.blocks, self.volatile, self.stepped, self.pages) = Default::default();
-        (self.doors, self.jumps, self.sites) = Default::default();
+        (self.doors, self.jumps, self.sites, self.log) = Default::default();
     }
 
     pub fn is_full(&self) -> bool {
@@ -217,8 +222,12 @@ impl Cache {
 
     /// Writes a door's stub at the end of the cold code.
     pub fn new_door(&mut self, rip: u64, reason: Reason) -> DoorId {
+        self.door_with_debt(rip, reason, Debt::default())
+    }
+
+    pub fn door_with_debt(&mut self, rip: u64, reason: Reason, debt: Debt) -> DoorId {
         let id = self.doors.len() as DoorId;
-        self.doors.push(Door { rip, reason, stub: offset(self.cold.here()), latest_jump: 0 });
+        self.doors.push(Door { rip, reason, debt, stub: offset(self.cold.here()), latest_jump: 0 });
         self.cold.leave(id);
         id
     }
@@ -234,8 +243,9 @@ impl Cache {
     /// Writes a jump to a door in the hot code.
     pub fn jump_to(&mut self, condition: ConditionCode, id: DoorId) {
         let jump = self.hot.jump(condition, self.stub(id));
-        if condition == ConditionCode::None && self.door(id).reason == Reason::Branch {
-            self.tail = Some((jump, self.door(id).rip));
+        let Door { rip, reason, debt, .. } = self.door(id);
+        if condition == ConditionCode::None && reason == Reason::Branch && debt.is_empty() {
+            self.tail = Some((jump, rip));
         }
         let latest = &mut self.doors[id as usize].latest_jump;
         self.jumps.push((offset(jump.0), *latest));
@@ -251,7 +261,12 @@ impl Cache {
     }
 
     /// Makes everything that would leave by a door go to `target` instead.
-    pub fn link(&mut self, id: DoorId, target: u64) {
+    pub fn link(&mut self, id: DoorId, mut target: u64) {
+        if !self.door(id).debt.is_empty() {
+            let start = self.hot.here();
+            self.log.write_payment(self.doors[id as usize].debt, &[], &mut self.hot);
+            self.hot.jump(ConditionCode::None, std::mem::replace(&mut target, start));
+        }
         self.cold.divert(self.stub(id), target);
         let mut index = self.door(id).latest_jump;
         while index != 0 {
@@ -262,19 +277,16 @@ impl Cache {
     }
 
     /// Says what a fault in the hot code that follows would mean.
-    pub fn mark(&mut self, rip: u64, borrowed: u16, doing: Doing) {
-        if self
-            .sites
-            .last()
-            .is_none_or(|last| (last.rip, last.borrowed, last.doing) != (rip, borrowed, doing))
-        {
-            self.sites.push(Site { rip, offset: offset(self.hot.here()), borrowed, doing });
+    pub fn mark(&mut self, rip: u64, borrowed: u16, doing: Doing, debt: Debt) {
+        let site = Site { rip, offset: offset(self.hot.here()), borrowed, doing, debt };
+        if self.sites.last().is_none_or(|&last| Site { offset: site.offset, ..last } != site) {
+            self.sites.push(site);
         }
     }
 
     pub fn site(&self, address: u64) -> Site {
         if self.cold.holds(address) {
-            return Site { rip: 0, offset: 0, borrowed: 0, doing: Doing::Clearing };
+            return Site { rip: 0, offset: 0, borrowed: 0, doing: Doing::Clearing, debt: Debt::default() };
         }
         self.sites[self.sites.partition_point(|site| site.offset <= offset(address)) - 1]
     }

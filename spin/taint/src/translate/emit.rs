@@ -4,8 +4,9 @@ use super::assembler::{FLAGS, GPRS, at};
 use super::cache::{Cache, Doing, DoorId, Reason};
 use super::flags::{self, Flags};
 use super::known::Known;
+use super::owed::Debt;
 use super::{Step, Trace, memory};
-use crate::labels::shapes::{self, Shape, Slots, each};
+use crate::labels::shapes::{self, SLOTS, Shape, Slots, each};
 use crate::machine::field;
 use crate::source::{Source, needs_relocation};
 use crate::step::set_address;
@@ -29,14 +30,17 @@ pub(super) struct Emitter<'a> {
     pub rip: u64,
     /// As it is before the present instruction.
     pub known: Known<'a>,
+    /// The shapes that have been written, as far as is known, and those that are owed.
+    written: [Option<Shape>; SLOTS],
+    pub debt: Debt,
     /// Whether the program needs the flags as they are at this point.
     pub flags_live: bool,
     /// Registers whose program values are in their spill slots.
     pub borrowed: u16,
     /// Registers that may not be borrowed just now.
     pub pinned: u16,
-    /// Where the last step went, if it is an indirect branch, and whether the flags are live there.
-    pub expected: Option<(u64, bool)>,
+    /// Where the last step went, and after an indirect branch, whether the flags are live there.
+    pub next: (u64, bool),
     /// What borrowed registers hold.
     constants: [Option<u64>; 16],
     /// Where a failed check of the present instruction goes.
@@ -58,14 +62,14 @@ pub fn translate(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cach
         last.instruction.flow_control(),
         FlowControl::Return | FlowControl::IndirectBranch | FlowControl::IndirectCall
     );
-    let expected = is_indirect.then(|| (trace.next, flags::live_at(trace.next, source, cache) != 0));
+    let next = (trace.next, !is_indirect || flags::live_at(trace.next, source, cache) != 0);
 
     if cache.block(start).is_none() && !source.code.is_hooked(start) {
         cache.fall_into(start);
     }
     let (entry, miss) = (cache.hot.here(), cache.new_door(start, Reason::Miss));
     let mut emitter = Emitter::new(cache, &trace.steps, start);
-    (emitter.miss, emitter.expected) = (Some(miss), expected);
+    (emitter.miss, emitter.next) = (Some(miss), next);
     if trace.volatile {
         emitter.check_code(&trace.bytes);
     }
@@ -95,8 +99,7 @@ pub fn translate(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cach
         }
     }
     emitter.pass(&trace.steps, &live, live_at_target, body);
-    if matches!(last.instruction.flow_control(), FlowControl::Next) || super::falls_through(&last.instruction)
-    {
+    if super::falls_through(&last.instruction) && trace.next == last.instruction.next_ip() {
         emitter.go_to(ConditionCode::None, last.instruction.next_ip());
     }
     cache.add_version(start..last.instruction.next_ip(), entry, miss, trace.volatile.then_some(&trace.bytes));
@@ -148,11 +151,13 @@ impl<'a> Emitter<'a> {
             cache,
             steps,
             rip,
+            written: known.shapes,
+            debt: Debt::default(),
             known,
             flags_live: true,
             borrowed: 0,
             pinned: 0,
-            expected: None,
+            next: (0, true),
             constants,
             miss,
             detour,
@@ -180,6 +185,7 @@ impl<'a> Emitter<'a> {
 
     /// Writes the steps. If the last branches back to the first, it goes straight to `body`.
     fn pass(&mut self, steps: &'a [Step], live: &[Flags], live_at_target: Flags, body: Option<u64>) {
+        self.written = self.known.shapes;
         for (n, step) in steps.iter().enumerate() {
             (self.steps, self.rip, self.pinned) = (&steps[n..], step.instruction.ip(), step.rule.gprs);
             self.flags_live = live[n] != 0;
@@ -203,7 +209,7 @@ impl<'a> Emitter<'a> {
     }
 
     pub fn mark(&mut self, doing: Doing) {
-        self.cache.mark(self.rip, self.borrowed, doing);
+        self.cache.mark(self.rip, self.borrowed, doing, self.debt);
     }
 
     /// Takes a register from the program, to overwrite it.
@@ -287,7 +293,8 @@ impl<'a> Emitter<'a> {
 
     /// If the condition holds, goes on in a translation that starts at the present instruction.
     pub fn miss_if(&mut self, condition: ConditionCode) {
-        let door = *self.miss.get_or_insert_with(|| self.cache.new_door(self.rip, Reason::Branch));
+        let door =
+            *self.miss.get_or_insert_with(|| self.cache.door_with_debt(self.rip, Reason::Branch, self.debt));
         if self.borrowed == 0 {
             return self.cache.jump_to(condition, door);
         }
@@ -315,9 +322,14 @@ impl<'a> Emitter<'a> {
     fn set_shapes(&mut self, step: &Step) {
         for (slot, &shape) in each(step.rule.writes).zip(&step.shapes) {
             if self.known.shapes[slot] != Some(shape) {
-                self.cache.hot.op(Instruction::with2(Op::Mov_rm32_imm32, at(shapes::address(slot)), shape));
+                self.cache.log.add(&mut self.debt, slot, shape);
             }
         }
+    }
+
+    /// Before the trace's last jump.
+    pub fn pay(&mut self) {
+        self.cache.log.write_payment(std::mem::take(&mut self.debt), &self.written, &mut self.cache.hot);
     }
 
     /// Writes the program's own instruction.

@@ -11,11 +11,11 @@
 //! cmp dword gs:[rsi], 0x01010101
 //! jne block_that_starts_here
 //! add eax, [rsi]              ; the program's instruction
-//! mov [shape of rax], 3       ; unless it is known to be 3 already
+//! mov [shape of rax], 3       ; once, at the end, unless it is known to be 3 already
 //! ```
 //!
-//! Labels are thus exact between any two instructions, and a failed check simply goes on in another
-//! translation. The *versions* of a block form a chain, which grows when none fits. Later versions are
+//! With what is [`owed`], labels are thus exact between any two instructions, and a failed check simply goes on in
+//! another translation. The *versions* of a block form a chain, which grows when none fits. Later versions are
 //! shorter, so that independent labels do not multiply them; past a limit, the instruction is stepped.
 //! A shuffle whose effect depends on a public mask or control also checks that value.
 //! A foreign input is never recorded, so it always fails the check and reaches the slow path.
@@ -38,6 +38,7 @@ mod flags;
 pub mod idle;
 mod known;
 mod memory;
+mod owed;
 
 use crate::labels::shapes::{SLOTS, Shape, each};
 use crate::layout::PROGRAM_END;
@@ -64,7 +65,7 @@ pub struct Trace {
     /// Its code, if that may change.
     volatile: bool,
     bytes: Vec<u8>,
-    /// Where it went next.
+    /// Where its last step went.
     pub next: u64,
 }
 
