@@ -118,7 +118,7 @@ impl Process {
         let delta = steps.iter().chain([&leave]).map(encode).collect::<Vec<_>>().concat();
         self.tell(Ask::Move(Move {
             domain: "customer".into(),
-            delta,
+            delta: delta.into(),
             snapshot: Vec::new(),
             kept: self.1.get(),
         }));
@@ -169,7 +169,9 @@ impl Process {
         let mut delta = Vec::new();
         for step in frames::<Request>(script) {
             match step.kind.unwrap() {
-                Ask::Move(leave) => self.tell(Ask::Move(Move { delta: std::mem::take(&mut delta), ..leave })),
+                Ask::Move(leave) => {
+                    self.tell(Ask::Move(Move { delta: std::mem::take(&mut delta).into(), ..leave }))
+                }
                 Ask::Recall(_) => await_signal(libc::SIGURG),
                 Ask::Hello(_) => return Err(io::Error::other("told to die")),
                 ask => delta.write_all(&frame::encode(&Response { kind: Some(self.ask(ask)) })?)?,
