@@ -96,6 +96,10 @@ impl View {
         self.rules.iter().filter(inside).find(|rule| !rule.labels().is_empty())
     }
 
+    pub fn has_creator_rules(&self) -> bool {
+        self.rules.iter().any(|rule| rule.owner == CREATOR)
+    }
+
     pub fn has_path_rules(&self) -> bool {
         self.rules.iter().any(|rule| rule.path().is_some())
     }

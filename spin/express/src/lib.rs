@@ -17,6 +17,7 @@ mod lookout;
 mod names;
 mod sieve;
 
+use std::cell::Cell;
 use std::ffi::c_void;
 
 use libc::*;
@@ -63,6 +64,8 @@ pub struct Lane {
     pub until: u64,
     /// The latest monotonic time that the program may have seen.
     pub clock_floor: u64,
+    /// How many calls it has seen through.
+    pub done: Cell<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +102,10 @@ pub unsafe extern "C" fn drive(lane: &Lane, registers: &[u64; 16], thread: *cons
     let ride = Ride { lane, thread, number: registers[NUMBER] as i64, arguments };
     match ride.make() {
         Some(result) if ride.is_noteworthy(result) => Verdict { result, way: Way::Noted },
-        Some(result) => Verdict { result, way: Way::Done },
+        Some(result) => {
+            lane.done.set(lane.done.get() + 1);
+            Verdict { result, way: Way::Done }
+        }
         None => Verdict { result: 0, way: Way::Declined },
     }
 }
@@ -122,6 +128,7 @@ impl Lane {
             lookout: None,
             until: 0,
             clock_floor: 0,
+            done: Cell::new(0),
         }
     }
 

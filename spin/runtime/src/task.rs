@@ -150,7 +150,9 @@ impl Task {
             self.process.unlocked(|| switch::run_native(self.gate, &mut self.cpu))
         } else if self.open_lane() {
             // There is no other thread to let in.
-            shortcut::run_native(self.gate, &mut self.cpu, Some(&self.process.lane))
+            let trap = shortcut::run_native(self.gate, &mut self.cpu, Some(&self.process.lane));
+            (0..self.process.lane.done.take().min(SLICE.ilog2().into())).for_each(|_| self.linger.paused());
+            trap
         } else {
             self.process.unlocked(|| shortcut::run_native(self.gate, &mut self.cpu, None))
         };

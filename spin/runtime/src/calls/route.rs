@@ -57,7 +57,7 @@ impl Task {
         if !process.is_abroad() {
             return if has_address { self.route_address(call) } else { self.route_paths(call) };
         }
-        if process.view.rules.iter().any(|rule| rule.owner == CREATOR) {
+        if process.view.has_creator_rules() {
             let origin = process.view.domain.clone();
             return Err(Detour::Stall(Stall { next: Next::Repeat.into(), origin, ..Stall::default() }));
         }

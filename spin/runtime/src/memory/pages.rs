@@ -19,13 +19,15 @@ use super::lines::{self, Cached, LINE, Lines};
 use super::mappings::{Kind, Mapping, Watch};
 use super::watch;
 use crate::machine::descriptors::Own;
-use crate::machine::sys::{Sys, extent, overlap, subtract};
+use crate::machine::sys::{self, Sys, extent, overlap, subtract};
 
 const CACHED_PAGES: usize = 2048;
 /// Written pages are protected again after this many moves, or as soon as there are this many. At first it
 /// is done sooner, to leave out what was written only once.
 const PROTECT_EVERY: u32 = 512;
 const MOST_UNPROTECTED: u64 = 384;
+/// In nanoseconds. A debugger's write is not a fault of the process's, so home scans in each period that it moves in.
+const SCAN_PERIOD: u64 = 50_000_000;
 
 /// A page that is in neither map is as it was when watching began.
 #[derive(Default)]
@@ -36,9 +38,9 @@ pub struct Pages {
     /// No evicted page has changed since. There may be millions, and most moves need not look at them.
     newest_evicted: u64,
     departures: u32,
-    /// The pages that are not protected, and the counts of faults and of changes to mappings when that was so.
+    /// The pages that are not protected, and when that was so, in faults, changes to mappings and periods.
     unprotected: Vec<Range<u64>>,
-    scanned_at: Option<(u64, u64)>,
+    scanned_at: Option<[u64; 3]>,
     /// The version of the mappings when none was left to watch.
     watched_at: Option<u64>,
 }
@@ -157,8 +159,9 @@ impl Memory {
 
     /// The pages that may have been written since the last call.
     fn written(&self, pages: &mut Pages) -> Sys<Vec<Range<u64>>> {
-        let now = Some((watch::faults()?, self.mappings.version));
-        if std::mem::replace(&mut pages.scanned_at, now) != now {
+        let period = if self.is_twin { 0 } else { sys::now(libc::CLOCK_MONOTONIC_COARSE) / SCAN_PERIOD };
+        let now = watch::faults().ok().map(|faults| [faults, self.mappings.version, period]);
+        if std::mem::replace(&mut pages.scanned_at, now) != now || now.is_none() {
             pages.unprotected = watch::written(false)?;
         }
         pages.departures += 1;

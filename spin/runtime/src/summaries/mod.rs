@@ -141,7 +141,8 @@ impl Task {
             }
         }
         let is_done = was_inside && self.process.is_abroad() && !self.needs_tracking();
-        if is_done && self.process.journey.habits.leaves_at(rip) {
+        // Where the process is decides who owns what it creates, so that must not depend on a habit.
+        if is_done && !self.process.view.has_creator_rules() && self.process.journey.habits.leaves_at(rip) {
             return self.go_home("work done".to_owned());
         }
         self.study_hook();
