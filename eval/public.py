@@ -1,14 +1,13 @@
 """CPU-bound work on public data, in a process that holds a secret."""
 
+import os
 import secrets
-import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from operator import truediv
 from statistics import median
 
 from eval.report import Report
-from eval.samples import alternate, spread
-from eval.servers import NATIVE, SPIN
+from eval.samples import spread
 from eval.tools import spin_with
 from lab import Lab, LabError
 from lab.hosts import Word
@@ -22,15 +21,24 @@ QUERIES = """
     select count(*), sum(a.n) from numbers a join numbers b on a.name = b.name;
 """
 PROGRAMS = {
-    "xz": ["xz", "--threads=1", "--keep", "--force", "/run/cdn/input"],
+    "xz": ["xz", "--threads=1", "--stdout", "/run/cdn/input"],
     "sqlite3": ["sqlite3", ":memory:", QUERIES],
 }
 
 
-def turn(lab: Lab, command: list[str], under: list[Word]) -> float:
-    start = time.perf_counter()
-    lab.cdn.run(*under, *command, env=TOKEN)
-    return time.perf_counter() - start
+def cpu_seconds(lab: Lab, command: list[Word]) -> float:
+    script = 'TIMEFORMAT="%U %S"; time "$@" >/dev/null'
+    core = min(os.sched_getaffinity(0))
+    times = lab.cdn.run(
+        "taskset", "-c", core, "bash", "-c", script, "bash", *command, env={**TOKEN, "LC_ALL": "C"}
+    ).stderr
+    return sum(map(float, times.split()[-2:]))
+
+
+def side_by_side(lab: Lab, commands: list[list[Word]]) -> list[float]:
+    """They take turns on one core every few milliseconds. Whole runs in turn differ by more than the target."""
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(partial(cpu_seconds, lab), commands))
 
 
 def measure(report: Report) -> None:
@@ -41,8 +49,9 @@ def measure(report: Report) -> None:
             raise LabError("the secret should be labelled, but printenv could print it")
         lab.cdn.run("cp", "/usr/lib/x86_64-linux-gnu/libcrypto.so.3", "/run/cdn/input")
         for name, command in PROGRAMS.items():
-            times = alternate({NATIVE: [], SPIN: spin}, report.size(5, 1), partial(turn, lab, command))
-            ratio = median(map(truediv, times[SPIN], times[NATIVE]))  # In pairs, as the machine drifts.
-            rows.append([name, spread(times[NATIVE]), spread(times[SPIN]), ratio])
+            pairs = [side_by_side(lab, [[*command], [*spin, *command]]) for _ in range(report.size(5, 1))]
+            ratios = [spun / native for native, spun in pairs]
+            ratio = median(ratios)
+            rows.append([name, *map(spread, zip(*pairs, strict=True)), spread(ratios)])
             report.at_most(f"{name} on public data, against native", ratio, 1.03)
-    report.table(["Program", "Native, s", "Spin, s", "× native"], rows)
+    report.table(["Program", "Native, s of CPU", "Spin, s of CPU", "× native"], rows)

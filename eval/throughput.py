@@ -3,6 +3,7 @@
 import re
 from contextlib import ExitStack
 from functools import partial
+from operator import truediv
 from statistics import median
 
 from eval import plots
@@ -34,11 +35,12 @@ def measure(report: Report) -> None:
         for server in servers.values():
             server.latencies(20)
         for protocol in ("HTTP", "HTTPS"):
-            turns = alternate(servers, report.size(4, 1), partial(turn, protocol.lower()))
+            turns = alternate(servers, report.size(15, 1), partial(turn, protocol.lower()))
             rates = groups[protocol] = {name: [rate for rate, _ in turns[name]] for name in turns}
             cpu = {name: [used for _, used in turns[name]] for name in turns}
-            share = {name: median(rates[name]) / median(rates[NATIVE]) for name in turns}
-            thrift = {name: median(cpu[NATIVE]) / median(cpu[name]) for name in turns}
+            # Round by round, as the machine drifts.
+            share = {name: median(map(truediv, rates[name], rates[NATIVE])) for name in turns}
+            thrift = {name: median(map(truediv, cpu[NATIVE], cpu[name])) for name in turns}
             rows += [
                 [protocol, name, spread(rates[name]), share[name], spread(cpu[name]), 1 / thrift[name]]
                 for name in turns

@@ -58,6 +58,8 @@ pub struct Lane {
     pub special: Sieve<16>,
     /// How each name that has a rule begins, or `None` if names need the usual road.
     pub ruled: Option<Vec<Vec<u8>>>,
+    /// The root is not a `/proc`, and `open` has not had to leave its mount. What it opens needs no closer look.
+    pub stays_on_root: Cell<bool>,
     seen: names::Seen,
     pub lookout: Option<Lookout>,
     /// When the lane closes, on the coarse monotonic clock.
@@ -124,6 +126,7 @@ impl Lane {
             locked: Pages::default(),
             special: Sieve::default(),
             ruled: None,
+            stays_on_root: Cell::new(false),
             seen: names::Seen::default(),
             lookout: None,
             until: 0,
@@ -204,7 +207,7 @@ impl Ride<'_> {
         let (lane, buffer) = (self.lane, self.arguments[1]);
         match self.number {
             _ if result < 0 => false,
-            SYS_openat => names::may_be_memory(result),
+            SYS_openat => !lane.stays_on_root.get() && names::may_be_memory(result),
             SYS_read | SYS_pread64 => {
                 lane.lookout.as_ref().is_some_and(|it| it.sees(lane, buffer, result as u64))
             }

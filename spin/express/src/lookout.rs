@@ -7,6 +7,8 @@ use memchr::arch::x86_64::sse2::packedpair::Finder;
 
 use crate::Lane;
 
+/// A larger frame has to touch each of its pages.
+const SHORT: usize = 2 << 10;
 const MOST_SEARCHED: usize = 16 << 10;
 
 pub struct Lookout {
@@ -25,13 +27,19 @@ impl Lookout {
     }
 
     pub(crate) fn sees(&self, lane: &Lane, address: u64, length: u64) -> bool {
-        if length < self.lengths.start {
-            return false;
+        let length = length.min(self.lengths.end) as usize;
+        match length {
+            _ if length < self.lengths.start as usize => false,
+            ..=SHORT => self.sees_in::<SHORT>(lane, address, length),
+            _ => self.sees_in::<MOST_SEARCHED>(lane, address, length),
         }
-        // A device may count bytes that it has not stored, so the buffer need not even be mapped.
-        let (mut copy, length) =
-            (MaybeUninit::<[u8; MOST_SEARCHED]>::uninit(), length.min(self.lengths.end) as usize);
-        // SAFETY: the length fits, as `new` checked, and the slice has only what was fetched.
+    }
+
+    /// A device may count bytes that it has not stored, so the buffer need not even be mapped.
+    #[inline(never)]
+    fn sees_in<const ROOM: usize>(&self, lane: &Lane, address: u64, length: usize) -> bool {
+        let mut copy = MaybeUninit::<[u8; ROOM]>::uninit();
+        // SAFETY: the length fits, as `new` and `sees` checked, and the slice has only what was fetched.
         unsafe { lane.fetch(copy.as_mut_ptr().cast(), address, length) }.is_some_and(|()| {
             // SAFETY: as above.
             let bytes = unsafe { std::slice::from_raw_parts(copy.as_ptr().cast::<u8>(), length) };

@@ -55,7 +55,16 @@ impl Ride<'_> {
     pub(crate) fn open(&self) -> Option<i64> {
         let (mut room, flags) = (Room::uninit(), self.arguments[2] as i32);
         let name = self.name(&mut room).filter(|name| self.is_unruled(name))?;
-        (flags & (O_CREAT | O_TMPFILE & !O_DIRECTORY) == 0).then(|| self.open_directly(name, flags))?
+        if flags & (O_CREAT | O_TMPFILE & !O_DIRECTORY) != 0 {
+            return None;
+        }
+        if self.lane.stays_on_root.get() {
+            if let opened @ Some(_) = self.open_directly(name, flags, RESOLVE_NO_XDEV) {
+                return opened;
+            }
+            self.lane.stays_on_root.set(false);
+        }
+        self.open_directly(name, flags, 0)
     }
 
     pub(crate) fn stat(&self) -> Option<i64> {
@@ -91,7 +100,7 @@ impl Ride<'_> {
                 return Some(0);
             }
         }
-        let fd = self.open_directly(name, O_PATH | O_CLOEXEC | if flags == 0 { 0 } else { O_NOFOLLOW })?;
+        let fd = self.open_directly(name, O_PATH | O_CLOEXEC | if flags == 0 { 0 } else { O_NOFOLLOW }, 0)?;
         if fd < 0 {
             return Some(fd);
         }
@@ -133,8 +142,8 @@ impl Ride<'_> {
     }
 
     /// `None` for an error that `openat` or `stat` might not have given, such as that for a link.
-    fn open_directly(&self, name: &[u8], flags: i32) -> Option<i64> {
-        let how = [u64::from(flags as u32), 0, RESOLVE_NO_SYMLINKS];
+    fn open_directly(&self, name: &[u8], flags: i32, resolve: u64) -> Option<i64> {
+        let how = [u64::from(flags as u32), 0, RESOLVE_NO_SYMLINKS | resolve];
         let arguments = [AT_FDCWD as u64, name.as_ptr() as u64, how.as_ptr() as u64, 24, 0, 0];
         let result = self.call(SYS_openat2, &arguments);
         (result >= 0 || matches!(-result as i32, ENOENT | ENOTDIR | EINTR | INTERRUPTED..)).then_some(result)

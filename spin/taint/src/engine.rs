@@ -29,6 +29,8 @@ const LENGTHS: [usize; 48] = {
     }
     lengths
 };
+/// What translating an instruction takes from the budget. Code that runs only once is better run natively.
+const TRANSLATING: u32 = 128;
 const MOST_SHAPES: usize = 1 << 14;
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
@@ -79,7 +81,7 @@ impl Engine {
         })
     }
 
-    /// Runs until something needs the runtime, or for about `budget` loops, calls and returns.
+    /// Runs until something needs the runtime, or for about as long as `budget` loops, calls and returns.
     pub fn run(&mut self, cpu: &mut Cpu, code: &impl Code, budget: u32) -> Exit {
         self.budget = budget;
         self.session(cpu, |engine, cpu, mut passing| {
@@ -324,6 +326,7 @@ impl Engine {
         let result = self.extend(&mut trace, limit.unwrap_or(1), cpu, &mut source);
         if limit.is_some() {
             translate(&trace, &mut source, &mut self.cache);
+            self.budget = self.budget.saturating_sub(TRANSLATING * trace.len() as u32);
         }
         result
     }

@@ -52,6 +52,10 @@ impl Task {
         if !process.root.is_empty() || process.tracer.is_on {
             lane.ruled = None;
         }
+        if lane.ruled.is_some() && lane.until != process.edition.due() {
+            lane.stays_on_root
+                .set(rustix::fs::statfs(c"/").is_ok_and(|root| root.f_type != PROC_SUPER_MAGIC));
+        }
         let special = process.descriptors.keys().copied().chain(Own::open().map(|(_, fd)| fd));
         lane.special = special.map(|fd| fd as u64).collect();
         lane.locked = process.memory.maybe_locked.clone();

@@ -332,6 +332,10 @@ impl Task {
                     "it would give every secret file a name that has no rule".to_owned(),
                 ));
             }
+            SYS_pivot_root | SYS_setns => {
+                self.process.lane.stays_on_root.set(false);
+                self.pass_privately(call)?
+            }
             SYS_readlink | SYS_readlinkat => self.read_link(call)?,
             _ if kernel::may_allow_core_dumps(call) => self.pass_privately(call)?,
             _ => self.pass(call)?,

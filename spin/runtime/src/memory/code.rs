@@ -24,8 +24,8 @@ pub struct Patches {
 
 impl Patches {
     pub fn forget(&mut self, range: &Range<u64>) {
-        self.overlay.retain(|address, _| !range.contains(address));
-        self.hooks.retain(|address| !range.contains(address));
+        self.overlay.extract_if(range.clone(), |_, _| true).for_each(drop);
+        self.hooks.extract_if(range.clone(), |_| true).for_each(drop);
     }
 
     /// Whether a breakpoint at this address is the runtime's.

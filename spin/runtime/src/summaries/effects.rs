@@ -53,7 +53,8 @@ impl Task {
             }
         }
         if let Some(thunk) = site.thunk {
-            let address = thunk.bind(&mut self.process.memory, self.cpu.gpr[RAX]);
+            let process = &mut *self.process;
+            let address = process.sites.thunks.bind(thunk, self.cpu.gpr[RAX], &mut process.memory);
             self.set_register(RAX, address);
         }
         if rules.iter().any(|rule| rule.function.isolates) {

@@ -7,6 +7,7 @@
 mod derive;
 mod effects;
 mod isolate;
+mod leaf;
 mod nested;
 mod sites;
 mod strings;

@@ -88,6 +88,7 @@ impl Sites {
     /// Hooks the summarised functions of newly mapped code.
     pub fn find(&mut self, view: &View, object: &Object, file: BorrowedFd, memory: &mut Memory) {
         self.by_entry.retain(|entry, _| !object.range.contains(entry));
+        self.thunks.forget(&object.range);
         let (name, rules) = (object.name(), Vec::from_iter(rules(view)));
         let mut wanted: HashMap<&str, Vec<&Function>> = HashMap::new();
         for Rule { function, .. } in rules.iter().filter(|rule| rule.function.locator.is_none()) {

@@ -181,7 +181,7 @@ fn of_code(code: Code) -> Class {
         code.is_jmp_far() || code.is_call_far() || code.is_jmp_far_indirect() || code.is_call_far_indirect();
     // `hlt` is how some programs abort. It faults, as it would natively.
     let privileged = code.is_privileged() && code != Code::Hlt;
-    if far || privileged || !code.op_code().mode64() || !code.cpuid_features().iter().all(known) {
+    if far || privileged || !code.cpuid_features().iter().all(known) {
         return Class::Special(Special::Refused);
     }
     let name = lower_case(&code.mnemonic());
