@@ -74,6 +74,21 @@ SCENARIO(after_busy_calls) {
     attempt(by_bytes, labels);
 }
 
+/* The express lane goes back to the program by a way of its own. */
+SCENARIO(after_the_express_lane) {
+    int zero = open_to_read("/dev/zero");
+    load();
+    if (sigsetjmp(recovery, 1) == 0) {
+        for (int round = 0; round <= 1000; round++) {
+            CHECK(read(zero, own, 1) == 1);
+            by_bytes(round < 1000 ? own : labels);
+        }
+    } else {
+        puts("faulted");
+    }
+    emit(page, SECRET_SIZE);
+}
+
 /* Saved natively and restored near a secret, the rights must not become the runtime's. */
 SCENARIO(after_xrstor) {
     static _Alignas(64) char image[4 * PAGE];
