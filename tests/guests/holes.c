@@ -96,12 +96,16 @@ static void *between_secrets(const void *bytes, size_t size) {
 
 #define HEMMED(literal) between_secrets(literal, sizeof literal)
 
+/* `fclose` leaves no label in a register. On demand, a function then starts natively, and has to start again. */
+static void go_native(void) { fclose(fopen("/dev/null", "r")), getppid(); }
+
 /* A scenario that prints the value of `expression`, whose strings all lie between secrets. */
 #define BESIDE(function, expression)                                                               \
     SCENARIO(beside_##function) {                                                                  \
         begin();                                                                                   \
         struct strings s = {HEMMED("Hello, you"), HEMMED("Hello, me"), HEMMED("you"),              \
                             HEMMED("ab\0.........."), HEMMED(L"wide"), HEMMED(L"wild")};           \
+        go_native();                                                                               \
         printf("%ld\n", (long)(expression));                                                       \
         printf("%s %ls\n", s.room, s.wild);                                                        \
         finish((unsigned char *)s.text + sizeof "Hello, you");                                     \
