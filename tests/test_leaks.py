@@ -110,7 +110,9 @@ def test_a_static_program_is_tracked_too(trial, mode, owner, linking):
 def handle_secret(trial, mode, scenario, owner=PEER):
     """Runs a scenario of holes.c, checks its output and result, and counts its visits to the peer."""
     result = trial.file("result", b"")
-    command = [build("holes"), scenario, trial.secret(NAME, owner, SECRET), result]
+    # Lazy binding spills labelled registers, and with labels on the stack no string function starts natively.
+    binding = ("-Wl,-z,now",) if scenario.startswith("beside") else ()
+    command = [build("holes", libraries=binding), scenario, trial.secret(NAME, owner, SECRET), result]
     trial.rule(path=result, owner=owner, accepts=[NAME], write=True)
     native = trial.native(*command)
     assert native.status == 0

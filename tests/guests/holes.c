@@ -6,7 +6,8 @@
 #include <strings.h>
 #include <wchar.h>
 
-static _Alignas(64) unsigned char secret[SECRET_SIZE], copy[SECRET_SIZE];
+/* On a page with the table of library calls, they would have every call made tracked. */
+static _Alignas(PAGE) unsigned char secret[SECRET_SIZE], copy[SECRET_SIZE];
 
 static void begin(void) {
     read_secret(arguments[0], secret);
