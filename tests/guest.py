@@ -23,7 +23,7 @@ _built = tempfile.TemporaryDirectory(prefix="guests-")
 @functools.cache
 def build(name, linking="dynamic", libraries=()):
     """Compiles a guest. Every library call in its source stays a call, and `push` is safe in its assembly."""
-    program = Path(_built.name) / f"{name}-{linking}".replace("/", "-")
+    program = Path(_built.name) / "-".join([name, linking, *map(str, libraries)]).replace("/", "-")
     options = [
         "-std=gnu2x",
         "-O1",
