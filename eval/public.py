@@ -36,7 +36,7 @@ def cpu_seconds(lab: Lab, command: list[Word]) -> float:
 
 
 def side_by_side(lab: Lab, commands: list[list[Word]]) -> list[float]:
-    """They take turns on one core every few milliseconds. Whole runs in turn differ by more than the target."""
+    """They take turns on one core every few milliseconds, so the machine drifts for both alike."""
     with ThreadPoolExecutor() as pool:
         return list(pool.map(partial(cpu_seconds, lab), commands))
 
