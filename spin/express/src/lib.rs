@@ -22,6 +22,8 @@ use std::ffi::c_void;
 
 use libc::*;
 use syscalls::Reach;
+use taint::layout::{PAGE, PROGRAM_END};
+use taint::regs::{R8, R9, R10, RAX, RDI, RDX, RSI};
 
 pub use crate::lookout::Lookout;
 pub use crate::sieve::Sieve;
@@ -29,13 +31,11 @@ pub use crate::sieve::Sieve;
 /// Page numbers.
 pub type Pages = Sieve<64>;
 
-const PAGE: u64 = 4096;
 /// The usual road does better with more.
 const MOST_PAGES: u64 = 128;
 const MOST_BUFFERS: u64 = 64;
-/// Where `rax` and the arguments are among the general registers.
-const NUMBER: usize = 0;
-const ARGUMENTS: [usize; 6] = [7, 6, 2, 10, 8, 9];
+/// Where a system call's arguments are among the general registers.
+pub const ARGUMENTS: [usize; 6] = [RDI, RSI, RDX, R10, R8, R9];
 
 /// The runtime's routines.
 #[derive(Clone, Copy)]
@@ -51,8 +51,6 @@ pub struct Lane {
     means: Means,
     /// By number, the calls that need no more than their row says. The others have none.
     rows: Vec<Option<Vec<Reach>>>,
-    /// The program's memory ends here.
-    end: u64,
     pub locked: Pages,
     /// Descriptors that are not simply the kernel's.
     pub special: Sieve<16>,
@@ -101,7 +99,7 @@ struct Ride<'a> {
 /// The lane is up to date, and `thread` is what its means expect.
 pub unsafe extern "C" fn drive(lane: &Lane, registers: &[u64; 16], thread: *const c_void) -> Verdict {
     let arguments = ARGUMENTS.map(|register| registers[register]);
-    let ride = Ride { lane, thread, number: registers[NUMBER] as i64, arguments };
+    let ride = Ride { lane, thread, number: registers[RAX] as i64, arguments };
     match ride.make() {
         Some(result) if ride.is_noteworthy(result) => Verdict { result, way: Way::Noted },
         Some(result) => {
@@ -113,8 +111,8 @@ pub unsafe extern "C" fn drive(lane: &Lane, registers: &[u64; 16], thread: *cons
 }
 
 impl Lane {
-    /// A closed lane, for the `plain` calls of a program whose memory is below `end`.
-    pub fn new(means: Means, plain: &[i64], end: u64) -> Lane {
+    /// A closed lane, for the `plain` calls.
+    pub fn new(means: Means, plain: &[i64]) -> Lane {
         let numbers = 0..=plain.iter().copied().max().unwrap_or(0);
         let row = |number| syscalls::outline(number as u64).filter(|_| plain.contains(&number));
         // The first reading looks for the vDSO.
@@ -122,7 +120,6 @@ impl Lane {
         Lane {
             means,
             rows: numbers.map(row).collect(),
-            end,
             locked: Pages::default(),
             special: Sieve::default(),
             ruled: None,
@@ -137,7 +134,7 @@ impl Lane {
 
     /// Whether the kernel may be pointed at these bytes.
     fn is_open(&self, start: u64, length: u64) -> bool {
-        let Some(end) = start.checked_add(length).filter(|&end| end <= self.end) else { return false };
+        let Some(end) = start.checked_add(length).filter(|&end| end <= PROGRAM_END) else { return false };
         length <= MOST_PAGES * PAGE
             && !(start / PAGE..end.div_ceil(PAGE)).any(|page| self.locked.may_have(page))
     }

@@ -124,8 +124,8 @@ fn has_pem_key(bytes: &[u8]) -> bool {
 
 /// A sequence that opens as PKCS#8, PKCS#1 or SEC 1 does.
 fn is_der_key(bytes: &[u8]) -> bool {
-    let ([0x30, 0x82, _, _, body @ ..] | [0x30, 0x81, _, body @ ..] | [0x30, ..=0x7f, body @ ..]) = bytes
-    else {
+    let [DER_SEQUENCE, rest @ ..] = bytes else { return false };
+    let ([0x82, _, _, body @ ..] | [0x81, _, body @ ..] | [..=0x7f, body @ ..]) = rest else {
         return false;
     };
     matches!(body, [2, 1, 0, 0x30, _, 6, ..] | [2, 1, 0, 2, 0x81 | 0x82, ..] | [2, 1, 1, 4, 28..=66, ..])

@@ -6,7 +6,6 @@
 use express::Lane;
 use libc::*;
 use policy::Rule;
-use taint::layout::PROGRAM_END;
 
 use crate::machine::descriptors::Own;
 use crate::machine::switch;
@@ -24,7 +23,7 @@ const PLAIN: &[i64] = &[
 ];
 
 pub fn new_lane() -> Lane {
-    Lane::new(switch::MEANS, PLAIN, PROGRAM_END)
+    Lane::new(switch::MEANS, PLAIN)
 }
 
 impl Process {

@@ -44,9 +44,10 @@ mod world;
 
 use std::ops::Range;
 
+use express::ARGUMENTS;
 use libc::*;
 use syscalls::Effects;
-use taint::regs::{self, R8, R9, R10, RAX, RDI, RDX, RSI};
+use taint::regs::{self, RAX, RDI, RSI};
 use wire::delta::{Errand, Forwarding, Stall};
 
 pub use self::environment::erase_first_stack;
@@ -62,7 +63,6 @@ use crate::machine::sys::{self, Errno, extent, subtract};
 use crate::secrets;
 use crate::task::Task;
 
-const ARGUMENTS: [usize; 6] = [RDI, RSI, RDX, R10, R8, R9];
 const SYSCALL_LENGTH: u64 = 2;
 
 pub struct Call {
