@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use rustc_hash::FxHashSet;
 use taint::layout::PAGE;
 use taint::{Cpu, Exit};
 
@@ -19,13 +20,13 @@ pub struct Patches {
     /// Bytes that tracked mode sees in place of those in memory.
     overlay: BTreeMap<u64, u8>,
     /// Where tracked mode stops.
-    hooks: BTreeSet<u64>,
+    hooks: FxHashSet<u64>,
 }
 
 impl Patches {
     pub fn forget(&mut self, range: &Range<u64>) {
         self.overlay.extract_if(range.clone(), |_, _| true).for_each(drop);
-        self.hooks.extract_if(range.clone(), |_| true).for_each(drop);
+        self.hooks.retain(|hook| !range.contains(hook));
     }
 
     /// Whether a breakpoint at this address is the runtime's.

@@ -113,7 +113,12 @@ impl Mappings {
     }
 
     pub fn covers(&self, range: &Range<u64>) -> bool {
-        self.parts(range).map(|(part, _)| part.end - part.start).sum::<u64>() == range.end - range.start
+        let mut next = range.start;
+        while next < range.end {
+            let Some((whole, _)) = self.at(next) else { return false };
+            next = whole.end;
+        }
+        true
     }
 
     pub fn any(&self, range: &Range<u64>, test: impl Fn(&Mapping) -> bool) -> bool {

@@ -6,30 +6,33 @@
 use std::collections::BTreeSet;
 
 use taint::{Label, Run};
-use wire::delta::OpenCall;
+use wire::delta::{Extent, OpenCall};
 
 use super::sites::Rule;
-use super::{Needs, Operands, extents, range};
+use super::{Arguments, Needs, Operands, extents, range};
 use crate::machine::sys::subtract;
 use crate::secrets;
 use crate::task::Task;
 
 impl Task {
-    /// On entry: notes in the call which secrets its inputs hold, and where its outputs are.
-    pub(super) fn note_sources(&mut self, rules: &[&Rule], call: &mut OpenCall) -> Result<(), Needs> {
+    /// On entry: which secrets a call's inputs hold, and where its outputs are.
+    pub(super) fn derivation(
+        &mut self,
+        rules: &[&Rule],
+        arguments: Arguments,
+    ) -> Result<(Vec<String>, Vec<Extent>), Needs> {
         let (memory, known) = (&self.process.memory, &self.process.secrets);
-        let mut operands = Operands::for_input(memory, call);
+        let mut operands = Operands::for_input(memory, arguments);
         let (mut sources, mut outputs, mut is_known) = (BTreeSet::new(), Vec::new(), true);
         for derives in rules.iter().filter_map(|rule| rule.function.derives.as_ref()) {
-            let input = operands.region(&derives.input.at, &derives.input.size);
+            let input = operands.region(&derives.input);
             let Some(input) = input.filter(|input| operands.are_here(input.clone())) else {
                 is_known = false;
                 continue;
             };
             let names = known.names_in(&memory.labels().runs(input));
             if !names.is_empty() {
-                let output =
-                    Operands::new(memory, call, None).region(&derives.output.at, &derives.output.size);
+                let output = Operands::on_entry(memory, arguments).region(&derives.output);
                 let output = output.filter(|output| !memory.is_shared(output));
                 is_known &= output.is_some();
                 outputs.extend(output);
@@ -42,8 +45,7 @@ impl Task {
         if !is_known {
             self.stop("a summary's `derives` names memory that is unmapped, shared or at a secret address");
         }
-        (call.sources, call.derived) = (Vec::from_iter(sources), extents(outputs));
-        Ok(())
+        Ok((Vec::from_iter(sources), extents(outputs)))
     }
 
     /// On return: adds those secrets to the outputs' labels.

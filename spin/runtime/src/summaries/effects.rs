@@ -10,8 +10,8 @@ use wire::delta::OpenCall;
 use wire::local::Release;
 
 use super::sites::Rule;
-use super::{ARGUMENTS, Needs, Operands, range};
-use crate::machine::sys::{extent, subtract};
+use super::{ARGUMENTS, Arguments, Needs, Operands, range};
+use crate::machine::sys::{Sys, extent, subtract};
 use crate::task::Task;
 
 /// What the ABI lets a function that returns an integer leave behind.
@@ -31,17 +31,19 @@ struct Plan {
 impl Task {
     /// Applies a call's summaries as it returns: all of them, or none if that needs foreign bytes.
     pub(super) fn finish(&mut self, call: &OpenCall) -> Result<(), Needs> {
-        let Some(site) = self.process.sites.at(call.entry) else { return Ok(()) };
+        let Some(site) = self.process.sites.at(call.entry).cloned() else { return Ok(()) };
         let rules = self.applicable(&site);
-        let result = Some(self.cpu.gpr[RAX]);
-        let mut operands = Operands::new(&self.process.memory, call, result);
-        let plans: Vec<Plan> = rules.iter().map(|rule| plan(rule, &mut operands)).collect();
+        let mut operands = Operands::on_return(&self.process.memory, call, self.cpu.gpr[RAX]);
+        let plans: Vec<Plan> = rules.iter().map(|rule| plan(rule, call, &mut operands)).collect();
         if !operands.needs.is_empty() {
             return Err(operands.needs);
         }
         self.label_derived(call);
         let mut is_refused = false;
         for (rule, plan) in rules.iter().zip(&plans) {
+            if plan.public.is_empty() && plan.skeleton.is_empty() && plan.release.is_empty() {
+                continue;
+            }
             let chosen = self.subjects(rule);
             plan.public.iter().for_each(|places| self.unlabel(places.clone(), chosen));
             plan.skeleton.iter().for_each(|places| self.unlabel_skeleton(places, chosen));
@@ -77,11 +79,10 @@ impl Task {
     pub(super) fn publish_inputs(&mut self, rules: &[&Rule]) -> Result<(), Needs> {
         for rule in rules {
             for input in &rule.function.public_input {
-                let call = self.arguments();
-                let mut operands = Operands::for_input(&self.process.memory, &call);
+                let mut operands = Operands::for_input(&self.process.memory, self.arguments());
                 let places = match input {
                     Input::Argument(position) => Some(regs::gpr(ARGUMENTS[*position])),
-                    Input::Memory(region) => operands.region(&region.at, &region.size),
+                    Input::Memory(region) => operands.region(region),
                 };
                 let places = places.filter(|places| operands.are_here(places.clone()));
                 if !operands.needs.is_empty() {
@@ -183,13 +184,13 @@ impl Task {
     }
 
     /// If a rule refuses this call: the secrets in its input, in words, and what the call is to return.
-    pub(super) fn refusal(&self, rule: &Rule, call: &OpenCall) -> Option<Result<(String, i64), Needs>> {
+    pub(super) fn refusal(&self, rule: &Rule, arguments: Arguments) -> Option<Result<(String, i64), Needs>> {
         let (process, Refusal { input, result }) = (&*self.process, rule.function.refuse.as_ref()?);
-        let mut operands = Operands::for_input(&process.memory, call);
-        let runs = match operands.region(&input.at, &input.size) {
+        let mut operands = Operands::for_input(&process.memory, arguments);
+        let runs = match operands.region(input) {
             Some(input) => process.memory.labels().runs(input),
             // Where a label hides which bytes the input is, it may be any.
-            None if call.hidden != 0 || operands.met_label => process.memory.labels().all_runs(),
+            None if operands.met_label => process.memory.labels().all_runs(),
             None => return None,
         };
         let mut secrets = process.secrets.names_in(&runs);
@@ -206,17 +207,17 @@ impl Task {
     }
 
     /// If a rule says how this call fails: the peer's bytes in its input, and what it is to return without them.
-    pub(super) fn absent_input(&self, rule: &Rule, call: &OpenCall) -> Option<(Needs, i64)> {
+    pub(super) fn absent_input(&self, rule: &Rule, arguments: Arguments) -> Option<(Needs, i64)> {
         let Refusal { input, result } = rule.function.fails.as_ref()?;
-        let mut operands = Operands::for_input(&self.process.memory, call);
-        operands.region(&input.at, &input.size).map(|input| operands.are_here(input));
+        let mut operands = Operands::for_input(&self.process.memory, arguments);
+        operands.region(input).map(|input| operands.are_here(input));
         (!operands.needs.is_empty()).then_some((operands.needs, *result))
     }
 
     /// Returns from a function that has only just been entered.
-    pub(super) fn turn_away(&mut self, call: &OpenCall, result: i64) {
+    pub(super) fn turn_away(&mut self, return_address: u64, result: i64) {
         self.set_register(RAX, result as u64);
-        (self.cpu.rip, self.cpu.gpr[regs::RSP]) = (call.return_address, call.sp + 8);
+        (self.cpu.rip, self.cpu.gpr[regs::RSP]) = (return_address, self.sp() + 8);
     }
 
     /// Erases what a call left behind, labelled or not: some of it was copied by branching.
@@ -240,19 +241,31 @@ impl Task {
         }
     }
 
-    /// Erases a block that is being freed: all of it during a call that scrubs, else its labelled bytes.
-    pub(super) fn erase_freed(&mut self, block: Range<u64>) {
-        let parts = match self.is_scrubbing() {
-            true => vec![block.clone()],
-            false => self.process.memory.labels().runs(block.clone()).iter().map(Run::places).collect(),
-        };
-        if parts.into_iter().all(|part| self.process.memory.erase(part).is_ok()) {
-            self.note_written(&block);
+    /// On entry: erases the blocks that are being freed.
+    pub(super) fn erase_freed(&mut self, rules: &[&Rule], arguments: Arguments) {
+        for Rule { function, .. } in rules {
+            let Some(block) = &function.frees else { continue };
+            let mut operands = Operands::on_entry(&self.process.memory, arguments);
+            if operands.holds(function)
+                && let Some(block) = operands.region(block)
+                && self.erase_block(block.clone()).is_ok()
+            {
+                self.note_written(&block);
+            }
         }
+    }
+
+    /// All of it during a call that scrubs, else its labelled bytes.
+    fn erase_block(&mut self, block: Range<u64>) -> Sys<()> {
+        if self.is_scrubbing() {
+            return self.process.memory.erase(block);
+        }
+        let memory = &mut self.process.memory;
+        memory.labels().runs(block).iter().try_for_each(|run| memory.erase(run.places()))
     }
 }
 
-fn plan(rule: &Rule, operands: &mut Operands) -> Plan {
+fn plan(rule: &Rule, call: &OpenCall, operands: &mut Operands) -> Plan {
     let function = &rule.function;
     let mut plan = Plan::default();
     // As sized on entry if possible: on return, the size may itself be what is withheld.
@@ -261,7 +274,7 @@ fn plan(rule: &Rule, operands: &mut Operands) -> Plan {
             summary::Target::Memory { at, .. } => at.eval(operands),
             summary::Target::Return(_) => None,
         };
-        let room = operands.call.room.iter().find(|room| Some(room.start) == start).map(range);
+        let room = call.room.iter().find(|room| Some(room.start) == start).map(range);
         plan.withhold.extend(room.or_else(|| operands.places(target)));
     }
     if operands.holds(function) {

@@ -9,111 +9,31 @@ mod effects;
 mod isolate;
 mod leaf;
 mod nested;
+mod operands;
 mod sites;
 mod strings;
 
 use std::ops::Range;
-use std::rc::Rc;
 
-use summary::{Function, Machine, Target};
+use smallvec::SmallVec;
 use taint::Run;
-use taint::regs::{self, R8, R9, RAX, RCX, RDI, RDX, RSI};
+use taint::layout::PROGRAM_END;
 use wire::delta::{Extent, OpenCall};
 
-use self::sites::Site;
+pub use self::operands::ARGUMENTS;
+use self::operands::{Arguments, Needs, Operands};
 pub use self::sites::Sites;
+use self::sites::{Rule, Site};
 use crate::machine::sys::{extent, overlap, subtract};
-use crate::memory::Memory;
 use crate::task::Task;
 
-pub const ARGUMENTS: [usize; 6] = [RDI, RSI, RDX, RCX, R8, R9];
 /// More instructions than any `longjmp` takes to load its stack pointer.
 const UNWINDING_STEPS: u32 = 512;
-
-/// The foreign bytes that must be readable before a hook can be dealt with.
-type Needs = Vec<Run>;
 
 /// Whether a function is to run, or the thread has gone elsewhere.
 enum Entered {
     Yes,
     No,
-}
-
-/// Evaluates a summary's expressions for one call.
-struct Operands<'a> {
-    memory: &'a Memory,
-    call: &'a OpenCall,
-    result: Option<u64>,
-    needs: Needs,
-    met_label: bool,
-    /// What is worked out on entry travels with the call, so most of it may not come from a secret.
-    reads_secrets: bool,
-}
-
-impl<'a> Operands<'a> {
-    /// On entry there is no `result`.
-    fn new(memory: &'a Memory, call: &'a OpenCall, result: Option<u64>) -> Self {
-        Operands {
-            memory,
-            call,
-            result,
-            needs: Vec::new(),
-            met_label: false,
-            reads_secrets: result.is_some(),
-        }
-    }
-
-    /// On entry, for finding an input whose labels alone matter.
-    fn for_input(memory: &'a Memory, call: &'a OpenCall) -> Self {
-        Operands { reads_secrets: true, ..Self::new(memory, call, None) }
-    }
-
-    /// Whether these places can be read here. If not, they are needed.
-    fn are_here(&mut self, places: Range<u64>) -> bool {
-        let foreign = self.memory.labels().union(places.clone()).is_foreign();
-        if foreign {
-            self.needs.extend(self.memory.labels().runs(places));
-        }
-        !foreign
-    }
-
-    fn holds(&mut self, function: &Function) -> bool {
-        function.when.as_ref().is_none_or(|condition| condition.eval(self).is_some_and(|value| value != 0))
-    }
-
-    /// Where a target is. Memory must be mapped, which also bounds a size that is nonsense.
-    fn places(&mut self, target: &Target) -> Option<Range<u64>> {
-        match target {
-            Target::Return(size) => self.result.map(|_| extent(regs::gpr(RAX).start, *size)),
-            Target::Memory { at, size } => self.region(at, size),
-        }
-    }
-
-    fn region(&mut self, at: &summary::Expr, size: &summary::Expr) -> Option<Range<u64>> {
-        Some(extent(at.eval(self)?, size.eval(self)?)).filter(|range| self.memory.mappings.covers(range))
-    }
-}
-
-impl Machine for Operands<'_> {
-    fn argument(&mut self, position: usize) -> Option<u64> {
-        self.call.arguments.get(position).copied().filter(|_| self.call.hidden >> position & 1 == 0)
-    }
-
-    fn result(&mut self) -> Option<u64> {
-        self.result.filter(|_| self.are_here(regs::gpr(RAX)))
-    }
-
-    fn load(&mut self, address: u64, size: usize) -> Option<u64> {
-        if !self.memory.labels().union(extent(address, size as u64)).is_public() {
-            self.met_label = true;
-            if !self.reads_secrets {
-                return None;
-            }
-        }
-        let mut bytes = [0; 8];
-        self.memory.read(address, &mut bytes[..size]).ok()?;
-        self.are_here(extent(address, size as u64)).then(|| u64::from_le_bytes(bytes))
-    }
 }
 
 fn range(extent: &Extent) -> Range<u64> {
@@ -147,7 +67,7 @@ impl Task {
             return self.go_home("work done".to_owned());
         }
         self.study_hook();
-        if let Some(site) = self.process.sites.at(rip) {
+        if let Some(site) = self.process.sites.at(rip).cloned() {
             match site.aligned {
                 Some(memalign) if self.is_isolating() => return self.allocate_whole_pages(memalign),
                 _ => match self.enter(&site) {
@@ -160,36 +80,29 @@ impl Task {
         self.passed_hook = Some(rip);
     }
 
-    fn open_sites(&self) -> impl Iterator<Item = Rc<Site>> {
-        self.calls.iter().filter_map(|call| self.process.sites.at(call.entry))
-    }
-
     /// Until such a call returns, its frames hold unlabelled traces of secrets. So the thread neither
     /// heeds a recall nor gives way to a thread that might move the process.
     pub fn is_scrubbing(&self) -> bool {
-        self.is_inside(|rule| rule.function.scrub)
+        self.open_sites().any(|site| site.scrubs)
+    }
+
+    fn open_sites(&self) -> impl Iterator<Item = &Site> {
+        self.calls.iter().filter_map(|call| self.process.sites.at(call.entry)).map(|site| &**site)
     }
 
     /// Whether any open call has a rule that passes a test.
-    fn is_inside(&self, test: impl Fn(&sites::Rule) -> bool) -> bool {
+    fn is_inside(&self, test: impl Fn(&Rule) -> bool) -> bool {
         self.open_sites().any(|site| site.rules.iter().any(&test))
     }
 
     /// The functions of a site that apply, given which calls are open around it.
-    fn applicable<'a>(&self, site: &'a Site) -> Vec<&'a sites::Rule> {
-        let is_within = |rule: &sites::Rule| self.calls.iter().any(|call| rule.outer.contains(&call.entry));
+    fn applicable<'a>(&self, site: &'a Site) -> SmallVec<[&'a Rule; 8]> {
+        let is_within = |rule: &Rule| self.calls.iter().any(|call| rule.outer.contains(&call.entry));
         site.rules.iter().filter(|rule| rule.function.within.is_empty() || is_within(rule)).collect()
     }
 
-    /// A call that has only its arguments filled in, of which the labelled ones are hidden.
-    fn arguments(&self) -> OpenCall {
-        let mut call = OpenCall { arguments: Vec::with_capacity(ARGUMENTS.len()), ..OpenCall::default() };
-        for (position, register) in ARGUMENTS.into_iter().enumerate() {
-            let is_public = self.process.memory.labels().union(regs::gpr(register)).is_public();
-            call.arguments.push(if is_public { self.cpu.gpr[register] } else { 0 });
-            call.hidden |= u32::from(!is_public) << position;
-        }
-        call
+    fn arguments(&self) -> Arguments {
+        Arguments::in_registers(&self.cpu, self.process.memory.labels())
     }
 
     fn enter(&mut self, site: &Site) -> Result<Entered, Needs> {
@@ -203,52 +116,32 @@ impl Task {
         self.calls
             .retain(|call| call.sp != sp || (call.return_address == return_address && call.entry != entry));
         let rules = self.applicable(site);
-        if rules.is_empty() {
-            return Ok(Entered::Yes);
-        }
         self.publish_inputs(&rules)?;
-        let mut call = OpenCall { entry, sp, return_address, lowest_sp: sp, ..self.arguments() };
+        let arguments = self.arguments();
         if let Some((secrets, result)) =
-            rules.iter().find_map(|rule| self.refusal(rule, &call)).transpose()?
+            rules.iter().find_map(|rule| self.refusal(rule, arguments)).transpose()?
         {
             self.refuse(
                 &site.symbols[0],
                 format!("its input holds {secrets}, whose `release:` list does not cover it"),
             );
-            self.turn_away(&call, result);
+            self.turn_away(return_address, result);
             return Ok(Entered::No);
         }
-        if let Some((needs, result)) = rules.iter().find_map(|rule| self.absent_input(rule, &call)) {
+        if let Some((needs, result)) = rules.iter().find_map(|rule| self.absent_input(rule, arguments)) {
             if let Err((peer, reason)) = self.seek_bytes(&needs, false) {
                 self.report_outage(&site.symbols[0], &peer, reason);
-                self.turn_away(&call, result);
+                self.turn_away(return_address, result);
             }
             return Ok(Entered::No);
         }
-        self.note_sources(&rules, &mut call)?;
-        let memory = &self.process.memory;
-        let mut operands = Operands::new(memory, &call, None);
-        let (mut room, mut freed) = (Vec::new(), Vec::new());
-        for sites::Rule { function, .. } in &rules {
-            let withheld = function.withhold.iter().flat_map(|withhold| &withhold.output);
-            room.extend(function.release.iter().chain(withheld).filter_map(|target| operands.places(target)));
-            if let Some(block) = function.frees.as_ref().filter(|_| operands.holds(function)) {
-                freed.extend(operands.region(&block.at, &block.size));
-            }
-        }
-        call.room = extents(room);
-        // The owner's policy may release what this domain's would only withhold.
-        call.noted_stale =
-            rules.iter().any(|rule| !rule.function.release.is_empty() || rule.function.withhold.is_some());
-        if call.noted_stale {
-            let runs = memory.labels().all_runs().into_iter().filter(|run| run.start < regs::ALL.start);
-            call.stale = extents(runs.map(|run| run.places()));
-        }
-        freed.into_iter().for_each(|block| self.erase_freed(block));
+        let opens = rules.iter().any(|rule| rule.function.acts_on_return());
+        let call = opens.then(|| self.open_call(&rules, arguments, return_address)).transpose()?;
+        self.erase_freed(&rules, arguments);
         if rules.iter().any(|rule| rule.function.unwinds) && !self.calls.is_empty() {
             self.unwinding = UNWINDING_STEPS;
         }
-        if rules.iter().any(|rule| rule.function.acts_on_return()) {
+        if let Some(call) = call {
             self.process.memory.hook(return_address);
             self.calls.push(call);
         }
@@ -256,6 +149,38 @@ impl Task {
             self.hook_allocators(true);
         }
         Ok(Entered::Yes)
+    }
+
+    /// On entry: what must be remembered until the call returns.
+    fn open_call(
+        &mut self,
+        rules: &[&Rule],
+        arguments: Arguments,
+        return_address: u64,
+    ) -> Result<OpenCall, Needs> {
+        let (sources, derived) = self.derivation(rules, arguments)?;
+        let (memory, entry, sp) = (&self.process.memory, self.cpu.rip, self.sp());
+        let mut operands = Operands::on_entry(memory, arguments);
+        let outputs = rules.iter().flat_map(|Rule { function, .. }| {
+            function.release.iter().chain(function.withhold.iter().flat_map(|withhold| &withhold.output))
+        });
+        // The owner's policy may release what this domain's would only withhold.
+        let noted_stale =
+            rules.iter().any(|rule| !rule.function.release.is_empty() || rule.function.withhold.is_some());
+        let stale = if noted_stale { memory.labels().runs(0..PROGRAM_END) } else { Vec::new() };
+        Ok(OpenCall {
+            entry,
+            sp,
+            return_address,
+            lowest_sp: sp,
+            arguments: arguments.values.into(),
+            hidden: arguments.hidden,
+            room: extents(outputs.filter_map(|target| operands.places(target))),
+            stale: extents(stale.iter().map(Run::places)),
+            noted_stale,
+            sources,
+            derived,
+        })
     }
 
     /// Whether instructions must run one at a time: to see a `longjmp` land, or to see which of an

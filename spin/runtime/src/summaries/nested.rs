@@ -1,8 +1,8 @@
 //! Sites that apply only within other calls. Outside those, their hooks are idle.
 
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use rustc_hash::FxHashMap;
 use taint::Engine;
 use wire::delta::OpenCall;
 
@@ -13,15 +13,17 @@ type Set = u128;
 
 #[derive(Default)]
 pub struct Nested {
-    /// Ascending.
+    /// By bit.
     entries: Vec<u64>,
     /// By the entry of an outer function, the sites that apply within it.
-    inner: BTreeMap<u64, Set>,
+    inner: FxHashMap<u64, Set>,
     idle: Set,
+    /// The entry and return address of each call that was open when `idle` was worked out.
+    open: Option<Vec<(u64, u64)>>,
 }
 
 impl Nested {
-    pub fn reset(&mut self, sites: &BTreeMap<u64, Rc<Site>>, engine: &mut Engine) {
+    pub fn reset(&mut self, sites: &FxHashMap<u64, Rc<Site>>, engine: &mut Engine) {
         self.rest(0, engine);
         *self = Nested::default();
         let is_nested = |site: &Site| {
@@ -36,9 +38,15 @@ impl Nested {
     }
 
     pub fn follow(&mut self, calls: &[OpenCall], engine: &mut Engine) {
+        let ends = calls.iter().map(|call| (call.entry, call.return_address));
+        if self.open.as_ref().is_some_and(|open| ends.clone().eq(open.iter().copied())) {
+            return;
+        }
+        self.open = Some(ends.collect());
         let needed_by = |call: &OpenCall| {
             // One function may end with a call where the next begins.
-            let returns_to = self.entries.binary_search(&call.return_address).map_or(0, |bit| 1 << bit);
+            let returns_to =
+                self.entries.iter().position(|&entry| entry == call.return_address).map_or(0, |bit| 1 << bit);
             self.inner.get(&call.entry).unwrap_or(&0) | returns_to
         };
         self.rest(!calls.iter().fold(0, |all, call| all | needed_by(call)), engine);

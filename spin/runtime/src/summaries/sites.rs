@@ -5,6 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 
 use policy::View;
+use rustc_hash::FxHashMap;
 use summary::{Function, Locator};
 use wire::delta::OpenCall;
 
@@ -17,7 +18,7 @@ use crate::report;
 
 #[derive(Default)]
 pub struct Sites {
-    by_entry: BTreeMap<u64, Rc<Site>>,
+    by_entry: FxHashMap<u64, Rc<Site>>,
     nested: Nested,
     allocators: Vec<u64>,
     pub(super) thunks: Thunks,
@@ -35,6 +36,8 @@ pub struct Site {
     /// The ways in which it was found, other than by a symbol.
     locators: Vec<Locator>,
     pub rules: Vec<Rule>,
+    /// Whether any of them does.
+    pub scrubs: bool,
     /// For the resolver of a string function, what it is to return instead.
     pub thunk: Option<Thunk>,
     /// For `malloc`, its `memalign`.
@@ -76,8 +79,8 @@ impl Site {
 }
 
 impl Sites {
-    pub fn at(&self, entry: u64) -> Option<Rc<Site>> {
-        self.by_entry.get(&entry).cloned()
+    pub fn at(&self, entry: u64) -> Option<&Rc<Site>> {
+        self.by_entry.get(&entry)
     }
 
     /// Whether an entry of a summary has matched any function.
@@ -141,6 +144,7 @@ impl Sites {
         let symbols =
             Vec::from_iter(self.by_entry.iter().map(|(&entry, site)| (entry, site.symbols.clone())));
         for site in self.by_entry.values_mut().map(Rc::make_mut) {
+            site.scrubs = site.rules.iter().any(|rule| rule.function.scrub);
             for Rule { function, outer, .. } in &mut site.rules {
                 let named =
                     symbols.iter().filter(|(_, names)| names.iter().any(|it| function.within.contains(it)));

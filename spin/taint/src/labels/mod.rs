@@ -229,6 +229,10 @@ impl Labels {
         self.union(page_of(page)..page_of(page) + PAGE).is_public()
     }
 
+    pub fn gpr_is_public(&self, register: usize) -> bool {
+        self.shapes.current()[register] == 0
+    }
+
     pub fn registers_clean(&self) -> bool {
         self.shapes.are_public()
     }
@@ -260,7 +264,9 @@ impl Labels {
     /// Calls `visit` with the first place and the labels of each stretch that may hold any, ascending.
     fn visit(&self, range: Range<u64>, mut visit: impl FnMut(u64, &[u8])) {
         self.admitted_parts(range.clone()).for_each(|part| visit(part.start, self.shadow(part)));
-        self.shapes.visit(range, visit);
+        if range.end > regs::ALL.start {
+            self.shapes.visit(range, visit);
+        }
     }
 
     fn admitted_parts(&self, mut rest: Range<u64>) -> impl Iterator<Item = Range<u64>> {

@@ -1,0 +1,118 @@
+//! Evaluating a summary's expressions for one call.
+
+use std::ops::Range;
+
+use summary::{Function, Machine, Region, Target};
+use taint::regs::{self, R8, R9, RAX, RCX, RDI, RDX, RSI};
+use taint::{Cpu, Labels, Run};
+use wire::delta::OpenCall;
+
+use crate::machine::sys::extent;
+use crate::memory::Memory;
+
+pub const ARGUMENTS: [usize; 6] = [RDI, RSI, RDX, RCX, R8, R9];
+
+/// The foreign bytes that must be readable before a hook can be dealt with.
+pub type Needs = Vec<Run>;
+
+/// As they were on entry. A labelled one is zero, and has its bit set in `hidden`.
+#[derive(Clone, Copy)]
+pub struct Arguments {
+    pub values: [u64; ARGUMENTS.len()],
+    pub hidden: u32,
+}
+
+impl Arguments {
+    pub fn in_registers(cpu: &Cpu, labels: &Labels) -> Self {
+        let is_public = ARGUMENTS.map(|register| labels.gpr_is_public(register));
+        Self {
+            values: std::array::from_fn(|n| if is_public[n] { cpu.gpr[ARGUMENTS[n]] } else { 0 }),
+            hidden: (0..ARGUMENTS.len()).fold(0, |hidden, n| hidden | u32::from(!is_public[n]) << n),
+        }
+    }
+
+    pub fn of(call: &OpenCall) -> Self {
+        match call.arguments[..].try_into() {
+            Ok(values) => Self { values, hidden: call.hidden },
+            Err(_) => Self { values: [0; _], hidden: !0 },
+        }
+    }
+}
+
+pub struct Operands<'a> {
+    memory: &'a Memory,
+    arguments: Arguments,
+    result: Option<u64>,
+    pub needs: Needs,
+    /// An argument is labelled, or a value that has been loaded.
+    pub met_label: bool,
+    reads_secrets: bool,
+}
+
+impl<'a> Operands<'a> {
+    /// What is worked out on entry travels with the call, so it may not come from a secret.
+    pub fn on_entry(memory: &'a Memory, arguments: Arguments) -> Self {
+        let met_label = arguments.hidden != 0;
+        Operands { memory, arguments, result: None, needs: Vec::new(), met_label, reads_secrets: false }
+    }
+
+    /// On entry, for finding an input whose labels alone matter.
+    pub fn for_input(memory: &'a Memory, arguments: Arguments) -> Self {
+        Operands { reads_secrets: true, ..Self::on_entry(memory, arguments) }
+    }
+
+    pub fn on_return(memory: &'a Memory, call: &OpenCall, result: u64) -> Self {
+        Operands { result: Some(result), ..Self::for_input(memory, Arguments::of(call)) }
+    }
+
+    /// Whether these places can be read here. If not, they are needed.
+    pub fn are_here(&mut self, places: Range<u64>) -> bool {
+        let foreign = self.memory.labels().union(places.clone()).is_foreign();
+        if foreign {
+            self.needs.extend(self.memory.labels().runs(places));
+        }
+        !foreign
+    }
+
+    pub fn holds(&mut self, function: &Function) -> bool {
+        function.when.as_ref().is_none_or(|condition| condition.eval(self).is_some_and(|value| value != 0))
+    }
+
+    /// Where a target is. Memory must be mapped, which also bounds a size that is nonsense.
+    pub fn places(&mut self, target: &Target) -> Option<Range<u64>> {
+        match target {
+            Target::Return(size) => self.result.map(|_| extent(regs::gpr(RAX).start, *size)),
+            Target::Memory { at, size } => self.extent(at, size),
+        }
+    }
+
+    pub fn region(&mut self, region: &Region) -> Option<Range<u64>> {
+        self.extent(&region.at, &region.size)
+    }
+
+    fn extent(&mut self, at: &summary::Expr, size: &summary::Expr) -> Option<Range<u64>> {
+        Some(extent(at.eval(self)?, size.eval(self)?)).filter(|range| self.memory.mappings.covers(range))
+    }
+}
+
+impl Machine for Operands<'_> {
+    fn argument(&mut self, position: usize) -> Option<u64> {
+        self.arguments.values.get(position).copied().filter(|_| self.arguments.hidden >> position & 1 == 0)
+    }
+
+    fn result(&mut self) -> Option<u64> {
+        self.result.filter(|_| self.are_here(regs::gpr(RAX)))
+    }
+
+    fn load(&mut self, address: u64, size: usize) -> Option<u64> {
+        let places = extent(address, size as u64);
+        let is_public = self.memory.labels().union(places.clone()).is_public();
+        self.met_label |= !is_public;
+        if !is_public && !self.reads_secrets {
+            return None;
+        }
+        let mut bytes = [0; 8];
+        self.memory.read(address, &mut bytes[..size]).ok()?;
+        (is_public || self.are_here(places)).then(|| u64::from_le_bytes(bytes))
+    }
+}
