@@ -136,6 +136,10 @@ impl Engine {
         }
     }
 
+    pub fn forget_translations(&mut self) {
+        self.cache.flush();
+    }
+
     /// Drops all translations, gives their memory back, and [wipes](Self::wipe).
     pub fn flush(&mut self) {
         self.cache.flush();

@@ -96,7 +96,7 @@ impl Memory {
         }
         let (labels, locked) = (&self.engine.labels, self.locked.get_mut());
         let open = labels.admitted().iter().copied().filter(|page| !locked.contains(page));
-        let (clean, guarded): (Vec<u64>, Vec<u64>) = open.partition(|&page| labels.page_is_clean(page));
+        let guarded = Vec::from_iter(open.filter(|&page| !labels.page_is_clean(page)));
         for run in guarded.chunk_by(|page, next| page + PAGE == *next) {
             set_protection(&extent(run[0], run.len() as u64 * PAGE), libc::PROT_NONE)?;
             locked.extend(run);
@@ -104,10 +104,18 @@ impl Memory {
         self.maybe_locked = locked.iter().map(|page| page / PAGE).collect();
         self.lockings += 1;
         if self.lockings.is_multiple_of(RETIRE_EVERY) {
-            clean.into_iter().for_each(|page| self.engine.labels.retire(page));
+            self.retire_clean_pages();
         }
         self.all_locked.set(true);
         Ok(())
+    }
+
+    /// Each search for labels reads every admitted page, and many had a label only once.
+    fn retire_clean_pages(&mut self) {
+        let (labels, locked) = (&mut self.engine.labels, self.locked.get_mut());
+        let is_idle = |page: &u64| !locked.contains(page) && labels.page_is_clean(*page);
+        let idle = Vec::from_iter(labels.admitted().iter().copied().filter(is_idle));
+        idle.into_iter().for_each(|page| labels.retire(page));
     }
 
     /// Opens the locked pages in a range, and says whether there were any.

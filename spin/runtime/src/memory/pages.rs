@@ -22,9 +22,11 @@ use crate::machine::descriptors::Own;
 use crate::machine::sys::{self, Sys, extent, overlap, subtract};
 
 const CACHED_PAGES: usize = 2048;
-/// Written pages are protected again after this many moves, or as soon as there are this many. At first it
-/// is done sooner, to leave out what was written only once.
-const PROTECT_EVERY: u32 = 512;
+/// After this many moves, written pages are protected again, and pages without labels are retired.
+const RENEW_EVERY: u32 = 512;
+/// By this move the program has started up. What it still runs is then translated afresh, and lies together.
+const SETTLED: u32 = 32;
+/// Written pages are also protected as soon as there are this many.
 const MOST_UNPROTECTED: u64 = 384;
 /// In nanoseconds. A debugger's write is not a fault of the process's, so home scans in each period that it moves in.
 const SCAN_PERIOD: u64 = 50_000_000;
@@ -49,6 +51,11 @@ impl Pages {
     pub fn forget(&mut self, range: &Range<u64>) {
         self.cached.extract_if(range.clone(), |_, _| true).for_each(drop);
         self.evicted.extract_if(range.clone(), |_, _| true).for_each(drop);
+    }
+
+    /// At first it comes sooner, to leave out what was used only once.
+    fn is_due_for_renewal(&self) -> bool {
+        self.departures.is_multiple_of(RENEW_EVERY) || matches!(self.departures, 4 | SETTLED)
     }
 
     /// Notes a page's present contents. `next` is the one that will follow.
@@ -136,6 +143,12 @@ impl Memory {
     pub fn collect_changes(&mut self, epoch: u64) -> Result<()> {
         let (mut pages, mut written) = self.take_pages()?;
         written.extend(self.written(&mut pages)?);
+        if pages.is_due_for_renewal() {
+            self.retire_clean_pages();
+        }
+        if pages.departures == SETTLED {
+            self.engine.forget_translations();
+        }
         let parts = written.iter().flat_map(|range| self.mappings.parts(range));
         let each =
             parts.flat_map(|(part, mapping)| part.step_by(PAGE as usize).map(move |page| (page, mapping)));
@@ -166,10 +179,7 @@ impl Memory {
         }
         pages.departures += 1;
         let count: u64 = pages.unprotected.iter().map(|range| (range.end - range.start) / PAGE).sum();
-        if count > MOST_UNPROTECTED
-            || pages.departures.is_multiple_of(PROTECT_EVERY)
-            || matches!(pages.departures, 4 | 32)
-        {
+        if count > MOST_UNPROTECTED || pages.is_due_for_renewal() {
             pages.scanned_at = None;
             return watch::written(true);
         }

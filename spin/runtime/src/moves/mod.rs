@@ -201,7 +201,7 @@ impl Task {
     /// Returns when there is a visit on which the program is to run.
     fn wait_for_visit(&mut self) -> Result<()> {
         loop {
-            let Answer::Move(arrival) = spry::listen()?.0 else { return Err(spry::unexpected()) };
+            let Answer::Move(arrival) = spry::await_visit()? else { return Err(spry::unexpected()) };
             let (home, delta) = (self.process.view.home.clone(), Delta::decode(arrival.delta.clone())?);
             self.trace_move(&home, &self.process.view.domain.clone(), &delta, arrival.delta.len(), false);
             self.arrive(&home, delta)?;

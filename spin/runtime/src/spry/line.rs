@@ -82,7 +82,13 @@ pub fn listen() -> Result<(Answer, Option<OwnedFd>)> {
     }
 }
 
-/// The same, for as long as Spry is alive. `meanwhile` runs after each `slice` of waiting, and each signal.
+/// The same, for a twin. A thread that waited in `recvmsg` would be woken as Spry read what it had sent.
+pub fn await_visit() -> Result<Answer> {
+    let _ = poll(&mut [PollFd::new(&socket(), PollFlags::IN)], None);
+    Ok(listen()?.0)
+}
+
+/// Like `listen`, for as long as Spry is alive. `meanwhile` runs after each `slice` of waiting, and each signal.
 pub fn await_answer(
     slice: Duration,
     mut meanwhile: impl FnMut() -> Result<()>,

@@ -11,8 +11,8 @@ pub use wire::local::request::Kind as Ask;
 pub use wire::local::response::Kind as Answer;
 use wire::local::{Empty, Hello, Parcel, Reach, Reply, setback::Next};
 
-use self::line::ask;
-pub use self::line::{await_answer, listen, take_up, tell};
+use self::line::{ask, listen};
+pub use self::line::{await_answer, await_visit, take_up, tell};
 use crate::machine::descriptors::Own;
 use crate::machine::sys::Sys;
 

@@ -11,6 +11,7 @@ use iced_x86::{Code, Instruction, Mnemonic, Register};
 
 /// Bounds the time that translating takes.
 const MOST_FACTS: usize = 64;
+const SHAPES_TO_A_UNIT: usize = 4;
 
 #[derive(Clone, PartialEq)]
 pub struct Known<'a> {
@@ -136,15 +137,15 @@ impl<'a> Known<'a> {
         }
     }
 
-    /// How much work on memory some steps take from here.
+    /// How much work on labels some steps take from here. Writing a shape is a small part of a unit.
     pub fn cost(mut self, steps: &'a [Step]) -> usize {
-        let mut cost = 0;
+        let (mut cost, shapes) = (0, self.shapes);
         for step in steps {
             let work = step.accesses().map(|(access, before, after)| self.work(access, before, after));
             cost += work.map(|work| usize::from(work.checks) + usize::from(work.writes)).sum::<usize>();
             self.advance(step);
         }
-        cost
+        cost + shapes.iter().zip(self.shapes).filter(|(old, new)| *old != new).count() / SHAPES_TO_A_UNIT
     }
 }
 
