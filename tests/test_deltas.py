@@ -4,6 +4,7 @@ A search finds only copies of a secret. This finds anything that depends on one,
 """
 
 import base64
+import io
 import os
 import random
 import re
@@ -51,9 +52,15 @@ def envelopes(capture):
 
 
 def words(page):
-    """The positions of those that a page's data has."""
+    """The position and value of each word that has changed."""
     lines = zip((line for line in range(64) if page.lines >> line & 1), page.words, strict=True)
-    return [8 * line + word for line, chosen in lines for word in range(8) if chosen >> word & 1]
+    data = io.BytesIO(page.data)
+    return [
+        (8 * line + word, bytes(8) if page.zeroed >> line & 1 else data.read(8))
+        for line, chosen in lines
+        for word in range(8)
+        if chosen >> word & 1
+    ]
 
 
 def describe(envelope, public):
@@ -63,9 +70,9 @@ def describe(envelope, public):
         return str(envelope).splitlines()
     delta = TYPES["spin.delta.Delta"].FromString(envelope.move.delta.replace(public, bytes(len(public))))
     memory = [
-        f"{page.address + 8 * word:#x}: {page.data[8 * index : 8 * index + 8].hex()}"
+        f"{page.address + 8 * word:#x}: {value.hex()}"
         for page in delta.pages
-        for index, word in enumerate(words(page))
+        for word, value in words(page)
         if page.address != SIGNATURE_PAGE
     ]
     delta.ClearField("pages")

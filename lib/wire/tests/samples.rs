@@ -26,7 +26,7 @@ fn read(bytes: &[u8]) -> (Vec<Envelope>, String) {
 
 #[test]
 fn the_stored_conversation_means_what_it_did() {
-    let (envelopes, _) = read(include_bytes!("samples/version-1.frames"));
+    let (envelopes, _) = read(include_bytes!("samples/version-2.frames"));
     assert_eq!(Vec::from_iter(envelopes.iter().map(|it| it.conversation)), [0, 4, 4, 4, 5]);
     let kinds = Vec::from_iter(envelopes.into_iter().flat_map(|envelope| envelope.kind));
     let [Kind::Hello(hello), Kind::Plant(plant), Kind::Want(want), Kind::Move(step), Kind::Call(call)] =
@@ -46,7 +46,11 @@ fn the_stored_conversation_means_what_it_did() {
     let (thread, labelling) = (delta.thread.unwrap(), delta.labelling.unwrap());
     assert_eq!((delta.epoch, delta.base, thread.rip, thread.tid, thread.calls[0].sp), (2, 1, 4096, 7, 32));
     assert_eq!(delta.layout.unwrap().mappings[0].kind(), mapping::Kind::File);
-    assert_eq!((delta.pages[0].lines, &*delta.pages[0].data), (2, &b"line"[..]));
+    assert_eq!(
+        (delta.pages[0].lines, delta.pages[0].zeroed, &*delta.pages[0].data),
+        (6, 4, &b"one word"[..])
+    );
+    assert_eq!(thread.registers.unwrap().data, &b"register"[..]);
     assert_eq!((&*labelling.classes[0].holder, labelling.runs[0].shift), ("shop", -4));
     assert_eq!((delta.descriptors[&3].handle, &*delta.report.unwrap().stop), (11, "why"));
 }
@@ -55,7 +59,7 @@ fn the_stored_conversation_means_what_it_did() {
 fn a_frame_that_is_too_long_or_cut_short_is_refused() {
     let length = wire::frame::MAX_LENGTH as u32 + 1;
     assert!(read(&length.to_le_bytes()).1.contains("over the limit"));
-    let sample = include_bytes!("samples/version-1.frames");
+    let sample = include_bytes!("samples/version-2.frames");
     assert_eq!(read(&sample[..sample.len() - 1]).0.len(), 4);
 }
 

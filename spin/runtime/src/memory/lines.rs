@@ -6,7 +6,7 @@
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::ops::Range;
 
-use prost::bytes::{Bytes, BytesMut};
+use prost::bytes::BytesMut;
 use wire::delta::Page;
 
 pub const LINE: usize = 64;
@@ -57,8 +57,7 @@ impl Cached {
         for index in members(changed) {
             // SAFETY: it is a reference. The kernel may be writing there, and the mask must match the copy.
             let (old, new) = (&mut self.lines[index], unsafe { std::ptr::read_volatile(&present[index]) });
-            let words =
-                (0..new.len()).fold(0, |words, word| words | u8::from(old[word] != new[word]) << word);
+            let words = differing(old, &new);
             *old = new;
             self.date(index, words, epoch);
         }
@@ -94,9 +93,28 @@ impl Cached {
     }
 }
 
-pub fn whole(address: u64, contents: &Lines) -> Page {
-    let data = Bytes::copy_from_slice(bytemuck::cast_slice(contents));
-    Page { address, lines: !0, words: Bytes::from_static(&[!0; LINES]), data }
+pub fn whole(address: u64, contents: &Lines, room: &mut BytesMut) -> Page {
+    select(address, contents, !0, |_| !0, room)
+}
+
+/// Up to a page of bytes, as a change to zeroes.
+pub fn pack(bytes: &[u8]) -> Page {
+    let mut contents: Lines = [[0; _]; _];
+    bytemuck::cast_slice_mut(&mut contents)[..bytes.len()].copy_from_slice(bytes);
+    let words = |index: usize| differing(&contents[index], &[0; _]);
+    let lines =
+        (0..bytes.len().div_ceil(LINE)).fold(0, |lines, index| lines | u64::from(words(index) != 0) << index);
+    select(0, &contents, lines, words, &mut BytesMut::with_capacity(LINES + size_of::<Lines>()))
+}
+
+pub fn unpack<const N: usize>(change: &Page) -> [u8; N] {
+    let mut contents: Lines = [[0; _]; _];
+    merge(change, &mut contents);
+    *bytemuck::cast_slice(&contents).first_chunk().expect("no more than a page")
+}
+
+fn differing(old: &Line, new: &Line) -> u8 {
+    (0..new.len()).fold(0, |words, word| words | u8::from(old[word] != new[word]) << word)
 }
 
 fn select(
@@ -109,30 +127,37 @@ fn select(
     if room.capacity() < LINES + size_of::<Lines>() {
         *room = BytesMut::with_capacity(ROOM);
     }
-    room.extend(members(lines).map(&words));
-    let masks = room.split().freeze();
-    for index in members(lines) {
-        members(words(index).into())
-            .for_each(|word| room.extend_from_slice(&contents[index][word].to_ne_bytes()));
+    room.extend(members(lines).map(words));
+    let (words, mut zeroed) = (room.split().freeze(), 0);
+    for (index, &words) in members(lines).zip(&words) {
+        let values = || members(words.into()).map(|word| contents[index][word]);
+        if values().all(|value| value == 0) {
+            zeroed |= 1 << index;
+        } else {
+            values().for_each(|value| room.extend_from_slice(&value.to_ne_bytes()));
+        }
     }
-    Page { address, lines, words: masks, data: room.split().freeze() }
+    Page { address, lines, words, data: room.split().freeze(), zeroed }
 }
 
 pub fn is_well_formed(change: &Page) -> bool {
-    change.words.len() == change.lines.count_ones() as usize && change.data.len() == size(&change.words)
+    let with_data =
+        members(change.lines).zip(&change.words).filter(|(index, _)| change.zeroed >> index & 1 == 0);
+    change.words.len() == change.lines.count_ones() as usize
+        && change.zeroed & !change.lines == 0
+        && change.data.len() == with_data.map(|(_, words)| 8 * words.count_ones() as usize).sum::<usize>()
 }
 
 pub fn merge(change: &Page, into: &mut Lines) {
     let mut data = change.data.as_chunks().0.iter();
     for (index, &words) in members(change.lines).zip(&change.words) {
-        members(words.into())
-            .zip(&mut data)
-            .for_each(|(word, &new)| into[index][word] = u64::from_ne_bytes(new));
+        let (line, words) = (&mut into[index], members(words.into()));
+        if change.zeroed >> index & 1 != 0 {
+            words.for_each(|word| line[word] = 0);
+        } else {
+            words.zip(&mut data).for_each(|(word, &new)| line[word] = u64::from_ne_bytes(new));
+        }
     }
-}
-
-fn size(words: &[u8]) -> usize {
-    words.iter().map(|words| 8 * words.count_ones() as usize).sum()
 }
 
 /// The positions of the set bits.
@@ -157,6 +182,23 @@ pub fn runs(mut bits: u64) -> impl Iterator<Item = Range<usize>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn zeroes_take_no_room() {
+        let (mut contents, room): (Lines, _) = ([[7; _]; _], &mut BytesMut::new());
+        let (mut copy, mut cached) = (contents, Cached::new(&contents, 0));
+        (contents[1], contents[2][3], contents[4][0], contents[4][1]) = ([0; _], 0, 0, 9);
+        cached.observe(&contents, 1, [0; 2]);
+        let change = cached.since(0, 0, room);
+        assert_eq!((change.lines, change.zeroed, change.data.len()), (0b10110, 0b110, 16));
+        merge(&change, &mut copy);
+        assert!(is_well_formed(&change) && copy == contents);
+        assert!(!is_well_formed(&Page { zeroed: 0b111, ..change.clone() }));
+        assert!(!is_well_formed(&Page { zeroed: 0b10, ..change }));
+
+        let bytes: [u8; 203] = std::array::from_fn(|index| u8::from(index % 101 == 0));
+        assert_eq!((pack(&bytes).data.len(), unpack(&pack(&bytes))), (24, bytes));
+    }
 
     #[test]
     fn a_copy_of_any_age_is_brought_up_to_date_and_the_newest_by_the_fewest_words() {

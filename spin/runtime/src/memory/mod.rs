@@ -6,7 +6,7 @@
 
 mod code;
 mod layout;
-mod lines;
+pub mod lines;
 pub mod mappings;
 pub mod pages;
 mod watch;

@@ -216,7 +216,8 @@ impl Memory {
             Vec::from_iter(cached.map(|(&address, (_, cached))| cached.since(address, base, &mut room)));
         if pages.newest_evicted > base {
             for (&address, _) in pages.evicted.iter().filter(|&(_, &changed)| changed > base) {
-                changes.push(self.with_lines(address, |contents| lines::whole(address, contents))?);
+                changes
+                    .push(self.with_lines(address, |contents| lines::whole(address, contents, &mut room))?);
             }
             changes.sort_by_key(|change| change.address);
         }

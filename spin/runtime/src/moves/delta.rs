@@ -8,8 +8,8 @@ use wire::local::PublicKey;
 
 use super::Known;
 use crate::machine::{gate, sys};
+use crate::memory::lines;
 use crate::process::Process;
-
 use crate::task::Task;
 
 impl Task {
@@ -36,7 +36,7 @@ impl Task {
             epoch: process.journey.epoch,
             cause,
             thread: Some(Thread {
-                registers: registers.to_vec(),
+                registers: Some(lines::pack(&registers)),
                 rip,
                 fs_base,
                 gs_base,
@@ -76,7 +76,7 @@ impl Task {
             delta.epoch > epoch || process.is_abroad() && delta.epoch == epoch && delta.pages.is_empty();
         ensure!(delta.base == epoch && fresh, "move {} follows {}, not {epoch}", delta.epoch, delta.base);
         let thread = delta.thread.take().context("the registers are missing")?;
-        let mut registers = thread.registers.try_into().ok().context("the registers have the wrong size")?;
+        let mut registers = lines::unpack(&thread.registers.context("the registers are missing")?);
 
         process.take_memory(&mut delta, &mut registers)?;
         for key in delta.keys {

@@ -13,7 +13,6 @@ use anyhow::{Context, Result, ensure};
 use prost::Message;
 use prost::bytes::Bytes;
 use taint::layout::PROGRAM_END;
-use taint::regs;
 use wire::delta::stall::Next;
 use wire::delta::{Delta, Descriptor, Extent, Report, Sequel, Thread};
 use wire::local::PublicKey;
@@ -21,6 +20,7 @@ use wire::local::PublicKey;
 use crate::machine::descriptors::Own;
 use crate::machine::signal::Set;
 use crate::machine::sys::{self, extent};
+use crate::memory::lines;
 use crate::process::Process;
 use crate::summaries::ARGUMENTS;
 
@@ -68,7 +68,7 @@ impl Visit<'_> {
 
     fn thread(&self, delta: &Delta) -> Result<()> {
         let thread: &Thread = delta.thread.as_ref().context("the registers are missing")?;
-        ensure!(thread.registers.len() == regs::BYTES, "the registers have the wrong size");
+        ensure!(thread.registers.as_ref().is_some_and(lines::is_well_formed), "the registers are malformed");
         ensure!(
             self.sent.thread.as_ref().is_some_and(|sent| sent.tid == thread.tid),
             "it changes the thread's identity"

@@ -39,14 +39,19 @@ fn visit(process: &mut Process) -> (Delta, Delta) {
     process.label(DATA..DATA + 32, label);
     let mut registers = Cpu::new().flatten();
     let labelling = process.redact("customer", None, &mut registers).unwrap();
-    let thread = Thread { registers: registers.to_vec(), rip: CODE, ..Thread::default() };
+    let thread = Thread { registers: Some(lines::pack(&registers)), rip: CODE, ..Thread::default() };
     let descriptors =
         [(3, Descriptor { owner: "customer".into(), handle: 9, ..Descriptor::default() })].into();
     let sent = Delta { thread: Some(thread), labelling: Some(labelling), descriptors, ..Delta::default() };
 
     let mut answer = Delta { epoch: 1, layout: Some(process.memory.layout()), ..sent.clone() };
-    answer.pages =
-        vec![Page { address: DATA + PAGE, lines: 2, words: vec![!0].into(), data: vec![7; 64].into() }];
+    answer.pages = vec![Page {
+        address: DATA + PAGE,
+        lines: 6,
+        words: vec![!0, 1].into(),
+        data: vec![7; 64].into(),
+        zeroed: 4,
+    }];
     let parcel = Snapshot { spans: vec![Span { start: DATA + 64, data: vec![1; 8] }], ..Snapshot::default() }
         .encode_to_vec();
     let labelling = answer.labelling.as_mut().unwrap();
@@ -71,7 +76,9 @@ fn numbers(delta: &mut Delta) -> Vec<&mut u64> {
     let (layout, labelling) = (delta.layout.as_mut().unwrap(), delta.labelling.as_mut().unwrap());
     let mut numbers = vec![&mut layout.brk, &mut layout.births];
     numbers.extend(layout.mappings.iter_mut().flat_map(|it| [&mut it.start, &mut it.end, &mut it.birth]));
-    numbers.extend(delta.pages.iter_mut().flat_map(|page| [&mut page.address, &mut page.lines]));
+    numbers.extend(
+        delta.pages.iter_mut().flat_map(|page| [&mut page.address, &mut page.lines, &mut page.zeroed]),
+    );
     for run in &mut labelling.runs {
         numbers.extend([&mut run.place, &mut run.length, bytemuck::cast_mut(&mut run.shift)]);
     }
