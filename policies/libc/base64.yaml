@@ -2,7 +2,7 @@ version: 1
 why: >
   What this unlabels, Spry has already told every domain: the public skeleton of a key file, on an exact
   match. The decoder of libresolv, which OpenSSH has a copy of, finds each digit's value by searching the
-  alphabet. That is a copy by branching, which would leave the decoded secret with no label at all.
+  alphabet. A search that the compiler has put in line is a copy by branching, which would leave no label at all.
 always: true
 functions:
   - symbol: __b64_pton

@@ -3,6 +3,7 @@ why: >
   The replacements obey the ordinary rules. They read only the bytes that the C standard needs, so a
   neighbour's secret neither moves the process nor labels the result. They find lengths and positions by
   branching, which is not tracked: where a secret string ends, or has a given character, is public.
+  A position has the label of the character, set or string that was sought.
 always: true
 functions:
   - { object: libc.so.6, symbol: memchr, exact: memchr }

@@ -8,6 +8,7 @@
 #include <sys/socket.h>
 #include <sys/uio.h>
 #include <ucontext.h>
+#include <wchar.h>
 
 /* A NUL follows the secret, so that it can serve as a string. */
 static _Alignas(64) unsigned char secret[SECRET_SIZE + 1], copy[SECRET_SIZE];
@@ -47,6 +48,43 @@ static unsigned char look_up(unsigned char byte) {
 }
 
 SCENARIO(table_lookup) { print_each(look_up); }
+
+/* A decoder finds a digit's value by searching its alphabet. In this one, each value is its own digit. */
+#define SEARCH(name, type, position)                                                               \
+    static unsigned char name(unsigned char byte) {                                                \
+        type alphabet[129] = {1}, sought[2] = {byte}, others[128] = {0};                           \
+        for (int value = 1; value < 128; value++)                                                  \
+            alphabet[value] = value, others[value - 1] = value + (value == byte) * 128;            \
+        return (void)sought, (void)others, position;                                               \
+    }
+
+SEARCH(by_strchr, char, strchr(alphabet, byte) - alphabet)
+SEARCH(by_strchrnul, char, strchrnul(alphabet, byte) - alphabet)
+SEARCH(by_strrchr, char, strrchr(alphabet, byte) - alphabet)
+SEARCH(by_memchr, char, (char *)memchr(alphabet, byte, 128) - alphabet)
+SEARCH(by_memrchr, char, (char *)memrchr(alphabet, byte, 128) - alphabet)
+SEARCH(by_rawmemchr, char, (char *)rawmemchr(alphabet, byte) - alphabet)
+SEARCH(by_strspn, char, strspn(alphabet, others))
+SEARCH(by_strcspn, char, strcspn(alphabet, sought))
+SEARCH(by_strpbrk, char, strpbrk(alphabet, sought) - alphabet)
+SEARCH(by_strstr, char, strstr(alphabet, sought) - alphabet)
+SEARCH(by_wcschr, wchar_t, wcschr(alphabet, byte) - alphabet)
+SEARCH(by_wcsrchr, wchar_t, wcsrchr(alphabet, byte) - alphabet)
+SEARCH(by_wmemchr, wchar_t, wmemchr(alphabet, byte, 128) - alphabet)
+
+SCENARIO(search_strchr) { print_each(by_strchr); }
+SCENARIO(search_strchrnul) { print_each(by_strchrnul); }
+SCENARIO(search_strrchr) { print_each(by_strrchr); }
+SCENARIO(search_memchr) { print_each(by_memchr); }
+SCENARIO(search_memrchr) { print_each(by_memrchr); }
+SCENARIO(search_rawmemchr) { print_each(by_rawmemchr); }
+SCENARIO(search_strspn) { print_each(by_strspn); }
+SCENARIO(search_strcspn) { print_each(by_strcspn); }
+SCENARIO(search_strpbrk) { print_each(by_strpbrk); }
+SCENARIO(search_strstr) { print_each(by_strstr); }
+SCENARIO(search_wcschr) { print_each(by_wcschr); }
+SCENARIO(search_wcsrchr) { print_each(by_wcsrchr); }
+SCENARIO(search_wmemchr) { print_each(by_wmemchr); }
 
 static unsigned char shift_through_carry(unsigned char byte) {
     unsigned char result = 0;

@@ -1,6 +1,7 @@
 # Every routine here:
 # - reads one character at a time, and none after the one that settles its result;
 # - decides by branching, which labels do not follow, so lengths and pointers come out unlabelled;
+# - but gives a position the label of what was sought, or `strchr(alphabet, secret)` would decode it;
 # - copies with plain moves;
 # - returns with no character left in a scratch register or the flags, where a dead label would
 #   keep the thread tracked.
@@ -28,6 +29,20 @@ spin_exact_index:
 .macro return
     xor ecx, ecx
     ret
+.endm
+
+# Returns rax with the label of rcx.
+.macro return_marked
+    add rax, rcx
+    sub rax, rcx
+    return
+.endm
+
+# The same, with that of the character in rsi. The rest of rsi may be left over from anything.
+.macro return_found char, wanted
+    xor ecx, ecx
+    mov \char, \wanted
+    return_marked
 .endm
 
 .macro return_zero
@@ -68,8 +83,8 @@ length wcslen, wcsnlen, 4, dword
     add rax, \size
     test \char, \char
     jnz 2b
-    xor eax, eax
-3:  return
+    return_zero
+3:  return_found \char, \wanted
 .endm
 
 .macro find_last size, unit, char, wanted
@@ -81,10 +96,10 @@ length wcslen, wcsnlen, 4, dword
 3:  add rdi, \size
     test \char, \char
     jnz 2b
-    return
+    return_found \char, \wanted
 .endm
 
-.macro find_within size, unit, wanted
+.macro find_within size, unit, char, wanted
     mov rax, rdi
 2:  sub rdx, 1
     jb 3f
@@ -92,8 +107,8 @@ length wcslen, wcsnlen, 4, dword
     je 4f
     add rax, \size
     jmp 2b
-3:  xor eax, eax
-4:  return
+3:  return_zero
+4:  return_found \char, \wanted
 .endm
 
 entry strchr, index
@@ -107,9 +122,9 @@ entry wcsrchr
 entry rawmemchr, __rawmemchr
     mov rdx, -1
 entry memchr
-    find_within 1, byte, sil
+    find_within 1, byte, cl, sil
 entry wmemchr
-    find_within 4, dword, esi
+    find_within 4, dword, ecx, esi
 
 entry strchrnul
     lea rax, [rdi - 1]
@@ -119,7 +134,7 @@ entry strchrnul
     je 3f
     test cl, cl
     jnz 2b
-3:  return
+3:  return_found cl, sil
 
 entry memrchr
 2:  sub rdx, 1
@@ -127,7 +142,7 @@ entry memrchr
     cmp [rdi + rdx], sil
     jne 2b
     lea rax, [rdi + rdx]
-    return
+    return_found cl, sil
 3:  return_zero
 
 # Comparing
@@ -301,16 +316,19 @@ copiers wcscpy, wcpcpy, wcsncpy, wcpncpy, wcscat, wcsncat, 4, dword, ecx
 # Searching for sets and substrings
 
 # Advances rax through the string at rdi. Each character jumps to `member` or `stranger`, as it is in
-# the set at rsi or not, and label 2 takes the next; the string's NUL jumps to `end`.
+# the set at rsi or not, and label 2 takes the next; the string's NUL jumps to `end`. What it has read
+# of the set is mixed into rcx.
 .macro scan member, stranger, end
     lea rax, [rdi - 1]
+    xor ecx, ecx
 2:  inc rax
-    mov cl, [rax]
-    test cl, cl
+    mov r8b, [rax]
+    test r8b, r8b
     jz \end
     lea rdx, [rsi - 1]
 3:  inc rdx
-    cmp cl, [rdx]
+    or cl, [rdx]
+    cmp r8b, [rdx]
     je \member
     cmp byte ptr [rdx], 0
     jne 3b
@@ -324,26 +342,30 @@ entry strcspn
 .Lspan:
     sub rax, rdi
 .Lfound:
-    return
+    xor r8d, r8d
+    return_marked
 entry strpbrk
     scan .Lfound, 2b, .Lnot_found
 .Lnot_found:
+    xor r8d, r8d
     return_zero
 
 # Tries each position in turn: faster searches read ahead, or index tables by the characters.
 entry strstr
     lea rax, [rdi - 1]
+    xor ecx, ecx
 2:  inc rax
     mov rdx, -1
 3:  inc rdx
-    mov cl, [rsi + rdx]
-    test cl, cl
+    mov r8b, [rsi + rdx]
+    test r8b, r8b
     jz .Lfound
-    cmp cl, [rax + rdx]
+    or cl, r8b
+    cmp r8b, [rax + rdx]
     je 3b
     cmp byte ptr [rax + rdx], 0
     jne 2b
-    return_zero
+    jmp .Lnot_found
 
 .Lcode_end:
 .popsection

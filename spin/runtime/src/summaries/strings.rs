@@ -64,6 +64,7 @@ pub struct Thunk {
     entry: u64,
     /// Holds the address of the library's routine. It is program memory, so it moves with the process.
     cell: u64,
+    may_be_lean: bool,
 }
 
 #[derive(Default)]
@@ -78,8 +79,7 @@ pub struct Thunks {
 impl Thunks {
     /// Takes a resolver's choice, and gives what the resolver is to return.
     pub fn bind(&mut self, thunk: Thunk, chosen: u64, memory: &mut Memory) -> u64 {
-        let is_restartable = self.by_return.contains_key(&(thunk.entry + RETURN));
-        let is_lean = is_restartable && self.leaf(chosen, memory).is_some();
+        let is_lean = thunk.may_be_lean && self.leaf(chosen, memory).is_some();
         memory.store(thunk.cell, chosen).map_or(chosen, |()| thunk.entry + if is_lean { LEAN } else { 0 })
     }
 
@@ -101,7 +101,7 @@ impl Thunks {
         self.area = Some((area, used + 1));
         let (entry, cell, exact) = (area + used * SLOT, area + PAGE + used * 8, area + 2 * PAGE + offset);
         if NOT_RESTARTABLE.contains(&routine) {
-            return Ok(Thunk { entry: exact, cell });
+            return Ok(Thunk { entry: exact, cell, may_be_lean: false });
         }
         let relative = |target: u64, next: u64| (target.wrapping_sub(entry + next) as u32).to_le_bytes();
         let mut code = TEMPLATE;
@@ -114,7 +114,8 @@ impl Thunks {
         let mut lean = LEAN_TEMPLATE;
         lean[LEAN_JUMP as usize + 2..].copy_from_slice(&relative(cell, LEAN + LEAN_JUMP + 6));
         memory.poke(entry + LEAN, &lean)?;
-        Ok(*self.by_return.entry(entry + RETURN).or_insert(Thunk { entry, cell }))
+        let thunk = Thunk { entry, cell, may_be_lean: !exact::falls_back(routine) };
+        Ok(*self.by_return.entry(entry + RETURN).or_insert(thunk))
     }
 
     fn map_area(memory: &mut Memory) -> Sys {
