@@ -209,6 +209,20 @@ def test_a_released_result_is_no_wider_than_its_type(trial, mode, owner):
     assert (outcome.status, outcome.stdout) == (REFUSED, b"\0")
 
 
+@each_owner
+def test_a_block_is_erased_though_the_pointer_to_it_is_in_another_that_is_freed(trial, mode, owner):
+    box = (
+        b"version: 1\nwhy: Nothing is made public.\nfunctions:\n"
+        b"- { symbol: copy_and_destroy, scrub: true }\n"
+        b"- { symbol: destroy, frees: { at: arg0, size: 8 } }\n"
+    )
+    contents = b"- { symbol: destroy, frees: { at: 'u64[arg0]', size: 32 } }\n"
+    secret = trial.secret(NAME, owner, SECRET, release=RELEASE)
+    for summary, printed in [(box, SECRET), (box + contents, bytes(32))]:
+        trial.file("mine.yaml", summary)
+        assert trial.spin(mode, build("digest"), "prints_what_is_destroyed", secret).stdout == printed
+
+
 @pytest.mark.parametrize("way", scenarios("names"))
 def test_a_name_that_is_hard_to_place_does_not_lose_the_label(trial, mode, way):
     trial.secret(NAME, HOME, SECRET)

@@ -53,3 +53,24 @@ SCENARIO(predicate) {
     emit(&rax, 1);
     emit(&rax, sizeof rax);
 }
+
+struct box {
+    unsigned char *contents;
+};
+
+__attribute__((noipa)) void destroy(struct box *box) { (void)box; }
+
+__attribute__((noipa)) void copy_and_destroy(struct box *box, const volatile unsigned char *from) {
+    for (int index = 0; index < SECRET_SIZE; index++)
+        while (((volatile unsigned char *)box->contents)[index] != from[index])
+            box->contents[index]++;
+    destroy(box);
+}
+
+/* Prints a dead buffer, to which its file was copied by branching. */
+SCENARIO(prints_what_is_destroyed) {
+    static unsigned char input[SECRET_SIZE], contents[SECRET_SIZE];
+    read_secret(arguments[0], input);
+    copy_and_destroy(&(struct box){contents}, input);
+    emit(contents, SECRET_SIZE);
+}

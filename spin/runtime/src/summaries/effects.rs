@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use smallvec::SmallVec;
 use summary::{Input, Refusal};
 use taint::regs::{self, R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI};
 use taint::{Cpu, Label, Run};
@@ -243,13 +244,15 @@ impl Task {
 
     /// On entry: erases the blocks that are being freed.
     pub(super) fn erase_freed(&mut self, rules: &[&Rule], arguments: Arguments) {
-        for Rule { function, .. } in rules {
-            let Some(block) = &function.frees else { continue };
-            let mut operands = Operands::on_entry(&self.process.memory, arguments);
-            if operands.holds(function)
-                && let Some(block) = operands.region(block)
-                && self.erase_block(block.clone()).is_ok()
-            {
+        let mut operands = Operands::on_entry(&self.process.memory, arguments);
+        let freed = |Rule { function, .. }: &&Rule| {
+            let block = function.frees.as_ref().filter(|_| operands.holds(function))?;
+            operands.region(block)
+        };
+        // One block may say where another is.
+        let blocks: SmallVec<[_; 2]> = rules.iter().filter_map(freed).collect();
+        for block in blocks {
+            if self.erase_block(block.clone()).is_ok() {
                 self.note_written(&block);
             }
         }
