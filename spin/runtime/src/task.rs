@@ -172,7 +172,7 @@ impl Task {
                 self.at_hook();
             }
             // Another thread may have opened the page since. Tracked, the fault comes again if it is real.
-            (libc::SIGSEGV, SEGV_ACCERR) if !memory.labels().admitted().is_empty() => {
+            (libc::SIGSEGV, SEGV_ACCERR) if memory.labels().has_admitted() => {
                 memory.open(&extent(trap.address, 1));
                 self.restart_string_function();
                 self.linger.touched();

@@ -139,16 +139,21 @@ impl Memory {
         Ok(written)
     }
 
+    /// Before a move, while the labels are in place: now and then drops what only earlier work needed.
+    pub fn tidy(&mut self) {
+        let Some(pages) = &self.pages else { return };
+        if pages.departures == SETTLED {
+            self.engine.forget_translations();
+        }
+        if pages.is_due_for_renewal() {
+            self.retire_clean_pages();
+        }
+    }
+
     /// Dates everything written since the last call to `epoch`.
     pub fn collect_changes(&mut self, epoch: u64) -> Result<()> {
         let (mut pages, mut written) = self.take_pages()?;
         written.extend(self.written(&mut pages)?);
-        if pages.is_due_for_renewal() {
-            self.retire_clean_pages();
-        }
-        if pages.departures == SETTLED {
-            self.engine.forget_translations();
-        }
         let parts = written.iter().flat_map(|range| self.mappings.parts(range));
         let each =
             parts.flat_map(|(part, mapping)| part.step_by(PAGE as usize).map(move |page| (page, mapping)));

@@ -17,6 +17,7 @@ impl Task {
     pub(super) fn depart(&mut self, to: &str, cause: String) -> Result<Delta> {
         gate::prepare_to_move();
         self.process.memory.exclude_native_threads();
+        self.process.memory.tidy();
         self.trace_departure();
         let mut registers = self.cpu.flatten();
         let heir = self.process.journey.heir.take();

@@ -85,7 +85,7 @@ impl Study {
 
 impl Task {
     pub fn is_studying(&self) -> bool {
-        self.process.study.is_on() && !self.process.memory.labels().admitted().is_empty()
+        self.process.study.is_on() && self.process.memory.labels().has_admitted()
     }
 
     /// Notes a read from a resource, and marks the parts of the secret that it put in `buffers`.

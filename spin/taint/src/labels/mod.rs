@@ -95,6 +95,7 @@ pub struct Labels {
     numbers: FxHashSet<u64>,
     /// Admitted since the engine last looked. Code there may now be labelled.
     pub(crate) newly_admitted: Vec<u64>,
+    has_admitted: bool,
     origins: Origins,
     pub(crate) shapes: Shapes,
     /// Secrets that addresses, masks and counts may reveal.
@@ -108,6 +109,7 @@ impl Labels {
             admitted: BTreeSet::new(),
             numbers: FxHashSet::default(),
             newly_admitted: Vec::new(),
+            has_admitted: false,
             origins: Origins::default(),
             shapes: Shapes::new()?,
             public_addresses: Label::PUBLIC,
@@ -200,6 +202,7 @@ impl Labels {
         let page = page_of(page);
         if self.numbers.insert(page / PAGE) {
             self.admitted.insert(page);
+            self.has_admitted = true;
             self.newly_admitted.push(page);
             self.shadow.protect(SHADOW + page..SHADOW + page + PAGE, libc::PROT_READ | libc::PROT_WRITE);
         }
@@ -207,6 +210,11 @@ impl Labels {
 
     pub fn admitted(&self) -> &BTreeSet<u64> {
         &self.admitted
+    }
+
+    /// Whether any page has ever been admitted.
+    pub fn has_admitted(&self) -> bool {
+        self.has_admitted
     }
 
     /// Whether any part of the range is on an admitted page.
