@@ -61,6 +61,10 @@ ALTERATIONS = {
     "stale": (lambda d: change(d, epoch=d.base, base=d.base - 1), "does not follow"),
     "clock": (lambda d: change(d, monotonic=1 << 63), "clock"),
     "short_registers": (lambda d: change(d.thread.registers, data=b"x"), "registers are malformed"),
+    "extra_registers": (
+        lambda d: change(d.thread.registers, lines=1 << 63, words=b"\1", data=bytes(8)),
+        "registers are malformed",
+    ),
     "segment_base": (lambda d: change(d.thread, fs_base=1 << 60), "segment base"),
     "open_call": (lambda d: d.thread.calls.add(arguments=[1]), "open call"),
     "label_class": (lambda d: label(d, REGISTERS, **{"class": 9}), "no class"),

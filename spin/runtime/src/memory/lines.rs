@@ -107,6 +107,12 @@ pub fn pack(bytes: &[u8]) -> Page {
     select(0, &contents, lines, words, &mut BytesMut::with_capacity(LINES + size_of::<Lines>()))
 }
 
+/// Whether [`pack`] could have made this of so many bytes.
+pub fn is_packed(change: &Page, length: usize) -> bool {
+    let reach = u64::BITS - change.lines.leading_zeros();
+    change.address == 0 && reach as usize <= length.div_ceil(LINE) && is_well_formed(change)
+}
+
 pub fn unpack<const N: usize>(change: &Page) -> [u8; N] {
     let mut contents: Lines = [[0; _]; _];
     merge(change, &mut contents);

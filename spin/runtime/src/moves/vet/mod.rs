@@ -68,7 +68,10 @@ impl Visit<'_> {
 
     fn thread(&self, delta: &Delta) -> Result<()> {
         let thread: &Thread = delta.thread.as_ref().context("the registers are missing")?;
-        ensure!(thread.registers.as_ref().is_some_and(lines::is_well_formed), "the registers are malformed");
+        ensure!(
+            thread.registers.as_ref().is_some_and(|it| lines::is_packed(it, taint::regs::BYTES)),
+            "the registers are malformed"
+        );
         ensure!(
             self.sent.thread.as_ref().is_some_and(|sent| sent.tid == thread.tid),
             "it changes the thread's identity"

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 
 use policy::Policy;
 use taint::layout::PAGE;
-use taint::{Cpu, Label};
+use taint::{Cpu, Label, regs};
 use wire::delta::{Class, Fault, OpenCall, Page, Run, Snapshot, Span, Stall};
 
 use super::*;
