@@ -59,12 +59,12 @@ impl Ride<'_> {
             return None;
         }
         if self.lane.stays_on_root.get() {
-            if let opened @ Some(_) = self.open_directly(name, flags, RESOLVE_NO_XDEV) {
-                return opened;
+            match self.open_directly(name, flags, RESOLVE_NO_XDEV) {
+                result if result == -i64::from(EXDEV) => self.lane.stays_on_root.set(false),
+                result => return as_usual(result),
             }
-            self.lane.stays_on_root.set(false);
         }
-        self.open_directly(name, flags, 0)
+        as_usual(self.open_directly(name, flags, 0))
     }
 
     pub(crate) fn stat(&self) -> Option<i64> {
@@ -100,7 +100,8 @@ impl Ride<'_> {
                 return Some(0);
             }
         }
-        let fd = self.open_directly(name, O_PATH | O_CLOEXEC | if flags == 0 { 0 } else { O_NOFOLLOW }, 0)?;
+        let last = if flags == 0 { 0 } else { O_NOFOLLOW };
+        let fd = as_usual(self.open_directly(name, O_PATH | O_CLOEXEC | last, 0))?;
         if fd < 0 {
             return Some(fd);
         }
@@ -141,13 +142,16 @@ impl Ride<'_> {
             && self.lane.ruled.as_ref().is_some_and(|it| !it.iter().any(begins))
     }
 
-    /// `None` for an error that `openat` or `stat` might not have given, such as that for a link.
-    fn open_directly(&self, name: &[u8], flags: i32, resolve: u64) -> Option<i64> {
+    fn open_directly(&self, name: &[u8], flags: i32, resolve: u64) -> i64 {
         let how = [u64::from(flags as u32), 0, RESOLVE_NO_SYMLINKS | resolve];
         let arguments = [AT_FDCWD as u64, name.as_ptr() as u64, how.as_ptr() as u64, 24, 0, 0];
-        let result = self.call(SYS_openat2, &arguments);
-        (result >= 0 || matches!(-result as i32, ENOENT | ENOTDIR | EINTR | INTERRUPTED..)).then_some(result)
+        self.call(SYS_openat2, &arguments)
     }
+}
+
+/// `None` for an error that `openat` or `stat` might not have given, such as that for a link.
+fn as_usual(result: i64) -> Option<i64> {
+    (result >= 0 || matches!(-result as i32, ENOENT | ENOTDIR | EINTR | INTERRUPTED..)).then_some(result)
 }
 
 /// `/proc/PID/mem` ignores locks. Whatever its name, it is an empty file.

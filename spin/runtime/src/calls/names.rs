@@ -146,6 +146,7 @@ impl Task {
         let argument = call.effects.paths.first().ok_or(Errno::FAULT)?;
         let new = self.resolve(&self.absolute(argument)?, true);
         self.pass(call)?;
+        self.process.lane.stays_on_root.set(false);
         self.process.root.extend(new.strip_suffix(b"/").unwrap_or(&new));
         Ok(0)
     }
