@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from test_outages import SEVERAL, kill, recovers, reload, serves, vault
 
-from lab import Deployment, Key, Lab, Search, Site, tenants, wait_until
+from lab import Deployment, Key, Lab, Search, Site, policy, tenants, wait_until
 from lab.audit import DIRECTORY, audited, entries
 from lab.deployment import SPIN
 from lab.nginx import CONFIGURATION, PAGE, POLICY, STOCK
@@ -15,8 +15,8 @@ from lab.nginx import CONFIGURATION, PAGE, POLICY, STOCK
 RELEASE = "    release: [openssl/sign]\n"
 
 
-def limited(policy, *fields):
-    return policy.replace(RELEASE, RELEASE + "".join(f"    {field}\n" for field in fields), 1)
+def limited(text, *fields):
+    return text.replace(RELEASE, RELEASE + "".join(f"    {field}\n" for field in fields), 1)
 
 
 def amend(spry, path, old, new):
@@ -131,6 +131,22 @@ def test_a_key_is_wiped_when_it_expires(lab, deploy):
     assert datetime.now(UTC) > end and not serves(site)
     assert "tls-key expired at" in lab.cdn.run(*deployment.spin(), "cat", key.path, check=False).stderr
     assert "no process can use tls-key: it expired" in lab.cdn.run(SPIN, "check", deployment.policy).stdout
+
+
+def test_a_secret_that_expires_during_a_visit_ends_it(lab, deploy):
+    secret = lab.customer.private / "secret"
+    lab.customer.file(secret).write_text("a secret")
+    rules = "secrets: { s: { owner: customer, expires: 2999-01-01 } }\n"
+    deployment = deploy(policy(lab, f"{rules}resources: [{{ path: {secret}, owner: customer, secret: s }}]"))
+    script = (
+        f"import zlib; s = open('{secret}', 'rb').read(); print('read', flush=True)\nwhile 1: zlib.adler32(s)"
+    )
+    program = lab.cdn.spawn(*deployment.spin(trace=False), "/usr/bin/python3", "-Sc", script)
+    program.wait_for_output("read")
+    end = datetime.now(UTC) + timedelta(seconds=2)
+    amend(deployment.sprys["customer"], deployment.policy, "2999-01-01", f"{end:%FT%T.%fZ}")
+    assert program.wait() == 125 and datetime.now(UTC) > end
+    assert "customer no longer has the bytes" in program.output()
 
 
 def test_one_of_homes_hosts_can_be_struck_from_a_keys_peers():

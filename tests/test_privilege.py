@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from test_limits import amend
 
 from lab import Deployment, Key, Search, Site, policy, wait_until
 from lab.deployment import IDENTITY, SPIN, SPRY, STATE
@@ -157,6 +158,20 @@ def test_only_listed_users_and_roots_descendants_reach_a_peer(lab, deploy):
         assert lab.cdn.run(*deployment.spin(), *as_user(BOB), "cat", note).stdout == "hello"
         refused = lab.cdn.run(*spin_as(lab, BOB), "cat", note, check=False)
         assert refused.stdout == "" and "`users:`" in refused.stderr
+
+
+@pytest.mark.parametrize("access", ["migrate", "forward"])
+def test_a_reload_takes_a_peer_from_a_user_whose_process_is_using_it(lab, deploy, access):
+    note = place(lab.customer, "note", "hello\n")
+    rules = f"resources: [{{ path: {note}, owner: customer, access: {access} }}]"
+    deployment = deploy(for_alice(policy(lab, rules)))
+    script = f"while read line < {note}; do echo $line; done"
+    reader = lab.cdn.spawn(*spin_as(lab, ALICE), "sh", "-c", script)
+    reader.wait_for_output("hello\nhello")
+    amend(deployment.sprys["cdn"], deployment.policy, f"users: [{ALICE}]", f"users: [{BOB}]")
+    reader.wait()
+    assert f"user {ALICE} may not use customer" in reader.output()
+    assert lab.cdn.run(*spin_as(lab, BOB), "cat", note).stdout == "hello\n"
 
 
 def test_at_home_spry_allows_a_user_just_what_the_kernel_would(lab, deploy):
