@@ -5,7 +5,7 @@
 //! lock, which a task gives up only to run natively or to wait in the kernel.
 //!
 //! From the bottom: `machine`, `memory`, `loader` and `secrets` hold state and know nothing of tasks;
-//! nor do `objects` and `unwind`, which name code, or `spry`, which talks to the daemon.
+//! nor do `objects` and `unwind`, which name code, `spry`, which talks to the daemon, or `stderr`.
 //! `signals`, `summaries`, `moves` and `calls` are what a task does when the program stops, and `report`,
 //! `warnings`, `trace` and `study` tell of it. These extend `Task` or `Process`, and call one another.
 //! `start` makes the first task.
@@ -22,6 +22,7 @@ mod secrets;
 mod signals;
 mod spry;
 mod start;
+mod stderr;
 mod study;
 mod summaries;
 mod task;

@@ -5,29 +5,17 @@ use serde_json::{Map, Value, json};
 use wire::delta::{Note, Refusal, Report};
 use wire::local::Release;
 
-use crate::machine::descriptors;
 use crate::machine::signal::Info;
 use crate::machine::sys;
 use crate::spry::{self, Ask};
+use crate::stderr::say;
 use crate::study::Detail;
 use crate::task::Task;
 
-/// How many words of the stack are searched for callers.
-const STACK_WORDS: u64 = 64;
 /// How many refusals and releases a twin keeps for home's trace during one visit.
 const MOST_REPORTED: usize = 1024;
 /// The same for the notes of `--study`.
 const MOST_NOTES: usize = 1 << 14;
-
-/// One line on the program's standard error, wherever that now leads.
-pub fn say(message: &str) {
-    wire::trace::write_within_limit(descriptors::program(2), format!("spin: {message}\n").as_bytes());
-}
-
-pub fn fatal(message: &str) -> ! {
-    say(message);
-    sys::exit(crate::FAILURE)
-}
 
 impl Task {
     /// Ends the process, because going on might leak.
@@ -137,15 +125,5 @@ impl Task {
         if let Some(fault) = report.fault.filter(|fault| (1..=64).contains(&fault.signal)) {
             self.fault(Info::new(fault.signal, fault.code, fault.address));
         }
-    }
-
-    /// The instruction pointer, then the public words on the stack that point into code. Unlike `unwind`, this
-    /// needs no file, so a twin can use it.
-    pub fn stack(&self) -> Vec<u64> {
-        let process = &self.process;
-        let slots = (0..STACK_WORDS).map(|index| self.sp().wrapping_add(8 * index));
-        let public = slots.filter(|&slot| process.memory.labels().union(sys::extent(slot, 8)).is_public());
-        let words = public.filter_map(|slot| process.memory.load(slot).ok());
-        [self.cpu.rip].into_iter().chain(words.filter(|&word| process.objects.at(word).is_some())).collect()
     }
 }

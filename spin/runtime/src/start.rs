@@ -24,7 +24,7 @@ use crate::machine::sys::{Errno, Sys, syscall};
 use crate::process::Process;
 use crate::study::Detail;
 use crate::task::Task;
-use crate::{report, spry};
+use crate::{spry, stderr};
 
 /// The hidden option with which `spin` runs itself for `execve`. Its value is a descriptor.
 pub const RESUME: &str = "--resume";
@@ -159,7 +159,7 @@ fn begin(handover: Handover) -> Result<std::convert::Infallible> {
     let gate = Gate::new()?;
     switch::restart_on(gate, move || {
         let mut task = Task::new(process, gate, Cpu::new(), mask).unwrap_or_else(|errno| {
-            report::fatal(&format!("cannot trap system calls ({errno}); Spin needs Linux 6.7 or later"))
+            stderr::fatal(&format!("cannot trap system calls ({errno}); Spin needs Linux 6.7 or later"))
         });
         task.trace_program(&program.name);
         if is_first && task.process.study.is_on() {

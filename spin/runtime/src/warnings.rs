@@ -9,7 +9,7 @@ use summary::Function;
 use crate::machine::descriptors;
 use crate::machine::sys::extent;
 use crate::process::Process;
-use crate::report::say;
+use crate::stderr::say;
 
 /// How much of each read is searched: enough for a key after a chain of certificates.
 const SEARCHED: u64 = 16 << 10;

@@ -346,7 +346,7 @@ impl Engine {
             let instruction = fetch(source, cpu.rip, &self.labels)?;
 
             // Copied now, since the instruction may overwrite itself.
-            let mut bytes = [0; 15];
+            let mut bytes = [0; crate::LONGEST_INSTRUCTION];
             bytes[..instruction.len()].copy_from_slice(&source.bytes(cpu.rip)[..instruction.len()]);
             let may_be_labelled = |address| self.labels.admits(memory(address, 1));
             let volatile = source.is_volatile(&instruction)

@@ -33,3 +33,4 @@ pub use engine::{Engine, interrupt};
 pub use exit::{Code, Exit};
 pub use labels::{Label, Labels, Origin, Run};
 pub use machine::on_fault;
+pub use source::LONGEST_INSTRUCTION;

@@ -6,7 +6,7 @@ use crate::layout::{PAGE, page_of};
 use crate::{Code, Exit};
 use iced_x86::{Code as Opcode, Decoder, DecoderError, DecoderOptions, Instruction, OpKind};
 
-const LONGEST: usize = 15;
+pub const LONGEST_INSTRUCTION: usize = 15;
 
 /// Reads ahead in the program's code, so it must not outlive a change to that code.
 pub struct Source<'a, C> {
@@ -36,10 +36,11 @@ impl<'a, C: Code> Source<'a, C> {
 
     /// The bytes at `address`: enough for an instruction, if there are that many.
     pub fn bytes(&mut self, address: u64) -> &[u8] {
-        if address < self.start || (address - self.start).saturating_add(LONGEST as u64) > self.length as u64
+        if address < self.start
+            || (address - self.start).saturating_add(LONGEST_INSTRUCTION as u64) > self.length as u64
         {
             // Touch the next page only if an instruction may reach it.
-            let wanted = ((PAGE - address % PAGE) as usize).clamp(LONGEST, self.buffer.len());
+            let wanted = ((PAGE - address % PAGE) as usize).clamp(LONGEST_INSTRUCTION, self.buffer.len());
             (self.start, self.length) = (address, self.code.fetch(address, &mut self.buffer[..wanted]));
         }
         &self.buffer[(address - self.start) as usize..self.length]

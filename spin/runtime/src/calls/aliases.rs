@@ -120,8 +120,8 @@ impl Task {
         }
         match open_descriptors().map(|all| all.into_iter().find_map(|fd| self.secret_behind(fd))) {
             Ok(None) => {}
-            Ok(Some(problem)) => crate::report::fatal(&problem),
-            Err(errno) => crate::report::fatal(&format!("cannot list /proc/self/fd ({errno}); mount /proc")),
+            Ok(Some(problem)) => crate::stderr::fatal(&problem),
+            Err(errno) => crate::stderr::fatal(&format!("cannot list /proc/self/fd ({errno}); mount /proc")),
         }
     }
 }

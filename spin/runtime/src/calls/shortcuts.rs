@@ -12,6 +12,7 @@ use std::ops::Range;
 
 use iced_x86::Decoder;
 use libc::{PROT_EXEC, PROT_READ};
+use taint::LONGEST_INSTRUCTION;
 use taint::layout::{PAGE, PROGRAM_END};
 
 use crate::machine::shortcut::{self, STUB_SIZE};
@@ -24,7 +25,6 @@ const BUSY: u32 = 16;
 const JUMP: u8 = 0xe9;
 /// How far back to start decoding, to find where instructions begin.
 const RUN_UP: usize = 96;
-const LONGEST_INSTRUCTION: usize = 15;
 /// `syscall`, and the start of the `cmp rax` that usually follows it.
 const USUAL_DISTANCE: [u8; 3] = [0x0f, 0x05, 0x48];
 

@@ -13,7 +13,7 @@ use crate::machine::switch;
 use crate::machine::sys::{self, Errno, Sys, extent, syscall};
 use crate::process::Process;
 use crate::task::Task;
-use crate::{report, spry};
+use crate::{spry, stderr};
 
 /// What a thread is started with. It reads this only once it has the lock.
 struct Birth {
@@ -36,7 +36,7 @@ extern "C" fn begin(birth: *mut Birth) -> ! {
         parking.map(|page| task.unpark(page)).transpose()?;
         Ok(task)
     });
-    let mut task = task.unwrap_or_else(|errno| report::fatal(&format!("cannot start a thread: {errno}")));
+    let mut task = task.unwrap_or_else(|errno| stderr::fatal(&format!("cannot start a thread: {errno}")));
     task.set_register(RAX, 0);
     task.start_as_requested(&request);
     task.run()

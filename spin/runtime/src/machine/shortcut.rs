@@ -35,6 +35,7 @@ static FEATURES: AtomicU64 = AtomicU64::new(0);
 static DEFAULT_MXCSR: u32 = 0x1f80;
 
 global_asm!(
+    include_str!("routine.s"),
     include_str!("shortcut.s"),
     key = sym super::keys::KEY,
     native_rights = const super::keys::NATIVE_RIGHTS,

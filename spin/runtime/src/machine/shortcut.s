@@ -1,11 +1,5 @@
 // The assembly half of shortcut.rs.
 
-.macro routine name
-.globl \name
-.hidden \name
-\name:
-.endm
-
 // Sets the thread's rights, and changes no flag.
 .macro set_rights rights
     mov eax, \rights

@@ -38,6 +38,7 @@ pub const CONTEXT_ORDER: [i32; 16] = {
 pub(super) static RUNTIME_FS: AtomicU64 = AtomicU64::new(0);
 
 global_asm!(
+    include_str!("routine.s"),
     include_str!("switch.s"),
     runtime_fs = sym RUNTIME_FS,
     on_signal = sym on_signal,

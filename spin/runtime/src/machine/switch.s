@@ -1,11 +1,5 @@
 // The assembly half of switch.rs.
 
-.macro routine name
-    .globl \name
-    .hidden \name
-\name:
-.endm
-
 // spin_enter(gate, cpu, features, xsave): runs the program; returns through spin_leave.
 routine spin_enter
     .irp r, rbx, rbp, r12, r13, r14, r15

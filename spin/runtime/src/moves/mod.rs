@@ -25,8 +25,8 @@ use wire::local::{Empty, Failure, Move, Receipt};
 pub use self::setback::Missed;
 
 use crate::machine::sys;
-use crate::report;
 use crate::spry::{self, Answer, Ask};
+use crate::stderr;
 use crate::task::Task;
 
 /// The cause of a move home to touch a shared mapping.
@@ -124,7 +124,7 @@ impl Task {
             sys::exit(crate::FAILURE);
         }
         self.trace("stop", || json!({ "reason": message }));
-        report::fatal(&message)
+        stderr::fatal(&message)
     }
 
     fn visit(&mut self, to: &str, cause: String, insist: bool) -> Result<Report> {

@@ -8,8 +8,8 @@ use serde_json::json;
 use wire::delta::Delta;
 use wire::local::setback::Next;
 
-use crate::report;
 use crate::spry::Setback;
+use crate::stderr;
 use crate::task::Task;
 
 /// Before a domain's name, as the holder of bytes that it has lost.
@@ -68,7 +68,7 @@ impl Task {
     pub fn report_outage(&mut self, call: &str, peer: &str, reason: String) {
         self.trace("fault", || json!({ "call": call, "peer": peer, "reason": reason }));
         if self.process.journey.outages.get(peer) != Some(&reason) {
-            report::say(&format!("{call} fails without {peer}: {reason}"));
+            stderr::say(&format!("{call} fails without {peer}: {reason}"));
             self.process.journey.outages.insert(peer.to_owned(), reason);
         }
     }

@@ -1,13 +1,12 @@
 //! What the address of a fault may have been computed from.
 
 use iced_x86::{Decoder, DecoderOptions, InstructionInfoFactory, Register};
+use taint::LONGEST_INSTRUCTION;
 use taint::{Label, regs};
 
 use crate::machine::signal::Info;
 use crate::machine::sys::page_up;
 use crate::task::Task;
-
-const LONGEST_INSTRUCTION: usize = 15;
 
 impl Task {
     /// The label for a fault's address: that of the registers that the faulting instruction uses.

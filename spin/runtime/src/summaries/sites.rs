@@ -14,7 +14,7 @@ use super::strings::{Thunk, Thunks};
 use crate::machine::sys::Sys;
 use crate::memory::Memory;
 use crate::objects::Object;
-use crate::report;
+use crate::stderr;
 
 #[derive(Default)]
 pub struct Sites {
@@ -129,7 +129,7 @@ impl Sites {
             site.aligned = site.rules.iter().find_map(|rule| aligned[rule.function.aligned.as_deref()?]);
             match self.hook(entry, &mut site, memory) {
                 Ok(()) => _ = self.by_entry.insert(entry, Rc::new(site)),
-                Err(errno) => report::say(&format!(
+                Err(errno) => stderr::say(&format!(
                     "cannot apply the summary of {} in {name}: {errno}",
                     site.symbols[0]
                 )),

@@ -1,7 +1,8 @@
-//! Tracing where the program is. The walk ends at the first labelled word, so that no secret steers it.
+//! Saying where the program is. No labelled word is read, so that no secret steers it.
 
 use iced_x86::{Decoder, DecoderOptions};
 use serde_json::json;
+use taint::LONGEST_INSTRUCTION;
 use taint::layout::PROGRAM_END;
 use taint::regs::{self, RBP, RSP};
 
@@ -15,9 +16,20 @@ const MOST_FRAMES: usize = 64;
 const MOST_CHARACTERS: usize = 240;
 /// How many stacks a process remembers having written.
 const MOST_STACKS: usize = 1 << 12;
-const LONGEST_INSTRUCTION: u64 = 15;
+/// How many words of the stack are searched for callers.
+const STACK_WORDS: u64 = 64;
 
 impl Task {
+    /// The instruction pointer, then the public words on the stack that point into code. Unlike `unwind`, this
+    /// needs no file, so a twin can use it.
+    pub fn stack(&self) -> Vec<u64> {
+        let process = &self.process;
+        let slots = (0..STACK_WORDS).map(|index| self.sp().wrapping_add(8 * index));
+        let public = slots.filter(|&slot| process.memory.labels().union(extent(slot, 8)).is_public());
+        let words = public.filter_map(|slot| process.memory.load(slot).ok());
+        [self.cpu.rip].into_iter().chain(words.filter(|&word| process.objects.at(word).is_some())).collect()
+    }
+
     /// The instruction pointer, and then an address inside each open call instruction.
     /// A twin can open no file, and so has neither tables nor symbols. Home sees the same stacks.
     pub(super) fn unwind(&self) -> Vec<u64> {
@@ -45,7 +57,7 @@ impl Task {
     /// The name of the next instruction, if it is public and from a file.
     pub(super) fn instruction(&self) -> Option<String> {
         let (memory, rip) = (&self.process.memory, self.cpu.rip);
-        let places = rip..(rip + LONGEST_INSTRUCTION).min(self.process.objects.at(rip)?.range.end);
+        let places = rip..(rip + LONGEST_INSTRUCTION as u64).min(self.process.objects.at(rip)?.range.end);
         let code = memory.bytes(&places).ok().filter(|_| memory.labels().union(places).is_public())?;
         Some(
             format!("{:?}", Decoder::new(64, &code, DecoderOptions::NONE).decode().mnemonic()).to_lowercase(),
