@@ -17,6 +17,7 @@ from lab.nginx import PAGE, POLICY
 pytestmark = pytest.mark.long
 
 PROGRAMS = [SPIN, SPRY, SPRY.with_name("criu")]
+OPENED_BY_GUESTS = Path("/lib/x86_64-linux-gnu/libz.so.1")
 
 
 def run_all(lab, cpu, trial, commands):
@@ -27,7 +28,7 @@ def run_all(lab, cpu, trial, commands):
     """
     script = "".join(frame.format(" ".join(map(str, command))) for command in commands)
     named = [word for command in commands for word in command if isinstance(word, Path)]
-    machine = emulate(lab.cdn, lab.directory, cpu, [*PROGRAMS, *named], script)
+    machine = emulate(lab.cdn, lab.directory, cpu, [*PROGRAMS, OPENED_BY_GUESTS, *named], script)
     machine.wait(PATIENCE)
     print(machine.output())
     return [

@@ -156,6 +156,9 @@ SCENARIO(read_in_progress) {
         pthread_t reader = start(read_page, NULL);
         usleep(1000);
         CHECK(write(ends[1], pages[1], SECRET_SIZE) == SECRET_SIZE);
+        /* The first round is sure to leave the secret there. */
+        for (int queued = round == 0; queued;)
+            CHECK(ioctl(ends[0], FIONREAD, &queued) == 0);
         for (int spin = 0; spin < 1 << round % 14; spin++)
             memcpy(pages[0], secret, SECRET_SIZE);
         join(reader);
