@@ -68,6 +68,21 @@ def test_proc_does_not_give_the_value(trials, file):
     assert VALUE not in outcome.stdout
 
 
+def test_other_variables_and_arguments_are_used_without_touching_the_value(trials):
+    _, trial = trials
+    trial.wrapper = [*trial.wrapper, "LATER=public"]
+    assert b"LATER=public\0" in run(trial, "cat", "/proc/self/environ").stdout
+
+    def stretches():
+        outcome = run(trial, "/usr/bin/printenv", *["LATER"] * 50)
+        assert outcome.stdout == b"public\n" * 50
+        return outcome.events("exit")[0]["tracked_stretches"]
+
+    with_value = stretches()
+    trial.wrapper = ["env", "LATER=public"]
+    assert with_value == stretches()
+
+
 @pytest.mark.parametrize("shell", ["sh", "bash"])
 @pytest.mark.parametrize(("source", "secret"), [("env", "token"), ("stdin", "input")])
 def test_a_shells_child_can_save_the_value_only_where_it_is_accepted(trials, shell, source, secret):

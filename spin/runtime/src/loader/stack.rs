@@ -5,11 +5,10 @@ use std::ops::Range;
 use libc::{AT_BASE, AT_ENTRY, AT_EXECFN, AT_NULL, AT_PHDR, AT_PHNUM, AT_PLATFORM, AT_RANDOM};
 use policy::View;
 use rustix::process::{Resource, getrlimit};
-use taint::layout::PAGE;
 
 use super::Program;
 use super::elf::Image;
-use crate::machine::sys::{Sys, syscall};
+use crate::machine::sys::{Sys, page_of, syscall};
 use crate::memory::{Memory, READ_WRITE};
 
 const SIZES: Range<u64> = 8 << 20..1 << 30;
@@ -51,21 +50,31 @@ pub fn fill(
     interpreter: u64,
     view: &View,
 ) -> Sys {
-    let mut sp = top - 8;
+    let (mut sp, mut placed) = (top - 8, vec![None; program.environment.len()]);
+    // A secret value gets pages of its own. So looking for another variable, or at an argument, touches none.
+    for (entry, place) in program.environment.iter().zip(&mut placed) {
+        if let Some((_, start)) = view.secret_variable(entry) {
+            sp = page_of(page_of(sp) - (entry.len() - start + 1) as u64) - start as u64;
+            memory.write(sp, entry)?;
+            *place = Some(sp);
+        }
+    }
     let mut push = |bytes: &[u8], terminator: u64| {
         sp -= bytes.len() as u64 + terminator;
         memory.write(sp, bytes).map(|()| sp)
     };
     let name = push(&program.name, 1)?;
-    let mut push_all = |strings: &[Vec<u8>]| -> Sys<Vec<u64>> {
-        let mut addresses = strings.iter().rev().map(|string| push(string, 1)).collect::<Sys<Vec<_>>>()?;
+    let mut push_all = |strings: &[Vec<u8>], placed: &[Option<u64>]| -> Sys<Vec<u64>> {
+        let place = |(index, string): (usize, &Vec<u8>)| match placed.get(index) {
+            Some(&Some(address)) => Ok(address),
+            _ => push(string, 1),
+        };
+        let mut addresses = strings.iter().enumerate().rev().map(place).collect::<Sys<Vec<_>>>()?;
         addresses.reverse();
         Ok(addresses)
     };
-    let (environment, arguments) = (push_all(&program.environment)?, push_all(&program.arguments)?);
-    let secret = program.environment.iter().position(|entry| view.secret_variable(entry).is_some());
-    // Frames that shared a page with a secret would keep the program tracked.
-    push(&[], secret.map_or(0, |_| arguments[0] % PAGE))?;
+    let (environment, arguments) =
+        (push_all(&program.environment, &placed)?, push_all(&program.arguments, &[])?);
     let platform = push(b"x86_64", 1)?;
     // SAFETY: the kernel gives every process sixteen random bytes at this address.
     let random = push(unsafe { &*(libc::getauxval(AT_RANDOM) as *const [u8; 16]) }, 0)?;
@@ -85,9 +94,9 @@ pub fn fill(
     let words = words.concat();
     let sp = (random - 8 * words.len() as u64) & !15;
     memory.write(sp, bytemuck::cast_slice(&words))?;
-    // `/proc/PID/environ` has no labels, so it ends before the first secret.
-    let end = secret.map_or(name, |index| environment[index]);
-    rename(program, image, sp, [arguments[0], environment.first().copied().unwrap_or(name), end]);
+    // `/proc/PID/environ` has no labels, so it ends below the secrets.
+    let first = environment.iter().copied().fold(name, u64::min);
+    rename(program, image, sp, [arguments[0], first, name]);
     Ok(sp)
 }
 
