@@ -1,43 +1,36 @@
 """A request on a new connection, with a full TLS 1.3 handshake over X25519."""
 
-from collections import defaultdict
 from contextlib import ExitStack
+from functools import partial
 from statistics import median
 
 from eval import plots
 from eval.report import Report
-from eval.samples import alternate, percentile, spread
+from eval.samples import alternate, alternate_afresh, percentile, spread
 from eval.servers import NATIVE, PKCS11, SPIN, Server, contenders, pkcs11
 from eval.tools import cpu_times
 
 LIMITS = {"RSA-2048": 2.0, "P-256": 1.5}
 REQUESTS = 50
 
-Turn = tuple[list[float], float]  # The latencies, and the server side's CPU time a request.
 
-
-def turn(server: Server) -> Turn:
+def turn(server: Server) -> tuple[list[float], float]:
+    """The latencies, and the server side's CPU time a request."""
     before = cpu_times(server.pids())
     return server.latencies(REQUESTS), server.cpu_since(before) / REQUESTS
 
 
-def take_turns(report: Report, kind: str) -> dict[str, list[Turn]]:
-    """Servers that are started alike differ by up to a tenth for life, so each contender has several."""
-    turns: dict[str, list[Turn]] = defaultdict(list)
-    for _ in range(report.size(5, 1)):
-        with ExitStack() as labs:
-            servers = contenders(labs, kind) | {f"{PKCS11} over TCP": pkcs11(labs, kind, over_tcp=True)}
-            alternate(servers, 2, turn)
-            for name, taken in alternate(servers, 4, turn).items():
-                turns[name] += taken
-    return turns
+def servers(kind: str, labs: ExitStack) -> dict[str, Server]:
+    started = contenders(labs, kind) | {f"{PKCS11} over TCP": pkcs11(labs, kind, over_tcp=True)}
+    alternate(started, 2, turn)
+    return started
 
 
 def measure(report: Report) -> None:
     rows: list[list[str | float]] = []
     panels = {}
     for kind, limit in LIMITS.items():
-        turns = take_turns(report, kind)
+        turns = alternate_afresh(partial(servers, kind), report.size(5, 1), 4, turn)
         times = panels[kind] = {name: [time for some, _ in turns[name] for time in some] for name in turns}
         cpu = {name: [used for _, used in turns[name]] for name in turns}
         for name in turns:

@@ -49,7 +49,7 @@ def measure(report: Report) -> None:
             raise LabError("the secret should be labelled, but printenv could print it")
         lab.cdn.run("cp", "/usr/lib/x86_64-linux-gnu/libcrypto.so.3", "/run/cdn/input")
         for name, command in PROGRAMS.items():
-            pairs = [side_by_side(lab, [[*command], [*spin, *command]]) for _ in range(report.size(5, 1))]
+            pairs = [side_by_side(lab, [[*command], [*spin, *command]]) for _ in range(report.size(11, 1))]
             ratios = [spun / native for native, spun in pairs]
             ratio = median(ratios)
             rows.append([name, *map(spread, zip(*pairs, strict=True)), spread(ratios)])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from statistics import median, quantiles
 from typing import TypeVar
 
@@ -20,6 +21,21 @@ def alternate(
         for offset in range(len(names)):
             name = names[(first + offset) % len(names)]
             samples[name].append(turn(contenders[name]))
+    return samples
+
+
+def alternate_afresh(
+    start: Callable[[ExitStack], Mapping[str, Contender]],
+    starts: int,
+    rounds: int,
+    turn: Callable[[Contender], Sample],
+) -> dict[str, list[Sample]]:
+    """The same over several starts, since servers that are started alike differ by up to a tenth for life."""
+    samples: dict[str, list[Sample]] = {}
+    for _ in range(starts):
+        with ExitStack() as stack:
+            for name, taken in alternate(start(stack), rounds, turn).items():
+                samples.setdefault(name, []).extend(taken)
     return samples
 
 

@@ -8,7 +8,7 @@ from statistics import median
 
 from eval import plots
 from eval.report import Report
-from eval.samples import alternate, spread
+from eval.samples import alternate_afresh, spread
 from eval.servers import NATIVE, SPIN, Server, contenders
 from eval.tools import cpu_times
 from lab import LabError
@@ -27,27 +27,30 @@ def turn(scheme: str, server: Server) -> tuple[float, float]:
     return float(result[2]), server.cpu_since(before) * 1e3 / int(result[1])
 
 
+def servers(labs: ExitStack) -> dict[str, Server]:
+    started = contenders(labs, "P-256", KEEP_ALIVE)
+    for server in started.values():
+        server.latencies(20)
+    return started
+
+
 def measure(report: Report) -> None:
     rows: list[list[str | float]] = []
     groups = {}
-    with ExitStack() as labs:
-        servers = contenders(labs, "P-256", KEEP_ALIVE)
-        for server in servers.values():
-            server.latencies(20)
-        for protocol in ("HTTP", "HTTPS"):
-            turns = alternate(servers, report.size(15, 1), partial(turn, protocol.lower()))
-            rates = groups[protocol] = {name: [rate for rate, _ in turns[name]] for name in turns}
-            cpu = {name: [used for _, used in turns[name]] for name in turns}
-            # Round by round, as the machine drifts.
-            share = {name: median(map(truediv, rates[name], rates[NATIVE])) for name in turns}
-            thrift = {name: median(map(truediv, cpu[NATIVE], cpu[name])) for name in turns}
-            rows += [
-                [protocol, name, spread(rates[name]), share[name], spread(cpu[name]), 1 / thrift[name]]
-                for name in turns
-            ]
-            report.at_least(
-                f"Keep-alive {protocol} throughput, against native", min(share[SPIN], thrift[SPIN]), 0.85
-            )
+    for protocol in ("HTTP", "HTTPS"):
+        turns = alternate_afresh(servers, report.size(5, 1), 3, partial(turn, protocol.lower()))
+        rates = groups[protocol] = {name: [rate for rate, _ in turns[name]] for name in turns}
+        cpu = {name: [used for _, used in turns[name]] for name in turns}
+        # Round by round, as the machine drifts.
+        share = {name: median(map(truediv, rates[name], rates[NATIVE])) for name in turns}
+        thrift = {name: median(map(truediv, cpu[NATIVE], cpu[name])) for name in turns}
+        rows += [
+            [protocol, name, spread(rates[name]), share[name], spread(cpu[name]), 1 / thrift[name]]
+            for name in turns
+        ]
+        report.at_least(
+            f"Keep-alive {protocol} throughput, against native", min(share[SPIN], thrift[SPIN]), 0.85
+        )
     report.table(
         ["Protocol", "Server", "Requests a second", "× native", "Server side's CPU, µs", "× native"], rows
     )
