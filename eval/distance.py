@@ -32,6 +32,7 @@ def one_at_a_time(report: Report) -> None:
             near = latencies(servers, 1, 20)
             for name in (SPIN, PKCS11):
                 delay(servers[name].lab.cdn, servers[name].lab.customer, ROUND_TRIP)
+            time.sleep(TCP_MEMORY)
             far = latencies(servers, report.size(4, 1), 10)
         trips = {
             name: round((median(far[name]) - median(near[name])) / ROUND_TRIP) for name in (SPIN, PKCS11)
