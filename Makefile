@@ -1,4 +1,5 @@
-# Every target sets up what it needs on Debian 12 or 13, using sudo where it must.
+# Every target sets up what it needs on Debian 12 or 13, and no more, using sudo where it must.
+# scripts/packages says which packages those are.
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 OUT := target/release
@@ -37,15 +38,24 @@ criu:
 	@scripts/provide-criu $(OUT)/criu
 
 tools:
-	@scripts/install-tools
+	@scripts/install-tools build
+	@scripts/install-rust
 
-# The viewer's tests and benchmark need it, and nothing else does.
 browser:
-	@bash -c '. scripts/common.sh; command -v chromium >/dev/null || install_packages chromium fonts-dejavu-core'
+	@scripts/install-tools browser
 
-$(VENV)/requirements.txt: scripts/requirements.txt | tools
+$(VENV)/bin/pip:
+	@scripts/install-tools python
 	python3 -m venv $(VENV)
+
+# All the Python packages, for the linters and the tests.
+$(VENV)/requirements.txt: scripts/requirements.txt | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet -r $<
+	@cp $< $@
+
+# The one that the examples need.
+$(VENV)/numpy.txt: scripts/requirements.txt | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet -c $< numpy
 	@cp $< $@
 
 # It uses sudo only where it cannot write.
@@ -57,22 +67,25 @@ install: all
 package: all
 	packaging/build-deb build
 
-demo: all $(VENV)/requirements.txt
+demo: all $(VENV)/numpy.txt
+	@scripts/install-tools lab example-keyless-nginx
 	@$(PYTHON_AS_ROOT) examples/keyless-nginx/demo.py
 
 # For example: make example NAME=redis
-example: all $(VENV)/requirements.txt
+example: all $(VENV)/numpy.txt
+	@scripts/install-tools lab example-$(NAME)
 	@$(PYTHON_AS_ROOT) $(or $(wildcard examples/$(NAME)/demo.py),examples/run.py $(NAME))
 
 # For example: make eval EVAL="--only handshake --quick"
-eval: all $(VENV)/requirements.txt browser
-	@scripts/install-eval-tools
-	@$(VENV)/bin/pip install --quiet -r eval/requirements.txt
+eval: all $(VENV)/bin/pip
+	@scripts/install-tools eval
+	$(VENV)/bin/pip install --quiet -c scripts/requirements.txt numpy playwright -r eval/requirements.txt
 	@$(PYTHON_AS_ROOT) -m eval $(EVAL)
 
 test: lint test-rust test-python
 
 lint: tools $(VENV)/requirements.txt build/viewer/main.js
+	@scripts/install-rust clippy rustfmt
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
 	cd $(PAGE) && npm run --silent lint
@@ -82,13 +95,16 @@ lint: tools $(VENV)/requirements.txt build/viewer/main.js
 	for demo in examples/*/demo.py; do $(VENV)/bin/mypy $$demo || exit; done
 
 test-rust: tools $(OUT)/criu
+	@scripts/install-tools test-rust
 	CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$(SUDO) env SPRY_CRIU=$(abspath $(OUT)/criu)" cargo test --workspace
 
 # For example: make test-python PYTEST="-x -k ed25519"
-test-python: all $(VENV)/requirements.txt browser
+test-python: all $(VENV)/requirements.txt
+	@scripts/install-tools test-python
 	@$(PYTHON_AS_ROOT) -m pytest -n $(WORKERS) --dist worksteal $(PYTEST)
 
-test-long: all $(VENV)/requirements.txt browser build/emulator/kernel
+test-long: all $(VENV)/requirements.txt build/emulator/kernel
+	@scripts/install-tools test-python
 	@$(PYTHON_AS_ROOT) -m pytest -m long $(PYTEST)
 
 clean:
