@@ -50,7 +50,8 @@ install /dev/stdin etc/init.d/talk <<END
 ### END INIT INFO
 END
 cd usr/lib/systemd/system
-printf '[Service]\nExecStart=sleep 600\n[Install]\nWantedBy=multi-user.target\nAlias=talkd.service\n' >talk.service
+printf '[Service]\nExecStart=sleep 600\n[Install]\nWantedBy=multi-user.target\nAlias=talkd.service\n' \
+    >talk.service
 printf '[Socket]\nListenStream=/run/talk\n[Install]\nWantedBy=sockets.target\n' >talk.socket
 package chat-common dpkg <<END
 update-rc.d talk defaults
