@@ -1,6 +1,7 @@
 """Keys that are not plain PEM work from the customer's host too. test_ssh.py has OpenSSH's format."""
 
 import base64
+import re
 
 import pytest
 
@@ -46,6 +47,32 @@ def test_a_server_signs_with_a_key_in_der(lab, deploy, kind, writer):
         curl = lab.cdn.run("curl", "-qsS", "--noproxy", "*", "--cacert", certificate, "https://localhost/")
     assert "s_server" in curl.stdout
     assert [move.destination for move in moves] == ["customer", "cdn"]
+    assert_only_the_customer_has(lab, public, numbers)
+
+
+def renamed(pem, label):
+    return re.sub(r"(BEGIN|END) [A-Z ]+", rf"\1 {label}", pem)
+
+
+UNTIDY = {
+    "pkcs8-as-ec": ("P-256", lambda key: renamed(key.pem(), "EC PRIVATE KEY")),
+    "pkcs8-as-rsa": ("RSA-2048", lambda key: renamed(key.pem(), "RSA PRIVATE KEY")),
+    "plain-as-encrypted": ("P-256", lambda key: renamed(key.pem(), "ENCRYPTED PRIVATE KEY")),
+    "text-first": ("RSA-2048", lambda key: key.pem("-text", "-noout") + key.pem()),
+    "text-last": ("P-256", lambda key: key.pem("-text")),
+    "pasted": ("P-256", lambda key: key.pem().replace("\n", "\xa0\r\n") + "\0"),
+    "unknown-block": ("P-256", lambda key: renamed(key.certificate, "PKCS7") + key.pem()),
+}
+
+
+@pytest.mark.parametrize("layout", UNTIDY)
+def test_an_untidy_key_file_that_native_nginx_loads_works(lab, deploy, layout):
+    kind, content = UNTIDY[layout]
+    key, deployment = Key(lab.customer, kind), deploy(POLICY, capture=True)
+    numbers, public = key.secret_numbers(), key.public_bytes()
+    key.file.write_text(content(key))
+    assert Site(lab, lab.customer, key).ready().curl().stdout == PAGE
+    assert Site(lab, lab.cdn, key, deployment.spin()).ready().curl().stdout == PAGE
     assert_only_the_customer_has(lab, public, numbers)
 
 

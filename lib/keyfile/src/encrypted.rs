@@ -1,15 +1,20 @@
 //! Encrypted PKCS#8. A program decodes it twice, so it has two skeletons: the envelope's, and the key's.
 
-use der::Decode;
+use der::{Decode, Tag, Tagged};
 use pkcs8::{EncryptedPrivateKeyInfoRef, SecretDocument};
 
-use crate::key::{self, Encoding, Fault, Found};
+use crate::key::{self, Fault, Found};
 use crate::{Error, Key};
 
 pub struct Opened<'a> {
     /// Secret, since it would let a peer test guesses at the password.
     ciphertext: &'a [u8],
     pub plaintext: SecretDocument,
+}
+
+/// Whether `der` has the shape of an `EncryptedPrivateKeyInfo`: an algorithm, and the ciphertext.
+pub fn is_envelope(der: &[u8]) -> bool {
+    key::fields(der).is_ok_and(|fields| fields.iter().map(Tagged::tag).eq([Tag::Sequence, Tag::OctetString]))
 }
 
 /// Tries each line of `passwords`, as nginx does. Other programs try only the first.
@@ -19,7 +24,7 @@ pub fn open<'a>(der: &'a [u8], passwords: &[u8]) -> Result<Opened<'a>, Error> {
     let lines = passwords.split(|&byte| byte == b'\n').map(|line| line.strip_suffix(b"\r").unwrap_or(line));
     let mut plaintexts = lines.filter_map(|password| info.decrypt(password).ok());
     let plaintext = plaintexts
-        .find(|plaintext| !matches!(key::read(Encoding::Pkcs8, plaintext.as_bytes()), Err(Fault::Malformed)))
+        .find(|plaintext| !matches!(key::read(plaintext.as_bytes()), Err(Fault::Malformed)))
         .ok_or(Error::Password)?;
     Ok(Opened { ciphertext: info.encrypted_data.as_bytes(), plaintext })
 }

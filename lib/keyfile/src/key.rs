@@ -9,16 +9,6 @@ use pkcs8::PrivateKeyInfoRef;
 
 use crate::{Error, Key, openssh};
 
-#[derive(Clone, Copy)]
-pub enum Encoding {
-    Pkcs8,
-    /// PKCS#1's `RSAPrivateKey`.
-    Rsa,
-    /// SEC 1's `ECPrivateKey`.
-    Ec,
-    OpenSsh,
-}
-
 #[derive(Default)]
 pub struct Found<'a> {
     pub algorithm: &'static str,
@@ -41,8 +31,12 @@ impl From<der::Error> for Fault {
 }
 
 impl Fault {
-    pub fn on_line(self, line: usize) -> Error {
+    /// For `encoding`, which is in the PEM block that starts on `line`.
+    pub fn on_line(self, line: usize, encoding: &[u8]) -> Error {
         match self {
+            Self::Malformed if Tag::from_der(&encoding[..encoding.len().min(1)]) == Ok(Tag::Sequence) => {
+                Error::Malformed(line)
+            }
             Self::Malformed => Error::Damaged(line),
             Self::Unsupported(error) => error,
         }
@@ -67,32 +61,38 @@ impl Found<'_> {
     }
 }
 
-pub fn read(encoding: Encoding, der: &[u8]) -> Result<Found<'_>, Fault> {
-    match encoding {
-        Encoding::Pkcs8 => pkcs8(der),
-        Encoding::Rsa => rsa("rsa", der),
-        Encoding::Ec => ec(None, der),
-        Encoding::OpenSsh => openssh::read(der),
+/// Reads a key in any encoding: OpenSSH's, PKCS#8, PKCS#1 or SEC 1. No bytes fit two of them.
+/// OpenSSL ignores whatever follows a key's DER, so that counts as one more secret number.
+pub fn read(bytes: &[u8]) -> Result<Found<'_>, Fault> {
+    if openssh::looks_private(bytes) {
+        return openssh::read(bytes);
     }
+    let (der, rest) = first_value(bytes)?;
+    let tags = Vec::from_iter(sequence(AnyRef::from_der(der)?)?.iter().map(Tagged::tag));
+    let mut found = match tags[..] {
+        [Tag::Integer, Tag::Sequence, ..] => pkcs8(der),
+        [Tag::Integer, Tag::OctetString, ..] => ec(None, der),
+        _ if tags == [Tag::Integer; 6] => Err(Fault::Unsupported(Error::Algorithm("DSA".into()))),
+        _ => rsa("rsa", der),
+    }?;
+    found.numbers.extend(Some(rest).filter(|rest| !rest.is_empty()));
+    Ok(found)
 }
 
-/// Reads DER that no PEM label names. No bytes fit two of the encodings.
-pub fn read_bare(der: &[u8]) -> Result<Found<'_>, Error> {
-    for encoding in [Encoding::Pkcs8, Encoding::Rsa, Encoding::Ec] {
-        match read(encoding, der) {
-            Ok(found) => return Ok(found),
-            Err(Fault::Unsupported(error)) => return Err(error),
-            Err(Fault::Malformed) => {}
-        }
-    }
-    Err(Error::Binary)
+/// Splits `bytes` after the DER value that it begins with.
+pub fn first_value(bytes: &[u8]) -> Result<(&[u8], &[u8]), Fault> {
+    Ok(bytes.split_at(SliceReader::new(bytes)?.tlv_bytes()?.len()))
+}
+
+/// The fields of the DER sequence that `bytes` begins with.
+pub fn fields(bytes: &[u8]) -> Result<Vec<AnyRef<'_>>, Fault> {
+    sequence(AnyRef::from_der(first_value(bytes)?.0)?)
 }
 
 /// Every private key's DER opens with a one-byte version, and no public one does.
 pub fn looks_private(der: &[u8]) -> bool {
-    let fields = AnyRef::from_der(der).map_err(Fault::from).and_then(sequence);
     openssh::looks_private(der)
-        || fields.is_ok_and(|fields| {
+        || fields(der).is_ok_and(|fields| {
             fields.first().is_some_and(|f| f.tag() == Tag::Integer && f.value().len() == 1)
         })
 }
@@ -149,7 +149,7 @@ fn ec<'a>(outer_curve: Option<AnyRef<'a>>, der: &'a [u8]) -> Result<Found<'a>, F
             .transpose()
     };
     let (curve, point) = (numbered(0)?, numbered(1)?);
-    if version.decode_as::<u8>()? != 1
+    if version.decode_as::<u8>()? > 1
         || scalar.tag() != Tag::OctetString
         || optional.len() != curve.iter().chain(&point).count()
         || curve.zip(outer_curve).is_some_and(|(inner, outer)| inner != outer)

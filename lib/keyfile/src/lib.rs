@@ -3,8 +3,9 @@
 //! Base64 characters straddle the edges of a key's secret numbers, so PEM cannot be labelled exactly.
 //! Every base64 character of a private-key block is labelled, and each key comes with its *skeleton*: the
 //! parts of its encoding that are public, which the runtime unlabels once the program has decoded them.
-//! The rest of the file stays public, so it is first searched for other spellings of a key.
-//! In a DER file, just the secret numbers are labelled. A file that is not understood is refused whole.
+//! A block is known by its content, whatever its label says, and one of an unknown kind is labelled whole.
+//! The text between blocks stays public, unless it may spell a key.
+//! In a DER file, just the secret numbers are labelled. A key that is not understood has its file refused.
 
 mod encrypted;
 mod key;
@@ -14,7 +15,7 @@ mod stray;
 
 use std::ops::Range;
 
-use key::Encoding;
+use key::Fault;
 use pem::{Block, Kind};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,13 +55,18 @@ pub enum Error {
     Passphrase,
     #[error("the PEM block on line {0} is truncated or damaged; copy the file again from its source")]
     Damaged(usize),
-    #[error("line {0} starts an unknown PEM block, {1}; keep only private keys and certificates")]
-    UnknownBlock(usize, String),
-    #[error("the block on line {0} holds a private key under another name; correct it or remove it")]
-    Misnamed(usize),
     #[error(
-        "text outside the key's PEM block may spell a key; remove it with `openssl pkey -in OLD -out NEW`"
+        "the PEM block on line {0} does not hold a whole key in strict DER; \
+         encode it again with `openssl pkey -in OLD -out NEW`, or copy the file again from its source"
     )]
+    Malformed(usize),
+    #[error(
+        "the PEM block on line {0} has no line feeds, which OpenSSL needs too; end each of its lines with one"
+    )]
+    OneLine(usize),
+    #[error("it is UTF-16 text, which OpenSSL cannot read either; save it as ASCII or UTF-8")]
+    Utf16,
+    #[error("a certificate in it, or the key's comment, may spell a key; keep only the key in this file")]
     StrayKey,
     #[error("the key's algorithm, {0}, is not supported; use an RSA, EC or Ed25519 key")]
     Algorithm(String),
@@ -77,46 +83,72 @@ pub enum Error {
 
 /// `passwords` is the text of the file that has an encrypted key's password on one of its lines.
 pub fn parse(file: &[u8], passwords: Option<&[u8]>) -> Result<KeyFile, Error> {
-    if file.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace()) {
-        let found = key::read_bare(file)?;
-        return Ok(KeyFile { secret: found.places(file).collect(), keys: vec![found.public_part(file)] });
+    if key::looks_private(file) {
+        return parse_der(file);
     }
-    let pem::Document { blocks, mut outside } = pem::split(file)?;
-    let open = |block| match block {
-        &Block { kind: Kind::Encrypted, ref der, .. } => {
-            encrypted::open(der, passwords.ok_or(Error::Encrypted)?).map(Some)
-        }
-        _ => Ok(None),
-    };
-    let opened = blocks.iter().map(open).collect::<Result<Vec<_>, _>>()?;
+    let pem::Document { blocks, outside } = pem::split(file)?;
+    let mut opened = Vec::new();
+    for Block { der, .. } in &blocks {
+        let open = || encrypted::open(der, passwords.ok_or(Error::Encrypted)?);
+        opened.push(encrypted::is_envelope(der).then(open).transpose()?);
+    }
 
     let mut parsed = KeyFile { secret: Vec::new(), keys: Vec::new() };
-    let mut numbers = Vec::new();
-    let mut public = Vec::new();
+    let (mut numbers, mut public, mut comments) = (Vec::new(), Vec::new(), Vec::new());
     for (block, opened) in blocks.iter().zip(&opened) {
-        let found = match (block.kind, opened) {
-            (Kind::Private(encoding), _) => key::read(encoding, &block.der),
-            (_, Some(opened)) => key::read(Encoding::Pkcs8, opened.plaintext.as_bytes()),
-            _ if key::looks_private(&block.der) => return Err(Error::Misnamed(block.line)),
-            _ => {
+        let encoding = match opened {
+            Some(opened) => opened.plaintext.as_bytes(),
+            None if block.kind == Kind::Private || key::looks_private(&block.der) => &block.der,
+            None if block.kind == Kind::Public && key::first_value(&block.der).is_ok() => {
                 public.push(block.der.as_slice());
                 continue;
             }
+            None => {
+                parsed.secret.extend_from_slice(&block.characters);
+                continue;
+            }
         };
-        let found = found.map_err(|error| error.on_line(block.line))?;
+        let found = key::read(encoding).map_err(|error| error.on_line(block.line, encoding))?;
         match opened {
             Some(opened) => parsed.keys.extend(opened.public_parts(&block.der, &found)),
             None => parsed.keys.push(found.public_part(&block.der)),
         }
         parsed.secret.extend_from_slice(&block.characters);
-        outside.push(found.comment);
+        comments.push(found.comment);
         numbers.extend(found.numbers);
     }
     if parsed.keys.is_empty() {
-        return Err(Error::NoKey);
+        return Err(match file {
+            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [b'-', 0, ..] | [0, b'-', ..] => Error::Utf16,
+            _ if is_binary(file) => Error::Binary,
+            _ => Error::NoKey,
+        });
     }
-    if stray::spells_a_key(&outside, &public, &numbers) {
+    if stray::spells_a_key(&comments, &public, &numbers) {
         return Err(Error::StrayKey);
     }
+    let lines = Vec::from_iter(outside.iter().map(|line| &file[line.clone()]));
+    if lines.iter().copied().any(is_binary) || stray::spells_a_key(&lines, &[], &numbers) {
+        parsed.secret.extend(outside);
+        parsed.secret.sort_by_key(|range| range.start);
+    }
     Ok(parsed)
+}
+
+fn parse_der(file: &[u8]) -> Result<KeyFile, Error> {
+    let refusal = |fault| match fault {
+        Fault::Malformed => Error::Binary,
+        Fault::Unsupported(error) => error,
+    };
+    let (der, rest) = key::first_value(file).map_err(refusal)?;
+    // A line end or padding is harmless, but a program might take anything more for another key.
+    if rest.iter().any(|&byte| byte > b' ') {
+        return Err(Error::Binary);
+    }
+    let found = key::read(der).map_err(refusal)?;
+    Ok(KeyFile { secret: found.places(der).collect(), keys: vec![found.public_part(der)] })
+}
+
+fn is_binary(bytes: &[u8]) -> bool {
+    bytes.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace())
 }

@@ -2,16 +2,24 @@
 
 use std::ops::Range;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::Engine;
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use zeroize::Zeroizing;
 
 use crate::Error;
-use crate::key::Encoding;
 
-pub struct Document<'a> {
+/// As OpenSSL does, this ignores the unused bits of the last character.
+const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &base64::alphabet::STANDARD,
+    GeneralPurposeConfig::new()
+        .with_decode_allow_trailing_bits(true)
+        .with_decode_padding_mode(DecodePaddingMode::Indifferent),
+);
+
+pub struct Document {
     pub blocks: Vec<Block>,
-    /// The lines that are in no block.
-    pub outside: Vec<&'a [u8]>,
+    /// Where the lines that are in no block lie, without their line ends.
+    pub outside: Vec<Range<usize>>,
 }
 
 pub struct Block {
@@ -22,31 +30,41 @@ pub struct Block {
     pub der: Zeroizing<Vec<u8>>,
 }
 
-#[derive(Clone, Copy)]
+/// What a block's label says. OpenSSL goes by the content, so the label does not decide a key's encoding.
+#[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
-    Private(Encoding),
-    Encrypted,
+    Private,
     Public,
+    Unknown,
 }
 
 struct Line<'a> {
     number: usize,
     offset: usize,
     /// Without trailing space or line end.
-    text: &'a [u8],
+    whole: &'a [u8],
 }
 
-pub fn split(file: &[u8]) -> Result<Document<'_>, Error> {
+impl<'a> Line<'a> {
+    /// What OpenSSL reads: it drops control characters and all that is not ASCII from the end.
+    fn text(&self) -> &'a [u8] {
+        let is_kept = |byte: &u8| byte.is_ascii() && *byte > b' ';
+        &self.whole[..self.whole.iter().rposition(is_kept).map_or(0, |last| last + 1)]
+    }
+}
+
+pub fn split(file: &[u8]) -> Result<Document, Error> {
     let mut document = Document { blocks: Vec::new(), outside: Vec::new() };
     let mut lines = file.split(|&byte| byte == b'\n').zip(1..).scan(0, |next, (text, number)| {
         let offset = std::mem::replace(next, *next + text.len() + 1);
-        Some(Line { number, offset, text: text.trim_ascii_end() })
+        Some(Line { number, offset, whole: text.trim_ascii_end() })
     });
     while let Some(line) = lines.next() {
-        let text = line.text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line.text);
+        let text = line.text().strip_prefix("\u{feff}".as_bytes()).unwrap_or(line.text());
         match boundary(text, b"-----BEGIN ") {
             Some(label) => document.blocks.push(block(label, line.number, &mut lines)?),
-            None => document.outside.push(text),
+            None if line.whole.is_empty() => {}
+            None => document.outside.push(line.offset..line.offset + line.whole.len()),
         }
     }
     Ok(document)
@@ -57,14 +75,18 @@ pub fn is_base64(byte: u8) -> bool {
 }
 
 fn boundary<'a>(text: &'a [u8], prefix: &[u8]) -> Option<&'a [u8]> {
-    text.strip_prefix(prefix)?.strip_suffix(b"-----")
+    text.trim_ascii_start().strip_prefix(prefix)?.strip_suffix(b"-----")
 }
 
 fn block<'a>(label: &[u8], start: usize, lines: impl Iterator<Item = Line<'a>>) -> Result<Block, Error> {
-    let kind = kind(label, start)?;
+    if label.windows(5).any(|window| window == b"-----") {
+        return Err(Error::OneLine(start));
+    }
+    let kind = kind(label);
     let mut characters: Vec<Range<usize>> = Vec::new();
     let mut body = Vec::new();
-    for Line { offset, text, .. } in lines {
+    for line in lines {
+        let (offset, text) = (line.offset, line.text());
         if boundary(text, b"-----END ") == Some(label) {
             return Ok(Block {
                 kind,
@@ -87,24 +109,14 @@ fn block<'a>(label: &[u8], start: usize, lines: impl Iterator<Item = Line<'a>>) 
     Err(Error::Damaged(start))
 }
 
-fn kind(label: &[u8], line: usize) -> Result<Kind, Error> {
+fn kind(label: &[u8]) -> Kind {
     match label {
-        b"PRIVATE KEY" => Ok(Kind::Private(Encoding::Pkcs8)),
-        b"RSA PRIVATE KEY" => Ok(Kind::Private(Encoding::Rsa)),
-        b"EC PRIVATE KEY" | b"SM2 PRIVATE KEY" => Ok(Kind::Private(Encoding::Ec)),
-        b"OPENSSH PRIVATE KEY" => Ok(Kind::Private(Encoding::OpenSsh)),
-        b"ENCRYPTED PRIVATE KEY" => Ok(Kind::Encrypted),
-        b"CERTIFICATE" | b"TRUSTED CERTIFICATE" | b"X509 CERTIFICATE" | b"X509 CRL" => Ok(Kind::Public),
-        b"CERTIFICATE REQUEST" | b"NEW CERTIFICATE REQUEST" => Ok(Kind::Public),
-        b"PUBLIC KEY" | b"RSA PUBLIC KEY" => Ok(Kind::Public),
-        b"EC PARAMETERS" | b"SM2 PARAMETERS" | b"DH PARAMETERS" => Ok(Kind::Public),
-        _ if label.len() <= 40
-            && label.iter().all(|b| matches!(b, b'A'..=b'Z' | b'0'..=b'9' | b' ' | b'.')) =>
-        {
-            Err(Error::UnknownBlock(line, String::from_utf8_lossy(label).into_owned()))
-        }
-        // A key that has lost its line ends reads as one long label, which must not be shown.
-        _ => Err(Error::Damaged(line)),
+        b"CERTIFICATE" | b"TRUSTED CERTIFICATE" | b"X509 CERTIFICATE" | b"X509 CRL" => Kind::Public,
+        b"CERTIFICATE REQUEST" | b"NEW CERTIFICATE REQUEST" => Kind::Public,
+        b"PUBLIC KEY" | b"RSA PUBLIC KEY" | b"DSA PUBLIC KEY" => Kind::Public,
+        _ if label.ends_with(b" PARAMETERS") => Kind::Public,
+        _ if label.ends_with(b"PRIVATE KEY") => Kind::Private,
+        _ => Kind::Unknown,
     }
 }
 
@@ -113,7 +125,7 @@ fn decode(lines: &[&[u8]]) -> Option<Zeroizing<Vec<u8>>> {
     let mut text = Zeroizing::new(Vec::with_capacity(lines.iter().map(|line| line.len()).sum()));
     text.extend(lines.iter().copied().flatten().filter(|byte| !byte.is_ascii_whitespace()));
     let mut der = Zeroizing::new(vec![0; text.len()]);
-    let length = BASE64_STANDARD.decode_slice(&*text, &mut der).ok()?;
+    let length = BASE64.decode_slice(&*text, &mut der).ok()?;
     der.truncate(length);
     Some(der)
 }

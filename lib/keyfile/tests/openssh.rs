@@ -85,7 +85,6 @@ fn what_is_not_understood_is_refused_by_name() {
     for (file, error) in [
         (keygen(&["-t", "ed25519", "-a", "1", "-N", "passphrase"], None), Error::Passphrase),
         (keygen(&["-c", "-C", &seed], Some(&key)), Error::StrayKey),
-        (key.replace("OPENSSH PRIVATE KEY", "CERTIFICATE"), Error::Misnamed(1)),
     ] {
         assert_eq!(parse(file.as_bytes()), Err(error));
     }

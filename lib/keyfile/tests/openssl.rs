@@ -35,6 +35,11 @@ fn body(pem: &str) -> String {
     pem.rsplit("-----").nth(2).unwrap().split_whitespace().collect()
 }
 
+fn pem(label: &str, der: &[u8]) -> String {
+    let body = String::from_utf8(openssl("base64", der)).unwrap();
+    format!("-----BEGIN {label}-----\n{body}-----END {label}-----\n")
+}
+
 fn labelled(file: &str) -> String {
     parse(file.as_bytes()).unwrap().secret.into_iter().map(|range| &file[range]).collect()
 }
@@ -120,7 +125,10 @@ fn an_encrypted_key_has_a_skeleton_inside_its_envelope() {
         assert!(!header.contains(&false) && !ciphertext.contains(&true));
 
         assert_eq!(open(&pem, "wrong\n"), Err(Error::Password));
-        assert_eq!(open(&format!("{pem}{}\n", printed_secrets(&key)[0]), "word"), Err(Error::StrayKey));
+        let hex = printed_secrets(&key).remove(0);
+        let last = open(&format!("{pem}{hex}\n"), "word").unwrap().secret.pop();
+        assert_eq!(last, Some(pem.len()..pem.len() + hex.len()));
+        assert_eq!(open(&pem.replace("ENCRYPTED ", ""), "word").unwrap().keys, file.keys);
     }
     assert_eq!(
         open(&text("pkcs8 -topk8 -v1 PBE-SHA1-3DES -passout pass:word", &key), "word"),
@@ -155,7 +163,7 @@ fn every_key_in_a_file_is_labelled() {
 }
 
 #[test]
-fn a_key_spelled_outside_its_block_is_refused() {
+fn a_key_spelled_outside_its_block_is_labelled_too() {
     let (key, other) = (text(P256, ""), text(P256, ""));
     let hex = printed_secrets(&key).remove(0);
     let commented = |pem: &str| pem.lines().map(|line| format!("# {line}\n")).collect::<String>();
@@ -173,10 +181,62 @@ fn a_key_spelled_outside_its_block_is_refused() {
         format!("xy {}", base64.replace('+', "-").replace('/', "_")),
         format!("d = {}", "1234567890".repeat(7)),
     ] {
-        assert_eq!(parse(format!("{key}{stray}\n").as_bytes()), Err(Error::StrayKey), "{stray}");
+        let lines: String = stray.lines().map(str::trim_end).collect();
+        assert_eq!(labelled(&format!("{stray}\n{key}")), lines + body(&key).trim_end_matches('='));
     }
     let disguised = format!("{}{key}", other.replace("PRIVATE KEY", "CERTIFICATE"));
-    assert_eq!(parse(disguised.as_bytes()), Err(Error::Misnamed(1)));
+    assert_eq!(labelled(&disguised), (body(&other) + &body(&key)).replace('=', ""));
+    let sequence = [&[0x30, 34, 0x04, 32], &unhex(&hex)[..32]].concat();
+    assert_eq!(parse((key + &pem("CERTIFICATE", &sequence)).as_bytes()), Err(Error::StrayKey));
+}
+
+#[test]
+fn a_key_is_known_by_its_content_under_any_label() {
+    for command in [RSA, P256] {
+        let key = text(command, "");
+        for writer in ["pkcs8 -topk8 -nocrypt", "pkey -traditional"] {
+            let der = openssl("base64 -d -A", body(&text(writer, &key)));
+            let expected = parse(&der).unwrap().keys;
+            for label in ["", "EC ", "RSA ", "DSA ", "ENCRYPTED ", "ec "].map(|it| format!("{it}PRIVATE KEY"))
+            {
+                let file = pem(&label, &der);
+                assert_eq!(parse(file.as_bytes()).unwrap().keys, expected, "{label}");
+                assert_eq!(labelled(&file), body(&file).trim_end_matches('='));
+            }
+            assert_eq!(parse(pem("EC PARAMETERS", &der).as_bytes()).unwrap().keys, expected);
+            assert_eq!(parse(&[&der[..], b"\r\n"].concat()), parse(&der));
+        }
+    }
+}
+
+#[test]
+fn untidy_files_that_openssl_loads_give_the_same_key() {
+    let key = text("ecparam -genkey -noout -name prime256v1", "");
+    let (clean, characters) = (parse(key.as_bytes()).unwrap().keys, body(&key).replace('=', ""));
+    let last = *characters.as_bytes().last().unwrap();
+    let spare_bits = key.replace(&format!("{}=", last as char), &format!("{}=", (last + 1) as char));
+    for (file, also_labelled) in [
+        (key.replace('\n', "\u{a0}\n"), ""),
+        (key.replace('\n', "\r\r\n"), ""),
+        (key.replacen('\n', "\n\n", 1), ""),
+        (format!("{}\0", key.trim_end()), ""),
+        (format!("{}\x1a", key.trim_end()), ""),
+        (format!("{key}\0"), "\0"),
+        (format!("{key}\x1b[0m\n"), "\x1b[0m"),
+        (key.clone() + &pem("OpenVPN Static key V1", b"abcdef"), "YWJjZGVm"),
+        (key.clone() + &text("genpkey -genparam -algorithm DHX -pkeyopt dh_rfc5114:1", ""), ""),
+    ] {
+        assert_eq!(text("pkey", &file), text("pkey", &key));
+        assert_eq!(parse(file.as_bytes()).unwrap().keys, clean, "{file}");
+        assert_eq!(labelled(&file), format!("{characters}{also_labelled}"));
+    }
+    assert_eq!(text("pkey", &spare_bits), text("pkey", &key));
+    assert_eq!(parse(spare_bits.as_bytes()).unwrap().keys, clean);
+
+    let padded = pem("EC PRIVATE KEY", &[openssl("ec -outform DER", &key), vec![7; 7]].concat());
+    assert_eq!(text("pkey", &padded), text("pkey", &key));
+    let public = parse(padded.as_bytes()).unwrap().keys.remove(0).public;
+    assert_eq!(public, [&clean[0].public[..], &[false; 7]].concat());
 }
 
 #[test]
@@ -184,7 +244,8 @@ fn what_is_not_understood_is_refused_by_name() {
     let (rsa, ec) = (text(RSA, ""), text(P256, ""));
     let without_a_line: Vec<_> =
         rsa.lines().enumerate().filter(|(n, _)| *n != 3).map(|(_, line)| line).collect();
-    let unknown = |label: &str| Error::UnknownBlock(1, label.into());
+    let dsa = text("pkey -traditional", &text("dsaparam -genkey -noout 1024", ""));
+    let long_length = [b"\x30\x81", &openssl("ec -outform DER", &ec)[1..]].concat();
     for (file, error) in [
         (vec![], Error::NoKey),
         (certificate(&ec).into(), Error::NoKey),
@@ -196,11 +257,12 @@ fn what_is_not_understood_is_refused_by_name() {
         (openssl("pkey -aes128 -passout pass:word", &rsa), Error::Encrypted),
         (openssl("rsa -traditional -aes128 -passout pass:word", &rsa), Error::Cipher),
         (rsa[..300].into(), Error::Damaged(1)),
-        (without_a_line.join("\n").into(), Error::Damaged(1)),
-        (rsa.replace('\n', " ").into(), Error::Damaged(1)),
-        (ec.replace("PRIVATE", "RSA PRIVATE").into(), Error::Damaged(1)),
-        (ec.replace("PRIVATE", "OPENSSH PRIVATE").into(), Error::Damaged(1)),
-        (ec.replace("PRIVATE", "DSA PRIVATE").into(), unknown("DSA PRIVATE KEY")),
+        (without_a_line.join("\n").into(), Error::Malformed(1)),
+        (rsa.replace('\n', " ").into(), Error::OneLine(1)),
+        (rsa.replace('\n', "\r").into(), Error::OneLine(1)),
+        (pem("EC PRIVATE KEY", &long_length).into(), Error::Malformed(1)),
+        (ec.encode_utf16().flat_map(u16::to_le_bytes).collect(), Error::Utf16),
+        (dsa.into(), Error::Algorithm("DSA".into())),
         (openssl("genpkey -algorithm ED448", ""), Error::Algorithm("Ed448".into())),
         (openssl("ecparam -genkey -name sect283k1", ""), Error::Curve("OID 1.3.132.0.16".into())),
         (openssl("ec -param_enc explicit", &ec), Error::ExplicitCurve),
@@ -218,7 +280,6 @@ fn the_remedies_work() {
         ("ec -no_public", "ec"),
         ("ec -param_enc explicit", "ec -param_enc named_curve"),
         ("pkcs8 -topk8 -outform DER -passout pass:word", "pkey -passin pass:word"),
-        ("pkey -text", "pkey"),
     ] {
         assert_eq!(
             parse(&openssl(remedy, openssl(spoil, &key))).map(|file| file.keys.len()),
