@@ -4,6 +4,9 @@ why: >
   branching, and so has no label. A rule set needs `addresses: public`, under which a table lookup drops the
   label: the other entries erase such results where they are temporary, and refuse the two operators that
   are known to keep them. Only the operators and actions that examples/both-sides names have been checked.
+# A static program in which the compiler has put this in line would escape its refusal below.
+defines:
+  "libmodsecurity.so.3*": acmp_add_pattern
 functions:
   # A ModSecurityIntervention starts with its status.
   - object: "libmodsecurity.so.3*"

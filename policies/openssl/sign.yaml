@@ -5,9 +5,16 @@ why: >
   byte still cannot compute it. The lengths made public on the way are in registers, frames and blocks
   that are erased before signing returns, except for the lengths of an RSA key's primes.
 keys: [rsa, rsa-pss, ec, ed25519]
+# LibreSSL and BoringSSL have the functions below too, but neither of these.
+defines:
+  libcrypto.so.3: [EVP_SIGNATURE_fetch, OSSL_PARAM_locate]
 functions:
+  # An engine or a provider may take its nonce from the random generator alone, which the peer can see.
+  # Then r, the first half of an ECDSA signature, has no label. These bytes are in r on every curve,
+  # and all of an RSA or Ed25519 signature depends on the key.
   - object: libcrypto.so.3
     symbol: [EVP_DigestSignFinal, EVP_DigestSign]
+    labelled: { at: arg1 + 8, size: 8 }
     when: "i32(return) > 0 && arg1 != 0"
     release: { at: arg1, size: "u64[arg2]" }
 

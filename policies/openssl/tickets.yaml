@@ -6,6 +6,9 @@ why: >
   serves it. It cannot make one: OpenSSL decrypts only after the MAC has matched, and the MAC that it
   expected keeps its label. Control flow reveals whether a ticket's key name and MAC were right.
   List this only for a key that the program uses for nothing but tickets.
+# LibreSSL and BoringSSL have the functions below too, and may keep an expected MAC elsewhere.
+defines:
+  libcrypto.so.3: [EVP_CIPHER_fetch, OSSL_PARAM_locate]
 functions:
   # Record encryption comes here too, under a key that is public. So the input must be public as well.
   - object: libcrypto.so.3

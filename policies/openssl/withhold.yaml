@@ -4,9 +4,10 @@ why: >
   spread the label through the connection's state. Failing the call ends that handshake alone.
 always: true
 functions:
+  # The output's length goes too: that of an ECDSA signature shows the top bit of its second half.
   - object: libcrypto.so.3
     symbol: [EVP_DigestSignFinal, EVP_DigestSign, EVP_PKEY_decrypt]
-    withhold: { output: { at: arg1, size: "u64[arg2]" }, return: 0 }
+    withhold: { output: [{ at: arg1, size: "u64[arg2]" }, { at: arg2, size: 8 }], return: 0 }
 
   # RSA and ECDSA cannot get that far without lengths that only openssl/sign makes public. So they fail
   # at their first use of the key: RSA's when it prepares a prime, ECDSA's when it hashes the key into

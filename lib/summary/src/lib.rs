@@ -39,6 +39,8 @@ pub struct Function {
     /// A glob on the object's file name; `None` is any object.
     pub object: Option<String>,
     pub symbols: Vec<String>,
+    /// Functions that the object must define too. They tell its library from others that use the same names.
+    pub defines: Vec<String>,
     /// Where it is, if the object is stripped. Its one symbol is then just a name for it.
     pub locator: Option<Locator>,
     /// If not empty, the summary applies only while one of these functions is open.
@@ -47,6 +49,8 @@ pub struct Function {
     pub when: Option<Expr>,
     /// Outputs that lose the label of each secret that lists this summary.
     pub release: Vec<Target>,
+    /// A secret is released only if the call left its label on every byte of this.
+    pub labelled: Option<Region>,
     /// Lengths made public on return.
     pub public: Vec<Target>,
     /// Positions, lengths and kinds made public on entry.

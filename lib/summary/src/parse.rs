@@ -1,6 +1,6 @@
 //! From YAML to a checked [`Summary`].
 
-use yaml::{Error, Node, enumerate};
+use yaml::{Entry, Error, Node, enumerate};
 
 use crate::{
     Derives, Expr, Function, Input, KEY_ALGORITHMS, Locator, Refusal, Region, Summary, Target, Withhold,
@@ -15,6 +15,7 @@ const FUNCTION_FIELDS: &[&str] = &[
     "within",
     "when",
     "release",
+    "labelled",
     "public",
     "public_input",
     "skeleton",
@@ -32,7 +33,7 @@ const FUNCTION_FIELDS: &[&str] = &[
 const FAILURE: &str = "the value by which the function reports failure";
 
 pub fn summary(name: &str, node: &Node) -> Result<Summary, Error> {
-    let fields = node.fields("a summary", &["version", "why", "always", "keys", "functions"])?;
+    let fields = node.fields("a summary", &["version", "why", "always", "keys", "defines", "functions"])?;
     fields.version(1)?;
     let why = fields.require("why", "the reason that it is safe")?.text()?.trim().to_owned();
     let always = fields.flag("always")?;
@@ -41,11 +42,29 @@ pub fn summary(name: &str, node: &Node) -> Result<Summary, Error> {
         return Err(list.error("`keys` is empty", "list the algorithms, or leave it out to allow any key"));
     }
     let list = fields.require("functions", "a list of functions")?;
-    let functions = fields.each("functions", |node| function(node, always))?;
+    let mut functions = fields.each("functions", |node| function(node, always))?;
     if functions.is_empty() {
         return Err(list.error("`functions` is empty", "list at least one"));
     }
+    for entry in fields.optional("defines", Node::entries)?.unwrap_or_default() {
+        identify(entry, &mut functions)?;
+    }
     Ok(Summary { name: name.to_owned(), why, always, keys, functions })
+}
+
+/// Applies one entry of `defines` to the functions of its object.
+fn identify(entry: &Entry, functions: &mut [Function]) -> Result<(), Error> {
+    let symbols = entry.value.list().iter().map(text).collect::<Result<Vec<_>, _>>()?;
+    if symbols.is_empty() {
+        return Err(entry.place.error(format!("`{}` is empty", entry.name), "name at least one function"));
+    }
+    let is_named = |function: &Function| function.object.as_deref() == Some(&entry.name);
+    if !functions.iter().any(is_named) {
+        let cause = format!("no function has the object {:?}", entry.name);
+        return Err(entry.place.error(cause, "write it as `object` has it"));
+    }
+    functions.iter_mut().filter(|it| is_named(it)).for_each(|it| it.defines.clone_from(&symbols));
+    Ok(())
 }
 
 fn algorithm(node: &Node) -> Result<String, Error> {
@@ -70,10 +89,12 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
     let mut function = Function {
         object: fields.optional("object", object)?,
         symbols: fields.each("symbol", text)?,
+        defines: Vec::new(),
         locator: Locator::parse(&fields)?,
         within: fields.each("within", text)?,
         when: fields.optional("when", expression)?,
         release: fields.each("release", target)?,
+        labelled: fields.optional("labelled", region)?,
         public: fields.each("public", target)?,
         public_input: fields.each("public_input", input)?,
         skeleton: fields.each("skeleton", target)?,
@@ -93,6 +114,11 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
     }
     if function.locator.is_some() && function.symbols.len() > 1 {
         return Err(symbol.error("a function that is located has one name", "give each its own entry"));
+    }
+    if let Some(labelled) = fields.get("labelled").filter(|_| function.release.is_empty()) {
+        return Err(
+            labelled.error("`labelled` is a condition on `release`", "move it to the entry that releases")
+        );
     }
     function.scrub |=
         !function.release.is_empty() || function.derives.is_some() || function.withhold.is_some();

@@ -85,12 +85,14 @@ fn every_field_is_read_and_survives_json() {
 version: 1
 why: It is a test.
 keys: rsa
+defines: {{ libcrypto.so*: fetch }}
 functions:
   - object: libcrypto.so*
     symbol: [sign, sign_ex]
     within: handshake
     when: {deepest}
     release: [{{ at: arg1, size: 'u64[arg2]' }}, u64(return)]
+    labelled: {{ at: arg1, size: 8 }}
     public: i32(return)
     public_input: [arg2, {{ at: arg2, size: 3 }}]
     skeleton: {{ at: arg0, size: 32 }}
@@ -111,10 +113,12 @@ functions:
     let full = Function {
         object: Some("libcrypto.so*".into()),
         symbols: vec!["sign".into(), "sign_ex".into()],
+        defines: vec!["fetch".into()],
         locator: None,
         within: vec!["handshake".into()],
         when: Some(expr(&deepest)),
         release: vec![memory("arg1", "u64[arg2]"), Target::Return(8)],
+        labelled: Some(Region { at: expr("arg1"), size: expr("8") }),
         public: vec![Target::Return(4)],
         public_input: vec![Input::Argument(2), Input::Memory(Region { at: expr("arg2"), size: expr("3") })],
         skeleton: vec![memory("arg0", "32")],
@@ -179,6 +183,9 @@ fn a_mistake_comes_back_with_its_line() {
         ("functions: { symbol: f, when: }", "`when` is empty"),
         ("functions: { symbol: f, frees: { at: return, size: 1 } }", "acts on entry"),
         ("functions: { symbol: f, release: return }", "with its type"),
+        ("functions: { symbol: f, labelled: { at: arg0, size: 1 } }", "a condition on `release`"),
+        ("defines: { libb.so: g }\nfunctions: { object: liba.so, symbol: f }", "no function has the object"),
+        ("defines: { liba.so: [] }\nfunctions: { object: liba.so, symbol: f }", "`liba.so` is empty"),
         ("functions: { symbol: f, refuse: { return: 0 } }", "needs `input`"),
         ("functions: { symbol: f, withhold: { output: u8(return), return: no } }", "not a whole number"),
         ("functions: { symbol: f, release: u8(return) }\nalways: true", "may not release"),
@@ -194,4 +201,23 @@ fn the_shipped_summaries_load_and_signing_excludes_sm2() {
     let shipped = Summary::shipped().unwrap();
     let sign = shipped.iter().find(|summary| summary.name == "openssl/sign").unwrap();
     assert!(sign.keys.contains(&"rsa".into()) && !sign.keys.contains(&"sm2".into()));
+}
+
+/// A static program has no file name to say which library its functions come from.
+#[test]
+fn a_shipped_release_in_a_library_identifies_the_library() {
+    for summary in Summary::shipped().unwrap() {
+        let is_located = |name: &String| {
+            summary.functions.iter().any(|outer| outer.locator.is_some() && outer.symbols.contains(name))
+        };
+        for function in summary.functions.iter().filter(|function| !function.release.is_empty()) {
+            let is_in_library = function.object.as_ref().is_none_or(|object| object.starts_with("lib"));
+            let is_within_known_code = !function.within.is_empty() && function.within.iter().all(is_located);
+            assert!(
+                !is_in_library || is_within_known_code || !function.defines.is_empty(),
+                "{}",
+                summary.name
+            );
+        }
+    }
 }

@@ -11,7 +11,7 @@ use wire::delta::OpenCall;
 use wire::local::Release;
 
 use super::sites::Rule;
-use super::{ARGUMENTS, Arguments, Needs, Operands, range};
+use super::{ARGUMENTS, Arguments, Needs, Operands, has_stale, range};
 use crate::machine::sys::{Sys, extent, subtract};
 use crate::task::Task;
 
@@ -24,6 +24,7 @@ const BELOW_LOWEST: u64 = 128 + 256;
 #[derive(Default)]
 struct Plan {
     release: Vec<Range<u64>>,
+    labelled: Option<Range<u64>>,
     public: Vec<Range<u64>>,
     skeleton: Vec<Range<u64>>,
     withhold: Vec<Range<u64>>,
@@ -48,7 +49,8 @@ impl Task {
             let chosen = self.subjects(rule);
             plan.public.iter().for_each(|places| self.unlabel(places.clone(), chosen));
             plan.skeleton.iter().for_each(|places| self.unlabel_skeleton(places, chosen));
-            is_refused |= !self.release(&site.symbols[0], rule, call, &plan.release, chosen);
+            is_refused |= !(self.is_labelled_enough(&site.symbols[0], rule, call, plan, chosen)
+                && self.release(&site.symbols[0], rule, call, &plan.release, chosen));
         }
         for (rule, plan) in rules.iter().zip(&plans) {
             if let Some(withhold) = &rule.function.withhold {
@@ -108,6 +110,42 @@ impl Task {
             Label::PUBLIC => self.process.memory.clear_labels(places),
             _ => self.process.label(places, label),
         }
+    }
+
+    /// Whether each secret that a call would release has its label on all of the entry's `labelled` region.
+    /// If not, it says so.
+    fn is_labelled_enough(
+        &mut self,
+        function: &str,
+        rule: &Rule,
+        call: &OpenCall,
+        plan: &Plan,
+        chosen: Label,
+    ) -> bool {
+        if rule.function.labelled.is_none() {
+            return true;
+        }
+        let labels = self.process.memory.labels();
+        let released = plan.release.iter().fold(0, |bits, output| bits | labels.union(output.clone()).0);
+        let written = plan.labelled.clone().filter(|places| !places.is_empty() && !has_stale(call, places));
+        let on_all = written.map_or(0, |places| {
+            let runs = labels.runs(places.clone());
+            let is_covered = runs.iter().map(|run| run.length).sum::<u64>() == places.end - places.start;
+            if is_covered { runs.iter().fold(!0, |bits, run| bits & run.label.0) } else { 0 }
+        });
+        let lacking = self.process.secrets.names(Label(released & chosen.0 & !on_all));
+        if lacking.is_empty() {
+            return true;
+        }
+        let secrets = crate::secrets::describe(&self.process.view, &lacking);
+        let summary = &rule.summary;
+        self.refuse(
+            function,
+            format!(
+                "its output could give away {secrets}, since a part that {summary} needs to depend on the secret does not; use the library's own code, with no engine or provider that replaces it"
+            ),
+        );
+        false
     }
 
     /// False if Spry refuses it, and then the outputs keep their labels.
@@ -286,6 +324,8 @@ fn plan(rule: &Rule, call: &OpenCall, operands: &mut Operands) -> Plan {
             let found: Vec<_> = targets.iter().filter_map(|target| operands.places(target)).collect();
             found.into_iter().filter(|places| operands.are_here(places.clone())).collect()
         });
+        let labelled = function.labelled.as_ref().and_then(|region| operands.region(region));
+        plan.labelled = labelled.filter(|places| operands.are_here(places.clone()));
     }
     plan
 }

@@ -1,6 +1,6 @@
 //! Where the summarised functions are.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 
@@ -26,6 +26,8 @@ pub struct Sites {
     unapplied: BTreeMap<String, String>,
     /// Entries that protect a secret, and match nothing in the object that they name.
     unmatched: Vec<Rule>,
+    /// By summary: why an object that has a function that it releases is not the library that it is for.
+    lookalikes: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Default)]
@@ -33,6 +35,8 @@ pub struct Site {
     /// `None` in a static program, which stands for every library.
     object: Option<String>,
     pub symbols: Vec<String>,
+    /// The functions of its object that any summary asks for in `defines`.
+    defined: Vec<String>,
     /// The ways in which it was found, other than by a symbol.
     locators: Vec<Locator>,
     pub rules: Vec<Rule>,
@@ -72,6 +76,15 @@ fn rules(view: &View) -> impl Iterator<Item = Rule> {
 
 impl Site {
     fn is_named_by(&self, function: &Function) -> bool {
+        self.resembles(function) && self.lacks(function).is_none()
+    }
+
+    /// A function that an entry requires of the object, and that the object does not define.
+    fn lacks<'a>(&self, function: &'a Function) -> Option<&'a String> {
+        function.defines.iter().find(|symbol| !self.defined.contains(symbol))
+    }
+
+    fn resembles(&self, function: &Function) -> bool {
         self.object.as_ref().is_none_or(|name| function.matches_object(name))
             && function.symbols.iter().any(|symbol| self.symbols.contains(symbol))
             && function.locator.as_ref().is_none_or(|locator| self.locators.contains(locator))
@@ -100,7 +113,13 @@ impl Sites {
         let mut aligned: HashMap<&str, Option<u64>> =
             rules.iter().filter_map(|rule| Some((rule.function.aligned.as_deref()?, None))).collect();
         let mut found: BTreeMap<u64, Site> = BTreeMap::new();
+        let required: HashSet<&str> =
+            rules.iter().flat_map(|rule| &rule.function.defines).map(String::as_str).collect();
+        let mut defined = Vec::new();
         object.each_function(file, |symbol| {
+            if required.contains(symbol.name) {
+                defined.push(symbol.name.to_owned());
+            }
             if let Some(address) = aligned.get_mut(symbol.name) {
                 *address = Some(symbol.range.start);
             }
@@ -125,6 +144,8 @@ impl Sites {
             }
         }
         for (entry, mut site) in found {
+            site.defined.clone_from(&defined);
+            self.note_lookalike(&site, &rules, &name);
             site.rules = rules.iter().filter(|rule| site.is_named_by(&rule.function)).cloned().collect();
             site.aligned = site.rules.iter().find_map(|rule| aligned[rule.function.aligned.as_deref()?]);
             match self.hook(entry, &mut site, memory) {
@@ -163,6 +184,20 @@ impl Sites {
     /// Lets tracked code run through the sites that do not apply while just these calls are open.
     pub fn rest_hooks(&mut self, calls: &[OpenCall], memory: &mut Memory) {
         self.nested.follow(calls, &mut memory.engine);
+    }
+
+    fn note_lookalike(&mut self, site: &Site, rules: &[Rule], object: &str) {
+        for Rule { summary, function, .. } in rules.iter().filter(|rule| !rule.function.release.is_empty()) {
+            if site.resembles(function)
+                && let (Some(missing), Some(library)) = (site.lacks(function), &function.object)
+            {
+                let symbol = &site.symbols[0];
+                let reason = format!(
+                    "which is safe only with {library}, and the {symbol} in {object} is not known to come from that library, since {missing} is missing; link the program with {library}"
+                );
+                self.lookalikes.insert(summary.clone(), reason);
+            }
+        }
     }
 
     fn note_unmatched(&mut self, rules: Vec<Rule>, object: &str) {
@@ -208,6 +243,10 @@ impl Sites {
 
     /// Why the process may not be given a secret, if it may not.
     pub fn objection(&self, secret: &str, view: &View) -> Option<String> {
+        let lookalike = view.releases(secret).find_map(|it| self.lookalikes.get_key_value(&it.name));
+        if let Some((summary, reason)) = lookalike {
+            return Some(format!("secret \"{secret}\" lists {summary}, {reason}"));
+        }
         let is_listed = |rule: &&Rule| view.releases(secret).any(|summary| summary.name == rule.summary);
         if let Some(Rule { summary, function, .. }) = self.unmatched.iter().find(is_listed) {
             let symbols = function.symbols.join(" or ");
