@@ -114,6 +114,7 @@ fn serve_as(
         if let Some(listener) = metrics {
             tokio::spawn(operator::metrics::serve(listener.try_into()?, reloader.clone()));
         }
+        tokio::spawn(reloader.clone().prune_hourly());
         tokio::spawn(reloader.obey(hangups));
         inform(format_args!("ready: serving {name} at {}", state.path(state::SOCKET).display()));
         sd_notify::notify(false, &[sd_notify::NotifyState::Ready]).context("cannot tell systemd")?;

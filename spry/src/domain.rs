@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use wire::local::{Failure, Hello, Welcome};
 
 use crate::controls::Controls;
-use crate::home::{Claims, Hashes, Ledger, Placeholders, Users};
+use crate::home::{Claims, Hashes, Ledger, Notices, Placeholders, Slots, Users};
 use crate::peers::{self, Capture, Peers};
 use crate::resources::{Handles, Resources, Who};
 use crate::root::Root;
@@ -41,6 +41,8 @@ pub struct Domain {
     /// Has one receiver for each process at home.
     pub living: watch::Sender<()>,
     pub ledger: Arc<Ledger>,
+    pub slots: Slots,
+    pub notices: Notices,
     pub vault: PathBuf,
     pub hashes: Hashes,
     pub store: Arc<Store>,
@@ -79,6 +81,8 @@ impl Domain {
             trace: OnceLock::new(),
             living: watch::Sender::default(),
             ledger: Ledger::open(dir.join(state::LEDGER))?,
+            slots: Slots::default(),
+            notices: Notices::default(),
             vault,
             hashes: Hashes::default(),
             store: Store::start(files),
@@ -136,6 +140,13 @@ impl Domain {
         );
         let view = self.rules.get().named.to_json();
         Ok(Welcome { domain: self.name.clone(), view, tracing: self.trace.get().is_some() })
+    }
+
+    /// Why Spry cannot keep its state just now, if it cannot.
+    pub fn state_error(&self) -> Option<String> {
+        let lasting =
+            if self.is_home() { vec![self.ledger.dir().to_owned()] } else { Vault::parts(&self.vault) };
+        lasting.iter().filter(|dir| dir.exists()).chain([&self.work]).find_map(|dir| state::fault(dir))
     }
 
     /// A new private directory, which goes when it is dropped.

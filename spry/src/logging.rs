@@ -2,7 +2,12 @@
 
 use std::fmt::Arguments;
 use std::io::{self, Write};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+/// How many lines one `Throttle` lets through in each period.
+const BURST: u32 = 100;
+const PERIOD: Duration = Duration::from_secs(10);
 
 /// As syslog numbers them.
 #[derive(Clone, Copy)]
@@ -24,6 +29,24 @@ pub fn log(line: Arguments) {
 
 pub fn inform(line: Arguments) {
     write(Priority::Info, line);
+}
+
+/// One source's share of the log, for warnings that others can cause at will.
+#[derive(Default)]
+pub struct Throttle(Mutex<Option<(Instant, u32)>>);
+
+impl Throttle {
+    pub fn log(&self, line: Arguments) {
+        let mut period = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        period.take_if(|(start, _)| start.elapsed() >= PERIOD);
+        let (_, lines) = period.get_or_insert_with(|| (Instant::now(), 0));
+        *lines = lines.saturating_add(1);
+        match *lines {
+            ..BURST => log(line),
+            BURST => log(format_args!("{line} (for up to {PERIOD:?}, more like this are only counted)")),
+            _ => {}
+        }
+    }
 }
 
 /// Unlike `eprintln!`, it survives a reader that has gone.

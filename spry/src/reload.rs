@@ -9,6 +9,7 @@ use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use channel::SecretKey;
@@ -52,6 +53,18 @@ impl Reloader {
         while hangups.recv().await.is_some() {
             let _ = self.reload().await;
         }
+    }
+
+    /// Removes, as their time comes, the snapshots of hosts that have left the policy.
+    pub async fn prune_hourly(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(Duration::from_secs(60 * 60)).await;
+            self.prune();
+        }
+    }
+
+    fn prune(&self) {
+        Vault::prune(&self.domain.vault, self.domain.peers().values().flatten().map(|host| host.key));
     }
 
     /// Why the latest reload failed, if it did.
@@ -106,7 +119,7 @@ impl Reloader {
         domain.controls.rekey(key.clone());
         domain.rules.replace(rules);
         peers::change(domain, &old, key);
-        Vault::prune(&domain.vault, domain.peers().values().flatten().map(|host| host.key));
+        self.prune();
     }
 
     fn take_up(&self, address: &str, bound: Result<TcpListener>) -> Result<tokio::net::TcpListener> {

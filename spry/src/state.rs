@@ -8,6 +8,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::Access;
 use tokio::net::UnixListener;
 
 use crate::account::Account;
@@ -18,6 +19,9 @@ pub const WORK: &str = "spry.work";
 pub const VAULT: &str = "spry.vault";
 pub const AUDIT: &str = "spry.audit";
 pub const LEDGER: &str = "spry.ledger";
+
+/// With less room than this, a snapshot or a program's files may well not fit.
+const LEAST_ROOM: u64 = 1 << 20;
 
 pub fn default_dir() -> PathBuf {
     let mut dir = PathBuf::from(wire::DEFAULT_SOCKET);
@@ -93,6 +97,22 @@ impl Drop for State {
 
 pub fn make_private(dir: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir)
+}
+
+/// Why files cannot be made in a directory, with the remedy.
+pub fn fault(dir: &Path) -> Option<String> {
+    let name = dir.display();
+    match rustix::fs::access(dir, Access::WRITE_OK).and_then(|()| rustix::fs::statvfs(dir)) {
+        Err(error) => Some(format!("cannot write to {name}: {error}; mend that, and restart Spry")),
+        // A file system that has no limit gives a total of zero.
+        Ok(room) if room.f_blocks > 0 && room.f_bavail.saturating_mul(room.f_frsize) < LEAST_ROOM => {
+            Some(format!("{name} has less than {} MiB free; make room there", LEAST_ROOM >> 20))
+        }
+        Ok(room) if room.f_files > 0 && room.f_favail == 0 => {
+            Some(format!("{name} has no inode free; make room there"))
+        }
+        Ok(_) => None,
+    }
 }
 
 /// Listens for any user in `dir`, whose path may be longer than a socket address holds.

@@ -7,7 +7,7 @@ use wire::local::Release;
 
 use crate::machine::signal::Info;
 use crate::machine::sys;
-use crate::spry::{self, Ask};
+use crate::spry::{self, Ask, Incident};
 use crate::stderr::say;
 use crate::study::Detail;
 use crate::task::Task;
@@ -27,13 +27,14 @@ impl Task {
         }
         let function = self.process.objects.describe(&self.stack());
         self.trace("stop", || json!({ "reason": reason, "function": function }));
-        self.complain(&format!("stopped in {function}: {reason}"));
+        self.complain(Incident::Stop, "", &format!("stopped in {function}: {reason}"));
         sys::exit(crate::FAILURE)
     }
 
-    /// Reports a refusal or a stop, and then what may help.
-    fn complain(&mut self, message: &str) {
+    /// Reports a refusal or a stop, and then what may help. `peer` is where it happened, unless that is home.
+    fn complain(&mut self, kind: Incident, peer: &str, message: &str) {
         say(message);
+        spry::notify(kind, peer, message);
         self.process.warn_of_unused_summaries();
         if self.process.study.detail == Detail::Offered {
             self.process.study.detail = Detail::Off;
@@ -44,7 +45,7 @@ impl Task {
     /// Tells the user why a system call failed.
     pub fn refuse(&mut self, call: &str, reason: String) {
         let refusal = Refusal { call: call.to_owned(), reason, stack: self.stack() };
-        self.tell_of_refusal(&refusal, None);
+        self.tell_of_refusal(&refusal, "", None);
         self.keep(Report { refusals: vec![refusal], ..Report::default() });
     }
 
@@ -67,14 +68,14 @@ impl Task {
     }
 
     /// `epoch` is that of the move that brought word of it.
-    fn tell_of_refusal(&mut self, Refusal { call, reason, stack }: &Refusal, epoch: Option<u64>) {
+    fn tell_of_refusal(&mut self, Refusal { call, reason, stack }: &Refusal, peer: &str, epoch: Option<u64>) {
         let function = || self.process.objects.describe(stack);
         self.trace(
             "refuse",
             || json!({ "call": call, "reason": reason, "function": function(), "epoch": epoch }),
         );
         if !self.process.is_abroad() {
-            self.complain(&format!("refused {call} in {}: {reason}", function()));
+            self.complain(Incident::Refusal, peer, &format!("refused {call} in {}: {reason}", function()));
         }
     }
 
@@ -95,8 +96,8 @@ impl Task {
         }
     }
 
-    /// Acts on a report at home, or keeps it until the process gets there.
-    pub fn take_report(&mut self, report: Report) {
+    /// Acts on a peer's report at home, or keeps it until the process gets there.
+    pub fn take_report(&mut self, peer: &str, report: Report) {
         if self.process.is_abroad() {
             return self.keep(report);
         }
@@ -112,7 +113,7 @@ impl Task {
         }
         let epoch = Some(self.process.journey.epoch);
         report.releases.iter().for_each(|release| self.trace_release(release, epoch));
-        report.refusals.iter().for_each(|refusal| self.tell_of_refusal(refusal, epoch));
+        report.refusals.iter().for_each(|refusal| self.tell_of_refusal(refusal, peer, epoch));
         if !report.stop.is_empty() {
             self.stop(&report.stop);
         }

@@ -17,7 +17,7 @@ use super::conversation::{Conversation, Lapse};
 use super::plant::Seedling;
 use super::requests::{Aside, Requests};
 use super::slots::{Slot, serial};
-use crate::domain::failure;
+use crate::domain::{Domain, failure};
 use crate::peers::{Host, Link};
 
 /// How long a process goes without another try after a planting has failed.
@@ -27,23 +27,55 @@ pub struct Abroad {
     pub host: Arc<Host>,
     /// Dropped before the slots, so that it writes to none that has been emptied.
     twin: Option<Conversation>,
+    /// All at one host. That is another than `host` if the policy has lost its key, or it is down.
     pub slots: Vec<Arc<Slot>>,
+    /// The process has given up the slots that it had at another host.
+    has_changed_host: bool,
     /// The link on which the process's latest call began.
     link: Option<Arc<Link>>,
     unplantable: Option<(Instant, String)>,
 }
 
+/// This counts nothing. What comes of a request to a host goes through [`Abroad::fail`].
 pub fn setback(next: Next, reason: String) -> Response {
     Response::Setback(Setback { next: next.into(), reason })
 }
 
-pub fn outage(error: &anyhow::Error) -> Response {
-    setback(Next::Fail, failure(error).message)
-}
-
 impl Abroad {
     pub fn new(host: Arc<Host>, slots: Vec<Arc<Slot>>) -> Self {
-        Self { host, slots, link: None, twin: None, unplantable: None }
+        Self { host, slots, has_changed_host: false, link: None, twin: None, unplantable: None }
+    }
+
+    /// Turns to another host, and keeps the slots for now.
+    pub fn turn_to(&mut self, host: &Arc<Host>) {
+        if !Arc::ptr_eq(host, &self.host) {
+            (self.host, self.twin, self.link, self.unplantable) = (host.clone(), None, None, None);
+        }
+    }
+
+    /// Whether its snapshots are at another host than the one that it would visit.
+    pub fn is_stranded(&self) -> bool {
+        self.slots.first().is_some_and(|slot| slot.host != self.host.key)
+    }
+
+    /// Gives up the snapshots at another host, and says whether there were any.
+    pub fn settle_here(&mut self) -> bool {
+        let is_stranded = self.is_stranded();
+        if is_stranded {
+            (self.slots, self.has_changed_host) = (Vec::new(), true);
+        }
+        is_stranded
+    }
+
+    /// Fails a visit that would cost a stranded process its snapshots.
+    pub fn refuse_if_stranded(&self) -> Option<Response> {
+        let slot = self.slots.first().filter(|_| self.is_stranded())?;
+        let reason = format!(
+            "this process left bytes with {}'s host {}, which the policy no longer has; put that key back, or \
+             reload the program",
+            self.host.name, slot.host
+        );
+        Some(self.fail(Next::Fail, reason))
     }
 
     /// Drops the twin, and keeps the snapshots.
@@ -58,15 +90,16 @@ impl Abroad {
 
     /// Whether a twin could be planted now. It spares the process a clone that would come to nothing.
     pub async fn reach(&mut self, insist: bool) -> Result<(), Response> {
+        self.refuse_if_stranded().map_or(Ok(()), Err)?;
         // What the call has reserved went with that link.
         if let Some(closed) = self.link.take_if(|link| link.is_closed()) {
             return Err(setback(Next::Retry, closed.loss()));
         }
-        self.link(insist).await.map_err(|error| outage(&error))?;
+        self.link(insist).await.map_err(|error| self.outage(&error))?;
         match &self.unplantable {
             _ if insist => Ok(()),
-            Some((when, reason)) if when.elapsed() < RESPITE => Err(setback(Next::Fail, reason.clone())),
-            _ => self.host.probe().map_err(|error| outage(&error)),
+            Some((when, reason)) if when.elapsed() < RESPITE => Err(self.fail(Next::Fail, reason.clone())),
+            _ => self.host.probe().map_err(|error| self.outage(&error)),
         }
     }
 
@@ -95,7 +128,7 @@ impl Abroad {
 
     /// Leaves the process with the slot that it names and one to write, and says whether they are new.
     /// Fails if the one that it names is not its own.
-    pub fn choose_slots(&mut self, kept: Option<Receipt>) -> Option<(Receipt, bool)> {
+    pub fn choose_slots(&mut self, domain: &Arc<Domain>, kept: Option<Receipt>) -> Option<(Receipt, bool)> {
         let is_kept = |slot: &Arc<Slot>| kept.is_some_and(|kept| kept.slot == slot.number);
         if kept.is_some() && !self.slots.iter().any(is_kept) {
             return None;
@@ -104,7 +137,7 @@ impl Abroad {
         self.slots.retain(|slot| is_kept(slot) || Arc::strong_count(slot) == 1);
         let (spare, serial) =
             (self.slots.iter().find(|slot| !is_kept(slot)).map(|slot| slot.number), serial());
-        self.slots.extend(spare.is_none().then(|| Slot::hold(&self.host, serial)));
+        self.slots.extend(spare.is_none().then(|| Slot::hold(domain, self.host.key, serial)));
         Some((
             Receipt { slot: spare.unwrap_or(serial), serial },
             spare.is_none() || self.slots.len() != before,
@@ -131,14 +164,14 @@ impl Abroad {
                 biased;
                 answer = twin.answer(deadline) => match answer {
                     Ok(Kind::Move(peer::Move { domain, delta, saved, .. })) => {
-                        self.host.answered();
+                        self.succeed();
                         self.host.counters.visits.add();
                         self.twin = Some(twin);
                         let kept = saved.then_some(next);
                         return Ok(Response::Move(Move { domain, delta, kept, snapshot: Vec::new() }));
                     }
                     Ok(Kind::NoTwin(_)) => return Ok(self.no_twin()),
-                    Ok(Kind::Forgotten(_)) => return Ok(self.forgotten()),
+                    Ok(Kind::Forgotten(cause)) => return Ok(self.forgotten(&cause.message)),
                     Ok(Kind::Acting(_)) => {
                         requests.connection.send(Response::Acting(Empty {}), None).await?;
                         while requests.aside().await? != Aside::Consent {}
@@ -162,7 +195,6 @@ impl Abroad {
 
     /// What the process is to do about a request that came to nothing.
     pub fn judge(&self, lapse: Lapse) -> Response {
-        self.host.counters.failures.add();
         let (next, reason) = match lapse {
             Lapse::Lost(reason) => (Next::Retry, reason),
             Lapse::Refused(error) => (Next::Fail, failure(&error).message),
@@ -172,9 +204,26 @@ impl Abroad {
                 (Next::Fail, reason)
             }
         };
+        self.fail(next, reason)
+    }
+
+    /// Counts a request that came to nothing, and gives the answer for the process.
+    pub fn fail(&self, next: Next, reason: String) -> Response {
+        self.host.counters.failures.record(&reason);
         setback(next, reason)
     }
 
+    pub fn outage(&self, error: &anyhow::Error) -> Response {
+        self.fail(Next::Fail, failure(error).message)
+    }
+
+    /// The host has done as it was asked.
+    pub fn succeed(&self) {
+        self.host.answered();
+        self.host.counters.failures.succeeded();
+    }
+
+    /// Not a failure: peers drop twins that are idle. The process reports it if it keeps happening.
     fn no_twin(&self) -> Response {
         setback(
             Next::Retry,
@@ -182,7 +231,26 @@ impl Abroad {
         )
     }
 
-    pub fn forgotten(&self) -> Response {
-        setback(Next::Forget, format!("{} no longer has what this process left there", self.host.name))
+    /// The host has lost the snapshot that the process named.
+    fn forgotten(&self, cause: &str) -> Response {
+        self.fail(
+            Next::Forget,
+            format!("{} no longer has what this process left there: {cause}", self.host.name),
+        )
+    }
+
+    /// The process has named a snapshot that home does not hold for it.
+    pub fn unrecorded(&self, domain: &Domain) -> Response {
+        let (home, peer, ledger) = (&domain.name, &self.host.name, domain.ledger.dir().display());
+        let reason = match self.has_changed_host {
+            true => {
+                format!("this process has changed to another of {peer}'s hosts, and left bytes at the first")
+            }
+            false => format!(
+                "{home}'s ledger no longer has what this process left with {peer}: {ledger} was damaged, or full \
+                 before Spry restarted"
+            ),
+        };
+        self.fail(Next::Forget, reason)
     }
 }

@@ -9,7 +9,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
@@ -17,10 +17,11 @@ use prost::Message;
 use rustix::fs::{CWD, Mode, OFlags};
 use tokio::io::Interest;
 use tokio::sync::mpsc::{Receiver, Sender, channel};
-use wire::local::Record;
+use wire::local::{Record, Welcome};
 
 use super::slots::serial;
 use crate::connection::{Connection, watch};
+use crate::logging::alarm;
 use crate::{log, state};
 
 const VERSION: u32 = 1;
@@ -31,10 +32,18 @@ const DRAFT: &str = "draft";
 /// A lease's device and inode.
 type Identity = (u64, u64);
 
+/// A process that has come back with a lease.
+pub enum Return {
+    /// It has been welcomed.
+    Holder(Connection),
+    /// It shares the lease with others, and is to be welcomed as a new process.
+    Forked(Connection, Welcome),
+}
+
 pub struct Ledger {
     dir: PathBuf,
     /// Where to send each process when it comes back.
-    returning: Mutex<HashMap<Identity, Sender<Connection>>>,
+    returning: Mutex<HashMap<Identity, Sender<Return>>>,
 }
 
 /// One process's. It outlasts Spry unless it is closed.
@@ -43,13 +52,17 @@ pub struct Entry {
     pub founder: u32,
     path: PathBuf,
     identity: Identity,
-    returned: Receiver<Connection>,
+    returned: Receiver<Return>,
 }
 
 impl Ledger {
     pub fn open(dir: PathBuf) -> Result<Arc<Self>> {
         state::make_private(&dir).with_context(|| format!("cannot make {}", dir.display()))?;
         Ok(Arc::new(Self { dir, returning: Mutex::default() }))
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
     }
 
     /// The entries that an earlier Spry left. Their processes may have ended since.
@@ -61,7 +74,10 @@ impl Ledger {
                 let record = read(path.with_extension(RECORD));
                 let record =
                     record.with_context(|| format!("cannot pick up the process of {}", path.display()))?;
-                survivors.push((self.entry(path)?, record));
+                match self.entry(path) {
+                    Ok(entry) => survivors.push((entry, record)),
+                    Err(error) => alarm(format_args!("the ledger is damaged: {error}; remove that file")),
+                }
             }
         }
         Ok(survivors)
@@ -70,6 +86,7 @@ impl Ledger {
     /// An entry for a new process, and its lease.
     pub fn enter(self: &Arc<Self>, founder: u32) -> io::Result<(Entry, OwnedFd)> {
         let path = self.dir.join(format!("{founder}-{:x}.{LEASE}", serial()));
+        state::make_private(&self.dir)?;
         rustix::fs::mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR)?;
         let opened = rustix::fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
         let lease = opened.inspect_err(|_| _ = fs::remove_file(&path))?;
@@ -86,13 +103,13 @@ impl Ledger {
     }
 
     /// Where to send the new connection of the process that has this lease.
-    pub fn way_back(&self, lease: OwnedFd) -> Option<Sender<Connection>> {
+    pub fn way_back(&self, lease: OwnedFd) -> Option<Sender<Return>> {
         // Anyone who can see a file can open it as a mere path.
         rustix::fs::fcntl_getfl(&lease).ok().filter(|flags| flags.contains(OFlags::RDWR))?;
         self.returning().get(&identity(&File::from(lease).metadata().ok()?)).cloned()
     }
 
-    fn returning(&self) -> MutexGuard<'_, HashMap<Identity, Sender<Connection>>> {
+    fn returning(&self) -> MutexGuard<'_, HashMap<Identity, Sender<Return>>> {
         self.returning.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -104,12 +121,13 @@ impl Entry {
         let written = fs::write(&draft, Record { version: VERSION, ..record }.encode_to_vec());
         if let Err(error) = written.and_then(|()| fs::rename(&draft, self.path.with_extension(RECORD))) {
             let _ = fs::remove_file(&draft);
-            log(format_args!("cannot write {}: {error}; make room before Spry restarts", draft.display()));
+            let path = draft.display();
+            log(format_args!("cannot write to the ledger, {path}: {error}; make room before Spry restarts"));
         }
     }
 
     /// For a process that has no connection: its next one, or `None` once it has ended.
-    pub async fn await_return(&mut self) -> Option<Connection> {
+    pub async fn await_return(&mut self) -> Option<Return> {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let lease = loop {
             let opened = rustix::fs::open(&self.path, flags, Mode::empty()).map_err(io::Error::from);
@@ -143,10 +161,17 @@ fn identity(lease: &fs::Metadata) -> Identity {
 }
 
 fn read(path: PathBuf) -> Result<Record> {
-    let record = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Record::default(),
-        // Only a loss of power damages one, and its process has gone too.
-        bytes => Record::decode(&*bytes?).unwrap_or_default(),
+    let bytes = match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Record::default()),
+        bytes => bytes,
+    };
+    let Some(record) = bytes.ok().and_then(|bytes| Record::decode(&*bytes).ok()).filter(|it| it.version > 0)
+    else {
+        alarm(format_args!(
+            "the ledger is damaged: {} cannot be read; if its process still runs, reload or restart it",
+            path.display()
+        ));
+        return Ok(Record::default());
     };
     ensure!(
         record.version <= VERSION,

@@ -8,6 +8,7 @@ mod claims;
 mod conversation;
 mod hashes;
 mod ledger;
+mod notices;
 mod placeholders;
 mod plant;
 mod process;
@@ -26,6 +27,8 @@ use wire::local::response::Kind as Response;
 pub use self::claims::Claims;
 pub use self::hashes::Hashes;
 pub use self::ledger::Ledger;
+use self::ledger::Return;
+pub use self::notices::Notices;
 pub use self::placeholders::Placeholders;
 use self::process::Process;
 pub use self::slots::Slots;
@@ -49,22 +52,27 @@ pub async fn admit(domain: Arc<Domain>, mut connection: Connection) {
     let lease = connection.descriptor();
     let greet = || {
         let Request::Hello(hello) = first else { bail!("a connection to Spry must start with hello") };
-        let Domain { name, home, .. } = &*domain;
+        let Domain { name, home, ledger, .. } = &*domain;
         ensure!(domain.is_home(), "this Spry serves {name}, but programs start at {home}; run spin there");
         let welcome = domain.welcome(hello)?;
-        if let Some(lease) = lease {
-            let way_back = domain.ledger.way_back(lease);
-            return Ok((welcome, Some(way_back.context("Spry does not know this process; start it again")?)));
-        }
-        Ok((welcome, None))
+        let unknown = || {
+            let dir = ledger.dir().display();
+            let reason =
+                format!("{home}'s ledger has lost this process: {dir} was damaged; start the program again");
+            domain.notices.turn_away(seat.uid, connection.sender, &reason);
+            reason
+        };
+        let way_back = lease.map(|lease| ledger.way_back(lease).with_context(unknown)).transpose()?;
+        Ok((welcome, way_back, hello.forked))
     };
     match greet() {
-        Ok((welcome, None)) => {
-            Process::new(&domain, seat).start(connection, Some(Response::Welcome(welcome)))
+        Ok((welcome, None, _)) => {
+            Process::new(&domain, seat).start(connection, Response::Welcome(welcome)).await
         }
-        Ok((welcome, Some(way_back))) => {
+        Ok((welcome, Some(way_back), true)) => _ = way_back.send(Return::Forked(connection, welcome)).await,
+        Ok((welcome, Some(way_back), false)) => {
             if connection.send(Response::Welcome(welcome), None).await.is_ok() {
-                let _ = way_back.send(connection).await;
+                let _ = way_back.send(Return::Holder(connection)).await;
             }
         }
         Err(error) => drop(connection.send(Response::Failure(failure(&error)), None).await),
@@ -73,7 +81,7 @@ pub async fn admit(domain: Arc<Domain>, mut connection: Connection) {
 
 /// Serves the first process of a trial.
 pub fn start(domain: &Arc<Domain>, connection: Connection) {
-    Process::new(domain, domain.users.seat_regardless(domain.root.user)).start(connection, None);
+    Process::new(domain, domain.users.seat_regardless(domain.root.user)).run(connection);
 }
 
 /// Picks up the processes of an earlier Spry. It comes before any link, which would have their slots emptied.

@@ -6,17 +6,19 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use channel::PublicKey;
 use nix::sys::socket::UnixCredentials;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use wire::local::request::Kind as Request;
 use wire::local::response::Kind as Response;
-use wire::local::{Empty, Forward, Holding, Move, Record, Reply, setback::Next};
+use wire::local::{Empty, Forward, Holding, Move, Notice, Record, Reply, notice, setback::Next};
 use wire::peer::envelope::Kind;
 
-use super::abroad::{Abroad, outage, setback};
+use super::abroad::Abroad;
 use super::conversation::{Conversation, Lapse};
-use super::ledger::Entry;
+use super::ledger::{Entry, Return};
+use super::notices::{Degradations, clip};
 use super::placeholders::Holder;
 use super::plant::Seedling;
 use super::requests::Requests;
@@ -25,6 +27,7 @@ use super::users::Seat;
 use crate::connection::Connection;
 use crate::domain::{Domain, failure};
 use crate::log;
+use crate::peers::Host;
 use crate::resources::Who;
 use crate::root::Throwaway;
 
@@ -38,6 +41,7 @@ pub struct Process {
     /// `None` if it cannot outlast this Spry.
     entry: Option<Entry>,
     abroad: BTreeMap<String, Abroad>,
+    degraded: Degradations,
     _living: watch::Receiver<()>,
 }
 
@@ -48,27 +52,31 @@ impl Process {
             founder,
             entry: None,
             abroad: BTreeMap::new(),
+            degraded: Degradations::default(),
             _living: domain.living.subscribe(),
         }
     }
 
-    /// Serves a new process. The greeting brings it its lease.
-    pub fn start(mut self, connection: Connection, greeting: Option<Response>) {
-        let entered = greeting.as_ref().and_then(|_| {
-            let complain =
-                |error: &_| log(format_args!("a process will not outlast a restart of Spry: {error}"));
-            self.domain.ledger.enter(self.founder.uid).inspect_err(complain).ok()
-        });
-        let (entry, lease) = entered.unzip();
+    /// Serves a new process. The greeting brings it its lease, so once this returns it can outlast this Spry.
+    pub async fn start(mut self, connection: Connection, greeting: Response) {
+        let complain = |error: &_| {
+            let dir = self.domain.ledger.dir().display();
+            log(format_args!(
+                "cannot write to the ledger, {dir}: {error}; a process will not outlast this Spry"
+            ));
+        };
+        let (entry, lease) = self.domain.ledger.enter(self.founder.uid).inspect_err(complain).ok().unzip();
         self.entry = entry;
-        if !self.abroad.is_empty() {
+        if !self.abroad.is_empty() || !self.degraded.is_empty() {
             self.record();
         }
+        // If it has gone, serving it finds that out.
+        let _ = connection.send(greeting, lease).await;
+        self.run(connection);
+    }
+
+    pub fn run(mut self, connection: Connection) {
         tokio::spawn(async move {
-            if let Some(greeting) = greeting {
-                // If it has gone, serving it finds that out.
-                let _ = connection.send(greeting, lease).await;
-            }
             self.serve(connection).await;
             self.see_out().await;
         });
@@ -77,32 +85,44 @@ impl Process {
     pub fn adopt(domain: &Arc<Domain>, entry: Entry, record: Record) {
         let founder = domain.users.seat_regardless(entry.founder);
         let mut process = Self { entry: Some(entry), ..Self::new(domain, founder) };
-        for Holding { host, slots } in record.holdings {
-            if let Some(host) = domain.peers().values().flatten().find(|known| known.key.0[..] == host) {
-                let slots = slots.into_iter().map(|number| Slot::hold(host, number)).collect();
-                process.abroad.insert(host.name.clone(), Abroad::new(host.clone(), slots));
-            }
+        let peers = domain.peers();
+        for Holding { host, slots, domain: name } in record.holdings {
+            let Ok(key) = host[..].try_into().map(PublicKey) else { continue };
+            // The policy may lack the host only by mistake, so its slots are held either way.
+            let known = peers.values().flatten().find(|known| known.key == key);
+            let known = known.filter(|known| name.is_empty() || known.name == name).cloned();
+            let host = known.unwrap_or_else(|| Arc::new(Host::former(&name, key)));
+            let slots = slots.into_iter().map(|number| Slot::hold(domain, key, number)).collect();
+            process.abroad.insert(host.name.clone(), Abroad::new(host, slots));
         }
+        process.degraded = domain.notices.degrade(record.degraded);
         tokio::spawn(process.see_out());
     }
 
     fn record(&self) {
-        let holding = |abroad: &Abroad| Holding {
-            host: abroad.host.key.0.into(),
+        let holding = |(name, abroad): (&String, &Abroad)| Holding {
+            host: abroad.slots.first().map_or(abroad.host.key, |slot| slot.host).0.into(),
             slots: abroad.slots.iter().map(|slot| slot.number).collect(),
+            domain: name.clone(),
         };
         if let Some(entry) = &self.entry {
-            entry
-                .write(Record { holdings: self.abroad.values().map(holding).collect(), ..Record::default() });
+            let (holdings, degraded) = (self.abroad.iter().map(holding).collect(), (*self.degraded).clone());
+            entry.write(Record { holdings, degraded, ..Record::default() });
         }
     }
 
     /// Serves each connection that the process comes back with, until it ends.
     async fn see_out(mut self) {
         while let Some(entry) = &mut self.entry
-            && let Some(connection) = entry.await_return().await
+            && let Some(returned) = entry.await_return().await
         {
-            self.serve(connection).await;
+            match returned {
+                Return::Holder(connection) => self.serve(connection).await,
+                Return::Forked(connection, welcome) => match self.child() {
+                    Ok(child) => _ = tokio::spawn(child.start(connection, Response::Welcome(welcome))),
+                    Err(error) => _ = connection.send(Response::Failure(failure(&error)), None).await,
+                },
+            }
         }
         self.entry.into_iter().for_each(Entry::close);
     }
@@ -125,6 +145,11 @@ impl Process {
             }
         }
         self.abroad.values_mut().for_each(Abroad::uproot);
+        for (request, sender) in requests.leftovers() {
+            if let Request::Notice(notice) = request {
+                self.heed(sender, &notice);
+            }
+        }
     }
 
     async fn answer(
@@ -177,13 +202,26 @@ impl Process {
             // The process never leaves its labelled bytes with home's Spry: it keeps them itself.
             Request::Fetch(_) => Response::Snapshot(Vec::new()),
             Request::Fork(_) => {
-                return Ok(Some((DONE, Some(self.fork().context("Spry cannot take another process")?))));
+                return Ok(Some((
+                    DONE,
+                    Some(self.fork().await.context("Spry cannot take another process")?),
+                )));
             }
             Request::Exec(_) => {
-                if !std::mem::take(&mut self.abroad).is_empty() {
+                let (abroad, degraded) =
+                    (std::mem::take(&mut self.abroad), std::mem::take(&mut self.degraded));
+                if !abroad.is_empty() || !degraded.is_empty() {
                     self.record();
                 }
                 DONE
+            }
+            Request::Notice(notice) => {
+                self.heed(sender, &notice);
+                return Ok(None);
+            }
+            Request::Degraded(degraded) => {
+                self.degrade(degraded.reasons);
+                return Ok(None);
             }
             // It crossed with the answer to the move that it was meant for.
             Request::Recall(_) | Request::Consent(_) => return Ok(None),
@@ -194,8 +232,8 @@ impl Process {
         Ok(Some((response, None)))
     }
 
-    /// The host of a domain that the process uses. It changes to one that is up only if it has nothing to lose,
-    /// or is `opening` something, as a server does when it reloads its keys.
+    /// The host of a domain that the process uses: the one that has its snapshots. It turns to one that is up only if
+    /// it has nothing to lose, or is `opening` something, as a server does when it reloads its keys.
     fn choose(&mut self, name: &str, opening: bool) -> Result<&mut Abroad> {
         let peers = self.domain.peers();
         // A process that has used a domain meets its removal as an outage.
@@ -205,16 +243,33 @@ impl Process {
         self.check_user(name)?;
         let abroad =
             self.abroad.entry(name.to_owned()).or_insert_with(|| Abroad::new(hosts[0].clone(), Vec::new()));
-        if !hosts.iter().any(|host| Arc::ptr_eq(host, &abroad.host)) {
-            *abroad = Abroad::new(hosts[0].clone(), Vec::new());
+        let key = abroad.slots.first().map_or(abroad.host.key, |slot| slot.host);
+        let mut host = hosts.iter().find(|host| host.key == key).unwrap_or(&hosts[0]);
+        if (opening || abroad.slots.is_empty()) && host.link().is_err() {
+            host = hosts.iter().find(|host| host.link().is_ok()).unwrap_or(host);
         }
-        if (opening || abroad.slots.is_empty())
-            && abroad.host.link().is_err()
-            && let Some(other) = hosts.iter().find(|host| host.link().is_ok())
-        {
-            *abroad = Abroad::new(other.clone(), Vec::new());
-        }
+        abroad.turn_to(host);
         Ok(abroad)
+    }
+
+    fn heed(&mut self, sender: UnixCredentials, notice: &Notice) {
+        self.domain.notices.take(self.founder.uid, sender, notice);
+        if notice.kind() == notice::Kind::Stop || self.check_user(&notice.peer).is_err() {
+            return;
+        }
+        let peers = self.domain.peers();
+        let used = self.abroad.get(&notice.peer).map(|abroad| &abroad.host);
+        if let Some(host) = used.or_else(|| peers.get(&notice.peer)?.first()) {
+            host.counters.failures.record(&clip(&notice.message));
+        }
+    }
+
+    fn degrade(&mut self, mut reasons: BTreeMap<String, String>) {
+        let peers = self.domain.peers();
+        reasons.retain(|peer, _| peers.contains_key(peer) && self.check_user(peer).is_ok());
+        reasons.values_mut().for_each(|reason| *reason = clip(reason));
+        self.degraded = self.domain.notices.degrade(reasons);
+        self.record();
     }
 
     /// A reload may have taken the right away since the last time.
@@ -228,16 +283,21 @@ impl Process {
         Ok(())
     }
 
-    fn fork(&self) -> Result<OwnedFd> {
-        let (ours, theirs) = UnixStream::pair()?;
+    /// A process that shares this one's snapshots.
+    fn child(&self) -> Result<Self> {
         let shared = |(name, abroad): (&String, &Abroad)| {
             (name.clone(), Abroad::new(abroad.host.clone(), abroad.slots.clone()))
         };
-        let child = Self {
+        Ok(Self {
             abroad: self.abroad.iter().map(shared).collect(),
+            degraded: self.domain.notices.degrade((*self.degraded).clone()),
             ..Self::new(&self.domain, self.founder.another()?)
-        };
-        child.start(Connection::new(ours.into())?, Some(DONE));
+        })
+    }
+
+    async fn fork(&self) -> Result<OwnedFd> {
+        let (ours, theirs) = UnixStream::pair()?;
+        self.child()?.start(Connection::new(ours.into())?, DONE).await;
         Ok(theirs.into())
     }
 
@@ -245,10 +305,15 @@ impl Process {
         let holder = if owner == self.domain.name {
             Holder::Here(self.domain.handles.clone())
         } else {
-            match self.choose(owner, true)?.link(false).await {
-                Ok(link) => Holder::Peer(link),
-                Err(error) => return Ok((outage(&error), None)),
+            let abroad = self.choose(owner, true)?;
+            let link = match abroad.link(false).await {
+                Ok(link) => link,
+                Err(error) => return Ok((abroad.outage(&error), None)),
+            };
+            if abroad.settle_here() {
+                self.record();
             }
+            Holder::Peer(link)
         };
         Ok(match self.domain.placeholders.reserve(holder, self.founder.another().ok()) {
             Ok((handle, fd)) => {
@@ -264,16 +329,19 @@ impl Process {
         let mut conversation =
             match abroad.link(false).await.and_then(|link| abroad.host.probe().map(|()| link)) {
                 Ok(link) => Conversation::new(link),
-                Err(error) => return Ok(outage(&error)),
+                Err(error) => return Ok(abroad.outage(&error)),
             };
         conversation.tell(Kind::Call(call.unwrap_or_default()));
         Ok(match conversation.answer(Instant::now() + abroad.host.timeout()).await {
             Ok(Kind::Reply(reply)) => {
-                abroad.host.answered();
+                abroad.succeed();
+                if !reply.refusal.is_empty() {
+                    abroad.host.counters.failures.record(&reply.refusal);
+                }
                 Response::Reply(reply)
             }
             Ok(_) => abroad.judge(conversation.out_of_turn()),
-            Err(Lapse::Lost(reason)) => setback(Next::Fail, reason),
+            Err(Lapse::Lost(reason)) => abroad.fail(Next::Fail, reason),
             Err(lapse) => abroad.judge(lapse),
         })
     }
@@ -290,11 +358,16 @@ impl Process {
     async fn travel(&mut self, departure: Move, requests: &mut Requests) -> Result<Response> {
         let name = departure.domain.clone();
         self.check_user(&name)?;
-        if !self.abroad.contains_key(&name) {
+        if self.abroad.get(&name).is_none_or(|abroad| abroad.host.is_retired() || abroad.is_stranded()) {
             self.choose(&name, false)?;
         }
         let abroad = self.abroad.get_mut(&name).expect("it has been chosen");
-        let Some((next, is_new)) = abroad.choose_slots(departure.kept) else { return Ok(abroad.forgotten()) };
+        if let Some(refusal) = abroad.refuse_if_stranded() {
+            return Ok(refusal);
+        }
+        let Some((next, is_new)) = abroad.choose_slots(&self.domain, departure.kept) else {
+            return Ok(abroad.unrecorded(&self.domain));
+        };
         if is_new {
             self.record();
         }

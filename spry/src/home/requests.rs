@@ -36,6 +36,11 @@ impl Requests {
         }
     }
 
+    /// What a process that has gone left waiting.
+    pub fn leftovers(self) -> impl Iterator<Item = (Request, UnixCredentials)> {
+        self.waiting.into_iter()
+    }
+
     /// Waits for an aside, and keeps other requests for `next`. Cancel-safe. Fails if the process has gone.
     pub async fn aside(&mut self) -> Result<Aside> {
         loop {

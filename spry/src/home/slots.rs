@@ -4,49 +4,60 @@
 //! nothing. A process takes turns with two slots. A child shares its parent's, and a slot that is shared is
 //! never written. When the last reference goes, the peer is told to empty the slot; and since that message may
 //! be lost, each new link begins with the list of those that are held.
+//!
+//! A slot belongs to a host's key, whether or not the policy has that key just now. So a key that is mistyped
+//! and then put back costs nothing.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::SystemTime;
 
+use channel::PublicKey;
 use wire::peer::{Keep, envelope::Kind};
 
-use crate::peers::Host;
+use crate::domain::Domain;
 
-/// The slots that are held at one host.
+/// A host's key, and a slot's number there.
+type Place = ([u8; 32], u64);
+
+/// The slots that are held, at all hosts.
 #[derive(Default)]
-pub struct Slots(Mutex<BTreeMap<u64, Weak<Slot>>>);
+pub struct Slots(Mutex<BTreeMap<Place, Weak<Slot>>>);
 
 pub struct Slot {
-    pub host: Arc<Host>,
+    domain: Arc<Domain>,
+    pub host: PublicKey,
     pub number: u64,
 }
 
 impl Slots {
-    pub fn held(&self) -> Keep {
-        Keep { slots: self.all().keys().copied().collect() }
+    pub fn held(&self, host: PublicKey) -> Keep {
+        let all = self.all();
+        Keep { slots: all.range((host.0, 0)..=(host.0, u64::MAX)).map(|(&(_, number), _)| number).collect() }
     }
 
-    fn all(&self) -> MutexGuard<'_, BTreeMap<u64, Weak<Slot>>> {
+    fn all(&self) -> MutexGuard<'_, BTreeMap<Place, Weak<Slot>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Slot {
-    pub fn hold(host: &Arc<Host>, number: u64) -> Arc<Self> {
-        let mut all = host.slots.all();
-        let slot = all.get(&number).and_then(Weak::upgrade);
-        let slot = slot.unwrap_or_else(|| Arc::new(Self { host: host.clone(), number }));
-        all.insert(number, Arc::downgrade(&slot));
+    pub fn hold(domain: &Arc<Domain>, host: PublicKey, number: u64) -> Arc<Self> {
+        let mut all = domain.slots.all();
+        let slot = all.get(&(host.0, number)).and_then(Weak::upgrade);
+        let slot = slot.unwrap_or_else(|| Arc::new(Self { domain: domain.clone(), host, number }));
+        all.insert((host.0, number), Arc::downgrade(&slot));
         slot
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.host.slots.all().remove(&self.number);
-        if let Ok(link) = self.host.link() {
+        self.domain.slots.all().remove(&(self.host.0, self.number));
+        let peers = self.domain.peers();
+        for link in peers.values().flatten().filter(|host| host.key == self.host).flat_map(|host| host.link())
+        {
             link.send(0, Kind::Discard(self.number));
         }
     }

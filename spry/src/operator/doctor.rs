@@ -9,7 +9,7 @@ use policy::Baseline;
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::Target;
-use super::status::Status;
+use super::status::{Peer, Status};
 use crate::peers;
 
 const OLDEST_KERNEL: [u32; 2] = [6, 7];
@@ -43,10 +43,15 @@ pub fn examine(target: &Target) -> Result<()> {
         Err(error) => report("Spry", Err(error))?,
         Ok(status) => {
             report("Spry", spry(&status))?;
-            for peer in status.peers {
-                let finding =
-                    if peer.up && !peer.given_up { Ok } else { |condition| Err(anyhow!("{condition}")) };
-                report(&format!("peer {}", peer.name()), finding(peer.condition()))?;
+            let state =
+                status.state_error.clone().map_or(Ok("writable".to_owned()), |error| Err(anyhow!(error)));
+            report("state directory", state)?;
+            for it in &status.peers {
+                report(&format!("peer {}", it.name()), peer(it))?;
+            }
+            // These may be the policy at work, so they fail no check.
+            for (what, count, latest) in status.incidents() {
+                writeln!(io::stdout(), "note  {what}: {count}, the latest {latest}")?;
             }
         }
     }
@@ -111,6 +116,18 @@ fn privileges() -> Result<String> {
     let names = Vec::from_iter(lacking.iter_names().map(|(name, _)| format!("CAP_{name}")));
     ensure!(names.is_empty(), "root lacks {}; grant that to this container or unit", names.join(", "));
     Ok("root".to_owned())
+}
+
+fn peer(peer: &Peer) -> Result<String> {
+    ensure!(peer.up && !peer.given_up, "{}", peer.condition());
+    if let Some(degradation) = peer.degradation() {
+        bail!("up, but of no use to {degradation}");
+    }
+    match &peer.last_failure {
+        Some(latest) if peer.failing => bail!("up, but the latest call failed, {latest}"),
+        Some(latest) => Ok(format!("up; a call last failed {latest}")),
+        None => Ok(peer.condition()),
+    }
 }
 
 fn spry(Status { version, domain, reload_error, .. }: &Status) -> Result<String> {

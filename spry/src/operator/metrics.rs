@@ -18,19 +18,28 @@ const LONGEST_REQUEST: u64 = 8 << 10;
 /// Name, help and value. A name that ends in `_total` is a counter's.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> u64);
 
-const OWN: [Metric<Status>; 2] = [
+const OWN: [Metric<Status>; 5] = [
     ("processes", "Processes that started here and have not ended.", |it| it.processes),
     ("reload_failed", "Whether the latest reload left the old policy in force.", |it| {
         it.reload_error.is_some().into()
     }),
+    ("state_failed", "Whether the state directory is full or cannot be written.", |it| {
+        it.state_error.is_some().into()
+    }),
+    ("stops_total", "Processes that Spin has stopped.", |it| it.stops),
+    ("refusals_total", "Calls that Spin has refused.", |it| it.refusals),
 ];
-const OF_PEERS: [Metric<Peer>; 7] = [
+const OF_PEERS: [Metric<Peer>; 9] = [
     ("peer_up", "Whether there is a link to the host.", |it| it.up.into()),
     ("peer_given_up", "Whether calls that need the host fail without waiting.", |it| it.given_up.into()),
     ("twins", "Twins on the link.", |it| it.twins),
     ("moves_total", "Moves, there and back, of visits that were completed.", |it| it.moves),
     ("plantings_total", "Twins planted.", |it| it.plantings),
-    ("failures_total", "Plantings, visits and forwarded calls that came to nothing.", |it| it.failures),
+    ("failures_total", "Plantings, visits and calls that failed or were refused.", |it| it.failures),
+    ("peer_failing", "Whether nothing has succeeded since the latest failure.", |it| it.failing.into()),
+    ("degraded_processes", "Processes that have read a fallback, or need bytes that are lost.", |it| {
+        it.degraded
+    }),
     ("links_total", "Links made.", |it| it.links),
 ];
 

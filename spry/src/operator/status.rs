@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::peers::{self, Host};
+use crate::peers::{self, Host, Latest};
 use crate::reload::Reloader;
 
 #[derive(Serialize, Deserialize)]
@@ -16,8 +16,17 @@ pub struct Status {
     pub key: String,
     /// Why the latest reload failed, if it did.
     pub reload_error: Option<String>,
+    /// Why files cannot be made in the state directory, if they cannot.
+    pub state_error: Option<String>,
     /// Those that started here, and have not ended.
     pub processes: u64,
+    /// Processes that Spin has stopped, and calls that it has refused.
+    #[serde(default)]
+    pub stops: u64,
+    pub last_stop: Option<Latest>,
+    #[serde(default)]
+    pub refusals: u64,
+    pub last_refusal: Option<Latest>,
     pub peers: Vec<Peer>,
 }
 
@@ -36,6 +45,14 @@ pub struct Peer {
     pub moves: u64,
     pub plantings: u64,
     pub failures: u64,
+    pub last_failure: Option<Latest>,
+    /// Nothing has succeeded since then.
+    #[serde(default)]
+    pub failing: bool,
+    /// Processes that have read a fallback for a file of its domain's, or need bytes that are lost.
+    #[serde(default)]
+    pub degraded: u64,
+    pub degraded_reason: Option<String>,
     pub links: u64,
 }
 
@@ -44,6 +61,7 @@ impl Status {
         let (domain, rules) = (&reloader.domain, reloader.domain.rules.get());
         let peer = |host: &Arc<Host>| {
             let (link, counters) = (host.link(), &host.counters);
+            let mut degraded = domain.notices.degraded(&host.name);
             Peer {
                 domain: host.name.clone(),
                 key: host.key.to_string(),
@@ -54,7 +72,11 @@ impl Status {
                 twins: link.map_or(0, |link| link.twins.get()),
                 moves: 2 * counters.visits.get(),
                 plantings: counters.plantings.get(),
-                failures: counters.failures.get(),
+                failures: counters.failures.count(),
+                last_failure: counters.failures.latest(),
+                failing: counters.failures.is_failing(),
+                degraded: degraded.len() as u64,
+                degraded_reason: degraded.pop(),
                 links: counters.links.get(),
             }
         };
@@ -64,15 +86,26 @@ impl Status {
             home: domain.home.clone(),
             key: domain.key().public().to_string(),
             reload_error: reloader.error(),
+            state_error: domain.state_error(),
             processes: domain.living.receiver_count() as u64,
+            stops: domain.notices.stops.count(),
+            last_stop: domain.notices.stops.latest(),
+            refusals: domain.notices.refusals.count(),
+            last_refusal: domain.notices.refusals.latest(),
             peers: domain.peers().values().flatten().map(peer).collect(),
         }
+    }
+
+    /// Stops and refusals, if there have been any.
+    pub fn incidents(&self) -> impl Iterator<Item = (&str, u64, &Latest)> {
+        let both = [("stops", self.stops, &self.last_stop), ("refusals", self.refusals, &self.last_refusal)];
+        both.into_iter().filter_map(|(what, count, latest)| Some((what, count, latest.as_ref()?)))
     }
 }
 
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { version, domain, home, key, reload_error, processes, peers } = self;
+        let Self { version, domain, home, key, reload_error, processes, peers, .. } = self;
         let role = if domain == home { "home".to_owned() } else { format!("visited from {home}") };
         writeln!(f, "domain:    {domain} ({role})\nkey:       {key}\nversion:   {version}")?;
         if domain == home {
@@ -80,6 +113,12 @@ impl fmt::Display for Status {
         }
         if let Some(error) = reload_error {
             writeln!(f, "policy:    the old one, since the reload failed: {error}")?;
+        }
+        if let Some(error) = &self.state_error {
+            writeln!(f, "state:     {error}")?;
+        }
+        for (what, count, latest) in self.incidents() {
+            writeln!(f, "{:<10} {count}, the latest {latest}", format!("{what}:"))?;
         }
         peers.iter().try_for_each(|peer| write!(f, "\n{peer}"))
     }
@@ -89,13 +128,25 @@ impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { key, twins, moves, plantings, failures, .. } = self;
         writeln!(f, "peer:      {}\n  key:     {key}\n  link:    {}", self.name(), self.condition())?;
-        writeln!(f, "  twins:   {twins} now, {plantings} planted\n  moves:   {moves}, and {failures} failed")
+        writeln!(
+            f,
+            "  twins:   {twins} now, {plantings} planted\n  moves:   {moves}, and {failures} failed"
+        )?;
+        if let Some(latest) = &self.last_failure {
+            writeln!(f, "  {} {latest}", if self.failing { "failing:" } else { "failed: " })?;
+        }
+        self.degradation().map_or(Ok(()), |degradation| writeln!(f, "  degraded: {degradation}"))
     }
 }
 
 impl Peer {
     pub fn name(&self) -> String {
         self.address.as_ref().map_or_else(|| self.domain.clone(), |at| format!("{} at {at}", self.domain))
+    }
+
+    pub fn degradation(&self) -> Option<String> {
+        let noun = if self.degraded == 1 { "process" } else { "processes" };
+        Some(format!("{} {noun}: {}", self.degraded, self.degraded_reason.as_ref()?))
     }
 
     pub fn condition(&self) -> String {

@@ -1,17 +1,28 @@
 //! What has passed between this Spry and one host. A warm move costs one addition.
 
-use std::sync::Arc;
+use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::failures::Failures;
 
 /// Since Spry started, or the host joined the policy.
-#[derive(Default)]
 pub struct Counters {
     /// Each is a move there and a move back.
     pub visits: Count,
     pub plantings: Count,
-    /// Plantings, visits and forwarded calls that came to nothing.
-    pub failures: Count,
+    pub failures: Failures,
     pub links: Count,
+}
+
+impl Counters {
+    pub fn new(peer: &str) -> Self {
+        let (visits, plantings, links) = Default::default();
+        Self { visits, plantings, failures: Failures::new(peer), links }
+    }
 }
 
 #[derive(Default)]
@@ -24,6 +35,48 @@ impl Count {
 
     pub fn get(&self) -> u64 {
         self.0.load(Relaxed)
+    }
+}
+
+/// Counts things that go wrong, and remembers the latest.
+#[derive(Default)]
+pub struct Tally {
+    count: Count,
+    latest: Mutex<Option<(String, Instant)>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Latest {
+    pub cause: String,
+    pub seconds_ago: u64,
+}
+
+impl Tally {
+    /// Gives the one before.
+    pub fn add(&self, cause: &str) -> Option<Latest> {
+        self.count.add();
+        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        latest.replace((cause.to_owned(), Instant::now())).map(Latest::of)
+    }
+
+    pub fn count(&self) -> u64 {
+        self.count.get()
+    }
+
+    pub fn latest(&self) -> Option<Latest> {
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner).clone().map(Latest::of)
+    }
+}
+
+impl Latest {
+    fn of((cause, when): (String, Instant)) -> Self {
+        Self { cause, seconds_ago: when.elapsed().as_secs() }
+    }
+}
+
+impl fmt::Display for Latest {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} ago: {}", humantime::format_duration(Duration::from_secs(self.seconds_ago)), self.cause)
     }
 }
 

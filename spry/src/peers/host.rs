@@ -14,7 +14,6 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
 use super::{Counters, Link};
-use crate::home::Slots;
 use crate::logging::{inform, log};
 
 /// How long a call that may fail waits for a link, unless the timeout is shorter.
@@ -29,8 +28,6 @@ pub struct Host {
     timeout: Mutex<Duration>,
     /// The policy no longer has it.
     retired: AtomicBool,
-    /// At home: the places in its vault that processes hold.
-    pub slots: Slots,
     status: watch::Sender<Status>,
     strikes: Mutex<Strikes>,
 }
@@ -49,17 +46,27 @@ struct Strikes {
 
 impl Host {
     pub fn new(name: &str, entry: &policy::Host, timeout: Duration) -> Self {
+        Self::with_key(name, PublicKey(entry.key.expect("a policy that is served has every key")), timeout)
+    }
+
+    fn with_key(name: &str, key: PublicKey, timeout: Duration) -> Self {
         let absent = format!("{name} has not connected; start its Spry, and check the policy's addresses");
         Self {
             name: name.to_owned(),
-            key: PublicKey(entry.key.expect("a policy that is served has every key")),
-            counters: Arc::default(),
+            key,
+            counters: Arc::new(Counters::new(name)),
             timeout: timeout.into(),
             retired: AtomicBool::default(),
-            slots: Slots::default(),
             status: watch::Sender::new(Status::Down(absent)),
             strikes: Mutex::new(Strikes { count: 0, latest: Instant::now() }),
         }
+    }
+
+    /// One that the policy had under an earlier Spry.
+    pub fn former(name: &str, key: PublicKey) -> Self {
+        let host = Self::with_key(name, key, Duration::ZERO);
+        host.retire();
+        host
     }
 
     pub fn timeout(&self) -> Duration {
@@ -135,6 +142,7 @@ impl Host {
         }
         self.answered();
         self.counters.links.add();
+        self.counters.failures.succeeded();
         inform(format_args!("connected to {}", self.name));
     }
 

@@ -7,6 +7,7 @@ mod agreement;
 mod capture;
 mod counters;
 mod cpu;
+mod failures;
 mod host;
 mod link;
 mod roster;
@@ -25,7 +26,7 @@ use wire::peer::Envelope;
 use wire::peer::envelope::Kind;
 
 pub use capture::Capture;
-pub use counters::{Census, Counters};
+pub use counters::{Census, Counters, Latest, Tally};
 pub use cpu::features as cpu_features;
 pub use host::Host;
 pub use link::Link;
@@ -155,7 +156,7 @@ async fn serve<S: Stream>(
     host.connected(&link);
     let capture = domain.capture.as_ref();
     if domain.is_home() {
-        link.send(0, Kind::Keep(host.slots.held()));
+        link.send(0, Kind::Keep(domain.slots.held(host.key)));
         let deliver = |envelope: Envelope| {
             let Some(Kind::Ready(ready)) = envelope.kind else { return link.route(envelope) };
             domain.placeholders.announce(Some(&host.name), ready);

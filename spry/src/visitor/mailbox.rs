@@ -67,7 +67,8 @@ impl Visitors {
                 tokio::spawn(async move {
                     let who = Who { forwarded: true, ..guests.who() };
                     let reply = guests.domain.resources.call(&guests.handles, &who, call).await;
-                    guests.link.send(conversation, Kind::Reply(reply));
+                    guests.link.counters.failures.succeeded();
+                    guests.link.send(conversation, Kind::Reply(guests.noting_refusal(reply)));
                 });
             }
             _ => bail!("it sent a message that home may not send"),

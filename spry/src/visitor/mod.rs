@@ -21,7 +21,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use wire::local::request::Kind as Request;
 use wire::local::response::Kind as Response;
-use wire::local::{self, Empty, Receipt};
+use wire::local::{self, Empty, Receipt, Reply};
 use wire::peer::{Move, Plant, envelope::Kind};
 
 pub use self::code::{Code, is_elf};
@@ -50,6 +50,19 @@ struct Guests {
 impl Guests {
     fn who(&self) -> Who {
         Who { host: self.link.key.0.into(), ..Who::default() }
+    }
+
+    /// Counts a request of home's that came to nothing.
+    fn fail(&self, cause: &str) {
+        self.link.counters.failures.record(cause);
+    }
+
+    /// Counts a reply that is a refusal.
+    fn noting_refusal(&self, reply: Reply) -> Reply {
+        if !reply.refusal.is_empty() {
+            self.fail(&reply.refusal);
+        }
+        reply
     }
 
     fn who_is(&self, twin: &Twin) -> Who {
@@ -108,7 +121,9 @@ impl Visitor {
                 }
                 Err(error) => {
                     let error = error.context(format!("{} cannot plant a twin", guests.domain.name));
-                    mailbox.answer(Kind::Failure(failure(&error)));
+                    let cause = failure(&error);
+                    guests.fail(&cause.message);
+                    mailbox.answer(Kind::Failure(cause));
                 }
             }
         });
@@ -116,14 +131,32 @@ impl Visitor {
 
     async fn run(mut self) {
         while let Some(letter) = self.idle().await {
+            let before = self.guests.link.counters.failures.count();
             let outcome = match letter {
                 Kind::Move(arrival) => self.visit(arrival).await,
                 Kind::Abandon(_) => Err(Mishap::Abandoned),
                 // It crossed with the answer that ended its visit.
                 _ => continue,
             };
+            let failures = &self.guests.link.counters.failures;
+            match &outcome {
+                // A visit on which something was refused is no success.
+                Ok(Kind::Move(_)) if failures.count() == before => failures.succeeded(),
+                Ok(Kind::Forgotten(cause)) => {
+                    failures.record(&format!(
+                        "{} has lost a visitor's bytes: {}",
+                        self.guests.domain.name, cause.message
+                    ));
+                }
+                Err(Mishap::Told(Kind::Failure(cause) | Kind::Lost(cause) | Kind::Stop(cause))) => {
+                    failures.record(&cause.message);
+                }
+                Err(_) => {
+                    failures.record("home gave up on a visit: it timed out, or its process or link ended")
+                }
+                Ok(_) => {}
+            }
             if outcome.is_err() {
-                self.guests.link.counters.failures.add();
                 std::mem::take(&mut self.effects).undo(&self.guests.domain, &self.guests.handles).await;
             }
             if let Ok(answer) | Err(Mishap::Told(answer)) = outcome {
@@ -158,9 +191,10 @@ impl Visitor {
     async fn visit(&mut self, Move { domain, delta, kept, next, .. }: Move) -> Result<Kind, Mishap> {
         self.effects = Effects::default();
         let Some(mut twin) = self.twin.take() else { return Ok(Kind::NoTwin(Empty {})) };
-        if std::mem::take(&mut self.is_new) && kept.is_some_and(|kept| self.guests.vault.load(kept).is_none())
+        if std::mem::take(&mut self.is_new)
+            && let Some(Err(error)) = kept.map(|kept| self.guests.vault.load(kept))
         {
-            return Ok(Kind::Forgotten(Empty {}));
+            return Ok(Kind::Forgotten(failure(&error)));
         }
         twin.warden.set_visiting(true);
         // A twin acts on nothing less than a whole move.
@@ -220,13 +254,16 @@ impl Visitor {
                         self.await_consent().await?;
                     }
                     let reply = domain.resources.call(handles, &guests.who_is(twin), call).await;
-                    Response::Reply(twin.clearance.reply(&domain.rules.get().policy, reply))
+                    Response::Reply(
+                        guests.noting_refusal(twin.clearance.reply(&domain.rules.get().policy, reply)),
+                    )
                 }
                 Request::Release(release) => {
-                    Response::Reply(domain.controls.release(&guests.who_is(twin), release).await)
+                    let reply = domain.controls.release(&guests.who_is(twin), release).await;
+                    Response::Reply(guests.noting_refusal(reply))
                 }
                 Request::Fetch(_) => {
-                    let kept = guests.purged(kept.and_then(|kept| vault.load(kept)).unwrap_or_default());
+                    let kept = guests.purged(kept.and_then(|kept| vault.load(kept).ok()).unwrap_or_default());
                     Response::Snapshot(twin.clearance.unwrap(&domain.rules.get().policy, &kept)?)
                 }
                 Request::Seal(parcel) => {

@@ -14,14 +14,14 @@ use super::{Guests, Vault};
 use crate::domain::Domain;
 use crate::log;
 
-/// Purges the vault now, and again at each reload and expiry.
+/// Purges the vault now, and again at each reload and expiry. That includes hosts that have left the policy.
 pub async fn enforce(domain: Arc<Domain>) {
     loop {
         let change = domain.controls.change();
-        for host in domain.peers().values().flatten().filter(|_| !domain.is_home()) {
-            let barred = domain.controls.barred(host.key);
+        for host in Vault::homes(&domain.vault) {
+            let barred = domain.controls.barred(host);
             if !barred.is_empty() {
-                match Vault::open(&domain.vault, &domain.key(), host.key) {
+                match Vault::open(&domain.vault, &domain.key(), host) {
                     Ok(vault) => vault.revise(|kept| purge(kept, &barred)),
                     Err(error) => log(format_args!("cannot wipe revoked secrets: {error:#}")),
                 }

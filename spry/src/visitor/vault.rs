@@ -10,8 +10,9 @@ use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use channel::{PublicKey, SecretKey, rest};
 use wire::local::Receipt;
 
@@ -22,6 +23,11 @@ use crate::state;
 const HEADING: &[u8] = b"spry vault 1\n";
 
 const MOST_OPEN: usize = 128;
+
+/// How long a host's snapshots stay once the policy has lost its key, which may be a slip of the pen.
+const GRACE: Duration = Duration::from_secs(24 * 60 * 60);
+/// An empty file among such a host's snapshots. Its time says since when.
+const DEPARTED: &str = "departed";
 
 /// The part of the vault that belongs to one of home's hosts.
 pub struct Vault {
@@ -38,20 +44,45 @@ impl Vault {
         Ok(Self { dir, key: rest::Key::derive(own, &[HEADING, &home.0].concat()), open: Mutex::default() })
     }
 
-    /// Removes the snapshots of hosts that the policy no longer has.
+    /// The directory of each host that has snapshots here.
+    pub fn parts(root: &Path) -> Vec<PathBuf> {
+        files(root).collect()
+    }
+
+    /// The keys of those hosts.
+    pub fn homes(root: &Path) -> impl Iterator<Item = PublicKey> {
+        files(root).filter_map(|dir| {
+            let (name, mut key) = (dir.file_name()?.to_str()?, [0; 32]);
+            for (index, byte) in key.iter_mut().enumerate() {
+                *byte = u8::from_str_radix(name.get(2 * index..2 * index + 2)?, 16).ok()?;
+            }
+            Some(PublicKey(key))
+        })
+    }
+
+    /// Removes the snapshots of hosts that the policy has been without for `GRACE`.
     pub fn prune(root: &Path, homes: impl Iterator<Item = PublicKey>) {
         let known: BTreeSet<_> = homes.map(|home| root.join(hex(&home.0))).collect();
-        files(root).filter(|dir| !known.contains(dir)).for_each(|dir| _ = fs::remove_dir_all(dir));
+        for dir in files(root) {
+            let mark = dir.join(DEPARTED);
+            let _ = match mark.metadata().and_then(|mark| mark.modified()) {
+                _ if known.contains(&dir) => fs::remove_file(mark),
+                Ok(since) if since.elapsed().is_ok_and(|absence| absence >= GRACE) => fs::remove_dir_all(dir),
+                Ok(_) => Ok(()),
+                Err(_) => File::create(mark).map(drop),
+            };
+        }
     }
 
     pub fn empty(root: &Path) {
         files(root).for_each(|dir| files(&dir).for_each(|file| _ = fs::remove_file(file)));
     }
 
-    pub fn save(&self, receipt: Receipt, snapshot: &[u8]) -> io::Result<()> {
+    pub fn save(&self, receipt: Receipt, snapshot: &[u8]) -> Result<()> {
         let bytes =
             [HEADING, &receipt.serial.to_le_bytes(), &self.key.lock(&context(receipt), snapshot)].concat();
-        self.write(receipt.slot, &bytes).inspect_err(|_| self.discard(receipt.slot))
+        let written = self.write(receipt.slot, &bytes).inspect_err(|_| self.discard(receipt.slot));
+        written.map_err(|error| anyhow!("{error}, in {}", self.dir.display()))
     }
 
     /// Writing over the old contents spares the file system a new allocation at each move.
@@ -59,10 +90,18 @@ impl Vault {
         let kept = self.kept_open().remove(&slot).and_then(|file| Some((file.metadata().ok()?, file)));
         let (length, file) = match kept {
             Some((status, file)) if status.nlink() > 0 => (Some(status.len()), file),
-            _ => (
-                None,
-                File::options().write(true).create(true).truncate(false).mode(0o600).open(self.path(slot))?,
-            ),
+            _ => {
+                state::make_private(&self.dir)?;
+                (
+                    None,
+                    File::options()
+                        .write(true)
+                        .create(true)
+                        .truncate(false)
+                        .mode(0o600)
+                        .open(self.path(slot))?,
+                )
+            }
         };
         file.write_all_at(bytes, 0)?;
         if length != Some(bytes.len() as u64) {
@@ -80,8 +119,17 @@ impl Vault {
         self.open.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn load(&self, receipt: Receipt) -> Option<Vec<u8>> {
-        self.read(receipt.slot).filter(|(found, _)| *found == receipt).map(|(_, snapshot)| snapshot)
+    /// The error says what became of the snapshot.
+    pub fn load(&self, receipt: Receipt) -> Result<Vec<u8>> {
+        let path = self.path(receipt.slot);
+        let (found, snapshot) = self.read(receipt.slot).ok_or_else(|| match path.exists() {
+            true => anyhow!("its vault is damaged: {} does not open with its key", path.display()),
+            false => {
+                anyhow!("its vault lacks the snapshot: the state directory was lost, or a reload emptied it")
+            }
+        })?;
+        ensure!(found == receipt, "its vault is out of date: {} is from another time", path.display());
+        Ok(snapshot)
     }
 
     /// Replaces each snapshot for which `change` has another, under the same receipt.
@@ -160,22 +208,45 @@ mod tests {
     }
 
     #[test]
+    fn a_host_that_the_policy_lacks_keeps_its_snapshots_for_a_day() {
+        let root = tempfile::tempdir().unwrap();
+        let (ours, home) = (vault(root.path(), 1), PublicKey([1; 32]));
+        let age = || {
+            let mark = File::open(ours.dir.join(DEPARTED)).unwrap();
+            mark.set_modified(std::time::SystemTime::now() - GRACE).unwrap();
+        };
+        ours.save(RECEIPT, SNAPSHOT).unwrap();
+        Vault::prune(root.path(), [].into_iter());
+        age();
+        // Its return starts the count afresh.
+        Vault::prune(root.path(), [home].into_iter());
+        (0..2).for_each(|_| Vault::prune(root.path(), [].into_iter()));
+        assert_eq!(ours.load(RECEIPT).unwrap(), SNAPSHOT);
+        assert!(Vault::homes(root.path()).eq([home]));
+        age();
+        Vault::prune(root.path(), [].into_iter());
+        assert_eq!(Vault::homes(root.path()).count(), 0);
+    }
+
+    #[test]
     fn a_file_that_is_torn_altered_stale_or_another_homes_is_refused() {
         let root = tempfile::tempdir().unwrap();
         let (ours, theirs) = (vault(root.path(), 1), vault(root.path(), 2));
         ours.save(RECEIPT, &[1; 500]).unwrap();
         ours.save(RECEIPT, SNAPSHOT).unwrap();
         assert_eq!(ours.load(RECEIPT).unwrap(), SNAPSHOT);
-        assert_eq!(ours.load(Receipt { serial: 10, ..RECEIPT }), None);
+        let why = |vault: &Vault, receipt| vault.load(receipt).unwrap_err().to_string();
+        assert!(why(&ours, Receipt { serial: 10, ..RECEIPT }).contains("out of date"));
+        assert!(why(&theirs, RECEIPT).contains("lacks the snapshot"));
         let whole = fs::read(ours.path(RECEIPT.slot)).unwrap();
         fs::write(theirs.path(RECEIPT.slot), &whole).unwrap();
-        assert_eq!(theirs.load(RECEIPT), None);
+        assert!(why(&theirs, RECEIPT).contains("damaged"));
         for index in 0..whole.len() {
             let mut altered = whole.clone();
             altered[index] ^= 1;
             for damaged in [&whole[..index], &altered] {
                 fs::write(ours.path(RECEIPT.slot), damaged).unwrap();
-                assert_eq!(ours.load(RECEIPT), None);
+                assert!(why(&ours, RECEIPT).contains("damaged"));
             }
         }
     }

@@ -19,7 +19,7 @@ use wire::local::{Call, Empty, Hello, Move, Plant, Reach, Receipt, Reply, Reques
 
 use crate::fixture::{PATIENCE, eventually};
 
-pub const HELLO: Ask = Ask::Hello(Hello { version: wire::VERSION });
+pub const HELLO: Ask = Ask::Hello(Hello { version: wire::VERSION, forked: false });
 pub const FETCH: Ask = Ask::Fetch(Empty {});
 pub const RECALL: Ask = Ask::Recall(Empty {});
 pub const DONE: Answer = Answer::Done(Empty {});

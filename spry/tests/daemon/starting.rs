@@ -60,7 +60,7 @@ fn a_daemon_takes_over_from_one_that_crashed_and_leaves_nothing() {
 fn only_a_hello_of_this_version_at_home_is_welcomed() {
     let world = World::new();
     let (cdn, customer) = (world.serve("cdn"), world.serve("customer"));
-    assert_fails(cdn.dial().ask(Ask::Hello(Hello { version: 0 })), "version 0");
+    assert_fails(cdn.dial().ask(Ask::Hello(Hello { version: 0, forked: false })), "version 0");
     assert_fails(cdn.dial().ask(FETCH), "must start with hello");
     assert_fails(customer.dial().ask(HELLO), "programs start at cdn");
 }

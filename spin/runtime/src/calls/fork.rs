@@ -1,4 +1,5 @@
 //! New processes. A child has its parent's labels and snapshots, a connection of its own, and no twins.
+//! If Spry is away, the child connects when it first needs to.
 
 use std::os::fd::OwnedFd;
 
@@ -86,7 +87,7 @@ impl Task {
         // The child's connection takes two descriptors for a moment. Without them, it is the call that fails.
         drop(new_pipe()?);
         let connection = spry::fork().map_err(|error| {
-            self.unanswered(&self.process.view.home.clone(), &error);
+            self.refuse(self.call_name(), format!("{error:#}"));
             Errno::AGAIN
         })?;
         let flags = request.flags as u32 & !(EMULATED | CLONE_VM | CLONE_VFORK) as u32;
@@ -111,12 +112,17 @@ impl Task {
         Ok(child)
     }
 
-    fn become_child(&mut self, request: &Request, connection: OwnedFd, parent: Option<OwnedFd>) -> Sys<()> {
+    fn become_child(
+        &mut self,
+        request: &Request,
+        connection: Option<OwnedFd>,
+        parent: Option<OwnedFd>,
+    ) -> Sys<()> {
         self.process.forget_waiters();
         self.gate.drop_others();
         self.gate.arm()?;
         self.take_all_caught();
-        spry::forked(connection)?;
+        connection.map_or(Ok(()), spry::forked)?;
         Own::VforkParent.close();
         let activity = std::mem::take(self.activity());
         let process = &mut *self.process;

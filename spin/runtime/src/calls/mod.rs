@@ -215,6 +215,10 @@ impl Task {
             let name = target.errand.paths.first().filter(|_| !self.process.is_abroad()).cloned();
             match self.remote(&call, target) {
                 Err(Detour::Failed(outage::OUTAGE)) => self.fall_back(&mut call, name)?,
+                outcome @ (Ok(_) | Err(Detour::Jumped)) => {
+                    name.inspect(|name| self.note_reached(&call, name));
+                    return outcome;
+                }
                 outcome => return outcome,
             }
         }

@@ -3,6 +3,7 @@
 use std::os::fd::RawFd;
 
 use libc::*;
+use policy::Rule;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use wire::delta::stall::Next;
 use wire::delta::{Descriptor, Errand, Stall};
@@ -12,6 +13,7 @@ use super::{Call, Detour, Outcome, SYSCALL_LENGTH};
 use crate::machine::descriptors::program;
 use crate::machine::sys::Errno;
 use crate::moves::Missed;
+use crate::process::Process;
 use crate::spry::Setback;
 use crate::task::Task;
 
@@ -52,15 +54,20 @@ impl Task {
         self.cpu.rip -= SYSCALL_LENGTH;
         let Err(missed) = self.try_travel(to, cause, false) else { return Err(Detour::Jumped) };
         self.cpu.rip += SYSCALL_LENGTH;
-        match missed {
+        let (errno, reason) = match missed {
             Missed::Again => {
-                Err(Detour::Stall(Stall { next: Next::Repeat.into(), done, origin, ..Stall::default() }))
+                return Err(Detour::Stall(Stall {
+                    next: Next::Repeat.into(),
+                    done,
+                    origin,
+                    ..Stall::default()
+                }));
             }
-            Missed::Down(reason) => {
-                self.report_outage(call.name(), to, reason);
-                if done > 0 { Ok(done) } else { Err(OUTAGE.into()) }
-            }
-        }
+            Missed::Down(reason) => (OUTAGE, reason),
+            Missed::Unfit(errno, reason) => (errno, reason),
+        };
+        self.report_outage(call.name(), to, reason);
+        if done > 0 { Ok(done) } else { Err(errno.into()) }
     }
 
     /// The error for a call whose request to Spry came to nothing. Any but a setback ends the process.
@@ -74,7 +81,8 @@ impl Task {
 
     /// Points a call that only reads a file, named as its rule has it, to the rule's `fallback`.
     pub(super) fn fall_back(&mut self, call: &mut Call, name: Option<Vec<u8>>) -> Outcome<()> {
-        let only_reads = match self.opening_flags(call)? {
+        let opening = self.opening_flags(call)?;
+        let only_reads = match opening {
             Some(flags) => flags & (O_ACCMODE | O_CREAT | O_TRUNC) == O_RDONLY,
             None => matches!(
                 call.number,
@@ -87,13 +95,29 @@ impl Task {
                     | SYS_faccessat2
             ),
         };
-        let rule = name.and_then(|name| self.process.view.rule_for_path(&name)).filter(|_| only_reads);
-        let (Some(fallback), [argument]) =
-            (rule.and_then(|rule| rule.fallback.as_ref()), &call.effects.paths[..])
+        let rule =
+            name.as_ref().and_then(|name| self.process.view.rule_for_path(name)).filter(|_| only_reads);
+        let (Some(Rule { owner, fallback: Some(fallback), .. }), [argument]) =
+            (rule, &call.effects.paths[..])
         else {
             return Err(OUTAGE.into());
         };
         call.rename(argument.position, fallback.clone().into_bytes());
+        if let Some(name) = name.filter(|_| opening.is_some()) {
+            let file = String::from_utf8_lossy(&name);
+            let reason = format!("the fallback for {file} was read; reload the program once {owner} is up");
+            let owner = owner.clone();
+            self.process.journey.degradations.add(&owner, Some(&name), reason);
+        }
         Ok(())
+    }
+
+    /// At home, after a call on a name has got through to the name's owner.
+    pub(super) fn note_reached(&mut self, call: &Call, name: &[u8]) {
+        let opens = matches!(call.number, SYS_open | SYS_openat | SYS_openat2);
+        let Process { view, journey, .. } = &mut *self.process;
+        if let Some(rule) = view.rule_for_path(name).filter(|_| opens) {
+            journey.degradations.reopened(&rule.owner, name);
+        }
     }
 }

@@ -50,6 +50,7 @@ impl Task {
             return;
         }
         self.process.edition.looked_at = now;
+        self.process.journey.degradations.retell();
         if let Err(error) =
             self.process.new_view().and_then(|view| view.map_or(Ok(()), |view| self.change_policy(view)))
         {

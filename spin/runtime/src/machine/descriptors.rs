@@ -16,6 +16,8 @@ pub enum Own {
     /// Spry's state directory, and the process's proof of who it is, for connecting again.
     State,
     Lease,
+    /// In place of `Lease`, after a `fork` that no Spry heard of.
+    SharedLease,
     Trace,
     /// The `spin` binary, which `execve` runs again.
     Binary,
@@ -27,10 +29,11 @@ pub enum Own {
     VforkParent,
 }
 
-const ALL: [Own; 9] = [
+const ALL: [Own; 10] = [
     Own::Spry,
     Own::State,
     Own::Lease,
+    Own::SharedLease,
     Own::Trace,
     Own::Binary,
     Own::Proc,
@@ -63,6 +66,14 @@ impl Own {
         let number = NUMBERS[self as usize].swap(NONE, Relaxed);
         // SAFETY: the table owned the number, and no longer names it.
         (number != NONE).then(|| unsafe { OwnedFd::from_raw_fd(number) })
+    }
+
+    /// Gives the descriptor, if there is one, another role.
+    pub fn reassign(self, role: Own) {
+        if let Some(fd) = self.take() {
+            role.close();
+            NUMBERS[role as usize].store(fd.into_raw_fd(), Relaxed);
+        }
     }
 
     pub fn close(self) {

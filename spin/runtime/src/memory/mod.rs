@@ -9,7 +9,7 @@ mod layout;
 pub mod lines;
 pub mod mappings;
 pub mod pages;
-mod watch;
+pub mod watch;
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;

@@ -37,13 +37,18 @@ fn control(role: Own, request: u64, argument: &mut [u64]) -> Sys {
     unsafe { syscall!(libc::SYS_ioctl, fd, request, argument.as_mut_ptr()) }
 }
 
+/// Does nothing if it is open.
 pub fn open() -> Sys<()> {
+    if Own::WriteFaults.get().is_some() {
+        return Ok(());
+    }
     // SAFETY: the call makes a descriptor, which nothing else owns.
     let fd = unsafe {
         OwnedFd::from_raw_fd(syscall!(libc::SYS_userfaultfd, libc::O_CLOEXEC | UFFD_USER_MODE_ONLY)? as i32)
     };
     Own::WriteFaults.set(fd)?;
-    control(Own::WriteFaults, UFFDIO_API, &mut [0xaa, FEATURE_WP_ASYNC | FEATURE_WP_UNPOPULATED, 0]).map(drop)
+    let api = &mut [0xaa, FEATURE_WP_ASYNC | FEATURE_WP_UNPOPULATED, 0];
+    control(Own::WriteFaults, UFFDIO_API, api).map(drop).inspect_err(|_| Own::WriteFaults.close())
 }
 
 pub fn add(range: &Range<u64>) -> Sys<()> {

@@ -56,7 +56,9 @@ impl Task {
     fn go_to(&mut self, peer: &str, cause: String, insist: bool) -> Result<(), Outage> {
         match self.try_travel(peer, cause, insist) {
             Ok(()) | Err(Missed::Again) => Ok(()),
-            Err(Missed::Down(reason)) => Err((peer.trim_start_matches(LOST).to_owned(), reason)),
+            Err(Missed::Down(reason) | Missed::Unfit(_, reason)) => {
+                Err((peer.trim_start_matches(LOST).to_owned(), reason))
+            }
         }
     }
 

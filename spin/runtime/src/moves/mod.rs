@@ -5,6 +5,7 @@
 //! comparing or copying pages can send a secret. The one that arrives applies the changes and puts
 //! back the labelled bytes that it holds; the rest stay holes.
 
+mod degraded;
 mod delta;
 mod destination;
 mod habit;
@@ -24,7 +25,8 @@ use wire::local::{Empty, Failure, Move, Receipt};
 
 pub use self::setback::Missed;
 
-use crate::machine::sys;
+use crate::machine::sys::{self, Errno};
+use crate::memory::watch;
 use crate::spry::{self, Answer, Ask};
 use crate::stderr;
 use crate::task::Task;
@@ -45,6 +47,9 @@ pub struct Journey {
     /// By domain, since it was last visited: how many visits have come to nothing, and what the user was told.
     attempts: BTreeMap<String, u32>,
     outages: BTreeMap<String, String>,
+    /// By domain, why the snapshot there was last lost.
+    losses: BTreeMap<String, String>,
+    pub degradations: degraded::Degradations,
     /// For the system call that the process is moving for.
     pub errand: Option<Errand>,
     pub report: Report,
@@ -98,9 +103,7 @@ impl Task {
         }
         if let Some(peer) = to.strip_prefix(setback::LOST) {
             self.process.journey.heir = None;
-            return Err(Missed::Down(format!(
-                "{peer} no longer has the bytes that this process left there; unless it revoked them, reload or restart the program"
-            )));
+            return Err(self.miss_lost_bytes(peer));
         }
         self.passed_hook = None;
         self.study_move(to, &cause);
@@ -112,7 +115,7 @@ impl Task {
         let report = visited.map_err(|error| self.missed(to, &error))?;
         self.process.journey.attempts.remove(to);
         self.process.journey.outages.remove(to);
-        self.take_report(report);
+        self.take_report(to, report);
         Ok(())
     }
 
@@ -134,7 +137,7 @@ impl Task {
         let first = self.process.journey.others.get(to).is_none_or(|twin| twin.newest_file < newest_file);
         if first {
             spry::reach(to, insist)?;
-            spry::fetch_pagemap()?;
+            self.equip().map_err(setback::unfit)?;
         }
         let mut delta = self.depart(to, cause)?;
         let arrival = match self.round_trip(to, &mut delta, first) {
@@ -155,6 +158,18 @@ impl Task {
             ));
         }
         Ok(report)
+    }
+
+    /// Gets the descriptors that moving takes. After `depart` has begun, a lack of them could not be survived.
+    fn equip(&mut self) -> Result<()> {
+        spry::fetch_pagemap()?;
+        match watch::open() {
+            Err(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => {
+                Err(std::io::Error::from(errno).into())
+            }
+            // Any other fault is the host's, and `depart` names it.
+            _ => Ok(()),
+        }
     }
 
     /// Sends the process to its twin, and waits for it to come back.

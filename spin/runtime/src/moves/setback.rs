@@ -8,7 +8,8 @@ use serde_json::json;
 use wire::delta::Delta;
 use wire::local::setback::Next;
 
-use crate::spry::Setback;
+use crate::machine::sys::Errno;
+use crate::spry::{self, Incident, Setback};
 use crate::stderr;
 use crate::task::Task;
 
@@ -23,6 +24,33 @@ pub enum Missed {
     Again,
     /// Cause and remedy.
     Down(String),
+    /// The peer may be well, but this process lacks something to move with. A system call fails with this error.
+    Unfit(Errno, String),
+}
+
+/// A first visit that came to nothing for a reason at home, such as a lack of descriptors or processes.
+#[derive(Debug, thiserror::Error)]
+#[error("{reason}")]
+struct Unfit {
+    errno: Errno,
+    reason: String,
+}
+
+/// Lets the process outlive an error in a step that has changed nothing.
+pub(super) fn unfit(error: anyhow::Error) -> anyhow::Error {
+    if error.is::<Setback>() {
+        return error;
+    }
+    let errno = error.downcast_ref().and_then(Errno::from_io_error);
+    let remedy = match errno {
+        Some(Errno::MFILE) => "; it needs two free descriptors, so raise `ulimit -n`",
+        Some(Errno::AGAIN) => "; it needs one more process, so raise `ulimit -u`",
+        _ => "",
+    };
+    // To the program, EAGAIN would mean that it should poll.
+    let errno =
+        errno.map_or(Errno::HOSTDOWN, |errno| if errno == Errno::AGAIN { Errno::NOMEM } else { errno });
+    Unfit { errno, reason: format!("the process cannot make a first visit: {error:#}{remedy}") }.into()
 }
 
 impl Task {
@@ -49,19 +77,44 @@ impl Task {
         Ok(())
     }
 
-    /// Decides what comes of an error on the way to a peer. Any but a setback ends the process.
+    /// Decides what comes of an error on the way to a peer. Any but a setback or `Unfit` ends the process.
     pub fn missed(&mut self, to: &str, error: &anyhow::Error) -> Missed {
+        if let Some(Unfit { errno, reason }) = error.downcast_ref() {
+            spry::notify(Incident::Failure, to, reason);
+            return Missed::Unfit(*errno, reason.clone());
+        }
         let Some(Setback { next, reason }) = error.downcast_ref() else { self.abandon(error) };
+        if *next == Next::Forget {
+            self.process.journey.losses.insert(to.to_owned(), reason.clone());
+        }
         let attempts = self.process.journey.attempts.entry(to.to_owned()).or_default();
         *attempts += 1;
         match next {
             Next::Retry | Next::Forget if *attempts < ATTEMPTS => Missed::Again,
             Next::Retry | Next::Forget | Next::Fail => {
                 *attempts = 0;
+                // To Spry, each of those attempts may have looked routine.
+                if *next == Next::Retry {
+                    spry::notify(Incident::Failure, to, reason);
+                }
                 Missed::Down(reason.clone())
             }
             Next::Stop => self.abandon(&anyhow!("the visit to {to} failed: {reason}")),
         }
+    }
+
+    /// For bytes that no visit can bring back. Spry is told, since it gets no request.
+    pub(super) fn miss_lost_bytes(&mut self, peer: &str) -> Missed {
+        let journey = &mut self.process.journey;
+        let reason = match journey.losses.get(peer) {
+            Some(loss) => format!("{loss}; reload or restart the program"),
+            None => format!(
+                "{peer} no longer has the bytes that this process left there; unless it revoked them, reload or restart the program"
+            ),
+        };
+        journey.degradations.add(peer, None, reason.clone());
+        spry::notify(Incident::Failure, peer, &reason);
+        Missed::Down(reason)
     }
 
     /// Says why a call fails, unless the last message said the same. An outage would otherwise flood the log.

@@ -4,14 +4,15 @@
 //! in the held snapshot, the translator's scratch, and the threads' stacks. The clone drops each.
 
 use std::convert::Infallible;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use taint::Cpu;
 use wire::local::Plant;
 
+use super::setback::unfit;
 use crate::machine::descriptors::Own;
 use crate::machine::gate::Gate;
 use crate::machine::lock::Held;
@@ -33,12 +34,13 @@ impl Task {
         let mask = signal::block(Set::ALL);
         self.signals.stale = true;
         // SAFETY: a plain fork. With no exit signal, the program's `wait` does not see the child.
-        let clone = unsafe { syscall!(libc::SYS_clone, 0, 0) }.context("cannot clone the process")?;
-        if clone == 0 {
+        let clone = unsafe { syscall!(libc::SYS_clone, 0, 0) };
+        if clone == Ok(0) {
             self.become_twin(to.to_owned());
         }
         signal::block(mask);
-        let planted = self.wait_until_planted(clone);
+        let clone = clone.map_err(|errno| unfit(std::io::Error::from(errno).into()))?;
+        let planted = self.wait_until_planted(clone).map_err(unfit);
         // SAFETY: the clone is an unreaped child, so its pid is still its own.
         unsafe {
             let _ = syscall!(libc::SYS_kill, clone, libc::SIGKILL);
@@ -103,16 +105,24 @@ fn shed(process: &mut Process, domain: &str) -> Result<()> {
     signal::mirror(WAKE, &Action::default())?;
     // CRIU cannot dump a directory that has been removed. A jail's root may be closed to its prisoner.
     let _ = rustix::process::chdir("/");
+    // The program may have left no descriptor free.
+    Own::open().filter(|&(role, _)| role != Own::Spry).for_each(|(role, _)| role.close());
+    close_all_but(Own::Spry.get().ok_or(sys::Errno::BADF)?)?;
     // Spry dumps the clone when `ready` closes, so that must be the last descriptor to go.
     let (proof, ready) = UnixStream::pair()?;
     spry::tell(Ask::Plant(Plant { domain: domain.to_owned() }), Some(proof.as_fd()))?;
     drop(proof);
-    Own::open().for_each(|(role, _)| role.close());
-    let last = std::os::fd::AsRawFd::as_raw_fd(&ready) as u32;
-    // SAFETY: apart from `ready`, nothing in the runtime owns a descriptor now.
+    Own::Spry.close();
+    drop(ready);
+    Ok(())
+}
+
+fn close_all_but(kept: BorrowedFd) -> sys::Sys<()> {
+    let kept = kept.as_raw_fd() as u32;
+    // SAFETY: in the clone, nothing that owns another descriptor is used or dropped again.
     unsafe {
-        syscall!(libc::SYS_close_range, last + 1, u32::MAX, 0)?;
-        last.checked_sub(1).map(|below| syscall!(libc::SYS_close_range, 0, below, 0)).transpose()?;
+        syscall!(libc::SYS_close_range, kept + 1, u32::MAX, 0)?;
+        kept.checked_sub(1).map(|below| syscall!(libc::SYS_close_range, 0, below, 0)).transpose()?;
     }
     Ok(())
 }

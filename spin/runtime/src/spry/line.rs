@@ -1,4 +1,7 @@
 //! The connection to Spry, and getting it back when Spry has restarted.
+//!
+//! A process that forks while Spry is away shares its lease with the child. Whichever of them comes back says so,
+//! and gets a lease of its own. Spry keeps the snapshots of the shared lease as they are while anyone holds it.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -22,6 +25,8 @@ const STALL: Duration = Duration::from_secs(5);
 const MOST_UNCHECKED: u32 = 11;
 /// How long the first call that finds Spry gone waits for another.
 const RESTART: Duration = Duration::from_secs(2);
+/// How long a Spry that was away has to answer a caller that can do without it.
+const GLANCE: Duration = Duration::from_millis(250);
 
 /// The last attempt to reconnect failed, so the next does not wait.
 static MISSED: AtomicBool = AtomicBool::new(false);
@@ -31,7 +36,7 @@ fn socket() -> BorrowedFd<'static> {
 }
 
 /// Whatever was under way, no answer to it may be taken for another's.
-fn hang_up() -> anyhow::Error {
+pub fn hang_up() -> anyhow::Error {
     let _ = rustix::net::shutdown(socket(), Shutdown::Both);
     Setback {
         next: Next::Retry,
@@ -60,6 +65,22 @@ pub fn tell(kind: Ask, fd: Option<BorrowedFd>) -> Result<()> {
 
 /// Makes a request, on a new connection if the old one has closed. No Spry has seen it twice.
 pub fn ask(kind: Ask, fd: Option<BorrowedFd>) -> Result<(Answer, Option<OwnedFd>)> {
+    send(kind, fd, await_restart)?;
+    await_answer(STALL, || Ok(()))
+}
+
+/// Like `ask`, but it does not wait for a Spry that is away.
+pub fn ask_if_up(kind: Ask) -> Result<(Answer, Option<OwnedFd>)> {
+    tell_if_up(kind)?;
+    await_answer(STALL, || Ok(()))
+}
+
+/// The same, for what is not answered.
+pub fn tell_if_up(kind: Ask) -> Result<()> {
+    send(kind, None, || reconnect(GLANCE))
+}
+
+fn send(kind: Ask, fd: Option<BorrowedFd>, reconnect: impl FnOnce() -> Result<bool>) -> Result<()> {
     let request = Request { kind: Some(kind) };
     if frame::send(socket(), &request, fd).is_err() {
         let lost = hang_up();
@@ -68,7 +89,7 @@ pub fn ask(kind: Ask, fd: Option<BorrowedFd>) -> Result<(Answer, Option<OwnedFd>
         }
         frame::send(socket(), &request, fd).map_err(|_| hang_up())?;
     }
-    await_answer(STALL, || Ok(()))
+    Ok(())
 }
 
 /// Spry's next message, however long it takes. A failure or a setback is the error.
@@ -97,7 +118,7 @@ pub fn await_answer(
     while !poll(&mut [PollFd::new(&socket(), PollFlags::IN)], slice.as_ref()).is_ok_and(|ready| ready > 0) {
         meanwhile()?;
         if checked.elapsed() >= STALL && Own::State.get().is_some() {
-            match dial().map(|probe| greet(probe.as_fd(), None)) {
+            match dial(STALL).map(|probe| greet(probe.as_fd(), None)) {
                 Some(Some(_)) => unchecked = 0,
                 // The process may merely be out of descriptors.
                 None if unchecked < MOST_UNCHECKED => unchecked += 1,
@@ -109,35 +130,56 @@ pub fn await_answer(
     listen()
 }
 
-/// Presents the lease to a new Spry, if there is one.
-fn reconnect() -> Result<bool> {
-    let (Some(lease), Some(_)) = (Own::Lease.get(), Own::State.get()) else { return Ok(false) };
-    let deadline = Instant::now() + if MISSED.swap(true, Relaxed) { Duration::ZERO } else { RESTART };
-    loop {
-        match dial().and_then(|connection| Some((greet(connection.as_fd(), Some(lease))?, connection))) {
-            Some((Answer::Welcome(_), connection)) => {
-                MISSED.store(false, Relaxed);
-                return Ok(take_up(connection).is_ok());
-            }
-            Some((Answer::Failure(failure), _)) => bail!(failure.message),
-            _ if Instant::now() >= deadline => return Ok(false),
-            _ => _ = rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 20_000_000 }),
+/// Reconnects, after a wait for a new Spry unless the last wait was in vain.
+fn await_restart() -> Result<bool> {
+    let may_wait = lease().is_some() && Own::State.get().is_some() && !MISSED.swap(true, Relaxed);
+    let deadline = Instant::now() + if may_wait { RESTART } else { Duration::ZERO };
+    while !reconnect(STALL)? {
+        if Instant::now() >= deadline {
+            return Ok(false);
         }
+        let _ = rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 20_000_000 });
+    }
+    Ok(true)
+}
+
+fn lease() -> Option<BorrowedFd<'static>> {
+    Own::Lease.get().or(Own::SharedLease.get())
+}
+
+/// Presents the lease to a new Spry, if there is one.
+fn reconnect(patience: Duration) -> Result<bool> {
+    let Some((lease, connection)) = lease().and_then(|lease| Some((lease, dial(patience)?))) else {
+        return Ok(false);
+    };
+    match greet(connection.as_fd(), Some(lease)) {
+        Some((Answer::Welcome(_), own_lease)) => {
+            // Without one, the process goes on sharing, and is a new one again after the next restart.
+            if own_lease.is_some_and(|lease| Own::Lease.set(lease).is_ok()) {
+                Own::SharedLease.close();
+            }
+            MISSED.store(false, Relaxed);
+            Ok(take_up(connection).is_ok())
+        }
+        Some((Answer::Failure(failure), _)) => bail!(Setback { next: Next::Fail, reason: failure.message }),
+        _ => Ok(false),
     }
 }
 
-fn greet(connection: BorrowedFd, lease: Option<BorrowedFd>) -> Option<Answer> {
-    let hello = Request { kind: Some(Ask::Hello(Hello { version: wire::VERSION })) };
+fn greet(connection: BorrowedFd, lease: Option<BorrowedFd>) -> Option<(Answer, Option<OwnedFd>)> {
+    let forked = lease.is_some() && Own::Lease.get().is_none();
+    let hello = Request { kind: Some(Ask::Hello(Hello { version: wire::VERSION, forked })) };
     frame::send(connection, &hello, lease).ok()?;
-    frame::receive::<Response>(connection).ok()?.0.kind
+    let (response, gift) = frame::receive::<Response>(connection).ok()?;
+    Some((response.kind?, gift))
 }
 
 /// The socket may be out of sight since a `chroot`, and there is no `connectat`. So a clone goes there.
-fn dial() -> Option<OwnedFd> {
+fn dial(patience: Duration) -> Option<OwnedFd> {
     let (state, name) = (Own::State.get()?, SocketAddrUnix::new(wire::SOCKET_NAME).ok()?);
     let socket =
         rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None).ok()?;
-    bound_waits(socket.as_fd(), STALL).ok()?;
+    bound_waits(socket.as_fd(), patience).ok()?;
     let (mask, mut status) = (signal::block(Set::ALL), -1);
     // SAFETY: a plain fork. With no exit signal, the program's `wait` does not see the child.
     match unsafe { syscall!(libc::SYS_clone, 0, 0) } {

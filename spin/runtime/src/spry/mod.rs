@@ -7,14 +7,15 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, anyhow};
 use policy::View;
+pub use wire::local::notice::Kind as Incident;
 pub use wire::local::request::Kind as Ask;
 pub use wire::local::response::Kind as Answer;
-use wire::local::{Empty, Hello, Parcel, Reach, Reply, setback::Next};
+use wire::local::{Empty, Hello, Notice, Parcel, Reach, Reply, setback::Next};
 
-use self::line::{ask, listen};
-pub use self::line::{await_answer, await_visit, take_up, tell};
+use self::line::{ask, ask_if_up, hang_up, listen};
+pub use self::line::{await_answer, await_visit, take_up, tell, tell_if_up};
 use crate::machine::descriptors::Own;
-use crate::machine::sys::Sys;
+use crate::machine::sys::{Errno, Sys};
 
 /// A request that came to nothing because of a peer, or because Spry has gone. The process may outlive it.
 #[derive(Debug, thiserror::Error)]
@@ -31,7 +32,9 @@ pub fn unexpected() -> anyhow::Error {
 /// Opens the conversation. With the welcome comes a descriptor: the lease at home, and a twin's pagemap.
 /// Gives the policy, and whether twins are traced here.
 pub fn hello(gift: Own) -> Result<(View, bool)> {
-    let (Answer::Welcome(welcome), fd) = ask(Ask::Hello(Hello { version: wire::VERSION }), None)? else {
+    let (Answer::Welcome(welcome), fd) =
+        ask(Ask::Hello(Hello { version: wire::VERSION, forked: false }), None)?
+    else {
         return Err(unexpected());
     };
     fd.map(|fd| gift.set(fd)).transpose()?;
@@ -43,14 +46,27 @@ pub fn reach(domain: &str, insist: bool) -> Result<()> {
     ask(Ask::Reach(Reach { domain: domain.to_owned(), insist }), None).map(drop)
 }
 
+/// At home: has Spry log and count what the user is being told. `peer` may be empty.
+pub fn notify(kind: Incident, peer: &str, message: &str) {
+    if Own::Spry.get().is_some() {
+        let program =
+            rustix::thread::name().map(|name| name.to_string_lossy().into_owned()).unwrap_or_default();
+        let (peer, message) = (peer.to_owned(), message.to_owned());
+        let _ = tell_if_up(Ask::Notice(Notice { kind: kind.into(), message, program, peer }));
+    }
+}
+
 /// Gets `/proc/self/pagemap`, which a process that has changed its user may not open.
 pub fn fetch_pagemap() -> Result<()> {
     if Own::Pagemap.get().is_some() {
         return Ok(());
     }
-    let (proof, _other) = UnixStream::pair().context("a first visit needs descriptors; raise `ulimit -n`")?;
+    let (proof, other) = UnixStream::pair()?;
+    drop(other);
     let (_, pagemap) = ask(Ask::Pagemap(Empty {}), Some(proof.as_fd()))?;
-    Ok(Own::Pagemap.set(pagemap.ok_or_else(unexpected)?)?)
+    drop(proof);
+    // The kernel drops a descriptor that the process has no room for.
+    Ok(Own::Pagemap.set(pagemap.ok_or(std::io::Error::from(Errno::MFILE))?).map_err(std::io::Error::from)?)
 }
 
 /// For the requests that are answered by a `Reply`.
@@ -82,18 +98,30 @@ fn bytes(request: Ask) -> Result<Vec<u8>> {
 }
 
 /// A connection for a child. Every domain has counted the child's references when this returns.
-pub fn fork() -> Result<OwnedFd> {
-    ask(Ask::Fork(Empty {}), None)?.1.context("no descriptor is free for a child's connection to Spry")
+/// If Spry is away there is none, and the child is to share the parent's lease and its closed connection.
+pub fn fork() -> Result<Option<OwnedFd>> {
+    match ask_if_up(Ask::Fork(Empty {})) {
+        Ok((_, connection)) => {
+            connection.context("no descriptor is free for a child's connection to Spry").map(Some)
+        }
+        Err(error) if error.is::<Setback>() => {
+            hang_up();
+            Own::Lease.reassign(Own::SharedLease);
+            Ok(None)
+        }
+        Err(error) => Err(error),
+    }
 }
 
 /// In the child: exchanges the parent's connection and lease for its own.
 pub fn forked(connection: OwnedFd) -> Sys<()> {
     Own::Lease.close();
+    Own::SharedLease.close();
     take_up(connection)?;
     listen().ok().and_then(|(_, lease)| lease).map_or(Ok(()), |lease| Own::Lease.set(lease))
 }
 
 /// If Spry is not there to hear it, the old program's snapshots stay until the process ends.
 pub fn exec() {
-    let _ = ask(Ask::Exec(Empty {}), None);
+    let _ = ask_if_up(Ask::Exec(Empty {}));
 }

@@ -240,6 +240,6 @@ impl Task {
         fields["domain"] = json!(self.process.view.domain);
         let stack = if with_stack { self.stack() } else { Vec::new() };
         let note = Note { event: event.to_owned(), fields: fields.to_string(), stack };
-        self.take_report(Report { notes: vec![note], ..Report::default() });
+        self.take_report("", Report { notes: vec![note], ..Report::default() });
     }
 }

@@ -1,0 +1,73 @@
+//! What processes tell home's Spry for the operator's sake, since their own standard error may lead nowhere.
+//!
+//! Any local user can say anything here, so each text is cut short, and each user has a share of the log.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use nix::sys::socket::UnixCredentials;
+use wire::local::Notice;
+use wire::local::notice::Kind;
+
+use crate::logging::Throttle;
+use crate::peers::Tally;
+
+/// In characters.
+const LONGEST_TEXT: usize = 1024;
+
+/// By peer, why one process is going on without something of that peer's.
+pub type Degradations = Arc<BTreeMap<String, String>>;
+
+#[derive(Default)]
+pub struct Notices {
+    pub stops: Tally,
+    pub refusals: Tally,
+    /// By user and kind, so that no flood of refusals hides a stop.
+    logs: Mutex<HashMap<(u32, Kind), Throttle>>,
+    /// Each is held by one process.
+    degraded: Mutex<Vec<Weak<BTreeMap<String, String>>>>,
+}
+
+impl Notices {
+    /// Logs and counts a stop or a refusal. Failures are counted with their peer.
+    pub fn take(&self, founder: u32, sender: UnixCredentials, notice: &Notice) {
+        let tally = match notice.kind() {
+            Kind::Stop => &self.stops,
+            Kind::Refusal => &self.refusals,
+            Kind::Failure => return,
+        };
+        let (pid, uid) = (sender.pid(), sender.uid());
+        let line = clip(&format!("process {pid} of user {uid} ({}): {}", notice.program, notice.message));
+        tally.add(&line);
+        let mut logs = self.logs.lock().unwrap_or_else(PoisonError::into_inner);
+        logs.entry((founder, notice.kind())).or_default().log(format_args!("{line}"));
+    }
+
+    /// Spry's own refusal to take a process back.
+    pub fn turn_away(&self, founder: u32, sender: UnixCredentials, reason: &str) {
+        let (kind, message, program) = (Kind::Refusal.into(), reason.to_owned(), "unknown".to_owned());
+        self.take(founder, sender, &Notice { kind, message, program, peer: String::new() });
+    }
+
+    /// The process counts as degraded for as long as it keeps the result.
+    pub fn degrade(&self, by_peer: BTreeMap<String, String>) -> Degradations {
+        let held = Arc::new(by_peer);
+        if !held.is_empty() {
+            let mut all = self.degraded.lock().unwrap_or_else(PoisonError::into_inner);
+            all.retain(|other| other.strong_count() > 0);
+            all.push(Arc::downgrade(&held));
+        }
+        held
+    }
+
+    /// The reason of each process that is going on without something of this peer's, oldest first.
+    pub fn degraded(&self, peer: &str) -> Vec<String> {
+        let all = self.degraded.lock().unwrap_or_else(PoisonError::into_inner);
+        all.iter().filter_map(|held| held.upgrade()?.get(peer).cloned()).collect()
+    }
+}
+
+/// One line of bounded length.
+pub fn clip(text: &str) -> String {
+    text.chars().take(LONGEST_TEXT).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
