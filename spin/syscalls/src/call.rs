@@ -43,7 +43,11 @@ impl Call<'_> {
         let value = self.arg(index);
         match self.shape[index] {
             Arg::Without(bits, refusal) if self.has(index, bits) => return Err(*refusal),
-            Arg::Unused | Arg::Short | Arg::Int | Arg::Long | Arg::Dir | Arg::Without(..) => {}
+            Arg::Flags(known) if self.has(index, !known) => {
+                return Err(Refusal { errno: libc::EINVAL, why: "Spin does not know this flag" });
+            }
+            Arg::Unused | Arg::Short | Arg::Int | Arg::Long | Arg::Dir | Arg::Without(..) | Arg::Flags(_) => {
+            }
             Arg::Fd => self.fd(value as i32),
             Arg::Path(follow) => self.path_by_rule(index, follow),
             Arg::Text => self.string(value, PATH_MAX),

@@ -30,6 +30,7 @@ fn reach(argument: Arg, index: u8) -> Option<Reach> {
         Arg::Unused | Arg::Short | Arg::Int | Arg::Long => Reach::Nothing,
         Arg::Fd => Reach::Descriptor,
         Arg::Without(bits, _) => Reach::Without(bits),
+        Arg::Flags(known) => Reach::Without(!known),
         Arg::In(size) | Arg::Out(size) | Arg::OutIfAny(size) | Arg::MayOut(size) | Arg::InOut(size) => {
             Reach::Bytes(size.try_into().ok()?)
         }

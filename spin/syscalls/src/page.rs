@@ -14,7 +14,8 @@ const INTRODUCTION: &str = "\
 
 Spin looks up every system call in one table, in `spin/syscalls`, which says what memory the kernel reads
 and writes and which files and descriptors the call names. A call or operation that is not on this page fails
-as it would on a kernel that lacks it, and so does the x32 ABI.
+as it would on a kernel that lacks it, and so does the x32 ABI. A flag that Spin does not know never reaches the
+kernel in a call on memory: `mmap` and `shmat` ignore it, as an older kernel would, and the rest fail.
 
 This page is generated: `UPDATE_DOCS=1 cargo test -p syscalls` rewrites it.
 ";
@@ -133,7 +134,7 @@ fn assert_opcodes(rows: &[Row], source: &mut String) {
 
 #[test]
 fn opcodes_have_the_numbers_in_the_headers() {
-    let headers = "fcntl.h sys/socket.h sys/epoll.h sys/prctl.h sys/shm.h sys/sem.h sys/msg.h netinet/in.h \
+    let headers = "fcntl.h sys/mman.h sys/socket.h sys/epoll.h sys/prctl.h sys/shm.h sys/sem.h sys/msg.h netinet/in.h \
         netinet/tcp.h netinet/udp.h netinet/icmp6.h asm/termbits.h asm/ioctls.h asm/prctl.h linux/fs.h \
         linux/fiemap.h linux/futex.h linux/keyctl.h linux/netlink.h linux/random.h linux/seccomp.h \
         linux/sockios.h linux/tls.h";

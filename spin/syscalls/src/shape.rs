@@ -45,6 +45,8 @@ pub enum Arg {
     Text,
     /// `int` flags, refused if any of these bits is set.
     Without(u32, &'static Refusal),
+    /// `int` flags, refused if any bit but these is set.
+    Flags(u32),
     In(u64),
     /// A structure of which only these (offset, size) fields are read.
     Fields(&'static [(u64, u64)]),
@@ -82,7 +84,7 @@ impl Arg {
         match self {
             Self::Unused => 0,
             Self::Short => 2,
-            Self::Int | Self::Fd | Self::Dir | Self::Without(..) | Self::IntWith(_) => 4,
+            Self::Int | Self::Fd | Self::Dir | Self::Without(..) | Self::Flags(_) | Self::IntWith(_) => 4,
             _ => 8,
         }
     }

@@ -10,10 +10,26 @@ use super::remap::remap;
 use crate::machine::descriptors;
 use crate::machine::sys::{Errno, Sys, extent, page_of, page_up, syscall};
 use crate::memory::READ_WRITE;
-use crate::memory::mappings::{Kind, OnFork};
+use crate::memory::mappings::{Kind, OnFork, PROTECTIONS};
 use crate::task::Task;
 
 const LOW_CEILING: u64 = 1 << 31;
+/// Has no effect on x86-64.
+const PROT_SEM: i32 = 8;
+const MAP_ABOVE4G: i32 = 0x80;
+/// The flags of `mmap` that the runtime acts on, or that mean nothing.
+const PLACING_FLAGS: i32 = MAP_FIXED | MAP_FIXED_NOREPLACE | MAP_32BIT | MAP_ABOVE4G | MAP_GROWSDOWN;
+/// The flags that the kernel gets.
+const KERNEL_FLAGS: i32 = MAP_TYPE
+    | MAP_ANONYMOUS
+    | MAP_DENYWRITE
+    | MAP_EXECUTABLE
+    | MAP_LOCKED
+    | MAP_NORESERVE
+    | MAP_POPULATE
+    | MAP_NONBLOCK
+    | MAP_STACK
+    | MAP_SYNC;
 
 /// The whole pages that a call names.
 pub fn pages(address: u64, length: u64) -> Sys<Range<u64>> {
@@ -24,10 +40,23 @@ pub fn pages(address: u64, length: u64) -> Sys<Range<u64>> {
     if range.end > PROGRAM_END { Err(Errno::NOMEM) } else { Ok(range) }
 }
 
-/// A private mapping of it is anonymous memory, and as that it can travel.
-fn is_dev_zero(fd: i32) -> bool {
-    let status = rustix::fs::fstat(descriptors::program(fd));
-    status.is_ok_and(|status| status.st_mode & S_IFMT == S_IFCHR && status.st_rdev == makedev(1, 5))
+/// The flags with which the kernel is to make a mapping. One that Spin does not know is treated as by a
+/// kernel that lacks it.
+fn kernel_flags(flags: i32, fd: i32) -> Sys<i32> {
+    let file = descriptors::program(fd);
+    let status = (flags & MAP_ANONYMOUS == 0).then(|| rustix::fs::fstat(file).ok()).flatten();
+    let is_hugetlb = status.is_some_and(|status| status.st_blksize as u64 > PAGE)
+        && rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == HUGETLBFS_MAGIC);
+    let is_dev_zero = status.is_some_and(|it| it.st_mode & S_IFMT == S_IFCHR && it.st_rdev == makedev(1, 5));
+    match flags & MAP_TYPE {
+        // Such memory cannot be locked or watched a page at a time. This is the error for an empty pool.
+        _ if is_hugetlb || flags & MAP_HUGETLB != 0 => Err(Errno::NOMEM),
+        MAP_SHARED_VALIDATE if flags & !(PLACING_FLAGS | KERNEL_FLAGS) != 0 => Err(Errno::OPNOTSUPP),
+        // It is anonymous memory, and as that it can travel.
+        MAP_PRIVATE if is_dev_zero => Ok(flags & KERNEL_FLAGS | MAP_ANONYMOUS),
+        MAP_PRIVATE | MAP_SHARED | MAP_SHARED_VALIDATE => Ok(flags & KERNEL_FLAGS),
+        _ => Err(Errno::INVAL),
+    }
 }
 
 impl Task {
@@ -57,13 +86,10 @@ impl Task {
         }
         match call.number {
             SYS_mmap => {
-                let (protection, mut flags, fd) = (call.int(2), call.int(3), call.int(4));
-                if flags & (MAP_TYPE | MAP_ANONYMOUS) == MAP_PRIVATE && is_dev_zero(fd) {
-                    flags |= MAP_ANONYMOUS;
-                }
-                let range = self.choose(address, length, flags)?;
-                let placed = flags & !(MAP_FIXED_NOREPLACE | MAP_32BIT | MAP_GROWSDOWN);
-                self.process.memory.map(range.clone(), protection, placed, fd, offset)?;
+                let (protection, fd) = (call.int(2) & PROTECTIONS, call.int(4));
+                let flags = kernel_flags(call.int(3), fd)?;
+                let range = self.choose(address, length, call.int(3))?;
+                self.process.memory.map(range.clone(), protection, flags, fd, offset)?;
                 if protection & PROT_EXEC != 0 && flags & (MAP_TYPE | MAP_ANONYMOUS) == MAP_PRIVATE {
                     self.process.note_code(descriptors::program(fd), range.clone(), offset);
                 }
@@ -106,6 +132,9 @@ impl Task {
 
     fn mprotect(&mut self, mut range: Range<u64>, protection: i32) -> Sys<()> {
         let memory = &mut self.process.memory;
+        if protection & !(PROTECTIONS | PROT_SEM | PROT_GROWSDOWN) != 0 {
+            return Err(Errno::INVAL);
+        }
         if protection & PROT_GROWSDOWN != 0 {
             range.start = memory.mappings.at(range.start).ok_or(Errno::NOMEM)?.0.start;
         }
@@ -114,7 +143,7 @@ impl Task {
         }
         // One at a time, so that the table is right even if the kernel refuses a later one.
         let mut parts = memory.mappings.within(&range).into_iter();
-        parts.try_for_each(|(part, _)| memory.protect(&part, protection & !PROT_GROWSDOWN))
+        parts.try_for_each(|(part, _)| memory.protect(&part, protection & PROTECTIONS))
     }
 
     fn madvise(&mut self, range: Range<u64>, advice: i32) -> Sys<()> {
@@ -130,6 +159,9 @@ impl Task {
         for (part, mapping) in memory.mappings.within(&range) {
             match on_fork {
                 Some(on_fork) => memory.mappings.update(&part, |mapping| mapping.on_fork = on_fork),
+                None if advice == MADV_FREE && mapping.kind != Kind::Anonymous => return Err(Errno::INVAL),
+                // A hint, and merging would change pages with no write and show which are alike.
+                None if advice == MADV_MERGEABLE => {}
                 None if discards && mapping.kind != Kind::Shared => memory.discard(&part)?,
                 None => {
                     memory.open(&part);
@@ -176,7 +208,7 @@ impl Task {
     }
 
     pub(super) fn attach_segment(&mut self, [id, address, flags, ..]: [u64; 6]) -> Sys {
-        let flags = flags as i32;
+        let flags = flags as i32 & (SHM_RDONLY | SHM_RND | SHM_REMAP | SHM_EXEC);
         // SAFETY: the structure is plain data, and the kernel fills it.
         let size = unsafe {
             let mut status: shmid_ds = std::mem::zeroed();

@@ -13,6 +13,7 @@ use super::remote::impatient;
 use super::{Call, Detour, Outcome};
 use crate::machine::sys::{Errno, Sys, extent, overlap, subtract};
 use crate::memory::READ_WRITE;
+use crate::memory::mappings::PROTECTIONS;
 use crate::task::Task;
 
 /// The most that one message to or from Spry carries.
@@ -290,14 +291,15 @@ impl Task {
         if buffer == 0 { Ok(()) } else { self.store_cut(buffer, length, &reply.address) }
     }
 
-    /// `mmap` of a Spry's file gives a labelled copy. Writes could never reach the file.
+    /// `mmap` of a Spry's file gives a labelled copy. It would follow no later write, so it must be private.
     pub(super) fn map_copy(&mut self, call: &Call, descriptor: &Descriptor) -> Outcome {
         let ([hint, length, .., offset], protection, flags) = (call.arguments, call.int(2), call.int(3));
         if descriptor.pollable {
             return Err(Errno::NODEV.into());
         }
-        if flags & MAP_TYPE != MAP_PRIVATE && protection & PROT_WRITE != 0 {
-            let reason = "a file that a rule names cannot be mapped shared and writable";
+        if flags & MAP_TYPE != MAP_PRIVATE {
+            let reason = "a file that a rule names cannot be mapped shared, since the mapping would not follow the file; \
+                have the program read it, or map it with MAP_PRIVATE";
             return Err(self.deny(call.name(), reason.to_owned()));
         }
         let range = self.choose(hint, length, flags)?;
@@ -307,7 +309,7 @@ impl Task {
             self.process.memory.unmap(&range)?;
             return Err(detour);
         }
-        self.process.memory.protect(&range, protection)?;
+        self.process.memory.protect(&range, protection & PROTECTIONS)?;
         Ok(range.start)
     }
 }

@@ -56,6 +56,43 @@ pub const FUTEX: Opcodes = Opcodes {
     },
 };
 
+#[rustfmt::skip]
+pub const MADVISE: Opcodes = at(2, EINVAL, rows! {
+    // These leave the contents of private memory as they are.
+    0 MADV_NORMAL, 1 MADV_RANDOM, 2 MADV_SEQUENTIAL, 3 MADV_WILLNEED => takes(Long, Long, Int);
+    9 MADV_REMOVE, 13 MADV_UNMERGEABLE, 16 MADV_DONTDUMP, 17 MADV_DODUMP => takes(Long, Long, Int);
+    14 MADV_HUGEPAGE, 15 MADV_NOHUGEPAGE, 25 MADV_COLLAPSE => takes(Long, Long, Int);
+    20 MADV_COLD, 21 MADV_PAGEOUT, 22 MADV_POPULATE_READ, 23 MADV_POPULATE_WRITE => takes(Long, Long, Int);
+    // The runtime carries these out itself.
+    4 MADV_DONTNEED, 8 MADV_FREE, 24 MADV_DONTNEED_LOCKED, 12 MADV_MERGEABLE => takes(Long, Long, Int);
+    10 MADV_DONTFORK, 11 MADV_DOFORK, 18 MADV_WIPEONFORK, 19 MADV_KEEPONFORK => takes(Long, Long, Int);
+    100 MADV_HWPOISON, 102 MADV_GUARD_INSTALL, 103 MADV_GUARD_REMOVE => refuse(ACCESS);
+});
+
+/// The bits of a personality that do not change a 64-bit process's mappings behind the runtime's back.
+const HARMLESS_PERSONALITY: i32 = 0xff
+    | libc::UNAME26
+    | libc::ADDR_NO_RANDOMIZE
+    | libc::FDPIC_FUNCPTRS
+    | libc::ADDR_LIMIT_32BIT
+    | libc::SHORT_INODE
+    | libc::WHOLE_SECONDS
+    | libc::STICKY_TIMEOUTS
+    | libc::ADDR_LIMIT_3GB;
+
+pub const PERSONALITY: Opcodes = Opcodes {
+    index: 0,
+    mask: !HARMLESS_PERSONALITY as u32,
+    unknown: EINVAL,
+    rows: rows! {
+        0 PER_LINUX => takes(Int);
+        0xf071ff00 query => by(PERSONALITY_QUERY);
+        0x100000 MMAP_PAGE_ZERO, 0x200000 ADDR_COMPAT_LAYOUT, 0x400000 READ_IMPLIES_EXEC => refuse(ACCESS);
+    },
+};
+
+const PERSONALITY_QUERY: Opcodes = at(0, EINVAL, rows! { 0xffffffff query => takes(Int); });
+
 /// The options that take four `Long`s insist that the spare ones are zero.
 #[rustfmt::skip]
 pub const PRCTL: Opcodes = at(0, EINVAL, rows! {
@@ -75,9 +112,12 @@ pub const PRCTL: Opcodes = at(0, EINVAL, rows! {
     41 PR_SET_THP_DISABLE, 42 PR_GET_THP_DISABLE => takes(Int, Long, Long, Long, Long);
     52 PR_GET_SPECULATION_CTRL, 53 PR_SET_SPECULATION_CTRL => takes(Int, Long, Long, Long, Long);
     57 PR_SET_IO_FLUSHER, 58 PR_GET_IO_FLUSHER => takes(Int, Long, Long, Long, Long);
-    0x53564d41 PR_SET_VMA => takes(Int, Long, Long, Long, Text);
+    0x53564d41 PR_SET_VMA => by(SET_VMA);
     26 PR_SET_TSC, 35 PR_SET_MM, 59 PR_SET_SYSCALL_USER_DISPATCH, 65 PR_SET_MDWE => refuse(CONTROL);
 });
+
+const SET_VMA: Opcodes =
+    at(1, EINVAL, rows! { 0 PR_SET_VMA_ANON_NAME => takes(Int, Long, Long, Long, Text); });
 
 #[rustfmt::skip]
 const SECCOMP_MODES: Opcodes = at(1, EINVAL, rows! {

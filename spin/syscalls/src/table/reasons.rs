@@ -17,8 +17,8 @@ pub const INSPECTS: Refusal =
     because(EPERM, "it reaches a process's memory or descriptors without their labels");
 pub const REMAPS: Refusal =
     because(ENOSYS, "it would change mappings that Spin must be able to guard and move");
-pub const KEYS: Refusal = because(EINVAL, "Spin decides which pages are accessible");
-pub const NO_KEYS: Refusal = because(ENOSPC, KEYS.why);
+pub const ACCESS: Refusal = because(EINVAL, "Spin decides which pages are accessible");
+pub const NO_KEYS: Refusal = because(ENOSPC, ACCESS.why);
 pub const SEGMENTS: Refusal = because(ENOSYS, "Spin tracks only flat 64-bit code");
 pub const SHADOW_STACK: Refusal = because(EOPNOTSUPP, "translated code keeps no shadow stack");
 pub const CONTROL: Refusal = because(EINVAL, "it would take control of the process from Spin");

@@ -1,0 +1,45 @@
+"""Every copy of a process sees the same memory, whatever the kernel does to its pages."""
+
+import errno
+from pathlib import Path
+
+import pytest
+from guest import HOME, PEER, Outcome, Trial, build
+from test_travel import agree, command
+
+
+@pytest.fixture
+def trial(tmp_path: Path) -> Trial:
+    return Trial(tmp_path)
+
+
+def run(trial: Trial, scenario: str, *words: Path) -> Outcome:
+    return trial.spin("on-demand", build("travel/paging"), scenario, "unused", *words)
+
+
+@pytest.mark.parametrize("owner", [PEER, HOME])
+@pytest.mark.parametrize("scenario", ["guard_page", "every_advice", "lazy_free_of_a_files_page"])
+def test_advice(trial: Trial, scenario: str, owner: str) -> None:
+    outcome = agree(trial, "on-demand", *command(trial, owner, "paging", scenario))
+    assert (outcome.visits(PEER) > 1) == (owner == PEER)
+
+
+def test_what_spin_does_not_know_fails_as_on_an_older_kernel(trial: Trial) -> None:
+    words = run(trial, "unknown").stdout.decode().split()
+    assert dict(zip(words[::2], map(int, words[1::2]), strict=True)) == {
+        **dict.fromkeys(
+            ["guard", "advice", "droppable", "mprotect", "mlockall", "personality"], errno.EINVAL
+        ),
+        **dict.fromkeys(["ignored", "layout", "query"], 0),
+        "hugetlb": errno.ENOMEM,
+        "validated": errno.EOPNOTSUPP,
+    }
+
+
+@pytest.mark.parametrize(("owner", "access"), [(PEER, "migrate"), (PEER, "forward"), (HOME, "migrate")])
+def test_a_shared_mapping_never_has_a_files_old_bytes(trial: Trial, owner: str, access: str) -> None:
+    assert run(trial, "shared_file", trial.file("plain", b"old")).stdout == b"mapped n\n"
+    ruled = trial.file("ruled", b"old")
+    trial.rule(path=ruled, owner=owner, access=access, write=True)
+    outcome = run(trial, "shared_file", ruled)
+    assert outcome.stdout == b"read n\n" and outcome.reports("mmap", "shared", "MAP_PRIVATE")
