@@ -1,4 +1,4 @@
-// Small programs whose traces are known: `traced compute|bounce|hold|flicker FILE...`.
+// Small programs whose traces are known: `traced compute|bounce|hold|flicker|dwell FILE...`.
 
 #include <fcntl.h>
 #include <string.h>
@@ -31,5 +31,7 @@ int main(int argc, char **argv) {
         __asm__ volatile("mov %0, %%rax; xor %%eax, %%eax" : : "m"(buffers[0][0]) : "rax");
         access("/", F_OK);
     }
+    if (!strcmp(argv[1], "dwell"))
+        for (compute();;) sink = square(buffers[0]);
     return 0;
 }

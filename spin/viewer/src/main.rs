@@ -5,7 +5,9 @@ mod page;
 mod serve;
 mod source;
 
-use std::os::unix::fs::MetadataExt;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -61,9 +63,27 @@ fn write(paths: &[PathBuf], output: &Path) -> Result<()> {
     let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
     let is_trace = identity(output).is_some_and(|file| paths.iter().any(|path| identity(path) == Some(file)));
     ensure!(!is_trace, "{} is one of the traces; name another file for the page", output.display());
+    let is_free = is_free(output).with_context(|| format!("cannot tell what {} holds", output.display()))?;
+    ensure!(
+        is_free,
+        "{} exists, and is not a page of `spin view`; name another file after -o, or remove that one",
+        output.display()
+    );
     let mut traces = Traces::open(paths)?;
     let batch = traces.read()?;
     traces.expect_events()?;
     std::fs::write(output, page::render(batch.as_deref())?)
         .with_context(|| format!("cannot write the page {}", output.display()))
+}
+
+/// Whether writing there would destroy nothing but an earlier page.
+fn is_free(output: &Path) -> Result<bool> {
+    // If it cannot be looked up, it is new, or writing will fail and say why.
+    let Ok(metadata) = output.metadata() else { return Ok(true) };
+    if !metadata.is_file() {
+        return Ok(metadata.file_type().is_fifo() || metadata.file_type().is_char_device());
+    }
+    let mut head = Vec::new();
+    File::open(output)?.take(page::HEAD).read_to_end(&mut head)?;
+    Ok(head.is_empty() || page::is_page(&head))
 }

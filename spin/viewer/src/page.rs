@@ -7,6 +7,15 @@ const TEMPLATE: &str = include_str!("../page/index.html");
 const SCRIPT: &str = include_str!(concat!(env!("OUT_DIR"), "/main.js"));
 const STYLE: &str = include_str!(concat!(env!("OUT_DIR"), "/main.css"));
 
+/// How many bytes at the start of a file show whether it is a page.
+pub const HEAD: u64 = 1024;
+
+/// Every release has begun its pages with these two lines, and others between them.
+pub fn is_page(head: &[u8]) -> bool {
+    head.starts_with(b"<!doctype html>\n")
+        && String::from_utf8_lossy(head).contains("\n<title>Spin trace</title>\n")
+}
+
 pub fn is_bundled() -> bool {
     !SCRIPT.is_empty()
 }

@@ -29,7 +29,6 @@ struct Server {
 
 /// Every batch since the traces were last replaced.
 struct Log {
-    paths: Vec<PathBuf>,
     traces: Traces,
     /// How many batches there were before that.
     forgotten: usize,
@@ -50,7 +49,7 @@ pub fn serve(paths: Vec<PathBuf>, port: u16) -> Result<()> {
             path.display()
         );
     }
-    let mut log = Log { traces: Traces::open(&paths)?, paths, forgotten: 0, batches: Vec::new() };
+    let mut log = Log { traces: Traces::open(&paths)?, forgotten: 0, batches: Vec::new() };
     log.update()?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
         .with_context(|| format!("cannot listen on port {port}; choose another with --port"))?;
@@ -67,8 +66,7 @@ pub fn serve(paths: Vec<PathBuf>, port: u16) -> Result<()> {
 
 impl Log {
     fn update(&mut self) -> Result<()> {
-        if self.traces.is_replaced() {
-            self.traces = Traces::open(&self.paths)?;
+        if self.traces.reopen()? {
             self.forgotten += std::mem::take(&mut self.batches).len();
         }
         self.batches.extend(self.traces.read()?);

@@ -4,8 +4,11 @@ export interface Source {
   name: string;
   events: number;
   damaged: number;
+  repeated: number;
   cut: boolean;
   full: boolean;
+  shrunk: boolean;
+  lost: string | null;
 }
 
 /** A `start` line. Its `time` and `wall` are in seconds. */
@@ -26,6 +29,8 @@ export interface Batch {
   copies: Start[];
   phrases: string[][];
   moves: number[];
+  requests: number[];
+  replies: number[];
   runs: number[];
   labels: number[];
   marks: number[];
@@ -46,10 +51,21 @@ export interface Half {
   abroad?: number;
 }
 
+/** A call visit. */
+export interface Request {
+  time: number;
+  what: [to: string, cause: string, where: string, operation: string, secret: string, key: string];
+  stack: string[];
+  bytes: number;
+  reply?: { time: number; bytes: number; abroad?: number; failure?: string };
+}
+
 export interface Note {
   time: number;
   /** Of the move that brought word of it home, if it happened abroad. */
   epoch?: number;
+  /** For the release of a call visit's result, that call's place in `requests`. */
+  call?: number;
   what: [event: string, subject: string, where: string, reason: string];
   bytes: number;
 }
@@ -64,6 +80,7 @@ export interface Sample {
 /** A process in one domain. */
 export interface Copy extends Start {
   halves: Half[];
+  requests: Request[];
   runs: { time: number; length: number; tracked: number }[];
   samples: Sample[];
   notes: Note[];
@@ -80,12 +97,13 @@ export class Traces {
   copies: Copy[] = [];
   private phrases: string[][] = [];
 
-  add({ sources, copies, phrases, moves, runs, labels, marks }: Batch) {
+  add({ sources, copies, phrases, moves, requests, replies, runs, labels, marks }: Batch) {
     this.sources = sources;
     for (const phrase of phrases) this.phrases.push(phrase.map(legible));
     for (const start of copies) {
       const [domain, home, program] = [start.domain, start.home, start.program].map(legible);
-      this.copies.push({ ...start, domain, home, program, halves: [], runs: [], samples: [], notes: [] });
+      const events = { halves: [], requests: [], runs: [], samples: [], notes: [] };
+      this.copies.push({ ...start, domain, home, program, ...events });
     }
     this.each(moves, (copy, next) =>
       copy.halves.push({
@@ -102,6 +120,23 @@ export class Traces {
         abroad: known(next()),
       }),
     );
+    this.each(requests, (copy, next) =>
+      copy.requests.push({
+        time: next(),
+        what: this.phrases[next()] as Request["what"],
+        stack: this.phrases[next()] ?? [],
+        bytes: next(),
+      }),
+    );
+    this.each(replies, (copy, next) => {
+      const request = copy.requests[next()];
+      request.reply = {
+        time: next(),
+        bytes: next(),
+        abroad: known(next()),
+        failure: this.phrases[next()]?.[0],
+      };
+    });
     this.each(runs, (copy, next) => copy.runs.push({ time: next(), length: next(), tracked: next() }));
     this.each(labels, (copy, next) =>
       copy.samples.push({ time: next(), secret: this.phrases[next()][0], bytes: next(), pages: next() }),
@@ -110,6 +145,7 @@ export class Traces {
       copy.notes.push({
         time: next(),
         epoch: known(next()),
+        call: known(next()),
         what: this.phrases[next()] as Note["what"],
         bytes: next(),
       }),

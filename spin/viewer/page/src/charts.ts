@@ -5,8 +5,9 @@ import uPlot from "uplot";
 import type { Coverage } from "./coverage";
 import { byId } from "./dom";
 import { count, duration, size } from "./format";
+import { gutter } from "./gutter";
 import type { Activity, Lane, Process } from "./model";
-import { LEFT, RIGHT } from "./paint";
+import { RIGHT } from "./paint";
 import type { State } from "./state";
 import { colour, FONT } from "./theme";
 
@@ -20,7 +21,7 @@ const steps = uPlot.paths.stepped!({ align: 1 });
 function chart(parent: HTMLElement, state: State, y: uPlot.Scale, axis: () => uPlot.Axis) {
   let [plot, madeFor]: [uPlot | undefined, string] = [undefined, ""];
   return (series: uPlot.Series[], data: (number | null)[][]) => {
-    const [width, key] = [byId("canvas").clientWidth, JSON.stringify([series, colour("text")])];
+    const [width, key] = [byId("canvas").clientWidth, JSON.stringify([series, colour("text"), gutter.width])];
     if (!plot || key !== madeFor) {
       plot?.destroy();
       const style = {
@@ -34,7 +35,7 @@ function chart(parent: HTMLElement, state: State, y: uPlot.Scale, axis: () => uP
         height: HEIGHT,
         padding: [8, RIGHT, 8, 0],
         scales: { x: { time: false, range: () => state.view }, y },
-        axes: [{ show: false }, { ...style, size: LEFT, gap: 14, space: 24, ...axis() }],
+        axes: [{ show: false }, { ...style, size: gutter.width, gap: 14, space: 24, ...axis() }],
         cursor: { y: false, drag: { x: false }, points: { show: false } },
         series: [
           { class: "abscissa" },
@@ -60,38 +61,57 @@ const PLACES: [name: string, colour: string, (process: Process) => Coverage[]][]
   ["at home", "native", ({ lanes }) => of(lanes.slice(0, 1), "native", "tracked")],
   ["abroad", "abroad", ({ lanes }) => of(lanes.slice(1), "native", "tracked", "abroad")],
   ["moving", "moving", ({ lanes, way }) => [way, ...of(lanes, "moving", "planting")]],
+  ["failed visits", "failed", ({ lanes }) => of(lanes, "failed")],
 ];
 
-/** The shares of the time of the processes that ever move. The legend has the totals in view. */
+/** The processes that visit, if any does. Those that home's trace lacks count only if there are no others. */
+function counted(processes: Process[]) {
+  const those = (all: Process[], test: (process: Process) => boolean) =>
+    all.some(test) ? all.filter(test) : all;
+  return those(
+    those(processes, (process) => process.seenAtHome),
+    (process) => process.lanes.length > 1,
+  );
+}
+
+/** The shares of the time of the processes that visit. The legend has the totals in view. */
 function time(state: State) {
   const axis = (): uPlot.Axis => ({ splits: [0, 0.5, 1], values: ["0", "50%", "100%"] });
   const draw = chart(byId("time"), state, { range: [0, 1] }, axis);
-  let [amounts, totals]: [Float64Array[], number[]] = [[], []];
+  let [amounts, totals, isHomeKnown]: [Float64Array[], number[], boolean] = [[], [], true];
   state.on(["view", "theme"], () => {
-    const samples = Math.max(1, Math.floor((byId("canvas").clientWidth - LEFT - RIGHT) / 2));
-    const movers = state.model.processes.filter((process) => process.visits.length);
-    amounts = PLACES.map(([, , coverages]) => {
+    const samples = Math.max(1, Math.floor((byId("canvas").clientWidth - gutter.width - RIGHT) / 2));
+    const processes = counted(state.model.processes);
+    isHomeKnown = processes.every((process) => process.seenAtHome);
+    const hasFailures = processes.some(({ lanes }) => lanes.some((lane) => !lane.activities.failed.isEmpty));
+    const places = hasFailures ? PLACES : PLACES.slice(0, -1);
+    amounts = places.map(([, , coverages]) => {
       const parts = new Float64Array(samples);
-      for (const coverage of (movers.length ? movers : state.model.processes).flatMap(coverages))
-        coverage.spread(...state.view, parts);
+      for (const coverage of processes.flatMap(coverages)) coverage.spread(...state.view, parts);
       return parts;
     });
     totals = amounts.map((parts) => sum(parts));
     const from = (place: number, at: number) => sum(amounts.slice(place), (parts) => parts[at]);
     const share = (part: number, whole: number) => `${whole ? Math.round((100 * part) / whole) : 0}%`;
+    const [begin, end] = state.view;
+    /** Without home's trace, a share is of all the time that the processes might have had. */
+    const whole = (at: number) => (isHomeKnown ? from(0, at) : ((end - begin) / samples) * processes.length);
     draw(
-      PLACES.map(([label, name], place) => ({
+      places.map(([label, name], place) => ({
         label,
         fill: colour(name),
         stroke: colour(name),
         width: 0,
-        value: (_plot, _value, _series, at) =>
-          at == null
+        value: (_plot, _value, _series, at) => {
+          if (!isHomeKnown)
+            return place ? duration(at == null ? totals[place] : amounts[place][at]) : "unknown";
+          return at == null
             ? `${duration(totals[place])} (${share(totals[place], sum(totals))})`
-            : share(amounts[place][at], from(0, at)),
+            : share(amounts[place][at], from(0, at));
+        },
       })),
-      PLACES.map((_, place) =>
-        range(samples).map((at) => (from(0, at) ? from(place, at) / from(0, at) : null)),
+      places.map((_, place) =>
+        range(samples).map((at) => (from(0, at) ? from(place, at) / whole(at) : null)),
       ),
     );
   });
@@ -120,7 +140,10 @@ function labels(state: State) {
   }
   state.on(["view", "theme"], () => {
     for (const button of buttons) button.ariaPressed = String(button.value === unit);
-    const [[begin, end], samples] = [state.view, Math.max(1, byId("canvas").clientWidth - LEFT - RIGHT)];
+    const [[begin, end], samples] = [
+      state.view,
+      Math.max(1, byId("canvas").clientWidth - gutter.width - RIGHT),
+    ];
     const data = Array.from(state.model.labelled.values(), ({ times, [unit]: amounts }) => {
       let at = bisectRight(times, begin);
       return range(samples).map((sample) => {

@@ -8,6 +8,8 @@ import type { Copy, Half } from "./batch";
 
 /** A visit, as far as the traces have it: home's move out and back, and the twin's move in and away. */
 export interface Sighting {
+  /** Its place among the program's visits. */
+  number: number;
   out?: Half;
   back?: Half;
   in?: Half;
@@ -42,7 +44,7 @@ export function sightings(home: Copy | undefined, twins: Copy[], starts: Map<Cop
   const start = home ? starts.get(home)! : 0;
   for (const half of home?.halves ?? []) {
     if (half.departing !== undefined) {
-      all.push({ out: half, isFirst: half.planting !== undefined, shift: 0 });
+      all.push({ number: all.length, out: half, isFirst: half.planting !== undefined, shift: 0 });
       byEpoch.set(half.epoch, all.at(-1)!);
     } else if (all.length) all.at(-1)!.back = half;
   }
@@ -52,7 +54,7 @@ export function sightings(home: Copy | undefined, twins: Copy[], starts: Map<Cop
     for (const half of twin.halves) {
       if (half.departing === undefined) {
         if (!byEpoch.has(half.epoch))
-          byEpoch.set(half.epoch, all[all.push({ isFirst: !own.length, shift: 0 }) - 1]);
+          byEpoch.set(half.epoch, all[all.push({ number: all.length, isFirst: !own.length, shift: 0 }) - 1]);
         own.push(Object.assign(byEpoch.get(half.epoch)!, { in: half }));
       } else if (own.length) own.at(-1)!.away = half;
     }

@@ -1,73 +1,85 @@
-// The tables' contents. Each row stands for the events that choosing it leaves on the timeline.
+// The tables in which a row stands for events that are alike: causes, releases, refusals and ping-pong.
 
 import { group, greatest, sum } from "d3-array";
 import { count, duration, size } from "./format";
-import { isMove, type Item, type Mark, type Model, type Move, type Visit } from "./model";
+import { type Call, isMark, isMove, isRelease, type Item, itemsOf, type Mark, type Move } from "./model";
 import type { Rally } from "./pingpong";
+import { type Column, inOrder, numbers, type Table, words } from "./table";
 
-export interface Row {
-  /** The same from one model to the next. */
+interface Group<T> {
   key: string;
-  label: string;
-  /** As many as the table has `words` and `numbers`. */
-  cells: string[];
-  weight: number;
-  items: () => Item[];
-}
-
-export interface Table {
-  name: string;
   words: string[];
-  numbers: string[];
-  rows: Row[];
-  remark: string;
+  all: T[];
 }
 
-export const route = ({ half }: Move) => `${half.what[0]} → ${half.what[1]}`;
-const cost = (move: Move) => move.end - move.begin;
-const movesOf = ({ out, back }: Visit) => (back ? [out, back] : [out]);
-const inOrder = (items: Item[]) => [...new Set(items)].sort((a, b) => a.time - b.time);
-const withVisits = (marks: Mark[]) =>
-  inOrder(marks.flatMap((mark) => [mark, ...(mark.visit ? movesOf(mark.visit) : [])]));
+export const route = (item: Move | Call) =>
+  `${item.from.domain} ${isMove(item) ? "→" : "⇄"} ${item.to.domain}`;
+export const cause = (item: Move | Call) => (isMove(item) ? item.half.what[2] : item.cause);
+
+/** The time that it took, less the owner's work. */
+const cost = (item: Move | Call) =>
+  isMove(item) ? item.end - item.begin : item.abroad === undefined ? 0 : item.end - item.begin - item.abroad;
+const withVisits = (items: Item[]) =>
+  inOrder(items.flatMap((item) => [item, ...(isMark(item) && item.visit ? itemsOf(item.visit) : [])]));
 
 /** Groups by phrase first, which compares no strings, and then by the words that matter. */
-function alike<T, P>(items: T[], phrase: (item: T) => P, words: (item: T) => string[]) {
+function alike<T, P>(items: T[], phrase: (item: T) => P, words: (item: T) => string[]): Group<T>[] {
   const merged = group(group(items, phrase).values(), (same) => JSON.stringify(words(same[0])));
   return Array.from(merged, ([key, lists]) => ({ key, words: words(lists[0][0]), all: lists.flat() }));
 }
 
-function causes(moves: Move[]): Table {
-  const groups = alike(
-    moves,
-    (move) => move.half.what,
-    (move) => [route(move), move.half.what[2]],
-  );
-  const rows = groups.map(({ key, words, all }) => {
-    const weight = sum(all, cost);
-    const cells = [...words, count(all.length), size(sum(all, (move) => move.half.bytes)), duration(weight)];
-    return { key, label: words[1], cells, weight, items: () => inOrder(all) };
-  });
-  const remark = rows.length ? "" : "No process moved.";
-  return { name: "Causes", words: ["Route", "Cause"], numbers: ["Moves", "Sent", "Moving"], rows, remark };
+const key = (row: Group<unknown>) => row.key;
+const named = <T>(...names: string[]) =>
+  names.map((name, at) => words<Group<T>>(name, (row) => row.words[at]));
+const times = <T>() => numbers<Group<T>>("Times", (row) => row.all.length, count);
+
+/** A column of sums, each of which is worked out once. */
+function total<T>(name: string, part: (item: T) => number, format: (sum: number) => string) {
+  const sums = new Map<Group<T>, number>();
+  const value = (row: Group<T>) => sums.get(row) ?? sums.set(row, sum(row.all, part)).get(row);
+  return numbers(name, value, format) as Column<Group<T>>;
 }
 
-function releases(marks: Mark[]): Table {
-  const groups = alike(
-    marks,
+export function causes(items: Item[]): Table<Group<Move | Call>> {
+  const rows = alike(
+    items.filter((item) => !isMark(item)) as (Move | Call)[],
+    (item) => (isMove(item) ? item.half.what : item.request.what),
+    (item) => [route(item), cause(item)],
+  );
+  return {
+    name: "Causes",
+    columns: [
+      ...named<Move | Call>("Route", "Cause"),
+      times(),
+      total("Sent", (item) => (isMove(item) ? item.half.bytes : item.sent), size),
+      { ...total("Moving", cost, duration), term: "cost" },
+    ],
+    rows,
+    order: "Moving",
+    key,
+    filter: ({ words, all }) => ({ label: words[1], items: inOrder(all) }),
+    remark: rows.length ? "" : "No process moved, and no call went to a peer.",
+  };
+}
+
+export function releases(items: Item[]): Table<Group<Mark>> {
+  const rows = alike(
+    items.filter(isMark).filter(isRelease),
     (mark) => mark.note.what,
     ({ note }) => [note.what[2], note.what[1]],
   );
-  const rows = groups.map(({ key, words, all }) => {
-    const cells = [...words, count(all.length), size(sum(all, (mark) => mark.note.bytes))];
-    return { key, label: `releases by ${words[0]}`, cells, weight: all.length, items: () => withVisits(all) };
-  });
-  const remark = rows.length ? "" : "Nothing was released.";
   return {
     name: "Releases",
-    words: ["Function", "Computed from"],
-    numbers: ["Times", "Released"],
+    columns: [
+      ...named<Mark>("Function", "Computed from"),
+      times(),
+      { ...total<Mark>("Released", (mark) => mark.note.bytes, size), term: "release" },
+    ],
     rows,
-    remark,
+    order: "Times",
+    key,
+    filter: ({ words, all }) => ({ label: `releases by ${words[0]}`, items: withVisits(all) }),
+    remark: rows.length ? "" : "Nothing was released.",
   };
 }
 
@@ -81,65 +93,62 @@ export function headline({ note: { what } }: Mark) {
       : "Stopped";
 }
 
-function refusals(marks: Mark[]): Table {
-  const groups = alike(
-    marks,
-    (mark) => mark.note.what,
-    (mark) => [headline(mark), ...mark.note.what.slice(2)],
-  );
-  const rows = groups.map(({ key, words, all }) => {
-    return {
-      key,
-      label: words[0],
-      cells: [...words, count(all.length)],
-      weight: all.length,
-      items: () => withVisits(all),
-    };
+export function refusals(items: Item[]): Table<Group<Item>> {
+  const marks = items.filter(isMark).filter((mark) => !isRelease(mark));
+  // A visit that failed is listed itself, unless a mark tells of it.
+  const told = new Set(marks.map((mark) => mark.visit));
+  const untold = items.filter((item) => {
+    const visit =
+      item.kind === "call" ? item : isMove(item) && item === item.visit.out ? item.visit : undefined;
+    return visit?.failure !== undefined && !told.has(visit);
   });
-  const remark = rows.length ? "" : "Nothing was refused, and nothing failed.";
-  return { name: "Refusals", words: ["What", "In", "Why"], numbers: ["Times"], rows, remark };
+  const words = (item: Item) =>
+    isMark(item)
+      ? [headline(item), ...item.note.what.slice(2)]
+      : isMove(item)
+        ? [`Visit to ${item.to.domain} failed`, item.half.what[4], item.visit.failure!]
+        : [`Call to ${item.to.domain} failed`, item.request.what[2], item.failure!];
+  const rows = alike([...marks, ...untold], (item) => (isMark(item) ? item.note.what : item), words);
+  return {
+    name: "Refusals",
+    columns: [...named<Item>("What", "In", "Why"), times()],
+    rows,
+    order: "Times",
+    key,
+    filter: ({ words, all }) => ({ label: words[0], items: withVisits(all) }),
+    remark: rows.length ? "" : "Nothing was refused, and nothing failed.",
+  };
 }
 
-function pingPong(rallies: Rally[]): Table {
-  const commonest = (moves: Move[]) => {
-    const groups = group(moves, (move) => move.half.what[2]);
-    return greatest(groups, ([, same]) => same.length)![0];
-  };
+export function pingPong(rallies: Rally[]): Table<Group<Rally>> {
+  const commonest = (moves: Move[]) => greatest(group(moves, cause), ([, same]) => same.length)![0];
   const words = ({ visits }: Rally) => [
-    [
-      visits[0].out.from.domain,
-      [...new Set(visits.map((visit) => visit.out.to.domain))].sort().join(", "),
-    ].join(" ⇄ "),
+    [visits[0].from.domain, [...new Set(visits.map((visit) => visit.to.domain))].sort().join(", ")].join(
+      " ⇄ ",
+    ),
     commonest(visits.map((visit) => visit.out)),
     commonest(visits.map((visit) => visit.back!)),
   ];
-  const rows = alike(rallies, (rally) => rally, words).map(({ key, words, all }) => {
-    const moves = all.flatMap((rally) => rally.visits.flatMap(movesOf));
-    const weight = sum(moves, cost) - sum(all, (rally) => sum(rally.visits, (visit) => visit.planting));
-    const cells = [...words, count(moves.length / 2), duration(weight)];
-    return { key, label: `ping-pong, ${words[0]}`, cells, weight, items: () => inOrder(moves) };
-  });
-  const remark = rows.length
-    ? "Here a process spent longer in moving than in running. It may help to give both resources one owner, to use `access: forward`, or to release a result so that it is computed in one visit."
-    : "No process spent longer in moving than in running, over four visits in a row.";
+  const moving = ({ visits }: Rally) =>
+    sum(visits, ({ out, back, planting }) => cost(out) + cost(back!) - planting);
+  const rows = alike(rallies, (rally) => rally, words);
+  rows.sort((a, b) => sum(b.all, moving) - sum(a.all, moving));
   return {
     name: "Ping-pong",
-    words: ["Between", "Leaves for", "Returns for"],
-    numbers: ["Visits", "Moving"],
+    columns: [
+      ...named<Rally>("Between", "Leaves for", "Returns for"),
+      total("Visits", (rally) => rally.visits.length, count),
+      total("Moving", moving, duration),
+    ],
     rows,
-    remark,
+    order: "Moving",
+    key,
+    filter: ({ words, all }) => ({
+      label: `ping-pong, ${words[0]}`,
+      items: inOrder(all.flatMap((rally) => rally.visits.flatMap(itemsOf))),
+    }),
+    remark: rows.length
+      ? "Here a process spent longer in moving than in running. It may help to give both resources one owner, to use `access: forward`, or to release a result so that it is computed in one visit."
+      : "No process spent longer in moving than in running, over four visits in a row.",
   };
-}
-
-export function tables(model: Model, rallies: Rally[]): Table[] {
-  const marks = model.items.filter((item): item is Mark => !isMove(item));
-  const isRelease = (mark: Mark) => mark.note.what[0] === "release";
-  const all = [
-    causes(model.items.filter(isMove)),
-    releases(marks.filter(isRelease)),
-    refusals(marks.filter((mark) => !isRelease(mark))),
-    pingPong(rallies),
-  ];
-  for (const table of all) table.rows.sort((a, b) => b.weight - a.weight);
-  return all;
 }

@@ -11,6 +11,7 @@ import { notices } from "./notices";
 import { overview } from "./overview";
 import { State } from "./state";
 import { tables } from "./tables";
+import { explainTerms } from "./terms";
 import { watchTheme } from "./theme";
 import { timeline } from "./timeline";
 
@@ -18,9 +19,10 @@ const batch: Batch | null = JSON.parse(byId("data").textContent!);
 byId("data").remove();
 
 const state = new State();
-notices(state, !batch);
-for (const part of [controls, timeline, overview, charts, tables, details]) part(state);
+if (!batch) state.following = { isQuiet: false };
+for (const part of [notices, controls, timeline, overview, charts, tables, details]) part(state);
 watchTheme(() => state.tell("theme"));
+explainTerms();
 
 if (batch) {
   const traces = new Traces();

@@ -3,19 +3,23 @@
 import { bisector, group } from "d3-array";
 import { type ScaleLinear, scaleLinear } from "d3-scale";
 import { prepare } from "./dom";
+import { type Bar, Flights } from "./flights";
 import { moment } from "./format";
-import { ACTIVITIES, isMove, type Item, type Lane, type Mark, type Move } from "./model";
+import { cause } from "./groups";
+import { gutter, nameLane, write } from "./gutter";
+import { ACTIVITIES, isMark, isMove, isRelease, visitOf } from "./model";
+import type { Call, Item, Lane, Mark, Move } from "./model";
 import { byTime, type State } from "./state";
 import { colour, FONT } from "./theme";
 
-/** In pixels. The style sheet has the two margins too. */
-export const [LEFT, RIGHT, AXIS, ROW] = [200, 16, 26, 46];
+/** In pixels. The style sheet has the right margin too. */
+export const [RIGHT, AXIS, ROW] = [16, 26, 46];
 const BAR = 18;
 /** How close two arrows of one route, or two marks, may be drawn. */
 const APART = 6;
 
 const OUTLINES = { release: new Path2D("M0-5L5 0L0 5L-5 0z"), refusal: new Path2D("M0-5L6 5H-6z") };
-const hue = (mark: Mark) => (mark.note.what[0] === "release" ? "release" : "refusal");
+const hue = (mark: Mark) => (isRelease(mark) ? "release" : "refusal");
 
 /** Where an event was drawn. */
 export interface Shape {
@@ -28,8 +32,9 @@ export interface Shape {
 
 /** Events that are drawn alike and in one place, in order of time. Later strands are drawn over earlier. */
 export function strands(items: Item[]): Item[][] {
-  const layer = (item: Item) => (isMove(item) ? Number(item.isFirst) : hue(item) === "release" ? 2 : 3);
-  const place = (item: Item) => (isMove(item) ? item.from.row * 2 ** 24 + item.to.row : item.lane.row);
+  const layer = (item: Item) =>
+    isMove(item) ? Number(item.isFirst) : isMark(item) ? (isRelease(item) ? 2 : 3) : -1;
+  const place = (item: Item) => (isMark(item) ? item.lane.row : item.from.row * 2 ** 24 + item.to.row);
   return [...group(items, layer, place)]
     .sort(([a], [b]) => a - b)
     .flatMap(([, places]) => [...places.values()]);
@@ -42,6 +47,7 @@ export class Painter {
   private pen: CanvasRenderingContext2D;
   private width: number;
   private height: number;
+  private left = gutter.width;
   private x: ScaleLinear<number, number>;
 
   constructor(
@@ -50,7 +56,7 @@ export class Painter {
     private scroll: number,
   ) {
     ({ pen: this.pen, width: this.width, height: this.height } = prepare(canvas));
-    this.x = scaleLinear(state.view, [LEFT, this.width - RIGHT]);
+    this.x = scaleLinear(state.view, [this.left, this.width - RIGHT]);
     Object.assign(this.pen, { font: FONT, textBaseline: "middle" });
   }
 
@@ -60,14 +66,20 @@ export class Painter {
     lanes.forEach((lane) => this.name(lane));
     pen.save();
     pen.beginPath();
-    pen.rect(LEFT, AXIS, width - LEFT - RIGHT + APART, height);
+    pen.rect(this.left, AXIS, width - this.left - RIGHT + APART, height);
     pen.clip();
     for (const tick of this.ticks()) this.box("grid", Math.round(this.x(tick)), AXIS, 1, height);
     this.backdrops();
     lanes.forEach((lane) => this.bar(lane));
-    strands.forEach((strand) => this.strand(strand));
+    for (const lane of lanes)
+      if (lane === lane.process.lanes[0] && lane.process.programs.length > 1)
+        this.programs(lane, this.y(lane));
+    for (const strand of strands) {
+      if (strand[0].kind === "call") this.calls(strand as Call[]);
+      else this.strand(strand as (Move | Mark)[]);
+    }
     this.captions();
-    if (state.selection) this.draw(this.place(state.selection), true);
+    if (state.selection && state.selection.kind !== "call") this.draw(this.place(state.selection), true);
     pen.restore();
     this.axis();
   }
@@ -83,27 +95,12 @@ export class Painter {
 
   /** Fills an interval of time, cut to the view, since a canvas is inexact far beyond its edges. */
   private band(name: string, begin: number, end: number, y: number, height: number) {
-    const [left, right] = [Math.max(this.x(begin), LEFT), Math.min(this.x(end), this.width - RIGHT)];
+    const [left, right] = [Math.max(this.x(begin), this.left), Math.min(this.x(end), this.width - RIGHT)];
     if (left <= right) this.box(name, left, y, Math.max(right - left, 1), height);
   }
 
-  private text(
-    text: string,
-    name: string,
-    x: number,
-    y: number,
-    room: number,
-    align: CanvasTextAlign = "left",
-  ) {
-    const { pen } = this;
-    let fitted = text.slice(0, room / 3);
-    while (fitted.length > 1 && pen.measureText(fitted).width > room) fitted = `${fitted.slice(0, -2)}…`;
-    Object.assign(pen, { fillStyle: colour(name), textAlign: align });
-    pen.fillText(fitted, x, y);
-  }
-
   private ticks() {
-    return this.x.ticks(Math.max(2, (this.width - LEFT) / 130));
+    return this.x.ticks(Math.max(2, (this.width - this.left) / 130));
   }
 
   private axis() {
@@ -114,19 +111,24 @@ export class Painter {
       const x = Math.round(this.x(tick));
       this.box("rule", x, AXIS - 14, 1, 14);
       if (x < this.width - 90)
-        this.text(moment(tick, ticks[1] - ticks[0] || 1), "faint", x + 4, AXIS / 2 + 1, 200);
+        write(this.pen, moment(tick, ticks[1] - ticks[0] || 1), "faint", x + 4, AXIS / 2 + 1, 200);
     }
   }
 
   private name(lane: Lane) {
-    const [{ process }, y] = [lane, this.y(lane)];
-    this.text(lane.domain, "text", LEFT - 14, y, 84, "right");
-    if (lane !== process.lanes[0]) return;
-    if (lane.row) this.box("rule", 0, y - ROW / 2, this.width, 1);
-    this.pen.font = `600 ${FONT}`;
-    this.text(process.program, "text", 14, y - 7, 84);
-    this.pen.font = FONT;
-    this.text(`pid ${process.pid}`, "faint", 14, y + 8, 84);
+    const y = this.y(lane);
+    if (lane.row && lane === lane.process.lanes[0]) this.box("rule", 0, y - ROW / 2, this.width, 1);
+    nameLane(this.pen, lane, y, this.state.view);
+  }
+
+  /** Marks each `execve` above the bar of a process that has any, with the name of what runs from there on. */
+  private programs({ process: { programs } }: Lane, y: number) {
+    programs.forEach(({ name, begin }, at) => {
+      const x = Math.max(this.x(begin), this.left - 1);
+      const room = Math.min(programs[at + 1] ? this.x(programs[at + 1].begin) : Infinity, this.width) - x - 8;
+      if (room > -8) this.box("text", x, y - ROW / 2 + 3, 1, (ROW + BAR) / 2 - 3);
+      if (room > 20) write(this.pen, name, "faint", x + 4, y - BAR / 2 - 6, room);
+    });
   }
 
   /** Behind a process's lanes: where it ping-pongs, and the selected visit. */
@@ -135,13 +137,14 @@ export class Painter {
       this.band(name, begin, end, this.y(lanes[0]) - ROW / 2 + 1, lanes.length * ROW - 1);
     for (const { visits, begin, end } of this.state.rallies)
       behind("pingpong", visits[0].out.from, begin, end);
-    const visit = this.state.selection?.visit;
-    if (visit) behind("chosen", visit.out.from, visit.out.begin, (visit.back ?? visit.out).end);
+    const visit = visitOf(this.state.selection);
+    if (visit) behind("chosen", visit.from, visit.begin, visit.end);
   }
 
   /** Each column of pixels is shared out among all that happened in it, however briefly. */
   private bar(lane: Lane) {
-    const [y, columns] = [this.y(lane), Math.max(0, this.width - LEFT - RIGHT)];
+    const [y, columns] = [this.y(lane), Math.max(0, this.width - this.left - RIGHT)];
+    if (lane.isForCalls) return;
     this.band("line", lane.begin, lane.end, y, 1);
     const amounts = ACTIVITIES.map((activity) => {
       const parts = new Float64Array(columns);
@@ -169,14 +172,51 @@ export class Painter {
       let top = 0;
       stack.forEach((height, at) => {
         height = Math.min(height, BAR - top);
-        if (height) this.box(ACTIVITIES[at], LEFT + from, y - BAR / 2 + top, to - from, height);
+        if (height) this.box(ACTIVITIES[at], this.left + from, y - BAR / 2 + top, to - from, height);
         top += height;
       });
       [from, stack] = [to, next];
     }
   }
 
-  private place(item: Item): Shape {
+  /** Draws a lane's call visits. Where there is room, a thread ties each to the process that made it. */
+  private calls(calls: Call[]) {
+    const [{ pen, state }, { from, to }] = [this, calls[0]];
+    const [top, home] = [Math.round(this.y(to) - ROW / 2 + 3), this.y(from) + BAR / 2];
+    if (top + ROW < 0 || home > this.height) return;
+    // Cut to the view, since a canvas is inexact far beyond its edges.
+    const x = (time: number) => Math.max(this.left - APART, Math.min(this.x(time), this.width));
+    const flights = new Flights(calls, state.view, x, top, ROW - 6);
+    const isSparse = flights.bars.length * 4 * APART < this.width - this.left;
+    const fill = (
+      { call, left, right, top, height }: Bar,
+      name = call.failure === undefined ? "call" : "failed",
+    ) => {
+      pen.fillStyle = colour(name);
+      pen.beginPath();
+      pen.roundRect(left, top, right - left - Number(right - left > 3), height, height / 2);
+      pen.fill();
+      const room = right - left - 14;
+      if (height >= 12 && room > 40)
+        write(pen, call.cause, "card", Math.max(left, this.left) + 7, top + height / 2 + 1, room);
+    };
+    const tie = ({ left, top }: Bar, name: string) =>
+      this.box(name, Math.round(left), home, 1, top - home + 1);
+    if (isSparse) flights.bars.forEach((bar) => tie(bar, "thread"));
+    for (const bar of flights.bars) {
+      fill(bar);
+      const y = bar.top + bar.height / 2;
+      this.shapes.push({ item: bar.call, x1: bar.left, y1: y, x2: bar.right, y2: y });
+    }
+    const chosen = visitOf(state.selection);
+    if (chosen?.kind === "call" && chosen.to === to) {
+      const bar = flights.place(chosen);
+      tie(bar, "accent");
+      fill({ ...bar, right: Math.max(bar.right, bar.left + 4), height: Math.max(bar.height, 3) }, "accent");
+    }
+  }
+
+  private place(item: Move | Mark): Shape {
     const x1 = this.x(item.time);
     if (!isMove(item)) {
       const y = this.y(item.lane) + BAR / 2 + 7;
@@ -187,11 +227,11 @@ export class Painter {
   }
 
   /** Draws events one by one where there is room, and as a ribbon where there is not. */
-  private strand(items: Item[]) {
-    const { item, y1, y2 } = this.place(items[0]);
+  private strand(items: (Move | Mark)[]) {
+    const [item, { y1, y2 }] = [items[0], this.place(items[0])];
     if (Math.max(y1, y2) < 0 || Math.min(y1, y2) > this.height + ROW) return;
     const [begin, end] = this.state.view;
-    const gap = (APART * (end - begin)) / (this.width - LEFT - RIGHT);
+    const gap = (APART * (end - begin)) / (this.width - this.left - RIGHT);
     for (let at = byEnd.left(items, begin); at < items.length && items[at].time <= end; at++) {
       const first = at;
       for (let last = at; items[at].time <= end; at = last) {
@@ -209,7 +249,7 @@ export class Painter {
   private draw(shape: Shape, isSelected = false) {
     this.pen.save();
     if (isMove(shape.item)) this.arrow(shape.item, shape, isSelected);
-    else this.mark(shape.item, shape, isSelected);
+    else if (isMark(shape.item)) this.mark(shape.item, shape, isSelected);
     this.pen.restore();
   }
 
@@ -243,7 +283,7 @@ export class Painter {
         const y = Math.max(y1, y2) - (ROW - BAR) / 2;
         const x = x1 + ((x2 - x1) * (y - y1)) / (y2 - y1) + 8 + Math.min((x2 - x1) / 4, 40);
         const room = Math.min(same[at + 1]?.x1 ?? Infinity, this.width - RIGHT) - x - 6;
-        if (room > 60 && x > LEFT) this.text((item as Move).half.what[2], "faint", x, y, room);
+        if (room > 60 && x > this.left) write(this.pen, cause(item as Move), "faint", x, y, room);
       });
     }
   }

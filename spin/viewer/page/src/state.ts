@@ -2,24 +2,32 @@
 
 import { bisector } from "d3-array";
 import { Traces } from "./batch";
-import { type Row, type Table, tables } from "./groups";
+import { causes, pingPong, refusals, releases } from "./groups";
 import { merge } from "./merge";
-import { isMove, type Item } from "./model";
+import { isMark, isMove, type Item, itemsOf, origin, visitOf } from "./model";
 import { type Rally, rallies } from "./pingpong";
+import { type Receipt, receipts, received } from "./received";
+import type { Table } from "./table";
+import { latency, visits } from "./visits";
 
-type Change = "model" | "filter" | "selection" | "view" | "theme";
+type Change = "model" | "following" | "table" | "filter" | "selection" | "view" | "theme";
 
 /** In nanoseconds. */
 export const NARROWEST = 1000;
 export const byTime = bisector((item: Item) => item.time);
 
-const origin = (item: Item) => (isMove(item) ? item.half : item.note);
-
 export class State {
-  model = merge(new Traces());
+  traces = new Traces();
+  model = merge(this.traces);
   rallies: Rally[] = [];
+  receipts: Receipt[] = [];
   tables: Table[] = [];
-  filter?: Row;
+  /** The name of the table that is shown. */
+  tab = "Visits";
+  /** For a page that is served: whether the traces have stopped growing, and why they cannot be read. */
+  following?: { isQuiet: boolean; error?: string };
+  /** A row, by its table's name and its key, since each model has new rows. */
+  filter?: { table: string; key: string; label: string };
   /** The events that pass the filter, in order of time. */
   shown: Item[] = [];
   selection?: Item;
@@ -45,23 +53,66 @@ export class State {
       if (changes.some((change) => changed.has(change))) listener();
   }
 
-  /** Keeps the filter and the selection. A view that reaches the end goes on doing so. */
+  /** Keeps the filter and the selection. A view that reaches the end goes on doing so, unless it would lose the selection. */
   load(traces: Traces) {
-    const [[begin, end], before, selection] = [this.view, this.model.end, this.selection];
-    this.model = merge(traces);
+    const [[begin, end], before, { filter, selection }] = [this.view, this.model.end, this];
+    this.traces = traces;
+    const { items, visits: all } = (this.model = merge(traces));
     this.rallies = rallies(this.model);
-    this.tables = tables(this.model, this.rallies);
-    this.setFilter(this.tables.flatMap((table) => table.rows).find((row) => row.key === this.filter?.key));
-    this.select(selection && this.model.items.find((item) => origin(item) === origin(selection)));
-    const growth = end >= before - 1 ? this.model.end - before : 0;
-    this.look(begin > 1 ? begin + growth : 0, end + growth);
+    this.receipts = receipts(items);
+    this.tables = [
+      visits(all),
+      latency(all),
+      received(this.receipts),
+      causes(items),
+      releases(items),
+      refusals(items),
+      pingPong(this.rallies),
+    ];
+    const table = this.tables.find(({ name }) => name === filter?.table);
+    this.setFilter(
+      table,
+      table?.rows.find((row) => table.key(row) === filter!.key),
+    );
+    const wanted = selection && origin(selection);
+    this.select(
+      wanted && items.find((item) => origin(item) === wanted || (isMove(item) && item.otherHalf === wanted)),
+    );
+    const isWhole = begin <= 1;
+    const growth = end >= before - 1 && (isWhole || !selection) ? this.model.end - before : 0;
+    this.look(isWhole ? 0 : begin + growth, end + growth);
     this.tell("model");
+    // At once, so that no click can reach a row or an arrow of the model before.
+    this.flush();
   }
 
-  setFilter(row?: Row) {
-    this.filter = row;
-    this.shown = row?.items() ?? this.model.items;
+  openTab(name: string) {
+    if (name !== this.tab) this.tell("table");
+    this.tab = name;
+  }
+
+  setFilter<Row>(table?: Table<Row>, row?: Row) {
+    const filter = row && table!.filter!(row);
+    this.filter = filter ? { table: table!.name, key: table!.key(row), label: filter.label } : undefined;
+    this.shown = filter ? filter.items : this.model.items;
     this.tell("filter");
+  }
+
+  /** Goes to a row's visit, or filters by it and shows all its events, or drops the filter if it was that row's. */
+  choose<Row>(table: Table<Row>, row: Row) {
+    this.openTab(table.name);
+    if (table.visit) {
+      const [item] = itemsOf(table.visit(row));
+      if (!this.shown.includes(item)) this.setFilter();
+      this.select(item);
+      return this.focus();
+    }
+    if (this.filter?.table === table.name && this.filter.key === table.key(row)) return this.setFilter();
+    this.setFilter(table, row);
+    const [first, last] = [this.shown[0], this.shown.at(-1)!];
+    this.select(this.shown.find(isMark) ?? first);
+    if (first === last || (visitOf(first) && visitOf(first) === visitOf(last))) this.focus();
+    else this.frame(visitOf(first)?.begin ?? first.time, visitOf(last)?.end ?? last.time, 0.05);
   }
 
   select(item?: Item) {
@@ -84,8 +135,8 @@ export class State {
 
   /** Zooms to the selection's visit, or else just brings it into view. */
   focus() {
-    const item = this.selection;
-    if (item?.visit) return this.frame(item.visit.out.begin, (item.visit.back ?? item.visit.out).end, 0.6);
+    const [item, visit] = [this.selection, visitOf(this.selection)];
+    if (visit) return this.frame(visit.begin, visit.end, 0.6);
     const half = (this.view[1] - this.view[0]) / 2;
     if (item) this.look(item.time - half, item.time + half);
   }

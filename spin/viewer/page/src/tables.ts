@@ -1,73 +1,103 @@
-// The tables, one at a time. Choosing a row filters the timeline.
+// The tables, one at a time. Choosing a row goes to its visit, or filters the timeline.
 
 import { button, byId, element } from "./dom";
 import { count, plural } from "./format";
-import type { Row, Table } from "./groups";
-import { isMove } from "./model";
+import { visitOf } from "./model";
+import { keyed, patch } from "./patch";
 import type { State } from "./state";
+import type { Column, Table } from "./table";
 
 const MOST_ROWS = 200;
 
-/** Filters by a row and shows all its events, or drops the filter if it was that row's. */
-export function choose(state: State, row: Row) {
-  if (state.filter?.key === row.key) return state.setFilter();
-  state.setFilter(row);
-  const [first, last] = [state.shown[0], state.shown.at(-1)!];
-  state.select(state.shown.find((item) => !isMove(item)) ?? first);
-  if (first === last || (first.visit && first.visit === last.visit)) state.focus();
-  else state.frame(first.visit?.out.begin ?? first.time, last.visit?.back?.end ?? last.time, 0.05);
+interface Order {
+  column: string;
+  isDescending: boolean;
 }
 
+/** Numbers start with the largest, and words with A. */
+const orderBy = ({ name, value }: Column<unknown>): Order => ({ column: name, isDescending: !!value });
+
+function arrange<Row>({ columns, rows }: Table<Row>, { column, isDescending }: Order, wanted: string): Row[] {
+  const searched = columns.filter(({ value }) => !value);
+  if (wanted)
+    rows = rows.filter((row) => searched.some(({ text }) => text(row).toLowerCase().includes(wanted)));
+  const { value, text } = columns.find(({ name }) => name === column)!;
+  const [keys, sign] = [rows.map<number | string>(value ?? text), isDescending ? -1 : 1];
+  const places = Array.from(keys.keys()).sort((a, b) =>
+    keys[a] < keys[b] ? -sign : keys[a] > keys[b] ? sign : 0,
+  );
+  return places.map((place) => rows[place]);
+}
+
+const classes = ({ value, isMinor }: Column<unknown>) => `${value ? "number" : ""} ${isMinor ? "minor" : ""}`;
+
 export function tables(state: State) {
-  const [tabs, holder, search] = [byId("tabs"), byId("table"), byId<HTMLInputElement>("search")];
-  let [current, filter] = [0, state.filter?.key];
+  const [holder, search] = [byId("table"), byId<HTMLInputElement>("search")];
+  /** Those that the user has chosen, by table. */
+  const orders = new Map<string, Order>();
+  let arranged: unknown[] = [];
 
-  const line = (table: Table, row: Row) => {
-    const chooser = Object.assign(element("button", "", row.cells[0]), { value: row.key });
-    chooser.ariaPressed = String(row.key === filter);
-    const cells = row.cells.map((cell, at) =>
-      element("td", at < table.words.length ? "" : "number", at ? cell : chooser),
-    );
-    return Object.assign(element("tr", "", ...cells), { onclick: () => choose(state, row) });
+  const current = () => state.tables.find(({ name }) => name === state.tab)!;
+  const order = (table: Table) =>
+    orders.get(table.name) ?? orderBy(table.columns.find(({ name }) => name === table.order)!);
+
+  const heading = (table: Table, column: Column<unknown>) => {
+    const { column: sorted, isDescending } = order(table);
+    const isSorted = sorted === column.name;
+    const sorter = button(column.name, () => {
+      orders.set(table.name, isSorted ? { column: sorted, isDescending: !isDescending } : orderBy(column));
+      state.tell("table");
+    });
+    if (column.term) sorter.dataset.term = column.term;
+    const cell = element("th", classes(column), sorter);
+    if (isSorted) cell.ariaSort = isDescending ? "descending" : "ascending";
+    return cell;
   };
 
-  const show = () => {
-    const [table, wanted] = [state.tables[current], search.value.toLowerCase()];
-    const focused = (document.activeElement as HTMLButtonElement | null)?.value;
-    tabs.replaceChildren(
-      ...state.tables.map(({ name, rows }, index) => {
-        const tab = button(name, () => ((current = index), show()));
-        tab.append(" ", element("span", "faint", count(rows.length)));
-        return Object.assign(tab, { value: name, ariaPressed: String(index === current) });
-      }),
+  const line = (table: Table, row: unknown) => {
+    const key = table.key(row);
+    const isFilter = state.filter?.table === table.name && state.filter.key === key;
+    const chooser = element("button", "", table.columns[0].text(row));
+    chooser.ariaPressed = String(table.visit ? table.visit(row) === visitOf(state.selection) : isFilter);
+    const cells = table.columns.map((column, at) =>
+      element("td", `${classes(column)} ${column.className?.(row) ?? ""}`, at ? column.text(row) : chooser),
     );
-    const rows = table.rows.filter((row) => row.cells.some((cell) => cell.toLowerCase().includes(wanted)));
-    const titles = [
-      ...table.words.map((name) => element("th", "", name)),
-      ...table.numbers.map((name) => element("th", "number", name)),
+    const onclick = ({ target }: MouseEvent) => {
+      const isSelectingText = !getSelection()!.isCollapsed && !(target instanceof HTMLButtonElement);
+      if (!isSelectingText) state.choose(table, row);
+    };
+    return keyed(key, Object.assign(element("tr", "", ...cells), { onclick }));
+  };
+
+  const tab = ({ name, rows }: Table) => {
+    const made = button(name, () => state.openTab(name));
+    made.append(" ", element("span", "faint", count(rows.length)));
+    return Object.assign(made, { ariaPressed: String(name === state.tab) });
+  };
+
+  search.oninput = () => state.tell("table");
+  state.on(["table"], () => (holder.scrollTop = 0));
+  state.on(["model", "table"], () => {
+    arranged = arrange(current(), order(current()), search.value.trim().toLowerCase());
+  });
+  state.on(["model", "table", "filter", "selection"], () => {
+    const table = current();
+    patch(byId("tabs"), state.tables.map(tab));
+    const head = element(
+      "thead",
+      "",
+      element("tr", "", ...table.columns.map((column) => heading(table, column))),
+    );
+    const body = element("tbody", "", ...arranged.slice(0, MOST_ROWS).map((row) => line(table, row)));
+    const remarks = [
+      table.rows.length && !arranged.length && `No row of this table matches “${search.value.trim()}”.`,
+      arranged.length > MOST_ROWS &&
+        `Sort or search to find any of ${plural(arranged.length - MOST_ROWS, "more row")}.`,
+      table.remark,
     ];
-    const body = element("tbody", "", ...rows.slice(0, MOST_ROWS).map((row) => line(table, row)));
-    const more =
-      rows.length > MOST_ROWS ? `Search to find any of ${plural(rows.length - MOST_ROWS, "more row")}.` : "";
-    holder.replaceChildren(
-      ...(table.rows.length
-        ? [element("table", "", element("thead", "", element("tr", "", ...titles)), body)]
-        : []),
-      ...[more, table.remark].filter(Boolean).map((remark) => element("p", "faint", remark)),
-    );
-    if (focused && document.activeElement === document.body) {
-      [tabs, holder]
-        .flatMap((part) => [...part.querySelectorAll("button")])
-        .find(({ value }) => value === focused)
-        ?.focus({ preventScroll: true });
-    }
-  };
-
-  search.oninput = show;
-  state.on(["filter"], () => {
-    if (state.filter && state.filter.key !== filter)
-      current = state.tables.findIndex(({ rows }) => rows.includes(state.filter!));
-    filter = state.filter?.key;
-    show();
+    patch(holder, [
+      ...(arranged.length ? [keyed(table.name, element("table", "", head, body))] : []),
+      ...remarks.flatMap((remark) => (remark ? [element("p", "faint", remark)] : [])),
+    ]);
   });
 }

@@ -4,6 +4,8 @@ import { byId, element } from "./dom";
 
 export const FONT = "12px system-ui, sans-serif";
 
+const THEME = "spin-view-theme";
+
 const dark = matchMedia("(prefers-color-scheme: dark)");
 const colours = new Map<string, string>();
 
@@ -17,14 +19,27 @@ export function colour(name: string): string {
   return colours.get(name)!;
 }
 
+/** The browser may forbid storage, and then the choice lasts only as long as the page. */
+function stored(use: (storage: Storage) => string | null | void) {
+  try {
+    return use(localStorage) ?? "";
+  } catch {
+    return "";
+  }
+}
+
 export function watchTheme(changed: () => void) {
   const { style } = document.documentElement;
+  style.colorScheme = stored((storage) => storage.getItem(THEME));
   dark.onchange = () => {
     colours.clear();
     changed();
   };
   byId("theme").onclick = () => {
-    style.colorScheme = style.colorScheme ? "" : dark.matches ? "light" : "dark";
+    const isDark = style.colorScheme ? style.colorScheme === "dark" : dark.matches;
+    // Choosing what the system prefers goes back to following the system.
+    style.colorScheme = isDark !== dark.matches ? "" : isDark ? "light" : "dark";
+    stored((storage) => storage.setItem(THEME, style.colorScheme));
     dark.dispatchEvent(new Event("change"));
   };
 }

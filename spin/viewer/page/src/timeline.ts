@@ -6,10 +6,12 @@ import { pointer, select } from "d3-selection";
 import { type D3ZoomEvent, zoom, zoomIdentity } from "d3-zoom";
 import { byId } from "./dom";
 import { duration } from "./format";
-import { headline, route } from "./groups";
-import { isMove, type Item } from "./model";
-import { AXIS, LEFT, Painter, RIGHT, ROW, type Shape, strands } from "./paint";
+import { cause, headline, route } from "./groups";
+import { fitGutter, gutter } from "./gutter";
+import { isMark, type Item, type Model, origin } from "./model";
+import { AXIS, Painter, RIGHT, ROW, type Shape, strands } from "./paint";
 import { NARROWEST, type State } from "./state";
+import { took } from "./visits";
 
 /** How near to an event a click must be, in pixels. */
 const REACH = 10;
@@ -34,11 +36,9 @@ export function timeline(state: State) {
     const [x, y] = pointer(event, canvas);
     const nearest = least(shapes, (shape) => distance(shape, x, y));
     if (nearest && distance(nearest, x, y) <= REACH) return nearest.item;
-    const time = scaleLinear([LEFT, canvas.clientWidth - RIGHT], state.view)(x);
+    const time = scaleLinear([gutter.width, canvas.clientWidth - RIGHT], state.view)(x);
     const visits = state.model.lanes[Math.floor((y - AXIS + frame.scrollTop) / ROW)]?.process.visits;
-    return state.filter
-      ? undefined
-      : visits?.find(({ out, back }) => out.begin <= time && time <= (back ?? out).end)?.out;
+    return state.filter ? undefined : visits?.find(({ begin, end }) => begin <= time && time <= end)?.out;
   };
   surface.onclick = (event) => {
     state.select(pick(event));
@@ -47,20 +47,26 @@ export function timeline(state: State) {
   surface.onmousemove = (event) => {
     const item = event.buttons ? undefined : pick(event);
     surface.style.cursor = item ? "pointer" : "";
-    surface.title = !item ? "" : isMove(item) ? `${route(item)}: ${item.half.what[2]}` : headline(item);
+    surface.title = !item
+      ? ""
+      : isMark(item)
+        ? headline(item)
+        : `${route(item)}: ${cause(item)}, ${took(item.kind === "call" ? item : item.visit)}`;
   };
 
   state.on(["model"], () => {
     lanes.style.height = `${AXIS + Math.max(state.model.lanes.length, 2) * ROW + 4}px`;
-    byId("rallies").hidden = !state.rallies.length;
-    byId("unknown").hidden = state.model.lanes.every((lane) => lane.activities.abroad.isEmpty);
+    fitGutter(state.model.lanes);
+    const present = marksOf(state.model, state.rallies.length > 0);
+    for (const entry of document.querySelectorAll<HTMLElement>(".legend [data-term]"))
+      entry.hidden = present[entry.dataset.term!] === false;
   });
   state.on(["filter"], () => (drawn = strands(state.shown)));
   let revealed: unknown;
   state.on(["selection"], () => {
     const item = state.selection;
-    if (!item || revealed === (revealed = isMove(item) ? item.half : item.note)) return;
-    const top = (isMove(item) ? Math.max(item.from.row, item.to.row) : item.lane.row) * ROW;
+    if (!item || revealed === (revealed = origin(item))) return;
+    const top = (isMark(item) ? item.lane.row : Math.max(item.from.row, item.to.row)) * ROW;
     frame.scrollTop = Math.min(
       Math.max(frame.scrollTop, top + ROW + AXIS - frame.clientHeight),
       Math.max(top - ROW, 0),
@@ -84,6 +90,18 @@ export function timeline(state: State) {
   });
   frame.onscroll = () => state.tell("view");
   new ResizeObserver(() => state.tell("view")).observe(frame);
+}
+
+/** Whether a model has a use for each of the legend's entries that not all do. */
+function marksOf({ visits, lanes }: Model, pingpong: boolean): Record<string, boolean> {
+  const moves = visits.some((visit) => visit.kind === "process");
+  return {
+    ...Object.fromEntries(["moving", "planting", "warm", "first", "crowd"].map((name) => [name, moves])),
+    abroad: lanes.some((lane) => !lane.activities.abroad.isEmpty),
+    call: lanes.some((lane) => lane.isForCalls),
+    failed: visits.some((visit) => visit.failure !== undefined),
+    pingpong,
+  };
 }
 
 function distance({ x1, y1, x2, y2 }: Shape, x: number, y: number) {

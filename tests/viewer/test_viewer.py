@@ -1,118 +1,32 @@
-"""`spin view`, in Chromium. tests/traces has a stored run of keyless nginx, which must stay readable."""
+"""`spin view`, in Chromium. The stored traces are of version 1, and must stay readable."""
 
 import http.client
-import json
 import re
-import subprocess
-from contextlib import contextmanager
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from guest import PEER, SPIN, Trial, build
+from guest import PEER, SPIN, build
 from playwright.sync_api import expect
+from synthetic import Program
+from viewing import (
+    HOME_TRACE,
+    OWNERS_TRACE,
+    drawn,
+    events,
+    phases,
+    press,
+    rewritten,
+    rows,
+    seconds,
+    serving,
+    table,
+    text,
+    written,
+)
 
 from lab import Key, Site
 from lab.nginx import PAGE, POLICY
-from lab.viewer import chromium, generate_trace
-
-HOME_TRACE, OWNERS_TRACE = (Path(__file__).parent / f"traces/{name}.jsonl" for name in ("cdn", "customer"))
-PATIENCE = 60_000
-expect.set_options(timeout=PATIENCE)
-
-# For each of the style sheet's colours, a point of the timeline that has it.
-PIXELS = """names => {
-    const canvas = document.querySelector("#canvas"), box = canvas.getBoundingClientRect();
-    const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-    return Object.fromEntries(names.map(name => {
-        const probe = document.body.appendChild(document.createElement("i"));
-        probe.style.color = `var(--${name})`;
-        const rgb = getComputedStyle(probe).color.match(/\\d+/g), found = [];
-        probe.remove();
-        for (let at = 0; at < data.length; at += 4)
-            if (data[at + 3] == 255 && rgb.every((part, n) => data[at + n] == part)) found.push(at / 4);
-        const median = numbers => numbers.sort((a, b) => a - b)[numbers.length >> 1];
-        const x = median(found.map(at => at % canvas.width));
-        const y = median(found.filter(at => at % canvas.width == x)) / canvas.width;
-        return [name, found.length ? [box.x + x, box.y + y] : null];
-    }));
-}"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    """A tab in which nothing may go wrong."""
-    page, errors = browser.new_page(viewport={"width": 1440, "height": 900}), []
-    page.set_default_timeout(PATIENCE)
-    page.on("pageerror", lambda error: errors.append(error.stack))
-    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-    yield page
-    page.close()
-    assert errors == []
-
-
-@pytest.fixture
-def trial(tmp_path):
-    return Trial(tmp_path, timeout=300)
-
-
-@pytest.fixture
-def show(page, trial):
-    def show(*traces):
-        html = trial.directory / "trace.html"
-        outcome = trial.native(SPIN, "view", *traces, "-o", html)
-        assert outcome.behaviour == (0, b"", [])
-        page.goto(html.as_uri())
-        page.wait_for_selector("#tabs button")
-
-    return show
-
-
-def settle(page):
-    page.evaluate("new Promise(requestAnimationFrame)")
-
-
-def press(page, *keys):
-    for key in keys:
-        page.keyboard.press(key)
-        settle(page)
-
-
-def text(page, selector):
-    settle(page)
-    return page.inner_text(selector)
-
-
-def table(page, name):
-    page.get_by_role("button", name=name).first.click()
-    return [row.split("\t") for row in page.locator("#table tbody tr").all_inner_texts()]
-
-
-def drawn(page, *colours):
-    """Those of the colours that the timeline has, and a point of each."""
-    settle(page)
-    return {name: point for name, point in page.evaluate(PIXELS, list(colours)).items() if point}
-
-
-def phases(page):
-    settle(page)
-    names, times = (page.locator(f".phases {cells}").all_inner_texts() for cells in ("th", ".number"))
-    return dict(zip(names, times, strict=True))
-
-
-def events(trace):
-    return [json.loads(line) for line in trace.read_text().splitlines()]
-
-
-def rewritten(trial, trace, change):
-    lines = (json.dumps(event | change(event)) + "\n" for event in events(trace))
-    return trial.file(f"changed-{trace.name}", "".join(lines).encode())
+from lab.viewer import generate_trace
 
 
 def test_two_hosts_traces_of_a_real_run_merge(lab, deploy, page, show):
@@ -169,8 +83,7 @@ def test_times_are_those_of_the_trace(page, show):
     out, back = [event for event in events(HOME_TRACE) if event["event"] == "migrate"][:2]
     show(HOME_TRACE)
     press(page, "n")
-    units = {"µs": 1e-6, "ms": 1e-3, "s": 1}
-    shown = {name: float(time.split()[0]) * units[time.split()[1]] for name, time in phases(page).items()}
+    shown = {name: seconds(time) for name, time in phases(page).items()}
     way = (back["time"] - out["time"] - back["abroad"]) / 2
     times = [out["departing"], out["planting"], way, back["abroad"], way, back["arriving"]]
     assert list(shown.values()) == pytest.approx(times, rel=0.01)
@@ -179,6 +92,8 @@ def test_times_are_those_of_the_trace(page, show):
 def test_an_owners_trace_opens_alone(page, show):
     show(OWNERS_TRACE)
     assert "2 processes  ·  14 moves" in text(page, "#summary")
+    assert re.search(r"at home\s*unknown\s*abroad\s*[\d.]+ ms\s*moving\s*[\d.]+ ms", text(page, "#time"))
+    assert [row[-1][0] for row in table(page, "Visits")] == 7 * ["≥"]
     press(page, "n")
     assert re.search(r"first visit.*running abroad, tracked.*Add cdn's trace", text(page, "#details"), re.S)
 
@@ -203,14 +118,48 @@ def test_two_homes_with_the_same_pids_are_placed_by_their_wall_clocks(page, show
 
     show(HOME_TRACE, rewritten(trial, HOME_TRACE, elsewhere))
     assert re.search(r"6 processes  ·  28 moves  ·  10\d s", text(page, "#summary"))
+    assert re.search(
+        r"/cdn.jsonl and .*changed-cdn.jsonl share no process.*unrelated", text(page, "#notices")
+    )
+
+
+def test_an_owners_trace_of_another_run_is_pointed_out(page, show, trial):
+    another = rewritten(trial, OWNERS_TRACE, lambda event: {"process": "other" + event["process"]})
+    show(HOME_TRACE, another)
+    assert re.search(
+        r"customer.jsonl has 2 processes missing from .*cdn.jsonl.*unrelated", text(page, "#notices")
+    )
+    show(OWNERS_TRACE, another)
+    assert "share no process" in text(page, "#notices")
+
+
+def test_a_trace_that_is_given_twice_counts_once(page, show, trial):
+    def seen(*traces):
+        show(*traces)
+        return [
+            text(page, "#details"),
+            text(page, "#time"),
+            *(table(page, name) for name in ("Visits", "Releases")),
+        ]
+
+    once = seen(HOME_TRACE, OWNERS_TRACE)
+    assert (once[-1][0][2], text(page, "#notices")) == ("6", "")
+    assert seen(HOME_TRACE, OWNERS_TRACE, OWNERS_TRACE, HOME_TRACE) == once
+    assert re.fullmatch(
+        r".*customer.jsonl repeats 65 events.*\n.*cdn.jsonl repeats 93 events.*", text(page, "#notices")
+    )
+    earlier = trial.file("earlier.jsonl", b"".join(HOME_TRACE.read_bytes().splitlines(keepends=True)[:30]))
+    assert seen(earlier, HOME_TRACE, OWNERS_TRACE) == once
+    assert re.fullmatch(r".*cdn.jsonl repeats 30 events.*", text(page, "#notices"))
 
 
 def test_a_table_filters_the_timeline_from_the_keyboard(page, show):
     show(HOME_TRACE, OWNERS_TRACE)
     assert drawn(page, "release")
+    table(page, "Causes")
     page.get_by_role("searchbox").fill("write")
-    page.keyboard.press("Tab")
-    press(page, "Enter")
+    assert len(rows(page)) == 1
+    press(page, *(1 + page.locator("#table th").count()) * ["Tab"], "Enter")
     assert text(page, "#filter") == "✕ Only write"
     assert not drawn(page, "release")
     seen = set()
@@ -221,7 +170,15 @@ def test_a_table_filters_the_timeline_from_the_keyboard(page, show):
     assert all(re.match(r"customer → cdn.*Cause\s+write", details, re.S) for details in seen)
     press(page, "Escape", "Escape", "0")
     assert drawn(page, "release")
-    assert text(page, "#details").startswith("Nothing selected")
+    assert text(page, "#details").startswith("What each domain received")
+
+
+def test_a_search_that_matches_nothing_says_so(page, show):
+    show(HOME_TRACE)
+    page.get_by_role("searchbox").fill("kumquat")
+    assert text(page, "#table") == "No row of this table matches “kumquat”."
+    page.get_by_role("searchbox").fill("OPENAT")
+    assert [row[0] for row in rows(page)] == ["first"]
 
 
 def test_zooming_panning_and_picking(page, show):
@@ -289,6 +246,7 @@ def test_names_stay_text(page, show, trial):
     show(rewritten(trial, HOME_TRACE, mark_up))
     press(page, "n")
     assert text(page, "h1") == "<b>x\\u{202e}"
+    table(page, "Causes")
     assert [text(page, part).count(markup) for part in ("#details", "#labels", "#table")] == [3, 1, 2]
     assert page.locator("img").count() == 0
 
@@ -303,10 +261,55 @@ def test_light_and_dark(page, show):
     page.get_by_role("button", name="Light or dark").click()
     dark = colours()
     assert dark != light
+    page.reload()
+    page.wait_for_selector("#tabs button")
+    assert colours() == dark
+    page.get_by_role("button", name="Light or dark").click()
+    assert colours() == light
     page.emulate_media(color_scheme="dark")
     page.reload()
     page.wait_for_selector("#tabs button")
     assert colours() == dark
+
+
+def test_the_page_opens_on_lanes_that_move_and_names_their_domains_whole(page, show, trial):
+    peer = "keys.eu-west.a-customer-with-quite-a-long-name.example"
+    idle, mover = [Program("sleep", pid) for pid in range(30)], Program(at=1)
+    mover.visit(2, 1, peer)
+    show(trial.file("idle.jsonl", b"".join(program.take() for program in [*idle, mover])))
+    assert written(page)[:3] == ["cdn", "nginx", "pid 100"]
+    assert peer in "".join(written(page))
+    assert drawn(page, "abroad")
+
+
+def test_a_narrow_window_keeps_in_view_what_a_click_changes(page, show):
+    page.set_viewport_size({"width": 800, "height": 600})
+    show(HOME_TRACE, OWNERS_TRACE)
+    for name in ("Visits", "Causes"):
+        table(page, name)
+        page.locator("#table tbody tr").last.click()
+        expect(page.locator("#details h2")).to_contain_text("→")
+        for part in ("#timeline", "#details h2", "#details dl", "#table [aria-pressed=true]"):
+            expect(page.locator(part)).to_be_in_viewport(ratio=1)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 800
+
+
+def test_terms_and_marks_are_explained_where_they_appear(page, show):
+    show(HOME_TRACE)
+    press(page, "n")
+    for place, word, meaning in [
+        (".legend", "tracked", "follows every instruction"),
+        (".legend", "many moves", "grey ribbon"),
+        (".phases", "planting a twin", "restoring it"),
+        ("#details p", "twin", "copy of a process"),
+        ("#table", "Took", "How long home waited"),
+    ]:
+        page.locator(place).get_by_text(word, exact=True).hover()
+        expect(page.get_by_role("tooltip")).to_contain_text(meaning)
+        expect(page.get_by_role("tooltip")).to_be_in_viewport(ratio=1)
+    for entry in page.locator(".legend li:visible").all():
+        entry.focus()
+        assert page.get_by_role("tooltip").is_visible() and len(page.inner_text("#tip")) > 40
 
 
 def test_a_million_events_open(page, show, tmp_path):
@@ -319,35 +322,6 @@ def test_a_million_events_open(page, show, tmp_path):
     press(page, "p")
     assert re.match(r"Release from tls-key.*at 199\.999", text(page, "#details"), re.S)
     assert drawn(page, "abroad", "tracked").keys() == {"abroad", "tracked"}
-
-
-@contextmanager
-def serving(trace):
-    with subprocess.Popen([SPIN, "view", trace], stdout=subprocess.PIPE, text=True) as server:
-        try:
-            yield server.stdout.readline().strip()
-        finally:
-            server.terminate()
-
-
-def test_the_served_page_follows_a_trace_that_grows_or_is_replaced(page, trial):
-    whole, trace = HOME_TRACE.read_bytes(), trial.file("growing.jsonl", b"")
-    within_a_line = whole.index(b"\n", whole.index(b'"migrate"')) + 30
-    summary = page.locator("#summary")
-    with serving(trace) as address, trace.open("ab", buffering=0) as file:
-        page.goto(address)
-        expect(summary).to_contain_text("Waiting")
-        file.write(whole[:within_a_line])
-        expect(summary).to_contain_text("1 move ")
-        press(page, "n")
-        assert "No move back" in text(page, "#details")
-        file.write(whole[within_a_line:])
-        expect(summary).to_contain_text("14 moves")
-        assert "running abroad" in phases(page)
-        assert text(page, "#notices") == ""
-        trial.native(SPIN, "--policy", trial.policy(), "--trace", trace, "--", "true")
-        expect(summary).to_contain_text("1 process  ·  0 moves")
-        page.goto("about:blank")
 
 
 def test_the_server_needs_its_token_and_its_own_host_name():
@@ -384,3 +358,18 @@ def test_bad_input_gets_a_clear_message(trial):
     assert view(HOME_TRACE.read_bytes(), "absent/page.html").reports("cannot write the page")
     assert trial.native(SPIN, "view", "absent").reports("cannot read the trace absent")
     assert trial.native(SPIN, "view", "/dev/stdin").reports("cannot follow", "-o")
+
+
+def test_nothing_but_a_page_is_overwritten(trial):
+    for content in (HOME_TRACE.read_bytes(), b"<!doctype html>\n<title>My site</title>\n", b"x"):
+        precious = trial.file("cdn.jsonl", content)
+        outcome = trial.native(SPIN, "view", "-o", precious, OWNERS_TRACE)
+        assert outcome.status == 125 and outcome.reports(
+            "cdn.jsonl exists, and is not a page", "another file"
+        )
+        assert precious.read_bytes() == content
+    html = trial.file("page.html", b"")
+    for trace in (HOME_TRACE, OWNERS_TRACE):
+        assert trial.native(SPIN, "view", "-o", html, trace).status == 0
+        assert trace.name in html.read_text()
+    assert trial.native(SPIN, "view", "-o", "/dev/stdout", HOME_TRACE).stdout.startswith(b"<!doctype html>")
