@@ -24,6 +24,21 @@ def test_advice(trial: Trial, scenario: str, owner: str) -> None:
     assert (outcome.visits(PEER) > 1) == (owner == PEER)
 
 
+@pytest.mark.parametrize("scenario", ["from_before_the_first_visit", "from_later", "among_many"])
+def test_a_zeroed_part_of_a_huge_page_is_zero_everywhere(trial: Trial, scenario: str) -> None:
+    outcome = agree(trial, "on-demand", *command(trial, PEER, "paging", f"huge_page_{scenario}"))
+    assert outcome.stdout == b"0\n9\n"
+
+
+@pytest.mark.parametrize("owner", [PEER, HOME])
+def test_home_gives_up_huge_pages_only_when_it_holds_a_secret(trial: Trial, owner: str) -> None:
+    """A read at a secret index could otherwise get a huge page, which counts as written."""
+    outcome = trial.spin("on-demand", *command(trial, owner, "paging", "huge_pages_near_a_secret"))
+    before, after = outcome.stdout.splitlines()
+    assert before.startswith(b"1 ")
+    assert after == b"0 0" if owner == HOME else after.startswith(b"1 ")
+
+
 def test_what_spin_does_not_know_fails_as_on_an_older_kernel(trial: Trial) -> None:
     words = run(trial, "unknown").stdout.decode().split()
     assert dict(zip(words[::2], map(int, words[1::2]), strict=True)) == {

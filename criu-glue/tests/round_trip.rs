@@ -149,6 +149,8 @@ fn a_twin_is_confined_whoever_it_was() {
         {
             assert_eq!(words(&limits, limit)[..2], [value, value]);
         }
+        assert_eq!(words(&status, "THP_enabled:"), ["0"]);
+        assert_eq!([read("cmdline"), read("environ")], ["", ""]);
         assert_eq!(read("oom_score_adj"), "1000\n");
         // The clone chose SCHED_BATCH.
         assert_eq!(read("stat").split(' ').nth(40), Some("0"));

@@ -56,6 +56,14 @@ SCENARIO(zeroed_table) {
     look_up(table);
 }
 
+/* Its pages held data at the first move, and map the zero page when they are read again. */
+SCENARIO(discarded_table) {
+    uint8_t *table = memset(map_pages(256, PROT_READ | PROT_WRITE, MAP_PRIVATE), 1, 256 * PAGE);
+    load_secret();
+    CHECK(madvise(table, 256 * PAGE, MADV_DONTNEED) == 0);
+    look_up(table);
+}
+
 SCENARIO(initialised_table) {
     static uint8_t table[256 * PAGE] = {1};
     look_up(table);

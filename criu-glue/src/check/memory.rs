@@ -47,6 +47,10 @@ pub fn private_mappings(mut memory: Memory, files: &Files) -> Result<Memory> {
     let is_file = |id| files.get(&id).is_some_and(|(path, _)| path != "/");
     require!(is_file(memory.executable), "its executable is not among its files");
     memory.dumpable = Some(0);
+    // A read that gets a huge page looks like a write, which would tell home where a secret was an index.
+    memory.no_huge_pages = Some(true);
+    // Any user can read a process's arguments in `/proc`, and the program may store a secret over them.
+    (memory.end_args, memory.end_env) = (memory.start_args, memory.start_env);
     memory.mappings.retain(|mapping| mapping.kind & VSYSCALL == 0);
     require!(!memory.mappings.is_empty(), "it has no mappings");
     let mut reached = 0;

@@ -13,7 +13,7 @@ use wire::delta::Descriptor;
 use crate::calls::{Edition, Filter, Interest, Shortcuts, Window};
 use crate::loader::{self, Program};
 use crate::machine::{descriptors, sys};
-use crate::memory::Memory;
+use crate::memory::{Memory, watch};
 use crate::moves::Journey;
 use crate::objects::Objects;
 use crate::secrets::Secrets;
@@ -53,7 +53,7 @@ pub struct Process {
     pub threads: BTreeMap<i32, Activity>,
     pub vfork_window: Option<Window>,
     pub tracked_stretches: u64,
-    /// Core dumps have been turned off.
+    /// Core dumps and huge pages have been turned off.
     pub is_private: bool,
 }
 
@@ -76,6 +76,7 @@ impl Activity {
 
 impl Process {
     pub fn new(view: View, always_track: bool) -> Result<Process> {
+        watch::forbid_merging();
         let (secrets, mut memory) = (Secrets::new(&view), Memory::new()?);
         memory.engine.set_public_addresses(secrets.label_of(|name| view.secrets[name].public_addresses));
         Ok(Process {
@@ -150,10 +151,10 @@ impl Process {
         if self.is_abroad() { self.journey.threads_at_home } else { self.threads.len() > 1 }
     }
 
-    /// Labels bytes whose values are about to be here. From then on the process leaves no core file.
+    /// Labels bytes whose values are about to be here. From then on the process is private.
     pub fn label(&mut self, places: Range<u64>, label: Label) {
         if !self.is_private {
-            self.forbid_core_dumps();
+            self.make_private();
         }
         self.memory.labels_mut().set(Run {
             start: places.start,
@@ -163,8 +164,11 @@ impl Process {
         });
     }
 
-    pub fn forbid_core_dumps(&mut self) {
-        self.is_private = set_dumpable_behavior(DumpableBehavior::NotDumpable).is_ok();
+    /// Turns off core files, which would hold secrets, and huge pages, which would show where one was an index.
+    pub fn make_private(&mut self) {
+        let (dumps, pages) =
+            (set_dumpable_behavior(DumpableBehavior::NotDumpable), watch::forbid_huge_pages());
+        self.is_private = dumps.and(pages).is_ok();
     }
 
     /// Whether the values of any secret can ever be in this domain.

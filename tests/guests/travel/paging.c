@@ -3,7 +3,7 @@
 #include <sys/personality.h>
 #include <sys/prctl.h>
 
-enum { HUGE = 2 << 20, GUARD_INSTALL = 102, COLLAPSE = 25, DROPPABLE = 8, UNKNOWN = 1 << 25 };
+enum { HUGE = 2 << 20, GUARD_INSTALL = 102, DROPPABLE = 8, UNKNOWN = 1 << 25 };
 
 /* Reads a byte wherever the secret is. */
 static int abroad(const volatile char *byte) {
@@ -11,6 +11,60 @@ static int abroad(const volatile char *byte) {
     int value = *byte;
     go_home();
     return value;
+}
+
+static char *map_huge(void) {
+    char *room = map_pages(2 * HUGE / PAGE, READ_WRITE, MAP_PRIVATE);
+    char *huge = (char *)(((uintptr_t)room + HUGE - 1) & -HUGE);
+    madvise(huge, HUGE, MADV_HUGEPAGE);
+    return huge;
+}
+
+static long kilobytes_in_huge_pages(void) {
+    char text[PAGE] = "";
+    CHECK(read(open_to_read("/proc/self/smaps_rollup"), text, sizeof text - 1) > 0);
+    return atol(strchr(strstr(text, "AnonHugePages"), ':') + 1);
+}
+
+/* Splitting a huge page, as a shortage of memory does too, maps its zeroed parts to the zero page. */
+static void zero_and_split(char *huge) {
+    CHECK(abroad(huge + 5 * PAGE) == 7);
+    memset(huge + 5 * PAGE, 0, PAGE);
+    CHECK(madvise(huge + 100 * PAGE, PAGE, MADV_COLD) == 0);
+    printf("%d\n", abroad(huge + 5 * PAGE));
+    huge[5 * PAGE] = 9;
+    printf("%d\n", abroad(huge + 5 * PAGE));
+}
+
+SCENARIO(huge_page_from_before_the_first_visit) {
+    char *huge = memset(map_huge(), 7, HUGE);
+    load();
+    zero_and_split(huge);
+}
+
+SCENARIO(huge_page_from_later) {
+    load();
+    zero_and_split(memset(map_huge(), 7, HUGE));
+}
+
+/* More pages change than the runtime keeps copies of. */
+SCENARIO(huge_page_among_many) {
+    load();
+    char *huge = memset(map_huge(), 7, HUGE);
+    CHECK(abroad(huge) == 7);
+    memset(map_pages(8 * HUGE / PAGE, READ_WRITE, MAP_PRIVATE), 1, 8 * HUGE);
+    zero_and_split(huge);
+}
+
+/* Prints whether the process may have huge pages, and whether it gets one, before and after it reads the secret. */
+SCENARIO(huge_pages_near_a_secret) {
+    for (int round = 0; round < 2; round++) {
+        CHECK(prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0) == 0);
+        long before = kilobytes_in_huge_pages();
+        *map_huge() = 1;
+        printf("%d %d\n", !prctl(PR_GET_THP_DISABLE, 0, 0, 0, 0), kilobytes_in_huge_pages() > before);
+        load();
+    }
 }
 
 /* As glibc does for a thread's stack from version 2.42 on. */

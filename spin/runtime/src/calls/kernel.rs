@@ -111,7 +111,7 @@ impl Task {
         if self.next_handler().is_some() { Errno::INTR.into() } else { Detour::Again }
     }
 
-    /// A call that can turn core dumps back on. They stay off in a process that has held a secret.
+    /// A call that can turn core dumps or huge pages back on. They stay off in a process that has held a secret.
     pub(super) fn pass_privately(&mut self, call: &Call) -> Outcome {
         if !self.process.is_private {
             return self.pass(call);
@@ -120,7 +120,7 @@ impl Task {
             return Ok(0);
         }
         let outcome = self.pass(call);
-        self.process.forbid_core_dumps();
+        self.process.make_private();
         outcome
     }
 }
@@ -131,7 +131,7 @@ pub fn may_allow_core_dumps(call: &Call) -> bool {
         SYS_setuid | SYS_setreuid | SYS_setresuid | SYS_setfsuid => true,
         SYS_setgid | SYS_setregid | SYS_setresgid | SYS_setfsgid => true,
         SYS_capset | SYS_unshare | SYS_setns => true,
-        SYS_prctl => call.int(0) == PR_SET_DUMPABLE,
+        SYS_prctl => matches!(call.int(0), PR_SET_DUMPABLE | PR_SET_THP_DISABLE),
         _ => false,
     }
 }

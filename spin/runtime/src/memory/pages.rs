@@ -39,6 +39,9 @@ pub struct Pages {
     evicted: BTreeMap<u64, u64>,
     /// No evicted page has changed since. There may be millions, and most moves need not look at them.
     newest_evicted: u64,
+    /// The anonymous pages that held data when watching began, ascending, and the latest birth of a mapping then.
+    first_pages: Vec<Range<u64>>,
+    first_births: u64,
     departures: u32,
     /// The pages that are not protected, and when that was so, in faults, changes to mappings and periods.
     unprotected: Vec<Range<u64>>,
@@ -94,9 +97,10 @@ impl Memory {
             memory.watch_new_mappings()?;
             watch::written(true)
         };
-        start(self)
+        let scan = start(self)
             .context("cannot watch for written pages; Spin needs userfaultfd and Linux 6.7 or later")?;
-        self.pages = Some(Pages::default());
+        let (first_pages, first_births) = (scan.written, self.mappings.births);
+        self.pages = Some(Pages { first_pages, first_births, ..Pages::default() });
         Ok(())
     }
 
@@ -180,15 +184,31 @@ impl Memory {
         let period = if self.is_twin { 0 } else { sys::now(libc::CLOCK_MONOTONIC_COARSE) / SCAN_PERIOD };
         let now = watch::faults().ok().map(|faults| [faults, self.mappings.version, period]);
         if std::mem::replace(&mut pages.scanned_at, now) != now || now.is_none() {
-            pages.unprotected = watch::written(false)?;
+            pages.unprotected = self.scan(pages, false)?;
         }
         pages.departures += 1;
         let count: u64 = pages.unprotected.iter().map(|range| (range.end - range.start) / PAGE).sum();
         if count > MOST_UNPROTECTED || pages.is_due_for_renewal() {
             pages.scanned_at = None;
-            return watch::written(true);
+            return self.scan(pages, true);
         }
         Ok(pages.unprotected.clone())
+    }
+
+    /// Asks the kernel for the unprotected pages. One that is mapped to the zero page counts only if another
+    /// copy may have other bytes there. That depends on earlier writes, and never on what has been read.
+    fn scan(&self, pages: &Pages, protect: bool) -> Sys<Vec<Range<u64>>> {
+        let watch::Scan { mut written, zero } = watch::written(protect)?;
+        for range in zero {
+            let changed = pages.cached.range(range.clone()).map(|(page, _)| page);
+            let changed = changed.chain(pages.evicted.range(range.clone()).map(|(page, _)| page));
+            written.extend(changed.map(|&page| extent(page, PAGE)));
+            let skipped = pages.first_pages.partition_point(|first| first.end <= range.start);
+            let first = pages.first_pages[skipped..].iter().map_while(|first| overlap(first, &range));
+            let parts = first.flat_map(|first| self.mappings.parts(&first).collect::<Vec<_>>());
+            written.extend(parts.filter(|(_, it)| it.birth <= pages.first_births).map(|(part, _)| part));
+        }
+        Ok(written)
     }
 
     /// Looks at a page's contents, in place where that cannot fault.
