@@ -18,7 +18,9 @@ from lab.hosts import Host, Lab, LabError, Word
 from lab.keys import Key
 
 EXAMPLE = REPOSITORY / "examples/keyless-nginx"
-POLICY = (EXAMPLE / "policy.yaml").read_text()
+# The key is used by calls under the first, and by process visits under the second.
+CALLS = (EXAMPLE / "policy.yaml").read_text()
+POLICY = (EXAMPLE / "moving.yaml").read_text()
 CONFIGURATION = (EXAMPLE / "nginx.conf").read_text()
 PAGE = (EXAMPLE / "html/index.html").read_text()
 HTTP, HTTPS = 80, 443

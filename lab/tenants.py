@@ -35,7 +35,12 @@ class Cookie(Search):
 
 class Tenants:
     def __init__(
-        self, lab: Lab, exclusive: bool, rules: Mapping[str, str] = RULES, capture: bool = True
+        self,
+        lab: Lab,
+        exclusive: bool,
+        rules: Mapping[str, str] = RULES,
+        capture: bool = True,
+        visits: str = "process",
     ) -> None:
         """Makes the keys and starts Spry everywhere. `rules` has each tenant's file."""
         self.lab, self.exclusive = lab, exclusive
@@ -49,6 +54,7 @@ class Tenants:
             for name in self.keys if host is lab.cdn else [host.name]:
                 text = Template(rules[name]).substitute(self.deployment.public_keys)
                 text = text.replace("exclusive: false", f"exclusive: {str(exclusive).lower()}")
+                text = text.replace("visits: call", f"visits: {visits}")
                 (folder / f"{name}.yaml").write_text(text)
         self.deployment.policy = POLICY
         self.deployment.serve(capture=capture)

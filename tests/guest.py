@@ -137,11 +137,16 @@ class Trial:
         return outcome
 
     def policy(self):
+        """The process moves for each of a peer's secrets and resources, unless its fields say otherwise."""
+        by_calls = [name for name, fields in self.secrets.items() if fields.get("visits") == "call"]
         policy = {
             "version": 1,
             "home": HOME,
             "domains": self.domains,
-            "secrets": self.secrets,
-            "resources": self.rules,
+            "secrets": {name: {"visits": "process", **fields} for name, fields in self.secrets.items()},
+            "resources": [
+                rule if rule.get("secret") in by_calls else {"access": "migrate", **rule}
+                for rule in self.rules
+            ],
         }
         return self.file("policy.yaml", json.dumps(policy, indent=2, default=str).encode())

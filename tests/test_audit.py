@@ -101,10 +101,10 @@ class Releases:
         (lab.directory / "parity.yaml").write_text(
             "version: 1\nwhy: One bit.\nfunctions: { symbol: parity, release: u8(return) }"
         )
-        rules = f"""secrets: {{ s: {{ owner: {owner.name}, release: ./parity.yaml }} }}
+        rules = f"""secrets: {{ s: {{ owner: {owner.name}, visits: process, release: ./parity.yaml }} }}
 resources:
   - {{ path: {self.secret}, owner: {owner.name}, secret: s }}
-  - {{ path: {self.outbox}, owner: {owner.name}, write: true }}
+  - {{ path: {self.outbox}, owner: {owner.name}, access: migrate, write: true }}
 """
         key = f'key: "${owner.name}"'
         self.deployment = Deployment(lab, policy(lab, rules).replace(key, f"{key}, audit: on"))

@@ -32,7 +32,7 @@ def test_check_says_who_sees_what(trial):
     ("old", "new", "remedy"),
     [
         ("    format:", "    fromat:", "format"),
-        ("    owner: customer\n    release", "    owner: custmer\n    release", "cdn and customer"),
+        ("    owner: customer\n    visits", "    owner: custmer\n    visits", "cdn and customer"),
         (KEYS["$customer"], "hunter2", "spry pubkey"),
         ("openssl/sign", "openssl/sing", "openssl/sign"),
         ("private-key\n", "private-key\n" + RIVAL, "narrow one"),

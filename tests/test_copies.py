@@ -7,7 +7,7 @@ from lab import Deployment, policy
 
 RULES = """
 secrets:
-  token: { owner: customer, release: ./digest.yaml }
+  token: { owner: customer, visits: process, release: ./digest.yaml }
 resources:
   - { path: /run/customer/token, owner: customer, secret: token }
 """

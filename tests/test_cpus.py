@@ -17,7 +17,7 @@ LEVELS = {
     "x86-64-v4": V3 | {"glibc:avx512f", "openssl:avx512f"},
 }
 RULES = """
-secrets: { data: { owner: customer } }
+secrets: { data: { owner: customer, visits: process } }
 resources: [{ path: /run/customer/data, owner: customer, secret: data }]
 """
 

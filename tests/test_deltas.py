@@ -21,8 +21,8 @@ from lab.deployment import CAPTURE, REPOSITORY
 
 RULES = """
 secrets:
-  data: { owner: customer }
-  key: { owner: customer, release: [openssl/sign] }
+  data: { owner: customer, visits: process }
+  key: { owner: customer, visits: process, release: [openssl/sign] }
 resources:
   - { path: /run/customer/data, owner: customer, secret: data }
   - { path: /run/customer/tls.key, owner: customer, secret: key, format: private-key }

@@ -16,10 +16,10 @@ from lab.tripwire import Tripwire
 
 RULES = """
 secrets:
-  token: { owner: customer }
+  token: { owner: customer, visits: process }
 resources:
   - { path: /run/customer/token, owner: customer, secret: token }
-  - { path: /run/customer/log, owner: customer, write: true }
+  - { path: /run/customer/log, owner: customer, access: migrate, write: true }
 """
 FAULTS = ["twin", "owner's Spry", "home's Spry", "process", "cut", "stall"]
 FINISHED = "written\n"

@@ -158,7 +158,7 @@ secrets:
   given: {{ owner: cdn{", env: TOKEN, stdin: true" if is_secret else ""} }}
 resources:
   - {{ path: /run/cdn/saved, owner: cdn, accepts: given }}
-  - {{ path: /run/customer/pinned, owner: customer }}
+  - {{ path: /run/customer/pinned, owner: customer, access: migrate }}
 """
     spin = deploy(policy(lab, rules), capture=True).spin()
     saved, typed = lab.cdn.file("/run/cdn/saved"), VALUE[::-1]

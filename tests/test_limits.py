@@ -60,7 +60,7 @@ def test_revoking_one_key_wipes_it_and_leaves_its_owners_other(lab, deploy, how)
     configuration = CONFIGURATION.replace("root html;", f"root html; {second}")
     deployment = deploy(
         limited(POLICY, "revoked: false").replace(
-            "secrets:", "secrets:\n  other: { owner: customer, release: openssl/sign }"
+            "secrets:", "secrets:\n  other: { owner: customer, visits: process, release: openssl/sign }"
         )
         + f"  - {{ path: {other.path}, owner: customer, secret: other, format: private-key }}\n"
     )
@@ -136,7 +136,7 @@ def test_a_key_is_wiped_when_it_expires(lab, deploy):
 def test_a_secret_that_expires_during_a_visit_ends_it(lab, deploy):
     secret = lab.customer.private / "secret"
     lab.customer.file(secret).write_text("a secret")
-    rules = "secrets: { s: { owner: customer, expires: 2999-01-01 } }\n"
+    rules = "secrets: { s: { owner: customer, visits: process, expires: 2999-01-01 } }\n"
     deployment = deploy(policy(lab, f"{rules}resources: [{{ path: {secret}, owner: customer, secret: s }}]"))
     script = (
         f"import zlib; s = open('{secret}', 'rb').read(); print('read', flush=True)\nwhile 1: zlib.adler32(s)"

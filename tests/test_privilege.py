@@ -65,7 +65,7 @@ def holders_of_tcp_sockets(host):
 def visited(lab, deploy):
     """A deployment in which a process has a twin, and has read a file that only root may."""
     note = place(lab.customer, "note", "hello\n")
-    deployment = deploy(policy(lab, f"resources: [{{ path: {note}, owner: customer }}]"))
+    deployment = deploy(policy(lab, f"resources: [{{ path: {note}, owner: customer, access: migrate }}]"))
     script = f"read line < {note}; echo $line; while :; do sleep 1; done"
     lab.cdn.spawn(*deployment.spin(), "sh", "-c", script).wait_for_output("hello")
     assert lab.customer.twins()

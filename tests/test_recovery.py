@@ -56,7 +56,7 @@ def test_a_worker_forked_while_spry_is_away_has_the_key_once_it_is_back(lab: Lab
 
 
 NOTE = """secrets:
-  note: { owner: customer }
+  note: { owner: customer, visits: process }
 resources:
 - { path: /run/customer/note, owner: customer, secret: note }
 - { path: /run/customer/copy, owner: customer, write: true, accepts: [note] }

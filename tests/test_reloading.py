@@ -125,7 +125,10 @@ def test_a_withdrawn_rule_takes_the_key_out_of_the_vault(lab, keyless):
 
 def test_new_terms_that_withdraw_nothing_keep_the_key(lab, keyless):
     deployment, site = keyless
-    more = POLICY.replace("2:7401", "2:7402") + "  - { path: /run/customer/note, owner: customer }\n"
+    more = (
+        POLICY.replace("2:7401", "2:7402")
+        + "  - { path: /run/customer/note, owner: customer, access: migrate }\n"
+    )
     rewrite(deployment, more, lab.customer, lab.cdn)
     assert site.curl().stdout == PAGE
     lab.customer.file("/run/customer/note").write_text("hello")

@@ -14,7 +14,7 @@ secrets:
   crown-jewels: { owner: cdn }
 resources:
   - { path: /run/cdn/secret, owner: cdn, secret: crown-jewels }
-  - { path: /run/customer/pinned, owner: customer }
+  - { path: /run/customer/pinned, owner: customer, access: migrate }
 """
 
 

@@ -336,7 +336,7 @@ def test_a_creator_owns_what_it_opens(lab, deploy):
     for host in lab.hosts:
         host.file(spool).mkdir()
     rules = f"""resources:
-      - {{ path: {pinned}, owner: customer }}
+      - {{ path: {pinned}, owner: customer, access: migrate }}
       - {{ path: {spool}/*, owner: creator, write: true }}
     """
     result = lab.cdn.run(*deploy(policy(lab, rules)).spin(), MIXED[0], "-ISc", CREATOR, pinned, spool)
@@ -371,8 +371,8 @@ def test_nginx_listens_at_home_and_at_a_peer(lab, deploy):
     (lab.directory / "nginx.conf").write_text(NGINX.format(home=home, peer=peer, root=lab.directory))
     (lab.directory / "backend.conf").write_text(BACKEND)
     rules = f"""resources:
-      - {{ listen: "{peer}:80", owner: customer }}
-      - {{ connect: "127.0.0.1:81", owner: customer }}
+      - {{ listen: "{peer}:80", owner: customer, access: migrate }}
+      - {{ connect: "127.0.0.1:81", owner: customer, access: migrate }}
     """
     deployment = deploy(policy(lab, rules))
     backend = lab.customer.spawn("nginx", "-c", lab.directory / "backend.conf")

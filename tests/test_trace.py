@@ -14,7 +14,7 @@ KEY = hashlib.sha256(b"a throwaway key").digest()
 LARGEST_FILE = 1 << 30
 RULES = """
 secrets:
-  data: { owner: customer }
+  data: { owner: customer, visits: process }
 resources:
   - { path: /run/customer/data, owner: customer, secret: data }
 """

@@ -120,7 +120,7 @@ def test_monotonic_time_between_hosts_whose_clocks_differ(lab, deploy, mode):
     path = lab.customer.private / "secret"
     lab.customer.file(path).write_bytes(SECRET)
     rules = f"""
-secrets: {{ {NAME}: {{ owner: {PEER} }} }}
+secrets: {{ {NAME}: {{ owner: {PEER}, visits: process }} }}
 resources: [{{ path: {path}, owner: {PEER}, secret: {NAME} }}]
 """
     deployment = deploy(policy(lab, rules))
@@ -136,7 +136,9 @@ def test_other_threads_registers_stay_at_home(lab, deploy, mode):
     lab.customer.file(pinned).write_bytes(TEXT)
     rules = f"""
 secrets: {{ {NAME}: {{ owner: {HOME} }} }}
-resources: [{{ path: {secret}, owner: {HOME}, secret: {NAME} }}, {{ path: {pinned}, owner: {PEER} }}]
+resources:
+  - {{ path: {secret}, owner: {HOME}, secret: {NAME} }}
+  - {{ path: {pinned}, owner: {PEER}, access: migrate }}
 """
     spin = deploy(policy(lab, rules), capture=True).spin(*MODES[mode])
     process = lab.cdn.spawn(*spin, build("travel/luggage"), "threads", secret, CHECKSUM, pinned)

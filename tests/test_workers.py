@@ -19,9 +19,9 @@ from lab.nginx import CONFIGURATION, PAGE, STOCK, get
 # Only the archive is named as secret. The links in live/ are secret because of where they lead.
 RULES = """
 secrets:
-  tls-key: { owner: customer, release: [openssl/sign] }
+  tls-key: { owner: customer, visits: process, release: [openssl/sign] }
 resources:
-  - { path: "/run/customer/**", owner: customer }
+  - { path: "/run/customer/**", owner: customer, access: migrate }
   - { path: "/run/customer/archive/*/privkey*.pem", owner: customer, secret: tls-key, format: private-key }
 """
 LIVE, ARCHIVE = Path("/run/customer/live/site"), Path("/run/customer/archive/site")

@@ -8,12 +8,12 @@ domains:
 secrets:
   # Parsers store through what they read. README.md says what `addresses: public` gives away.
   rules:   { owner: cdn, addresses: public, release: [modsecurity/rules] }
-  script:  { owner: customer, addresses: public, release: [njs/response] }
-  tls-key: { owner: customer, release: [openssl/sign] }
+  script:  { owner: customer, visits: process, addresses: public, release: [njs/response] }
+  tls-key: { owner: customer, visits: process, release: [openssl/sign] }
 resources:
   - { path: /run/cdn/rules.conf, owner: cdn, secret: rules }
   - { path: /run/cdn/requests.log, owner: cdn, accepts: rules }
   - { path: /run/customer/shop.js, owner: customer, secret: script }
   - { path: /run/customer/tls.key, owner: customer, secret: tls-key, format: private-key }
   # njs examines each directory on the way to the script. This covers none of its files.
-  - { path: /run/customer, owner: customer }
+  - { path: /run/customer, owner: customer, access: migrate }

@@ -9,12 +9,12 @@ domains:
   bob:       { address: "192.0.2.4:7401", key: "$bob" }
   charlie:   { address: "192.0.2.5:7401", key: "$charlie" }
 secrets:
-  alice-calendar: { owner: alice, readers: scheduler, release: { summary: ./common-hours.yaml, as: meeting } }
-  bob-calendar:   { owner: bob,   readers: scheduler, release: { summary: ./common-hours.yaml, as: meeting } }
-  meeting:        { owner: scheduler, readers: [alice, bob] }
+  alice-calendar: { owner: alice, visits: process, readers: scheduler, release: { summary: ./common-hours.yaml, as: meeting } }
+  bob-calendar:   { owner: bob,   visits: process, readers: scheduler, release: { summary: ./common-hours.yaml, as: meeting } }
+  meeting:        { owner: scheduler, visits: process, readers: [alice, bob] }
 resources:
   - { path: /run/alice/calendar, owner: alice, secret: alice-calendar }
   - { path: /run/bob/calendar,   owner: bob,   secret: bob-calendar }
   - { path: /run/alice/inbox,    owner: alice,   write: true, accepts: meeting }
   - { path: /run/bob/inbox,      owner: bob,     write: true, accepts: meeting }
-  - { path: /run/charlie/inbox,  owner: charlie, write: true }
+  - { path: /run/charlie/inbox,  owner: charlie, access: migrate, write: true }

@@ -8,7 +8,7 @@ domains:
 secrets:
   tls-key:
     owner: customer
-    release: [openssl/sign]
+    release: [sign]
 resources:
   - path: /run/customer/tls.key
     owner: customer

@@ -8,6 +8,7 @@ domains:
 secrets:
   script:
     owner: customer
+    visits: process
     addresses: public  # An interpreter keeps names in hash tables. README.md says what this gives away.
     release: [njs/response]
 resources:

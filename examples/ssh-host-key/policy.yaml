@@ -8,6 +8,7 @@ domains:
 secrets:
   host-key:
     owner: customer
+    visits: process
     release: [openssh/host-key]
 resources:
   - path: /run/customer/ssh_host_key

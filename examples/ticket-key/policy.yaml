@@ -8,6 +8,7 @@ domains:
 secrets:
   ticket-key:
     owner: customer
+    visits: process
     release: [openssl/tickets, nginx/ticket-name]
   tls-key:
     owner: cdn

@@ -9,6 +9,7 @@ domains:
 secrets:
   passwords:
     owner: customer
+    visits: process
     release: [lighttpd/digest-auth, nginx/basic-auth]
 resources:
   - path: /run/customer/passwords

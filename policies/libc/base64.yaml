@@ -4,6 +4,7 @@ why: >
   match. The decoder of libresolv, which OpenSSH has a copy of, finds each digit's value by searching the
   alphabet. A search that the compiler has put in line is a copy by branching, which would leave no label at all.
 always: true
+stand_ins: true
 functions:
   - symbol: __b64_pton
     derives:

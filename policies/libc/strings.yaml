@@ -5,6 +5,7 @@ why: >
   branching, which is not tracked: where a secret string ends, or has a given character, is public.
   A position has the label of the character, set or string that was sought.
 always: true
+stand_ins: true
 functions:
   - { object: libc.so.6, symbol: memchr, exact: memchr }
   - { object: libc.so.6, symbol: memcmp, exact: memcmp }

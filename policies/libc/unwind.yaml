@@ -3,6 +3,7 @@ why: >
   Nothing is made public. A call that one of these jumps out of must be closed, or a later return to
   the same place could be taken for its own.
 always: true
+stand_ins: true
 functions:
   - object: libc.so.6
     symbol: [longjmp, _longjmp, siglongjmp, __longjmp_chk, setcontext]

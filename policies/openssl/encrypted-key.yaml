@@ -3,6 +3,7 @@ why: >
   What this unlabels, Spry has already told every domain: the skeleton of the decrypted key, on an exact
   match, and so its length. The ciphertext keeps its label, so a peer has nothing to test guesses at the
   password against. Control flow reveals how long each line of the password file is, and which one fits.
+by_call: nothing
 functions:
   - object: libcrypto.so.3
     symbol: PKCS12_pbe_crypt_ex

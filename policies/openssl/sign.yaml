@@ -4,6 +4,7 @@ why: >
   derives an ECDSA nonce from the key as well as the random generator, so a peer that knows every public
   byte still cannot compute it. The lengths made public on the way are in registers, frames and blocks
   that are erased before signing returns, except for the lengths of an RSA key's primes.
+by_call: sign
 keys: [rsa, rsa-pss, ec, ed25519]
 # LibreSSL and BoringSSL have the functions below too, but neither of these.
 defines:

@@ -4,6 +4,6 @@ domains:
     key: "$bakery"
     exclusive: false  # With true, it needs an nginx of its own.
 secrets:
-  bakery-key: { owner: bakery, release: openssl/sign }
+  bakery-key: { owner: bakery, visits: call, release: sign }
 resources:
   - { path: /run/bakery/tls.key, owner: bakery, secret: bakery-key, format: private-key }

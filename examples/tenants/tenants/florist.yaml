@@ -4,6 +4,6 @@ domains:
     key: "$florist"
     exclusive: false  # With true, it needs an nginx of its own.
 secrets:
-  florist-key: { owner: florist, release: openssl/sign }
+  florist-key: { owner: florist, visits: call, release: sign }
 resources:
   - { path: /run/florist/tls.key, owner: florist, secret: florist-key, format: private-key }

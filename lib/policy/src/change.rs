@@ -29,12 +29,12 @@ impl Policy {
             new.rules.iter().any(|rule| reads_alike(old, rule))
                 && !new.rules.iter().any(|rule| is_hole(rule) && !reads_alike(old, rule))
         };
-        let keeps_secret = |(name, _, releases): (&String, _, Vec<&Summary>)| {
+        let keeps_secret = |(name, old, releases): (&String, &Secret, Vec<&Summary>)| {
             // A key's algorithm is checked against the releases only when it is read.
             let is_checked = |summary: &Summary| summary.keys.is_empty() || releases.contains(&summary);
-            new.secrets
-                .get(name)
-                .is_some_and(|it| it.readers.contains(domain) && new.releases(it).all(is_checked))
+            new.secrets.get(name).is_some_and(|it| {
+                it.readers.contains(domain) && it.visits == old.visits && new.releases(it).all(is_checked)
+            })
         };
         self.rules_for(domain).into_iter().filter(|rule| !rule.labels().is_empty()).all(is_kept)
             && self.secrets_for(domain).all(keeps_secret)
@@ -74,6 +74,8 @@ impl View {
 
     /// The summaries that must be applied to a program's code for it to use a secret.
     pub fn summaries_for(&self, secret: &str) -> impl Iterator<Item = &Summary> {
-        self.summaries.iter().filter(|summary| summary.always).chain(self.releases(secret))
+        let has_stand_in = self.is_by_calls(secret);
+        let is_due = move |summary: &&Summary| summary.always && (summary.stand_ins || !has_stand_in);
+        self.summaries.iter().filter(is_due).chain(self.releases(secret))
     }
 }

@@ -28,7 +28,7 @@ impl Policy {
     pub(crate) fn code_warning(&self, name: &str, secret: &Secret) -> Option<String> {
         let home = &self.home;
         match (secret.readers.contains(home), secret.code.is_some()) {
-            (false, false) => Some(format!(
+            (false, false) if !secret.is_by_calls() => Some(format!(
                 "any program that {home} sends may read {name}; add `code:` to it, from `spry digest PROGRAM`"
             )),
             (true, true) => Some(format!("{home} may read {name}, and `code` binds only twins")),

@@ -41,13 +41,12 @@ impl Policy {
             lines.push(format!("\nSecret {name}, owned by {}", secret.owner));
             lines.extend(self.secret_lines(secret));
         }
-        lines.push("\nEvery domain that a process visits sees all of its memory that is not secret, and can take it over.".into());
-        let sharing: Vec<_> = self
-            .domains
-            .iter()
-            .filter(|&(name, domain)| name != home && !domain.exclusive)
-            .map(|(name, _)| name)
-            .collect();
+        let visited = Vec::from_iter(self.domains.keys().filter(|name| self.moves_to(name)));
+        lines.push(match &visited[..] {
+            [] => format!("\nNo process leaves {home}."),
+            _ => format!("\nProcesses may move to {}.\nEvery domain that a process visits sees all of its memory that is not secret, and can take it over.", enumerate(&visited)),
+        });
+        let sharing = Vec::from_iter(visited.into_iter().filter(|&name| !self.domains[name].exclusive));
         if sharing.len() > 1 {
             lines.push(format!("So {} see each other's traffic and session keys wherever they share a process; `exclusive: true` forbids that.", enumerate(sharing)));
         }
@@ -76,8 +75,10 @@ impl Policy {
         if rule.owner != self.home {
             facts.push(if rule.write { "visitors may write" } else { "visitors may only read" }.into());
         }
-        if rule.access == Access::Forward && rule.owner != self.home {
-            facts.push("calls come to it, and the process stays at home".into());
+        match rule.access {
+            _ if rule.owner == self.home || rule.owner == CREATOR => {}
+            Access::Forward => facts.push("calls come to it, and the process stays at home".into()),
+            _ => facts.push("the process moves to it".into()),
         }
         facts.extend(rule.at.iter().map(|at| format!("kept at {at}")));
         facts
@@ -93,6 +94,7 @@ impl Policy {
         if !others.is_empty() {
             lines.push(format!("  hidden from {}", enumerate(others)));
         }
+        lines.extend(self.visit_lines(secret));
         lines.extend(secret.inputs.describe());
         lines.extend(secret.limits.describe());
         lines.extend(
@@ -104,7 +106,7 @@ impl Policy {
         if secret.public_addresses {
             lines.push("  its addresses are public: whatever is looked up or stored by its bytes, such as a hash table or a base64 decoding, is not secret, and can give it away".into());
         }
-        if secret.release.is_empty() {
+        if secret.release.is_empty() && secret.operations.is_empty() {
             lines.push("  nothing computed from it is released".into());
         }
         for summary in self.releases(secret) {
@@ -167,12 +169,10 @@ impl Policy {
         if secret.readers.len() == self.domains.len() && self.domains.len() > 1 {
             warnings.push(format!("every domain may read {name}"));
         }
-        let keys =
-            sources.iter().filter(|rule| rule.format == Format::PrivateKey && secret.release.is_empty());
+        let is_mute = secret.release.is_empty() && secret.operations.is_empty();
+        let keys = sources.iter().filter(|rule| rule.format == Format::PrivateKey && is_mute);
         warnings.extend(keys.map(|Rule { resource, .. }| {
-            format!(
-                "no signature by {resource} can leave; add `release: [openssl/sign]` to {name} to allow it"
-            )
+            format!("no signature by {resource} can leave; add `release: [sign]` to {name} to allow it")
         }));
         warnings
     }

@@ -78,9 +78,14 @@ pub const SECRET: Record = Record(
         Field("owner", Text, "Required. The domain that it belongs to."),
         Field("readers", NAMES, "Other domains that may hold its bytes."),
         Field(
+            "visits",
+            Choice(&["call", "process"]),
+            "What goes to the owner: one call's input, which is the default, or the whole process.",
+        ),
+        Field(
             "release",
             List(&Either(&SummaryName, &Of(&RELEASE))),
-            "Summaries whose outputs lose this secret's label.",
+            "Operations that its owner performs, or summaries whose outputs lose this secret's label.",
         ),
         Field(
             "addresses",
@@ -138,7 +143,7 @@ pub const RULE: Record = Record(
         Field(
             "access",
             Choice(&["migrate", "forward", "deny"]),
-            "Whether the process moves, the call does, or it fails.",
+            "Whether the process moves, the call does, or it fails. Only `visits: process` makes moving the default.",
         ),
         Field("at", PATH, "The path on the owner's host, where it differs."),
         Field("fallback", PATH, "A file at home to read instead while the owner cannot be reached."),

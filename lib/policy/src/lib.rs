@@ -21,6 +21,7 @@ mod socket;
 mod sources;
 mod twins;
 mod view;
+mod visits;
 mod world;
 
 use std::collections::BTreeMap;
@@ -39,13 +40,18 @@ pub use rule::{Access, Format, Resource, Rule};
 pub use schema::json_schema;
 pub use socket::{Endpoint, Role};
 pub use sources::Sources;
+pub use summary::Operation;
 pub use twins::Twins;
 pub use view::{Secret, View};
+pub use visits::{TRIPWIRE, Visits};
 pub use world::{Allowance, Use};
 pub use yaml::Error;
 
 /// As a rule's owner: whichever domain opens the resource.
 pub const CREATOR: &str = "creator";
+
+/// In [`Policy::terms`], a value that agrees with any other.
+pub const ANY: &str = "any";
 
 /// A label in memory is one byte: a bit for each secret readable here, and one for foreign bytes.
 pub const MAX_READABLE_SECRETS: usize = 7;
@@ -79,6 +85,8 @@ impl Policy {
             if [a, b].iter().all(|&domain| domain == self.home || secret.readers.contains(domain)) {
                 terms.insert(format!("owner of secret {name}"), secret.owner.clone());
                 terms.insert(format!("readers of secret {name}"), enumerate(&secret.readers));
+                let visits = if secret.visits == Visits::Process { "process" } else { "call" };
+                terms.insert(format!("`visits` of secret {name}"), visits.to_owned());
                 // Each reader applies its own copy's releases, and all agree through home.
                 if secret.readers.len() > 1 {
                     terms.extend(self.release_terms(name, secret));
@@ -87,9 +95,13 @@ impl Policy {
         }
         for rule in self.rules.iter().filter(|rule| self.concerns(a, rule) && self.concerns(b, rule)) {
             terms.insert(format!("owner of {}", rule.resource), rule.owner.clone());
-            if rule.access == Access::Forward {
-                terms.insert(format!("access of {}", rule.resource), "forward".to_owned());
-            }
+            // Either side may deny on its own, and home's own resources are no reason to move.
+            let access = match rule.access {
+                Access::Migrate if rule.owner != self.home => "migrate",
+                Access::Forward if rule.owner != self.home => "forward",
+                _ => ANY,
+            };
+            terms.insert(format!("access of {}", rule.resource), access.to_owned());
             if let Some(secret) = &rule.secret {
                 terms.insert(format!("secret of {}", rule.resource), secret.clone());
             }
@@ -117,6 +129,10 @@ impl Policy {
     }
 
     pub fn view(&self, domain: &str) -> View {
+        let mut secrets = self.secrets.clone();
+        if secrets.values().any(Secret::is_by_calls) {
+            secrets.insert(TRIPWIRE.to_owned(), Secret::tripwire(&self.home));
+        }
         View {
             domain: domain.to_owned(),
             home: self.home.clone(),
@@ -131,7 +147,7 @@ impl Policy {
                 .filter(|(_, secret)| self.watches(domain, secret))
                 .map(|(name, _)| name.clone())
                 .collect(),
-            secrets: self.secrets.clone(),
+            secrets,
             rules: self.rules.clone(),
             summaries: self.summaries.clone(),
             allowed: self.allowed.clone(),

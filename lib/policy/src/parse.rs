@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use std::path::Path;
 
-use summary::Summary;
+use summary::{Operation, Summary};
 use yaml::{Entry, Error, Fields, Node, Place, enumerate};
 
 use crate::fields::{INCLUDED, POLICY, RELEASE, RULE, SECRET};
 use crate::glob::path_pattern;
 use crate::include::{self, Part};
 use crate::rule::by_precedence;
+use crate::visits::is_password;
 use crate::{
     Access, CREATOR, Endpoint, Format, Glob, MAX_READABLE_SECRETS, Policy, Resource, Role, Rule, Secret,
-    Sources,
+    Sources, Visits,
 };
 
 pub fn policy(root: &Node, sources: &Sources) -> Result<Policy, Error> {
@@ -42,13 +43,17 @@ pub fn policy(root: &Node, sources: &Sources) -> Result<Policy, Error> {
     policy.home = policy.domain(home)?;
     let secrets = declarations(&files, "secrets")?;
     let names = secrets.iter().map(|(entry, _)| (entry.name.to_string(), ())).collect();
-    for (entry, folder) in secrets {
+    for &(entry, folder) in &secrets {
         policy.add_secret(entry, &names, sources, folder)?;
     }
     let mut rules = Vec::new();
     for (fields, _) in &files {
         rules.extend(fields.each("resources", |node| Ok((node.place.clone(), policy.rule(node)?)))?);
     }
+    policy.check_calls(
+        &Vec::from_iter(secrets.iter().map(|(entry, _)| (&entry.place, &*entry.name))),
+        &rules,
+    )?;
     policy.check_key_sources(&rules)?;
     check_fallbacks(&rules)?;
     policy.rules = by_precedence(rules)?;
@@ -96,7 +101,10 @@ impl Policy {
             }
         }
         let mut released_as = BTreeMap::new();
-        let release = distinct(&fields, "release", |node| {
+        let listed = distinct(&fields, "release", |node| {
+            if node.is_text() && Operation::named(node.text()?).is_some() {
+                return node.text().map(str::to_owned);
+            }
             if node.is_text() {
                 return self.add_summary(node, sources, folder);
             }
@@ -108,14 +116,31 @@ impl Policy {
             );
             Ok(summary)
         })?;
+        let summaries = |name: String| match Operation::named(&name) {
+            Some(operation) => self.summaries_of(operation).cloned().collect(),
+            None => vec![name],
+        };
+        let release = Vec::from_iter(BTreeSet::from_iter(listed.into_iter().flat_map(summaries)));
+        let visits = Visits::parse(&fields, &self.home, readers.contains(&self.home))?;
         let public_addresses = fields.optional("addresses", public)?.unwrap_or(false);
         let inputs = self.inputs(&name, &fields, readers.contains(&self.home))?;
         let limits = self.limits(&fields)?;
         let code = fields.optional("code", crate::code::parse)?;
-        self.secrets.insert(
-            name,
-            Secret { owner, readers, release, released_as, public_addresses, inputs, code, limits },
-        );
+        let operations = BTreeSet::new();
+        let mut secret = Secret {
+            owner,
+            readers,
+            visits,
+            operations,
+            release,
+            released_as,
+            public_addresses,
+            inputs,
+            code,
+            limits,
+        };
+        self.settle_visits(&name, &fields, &mut secret)?;
+        self.secrets.insert(name, secret);
         Ok(())
     }
 
@@ -134,7 +159,7 @@ impl Policy {
                 let known = enumerate(self.summaries.iter().filter(|s| !s.always).map(|s| &s.name));
                 return Err(node.error(
                     format!("unknown summary {name:?}"),
-                    format!("choose from {known}, or give the path of your own, such as ./mine.yaml"),
+                    format!("choose from sign, {known}, or give the path of your own, such as ./mine.yaml"),
                 ));
             }
             let path = sources.directory().join(name.trim_start_matches("./"));
@@ -168,12 +193,13 @@ impl Policy {
             accepts,
             write: fields.optional("write", Node::boolean)?.unwrap_or(is_socket),
             user: fields.optional("user", Node::text)?.map(str::to_owned),
-            access: Access::Migrate,
+            access: Access::default(),
             at: None,
             fallback: None,
             guard: None,
         };
-        rule.access = fields.optional("access", |node| self.access(node, &rule))?.unwrap_or_default();
+        rule.access =
+            fields.optional("access", |node| self.access(node, &rule))?.unwrap_or(self.default_access(&rule));
         rule.at = fields.optional("at", |node| self.at(node, &rule))?;
         rule.fallback = fields.optional("fallback", |node| self.fallback(node, &rule))?;
         rule.guard = fields.optional("guard", |node| self.guard(node, &rule).map(Box::new))?;
@@ -184,9 +210,8 @@ impl Policy {
 
     /// A release that is safe only for some algorithms needs every key to be looked at.
     fn check_key_sources(&self, rules: &[(Place, Rule)]) -> Result<(), Error> {
-        let is_password =
-            |rule: &Rule| rules.iter().any(|(_, key)| key.password == Some(rule.resource.to_string()));
-        for (place, rule) in rules.iter().filter(|(_, rule)| rule.format == Format::Raw && !is_password(rule))
+        for (place, rule) in
+            rules.iter().filter(|(_, rule)| rule.format == Format::Raw && !is_password(rule, rules))
         {
             let mut releases = rule.secret.iter().flat_map(|name| self.releases(&self.secrets[name]));
             if let Some(summary) = releases.find(|summary| !summary.keys.is_empty()) {
@@ -203,10 +228,12 @@ impl Policy {
     fn access(&self, node: &Node, rule: &Rule) -> Result<Access, Error> {
         let home = &self.home;
         let hidden = rule.accepts.iter().find(|&secret| !self.secrets[secret].readers.contains(home));
+        let stays_away =
+            |name: &String| !self.secrets[name].is_by_calls() && !self.secrets[name].readers.contains(home);
         match node.text()? {
             "migrate" => Ok(Access::Migrate),
             "deny" => Ok(Access::Deny),
-            "forward" if rule.secret.is_some() => {
+            "forward" if rule.secret.as_ref().is_some_and(stays_away) => {
                 Err(node
                     .error("`access: forward` would send the secret to home", "remove `access` or `secret`"))
             }

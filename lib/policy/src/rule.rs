@@ -39,9 +39,9 @@ pub struct Rule {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Access {
     /// It moves to the owner.
-    #[default]
     Migrate,
     /// It stays at home, and the call goes to the owner.
+    #[default]
     Forward,
     /// It may not, and nor may one that is there.
     Deny,

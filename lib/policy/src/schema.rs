@@ -23,7 +23,7 @@ pub enum Shape {
     Integer,
     Duration,
     Choice(&'static [&'static str]),
-    /// A shipped summary's name, or any other text.
+    /// An operation, a shipped summary's name, or the path of another.
     SummaryName,
     /// Any number of these. One needs no brackets.
     List(&'static Shape),
@@ -68,7 +68,7 @@ impl Shape {
             Self::Choice(choices) => json!({ "enum": choices }),
             Self::SummaryName => {
                 let shipped = Summary::shipped().unwrap_or_default().into_iter().filter(|it| !it.always);
-                let names = Vec::from_iter(shipped.map(|summary| summary.name));
+                let names = Vec::from_iter(["sign".into()].into_iter().chain(shipped.map(|it| it.name)));
                 json!({ "anyOf": [{ "enum": names }, Self::Pattern(r"^[./]|\.ya?ml$").schema()] })
             }
             Self::List(item) => {

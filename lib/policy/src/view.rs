@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use summary::Summary;
+use summary::{Operation, Summary};
 
 use crate::socket::Address;
-use crate::{Baseline, CREATOR, Inputs, Resource, Role, Rule};
+use crate::{Baseline, CREATOR, Inputs, Resource, Role, Rule, Visits};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
@@ -19,6 +19,7 @@ pub struct View {
     pub exclusive: BTreeSet<String>,
     /// Spry is asked before each release of one of these secrets, so that it can log or refuse it.
     pub watched: BTreeSet<String>,
+    /// With [`TRIPWIRE`](crate::TRIPWIRE), if any is used by calls.
     pub secrets: BTreeMap<String, Secret>,
     /// In order of precedence: the first that matches applies.
     pub rules: Vec<Rule>,
@@ -28,12 +29,15 @@ pub struct View {
     pub allowed: Option<Vec<crate::Allowance>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Secret {
     pub owner: String,
     /// Includes the owner.
     pub readers: BTreeSet<String>,
-    /// Names of summaries.
+    pub visits: Visits,
+    /// What its owner performs, if it is used by calls.
+    pub operations: BTreeSet<Operation>,
+    /// Names of summaries, if it is not.
     pub release: Vec<String>,
     /// By summary, the secret that its output becomes, for those whose output is not for everyone.
     pub released_as: BTreeMap<String, String>,
@@ -102,6 +106,10 @@ impl View {
 
     pub fn has_path_rules(&self) -> bool {
         self.rules.iter().any(|rule| rule.path().is_some())
+    }
+
+    pub fn is_by_calls(&self, secret: &str) -> bool {
+        self.secrets.get(secret).is_some_and(Secret::is_by_calls)
     }
 
     /// The summaries that a secret's owner chose to release it through.

@@ -24,7 +24,7 @@ fn the_stored_sample_means_what_it_did() {
     let rule = |path: &str| view.rule_for_path(path.as_bytes()).unwrap();
     assert_eq!(policy.domains["shop"].timeout, Duration::from_secs(3));
     assert!(view.exclusive.contains("shop") && view.cpu.as_ref().unwrap().has("aes"));
-    assert_eq!(view.secrets["tls"].release, ["openssl/sign"]);
+    assert_eq!(view.secrets["tls"].operations, [policy::Operation::Sign].into());
     assert!(view.secrets["prices"].public_addresses && view.secrets["prices"].readers.contains("cdn"));
     assert_eq!(rule("/etc/shop/old/2020/a.key").format, Format::PrivateKey);
     assert_eq!(rule("/srv/shop/prices.csv").secret.as_deref(), Some("prices"));

@@ -9,7 +9,7 @@ const KEY: &str = "AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE=";
 fn load(shop: &str, limits: &str) -> Result<Policy, String> {
     let text = format!(
         "version: 1\nhome: cdn\ndomains: {{ cdn: {{ key: '{KEY}' }}, shop: {{ {shop} }} }}\n\
-         secrets: {{ tls: {{ owner: shop, {limits} }} }}\nresources: {{ path: /k, owner: shop, secret: tls }}"
+         secrets: {{ tls: {{ owner: shop, visits: process, {limits} }} }}\nresources: {{ path: /k, owner: shop, secret: tls }}"
     );
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, text).unwrap();

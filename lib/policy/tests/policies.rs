@@ -14,8 +14,8 @@ version: 1
 home: cdn
 domains: { cdn: {}, shop: {}, bank: {} }
 secrets:
-  tls: { owner: shop, release: [openssl/sign] }
-  pin: { owner: bank, readers: [shop] }
+  tls: { owner: shop, visits: process, release: [openssl/sign] }
+  pin: { owner: bank, visits: process, readers: [shop] }
   log: { owner: cdn }
 resources:
 ";
@@ -84,9 +84,7 @@ fn the_references_example_loads() {
     policy.require_keys().unwrap();
     let view = policy.view("customer");
     assert_eq!(view.rule_for_path(b"/etc/site/tls.key").unwrap().format, Format::PrivateKey);
-    let description = policy.describe();
-    let warnings = Vec::from_iter(description.lines().filter(|line| line.starts_with("warning")));
-    assert!(matches!(warnings[..], [only] if only.contains("any program that cdn sends may read tls-key")));
+    assert!(!policy.describe().contains("warning"));
 }
 
 #[test]
@@ -229,7 +227,8 @@ fn a_bad_file_comes_back_with_its_line_and_never_a_key() {
 #[test]
 fn a_domain_reads_at_most_seven_secrets() {
     let with = |count| {
-        let more: String = (0..count).map(|n| format!("  s{n}: {{ owner: shop }}\n")).collect();
+        let more: String =
+            (0..count).map(|n| format!("  s{n}: {{ owner: shop, visits: process }}\n")).collect();
         HEAD.replace("resources:\n", &more)
     };
     assert_eq!(load(with(5)).unwrap().secrets.len(), 8);
@@ -423,7 +422,7 @@ const FRAME: &str =
 
 fn tenant(name: &str) -> String {
     format!(
-        "domains: {{ {name}: {{}} }}\nsecrets: {{ {name}-key: {{ owner: {name}, release: ./hmac.yaml }} }}\n\
+        "domains: {{ {name}: {{}} }}\nsecrets: {{ {name}-key: {{ owner: {name}, visits: process, release: ./hmac.yaml }} }}\n\
          resources:\n- {{ path: /{name}, owner: {name}, secret: {name}-key }}\n"
     )
 }
@@ -491,7 +490,7 @@ fn peers_agree_on_forwarding_but_not_on_at() {
     let terms =
         |more| load(with_rules(&[&format!("path: /a, owner: shop{more}")])).unwrap().terms("cdn", "shop");
     assert_eq!(terms(", at: /b"), terms(""));
-    assert_ne!(terms(", access: forward"), terms(""));
+    assert_ne!(terms(", access: migrate"), terms(""));
 }
 
 #[test]

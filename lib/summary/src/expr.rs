@@ -14,6 +14,10 @@ const MAX_TERMS: usize = 48;
 pub trait Machine {
     fn argument(&mut self, n: usize) -> Option<u64>;
     fn result(&mut self) -> Option<u64>;
+    /// On entry, where the return address is. Arguments after the sixth follow it.
+    fn stack_pointer(&mut self) -> Option<u64> {
+        None
+    }
     /// Reads `size` little-endian bytes, and extends them with zeros.
     fn load(&mut self, address: u64, size: usize) -> Option<u64>;
 }
@@ -23,6 +27,7 @@ pub enum Expr {
     Integer(u64),
     Argument(usize),
     Return,
+    StackPointer,
     Not(Box<Expr>),
     Negate(Box<Expr>),
     Cast(Width, Box<Expr>),
@@ -86,6 +91,7 @@ impl Expr {
             Self::Integer(value) => *value,
             Self::Argument(n) => machine.argument(*n)?,
             Self::Return => machine.result()?,
+            Self::StackPointer => machine.stack_pointer()?,
             Self::Not(operand) => u64::from(operand.eval(machine)? == 0),
             Self::Negate(operand) => operand.eval(machine)?.wrapping_neg(),
             Self::Cast(width, operand) => width.extend(operand.eval(machine)?),
@@ -111,7 +117,7 @@ impl Expr {
     pub fn uses_result(&self) -> bool {
         match self {
             Self::Return => true,
-            Self::Integer(_) | Self::Argument(_) => false,
+            Self::Integer(_) | Self::Argument(_) | Self::StackPointer => false,
             Self::Not(inner)
             | Self::Negate(inner)
             | Self::Length(inner)
@@ -215,6 +221,7 @@ impl Parser<'_> {
         self.eat(word);
         match word {
             "return" => Ok(Expr::Return),
+            "sp" => Ok(Expr::StackPointer),
             "strlen" if self.eat("(") => Ok(Expr::Length(self.closed_by(")")?.into())),
             "u8" => self.cast_or_load(Width::U8),
             "u16" => self.cast_or_load(Width::U16),

@@ -3,6 +3,7 @@
 //! A summary overrides the instruction-level rules at a function's boundary. Those under `policies/` are
 //! built in; a policy may name more.
 
+pub mod binding;
 mod expr;
 mod locator;
 mod parse;
@@ -12,6 +13,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
+pub use binding::{ByCall, Operation};
 pub use expr::{Expr, Machine, Operator, Width};
 pub use locator::Locator;
 pub use yaml::Error;
@@ -20,7 +22,7 @@ pub use yaml::Error;
 const SHIPPED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/shipped.rs"));
 
 /// What `keys` may list.
-pub const KEY_ALGORITHMS: &[&str] = &["rsa", "rsa-pss", "ec", "brainpool", "ed25519", "sm2"];
+pub const KEY_ALGORITHMS: &[&str] = &["rsa", "rsa-pss", "ec", "brainpool", "ed25519", "ed448", "sm2"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
@@ -29,6 +31,11 @@ pub struct Summary {
     pub why: String,
     /// Applies to every secret without being listed. Such a summary releases nothing.
     pub always: bool,
+    /// It is `always`, and keeps labels exact, so it applies to a stand-in's tripwire too.
+    pub stand_ins: bool,
+    /// `None` if only a process visit can serve it.
+    pub by_call: Option<ByCall>,
+    pub bindings: Option<binding::Library>,
     /// The key algorithms for which the release is safe. Empty if it does not depend on one.
     pub keys: Vec<String>,
     pub functions: Vec<Function>,

@@ -2,8 +2,10 @@
 
 use yaml::{Entry, Error, Node, enumerate};
 
+use crate::binding::Library;
 use crate::{
-    Derives, Expr, Function, Input, KEY_ALGORITHMS, Locator, Refusal, Region, Summary, Target, Withhold,
+    ByCall, Derives, Expr, Function, Input, KEY_ALGORITHMS, Locator, Refusal, Region, Summary, Target,
+    Withhold,
 };
 
 const FUNCTION_FIELDS: &[&str] = &[
@@ -33,7 +35,9 @@ const FUNCTION_FIELDS: &[&str] = &[
 const FAILURE: &str = "the value by which the function reports failure";
 
 pub fn summary(name: &str, node: &Node) -> Result<Summary, Error> {
-    let fields = node.fields("a summary", &["version", "why", "always", "keys", "defines", "functions"])?;
+    let known =
+        ["version", "why", "always", "stand_ins", "by_call", "keys", "defines", "functions", "bindings"];
+    let fields = node.fields("a summary", &known)?;
     fields.version(1)?;
     let why = fields.require("why", "the reason that it is safe")?.text()?.trim().to_owned();
     let always = fields.flag("always")?;
@@ -41,15 +45,17 @@ pub fn summary(name: &str, node: &Node) -> Result<Summary, Error> {
     if let Some(list) = fields.get("keys").filter(|_| keys.is_empty()) {
         return Err(list.error("`keys` is empty", "list the algorithms, or leave it out to allow any key"));
     }
-    let list = fields.require("functions", "a list of functions")?;
+    let bindings = fields.optional("bindings", Library::parse)?;
     let mut functions = fields.each("functions", |node| function(node, always))?;
-    if functions.is_empty() {
+    if functions.is_empty() && bindings.is_none() {
+        let list = fields.require("functions", "a list of functions")?;
         return Err(list.error("`functions` is empty", "list at least one"));
     }
     for entry in fields.optional("defines", Node::entries)?.unwrap_or_default() {
         identify(entry, &mut functions)?;
     }
-    Ok(Summary { name: name.to_owned(), why, always, keys, functions })
+    let (stand_ins, by_call) = (fields.flag("stand_ins")?, fields.optional("by_call", ByCall::parse)?);
+    Ok(Summary { name: name.to_owned(), why, always, stand_ins, by_call, bindings, keys, functions })
 }
 
 /// Applies one entry of `defines` to the functions of its object.
@@ -67,7 +73,7 @@ fn identify(entry: &Entry, functions: &mut [Function]) -> Result<(), Error> {
     Ok(())
 }
 
-fn algorithm(node: &Node) -> Result<String, Error> {
+pub(crate) fn algorithm(node: &Node) -> Result<String, Error> {
     match node.text()? {
         name if KEY_ALGORITHMS.contains(&name) => Ok(name.to_owned()),
         name => Err(node.error(
@@ -125,11 +131,11 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
     Ok(function)
 }
 
-fn text(node: &Node) -> Result<String, Error> {
+pub(crate) fn text(node: &Node) -> Result<String, Error> {
     node.text().map(str::to_owned)
 }
 
-fn object(node: &Node) -> Result<String, Error> {
+pub(crate) fn object(node: &Node) -> Result<String, Error> {
     match node.text()? {
         glob if glob.contains('/') => {
             Err(node.error(format!("object {glob:?} has a directory"), "give only the file's name"))
@@ -138,7 +144,7 @@ fn object(node: &Node) -> Result<String, Error> {
     }
 }
 
-fn expression(node: &Node) -> Result<Expr, Error> {
+pub(crate) fn expression(node: &Node) -> Result<Expr, Error> {
     let source = node.text()?;
     source.parse().map_err(|remedy: String| node.error(format!("bad expression {source:?}"), remedy))
 }
@@ -151,7 +157,7 @@ fn region(node: &Node) -> Result<Region, Error> {
     })
 }
 
-fn region_on_entry(node: &Node) -> Result<Region, Error> {
+pub(crate) fn region_on_entry(node: &Node) -> Result<Region, Error> {
     let region = region(node)?;
     if region.at.uses_result() || region.size.uses_result() {
         return Err(node.error("this acts on entry, when there is no `return`", "use the arguments"));
@@ -209,7 +215,7 @@ fn refusal(node: &Node, what: &'static str) -> Result<Refusal, Error> {
     Ok(Refusal { input, result: failure(fields.require("return", FAILURE)?)? })
 }
 
-fn failure(node: &Node) -> Result<i64, Error> {
+pub(crate) fn failure(node: &Node) -> Result<i64, Error> {
     node.text()?
         .parse()
         .map_err(|_| node.error("`return` is not a whole number", "write one such as 0 or -1"))

@@ -163,6 +163,13 @@ impl Engine {
         }
     }
 
+    /// Lets a label steer stores and the stack pointer. Unlike a public address, it still labels what is loaded.
+    pub fn set_lax(&mut self, label: Label) {
+        if std::mem::replace(&mut self.labels.lax, label) != label {
+            self.cache.flush();
+        }
+    }
+
     /// The lowest stack pointer of tracked code. It may have been up to 256 bytes lower.
     pub fn lowest_sp(&self) -> u64 {
         self.stepper.bare.machine.lowest_sp()

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use channel::{Channel, Stream};
-use policy::Policy;
+use policy::{ANY, Policy};
 use prost::Message;
 use wire::peer::envelope::Kind;
 use wire::peer::{Envelope, Hello};
@@ -41,7 +41,9 @@ fn compare((home, at_home): (&str, &Hello), (visited, abroad): (&str, &Hello)) -
     cpu::compare((home, &at_home.cpu_features), (visited, &abroad.cpu_features))?;
     let value =
         |hello: &Hello, field: &str| hello.terms.get(field).map_or("absent".into(), |v| format!("{v:?}"));
-    for field in at_home.terms.keys().chain(abroad.terms.keys()) {
+    let is_open =
+        |field: &&String| [at_home, abroad].iter().any(|it| it.terms.get(*field).is_some_and(|it| it == ANY));
+    for field in at_home.terms.keys().chain(abroad.terms.keys()).filter(|field| !is_open(field)) {
         let (here, there) = (value(at_home, field), value(abroad, field));
         ensure!(
             here == there,

@@ -104,7 +104,7 @@ mod tests {
     fn unlisted_code_is_refused_only_what_may_hold_the_listed_secret() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let secrets = format!(
-            "{{ pin: {{ owner: bank, readers: shop, code: '{}' }}, log: {{ owner: post, readers: shop }} }}",
+            "{{ pin: {{ owner: bank, visits: process, readers: shop, code: '{}' }}, log: {{ owner: post, visits: process, readers: shop }} }}",
             hex(&[1; 32])
         );
         let domains = "{ cdn: {}, shop: {}, bank: {}, post: {} }";

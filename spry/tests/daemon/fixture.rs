@@ -72,11 +72,11 @@ impl World {
         let (cdn, customer, root) = (entry("cdn"), entry("customer"), dir.path().display());
         let policy = format!(
             "version: 1\nhome: cdn\ndomains:\n  {cdn}\n  {customer}\n\
-             secrets:\n  token: {{ owner: customer }}\n\
+             secrets:\n  token: {{ owner: customer, visits: process }}\n\
              resources:\n\
              - {{ path: {root}/token, owner: customer, secret: token }}\n\
              - {{ path: {root}/page, owner: cdn }}\n\
-             - {{ connect: \"{}\", owner: customer, write: true }}\n",
+             - {{ connect: \"{}\", owner: customer, access: migrate, write: true }}\n",
             server.local_addr().unwrap()
         );
         fs::write(dir.path().join("token"), "0123456789").unwrap();

@@ -60,18 +60,17 @@ pub struct Rule {
 
 /// The functions of the summaries that are in force.
 fn rules(view: &View) -> impl Iterator<Item = Rule> {
-    let is_listed = |name| view.secrets.values().any(|secret| secret.release.contains(name));
-    view.summaries.iter().filter(move |summary| summary.always || is_listed(&summary.name)).flat_map(
-        |summary| {
-            let functions = summary.functions.iter().cloned();
-            functions.map(|function| Rule {
-                summary: summary.name.clone(),
-                always: summary.always,
-                function,
-                outer: Vec::new(),
-            })
-        },
-    )
+    let due: HashSet<_> =
+        view.secrets.keys().flat_map(|it| view.summaries_for(it)).map(|it| &it.name).collect();
+    view.summaries.iter().filter(move |summary| due.contains(&summary.name)).flat_map(|summary| {
+        let functions = summary.functions.iter().cloned();
+        functions.map(|function| Rule {
+            summary: summary.name.clone(),
+            always: summary.always,
+            function,
+            outer: Vec::new(),
+        })
+    })
 }
 
 impl Site {

@@ -100,6 +100,8 @@ pub struct Labels {
     pub(crate) shapes: Shapes,
     /// Secrets that addresses, masks and counts may reveal.
     pub(crate) public_addresses: Label,
+    /// A label that guards no secret. It follows loads as usual, and never stops a store.
+    pub(crate) lax: Label,
 }
 
 impl Labels {
@@ -113,6 +115,7 @@ impl Labels {
             origins: Origins::default(),
             shapes: Shapes::new()?,
             public_addresses: Label::PUBLIC,
+            lax: Label::PUBLIC,
         })
     }
 
@@ -248,6 +251,11 @@ impl Labels {
     /// What counts of a label when it is on an address, a mask or a count.
     pub(crate) fn as_address(&self, label: Label) -> Label {
         Label(label.0 & !self.public_addresses.0)
+    }
+
+    /// The same, for deciding whether an instruction may run.
+    pub(crate) fn as_obstacle(&self, label: Label) -> Label {
+        Label(self.as_address(label).0 & !self.lax.0)
     }
 
     /// The labels of memory at `address`, which may be any number at all.

@@ -69,7 +69,7 @@ impl Effect {
             self.after[offsets.clone()].copy_from_slice(&self.before[offsets]);
         }
         for access in rule.accesses.iter().filter(|access| access.stores) {
-            let label = labels.as_address(self.union(access.steering));
+            let label = labels.as_obstacle(self.union(access.steering));
             if !label.is_public() {
                 let masked = self.union(access.steering[..2].iter().copied()).is_public();
                 let problem =
@@ -88,7 +88,7 @@ impl Effect {
         }
 
         let stack_pointer = &mut self.after[Span::of(Register::RSP).range()];
-        let label = labels.as_address(Label::of(stack_pointer));
+        let label = labels.as_obstacle(Label::of(stack_pointer));
         stack_pointer.fill(0);
         if rule.writes >> regs::RSP & 1 != 0 && !label.is_public() {
             return Err(match label.is_foreign() {

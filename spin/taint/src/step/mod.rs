@@ -147,7 +147,7 @@ fn require_public(
     labels: &Labels,
 ) -> Result<(), Exit> {
     let label = places.iter().fold(Label::PUBLIC, |union, range| union | labels.union(range.clone()));
-    match labels.as_address(label) {
+    match labels.as_obstacle(label) {
         label if label.is_public() => Ok(()),
         label if label.is_foreign() => Err(needs(places.iter().cloned(), labels)),
         label => Err(stop(instruction, problem, label)),

@@ -55,8 +55,8 @@ impl Site {
         let directory = tempfile::tempdir().unwrap();
         let root = directory.path().canonicalize().unwrap();
         let mut text = "version: 1\nhome: home\ndomains: { home: {}, owner: {} }\nsecrets:\n".to_owned();
-        text += "  a: { owner: owner }\n  b: { owner: owner }\n  theirs: { owner: home }\n";
-        text += "  key: { owner: owner, release: openssl/sign }\nresources:\n";
+        text += "  a: { owner: owner, visits: process }\n  b: { owner: owner, visits: process }\n  theirs: { owner: home }\n";
+        text += "  key: { owner: owner, visits: process, release: openssl/sign }\nresources:\n";
         for rule in rules {
             let owner = if rule.contains("owner:") { "" } else { ", owner: owner" };
             text += &format!("  - {{ {}{owner} }}\n", rule.replace('~', root.to_str().unwrap()));

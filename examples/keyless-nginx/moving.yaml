@@ -1,0 +1,17 @@
+# As policy.yaml, but nginx itself moves to the customer for each signature. Both parties must be honest.
+# Replace each `key` with what `spry pubkey` prints on that host.
+version: 1
+home: cdn
+domains:
+  cdn:      { address: "192.0.2.1:7401", key: "$cdn" }
+  customer: { address: "192.0.2.2:7401", key: "$customer" }
+secrets:
+  tls-key:
+    owner: customer
+    visits: process
+    release: [openssl/sign]
+resources:
+  - path: /run/customer/tls.key
+    owner: customer
+    secret: tls-key
+    format: private-key

@@ -1,0 +1,26 @@
+//! Call visits. `keys.proto` describes the messages.
+
+include!(concat!(env!("OUT_DIR"), "/spin.keys.rs"));
+
+/// How every marker starts. Its first byte is small, so that a marker alone is a valid scalar on any curve.
+pub const MAGIC: [u8; 8] = *b"Sp\x9a\xf1\x1d\xc4In";
+
+/// [`MAGIC`] and 16 random bytes.
+pub type Marker = [u8; 24];
+
+/// The most that one call may sign. Only EdDSA, which takes the whole message, comes near.
+pub const LONGEST_INPUT: usize = 1 << 20;
+
+/// The longest signature, which is that of a 16,384-bit RSA key.
+pub const LONGEST_SIGNATURE: usize = 2048;
+
+pub const FINGERPRINT: usize = 16;
+
+/// The marker in a number of either byte order, or in an encoding that holds one.
+pub fn find_marker(bytes: &[u8]) -> Option<Marker> {
+    bytes.array_windows().find_map(|window: &Marker| {
+        let mut reversed = *window;
+        reversed.reverse();
+        [*window, reversed].into_iter().find(|marker| marker.starts_with(&MAGIC))
+    })
+}

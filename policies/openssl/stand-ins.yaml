@@ -1,0 +1,161 @@
+version: 1
+why: >
+  Nothing is made public: these say what OpenSSL 3 does with a stand-in, and the key's owner judges each call.
+  Every way to sign ends in one of the functions that `sign` binds. The offsets are those of OpenSSL 3.0 to 3.5.
+always: true
+bindings:
+  object: libcrypto.so.3*
+  # LibreSSL and BoringSSL lack the first. OpenSSL 4, whose structures differ, lacks the second.
+  defines: [EVP_SIGNATURE_fetch, ENGINE_finish]
+  functions:
+    # A BIGNUM has a pointer to its words at 0, and their count at 8.
+
+    # Loading: from DER, from parameters, and from a parser of the program's own.
+    - symbol: [d2i_PKCS8_PRIV_KEY_INFO, d2i_RSAPrivateKey, d2i_ECPrivateKey]
+      key: { at: "u64[arg1]", size: arg2 }
+      takes: true
+    - symbol: BN_native2bn
+      key: { at: arg0, size: i32(arg1) }
+      takes: true
+    - symbol: RSA_set0_key
+      key: { at: "u64[arg3]", size: "8 * i32[arg3 + 8]" }
+      takes: true
+    - symbol: EC_KEY_set_private_key
+      key: { at: "u64[arg1]", size: "8 * i32[arg1 + 8]" }
+      takes: true
+
+    # Every encoding of an RSA or EC key, and the hash that makes a deterministic nonce.
+    - symbol: [BN_bn2bin, BN_bn2binpad, BN_bn2lebinpad, BN_bn2nativepad, BN_bn2hex, BN_bn2dec]
+      keys: [rsa, rsa-pss, ec, brainpool]
+      key: &number0 { at: "u64[arg0]", size: "8 * i32[arg0 + 8]" }
+      gives: true
+
+    # An RSA has the modulus at 40, and the secret exponent at 56. An EVP_MD has its NID at 0, and its size at 8.
+    - symbol: RSA_private_encrypt
+      keys: &rsa [rsa, rsa-pss]
+      key: &rsa3 { at: "u64[u64[arg3 + 56]]", size: "8 * i32[u64[arg3 + 56] + 8]" }
+      when: i32(arg4) == 1
+      sign:
+        <<: &private_encrypt
+          input: { at: arg1, size: i32(arg0) }
+          bound: { at: "u64[u64[arg3 + 40]]", size: "8 * i32[u64[arg3 + 40] + 8]" }
+          output: arg2
+          fails: -1
+        scheme: rsa-pkcs1
+    - symbol: RSA_private_encrypt
+      keys: *rsa
+      key: *rsa3
+      when: i32(arg4) == 3
+      sign: { <<: *private_encrypt, scheme: rsa-padded }
+    - { symbol: RSA_private_encrypt, keys: *rsa, key: *rsa3, refuse: { to: sign with X9.31 padding, fails: -1 } }
+    - { symbol: RSA_private_decrypt, keys: *rsa, key: *rsa3, refuse: { to: decrypt, fails: -1 } }
+    - { symbol: BN_check_prime, keys: *rsa, key: *number0, refuse: { to: check the key's primes, fails: -1 } }
+    - symbol: RSA_padding_add_PKCS1_PSS_mgf1
+      keys: *rsa
+      key: { at: "u64[u64[arg0 + 56]]", size: "8 * i32[u64[arg0 + 56] + 8]" }
+      pads:
+        input: { at: arg2, size: "i32[arg3 + 8]" }
+        hash: i32[arg3]
+        mask_hash: i32[arg4 + (arg4 == 0) * arg3]
+        salt: i32(arg5)
+        modulus: { at: "u64[u64[arg0 + 40]]", size: "8 * i32[u64[arg0 + 40] + 8]" }
+        output: arg1
+        succeeds: 1
+        fails: 0
+
+    # An EC_KEY has its group at 24, and its scalar at 40. The group has its order at 16. Each pair of functions
+    # is bound whole, since the compiler may put one inside the other.
+    - symbol: ECDSA_sign
+      keys: &ec [ec, brainpool]
+      key: { at: "u64[u64[arg5 + 40]]", size: "8 * i32[u64[arg5 + 40] + 8]" }
+      when: arg3 != 0
+      sign:
+        <<: &ecdsa_sign
+          scheme: ecdsa
+          input: { at: arg1, size: i32(arg2) }
+          output: arg3
+          length: { at: arg4, size: 4 }
+          succeeds: 1
+          fails: 0
+        bound: { at: "u64[u64[u64[arg5 + 24] + 16]]", size: "8 * i32[u64[u64[arg5 + 24] + 16] + 8]" }
+    - symbol: ECDSA_sign_ex
+      keys: *ec
+      key: { at: "u64[u64[u64[sp + 16] + 40]]", size: "8 * i32[u64[u64[sp + 16] + 40] + 8]" }
+      when: arg3 != 0
+      sign:
+        <<: *ecdsa_sign
+        bound:
+          at: u64[u64[u64[u64[sp + 16] + 24] + 16]]
+          size: 8 * i32[u64[u64[u64[sp + 16] + 24] + 16] + 8]
+    - symbol: ECDSA_do_sign
+      keys: *ec
+      key: { at: "u64[u64[arg2 + 40]]", size: "8 * i32[u64[arg2 + 40] + 8]" }
+      sign:
+        <<: &do_sign { scheme: ecdsa, input: { at: arg0, size: i32(arg1) }, decoder: d2i_ECDSA_SIG, fails: 0 }
+        bound: { at: "u64[u64[u64[arg2 + 24] + 16]]", size: "8 * i32[u64[u64[arg2 + 24] + 16] + 8]" }
+    - symbol: ECDSA_do_sign_ex
+      keys: *ec
+      key: { at: "u64[u64[arg4 + 40]]", size: "8 * i32[u64[arg4 + 40] + 8]" }
+      sign:
+        <<: *do_sign
+        bound: { at: "u64[u64[u64[arg4 + 24] + 16]]", size: "8 * i32[u64[u64[arg4 + 24] + 16] + 8]" }
+    - symbol: EC_POINT_mul
+      keys: *ec
+      key: { at: "u64[arg4]", size: "8 * i32[arg4 + 8]" }
+      refuse: { to: agree on a key, fails: 0 }
+    - symbol: EC_POINT_mul
+      keys: *ec
+      key: { at: "u64[arg2]", size: "8 * i32[arg2 + 8]" }
+      refuse: { to: compute or check the public point, fails: 0 }
+
+    # EdDSA's own functions have no symbols, so these are the ones above them. An ECX_KEY has its public key at 17,
+    # a pointer to its seed at 80, and the length of both at 88. An EVP_PKEY has its ECX_KEY at 104. An EVP_MD_CTX
+    # has its EVP_PKEY_CTX at 40, and that has its EVP_PKEY at 136.
+    - symbol:
+        - EVP_PKEY_eq
+        - EVP_PKEY_CTX_new
+        - EVP_PKEY_export
+        - EVP_PKEY_get_params
+        - EVP_PKEY_get_raw_public_key
+        - OSSL_ENCODER_CTX_new_for_pkey
+      keys: &ed [ed25519, ed448]
+      key: &seed0 { at: "u64[u64[arg0 + 104] + 80]", size: "u64[u64[arg0 + 104] + 88]" }
+      public: { at: "u64[arg0 + 104] + 17", size: "u64[u64[arg0 + 104] + 88]" }
+    - symbol: [EVP_PKEY_eq, EVP_PKEY_CTX_new_from_pkey]
+      keys: *ed
+      key: { at: "u64[u64[arg1 + 104] + 80]", size: "u64[u64[arg1 + 104] + 88]" }
+      public: { at: "u64[arg1 + 104] + 17", size: "u64[u64[arg1 + 104] + 88]" }
+    # The first bit of a selection asks for the private key, and so does the parameter "priv".
+    - { symbol: [OSSL_ENCODER_CTX_new_for_pkey, EVP_PKEY_export], keys: *ed, key: *seed0, when: arg1 & 1, gives: true }
+    - { symbol: EVP_PKEY_get_params, keys: *ed, key: *seed0, when: "u32[u64[arg1]] == 0x76697270", gives: true }
+    - { symbol: EVP_PKEY_get_raw_private_key, keys: *ed, key: *seed0, gives: true }
+    - symbol: EVP_DigestSign
+      keys: *ed
+      key:
+        at: u64[u64[u64[u64[arg0 + 40] + 136] + 104] + 80]
+        size: u64[u64[u64[u64[arg0 + 40] + 136] + 104] + 88]
+      when: arg1 != 0 && u64[arg2] >= 2 * u64[u64[u64[u64[arg0 + 40] + 136] + 104] + 88]
+      sign:
+        scheme: eddsa
+        input: { at: arg3, size: arg4 }
+        bound:
+          at: u64[u64[u64[arg0 + 40] + 136] + 104] + 17
+          size: u64[u64[u64[u64[arg0 + 40] + 136] + 104] + 88]
+        output: arg1
+        length: { at: arg2, size: 8 }
+        succeeds: 1
+        fails: 0
+    - symbol: [EVP_PKEY_check, EVP_PKEY_pairwise_check]
+      keys: *ed
+      key: &context_seed { at: "u64[u64[u64[arg0 + 136] + 104] + 80]", size: "u64[u64[u64[arg0 + 136] + 104] + 88]" }
+      refuse: { to: check the key, fails: -2 }
+    # From 3.2 on, parameters choose a context or a prehash. From 3.4 on, there is a second way to sign.
+    - symbol: [EVP_PKEY_CTX_set_params, EVP_PKEY_sign]
+      keys: *ed
+      key: *context_seed
+      refuse: &variant { to: sign with a variant of EdDSA, fails: 0 }
+    - symbol: EVP_DigestSignInit_ex
+      keys: *ed
+      key: { at: "u64[u64[arg5 + 104] + 80]", size: "u64[u64[arg5 + 104] + 88]" }
+      when: u64[u64[sp + 8]] != 0
+      refuse: *variant
