@@ -29,5 +29,9 @@ if (batch) {
   traces.add(batch);
   state.load(traces);
 } else {
-  follow(state);
+  follow(state).catch((error: Error) => {
+    state.following = { isQuiet: true, error: `the page failed (${error.message}); reload it` };
+    state.tell("following");
+    throw error;
+  });
 }

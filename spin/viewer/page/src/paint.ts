@@ -185,7 +185,7 @@ export class Painter {
     const [top, home] = [Math.round(this.y(to) - ROW / 2 + 3), this.y(from) + BAR / 2];
     if (top + ROW < 0 || home > this.height) return;
     // Cut to the view, since a canvas is inexact far beyond its edges.
-    const x = (time: number) => Math.max(this.left - APART, Math.min(this.x(time), this.width));
+    const x = (time: number) => Math.max(this.left - APART, Math.min(this.x(time), this.width - RIGHT));
     const flights = new Flights(calls, state.view, x, top, ROW - 6);
     const isSparse = flights.bars.length * 4 * APART < this.width - this.left;
     const fill = (
@@ -211,8 +211,8 @@ export class Painter {
     const chosen = visitOf(state.selection);
     if (chosen?.kind === "call" && chosen.to === to) {
       const bar = flights.place(chosen);
-      tie(bar, "accent");
-      fill({ ...bar, right: Math.max(bar.right, bar.left + 4), height: Math.max(bar.height, 3) }, "accent");
+      tie(bar, "text");
+      fill({ ...bar, right: Math.max(bar.right, bar.left + 4), height: Math.max(bar.height, 3) }, "text");
     }
   }
 

@@ -15,7 +15,7 @@ const TERMS = {
   abroad:
     "The time at the peer: its twin running the process, or its work on a call. The peer's own trace divides a twin's time into native and tracked.",
   moving: `Departing is making a delta, and arriving is applying one. ${DELTA}`,
-  way: "The time in the network and in each side's Spry. Only the sum of the two ways is known, so they are shown as equal.",
+  way: "The time in the network, in each side's Spry, and in any queue. Only the sum of the two ways is known, so they are shown as equal.",
   planting: `Making a twin, by sending a checkpoint and restoring it. ${TWIN}`,
   twin: TWIN,
   warm: `The whole process goes to a twin that is already there, or comes home, as a delta. ${TWIN}`,
@@ -25,7 +25,7 @@ const TERMS = {
   call: "One call's input goes to the secret's owner, and the result comes back. The process stays at home. Calls that are in flight together are stacked.",
   failed: "The time spent waiting for a visit that brought no result.",
   release:
-    "A result that was computed from a secret, such as a signature, is made public, as the owner's policy allows.",
+    "A result that was computed from a secret, such as a signature, is made public, as the owner's policy allows. A green line stands for many.",
   refusal:
     "Spin refused a system call or stopped the process, to keep a secret in, or a peer could not be reached.",
   pingpong: "Four or more process visits in a row that each spend longer in moving than in running.",
