@@ -124,7 +124,16 @@ def differences(first, second):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["arithmetic", "zeroed_table", "initialised_table", "same_or_changed", "registers", "heap"]
+    "scenario",
+    [
+        "arithmetic",
+        "zeroed_table",
+        "discarded_table",
+        "initialised_table",
+        "same_or_changed",
+        "registers",
+        "heap",
+    ],
 )
 def test_computing_with_a_secret_does_not_show(received, scenario):
     assert differences(*(received(scenario, "data", secret) for secret in SECRETS)) == {}
