@@ -11,12 +11,14 @@ mod encrypted;
 mod key;
 mod openssh;
 mod pem;
+mod search;
 mod stray;
 
 use std::ops::Range;
 
 use key::Fault;
 use pem::{Block, Kind};
+pub use search::{LONGEST_KEY, LOOKAHEAD, find_key};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KeyFile {
