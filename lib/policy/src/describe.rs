@@ -69,6 +69,7 @@ impl Policy {
             (None, _) if rule.labels().is_empty() => "what is read is not secret".into(),
             (None, _) => format!("every byte read is as secret as {}", enumerate(rule.labels())),
         }];
+        facts.extend(rule.expose_private_keys.then(|| "any private key in it is exposed".into()));
         if !rule.accepts.is_empty() {
             facts.push(format!("{} may be written to it", enumerate(&rule.accepts)));
         }

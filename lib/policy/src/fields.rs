@@ -132,6 +132,7 @@ pub const RULE: Record = Record(
             Choice(&["raw", "private-key"]),
             "Whether to label every byte, or only a key's secret numbers.",
         ),
+        Field("expose_private_keys", Boolean, "Private keys in these files may be read, with no label."),
         Field("password", PATH, "The file that holds the password of an encrypted key."),
         Field("accepts", NAMES, "Secrets whose bytes may be written here, besides the rule's own."),
         Field(

@@ -97,6 +97,7 @@ impl View {
             at: None,
             fallback: None,
             guard: None,
+            expose_private_keys: false,
         })
     }
 

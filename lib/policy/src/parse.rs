@@ -197,6 +197,7 @@ impl Policy {
             at: None,
             fallback: None,
             guard: None,
+            expose_private_keys: false,
         };
         rule.access =
             fields.optional("access", |node| self.access(node, &rule))?.unwrap_or(self.default_access(&rule));
@@ -204,6 +205,8 @@ impl Policy {
         rule.fallback = fields.optional("fallback", |node| self.fallback(node, &rule))?;
         rule.guard = fields.optional("guard", |node| self.guard(node, &rule).map(Box::new))?;
         rule.format = fields.optional("format", |node| format(node, &rule))?.unwrap_or_default();
+        rule.expose_private_keys =
+            fields.optional("expose_private_keys", |node| exposes_keys(node, &rule))?.unwrap_or_default();
         rule.password = fields.optional("password", |node| password(node, &rule))?;
         Ok(rule)
     }
@@ -374,6 +377,15 @@ pub(crate) fn resource(rule: &Node, fields: &Fields) -> Result<Resource, Error> 
             .map_err(|remedy| node.error(format!("bad path {text:?}"), remedy)),
         Some(role) => (Endpoint::parse(role, text).map(|endpoint| Resource::Socket(role, endpoint)))
             .map_err(|remedy| node.error(format!("bad socket address {text:?}"), remedy)),
+    }
+}
+
+fn exposes_keys(node: &Node, rule: &Rule) -> Result<bool, Error> {
+    match node.boolean()? {
+        true if rule.path().is_none() => Err(node.error("`expose_private_keys` is for files", "remove it")),
+        true if rule.secret.is_some() => Err(node
+            .error("`secret` hides the keys that `expose_private_keys` would show", "remove one of the two")),
+        exposes => Ok(exposes),
     }
 }
 

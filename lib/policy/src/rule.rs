@@ -33,6 +33,9 @@ pub struct Rule {
     /// The file at home that is read instead while the owner cannot be reached.
     pub fallback: Option<String>,
     pub guard: Option<Box<Guard>>,
+    /// Whether a private key in one of its files may be read, though it gets no label.
+    #[serde(default)]
+    pub expose_private_keys: bool,
 }
 
 /// How a process that is elsewhere uses a resource.
@@ -90,7 +93,7 @@ impl Rule {
 
     /// Whether its files must not be reached by a name that it lacks.
     pub fn protects(&self) -> bool {
-        self.guard.is_some() || !self.labels().is_empty()
+        self.guard.is_some() || self.access == Access::Deny || !self.labels().is_empty()
     }
 
     pub fn path(&self) -> Option<&Glob> {

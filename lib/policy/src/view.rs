@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use summary::{Operation, Summary};
 
 use crate::socket::Address;
-use crate::{Baseline, CREATOR, Inputs, Resource, Role, Rule, Visits};
+use crate::{Baseline, CREATOR, Glob, Inputs, Resource, Role, Rule, Visits};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
@@ -64,6 +64,13 @@ impl View {
     /// The rule for an absolute, normalised path: a secret rule if one matches, otherwise the most specific.
     pub fn rule_for_path(&self, path: &[u8]) -> Option<&Rule> {
         self.rules.iter().find(|rule| rule.path().is_some_and(|glob| glob.matches(path)))
+    }
+
+    /// The same for a directory, or else a rule whose wildcards may match something inside it.
+    pub fn rule_for_directory(&self, path: &[u8]) -> Option<&Rule> {
+        let is_inside =
+            |glob: &Glob| path.starts_with(glob.fixed_part().as_bytes()) && glob.may_match_inside(path);
+        self.rule_for_path(path).or_else(|| self.rules.iter().find(|rule| rule.path().is_some_and(is_inside)))
     }
 
     /// The rule for binding or connecting a socket to a `struct sockaddr`. Make a Unix path absolute first.

@@ -1,6 +1,7 @@
 //! Messages between Spin, Spry and peers. The `.proto` files describe the conversations.
 
 pub mod frame;
+mod inode;
 pub mod keys;
 pub mod sockets;
 pub mod trace;

@@ -6,12 +6,11 @@ use policy::Act;
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
 use rustix::io::Errno;
 use wire::local::change::Attribute;
-use wire::local::{Name, Owner, Reply, Times};
+use wire::local::{Inode, Name, Owner, Reply, Times};
 
 use super::file::OpenFile;
 use super::grant::Grant;
 use super::keys::KeyText;
-use super::locate::Kind;
 use super::{Caller, Result, done};
 
 /// The file that a call is about.
@@ -33,14 +32,16 @@ impl OpenFile {
 
 impl Caller<'_> {
     pub(super) fn subject(self, name: &Name) -> Result<Subject> {
-        let located = self.locate(Kind::File, &name.path, !name.no_follow)?;
+        let located = self.look_up(&name.path, !name.no_follow)?;
         let fd = located.open(OFlags::PATH | OFlags::NOFOLLOW, Mode::empty())?;
         Ok(Subject { fd, grant: located.grant, named: true, size: None })
     }
 
     pub(super) fn change(self, subject: &Subject, attribute: Option<Attribute>) -> Result<Reply> {
         let (Subject { fd, grant, .. }, attribute) = (subject, attribute.ok_or(Errno::INVAL)?);
-        self.allow(grant, Act::Change, &[])?;
+        let mut grant = grant.clone();
+        self.restrict_by_inode(&mut grant, &Inode::at(fd, "", AtFlags::EMPTY_PATH)?)?;
+        self.allow(&grant, Act::Change, &[])?;
         let change = || match attribute {
             Attribute::Mode(_) if subject.file_type()? == FileType::Symlink => Err(Errno::OPNOTSUPP),
             Attribute::Mode(mode) => fs::chmod(subject.link(), self.mode(mode)),
@@ -55,10 +56,12 @@ impl Caller<'_> {
         self.act_for(&grant.rule, || Ok(done(change()?)))
     }
 
-    /// Checks what `chdir` would.
+    /// Checks what `chdir` would. The data is the name to remember the directory by, if not the one given.
     pub(super) fn enter(self, subject: &Subject) -> Result<Reply> {
         let search = || fs::accessat(&subject.fd, ".", fs::Access::EXEC_OK, AtFlags::EACCESS);
-        self.act_for(&subject.grant.rule, || Ok(done(search()?)))
+        self.act_for(&subject.grant.rule, || {
+            Ok(Reply { data: subject.grant.direct_name.clone(), ..done(search()?) })
+        })
     }
 
     /// A visitor's idea of users is not this host's, so it may only confirm the owner that a file has.

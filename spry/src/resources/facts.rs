@@ -1,12 +1,14 @@
 //! What the root process can vouch for about a file, for `spry attest`.
 
 use std::fs::File;
+use std::sync::Arc;
 
 use anyhow::{anyhow, ensure};
 use rustix::fs::{Mode, OFlags};
 use serde_json::{Value, json};
 use wire::local::Reply;
 
+use super::inodes::Inodes;
 use super::locate::Kind;
 use super::{Caller, Failure, Who, updates};
 use crate::home::Hashes;
@@ -14,16 +16,19 @@ use crate::rules::Rules;
 use crate::visitor::hex;
 
 /// Blocks. `path` is as programs name it.
-pub fn facts(rules: &Rules, path: &str) -> anyhow::Result<Value> {
+pub fn facts(rules: &Arc<Rules>, path: &str) -> anyhow::Result<Value> {
     let explain = |failure: Failure| match Reply::from(failure) {
         Reply { result, refusal, .. } if refusal.is_empty() => {
             anyhow!("{path}: {}", std::io::Error::from_raw_os_error(-result as i32))
         }
         Reply { refusal, .. } => anyhow!(refusal),
     };
-    let who = Who::default();
-    let caller = Caller { in_root: true, ..Caller::new(rules, &who) };
-    let located = caller.locate(Kind::File, path.as_bytes(), true).map_err(explain)?;
+    let (who, inodes) = (Who::default(), Inodes::default());
+    let caller = Caller::in_root(rules, &who, &inodes);
+    let mut located = caller.locate(Kind::File, path.as_bytes(), true).map_err(explain)?;
+    if let Some(file) = located.inode {
+        caller.restrict_by_inode(&mut located.grant, &file).map_err(explain)?;
+    }
     let (rule, grant) = (located.rule, &located.grant);
     ensure!(
         grant.labels.is_empty(),

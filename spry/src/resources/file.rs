@@ -12,6 +12,7 @@ use wire::local::{Labelled, Read, Reply, Write};
 use super::grant::Grant;
 use super::keys::KeyText;
 use super::relay::Original;
+use super::screen::Screen;
 use super::sockets::Socket;
 use super::{Caller, Failure, Result, awaiting, bytes, done, number};
 
@@ -26,6 +27,8 @@ pub struct OpenFile {
     pub original: Option<Original>,
     /// Stands in for the content of a private-key file. The position is still the descriptor's.
     pub key_text: Option<KeyText>,
+    /// If what is read must be searched for private keys.
+    pub screen: Option<Screen>,
     pub socket: Option<Socket>,
     /// A FIFO whose `open` should have waited for a writer, so that its reads do.
     pub awaits_writer: bool,
@@ -45,6 +48,7 @@ impl OpenFile {
             grant,
             original,
             key_text,
+            screen: None,
             socket,
             awaits_writer: false,
             pollable: false,
@@ -88,9 +92,16 @@ impl OpenFile {
 
     pub fn read(&mut self, read: &Read) -> Result<Reply> {
         let length = read.length.min(MAX_READ) as usize;
-        if let Some(text) = &self.key_text {
+        if self.key_text.is_some() || matches!(self.screen, Some(Screen::Stored)) {
             let start = read.offset.map_or_else(|| fs::tell(&self.fd), Ok)?;
-            let (data, secret) = text.read(start, length);
+            let (data, secret) = match &self.key_text {
+                Some(text) => text.read(start, length),
+                None => {
+                    let data = self.read_screened(start, length)?;
+                    let whole = Vec::from_iter(std::iter::once(0..data.len()));
+                    (data, whole)
+                }
+            };
             if read.offset.is_none() {
                 fs::seek(&self.fd, SeekFrom::Current(data.len() as i64))?;
             }
@@ -104,6 +115,7 @@ impl OpenFile {
         };
         // With MSG_TRUNC, the count may exceed the buffer.
         buffer.truncate(reply.result as usize);
+        self.screen_stream(&buffer)?;
         let whole = 0..buffer.len();
         Ok(self.labelled(Reply { data: buffer, ..reply }, [whole]))
     }

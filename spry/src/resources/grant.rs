@@ -16,6 +16,8 @@ pub struct Grant {
     pub name: String,
     /// Where that name leads, for the audit log.
     pub real: String,
+    /// Where it leads as programs would name that, if through links and to where the same rules apply.
+    pub direct_name: Vec<u8>,
     /// The rule for that name, which says who to act as.
     pub rule: Rule,
     /// The secrets that label what is read.
@@ -24,6 +26,10 @@ pub struct Grant {
     pub holds_keys: bool,
     /// Some rule labels every byte.
     pub raw: bool,
+    /// Some rule has `secret`, and does not just accept one.
+    pub has_secret_rule: bool,
+    /// Every rule lets private keys be read without a label.
+    pub exposes_keys: bool,
     pub guards: Vec<Guard>,
     accepts: BTreeSet<String>,
     visitors_write: bool,
@@ -36,10 +42,13 @@ impl Grant {
         Self {
             real: name.clone(),
             name,
+            direct_name: Vec::new(),
             rule: rule.clone(),
             raw: !holds_keys && !labels.is_empty(),
             labels,
             holds_keys,
+            has_secret_rule: rule.secret.is_some(),
+            exposes_keys: rule.expose_private_keys,
             guards: Vec::new(),
             // Only part of a key file is labelled, so a secret written there could come back without its label.
             accepts: rule.secret.iter().chain(&rule.accepts).filter(|_| !holds_keys).cloned().collect(),
@@ -69,6 +78,8 @@ impl Grant {
         self.labels.extend(other.labels.iter().cloned());
         self.holds_keys |= other.holds_keys;
         self.raw |= other.raw;
+        self.has_secret_rule |= other.has_secret_rule;
+        self.exposes_keys &= other.exposes_keys;
         self.accepts.retain(|secret| other.accepts.contains(secret));
         self.visitors_write &= other.visitors_write;
     }

@@ -5,12 +5,13 @@
 //! open for writing stays in the root process.
 
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use policy::{Act, Glob, Guard, Party};
+use wire::local::Inode;
 
 use super::grant::Grant;
+use super::inodes::inode;
 use super::locate::{Located, resolve};
 use super::{Caller, Failure, Result};
 
@@ -40,16 +41,18 @@ impl<'a> Caller<'a> {
         own.filter_map(|rule| rule.path().zip(rule.guard.as_deref()))
     }
 
-    /// A rule for one file knows it by its inode too, so under a hard link or a bind mount.
-    pub fn guards_of(self, names: &[PathBuf], target: &Path) -> Vec<Guard> {
-        let identity = |file: std::fs::Metadata| (file.dev(), file.ino());
-        let this = std::cell::LazyCell::new(|| target.symlink_metadata().ok().map(identity));
+    /// A guard knows its files by inode too, so under a hard link or a bind mount.
+    pub fn guards_of(self, names: &[PathBuf], file: Option<&Inode>) -> Result<Vec<Guard>> {
+        let file = file.filter(|_| self.guards().next().is_some());
+        let (others, _) = file.map(|file| self.protected_names(file)).transpose()?.unwrap_or_default();
+        let is_this =
+            |other: Inode| file.is_some_and(|it| (it.device, it.number) == (other.device, other.number));
         let applies = |glob: &Glob| {
-            names.iter().any(|name| glob.matches(name.as_os_str().as_bytes()))
-                || glob.fixed_part() == glob.as_str()
-                    && std::fs::metadata(glob.as_str()).is_ok_and(|file| *this == Some(identity(file)))
+            names.iter().chain(&others).any(|name| glob.matches(name.as_os_str().as_bytes()))
+                // Only regular files have other names on record.
+                || glob.fixed_part() == glob.as_str() && inode(glob.as_str().as_ref(), true).is_some_and(is_this)
         };
-        self.guards().filter(|(glob, _)| applies(glob)).map(|(_, guard)| guard.clone()).collect()
+        Ok(self.guards().filter(|(glob, _)| applies(glob)).map(|(_, guard)| guard.clone()).collect())
     }
 
     /// Refuses to put a directory or link at a name, or take one from it, if that could redirect a guarded name.

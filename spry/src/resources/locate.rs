@@ -6,13 +6,15 @@
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use policy::{Endpoint, Glob, Resource, Role, Rule, View, normalise};
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
+use wire::local::Inode;
 
 use super::grant::Grant;
+use super::inodes::inode;
 use super::{Caller, Result};
 
 /// The kernel's limit.
@@ -34,11 +36,15 @@ pub struct Located<'a> {
     pub target: PathBuf,
     /// The name given, the target, and every other name that the file is known to have.
     pub names: Vec<PathBuf>,
+    /// The target, if it exists.
+    pub inode: Option<Inode>,
+    /// The `/` or `/.` that ends the name given, for the kernel to make of it what it does natively.
+    ending: &'static str,
 }
 
 /// A path written in a rule that is really somewhere else, as `/var/run` is `/run`.
 pub struct Alias<'a> {
-    written: &'a Path,
+    pub written: &'a Path,
     pub real: PathBuf,
 }
 
@@ -58,15 +64,23 @@ impl Kind {
 }
 
 impl<'a> Caller<'a> {
+    /// For a call that is about a file and not a directory's entry, where a final slash makes a link be followed.
+    pub fn look_up(self, path: &[u8], follow: bool) -> Result<Located<'a>> {
+        self.locate(Kind::File, path, follow || path.ends_with(b"/"))
+    }
+
     /// `follow` says whether a link in the last component is followed.
     pub fn locate(self, kind: Kind, path: &[u8], follow: bool) -> Result<Located<'a>> {
         if !path.starts_with(b"/") || path.contains(&0) {
             return Err(Errno::INVAL.into());
         }
+        let ending = ["/.", "/"].into_iter().find(|it| path.ends_with(it.as_bytes())).unwrap_or_default();
+        let follow = follow || ending == "/.";
         let given = normal(within_limit(Path::new(OsStr::from_bytes(path)))?);
         let name = given.display().to_string().escape_debug().to_string();
         let rule = self.own(&name, kind.rule(self.named, &given))?;
-        let given = PathBuf::from(OsStr::from_bytes(&rule.place(given.as_os_str().as_bytes())));
+        let (named, given) =
+            (&given, PathBuf::from(OsStr::from_bytes(&rule.place(given.as_os_str().as_bytes()))));
         let mut grant = Grant::new(name, rule);
 
         let mut names = vec![given.clone()];
@@ -97,9 +111,13 @@ impl<'a> Caller<'a> {
             }
             grant.restrict_to_reading();
         }
-        grant.guards = self.guards_of(&names, &target);
+        let inode = inode(&target, false);
+        grant.guards = self.guards_of(&names, inode.as_ref())?;
+        if target != given && inode.is_some_and(|it| it.is_directory()) {
+            grant.direct_name = self.direct_name(named, &target).unwrap_or_default();
+        }
         grant.real = target.display().to_string().escape_debug().to_string();
-        Ok(Located { caller: self, rule, grant, target, names })
+        Ok(Located { caller: self, rule, grant, target, names, inode, ending })
     }
 
     /// A rule covers its directory wherever that really is. A secret or guarded file's rule also covers its target.
@@ -118,15 +136,28 @@ impl<'a> Caller<'a> {
 
 impl Located<'_> {
     pub fn open(&self, flags: OFlags, mode: Mode) -> Result<OwnedFd> {
-        self.caller.act_for(self.rule, || open_without_links(&self.target, flags, mode))
+        let mut path = self.target.clone().into_os_string();
+        path.push(self.ending);
+        self.caller.act_for(self.rule, || open_without_links(path.as_ref(), flags, mode))
+    }
+
+    /// Of the directory's entry, which may be a link.
+    pub fn file_type(&self) -> Result<FileType> {
+        let open = || open_without_links(&self.target, OFlags::PATH | OFlags::NOFOLLOW, Mode::empty());
+        Ok(FileType::from_raw_mode(rustix::fs::fstat(self.caller.act_for(self.rule, open)?)?.st_mode))
     }
 
     /// Runs a call that takes a directory and a name in it, as the rule's user.
     pub fn in_parent<T: Send>(&self, call: impl FnOnce(&OwnedFd, &OsStr) -> Result<T> + Send) -> Result<T> {
         self.caller.act_for(self.rule, || {
-            let parent = self.target.parent().unwrap_or(&self.target);
+            let (parent, name) = match self.target.parent().zip(self.target.file_name()) {
+                Some((parent, name)) if self.ending != "/." => {
+                    (parent, [name, self.ending.as_ref()].join(OsStr::new("")))
+                }
+                _ => (&*self.target, ".".into()),
+            };
             let directory = open_without_links(parent, OFlags::PATH | OFlags::DIRECTORY, Mode::empty())?;
-            call(&directory, self.target.file_name().unwrap_or(".".as_ref()))
+            call(&directory, &name)
         })
     }
 }
@@ -136,17 +167,26 @@ fn open_without_links(path: &Path, flags: OFlags, mode: Mode) -> Result<OwnedFd>
 }
 
 /// Follows the links in `path`, and adds to `names` what the whole path becomes after each.
-/// A component that is missing or cannot be examined is left for the kernel to complain of.
+/// A component that is missing or cannot be examined is left for the kernel to complain of, unless `..` removes it.
 pub fn resolve(path: &Path, follow: bool, names: &mut Vec<PathBuf>) -> Result<PathBuf> {
     let mut path = path.to_owned();
     'restart: for _ in 0..=MAX_LINKS {
         let mut resolved = PathBuf::new();
         let mut rest = within_limit(&path)?.components();
         while let Some(component) = rest.next() {
+            if component == Component::ParentDir {
+                std::fs::metadata(resolved.join("."))?;
+            }
             let next = normal(&resolved.join(component));
             if (follow || rest.clone().next().is_some())
                 && let Ok(link) = std::fs::read_link(&next)
             {
+                // Taking the link apart loses a final slash.
+                if link.as_os_str().as_bytes().ends_with(b"/")
+                    && matches!(rustix::fs::stat(&next), Err(Errno::NOTDIR))
+                {
+                    return Err(Errno::NOTDIR.into());
+                }
                 path = resolved.join(link).components().chain(rest).collect();
                 names.push(normal(&path));
                 continue 'restart;
@@ -159,16 +199,16 @@ pub fn resolve(path: &Path, follow: bool, names: &mut Vec<PathBuf>) -> Result<Pa
 }
 
 /// The kernel's own. Resolving takes time that grows with the square of the length.
-fn within_limit(path: &Path) -> Result<&Path> {
+pub fn within_limit(path: &Path) -> Result<&Path> {
     if path.as_os_str().len() < libc::PATH_MAX as usize { Ok(path) } else { Err(Errno::NAMETOOLONG.into()) }
 }
 
-fn normal(path: &Path) -> PathBuf {
+pub fn normal(path: &Path) -> PathBuf {
     OsStr::from_bytes(&normalise(path.as_os_str().as_bytes())).into()
 }
 
 /// `/proc/self` would be Spry, whose memory holds every secret of the domain.
-fn is_of_a_process(path: &Path) -> bool {
+pub fn is_of_a_process(path: &Path) -> bool {
     let inside = path.as_os_str().as_bytes().strip_prefix(b"/proc/");
     inside.and_then(<[u8]>::first).is_some_and(u8::is_ascii_digit)
 }

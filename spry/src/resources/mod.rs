@@ -10,11 +10,13 @@
 //! signals and its other threads are. Disk files are read and written in place, on the event loop.
 
 mod attributes;
+mod directories;
 mod facts;
 mod file;
 mod grant;
 mod guards;
 mod handles;
+mod inodes;
 mod keys;
 mod locate;
 mod locks;
@@ -22,6 +24,7 @@ mod logging;
 mod opener;
 mod paths;
 mod relay;
+mod screen;
 mod sockets;
 mod stdin;
 #[cfg(test)]
@@ -41,6 +44,7 @@ pub use self::facts::facts;
 use self::file::OpenFile;
 pub use self::handles::Handles;
 use self::handles::Table;
+use self::inodes::Inodes;
 pub use self::opener::Opener;
 use crate::account::Account;
 use crate::controls::Controls;
@@ -83,6 +87,8 @@ struct Caller<'a> {
     visitor: bool,
     /// This is the root process.
     in_root: bool,
+    /// There, what is known of protected files by inode, and the rules again.
+    inodes: Option<(&'a Inodes, &'a Arc<Rules>)>,
 }
 
 enum Failure {
@@ -177,7 +183,11 @@ async fn sync(handles: &Handles, handle: u64) -> Result<Reply> {
 
 impl<'a> Caller<'a> {
     fn new(Rules { named, on_host, .. }: &'a Rules, who: &'a Who) -> Self {
-        Self { named, view: on_host, who, visitor: named.domain != named.home, in_root: false }
+        Self { named, view: on_host, who, visitor: named.domain != named.home, in_root: false, inodes: None }
+    }
+
+    fn in_root(rules: &'a Arc<Rules>, who: &'a Who, inodes: &'a Inodes) -> Self {
+        Self { in_root: true, inodes: Some((inodes, rules)), ..Self::new(rules, who) }
     }
 
     fn perform_and_announce(
@@ -234,6 +244,8 @@ impl<'a> Caller<'a> {
             }
             Op::Enter(name) => self.enter(&self.subject(&name)?),
             Op::Access(access) => self.access(&access),
+            Op::Parent(path) => self.parent(&path),
+            Op::Identify(file) => self.identify(&file),
             Op::ReadLink(path) => self.read_link(&path),
             Op::Remove(remove) => self.remove(&remove),
             Op::Make(make) => self.make(&make),

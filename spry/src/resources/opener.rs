@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags, open};
 use rustix::io::Errno;
@@ -13,21 +14,28 @@ use wire::local::call::Op;
 
 use super::file::OpenFile;
 use super::grant::Grant;
+use super::inodes::Inodes;
 use super::{Caller, Result, Who, done};
 use crate::root::Outcome;
-use crate::rules::Rules;
+use crate::rules::Current;
 
 /// By a number of the opener's own, which is never 0.
-#[derive(Default)]
 pub struct Opener {
+    rules: Arc<Current>,
+    inodes: Arc<Inodes>,
     files: HashMap<u64, OpenFile>,
     issued: u64,
 }
 
 impl Opener {
+    pub fn new(rules: Arc<Current>) -> std::io::Result<Self> {
+        Ok(Self { inodes: Inodes::watch(rules.clone())?, rules, files: HashMap::new(), issued: 0 })
+    }
+
     /// A call that opens something also gives a descriptor for it.
-    pub fn call(&mut self, rules: &Rules, who: &Who, call: Call) -> (Outcome, Option<OwnedFd>) {
-        let caller = Caller { in_root: true, ..Caller::new(rules, who) };
+    pub fn call(&mut self, who: &Who, call: Call) -> (Outcome, Option<OwnedFd>) {
+        let (rules, inodes) = (self.rules.get(), self.inodes.clone());
+        let caller = Caller::in_root(&rules, who, &inodes);
         self.perform(caller, call).unwrap_or_else(|failure| (failure.into(), None))
     }
 

@@ -9,7 +9,7 @@ use policy::{Act, Rule};
 use rustix::event::PollFlags;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
-use wire::local::{Access, Link, Make, Open, Remove, Rename, Reply};
+use wire::local::{Access, Inode, Link, Make, Open, Remove, Rename, Reply};
 
 use super::file::OpenFile;
 use super::locate::{Kind, Located};
@@ -39,7 +39,11 @@ impl<'a> Caller<'a> {
                 | OFlags::NOCTTY
         };
         let follow = !flags.contains(OFlags::NOFOLLOW) && !flags.contains(OFlags::CREATE | OFlags::EXCL);
-        let located = self.locate(Kind::File, &open.path, follow)?;
+        let mut located = self.look_up(&open.path, follow)?;
+        let has_content = !flags.contains(OFlags::PATH);
+        if let Some(file) = located.inode.filter(|_| has_content) {
+            self.restrict_by_inode(&mut located.grant, &file)?;
+        }
         let grant = &located.grant;
         let writes = flags.intersects(OFlags::WRONLY | OFlags::RDWR);
         if flags.contains(OFlags::TRUNC) || writes && !flags.contains(OFlags::APPEND) {
@@ -68,7 +72,17 @@ impl<'a> Caller<'a> {
             }
             other => other?,
         };
-        OpenFile::new(fd, located.grant)
+        // Another file may have taken the name meanwhile.
+        let opened = Inode::at(&fd, "", AtFlags::EMPTY_PATH)?;
+        if has_content && located.inode != Some(opened) {
+            self.restrict_by_inode(&mut located.grant, &opened)?;
+        }
+        let mut file = OpenFile::new(fd, located.grant)?;
+        // The main process reads any other.
+        if file.is_guarded_for_writing() {
+            self.screen(&mut file)?;
+        }
+        Ok(file)
     }
 
     pub fn access(self, access: &Access) -> Result<Reply> {
@@ -86,7 +100,7 @@ impl<'a> Caller<'a> {
     }
 
     pub fn read_link(self, path: &[u8]) -> Result<Reply> {
-        let located = self.locate(Kind::File, path, false)?;
+        let located = self.look_up(path, false)?;
         located.in_parent(|parent, name| Ok(bytes(fs::readlinkat(parent, name, [])?.into_bytes())))
     }
 
@@ -126,8 +140,7 @@ impl<'a> Caller<'a> {
     }
 
     pub fn link(self, link: &Link) -> Result<Reply> {
-        let (from, to) =
-            (self.locate(Kind::File, &link.from, link.follow)?, self.to_change(&link.to, Act::Change)?);
+        let (from, to) = (self.look_up(&link.from, link.follow)?, self.to_change(&link.to, Act::Change)?);
         self.allow(&from.grant, Act::Change, &[])?;
         if let Some(guarded) = [&from, &to].into_iter().find(|end| !end.grant.guards.is_empty()) {
             return Err(guarded.grant.refuse("a guarded file may have only one name; copy it instead"));
@@ -209,13 +222,6 @@ impl<'a> Caller<'a> {
     /// A visitor may not make a file that runs with the owner's privileges.
     pub fn mode(self, asked: u32) -> Mode {
         Mode::from_raw_mode(asked & if self.visitor { 0o1777 } else { 0o7777 })
-    }
-}
-
-impl Located<'_> {
-    fn file_type(&self) -> Result<FileType> {
-        let stat = fs::fstat(self.open(OFlags::PATH | OFlags::NOFOLLOW, Mode::empty())?)?;
-        Ok(FileType::from_raw_mode(stat.st_mode))
     }
 }
 

@@ -32,7 +32,7 @@ pub fn is_by_name(op: &Op) -> bool {
         Op::Stat(name) | Op::StatFs(name) | Op::Enter(name) => !name.path.is_empty(),
         Op::Change(Change { name, .. }) => name.as_ref().is_some_and(|Name { path, .. }| !path.is_empty()),
         Op::Access(_) | Op::ReadLink(_) | Op::Remove(_) | Op::Make(_) => true,
-        Op::Rename(_) | Op::Link(_) | Op::Symlink(_) => true,
+        Op::Rename(_) | Op::Link(_) | Op::Symlink(_) | Op::Parent(_) | Op::Identify(_) => true,
         _ => false,
     }
 }
@@ -84,7 +84,12 @@ impl Caller<'_> {
         let mut file = self.obtain(root, Op::Open(open))?;
         let only_reads = !flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::PATH);
         file.awaits_writer = only_reads && file.kind == FileType::Fifo && !flags.contains(OFlags::NONBLOCK);
-        if !(file.grant.holds_keys && only_reads && file.kind != FileType::Directory) {
+        self.screen(&mut file)?;
+        if file.kind == FileType::Directory {
+            let data = file.grant.direct_name.clone();
+            return Ok((file, Reply { data, ..Reply::default() }));
+        }
+        if !(file.grant.holds_keys && only_reads) {
             return Ok((file, Reply::default()));
         }
         let (text, keys) = KeyText::load(self, root, &file)?;

@@ -34,7 +34,7 @@ pub fn serve(exchange: &Line, rules: Current, origin: Option<Origin>) {
     let _ = idle.recv_timeout(LAST_CALL);
 }
 
-fn converse(line: &Line, rules: &Current, origin: Option<&Origin>) -> Result<()> {
+fn converse(line: &Line, rules: &Arc<Current>, origin: Option<&Origin>) -> Result<()> {
     match line.receive()? {
         (Word::Calls(_), _) => perform_calls(line, rules),
         (Word::Criu(_), _) => criu().and_then(|_| line.send(DONE, None)),
@@ -48,14 +48,14 @@ fn converse(line: &Line, rules: &Current, origin: Option<&Origin>) -> Result<()>
     }
 }
 
-fn perform_calls(line: &Line, rules: &Current) -> Result<()> {
+fn perform_calls(line: &Line, rules: &Arc<Current>) -> Result<()> {
     // SAFETY: this affects no descriptor. It gives the thread its own umask, where the kernel allows.
     let _ = unsafe { unshare_unsafe(UnshareFlags::FS) };
-    let mut opener = Opener::default();
+    let mut opener = Opener::new(rules.clone())?;
     loop {
         match line.receive()?.0 {
             Word::Call(Request { who, call }) => {
-                let (outcome, fd) = opener.call(&rules.get(), &who, call);
+                let (outcome, fd) = opener.call(&who, call);
                 line.send(Word::Outcome(outcome), fd.as_ref().map(AsFd::as_fd))?;
             }
             Word::Forget(number) => {

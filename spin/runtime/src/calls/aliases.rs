@@ -1,19 +1,67 @@
-//! Ways to a secret or guarded file on home's own host that do not go through the name in its rule.
+//! Ways to a secret, guarded or denied file on home's own host that do not go through the name in its rule.
 
-use std::os::fd::RawFd;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use libc::*;
 use policy::Rule;
-use rustix::fs::{Dir, FileType, Mode, OFlags, Stat};
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat};
+use wire::local::call::Op;
+use wire::local::{self, Inode};
 
 use super::bounds::memory_behind;
+use super::parents::{Obstacle, read_answer};
 use super::{Call, Outcome};
 use crate::machine::descriptors::{self, Own};
 use crate::machine::sys::Sys;
 use crate::secrets;
+use crate::spry::{self, Ask};
 use crate::task::Task;
 
+/// Hashes of the files that Spry has found to be ordinary, each with its path and with a time that soon passes.
+static ORDINARY: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
+
 impl Task {
+    /// A protected name of the file that is `name` in `directory`, and whose path is `path`.
+    ///
+    /// Only home's Spry can tell, since it may list what the program may not, and remembers what has been moved.
+    pub(super) fn name_by_inode(
+        &self,
+        directory: BorrowedFd,
+        name: &[u8],
+        path: &[u8],
+    ) -> Result<Option<Vec<u8>>, Obstacle> {
+        let view = &self.process.view;
+        if !view.rules.iter().any(|rule| view.serves(rule) && rule.protects() && rule.path().is_some()) {
+            return Ok(None);
+        }
+        let found = Inode::at(directory, name, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW);
+        let Some(file) = found.ok().filter(Inode::is_regular) else { return Ok(None) };
+        let mut hasher = DefaultHasher::new();
+        (file, path, self.process.edition.due()).hash(&mut hasher);
+        let (hash, slot) = (hasher.finish(), &ORDINARY[hasher.finish() as usize % ORDINARY.len()]);
+        if slot.load(Relaxed) == hash {
+            return Ok(None);
+        }
+        let question = Ask::Call(local::Call { handle: 0, op: Some(Op::Identify(file)) });
+        match read_answer(&view.domain, spry::reply_if_up(question)) {
+            Ok(reply) if !reply.data.is_empty() => return Ok(Some(reply.data)),
+            Ok(_) => {}
+            // A program keeps the use of its own files while Spry is down, unless they have another name.
+            Err(Obstacle::Unanswered(..)) if file.links <= 1 => {}
+            Err(Obstacle::Refused(why)) => {
+                return Err(Obstacle::Refused(format!(
+                    "{}: {why}",
+                    String::from_utf8_lossy(path).escape_debug()
+                )));
+            }
+            Err(obstacle) => return Err(obstacle),
+        }
+        slot.store(hash, Relaxed);
+        Ok(None)
+    }
+
     /// The name that one of the `chosen` secret rules has for a file, which is at `path` with no links.
     ///
     /// A rule for one file knows it by its inode, so under a hard link or a bind mount too. A rule with
@@ -40,7 +88,7 @@ impl Task {
         let exposed = self.exposed_by(from, to).or_else(|| self.exposed_by(to, from).filter(|_| swaps));
         let Some(rule) = exposed else { return Ok(()) };
         let secrets = match rule.labels() {
-            labels if labels.is_empty() => "guarded files".to_owned(),
+            labels if labels.is_empty() => "guarded or denied files".to_owned(),
             labels => secrets::describe(&self.process.view, &labels),
         };
         let reason =
@@ -77,8 +125,17 @@ impl Task {
         let path = descriptors::path_of(file).ok().filter(|path| path.starts_with(b"/"))?;
         let path = path.strip_suffix(b" (deleted)").unwrap_or(&path);
         // After `chroot`, the kernel gives the whole path of a file that is outside the root.
-        let names =
-            self.secret_name_of(path, |_| true).into_iter().chain([self.outside_root(path), path.to_vec()]);
+        let by_inode = match self.name_by_inode(file, b"", path) {
+            Ok(name) => name,
+            Err(Obstacle::Refused(why)) => return Some(why),
+            Err(_) => {
+                return Some(format!(
+                    "descriptor {fd} may be a secret file's, and Spry cannot be asked; start it"
+                ));
+            }
+        };
+        let aliases = self.secret_name_of(path, |_| true).into_iter().chain(by_inode);
+        let names = aliases.chain([self.outside_root(path), path.to_vec()]);
         let labelled = |name: Vec<u8>| {
             Some((view.rule_for_path(&name).map(Rule::labels).filter(|labels| !labels.is_empty())?, name))
         };

@@ -6,7 +6,9 @@ use libc::*;
 use wire::delta::{Descriptor, Errand};
 use wire::local::call::Op;
 use wire::local::change::Attribute;
-use wire::local::{Access, Change, Empty, Link, Lock, Make, Name, Open, Owner, Remove, Rename, Seek, Times};
+use wire::local::{
+    Access, Change, Empty, Link, Lock, Make, Name, Open, Owner, Remove, Rename, Reply, Seek, Times,
+};
 
 use super::remote::impatient;
 use super::{Call, Outcome};
@@ -70,6 +72,7 @@ impl Task {
         let reserved = errand.reserved.ok_or(Errno::INVAL)?;
         let open = Open { path: path.clone(), flags, mode: mode as u32 & !errand.umask };
         let reply = self.ask(call, reserved.handle, Op::Open(open))?;
+        let path = name_to_keep(&reply, &path);
         let flags = flags & STATUS_FLAGS | if flags & O_PATH == 0 { LARGE_FILE } else { 0 };
         self.adopt(call, reserved.fd, reply, Descriptor { path, flags, ..Descriptor::default() });
         Ok(reserved.fd as u64)
@@ -150,8 +153,8 @@ impl Task {
                 return Ok(self.process.memory.write(first, &target).map(|()| target.len() as u64)?);
             }
             SYS_chdir | SYS_fchdir => {
-                self.ask(call, handle, Op::Enter(name))?;
-                self.sequel().directory = Some(path);
+                let reply = self.ask(call, handle, Op::Enter(name))?;
+                self.sequel().directory = Some(name_to_keep(&reply, &path));
                 return Ok(0);
             }
             SYS_chmod | SYS_fchmod | SYS_fchmodat | SYS_fchmodat2 => Attribute::Mode(first as u32),
@@ -196,6 +199,11 @@ impl Task {
         let ([accessed, accessed_nanoseconds], [modified, modified_nanoseconds]) = (time(0)?, time(1)?);
         Ok(Times { accessed, accessed_nanoseconds, modified, modified_nanoseconds })
     }
+}
+
+/// What to call a file that has been opened or entered. For a directory, its owner may give a name with no links.
+fn name_to_keep(reply: &Reply, given: &[u8]) -> Vec<u8> {
+    policy::normalise(if reply.data.is_empty() { given } else { &reply.data })
 }
 
 /// A `struct statx` with the contents of a `struct stat`, both as words.

@@ -26,6 +26,7 @@ mod local;
 mod mapping;
 mod names;
 mod outage;
+mod parents;
 mod placeholders;
 mod relay;
 mod reload;

@@ -9,19 +9,30 @@ use policy::normalise;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use syscalls::PathArgument;
 
+use super::parents::{Obstacle, ending};
 use super::{Call, Outcome};
 use crate::machine::descriptors::{self, Own};
 use crate::machine::sys::{Errno, Sys};
 use crate::task::Task;
 
-const LINK_LIMIT: usize = 40;
+pub const LINK_LIMIT: usize = 40;
 
 impl Task {
     pub(super) fn absolute(&self, argument: &PathArgument) -> Sys<Vec<u8>> {
         self.place(argument.dirfd, &self.process.memory.string(argument.address)?)
     }
 
+    /// An absolute name, with no `..` wherever a rule could depend on that.
     pub(super) fn place(&self, directory: i32, name: &[u8]) -> Sys<Vec<u8>> {
+        let joined = self.join(directory, name)?;
+        match self.settle_parents(&joined) {
+            Err(Obstacle::AtHome) => Ok(joined),
+            settled => Ok(settled?.name),
+        }
+    }
+
+    /// An absolute name, in which `name` is as it was given.
+    pub(super) fn join(&self, directory: i32, name: &[u8]) -> Sys<Vec<u8>> {
         let base = match self.served_directory(directory) {
             _ if name.is_empty() => return Err(Errno::NOENT),
             // Labels beyond the limit went unchecked.
@@ -38,7 +49,7 @@ impl Task {
     }
 
     /// The path of a descriptor or of the working directory, if a Spry has it.
-    fn served_directory(&self, directory: i32) -> Option<&[u8]> {
+    pub(super) fn served_directory(&self, directory: i32) -> Option<&[u8]> {
         let path = match directory {
             AT_FDCWD => self.process.directory.as_ref()?,
             fd => &self.process.descriptors.get(&fd)?.path,
@@ -49,11 +60,12 @@ impl Task {
         })
     }
 
-    /// A name as the kernel at home must be given it: absolute, if it starts in a Spry's directory.
+    /// A name as the kernel at home must be given it: absolute, if it starts in or leads through a Spry's directory.
     pub(super) fn spelled_out(&self, directory: i32, name: &[u8]) -> Option<Vec<u8>> {
-        self.served_directory(directory).filter(|_| !name.starts_with(b"/"))?;
-        let slash: &[u8] = if name.ends_with(b"/") { b"/" } else { b"" };
-        Some([&normalise(&self.place(directory, name).ok()?), slash].concat())
+        let settled = self.settle_parents(&self.join(directory, name).ok()?).ok()?;
+        let starts_there = self.served_directory(directory).is_some() && !name.starts_with(b"/");
+        (starts_there || settled.is_for_runtime)
+            .then(|| [&normalise(&settled.name), ending(&settled.name)].concat())
     }
 
     /// A path under the process's root, as rules name it.
@@ -68,6 +80,11 @@ impl Task {
 
     /// Follows the links in an absolute path as far as this host has them.
     pub(super) fn resolve(&self, path: &[u8], follow_last: bool) -> Vec<u8> {
+        self.resolve_until(path, follow_last, false)
+    }
+
+    /// The same, but it may stop at the first `..` that comes from a link, and leave the rest as it is.
+    pub(super) fn resolve_until(&self, path: &[u8], follow_last: bool, stops: bool) -> Vec<u8> {
         if has_no_links(path, follow_last) {
             return normalise(path);
         }
@@ -77,6 +94,9 @@ impl Task {
             let parent = done.len();
             match &*component {
                 b"" | b"." => continue,
+                b".." if stops && links > 0 => {
+                    return [done, component].into_iter().chain(rest).collect::<Vec<_>>().join(&b'/');
+                }
                 b".." => {
                     done.truncate(done.iter().rposition(|&byte| byte == b'/').unwrap_or(0));
                     continue;

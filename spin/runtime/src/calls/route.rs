@@ -6,16 +6,26 @@
 use std::os::fd::RawFd;
 
 use libc::*;
-use policy::{Access, CREATOR, Rule};
+use policy::{Access, CREATOR, Rule, Use, normalise};
+use rustix::fs::CWD;
 use wire::delta::stall::Next;
 use wire::delta::{Descriptor, Errand, Forwarding, Stall};
 use wire::local::Claim;
 use wire::local::claim::Intent;
 
+use super::names::LINK_LIMIT;
+use super::parents::{Obstacle, Settled, ending, has_parent};
+use super::world::use_of;
 use super::{Call, Detour, Outcome};
 use crate::machine::sys::Errno;
 use crate::spry::Ask;
 use crate::task::Task;
+
+#[rustfmt::skip]
+const ON_ENTRIES: &[i64] = &[
+    SYS_unlink, SYS_unlinkat, SYS_rmdir, SYS_rename, SYS_renameat, SYS_renameat2,
+    SYS_mkdir, SYS_mkdirat, SYS_mknod, SYS_mknodat, SYS_symlink, SYS_symlinkat,
+];
 
 /// A resource that a Spry serves.
 pub struct Target {
@@ -65,13 +75,20 @@ impl Task {
     }
 
     fn route_paths(&mut self, call: &mut Call) -> Outcome<Option<Target>> {
-        let (mut paths, mut rules) = (Vec::new(), Vec::new());
+        let (mut paths, mut rules, mut names) = (Vec::new(), Vec::new(), Vec::new());
         for argument in call.effects.paths.clone() {
             // A name that cannot be read or placed gets its error from the kernel.
-            let Ok(name) = self.absolute(&argument) else { return Ok(None) };
-            let path = self.judged_name(call, &name, argument.follow)?;
+            let Ok(given) = self.process.memory.string(argument.address) else { return Ok(None) };
+            let Ok(joined) = self.join(argument.dirfd, &given) else { return Ok(None) };
+            let starts_there = self.served_directory(argument.dirfd).is_some() && !given.starts_with(b"/");
+            let (path, mut name) = match self.judged_name(call, joined, argument.follow) {
+                Err(Obstacle::AtHome) if !starts_there => return Ok(None),
+                judged => judged.map_err(|obstacle| self.end_at(call, obstacle))?,
+            };
+            name.is_for_runtime |= starts_there;
             rules.push(self.process.view.rule_for_path(&path).cloned());
             paths.push(path);
+            names.push((argument.position, name));
         }
         self.choose_access(call, rules.iter().flatten())?;
         let mut owners: Vec<_> = rules.into_iter().map(|rule| Some(rule?.owner)).collect();
@@ -80,12 +97,16 @@ impl Task {
         }
         let Some(mut owner) = owners.swap_remove(0) else {
             self.keep_secrets_in_place(call, &paths)?;
-            self.spell_out_paths(call)?;
+            for (position, Settled { name, .. }) in names.into_iter().filter(|(_, name)| name.is_for_runtime)
+            {
+                call.rename(position, [&normalise(&name), ending(&name)].concat());
+            }
             return Ok(None);
         };
         if owner == CREATOR {
             owner = self.creator_of(call, &paths)?;
         }
+        paths.iter_mut().zip(&names).for_each(|(path, (_, settled))| path.extend(ending(&settled.name)));
         Ok(Some(Target { owner, open: None, errand: Errand { paths, ..Errand::default() } }))
     }
 
@@ -109,30 +130,54 @@ impl Task {
         Ok(())
     }
 
-    /// Of a file's names, one that has a rule if any has.
-    fn judged_name(&mut self, call: &Call, name: &[u8], follow: bool) -> Outcome<Vec<u8>> {
-        let given = self.outside_root(name);
-        if self.process.view.rule_for_path(&given).is_some() {
-            return Ok(given);
+    /// Of a file's names, one that has a rule if any has, and the name for the kernel if none has.
+    fn judged_name(
+        &self,
+        call: &Call,
+        mut name: Vec<u8>,
+        follow: bool,
+    ) -> Result<(Vec<u8>, Settled), Obstacle> {
+        // Calls that make or remove a directory's entry never follow a link there.
+        let is_on_entry = ON_ENTRIES.contains(&call.number);
+        let mut is_for_runtime = false;
+        for _ in 0..LINK_LIMIT {
+            let mut settled = self.settle_parents(&name)?;
+            is_for_runtime |= settled.is_for_runtime;
+            settled.is_for_runtime = is_for_runtime;
+            let (given, end) = (self.outside_root(&settled.name), ending(&settled.name));
+            if self.process.view.rule_for_path(&given).is_some() {
+                return Ok((given, settled));
+            }
+            let follow = follow || end == b"/." || end == b"/" && !is_on_entry;
+            let bare =
+                if has_parent(&settled.name) { settled.name.clone() } else { normalise(&settled.name) };
+            let resolved = self.resolve_until(&bare, follow, !self.process.view.rules.is_empty());
+            if !has_parent(&resolved) {
+                return Ok((self.protected_name(call, &resolved, follow)?, settled));
+            }
+            name = [&resolved, end].concat();
         }
-        let resolved = self.resolve(name, follow);
-        let reaches = self.opening_flags(call)?.is_some() || call.effects.paths.len() > 1;
-        let concerns =
-            |rule: &Rule| (reaches || follow && rule.guard.is_some()) && self.process.view.serves(rule);
-        let alias = self.secret_name_of(&resolved, concerns);
-        Ok(alias.unwrap_or_else(|| self.outside_root(&resolved)))
+        Err(Obstacle::Os(Errno::LOOP))
     }
 
-    /// Gives the kernel, in place of each name that starts in a Spry's directory, one that it can follow.
-    fn spell_out_paths(&self, call: &mut Call) -> Outcome<()> {
-        for argument in call.effects.paths.clone() {
-            if let Some(path) =
-                self.spelled_out(argument.dirfd, &self.process.memory.string(argument.address)?)
-            {
-                call.rename(argument.position, path);
-            }
+    /// The name that a rule of home's has for the file at `path`, which has no links, or else that path.
+    fn protected_name(&self, call: &Call, path: &[u8], follow: bool) -> Result<Vec<u8>, Obstacle> {
+        let (view, own) = (&self.process.view, self.outside_root(path));
+        let flags = self.opening_flags(call).ok().flatten();
+        let reaches = flags.is_some() || call.effects.paths.len() > 1;
+        let concerns = |rule: &Rule| (reaches || follow && rule.guard.is_some()) && view.serves(rule);
+        if let Some(alias) = self.secret_name_of(path, concerns) {
+            return Ok(alias);
         }
-        Ok(())
+        let uses_content = match use_of(call, flags) {
+            Use::Look => false,
+            Use::Read => flags.is_some(),
+            Use::Write => flags.is_some() || follow && call.effects.paths.len() == 1,
+        };
+        if !uses_content || view.rule_for_path(&own).is_some() {
+            return Ok(own);
+        }
+        Ok(self.name_by_inode(CWD, path, path)?.unwrap_or(own))
     }
 
     /// The domain where the program made the call, though it has had to come home for the name.

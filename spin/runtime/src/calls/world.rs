@@ -146,7 +146,7 @@ impl Task {
 }
 
 /// A call that is not known to leave a file as it is counts as writing.
-fn use_of(call: &Call, opening_flags: Option<i32>) -> Use {
+pub fn use_of(call: &Call, opening_flags: Option<i32>) -> Use {
     match (opening_flags, call.number) {
         (Some(flags), _) if flags & O_PATH != 0 => Use::Look,
         (Some(flags), _) if flags & (O_ACCMODE | O_CREAT | O_TRUNC) == 0 => Use::Read,

@@ -77,6 +77,14 @@ pub fn reply_to(kind: Ask, fd: Option<BorrowedFd>) -> Result<(Reply, Option<Owne
     }
 }
 
+/// The same, but it does not wait for a Spry that is away.
+pub fn reply_if_up(kind: Ask) -> Result<Reply> {
+    match ask_if_up(kind)? {
+        (Answer::Reply(reply), _) => Ok(reply),
+        _ => Err(unexpected()),
+    }
+}
+
 /// The labelled bytes that this process last left in this domain.
 pub fn fetch_snapshot() -> Result<Vec<u8>> {
     bytes(Ask::Fetch(Empty {}))

@@ -13,9 +13,9 @@ async fn a_file_is_secret_by_its_name_or_its_target() {
     site.link("pin/indirect", "../live/key");
     site.link("pin/directory", "../archive");
     holds(site.contents("live/key").await, "first", &["a", "b"]);
-    holds(site.contents("pin/direct").await, "first", &["b"]);
+    holds(site.contents("pin/direct").await, "first", &["a", "b"]);
     holds(site.contents("pin/indirect").await, "first", &["a", "b"]);
-    holds(site.contents("pin/directory/1").await, "first", &["b"]);
+    holds(site.contents("pin/directory/1").await, "first", &["a", "b"]);
 
     fs::remove_file(site.path("live/key")).unwrap();
     site.link("live/key", "../unruled");
