@@ -135,7 +135,7 @@ impl Criu {
         let unusable = |why: String| Error::Unusable(format!("the CRIU at {} {why}", program.display()));
         let program = std::path::absolute(program).map_err(|e| unusable(format!("cannot run: {e}")))?;
         let run = |argument| {
-            command(&program).arg(argument).output().map_err(|e| unusable(format!("cannot run: {e}")))
+            criu_command(&program).arg(argument).output().map_err(|e| unusable(format!("cannot run: {e}")))
         };
         let (major, minor) = OLDEST_VERSION;
         if version(&run("--version")?.stdout) < Some(OLDEST_VERSION) {
@@ -162,6 +162,14 @@ impl Criu {
 fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+    command
+}
+
+/// The same for CRIU, which would also take options from the host's `/etc/criu`. Those could run scripts on a twin,
+/// send its pages elsewhere, or write its images to a disk.
+fn criu_command(program: &Path) -> Command {
+    let mut command = command(program);
+    command.arg("--no-default-config");
     command
 }
 

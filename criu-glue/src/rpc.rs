@@ -84,7 +84,7 @@ impl Criu {
         let (ours, theirs) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
                 .to("make a socket for CRIU")?;
-        let mut command = crate::command(&self.program);
+        let mut command = crate::criu_command(&self.program);
         command.args(["swrk", "0"]).current_dir(dir).env("XDG_RUNTIME_DIR", ".");
         prepare(command.stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null()));
         let mut criu = command.spawn().to(format_args!("start {}", self.program.display()))?;
