@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Self
 
@@ -48,6 +48,23 @@ def status(pid: int, field: str) -> list[str]:
 def memory(pid: int) -> int:
     """The bytes that a process has resident, page tables included."""
     return 1024 * sum(int(status(pid, field)[0]) for field in ("VmRSS", "VmPTE"))
+
+
+def _files(root: Path) -> list[Path]:
+    """The regular files in a tree. A directory that is removed during the walk is passed over."""
+
+    def unless_gone(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError) or Path(error.filename) == root:
+            raise error
+
+    paths = (Path(folder, name) for folder, _, names in os.walk(root, onerror=unless_gone) for name in names)
+    return [path for path in paths if path.is_file()]
+
+
+def may_vanish(path: Path) -> AbstractContextManager[None]:
+    """A block for reading a listed file, which ends early if the file was Spry's to remove and is gone."""
+    is_transient = {"spry.work", "spry.vault", "spry.ledger"} & set(path.parts)
+    return suppress(FileNotFoundError) if is_transient else nullcontext()
 
 
 class Process:
@@ -124,8 +141,8 @@ class Host:
         return Path(f"/proc/{self.init}/root{path}")
 
     def own_files(self) -> list[Path]:
-        """The regular files that exist on this host only."""
-        return [path for path in self.file("/run").rglob("*") if path.is_file()]
+        """The regular files that exist on this host only. Some may go meanwhile; see `may_vanish`."""
+        return _files(self.file("/run"))
 
     def run(
         self,
@@ -271,7 +288,7 @@ class Lab:
         return host
 
     def shared_files(self) -> list[Path]:
-        return [path for path in self.directory.rglob("*") if path.is_file()]
+        return _files(self.directory)
 
 
 def main(script: Callable[[], None]) -> None:

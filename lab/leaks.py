@@ -15,6 +15,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from lab.hosts import may_vanish
+
 WORD = 8
 SIEVE_BITS = 20
 BLOCK = 1 << 16
@@ -81,9 +83,11 @@ class Search:
         return {what for word in firsts for run, what in self._runs[word].items() if run in data}
 
     def in_files(self, paths: Iterable[Path]) -> set[str]:
-        return {
-            f"{what} in {path}" for path in paths for what in self._in_file(path, [(0, path.stat().st_size)])
-        }
+        found: set[str] = set()
+        for path in paths:
+            with may_vanish(path):
+                found.update(f"{what} in {path}" for what in self._in_file(path, [(0, path.stat().st_size)]))
+        return found
 
     def in_memory(self, pids: Iterable[int]) -> set[str]:
         return {

@@ -1,12 +1,11 @@
 """Secrets with several readers, and a release that names who may read its output."""
 
-from pathlib import Path
-
 from guest import PEER, THIRD, Trial
 
 from lab import Lab
 from lab.calendars import PEOPLE, Meeting
 from lab.deployment import CAPTURE
+from lab.hosts import may_vanish
 
 
 def pieces(secret):
@@ -26,12 +25,17 @@ def test_the_answer_reaches_the_two_whose_calendars_made_it():
         refusals = [line for line in outcome.stderr.splitlines() if line.startswith("spin: refused write")]
         assert len(refusals) == 2 and all('"meeting"' in line for line in refusals)
 
+        def contents(host):
+            for path in host.own_files():
+                with may_vanish(path):
+                    yield path.read_bytes()
+
         def holders(secret):
             """Those whose files, or whose decrypted messages, have any of it."""
             return {
                 host.name
                 for host in lab.hosts
-                for content in map(Path.read_bytes, host.own_files())
+                for content in contents(host)
                 if any(piece in content for piece in pieces(secret))
             }
 

@@ -28,6 +28,21 @@ def test_hosts_reach_each_other_and_keep_their_own_files_and_processes(lab):
     assert lab.cdn.pids() == [lab.cdn.init]
 
 
+def test_a_search_of_a_hosts_files_outlasts_twins_that_come_and_go(lab):
+    churn = """import os, shutil
+while True:
+    for number in range(20):
+        os.makedirs(f"/run/spry.work/twin/{number}")
+        open(f"/run/spry.work/twin/{number}/a", "w")
+    shutil.rmtree("/run/spry.work/twin")"""
+    kept, search = lab.cdn.file("/run/cdn/kept"), Search({"secret": SECRET})
+    kept.write_bytes(SECRET)
+    lab.cdn.spawn("/usr/bin/python3", "-c", churn).wait_until(lab.cdn.file("/run/spry.work").exists, "files")
+    assert all(search.in_files(lab.cdn.own_files()) for _ in range(2000))
+    with pytest.raises(FileNotFoundError):
+        search.in_files([kept.with_name("mistyped")])
+
+
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_lab_leaves_nothing(ending):
     script = """if True:
