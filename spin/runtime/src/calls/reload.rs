@@ -17,7 +17,7 @@ use summary::Summary;
 
 use super::aliases::open_descriptors;
 use super::{Call, Outcome};
-use crate::machine::descriptors::Own;
+use crate::machine::descriptors::{Own, keep_spare};
 use crate::machine::sys::{self, Errno};
 use crate::process::Process;
 use crate::secrets::{self, may_read};
@@ -55,6 +55,9 @@ impl Task {
             self.process.new_view().and_then(|view| view.map_or(Ok(()), |view| self.change_policy(view)))
         {
             self.stop(&format!("the policy has changed, and {error:#}; start the program again"));
+        }
+        if Own::State.get().is_some() {
+            keep_spare();
         }
     }
 
@@ -111,6 +114,8 @@ impl Process {
         if std::mem::replace(&mut self.edition.stamp, stamp) == stamp {
             return Ok(None);
         }
+        // Following the policy takes one descriptor at a time, and cannot wait until the program has one free.
+        Own::Spare.close();
         let view = View::from_json(&read(Own::State, wire::VIEW_NAME).context("it cannot be read")?);
         Ok(Some(view.ok().context("it comes from another release of Spry")?)
             .filter(|view| *view != self.view))

@@ -27,9 +27,11 @@ pub enum Own {
     Pagemap,
     /// The pipe on which a `vfork` child's parent waits.
     VforkParent,
+    /// Holds a number for the runtime, should the program use up all the rest. See `keep_spare`.
+    Spare,
 }
 
-const ALL: [Own; 10] = [
+const ALL: [Own; 11] = [
     Own::Spry,
     Own::State,
     Own::Lease,
@@ -40,6 +42,7 @@ const ALL: [Own; 10] = [
     Own::WriteFaults,
     Own::Pagemap,
     Own::VforkParent,
+    Own::Spare,
 ];
 const NONE: RawFd = -1;
 
@@ -102,6 +105,18 @@ impl Own {
     pub fn inherit(self, number: RawFd) -> Sys<()> {
         NUMBERS[self as usize].store(number, Relaxed);
         self.keep_across_exec(false)
+    }
+}
+
+/// Under a limit this low, the spare would be in the program's way.
+const LEAST_LIMIT_FOR_SPARE: RawFd = 32;
+
+/// Sees that there is a spare descriptor, below the limit as it is now. Closing it then frees a number.
+pub fn keep_spare() {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(RawFd::MAX as u64) as RawFd;
+    let is_of_use = Own::Spare.get().is_some_and(|spare| spare.as_raw_fd() < limit);
+    if let Some(proc) = Own::Proc.get().filter(|_| !is_of_use && limit >= LEAST_LIMIT_FOR_SPARE) {
+        let _ = Own::Spare.set(proc);
     }
 }
 
