@@ -6,11 +6,11 @@ import shutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from test_operating import failures, status
-from test_outages import kill, recovers, reload, serves, vault
+from test_outages import kill, recovers, reload, serves, vault, workers
 
 from lab import Deployment, Host, Key, Lab, Site, policy, wait_until
 from lab.deployment import IDENTITY, SPIN, SPRY, STATE
-from lab.nginx import POLICY, STOCK
+from lab.nginx import PAGE, POLICY, STOCK
 
 ONE_WORKER = STOCK | {"worker_processes": "1"}
 METRICS = "127.0.0.1:9401"
@@ -80,6 +80,19 @@ def test_lost_snapshots_show_until_a_reload(lab: Lab, loss: str, cause: str, wit
     reload(site)
     recovers(site)
     wait_until(lambda: diagnosis(lab.cdn) == diagnosis(lab.customer) == "", "a clean bill of health")
+
+
+def test_a_process_that_the_ledger_has_lost_goes_on_and_is_named(lab: Lab) -> None:
+    key, deployment = Key(lab.customer, "P-256"), Deployment(lab, POLICY)
+    deployment.serve()
+    site = Site(lab, lab.cdn, key, deployment.spin(), ONE_WORKER).ready()
+    first = workers(site)
+    kill(deployment.sprys["cdn"])
+    shutil.rmtree(lab.cdn.file(STATE / "spry.ledger"))
+    deployment.serve(lab.cdn)
+    assert not serves(site) and site.curl(scheme="http").stdout == PAGE and workers(site) == first
+    for said in (diagnosis(lab.cdn), deployment.sprys["cdn"].output(), site.process.output()):
+        assert "cdn's ledger has lost this process" in said
 
 
 def test_a_fallback_shows_until_a_reload_even_if_spry_restarts(lab: Lab) -> None:

@@ -9,12 +9,14 @@ use nix::sys::socket::sockopt::PeerCredentials;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, UnixCredentials, getsockopt, recvmsg};
 use prost::Message;
 use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg, sockopt};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, sendmsg, sockopt};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixListener;
 use wire::frame;
 use wire::local::{Request, Response, request, response};
+
+use crate::lent::{self, Lent};
 
 const PREFIX: usize = 4;
 /// The buffer's usual size: a warm move takes one read.
@@ -27,10 +29,10 @@ const NOBODY: libc::ucred = libc::ucred { pid: 0, uid: 65534, gid: 65534 };
 
 pub struct Connection {
     /// Watched for reading alone. Otherwise Spry would wake each time the process read an answer.
-    socket: AsyncFd<OwnedFd>,
+    socket: AsyncFd<Lent>,
     buffer: Vec<u8>,
     filled: usize,
-    descriptors: VecDeque<OwnedFd>,
+    descriptors: VecDeque<Lent>,
     /// Who sent the latest bytes, as the kernel says.
     pub sender: UnixCredentials,
     /// The largest request to accept.
@@ -44,8 +46,9 @@ impl Connection {
         // Room for a whole move, where the system's limit allows.
         sockopt::set_socket_send_buffer_size(&socket, 1 << 20)?;
         sockopt::set_socket_passcred(&socket, true)?;
+        let user = getsockopt(&socket, PeerCredentials)?.uid();
         Ok(Self {
-            socket: watch(socket, Interest::READABLE)?,
+            socket: watch(Lent::new(user, socket), Interest::READABLE)?,
             buffer: vec![0; BUFFER],
             filled: 0,
             descriptors: VecDeque::new(),
@@ -60,7 +63,7 @@ impl Connection {
 
     /// Who dialled.
     pub fn user(&self) -> io::Result<u32> {
-        Ok(getsockopt(&self.socket, PeerCredentials)?.uid())
+        Ok(getsockopt(self.socket.get_ref(), PeerCredentials)?.uid())
     }
 
     /// Cancel-safe. Fails with `UnexpectedEof` once the process has closed its end.
@@ -84,7 +87,7 @@ impl Connection {
     }
 
     /// The descriptor that came with the request in hand.
-    pub fn descriptor(&mut self) -> Option<OwnedFd> {
+    pub fn descriptor(&mut self) -> Option<Lent> {
         self.descriptors.pop_front()
     }
 
@@ -102,27 +105,21 @@ impl Connection {
     }
 
     async fn fill(&mut self) -> io::Result<()> {
-        // This is nix's call because rustix cannot represent the pid of a sender in an outer namespace.
-        let mut space = nix::cmsg_space!(libc::ucred, [i32; SCM_MAX_FD]);
-        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
         let author = (self.filled > 0).then(|| self.sender.uid());
-        let read = |socket: &OwnedFd| {
-            let mut free = [IoSliceMut::new(&mut self.buffer[self.filled..])];
-            let received = recvmsg::<()>(socket.as_raw_fd(), &mut free, Some(&mut space), flags)?;
-            for message in received.cmsgs()? {
-                match message {
-                    ControlMessageOwned::ScmRights(new) => {
-                        // SAFETY: the kernel has just given this process these descriptors.
-                        self.descriptors
-                            .extend(new.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
-                    }
-                    ControlMessageOwned::ScmCredentials(sender) => self.sender = sender,
-                    _ => {}
-                }
+        let (count, sender) = loop {
+            let mut ready = self.socket.readable().await?;
+            lent::await_room(ready.get_inner().user).await;
+            let free = &mut self.buffer[self.filled..];
+            if let Ok(read) =
+                ready.try_io(|it| receive_with_descriptors(it.get_ref(), free, &mut self.descriptors))
+            {
+                break read?;
             }
-            Ok(received.bytes)
         };
-        match self.socket.async_io(Interest::READABLE, read).await? {
+        if let Some(sender) = sender.filter(|_| count > 0) {
+            (self.sender, self.socket.get_mut().user) = (sender, sender.uid());
+        }
+        match count {
             0 => Err(io::ErrorKind::UnexpectedEof.into()),
             // A user could otherwise have a set-user-ID program write the end of a request.
             _ if author.is_some_and(|uid| uid != self.sender.uid()) => {
@@ -158,11 +155,50 @@ impl Connection {
         if descriptor.is_some() {
             control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
         }
-        sendmsg(&self.socket, &[IoSlice::new(bytes)], &mut control, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
+        sendmsg(
+            self.socket.get_ref(),
+            &[IoSlice::new(bytes)],
+            &mut control,
+            SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+        )
     }
 }
 
-pub fn watch(socket: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+impl Drop for Connection {
+    /// The socket itself is closed a little later, so the process is told now.
+    fn drop(&mut self) {
+        let _ = rustix::net::shutdown(self.socket.get_ref(), Shutdown::Both);
+    }
+}
+
+/// Reads without waiting: how many bytes, who sent them, and the descriptors that came too. Those count as the
+/// sender's, or as the socket's user's if the kernel does not say who that is.
+pub fn receive_with_descriptors(
+    socket: &Lent,
+    buffer: &mut [u8],
+    descriptors: &mut impl Extend<Lent>,
+) -> io::Result<(usize, Option<UnixCredentials>)> {
+    // This is nix's call because rustix cannot represent the pid of a sender in an outer namespace.
+    let mut space = nix::cmsg_space!(libc::ucred, [i32; SCM_MAX_FD]);
+    let (flags, mut buffers) =
+        (MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC, [IoSliceMut::new(buffer)]);
+    let received = recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut space), flags)?;
+    let (mut numbers, mut sender) = (Vec::new(), None);
+    for message in received.cmsgs()? {
+        match message {
+            ControlMessageOwned::ScmRights(new) => numbers.extend(new),
+            ControlMessageOwned::ScmCredentials(credentials) => sender = Some(credentials),
+            _ => {}
+        }
+    }
+    let user = sender.map_or(socket.user, |sender| sender.uid());
+    // SAFETY: the kernel has just given this process these descriptors.
+    descriptors.extend(numbers.into_iter().map(|fd| Lent::new(user, unsafe { OwnedFd::from_raw_fd(fd) })));
+    Ok((received.bytes, sender))
+}
+
+/// `socket` must own its descriptor.
+pub fn watch<T: AsRawFd>(socket: T, interest: Interest) -> io::Result<AsyncFd<T>> {
     // SAFETY: the `AsyncFd` owns the descriptor, and this module never replaces or closes it meanwhile.
     Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
 }

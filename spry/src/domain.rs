@@ -146,7 +146,12 @@ impl Domain {
     pub fn state_error(&self) -> Option<String> {
         let lasting =
             if self.is_home() { vec![self.ledger.dir().to_owned()] } else { Vault::parts(&self.vault) };
-        lasting.iter().filter(|dir| dir.exists()).chain([&self.work]).find_map(|dir| state::fault(dir))
+        lasting
+            .iter()
+            .filter(|dir| dir.exists())
+            .chain([&self.work])
+            .find_map(|dir| state::fault(dir))
+            .or_else(|| self.notices.stray())
     }
 
     /// A new private directory, which goes when it is dropped.

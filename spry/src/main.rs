@@ -21,6 +21,7 @@ mod domain;
 mod edges;
 mod home;
 mod identity;
+mod lent;
 mod logging;
 mod operator;
 mod peers;

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -21,6 +21,7 @@ use wire::local::{Record, Welcome};
 
 use super::slots::serial;
 use crate::connection::{Connection, watch};
+use crate::lent::{self, Lent};
 use crate::logging::alarm;
 use crate::{log, state};
 
@@ -102,11 +103,17 @@ impl Ledger {
         Ok(Entry { ledger: self.clone(), founder, path, identity, returned })
     }
 
-    /// Where to send the new connection of the process that has this lease.
-    pub fn way_back(&self, lease: OwnedFd) -> Option<Sender<Return>> {
-        // Anyone who can see a file can open it as a mere path.
-        rustix::fs::fcntl_getfl(&lease).ok().filter(|flags| flags.contains(OFlags::RDWR))?;
-        self.returning().get(&identity(&File::from(lease).metadata().ok()?)).cloned()
+    /// Where to send the new connection of the process that has this lease. Fails with whether it ever was one.
+    pub async fn way_back(&self, lease: Lent) -> Result<Sender<Return>, bool> {
+        let examine = |lease: OwnedFd| {
+            // Anyone who can see a file can open it as a mere path.
+            rustix::fs::fcntl_getfl(&lease).ok().filter(|flags| flags.contains(OFlags::RDWR))?;
+            File::from(lease).metadata().ok()
+        };
+        let lease = lease.apply(examine).await.ok_or(false)?;
+        let way_back = self.returning().get(&identity(&lease)).cloned();
+        way_back
+            .ok_or_else(|| lease.file_type().is_fifo() && lease.uid() == rustix::process::geteuid().as_raw())
     }
 
     fn returning(&self) -> MutexGuard<'_, HashMap<Identity, Sender<Return>>> {
@@ -129,23 +136,28 @@ impl Entry {
     /// For a process that has no connection: its next one, or `None` once it has ended.
     pub async fn await_return(&mut self) -> Option<Return> {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let lease = loop {
-            let opened = rustix::fs::open(&self.path, flags, Mode::empty()).map_err(io::Error::from);
-            match opened.and_then(|lease| watch(lease, Interest::READABLE)) {
-                Ok(lease) => break lease,
+        loop {
+            // Even so, a process that is splicing into its lease holds up whoever opens, reads or closes it.
+            let (path, founder) = (self.path.clone(), self.founder);
+            let look = move || {
+                let lease = rustix::fs::open(path, flags, Mode::empty())?;
+                // A FIFO that has lost its writer before it was opened never shows as ready.
+                let is_held = rustix::io::read(&lease, &mut [0; 4096]) != Ok(0);
+                io::Result::Ok(is_held.then(|| Lent::new(founder, lease)))
+            };
+            let watched =
+                |lease: Option<Lent>| lease.map(|lease| watch(lease, Interest::READABLE)).transpose();
+            match lent::run(founder, look).await.and_then(watched) {
+                Ok(None) => return None,
+                Ok(Some(lease)) => tokio::select! {
+                    returned = self.returned.recv() => return returned,
+                    _ = lease.readable() => {}
+                },
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return None,
                 // That Spry is out of descriptors says nothing of the process.
                 Err(_) => tokio::time::sleep(std::time::Duration::from_secs(1)).await,
             }
-        };
-        // A FIFO that has lost its writer before it was opened never shows as ready.
-        while rustix::io::read(lease.get_ref(), &mut [0; 4096]) != Ok(0) {
-            tokio::select! {
-                connection = self.returned.recv() => return connection,
-                ready = lease.readable() => ready.ok()?.clear_ready(),
-            }
         }
-        None
     }
 
     pub fn close(self) {

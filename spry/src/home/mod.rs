@@ -19,7 +19,7 @@ mod users;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use tokio::time::timeout;
 use wire::local::request::Kind as Request;
 use wire::local::response::Kind as Response;
@@ -50,22 +50,24 @@ pub async fn admit(domain: Arc<Domain>, mut connection: Connection) {
     connection.limit = MODEST;
     let Ok(Ok(first)) = timeout(GREETING, connection.receive()).await else { return };
     let lease = connection.descriptor();
-    let greet = || {
+    let greet = async {
         let Request::Hello(hello) = first else { bail!("a connection to Spry must start with hello") };
         let Domain { name, home, ledger, .. } = &*domain;
         ensure!(domain.is_home(), "this Spry serves {name}, but programs start at {home}; run spin there");
         let welcome = domain.welcome(hello)?;
-        let unknown = || {
+        let Some(lease) = lease else { return Ok((welcome, None, false)) };
+        let way_back = ledger.way_back(lease).await.map_err(|was_a_lease| {
             let dir = ledger.dir().display();
             let reason =
                 format!("{home}'s ledger has lost this process: {dir} was damaged; start the program again");
-            domain.notices.turn_away(seat.uid, connection.sender, &reason);
-            reason
-        };
-        let way_back = lease.map(|lease| ledger.way_back(lease).with_context(unknown)).transpose()?;
-        Ok((welcome, way_back, hello.forked))
+            if was_a_lease {
+                domain.notices.turn_away(connection.sender, &reason);
+            }
+            anyhow!(reason)
+        })?;
+        Ok((welcome, Some(way_back), hello.forked))
     };
-    match greet() {
+    match greet.await {
         Ok((welcome, None, _)) => {
             Process::new(&domain, seat).start(connection, Response::Welcome(welcome)).await
         }

@@ -9,11 +9,13 @@ use nix::sys::socket::UnixCredentials;
 use wire::local::Notice;
 use wire::local::notice::Kind;
 
-use crate::logging::Throttle;
+use crate::logging::{Throttle, alarm};
 use crate::peers::Tally;
 
 /// In characters.
 const LONGEST_TEXT: usize = 1024;
+/// For how long a process that was turned away counts as a fault of the state directory.
+const STRAY_SECONDS: u64 = 300;
 
 /// By peer, why one process is going on without something of that peer's.
 pub type Degradations = Arc<BTreeMap<String, String>>;
@@ -22,6 +24,7 @@ pub type Degradations = Arc<BTreeMap<String, String>>;
 pub struct Notices {
     pub stops: Tally,
     pub refusals: Tally,
+    strays: Tally,
     /// By user and kind, so that no flood of refusals hides a stop.
     logs: Mutex<HashMap<(u32, Kind), Throttle>>,
     /// Each is held by one process.
@@ -43,10 +46,17 @@ impl Notices {
         logs.entry((founder, notice.kind())).or_default().log(format_args!("{line}"));
     }
 
-    /// Spry's own refusal to take a process back.
-    pub fn turn_away(&self, founder: u32, sender: UnixCredentials, reason: &str) {
-        let (kind, message, program) = (Kind::Refusal.into(), reason.to_owned(), "unknown".to_owned());
-        self.take(founder, sender, &Notice { kind, message, program, peer: String::new() });
+    /// Notes that a process has come back with a lease that the ledger no longer has.
+    pub fn turn_away(&self, sender: UnixCredentials, reason: &str) {
+        let line = format!("process {} of user {}: {reason}", sender.pid(), sender.uid());
+        if self.strays.add(&line).is_none_or(|before| before.seconds_ago >= STRAY_SECONDS) {
+            alarm(format_args!("{line}"));
+        }
+    }
+
+    /// The latest such process, if it was recent. Spry cannot see one end.
+    pub fn stray(&self) -> Option<String> {
+        self.strays.latest().filter(|latest| latest.seconds_ago < STRAY_SECONDS).map(|latest| latest.cause)
     }
 
     /// The process counts as degraded for as long as it keeps the result.

@@ -23,12 +23,16 @@ use wire::peer::Ready;
 use wire::peer::envelope::Kind;
 
 use super::users::Seat;
+use crate::connection::receive_with_descriptors;
 use crate::edges::Edges;
+use crate::lent::{self, Lent};
 use crate::peers::Link;
 use crate::resources::Handles;
 
 /// Enough to fill the smallest send buffer's quarter, beyond which a Unix socket is not writable.
 const BALLAST: [u8; 2048] = [0; _];
+/// More messages than a placeholder's buffer holds, so only a writer that keeps up is left with some.
+const MOST_TAKEN: usize = 64;
 const SEND: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 /// Where the real thing is open.
@@ -45,7 +49,7 @@ pub struct Placeholders {
 }
 
 struct Placeholder {
-    ours: OwnedFd,
+    ours: Lent,
     holder: Holder,
     _seat: Seat,
     /// What Spin knows of the descriptor, for a process that is sent it.
@@ -57,6 +61,8 @@ struct Placeholder {
     tokens: usize,
     /// It has been shut down, which cannot be undone.
     ended: bool,
+    /// Spin never sends any through it.
+    has_brought_descriptors: bool,
 }
 
 impl Placeholders {
@@ -87,7 +93,7 @@ impl Placeholders {
         let _seat = seat.ok_or(rustix::io::Errno::NFILE)?;
         let (ours, theirs) =
             net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        let handle = self.handle(&theirs)?;
+        let (ours, handle) = (Lent::new(_seat.uid, ours), self.handle(&theirs)?);
         sockopt::set_socket_send_buffer_size(&theirs, 0)?;
         self.edges.add(&ours, handle)?;
         match &holder {
@@ -95,8 +101,17 @@ impl Placeholders {
             Holder::Peer(link) => link.send(0, Kind::Expect(handle)),
         }
         let (ready, lapsed, description) = (PollFlags::OUT, PollFlags::empty(), Vec::new());
-        let placeholder =
-            Placeholder { ours, holder, _seat, description, ready, lapsed, tokens: 0, ended: false };
+        let placeholder = Placeholder {
+            ours,
+            holder,
+            _seat,
+            description,
+            ready,
+            lapsed,
+            tokens: 0,
+            ended: false,
+            has_brought_descriptors: false,
+        };
         self.all().insert(handle, placeholder);
         Ok((handle, theirs))
     }
@@ -118,19 +133,25 @@ impl Placeholders {
     }
 
     /// Uses the process's end to make a placeholder exactly as ready as the real thing.
-    pub fn settle(&self, theirs: &OwnedFd, description: Vec<u8>) {
-        let mut all = self.all();
-        if let Some(placeholder) = self.handle(theirs).ok().and_then(|handle| all.get_mut(&handle)) {
+    pub fn settle(&self, theirs: Lent, description: Vec<u8>) {
+        self.with(theirs, |placeholder, theirs| {
             placeholder.description = description;
             placeholder.lower(theirs);
             placeholder.raise(false);
-        }
+        });
     }
 
     /// Empty unless the descriptor is a placeholder.
-    pub fn describe(&self, theirs: &OwnedFd) -> Vec<u8> {
-        let handle = self.handle(theirs).ok();
-        handle.and_then(|handle| Some(self.all().get(&handle)?.description.clone())).unwrap_or_default()
+    pub fn describe(&self, theirs: Lent) -> Vec<u8> {
+        self.with(theirs, |placeholder, _| placeholder.description.clone()).unwrap_or_default()
+    }
+
+    /// If the descriptor is a placeholder, it is closed by the time that this returns, so the process's own `close`
+    /// is the last. That cannot block, since only Spry has sent it anything.
+    fn with<T>(&self, theirs: Lent, work: impl FnOnce(&mut Placeholder, &OwnedFd) -> T) -> Option<T> {
+        let mut all = self.all();
+        let placeholder = all.get_mut(&self.handle(&theirs).ok()?)?;
+        Some(work(placeholder, &theirs.into_inner()))
     }
 
     /// Closes what no process holds any more. A call that follows a `close` must find it done.
@@ -146,6 +167,7 @@ impl Placeholders {
                 Holder::Here(handles) => handles.forget(handle),
                 Holder::Peer(link) => link.send(0, Kind::Forget(handle)),
             }
+            self.edges.remove(&placeholder.ours);
             all.remove(&handle);
         }
     }
@@ -196,9 +218,20 @@ impl Placeholder {
     }
 
     /// Also discards whatever a process outside Spin writes to a placeholder.
-    fn take_ballast(&self) {
-        let take = || net::recv(&self.ours, &mut [0_u8; 1], RecvFlags::DONTWAIT);
-        while self.ready.contains(PollFlags::OUT) && matches!(take(), Ok((1.., _))) {}
+    fn take_ballast(&mut self) {
+        for _ in 0..MOST_TAKEN {
+            if !self.ready.contains(PollFlags::OUT)
+                || self.has_brought_descriptors && lent::is_backed_up(self.ours.user)
+            {
+                return;
+            }
+            let mut descriptors = Vec::new();
+            // Descriptors must be taken, or the kernel would close them on this thread.
+            if !matches!(receive_with_descriptors(&self.ours, &mut [0], &mut descriptors), Ok((1.., _))) {
+                return;
+            }
+            self.has_brought_descriptors |= !descriptors.is_empty();
+        }
     }
 
     fn is_hung_up(&self) -> bool {

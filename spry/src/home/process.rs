@@ -1,7 +1,7 @@
 //! A process at home: one task, which answers its requests one at a time.
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -26,6 +26,7 @@ use super::slots::Slot;
 use super::users::Seat;
 use crate::connection::Connection;
 use crate::domain::{Domain, failure};
+use crate::lent::Lent;
 use crate::log;
 use crate::peers::Host;
 use crate::resources::Who;
@@ -169,19 +170,22 @@ impl Process {
         let response = match request {
             Request::Hello(hello) => Response::Welcome(domain.welcome(hello)?),
             Request::Pagemap(_) => {
-                return Ok(Some((DONE, Some(domain.root.pagemap(lent().ok(), user())?))));
+                let (root, user) = (domain.root.clone(), user());
+                let proof = Lent::new(sender.uid(), lent().ok().map(Lent::into_inner));
+                let pagemap = proof.apply(move |proof| root.pagemap(proof, user)).await?;
+                return Ok(Some((DONE, Some(pagemap))));
             }
             Request::Reach(reach) => {
                 self.choose(&reach.domain, false)?.reach(reach.insist).await.err().unwrap_or(DONE)
             }
             Request::Plant(plant) => {
-                let clone = domain.root.take_clone(lent().ok(), user())?;
+                let clone = domain.root.take_clone(lent().ok().as_ref().map(AsFd::as_fd), user())?;
                 self.plant(&plant.domain, clone, requests).await?
             }
             Request::Move(departure) => self.travel(departure, requests).await?,
             Request::Call(call) => {
                 let who = Who { user: user(), ..domain.who() };
-                Response::Reply(domain.resources.call(&domain.handles, &who, call).await)
+                Response::Reply(domain.resources.call_at_home(&domain.handles, &who, call).await)
             }
             Request::Release(release) => {
                 Response::Reply(domain.controls.release(&domain.who(), release).await)
@@ -189,13 +193,13 @@ impl Process {
             Request::Forward(forward) => self.forward(forward).await?,
             Request::Reserve(owner) => return self.reserve(&owner).await.map(Some),
             Request::Settle(description) => {
-                domain.placeholders.settle(&lent()?, description);
+                domain.placeholders.settle(lent()?, description);
                 reply(Ok(Vec::new()))
             }
             Request::Stdin(handle) => {
-                Response::Reply(domain.resources.adopt_stdin(&domain.handles, handle, lent()?))
+                Response::Reply(domain.resources.adopt_stdin(&domain.handles, handle, lent()?).await)
             }
-            Request::Identify(_) => reply(Ok(domain.placeholders.describe(&lent()?))),
+            Request::Identify(_) => reply(Ok(domain.placeholders.describe(lent()?))),
             Request::Claim(claim) => {
                 reply(domain.claims.decide(self.founder.uid, claim).map(String::into_bytes))
             }

@@ -10,13 +10,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use rustix::event::PollFlags;
+use rustix::fs::FileType;
 use rustix::io::Errno;
 use wire::local::Reply;
 use wire::peer::Ready;
 
 use super::Result;
 use super::file::OpenFile;
+use super::stdin::Input;
 use crate::edges::Edges;
+use crate::lent::Lent;
 use crate::rules::Rules;
 
 /// Keeps one home from using up the daemon's descriptors.
@@ -27,6 +30,8 @@ pub struct Handles(Mutex<Table>);
 pub struct Table {
     /// `None` while a handle is only expected.
     files: BTreeMap<u64, Option<OpenFile>>,
+    /// For each file that is a standard input. Such a file is closed off the event loop.
+    inputs: BTreeMap<u64, Input>,
     /// Those that the files were last judged by.
     rules: Option<Arc<Rules>>,
     edges: Edges,
@@ -43,6 +48,7 @@ impl Handles {
             let edges = Edges::new(epoll, on_change);
             Self(Mutex::new(Table {
                 files: BTreeMap::new(),
+                inputs: BTreeMap::new(),
                 rules: None,
                 edges,
                 announce: Box::new(announce),
@@ -57,7 +63,7 @@ impl Handles {
     pub fn forget(&self, handle: u64) {
         let mut table = self.table();
         if let Some(Some(file)) = table.files.remove(&handle) {
-            table.edges.remove(&file.fd);
+            table.close(handle, file);
         }
     }
 
@@ -75,9 +81,20 @@ impl Table {
                 std::fs::read_link(format!("/proc/self/fd/{}", file.fd.as_raw_fd())).unwrap_or_default();
             !old.named.keeps_open(&new.named, &file.grant.rule, real.as_os_str().as_bytes())
         };
-        for file in self.files.values_mut().filter_map(|file| file.take_if(is_outdated)) {
-            self.edges.remove(&file.fd);
+        let outdated =
+            self.files.iter_mut().filter_map(|(&handle, file)| Some((handle, file.take_if(is_outdated)?)));
+        Vec::from_iter(outdated).into_iter().for_each(|(handle, file)| self.close(handle, file));
+    }
+
+    fn close(&mut self, handle: u64, file: OpenFile) {
+        self.edges.remove(&file.fd);
+        if let Some(input) = self.inputs.remove(&handle) {
+            drop(Lent::new(input.user, file));
         }
+    }
+
+    pub(super) fn input(&self, handle: u64) -> Option<Input> {
+        self.inputs.get(&handle).cloned()
     }
 
     pub(super) fn get(&mut self, handle: u64) -> Result<&mut OpenFile> {
@@ -90,19 +107,42 @@ impl Table {
         handle: u64,
         open: impl FnOnce(&mut Self) -> Result<(OpenFile, Reply)>,
     ) -> Result<Reply> {
+        self.check_expected(handle)?;
+        let (file, reply) = open(self)?;
+        let pollable = self.watch(handle, &file)?;
+        Ok(self.insert(handle, OpenFile { pollable, ..file }, reply))
+    }
+
+    /// The same for a standard input.
+    pub(super) fn add_input(&mut self, handle: u64, file: Lent<OpenFile>, input: Input) -> Result<Reply> {
+        self.check_expected(handle)?;
+        // To poll a file on FUSE is to wait for its server.
+        let is_stream = matches!(file.kind, FileType::Fifo | FileType::Socket | FileType::CharacterDevice);
+        let pollable = is_stream && self.watch(handle, &file)?;
+        self.inputs.insert(handle, input);
+        Ok(self.insert(handle, OpenFile { pollable, ..file.into_inner() }, Reply::default()))
+    }
+
+    fn check_expected(&self, handle: u64) -> Result<()> {
         match self.files.get(&handle) {
-            Some(None) if self.files.len() > MAX_HANDLES => return Err(Errno::NFILE.into()),
-            Some(None) => {}
-            _ => return Err(Errno::STALE.into()),
+            Some(None) if self.files.len() > MAX_HANDLES => Err(Errno::NFILE.into()),
+            Some(None) => Ok(()),
+            _ => Err(Errno::STALE.into()),
         }
-        let (mut file, reply) = open(self)?;
-        file.pollable = match self.edges.add(&file.fd, handle) {
-            Err(Errno::PERM | Errno::BADF) => false,
-            added => added.map(|()| true)?,
-        };
+    }
+
+    /// Says whether the file is ever unready.
+    fn watch(&self, handle: u64, file: &OpenFile) -> Result<bool> {
+        match self.edges.add(&file.fd, handle) {
+            Err(Errno::PERM | Errno::BADF) => Ok(false),
+            added => Ok(added.map(|()| true)?),
+        }
+    }
+
+    fn insert(&mut self, handle: u64, file: OpenFile, reply: Reply) -> Reply {
         let (pollable, secrets) = (file.pollable, file.grant.labels.iter().cloned().collect());
         self.files.insert(handle, Some(file));
-        Ok(Reply { pollable, secrets, result: handle.cast_signed(), ..reply })
+        Reply { pollable, secrets, result: handle.cast_signed(), ..reply }
     }
 
     /// Announces a file's readiness, less `except`, if that is news or something `fresh` has happened.

@@ -15,7 +15,7 @@ mod twins;
 
 use std::fs::File;
 use std::net::Shutdown;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -78,11 +78,8 @@ impl Root {
 
     /// Waits for the root process to die, or to be given up.
     pub async fn lost(&self) -> anyhow::Error {
-        let watched = self
-            .exchange
-            .0
-            .try_clone()
-            .and_then(|it| crate::connection::watch(it.into(), Interest::READABLE));
+        let watched =
+            self.exchange.0.try_clone().and_then(|it| crate::connection::watch(it, Interest::READABLE));
         match watched {
             Ok(watched) => drop(watched.readable().await),
             Err(error) => return error.into(),
@@ -133,14 +130,14 @@ impl Root {
         Ok(serde_json::from_str(&facts)?)
     }
 
-    /// The page map of whoever made `proof`: a process that has changed its user cannot open its own.
+    /// The page map of whoever made `proof`: a process that has changed its user cannot open its own. Blocks.
     pub fn pagemap(&self, proof: Option<OwnedFd>, user: Option<Account>) -> Result<OwnedFd> {
         carried(self.line()?.ask(Word::Pagemap(Sender { user }), proof.as_ref().map(AsFd::as_fd))?.1)
     }
 
-    pub fn take_clone(&self, proof: Option<OwnedFd>, user: Option<Account>) -> Result<Throwaway> {
+    pub fn take_clone(&self, proof: Option<BorrowedFd>, user: Option<Account>) -> Result<Throwaway> {
         let line = self.line()?;
-        line.send(Word::Clone(Sender { user }), proof.as_ref().map(AsFd::as_fd))?;
+        line.send(Word::Clone(Sender { user }), proof)?;
         Ok(Throwaway(line))
     }
 

@@ -16,7 +16,7 @@ const ALICE: u32 = 61001;
 const BOB: u32 = 61002;
 
 /// Credentials belong to a thread.
-fn as_user<T: Send>(user: u32, work: impl FnOnce() -> T + Send) -> T {
+pub fn as_user<T: Send>(user: u32, work: impl FnOnce() -> T + Send) -> T {
     let (uid, gid) = (Uid::from_raw(user), Gid::from_raw(user));
     std::thread::scope(|scope| {
         let thread = scope.spawn(|| {
