@@ -140,7 +140,7 @@ function call(call: Call) {
     failure !== undefined
       ? [["waiting in vain", "failed", end - begin]]
       : abroad === undefined
-        ? []
+        ? [["waiting for the reply", "call", end - begin]]
         : [
             ["on the way out", "way", way],
             [`working at ${call.to.domain}`, "abroad", abroad],

@@ -16,9 +16,13 @@ export const route = (item: Move | Call) =>
   `${item.from.domain} ${isMove(item) ? "→" : "⇄"} ${item.to.domain}`;
 export const cause = (item: Move | Call) => (isMove(item) ? item.half.what[2] : item.cause);
 
-/** The time that it took, less the owner's work. */
+/** The time that it took, less the owner's work. A call that brought no result counts as none. */
 const cost = (item: Move | Call) =>
-  isMove(item) ? item.end - item.begin : item.abroad === undefined ? 0 : item.end - item.begin - item.abroad;
+  isMove(item)
+    ? item.end - item.begin
+    : item.isFinished && item.failure === undefined
+      ? item.end - item.begin - (item.abroad ?? 0)
+      : 0;
 const withVisits = (items: Item[]) =>
   inOrder(items.flatMap((item) => [item, ...(isMark(item) && item.visit ? itemsOf(item.visit) : [])]));
 
