@@ -101,6 +101,7 @@ test-rust: tools $(OUT)/criu
 # For example: make test-python PYTEST="-x -k ed25519"
 test-python: all $(VENV)/requirements.txt
 	@scripts/install-tools test-python
+	cargo build --release -p spry -p spin-view --examples
 	@$(PYTHON_AS_ROOT) -m pytest -n $(WORKERS) --dist worksteal $(PYTEST)
 
 test-long: all $(VENV)/requirements.txt build/emulator/kernel

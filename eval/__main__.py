@@ -7,6 +7,7 @@ from subprocess import SubprocessError
 
 from eval import (
     audit,
+    calls,
     distance,
     footprint,
     handshake,
@@ -28,6 +29,7 @@ PARTS = {
     part.__name__.removeprefix("eval."): part
     for part in (
         handshake,
+        calls,
         audit,
         distance,
         throughput,

@@ -7,11 +7,13 @@ from statistics import median
 from eval import plots
 from eval.report import Report
 from eval.samples import alternate, alternate_afresh, percentile, spread
-from eval.servers import NATIVE, PKCS11, SPIN, Server, contenders, pkcs11
+from eval.servers import BY_CALLS, NATIVE, PKCS11, SPIN, Server, contenders, keyless, pkcs11
 from eval.tools import cpu_times
+from lab.nginx import CALLS
 
 LIMITS = {"RSA-2048": 2.0, "P-256": 1.5}
 REQUESTS = 50
+OVER_TCP = f"{PKCS11} over TCP"
 
 
 def turn(server: Server) -> tuple[list[float], float]:
@@ -21,7 +23,8 @@ def turn(server: Server) -> tuple[list[float], float]:
 
 
 def servers(kind: str, labs: ExitStack) -> dict[str, Server]:
-    started = contenders(labs, kind) | {f"{PKCS11} over TCP": pkcs11(labs, kind, over_tcp=True)}
+    started = contenders(labs, kind) | {OVER_TCP: pkcs11(labs, kind, over_tcp=True)}
+    started[BY_CALLS] = keyless(labs, kind, policy=CALLS)
     alternate(started, 2, turn)
     return started
 
@@ -41,7 +44,12 @@ def measure(report: Report) -> None:
             ]
             rows.append([kind, name, *latency, spread(cpu[name]), median(cpu[name]) / median(cpu[NATIVE])])
         report.at_most(
-            f"Request with a full handshake, {kind}, against native",
+            f"Request with a full handshake, {kind}, by calls, against {OVER_TCP}",
+            median(times[BY_CALLS]) / median(times[OVER_TCP]),
+            1,
+        )
+        report.at_most(
+            f"Request with a full handshake, {kind}, by process visits, against native",
             median(times[SPIN]) / median(times[NATIVE]),
             limit,
         )

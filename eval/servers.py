@@ -11,7 +11,7 @@ from lab import Deployment, Host, Key, Lab, Site
 from lab.hosts import Word
 from lab.nginx import CONFIGURATION, HTTPS, POLICY
 
-NATIVE, SPIN, PKCS11 = "native", "Spin", "PKCS#11"
+NATIVE, SPIN, BY_CALLS, PKCS11 = "native", "Spin", "Spin, by calls", "PKCS#11"
 SOFTHSM = "/usr/lib/softhsm/libsofthsm2.so"
 P11_KIT_CLIENT = "/usr/lib/x86_64-linux-gnu/pkcs11/p11-kit-client.so"
 PIN = "1234"

@@ -20,6 +20,7 @@ class Entry(NamedTuple):
     peer: str
     host: str
     program: str
+    input: str
 
 
 def audited(policy: str, mode: str = "on") -> str:

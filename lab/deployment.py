@@ -36,6 +36,7 @@ class Move:
     first: bool
     labelled: int
     time: float
+    is_call: bool
 
 
 class Trace:
@@ -48,7 +49,17 @@ class Trace:
 
     def moves(self) -> list[Move]:
         return [
-            Move(e["from"], e["to"], e["cause"], e["bytes"], e["pid"], e["first"], e["labelled"], e["time"])
+            Move(
+                e["from"],
+                e["to"],
+                e["cause"],
+                e["bytes"],
+                e["pid"],
+                e["first"],
+                e["labelled"],
+                e["time"],
+                "scope" in e,
+            )
             for e in self.events()
             if e["event"] == "migrate"
         ]

@@ -194,6 +194,19 @@ class Host:
                     found.append(pid)
         return found
 
+    def executors(self) -> list[int]:
+        """The processes that hold keys for call visits."""
+        found = []
+        for pid in self.pids():
+            with suppress(OSError):
+                if status(pid, "Name") == ["spry-executor"]:
+                    found.append(pid)
+        return found
+
+    def converse(self, *argv: Word) -> subprocess.Popen[str]:
+        """Starts a program with a pipe for each of its standard streams."""
+        return self._start(("timeout", PATIENCE, *argv), {}, subprocess.PIPE, subprocess.PIPE)
+
     def _start(
         self, argv: tuple[Word, ...], env: Mapping[str, str], stdin: int, output: int
     ) -> subprocess.Popen[str]:

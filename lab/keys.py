@@ -11,7 +11,9 @@ KINDS = {
     "RSA-4096": "RSA -pkeyopt rsa_keygen_bits:4096",
     "P-256": "EC -pkeyopt ec_paramgen_curve:P-256",
     "P-384": "EC -pkeyopt ec_paramgen_curve:P-384",
+    "P-521": "EC -pkeyopt ec_paramgen_curve:P-521",
     "Ed25519": "ED25519",
+    "Ed448": "ED448",
     "SM2": "SM2",
 }
 PUBLIC_NUMBERS = {"modulus", "pub"}

@@ -44,7 +44,9 @@ class Daemon(Site):
         for directory in (LIVE, ARCHIVE):
             lab.customer.file(directory).mkdir(parents=True)
         configuration = "pcre_jit on;\n" + CONFIGURATION.replace("root html;", f"root html; {REGEX_LOCATION}")
-        super().__init__(lab, lab.cdn, self.issue("RSA-2048"), deployment.spin(), SETTINGS, configuration)
+        # To upgrade itself, nginx must know its own path.
+        under = [*deployment.spin(), "sh", "-c", 'exec "$(command -v "$0")" "$@"']
+        super().__init__(lab, lab.cdn, self.issue("RSA-2048"), under, SETTINGS, configuration)
         assert self.process.wait() == 0
         self.ready()
         wait_until(lambda: len(self.workers()) == 2, "both workers")

@@ -1,16 +1,15 @@
-"""Three tenants behind one CDN: first in one nginx, and then in an nginx each."""
+"""Three tenants behind one CDN: by calls from one nginx, by moving one nginx, and by moving an nginx each."""
 
 from lab import Lab, Search
 from lab.hosts import main
 from lab.tenants import NAMES, Cookie, Tenants
 
 
-def show(exclusive: bool) -> None:
-    print(
-        "An nginx for each tenant, with `exclusive: true`" if exclusive else "One nginx for all", flush=True
-    )
+def show(visits: str, exclusive: bool) -> None:
+    layout = "An nginx for each tenant, with `exclusive: true`" if exclusive else "One nginx for all"
+    print(f"{layout}, and `visits: {visits}`", flush=True)
     with Lab("cdn", *NAMES) as lab:
-        tenants = Tenants(lab, exclusive)
+        tenants = Tenants(lab, exclusive, visits=visits)
         tenants.start()
         cookie = Cookie()
         with tenants.request_in_flight(NAMES[0], cookie):
@@ -26,8 +25,9 @@ def show(exclusive: bool) -> None:
 
 
 def run() -> None:
-    show(exclusive=False)
-    show(exclusive=True)
+    show("call", exclusive=False)
+    show("process", exclusive=False)
+    show("process", exclusive=True)
 
 
 if __name__ == "__main__":

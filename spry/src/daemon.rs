@@ -120,7 +120,11 @@ fn serve_as(
         sd_notify::notify(false, &[sd_notify::NotifyState::Ready]).context("cannot tell systemd")?;
         tokio::spawn(accept(listener, domain.clone()));
         // Checking now spares the first visit the wait, and tells the operator before any process.
-        tokio::spawn(async {
+        let needs_criu = policy.needs_criu(name);
+        tokio::spawn(async move {
+            if !needs_criu {
+                return Ok(());
+            }
             let checked = blocking("checking CRIU", move || domain.root.check_criu()).await;
             checked.map_err(|error| alarm(format_args!("no process can move: {error:#}")))
         });

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use wire::local::{Failure, Hello, Welcome};
 
 use crate::controls::Controls;
-use crate::home::{Claims, Hashes, Ledger, Notices, Placeholders, Slots, Users};
+use crate::home::{Claims, Hashes, Ledger, Notices, Placeholders, Slots, StandIns, Users};
 use crate::peers::{self, Capture, Peers};
 use crate::resources::{Handles, Resources, Who};
 use crate::root::Root;
@@ -48,6 +48,7 @@ pub struct Domain {
     pub store: Arc<Store>,
     pub placeholders: Arc<Placeholders>,
     pub claims: Claims,
+    pub stand_ins: StandIns,
     /// At home, its own resources that are open. A visitor's are its link's.
     pub handles: Arc<Handles>,
     pub resources: Resources,
@@ -88,6 +89,7 @@ impl Domain {
             store: Store::start(files),
             placeholders,
             claims: Claims::default(),
+            stand_ins: StandIns::default(),
             handles,
             resources: Resources::new(rules.clone(), controls.clone(), root.calls()?),
             controls,

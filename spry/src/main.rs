@@ -6,6 +6,7 @@
 //!
 //! - `home` serves the processes that started here, and `visitor` those that come from home.
 //! - `controls` limits and logs what is done with this domain's secrets.
+//! - `keys` has the executor, a process that holds the keys that are used by calls.
 //! - `peers` keeps the links between domains.
 //! - `reload` puts a policy into force, and `operator` reports to whoever runs Spry.
 //! - `root` is a second process, for what needs privilege.
@@ -21,6 +22,7 @@ mod domain;
 mod edges;
 mod home;
 mod identity;
+mod keys;
 mod lent;
 mod logging;
 mod operator;
@@ -98,6 +100,9 @@ enum Command {
     /// Check the images on standard input, for the root process
     #[command(hide = true)]
     CheckImages(root::Checker),
+    /// Hold keys and sign with them, for the Spry on standard input
+    #[command(hide = true)]
+    Executor,
 }
 
 fn main() -> ExitCode {
@@ -140,6 +145,7 @@ fn run(command: Command) -> Result<()> {
         Command::Doctor(target) => operator::doctor::examine(&target),
         Command::Trial(options) => daemon::trial(options),
         Command::CheckImages(checker) => checker.run(),
+        Command::Executor => keys::run_executor(),
     }
 }
 

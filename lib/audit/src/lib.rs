@@ -39,6 +39,9 @@ pub struct Event {
     #[serde(skip_serializing_if = "String::is_empty")]
     pub resource: String,
     pub bytes: u64,
+    /// For a call, BLAKE2b-256 of what was signed, in hex.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub input: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -78,13 +81,13 @@ impl line::Signed for Head {
     const PURPOSE: &str = "audit head";
 }
 
-/// Ten columns with tabs between. A peer chooses some of them, so all are escaped.
+/// Eleven columns with tabs between. A peer chooses some of them, so all are escaped.
 impl fmt::Display for Entry {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let Event { event, peer, host, program, secrets, function, resource, bytes } = &self.event;
+        let Event { event, peer, host, program, secrets, function, resource, bytes, input } = &self.event;
         write!(formatter, "{}", self.number)?;
         let (secrets, bytes) = (secrets.join(","), bytes.to_string());
-        for column in [&self.time, event, &secrets, function, &bytes, resource, peer, host, program] {
+        for column in [&self.time, event, &secrets, function, &bytes, resource, peer, host, program, input] {
             write!(formatter, "\t{}", if column.is_empty() { "-" } else { column }.escape_debug())?;
         }
         Ok(())

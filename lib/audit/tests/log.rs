@@ -196,7 +196,7 @@ fn a_name_cannot_forge_a_line_of_the_listing() {
     stored.writer().append(Event { resource: "/a\n2\tb\x1b".into(), ..release(1) }, &key()).unwrap();
     let listed = entries(&stored.dir).unwrap().next().unwrap().unwrap().to_string();
     assert!(
-        listed.ends_with("\trelease\ttls-key\tEVP_DigestSign\t1\t/a\\n2\\tb\\u{1b}\tcdn\t-\t-"),
+        listed.ends_with("\trelease\ttls-key\tEVP_DigestSign\t1\t/a\\n2\\tb\\u{1b}\tcdn\t-\t-\t-"),
         "{listed}"
     );
 }

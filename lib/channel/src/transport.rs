@@ -37,6 +37,7 @@ impl<S: Stream> Channel<S> {
                 buffer: vec![0; BUFFER],
                 unread: 0..0,
                 message: Vec::new(),
+                limit: wire::frame::MAX_LENGTH,
             },
         }
     }
@@ -80,6 +81,8 @@ pub struct Receiver<S> {
     unread: Range<usize>,
     /// The plaintext so far of a message whose last record has yet to come.
     message: Vec<u8>,
+    /// The longest message to accept.
+    pub limit: usize,
 }
 
 impl<S: Stream> Receiver<S> {
@@ -107,7 +110,7 @@ impl<S: Stream> Receiver<S> {
         let Some(sealed) = rest.get(..u16::from_be_bytes(*header).into()) else { return Ok(None) };
         let length = sealed.len().checked_sub(TAG).ok_or(Error::Damaged)?;
         let start = self.message.len();
-        if start + length > wire::frame::MAX_LENGTH {
+        if start + length > self.limit {
             return Err(Error::TooLong);
         }
         self.message.resize(start + length, 0);

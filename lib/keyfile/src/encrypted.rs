@@ -10,6 +10,7 @@ pub struct Opened<'a> {
     /// Secret, since it would let a peer test guesses at the password.
     ciphertext: &'a [u8],
     pub plaintext: SecretDocument,
+    pub password_length: usize,
 }
 
 /// Whether `der` has the shape of an `EncryptedPrivateKeyInfo`: an algorithm, and the ciphertext.
@@ -21,15 +22,29 @@ pub fn is_envelope(der: &[u8]) -> bool {
 pub fn open<'a>(der: &'a [u8], passwords: &[u8]) -> Result<Opened<'a>, Error> {
     let info = EncryptedPrivateKeyInfoRef::from_der(der).map_err(|_| Error::Cipher)?;
     info.encryption_algorithm.pbes2().ok_or(Error::Cipher)?;
-    let lines = passwords.split(|&byte| byte == b'\n').map(|line| line.strip_suffix(b"\r").unwrap_or(line));
-    let mut plaintexts = lines.filter_map(|password| info.decrypt(password).ok());
-    let plaintext = plaintexts
-        .find(|plaintext| !matches!(key::read(plaintext.as_bytes()), Err(Fault::Malformed)))
+    let lines = passwords.split(|&byte| byte == b'\n').map(password_on);
+    let mut plaintexts = lines.filter_map(|password| Some((info.decrypt(password).ok()?, password.len())));
+    let (plaintext, password_length) = plaintexts
+        .find(|(plaintext, _)| !matches!(key::read(plaintext.as_bytes()), Err(Fault::Malformed)))
         .ok_or(Error::Password)?;
-    Ok(Opened { ciphertext: info.encrypted_data.as_bytes(), plaintext })
+    Ok(Opened { ciphertext: info.encrypted_data.as_bytes(), plaintext, password_length })
+}
+
+/// A line without its end.
+pub fn password_on(line: &[u8]) -> &[u8] {
+    let line = line.strip_suffix(b"\n").unwrap_or(line);
+    line.strip_suffix(b"\r").unwrap_or(line)
 }
 
 impl Opened<'_> {
+    /// `der`, which this was opened from, around another plaintext of the same length. Also gives where that starts.
+    pub fn reseal(&self, der: &[u8], password: &[u8], plaintext: &[u8]) -> Result<(Vec<u8>, usize), Error> {
+        let info = EncryptedPrivateKeyInfoRef::from_der(der).map_err(|_| Error::Cipher)?;
+        let sealed = info.encryption_algorithm.encrypt(password, plaintext).map_err(|_| Error::Cipher)?;
+        let place = key::place(der, self.ciphertext);
+        Ok(([&der[..place.start], &sealed, &der[place.end..]].concat(), place.start))
+    }
+
     /// `der` is what this was opened from, and `found` is in the plaintext.
     pub fn public_parts(&self, der: &[u8], found: &Found) -> [Key; 2] {
         let envelope =

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use der::asn1::{AnyRef, ObjectIdentifier, OctetStringRef};
+use der::asn1::{AnyRef, BitStringRef, ObjectIdentifier, OctetStringRef};
 use der::{Decode, Reader, SliceReader, Tag, TagNumber, Tagged};
 use ed25519_dalek::SigningKey;
 use pkcs8::PrivateKeyInfoRef;
@@ -14,6 +14,8 @@ pub struct Found<'a> {
     pub algorithm: &'static str,
     /// The content of each secret number, as a slice of the encoding.
     pub numbers: Vec<&'a [u8]>,
+    /// RSA's modulus and exponent, or an EC key's point, likewise.
+    pub public: Vec<&'a [u8]>,
     pub derived: Vec<Vec<u8>>,
     /// Free text inside the encoding, which is public.
     pub comment: &'a [u8],
@@ -46,10 +48,7 @@ impl Fault {
 impl Found<'_> {
     /// Where the secret numbers are in `der`, the encoding that this was read from.
     pub fn places(&self, der: &[u8]) -> impl Iterator<Item = Range<usize>> {
-        self.numbers.iter().map(move |number| {
-            let start = number.as_ptr().addr() - der.as_ptr().addr();
-            start..start + number.len()
-        })
+        self.numbers.iter().map(move |number| place(der, number))
     }
 
     pub fn public_part(&self, der: &[u8]) -> Key {
@@ -59,6 +58,12 @@ impl Found<'_> {
             der.iter().zip(&public).map(|(&byte, &public)| if public { byte } else { 0 }).collect();
         Key { algorithm: self.algorithm, skeleton, public, derived: self.derived.clone() }
     }
+}
+
+/// Where a slice of `whole` lies in it.
+pub fn place(whole: &[u8], part: &[u8]) -> Range<usize> {
+    let start = part.as_ptr().addr() - whole.as_ptr().addr();
+    start..start + part.len()
 }
 
 /// Reads a key in any encoding: OpenSSH's, PKCS#8, PKCS#1 or SEC 1. No bytes fit two of them.
@@ -107,7 +112,7 @@ fn pkcs8(der: &[u8]) -> Result<Found<'_>, Fault> {
         "1.3.101.112" => return ed25519(inner),
         "1.3.101.110" => "X25519".into(),
         "1.3.101.111" => "X448".into(),
-        "1.3.101.113" => "Ed448".into(),
+        "1.3.101.113" => return ed448(inner),
         "1.2.840.10040.4.1" => "DSA".into(),
         other => format!("OID {other}"),
     };
@@ -132,6 +137,7 @@ fn rsa<'a>(algorithm: &'static str, der: &'a [u8]) -> Result<Found<'a>, Fault> {
     Ok(Found {
         algorithm,
         numbers: fields[3..].iter().map(|field| field.value()).collect(),
+        public: vec![fields[1].value(), fields[2].value()],
         ..Found::default()
     })
 }
@@ -158,10 +164,9 @@ fn ec<'a>(outer_curve: Option<AnyRef<'a>>, der: &'a [u8]) -> Result<Found<'a>, F
     }
     let algorithm = algorithm_on(curve.or(outer_curve).ok_or(Fault::Malformed)?)?;
     // A library would compute the point in projective form, which is labelled and cannot be predicted.
-    if point.is_none() {
-        return Err(Fault::Unsupported(Error::NoPublicPoint));
-    }
-    Ok(Found { algorithm, numbers: vec![scalar.value()], ..Found::default() })
+    let point =
+        point.ok_or(Fault::Unsupported(Error::NoPublicPoint))?.decode_as::<BitStringRef>()?.raw_bytes();
+    Ok(Found { algorithm, numbers: vec![scalar.value()], public: vec![point], ..Found::default() })
 }
 
 /// The curve decides how OpenSSL signs: a key on the SM2 curve makes SM2 signatures.
@@ -184,6 +189,12 @@ fn ed25519(der: &[u8]) -> Result<Found<'_>, Fault> {
     let seed = <&OctetStringRef>::from_der(der)?.as_bytes();
     let derived = vec![ed25519_public(seed)?.into()];
     Ok(Found { algorithm: "ed25519", numbers: vec![seed], derived, ..Found::default() })
+}
+
+/// Only the executor derives its public key, so it serves for calls alone.
+fn ed448(der: &[u8]) -> Result<Found<'_>, Fault> {
+    let seed = Some(<&OctetStringRef>::from_der(der)?.as_bytes()).filter(|seed| seed.len() == 57);
+    Ok(Found { algorithm: "ed448", numbers: vec![seed.ok_or(Fault::Malformed)?], ..Found::default() })
 }
 
 pub fn ed25519_public(seed: &[u8]) -> Result<[u8; 32], Fault> {

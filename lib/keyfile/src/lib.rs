@@ -12,6 +12,7 @@ mod key;
 mod openssh;
 mod pem;
 mod search;
+mod stand_in;
 mod stray;
 
 use std::ops::Range;
@@ -19,6 +20,7 @@ use std::ops::Range;
 use key::Fault;
 use pem::{Block, Kind};
 pub use search::{LONGEST_KEY, LOOKAHEAD, find_key};
+pub use stand_in::{Private, StandIn, mask_passwords, stand_in};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KeyFile {
@@ -70,7 +72,7 @@ pub enum Error {
     Utf16,
     #[error("a certificate in it, or the key's comment, may spell a key; keep only the key in this file")]
     StrayKey,
-    #[error("the key's algorithm, {0}, is not supported; use an RSA, EC or Ed25519 key")]
+    #[error("the key's algorithm, {0}, is not supported; use an RSA, EC, Ed25519 or Ed448 key")]
     Algorithm(String),
     #[error("the key's curve, {0}, is not supported; use a NIST or brainpool curve, or secp256k1")]
     Curve(String),
@@ -81,6 +83,8 @@ pub enum Error {
     ExplicitCurve,
     #[error("the EC key lacks its public point; add it with `openssl ec -in OLD -out NEW`")]
     NoPublicPoint,
+    #[error("the key has under 192 bits; use a larger one")]
+    TooSmall,
 }
 
 /// `passwords` is the text of the file that has an encrypted key's password on one of its lines.

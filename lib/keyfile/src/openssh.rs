@@ -44,15 +44,16 @@ pub fn read(bytes: &[u8]) -> Result<Found<'_>, Fault> {
     if count != 1 || !envelope.0.is_empty() || private.word()? != private.word()? {
         return Err(Fault::Malformed);
     }
-    let (algorithm, numbers) = key(&mut private)?;
+    let found = key(&mut private)?;
     let comment = private.string()?;
     if !private.0.iter().copied().eq(1..=private.0.len().min(16) as u8) {
         return Err(Fault::Malformed);
     }
-    Ok(Found { algorithm, numbers, comment, ..Found::default() })
+    Ok(Found { comment, ..found })
 }
 
-fn key<'a>(reader: &mut Reader<'a>) -> Result<(&'static str, Vec<&'a [u8]>), Fault> {
+fn key<'a>(reader: &mut Reader<'a>) -> Result<Found<'a>, Fault> {
+    let found = |algorithm, public, numbers| Ok(Found { algorithm, public, numbers, ..Found::default() });
     let unsupported = |name: &str| Err(Fault::Unsupported(Error::Algorithm(name.into())));
     match reader.string()? {
         b"ssh-ed25519" => {
@@ -62,15 +63,15 @@ fn key<'a>(reader: &mut Reader<'a>) -> Result<(&'static str, Vec<&'a [u8]>), Fau
             if public != copy || public != ed25519_public(seed)? {
                 return Err(Fault::Malformed);
             }
-            Ok(("ed25519", vec![seed]))
+            found("ed25519", Vec::new(), vec![seed])
         }
         b"ssh-rsa" => {
-            let [_modulus, _exponent, secret @ ..] = reader.strings::<6>()?;
-            Ok(("rsa", secret.into()))
+            let [modulus, exponent, secret @ ..] = reader.strings::<6>()?;
+            found("rsa", vec![modulus, exponent], secret.into())
         }
         b"ecdsa-sha2-nistp256" | b"ecdsa-sha2-nistp384" | b"ecdsa-sha2-nistp521" => {
-            let [_curve, _point, scalar] = reader.strings()?;
-            Ok(("ec", vec![scalar]))
+            let [_curve, point, scalar] = reader.strings()?;
+            found("ec", vec![point], vec![scalar])
         }
         b"ssh-dss" => unsupported("DSA"),
         name if name.starts_with(b"sk-") => unsupported("that of a FIDO token"),

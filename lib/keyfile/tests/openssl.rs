@@ -263,7 +263,7 @@ fn what_is_not_understood_is_refused_by_name() {
         (pem("EC PRIVATE KEY", &long_length).into(), Error::Malformed(1)),
         (ec.encode_utf16().flat_map(u16::to_le_bytes).collect(), Error::Utf16),
         (dsa.into(), Error::Algorithm("DSA".into())),
-        (openssl("genpkey -algorithm ED448", ""), Error::Algorithm("Ed448".into())),
+        (openssl("genpkey -algorithm X448", ""), Error::Algorithm("X448".into())),
         (openssl("ecparam -genkey -name sect283k1", ""), Error::Curve("OID 1.3.132.0.16".into())),
         (openssl("ec -param_enc explicit", &ec), Error::ExplicitCurve),
         (openssl("pkey -ec_param_enc explicit", &ec), Error::ExplicitCurve),

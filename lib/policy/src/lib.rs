@@ -101,7 +101,7 @@ impl Policy {
                 Access::Forward if rule.owner != self.home => "forward",
                 _ => ANY,
             };
-            terms.insert(format!("access of {}", rule.resource), access.to_owned());
+            terms.insert(format!("the `access` of {}", rule.resource), access.to_owned());
             if let Some(secret) = &rule.secret {
                 terms.insert(format!("secret of {}", rule.resource), secret.clone());
             }

@@ -14,6 +14,10 @@ pub const LONGEST_INPUT: usize = 1 << 20;
 /// The longest signature, which is that of a 16,384-bit RSA key.
 pub const LONGEST_SIGNATURE: usize = 2048;
 
+/// Of a key file, and so of its stand-in.
+pub const LARGEST_FILE: usize = 1 << 20;
+
+/// In bytes.
 pub const FINGERPRINT: usize = 16;
 
 /// The marker in a number of either byte order, or in an encoding that holds one.

@@ -7,7 +7,7 @@ pub mod sockets;
 pub mod trace;
 
 /// Raised whenever a message changes meaning. Both ends of every connection compare it first.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// Where `spin` looks for Spry unless told otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/spry/spry.sock";

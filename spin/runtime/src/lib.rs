@@ -6,7 +6,7 @@
 //!
 //! From the bottom: `machine`, `memory`, `loader` and `secrets` hold state and know nothing of tasks;
 //! nor do `objects` and `unwind`, which name code, `spry`, which talks to the daemon, or `stderr`.
-//! `signals`, `summaries`, `moves` and `calls` are what a task does when the program stops, and `report`,
+//! `signals`, `summaries`, `stand_ins`, `moves` and `calls` are what a task does when the program stops, and `report`,
 //! `warnings`, `trace` and `study` tell of it. These extend `Task` or `Process`, and call one another.
 //! `start` makes the first task.
 
@@ -21,6 +21,7 @@ mod report;
 mod secrets;
 mod signals;
 mod spry;
+mod stand_ins;
 mod start;
 mod stderr;
 mod study;

@@ -76,6 +76,14 @@ fn map(file: BorrowedFd) -> Option<memmap2::Mmap> {
     unsafe { memmap2::Mmap::map(&file) }.ok()
 }
 
+fn is_static(bytes: &[u8]) -> object::Result<bool> {
+    let sections = FileHeader64::<Le>::parse(bytes)?.sections(Le, bytes)?;
+    let dynamic = sections.dynamic(Le, bytes)?.map_or(&[][..], |(entries, _)| entries);
+    Ok(!dynamic
+        .iter()
+        .any(|entry| [elf::DT_NEEDED, elf::DT_SONAME].map(u64::from).contains(&entry.d_tag.get(Le))))
+}
+
 impl Object {
     pub fn name(&self) -> String {
         self.path.file_name().map_or(Path::new("?"), Path::new).display().to_string()
@@ -119,6 +127,11 @@ impl Object {
         }
     }
 
+    /// Whether it carries its libraries inside it.
+    pub fn is_static(&self, file: BorrowedFd) -> bool {
+        map(file).is_some_and(|bytes| is_static(&bytes).unwrap_or(false))
+    }
+
     /// The entry of a function that has no symbol, if this mapping holds it.
     pub fn find(&self, file: BorrowedFd, locator: &Locator) -> Option<u64> {
         let bytes = &*map(file)?;
@@ -145,10 +158,7 @@ impl Object {
     fn parse(&self, bytes: &[u8], visit: &mut dyn FnMut(Symbol)) -> object::Result<()> {
         let header = FileHeader64::<Le>::parse(bytes)?;
         let (segments, sections) = (header.program_headers(Le, bytes)?, header.sections(Le, bytes)?);
-        let dynamic = sections.dynamic(Le, bytes)?.map_or(&[][..], |(entries, _)| entries);
-        let is_static = !dynamic
-            .iter()
-            .any(|entry| [elf::DT_NEEDED, elf::DT_SONAME].map(u64::from).contains(&entry.d_tag.get(Le)));
+        let is_static = is_static(bytes)?;
         for kind in [elf::SHT_DYNSYM, elf::SHT_SYMTAB] {
             let table = sections.symbols(Le, bytes, kind)?;
             for symbol in table.iter().filter(|symbol| !symbol.is_undefined(Le)) {

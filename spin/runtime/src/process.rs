@@ -18,6 +18,7 @@ use crate::moves::Journey;
 use crate::objects::Objects;
 use crate::secrets::Secrets;
 use crate::signals::Handlers;
+use crate::stand_ins::StandIns;
 use crate::study::Study;
 use crate::summaries::Sites;
 use crate::trace::Tracer;
@@ -33,6 +34,7 @@ pub struct Process {
     pub secrets: Secrets,
     pub objects: Objects,
     pub sites: Sites,
+    pub stand_ins: StandIns,
     pub shortcuts: Shortcuts,
     pub lane: express::Lane,
     pub study: Study,
@@ -78,7 +80,7 @@ impl Process {
     pub fn new(view: View, always_track: bool) -> Result<Process> {
         watch::forbid_merging();
         let (secrets, mut memory) = (Secrets::new(&view), Memory::new()?);
-        memory.engine.set_public_addresses(secrets.label_of(|name| view.secrets[name].public_addresses));
+        secrets.configure(&view, &mut memory.engine);
         Ok(Process {
             edition: Edition::default(),
             always_track,
@@ -87,6 +89,7 @@ impl Process {
             secrets,
             objects: Objects::default(),
             sites: Sites::default(),
+            stand_ins: StandIns::default(),
             shortcuts: Shortcuts::default(),
             lane: crate::calls::new_lane(),
             study: Study::default(),
@@ -112,9 +115,7 @@ impl Process {
         let keys = std::mem::take(&mut self.secrets.keys);
         self.secrets = Secrets::new(&view);
         self.secrets.keys = keys;
-        self.memory
-            .engine
-            .set_public_addresses(self.secrets.label_of(|name| view.secrets[name].public_addresses));
+        self.secrets.configure(&view, &mut self.memory.engine);
         self.sites.adopt(&view, &mut self.memory);
         self.view = view;
     }
@@ -136,6 +137,7 @@ impl Process {
     pub fn note_code(&mut self, file: BorrowedFd, range: Range<u64>, offset: u64) {
         if !self.view.secrets.is_empty() {
             let object = self.objects.add(file, range, offset);
+            self.stand_ins.watched.find(&self.view, object, file, &mut self.memory);
             self.sites.find(&self.view, object, file, &mut self.memory);
             self.study.hook(object, file, &mut self.memory);
             let name = object.name();
@@ -153,7 +155,7 @@ impl Process {
 
     /// Labels bytes whose values are about to be here. From then on the process is private.
     pub fn label(&mut self, places: Range<u64>, label: Label) {
-        if !self.is_private {
+        if !self.is_private && label != self.secrets.tripwire() {
             self.make_private();
         }
         self.memory.labels_mut().set(Run {

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeSet;
 
-use policy::View;
-use taint::{Label, Origin, Run};
+use policy::{TRIPWIRE, View};
+use taint::{Engine, Label, Origin, Run};
 use wire::delta::{Class, Snapshot};
 use wire::local::PublicKey;
 
@@ -54,6 +54,12 @@ impl Secrets {
         }
     }
 
+    /// Tells the engine which labels may steer addresses.
+    pub fn configure(&self, view: &View, engine: &mut Engine) {
+        engine.set_public_addresses(self.label_of(|name| view.secrets[name].public_addresses));
+        engine.set_lax(self.tripwire());
+    }
+
     /// The label for a combination of secrets, if all are readable here.
     pub fn label(&self, names: &[String]) -> Option<Label> {
         let bit = |name| self.readable.iter().position(|known| known == name);
@@ -64,6 +70,15 @@ impl Secrets {
     pub fn label_of(&self, test: impl Fn(&str) -> bool) -> Label {
         let chosen = self.readable.iter().enumerate().filter(|(_, name)| test(name));
         Label(chosen.fold(0, |bits, (bit, _)| bits | 1 << bit))
+    }
+
+    /// The label of stand-ins, which only home has.
+    pub fn tripwire(&self) -> Label {
+        self.label_of(|name| name == TRIPWIRE)
+    }
+
+    pub fn has_no_secret(&self, label: Label) -> bool {
+        label.is_public() || label == self.tripwire()
     }
 
     /// The readable secrets in a label.
@@ -103,6 +118,7 @@ pub fn may_read<'a>(view: &View, domain: &str, secrets: impl IntoIterator<Item =
 /// Secrets in words: `secret "a" of alice and secret "b" of bob`.
 pub fn describe<'a>(view: &View, secrets: impl IntoIterator<Item = &'a String>) -> String {
     let one = |name: &String| match view.secrets.get(name) {
+        _ if name == TRIPWIRE => "a stand-in key".to_owned(),
         Some(secret) => format!("secret \"{name}\" of {}", secret.owner),
         None => format!("secret \"{name}\""),
     };

@@ -39,6 +39,8 @@ pub struct Task {
     pub clear_tid: u64,
     /// A page of the program's that holds labelled registers while other threads run.
     pub parking: Option<u64>,
+    /// A page of the program's that holds the reply to a call visit, while the library decodes it.
+    pub reply_page: Option<u64>,
     /// The system call at the instruction pointer is unfinished.
     pub stall: Option<Stall>,
     linger: Linger,
@@ -88,6 +90,7 @@ impl Task {
             unwinding: 0,
             clear_tid: 0,
             parking: None,
+            reply_page: None,
             stall: None,
             linger: Linger { remaining: 0, stay: Linger::SHORTEST },
             was_tracked: false,
@@ -242,6 +245,7 @@ impl Task {
     /// Lets a page have labels, unless other processes or a file would get its bytes.
     fn admit(&mut self, page: u64) {
         if !self.process.memory.is_shared(&extent(page, PAGE)) {
+            self.note_tripwire_users();
             return self.process.memory.labels_mut().admit(page);
         }
         let names = self.process.secrets.names_in(&self.process.memory.labels().all_runs());

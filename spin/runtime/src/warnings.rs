@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
+use policy::{Access, Visits};
 use summary::Function;
 
 use crate::machine::descriptors;
@@ -33,8 +34,9 @@ pub struct Warnings {
 impl Process {
     fn can_move(&self) -> bool {
         let view = &self.view;
-        let mut readers = view.secrets.values().flat_map(|secret| &secret.readers);
-        view.rules.iter().any(|rule| rule.owner != view.home) || readers.any(|reader| *reader != view.home)
+        let moving = view.secrets.values().filter(|secret| secret.visits == Visits::Process);
+        view.rules.iter().any(|rule| rule.owner != view.home && rule.access == Access::Migrate)
+            || moving.flat_map(|secret| &secret.readers).any(|reader| *reader != view.home)
     }
 
     /// The reads that `warn_of_key` must be shown, if any.
@@ -64,7 +66,10 @@ impl Process {
         let path = named.or_else(|| descriptors::path_of(descriptors::program(fd)).ok()).unwrap_or_default();
         let is_fallback =
             self.view.rules.iter().flat_map(|rule| &rule.fallback).any(|it| it.as_bytes() == path);
-        if path.starts_with(b"/") && !is_fallback && self.warnings.files.insert(path.clone()) {
+        let secret = self.view.rule_for_path(&path).and_then(|rule| rule.secret.as_ref());
+        let is_stand_in = secret.is_some_and(|secret| self.view.is_by_calls(secret));
+        if path.starts_with(b"/") && !is_fallback && !is_stand_in && self.warnings.files.insert(path.clone())
+        {
             say(&format!(
                 "warning: {} looks like a private key, and no rule labels it, so every domain that this process visits can read it; give it a rule with `secret:`",
                 String::from_utf8_lossy(&path)

@@ -2,7 +2,8 @@
 //!
 //! A read passes through here on its way to the process. A release happens inside the process, which asks first
 //! and keeps the output labelled unless it is told to go ahead. So by whatever route a result leaves, its entry
-//! was written before.
+//! was written before. A call visit's release is made by the executor, after the same check, so there the limits
+//! bind a hostile peer too.
 
 mod journal;
 mod listing;
@@ -15,7 +16,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use audit::Event;
-use channel::{PublicKey, SecretKey};
+use channel::{Blake2b, PublicKey, SecretKey};
 use policy::{Audit, Limits};
 use tokio::time::timeout;
 use wire::local::{Release, Reply};
@@ -54,6 +55,9 @@ impl Controls {
 
     /// The reply to a call on a resource, or a refusal in its place.
     pub async fn screen(&self, who: &Who, resource: impl FnOnce() -> String, reply: Reply) -> Reply {
+        if reply.stand_in.is_some() {
+            return reply;
+        }
         let read = BTreeSet::from_iter(reply.labelled.iter().flat_map(|run| &run.secrets));
         let judge = async {
             let rules = self.rules.get();
@@ -77,27 +81,65 @@ impl Controls {
     /// Says whether a process may make a release, which counts as made if so.
     pub async fn release(&self, who: &Who, Release { function, secrets, bytes }: Release) -> Reply {
         let judge = async {
-            let (rules, secrets) = (self.rules.get(), BTreeSet::from_iter(secrets));
             ensure!(function.len() <= LONGEST_NAME, "the function's name is too long to log");
-            let mut rates = Vec::new();
-            for secret in &secrets {
-                let limits = limits(&rules, secret, &who.host)?;
-                if let Some(most) = limits.max_output.filter(|&most| bytes > most) {
-                    bail!(
-                        "its output has {bytes} bytes, and the `max_output` of secret {secret} is {most}; ask its owner"
-                    );
-                }
-                rates.extend(limits.rate.map(|rate| (&**secret, rate)));
-            }
-            self.rates.count(&rates, Instant::now())?;
-            if audit(&rules) == Audit::Off {
-                return Ok(());
-            }
-            let secrets = Vec::from_iter(secrets);
-            self.record(who, Event { event: "release".into(), secrets, function, bytes, ..Event::default() })
+            self.count(who, &BTreeSet::from_iter(secrets), bytes, || Event { function, ..Event::default() })
                 .await
         };
         judge.await.map_or_else(|error| refusal(&error), |()| Reply::default())
+    }
+
+    /// Fails unless the executor may make a signature of so many bytes, which counts as made if so.
+    pub async fn signing(
+        &self,
+        who: &Who,
+        secrets: &BTreeSet<String>,
+        file: &str,
+        input: &[u8],
+        bytes: u64,
+    ) -> Result<()> {
+        let details = || {
+            let mut hasher = Blake2b::default();
+            hasher.update(input);
+            Event {
+                function: "sign".into(),
+                resource: file.into(),
+                input: hex(&hasher.finish()),
+                ..Event::default()
+            }
+        };
+        self.count(who, secrets, bytes, details).await
+    }
+
+    /// Holds one release to the limits, and logs it.
+    async fn count(
+        &self,
+        who: &Who,
+        secrets: &BTreeSet<String>,
+        bytes: u64,
+        details: impl FnOnce() -> Event,
+    ) -> Result<()> {
+        let (rules, mut rates) = (self.rules.get(), Vec::new());
+        for secret in secrets {
+            let limits = limits(&rules, secret, &who.host)?;
+            if let Some(most) = limits.max_output.filter(|&most| bytes > most) {
+                bail!(
+                    "its output has {bytes} bytes, and the `max_output` of secret {secret} is {most}; ask its owner"
+                );
+            }
+            rates.extend(limits.rate.map(|rate| (&**secret, rate)));
+        }
+        self.rates.count(&rates, Instant::now())?;
+        if audit(&rules) == Audit::Off {
+            return Ok(());
+        }
+        let secrets = secrets.iter().cloned().collect();
+        self.record(who, Event { event: "release".into(), secrets, bytes, ..details() }).await
+    }
+
+    /// Fails if a host may not have one of these secrets at all.
+    pub fn admit(&self, who: &Who, secrets: &BTreeSet<String>) -> Result<()> {
+        let rules = self.rules.get();
+        secrets.iter().try_for_each(|secret| limits(&rules, secret, &who.host).map(drop))
     }
 
     /// Writes an entry, even if `audit` is off. Whatever it tells of must not happen unless this succeeds.

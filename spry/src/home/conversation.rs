@@ -10,6 +10,7 @@ use wire::local::Empty;
 
 use wire::peer::envelope::Kind;
 
+use super::vet::line;
 use crate::peers::{Census, Link};
 
 /// The slowest that a peer may be at taking in memory, in bytes a second.
@@ -68,16 +69,29 @@ impl Conversation {
     }
 
     /// The peer's next message. Cancel-safe.
-    pub async fn answer(&mut self, mut deadline: Instant) -> Result<Kind, Lapse> {
+    pub async fn answer(&mut self, deadline: Instant) -> Result<Kind, Lapse> {
+        self.answer_by(deadline, None).await
+    }
+
+    /// The same, for an answer that is never long. No trickle of bytes holds the process for over two timeouts.
+    pub async fn short_answer(&mut self, deadline: Instant) -> Result<Kind, Lapse> {
+        self.answer_by(deadline, Some(deadline + self.link.timeout)).await
+    }
+
+    async fn answer_by(&mut self, mut deadline: Instant, latest: Option<Instant>) -> Result<Kind, Lapse> {
         loop {
             match timeout_at(deadline, self.answers.recv()).await {
-                Ok(Some(Kind::Failure(failure))) => return Err(Lapse::Refused(anyhow!(failure.message))),
-                Ok(Some(Kind::Lost(failure))) => return Err(Lapse::Lost(failure.message)),
-                Ok(Some(Kind::Stop(failure))) => return Err(Lapse::Stopped(failure.message)),
+                Ok(Some(Kind::Failure(failure))) => {
+                    return Err(Lapse::Refused(anyhow!(line(&failure.message))));
+                }
+                Ok(Some(Kind::Lost(failure))) => return Err(Lapse::Lost(line(&failure.message))),
+                Ok(Some(Kind::Stop(failure))) => return Err(Lapse::Stopped(line(&failure.message))),
                 Ok(Some(kind)) => return Ok(kind),
                 Ok(None) => return Err(self.cut_off()),
                 // That may be the answer, or be in its way.
-                Err(_) if self.link.is_receiving() => deadline = Instant::now() + self.link.timeout / 4,
+                Err(_) if self.link.is_receiving() && latest.is_none_or(|latest| deadline < latest) => {
+                    deadline = Instant::now() + self.link.timeout / 4
+                }
                 Err(_) => {
                     let Link { peer, timeout, .. } = &*self.link;
                     let reason =

@@ -4,6 +4,7 @@
 //! Its snapshots go when its lease shows that it has ended, for until then it may come back.
 
 mod abroad;
+mod calls;
 mod claims;
 mod conversation;
 mod hashes;
@@ -15,6 +16,7 @@ mod process;
 mod requests;
 mod slots;
 mod users;
+mod vet;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,6 +26,7 @@ use tokio::time::timeout;
 use wire::local::request::Kind as Request;
 use wire::local::response::Kind as Response;
 
+pub use self::calls::StandIns;
 pub use self::claims::Claims;
 pub use self::hashes::Hashes;
 pub use self::ledger::Ledger;

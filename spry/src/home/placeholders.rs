@@ -116,6 +116,20 @@ impl Placeholders {
         Ok((handle, theirs))
     }
 
+    /// Has this domain expect a handle that was reserved for a peer, and says whether there is such a one.
+    pub fn bring_home(&self, handle: u64, peer: &str, handles: &Arc<Handles>) -> bool {
+        let mut all = self.all();
+        let Some(placeholder) = all.get_mut(&handle).filter(|held| held.holder.peer() == Some(peer)) else {
+            return false;
+        };
+        if let Holder::Peer(link) = std::mem::replace(&mut placeholder.holder, Holder::Here(handles.clone()))
+        {
+            link.send(0, Kind::Forget(handle));
+        }
+        handles.expect(handle);
+        true
+    }
+
     /// Takes the word of a peer, or with `None` of this domain, on one of its own handles.
     pub fn announce(&self, peer: Option<&str>, Ready { handle, events, fresh }: Ready) {
         if let Some(placeholder) = self.all().get_mut(&handle).filter(|held| held.holder.peer() == peer) {

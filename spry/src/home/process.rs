@@ -10,12 +10,14 @@ use channel::PublicKey;
 use nix::sys::socket::UnixCredentials;
 use tokio::sync::watch;
 use tokio::time::Instant;
+use wire::keys;
 use wire::local::request::Kind as Request;
 use wire::local::response::Kind as Response;
 use wire::local::{Empty, Forward, Holding, Move, Notice, Record, Reply, notice, setback::Next};
 use wire::peer::envelope::Kind;
 
 use super::abroad::Abroad;
+use super::calls;
 use super::conversation::{Conversation, Lapse};
 use super::ledger::{Entry, Return};
 use super::notices::{Degradations, clip};
@@ -24,6 +26,7 @@ use super::plant::Seedling;
 use super::requests::Requests;
 use super::slots::Slot;
 use super::users::Seat;
+use super::vet::Expected;
 use crate::connection::Connection;
 use crate::domain::{Domain, failure};
 use crate::lent::Lent;
@@ -175,6 +178,11 @@ impl Process {
                 let pagemap = proof.apply(move |proof| root.pagemap(proof, user)).await?;
                 return Ok(Some((DONE, Some(pagemap))));
             }
+            Request::Reach(reach) if !domain.rules.get().policy.moves_to(&reach.domain) => {
+                let (home, peer) = (&domain.name, &reach.domain);
+                let reason = format!("{home}'s policy moves no process to {peer}; start the program again");
+                self.choose(peer, false)?.fail(Next::Fail, reason)
+            }
             Request::Reach(reach) => {
                 self.choose(&reach.domain, false)?.reach(reach.insist).await.err().unwrap_or(DONE)
             }
@@ -191,6 +199,20 @@ impl Process {
                 Response::Reply(domain.controls.release(&domain.who(), release).await)
             }
             Request::Forward(forward) => self.forward(forward).await?,
+            Request::Sign(keys::Call { domain: owner, sign }) => {
+                self.check_user(&owner)?;
+                let hosts = domain.peers().get(&owner).cloned();
+                let hosts =
+                    hosts.with_context(|| format!("the policy no longer has {owner}; go on without it"))?;
+                calls::sign(&hosts, sign.unwrap_or_default()).await
+            }
+            Request::StandIn(marker) => {
+                let stand_in = domain
+                    .stand_ins
+                    .find(&marker)
+                    .map(|key| keys::File { keys: vec![key], ..Default::default() });
+                Response::Reply(Reply { stand_in, ..Reply::default() })
+            }
             Request::Reserve(owner) => return self.reserve(&owner).await.map(Some),
             Request::Settle(description) => {
                 domain.placeholders.settle(lent()?, description);
@@ -329,15 +351,29 @@ impl Process {
 
     /// The call may have been performed even if no answer comes, so it is never sent twice.
     async fn forward(&mut self, Forward { domain, call }: Forward) -> Result<Response> {
-        let abroad = self.choose(&domain, false)?;
+        let (home, call) = (self.domain.clone(), call.unwrap_or_default());
+        let (rules, abroad) = (home.rules.get(), self.choose(&domain, false)?);
+        let (handle, expected) = (call.handle, Expected::of(&call, &rules.named));
         let mut conversation =
             match abroad.link(false).await.and_then(|link| abroad.host.probe().map(|()| link)) {
                 Ok(link) => Conversation::new(link),
                 Err(error) => return Ok(abroad.outage(&error)),
             };
-        conversation.tell(Kind::Call(call.unwrap_or_default()));
-        Ok(match conversation.answer(Instant::now() + abroad.host.timeout()).await {
+        conversation.tell(Kind::Call(call));
+        let deadline = Instant::now() + abroad.host.timeout();
+        let answer = match expected.path {
+            Some(_) => conversation.short_answer(deadline).await,
+            None => conversation.answer(deadline).await,
+        };
+        Ok(match answer {
             Ok(Kind::Reply(reply)) => {
+                let Some(mut reply) = expected.vet(reply, &domain, &rules.named) else {
+                    let reason = format!("{domain}'s reply does not fit the call; ask its owner");
+                    return Ok(abroad.fail(Next::Fail, reason));
+                };
+                if let Some((file, path)) = reply.stand_in.take().zip(expected.path) {
+                    reply = calls::take_in(&home, &domain, handle, &path, file);
+                }
                 abroad.succeed();
                 if !reply.refusal.is_empty() {
                     abroad.host.counters.failures.record(&reply.refusal);

@@ -38,8 +38,11 @@ pub fn examine(target: &Target) -> Result<()> {
     report("finding written pages", write_protection())?;
     report("CPU", cpu())?;
     report("privileges", privileges())?;
-    report("CRIU", Criu::find().map(|criu| criu.path().display().to_string()).map_err(Into::into))?;
-    match target.status() {
+    let status = target.status();
+    if status.as_ref().ok().is_none_or(|status| status.needs_criu) {
+        report("CRIU", Criu::find().map(|criu| criu.path().display().to_string()).map_err(Into::into))?;
+    }
+    match status {
         Err(error) => report("Spry", Err(error))?,
         Ok(status) => {
             report("Spry", spry(&status))?;

@@ -29,9 +29,10 @@ const OWN: [Metric<Status>; 5] = [
     ("stops_total", "Processes that Spin has stopped.", |it| it.stops),
     ("refusals_total", "Calls that Spin has refused.", |it| it.refusals),
 ];
-const OF_PEERS: [Metric<Peer>; 9] = [
+const OF_PEERS: [Metric<Peer>; 10] = [
     ("peer_up", "Whether there is a link to the host.", |it| it.up.into()),
     ("peer_given_up", "Whether calls that need the host fail without waiting.", |it| it.given_up.into()),
+    ("calls_total", "Call visits that brought a result.", |it| it.calls),
     ("twins", "Twins on the link.", |it| it.twins),
     ("moves_total", "Moves, there and back, of visits that were completed.", |it| it.moves),
     ("plantings_total", "Twins planted.", |it| it.plantings),

@@ -18,6 +18,9 @@ pub struct Status {
     pub reload_error: Option<String>,
     /// Why files cannot be made in the state directory, if they cannot.
     pub state_error: Option<String>,
+    /// Whether the policy moves any process from here or to here.
+    #[serde(default)]
+    pub needs_criu: bool,
     /// Those that started here, and have not ended.
     pub processes: u64,
     /// Processes that Spin has stopped, and calls that it has refused.
@@ -42,6 +45,8 @@ pub struct Peer {
     /// Calls that need it fail without waiting.
     pub given_up: bool,
     pub twins: u64,
+    #[serde(default)]
+    pub calls: u64,
     pub moves: u64,
     pub plantings: u64,
     pub failures: u64,
@@ -70,6 +75,7 @@ impl Status {
                 reason: link.as_ref().err().map(ToString::to_string),
                 given_up: host.is_given_up(),
                 twins: link.map_or(0, |link| link.twins.get()),
+                calls: counters.calls.get(),
                 moves: 2 * counters.visits.get(),
                 plantings: counters.plantings.get(),
                 failures: counters.failures.count(),
@@ -87,6 +93,7 @@ impl Status {
             key: domain.key().public().to_string(),
             reload_error: reloader.error(),
             state_error: domain.state_error(),
+            needs_criu: rules.policy.needs_criu(&domain.name),
             processes: domain.living.receiver_count() as u64,
             stops: domain.notices.stops.count(),
             last_stop: domain.notices.stops.latest(),
@@ -126,8 +133,9 @@ impl fmt::Display for Status {
 
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { key, twins, moves, plantings, failures, .. } = self;
+        let Self { key, calls, twins, moves, plantings, failures, .. } = self;
         writeln!(f, "peer:      {}\n  key:     {key}\n  link:    {}", self.name(), self.condition())?;
+        writeln!(f, "  calls:   {calls}")?;
         writeln!(
             f,
             "  twins:   {twins} now, {plantings} planted\n  moves:   {moves}, and {failures} failed"

@@ -10,13 +10,27 @@ use wire::peer::{Envelope, Hello};
 use super::{Host, cpu, link};
 use crate::domain::Domain;
 
+/// The longest message on a link that no process crosses. A call carries up to 1 MiB of data.
+const LONGEST_CALL: usize = 4 << 20;
+
+fn moves(policy: &Policy, one: &str, other: &str) -> bool {
+    policy.moves_to(one) || policy.moves_to(other)
+}
+
 pub async fn reach<S: Stream>(
     domain: &Domain,
     policy: &Policy,
     peer: &Host,
     channel: &mut Channel<S>,
 ) -> Result<()> {
-    let cpu_features = cpu::features(policy.cpu.as_ref().filter(|_| domain.is_home()))?;
+    // A call runs none of the program's code at the owner, so any two CPUs will do.
+    let cpu_features = match moves(policy, &domain.name, &peer.name) {
+        true => cpu::features(policy.cpu.as_ref().filter(|_| domain.is_home()))?,
+        false => Vec::new(),
+    };
+    if cpu_features.is_empty() {
+        channel.receiver.limit = LONGEST_CALL;
+    }
     let ours = Hello { version: wire::VERSION, cpu_features, terms: policy.terms(&domain.name, &peer.name) };
     let exchange = async {
         let envelope = Envelope { kind: Some(Kind::Hello(ours.clone())), ..Envelope::default() };
@@ -38,7 +52,6 @@ fn compare((home, at_home): (&str, &Hello), (visited, abroad): (&str, &Hello)) -
         at_home.version,
         abroad.version
     );
-    cpu::compare((home, &at_home.cpu_features), (visited, &abroad.cpu_features))?;
     let value =
         |hello: &Hello, field: &str| hello.terms.get(field).map_or("absent".into(), |v| format!("{v:?}"));
     let is_open =
@@ -50,7 +63,7 @@ fn compare((home, at_home): (&str, &Hello), (visited, abroad): (&str, &Hello)) -
             "the policies disagree on {field}: {here} at {home}, {there} at {visited}; make them agree"
         );
     }
-    Ok(())
+    cpu::compare((home, &at_home.cpu_features), (visited, &abroad.cpu_features))
 }
 
 #[cfg(test)]

@@ -14,14 +14,16 @@ pub struct Counters {
     /// Each is a move there and a move back.
     pub visits: Count,
     pub plantings: Count,
+    /// Call visits that brought a result.
+    pub calls: Count,
     pub failures: Failures,
     pub links: Count,
 }
 
 impl Counters {
     pub fn new(peer: &str) -> Self {
-        let (visits, plantings, links) = Default::default();
-        Self { visits, plantings, failures: Failures::new(peer), links }
+        let (visits, plantings, calls, links) = Default::default();
+        Self { visits, plantings, calls, failures: Failures::new(peer), links }
     }
 }
 

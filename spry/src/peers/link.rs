@@ -27,7 +27,7 @@ use super::{Capture, Census, Counters, Host};
 const SLOWEST_BEAT: Duration = Duration::from_secs(1);
 const FASTEST_BEAT: Duration = Duration::from_millis(10);
 
-/// A message, with the turn that it holds if it is bulk data.
+/// A message, with what it holds until it has gone: a turn for bulk data, or room for a reply.
 type Queued = (Envelope, Option<OwnedSemaphorePermit>);
 
 pub struct Link {
@@ -74,6 +74,11 @@ impl Link {
     /// Queues a message. On a closed link it is dropped: the sender finds out when it waits for an answer.
     pub fn send(&self, conversation: u64, kind: Kind) {
         let _ = self.queue.send((Envelope { conversation, kind: Some(kind) }, None));
+    }
+
+    /// Like `send`, and keeps a permit until the message has gone.
+    pub fn send_holding(&self, conversation: u64, kind: Kind, permit: OwnedSemaphorePermit) {
+        let _ = self.queue.send((Envelope { conversation, kind: Some(kind) }, Some(permit)));
     }
 
     /// Like `send`, once the bulk data before it has gone.

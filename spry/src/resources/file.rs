@@ -29,6 +29,8 @@ pub struct OpenFile {
     pub key_text: Option<KeyText>,
     /// If what is read must be searched for private keys.
     pub screen: Option<Screen>,
+    /// It is a directory or a mere path, under a secret that is used by calls. Names are public.
+    pub shows_no_secret: bool,
     pub socket: Option<Socket>,
     /// A FIFO whose `open` should have waited for a writer, so that its reads do.
     pub awaits_writer: bool,
@@ -50,6 +52,7 @@ impl OpenFile {
             key_text,
             screen: None,
             socket,
+            shows_no_secret: false,
             awaits_writer: false,
             pollable: false,
             announced,
@@ -105,7 +108,8 @@ impl OpenFile {
             if read.offset.is_none() {
                 fs::seek(&self.fd, SeekFrom::Current(data.len() as i64))?;
             }
-            return Ok(self.labelled(bytes(data), secret));
+            let stand_in = self.key_text.as_ref().and_then(KeyText::stand_in_keys);
+            return Ok(self.labelled(Reply { stand_in, ..bytes(data) }, secret));
         }
         let mut buffer = vec![0; length];
         let reply = match read.offset {

@@ -56,8 +56,20 @@ impl Handles {
         }))
     }
 
+    /// Past the limit, opening fails whichever handle it is for.
     pub fn expect(&self, handle: u64) {
-        self.table().files.entry(handle).or_default();
+        let mut table = self.table();
+        if table.files.len() <= 2 * MAX_HANDLES {
+            table.files.entry(handle).or_default();
+        }
+    }
+
+    /// For Spry's own use. An honest home's handles never have the top bit.
+    pub fn expect_any(&self) -> u64 {
+        let handle =
+            self.table().files.last_key_value().map_or(0, |(&last, _)| last.wrapping_add(1)).max(1 << 63);
+        self.expect(handle);
+        handle
     }
 
     pub fn forget(&self, handle: u64) {

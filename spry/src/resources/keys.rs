@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rustix::fs::FileType;
+use wire::keys;
 use wire::local::call::Op;
 use wire::local::{Open, PublicKey};
 use zeroize::Zeroizing;
@@ -13,12 +14,12 @@ use super::grant::Grant;
 use super::{Caller, Failure, Result};
 use crate::root::Calls;
 
-const MAX_BYTES: usize = 1 << 20;
-
 /// The file as it was when opened. Reads come from here, so that bytes and labels cannot drift apart.
 pub struct KeyText {
     bytes: Zeroizing<Vec<u8>>,
     secret: Vec<Range<usize>>,
+    /// If this is a stand-in, its keys and status.
+    stand_in: Option<keys::File>,
 }
 
 impl KeyText {
@@ -26,8 +27,7 @@ impl KeyText {
     pub fn load(caller: Caller, root: &Arc<Calls>, file: &OpenFile) -> Result<(Self, Vec<PublicKey>)> {
         let (view, grant) = (caller.view, &file.grant);
         let bytes = read_whole(file)?;
-        let passwords =
-            grant.rule.password.as_ref().map(|path| passwords(caller, root, grant, path)).transpose()?;
+        let passwords = open_passwords(caller, root, grant)?.as_ref().map(read_whole).transpose()?;
         let parsed = keyfile::parse(&bytes, passwords.as_ref().map(|text| text.as_slice()))
             .map_err(|error| grant.refuse(error))?;
 
@@ -54,9 +54,26 @@ impl KeyText {
         }
         if grant.raw {
             // Another rule makes every byte secret, the skeleton's too.
-            return Ok((Self { secret: std::iter::once(0..bytes.len()).collect(), bytes }, Vec::new()));
+            return Ok((
+                Self { secret: std::iter::once(0..bytes.len()).collect(), bytes, stand_in: None },
+                Vec::new(),
+            ));
         }
-        Ok((Self { bytes, secret: parsed.secret }, keys))
+        Ok((Self { bytes, secret: parsed.secret, stand_in: None }, keys))
+    }
+
+    pub fn of_stand_in(mut file: keys::File) -> Self {
+        let secret = file.tripwire.drain(..).map(|at| at as usize..at as usize + 1).collect();
+        Self { bytes: std::mem::take(&mut file.content).into(), secret, stand_in: Some(file) }
+    }
+
+    /// Each read of a stand-in comes with these, since the descriptor may have been inherited.
+    pub fn stand_in_keys(&self) -> Option<keys::File> {
+        self.stand_in.as_ref().map(|file| keys::File { keys: file.keys.clone(), ..keys::File::default() })
+    }
+
+    pub fn stand_in_status(&self) -> Option<Vec<u8>> {
+        self.stand_in.as_ref().map(|file| file.status.clone())
     }
 
     pub fn size(&self) -> i64 {
@@ -72,9 +89,10 @@ impl KeyText {
     }
 }
 
-/// Spry decrypts the key only to learn its skeleton. The program reads the password for itself.
-fn passwords(caller: Caller, root: &Arc<Calls>, key: &Grant, path: &str) -> Result<Zeroizing<Vec<u8>>> {
-    let file = match caller.obtain(root, Op::Open(Open { path: path.into(), ..Open::default() })) {
+/// The file with a key's password, if its rule names one. The program reads that file for itself too.
+pub fn open_passwords(caller: Caller, root: &Arc<Calls>, key: &Grant) -> Result<Option<OpenFile>> {
+    let Some(path) = &key.rule.password else { return Ok(None) };
+    let file = match caller.obtain(root, Op::Open(Open { path: path.clone().into(), ..Open::default() })) {
         Err(Failure::Os(_)) => {
             return Err(key.refuse(format!("its password file, {path}, cannot be opened; check `password:`")));
         }
@@ -85,12 +103,12 @@ fn passwords(caller: Caller, root: &Arc<Calls>, key: &Grant, path: &str) -> Resu
             .grant
             .refuse("a key's password must be as secret as the key; give it the same `secret:`"));
     }
-    read_whole(&file)
+    Ok(Some(file))
 }
 
 fn read_whole(file: &OpenFile) -> Result<Zeroizing<Vec<u8>>> {
     let size = rustix::fs::fstat(&file.fd)?.st_size as usize;
-    if file.kind != FileType::RegularFile || size > MAX_BYTES {
+    if file.kind != FileType::RegularFile || size > keys::LARGEST_FILE {
         return Err(file
             .grant
             .refuse("`format: private-key` needs a regular file of up to 1 MiB; check the path"));

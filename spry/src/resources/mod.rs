@@ -26,6 +26,7 @@ mod paths;
 mod relay;
 mod screen;
 mod sockets;
+mod stand_ins;
 mod stdin;
 #[cfg(test)]
 mod tests;
@@ -48,6 +49,7 @@ use self::inodes::Inodes;
 pub use self::opener::Opener;
 use crate::account::Account;
 use crate::controls::Controls;
+use crate::keys::Keys;
 use crate::root::{Calls, Outcome};
 use crate::rules::{Current, Rules};
 
@@ -55,6 +57,7 @@ pub struct Resources {
     rules: Arc<Current>,
     controls: Arc<Controls>,
     root: Arc<Calls>,
+    pub keys: Keys,
 }
 
 /// Who makes a call.
@@ -99,6 +102,8 @@ enum Failure {
     Blocked(Errno, PollFlags),
     /// Nothing was done, since a guard wants each access to this file logged first.
     Unlogged(String),
+    /// The file is open, but its secret is used by calls, so it gets no handle.
+    Withheld(Box<stand_ins::Withheld>),
 }
 
 type Result<T> = std::result::Result<T, Failure>;
@@ -120,7 +125,7 @@ impl From<Failure> for Reply {
         let failed = |errno: Errno| number(-i64::from(errno.raw_os_error()));
         match failure {
             Failure::Os(errno) => failed(errno),
-            Failure::Unlogged(_) => failed(Errno::ACCESS),
+            Failure::Unlogged(_) | Failure::Withheld(_) => failed(Errno::ACCESS),
             Failure::Refused(refusal) => Reply { refusal, ..failed(Errno::ACCESS) },
             Failure::Blocked(errno, events) => Reply { wait: Some(events.bits().into()), ..failed(errno) },
         }
@@ -152,7 +157,7 @@ fn outcome(Outcome { reply, unlogged, .. }: Outcome) -> Result<Reply> {
 
 impl Resources {
     pub fn new(rules: Arc<Current>, controls: Arc<Controls>, root: Calls) -> Self {
-        Self { rules, controls, root: Arc::new(root) }
+        Self { rules, controls, root: Arc::new(root), keys: Keys::new() }
     }
 
     /// Whatever the call does to the readiness of any file is announced before it returns.
@@ -160,6 +165,10 @@ impl Resources {
         let result = match op {
             None => Err(Errno::NOSYS.into()),
             Some(op) => self.log_and_attempt(handles, who, handle, op).await,
+        };
+        let result = match result {
+            Err(Failure::Withheld(file)) => self.stand_in(who, *file).await,
+            other => other,
         };
         let name = || handles.table().get(handle).map(|file| file.grant.name.clone()).unwrap_or_default();
         self.controls.screen(who, name, result.unwrap_or_else(Reply::from)).await
@@ -223,6 +232,7 @@ impl<'a> Caller<'a> {
         if self.who.forwarded
             && !matches!(op, Op::Write(_))
             && let Ok(file) = table.get(handle)
+            && !file.shows_no_secret
         {
             self.keep_from_home(&file.grant)?;
         }
@@ -265,6 +275,11 @@ impl<'a> Caller<'a> {
             _ => {}
         }
         match op {
+            Op::Stat(_)
+                if let Some(status) = file.key_text.as_ref().and_then(keys::KeyText::stand_in_status) =>
+            {
+                Ok(Reply { data: status, ..number(0) })
+            }
             Op::Stat(_) => file.subject()?.stat(),
             Op::StatFs(_) => file.subject()?.stat_fs(),
             Op::Change(change) => self.change(&file.subject()?, change.attribute),

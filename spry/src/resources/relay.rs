@@ -81,7 +81,7 @@ impl Caller<'_> {
     /// Key files are parsed here, without privilege.
     pub(super) fn obtain_file(self, root: &Arc<Calls>, open: wire::local::Open) -> Result<(OpenFile, Reply)> {
         let flags = OFlags::from_bits_retain(open.flags.cast_unsigned());
-        let mut file = self.obtain(root, Op::Open(open))?;
+        let mut file = self.withhold(self.obtain(root, Op::Open(open.clone()))?, &open)?;
         let only_reads = !flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::PATH);
         file.awaits_writer = only_reads && file.kind == FileType::Fifo && !flags.contains(OFlags::NONBLOCK);
         self.screen(&mut file)?;

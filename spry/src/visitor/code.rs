@@ -80,6 +80,9 @@ impl Clearance {
 
     fn give<'a>(&mut self, policy: &Policy, secrets: impl Iterator<Item = &'a str> + Clone) -> Result<()> {
         for name in secrets.clone() {
+            if policy.secrets.get(name).is_some_and(|secret| secret.is_by_calls()) {
+                bail!("secret {name} is used by calls now, so no twin is given it; start the program again");
+            }
             let Some(listed) = policy.secrets.get(name).and_then(|secret| secret.code.as_ref()) else {
                 continue;
             };

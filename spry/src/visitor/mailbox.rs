@@ -3,8 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
+use prost::Message;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use wire::local::{Read, Reply, call::Op};
 use wire::peer::Envelope;
 use wire::peer::envelope::Kind;
 
@@ -13,10 +16,17 @@ use crate::domain::Domain;
 use crate::peers::Link;
 use crate::resources::{Handles, Who};
 
+/// For one link's unanswered calls. Each counts its request, the most that it can bring back, and [`OVERHEAD`].
+const ROOM: usize = 1 << 30;
+const OVERHEAD: usize = 16 << 10;
+const LONGEST_REPLY: usize = 1 << 20;
+
 /// The twins of one link, and the files that they have open. Dropping it ends them all.
 pub struct Visitors {
     guests: Arc<Guests>,
     conversations: HashMap<u64, UnboundedSender<Kind>>,
+    /// In bytes, for calls and replies that are under way.
+    room: Arc<Semaphore>,
 }
 
 impl Visitors {
@@ -28,6 +38,7 @@ impl Visitors {
         Ok(Self {
             guests: Arc::new(Guests { domain, link, handles, vault, pool }),
             conversations: HashMap::new(),
+            room: Semaphore::new(ROOM).into(),
         })
     }
 
@@ -35,6 +46,9 @@ impl Visitors {
     pub fn deliver(&mut self, Envelope { conversation, kind }: Envelope) -> Result<()> {
         let guests = &self.guests;
         match kind {
+            Some(Kind::Plant(_)) if !guests.domain.rules.get().policy.moves_to(&guests.domain.name) => {
+                bail!("it sent a process, which this domain's policy does not ask for")
+            }
             Some(Kind::Plant(plant)) => {
                 let (sender, letters) = unbounded_channel();
                 self.conversations.insert(conversation, sender);
@@ -59,21 +73,56 @@ impl Visitors {
             }
             Some(Kind::End(_)) => drop(self.conversations.remove(&conversation)),
             Some(Kind::Expect(handle)) => guests.handles.expect(handle),
+            Some(Kind::Sign(request)) => {
+                let (guests, room) = (guests.clone(), self.make_room(request.encoded_len())?);
+                tokio::spawn(async move {
+                    let reply =
+                        guests.domain.resources.sign(&guests.handles, &guests.who_calls(), request).await;
+                    if reply.result >= 0 {
+                        guests.link.counters.calls.add();
+                    }
+                    guests.answer(conversation, reply, room);
+                });
+            }
             Some(Kind::Forget(handle)) => guests.handles.forget(handle),
             Some(Kind::Keep(keep)) => guests.vault.keep_only(&keep.slots),
             Some(Kind::Discard(slot)) => guests.vault.discard(slot),
             Some(Kind::Call(call)) => {
-                let guests = guests.clone();
+                let reply_size = match &call.op {
+                    Some(Op::Read(Read { length, .. }) | Op::ReadDir(length)) => {
+                        LONGEST_REPLY.min(*length as usize)
+                    }
+                    Some(Op::Open(_)) => LONGEST_REPLY,
+                    _ => 0,
+                };
+                let (guests, room) = (guests.clone(), self.make_room(call.encoded_len() + reply_size)?);
                 tokio::spawn(async move {
-                    let who = Who { forwarded: true, ..guests.who() };
-                    let reply = guests.domain.resources.call(&guests.handles, &who, call).await;
-                    guests.link.counters.failures.succeeded();
-                    guests.link.send(conversation, Kind::Reply(guests.noting_refusal(reply)));
+                    let reply =
+                        guests.domain.resources.call(&guests.handles, &guests.who_calls(), call).await;
+                    guests.answer(conversation, reply, room);
                 });
             }
             _ => bail!("it sent a message that home may not send"),
         }
         Ok(())
+    }
+
+    /// A host that calls faster than it is answered, or takes no replies, loses its link before it fills memory.
+    fn make_room(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
+        let room = self.room.clone().try_acquire_many_owned((bytes + OVERHEAD).try_into()?);
+        room.ok().context("it has too many calls unanswered")
+    }
+}
+
+impl Guests {
+    /// A process that stays at home.
+    fn who_calls(&self) -> Who {
+        Who { forwarded: true, ..self.who() }
+    }
+
+    fn answer(&self, conversation: u64, reply: Reply, room: OwnedSemaphorePermit) {
+        self.link.counters.failures.succeeded();
+        self.link.send_holding(conversation, Kind::Reply(self.noting_refusal(reply)), room);
     }
 }
 

@@ -83,6 +83,7 @@ struct Visitor {
 }
 
 /// How a visit ends if the twin does not leave. It costs the twin its life.
+#[expect(clippy::large_enum_variant, reason = "a visit has at most one")]
 enum Mishap {
     /// What to tell home.
     Told(Kind),

@@ -14,7 +14,7 @@ use super::{Guests, Vault};
 use crate::domain::Domain;
 use crate::log;
 
-/// Purges the vault now, and again at each reload and expiry. That includes hosts that have left the policy.
+/// Purges the vault and the executor now, and again at each reload and expiry. That includes hosts that have left the policy.
 pub async fn enforce(domain: Arc<Domain>) {
     loop {
         let change = domain.controls.change();
@@ -27,6 +27,7 @@ pub async fn enforce(domain: Arc<Domain>) {
                 }
             }
         }
+        domain.resources.keys.purge(&domain.rules.get(), &domain.controls).await;
         change.await;
     }
 }

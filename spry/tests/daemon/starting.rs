@@ -113,7 +113,9 @@ fn a_child_shares_its_parents_open_files_at_home() {
 fn a_trial_serves_every_domain_until_the_last_process_ends() {
     let world = World::new();
     let (policy, temporary) = (world.path("trial.yaml"), world.path("tmp"));
-    fs::write(&policy, "version: 1\nhome: cdn\ndomains: { cdn: {}, customer: {}, third: {} }\n").unwrap();
+    let domains = "version: 1\nhome: cdn\ndomains: { cdn: {}, customer: {}, third: {} }\n";
+    fs::write(&policy, format!("{domains}resources: {{ path: /a, owner: customer, access: migrate }}"))
+        .unwrap();
     fs::create_dir(&temporary).unwrap();
     let (ours, theirs) = UnixStream::pair().unwrap();
     let mut trial = world.launch(

@@ -250,6 +250,10 @@ impl Task {
         }
         let used = ARGUMENTS.into_iter().zip(call.effects.widths);
         let registers = used.map(|(register, width)| extent(regs::gpr(register).start, width.into()));
+        // A size or a status that a stand-in has steered is no copy of it.
+        let is_secret =
+            |places: &Range<u64>| !self.process.secrets.has_no_secret(labels.union(places.clone()));
+        let registers = Vec::from_iter(registers.filter(is_secret)).into_iter();
         let payload = self.payload(call);
         let exec_inputs = self.process.exec_inputs(call);
         let reads = exec_inputs.as_deref().unwrap_or(&call.effects.reads);
@@ -271,6 +275,10 @@ impl Task {
             return Ok(());
         }
         self.study_offence(&runs);
+        if runs.iter().all(|run| self.process.secrets.has_no_secret(run.label)) {
+            let reason = self.tripwire_reason();
+            return Err(self.deny(call, reason));
+        }
         let secrets = secrets::describe(&self.process.view, &self.process.secrets.names_in(&runs));
         Err(self.deny(
             call,

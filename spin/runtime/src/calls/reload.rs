@@ -11,7 +11,7 @@ use std::fs::File;
 use std::io::read_to_string;
 
 use anyhow::{Context, Result, ensure};
-use policy::{Rule, View};
+use policy::{Rule, TRIPWIRE, View};
 use rustix::fs::{AtFlags, Mode, OFlags, openat, statat};
 use summary::Summary;
 
@@ -136,6 +136,10 @@ impl Process {
             |secret: &&String| !view.summaries_for(secret).all(|summary| applied.contains(summary));
         self.edition.barred = view.secrets.keys().filter(is_barred).cloned().collect();
 
+        // Stand-ins outlast their secrets.
+        if let Some(tripwire) = old.secrets.get(TRIPWIRE) {
+            view.secrets.insert(TRIPWIRE.to_owned(), tripwire.clone());
+        }
         if self.is_private {
             for name in self.secrets.names(self.secrets.label_of(|_| true)) {
                 let is_alike = || view.secrets[&name].public_addresses == old.secrets[&name].public_addresses;
@@ -145,17 +149,18 @@ impl Process {
                 );
             }
         }
-        // A process that is not private has yet to write a label with any of those bits.
-        self.secrets.assign_bits(&view, self.is_private);
+        // Any other process has yet to write a label with one of those bits.
+        self.secrets.assign_bits(&view, self.is_private || self.memory.labels().has_admitted());
         // Holes may outlast their secret, and must still lead to its owner.
         for (name, secret) in old.secrets.iter().filter(|(_, secret)| !secret.readers.contains(&old.domain)) {
             view.secrets.entry(name.clone()).or_insert_with(|| secret.clone());
         }
         // The program has chosen its code.
         view.cpu = old.cpu.clone();
-        self.memory
-            .engine
-            .set_public_addresses(self.secrets.label_of(|name| view.secrets[name].public_addresses));
+        self.secrets.configure(&view, &mut self.memory.engine);
+        if self.stand_ins.watched.follow(&view, &mut self.memory) {
+            self.journey.forget_twins();
+        }
         self.sites.adopt(&view, &mut self.memory);
         self.view = view;
         self.fit_lane_to_view();

@@ -164,9 +164,11 @@ impl Task {
         let keys = &mut self.process.secrets.keys;
         let new: Vec<_> = reply.keys.into_iter().filter(|key| !keys.contains(key)).collect();
         keys.extend(new);
+        // A stand-in has come whole, and home's Spry serves it.
+        let forwarding = call.forwarding.clone().filter(|_| reply.stand_in.is_none());
         let descriptor = Descriptor {
-            owner: self.performer(call),
-            forwarding: call.forwarding.clone(),
+            owner: forwarding.as_ref().map_or(&self.process.view.domain, |to| &to.owner).clone(),
+            forwarding,
             handle: reply.result as u64,
             pollable: reply.pollable,
             secrets: reply.secrets,

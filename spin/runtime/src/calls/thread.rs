@@ -113,7 +113,7 @@ impl Task {
         let process = &mut *self.process;
         process.threads.remove(&self.tid);
         process.memory.clear_labels(regs::ALL);
-        if let Some(page) = self.parking {
+        for page in self.parking.into_iter().chain(self.reply_page) {
             let _ = process.memory.unmap(&extent(page, PAGE));
         }
         // The kernel could not reach this word if its page were locked.
@@ -139,6 +139,9 @@ impl Task {
         self.report_to_vfork_parent();
         self.open_robust_locks();
         self.process.warn_of_unused_summaries();
+        if status != 0 {
+            self.warn_of_stand_in();
+        }
         self.trace_exit(status & 0xff);
         sys::exit(status)
     }

@@ -189,7 +189,12 @@ impl Task {
                     Write { offset, flags, address: self.destination(call, errand)?, ..Write::default() };
                 self.write_piece(call, file.handle, &parts, errand, write)?
             } else {
-                let reply = self.ask(call, file.handle, Op::Read(Read { length, offset, flags }))?;
+                let mut reply = self.ask(call, file.handle, Op::Read(Read { length, offset, flags }))?;
+                if let Some(stand_in) = reply.stand_in.as_ref().filter(|_| !reply.labelled.is_empty())
+                    && !self.arms_tripwire(&stand_in.keys)
+                {
+                    reply.labelled.clear();
+                }
                 self.store_piece(call, &parts, &reply)?;
                 self.study_read(call.name(), &file.path, &slice(&parts, 0..reply.data.len() as u64));
                 self.store_sender(call, transfer, &reply)?;
@@ -227,10 +232,11 @@ impl Task {
         if self.ask_home_for(&runs) {
             return Err(Detour::Home(call.name().to_owned()));
         }
-        // Any hole that is left has bytes that this domain may not read.
+        // Any hole that is left has bytes that this domain may not read, and no rule accepts a stand-in.
+        let barred = taint::Label::FOREIGN | self.process.secrets.tripwire();
         self.admit_inputs(
             call.name(),
-            runs.iter().filter(|run| run.label.is_foreign()).map(taint::Run::places),
+            runs.iter().filter(|run| run.label.0 & barred.0 != 0).map(taint::Run::places),
         )?;
         write.secrets = self.process.secrets.names_in(&runs).into_iter().collect();
         self.simple(call, handle, Op::Write(write))

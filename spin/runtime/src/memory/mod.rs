@@ -110,6 +110,14 @@ impl Memory {
         Ok(())
     }
 
+    /// After many labels have gone at once: spares native code a fault on each of their pages.
+    pub fn open_clean_pages(&mut self) {
+        let locked = Vec::from_iter(self.locked.get_mut().iter().copied());
+        for page in locked.into_iter().filter(|&page| self.labels().page_is_clean(page)) {
+            self.open(&extent(page, PAGE));
+        }
+    }
+
     /// Each search for labels reads every admitted page, and many had a label only once.
     fn retire_clean_pages(&mut self) {
         let (labels, locked) = (&mut self.engine.labels, self.locked.get_mut());

@@ -117,6 +117,11 @@ impl Task {
         Missed::Down(reason)
     }
 
+    /// A peer has answered, so its next outage is news.
+    pub fn end_outage(&mut self, peer: &str) {
+        self.process.journey.outages.remove(peer);
+    }
+
     /// Says why a call fails, unless the last message said the same. An outage would otherwise flood the log.
     pub fn report_outage(&mut self, call: &str, peer: &str, reason: String) {
         self.trace("fault", || json!({ "call": call, "peer": peer, "reason": reason }));

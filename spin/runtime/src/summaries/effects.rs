@@ -254,7 +254,7 @@ impl Task {
     }
 
     /// Returns from a function that has only just been entered.
-    pub(super) fn turn_away(&mut self, return_address: u64, result: i64) {
+    pub fn turn_away(&mut self, return_address: u64, result: i64) {
         self.set_register(RAX, result as u64);
         (self.cpu.rip, self.cpu.gpr[regs::RSP]) = (return_address, self.sp() + 8);
     }

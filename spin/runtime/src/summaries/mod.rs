@@ -67,6 +67,9 @@ impl Task {
             return self.go_home("work done".to_owned());
         }
         self.study_hook();
+        if self.at_binding() {
+            return;
+        }
         if let Some(site) = self.process.sites.at(rip).cloned() {
             match site.aligned {
                 Some(memalign) if self.is_isolating() => return self.allocate_whole_pages(memalign),

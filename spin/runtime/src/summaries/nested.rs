@@ -7,6 +7,7 @@ use taint::Engine;
 use wire::delta::OpenCall;
 
 use super::sites::Site;
+use crate::memory::Memory;
 
 /// One bit for each site. Any more than fit are never idle.
 type Set = u128;
@@ -23,13 +24,16 @@ pub struct Nested {
 }
 
 impl Nested {
-    pub fn reset(&mut self, sites: &FxHashMap<u64, Rc<Site>>, engine: &mut Engine) {
-        self.rest(0, engine);
+    pub fn reset(&mut self, sites: &FxHashMap<u64, Rc<Site>>, memory: &mut Memory) {
+        self.rest(0, &mut memory.engine);
         *self = Nested::default();
         let is_nested = |site: &Site| {
             site.aligned.is_none() && site.rules.iter().all(|rule| !rule.function.within.is_empty())
         };
-        for ((&entry, site), bit) in sites.iter().filter(|(_, site)| is_nested(site)).zip(0..Set::BITS) {
+        // One with a breakpoint has a binding too, which applies anywhere.
+        let nested =
+            sites.iter().filter(|&(&entry, site)| is_nested(site) && !memory.patches.is_breakpoint(entry));
+        for ((&entry, site), bit) in nested.zip(0..Set::BITS) {
             self.entries.push(entry);
             for &outer in site.rules.iter().flat_map(|rule| &rule.outer) {
                 *self.inner.entry(outer).or_default() |= 1 << bit;

@@ -160,7 +160,7 @@ impl Sites {
     }
 
     /// Works out what follows from the sites together.
-    fn relate(&mut self, memory: &mut Memory) {
+    pub fn relate(&mut self, memory: &mut Memory) {
         let symbols =
             Vec::from_iter(self.by_entry.iter().map(|(&entry, site)| (entry, site.symbols.clone())));
         for site in self.by_entry.values_mut().map(Rc::make_mut) {
@@ -171,7 +171,7 @@ impl Sites {
                 *outer = named.map(|&(entry, _)| entry).collect();
             }
         }
-        self.nested.reset(&self.by_entry, &mut memory.engine);
+        self.nested.reset(&self.by_entry, memory);
         self.allocators = self
             .by_entry
             .iter()

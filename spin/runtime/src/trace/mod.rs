@@ -4,6 +4,7 @@
 //! home's trace knows no more of a twin than the deltas tell. No line holds a value from the program's
 //! memory, other than public return addresses.
 
+mod calls;
 mod labels;
 mod moves;
 mod stack;

@@ -32,7 +32,7 @@ impl Task {
 
     /// The instruction pointer, and then an address inside each open call instruction.
     /// A twin can open no file, and so has neither tables nor symbols. Home sees the same stacks.
-    pub(super) fn unwind(&self) -> Vec<u64> {
+    pub fn unwind(&self) -> Vec<u64> {
         if self.process.is_abroad() {
             return Vec::new();
         }

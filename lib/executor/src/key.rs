@@ -1,0 +1,154 @@
+//! One private key, and signing with it. OpenSSL chooses every nonce, salt and blinding factor.
+
+use keyfile::Private;
+use openssl::bn::{BigNum, BigNumContext};
+use openssl::ec::{EcGroup, EcKey, EcPoint};
+use openssl::ecdsa::EcdsaSig;
+use openssl::md::Md;
+use openssl::nid::Nid;
+use openssl::pkey::{self, Id, PKey};
+use openssl::pkey_ctx::PkeyCtx;
+use openssl::rsa::{Padding, Rsa};
+use openssl::sign::{RsaPssSaltlen, Signer};
+use wire::keys::{FINGERPRINT, LONGEST_INPUT, Pss, Scheme, Sign};
+
+use crate::{Error, padding};
+
+pub struct Key {
+    private: Private,
+    /// Made for the first signature. Decoding takes longer than all else, and a server may load many keys.
+    decoded: Option<Decoded>,
+    pub fingerprint: Vec<u8>,
+    /// For EdDSA, the public key.
+    pub derived: Vec<u8>,
+    /// Of each signature.
+    pub size: usize,
+}
+
+enum Decoded {
+    Rsa(PKey<pkey::Private>, Rsa<pkey::Private>),
+    Ecdsa(EcKey<pkey::Private>),
+    Eddsa(PKey<pkey::Private>),
+}
+
+impl Key {
+    pub fn new(private: Private) -> Result<Self, Error> {
+        let (mut decoded, mut derived) = (None, Vec::new());
+        // What names the key must not depend on how a file spells it.
+        let (name, size) = match (private.algorithm, &private.public[..]) {
+            ("rsa" | "rsa-pss", [modulus, _]) => {
+                let modulus = BigNum::from_slice(modulus)?.to_vec();
+                (modulus.clone(), modulus.len())
+            }
+            ("ec" | "brainpool", [point]) if let [form, coordinates @ ..] = &point[..] => {
+                let is_compressed = matches!(form, 2 | 3);
+                let x = &coordinates[..coordinates.len() / if is_compressed { 1 } else { 2 }];
+                (x.to_vec(), 2 * x.len())
+            }
+            (name @ ("ed25519" | "ed448"), _) => {
+                let id = if name == "ed448" { Id::ED448 } else { Id::ED25519 };
+                let key = PKey::private_key_from_raw_bytes(&private.numbers[0], id)?;
+                derived = key.raw_public_key()?;
+                decoded = Some(Decoded::Eddsa(key));
+                (derived.clone(), 2 * derived.len())
+            }
+            (other, _) => return Err(Error::Algorithm(other.to_uppercase())),
+        };
+        let fingerprint = openssl::sha::sha256(&[private.algorithm.as_bytes(), b" ", &name].concat());
+        Ok(Self { private, decoded, fingerprint: fingerprint[..FINGERPRINT].into(), derived, size })
+    }
+
+    pub fn algorithm(&self) -> &'static str {
+        self.private.algorithm
+    }
+
+    pub fn sign(&mut self, request: &Sign) -> Result<Vec<u8>, Error> {
+        let (input, size, is_plain_rsa) = (&request.input[..], self.size, self.algorithm() == "rsa");
+        if input.len() > LONGEST_INPUT {
+            return Err(Error::TooLong);
+        }
+        let decoded = self.decoded.take().map_or_else(|| decode(&self.private), Ok)?;
+        let raise = |rsa: &Rsa<_>, padding| {
+            let mut signature = vec![0; size];
+            rsa.private_encrypt(input, &mut signature, padding)?;
+            Ok(signature)
+        };
+        match (&*self.decoded.insert(decoded), Scheme::try_from(request.scheme).ok()) {
+            (Decoded::Rsa(_, rsa), Some(Scheme::RsaPkcs1)) if is_plain_rsa => {
+                padding::check_digest(input, size)?;
+                raise(rsa, Padding::PKCS1)
+            }
+            (Decoded::Rsa(_, rsa), Some(Scheme::RsaPadded)) => {
+                padding::check_padded(input, rsa.n().num_bits() as usize, is_plain_rsa)?;
+                raise(rsa, Padding::NONE)
+            }
+            (Decoded::Rsa(key, _), Some(Scheme::RsaPss)) => pss(key, request.pss.unwrap_or_default(), input),
+            (Decoded::Ecdsa(key), Some(Scheme::Ecdsa)) => {
+                let (signature, half) = (EcdsaSig::sign(input, key)?, size as i32 / 2);
+                Ok([signature.r().to_vec_padded(half)?, signature.s().to_vec_padded(half)?].concat())
+            }
+            (Decoded::Eddsa(key), Some(Scheme::Eddsa)) => {
+                Ok(Signer::new_without_digest(key)?.sign_oneshot_to_vec(input)?)
+            }
+            _ => Err(Error::Scheme),
+        }
+    }
+}
+
+fn pss(key: &PKey<pkey::Private>, options: Pss, digest: &[u8]) -> Result<Vec<u8>, Error> {
+    let hash = |nid| Md::from_nid(Nid::from_raw(nid)).ok_or(Error::Library("unknown hash".into()));
+    let (mut context, mut signature) = (PkeyCtx::new(key)?, Vec::new());
+    context.sign_init()?;
+    context.set_rsa_padding(Padding::PKCS1_PSS)?;
+    context.set_signature_md(hash(options.hash)?)?;
+    context.set_rsa_mgf1_md(hash(options.mask_hash)?)?;
+    context.set_rsa_pss_saltlen(RsaPssSaltlen::custom(options.salt))?;
+    context.sign_to_vec(digest, &mut signature)?;
+    Ok(signature)
+}
+
+fn decode(private: &Private) -> Result<Decoded, Error> {
+    let key = match &private.der {
+        Some(der) => PKey::private_key_from_der(der)?,
+        None => from_openssh(private)?,
+    };
+    Ok(match private.algorithm {
+        "rsa" | "rsa-pss" => Decoded::Rsa(key.clone(), key.rsa()?),
+        _ => Decoded::Ecdsa(key.ec_key()?),
+    })
+}
+
+/// OpenSSL does not read OpenSSH's encoding, so the key is put together from its numbers.
+fn from_openssh(Private { public, numbers, .. }: &Private) -> Result<PKey<pkey::Private>, Error> {
+    let secret = |bytes: &[u8]| {
+        let mut number = BigNum::new_secure()?;
+        number.copy_from_slice(bytes)?;
+        number.set_const_time();
+        Ok::<_, Error>(number)
+    };
+    let mut scratch = BigNumContext::new_secure()?;
+    match (&public[..], &numbers[..]) {
+        ([n, e], [d, q_inverse, p, q]) => {
+            let mut exponent = |prime| {
+                let (mut order, mut exponent) = (secret(prime)?, secret(&[])?);
+                order.sub_word(1)?;
+                exponent.nnmod(&*secret(d)?, &order, &mut scratch)?;
+                Ok::<_, Error>(exponent)
+            };
+            let (n, e, dp, dq) = (BigNum::from_slice(n)?, BigNum::from_slice(e)?, exponent(p)?, exponent(q)?);
+            let (d, p, q, q_inverse) = (secret(d)?, secret(p)?, secret(q)?, secret(q_inverse)?);
+            Ok(PKey::from_rsa(Rsa::from_private_components(n, e, d, p, q, dp, dq, q_inverse)?)?)
+        }
+        ([point], [scalar]) => {
+            // It has three curves, and never compresses a point.
+            let group = EcGroup::from_curve_name(match point.len() {
+                65 => Nid::X9_62_PRIME256V1,
+                97 => Nid::SECP384R1,
+                _ => Nid::SECP521R1,
+            })?;
+            let point = EcPoint::from_bytes(&group, point, &mut scratch)?;
+            Ok(PKey::from_ec_key(EcKey::from_private_components(&group, &*secret(scalar)?, &point)?)?)
+        }
+        _ => Err(Error::Scheme),
+    }
+}

@@ -1,0 +1,204 @@
+//! The executor's jobs, with keys that OpenSSL makes and the vectors of RFC 8032.
+
+use std::io::Write;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use executor::Executor;
+use openssl::ec::{EcGroup, EcKey};
+use openssl::nid::Nid;
+use openssl::pkey::{Id, PKey, Private};
+use openssl::rsa::Rsa;
+use openssl::symm::Cipher;
+use prost::Message;
+use wire::keys::job::Kind;
+use wire::keys::{Job, Keep, Outcome, Pss, Scheme, Sign, find_marker};
+
+fn file(content: &[u8]) -> Option<OwnedFd> {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(content).unwrap();
+    Some(file.into())
+}
+
+fn perform(executor: &mut Executor, job: Kind, file: Option<OwnedFd>) -> Outcome {
+    executor.perform(Job { kind: Some(job) }, file)
+}
+
+fn load(executor: &mut Executor, content: &[u8]) -> Outcome {
+    perform(executor, Kind::Load(b"salt".into()), file(content))
+}
+
+fn request(loaded: &Outcome, scheme: Scheme, input: &[u8]) -> Sign {
+    let fingerprint = loaded.keys[0].stand_in.clone().unwrap().fingerprint;
+    let pss = Some(Pss { hash: Nid::SHA256.as_raw(), mask_hash: Nid::SHA256.as_raw(), salt: -1 });
+    Sign { fingerprint, scheme: scheme.into(), input: input.into(), pss, path: Vec::new() }
+}
+
+fn keys() -> [(PKey<Private>, Scheme); 3] {
+    let curve = EcGroup::from_curve_name(Nid::X9_62_PRIME256V1).unwrap();
+    [
+        (PKey::from_rsa(Rsa::generate(2048).unwrap()).unwrap(), Scheme::RsaPss),
+        (PKey::from_ec_key(EcKey::generate(&curve).unwrap()).unwrap(), Scheme::Ecdsa),
+        (PKey::generate_ed448().unwrap(), Scheme::Eddsa),
+    ]
+}
+
+fn secret_numbers(key: &PKey<Private>) -> Vec<Vec<u8>> {
+    match (key.rsa(), key.ec_key()) {
+        (Ok(rsa), _) => {
+            let factors = [rsa.p(), rsa.q(), rsa.dmp1(), rsa.dmq1(), rsa.iqmp()];
+            factors.into_iter().flatten().chain([rsa.d()]).map(|number| number.to_vec()).collect()
+        }
+        (_, Ok(ec)) => vec![ec.private_key().to_vec()],
+        _ => vec![key.raw_private_key().unwrap()],
+    }
+}
+
+fn has_a_piece(bytes: &[u8], numbers: &[Vec<u8>]) -> bool {
+    let pieces = std::collections::HashSet::<_>::from_iter(numbers.iter().flat_map(|it| it.windows(6)));
+    bytes.windows(6).any(|window| pieces.contains(window))
+}
+
+#[test]
+fn ed25519_gives_the_signature_of_rfc_8032() {
+    let hex = |text: &str| openssl::bn::BigNum::from_hex_str(text).unwrap().to_vec();
+    let seed = hex("4ccd089b28ff96da9db6c346ec114e0f5b8a319f35aba624da8cf6ed4fb8a6fb");
+    let key = PKey::private_key_from_raw_bytes(&seed, Id::ED25519).unwrap();
+    let mut executor = Executor::default();
+    let loaded = load(&mut executor, &key.private_key_to_pem_pkcs8().unwrap());
+    let signature = perform(&mut executor, Kind::Sign(request(&loaded, Scheme::Eddsa, &[0x72])), None).data;
+    let expected = "92a009a9f0d4cab8720e820b5f642540a2b27b5416503f8fb3762223ebdb69da\
+                    085ac1e43e15996e458f3613d0f11d8c387b2eaeb4302aeeb00d291612bb0c00";
+    assert_eq!(signature, hex(expected));
+}
+
+#[test]
+fn a_stand_in_is_a_key_with_a_marker_for_each_secret_number() {
+    for (key, _) in keys() {
+        let mut executor = Executor::default();
+        let real = key.private_key_to_pem_pkcs8_passphrase(Cipher::aes_256_cbc(), b"sesame").unwrap();
+        assert!(load(&mut executor, &real).refusal.contains("`password:`"));
+        perform(&mut executor, Kind::Password(true), file(b"wrong\nsesame\r\n"));
+        let loaded = load(&mut executor, &real);
+        assert_eq!(
+            perform(&mut executor, Kind::Mask(true), file(b"wrong\nsesame\r\n")).data,
+            b"xxxxx\nxxxxxx\r\n"
+        );
+
+        let stand_in = PKey::private_key_from_pem_passphrase(&loaded.data, b"xxxxxx").unwrap();
+        let marker = loaded.keys[0].stand_in.clone().unwrap().marker;
+        assert!(
+            secret_numbers(&stand_in)
+                .iter()
+                .all(|number| find_marker(number).is_some_and(|it| it == *marker))
+        );
+        assert_eq!(loaded.data.len(), real.len());
+        let holds_key =
+            |it: &PKey<Private>| has_a_piece(&it.private_key_to_der().unwrap(), &secret_numbers(&key));
+        assert!(holds_key(&key) && !holds_key(&stand_in));
+    }
+}
+
+#[test]
+fn a_key_that_is_not_kept_signs_no_more() {
+    let mut executor = Executor::default();
+    let requests = keys().map(|(key, scheme)| {
+        request(&load(&mut executor, &key.private_key_to_der().unwrap()), scheme, &[1; 32])
+    });
+    perform(&mut executor, Kind::Keep(Keep { fingerprints: vec![requests[1].fingerprint.clone()] }), None);
+    let outcomes = requests.map(|request| perform(&mut executor, Kind::Sign(request), None));
+    assert_eq!(outcomes.map(|it| (it.unknown, it.data.len())), [(true, 0), (false, 64), (true, 0)]);
+}
+
+#[test]
+fn a_peer_chooses_no_more_than_a_digest_of_an_rsa_block() {
+    let sha512 = b"\x30\x51\x30\x0d\x06\x09\x60\x86\x48\x01\x65\x03\x04\x02\x03\x05\x00\x04\x40";
+    let info = [&sha512[..], &[7; 64]].concat();
+    for (bits, longest, takes_sha512) in [(1024, 38, false), (2048, 64, true)] {
+        let mut executor = Executor::default();
+        let loaded = load(&mut executor, &Rsa::generate(bits).unwrap().private_key_to_der().unwrap());
+        let mut signs = |input: &[u8]| {
+            !perform(&mut executor, Kind::Sign(request(&loaded, Scheme::RsaPkcs1, input)), None)
+                .data
+                .is_empty()
+        };
+        assert!(signs(&vec![7; longest]) && !signs(&vec![7; longest + 1]));
+        assert_eq!(signs(&info), takes_sha512);
+        assert!(!signs(&[&info[..], &[7]].concat()) && !signs(&[&[0x31], &info[1..]].concat()));
+    }
+}
+
+#[test]
+fn damaged_requests_are_refused_or_signed() {
+    let (mut executor, keys) = (Executor::default(), keys());
+    let numbers = Vec::from_iter(keys.iter().flat_map(|(key, _)| secret_numbers(key)));
+    let mut samples = Vec::new();
+    for (key, scheme) in &keys {
+        let loaded = load(&mut executor, &key.private_key_to_der().unwrap());
+        let padded = [&[0, 1][..], &[0xff; 221], &[0], &[7; 32]].concat();
+        samples.extend([request(&loaded, *scheme, &[7; 32]), request(&loaded, Scheme::RsaPadded, &padded)]);
+    }
+    let mut signed = 0;
+    mutate::cases(3000, |rng| {
+        let mut request = rng.choice(&samples).unwrap().clone();
+        match rng.u8(..4) {
+            0 => request.input = mutate::bytes(rng, &request.input, &[]),
+            1 => request.scheme = rng.i32(-1..7),
+            2 => {
+                let [hash, mask_hash, salt] = [672, 672, 32].map(|it| mutate::number(rng, it) as i32);
+                request.pss = Some(Pss { hash, mask_hash, salt });
+            }
+            _ => {
+                request =
+                    Sign::decode(&*mutate::bytes(rng, &request.encode_to_vec(), &[])).unwrap_or_default()
+            }
+        }
+        let outcome = perform(&mut executor, Kind::Sign(request), None);
+        assert!(outcome.data.is_empty() == (outcome.unknown || !outcome.refusal.is_empty()));
+        assert!(!has_a_piece(&outcome.encode_to_vec(), &numbers));
+        signed += usize::from(!outcome.data.is_empty());
+    });
+    assert!(signed > 300, "{signed}");
+}
+
+#[test]
+fn damaged_files_are_refused_or_give_a_stand_in_of_their_size() {
+    let files =
+        keys().map(|(key, _)| [key.private_key_to_pem_pkcs8().unwrap(), key.private_key_to_der().unwrap()]);
+    mutate::cases(1000, |rng| {
+        let sample = rng.choice(files.as_flattened()).unwrap();
+        let damaged = mutate::bytes(rng, sample, &["\n", "=", "-----"]);
+        let loaded = load(&mut Executor::default(), &damaged);
+        assert_eq!(loaded.data.len(), if loaded.refusal.is_empty() { damaged.len() } else { 0 });
+    });
+}
+
+/// A filter binds only the thread that sets it.
+#[test]
+fn a_confined_executor_signs_but_reaches_nothing() {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    let (report, attempts) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        let attempt = || {
+            // SAFETY: signal 0 only asks whether the process could be signalled.
+            let signals = unsafe { libc::kill(libc::getpid(), 0) } == 0;
+            [std::fs::File::open("/").is_ok(), UnixStream::pair().is_ok(), signals]
+        };
+        let before = attempt();
+        executor::confine().unwrap();
+        report.send([before, attempt()]).unwrap();
+        executor::serve(theirs.as_fd()).unwrap();
+        // The filter would not let the thread end.
+        loop {
+            std::thread::park();
+        }
+    });
+    assert_eq!(attempts.recv().unwrap(), [[true; 3], [false; 3]]);
+    let ask = |job, file: Option<OwnedFd>| {
+        wire::frame::send(ours.as_fd(), &Job { kind: Some(job) }, file.as_ref().map(AsFd::as_fd)).unwrap();
+        wire::frame::receive::<Outcome>(ours.as_fd()).unwrap().0
+    };
+    let seed = PKey::generate_ed25519().unwrap().private_key_to_der().unwrap();
+    let loaded = ask(Kind::Load(Vec::new()), file(&seed));
+    assert_eq!(ask(Kind::Sign(request(&loaded, Scheme::Eddsa, b"")), None).data.len(), 64);
+}

@@ -1,0 +1,125 @@
+//! Home's side of call visits: taking in stand-ins, and carrying each call to a host that has the key.
+//!
+//! A call leaves nothing at the owner, and signing twice does no harm. So any host may answer, and a call that is
+//! lost on one is tried on the next.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Result, anyhow};
+use tokio::time::Instant;
+use wire::keys::{self, LONGEST_SIGNATURE, Sign, StandIn};
+use wire::local::response::Kind as Response;
+use wire::local::{Reply, setback::Next};
+use wire::peer::envelope::Kind;
+
+use super::abroad::setback;
+use super::conversation::{Conversation, Lapse};
+use super::vet;
+use crate::domain::{Domain, failure};
+use crate::peers::Host;
+
+/// Of one owner's. Beyond it they are forgotten, and only the processes that have read them know them.
+const MOST_STAND_INS: usize = 1 << 16;
+
+/// The stand-ins that have been read here, by owner and marker, for a process that has been given a copy of one.
+#[derive(Default)]
+pub struct StandIns(Mutex<HashMap<String, HashMap<Vec<u8>, StandIn>>>);
+
+impl StandIns {
+    pub fn find(&self, marker: &[u8]) -> Option<StandIn> {
+        let owners = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        owners.values().find_map(|known| known.get(marker)).cloned()
+    }
+
+    fn add(&self, key: &StandIn) {
+        let mut owners = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = owners.entry(key.owner.clone()).or_default();
+        if known.len() == MOST_STAND_INS {
+            known.clear();
+        }
+        known.insert(key.marker.clone(), key.clone());
+    }
+}
+
+/// Serves, as `handle`, the stand-in that an owner has sent for a file.
+pub fn take_in(domain: &Domain, owner: &str, handle: u64, path: &[u8], mut file: keys::File) -> Reply {
+    for key in &mut file.keys {
+        (key.owner, key.path) = (owner.to_owned(), path.to_owned());
+        domain.stand_ins.add(key);
+    }
+    match domain.rules.get().named.rule_for_path(path) {
+        Some(rule) if domain.placeholders.bring_home(handle, owner, &domain.handles) => {
+            domain.resources.adopt_stand_in(handle, &domain.handles, rule, file)
+        }
+        _ => Reply { result: -i64::from(libc::ESTALE), ..Reply::default() },
+    }
+}
+
+/// Answers with the signature, the owner's refusal, or why no host could be asked. `hosts` is not empty.
+pub async fn sign(hosts: &[Arc<Host>], request: Sign) -> Response {
+    if hosts.iter().all(|host| host.link().is_err()) {
+        await_any(hosts).await;
+    }
+    let mut order = Vec::from_iter(hosts);
+    order.sort_by_key(|host| (host.link().is_err(), host.counters.failures.is_failing()));
+    // The first host to fail was the likeliest to work, so its failure says most.
+    let mut first_failure = None;
+    for host in order.into_iter().take_while({
+        let mut is_first = true;
+        move |host| std::mem::take(&mut is_first) || host.link().is_ok()
+    }) {
+        match ask(host, &request).await {
+            Ok(reply) if reply.result >= 0 => {
+                host.counters.failures.succeeded();
+                host.counters.calls.add();
+                return Response::Reply(reply);
+            }
+            Ok(reply) => {
+                host.counters.failures.record(&reply.refusal);
+                if reply.result != -i64::from(libc::ENOKEY) {
+                    return Response::Reply(reply);
+                }
+                first_failure.get_or_insert(Response::Reply(reply));
+            }
+            Err(error) => {
+                let reason = failure(&error).message;
+                host.counters.failures.record(&reason);
+                first_failure.get_or_insert(setback(Next::Fail, reason));
+            }
+        }
+    }
+    first_failure.expect("the first host is always asked")
+}
+
+async fn await_any(hosts: &[Arc<Host>]) {
+    let mut waits = tokio::task::JoinSet::new();
+    for host in hosts {
+        let host = host.clone();
+        waits.spawn(async move { host.await_link(false).await.is_ok() });
+    }
+    while let Some(Ok(false)) = waits.join_next().await {}
+}
+
+async fn ask(host: &Host, request: &Sign) -> Result<Reply> {
+    let mut conversation = Conversation::new(host.link()?);
+    host.probe()?;
+    conversation.tell(Kind::Sign(request.clone()));
+    let lapse = match conversation.short_answer(Instant::now() + host.timeout()).await {
+        Ok(Kind::Reply(Reply { result, data, refusal, .. })) if data.len() <= LONGEST_SIGNATURE => {
+            host.answered();
+            let refusal = if result < 0 && refusal.is_empty() { "it gave no reason" } else { &refusal };
+            return Ok(Reply { result, data, refusal: vet::line(refusal), ..Reply::default() });
+        }
+        Ok(_) => conversation.out_of_turn(),
+        Err(lapse) => lapse,
+    };
+    Err(match lapse {
+        Lapse::Overdue(reason) => {
+            host.strike();
+            anyhow!(reason)
+        }
+        Lapse::Refused(error) => error,
+        Lapse::Lost(reason) | Lapse::Stopped(reason) => anyhow!(reason),
+    })
+}

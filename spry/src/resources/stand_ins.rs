@@ -1,0 +1,179 @@
+//! Files whose secret is used by calls.
+//!
+//! At the owner, such a file never gets a handle. Opening it hands it to the executor, and the reply is the whole
+//! stand-in. At home, Spry serves that stand-in as a file of its own, so the owner has no say in how it is read.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::anyhow;
+use policy::{Operation, Rule, TRIPWIRE};
+use rustix::event::PollFlags;
+use rustix::fs::{self, FileType, MemfdFlags, OFlags, SealFlags};
+use rustix::io::Errno;
+use wire::keys::{self, Outcome, Sign};
+use wire::local::call::Op;
+use wire::local::{Call, Open, Reply};
+
+use super::file::OpenFile;
+use super::grant::Grant;
+use super::keys::{KeyText, open_passwords};
+use super::{Caller, Failure, Handles, Resources, Result, Who, bytes};
+use crate::keys::Permit;
+
+/// An open file that is to go to the executor, under the name that home gave.
+pub struct Withheld {
+    file: OpenFile,
+    path: Vec<u8>,
+}
+
+impl Caller<'_> {
+    /// Lets a file that has just been opened have a handle, unless a secret that is used by calls could be read.
+    pub(super) fn withhold(self, file: OpenFile, open: &Open) -> Result<OpenFile> {
+        let (grant, flags) = (&file.grant, OFlags::from_bits_retain(open.flags.cast_unsigned()));
+        let Some(secret) = grant.labels.iter().find(|secret| self.view.is_by_calls(secret)) else {
+            return Ok(file);
+        };
+        if !self.who.forwarded {
+            let why =
+                format!("secret {secret} is used by calls, so no process is given it; open it from home");
+            return Err(grant.refuse(why));
+        }
+        if file.kind == FileType::Directory || flags.contains(OFlags::PATH) {
+            return Ok(OpenFile { shows_no_secret: true, ..file });
+        }
+        if grant.raw == grant.holds_keys || !grant.labels.iter().all(|secret| self.view.is_by_calls(secret)) {
+            return Err(grant.refuse("rules of different kinds lead to it; give it one rule"));
+        }
+        if file.kind != FileType::RegularFile {
+            return Err(grant.refuse("`format: private-key` needs a regular file; check the path"));
+        }
+        Err(Failure::Withheld(Withheld { file, path: open.path.clone() }.into()))
+    }
+}
+
+impl Resources {
+    /// At the owner: the answer to opening a withheld file.
+    pub(super) async fn stand_in(&self, who: &Who, Withheld { file, path }: Withheld) -> Result<Reply> {
+        let (rules, grant) = (self.rules.get(), &file.grant);
+        let refused = |error: anyhow::Error| Failure::Refused(format!("{error:#}"));
+        self.controls.admit(who, &grant.labels).map_err(refused)?;
+        let outcome = if grant.holds_keys {
+            let password = open_passwords(Caller::new(&rules, who), &self.root, grant)?;
+            let (secrets, real, rule) = (grant.labels.clone(), grant.real.clone(), grant.rule.clone());
+            let permit = Permit { secrets, real, rule, rules: rules.clone(), size: 0 };
+            let password = password.as_ref().map(|file| file.fd.as_fd());
+            self.keys.load((&who.host, &path), permit, file.fd.as_fd(), password).await
+        } else {
+            self.keys.mask(file.fd.as_fd()).await
+        };
+        let Outcome { refusal, data, tripwire, keys, .. } = outcome.map_err(refused)?;
+        if !refusal.is_empty() {
+            return Err(grant.refuse(refusal));
+        }
+        let secret = grant.labels.first().cloned().unwrap_or_default();
+        let keys = keys.into_iter().filter_map(|held| held.stand_in);
+        let keys = keys.map(|key| keys::StandIn { secret: secret.clone(), ..key }).collect();
+        let status = file.subject()?.stat()?.data;
+        Ok(Reply { stand_in: Some(keys::File { content: data, tripwire, keys, status }), ..Reply::default() })
+    }
+
+    /// At the owner: signs for a host, within the limits. ENOKEY says that another host may have the key.
+    pub async fn sign(&self, handles: &Handles, who: &Who, request: Sign) -> Reply {
+        self.try_to_sign(handles, who, request).await.unwrap_or_else(|refusal| refusal)
+    }
+
+    async fn try_to_sign(
+        &self,
+        handles: &Handles,
+        who: &Who,
+        request: Sign,
+    ) -> std::result::Result<Reply, Reply> {
+        let refused = |error: anyhow::Error| Reply::from(Failure::Refused(format!("{error:#}")));
+        let permit = match self.keys.permit(&who.host, &request, &self.rules.get()) {
+            Some(permit) => permit,
+            None => self.reopen(handles, who, &request).await?,
+        };
+        let view = &self.rules.get().named;
+        let releases = |name: &&String| {
+            view.secrets.get(*name).is_some_and(|it| it.operations.contains(&Operation::Sign))
+        };
+        if let Some(secret) = permit.secrets.iter().find(|name| !releases(name)) {
+            let owner = &view.domain;
+            return Err(refused(anyhow!(
+                "the `release:` list of secret {secret} lacks `sign`; only {owner} can add it"
+            )));
+        }
+        let signing = self.controls.signing(who, &permit.secrets, &permit.real, &request.input, permit.size);
+        signing.await.map_err(refused)?;
+        let mut outcome = self.keys.sign(request.clone()).await.map_err(refused)?;
+        if outcome.unknown {
+            // The executor has been replaced.
+            self.reopen(handles, who, &request).await?;
+            outcome = self.keys.sign(request).await.map_err(refused)?;
+        }
+        match outcome {
+            Outcome { unknown: true, .. } => Err(self.lacks_key(&permit.real, "it has another key now")),
+            Outcome { refusal, .. } if !refusal.is_empty() => Err(Failure::Refused(refusal).into()),
+            Outcome { data, .. } => Ok(bytes(data)),
+        }
+    }
+
+    /// Opens a key's file as the host would, under all the same rules.
+    async fn reopen(
+        &self,
+        handles: &Handles,
+        who: &Who,
+        request: &Sign,
+    ) -> std::result::Result<std::sync::Arc<Permit>, Reply> {
+        let open = Op::Open(Open { path: request.path.clone(), ..Open::default() });
+        let handle = handles.expect_any();
+        let reply = self.call(handles, who, Call { handle, op: Some(open) }).await;
+        handles.forget(handle);
+        let name = String::from_utf8_lossy(&request.path[..request.path.len().min(libc::PATH_MAX as usize)]);
+        let name = name.escape_debug().to_string();
+        match reply {
+            Reply { result: 0.., .. } => (self.keys.permit(&who.host, request, &self.rules.get()))
+                .ok_or_else(|| self.lacks_key(&name, "it has another key now")),
+            Reply { result, refusal, .. } if refusal.is_empty() => {
+                Err(self.lacks_key(&name, std::io::Error::from_raw_os_error(-result as i32)))
+            }
+            refused => Err(refused),
+        }
+    }
+
+    fn lacks_key(&self, name: &str, why: impl std::fmt::Display) -> Reply {
+        let owner = &self.rules.get().named.domain;
+        let refusal = format!(
+            "{owner} no longer has the key that was read from {name}: {why}; put it back, or reload the program"
+        );
+        Reply { refusal, ..Failure::from(Errno::NOKEY).into() }
+    }
+
+    /// At home: serves a stand-in as `handle`. `rule` is the one for the name that was opened.
+    pub fn adopt_stand_in(&self, handle: u64, handles: &Handles, rule: &Rule, stand_in: keys::File) -> Reply {
+        let mut table = handles.table();
+        let reply = table.add(handle, |_| {
+            let mut grant = Grant::new(rule.resource.to_string(), rule);
+            grant.labels = [TRIPWIRE.to_owned()].into();
+            grant.restrict_to_reading();
+            let file = OpenFile::new(sealed(&stand_in.content)?, grant)?;
+            let notice = Some(keys::File { keys: stand_in.keys.clone(), ..keys::File::default() });
+            let key_text = Some(KeyText::of_stand_in(stand_in));
+            Ok((OpenFile { key_text, ..file }, Reply { stand_in: notice, ..Reply::default() }))
+        });
+        table.announce(handle, PollFlags::empty(), false);
+        // The tripwire's label is no reason to refuse a call on the file.
+        reply.map_or_else(Reply::from, |reply| Reply { secrets: Vec::new(), ..reply })
+    }
+}
+
+/// A file in memory that cannot be changed. It keeps the position, and takes locks.
+fn sealed(content: &[u8]) -> Result<OwnedFd> {
+    let mut file = File::from(fs::memfd_create("stand-in", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+    file.write_all(content)?;
+    fs::fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK)?;
+    fs::seek(&file, fs::SeekFrom::Start(0))?;
+    Ok(file.into())
+}

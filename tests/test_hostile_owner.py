@@ -1,0 +1,164 @@
+"""An owner learns a call's input and nothing else, and whatever it replies can only fail that call."""
+
+import os
+
+import pytest
+from guest import build
+from peer import Envelope, HostileOwner
+from test_deltas import envelopes
+from test_outages import serves
+
+from lab import Deployment, Key, Lab, Site, wait_until
+from lab.deployment import CAPTURE
+from lab.hosts import PATIENCE
+from lab.nginx import CALLS, PAGE
+from lab.tenants import NAMES, Cookie, Tenants
+
+LARGEST_HANDSHAKE = 512
+
+
+def received(host, start=0):
+    """What a host's Spry has been sent, other than heartbeats."""
+    return [it for it in envelopes(host.file(CAPTURE).read_bytes()[start:]) if not it.HasField("alive")]
+
+
+@pytest.mark.parametrize("kind", ["RSA-4096", "P-256", "Ed25519"])
+def test_a_handshake_shows_the_owner_one_small_input(lab, deploy, kind):
+    key, deployment = Key(lab.customer, kind), deploy(CALLS, capture=True)
+    site, rest = Site(lab, lab.cdn, key, deployment.spin()).ready(), set()
+    for version in ("1.2", "1.3") * 2:
+        start = lab.customer.file(CAPTURE).stat().st_size
+        assert (
+            site.curl(f"--tlsv{version}", "--tls-max", version, "-b", f"a={os.urandom(99).hex()}").stdout
+            == PAGE
+        )
+        (envelope,) = received(lab.customer, start)
+        assert envelope.ByteSize() <= LARGEST_HANDSHAKE
+        envelope.sign.ClearField("input")
+        rest.add(envelope.sign.SerializeToString())
+    assert len(rest) == 1
+
+
+def test_what_the_owner_receives_depends_on_the_input_alone(lab, deploy):
+    key, deployment = Key(lab.customer, "RSA-2048"), deploy(CALLS, capture=True)
+
+    def sign(message, cookie):
+        start = lab.customer.file(CAPTURE).stat().st_size
+        command = ["openssl", "dgst", "-sigopt", "rsa_padding_mode:pss", "-sign", key.path]
+        lab.cdn.run(*deployment.spin(), *command, stdin=message, env={"COOKIE": cookie})
+        return [it.sign for it in received(lab.customer, start) if it.HasField("sign")]
+
+    assert sign("one", "a") == sign("one", "b" * 999) != sign("two", "a")
+
+
+@pytest.mark.parametrize("visits", ["call", "process"])
+def test_tenants_who_share_an_nginx_get_no_cookie_unless_it_moves(visits):
+    with Lab("cdn", *NAMES) as lab:
+        tenants, cookie = Tenants(lab, exclusive=False, visits=visits), Cookie()
+        tenants.start()
+        with tenants.request_in_flight(NAMES[0], cookie):
+            assert all(name in tenants.fetch(name) for name in NAMES)
+            assert tenants.holders(cookie) == (["cdn"] if visits == "call" else ["cdn", *NAMES])
+
+
+def changed(envelope, **fields):
+    reply = Envelope.FromString(envelope.SerializeToString())
+    reply.reply.MergeFrom(Envelope(reply=fields).reply)
+    return reply
+
+
+def other(envelope, **fields):
+    return Envelope(conversation=envelope.conversation, **fields)
+
+
+# What to send in place of a signature, and whether the call succeeds.
+REPLIES = {
+    "honest": (lambda it: [it], True),
+    "twice": (lambda it: [it, changed(it, data=b"\xff" * len(it.reply.data))], True),
+    "labelled": (lambda it: [changed(it, labelled=[{"length": 1 << 40, "secrets": ["x"]}], wait=1)], True),
+    "a byte too long": (lambda it: [changed(it, data=it.reply.data + b"\1")], False),
+    "two bytes too long": (lambda it: [changed(it, data=b"\xff" * (len(it.reply.data) + 2))], False),
+    "far too long": (lambda it: [changed(it, data=b"\1" * (1 << 20))], False),
+    "too short": (lambda it: [changed(it, data=b"\1")], False),
+    "empty": (lambda it: [other(it, reply={})], False),
+    "a refusal": (lambda it: [changed(it, result=-(1 << 62), refusal="\x1b[2J\n" * 9999)], False),
+    "a move": (lambda it: [other(it, move={"delta": b"\1" * 99})], False),
+    "an order to stop": (lambda it: [other(it, stop={"message": "\x1b[2J"})], False),
+    "a request for consent": (lambda it: [other(it, acting={})], False),
+    "none": (lambda it: [], False),
+}
+
+
+@pytest.fixture
+def hostile(lab):
+    """The CDN dials the test, which has the customer's key."""
+    deployment = Deployment(lab, CALLS)
+    deployment.serve(lab.customer)
+    owner = HostileOwner(deployment, f"{lab.customer.address}:7401")
+    text = deployment.policy.read_text().replace('2:7401"', '2:7400", timeout: 2s')
+    deployment.policy = lab.directory / "cdn.yaml"
+    deployment.policy.write_text(text)
+    deployment.serve(lab.cdn)
+    deployment.sprys["cdn"].wait_for_output("connected to customer")
+    yield owner
+    owner.close()
+
+
+@pytest.mark.parametrize("kind", ["RSA-2048", "P-521", "Ed25519"])
+def test_no_reply_changes_a_byte_outside_the_signature(lab, hostile, kind):
+    key, program = Key(lab.customer, kind), build("watchful", libraries=("-lcrypto", "-Wl,-z,now"))
+    guest = lab.cdn.converse(*hostile.deployment.spin(), program, key.path)
+    assert guest.stdout.readline() == "loaded\n"
+
+    def sign(alter):
+        hostile.alter = lambda _, reply: alter(reply)
+        print(file=guest.stdin, flush=True)
+        has_signed, inside, outside = map(int, guest.stdout.readline().split())
+        assert outside == 0 and bool(inside) == bool(has_signed)
+        return bool(has_signed)
+
+    for name, (alter, succeeds) in REPLIES.items():
+        assert sign(alter) == succeeds, name
+    # An answer that comes late is not taken for the next call's.
+    late = []
+    assert not sign(lambda it: late.append(changed(it, data=b"\1")) or [])
+    wait_until(lambda: sign(lambda it: [*late, it]), "calls to be let through again")
+    assert not sign(lambda it: [os.urandom(64) + b"\xff" * 11])
+    hostile.connect()
+    wait_until(lambda: sign(lambda it: [it]), "a new link")
+    guest.stdin.close()
+    assert guest.wait(PATIENCE) == 0 and "\x1b" not in guest.stderr.read()
+
+
+def as_stand_in(reply, **fields):
+    reply.reply.stand_in.MergeFrom(Envelope(reply={"stand_in": fields}).reply.stand_in)
+    return reply
+
+
+@pytest.mark.parametrize(
+    ("call", "alter"),
+    [
+        ("stat", lambda it: changed(it, data=b"\xff" * 4096)),
+        ("open", lambda it: other(it, reply={"result": 1, "pollable": True})),
+        ("open", lambda it: as_stand_in(it, status=b"\xff" * 4096)),
+        ("open", lambda it: as_stand_in(it, tripwire=[1 << 40])),
+        ("open", lambda it: as_stand_in(it, keys=[{"marker": b"short"}])),
+        ("open", lambda it: other(it, reply={"result": -11, "wait": 1})),
+    ],
+)
+def test_no_reply_about_the_file_overruns_a_buffer_or_holds_the_program(lab, hostile, call, alter):
+    key = Key(lab.customer, "P-256")
+    attempt = f"os.{call}(sys.argv[1]{', 0' * (call == 'open')})"
+    program = f"import os, sys\ntry: {attempt}\nexcept OSError: print('failed')"
+    command = [*hostile.deployment.spin(), "/usr/bin/python3", "-IS", "-c", program, key.path]
+    assert lab.cdn.run(*command).stdout == ""
+    hostile.alter = lambda _, reply: [alter(reply)]
+    assert lab.cdn.run(*command).stdout == "failed\n"
+
+
+def test_a_false_signature_costs_nginx_one_handshake(lab, hostile):
+    site = Site(lab, lab.cdn, Key(lab.customer, "RSA-2048"), hostile.deployment.spin()).ready()
+    hostile.alter = lambda _, reply: [changed(reply, data=os.urandom(256))]
+    assert not serves(site)
+    hostile.alter = lambda _, reply: [reply]
+    assert serves(site)
