@@ -149,7 +149,7 @@ def test_a_replaced_key_works_until_nginx_has_reloaded(lab, deploy):
     assert serves(site)
 
 
-@pytest.mark.parametrize("loss", ["executor", "customer", "cdn", "state", "keys"])
+@pytest.mark.parametrize("loss", ["executor", "customer", "cdn", "customer's state", "cdn's state", "keys"])
 def test_handshakes_come_back_with_no_reload(lab, deploy, loss):
     key, deployment = Key(lab.customer, "Ed25519"), deploy(CALLS)
     site = Site(lab, lab.cdn, key, deployment.spin(), STOCK).ready()
@@ -161,10 +161,10 @@ def test_handshakes_come_back_with_no_reload(lab, deploy, loss):
         deployment.public_keys = {host.name: deployment.new_key(host) for host in lab.hosts}
         rewrite(deployment, CALLS, *lab.hosts)
     else:
-        host = lab.cdn if loss == "cdn" else lab.customer
+        host = lab.cdn if loss.startswith("cdn") else lab.customer
         kill(deployment.sprys[host.name])
         assert not serves(site) and site.curl(scheme="http").stdout == PAGE
-        if loss == "state":
+        if loss.endswith("state"):
             shutil.rmtree(host.file(STATE))
         deployment.serve(host)
     recovers(site)

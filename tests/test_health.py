@@ -91,8 +91,11 @@ def test_a_process_that_the_ledger_has_lost_goes_on_and_is_named(lab: Lab) -> No
     shutil.rmtree(lab.cdn.file(STATE / "spry.ledger"))
     deployment.serve(lab.cdn)
     assert not serves(site) and site.curl(scheme="http").stdout == PAGE and workers(site) == first
-    for said in (diagnosis(lab.cdn), deployment.sprys["cdn"].output(), site.process.output()):
+    for said in (diagnosis(lab.cdn), deployment.sprys["cdn"].output()):
         assert "cdn's ledger has lost this process" in said
+    assert "cdn's ledger no longer has" in site.process.output()
+    reload(site)
+    assert serves(site)
 
 
 def test_a_fallback_shows_until_a_reload_even_if_spry_restarts(lab: Lab) -> None:

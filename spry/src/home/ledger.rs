@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -39,6 +39,13 @@ pub enum Return {
     Holder(Connection),
     /// It shares the lease with others, and is to be welcomed as a new process.
     Forked(Connection, Welcome),
+}
+
+pub enum Leaseholder {
+    /// Where to send its new connection.
+    Known(Sender<Return>),
+    /// Its entry has gone from the state directory, perhaps with all the rest.
+    Lost { founder: u32 },
 }
 
 pub struct Ledger {
@@ -96,24 +103,29 @@ impl Ledger {
 
     fn entry(self: &Arc<Self>, path: PathBuf) -> io::Result<Entry> {
         let (identity, (returning, returned)) = (identity(&path.metadata()?), channel(1));
-        let founder = path.file_name().and_then(|name| name.to_str()?.split('-').next()?.parse().ok());
-        let founder =
-            founder.ok_or_else(|| io::Error::other(format!("{} is not a lease", path.display())))?;
+        let founder = founder_of(&path)
+            .ok_or_else(|| io::Error::other(format!("{} is not a lease", path.display())))?;
         self.returning().insert(identity, returning);
         Ok(Entry { ledger: self.clone(), founder, path, identity, returned })
     }
 
-    /// Where to send the new connection of the process that has this lease. Fails with whether it ever was one.
-    pub async fn way_back(&self, lease: Lent) -> Result<Sender<Return>, bool> {
+    /// Whose lease a descriptor is, if anyone's.
+    pub async fn holder(&self, lease: Lent) -> Option<Leaseholder> {
         let examine = |lease: OwnedFd| {
             // Anyone who can see a file can open it as a mere path.
             rustix::fs::fcntl_getfl(&lease).ok().filter(|flags| flags.contains(OFlags::RDWR))?;
-            File::from(lease).metadata().ok()
+            let path = fs::read_link(format!("/proc/self/fd/{}", lease.as_raw_fd())).ok()?;
+            Some((File::from(lease).metadata().ok()?, path))
         };
-        let lease = lease.apply(examine).await.ok_or(false)?;
-        let way_back = self.returning().get(&identity(&lease)).cloned();
-        way_back
-            .ok_or_else(|| lease.file_type().is_fifo() && lease.uid() == rustix::process::geteuid().as_raw())
+        let (lease, path) = lease.apply(examine).await?;
+        if let Some(way_back) = self.returning().get(&identity(&lease)) {
+            return Some(Leaseholder::Known(way_back.clone()));
+        }
+        // Only Spry's user can make or open such a FIFO, so its name is Spry's word, even once it is deleted.
+        let is_private = lease.uid() == rustix::process::geteuid().as_raw() && lease.mode() & 0o077 == 0;
+        let is_in_ledger = path.parent()?.ends_with(state::LEDGER);
+        let founder = founder_of(&path).filter(|_| lease.file_type().is_fifo() && is_private && is_in_ledger);
+        founder.map(|founder| Leaseholder::Lost { founder })
     }
 
     fn returning(&self) -> MutexGuard<'_, HashMap<Identity, Sender<Return>>> {
@@ -166,6 +178,10 @@ impl Entry {
             .iter()
             .for_each(|ending| _ = fs::remove_file(self.path.with_extension(ending)));
     }
+}
+
+fn founder_of(lease: &Path) -> Option<u32> {
+    lease.file_name()?.to_str()?.split('-').next()?.parse().ok()
 }
 
 fn identity(lease: &fs::Metadata) -> Identity {

@@ -21,7 +21,7 @@ mod vet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tokio::time::timeout;
 use wire::local::request::Kind as Request;
 use wire::local::response::Kind as Response;
@@ -30,7 +30,7 @@ pub use self::calls::StandIns;
 pub use self::claims::Claims;
 pub use self::hashes::Hashes;
 pub use self::ledger::Ledger;
-use self::ledger::Return;
+use self::ledger::{Leaseholder, Return};
 pub use self::notices::Notices;
 pub use self::placeholders::Placeholders;
 use self::process::Process;
@@ -59,23 +59,26 @@ pub async fn admit(domain: Arc<Domain>, mut connection: Connection) {
         ensure!(domain.is_home(), "this Spry serves {name}, but programs start at {home}; run spin there");
         let welcome = domain.welcome(hello)?;
         let Some(lease) = lease else { return Ok((welcome, None, false)) };
-        let way_back = ledger.way_back(lease).await.map_err(|was_a_lease| {
-            let dir = ledger.dir().display();
-            let reason =
-                format!("{home}'s ledger has lost this process: {dir} was damaged; start the program again");
-            if was_a_lease {
-                domain.notices.turn_away(connection.sender, &reason);
-            }
-            anyhow!(reason)
-        })?;
-        Ok((welcome, Some(way_back), hello.forked))
+        let holder = ledger.holder(lease).await.context("Spry does not know this process; start it again")?;
+        Ok((welcome, Some(holder), hello.forked))
     };
     match greet.await {
         Ok((welcome, None, _)) => {
             Process::new(&domain, seat).start(connection, Response::Welcome(welcome)).await
         }
-        Ok((welcome, Some(way_back), true)) => _ = way_back.send(Return::Forked(connection, welcome)).await,
-        Ok((welcome, Some(way_back), false)) => {
+        Ok((welcome, Some(Leaseholder::Lost { founder }), _)) => {
+            let (home, dir) = (&domain.home, domain.ledger.dir().display());
+            let reason = format!(
+                "{home}'s ledger has lost this process: {dir} was damaged; reload it if it left bytes with a peer"
+            );
+            domain.notices.note_stray(connection.sender, &reason);
+            let process = Process::new(&domain, domain.users.seat(founder).unwrap_or(seat));
+            process.start(connection, Response::Welcome(welcome)).await
+        }
+        Ok((welcome, Some(Leaseholder::Known(way_back)), true)) => {
+            let _ = way_back.send(Return::Forked(connection, welcome)).await;
+        }
+        Ok((welcome, Some(Leaseholder::Known(way_back)), false)) => {
             if connection.send(Response::Welcome(welcome), None).await.is_ok() {
                 let _ = way_back.send(Return::Holder(connection)).await;
             }

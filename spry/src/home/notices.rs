@@ -14,7 +14,7 @@ use crate::peers::Tally;
 
 /// In characters.
 const LONGEST_TEXT: usize = 1024;
-/// For how long a process that was turned away counts as a fault of the state directory.
+/// For how long a process that the ledger has lost counts as a fault of the state directory.
 const STRAY_SECONDS: u64 = 300;
 
 /// By peer, why one process is going on without something of that peer's.
@@ -47,7 +47,7 @@ impl Notices {
     }
 
     /// Notes that a process has come back with a lease that the ledger no longer has.
-    pub fn turn_away(&self, sender: UnixCredentials, reason: &str) {
+    pub fn note_stray(&self, sender: UnixCredentials, reason: &str) {
         let line = format!("process {} of user {}: {reason}", sender.pid(), sender.uid());
         if self.strays.add(&line).is_none_or(|before| before.seconds_ago >= STRAY_SECONDS) {
             alarm(format_args!("{line}"));

@@ -9,13 +9,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{Mode, OFlags, Stat, fstat};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
 use wire::frame;
 use wire::local::{Hello, Request, Response, setback::Next};
 
 use super::{Answer, Ask, Setback, unexpected};
-use crate::machine::descriptors::Own;
+use crate::machine::descriptors::{self, Own};
 use crate::machine::signal::{self, Set};
 use crate::machine::sys::{self, syscall};
 
@@ -174,9 +175,24 @@ fn greet(connection: BorrowedFd, lease: Option<BorrowedFd>) -> Option<(Answer, O
     Some((response.kind?, gift))
 }
 
+/// Follows the state directory if it has been removed and made again, under the same name and by the same user.
+fn find_state() -> Option<BorrowedFd<'static>> {
+    let old = Own::State.get()?;
+    let successor = |old_status: Stat| {
+        let name = descriptors::path_of(old).ok()?;
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let new = rustix::fs::open(name.strip_suffix(b" (deleted)")?, flags, Mode::empty()).ok()?;
+        (fstat(&new).ok()?.st_uid == old_status.st_uid).then_some(new)
+    };
+    if let Some(new) = fstat(old).ok().filter(|status| status.st_nlink == 0).and_then(successor) {
+        Own::State.set(new).ok()?;
+    }
+    Own::State.get()
+}
+
 /// The socket may be out of sight since a `chroot`, and there is no `connectat`. So a clone goes there.
 fn dial(patience: Duration) -> Option<OwnedFd> {
-    let (state, name) = (Own::State.get()?, SocketAddrUnix::new(wire::SOCKET_NAME).ok()?);
+    let (state, name) = (find_state()?, SocketAddrUnix::new(wire::SOCKET_NAME).ok()?);
     let socket =
         rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None).ok()?;
     bound_waits(socket.as_fd(), patience).ok()?;
