@@ -241,7 +241,7 @@ def test_a_failed_criu_run_is_quoted_and_leaves_nothing_behind(lab, side, limit,
     deployment = prepare(lab)
     criu, cramped = lab.directory / "criu", lab.directory / "cramped"
     criu.write_text(f"""#!/bin/sh
-        if [ "$1" = swrk ] && [ -e {cramped} ]; then trap '' XFSZ; ulimit {limit}; fi
+        if [ "$2" = swrk ] && [ -e {cramped} ]; then trap '' XFSZ; ulimit {limit}; fi
         exec {CRIU} "$@"
     """)
     criu.chmod(0o755)

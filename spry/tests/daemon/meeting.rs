@@ -58,7 +58,7 @@ fn a_peer_that_has_the_wrong_key_for_home_is_named() {
 
 #[test]
 fn a_rule_that_differs_is_named() {
-    let unlabelled = |world: &World| world.policy.replace(", secret: token", "");
+    let unlabelled = |world: &World| world.policy.replace(", secret: token", ", access: migrate");
     assert_cannot_meet("cdn", unlabelled, "the policies disagree on secret of");
 }
 
