@@ -39,6 +39,12 @@ def test_home_gives_up_huge_pages_only_when_it_holds_a_secret(trial: Trial, owne
     assert after == b"0 0" if owner == HOME else after.startswith(b"1 ")
 
 
+def test_a_private_mapping_follows_its_file_abroad_too(trial: Trial) -> None:
+    outcome = agree(trial, "on-demand", *command(trial, PEER, "paging", "private_file"))
+    assert outcome.stdout == b"1 9\n2 9\n"
+    assert sum(move["first"] for move in outcome.events("migrate")) == 3
+
+
 def test_what_spin_does_not_know_fails_as_on_an_older_kernel(trial: Trial) -> None:
     words = run(trial, "unknown").stdout.decode().split()
     assert dict(zip(words[::2], map(int, words[1::2]), strict=True)) == {

@@ -135,3 +135,16 @@ SCENARIO(shared_file) {
     CHECK(pwrite(fd, "new", 3, 0) == 3 && pread(fd, &now, 1, 0) == 1);
     printf("%s %c\n", shared == MAP_FAILED ? "read" : "mapped", shared == MAP_FAILED ? now : shared[0]);
 }
+
+/* Pages that the program has not written follow the file. */
+SCENARIO(private_file) {
+    int fd = open("mapped file", O_RDWR | O_CREAT, 0600);
+    CHECK(ftruncate(fd, 2 * PAGE) == 0);
+    char *pages = mmap(NULL, 2 * PAGE, READ_WRITE, MAP_PRIVATE, fd, 0);
+    load();
+    pages[PAGE] = 9;
+    for (char value = 1; value < 3; value++) {
+        CHECK(pwrite(fd, &value, 1, 0) == 1 && pwrite(fd, &value, 1, PAGE) == 1);
+        printf("%d %d\n", abroad(pages), abroad(pages + PAGE));
+    }
+}

@@ -9,6 +9,7 @@ mod degraded;
 mod delta;
 mod destination;
 mod habit;
+mod mapped_files;
 mod redact;
 mod setback;
 mod twin;
@@ -23,6 +24,7 @@ use serde_json::json;
 use wire::delta::{Delta, Errand, Report};
 use wire::local::{Empty, Failure, Move, Receipt};
 
+use self::mapped_files::MappedFiles;
 pub use self::setback::Missed;
 
 use crate::machine::sys::{self, Errno};
@@ -42,6 +44,8 @@ pub struct Journey {
     pub epoch: u64,
     /// At home, each twin; in a twin, home.
     others: BTreeMap<String, Known>,
+    /// At home: the files that the twins have copies of.
+    mapped_files: MappedFiles,
     /// At home: the snapshot that each domain keeps for the process.
     receipts: BTreeMap<String, Receipt>,
     /// By domain, since it was last visited: how many visits have come to nothing, and what the user was told.
@@ -133,10 +137,15 @@ impl Task {
     fn visit(&mut self, to: &str, cause: String, insist: bool) -> Result<Report> {
         self.check_exclusive(to);
         let (home, started) = (self.process.view.home.clone(), (self.cpu.rip, self.cpu.gpr));
+        if self.process.journey.mapped_files.have_changed() {
+            self.process.journey.forget_twins();
+        }
         let newest_file = self.process.memory.newest_file();
         let first = self.process.journey.others.get(to).is_none_or(|twin| twin.newest_file < newest_file);
         if first {
             spry::reach(to, insist)?;
+            self.process.journey.mapped_files =
+                MappedFiles::list().map_err(|error| setback::unfit(error.into()))?;
             self.equip().map_err(setback::unfit)?;
         }
         let mut delta = self.depart(to, cause)?;
