@@ -7,6 +7,9 @@ from guest import PEER, build
 from synthetic import Program
 from viewing import HOME_TRACE, drawn, events, phases, press, rows, seconds, table, text, written
 
+from lab import Key, Site
+from lab.nginx import CALLS, PAGE
+
 
 @pytest.fixture
 def show_run(show, trial):
@@ -159,3 +162,27 @@ def test_each_domain_has_the_total_that_it_received(page, show, show_run):
     show(HOME_TRACE)
     sent = sum(event["bytes"] for event in events(HOME_TRACE) if event.get("to") == "customer")
     assert re.search(rf"customer\s+{sent / 1024:.0f} KiB and 2 checkpoints", text(page, "#details"))
+
+
+def test_the_calls_of_a_real_run(lab, deploy, page, show):
+    deployment = deploy(CALLS)
+    site = Site(lab, lab.cdn, Key(lab.customer, "RSA-2048"), under=deployment.spin()).ready()
+    assert [site.curl().stdout for _ in range(3)] == 3 * [PAGE]
+    deployment.sprys["customer"].stop()
+    assert site.curl().returncode != 0
+    site.process.stop()
+    moves = [event for event in deployment.trace.events() if event["event"] == "migrate"]
+    requests, replies = moves[::2], moves[1::2]
+    show(deployment.trace.path)
+
+    assert "1 process  ·  4 call visits" in text(page, "#summary")
+    assert text(page, "#notices") == ""
+    assert re.search(rf"customer\s+{sum(request['bytes'] for request in requests)} B", text(page, "#details"))
+    waits = [reply["time"] - request["time"] for request, reply in zip(requests, replies, strict=True)]
+    assert [seconds(row[-1]) for row in rows(page)] == pytest.approx(sorted(waits, reverse=True), rel=0.01)
+    assert [row[:4] for row in table(page, "Latency")] == [["customer", "call", "4", "1"]]
+    assert [row[1:] for row in table(page, "Releases")] == [["tls-key", "3", "768 B"]]
+    assert [row[-1] for row in table(page, "Refusals")] == ["1"]
+    press(page, "n")
+    facts = rf"call visit.*sign.*tls-key.*{requests[0]['key']}.*Reply\s+256 B.*ngx_ssl_handshake"
+    assert re.search(facts, text(page, "#details"), re.S)

@@ -102,6 +102,8 @@ struct Copy {
     in_flight: HashMap<u64, i64>,
     /// The call that has just succeeded, to which the next release belongs.
     answered: Option<i64>,
+    /// The call that has just failed, and why. The next fault belongs to it, if that has the same reason.
+    failed: Option<(i64, String)>,
     /// Their phrases, by the trace's numbers.
     stacks: HashMap<u64, i64>,
     /// Those that its last `labels` line had.
@@ -200,6 +202,7 @@ impl Packer {
             "migrate" if line.scope == "call" => {
                 let call = copy.in_flight.remove(&line.call.as_u64()?)?;
                 copy.answered = line.failed.is_none().then_some(call);
+                copy.failed = line.failed.clone().map(|reason| (call, reason));
                 let failure = line.failed.as_ref().map_or(ABSENT, |reason| phrase(&[reason]));
                 let abroad = line.abroad.map_or(ABSENT, nanoseconds);
                 batch.replies.extend([number, call, time, line.bytes, abroad, failure]);
@@ -238,7 +241,9 @@ impl Packer {
                 mark(&secrets.join(", "), copy.answered.take().filter(|_| line.epoch.is_none()))
             }
             "refuse" => mark(line.call.as_str().unwrap_or_default(), None),
-            "fault" => mark(&line.peer, None),
+            "fault" => {
+                mark(&line.peer, copy.failed.take().filter(|(_, why)| why == reason).map(|(call, _)| call))
+            }
             "stop" => mark("", None),
             "exit" => mark(&line.status.to_string(), None),
             "omitted" | "start" => return None,

@@ -64,7 +64,7 @@ export interface Note {
   time: number;
   /** Of the move that brought word of it home, if it happened abroad. */
   epoch?: number;
-  /** For the release of a call visit's result, that call's place in `requests`. */
+  /** For the release or the fault that ends a call visit, that call's place in `requests`. */
   call?: number;
   what: [event: string, subject: string, where: string, reason: string];
   bytes: number;
