@@ -7,7 +7,7 @@ import pytest
 
 from lab import Key, Search, Site
 from lab.deployment import CAPTURE
-from lab.nginx import CONFIGURATION, PAGE, POLICY
+from lab.nginx import CALLS, CONFIGURATION, PAGE, POLICY
 
 PASSWORD = "Zq7vTm2Kx9RbLw4YpHc8"
 ENCRYPTED = POLICY.replace("openssl/sign", "openssl/sign, openssl/encrypted-key") + (
@@ -74,6 +74,18 @@ def test_an_untidy_key_file_that_native_nginx_loads_works(lab, deploy, layout):
     assert Site(lab, lab.customer, key).ready().curl().stdout == PAGE
     assert Site(lab, lab.cdn, key, deployment.spin()).ready().curl().stdout == PAGE
     assert_only_the_customer_has(lab, public, numbers)
+
+
+@pytest.mark.parametrize("layout", UNTIDY)
+def test_an_untidy_key_file_has_a_stand_in(lab, deploy, layout):
+    kind, content = UNTIDY[layout]
+    key, deployment = Key(lab.customer, kind), deploy(CALLS, capture=True)
+    search = Search(key.secret_numbers())
+    key.file.write_text(content(key))
+    assert Site(lab, lab.cdn, key, deployment.spin()).ready().curl().stdout == PAGE
+    assert search.in_files(lab.customer.own_files())
+    assert not search.in_memory(lab.cdn.pids())
+    assert not search.in_files(lab.cdn.own_files() + lab.shared_files())
 
 
 def serve_encrypted(lab, deployment, key, cipher, passwords):

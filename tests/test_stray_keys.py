@@ -10,7 +10,7 @@ from test_resources import ON_DEMAND
 
 from lab import Key, Search, Site
 from lab.deployment import CAPTURE
-from lab.nginx import PAGE, POLICY
+from lab.nginx import CALLS, PAGE, POLICY
 
 FILLER = b"Nothing to hide here.\n" * 20_000
 
@@ -111,10 +111,21 @@ def test_a_label_that_home_may_read_does_not_excuse_a_key(trial, key):
     refused_unless_exposed(trial, b"%d" % len(key), *PYTHON, "-c", script, trial.file("site/copy", key))
 
 
-def test_the_key_stays_with_the_customer_though_its_directory_is_forwarded(lab, deploy):
+@pytest.mark.parametrize(
+    ("rule", "named"),
+    [({"path": "/key", "secret": "key"}, "remove one of the two"), ({"listen": "*:443"}, "is for files")],
+)
+def test_only_files_with_no_secret_can_expose_keys(trial, rule, named):
+    trial.secrets["key"] = {"owner": PEER}
+    trial.rule(**rule, owner=PEER, expose_private_keys=True)
+    assert trial.spin(ON_DEMAND, "true").reports("expose_private_keys", named)
+
+
+@pytest.mark.parametrize("policy", [CALLS, POLICY], ids=["calls", "moving"])
+def test_the_key_stays_with_the_customer_though_its_directory_is_forwarded(lab, deploy, policy):
     key = Key(lab.customer, "RSA-2048")
     deployment = deploy(
-        POLICY + "  - { path: /run/customer/**, owner: customer, access: forward }\n", capture=True
+        policy + "  - { path: /run/customer/**, owner: customer, access: forward }\n", capture=True
     )
     key.file.with_name("tls.crt").write_text(key.certificate)
     key.file.with_name("tls.key.bak").write_text(key.pem())
