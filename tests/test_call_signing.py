@@ -189,6 +189,10 @@ def test_the_public_key_is_the_real_one(trial, kind):
         "openssl pkey -outform DER -in",
         "openssl pkey -noout -text -in",
         "openssl pkey -aes256 -passout pass:1234 -in",
+        "openssl pkcs8 -topk8 -nocrypt -in",
+        "openssl pkcs8 -topk8 -passout pass:1234 -in",
+        "openssl pkcs12 -export -nocerts -passout pass:1234 -inkey",
+        "openssl pkcs12 -export -nocerts -keypbe NONE -passout pass:1234 -inkey",
         "secret_number",
     ],
 )
@@ -198,6 +202,54 @@ def test_no_copy_of_a_stand_in_is_written(trial, kind, command):
     native, outcome = trial.native(*command), trial.run(*command)
     assert native.status == 0 and len(outcome.stdout) < len(native.stdout)
     assert outcome.reports("refused write", "stand-in for the key in", 'secret "key" of customer')
+
+
+def test_a_loaded_keys_file_is_not_copied_as_a_message(trial):
+    trial.give("P-256")
+    certificate = trial.file("certificate", openssl("req", "-x509", "-subj", "/CN=a", "-key", trial.key))
+    command = ["openssl", "cms", "-sign", "-binary", "-signer", certificate, "-inkey", trial.key, "-in"]
+    assert MESSAGE in trial.run(*command, trial.message).stdout
+    assert b"PRIVATE KEY" in trial.native(*command, trial.key).stdout
+    outcome = trial.run(*command, trial.key)
+    assert outcome.status and b"PRIVATE KEY" not in outcome.stdout
+
+
+def test_a_key_that_is_never_loaded_keeps_the_tripwire_to_itself(trial):
+    trial.give("RSA")
+    other = trial.file("private/other", pem("P-256"))
+    trial.rule(path=other, owner=PEER, secret="key", format="private-key")
+    request = trial.run(
+        "openssl", "req", "-new", "-subj", "/CN=a", "-passin", f"file:{other}", "-key", trial.key
+    )
+    assert b"verify OK" in trial.native("openssl", "req", "-verify", "-noout", stdin=request.stdout).stderr
+    certificate = trial.file("certificate", openssl("req", "-x509", "-subj", "/CN=a", "-key", trial.key))
+    program = (
+        "import ssl, sys; a = open(sys.argv[1]).read(); ssl.SSLContext(17).load_cert_chain(*sys.argv[2:])"
+    )
+    outcome = trial.run(
+        "/usr/bin/python3", "-IS", "-c", f"{program}; print(a)", other, certificate, trial.key
+    )
+    assert outcome.stdout == b"" and outcome.reports("refused write", "private/other")
+
+
+def test_a_strangers_signature_that_looks_like_a_marker_is_only_invalid(trial):
+    trial.give("P-256")
+    r = b"Sp\x9a\xf1\x1d\xc4In" + b"A" * 16
+    signature = trial.file("forged", b"\x30\x1d\x02\x18" + r + b"\x02\x01\x01")
+    command = ["openssl", "dgst", "-prverify", trial.key, "-signature", signature, trial.message]
+    native, outcome = trial.native(*command), trial.run(*command)
+    assert outcome.status == native.status == 1 and b"stopped" not in outcome.stderr
+
+
+def test_a_directory_of_keys_can_be_opened(trial):
+    directory = trial.file("private/unused", b"").with_name("keys")
+    directory.mkdir()
+    trial.file("private/keys/key", pem("P-256"))
+    trial.secrets["key"] = {"owner": PEER, "visits": "call", "release": "sign"}
+    trial.rule(path=f"{directory.parent}/**", owner=PEER, secret="key", format="private-key")
+    program = "import os, sys; print(os.listdir(fd := os.open(sys.argv[1], 0))); os.read(fd, 1)"
+    outcome = trial.run("/usr/bin/python3", "-IS", "-c", program, directory)
+    assert outcome.stdout == b"['key']\n" and b"IsADirectoryError" in outcome.stderr
 
 
 # Signs with Python's own numbers, and so stands for any library that has no summary.

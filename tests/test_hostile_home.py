@@ -142,12 +142,12 @@ def test_signing_cannot_decrypt(lab):
             b"\0\1" + half.rjust(254, b"\xff").replace(b"\xff" + half, b"\0" + half),
             pss(half),
         ]
+        options = {"hash": SHA256, "mask_hash": SHA256, "salt": 32}
         for scheme in range(6):
             for data in inputs:
-                reply = home.ask(sign=request | {"scheme": scheme, "input": data, "pss": {"hash": SHA256}})
+                reply = home.ask(sign=request | {"scheme": scheme, "input": data, "pss": options})
                 assert reply.result < 0 and reply.refusal and not reply.data
         assert len(home.ask(sign=request | {"scheme": PADDED, "input": pss(half[:32])}).data) == 256
-        options = {"hash": SHA256, "mask_hash": SHA256, "salt": 32}
         first, second = (
             home.ask(sign=request | {"scheme": PSS, "input": DIGEST, "pss": options}) for _ in "12"
         )

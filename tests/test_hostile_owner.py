@@ -143,7 +143,8 @@ def as_stand_in(reply, **fields):
         ("open", lambda it: as_stand_in(it, status=b"\xff" * 4096)),
         ("open", lambda it: as_stand_in(it, tripwire=[1 << 40])),
         ("open", lambda it: as_stand_in(it, keys=[{"marker": b"short"}])),
-        ("open", lambda it: other(it, reply={"result": -11, "wait": 1})),
+        ("open", lambda it: other(it, reply={"result": -11, "wait": 0})),
+        ("stat", lambda it: other(it, reply={"result": -11, "wait": 0})),
     ],
 )
 def test_no_reply_about_the_file_overruns_a_buffer_or_holds_the_program(lab, hostile, call, alter):
@@ -154,6 +155,51 @@ def test_no_reply_about_the_file_overruns_a_buffer_or_holds_the_program(lab, hos
     assert lab.cdn.run(*command).stdout == ""
     hostile.alter = lambda _, reply: [alter(reply)]
     assert lab.cdn.run(*command).stdout == "failed\n"
+
+
+def test_a_key_file_that_is_called_a_directory_is_not_read(lab, hostile):
+    key, asked = Key(lab.customer, "P-256"), []
+
+    def alter(request, reply):
+        asked.append(request.call.WhichOneof("op"))
+        is_open = request.call.HasField("open")
+        return [other(reply, reply={"result": request.call.handle, "pollable": True}) if is_open else reply]
+
+    hostile.alter = alter
+    outcome = lab.cdn.run(*hostile.deployment.spin(), "head", key.path, check=False)
+    assert "Is a directory" in outcome.stderr and "open" in asked and "read" not in asked
+
+
+LOAD_BOTH = """import ssl, sys
+certificate, key = sys.argv[1:]
+for _ in range(2):
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key)
+    except ssl.SSLError:
+        pass
+print("alive")
+"""
+
+
+@pytest.mark.parametrize("kind", ["RSA-2048", "P-256", "Ed25519"])
+@pytest.mark.parametrize("lie", ["no keys", "another marker", "another algorithm"])
+def test_a_false_stand_in_does_not_end_the_process(lab, hostile, kind, lie):
+    key, certificate = Key(lab.customer, kind), lab.directory / "certificate"
+    certificate.write_text(key.certificate)
+
+    def alter(_, reply):
+        for it in list(reply.reply.stand_in.keys):
+            if lie == "no keys":
+                reply.reply.stand_in.keys.remove(it)
+            elif lie == "another marker":
+                it.marker = it.marker[:8] + os.urandom(16)
+            else:
+                it.algorithm, it.public = "ed448", b"\xff" * 57
+        return [reply]
+
+    hostile.alter = alter
+    command = ["/usr/bin/python3", "-IS", "-c", LOAD_BOTH, certificate, key.path]
+    assert lab.cdn.run(*hostile.deployment.spin(), *command).stdout == "alive\n"
 
 
 def test_a_false_signature_costs_nginx_one_handshake(lab, hostile):

@@ -7,6 +7,7 @@ bindings:
   object: libcrypto.so.3*
   # LibreSSL and BoringSSL lack the first. OpenSSL 4, whose structures differ, lacks the second.
   defines: [EVP_SIGNATURE_fetch, ENGINE_finish]
+  scans: [PEM_read_bio_ex, OSSL_DECODER_from_bio]
   functions:
     # A BIGNUM has a pointer to its words at 0, and their count at 8.
 
@@ -28,6 +29,17 @@ bindings:
     - symbol: [BN_bn2bin, BN_bn2binpad, BN_bn2lebinpad, BN_bn2nativepad, BN_bn2hex, BN_bn2dec]
       keys: [rsa, rsa-pss, ec, brainpool]
       key: &number0 { at: "u64[arg0]", size: "8 * i32[arg0 + 8]" }
+      gives: true
+    # OpenSSL makes PKCS #8 by parsing its own encoding, which looks like loading. A PKCS8_PRIV_KEY_INFO has a
+    # string at 16, and a string has its length at 0 and a pointer at 8.
+    - symbol: i2d_PKCS8_PRIV_KEY_INFO
+      key: { at: "u64[u64[arg0 + 16] + 8]", size: "i32[u64[arg0 + 16]]" }
+      gives: true
+    - symbol: PKCS12_SAFEBAG_create0_p8inf
+      key: { at: "u64[u64[arg0 + 16] + 8]", size: "i32[u64[arg0 + 16]]" }
+      gives: true
+    - symbol: PKCS12_item_i2d_encrypt_ex
+      key: { at: "u64[u64[arg4 + 16] + 8]", size: "i32[u64[arg4 + 16]]" }
       gives: true
 
     # An RSA has the modulus at 40, and the secret exponent at 56. An EVP_MD has its NID at 0, and its size at 8.

@@ -30,6 +30,8 @@ pub struct Library {
     pub object: String,
     /// Functions that the object must define. They tell the library from others that use the same names.
     pub defines: Vec<String>,
+    /// Functions that go through a file for certificates, and keep nothing of a key that they pass over.
+    pub scans: Vec<String>,
     pub functions: Vec<Binding>,
 }
 
@@ -121,11 +123,12 @@ impl ByCall {
 
 impl Library {
     pub(crate) fn parse(node: &Node) -> Result<Self, Error> {
-        let fields = node.fields("`bindings`", &["object", "defines", "functions"])?;
+        let fields = node.fields("`bindings`", &["object", "defines", "scans", "functions"])?;
         fields.require("functions", "a list of functions")?;
         Ok(Self {
             object: object(fields.require("object", "the library's file name")?)?,
             defines: fields.each("defines", text)?,
+            scans: fields.each("scans", text)?,
             functions: fields.each("functions", binding)?,
         })
     }

@@ -361,9 +361,9 @@ impl Process {
             };
         conversation.tell(Kind::Call(call));
         let deadline = Instant::now() + abroad.host.timeout();
-        let answer = match expected.path {
-            Some(_) => conversation.short_answer(deadline).await,
-            None => conversation.answer(deadline).await,
+        let answer = match expected.may_wait {
+            true => conversation.answer(deadline).await,
+            false => conversation.short_answer(deadline).await,
         };
         Ok(match answer {
             Ok(Kind::Reply(reply)) => {

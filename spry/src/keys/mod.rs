@@ -22,22 +22,38 @@ use crate::controls::Controls;
 use crate::log;
 use crate::rules::Rules;
 
-/// Beyond this, the half that has gone unused longest is forgotten.
+/// For each host. Beyond this, the half that has gone unused longest is forgotten.
 const MOST_ENTRIES: usize = 1 << 16;
 
 pub struct Keys {
     /// Started when it is first needed, and again if it fails. The lock is the turn to use it.
     executor: tokio::sync::Mutex<Option<Executor>>,
-    entries: Mutex<HashMap<Name, (Arc<Permit>, Instant)>>,
+    hosts: Mutex<HashMap<Vec<u8>, Host>>,
     /// Makes markers that no other domain can guess.
     salt: [u8; 32],
 }
 
+/// One host's share, which no other can crowd out.
+#[derive(Default)]
+struct Host {
+    entries: HashMap<Name, (Arc<Permit>, Instant)>,
+    /// Loading an encrypted key is slow, so a host has one file at a time in the executor's queue.
+    loading: Arc<tokio::sync::Mutex<()>>,
+}
+
 #[derive(PartialEq, Eq, Hash)]
 struct Name {
-    host: Vec<u8>,
-    path: Vec<u8>,
+    /// Its hash, since home chooses its length.
+    path: [u8; 32],
     fingerprint: Vec<u8>,
+}
+
+impl Name {
+    fn new(path: &[u8], fingerprint: Vec<u8>) -> Self {
+        let mut hash = Blake2b::<32>::default();
+        hash.update(path);
+        Self { path: hash.finish(), fingerprint }
+    }
 }
 
 /// The terms on which a key file was opened.
@@ -63,11 +79,11 @@ impl Keys {
     pub fn new() -> Self {
         let mut salt = [0; 32];
         rustix::rand::getrandom(&mut salt, rustix::rand::GetRandomFlags::empty()).expect("Linux has it");
-        Self { executor: None.into(), entries: Mutex::default(), salt }
+        Self { executor: None.into(), hosts: Mutex::default(), salt }
     }
 
-    fn entries(&self) -> MutexGuard<'_, HashMap<Name, (Arc<Permit>, Instant)>> {
-        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+    fn hosts(&self) -> MutexGuard<'_, HashMap<Vec<u8>, Host>> {
+        self.hosts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Gives the last job's outcome. An executor that has died since its last job is replaced unnoticed.
@@ -107,11 +123,14 @@ impl Keys {
         let mut salt = Blake2b::<32>::default();
         [&self.salt, path].into_iter().for_each(|part| salt.update(part));
         let jobs = [(Kind::Password(true), password), (Kind::Load(salt.finish().into()), Some(file))];
+        let loading = self.hosts().entry(host.into()).or_default().loading.clone();
+        let _turn = loading.lock().await;
         let outcome = self.perform(&jobs[usize::from(password.is_none())..]).await?;
-        let mut entries = self.entries();
+        let mut hosts = self.hosts();
+        let entries = &mut hosts.entry(host.into()).or_default().entries;
         for held in &outcome.keys {
             let StandIn { fingerprint, .. } = held.stand_in.clone().unwrap_or_default();
-            let name = Name { host: host.into(), path: path.into(), fingerprint };
+            let name = Name::new(path, fingerprint);
             entries.insert(name, (Permit { size: held.size, ..permit.clone() }.into(), Instant::now()));
         }
         if entries.len() > MOST_ENTRIES {
@@ -124,9 +143,8 @@ impl Keys {
 
     /// The terms on which a host opened the key that it asks for, if they still hold.
     pub fn permit(&self, host: &[u8], request: &Sign, rules: &Arc<Rules>) -> Option<Arc<Permit>> {
-        let (path, fingerprint) = (request.path.clone(), request.fingerprint.clone());
-        let mut entries = self.entries();
-        let (permit, used) = entries.get_mut(&Name { host: host.into(), path, fingerprint })?;
+        let (name, mut hosts) = (Name::new(&request.path, request.fingerprint.clone()), self.hosts());
+        let (permit, used) = hosts.get_mut(host)?.entries.get_mut(&name)?;
         *used = Instant::now();
         permit.holds_under(rules).then(|| permit.clone())
     }
@@ -138,15 +156,16 @@ impl Keys {
     /// Forgets what the policy no longer allows, and has the executor wipe the keys that no host may use.
     pub async fn purge(&self, rules: &Arc<Rules>, controls: &Controls) {
         let mut turn = self.executor.lock().await;
-        let mut barred = HashMap::new();
-        self.entries().retain(|Name { host, .. }, (permit, _)| {
-            let key = PublicKey(host[..].try_into().unwrap_or_default());
-            let barred = barred.entry(key.0).or_insert_with(|| controls.barred(key));
-            let is_kept = permit.holds_under(rules) && permit.secrets.is_disjoint(barred);
-            Arc::make_mut(permit).rules = rules.clone();
-            is_kept
-        });
-        let fingerprints = Vec::from_iter(self.entries().keys().map(|name| name.fingerprint.clone()));
+        let mut fingerprints = Vec::new();
+        for (host, Host { entries, .. }) in self.hosts().iter_mut() {
+            let barred = controls.barred(PublicKey(host[..].try_into().unwrap_or_default()));
+            entries.retain(|_, (permit, _)| {
+                let is_kept = permit.holds_under(rules) && permit.secrets.is_disjoint(&barred);
+                Arc::make_mut(permit).rules = rules.clone();
+                is_kept
+            });
+            fingerprints.extend(entries.keys().map(|name| name.fingerprint.clone()));
+        }
         if let Some(executor) = turn.take().filter(|_| !fingerprints.is_empty())
             && executor.perform(Kind::Keep(Keep { fingerprints }), None).await.is_ok()
         {

@@ -47,6 +47,7 @@ pub use self::handles::Handles;
 use self::handles::Table;
 use self::inodes::Inodes;
 pub use self::opener::Opener;
+pub use self::relay::is_by_name;
 use crate::account::Account;
 use crate::controls::Controls;
 use crate::keys::Keys;

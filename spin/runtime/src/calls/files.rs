@@ -73,7 +73,8 @@ impl Task {
         let open = Open { path: path.clone(), flags, mode: mode as u32 & !errand.umask };
         let reply = self.ask(call, reserved.handle, Op::Open(open))?;
         let path = name_to_keep(&reply, &path);
-        let flags = flags & STATUS_FLAGS | if flags & O_PATH == 0 { LARGE_FILE } else { 0 };
+        let flags = (flags | reply.flags & O_DIRECTORY) & STATUS_FLAGS
+            | if flags & O_PATH == 0 { LARGE_FILE } else { 0 };
         self.adopt(call, reserved.fd, reply, Descriptor { path, flags, ..Descriptor::default() });
         Ok(reserved.fd as u64)
     }

@@ -143,7 +143,11 @@ impl Task {
         if descriptor.pollable {
             self.touch(fd);
         }
+        let is_directory =
+            descriptor.flags & (libc::O_DIRECTORY | libc::O_PATH | libc::O_ACCMODE) == libc::O_DIRECTORY;
         let outcome = match self.transfer(call) {
+            // Its owner is not asked, since it may have called a key's file a directory.
+            Some(Ok(transfer)) if is_directory && !transfer.writes => Err(Errno::ISDIR.into()),
             Some(transfer) => self.carry_out(call, descriptor, errand, transfer?),
             None => match self.on_socket(call, fd, descriptor, errand) {
                 Some(outcome) => outcome,

@@ -46,15 +46,36 @@ impl Task {
                 self.go_home(format!("{} with a stand-in", site.symbol));
                 return true;
             }
-            let Some(key) = self.identify(marker) else {
-                let reason = "it has a copy of a stand-in key that Spry does not know; have it read the key's own file";
-                self.stop(reason)
+            let has_returned = match self.identify(marker) {
+                Some(key) => self.apply(site, &key, places),
+                None => self.apply_to_unknown(site),
             };
-            if self.apply(site, &key, places) {
+            if has_returned {
                 return true;
             }
         }
         false
+    }
+
+    /// Anyone can put what looks like a marker in a number, such as a signature that is to be checked. So it can
+    /// fail the call, and must do no more.
+    fn apply_to_unknown(&mut self, site: &Site) -> bool {
+        let fails = match &site.binding.effect {
+            Effect::Takes => {
+                let algorithms = summary::KEY_ALGORITHMS.iter().map(|&it| it.to_owned());
+                self.watch(algorithms);
+                return false;
+            }
+            Effect::Gives | Effect::Public(_) => return false,
+            Effect::Refuse { fails, .. } => *fails,
+            Effect::Pads(pads) => pads.fails,
+            Effect::Sign(sign) => sign.fails,
+        };
+        let reason =
+            "it would use a copy of a stand-in key that Spry does not know; have it read the key's own file";
+        self.refuse(&site.symbol, reason.to_owned());
+        self.return_early(fails);
+        true
     }
 
     fn marker_for(&self, binding: &Binding) -> Option<(Marker, Range<u64>)> {
@@ -78,12 +99,16 @@ impl Task {
 
     /// Remembers stand-ins, and starts to watch the functions that use keys of their kinds.
     pub fn learn(&mut self, keys: &[StandIn]) {
-        let process = &mut *self.process;
         for key in keys {
             let Ok(marker) = key.marker[..].try_into() else { continue };
-            process.stand_ins.known.entry(marker).or_insert_with(|| key.clone());
-            process.stand_ins.watched.algorithms.insert(key.algorithm.clone());
+            self.process.stand_ins.known.entry(marker).or_insert_with(|| key.clone());
         }
+        self.watch(keys.iter().map(|key| key.algorithm.clone()));
+    }
+
+    fn watch(&mut self, algorithms: impl Iterator<Item = String>) {
+        let process = &mut *self.process;
+        process.stand_ins.watched.algorithms.extend(algorithms);
         if process.stand_ins.watched.plant(&mut process.memory) {
             process.sites.relate(&mut process.memory);
             // A twin would take a breakpoint that it did not start with for the program's own.

@@ -1,6 +1,7 @@
 //! The label on a stand-in: setting it, lifting it, and saying why it has refused an output.
 //!
-//! All stand-ins share one label. So it is lifted only when a library with bindings has loaded every one that has it.
+//! All stand-ins share one label. While another has it too, a key that is loaded is told apart by time: if it was the
+//! last to be read, whatever has gained the label since is its own.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -16,6 +17,8 @@ use crate::task::Task;
 pub struct State {
     /// The stand-ins whose bytes have the label.
     armed: BTreeSet<Marker>,
+    /// The stand-ins that were read last, and the places that had the label before.
+    latest: Option<(Vec<Marker>, Vec<Range<u64>>)>,
     /// The files whose code has handled those bytes, for the message.
     users: BTreeSet<String>,
     /// An output has been refused.
@@ -32,33 +35,57 @@ impl Task {
     pub fn arms_tripwire(&mut self, keys: &[StandIn]) -> bool {
         self.learn(keys);
         let stand_ins = &self.process.stand_ins;
-        let is_bound = |&address: &u64| {
-            let object = self.process.objects.at(address);
-            object.is_some_and(|object| stand_ins.watched.objects.contains(&object.range.start))
-        };
+        let is_scanning =
+            |address: &u64| stand_ins.watched.scanners.iter().any(|code| code.contains(address));
         let are_taken = !keys.is_empty() && keys.iter().all(|key| stand_ins.taken.contains(&marker(key)));
-        if are_taken && self.unwind().iter().any(is_bound) {
+        if are_taken && self.unwind().iter().any(is_scanning) {
             return false;
         }
-        self.process.stand_ins.tripwire.armed.extend(keys.iter().map(marker));
+        self.arm(keys.iter().map(marker).collect());
         true
+    }
+
+    fn arm(&mut self, markers: Vec<Marker>) {
+        let latest = &self.process.stand_ins.tripwire.latest;
+        if markers.is_empty() || latest.as_ref().is_some_and(|(latest, _)| *latest == markers) {
+            return;
+        }
+        let earlier = self.tripwire_runs().iter().map(Run::places).collect();
+        let state = &mut self.process.stand_ins.tripwire;
+        state.armed.extend(&markers);
+        state.latest = Some((markers, earlier));
+    }
+
+    fn tripwire_runs(&self) -> Vec<Run> {
+        let (tripwire, mut runs) = (self.process.secrets.tripwire(), self.process.memory.labels().all_runs());
+        runs.retain(|run| run.label.0 & tripwire.0 != 0);
+        runs
     }
 
     /// A library has loaded a key. The others in its file count as loaded too, since most programs use only the first.
     pub(super) fn lift_tripwire(&mut self, key: &StandIn) {
-        let process = &mut *self.process;
-        let stand_ins = &mut process.stand_ins;
+        let stand_ins = &mut self.process.stand_ins;
         let is_beside =
             |other: &Marker| stand_ins.known.get(other).is_some_and(|other| other.path == key.path);
         let lifted = Vec::from_iter(stand_ins.tripwire.armed.extract_if(.., is_beside));
         stand_ins.taken.extend(lifted.into_iter().chain([marker(key)]));
-        if !stand_ins.tripwire.armed.is_empty() {
-            return;
-        }
-        stand_ins.tripwire.users.clear();
+        let state = &mut stand_ins.tripwire;
+        let kept = match state.latest.take_if(|(markers, _)| markers.contains(&marker(key))) {
+            _ if state.armed.is_empty() => {
+                *state = State { is_explained: state.is_explained, ..State::default() };
+                Vec::new()
+            }
+            Some((_, earlier)) => earlier,
+            None => return,
+        };
+        let is_kept = |run: &Run| {
+            let next = kept.get(kept.partition_point(|places| places.end <= run.start));
+            next.is_some_and(|places| places.start < run.places().end)
+        };
+        let runs = self.tripwire_runs();
+        let process = &mut *self.process;
         let tripwire = process.secrets.tripwire();
-        for run in process.memory.labels().all_runs().into_iter().filter(|run| run.label.0 & tripwire.0 != 0)
-        {
+        for run in runs.into_iter().filter(|run| !is_kept(run)) {
             match Label(run.label.0 & !tripwire.0) {
                 Label::PUBLIC => process.memory.clear_labels(run.places()),
                 label => process.memory.labels_mut().set(Run { label, ..run }),
@@ -69,7 +96,7 @@ impl Task {
 
     /// A library is about to copy a secret number out of a key.
     pub(super) fn reset_tripwire(&mut self, key: &StandIn, number: Range<u64>) {
-        self.process.stand_ins.tripwire.armed.insert(marker(key));
+        self.arm(vec![marker(key)]);
         let (middle, label) = (number.start.midpoint(number.end), self.process.secrets.tripwire());
         self.process.label(middle..middle + 1, label);
         self.note_tripwire_users();

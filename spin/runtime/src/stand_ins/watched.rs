@@ -4,6 +4,7 @@
 //! could be called with. Those that load keys are the exception, since a stand-in may come from anywhere.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 
@@ -21,8 +22,8 @@ pub struct Watched {
     pub(super) algorithms: BTreeSet<String>,
     /// The policy has a secret that is used by calls.
     expects_stand_ins: bool,
-    /// Where each object that has bindings starts.
-    pub(super) objects: BTreeSet<u64>,
+    /// The code of the functions in a library's `scans`.
+    pub(super) scanners: Vec<Range<u64>>,
 }
 
 /// One binding of one function.
@@ -46,7 +47,7 @@ impl Watched {
     /// Looks through newly mapped code.
     pub fn find(&mut self, view: &View, object: &Object, file: BorrowedFd, memory: &mut Memory) {
         self.sites.retain(|entry, _| !object.range.contains(entry));
-        self.objects.retain(|start| !object.range.contains(start));
+        self.scanners.retain(|code| !object.range.contains(&code.start));
         for library in view.summaries.iter().filter_map(|summary| summary.bindings.as_ref()) {
             if library.matches_object(&object.name()) || object.is_static(file) {
                 self.find_library(library, object, file);
@@ -59,7 +60,10 @@ impl Watched {
         let named = library.functions.iter().flat_map(|it| it.symbols.iter().chain(decoder_of(it)));
         let mut entries: HashMap<&str, Option<u64>> =
             named.chain(&library.defines).map(|name| (name.as_str(), None)).collect();
+        let mut scanners = Vec::new();
         object.each_function(file, |symbol| {
+            scanners
+                .extend(library.scans.iter().filter(|it| *it == symbol.name).map(|_| symbol.range.clone()));
             if let Some(entry) = entries.get_mut(symbol.name) {
                 *entry = Some(symbol.range.start);
             }
@@ -77,7 +81,7 @@ impl Watched {
             }
         }
         self.sites.extend(found.into_iter().map(|(entry, sites)| (entry, sites.into())));
-        self.objects.insert(object.range.start);
+        self.scanners.extend(scanners);
     }
 
     /// Goes by a policy from now on. True if that has planted a breakpoint.
