@@ -36,6 +36,7 @@ def test_a_client_verifies_the_host_and_logs_in(lab, deploy, options, trips):
 
 def test_the_search_finds_a_key_that_is_pinned_but_not_secret(lab, deploy):
     key, policy = HostKey(lab.customer), POLICY[: POLICY.index("    secret: host-key")]
+    policy += "    expose_private_keys: true\n"
     Sshd(lab.cdn, key, deploy(policy, capture=True).spin()).ready()
     assert Search(key.secret_numbers()).in_files([lab.cdn.file(CAPTURE)])
 
