@@ -10,7 +10,7 @@ use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use taint::{Cpu, Label, Run};
 use wire::delta::Descriptor;
 
-use crate::calls::{Edition, Filter, Interest, Shortcuts, Window};
+use crate::calls::{Edition, Filter, Interest, SecretInput, Shortcuts, Window};
 use crate::loader::{self, Program};
 use crate::machine::{descriptors, sys};
 use crate::memory::{Memory, watch};
@@ -52,6 +52,7 @@ pub struct Process {
     pub executable: Vec<u8>,
     /// Where `chroot` has put the root, in the names that rules use. Empty if it has not moved.
     pub root: Vec<u8>,
+    pub secret_input: Option<SecretInput>,
     pub threads: BTreeMap<i32, Activity>,
     pub vfork_window: Option<Window>,
     pub tracked_stretches: u64,
@@ -102,6 +103,7 @@ impl Process {
             directory: None,
             executable: Vec::new(),
             root: Vec::new(),
+            secret_input: None,
             threads: BTreeMap::new(),
             vfork_window: None,
             tracked_stretches: 0,
@@ -158,6 +160,7 @@ impl Process {
         if !self.is_private && label != self.secrets.tripwire() {
             self.make_private();
         }
+        self.memory.freeze_title(&places);
         self.memory.labels_mut().set(Run {
             start: places.start,
             length: places.end - places.start,

@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, Mode, OFlags};
+use rustix::process::Resource;
 use serde::{Deserialize, Serialize};
 use taint::Cpu;
 use wire::delta::Descriptor;
 
-use crate::calls::{Filter, erase_first_stack};
+use crate::calls::{Filter, SecretInput, erase_first_stack};
 use crate::loader::Program;
 use crate::machine::descriptors::Own;
 use crate::machine::gate::Gate;
@@ -21,6 +22,7 @@ use crate::machine::lock::Held;
 use crate::machine::signal::{self, Set};
 use crate::machine::switch;
 use crate::machine::sys::{Errno, Sys, syscall};
+use crate::memory::limits::Limits;
 use crate::process::Process;
 use crate::study::Detail;
 use crate::task::Task;
@@ -56,6 +58,8 @@ pub struct Handover {
     /// Signals that the program ignores, though the runtime handles them.
     pub ignored: Set,
     pub filters: Vec<Filter>,
+    pub limits: Limits,
+    pub secret_input: Option<SecretInput>,
 }
 
 impl Handover {
@@ -68,7 +72,9 @@ impl Handover {
         self.own = Own::open().collect();
         self.own.iter().try_for_each(|(role, _)| role.keep_across_exec(true))?;
         let json = serde_json::to_vec(&self).map_err(|_| Errno::INVAL)?;
-        file.write_all(&json).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+        self.limits
+            .lifted(Resource::Fsize, || file.write_all(&json))
+            .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
         // The runtime's own C library travels too.
         let mut settings = Vec::new();
         self.view.cpu.iter().for_each(|baseline| baseline.impose(&mut settings));
@@ -95,6 +101,7 @@ impl Handover {
 
 /// Becomes the program. Returns only if it cannot be started.
 pub fn run(program: Program, options: Options) -> Result<std::convert::Infallible> {
+    let limits = Limits::take_over();
     let reach = |path: &Path| rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
     Own::Proc.set(reach("/proc".as_ref())?)?;
     Own::Binary.set(reach("/proc/self/exe".as_ref()).context("cannot open /proc/self/exe; mount /proc")?)?;
@@ -115,6 +122,8 @@ pub fn run(program: Program, options: Options) -> Result<std::convert::Infallibl
         mask: signal::block(Set::ALL),
         ignored: Set::default(),
         filters: Vec::new(),
+        limits,
+        secret_input: None,
     };
     if handover.view.cpu.is_some() {
         return Handover::file().and_then(|file| handover.restart(&file)).context("cannot run spin again");
@@ -146,12 +155,17 @@ fn begin(handover: Handover) -> Result<std::convert::Infallible> {
         mask,
         ignored,
         filters,
+        limits,
+        secret_input,
         ..
     } = handover;
+    std::panic::set_hook(Box::new(stderr::internal_error));
     view.cpu.iter().for_each(|baseline| baseline.impose(&mut program.environment));
     let mut process = Held::new(Process::new(view, always_track)?);
     process.descriptors = descriptors;
     process.root = root;
+    process.memory.limits = limits;
+    process.secret_input = secret_input;
     process.study.detail = detail;
     process.directory = directory;
     process.fit_lane_to_view();

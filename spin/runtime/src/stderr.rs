@@ -13,3 +13,19 @@ pub fn fatal(message: &str) -> ! {
     spry::notify(Incident::Stop, "", message);
     sys::exit(crate::FAILURE)
 }
+
+/// For a panic. Spry is not told, since the panic may have come in the middle of a message to it.
+pub fn internal_error(panic: &std::panic::PanicHookInfo) {
+    let place = panic.location().map(ToString::to_string).unwrap_or_default();
+    say(&format!("internal error at {place}: {}", panic.payload_as_str().unwrap_or_default()));
+    sys::exit(crate::FAILURE)
+}
+
+/// Allocates nothing.
+pub fn out_of_memory() -> ! {
+    let message =
+        b"spin: the runtime is out of memory; raise the process's hard limits on address space and data \
+        (`ulimit -v` and `ulimit -d`), or vm.max_map_count\n";
+    wire::trace::write_within_limit(descriptors::program(2), message);
+    sys::exit(crate::FAILURE)
+}

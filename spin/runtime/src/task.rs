@@ -246,6 +246,7 @@ impl Task {
     fn admit(&mut self, page: u64) {
         if !self.process.memory.is_shared(&extent(page, PAGE)) {
             self.note_tripwire_users();
+            self.process.memory.freeze_title(&extent(page, PAGE));
             return self.process.memory.labels_mut().admit(page);
         }
         let names = self.process.secrets.names_in(&self.process.memory.labels().all_runs());

@@ -116,7 +116,7 @@ impl Task {
         if view.secrets.is_empty() {
             return None;
         }
-        if let Some(problem) = memory_behind(fd) {
+        if let Some(problem) = memory_behind(fd).or_else(|| self.input_behind(fd)) {
             return Some(problem);
         }
         if rustix::fs::fcntl_getfl(file).ok()?.intersects(OFlags::WRONLY | OFlags::PATH) {
@@ -162,7 +162,7 @@ impl Task {
         let problem = if self.has_secret_files() {
             self.secret_behind(fd as RawFd)
         } else {
-            memory_behind(fd as RawFd)
+            memory_behind(fd as RawFd).or_else(|| self.input_behind(fd as RawFd))
         };
         let Some(problem) = problem else { return Ok(fd) };
         // SAFETY: the program has not been given the descriptor.

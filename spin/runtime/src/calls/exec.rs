@@ -6,7 +6,7 @@ use std::fs::File;
 use libc::*;
 use rustix::fs::{CWD, OFlags};
 use rustix::io::{FdFlags, fcntl_getfd};
-use rustix::process::{Resource, getrlimit};
+use rustix::process::Resource;
 use syscalls::PathArgument;
 
 use super::Call;
@@ -14,6 +14,7 @@ use crate::loader::Program;
 use crate::machine::descriptors::{self, Own};
 use crate::machine::signal::{self, Set};
 use crate::machine::sys::{Errno, Sys};
+use crate::memory::limits::Limits;
 use crate::start::Handover;
 use crate::task::Task;
 
@@ -21,9 +22,8 @@ use crate::task::Task;
 const LONGEST_STRING: usize = 128 << 10;
 
 /// Its limit on all the strings and their pointers.
-fn most_bytes() -> usize {
-    let stack = getrlimit(Resource::Stack).current.unwrap_or(u64::MAX);
-    (stack as usize / 4).clamp(LONGEST_STRING, 6 << 20)
+fn most_bytes(limits: &Limits) -> usize {
+    (limits.soft(Resource::Stack) as usize / 4).clamp(LONGEST_STRING, 6 << 20)
 }
 
 impl Task {
@@ -45,7 +45,7 @@ impl Task {
             (self.strings(call.arguments[lists])?, self.strings(call.arguments[lists + 1])?);
         let sizes = || arguments.iter().chain(&environment).map(|string| string.len() + 1);
         if sizes().any(|size| size > LONGEST_STRING)
-            || sizes().map(|size| size + 8).sum::<usize>() > most_bytes()
+            || sizes().map(|size| size + 8).sum::<usize>() > most_bytes(&self.process.memory.limits)
         {
             return Err(Errno::TOOBIG);
         }
@@ -109,6 +109,8 @@ impl Task {
             mask: self.signals.mask,
             ignored: process.handlers.ignored(),
             filters,
+            limits: process.memory.limits.clone(),
+            secret_input: process.secret_input,
         };
         handover.restart(file)
     }

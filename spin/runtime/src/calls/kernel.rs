@@ -125,8 +125,8 @@ impl Task {
     }
 }
 
-/// A change of credentials resets the dumpable flag to `fs.suid_dumpable`.
-pub fn may_allow_core_dumps(call: &Call) -> bool {
+/// Whether a call can turn core dumps or huge pages back on. A change of credentials resets the dumpable flag to `fs.suid_dumpable`.
+pub fn may_end_privacy(call: &Call) -> bool {
     match call.number {
         SYS_setuid | SYS_setreuid | SYS_setresuid | SYS_setfsuid => true,
         SYS_setgid | SYS_setregid | SYS_setresgid | SYS_setfsgid => true,

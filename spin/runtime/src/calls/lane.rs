@@ -46,9 +46,12 @@ impl Task {
         if process.is_abroad() || process.is_threaded() || is_filtered || process.journey.errand.is_some() {
             return false;
         }
+        if process.secret_input.is_some_and(|input| input.is_shared) {
+            return false;
+        }
         let lane = &mut process.lane;
-        // A trace lists the names that are used.
-        if !process.root.is_empty() || process.tracer.is_on {
+        // A trace lists the names that are used, and a secret standard input is known by its inode.
+        if !process.root.is_empty() || process.tracer.is_on || process.secret_input.is_some() {
             lane.ruled = None;
         }
         if lane.ruled.is_some() && lane.until != process.edition.due() {

@@ -10,6 +10,7 @@ use super::remap::remap;
 use crate::machine::descriptors;
 use crate::machine::sys::{Errno, Sys, extent, page_of, page_up, syscall};
 use crate::memory::READ_WRITE;
+use crate::memory::limits::is_data;
 use crate::memory::mappings::{Kind, OnFork, PROTECTIONS};
 use crate::task::Task;
 
@@ -89,6 +90,11 @@ impl Task {
                 let (protection, fd) = (call.int(2) & PROTECTIONS, call.int(4));
                 let flags = kernel_flags(call.int(3), fd)?;
                 let range = self.choose(address, length, call.int(3))?;
+                self.process.memory.check_limits(
+                    &range,
+                    is_data(flags & MAP_TYPE == MAP_PRIVATE, protection),
+                    &(0..0),
+                )?;
                 self.process.memory.map(range.clone(), protection, flags, fd, offset)?;
                 if protection & PROT_EXEC != 0 && flags & (MAP_TYPE | MAP_ANONYMOUS) == MAP_PRIVATE {
                     self.process.note_code(descriptors::program(fd), range.clone(), offset);
@@ -143,7 +149,10 @@ impl Task {
         }
         // One at a time, so that the table is right even if the kernel refuses a later one.
         let mut parts = memory.mappings.within(&range).into_iter();
-        parts.try_for_each(|(part, _)| memory.protect(&part, protection & PROTECTIONS))
+        parts.try_for_each(|(part, mapping)| {
+            memory.check_limits(&part, is_data(mapping.kind != Kind::Shared, protection), &(0..0))?;
+            memory.protect(&part, protection & PROTECTIONS)
+        })
     }
 
     fn madvise(&mut self, range: Range<u64>, advice: i32) -> Sys<()> {
@@ -184,6 +193,7 @@ impl Task {
             std::cmp::Ordering::Greater => {
                 let anonymous = MAP_PRIVATE | MAP_ANONYMOUS;
                 memory.mappings.is_free(&(old..new))
+                    && memory.check_limits(&(old..new), true, &(0..0)).is_ok()
                     && memory.map(old..new, READ_WRITE, anonymous, -1, 0).is_ok()
             }
         };
@@ -219,6 +229,7 @@ impl Task {
         let address = if flags & SHM_RND != 0 { page_of(address) } else { address };
         let range =
             self.choose(address, size, if address == 0 { 0 } else { placement }).map_err(|_| Errno::INVAL)?;
+        self.process.memory.check_limits(&range, false, &(0..0))?;
         // SAFETY: the range is the program's.
         unsafe { syscall!(SYS_shmat, id, range.start, flags | SHM_REMAP) }?;
         let protection = if flags & SHM_RDONLY != 0 { PROT_READ } else { READ_WRITE };

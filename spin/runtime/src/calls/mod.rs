@@ -22,9 +22,11 @@ mod filter;
 mod fork;
 mod kernel;
 mod lane;
+mod limits;
 mod local;
 mod mapping;
 mod names;
+mod other_inputs;
 mod outage;
 mod parents;
 mod placeholders;
@@ -54,6 +56,7 @@ use wire::delta::{Errand, Forwarding, Stall};
 pub use self::environment::erase_first_stack;
 pub use self::filter::Filter;
 pub use self::lane::new_lane;
+pub use self::other_inputs::SecretInput;
 pub use self::placeholders::Interest;
 pub use self::reload::Edition;
 pub use self::shortcuts::Shortcuts;
@@ -209,6 +212,7 @@ impl Task {
         }
         call.keep_out_of_runtime()?;
         self.hide_own_descriptors(&call)?;
+        self.refuse_other_input(&call)?;
         let target = self.route(&mut call)?;
         let has_rule = target.is_some();
         if let Some(target) = target {
@@ -304,6 +308,7 @@ impl Task {
                 self.process.memory.open(&extent(arguments[0], arguments[1]));
                 self.pass(call)?
             }
+            SYS_getrlimit | SYS_setrlimit | SYS_prlimit64 => self.resource_limit(call)?,
             SYS_rt_sigaction => self.sigaction(arguments)?,
             SYS_rt_sigprocmask if self.process.is_threaded() && !self.may_change_mask() => {
                 return Err(Detour::Again);
@@ -350,7 +355,7 @@ impl Task {
                 self.pass_privately(call)?
             }
             SYS_readlink | SYS_readlinkat => self.read_link(call)?,
-            _ if kernel::may_allow_core_dumps(call) => self.pass_privately(call)?,
+            _ if kernel::may_end_privacy(call) => self.pass_privately(call)?,
             _ => self.pass(call)?,
         })
     }

@@ -32,6 +32,9 @@ pub fn remap(memory: &mut Memory, old: Range<u64>, length: u64, flags: i32, want
         return Err(Errno::FAULT);
     }
     let new = place(memory, &old, length, flags, wanted)?;
+    let leaving = if new.start == old.start || flags & MREMAP_DONTUNMAP != 0 { 0..0 } else { old.clone() };
+    memory.check_limits(&new, mapping.is_data(), &leaving)?;
+    memory.freeze_title(&new);
     let runs = memory.labels().runs(kept.clone());
     if !runs.is_empty() {
         memory.exclude_native_threads();

@@ -1,7 +1,6 @@
 //! A secret standard input. Home's Spry takes the file and leaves a placeholder at 0, so from the program's
 //! first instruction it is like any other secret resource.
 
-use std::io::IsTerminal;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,6 +10,7 @@ use rustix::net::{getpeername, sockopt};
 use wire::delta::Descriptor;
 use wire::local::Reply;
 
+use super::SecretInput;
 use super::aliases::open_descriptors;
 use crate::machine::descriptors::{Own, program};
 use crate::machine::sys::{self, Errno, Sys, syscall};
@@ -24,7 +24,8 @@ impl Task {
         else {
             return Ok(());
         };
-        refuse_copies(&stat)?;
+        self.process.secret_input = SecretInput::new();
+        self.process.secret_input.iter().try_for_each(refuse_copies)?;
         let flags = fcntl_getfl(program(0))?;
         let file = for_spry(&stat, flags)?;
         let socket_type = sockopt::socket_type(&file).map_or(0, |kind| kind.as_raw() as i32);
@@ -49,17 +50,12 @@ impl Task {
     }
 }
 
-/// Standard output and error are let be: a terminal or a connection is usually all three.
-fn refuse_copies(input: &Stat) -> Result<()> {
-    // A device such as `/dev/null` gives its readers nothing in common.
-    if FileType::from_raw_mode(input.st_mode) == FileType::CharacterDevice && !program(0).is_terminal() {
-        return Ok(());
-    }
+/// Standard output and error are let be, since a terminal or a connection is usually all three. Reading from
+/// those is refused later.
+fn refuse_copies(input: &SecretInput) -> Result<()> {
     for fd in open_descriptors()?.into_iter().filter(|&fd| fd > 2 && Own::numbered(fd).is_none()) {
-        let is_same =
-            fstat(program(fd)).is_ok_and(|it| (it.st_dev, it.st_ino) == (input.st_dev, input.st_ino));
         ensure!(
-            !is_same || fcntl_getfl(program(fd))?.intersects(OFlags::WRONLY | OFlags::PATH),
+            !input.is_read_by(fd),
             "descriptor {fd} would give the secret on standard input without its label; close it with {fd}<&-"
         );
     }

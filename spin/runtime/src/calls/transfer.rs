@@ -13,6 +13,7 @@ use super::remote::impatient;
 use super::{Call, Detour, Outcome};
 use crate::machine::sys::{Errno, Sys, extent, overlap, subtract};
 use crate::memory::READ_WRITE;
+use crate::memory::limits::is_data;
 use crate::memory::mappings::PROTECTIONS;
 use crate::task::Task;
 
@@ -309,6 +310,7 @@ impl Task {
             return Err(self.deny(call.name(), reason.to_owned()));
         }
         let range = self.choose(hint, length, flags)?;
+        self.process.memory.check_limits(&range, is_data(true, protection), &(0..0))?;
         self.process.memory.map_anonymous(range.clone(), READ_WRITE)?;
         let transfer = Transfer { buffers: vec![range.clone()], offset: Some(offset), ..Transfer::default() };
         if let Err(detour) = self.carry_out(call, descriptor, &Errand::default(), transfer) {

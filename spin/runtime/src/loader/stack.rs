@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use libc::{AT_BASE, AT_ENTRY, AT_EXECFN, AT_NULL, AT_PHDR, AT_PHNUM, AT_PLATFORM, AT_RANDOM};
 use policy::View;
-use rustix::process::{Resource, getrlimit};
+use rustix::process::Resource;
 
 use super::Program;
 use super::elf::Image;
 use crate::machine::sys::{Sys, page_of, syscall};
+use crate::memory::title::Title;
 use crate::memory::{Memory, READ_WRITE};
 
 const SIZES: Range<u64> = 8 << 20..1 << 30;
@@ -35,9 +36,10 @@ const INHERITED: [u64; 12] = {
 };
 
 pub fn map(memory: &mut Memory, executable: bool) -> Sys<Range<u64>> {
-    let size = getrlimit(Resource::Stack).current.unwrap_or(u64::MAX).clamp(SIZES.start, SIZES.end);
+    let size = memory.limits.soft(Resource::Stack).clamp(SIZES.start, SIZES.end);
     let stack = memory.allocate(size, READ_WRITE | if executable { libc::PROT_EXEC } else { 0 })?;
     memory.map_anonymous(stack.start - GUARD..stack.start, libc::PROT_NONE)?;
+    memory.first_stack = stack.start - GUARD..stack.end;
     Ok(stack)
 }
 
@@ -75,6 +77,8 @@ pub fn fill(
     };
     let (environment, arguments) =
         (push_all(&program.environment, &placed)?, push_all(&program.arguments, &[])?);
+    // The strings have their pages to themselves, so a secret in a frame does not affect what `/proc` shows.
+    push(&[], arguments[0] - page_of(arguments[0]))?;
     let platform = push(b"x86_64", 1)?;
     // SAFETY: the kernel gives every process sixteen random bytes at this address.
     let random = push(unsafe { &*(libc::getauxval(AT_RANDOM) as *const [u8; 16]) }, 0)?;
@@ -96,7 +100,9 @@ pub fn fill(
     memory.write(sp, bytemuck::cast_slice(&words))?;
     // `/proc/PID/environ` has no labels, so it ends below the secrets.
     let first = environment.iter().copied().fold(name, u64::min);
-    rename(program, image, sp, [arguments[0], first, name]);
+    let (code, strings) = (image.entry..image.end, arguments[0]..name);
+    memory.show_title(Title { code, stack: sp, strings, environment: first });
+    rename(program);
     Ok(sp)
 }
 
@@ -110,18 +116,9 @@ fn own_vector() -> impl Iterator<Item = [u64; 2]> {
     }
 }
 
-/// Has `ps` and `/proc` show the program rather than `spin`. Nothing depends on it.
-fn rename(program: &Program, image: &Image, sp: u64, [arguments, environment, end]: [u64; 3]) {
+/// Gives the thread the program's name. Nothing depends on it.
+fn rename(program: &Program) {
     let name = [program.name.rsplit(|&byte| byte == b'/').next().unwrap_or_default(), &[0]].concat();
-    // SAFETY: the break stays the runtime's own, and the other addresses are only for display.
-    unsafe {
-        let brk = libc::sbrk(0) as u64;
-        let no_new_executable = u64::from(u32::MAX) << 32;
-        let code = [image.entry, image.end, image.end, image.end];
-        let map =
-            [&code[..], &[brk, brk, sp, arguments, environment, environment, end, 0, no_new_executable]]
-                .concat();
-        let _ = syscall!(libc::SYS_prctl, libc::PR_SET_MM, libc::PR_SET_MM_MAP, map.as_ptr(), 8 * map.len());
-        let _ = syscall!(libc::SYS_prctl, libc::PR_SET_NAME, name.as_ptr());
-    }
+    // SAFETY: the kernel reads the string.
+    let _ = unsafe { syscall!(libc::SYS_prctl, libc::PR_SET_NAME, name.as_ptr()) };
 }

@@ -34,6 +34,11 @@ fn widen(layout: Layout) -> (Option<usize>, Layout) {
     (Some(class), Layout::from_size_align(size, ALIGNMENT).unwrap_or(layout))
 }
 
+/// Rust's own handling of a null block would abort with no word of whose failure it is.
+fn granted(block: *mut u8) -> *mut u8 {
+    if block.is_null() { crate::stderr::out_of_memory() } else { block }
+}
+
 // SAFETY: blocks come from `System` and go back to it with the same layout, which is no less than was asked for.
 unsafe impl GlobalAlloc for Erasing {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
@@ -46,19 +51,17 @@ unsafe impl GlobalAlloc for Erasing {
             return first as *mut u8;
         }
         // SAFETY: the caller's promises are `System`'s.
-        unsafe { System.alloc(layout) }
+        granted(unsafe { System.alloc(layout) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as above; and a new block has room for its size.
         unsafe {
             if widen(layout).0.is_none() {
-                return System.alloc_zeroed(layout);
+                return granted(System.alloc_zeroed(layout));
             }
             let block = self.alloc(layout);
-            if !block.is_null() {
-                block.write_bytes(0, layout.size());
-            }
+            block.write_bytes(0, layout.size());
             block
         }
     }

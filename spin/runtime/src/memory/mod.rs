@@ -6,9 +6,11 @@
 
 mod code;
 mod layout;
+pub mod limits;
 pub mod lines;
 pub mod mappings;
 pub mod pages;
+pub mod title;
 pub mod watch;
 
 use std::cell::RefCell;
@@ -20,8 +22,10 @@ use taint::layout::{PAGE, PROGRAM_END};
 use taint::{Engine, Labels};
 
 pub use self::code::Patches;
+use self::limits::Limits;
 use self::mappings::{Kind, Mapping, Mappings};
 use self::pages::Pages;
+use self::title::Title;
 use crate::machine::sys::{Errno, Sys, extent, page_of, syscall};
 use crate::machine::{gate, keys, switch};
 
@@ -34,6 +38,11 @@ pub struct Memory {
     pub engine: Engine,
     pub mappings: Mappings,
     pub patches: Patches,
+    pub limits: Limits,
+    /// With the gap below it.
+    pub first_stack: Range<u64>,
+    /// For as long as `/proc` shows the program's own strings.
+    title: Option<Title>,
     /// What has changed and when, from the first move on.
     pub pages: Option<Pages>,
     /// In a twin, a shared mapping is an inaccessible placeholder.
@@ -53,6 +62,9 @@ impl Memory {
             engine: Engine::new()?,
             mappings: Mappings::default(),
             patches: Patches::default(),
+            limits: Limits::default(),
+            first_stack: 0..0,
+            title: None,
             pages: None,
             is_twin: false,
             locked: RefCell::default(),

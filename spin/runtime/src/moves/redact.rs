@@ -95,6 +95,7 @@ impl Process {
             ensure!(exists && source == origin_place(source), "a label is on memory that does not exist");
             if class.holder != self.view.domain {
                 let origin = origin(run.class, source);
+                self.memory.freeze_title(&places);
                 self.memory.labels_mut().set(Run {
                     start: run.place,
                     length: run.length,

@@ -9,6 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::Result;
+use rustix::process::Resource;
 use taint::Cpu;
 use wire::local::Plant;
 
@@ -34,7 +35,8 @@ impl Task {
         let mask = signal::block(Set::ALL);
         self.signals.stale = true;
         // SAFETY: a plain fork. With no exit signal, the program's `wait` does not see the child.
-        let clone = unsafe { syscall!(libc::SYS_clone, 0, 0) };
+        let clone =
+            self.process.memory.limits.lifted(Resource::Nproc, || unsafe { syscall!(libc::SYS_clone, 0, 0) });
         if clone == Ok(0) {
             self.become_twin(to.to_owned());
         }

@@ -14,6 +14,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use rustix::process::Resource;
 use serde_json::{Value, json};
 use wire::trace::{LONGEST_LINE, VERSION};
 
@@ -124,7 +125,9 @@ impl Task {
     fn flush_lines(&self) {
         let lines = self.process.tracer.lines.take();
         match Own::Trace.get() {
-            Some(file) => wire::trace::append(file, &lines),
+            Some(file) => {
+                self.process.memory.limits.lifted(Resource::Fsize, || wire::trace::append(file, &lines))
+            }
             // If Spry has gone, the next request finds out.
             None => _ = spry::tell(Ask::Trace(lines), None),
         }
