@@ -32,6 +32,13 @@ pub mod local {
 /// Between two copies of a process.
 pub mod delta {
     include!(concat!(env!("OUT_DIR"), "/spin.delta.rs"));
+
+    impl Class {
+        /// Whether `domain` has the values of these bytes.
+        pub fn is_held_by(&self, domain: &str) -> bool {
+            self.holder == domain && !self.lost
+        }
+    }
 }
 
 /// Between two Sprys.

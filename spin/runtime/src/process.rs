@@ -155,6 +155,11 @@ impl Process {
         if self.is_abroad() { self.journey.threads_at_home } else { self.threads.len() > 1 }
     }
 
+    /// The buffers that the kernel may be filling, for threads that wait in a system call.
+    pub fn busy_buffers(&self) -> Vec<Range<u64>> {
+        self.threads.values().flat_map(|thread| thread.writes.clone()).collect()
+    }
+
     /// Labels bytes whose values are about to be here. From then on the process is private.
     pub fn label(&mut self, places: Range<u64>, label: Label) {
         if !self.is_private && label != self.secrets.tripwire() {

@@ -150,14 +150,16 @@ impl Task {
         self.trace_mode(false);
         self.gate.going_native();
         let trap = if !self.process.shortcuts.any() {
-            self.process.unlocked(|| switch::run_native(self.gate, &mut self.cpu))
+            // SAFETY: entering the program and returning from it use only the thread's own block.
+            unsafe { self.process.unlocked(|| switch::run_native(self.gate, &mut self.cpu)) }
         } else if self.open_lane() {
             // There is no other thread to let in.
             let trap = shortcut::run_native(self.gate, &mut self.cpu, Some(&self.process.lane));
             (0..self.process.lane.done.take().min(SLICE.ilog2().into())).for_each(|_| self.linger.paused());
             trap
         } else {
-            self.process.unlocked(|| shortcut::run_native(self.gate, &mut self.cpu, None))
+            // SAFETY: as above.
+            unsafe { self.process.unlocked(|| shortcut::run_native(self.gate, &mut self.cpu, None)) }
         };
         // One that steps itself would never get through a stub that always started again.
         if !shortcut::is_stepping(&self.cpu) {
@@ -259,16 +261,21 @@ impl Task {
     fn give_way(&mut self) {
         if self.process.is_wanted() && !self.is_scrubbing() {
             self.activity().tracking = self.needs_tracking();
-            self.unlocked(|| ());
+            // SAFETY: nothing is done meanwhile.
+            unsafe { self.unlocked(|| ()) };
             self.activity().tracking = false;
         }
     }
 
     /// Lets other threads run during `work`. There is one set of register labels, so labelled
     /// registers wait in the program's memory, where a move treats them like any labelled bytes.
-    pub fn unlocked<R>(&mut self, work: impl FnOnce() -> R) -> R {
+    ///
+    /// # Safety
+    /// As for [`Held::unlocked`].
+    pub unsafe fn unlocked<R>(&mut self, work: impl FnOnce() -> R) -> R {
         if self.process.threads.len() == 1 || self.process.memory.labels().registers_clean() {
-            return self.process.unlocked(work);
+            // SAFETY: the caller's promise.
+            return unsafe { self.process.unlocked(work) };
         }
         let mut parking = self.parking;
         let page = self
@@ -276,7 +283,8 @@ impl Task {
             .unwrap_or_else(|errno| self.stop(&format!("cannot save registers: {errno}")));
         self.parking = parking;
         self.process.memory.clear_labels(regs::ALL);
-        let result = self.process.unlocked(work);
+        // SAFETY: the caller's promise.
+        let result = unsafe { self.process.unlocked(work) };
         self.unpark(page).unwrap_or_else(|errno| self.stop(&format!("cannot restore registers: {errno}")));
         result
     }

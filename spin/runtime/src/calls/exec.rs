@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::fs::File;
+use std::os::fd::AsFd;
 
 use libc::*;
 use rustix::fs::{CWD, OFlags};
@@ -119,5 +120,8 @@ impl Task {
 fn open_by_descriptor(fd: i32) -> Sys<(Vec<u8>, File)> {
     fcntl_getfd(descriptors::program(fd))?;
     let (proc, link) = (Own::Proc.get().ok_or(Errno::NOENT)?, format!("thread-self/fd/{fd}"));
-    Ok((format!("/dev/fd/{fd}").into_bytes(), Program::open_file(proc, link.as_bytes(), OFlags::empty())?))
+    Ok((
+        format!("/dev/fd/{fd}").into_bytes(),
+        Program::open_file(proc.as_fd(), link.as_bytes(), OFlags::empty())?,
+    ))
 }

@@ -74,11 +74,13 @@ impl Task {
             } else {
                 self.activity().writes = effects.writes.clone();
             }
-            let result = self.unlocked(|| {
+            let wait = || {
                 let result = kernel();
                 gate.allow_moves();
                 result
-            });
+            };
+            // SAFETY: it makes a raw system call, and stores to an atomic.
+            let result = unsafe { self.unlocked(wait) };
             self.activity().rest();
             result
         } else {
@@ -98,7 +100,7 @@ impl Task {
         let (staged, gate) = (Staged::new(call, &self.process.memory)?, self.gate);
         // SAFETY: as for a call in place; and the copies have room for all that the table lets it write.
         let result =
-            self.unlocked(|| unsafe { switch::interruptible(gate, call.number as u64, &staged.arguments) });
+            unsafe { self.unlocked(|| switch::interruptible(gate, call.number as u64, &staged.arguments)) };
         staged.finish(call, sys::encode(result), &mut self.process.memory)?;
         result
     }

@@ -203,7 +203,7 @@ impl Task {
         let mut call = Call { number, arguments, effects, errand, rewritten: Vec::new(), forwarding: None };
         let buffers = || call.effects.reads.iter().chain(&call.effects.writes);
         if call.errand.is_none() && buffers().any(|buffer| self.is_out_of_reach(buffer)) {
-            return Err(Detour::Home(crate::moves::SHARED_MEMORY.to_owned()));
+            return Err(Detour::Home(self.process.journey.need_shared_memory()));
         }
         let payload = self.check(&mut call)?;
         self.filter(&call)?;

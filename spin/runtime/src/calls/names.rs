@@ -3,6 +3,7 @@
 //! The kernel at home cannot enter a Spry's directory, so the runtime remembers when the process has.
 
 use std::collections::VecDeque;
+use std::os::fd::AsFd;
 
 use libc::*;
 use policy::normalise;
@@ -118,9 +119,11 @@ impl Task {
     /// Where a link leads. Those in `/proc` for what the runtime stands in for lead where they should.
     fn link_target(&self, path: &[u8]) -> Option<Vec<u8>> {
         let target = rustix::fs::readlink(path, Vec::new()).ok()?.into_bytes();
-        let is_target = |fd| descriptors::path_of(fd).as_ref() == Ok(&target);
+        let is_target = |fd: &dyn AsFd| descriptors::path_of(fd).as_ref() == Ok(&target);
         let stand_in = match path.rsplit(|&byte| byte == b'/').next()? {
-            b"exe" if Own::Binary.get().is_some_and(is_target) => Some(&*self.process.executable),
+            b"exe" if Own::Binary.get().is_some_and(|binary| is_target(&binary)) => {
+                Some(&*self.process.executable)
+            }
             b"cwd"
                 if path == format!("/proc/{}/cwd", self.process.pid).as_bytes()
                     || path == b"/proc/self/cwd" =>
@@ -129,7 +132,7 @@ impl Task {
             }
             name if target.starts_with(b"socket:[") => {
                 let fd = str::from_utf8(name).ok().and_then(|name| name.parse().ok());
-                fd.filter(|&fd| is_target(descriptors::program(fd))).and_then(|fd| self.served_directory(fd))
+                fd.filter(|&fd| is_target(&descriptors::program(fd))).and_then(|fd| self.served_directory(fd))
             }
             _ => None,
         };

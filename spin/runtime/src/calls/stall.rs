@@ -117,9 +117,9 @@ impl Task {
             if (gate.caught() & !self.signals.mask).iter().next().is_some() {
                 return Wake::Signal;
             }
-            // SAFETY: the kernel writes to the two locals only.
+            // SAFETY: it is a raw system call, in which the kernel writes to the two locals only.
             let polled =
-                self.unlocked(|| unsafe { switch::interruptible(gate, SYS_ppoll as u64, &arguments) });
+                unsafe { self.unlocked(|| switch::interruptible(gate, SYS_ppoll as u64, &arguments)) };
             match polled {
                 Ok(0) => return Wake::TimedOut,
                 Err(Errno::INTR | switch::NOT_STARTED | switch::RESTARTABLE) => {}

@@ -77,7 +77,8 @@ impl Task {
 
     pub(super) fn wait_for_vfork_child(&mut self, from_child: OwnedFd) {
         let (mut piece, mut report) = ([0; 4096], Vec::new());
-        while let Ok(length @ 1..) = self.unlocked(|| rustix::io::read(&from_child, &mut piece)) {
+        // SAFETY: rustix makes the system call itself, without `errno`.
+        while let Ok(length @ 1..) = unsafe { self.unlocked(|| rustix::io::read(&from_child, &mut piece)) } {
             report.extend(&piece[..length]);
         }
         for Change { address, value } in report.as_chunks().0.iter().copied().map(Change::decode) {

@@ -48,12 +48,23 @@ const NONE: RawFd = -1;
 
 static NUMBERS: [AtomicI32; ALL.len()] = [const { AtomicI32::new(NONE) }; ALL.len()];
 
+/// Each use looks the number up afresh, so an `Own` can be kept while the descriptor is moved or replaced.
+impl AsFd for Own {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        program(self.as_raw_fd())
+    }
+}
+
+impl AsRawFd for Own {
+    fn as_raw_fd(&self) -> RawFd {
+        NUMBERS[*self as usize].load(Relaxed)
+    }
+}
+
 impl Own {
-    /// The descriptor, valid until the process lock is next released.
-    pub fn get(self) -> Option<BorrowedFd<'static>> {
-        let number = NUMBERS[self as usize].load(Relaxed);
-        // SAFETY: the table owns the number, and changes only under the process lock.
-        (number != NONE).then(|| unsafe { BorrowedFd::borrow_raw(number) })
+    /// `None` if it is not open.
+    pub fn get(self) -> Option<Own> {
+        (self.as_raw_fd() != NONE).then_some(self)
     }
 
     pub fn set(self, fd: impl AsFd) -> Sys<()> {
@@ -127,7 +138,8 @@ pub fn program(number: RawFd) -> BorrowedFd<'static> {
 }
 
 /// What `/proc/self/fd/N` points to.
-pub fn path_of(fd: BorrowedFd) -> Sys<Vec<u8>> {
+pub fn path_of(fd: impl AsFd) -> Sys<Vec<u8>> {
     let proc = Own::Proc.get().ok_or(super::sys::Errno::NOENT)?;
-    Ok(rustix::fs::readlinkat(proc, format!("thread-self/fd/{}", fd.as_raw_fd()), Vec::new())?.into_bytes())
+    Ok(rustix::fs::readlinkat(proc, format!("thread-self/fd/{}", fd.as_fd().as_raw_fd()), Vec::new())?
+        .into_bytes())
 }

@@ -32,8 +32,11 @@ impl<T> Held<T> {
         Claim(self.0)
     }
 
-    /// Lets other threads in while `work` runs, which must not allocate.
-    pub fn unlocked<R>(&mut self, work: impl FnOnce() -> R) -> R {
+    /// Lets other threads in while `work` runs.
+    ///
+    /// # Safety
+    /// `work` must not allocate, free or use thread-local storage, `errno` included.
+    pub unsafe fn unlocked<R>(&mut self, work: impl FnOnce() -> R) -> R {
         release();
         let result = work();
         acquire();

@@ -16,7 +16,7 @@ use wire::delta::Page;
 
 use super::Memory;
 use super::lines::{self, Cached, LINE, Lines};
-use super::mappings::{Kind, Mapping, Watch};
+use super::mappings::{Kind, Watch};
 use super::watch;
 use crate::machine::descriptors::Own;
 use crate::machine::sys::{self, Sys, extent, overlap, subtract};
@@ -154,8 +154,8 @@ impl Memory {
         }
     }
 
-    /// Dates everything written since the last call to `epoch`.
-    pub fn collect_changes(&mut self, epoch: u64) -> Result<()> {
+    /// Dates everything written since the last call to `epoch`. The kernel may be filling the `busy` buffers.
+    pub fn collect_changes(&mut self, epoch: u64, busy: &[Range<u64>]) -> Result<()> {
         let (mut pages, mut written) = self.take_pages()?;
         written.extend(self.written(&mut pages)?);
         let parts = written.iter().flat_map(|range| self.mappings.parts(range));
@@ -164,7 +164,17 @@ impl Memory {
         let mut each = each.peekable();
         while let Some((page, mapping)) = each.next() {
             let next = each.peek().map_or(page, |&(next, _)| next);
-            self.with_lines_of(page, Some(mapping), |lines| pages.observe(page, lines, epoch, next))?;
+            let (whole, mut observe) =
+                (extent(page, PAGE), |lines: &Lines| pages.observe(page, lines, epoch, next));
+            let is_plain = mapping.kind == Kind::Anonymous && mapping.allows(libc::PROT_READ);
+            if is_plain && busy.iter().all(|buffer| overlap(buffer, &whole).is_none()) {
+                self.open(&whole);
+                // SAFETY: the page is mapped, readable and open, and neither a thread nor the kernel is using it.
+                observe(unsafe { &*(page as *const Lines) });
+            } else {
+                // If the kernel writes meanwhile, the next scan reports the page again.
+                self.with_lines(page, observe)?;
+            }
         }
         self.pages = Some(pages);
         Ok(())
@@ -211,23 +221,8 @@ impl Memory {
         Ok(written)
     }
 
-    /// Looks at a page's contents, in place where that cannot fault.
+    /// Looks at a copy of a page's contents.
     fn with_lines<R>(&self, page: u64, look: impl FnOnce(&Lines) -> R) -> Sys<R> {
-        self.with_lines_of(page, self.mappings.at(page).map(|(_, mapping)| mapping), look)
-    }
-
-    fn with_lines_of<R>(
-        &self,
-        page: u64,
-        mapping: Option<Mapping>,
-        look: impl FnOnce(&Lines) -> R,
-    ) -> Sys<R> {
-        if mapping.is_some_and(|mapping| mapping.kind == Kind::Anonymous && mapping.allows(libc::PROT_READ)) {
-            self.open(&extent(page, PAGE));
-            // SAFETY: the page is mapped, readable and open, and no thread of the program runs during a move.
-            // The kernel may be filling a buffer there, and then the next scan reports the page again.
-            return Ok(look(unsafe { &*(page as *const Lines) }));
-        }
         let mut lines: Lines = [[0; _]; _];
         self.peek(page, bytemuck::cast_slice_mut(&mut lines))?;
         Ok(look(&lines))

@@ -11,30 +11,17 @@ use std::mem::offset_of;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
+use linux_raw_sys::general::*;
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
+use linux_raw_sys::prctl::PR_SET_MEMORY_MERGE;
 use taint::layout::PROGRAM_END;
 
 use crate::machine::descriptors::Own;
 use crate::machine::sys::{Errno, Sys, syscall};
 
-const UFFD_USER_MODE_ONLY: i32 = 1;
-const UFFDIO_API: u64 = 0xc018_aa3f;
-const UFFDIO_REGISTER: u64 = 0xc020_aa00;
-const UFFDIO_UNREGISTER: u64 = 0x8010_aa01;
-const UFFDIO_WRITEPROTECT: u64 = 0xc018_aa06;
-const FEATURE_WP_UNPOPULATED: u64 = 1 << 13;
-const FEATURE_WP_ASYNC: u64 = 1 << 15;
-const REGISTER_MODE_WP: u64 = 2;
-const WRITEPROTECT_MODE_WP: u64 = 1;
-
-const PAGEMAP_SCAN: u64 = 0xc060_6610;
-const IS_WATCHED: u64 = 1;
-const IS_WRITTEN: u64 = 2;
-const IS_FILE: u64 = 4;
-const IS_PRESENT: u64 = 8;
-const IS_SWAPPED: u64 = 16;
-const IS_ZERO_PAGE: u64 = 32;
-
-const PR_SET_MEMORY_MERGE: i32 = 67;
+// Macros in the kernel's headers, which `linux-raw-sys` lacks.
+const PAGEMAP_SCAN: u32 = rustix::ioctl::opcode::read_write::<pm_scan_arg>(b'f', 16);
+const UFFDIO_WRITEPROTECT_MODE_WP: u64 = 1;
 
 /// Pages that are present and not protected. Each list is ascending.
 #[derive(Default)]
@@ -57,10 +44,14 @@ pub fn forbid_huge_pages() -> Sys<()> {
     rustix::thread::disable_transparent_huge_pages(true)
 }
 
-fn control(role: Own, request: u64, argument: &mut [u64]) -> Sys {
+fn control<T>(role: Own, request: u32, argument: &mut T) -> Sys {
     let fd = role.get().ok_or(Errno::BADF)?.as_raw_fd();
     // SAFETY: each caller passes the structure that its request takes.
-    unsafe { syscall!(libc::SYS_ioctl, fd, request, argument.as_mut_ptr()) }
+    unsafe { syscall!(libc::SYS_ioctl, fd, request, std::ptr::from_mut(argument)) }
+}
+
+fn span(range: &Range<u64>) -> uffdio_range {
+    uffdio_range { start: range.start, len: range.end - range.start }
 }
 
 /// Does nothing if it is open.
@@ -70,32 +61,34 @@ pub fn open() -> Sys<()> {
     }
     // SAFETY: the call makes a descriptor, which nothing else owns.
     let fd = unsafe {
-        OwnedFd::from_raw_fd(syscall!(libc::SYS_userfaultfd, libc::O_CLOEXEC | UFFD_USER_MODE_ONLY)? as i32)
+        OwnedFd::from_raw_fd(syscall!(libc::SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY)? as i32)
     };
     Own::WriteFaults.set(fd)?;
-    let api = &mut [0xaa, FEATURE_WP_ASYNC | FEATURE_WP_UNPOPULATED, 0];
+    let features = (UFFD_FEATURE_WP_ASYNC | UFFD_FEATURE_WP_UNPOPULATED).into();
+    let api = &mut uffdio_api { api: UFFD_API.into(), features, ioctls: 0 };
     control(Own::WriteFaults, UFFDIO_API, api).map(drop).inspect_err(|_| Own::WriteFaults.close())
 }
 
 pub fn add(range: &Range<u64>) -> Sys<()> {
-    let request = &mut [range.start, range.end - range.start, REGISTER_MODE_WP, 0];
+    let request =
+        &mut uffdio_register { range: span(range), mode: UFFDIO_REGISTER_MODE_WP.into(), ioctls: 0 };
     control(Own::WriteFaults, UFFDIO_REGISTER, request).map(drop)
 }
 
 pub fn remove(range: &Range<u64>) -> Sys<()> {
-    control(Own::WriteFaults, UFFDIO_UNREGISTER, &mut [range.start, range.end - range.start]).map(drop)
+    control(Own::WriteFaults, UFFDIO_UNREGISTER, &mut span(range)).map(drop)
 }
 
 /// Protects every page of a file's mapping, present or not, and gives those written so far. Telling a
 /// file's clean pages apart at each scan instead would cost a cache miss a page.
 pub fn protect_file(range: &Range<u64>) -> Sys<Vec<Range<u64>>> {
-    let written = scan(range.clone(), IS_FILE, false)?.written;
+    let written = scan(range.clone(), PAGE_IS_FILE, false)?.written;
     protect(range).map(|()| written)
 }
 
 /// Has pages count as unwritten.
 pub fn protect(range: &Range<u64>) -> Sys<()> {
-    let request = &mut [range.start, range.end - range.start, WRITEPROTECT_MODE_WP];
+    let request = &mut uffdio_writeprotect { range: span(range), mode: UFFDIO_WRITEPROTECT_MODE_WP };
     control(Own::WriteFaults, UFFDIO_WRITEPROTECT, request).map(drop)
 }
 
@@ -112,18 +105,29 @@ pub fn written(protect: bool) -> Sys<Scan> {
     scan(0..PROGRAM_END, 0, protect)
 }
 
-fn scan(Range { mut start, end }: Range<u64>, none_of: u64, protect: bool) -> Sys<Scan> {
-    let (mut regions, mut scan) = ([[0u64; 3]; 256], Scan::default());
-    let (all_of, any_of) = (IS_WATCHED | IS_WRITTEN | none_of, IS_PRESENT | IS_SWAPPED);
-    while start < end {
-        let (vector, capacity) = (regions.as_mut_ptr() as u64, regions.len() as u64);
-        let mut request =
-            [96, protect.into(), start, end, 0, vector, capacity, 0, none_of, all_of, any_of, IS_ZERO_PAGE];
+fn scan(Range { start, end }: Range<u64>, none_of: u32, protect: bool) -> Sys<Scan> {
+    let (mut regions, mut scan) = ([page_region { start: 0, end: 0, categories: 0 }; 256], Scan::default());
+    let mut request = pm_scan_arg {
+        size: size_of::<pm_scan_arg>() as u64,
+        flags: if protect { PM_SCAN_WP_MATCHING.into() } else { 0 },
+        start,
+        end,
+        walk_end: 0,
+        vec: 0,
+        vec_len: regions.len() as u64,
+        max_pages: 0,
+        category_inverted: none_of.into(),
+        category_mask: (PAGE_IS_WPALLOWED | PAGE_IS_WRITTEN | none_of).into(),
+        category_anyof_mask: (PAGE_IS_PRESENT | PAGE_IS_SWAPPED).into(),
+        return_mask: PAGE_IS_PFNZERO.into(),
+    };
+    while request.start < end {
+        request.vec = regions.as_mut_ptr() as u64;
         let found = control(Own::Pagemap, PAGEMAP_SCAN, &mut request)? as usize;
-        for &[start, end, categories] in &regions[..found] {
-            if categories & IS_ZERO_PAGE == 0 { &mut scan.written } else { &mut scan.zero }.push(start..end);
+        for &page_region { start, end, categories } in &regions[..found] {
+            if categories == 0 { &mut scan.written } else { &mut scan.zero }.push(start..end);
         }
-        start = request[4];
+        request.start = request.walk_end;
     }
     Ok(scan)
 }

@@ -27,7 +27,7 @@ impl Task {
         let process = &mut *self.process;
         process.journey.epoch += 1;
         if process.memory.pages.is_some() {
-            process.memory.collect_changes(process.journey.epoch)?;
+            process.memory.collect_changes(process.journey.epoch, &process.busy_buffers())?;
         } else {
             process.memory.watch_writes()?;
         }
@@ -125,8 +125,7 @@ impl Process {
             self.memory.adopt_layout(layout)?;
             self.shortcuts.follow_layout(&mut self.memory);
         }
-        let busy: Vec<_> = self.threads.values().flat_map(|thread| thread.writes.clone()).collect();
-        self.memory.apply_changes(&delta.pages, delta.epoch, &busy)?;
+        self.memory.apply_changes(&delta.pages, delta.epoch, &self.busy_buffers())?;
         self.refill(delta.labelling.take().unwrap_or_default(), registers)
     }
 }

@@ -6,7 +6,7 @@ use anyhow::anyhow;
 use taint::Run;
 use wire::delta::Wanted;
 
-use super::setback::{LOST, Missed};
+use super::setback::Missed;
 use crate::secrets::{describe, may_read};
 use crate::task::Task;
 
@@ -39,16 +39,16 @@ impl Task {
             return Ok(());
         }
         let readers = view.secrets.values().flat_map(|secret| &secret.readers);
-        let Some(reader) =
-            holders.iter().chain(readers).find(|domain| may_read(view, domain, &names)).cloned()
+        let holding = holders.iter().filter(|(_, lost)| !lost).map(|(holder, _)| holder);
+        let Some(reader) = holding.chain(readers).find(|domain| may_read(view, domain, &names)).cloned()
         else {
             let sources = describe(view, &names);
             self.stop(&format!(
                 "an instruction needs {sources}, and no one domain may read them all; release one first, or add a common reader"
             ))
         };
-        match holders.into_iter().find(|holder| *holder != reader) {
-            Some(holder) => self.hand_on(Wanted { holder, reader }, insist),
+        match holders.into_iter().find(|(holder, lost)| *lost || *holder != reader) {
+            Some((holder, lost)) => self.hand_on(Wanted { holder, reader, lost }, insist),
             None => self.go_to(&reader, cause, insist),
         }
     }
@@ -56,16 +56,15 @@ impl Task {
     fn go_to(&mut self, peer: &str, cause: String, insist: bool) -> Result<(), Outage> {
         match self.try_travel(peer, cause, insist) {
             Ok(()) | Err(Missed::Again) => Ok(()),
-            Err(Missed::Down(reason) | Missed::Unfit(_, reason)) => {
-                Err((peer.trim_start_matches(LOST).to_owned(), reason))
-            }
+            Err(Missed::Down(reason) | Missed::Unfit(_, reason)) => Err((peer.to_owned(), reason)),
         }
     }
 
-    fn holders(&self, runs: &[Run]) -> BTreeSet<String> {
+    /// Each domain that was left some of these bytes, and whether it has lost them.
+    fn holders(&self, runs: &[Run]) -> BTreeSet<(String, bool)> {
         runs.iter()
             .filter_map(|run| self.process.secrets.class(run))
-            .map(|class| class.holder.clone())
+            .map(|class| (class.holder.clone(), class.lost))
             .collect()
     }
 
@@ -74,8 +73,11 @@ impl Task {
         let (view, reader) = (&self.process.view, self.process.view.domain.clone());
         let allowed =
             self.process.is_abroad() && may_read(view, &reader, &self.process.secrets.names_in(runs));
-        let wanted =
-            self.holders(runs).pop_first().filter(|_| allowed).map(|holder| Wanted { holder, reader });
+        let wanted = self.holders(runs).pop_first().filter(|_| allowed).map(|(holder, lost)| Wanted {
+            holder,
+            reader,
+            lost,
+        });
         self.process.journey.report.wanted = wanted;
         self.process.journey.report.wanted.is_some()
     }
@@ -85,7 +87,11 @@ impl Task {
     }
 
     /// Visits a holder just so that it seals, for another reader, all that the other may read.
-    fn hand_on(&mut self, Wanted { holder, reader }: Wanted, insist: bool) -> Result<(), Outage> {
+    fn hand_on(&mut self, Wanted { holder, reader, lost }: Wanted, insist: bool) -> Result<(), Outage> {
+        if lost {
+            let reason = self.miss_lost_bytes(&holder);
+            return Err((holder, reason));
+        }
         let cause = format!("bytes for {reader}");
         self.process.journey.heir = Some(reader);
         self.go_to(&holder, cause, insist)

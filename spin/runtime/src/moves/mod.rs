@@ -33,8 +33,6 @@ use crate::spry::{self, Answer, Ask};
 use crate::stderr;
 use crate::task::Task;
 
-/// The cause of a move home to touch a shared mapping.
-pub const SHARED_MEMORY: &str = "shared memory";
 /// How long a visit may keep a signal or another thread waiting.
 const TIME_SLICE: Duration = Duration::from_millis(10);
 
@@ -83,6 +81,12 @@ impl Journey {
         reading.wrapping_add(self.clock_offset).max(self.clock_floor)
     }
 
+    /// Notes that the twin is going home to touch a shared mapping, and gives the cause for the trace.
+    pub fn need_shared_memory(&mut self) -> String {
+        self.report.needs_shared_memory = true;
+        "shared memory".to_owned()
+    }
+
     /// The next visit to any domain plants a new twin.
     pub fn forget_twins(&mut self) {
         self.others.clear();
@@ -104,10 +108,6 @@ impl Task {
         if self.process.is_abroad() {
             self.go_home(cause);
             return Ok(());
-        }
-        if let Some(peer) = to.strip_prefix(setback::LOST) {
-            self.process.journey.heir = None;
-            return Err(self.miss_lost_bytes(peer));
         }
         self.passed_hook = None;
         self.study_move(to, &cause);
@@ -159,9 +159,9 @@ impl Task {
         };
         let mut delta = self.process.vet(to, &delta, &arrival.delta)?;
         self.trace_move(to, &home, &delta, arrival.delta.len(), false);
-        let (report, cause) = (delta.report.take().unwrap_or_default(), std::mem::take(&mut delta.cause));
+        let report = delta.report.take().unwrap_or_default();
         self.arrive(to, delta).with_context(|| format!("refused the process's state from {to}"))?;
-        if cause == SHARED_MEMORY && (self.cpu.rip, self.cpu.gpr) == started {
+        if report.needs_shared_memory && (self.cpu.rip, self.cpu.gpr) == started {
             self.stop(&format!(
                 "an instruction needs both shared memory, which stays at home, and bytes that stay in {to}"
             ));

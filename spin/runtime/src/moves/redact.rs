@@ -14,7 +14,6 @@ use prost::Message;
 use taint::{Label, Run, regs};
 use wire::delta::{self, Class, Labelling, Snapshot, Span};
 
-use super::setback::LOST;
 use crate::machine::sys::extent;
 use crate::process::Process;
 use crate::secrets::{class_of, may_read, origin, origin_place};
@@ -93,7 +92,7 @@ impl Process {
                 self.memory.mappings.covers(&places)
             };
             ensure!(exists && source == origin_place(source), "a label is on memory that does not exist");
-            if class.holder != self.view.domain {
+            if !class.is_held_by(&self.view.domain) {
                 let origin = origin(run.class, source);
                 self.memory.freeze_title(&places);
                 self.memory.labels_mut().set(Run {
@@ -123,20 +122,20 @@ impl Process {
     fn recover(&mut self, classes: &mut [Class]) -> Result<Snapshot> {
         let domain = &self.view.domain;
         let mut kept =
-            classes.iter_mut().filter(|class| class.holder == *domain && class.parcel.is_empty()).peekable();
+            classes.iter_mut().filter(|class| class.is_held_by(domain) && class.parcel.is_empty()).peekable();
         let held = match self.secrets.held.take() {
             None if kept.peek().is_some() => Snapshot::decode(&*spry::fetch_snapshot()?)?,
             held => held.unwrap_or_default(),
         };
         for class in kept.filter(|class| class.secrets.iter().any(|secret| held.withdrawn.contains(secret))) {
-            class.holder = format!("{LOST}{domain}");
+            class.lost = true;
         }
         Ok(held)
     }
 
     /// Takes the parcel out of a class, if it has one for this domain.
     fn open_parcel(&self, class: &mut Class) -> Result<Option<Snapshot>> {
-        if class.holder != self.view.domain || class.parcel.is_empty() {
+        if !class.is_held_by(&self.view.domain) || class.parcel.is_empty() {
             return Ok(None);
         }
         let parcel = std::mem::take(&mut class.parcel);

@@ -13,8 +13,6 @@ use crate::spry::{self, Incident, Setback};
 use crate::stderr;
 use crate::task::Task;
 
-/// Before a domain's name, as the holder of bytes that it has lost.
-pub const LOST: &str = "lost by ";
 /// How many visits to one domain may come to nothing in a row.
 const ATTEMPTS: u32 = 4;
 
@@ -58,9 +56,9 @@ impl Task {
     pub(super) fn turn_back(&mut self, to: &str, delta: Delta, error: &anyhow::Error) -> Result<()> {
         let is_lost = error.downcast_ref::<Setback>().is_some_and(|setback| setback.next == Next::Forget);
         let (process, mut labelling) = (&mut *self.process, delta.labelling.unwrap_or_default());
-        for class in labelling.classes.iter_mut().filter(|class| class.holder == to) {
+        for class in labelling.classes.iter_mut().filter(|class| class.is_held_by(to)) {
             if class.parcel.is_empty() && is_lost {
-                class.holder = format!("{LOST}{to}");
+                class.lost = true;
             } else if !class.parcel.is_empty() && class.sealer.is_empty() {
                 class.holder = process.view.domain.clone();
             }
@@ -104,7 +102,7 @@ impl Task {
     }
 
     /// For bytes that no visit can bring back. Spry is told, since it gets no request.
-    pub(super) fn miss_lost_bytes(&mut self, peer: &str) -> Missed {
+    pub(super) fn miss_lost_bytes(&mut self, peer: &str) -> String {
         let journey = &mut self.process.journey;
         let reason = match journey.losses.get(peer) {
             Some(loss) => format!("{loss}; reload or restart the program"),
@@ -114,7 +112,7 @@ impl Task {
         };
         journey.degradations.add(peer, None, reason.clone());
         spry::notify(Incident::Failure, peer, &reason);
-        Missed::Down(reason)
+        reason
     }
 
     /// A peer has answered, so its next outage is news.

@@ -109,7 +109,7 @@ fn shed(process: &mut Process, domain: &str) -> Result<()> {
     let _ = rustix::process::chdir("/");
     // The program may have left no descriptor free.
     Own::open().filter(|&(role, _)| role != Own::Spry).for_each(|(role, _)| role.close());
-    close_all_but(Own::Spry.get().ok_or(sys::Errno::BADF)?)?;
+    close_all_but(Own::Spry.get().ok_or(sys::Errno::BADF)?.as_fd())?;
     // Spry dumps the clone when `ready` closes, so that must be the last descriptor to go.
     let (proof, ready) = UnixStream::pair()?;
     spry::tell(Ask::Plant(Plant { domain: domain.to_owned() }), Some(proof.as_fd()))?;

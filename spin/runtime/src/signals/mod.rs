@@ -143,7 +143,8 @@ impl Task {
         let memory = &self.process.memory;
         if self.process.is_abroad() {
             if info.signal == SIGSEGV && memory.is_shared(&extent(info.address, 1)) {
-                return self.go_home(crate::moves::SHARED_MEMORY.to_owned());
+                let cause = self.process.journey.need_shared_memory();
+                return self.go_home(cause);
             }
             let address = if self.address_label(&info).is_public() { info.address } else { 0 };
             self.process.journey.report.fault = Some(Fault { signal: info.signal, code: info.code, address });

@@ -32,7 +32,7 @@ const GLANCE: Duration = Duration::from_millis(250);
 /// The last attempt to reconnect failed, so the next does not wait.
 static MISSED: AtomicBool = AtomicBool::new(false);
 
-fn socket() -> BorrowedFd<'static> {
+fn socket() -> Own {
     Own::Spry.get().expect("a process always has its Spry")
 }
 
@@ -61,7 +61,7 @@ fn bound_waits(socket: BorrowedFd, bound: Duration) -> sys::Sys<()> {
 }
 
 pub fn tell(kind: Ask, fd: Option<BorrowedFd>) -> Result<()> {
-    frame::send(socket(), &Request { kind: Some(kind) }, fd).map_err(|_| hang_up())
+    frame::send(socket().as_fd(), &Request { kind: Some(kind) }, fd).map_err(|_| hang_up())
 }
 
 /// Makes a request, on a new connection if the old one has closed. No Spry has seen it twice.
@@ -83,19 +83,19 @@ pub fn tell_if_up(kind: Ask) -> Result<()> {
 
 fn send(kind: Ask, fd: Option<BorrowedFd>, reconnect: impl FnOnce() -> Result<bool>) -> Result<()> {
     let request = Request { kind: Some(kind) };
-    if frame::send(socket(), &request, fd).is_err() {
+    if frame::send(socket().as_fd(), &request, fd).is_err() {
         let lost = hang_up();
         if !reconnect()? {
             bail!(Setback { next: Next::Fail, reason: lost.to_string() });
         }
-        frame::send(socket(), &request, fd).map_err(|_| hang_up())?;
+        frame::send(socket().as_fd(), &request, fd).map_err(|_| hang_up())?;
     }
     Ok(())
 }
 
 /// Spry's next message, however long it takes. A failure or a setback is the error.
 pub fn listen() -> Result<(Answer, Option<OwnedFd>)> {
-    let (response, fd): (Response, _) = frame::receive(socket()).map_err(|_| hang_up())?;
+    let (response, fd): (Response, _) = frame::receive(socket().as_fd()).map_err(|_| hang_up())?;
     match response.kind {
         Some(Answer::Failure(failure)) => bail!(failure.message),
         Some(Answer::Setback(setback)) => bail!(Setback { next: setback.next(), reason: setback.reason }),
@@ -144,7 +144,7 @@ fn await_restart() -> Result<bool> {
     Ok(true)
 }
 
-fn lease() -> Option<BorrowedFd<'static>> {
+fn lease() -> Option<Own> {
     Own::Lease.get().or(Own::SharedLease.get())
 }
 
@@ -153,7 +153,7 @@ fn reconnect(patience: Duration) -> Result<bool> {
     let Some((lease, connection)) = lease().and_then(|lease| Some((lease, dial(patience)?))) else {
         return Ok(false);
     };
-    match greet(connection.as_fd(), Some(lease)) {
+    match greet(connection.as_fd(), Some(lease.as_fd())) {
         Some((Answer::Welcome(_), own_lease)) => {
             // Without one, the process goes on sharing, and is a new one again after the next restart.
             if own_lease.is_some_and(|lease| Own::Lease.set(lease).is_ok()) {
@@ -176,7 +176,7 @@ fn greet(connection: BorrowedFd, lease: Option<BorrowedFd>) -> Option<(Answer, O
 }
 
 /// Follows the state directory if it has been removed and made again, under the same name and by the same user.
-fn find_state() -> Option<BorrowedFd<'static>> {
+fn find_state() -> Option<Own> {
     let old = Own::State.get()?;
     let successor = |old_status: Stat| {
         let name = descriptors::path_of(old).ok()?;

@@ -13,6 +13,7 @@ mod stretches;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::fd::AsFd;
 
 use rustix::process::Resource;
 use serde_json::{Value, json};
@@ -126,7 +127,7 @@ impl Task {
         let lines = self.process.tracer.lines.take();
         match Own::Trace.get() {
             Some(file) => {
-                self.process.memory.limits.lifted(Resource::Fsize, || wire::trace::append(file, &lines))
+                self.process.memory.limits.lifted(Resource::Fsize, || wire::trace::append(file.as_fd(), &lines))
             }
             // If Spry has gone, the next request finds out.
             None => _ = spry::tell(Ask::Trace(lines), None),

@@ -9,7 +9,6 @@ use wire::delta::{Class, Labelling, Run};
 use super::Visit;
 use crate::machine::sys::{extent, overlap};
 use crate::memory::mappings::{Kind, Mapping};
-use crate::moves::setback::LOST;
 use crate::secrets::{class_of, origin, origin_place};
 
 /// No message could carry the values of more.
@@ -19,13 +18,12 @@ impl Visit<'_> {
     pub(super) fn labelling(&self, Labelling { classes, runs }: &Labelling) -> Result<()> {
         let (home, sent) = (&self.process.view.domain, self.sent.labelling.as_ref());
         let sent = sent.context("home sent no labels")?;
-        let may_hold = |domain: &String| {
-            domain == home
-                || domain.trim_start_matches(LOST) == self.peer
-                || self.sent.heir.as_ref() == Some(domain)
-                || sent.classes.iter().any(|class| class.holder == *domain)
+        let may_hold = |Class { holder, lost, .. }: &Class| {
+            holder == self.peer
+                || !lost && (holder == home || self.sent.heir.as_ref() == Some(holder))
+                || sent.classes.iter().any(|class| class.holder == *holder && class.lost == *lost)
         };
-        let is_sound = |class: &Class| !class.secrets.is_empty() && may_hold(&class.holder);
+        let is_sound = |class: &Class| !class.secrets.is_empty() && may_hold(class);
         ensure!(classes.iter().all(is_sound), "a label names no secret, or a holder that has had none");
         let (mut end, mut total) = (0, 0);
         for run in runs {
@@ -38,10 +36,10 @@ impl Visit<'_> {
             (end, total) = (places.end, total + run.length);
             ensure!(total <= MOST_LABELLED, "more than {MOST_LABELLED} bytes are labelled");
             self.labelled_places(&places, sent)?;
-            if class.holder == *home && class.parcel.is_empty() {
+            if class.is_held_by(home) && class.parcel.is_empty() {
                 let kept = around(sent, &source).map(|run| &sent.classes[run.class as usize]);
                 ensure!(
-                    kept.is_some_and(|kept| kept.holder == *home && kept.secrets == class.secrets),
+                    kept.is_some_and(|kept| kept.is_held_by(home) && kept.secrets == class.secrets),
                     "it gives another label to bytes that stayed at home"
                 );
             }

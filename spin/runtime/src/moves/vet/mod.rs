@@ -144,7 +144,8 @@ impl Visit<'_> {
         if let Some(wanted) = &report.wanted {
             let mut classes = delta.labelling.iter().flat_map(|labelling| &labelling.classes);
             ensure!(
-                wanted.reader == self.peer && classes.any(|class| class.holder == wanted.holder),
+                wanted.reader == self.peer
+                    && classes.any(|class| class.holder == wanted.holder && class.lost == wanted.lost),
                 "it asks for bytes that no one holds, or for another reader"
             );
         }
