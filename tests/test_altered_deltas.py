@@ -35,8 +35,8 @@ def label(delta, place, **fields):
     delta.labelling.runs.add(place=place, length=8, **fields)
 
 
-def sequel(delta):
-    return delta.report.sequel
+def deferred(delta):
+    return delta.report.deferred
 
 
 ALTERATIONS = {
@@ -76,9 +76,9 @@ ALTERATIONS = {
     "key": (lambda d: d.keys.append(b"\x0a\x04ours"), "key that customer may not read"),
     "signal": (lambda d: change(d.report.fault, signal=signal.SIGKILL), "signal"),
     "wanted": (lambda d: change(d.report.wanted, holder=HOME, reader=PEER), "no one holds"),
-    "directory": (lambda d: change(sequel(d), directory=b"etc"), "working directory"),
-    "sequel_bytes": (lambda d: sequel(d).shared.add(start=RUNTIME, data=b"x"), "shared memory"),
-    "stall": (lambda d: change(sequel(d).stall, errno=-1), "unfinished system call"),
+    "directory": (lambda d: change(deferred(d), directory=b"etc"), "working directory"),
+    "deferred_bytes": (lambda d: deferred(d).shared.add(start=RUNTIME, data=b"x"), "shared memory"),
+    "stall": (lambda d: change(deferred(d).stall, errno=-1), "unfinished system call"),
 }
 
 

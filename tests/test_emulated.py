@@ -72,9 +72,9 @@ def test_a_program_cannot_use_keys_to_unlock_a_page(lab, trial):
     )
 
 
-def test_the_express_lane_works_with_keys(lab, trial):
+def test_the_fast_path_works_with_keys(lab, trial):
     secret = trial.secret("data", HOME, SECRET)
-    native = [[build("express"), name, "$PWD", secret] for name in scenarios("express", "PARITY")]
+    native = [[build("fast_path"), name, "$PWD", secret] for name in scenarios("fast_path", "PARITY")]
     spun = [[SPIN, "--policy", trial.policy(), "--", *command] for command in native]
     results = run_all(lab, "max", trial, native + spun)
     assert [status for status, _ in results] == [0] * 2 * len(native)

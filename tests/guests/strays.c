@@ -74,8 +74,8 @@ SCENARIO(after_busy_calls) {
     attempt(by_bytes, labels);
 }
 
-/* The express lane goes back to the program by a way of its own. */
-SCENARIO(after_the_express_lane) {
+/* The fast path goes back to the program by a way of its own. */
+SCENARIO(after_the_fast_path) {
     int zero = open_to_read("/dev/zero");
     load();
     if (sigsetjmp(recovery, 1) == 0) {

@@ -1,42 +1,48 @@
-//! The runtime inside the process: loader, modes, system calls and moves.
+//! The runtime inside the process: it loads the program, runs it natively or tracked, and makes its visits.
 //!
-//! Each of the program's threads is a [`task::Task`]: a loop that runs the program, natively or
-//! tracked, until something needs the runtime. All tasks share one [`process::Process`] under one
-//! lock, which a task gives up only to run natively or to wait in the kernel.
+//! Each of the program's threads is a `guest::Task`. All tasks share one `guest::Process` under one lock, which
+//! a task gives up only to run natively or to wait in the kernel.
 //!
-//! From the bottom: `machine`, `memory`, `loader` and `secrets` hold state and know nothing of tasks;
-//! nor do `objects` and `unwind`, which name code, `spry`, which talks to the daemon, or `stderr`.
-//! `signals`, `summaries`, `stand_ins`, `moves` and `calls` are what a task does when the program stops, and `report`,
-//! `warnings`, `trace` and `study` tell of it. These extend `Task` or `Process`, and call one another.
-//! `start` makes the first task.
+//! The modules are in layers, and each uses only those below it. A folder's `mod.rs` lists all that it offers.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `start` | Makes the first task |
+//! | `run` | The run loop |
+//! | `syscall`, `summaries` | Handle a system call, and a summarised function's entry or return |
+//! | `signals` | Delivers signals and faults |
+//! | `visit` | Call visits and process visits, and the refusals and stops that are reported at home |
+//! | `study`, `trace` | Record what happens |
+//! | `guest` | The state of a thread and of the process |
+//! | `loader`, `memory`, `objects`, `unwind`, `secrets` | The address space, the code in it, and what labels mean |
+//! | `stderr`, `spry` | Messages to the user, and requests to the daemon |
+//! | `platform` | Raw system calls, signal entry, and the switch between runtime and program |
 
-mod calls;
+mod guest;
 mod loader;
-mod machine;
 mod memory;
-mod moves;
 mod objects;
-mod process;
-mod report;
+mod platform;
+mod run;
 mod secrets;
 mod signals;
 mod spry;
-mod stand_ins;
 mod start;
 mod stderr;
 mod study;
 mod summaries;
-mod task;
+mod syscall;
 mod trace;
 mod unwind;
-mod warnings;
+mod visit;
 
+pub use guest::study::Detail;
 pub use loader::Program;
-pub use start::{Options, RESUME, resume, run};
-pub use study::Detail;
+pub use start::{Options, resume, run};
+pub use syscall::RESUME;
 
 /// The exit status for a failure of Spin's own.
 pub const FAILURE: i32 = 125;
 
 #[global_allocator]
-static HEAP: machine::allocator::Erasing = machine::allocator::Erasing;
+static HEAP: platform::allocator::Erasing = platform::allocator::Erasing;

@@ -14,8 +14,8 @@ use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, Sym};
 use summary::Locator;
 
-use crate::machine::descriptors;
-use crate::machine::sys::overlap;
+use crate::platform::descriptors;
+use crate::platform::sys::overlap;
 use crate::unwind::Frame;
 
 /// One executable mapping of a file.

@@ -1,6 +1,6 @@
 //! Spin's messages, on the program's standard error, wherever that now leads.
 
-use crate::machine::{descriptors, sys};
+use crate::platform::{descriptors, sys};
 use crate::spry::{self, Incident};
 
 pub fn say(message: &str) {
@@ -18,14 +18,5 @@ pub fn fatal(message: &str) -> ! {
 pub fn internal_error(panic: &std::panic::PanicHookInfo) {
     let place = panic.location().map(ToString::to_string).unwrap_or_default();
     say(&format!("internal error at {place}: {}", panic.payload_as_str().unwrap_or_default()));
-    sys::exit(crate::FAILURE)
-}
-
-/// Allocates nothing.
-pub fn out_of_memory() -> ! {
-    let message =
-        b"spin: the runtime is out of memory; raise the process's hard limits on address space and data \
-        (`ulimit -v` and `ulimit -d`), or vm.max_map_count\n";
-    wire::trace::write_within_limit(descriptors::program(2), message);
     sys::exit(crate::FAILURE)
 }

@@ -12,8 +12,8 @@ use object::{LittleEndian as Le, ReadCache};
 use taint::layout::{PAGE, PROGRAM_END};
 
 use super::Code;
-use crate::machine::sys::{Errno, Sys, extent, page_of, page_up};
 use crate::memory::Memory;
+use crate::platform::sys::{Errno, Sys, extent, page_of, page_up};
 
 pub struct Headers {
     file: FileHeader64<Le>,

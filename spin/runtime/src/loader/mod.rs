@@ -15,8 +15,8 @@ use taint::layout::{PAGE, PROGRAM_END};
 use taint::regs::RSP;
 
 pub use self::program::Program;
-use crate::machine::sys::syscall;
 use crate::memory::Memory;
+use crate::platform::sys::syscall;
 
 /// Where a position-independent executable goes, with the whole range above it for its heap.
 const EXECUTABLE_BASE: u64 = 0x555_0000_0000;

@@ -8,7 +8,7 @@ use rustix::fs::{Access, AtFlags, CWD, FileType, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
 use super::elf::Headers;
-use crate::machine::sys::{Errno, Sys};
+use crate::platform::sys::{Errno, Sys};
 
 /// The kernel's limits on a `#!` line, and on scripts that interpret scripts.
 const LINE_LIMIT: usize = 256;

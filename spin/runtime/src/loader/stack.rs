@@ -8,9 +8,9 @@ use rustix::process::Resource;
 
 use super::Program;
 use super::elf::Image;
-use crate::machine::sys::{Sys, page_of, syscall};
 use crate::memory::title::Title;
 use crate::memory::{Memory, READ_WRITE};
+use crate::platform::sys::{Sys, page_of, syscall};
 
 const SIZES: Range<u64> = 8 << 20..1 << 30;
 const GUARD: u64 = 1 << 20;

@@ -10,8 +10,8 @@ use taint::{Cpu, Exit};
 
 use super::Memory;
 use super::mappings::{Kind, Mappings};
-use crate::machine::switch;
-use crate::machine::sys::{Sys, page_of};
+use crate::platform::switch;
+use crate::platform::sys::{Sys, page_of};
 
 const BREAKPOINT: u8 = 0xcc;
 

@@ -9,8 +9,8 @@ use wire::delta;
 
 use super::mappings::{Kind, Mapping, Mappings, PROTECTIONS};
 use super::{Memory, give_key, map_fixed};
-use crate::machine::keys;
-use crate::machine::sys::Sys;
+use crate::platform::keys;
+use crate::platform::sys::Sys;
 
 const FRESH: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 

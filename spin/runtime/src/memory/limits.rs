@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Memory;
 use super::mappings::{Kind, Mapping};
-use crate::machine::sys::{Errno, Sys, overlap};
+use crate::platform::sys::{Errno, Sys, overlap};
 
 const KEPT: [Resource; 5] = [Resource::As, Resource::Data, Resource::Stack, Resource::Fsize, Resource::Nproc];
 const UNLIMITED: u64 = libc::RLIM_INFINITY;

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 pub use wire::delta::mapping::Kind;
 
-use crate::machine::sys::{Errno, Sys, overlap};
+use crate::platform::sys::{Errno, Sys, overlap};
 
 /// The lowest address that a mapping is placed at.
 const FLOOR: u64 = 1 << 16;

@@ -26,8 +26,8 @@ use self::limits::Limits;
 use self::mappings::{Kind, Mapping, Mappings};
 use self::pages::Pages;
 use self::title::Title;
-use crate::machine::sys::{Errno, Sys, extent, page_of, syscall};
-use crate::machine::{gate, keys, switch};
+use crate::platform::sys::{Errno, Sys, extent, page_of, syscall};
+use crate::platform::{keys, switch, tcb};
 
 pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
@@ -49,7 +49,7 @@ pub struct Memory {
     pub is_twin: bool,
     locked: RefCell<BTreeSet<u64>>,
     /// Has the number of every locked page.
-    pub maybe_locked: express::Pages,
+    pub maybe_locked: fastpath::Pages,
     /// No page has been opened or labelled since the last `lock`.
     all_locked: std::cell::Cell<bool>,
     lockings: u32,
@@ -68,7 +68,7 @@ impl Memory {
             pages: None,
             is_twin: false,
             locked: RefCell::default(),
-            maybe_locked: express::Pages::default(),
+            maybe_locked: fastpath::Pages::default(),
             all_locked: true.into(),
             lockings: 0,
         })
@@ -91,7 +91,7 @@ impl Memory {
 
     pub fn exclude_native_threads(&self) {
         if self.all_locked.replace(false) {
-            gate::stop_native_threads();
+            tcb::stop_native_threads();
         }
     }
 

@@ -18,8 +18,8 @@ use super::Memory;
 use super::lines::{self, Cached, LINE, Lines};
 use super::mappings::{Kind, Watch};
 use super::watch;
-use crate::machine::descriptors::Own;
-use crate::machine::sys::{self, Sys, extent, overlap, subtract};
+use crate::platform::descriptors::Own;
+use crate::platform::sys::{self, Sys, extent, overlap, subtract};
 
 const CACHED_PAGES: usize = 2048;
 /// After this many moves, written pages are protected again, and pages without labels are retired.

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::Memory;
-use crate::machine::sys::{Sys, overlap, page_of, page_up, syscall};
+use crate::platform::sys::{Sys, overlap, page_of, page_up, syscall};
 
 /// The addresses in `struct prctl_mm_map` that concern the program.
 #[derive(Clone)]

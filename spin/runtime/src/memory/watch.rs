@@ -16,8 +16,8 @@ use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDI
 use linux_raw_sys::prctl::PR_SET_MEMORY_MERGE;
 use taint::layout::PROGRAM_END;
 
-use crate::machine::descriptors::Own;
-use crate::machine::sys::{Errno, Sys, syscall};
+use crate::platform::descriptors::Own;
+use crate::platform::sys::{Errno, Sys, syscall};
 
 // Macros in the kernel's headers, which `linux-raw-sys` lacks.
 const PAGEMAP_SCAN: u32 = rustix::ioctl::opcode::read_write::<pm_scan_arg>(b'f', 16);

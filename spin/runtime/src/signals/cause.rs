@@ -1,36 +1,32 @@
 //! What the address of a fault may have been computed from.
 
 use iced_x86::{Decoder, DecoderOptions, InstructionInfoFactory, Register};
-use taint::LONGEST_INSTRUCTION;
-use taint::{Label, regs};
+use taint::{LONGEST_INSTRUCTION, Label, regs};
 
-use crate::machine::signal::Info;
-use crate::machine::sys::page_up;
-use crate::task::Task;
+use crate::guest::Task;
+use crate::platform::signal::Info;
+use crate::platform::sys::page_up;
 
-impl Task {
-    /// The label for a fault's address: that of the registers that the faulting instruction uses.
-    pub(super) fn address_label(&self, info: &Info) -> Label {
-        let (memory, rip) = (&self.process.memory, self.cpu.rip);
-        let labels = memory.labels();
-        if !info.is_fault() || info.address == rip {
-            return Label::PUBLIC;
-        }
-        let mut code = [0; LONGEST_INSTRUCTION];
-        let on_page = LONGEST_INSTRUCTION.min((page_up(rip.saturating_add(1)) - rip) as usize);
-        let length = [LONGEST_INSTRUCTION, on_page].into_iter().find(|&length| {
-            labels.union(rip..rip.saturating_add(length as u64)).is_public()
-                && memory.read(rip, &mut code[..length]).is_ok()
-        });
-        let instruction = Decoder::new(64, &code[..length.unwrap_or(0)], DecoderOptions::NONE).decode();
-        if instruction.is_invalid() || memory.patches.is_hooked(rip) {
-            return labels.union(regs::ALL);
-        }
-        let mut factory = InstructionInfoFactory::new();
-        let used = factory.info(&instruction).used_registers().iter();
-        used.filter_map(|used| places(used.register()))
-            .fold(Label::PUBLIC, |all, one| all | labels.union(one))
+/// The label for a fault's address: that of the registers that the faulting instruction uses.
+pub(super) fn address_label(task: &Task, info: &Info) -> Label {
+    let (memory, rip) = (&task.process.memory, task.cpu.rip);
+    let labels = memory.labels();
+    if !info.is_fault() || info.address == rip {
+        return Label::PUBLIC;
     }
+    let mut code = [0; LONGEST_INSTRUCTION];
+    let on_page = LONGEST_INSTRUCTION.min((page_up(rip.saturating_add(1)) - rip) as usize);
+    let length = [LONGEST_INSTRUCTION, on_page].into_iter().find(|&length| {
+        labels.union(rip..rip.saturating_add(length as u64)).is_public()
+            && memory.read(rip, &mut code[..length]).is_ok()
+    });
+    let instruction = Decoder::new(64, &code[..length.unwrap_or(0)], DecoderOptions::NONE).decode();
+    if instruction.is_invalid() || memory.patches.is_hooked(rip) {
+        return labels.union(regs::ALL);
+    }
+    let mut factory = InstructionInfoFactory::new();
+    let used = factory.info(&instruction).used_registers().iter();
+    used.filter_map(|used| places(used.register())).fold(Label::PUBLIC, |all, one| all | labels.union(one))
 }
 
 /// Where a register is, if it is of a kind that can steer an address.

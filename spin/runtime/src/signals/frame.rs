@@ -4,17 +4,19 @@ use std::mem::offset_of;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use libc::{REG_CR2, REG_CSGSFS, REG_EFL, REG_OLDMASK, REG_RIP, SS_DISABLE, SS_ONSTACK};
+use libc::{REG_CR2, REG_CSGSFS, REG_EFL, REG_OLDMASK, REG_RIP};
 use taint::regs::{self, RAX, RDI, RDX, RSI, RSP};
 use taint::{Cpu, Label, Xsave};
 
-use crate::machine::signal::{Action, Info, Set};
-use crate::machine::switch::{CONTEXT_ORDER, make_restorable};
-use crate::machine::sys::{Errno, Sys, extent};
-use crate::task::Task;
+use super::cause;
+use crate::guest::Task;
+use crate::guest::signals::{AltStack, SS_AUTODISARM};
+use crate::platform::signal::{Action, Info, Set};
+use crate::platform::switch::{CONTEXT_ORDER, make_restorable};
+use crate::platform::sys::{Errno, Sys, extent};
+use crate::visit;
 
 const RED_ZONE: u64 = 128;
-const SS_AUTODISARM: i32 = i32::MIN;
 const UC_FLAGS: u64 = 7;
 const SEGMENTS: u64 = 0x2b << 48 | 0x33;
 /// The status flags, and DF, AC and ID.
@@ -24,41 +26,6 @@ const DIRECTION_FLAG: u64 = 1 << 10;
 const XSAVE_NOTE: usize = 464;
 const XSAVE_HEADER: usize = 512;
 const XSAVE_MAGIC: [u32; 2] = [0x4650_5853, 0x4650_5845];
-
-/// The kernel's `stack_t`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct AltStack {
-    base: u64,
-    flags: i32,
-    padding: i32,
-    size: u64,
-}
-
-impl AltStack {
-    pub const NONE: AltStack = AltStack { base: 0, flags: 0, padding: 0, size: 0 };
-
-    pub fn holds(&self, sp: u64) -> bool {
-        sp > self.base && sp - self.base <= self.size
-    }
-
-    /// As `sigaltstack` reports it to code whose stack pointer is `sp`.
-    pub fn seen_from(mut self, sp: u64) -> AltStack {
-        self.flags |= if self.size == 0 { SS_DISABLE } else { i32::from(self.holds(sp)) * SS_ONSTACK };
-        self
-    }
-
-    pub fn replace(&mut self, new: AltStack, sp: u64) -> Sys<()> {
-        *self = match new.flags & !SS_AUTODISARM {
-            _ if self.holds(sp) => return Err(Errno::PERM),
-            SS_DISABLE => AltStack::NONE,
-            0 | SS_ONSTACK if new.size < libc::MINSIGSTKSZ as u64 => return Err(Errno::NOMEM),
-            0 | SS_ONSTACK => AltStack { flags: new.flags & SS_AUTODISARM, padding: 0, ..new },
-            _ => return Err(Errno::INVAL),
-        };
-        Ok(())
-    }
-}
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -90,140 +57,136 @@ fn saved_places(frame: u64, xsave: u64) -> impl Iterator<Item = (Range<u64>, u64
         .chain(extended.filter(move |_| xsave != 0))
 }
 
-impl Task {
-    /// Saves the registers on the program's stack, and enters a handler.
-    pub(super) fn push_frame(&mut self, info: &Info, action: &Action, return_mask: Set) -> Sys<()> {
-        // A saved image keeps old values in the parts that are not in use, and those have no labels.
-        let (flat, mut tidy) = (self.cpu.flatten(), Cpu::new());
-        tidy.unflatten(&flat);
-        let image = describe(&tidy.xsave);
+/// Saves the registers on the program's stack, and enters a handler.
+pub(super) fn push_frame(task: &mut Task, info: &Info, action: &Action, return_mask: Set) -> Sys<()> {
+    // A saved image keeps old values in the parts that are not in use, and those have no labels.
+    let (flat, mut tidy) = (task.cpu.flatten(), Cpu::new());
+    tidy.unflatten(&flat);
+    let image = describe(&tidy.xsave);
 
-        let stack = self.signals.stack;
-        let switch = action.has(libc::SA_ONSTACK) && stack.size != 0 && !stack.holds(self.sp());
-        let top = if switch { stack.base.wrapping_add(stack.size) } else { self.sp().wrapping_sub(RED_ZONE) };
-        let xsave = top.wrapping_sub(image.len() as u64) & !63;
-        let at = (xsave.wrapping_sub(size_of::<Frame>() as u64) & !15).wrapping_sub(8);
-        if (switch || stack.holds(self.sp())) && !stack.holds(at) {
-            return Err(Errno::FAULT);
-        }
-        let mut frame = Frame {
-            restorer: action.restorer,
-            context_flags: UC_FLAGS,
-            stack: stack.seen_from(self.sp()),
-            xsave,
-            mask: return_mask.0,
-            info: *info,
-            ..Frame::zeroed()
-        };
-        let address = if info.is_fault() { info.address } else { 0 };
-        let special = [(REG_RIP, self.cpu.rip), (REG_EFL, self.cpu.rflags), (REG_CSGSFS, SEGMENTS)];
-        let special = special.into_iter().chain([(REG_OLDMASK, return_mask.0), (REG_CR2, address)]);
-        for (index, value) in CONTEXT_ORDER.into_iter().zip(self.cpu.gpr).chain(special) {
-            frame.registers[index as usize] = value;
-        }
-        let flags = &flat[regs::offsets(regs::FLAGS)];
-        frame.flags[..flags.len()].copy_from_slice(flags);
+    let stack = task.signals.stack;
+    let switch = action.has(libc::SA_ONSTACK) && stack.size != 0 && !stack.holds(task.sp());
+    let top = if switch { stack.base.wrapping_add(stack.size) } else { task.sp().wrapping_sub(RED_ZONE) };
+    let xsave = top.wrapping_sub(image.len() as u64) & !63;
+    let at = (xsave.wrapping_sub(size_of::<Frame>() as u64) & !15).wrapping_sub(8);
+    if (switch || stack.holds(task.sp())) && !stack.holds(at) {
+        return Err(Errno::FAULT);
+    }
+    let mut frame = Frame {
+        restorer: action.restorer,
+        context_flags: UC_FLAGS,
+        stack: stack.seen_from(task.sp()),
+        xsave,
+        mask: return_mask.0,
+        info: *info,
+        ..Frame::zeroed()
+    };
+    let address = if info.is_fault() { info.address } else { 0 };
+    let special = [(REG_RIP, task.cpu.rip), (REG_EFL, task.cpu.rflags), (REG_CSGSFS, SEGMENTS)];
+    let special = special.into_iter().chain([(REG_OLDMASK, return_mask.0), (REG_CR2, address)]);
+    for (index, value) in CONTEXT_ORDER.into_iter().zip(task.cpu.gpr).chain(special) {
+        frame.registers[index as usize] = value;
+    }
+    let flags = &flat[regs::offsets(regs::FLAGS)];
+    frame.flags[..flags.len()].copy_from_slice(flags);
 
-        let labelled = !self.process.memory.labels().registers_clean();
-        if labelled {
-            if self.process.memory.is_shared(&(at..top.max(at))) {
-                self.stop("a signal frame would put labelled registers in shared memory");
-            }
-            self.process.memory.exclude_native_threads();
+    let labelled = !task.process.memory.labels().registers_clean();
+    if labelled {
+        if task.process.memory.is_shared(&(at..top.max(at))) {
+            visit::stop(task, "a signal frame would put labelled registers in shared memory");
         }
-        self.process.memory.store(at, frame)?;
-        self.process.memory.write(xsave, &image)?;
-        if labelled {
-            self.label_frame(at, xsave, info);
-        }
-
-        if stack.flags & SS_AUTODISARM != 0 {
-            self.signals.stack = AltStack::NONE;
-        }
-        let (context, info_at) =
-            (at + offset_of!(Frame, context_flags) as u64, at + offset_of!(Frame, info) as u64);
-        for (register, value) in
-            [(RDI, info.signal as u64), (RSI, info_at), (RDX, context), (RAX, 0), (RSP, at)]
-        {
-            self.set_register(register, value);
-        }
-        self.cpu.rip = action.handler;
-        self.cpu.rflags &= !DIRECTION_FLAG;
-        self.reset_extended_registers();
-        Ok(())
+        task.process.memory.exclude_native_threads();
+    }
+    task.process.memory.store(at, frame)?;
+    task.process.memory.write(xsave, &image)?;
+    if labelled {
+        label_frame(task, at, xsave, info);
     }
 
-    fn label_frame(&mut self, at: u64, xsave: u64, info: &Info) {
-        let address_label = self.address_label(info);
-        let labels = self.process.memory.labels_mut();
-        for (places, saved) in saved_places(at, xsave) {
-            labels.copy(places.start, saved, places.end - places.start);
-        }
-        let address = extent(at + (offset_of!(Frame, info) + offset_of!(Info, address)) as u64, 8);
-        let derived = [
-            (extent(slot(at, REG_EFL).start, 3), labels.union(regs::FLAGS)),
-            (address, address_label),
-            (slot(at, REG_CR2), address_label),
-        ];
-        for (places, label) in derived.into_iter().filter(|(_, label)| !readable(*label).is_public()) {
-            self.process.label(places, readable(label));
-        }
+    if stack.flags & SS_AUTODISARM != 0 {
+        task.signals.stack = AltStack::NONE;
     }
-
-    fn reset_extended_registers(&mut self) {
-        self.cpu.xsave = Cpu::new().xsave;
-        for places in [regs::VECTORS, regs::MASKS, regs::MXCSR, regs::X87] {
-            self.process.memory.clear_labels(places);
-        }
+    let (context, info_at) =
+        (at + offset_of!(Frame, context_flags) as u64, at + offset_of!(Frame, info) as u64);
+    for (register, value) in [(RDI, info.signal as u64), (RSI, info_at), (RDX, context), (RAX, 0), (RSP, at)]
+    {
+        task.set_register(register, value);
     }
+    task.cpu.rip = action.handler;
+    task.cpu.rflags &= !DIRECTION_FLAG;
+    reset_extended_registers(task);
+    Ok(())
+}
 
-    /// `rt_sigreturn`.
-    pub fn pop_frame(&mut self) -> Sys<()> {
-        let at = self.sp().wrapping_sub(8);
-        let frame: Frame = self.process.memory.load(at)?;
-        let field = |offset: usize, size: usize| extent(at + offset as u64, size as u64);
-        let control = [
-            slot(at, REG_RIP),
-            slot(at, libc::REG_RSP),
-            field(offset_of!(Frame, stack), size_of::<AltStack>()),
-            field(offset_of!(Frame, xsave), 8),
-            field(offset_of!(Frame, mask), 8),
-        ];
-        if !control.into_iter().all(|places| self.process.memory.labels().union(places).is_public()) {
-            self.stop("a signal handler returns to a context whose address, stack or mask is labelled");
-        }
-        self.reset_extended_registers();
-        if frame.xsave != 0 {
-            let mut image = self.cpu.xsave.clone();
-            self.process.memory.read(frame.xsave, image.bytes_mut())?;
-            make_restorable(&mut image);
-            self.cpu.xsave = image;
-        }
-        self.cpu.gpr = CONTEXT_ORDER.map(|index| frame.registers[index as usize]);
-        self.cpu.rip = frame.registers[REG_RIP as usize];
-        self.cpu.rflags =
-            self.cpu.rflags & !PROGRAM_FLAGS | frame.registers[REG_EFL as usize] & PROGRAM_FLAGS;
-        self.restore_labels(at, frame.xsave);
-        self.signals.set_mask(Set(frame.mask));
-        let _ = self.signals.stack.replace(frame.stack, self.cpu.gpr[RSP]);
-        Ok(())
+fn label_frame(task: &mut Task, at: u64, xsave: u64, info: &Info) {
+    let address_label = cause::address_label(task, info);
+    let labels = task.process.memory.labels_mut();
+    for (places, saved) in saved_places(at, xsave) {
+        labels.copy(places.start, saved, places.end - places.start);
     }
+    let address = extent(at + (offset_of!(Frame, info) + offset_of!(Info, address)) as u64, 8);
+    let derived = [
+        (extent(slot(at, REG_EFL).start, 3), labels.union(regs::FLAGS)),
+        (address, address_label),
+        (slot(at, REG_CR2), address_label),
+    ];
+    for (places, label) in derived.into_iter().filter(|(_, label)| !readable(*label).is_public()) {
+        task.process.label(places, readable(label));
+    }
+}
 
-    fn restore_labels(&mut self, at: u64, xsave: u64) {
-        let memory = &mut self.process.memory;
-        let image = extent(xsave, self.cpu.xsave.bytes().len() as u64);
-        if !memory.is_guarded(&extent(at, size_of::<Frame>() as u64)) && !memory.is_guarded(&image) {
-            return memory.clear_labels(regs::ALL);
-        }
-        let labels = memory.labels_mut();
-        for (places, saved) in saved_places(at, xsave) {
-            labels.copy(saved, places.start, places.end - places.start);
-        }
-        // The flags' values come from the word that the handler may have changed.
-        let written = readable(labels.union(slot(at, REG_EFL)));
-        if !written.is_public() {
-            self.process.label(regs::STATUS_FLAGS, written);
-        }
+fn reset_extended_registers(task: &mut Task) {
+    task.cpu.xsave = Cpu::new().xsave;
+    for places in [regs::VECTORS, regs::MASKS, regs::MXCSR, regs::X87] {
+        task.process.memory.clear_labels(places);
+    }
+}
+
+/// `rt_sigreturn`.
+pub fn pop_frame(task: &mut Task) -> Sys<()> {
+    let at = task.sp().wrapping_sub(8);
+    let frame: Frame = task.process.memory.load(at)?;
+    let field = |offset: usize, size: usize| extent(at + offset as u64, size as u64);
+    let control = [
+        slot(at, REG_RIP),
+        slot(at, libc::REG_RSP),
+        field(offset_of!(Frame, stack), size_of::<AltStack>()),
+        field(offset_of!(Frame, xsave), 8),
+        field(offset_of!(Frame, mask), 8),
+    ];
+    if !control.into_iter().all(|places| task.process.memory.labels().union(places).is_public()) {
+        visit::stop(task, "a signal handler returns to a context whose address, stack or mask is labelled");
+    }
+    reset_extended_registers(task);
+    if frame.xsave != 0 {
+        let mut image = task.cpu.xsave.clone();
+        task.process.memory.read(frame.xsave, image.bytes_mut())?;
+        make_restorable(&mut image);
+        task.cpu.xsave = image;
+    }
+    task.cpu.gpr = CONTEXT_ORDER.map(|index| frame.registers[index as usize]);
+    task.cpu.rip = frame.registers[REG_RIP as usize];
+    task.cpu.rflags = task.cpu.rflags & !PROGRAM_FLAGS | frame.registers[REG_EFL as usize] & PROGRAM_FLAGS;
+    restore_labels(task, at, frame.xsave);
+    task.signals.set_mask(Set(frame.mask));
+    let _ = task.signals.stack.replace(frame.stack, task.cpu.gpr[RSP]);
+    Ok(())
+}
+
+fn restore_labels(task: &mut Task, at: u64, xsave: u64) {
+    let memory = &mut task.process.memory;
+    let image = extent(xsave, task.cpu.xsave.bytes().len() as u64);
+    if !memory.is_guarded(&extent(at, size_of::<Frame>() as u64)) && !memory.is_guarded(&image) {
+        return memory.clear_labels(regs::ALL);
+    }
+    let labels = memory.labels_mut();
+    for (places, saved) in saved_places(at, xsave) {
+        labels.copy(saved, places.start, places.end - places.start);
+    }
+    // The flags' values come from the word that the handler may have changed.
+    let written = readable(labels.union(slot(at, REG_EFL)));
+    if !written.is_public() {
+        task.process.label(regs::STATUS_FLAGS, written);
     }
 }
 

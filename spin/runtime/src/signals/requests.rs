@@ -1,84 +1,82 @@
 //! The system calls that read and set the program's signal state.
 
-use crate::machine::signal::{self, Action, Set};
-use crate::machine::sys::{Errno, Sys, syscall};
-use crate::task::Task;
+use crate::guest::Task;
+use crate::platform::signal::{self, Action, Set};
+use crate::platform::sys::{Errno, Sys, syscall};
 
 const SET_SIZE: u64 = 8;
 
-impl Task {
-    pub fn sigaction(&mut self, [signal, new, old, size, ..]: [u64; 6]) -> Sys {
-        let (signal, process) = (signal as i32, &mut *self.process);
-        if size != SET_SIZE || !(1..=64).contains(&signal) {
-            return Err(Errno::INVAL);
-        }
-        let before = process.handlers.get(signal);
-        if let Some(action) = process.memory.load_optional::<Action>(new)? {
-            process.handlers.set(signal, Action { mask: action.mask & !Set::UNBLOCKABLE.0, ..action })?;
-        }
-        process.memory.store_optional(old, before).map(|()| 0)
+pub fn sigaction(task: &mut Task, [signal, new, old, size, ..]: [u64; 6]) -> Sys {
+    let (signal, process) = (signal as i32, &mut *task.process);
+    if size != SET_SIZE || !(1..=64).contains(&signal) {
+        return Err(Errno::INVAL);
     }
+    let before = process.handlers.get(signal);
+    if let Some(action) = process.memory.load_optional::<Action>(new)? {
+        process.handlers.set(signal, Action { mask: action.mask & !Set::UNBLOCKABLE.0, ..action })?;
+    }
+    process.memory.store_optional(old, before).map(|()| 0)
+}
 
-    pub fn sigprocmask(&mut self, [how, new, old, size, ..]: [u64; 6]) -> Sys {
-        if size != SET_SIZE {
-            return Err(Errno::INVAL);
-        }
-        let before = self.signals.mask;
-        if let Some(set) = self.process.memory.load_optional(new)?.map(Set) {
-            self.signals.set_mask(match how as i32 {
-                libc::SIG_BLOCK => before | set,
-                libc::SIG_UNBLOCK => before & !set,
-                libc::SIG_SETMASK => set,
-                _ => return Err(Errno::INVAL),
-            });
-        }
-        self.process.memory.store_optional(old, before.0).map(|()| 0)
+pub fn sigprocmask(task: &mut Task, [how, new, old, size, ..]: [u64; 6]) -> Sys {
+    if size != SET_SIZE {
+        return Err(Errno::INVAL);
     }
+    let before = task.signals.mask;
+    if let Some(set) = task.process.memory.load_optional(new)?.map(Set) {
+        task.signals.set_mask(match how as i32 {
+            libc::SIG_BLOCK => before | set,
+            libc::SIG_UNBLOCK => before & !set,
+            libc::SIG_SETMASK => set,
+            _ => return Err(Errno::INVAL),
+        });
+    }
+    task.process.memory.store_optional(old, before.0).map(|()| 0)
+}
 
-    /// Whether no signal has come that the mask lets in. If so, none will until `attend` has run.
-    ///
-    /// One that has come is this thread's to handle, so it must be delivered before the mask changes.
-    pub fn may_change_mask(&mut self) -> bool {
-        signal::block(!Set::RESERVED);
-        self.signals.stale = true;
-        !self.gate.wants_attention()
-    }
+/// Whether no signal has come that the mask lets in. If so, none will until `attend` has run.
+///
+/// One that has come is this thread's to handle, so it must be delivered before the mask changes.
+pub fn may_change_mask(task: &mut Task) -> bool {
+    signal::block(!Set::RESERVED);
+    task.signals.stale = true;
+    !task.tcb.wants_attention()
+}
 
-    pub fn sigpending(&mut self, [set, ..]: [u64; 6]) -> Sys {
-        let mut queued = 0u64;
-        // SAFETY: the kernel writes eight bytes.
-        unsafe { syscall!(libc::SYS_rt_sigpending, &raw mut queued, SET_SIZE) }?;
-        let pending = (Set(queued) | self.gate.caught()) & self.signals.mask;
-        self.process.memory.store(set, pending.0).map(|()| 0)
-    }
+pub fn sigpending(task: &mut Task, [set, ..]: [u64; 6]) -> Sys {
+    let mut queued = 0u64;
+    // SAFETY: the kernel writes eight bytes.
+    unsafe { syscall!(libc::SYS_rt_sigpending, &raw mut queued, SET_SIZE) }?;
+    let pending = (Set(queued) | task.tcb.caught()) & task.signals.mask;
+    task.process.memory.store(set, pending.0).map(|()| 0)
+}
 
-    /// `rt_sigtimedwait`, if it is for a signal that the runtime has already taken from the kernel.
-    pub fn take_awaited(&mut self, [set, info, ..]: [u64; 6]) -> Sys<Option<u64>> {
-        let awaited = Set(self.process.memory.load(set)?) & self.gate.caught() & self.signals.mask;
-        let Some(signal) = awaited.iter().next() else { return Ok(None) };
-        self.process.memory.store_optional(info, self.gate.take_caught(signal))?;
-        Ok(Some(signal as u64))
-    }
+/// `rt_sigtimedwait`, if it is for a signal that the runtime has already taken from the kernel.
+pub fn take_awaited(task: &mut Task, [set, info, ..]: [u64; 6]) -> Sys<Option<u64>> {
+    let awaited = Set(task.process.memory.load(set)?) & task.tcb.caught() & task.signals.mask;
+    let Some(signal) = awaited.iter().next() else { return Ok(None) };
+    task.process.memory.store_optional(info, task.tcb.take_caught(signal))?;
+    Ok(Some(signal as u64))
+}
 
-    pub fn sigaltstack(&mut self, [new, old, ..]: [u64; 6]) -> Sys {
-        let sp = self.sp();
-        let before = self.signals.stack.seen_from(sp);
-        if let Some(stack) = self.process.memory.load_optional(new)? {
-            self.signals.stack.replace(stack, sp)?;
-        }
-        self.process.memory.store_optional(old, before).map(|()| 0)
+pub fn sigaltstack(task: &mut Task, [new, old, ..]: [u64; 6]) -> Sys {
+    let sp = task.sp();
+    let before = task.signals.stack.seen_from(sp);
+    if let Some(stack) = task.process.memory.load_optional(new)? {
+        task.signals.stack.replace(stack, sp)?;
     }
+    task.process.memory.store_optional(old, before).map(|()| 0)
+}
 
-    /// The mask that a call waits under, if it brings its own.
-    pub fn waiting_mask(&self, number: i64, arguments: &[u64; 6]) -> Option<Set> {
-        let memory = &self.process.memory;
-        let address = match number {
-            libc::SYS_rt_sigsuspend => arguments[0],
-            libc::SYS_ppoll => arguments[3],
-            libc::SYS_epoll_pwait | libc::SYS_epoll_pwait2 => arguments[4],
-            libc::SYS_pselect6 => memory.load_optional(arguments[5]).ok()??,
-            _ => return None,
-        };
-        memory.load_optional(address).ok()?.map(Set)
-    }
+/// The mask that a call waits under, if it brings its own.
+pub fn waiting_mask(task: &Task, number: i64, arguments: &[u64; 6]) -> Option<Set> {
+    let memory = &task.process.memory;
+    let address = match number {
+        libc::SYS_rt_sigsuspend => arguments[0],
+        libc::SYS_ppoll => arguments[3],
+        libc::SYS_epoll_pwait | libc::SYS_epoll_pwait2 => arguments[4],
+        libc::SYS_pselect6 => memory.load_optional(arguments[5]).ok()??,
+        _ => return None,
+    };
+    memory.load_optional(address).ok()?.map(Set)
 }

@@ -1,6 +1,6 @@
 //! The process's conversation with its own domain's Spry. See `local.proto`.
 
-mod line;
+mod connection;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -12,10 +12,10 @@ pub use wire::local::request::Kind as Ask;
 pub use wire::local::response::Kind as Answer;
 use wire::local::{Empty, Hello, Notice, Parcel, Reach, Reply, setback::Next};
 
-use self::line::{ask, ask_if_up, hang_up, listen};
-pub use self::line::{await_answer, await_visit, take_up, tell, tell_if_up};
-use crate::machine::descriptors::Own;
-use crate::machine::sys::{Errno, Sys};
+use self::connection::{ask, ask_if_up, hang_up, listen};
+pub use self::connection::{await_answer, await_visit, take_up, tell, tell_if_up};
+use crate::platform::descriptors::Own;
+use crate::platform::sys::{Errno, Sys};
 
 /// A request that came to nothing because of a peer, or because Spry has gone. The process may outlive it.
 #[derive(Debug, thiserror::Error)]

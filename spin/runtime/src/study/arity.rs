@@ -7,7 +7,7 @@ const REGISTERS: [Register; 6] =
 
 /// Counts up to the last register that the code reads unwritten before its first call. It misses
 /// arguments that are only passed on to that call, and so never says fewer than one.
-pub fn guess(code: &[u8]) -> usize {
+pub(super) fn guess(code: &[u8]) -> usize {
     let (mut factory, mut written, mut arity) = (InstructionInfoFactory::new(), [false; REGISTERS.len()], 1);
     let instructions = Decoder::new(64, code, DecoderOptions::NONE).into_iter();
     for instruction in instructions.take_while(|instruction| instruction.mnemonic() != Mnemonic::Call) {

@@ -9,51 +9,49 @@ use explain::Verdict;
 use taint::Run;
 use taint::layout::PROGRAM_END;
 
+use super::is_dead_stack;
+use crate::guest::Task;
 use crate::secrets::PARTS;
-use crate::task::Task;
 
 /// The sizes of a SHA-1 digest, which is more than a cipher's block, and of an RSA-4096 signature.
 const SHORTEST: u64 = 20;
-pub const LONGEST: u64 = 512;
+pub(super) const LONGEST: u64 = 512;
 /// So many bytes in a row do not match by chance.
 const WINDOW: usize = 8;
 
-impl Task {
-    /// Whether every byte depends on every part of a secret.
-    pub(super) fn are_mixed(&self, runs: &[Run]) -> bool {
-        runs.iter().all(|run| self.process.secrets.parts(run) == PARTS)
-    }
+/// Whether every byte depends on every part of a secret.
+pub(super) fn are_mixed(task: &Task, runs: &[Run]) -> bool {
+    runs.iter().all(|run| task.process.secrets.parts(run) == PARTS)
+}
 
-    /// Judges the adjacent runs that a call has just labelled.
-    pub(super) fn judge(&self, output: &[Run], mixed_input: bool) -> Verdict {
-        let (memory, secrets) = (&self.process.memory, &self.process.secrets);
-        if !self.are_mixed(output) {
-            return Verdict::Copy;
-        }
-        let places = output[0].start..output[output.len() - 1].places().end;
-        let can_judge = (SHORTEST..=LONGEST).contains(&(places.end - places.start))
-            && !memory.labels().union(places.clone()).is_foreign()
-            && secrets.names_in(output).len() == 1;
-        let Some(bytes) = memory.bytes(&places).ok().filter(|_| can_judge) else { return Verdict::Unsure };
-        if !looks_random(&bytes) {
-            return Verdict::Copy;
-        }
-        let others =
-            [0..places.start, places.end..PROGRAM_END].map(|rest| memory.labels().runs(rest)).concat();
-        let (traces, mut verdict) =
-            (traces(&bytes), if mixed_input { Verdict::Reworked } else { Verdict::Digest });
-        for other in others.chunk_by(|run, next| run.places().end == next.start) {
-            let places = other[0].start..other[other.len() - 1].places().end;
-            if self.is_dead_stack(places.start)
-                || !resembles(&traces, &memory.bytes(&places).unwrap_or_default())
-            {
-                continue;
-            }
-            // A copy of a digest may be harmless, but this call did not make it.
-            verdict = verdict.min(if self.are_mixed(other) { Verdict::Unsure } else { Verdict::Copy });
-        }
-        verdict
+/// Judges the adjacent runs that a call has just labelled.
+pub(super) fn judge(task: &Task, output: &[Run], mixed_input: bool) -> Verdict {
+    let (memory, secrets) = (&task.process.memory, &task.process.secrets);
+    if !are_mixed(task, output) {
+        return Verdict::Copy;
     }
+    let places = output[0].start..output[output.len() - 1].places().end;
+    let can_judge = (SHORTEST..=LONGEST).contains(&(places.end - places.start))
+        && !memory.labels().union(places.clone()).is_foreign()
+        && secrets.names_in(output).len() == 1;
+    let Some(bytes) = memory.bytes(&places).ok().filter(|_| can_judge) else { return Verdict::Unsure };
+    if !looks_random(&bytes) {
+        return Verdict::Copy;
+    }
+    let others = [0..places.start, places.end..PROGRAM_END].map(|rest| memory.labels().runs(rest)).concat();
+    let (traces, mut verdict) =
+        (traces(&bytes), if mixed_input { Verdict::Reworked } else { Verdict::Digest });
+    for other in others.chunk_by(|run, next| run.places().end == next.start) {
+        let places = other[0].start..other[other.len() - 1].places().end;
+        if is_dead_stack(task, places.start)
+            || !resembles(&traces, &memory.bytes(&places).unwrap_or_default())
+        {
+            continue;
+        }
+        // A copy of a digest may be harmless, but this call did not make it.
+        verdict = verdict.min(if are_mixed(task, other) { Verdict::Unsure } else { Verdict::Copy });
+    }
+    verdict
 }
 
 /// Neither text nor a few values repeated. One random string of 20 bytes in a million is taken for either.

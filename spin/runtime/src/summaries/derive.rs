@@ -8,59 +8,61 @@ use std::collections::BTreeSet;
 use taint::{Label, Run};
 use wire::delta::{Extent, OpenCall};
 
-use super::sites::Rule;
-use super::{Arguments, Needs, Operands, extents, range};
-use crate::machine::sys::subtract;
-use crate::secrets;
-use crate::task::Task;
+use super::operands::{Arguments, Needs, Operands};
+use super::{extents, range};
+use crate::guest::Task;
+use crate::guest::sites::Rule;
+use crate::platform::sys::subtract;
+use crate::{secrets, visit};
 
-impl Task {
-    /// On entry: which secrets a call's inputs hold, and where its outputs are.
-    pub(super) fn derivation(
-        &mut self,
-        rules: &[&Rule],
-        arguments: Arguments,
-    ) -> Result<(Vec<String>, Vec<Extent>), Needs> {
-        let (memory, known) = (&self.process.memory, &self.process.secrets);
-        let mut operands = Operands::for_input(memory, arguments);
-        let (mut sources, mut outputs, mut is_known) = (BTreeSet::new(), Vec::new(), true);
-        for derives in rules.iter().filter_map(|rule| rule.function.derives.as_ref()) {
-            let input = operands.region(&derives.input);
-            let Some(input) = input.filter(|input| operands.are_here(input.clone())) else {
-                is_known = false;
-                continue;
-            };
-            let names = known.names_in(&memory.labels().runs(input));
-            if !names.is_empty() {
-                let output = Operands::on_entry(memory, arguments).region(&derives.output);
-                let output = output.filter(|output| !memory.is_shared(output));
-                is_known &= output.is_some();
-                outputs.extend(output);
-                sources.extend(names);
-            }
-        }
-        if !operands.needs.is_empty() {
-            return Err(operands.needs);
-        }
-        if !is_known {
-            self.stop("a summary's `derives` names memory that is unmapped, shared or at a secret address");
-        }
-        Ok((Vec::from_iter(sources), extents(outputs)))
-    }
-
-    /// On return: adds those secrets to the outputs' labels.
-    pub(super) fn label_derived(&mut self, call: &OpenCall) {
-        let Some(label) = self.process.secrets.label(&call.sources) else {
-            let secrets = secrets::describe(&self.process.view, &call.sources);
-            self.stop(&format!("a function that copies {secrets} by branching moved before it returned"));
+/// On entry: which secrets a call's inputs hold, and where its outputs are.
+pub(super) fn derivation(
+    task: &mut Task,
+    rules: &[&Rule],
+    arguments: Arguments,
+) -> Result<(Vec<String>, Vec<Extent>), Needs> {
+    let (memory, known) = (&task.process.memory, &task.process.secrets);
+    let mut operands = Operands::for_input(memory, arguments);
+    let (mut sources, mut outputs, mut is_known) = (BTreeSet::new(), Vec::new(), true);
+    for derives in rules.iter().filter_map(|rule| rule.function.derives.as_ref()) {
+        let input = operands.region(&derives.input);
+        let Some(input) = input.filter(|input| operands.are_here(input.clone())) else {
+            is_known = false;
+            continue;
         };
-        for output in call.derived.iter().map(range) {
-            let runs = self.process.memory.labels().runs(output.clone());
-            let unlabelled = subtract(output, runs.iter().map(Run::places));
-            unlabelled.into_iter().for_each(|places| self.process.label(places, label));
-            for run in runs.iter().filter(|run| !run.label.is_foreign()) {
-                self.process.label(run.places(), Label(run.label.0 | label.0));
-            }
+        let names = known.names_in(&memory.labels().runs(input));
+        if !names.is_empty() {
+            let output = Operands::on_entry(memory, arguments).region(&derives.output);
+            let output = output.filter(|output| !memory.is_shared(output));
+            is_known &= output.is_some();
+            outputs.extend(output);
+            sources.extend(names);
+        }
+    }
+    if !operands.needs.is_empty() {
+        return Err(operands.needs);
+    }
+    if !is_known {
+        visit::stop(
+            task,
+            "a summary's `derives` names memory that is unmapped, shared or at a secret address",
+        );
+    }
+    Ok((Vec::from_iter(sources), extents(outputs)))
+}
+
+/// On return: adds those secrets to the outputs' labels.
+pub(super) fn label_derived(task: &mut Task, call: &OpenCall) {
+    let Some(label) = task.process.secrets.label(&call.sources) else {
+        let secrets = secrets::describe(&task.process.view, &call.sources);
+        visit::stop(task, &format!("a function that copies {secrets} by branching moved before it returned"));
+    };
+    for output in call.derived.iter().map(range) {
+        let runs = task.process.memory.labels().runs(output.clone());
+        let unlabelled = subtract(output, runs.iter().map(Run::places));
+        unlabelled.into_iter().for_each(|places| task.process.label(places, label));
+        for run in runs.iter().filter(|run| !run.label.is_foreign()) {
+            task.process.label(run.places(), Label(run.label.0 | label.0));
         }
     }
 }

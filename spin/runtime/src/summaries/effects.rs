@@ -10,10 +10,13 @@ use taint::{Cpu, Label, Run};
 use wire::delta::OpenCall;
 use wire::local::Release;
 
-use super::sites::Rule;
-use super::{ARGUMENTS, Arguments, Needs, Operands, has_stale, range};
-use crate::machine::sys::{Sys, extent, subtract};
-use crate::task::Task;
+use super::operands::{Arguments, Needs, Operands};
+use super::{applicable, arguments, derive, has_stale, note_written, range};
+use crate::guest::Task;
+use crate::guest::sites::Rule;
+use crate::guest::task::ARGUMENTS;
+use crate::platform::sys::{Sys, extent, subtract};
+use crate::visit;
 
 /// What the ABI lets a function that returns an integer leave behind.
 const SCRATCH: [usize; 8] = [RCX, RDX, RSI, RDI, R8, R9, R10, R11];
@@ -30,280 +33,282 @@ struct Plan {
     withhold: Vec<Range<u64>>,
 }
 
-impl Task {
-    /// Applies a call's summaries as it returns: all of them, or none if that needs foreign bytes.
-    pub(super) fn finish(&mut self, call: &OpenCall) -> Result<(), Needs> {
-        let Some(site) = self.process.sites.at(call.entry).cloned() else { return Ok(()) };
-        let rules = self.applicable(&site);
-        let mut operands = Operands::on_return(&self.process.memory, call, self.cpu.gpr[RAX]);
-        let plans: Vec<Plan> = rules.iter().map(|rule| plan(rule, call, &mut operands)).collect();
-        if !operands.needs.is_empty() {
-            return Err(operands.needs);
-        }
-        self.label_derived(call);
-        let mut is_refused = false;
-        for (rule, plan) in rules.iter().zip(&plans) {
-            if plan.public.is_empty() && plan.skeleton.is_empty() && plan.release.is_empty() {
-                continue;
-            }
-            let chosen = self.subjects(rule);
-            plan.public.iter().for_each(|places| self.unlabel(places.clone(), chosen));
-            plan.skeleton.iter().for_each(|places| self.unlabel_skeleton(places, chosen));
-            is_refused |= !(self.is_labelled_enough(&site.symbols[0], rule, call, plan, chosen)
-                && self.release(&site.symbols[0], rule, call, &plan.release, chosen));
-        }
-        for (rule, plan) in rules.iter().zip(&plans) {
-            if let Some(withhold) = &rule.function.withhold {
-                self.withhold(&site.symbols[0], &plan.withhold, withhold.result, is_refused);
-            }
-        }
-        if let Some(thunk) = site.thunk {
-            let process = &mut *self.process;
-            let address = process.sites.thunks.bind(thunk, self.cpu.gpr[RAX], &mut process.memory);
-            self.set_register(RAX, address);
-        }
-        if rules.iter().any(|rule| rule.function.isolates) {
-            self.hook_allocators(self.is_isolating());
-        }
-        if rules.iter().any(|rule| rule.function.scrub) {
-            self.scrub(call);
-            self.signals.stale |= self.gate.caught() != Default::default();
-        }
-        Ok(())
+/// Applies a call's summaries as it returns: all of them, or none if that needs foreign bytes.
+pub(super) fn finish(task: &mut Task, call: &OpenCall) -> Result<(), Needs> {
+    let Some(site) = task.process.sites.at(call.entry).cloned() else { return Ok(()) };
+    let rules = applicable(task, &site);
+    let mut operands = Operands::on_return(&task.process.memory, call, task.cpu.gpr[RAX]);
+    let plans: Vec<Plan> = rules.iter().map(|rule| plan(rule, call, &mut operands)).collect();
+    if !operands.needs.is_empty() {
+        return Err(operands.needs);
     }
-
-    /// The secrets that a rule applies to.
-    fn subjects(&self, rule: &Rule) -> Label {
-        let (view, secrets) = (&self.process.view, &self.process.secrets);
-        secrets.label_of(|secret| rule.always || view.secrets[secret].release.contains(&rule.summary))
-    }
-
-    /// On entry: unlabels the inputs that are only positions, lengths or kinds.
-    pub(super) fn publish_inputs(&mut self, rules: &[&Rule]) -> Result<(), Needs> {
-        for rule in rules {
-            for input in &rule.function.public_input {
-                let mut operands = Operands::for_input(&self.process.memory, self.arguments());
-                let places = match input {
-                    Input::Argument(position) => Some(regs::gpr(ARGUMENTS[*position])),
-                    Input::Memory(region) => operands.region(region),
-                };
-                let places = places.filter(|places| operands.are_here(places.clone()));
-                if !operands.needs.is_empty() {
-                    return Err(operands.needs);
-                }
-                places.into_iter().for_each(|places| self.unlabel(places, self.subjects(rule)));
-            }
+    derive::label_derived(task, call);
+    let mut is_refused = false;
+    for (rule, plan) in rules.iter().zip(&plans) {
+        if plan.public.is_empty() && plan.skeleton.is_empty() && plan.release.is_empty() {
+            continue;
         }
-        Ok(())
+        let chosen = subjects(task, rule);
+        plan.public.iter().for_each(|places| unlabel(task, places.clone(), chosen));
+        plan.skeleton.iter().for_each(|places| unlabel_skeleton(task, places, chosen));
+        is_refused |= !(is_labelled_enough(task, &site.symbols[0], rule, call, plan, chosen)
+            && release(task, &site.symbols[0], rule, call, &plan.release, chosen));
     }
+    for (rule, plan) in rules.iter().zip(&plans) {
+        if let Some(withhold) = &rule.function.withhold {
+            withhold_outputs(task, &site.symbols[0], &plan.withhold, withhold.result, is_refused);
+        }
+    }
+    if let Some(thunk) = site.thunk {
+        let process = &mut *task.process;
+        let address = process.sites.thunks.bind(thunk, task.cpu.gpr[RAX], &mut process.memory);
+        task.set_register(RAX, address);
+    }
+    if rules.iter().any(|rule| rule.function.isolates) {
+        task.hook_allocators(task.is_isolating());
+    }
+    if rules.iter().any(|rule| rule.function.scrub) {
+        scrub(task, call);
+        task.signals.stale |= task.tcb.caught() != Default::default();
+    }
+    Ok(())
+}
 
-    /// Takes some secrets off the labels of these places.
-    fn unlabel(&mut self, places: Range<u64>, secrets: Label) {
-        for run in self.process.memory.labels().runs(places).iter().filter(|run| run.label.0 & secrets.0 != 0)
+/// The secrets that a rule applies to.
+fn subjects(task: &Task, rule: &Rule) -> Label {
+    let (view, secrets) = (&task.process.view, &task.process.secrets);
+    secrets.label_of(|secret| rule.always || view.secrets[secret].release.contains(&rule.summary))
+}
+
+/// On entry: unlabels the inputs that are only positions, lengths or kinds.
+pub(super) fn publish_inputs(task: &mut Task, rules: &[&Rule]) -> Result<(), Needs> {
+    for rule in rules {
+        for input in &rule.function.public_input {
+            let mut operands = Operands::for_input(&task.process.memory, arguments(task));
+            let places = match input {
+                Input::Argument(position) => Some(regs::gpr(ARGUMENTS[*position])),
+                Input::Memory(region) => operands.region(region),
+            };
+            let places = places.filter(|places| operands.are_here(places.clone()));
+            if !operands.needs.is_empty() {
+                return Err(operands.needs);
+            }
+            places.into_iter().for_each(|places| unlabel(task, places, subjects(task, rule)));
+        }
+    }
+    Ok(())
+}
+
+/// Takes some secrets off the labels of these places.
+fn unlabel(task: &mut Task, places: Range<u64>, secrets: Label) {
+    for run in task.process.memory.labels().runs(places).iter().filter(|run| run.label.0 & secrets.0 != 0) {
+        relabel(task, run.places(), Label(run.label.0 & !secrets.0));
+    }
+}
+
+fn relabel(task: &mut Task, places: Range<u64>, label: Label) {
+    match Label(label.0 & !task.process.secrets.part_bits()) {
+        Label::PUBLIC => task.process.memory.clear_labels(places),
+        _ => task.process.label(places, label),
+    }
+}
+
+/// Whether each secret that a call would release has its label on all of the entry's `labelled` region.
+/// If not, it says so.
+fn is_labelled_enough(
+    task: &mut Task,
+    function: &str,
+    rule: &Rule,
+    call: &OpenCall,
+    plan: &Plan,
+    chosen: Label,
+) -> bool {
+    if rule.function.labelled.is_none() {
+        return true;
+    }
+    let labels = task.process.memory.labels();
+    let released = plan.release.iter().fold(0, |bits, output| bits | labels.union(output.clone()).0);
+    let written = plan.labelled.clone().filter(|places| !places.is_empty() && !has_stale(call, places));
+    let on_all = written.map_or(0, |places| {
+        let runs = labels.runs(places.clone());
+        let is_covered = runs.iter().map(|run| run.length).sum::<u64>() == places.end - places.start;
+        if is_covered { runs.iter().fold(!0, |bits, run| bits & run.label.0) } else { 0 }
+    });
+    let lacking = task.process.secrets.names(Label(released & chosen.0 & !on_all));
+    if lacking.is_empty() {
+        return true;
+    }
+    let secrets = crate::secrets::describe(&task.process.view, &lacking);
+    let summary = &rule.summary;
+    visit::refuse(
+        task,
+        function,
+        format!(
+            "its output could give away {secrets}, since a part that {summary} needs to depend on the secret does not; use the library's own code, with no engine or provider that replaces it"
+        ),
+    );
+    false
+}
+
+/// False if Spry refuses it, and then the outputs keep their labels.
+fn release(
+    task: &mut Task,
+    function: &str,
+    rule: &Rule,
+    call: &OpenCall,
+    outputs: &[Range<u64>],
+    chosen: Label,
+) -> bool {
+    let outputs = outputs.iter().filter(|_| call.noted_stale);
+    let written = outputs.flat_map(|output| subtract(output.clone(), call.stale.iter().map(range)));
+    let runs: Vec<Run> = written.flat_map(|places| task.process.memory.labels().runs(places)).collect();
+    let (mut released, mut changes, mut bytes) = (BTreeSet::new(), Vec::new(), 0);
+    for run in runs {
+        let (view, secrets) = (&task.process.view, &task.process.secrets);
+        let names = secrets.names(Label(run.label.0 & chosen.0));
+        let heirs: Vec<String> = names
+            .iter()
+            .filter_map(|name| view.secrets[name].released_as.get(&rule.summary))
+            .cloned()
+            .collect();
+        // An output that this domain may not read keeps the label that it has.
+        let Some(gained) = secrets.label(&heirs).filter(|_| !names.is_empty()) else { continue };
+        changes.push((run.places(), Label(run.label.0 & !chosen.0 | gained.0)));
+        released.extend(names);
+        bytes += run.length;
+    }
+    let release = Release { function: function.to_owned(), secrets: Vec::from_iter(released), bytes };
+    if bytes > 0 && !visit::clear_release(task, release) {
+        return false;
+    }
+    changes.into_iter().for_each(|(places, label)| relabel(task, places, label));
+    true
+}
+
+/// Unlabels whatever is exactly the public part of a key, which every domain has been told anyway.
+fn unlabel_skeleton(task: &mut Task, places: &Range<u64>, allowed: Label) {
+    if task.process.memory.labels().union(places.clone()).is_public() {
+        return;
+    }
+    let Ok(bytes) = task.process.memory.bytes(places) else { return };
+    for key in task.process.secrets.keys.clone() {
+        let Some(label) = task.process.secrets.label(&[key.secret]) else { continue };
+        let label = Label(label.0 & allowed.0);
+        let public = || (0..key.public.len()).filter(|&index| key.public[index] != 0);
+        if key.derived.contains(&bytes) {
+            unlabel(task, places.clone(), label);
+        } else if bytes.len() == key.skeleton.len()
+            && public().all(|at| bytes.get(at) == key.skeleton.get(at))
         {
-            self.relabel(run.places(), Label(run.label.0 & !secrets.0));
+            public().for_each(|index| unlabel(task, extent(places.start + index as u64, 1), label));
         }
     }
+}
 
-    fn relabel(&mut self, places: Range<u64>, label: Label) {
-        match Label(label.0 & !self.process.secrets.part_bits()) {
-            Label::PUBLIC => self.process.memory.clear_labels(places),
-            _ => self.process.label(places, label),
-        }
+fn withhold_outputs(
+    task: &mut Task,
+    function: &str,
+    outputs: &[Range<u64>],
+    result: i64,
+    is_explained: bool,
+) {
+    let runs: Vec<Run> =
+        outputs.iter().flat_map(|places| task.process.memory.labels().runs(places.clone())).collect();
+    if runs.is_empty() {
+        return;
     }
-
-    /// Whether each secret that a call would release has its label on all of the entry's `labelled` region.
-    /// If not, it says so.
-    fn is_labelled_enough(
-        &mut self,
-        function: &str,
-        rule: &Rule,
-        call: &OpenCall,
-        plan: &Plan,
-        chosen: Label,
-    ) -> bool {
-        if rule.function.labelled.is_none() {
-            return true;
-        }
-        let labels = self.process.memory.labels();
-        let released = plan.release.iter().fold(0, |bits, output| bits | labels.union(output.clone()).0);
-        let written = plan.labelled.clone().filter(|places| !places.is_empty() && !has_stale(call, places));
-        let on_all = written.map_or(0, |places| {
-            let runs = labels.runs(places.clone());
-            let is_covered = runs.iter().map(|run| run.length).sum::<u64>() == places.end - places.start;
-            if is_covered { runs.iter().fold(!0, |bits, run| bits & run.label.0) } else { 0 }
-        });
-        let lacking = self.process.secrets.names(Label(released & chosen.0 & !on_all));
-        if lacking.is_empty() {
-            return true;
-        }
-        let secrets = crate::secrets::describe(&self.process.view, &lacking);
-        let summary = &rule.summary;
-        self.refuse(
+    let secrets = crate::secrets::describe(&task.process.view, &task.process.secrets.names_in(&runs));
+    for places in outputs.iter().filter(|places| places.start < regs::ALL.start) {
+        let _ = task.process.memory.erase(places.clone());
+    }
+    task.set_register(RAX, result as u64);
+    if !is_explained {
+        visit::refuse(
+            task,
             function,
-            format!(
-                "its output could give away {secrets}, since a part that {summary} needs to depend on the secret does not; use the library's own code, with no engine or provider that replaces it"
-            ),
+            format!("its output comes from {secrets}, whose `release:` list does not cover it"),
         );
-        false
     }
+}
 
-    /// False if Spry refuses it, and then the outputs keep their labels.
-    fn release(
-        &mut self,
-        function: &str,
-        rule: &Rule,
-        call: &OpenCall,
-        outputs: &[Range<u64>],
-        chosen: Label,
-    ) -> bool {
-        let outputs = outputs.iter().filter(|_| call.noted_stale);
-        let written = outputs.flat_map(|output| subtract(output.clone(), call.stale.iter().map(range)));
-        let runs: Vec<Run> = written.flat_map(|places| self.process.memory.labels().runs(places)).collect();
-        let (mut released, mut changes, mut bytes) = (BTreeSet::new(), Vec::new(), 0);
-        for run in runs {
-            let (view, secrets) = (&self.process.view, &self.process.secrets);
-            let names = secrets.names(Label(run.label.0 & chosen.0));
-            let heirs: Vec<String> = names
-                .iter()
-                .filter_map(|name| view.secrets[name].released_as.get(&rule.summary))
-                .cloned()
-                .collect();
-            // An output that this domain may not read keeps the label that it has.
-            let Some(gained) = secrets.label(&heirs).filter(|_| !names.is_empty()) else { continue };
-            changes.push((run.places(), Label(run.label.0 & !chosen.0 | gained.0)));
-            released.extend(names);
-            bytes += run.length;
-        }
-        let release = Release { function: function.to_owned(), secrets: Vec::from_iter(released), bytes };
-        if bytes > 0 && !self.clear_release(release) {
-            return false;
-        }
-        changes.into_iter().for_each(|(places, label)| self.relabel(places, label));
-        true
-    }
+/// If a rule refuses this call: the secrets in its input, in words, and what the call is to return.
+pub(super) fn refusal(
+    task: &Task,
+    rule: &Rule,
+    arguments: Arguments,
+) -> Option<Result<(String, i64), Needs>> {
+    let (process, Refusal { input, result }) = (&*task.process, rule.function.refuse.as_ref()?);
+    let mut operands = Operands::for_input(&process.memory, arguments);
+    let runs = match operands.region(input) {
+        Some(input) => process.memory.labels().runs(input),
+        // Where a label hides which bytes the input is, it may be any.
+        None if operands.met_label => process.memory.labels().all_runs(),
+        None => return None,
+    };
+    let mut secrets = process.secrets.names_in(&runs);
+    secrets.retain(|name| {
+        let lists = |rule: &Rule| process.view.releases(name).any(|listed| listed.name == rule.summary);
+        let releases = |rule: &Rule| lists(rule) && !rule.function.release.is_empty();
+        (rule.always || lists(rule)) && !task.is_inside(releases)
+    });
+    // A hole may be all that hides the input, and then the holder can judge.
+    (!secrets.is_empty()).then(|| match operands.needs.is_empty() {
+        true => Ok((crate::secrets::describe(&process.view, &secrets), *result)),
+        false => Err(operands.needs),
+    })
+}
 
-    /// Unlabels whatever is exactly the public part of a key, which every domain has been told anyway.
-    fn unlabel_skeleton(&mut self, places: &Range<u64>, allowed: Label) {
-        if self.process.memory.labels().union(places.clone()).is_public() {
-            return;
-        }
-        let Ok(bytes) = self.process.memory.bytes(places) else { return };
-        for key in self.process.secrets.keys.clone() {
-            let Some(label) = self.process.secrets.label(&[key.secret]) else { continue };
-            let label = Label(label.0 & allowed.0);
-            let public = || (0..key.public.len()).filter(|&index| key.public[index] != 0);
-            if key.derived.contains(&bytes) {
-                self.unlabel(places.clone(), label);
-            } else if bytes.len() == key.skeleton.len()
-                && public().all(|at| bytes.get(at) == key.skeleton.get(at))
-            {
-                public().for_each(|index| self.unlabel(extent(places.start + index as u64, 1), label));
-            }
-        }
-    }
+/// If a rule says how this call fails: the peer's bytes in its input, and what it is to return without them.
+pub(super) fn absent_input(task: &Task, rule: &Rule, arguments: Arguments) -> Option<(Needs, i64)> {
+    let Refusal { input, result } = rule.function.fails.as_ref()?;
+    let mut operands = Operands::for_input(&task.process.memory, arguments);
+    operands.region(input).map(|input| operands.are_here(input));
+    (!operands.needs.is_empty()).then_some((operands.needs, *result))
+}
 
-    fn withhold(&mut self, function: &str, outputs: &[Range<u64>], result: i64, is_explained: bool) {
-        let runs: Vec<Run> =
-            outputs.iter().flat_map(|places| self.process.memory.labels().runs(places.clone())).collect();
-        if runs.is_empty() {
-            return;
-        }
-        let secrets = crate::secrets::describe(&self.process.view, &self.process.secrets.names_in(&runs));
-        for places in outputs.iter().filter(|places| places.start < regs::ALL.start) {
-            let _ = self.process.memory.erase(places.clone());
-        }
-        self.set_register(RAX, result as u64);
-        if !is_explained {
-            self.refuse(
-                function,
-                format!("its output comes from {secrets}, whose `release:` list does not cover it"),
-            );
-        }
+/// Erases what a call left behind, labelled or not: some of it was copied by branching.
+fn scrub(task: &mut Task, call: &OpenCall) {
+    let memory = &mut task.process.memory;
+    let (mut flat, blank) = (task.cpu.flatten(), Cpu::new().flatten());
+    // The control words belong to the caller, unless a label has spoilt them.
+    let control = [regs::MXCSR, regs::X87].into_iter();
+    let spoilt: Vec<_> =
+        control.filter(|places| !memory.labels().union(places.clone()).is_public()).collect();
+    let scratch = SCRATCH.map(regs::gpr).into_iter().chain([regs::VECTORS, regs::MASKS, regs::STATUS_FLAGS]);
+    for places in scratch.chain(spoilt) {
+        let offsets = regs::offsets(places.clone());
+        flat[offsets.clone()].copy_from_slice(&blank[offsets]);
+        memory.clear_labels(places);
     }
+    task.cpu.unflatten(&flat);
+    if let Some((stack, _)) = memory.mappings.at(call.sp) {
+        let _ = memory.erase(call.lowest_sp.saturating_sub(BELOW_LOWEST).max(stack.start)..call.sp + 8);
+    }
+}
 
-    /// If a rule refuses this call: the secrets in its input, in words, and what the call is to return.
-    pub(super) fn refusal(&self, rule: &Rule, arguments: Arguments) -> Option<Result<(String, i64), Needs>> {
-        let (process, Refusal { input, result }) = (&*self.process, rule.function.refuse.as_ref()?);
-        let mut operands = Operands::for_input(&process.memory, arguments);
-        let runs = match operands.region(input) {
-            Some(input) => process.memory.labels().runs(input),
-            // Where a label hides which bytes the input is, it may be any.
-            None if operands.met_label => process.memory.labels().all_runs(),
-            None => return None,
-        };
-        let mut secrets = process.secrets.names_in(&runs);
-        secrets.retain(|name| {
-            let lists = |rule: &Rule| process.view.releases(name).any(|listed| listed.name == rule.summary);
-            let releases = |rule: &Rule| lists(rule) && !rule.function.release.is_empty();
-            (rule.always || lists(rule)) && !self.is_inside(releases)
-        });
-        // A hole may be all that hides the input, and then the holder can judge.
-        (!secrets.is_empty()).then(|| match operands.needs.is_empty() {
-            true => Ok((crate::secrets::describe(&process.view, &secrets), *result)),
-            false => Err(operands.needs),
-        })
-    }
-
-    /// If a rule says how this call fails: the peer's bytes in its input, and what it is to return without them.
-    pub(super) fn absent_input(&self, rule: &Rule, arguments: Arguments) -> Option<(Needs, i64)> {
-        let Refusal { input, result } = rule.function.fails.as_ref()?;
-        let mut operands = Operands::for_input(&self.process.memory, arguments);
-        operands.region(input).map(|input| operands.are_here(input));
-        (!operands.needs.is_empty()).then_some((operands.needs, *result))
-    }
-
-    /// Returns from a function that has only just been entered.
-    pub fn turn_away(&mut self, return_address: u64, result: i64) {
-        self.set_register(RAX, result as u64);
-        (self.cpu.rip, self.cpu.gpr[regs::RSP]) = (return_address, self.sp() + 8);
-    }
-
-    /// Erases what a call left behind, labelled or not: some of it was copied by branching.
-    fn scrub(&mut self, call: &OpenCall) {
-        let memory = &mut self.process.memory;
-        let (mut flat, blank) = (self.cpu.flatten(), Cpu::new().flatten());
-        // The control words belong to the caller, unless a label has spoilt them.
-        let control = [regs::MXCSR, regs::X87].into_iter();
-        let spoilt: Vec<_> =
-            control.filter(|places| !memory.labels().union(places.clone()).is_public()).collect();
-        let scratch =
-            SCRATCH.map(regs::gpr).into_iter().chain([regs::VECTORS, regs::MASKS, regs::STATUS_FLAGS]);
-        for places in scratch.chain(spoilt) {
-            let offsets = regs::offsets(places.clone());
-            flat[offsets.clone()].copy_from_slice(&blank[offsets]);
-            memory.clear_labels(places);
-        }
-        self.cpu.unflatten(&flat);
-        if let Some((stack, _)) = memory.mappings.at(call.sp) {
-            let _ = memory.erase(call.lowest_sp.saturating_sub(BELOW_LOWEST).max(stack.start)..call.sp + 8);
+/// On entry: erases the blocks that are being freed.
+pub(super) fn erase_freed(task: &mut Task, rules: &[&Rule], arguments: Arguments) {
+    let mut operands = Operands::on_entry(&task.process.memory, arguments);
+    let freed = |Rule { function, .. }: &&Rule| {
+        let block = function.frees.as_ref().filter(|_| operands.holds(function))?;
+        operands.region(block)
+    };
+    // One block may say where another is.
+    let blocks: SmallVec<[_; 2]> = rules.iter().filter_map(freed).collect();
+    for block in blocks {
+        if erase_block(task, block.clone()).is_ok() {
+            note_written(task, &block);
         }
     }
+}
 
-    /// On entry: erases the blocks that are being freed.
-    pub(super) fn erase_freed(&mut self, rules: &[&Rule], arguments: Arguments) {
-        let mut operands = Operands::on_entry(&self.process.memory, arguments);
-        let freed = |Rule { function, .. }: &&Rule| {
-            let block = function.frees.as_ref().filter(|_| operands.holds(function))?;
-            operands.region(block)
-        };
-        // One block may say where another is.
-        let blocks: SmallVec<[_; 2]> = rules.iter().filter_map(freed).collect();
-        for block in blocks {
-            if self.erase_block(block.clone()).is_ok() {
-                self.note_written(&block);
-            }
-        }
+/// All of it during a call that scrubs, else its labelled bytes.
+fn erase_block(task: &mut Task, block: Range<u64>) -> Sys<()> {
+    if task.is_scrubbing() {
+        return task.process.memory.erase(block);
     }
-
-    /// All of it during a call that scrubs, else its labelled bytes.
-    fn erase_block(&mut self, block: Range<u64>) -> Sys<()> {
-        if self.is_scrubbing() {
-            return self.process.memory.erase(block);
-        }
-        let memory = &mut self.process.memory;
-        memory.labels().runs(block).iter().try_for_each(|run| memory.erase(run.places()))
-    }
+    let memory = &mut task.process.memory;
+    memory.labels().runs(block).iter().try_for_each(|run| memory.erase(run.places()))
 }
 
 fn plan(rule: &Rule, call: &OpenCall, operands: &mut Operands) -> Plan {

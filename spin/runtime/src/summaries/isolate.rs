@@ -7,29 +7,16 @@
 use taint::layout::PAGE;
 use taint::regs::{self, RDI, RSI};
 
-use crate::machine::sys::page_up;
-use crate::task::Task;
+use crate::guest::Task;
+use crate::platform::sys::page_up;
 
-impl Task {
-    pub(super) fn is_isolating(&self) -> bool {
-        self.is_inside(|rule| rule.function.isolates)
+/// At the entry of `malloc`: makes a tail call to `memalign`.
+pub(super) fn allocate_whole_pages(task: &mut Task, memalign: u64) {
+    if !task.process.memory.labels().union(regs::gpr(RDI)).is_public() {
+        task.passed_hook = Some(task.cpu.rip);
+        return;
     }
-
-    pub(super) fn hook_allocators(&mut self, hooked: bool) {
-        let process = &mut *self.process;
-        for &entry in process.sites.allocators() {
-            if hooked { process.memory.hook(entry) } else { process.memory.unhook(entry) }
-        }
-    }
-
-    /// At the entry of `malloc`: makes a tail call to `memalign`.
-    pub(super) fn allocate_whole_pages(&mut self, memalign: u64) {
-        if !self.process.memory.labels().union(regs::gpr(RDI)).is_public() {
-            self.passed_hook = Some(self.cpu.rip);
-            return;
-        }
-        self.set_register(RSI, page_up(self.cpu.gpr[RDI].max(1)));
-        self.set_register(RDI, PAGE);
-        self.cpu.rip = memalign;
-    }
+    task.set_register(RSI, page_up(task.cpu.gpr[RDI].max(1)));
+    task.set_register(RDI, PAGE);
+    task.cpu.rip = memalign;
 }

@@ -3,14 +3,13 @@
 use std::ops::Range;
 
 use summary::{Function, Machine, Region, Target};
-use taint::regs::{self, R8, R9, RAX, RCX, RDI, RDX, RSI};
+use taint::regs::{self, RAX};
 use taint::{Cpu, Labels, Run};
 use wire::delta::OpenCall;
 
-use crate::machine::sys::extent;
+use crate::guest::task::ARGUMENTS;
 use crate::memory::Memory;
-
-pub const ARGUMENTS: [usize; 6] = [RDI, RSI, RDX, RCX, R8, R9];
+use crate::platform::sys::extent;
 
 /// The foreign bytes that must be readable before a hook can be dealt with.
 pub type Needs = Vec<Run>;

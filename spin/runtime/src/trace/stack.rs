@@ -6,9 +6,9 @@ use taint::LONGEST_INSTRUCTION;
 use taint::layout::PROGRAM_END;
 use taint::regs::{self, RBP, RSP};
 
-use super::fingerprint;
-use crate::machine::sys::extent;
-use crate::task::Task;
+use super::{add_line, fingerprint};
+use crate::guest::Task;
+use crate::platform::sys::extent;
 use crate::unwind::{Base, Frame};
 
 const MOST_FRAMES: usize = 64;
@@ -19,65 +19,60 @@ const MOST_STACKS: usize = 1 << 12;
 /// How many words of the stack are searched for callers.
 const STACK_WORDS: u64 = 64;
 
-impl Task {
-    /// The instruction pointer, then the public words on the stack that point into code. Unlike `unwind`, this
-    /// needs no file, so a twin can use it.
-    pub fn stack(&self) -> Vec<u64> {
-        let process = &self.process;
-        let slots = (0..STACK_WORDS).map(|index| self.sp().wrapping_add(8 * index));
-        let public = slots.filter(|&slot| process.memory.labels().union(extent(slot, 8)).is_public());
-        let words = public.filter_map(|slot| process.memory.load(slot).ok());
-        [self.cpu.rip].into_iter().chain(words.filter(|&word| process.objects.at(word).is_some())).collect()
-    }
+/// The instruction pointer, then the public words on the stack that point into code. Unlike `unwind`, this
+/// needs no file, so a twin can use it.
+pub fn backtrace(task: &Task) -> Vec<u64> {
+    let process = &task.process;
+    let slots = (0..STACK_WORDS).map(|index| task.sp().wrapping_add(8 * index));
+    let public = slots.filter(|&slot| process.memory.labels().union(extent(slot, 8)).is_public());
+    let words = public.filter_map(|slot| process.memory.load(slot).ok());
+    [task.cpu.rip].into_iter().chain(words.filter(|&word| process.objects.at(word).is_some())).collect()
+}
 
-    /// The instruction pointer, and then an address inside each open call instruction.
-    /// A twin can open no file, and so has neither tables nor symbols. Home sees the same stacks.
-    pub fn unwind(&self) -> Vec<u64> {
-        if self.process.is_abroad() {
-            return Vec::new();
-        }
-        let (memory, objects) = (&self.process.memory, &self.process.objects);
-        let is_public = |places| memory.labels().union(places).is_public();
-        let register = |number| is_public(regs::gpr(number)).then_some(self.cpu.gpr[number]);
-        let word =
-            |at| (at < PROGRAM_END && is_public(extent(at, 8))).then(|| memory.load::<u64>(at).ok())?;
-
-        let (mut rsp, mut rbp) = (register(RSP), register(RBP));
-        let callers = std::iter::successors(Some(self.cpu.rip), |&at| {
-            let frame = objects.at(at).map_or(Some(Frame::CHAINED), |object| object.frame(at))?;
-            let base = if let Base::Rsp = frame.base { rsp } else { rbp };
-            let end = base?.checked_add_signed(frame.size).filter(|&end| Some(end) > rsp)?;
-            rsp = Some(end);
-            rbp = frame.saved_rbp.map_or(rbp, |offset| word(end.wrapping_add_signed(offset)));
-            word(end.checked_sub(8)?)?.checked_sub(1).filter(|&caller| objects.at(caller).is_some())
-        });
-        callers.take(MOST_FRAMES).collect()
+/// The instruction pointer, and then an address inside each open call instruction.
+/// A twin can open no file, and so has neither tables nor symbols. Home sees the same stacks.
+pub fn unwind(task: &Task) -> Vec<u64> {
+    if task.process.is_abroad() {
+        return Vec::new();
     }
+    let (memory, objects) = (&task.process.memory, &task.process.objects);
+    let is_public = |places| memory.labels().union(places).is_public();
+    let register = |number| is_public(regs::gpr(number)).then_some(task.cpu.gpr[number]);
+    let word = |at| (at < PROGRAM_END && is_public(extent(at, 8))).then(|| memory.load::<u64>(at).ok())?;
 
-    /// The name of the next instruction, if it is public and from a file.
-    pub(super) fn instruction(&self) -> Option<String> {
-        let (memory, rip) = (&self.process.memory, self.cpu.rip);
-        let places = rip..(rip + LONGEST_INSTRUCTION as u64).min(self.process.objects.at(rip)?.range.end);
-        let code = memory.bytes(&places).ok().filter(|_| memory.labels().union(places).is_public())?;
-        Some(
-            format!("{:?}", Decoder::new(64, &code, DecoderOptions::NONE).decode().mnemonic()).to_lowercase(),
-        )
-    }
+    let (mut rsp, mut rbp) = (register(RSP), register(RBP));
+    let callers = std::iter::successors(Some(task.cpu.rip), |&at| {
+        let frame = objects.at(at).map_or(Some(Frame::CHAINED), |object| object.frame(at))?;
+        let base = if let Base::Rsp = frame.base { rsp } else { rbp };
+        let end = base?.checked_add_signed(frame.size).filter(|&end| Some(end) > rsp)?;
+        rsp = Some(end);
+        rbp = frame.saved_rbp.map_or(rbp, |offset| word(end.wrapping_add_signed(offset)));
+        word(end.checked_sub(8)?)?.checked_sub(1).filter(|&caller| objects.at(caller).is_some())
+    });
+    callers.take(MOST_FRAMES).collect()
+}
 
-    /// Writes a stack out, unless it has been, and gives its number.
-    pub(super) fn add_stack(&mut self, time: u64, stack: &[u64]) -> u64 {
-        let paths = stack.iter().map(|&address| self.process.objects.at(address).map(|object| &object.path));
-        let id = fingerprint((&self.process.tracer.process, stack, Vec::from_iter(paths)));
-        let written = &mut self.process.tracer.stacks;
-        if written.len() == MOST_STACKS {
-            written.clear();
-        }
-        if written.insert(id) {
-            let name =
-                |&address| self.process.objects.describe(&[address]).chars().take(MOST_CHARACTERS).collect();
-            let frames: Vec<String> = stack.iter().map(name).collect();
-            self.add_line("stack", time, json!({ "id": id, "frames": frames }));
-        }
-        id
+/// The name of the next instruction, if it is public and from a file.
+pub(super) fn instruction(task: &Task) -> Option<String> {
+    let (memory, rip) = (&task.process.memory, task.cpu.rip);
+    let places = rip..(rip + LONGEST_INSTRUCTION as u64).min(task.process.objects.at(rip)?.range.end);
+    let code = memory.bytes(&places).ok().filter(|_| memory.labels().union(places).is_public())?;
+    Some(format!("{:?}", Decoder::new(64, &code, DecoderOptions::NONE).decode().mnemonic()).to_lowercase())
+}
+
+/// Writes a stack out, unless it has been, and gives its number.
+pub(super) fn add_stack(task: &mut Task, time: u64, stack: &[u64]) -> u64 {
+    let paths = stack.iter().map(|&address| task.process.objects.at(address).map(|object| &object.path));
+    let id = fingerprint((&task.process.tracer.process, stack, Vec::from_iter(paths)));
+    let written = &mut task.process.tracer.stacks;
+    if written.len() == MOST_STACKS {
+        written.clear();
     }
+    if written.insert(id) {
+        let name =
+            |&address| task.process.objects.describe(&[address]).chars().take(MOST_CHARACTERS).collect();
+        let frames: Vec<String> = stack.iter().map(name).collect();
+        add_line(task, "stack", time, json!({ "id": id, "frames": frames }));
+    }
+    id
 }

@@ -4,85 +4,61 @@
 
 use serde_json::json;
 
-use super::{now, seconds};
-use crate::task::Task;
+use super::{add_line, labels, now, seconds, write_lines};
+use crate::guest::Task;
+use crate::guest::tracer::{Stretches, Sum};
 
 /// In nanoseconds: a stretch that is long, and how much of shorter ones a line may sum up.
 const LONG: u64 = 1_000_000;
 const MOST_SUMMED: u64 = 10 * LONG;
 
-#[derive(Default)]
-pub struct Stretches {
-    is_tracked: bool,
-    /// When the present stretch began.
-    since: u64,
-    /// Short ones just before it.
-    short: Sum,
-}
-
-#[derive(Default)]
-pub struct Sum {
-    length: u64,
-    tracked: u64,
-    count: u64,
-}
-
-impl Stretches {
-    pub fn starting(since: u64) -> Stretches {
-        Stretches { since, ..Stretches::default() }
+pub fn mode(task: &mut Task, is_tracked: bool) {
+    let tracer = &task.process.tracer;
+    if tracer.is_on && tracer.stretches.is_tracked != is_tracked {
+        let (time, waiting) = (now(), tracer.lines.borrow().len());
+        end_stretch(task, time);
+        task.process.tracer.stretches.is_tracked = is_tracked;
+        if task.process.tracer.lines.borrow().len() > waiting {
+            labels::sample_labels(task, time);
+            write_lines(task);
+        }
     }
 }
 
-impl Task {
-    pub fn trace_mode(&mut self, is_tracked: bool) {
-        let tracer = &self.process.tracer;
-        if tracer.is_on && tracer.stretches.is_tracked != is_tracked {
-            let (time, waiting) = (now(), tracer.lines.borrow().len());
-            self.end_stretch(time);
-            self.process.tracer.stretches.is_tracked = is_tracked;
-            if self.process.tracer.lines.borrow().len() > waiting {
-                self.sample_labels(time);
-                self.write_lines();
-            }
-        }
+/// The program is about to end, or to be replaced.
+pub fn pause(task: &mut Task) {
+    if task.process.tracer.is_on {
+        let time = now();
+        end_stretches(task, time);
+        labels::count_labels_here(task, time);
+        write_lines(task);
     }
+}
 
-    /// The program is about to end, or to be replaced.
-    pub fn trace_pause(&mut self) {
-        if self.process.tracer.is_on {
-            let time = now();
-            self.end_stretches(time);
-            self.count_labels_here(time);
-            self.write_lines();
-        }
+pub(super) fn end_stretches(task: &mut Task, time: u64) {
+    end_stretch(task, time);
+    add_sum(task, time);
+}
+
+fn end_stretch(task: &mut Task, time: u64) {
+    let since = std::mem::replace(&mut task.process.tracer.stretches.since, time);
+    let length = time.saturating_sub(since);
+    if length >= LONG {
+        add_sum(task, since);
     }
-
-    pub(super) fn end_stretches(&mut self, time: u64) {
-        self.end_stretch(time);
-        self.add_sum(time);
+    let Stretches { is_tracked, short, .. } = &mut task.process.tracer.stretches;
+    short.length += length;
+    short.tracked += if *is_tracked { length } else { 0 };
+    short.count += 1;
+    if length >= LONG || short.length >= MOST_SUMMED {
+        add_sum(task, time);
     }
+}
 
-    fn end_stretch(&mut self, time: u64) {
-        let since = std::mem::replace(&mut self.process.tracer.stretches.since, time);
-        let length = time.saturating_sub(since);
-        if length >= LONG {
-            self.add_sum(since);
-        }
-        let Stretches { is_tracked, short, .. } = &mut self.process.tracer.stretches;
-        short.length += length;
-        short.tracked += if *is_tracked { length } else { 0 };
-        short.count += 1;
-        if length >= LONG || short.length >= MOST_SUMMED {
-            self.add_sum(time);
-        }
-    }
-
-    fn add_sum(&mut self, end: u64) {
-        let Sum { length, tracked, count } = std::mem::take(&mut self.process.tracer.stretches.short);
-        if count > 0 {
-            let fields =
-                json!({ "seconds": seconds(length), "tracked": seconds(tracked), "stretches": count });
-            self.add_line("run", end, fields);
-        }
+fn add_sum(task: &mut Task, end: u64) {
+    let Sum { length, tracked, count } = std::mem::take(&mut task.process.tracer.stretches.short);
+    if count > 0 {
+        let fields = json!({ "seconds": seconds(length), "tracked": seconds(tracked), "stretches": count });
+        add_line(task, "run", end, fields);
     }
 }

@@ -1,0 +1,20 @@
+//! The program as the runtime keeps it: each thread, and the state that the threads share.
+//!
+//! Nothing here moves the process, traces or makes a call for the program. The parts above do that, on a [`Task`].
+
+pub mod migration;
+pub mod policy_version;
+pub mod process;
+pub mod seccomp;
+pub mod secret_input;
+pub mod signals;
+pub mod sites;
+pub mod stand_ins;
+pub mod stubs;
+pub mod study;
+pub mod task;
+pub mod tracer;
+pub mod warnings;
+
+pub use self::process::Process;
+pub use self::task::Task;

@@ -1,0 +1,220 @@
+//! What all the threads of a process share.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
+
+use anyhow::{Context, Result};
+use libc::*;
+use policy::View;
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use taint::{Cpu, Label, Run};
+use wire::delta::Descriptor;
+
+use super::migration::Migration;
+use super::policy_version::PolicyVersion;
+use super::seccomp::Filter;
+use super::secret_input::SecretInput;
+use super::signals::Handlers;
+use super::sites::Sites;
+use super::stand_ins::StandIns;
+use super::stubs::Stubs;
+use super::study::Study;
+use super::task::Task;
+use super::tracer::Tracer;
+use super::warnings::Warnings;
+use crate::loader::{self, Program};
+use crate::memory::{Memory, watch};
+use crate::objects::Objects;
+use crate::platform::{descriptors, sys};
+use crate::secrets::Secrets;
+
+pub struct Process {
+    /// The run loop, for a new thread or twin to enter.
+    pub run: fn(&mut Task) -> !,
+    pub view: View,
+    pub policy_version: PolicyVersion,
+    pub always_track: bool,
+    /// As at home, wherever the process is.
+    pub pid: i32,
+    pub memory: Memory,
+    pub secrets: Secrets,
+    pub objects: Objects,
+    pub sites: Sites,
+    pub stand_ins: StandIns,
+    pub stubs: Stubs,
+    pub fast_path: fastpath::FastPath,
+    pub study: Study,
+    pub tracer: Tracer,
+    pub warnings: Warnings,
+    pub handlers: Handlers,
+    pub migration: Migration,
+    /// The program's descriptors whose files are open in a Spry. At home each has a placeholder.
+    pub descriptors: BTreeMap<RawFd, Descriptor>,
+    /// What the program last asked of each epoll for each descriptor, by descriptor and then epoll.
+    pub interests: BTreeMap<(RawFd, RawFd), Interest>,
+    /// The working directory as rules name it, if a Spry has it.
+    pub directory: Option<Vec<u8>>,
+    /// What `/proc/self/exe` would be.
+    pub executable: Vec<u8>,
+    /// Where `chroot` has put the root, in the names that rules use. Empty if it has not moved.
+    pub root: Vec<u8>,
+    pub secret_input: Option<SecretInput>,
+    pub threads: BTreeMap<i32, Activity>,
+    pub vfork_window: Option<Window>,
+    pub tracked_stretches: u64,
+    /// Core dumps and huge pages have been turned off.
+    pub is_private: bool,
+}
+
+/// What other threads need to know of one.
+#[derive(Default)]
+pub struct Activity {
+    /// It is queueing to run more tracked code.
+    pub tracking: bool,
+    /// The buffers of the system call that it is waiting in.
+    pub reads: syscalls::Ranges,
+    pub writes: syscalls::Ranges,
+    pub filters: Vec<Filter>,
+}
+
+impl Activity {
+    pub fn rest(&mut self) {
+        *self = Activity { filters: std::mem::take(&mut self.filters), ..Activity::default() };
+    }
+}
+
+impl Process {
+    pub fn new(
+        view: View,
+        always_track: bool,
+        run: fn(&mut Task) -> !,
+        fast_path: fastpath::FastPath,
+    ) -> Result<Process> {
+        watch::forbid_merging();
+        let (secrets, mut memory) = (Secrets::new(&view), Memory::new()?);
+        secrets.configure(&view, &mut memory.engine);
+        Ok(Process {
+            run,
+            policy_version: PolicyVersion::default(),
+            always_track,
+            pid: sys::pid(),
+            memory,
+            secrets,
+            objects: Objects::default(),
+            sites: Sites::default(),
+            stand_ins: StandIns::default(),
+            stubs: Stubs::default(),
+            fast_path,
+            study: Study::default(),
+            tracer: Tracer::default(),
+            warnings: Warnings::default(),
+            handlers: Handlers::default(),
+            migration: Migration::default(),
+            descriptors: BTreeMap::new(),
+            interests: BTreeMap::new(),
+            directory: None,
+            executable: Vec::new(),
+            root: Vec::new(),
+            secret_input: None,
+            threads: BTreeMap::new(),
+            vfork_window: None,
+            tracked_stretches: 0,
+            is_private: false,
+            view,
+        })
+    }
+
+    /// In a new twin: this domain's policy is the authority now.
+    pub fn adopt(&mut self, view: View) {
+        let keys = std::mem::take(&mut self.secrets.keys);
+        self.secrets = Secrets::new(&view);
+        self.secrets.keys = keys;
+        self.secrets.configure(&view, &mut self.memory.engine);
+        self.sites.adopt(&view, &mut self.memory);
+        self.view = view;
+    }
+
+    /// Maps a program, and gives the registers that start it.
+    pub fn load(&mut self, program: Program) -> Result<Cpu> {
+        let name = String::from_utf8_lossy(&program.name).into_owned();
+        let loaded = loader::load(&mut self.memory, program, &self.view)
+            .with_context(|| format!("cannot load {name}"))?;
+        self.executable = descriptors::path_of(loaded.code[0].file.as_fd())?;
+        for code in &loaded.code {
+            self.note_code(code.file.as_fd(), code.range.clone(), code.offset);
+        }
+
+        Ok(loaded.cpu)
+    }
+
+    /// Learns of a file that has been mapped for execution, and patches its summarised functions.
+    pub fn note_code(&mut self, file: BorrowedFd, range: Range<u64>, offset: u64) {
+        if !self.view.secrets.is_empty() {
+            let object = self.objects.add(file, range, offset);
+            self.stand_ins.watched.find(&self.view, object, file, &mut self.memory);
+            self.sites.find(&self.view, object, file, &mut self.memory);
+            self.study.hook(object, file, &mut self.memory);
+            let name = object.name();
+            self.warn_of_summaries(Some(&name));
+        }
+    }
+
+    pub fn is_abroad(&self) -> bool {
+        self.memory.is_twin
+    }
+
+    pub fn is_threaded(&self) -> bool {
+        if self.is_abroad() { self.migration.threads_at_home } else { self.threads.len() > 1 }
+    }
+
+    /// The buffers that the kernel may be filling, for threads that wait in a system call.
+    pub fn busy_buffers(&self) -> Vec<Range<u64>> {
+        self.threads.values().flat_map(|thread| thread.writes.clone()).collect()
+    }
+
+    /// Labels bytes whose values are about to be here. From then on the process is private.
+    pub fn label(&mut self, places: Range<u64>, label: Label) {
+        if !self.is_private && label != self.secrets.tripwire() {
+            self.make_private();
+        }
+        self.memory.freeze_title(&places);
+        self.memory.labels_mut().set(Run {
+            start: places.start,
+            length: places.end - places.start,
+            label,
+            origin: 0,
+        });
+    }
+
+    /// Turns off core files, which would hold secrets, and huge pages, which would show where one was an index.
+    pub fn make_private(&mut self) {
+        let (dumps, pages) =
+            (set_dumpable_behavior(DumpableBehavior::NotDumpable), watch::forbid_huge_pages());
+        self.is_private = dumps.and(pages).is_ok();
+    }
+
+    /// Whether the values of any secret can ever be in this domain.
+    pub fn can_read_secrets(&self) -> bool {
+        !self.secrets.label_of(|_| true).is_public()
+    }
+
+    /// No thread may run natively while another is tracked, or has a guarded page open to the kernel.
+    pub fn allows_native(&self) -> bool {
+        let guarded =
+            |buffers: &syscalls::Ranges| buffers.iter().any(|buffer| self.memory.is_guarded(buffer));
+        !self
+            .threads
+            .values()
+            .any(|thread| thread.tracking || guarded(&thread.reads) || guarded(&thread.writes))
+    }
+}
+
+/// An `epoll_ctl` that is to hold for a placeholder too, should one take the socket's place.
+pub type Interest = [u8; size_of::<epoll_event>()];
+
+/// In a `vfork` child: part of the parent's stack, as it was.
+pub struct Window {
+    pub range: Range<u64>,
+    pub before: Vec<Option<u8>>,
+}

@@ -1,0 +1,112 @@
+//! The program's signal handlers, masks and alternate stacks.
+
+use bytemuck::{Pod, Zeroable};
+use libc::{SS_DISABLE, SS_ONSTACK};
+
+use crate::platform::signal::{self, Action, Set};
+use crate::platform::sys::{Errno, Sys};
+
+pub const SS_AUTODISARM: i32 = i32::MIN;
+
+/// The kernel's `stack_t`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct AltStack {
+    pub base: u64,
+    pub flags: i32,
+    padding: i32,
+    pub size: u64,
+}
+
+impl AltStack {
+    pub const NONE: AltStack = AltStack { base: 0, flags: 0, padding: 0, size: 0 };
+
+    pub fn holds(&self, sp: u64) -> bool {
+        sp > self.base && sp - self.base <= self.size
+    }
+
+    /// As `sigaltstack` reports it to code whose stack pointer is `sp`.
+    pub fn seen_from(mut self, sp: u64) -> AltStack {
+        self.flags |= if self.size == 0 { SS_DISABLE } else { i32::from(self.holds(sp)) * SS_ONSTACK };
+        self
+    }
+
+    pub fn replace(&mut self, new: AltStack, sp: u64) -> Sys<()> {
+        *self = match new.flags & !SS_AUTODISARM {
+            _ if self.holds(sp) => return Err(Errno::PERM),
+            SS_DISABLE => AltStack::NONE,
+            0 | SS_ONSTACK if new.size < libc::MINSIGSTKSZ as u64 => return Err(Errno::NOMEM),
+            0 | SS_ONSTACK => AltStack { flags: new.flags & SS_AUTODISARM, padding: 0, ..new },
+            _ => return Err(Errno::INVAL),
+        };
+        Ok(())
+    }
+}
+
+/// How its Spry tells a twin that the process is wanted at home.
+pub const RECALL: i32 = libc::SIGURG;
+
+pub struct Handlers([Action; 64]);
+
+impl Default for Handlers {
+    fn default() -> Handlers {
+        Handlers([Action::default(); 64])
+    }
+}
+
+impl Handlers {
+    pub fn get(&self, signal: i32) -> Action {
+        self.0[signal as usize - 1]
+    }
+
+    pub fn set(&mut self, signal: i32, action: Action) -> Sys<()> {
+        signal::mirror(signal, &action)?;
+        self.0[signal as usize - 1] = action;
+        Ok(())
+    }
+
+    /// Starts from what `execve` keeps: which signals are ignored.
+    pub fn inherit(&mut self, also_ignored: Set) -> Sys<()> {
+        (!Set::UNBLOCKABLE).iter().try_for_each(|signal| {
+            let handler =
+                if also_ignored.contains(signal) { Action::IGNORE } else { signal::action(signal).handler };
+            self.0[signal as usize - 1].handler = handler;
+            if Set::RESERVED.contains(signal) { signal::mirror(signal, &self.get(signal)) } else { Ok(()) }
+        })
+    }
+
+    pub fn ignored(&self) -> Set {
+        let ignored = Set::ALL.iter().filter(|&signal| self.get(signal).handler == Action::IGNORE);
+        ignored.fold(Set::default(), |set, signal| set | Set::of(signal))
+    }
+
+    pub fn reset_handled(&mut self) -> Sys<()> {
+        let handled: Vec<_> =
+            Set::ALL.iter().filter(|&signal| self.get(signal).handler > Action::IGNORE).collect();
+        handled.into_iter().try_for_each(|signal| self.set(signal, Action::default()))
+    }
+}
+
+pub struct Signals {
+    pub mask: Set,
+    /// The mask to go back to after a call such as `sigsuspend` has been interrupted under another.
+    pub interrupted_mask: Option<Set>,
+    /// The real mask may differ from the program's.
+    pub stale: bool,
+    pub stack: AltStack,
+}
+
+impl Signals {
+    pub fn new(mask: Set) -> Signals {
+        Signals { mask, interrupted_mask: None, stale: true, stack: AltStack::NONE }
+    }
+
+    pub fn set_mask(&mut self, mask: Set) {
+        let mask = mask & !Set::UNBLOCKABLE;
+        self.stale |= std::mem::replace(&mut self.mask, mask) != mask;
+    }
+
+    pub fn on_alternate_stack(&self, sp: u64) -> bool {
+        self.stack.holds(sp)
+    }
+}

@@ -1,0 +1,274 @@
+//! Where the summarised functions are.
+
+pub mod leaf;
+pub mod nested;
+pub mod thunks;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::os::fd::BorrowedFd;
+use std::rc::Rc;
+
+use policy::View;
+use rustc_hash::FxHashMap;
+use summary::{Function, Locator};
+use wire::delta::OpenCall;
+
+use self::nested::Nested;
+use self::thunks::{Thunk, Thunks};
+use crate::memory::Memory;
+use crate::objects::Object;
+use crate::platform::sys::Sys;
+use crate::stderr;
+
+#[derive(Default)]
+pub struct Sites {
+    by_entry: FxHashMap<u64, Rc<Site>>,
+    nested: Nested,
+    allocators: Vec<u64>,
+    pub thunks: Thunks,
+    /// In a twin, by secret: a summary that its owner lists, and that home does not apply in full.
+    unapplied: BTreeMap<String, String>,
+    /// Entries that protect a secret, and match nothing in the object that they name.
+    unmatched: Vec<Rule>,
+    /// By summary: why an object that has a function that it releases is not the library that it is for.
+    lookalikes: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Default)]
+pub struct Site {
+    /// `None` in a static program, which stands for every library.
+    object: Option<String>,
+    pub symbols: Vec<String>,
+    /// The functions of its object that any summary asks for in `defines`.
+    defined: Vec<String>,
+    /// The ways in which it was found, other than by a symbol.
+    locators: Vec<Locator>,
+    pub rules: Vec<Rule>,
+    /// Whether any of them does.
+    pub scrubs: bool,
+    /// For the resolver of a string function, what it is to return instead.
+    pub thunk: Option<Thunk>,
+    /// For `malloc`, its `memalign`.
+    pub aligned: Option<u64>,
+}
+
+/// One function of one summary.
+#[derive(Clone)]
+pub struct Rule {
+    pub summary: String,
+    pub always: bool,
+    pub function: Function,
+    /// The entries of the functions that it names in `within`.
+    pub outer: Vec<u64>,
+}
+
+/// The functions of the summaries that are in force.
+fn rules(view: &View) -> impl Iterator<Item = Rule> {
+    let due: HashSet<_> =
+        view.secrets.keys().flat_map(|it| view.summaries_for(it)).map(|it| &it.name).collect();
+    view.summaries.iter().filter(move |summary| due.contains(&summary.name)).flat_map(|summary| {
+        let functions = summary.functions.iter().cloned();
+        functions.map(|function| Rule {
+            summary: summary.name.clone(),
+            always: summary.always,
+            function,
+            outer: Vec::new(),
+        })
+    })
+}
+
+impl Site {
+    fn is_named_by(&self, function: &Function) -> bool {
+        self.resembles(function) && self.lacks(function).is_none()
+    }
+
+    /// A function that an entry requires of the object, and that the object does not define.
+    fn lacks<'a>(&self, function: &'a Function) -> Option<&'a String> {
+        function.defines.iter().find(|symbol| !self.defined.contains(symbol))
+    }
+
+    fn resembles(&self, function: &Function) -> bool {
+        self.object.as_ref().is_none_or(|name| function.matches_object(name))
+            && function.symbols.iter().any(|symbol| self.symbols.contains(symbol))
+            && function.locator.as_ref().is_none_or(|locator| self.locators.contains(locator))
+    }
+}
+
+impl Sites {
+    pub fn at(&self, entry: u64) -> Option<&Rc<Site>> {
+        self.by_entry.get(&entry)
+    }
+
+    /// Whether an entry of a summary has matched any function.
+    pub fn has(&self, function: &Function) -> bool {
+        self.by_entry.values().any(|site| site.is_named_by(function))
+    }
+
+    /// Hooks the summarised functions of newly mapped code.
+    pub fn find(&mut self, view: &View, object: &Object, file: BorrowedFd, memory: &mut Memory) {
+        self.by_entry.retain(|entry, _| !object.range.contains(entry));
+        self.thunks.forget(&object.range);
+        let (name, rules) = (object.name(), Vec::from_iter(rules(view)));
+        let mut wanted: HashMap<&str, Vec<&Function>> = HashMap::new();
+        for Rule { function, .. } in rules.iter().filter(|rule| rule.function.locator.is_none()) {
+            function.symbols.iter().for_each(|symbol| wanted.entry(symbol).or_default().push(function));
+        }
+        let mut aligned: HashMap<&str, Option<u64>> =
+            rules.iter().filter_map(|rule| Some((rule.function.aligned.as_deref()?, None))).collect();
+        let mut found: BTreeMap<u64, Site> = BTreeMap::new();
+        let required: HashSet<&str> =
+            rules.iter().flat_map(|rule| &rule.function.defines).map(String::as_str).collect();
+        let mut defined = Vec::new();
+        object.each_function(file, |symbol| {
+            if required.contains(symbol.name) {
+                defined.push(symbol.name.to_owned());
+            }
+            if let Some(address) = aligned.get_mut(symbol.name) {
+                *address = Some(symbol.range.start);
+            }
+            let fits = |function: &&Function| {
+                function.exact.is_some() == symbol.is_ifunc
+                    && (symbol.is_static || function.matches_object(&name))
+            };
+            if wanted.get(symbol.name).is_some_and(|functions| functions.iter().any(fits)) {
+                let site = found.entry(symbol.range.start).or_default();
+                site.object = (!symbol.is_static).then(|| name.clone());
+                site.symbols.push(symbol.name.to_owned());
+            }
+        });
+        for Rule { function, .. } in rules.iter().filter(|rule| rule.function.matches_object(&name)) {
+            if let Some(locator) = &function.locator
+                && let Some(entry) = object.find(file, locator)
+            {
+                let site =
+                    found.entry(entry).or_insert(Site { object: Some(name.clone()), ..Site::default() });
+                site.symbols.extend_from_slice(&function.symbols);
+                site.locators.push(locator.clone());
+            }
+        }
+        for (entry, mut site) in found {
+            site.defined.clone_from(&defined);
+            self.note_lookalike(&site, &rules, &name);
+            site.rules = rules.iter().filter(|rule| site.is_named_by(&rule.function)).cloned().collect();
+            site.aligned = site.rules.iter().find_map(|rule| aligned[rule.function.aligned.as_deref()?]);
+            match self.hook(entry, &mut site, memory) {
+                Ok(()) => _ = self.by_entry.insert(entry, Rc::new(site)),
+                Err(errno) => stderr::say(&format!(
+                    "cannot apply the summary of {} in {name}: {errno}",
+                    site.symbols[0]
+                )),
+            }
+        }
+        self.note_unmatched(rules, &name);
+        self.relate(memory);
+    }
+
+    /// Works out what follows from the sites together.
+    pub fn relate(&mut self, memory: &mut Memory) {
+        let symbols =
+            Vec::from_iter(self.by_entry.iter().map(|(&entry, site)| (entry, site.symbols.clone())));
+        for site in self.by_entry.values_mut().map(Rc::make_mut) {
+            site.scrubs = site.rules.iter().any(|rule| rule.function.scrub);
+            for Rule { function, outer, .. } in &mut site.rules {
+                let named =
+                    symbols.iter().filter(|(_, names)| names.iter().any(|it| function.within.contains(it)));
+                *outer = named.map(|&(entry, _)| entry).collect();
+            }
+        }
+        self.nested.reset(&self.by_entry, memory);
+        self.allocators = self
+            .by_entry
+            .iter()
+            .filter(|(_, site)| site.aligned.is_some())
+            .map(|(&entry, _)| entry)
+            .collect();
+    }
+
+    /// Lets tracked code run through the sites that do not apply while just these calls are open.
+    pub fn rest_hooks(&mut self, calls: &[OpenCall], memory: &mut Memory) {
+        self.nested.follow(calls, &mut memory.engine);
+    }
+
+    fn note_lookalike(&mut self, site: &Site, rules: &[Rule], object: &str) {
+        for Rule { summary, function, .. } in rules.iter().filter(|rule| !rule.function.release.is_empty()) {
+            if site.resembles(function)
+                && let (Some(missing), Some(library)) = (site.lacks(function), &function.object)
+            {
+                let symbol = &site.symbols[0];
+                let reason = format!(
+                    "which is safe only with {library}, and the {symbol} in {object} is not known to come from that library, since {missing} is missing; link the program with {library}"
+                );
+                self.lookalikes.insert(summary.clone(), reason);
+            }
+        }
+    }
+
+    fn note_unmatched(&mut self, rules: Vec<Rule>, object: &str) {
+        let is_due = |rule: &Rule| {
+            !rule.always && rule.function.object.is_some() && rule.function.matches_object(object)
+        };
+        let mut unmatched = std::mem::take(&mut self.unmatched);
+        unmatched.extend(rules.into_iter().filter(|rule| is_due(rule) && rule.function.protects()));
+        unmatched.retain(|rule| !self.has(&rule.function));
+        self.unmatched = unmatched;
+    }
+
+    fn hook(&mut self, entry: u64, site: &mut Site, memory: &mut Memory) -> Sys<()> {
+        if let Some(routine) = site.rules.iter().find_map(|rule| rule.function.exact.as_deref()) {
+            site.thunk = Some(self.thunks.add(routine, memory)?);
+        }
+        if site.rules.iter().any(|rule| rule.function.needs_breakpoint()) {
+            return memory.plant_breakpoint(entry);
+        }
+        if site.aligned.is_none() {
+            memory.hook(entry);
+        }
+        Ok(())
+    }
+
+    /// Allocators are hooked only while they may have to isolate, since they are called so often.
+    pub fn allocators(&self) -> &[u64] {
+        &self.allocators
+    }
+
+    /// In a new twin. Only home finds functions, and most calls begin there. So an entry that home's policy
+    /// lacks would neither refuse nor scrub, while the release that relies on it went ahead.
+    pub fn compare(&mut self, homes: &View, own: &View) {
+        let unapplied = |secret: &String| {
+            let applied = Vec::from_iter(homes.releases(secret).flat_map(|summary| &summary.functions));
+            let summary = own
+                .releases(secret)
+                .find(|summary| !summary.functions.iter().all(|it| applied.contains(&it)))?;
+            Some((secret.clone(), summary.name.clone()))
+        };
+        self.unapplied = own.secrets.keys().filter_map(unapplied).collect();
+    }
+
+    /// Why the process may not be given a secret, if it may not.
+    pub fn objection(&self, secret: &str, view: &View) -> Option<String> {
+        let lookalike = view.releases(secret).find_map(|it| self.lookalikes.get_key_value(&it.name));
+        if let Some((summary, reason)) = lookalike {
+            return Some(format!("secret \"{secret}\" lists {summary}, {reason}"));
+        }
+        let is_listed = |rule: &&Rule| view.releases(secret).any(|summary| summary.name == rule.summary);
+        if let Some(Rule { summary, function, .. }) = self.unmatched.iter().find(is_listed) {
+            let symbols = function.symbols.join(" or ");
+            return Some(format!(
+                "secret \"{secret}\" relies on the entry of {summary} for {symbols}, which matches nothing; correct the summary"
+            ));
+        }
+        let (summary, home) = (self.unapplied.get(secret)?, &view.home);
+        Some(format!(
+            "secret \"{secret}\" needs all of the summary {summary}, which {home}'s copy of the policy lacks; make the two agree, and start the program again"
+        ))
+    }
+
+    /// In a new twin: what happens at each site is for this domain's policy to say.
+    pub fn adopt(&mut self, view: &View, memory: &mut Memory) {
+        let rules = Vec::from_iter(rules(view));
+        for site in self.by_entry.values_mut().map(Rc::make_mut) {
+            site.rules = rules.iter().filter(|rule| site.is_named_by(&rule.function)).cloned().collect();
+        }
+        self.relate(memory);
+    }
+}

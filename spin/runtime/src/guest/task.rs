@@ -1,0 +1,213 @@
+//! One thread of the program.
+
+use libc::{SA_RESTART, SYS_get_robust_list};
+use taint::Cpu;
+use taint::layout::{PROGRAM_END, REGISTERS};
+use taint::regs::{self, R8, R9, RAX, RCX, RDI, RDX, RSI, RSP};
+use wire::delta::{OpenCall, Report, Stall, StudiedCall};
+
+use super::process::{Activity, Process};
+use super::signals::Signals;
+use super::sites::{Rule, Site};
+use crate::memory::READ_WRITE;
+use crate::platform::lock::Held;
+use crate::platform::signal::{Action, Set};
+use crate::platform::sys::{self, Sys, extent, syscall};
+use crate::platform::tcb::Tcb;
+
+/// Blocks of tracked code between looks at whether to go native or give way.
+pub const SLICE: u32 = 1 << 14;
+
+pub struct Task {
+    pub process: Held<Process>,
+    pub tcb: &'static Tcb,
+    pub cpu: Cpu,
+    /// As at home, wherever the process is.
+    pub tid: i32,
+    pub signals: Signals,
+    /// Summarised functions that have not returned, outermost first.
+    pub calls: Vec<OpenCall>,
+    /// Under `--study`, the same for every function.
+    pub studied: Vec<StudiedCall>,
+    /// The hook at this address has been dealt with, and the next instruction goes through it.
+    pub passed_hook: Option<u64>,
+    /// Instructions still to be run one at a time, to see which calls a `longjmp` abandons.
+    pub unwinding: u32,
+    /// The word to clear and wake when the thread ends.
+    pub clear_tid: u64,
+    /// A page of the program's that holds labelled registers while other threads run.
+    pub parking: Option<u64>,
+    /// A page of the program's that holds the reply to a call visit, while the library decodes it.
+    pub reply_page: Option<u64>,
+    /// The system call at the instruction pointer is unfinished.
+    pub stall: Option<Stall>,
+    /// A twin's report, and that twin's domain. The run loop acts on it before any thread runs again.
+    pub report: Option<(String, Report)>,
+    pub linger: Linger,
+    pub was_tracked: bool,
+}
+
+/// How long to stay tracked after touching a guarded page. A fault costs about as much as tracking
+/// a few hundred blocks, so each one doubles the stay, and each system call halves it. No clock is
+/// involved: the same run takes the same path.
+pub struct Linger {
+    pub remaining: u32,
+    stay: u32,
+}
+
+impl Linger {
+    pub const SHORTEST: u32 = 256;
+
+    pub fn touched(&mut self) {
+        self.remaining = self.stay;
+        self.stay = (self.stay * 2).min(SLICE);
+    }
+
+    pub fn spent(&mut self, blocks: u32) {
+        self.remaining = self.remaining.saturating_sub(blocks);
+    }
+
+    pub fn paused(&mut self) {
+        *self = Linger { remaining: 0, stay: (self.stay / 2).max(Self::SHORTEST) };
+    }
+}
+
+/// The registers that carry a function's arguments.
+pub const ARGUMENTS: [usize; 6] = [RDI, RSI, RDX, RCX, R8, R9];
+
+impl Task {
+    /// Makes the calling thread a task.
+    pub fn new(mut process: Held<Process>, tcb: &'static Tcb, cpu: Cpu, mask: Set) -> Sys<Task> {
+        tcb.arm()?;
+        let tid = sys::tid();
+        process.threads.entry(tid).or_default();
+        Ok(Task {
+            process,
+            tcb,
+            cpu,
+            tid,
+            signals: Signals::new(mask),
+            calls: Vec::new(),
+            studied: Vec::new(),
+            passed_hook: None,
+            unwinding: 0,
+            clear_tid: 0,
+            parking: None,
+            reply_page: None,
+            stall: None,
+            report: None,
+            linger: Linger { remaining: 0, stay: Linger::SHORTEST },
+            was_tracked: false,
+        })
+    }
+
+    pub fn activity(&mut self) -> &mut Activity {
+        self.process.threads.entry(self.tid).or_default()
+    }
+
+    pub fn sp(&self) -> u64 {
+        self.cpu.gpr[RSP]
+    }
+
+    /// Gives a register a public value.
+    pub fn set_register(&mut self, register: usize, value: u64) {
+        self.cpu.gpr[register] = value;
+        self.process.memory.clear_labels(regs::gpr(register));
+    }
+
+    pub fn needs_tracking(&self) -> bool {
+        self.process.always_track
+            || self.is_studying()
+            || self.linger.remaining > 0
+            || !self.calls.is_empty()
+            || self.passed_hook.is_some()
+            || !self.process.memory.labels().registers_clean()
+    }
+
+    /// Copies the registers and their labels to a page, which is made if need be.
+    pub fn save_registers(&mut self, parking: &mut Option<u64>) -> Sys<u64> {
+        let memory = &mut self.process.memory;
+        let page = match *parking {
+            Some(page) => page,
+            None => *parking.insert(memory.allocate(regs::BYTES as u64, READ_WRITE)?.start),
+        };
+        memory.labels_mut().copy(REGISTERS, page, regs::BYTES as u64);
+        memory.overwrite(page, &self.cpu.flatten())?;
+        Ok(page)
+    }
+
+    pub fn unpark(&mut self, page: u64) -> Sys<()> {
+        let memory = &mut self.process.memory;
+        let mut flat = [0; regs::BYTES];
+        memory.read(page, &mut flat)?;
+        self.cpu.unflatten(&flat);
+        memory.labels_mut().copy(page, REGISTERS, regs::BYTES as u64);
+        memory.erase(extent(page, regs::BYTES as u64))
+    }
+
+    /// When a thread ends or execs, the kernel walks its list of robust mutexes and marks each one.
+    pub fn open_robust_locks(&mut self) {
+        let (mut head, mut size) = (0u64, 0u64);
+        // SAFETY: the kernel writes the two words.
+        let _ = unsafe { syscall!(SYS_get_robust_list, 0, &raw mut head, &raw mut size) };
+        let memory = &self.process.memory;
+        if head != 0 && memory.load::<u64>(head).is_ok_and(|first| first != head) {
+            memory.open(&(0..PROGRAM_END));
+        }
+    }
+
+    /// The handler that is about to run, if one is.
+    pub fn next_handler(&self) -> Option<Action> {
+        let unblocked = self.tcb.caught() & !self.signals.mask;
+        let mut actions = unblocked.iter().map(|signal| self.process.handlers.get(signal));
+        actions.find(|action| action.handler > Action::IGNORE).filter(|_| !self.process.is_abroad())
+    }
+
+    /// Whether a restartable call that a signal has just interrupted is to be made again.
+    pub fn restarts(&self) -> bool {
+        self.next_handler().is_none_or(|action| action.has(SA_RESTART))
+    }
+
+    pub fn is_studying(&self) -> bool {
+        self.process.study.is_on() && self.process.memory.labels().has_admitted()
+    }
+
+    /// Returns from a function that has only just been entered.
+    pub fn turn_away(&mut self, return_address: u64, result: i64) {
+        self.set_register(RAX, result as u64);
+        (self.cpu.rip, self.cpu.gpr[regs::RSP]) = (return_address, self.sp() + 8);
+    }
+
+    pub fn is_isolating(&self) -> bool {
+        self.is_inside(|rule| rule.function.isolates)
+    }
+
+    pub fn hook_allocators(&mut self, hooked: bool) {
+        let process = &mut *self.process;
+        for &entry in process.sites.allocators() {
+            if hooked { process.memory.hook(entry) } else { process.memory.unhook(entry) }
+        }
+    }
+
+    /// Until such a call returns, its frames hold unlabelled traces of secrets. So the thread neither
+    /// heeds a recall nor gives way to a thread that might move the process.
+    pub fn is_scrubbing(&self) -> bool {
+        self.open_sites().any(|site| site.scrubs)
+    }
+
+    pub fn open_sites(&self) -> impl Iterator<Item = &Site> {
+        self.calls.iter().filter_map(|call| self.process.sites.at(call.entry)).map(|site| &**site)
+    }
+
+    /// Whether any open call has a rule that passes a test.
+    pub fn is_inside(&self, test: impl Fn(&Rule) -> bool) -> bool {
+        self.open_sites().any(|site| site.rules.iter().any(&test))
+    }
+
+    /// After a move: the calls that came along return here now.
+    pub fn hook_returns(&mut self) {
+        self.calls.iter().for_each(|call| self.process.memory.hook(call.return_address));
+        self.studied.iter().for_each(|call| self.process.memory.hook(call.return_address));
+        self.hook_allocators(self.is_isolating());
+    }
+}

@@ -1,0 +1,103 @@
+//! What the trace remembers between events.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use serde::Serialize;
+use serde_json::Value;
+use taint::layout::{PAGE, PROGRAM_END};
+
+#[derive(Default)]
+pub struct Census {
+    pub latest: Tally,
+    /// When the next count between moves may be taken.
+    pub due: u64,
+}
+
+#[derive(Default)]
+pub struct Tally(pub BTreeMap<String, Amount>);
+
+#[derive(Default, Serialize)]
+pub struct Amount {
+    bytes: u64,
+    pages: u64,
+    /// The first page that has not been counted.
+    #[serde(skip)]
+    next_page: u64,
+}
+
+impl Tally {
+    /// Places must come in ascending order.
+    pub fn add(&mut self, secrets: &[String], places: Range<u64>) {
+        for secret in secrets {
+            let amount = match self.0.get_mut(secret) {
+                Some(amount) => amount,
+                None => self.0.entry(secret.clone()).or_default(),
+            };
+            amount.bytes = amount.bytes.saturating_add(places.end.saturating_sub(places.start));
+            if places.start < PROGRAM_END {
+                let (first, end) = ((places.start / PAGE).max(amount.next_page), places.end.div_ceil(PAGE));
+                amount.pages += end.saturating_sub(first);
+                amount.next_page = end.max(first);
+            }
+        }
+    }
+
+    pub fn amounts(&self) -> impl Iterator<Item = (&String, u64, u64)> {
+        self.0.iter().map(|(secret, amount)| (secret, amount.bytes, amount.pages))
+    }
+}
+
+#[derive(Default)]
+pub struct Tracer {
+    pub is_on: bool,
+    /// The names that have a `use` event.
+    pub uses: BTreeSet<(Vec<u8>, policy::Use)>,
+    /// The same in a process and its twins, and in no other.
+    pub process: String,
+    pub program: String,
+    /// Lines that wait to be written together.
+    pub lines: RefCell<Vec<u8>>,
+    /// Those that have been written out.
+    pub stacks: BTreeSet<u64>,
+    pub census: Census,
+    pub moving: Moving,
+    pub stretches: Stretches,
+}
+
+/// What is known of the move in hand. Times are in nanoseconds.
+#[derive(Default)]
+pub struct Moving {
+    /// When this copy began to depart, or sent a delta, or received one.
+    pub since: u64,
+    pub planting: u64,
+    pub stack: Vec<u64>,
+    pub instruction: Option<String>,
+    /// The clock in the delta that was last sent.
+    pub monotonic: u64,
+    /// The line for a delta that is being applied.
+    pub arrival: Option<Value>,
+}
+
+#[derive(Default)]
+pub struct Stretches {
+    pub is_tracked: bool,
+    /// When the present stretch began.
+    pub since: u64,
+    /// Short ones just before it.
+    pub short: Sum,
+}
+
+#[derive(Default)]
+pub struct Sum {
+    pub length: u64,
+    pub tracked: u64,
+    pub count: u64,
+}
+
+impl Stretches {
+    pub fn starting(since: u64) -> Stretches {
+        Stretches { since, ..Stretches::default() }
+    }
+}

@@ -1,0 +1,137 @@
+//! Warning of what a policy seems to have missed: a key with no label, or a summary with no function.
+
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+use policy::{Access, Visits};
+use summary::Function;
+
+use super::process::Process;
+use crate::platform::descriptors;
+use crate::platform::sys::extent;
+use crate::stderr::say;
+
+/// How much of each read is searched: enough for a key after a chain of certificates.
+const SEARCHED: u64 = 16 << 10;
+/// The size of an Ed25519 key in DER.
+const SMALLEST_KEY: u64 = 48;
+
+const DER_SEQUENCE: u8 = 0x30;
+const HEADING: &[u8] = b"PRIVATE KEY-----";
+
+static PEM_HEADING: LazyLock<Finder> = LazyLock::new(|| Finder::new(HEADING));
+
+/// What has been said already.
+#[derive(Default)]
+pub struct Warnings {
+    files: BTreeSet<Vec<u8>>,
+    /// By summary, and position in it.
+    functions: BTreeSet<(String, usize)>,
+    buffer: Vec<u8>,
+}
+
+impl Process {
+    fn can_move(&self) -> bool {
+        let view = &self.view;
+        let moving = view.secrets.values().filter(|secret| secret.visits == Visits::Process);
+        view.rules.iter().any(|rule| rule.owner != view.home && rule.access == Access::Migrate)
+            || moving.flat_map(|secret| &secret.readers).any(|reader| *reader != view.home)
+    }
+
+    /// The reads that `warn_of_key` must be shown, if any.
+    pub fn scanner(&self) -> Option<fastpath::ReadScanner> {
+        self.can_move().then(|| fastpath::ReadScanner::new(SMALLEST_KEY..SEARCHED, DER_SEQUENCE, HEADING))
+    }
+
+    /// Looks at what `read` or `pread` has just given the program.
+    pub fn warn_of_key(&mut self, fd: i32, address: u64, length: u64) {
+        let start = extent(address, length.min(SEARCHED));
+        if length < SMALLEST_KEY
+            || !self.can_move()
+            || self.is_abroad()
+            || !self.memory.labels().union(start.clone()).is_public()
+        {
+            return;
+        }
+        let bytes = &mut self.warnings.buffer;
+        bytes.resize((start.end - address) as usize, 0);
+        let is_key = self.memory.read(address, bytes).is_ok() && (has_pem_key(bytes) || is_der_key(bytes));
+        // The runtime's memory goes to every twin, even after the program has erased its own copy.
+        bytes.fill(0);
+        if !is_key {
+            return;
+        }
+        let named = self.descriptors.get(&fd).map(|descriptor| descriptor.path.clone());
+        let path = named.or_else(|| descriptors::path_of(descriptors::program(fd)).ok()).unwrap_or_default();
+        let is_fallback =
+            self.view.rules.iter().flat_map(|rule| &rule.fallback).any(|it| it.as_bytes() == path);
+        let secret = self.view.rule_for_path(&path).and_then(|rule| rule.secret.as_ref());
+        let is_stand_in = secret.is_some_and(|secret| self.view.is_by_calls(secret));
+        if path.starts_with(b"/") && !is_fallback && !is_stand_in && self.warnings.files.insert(path.clone())
+        {
+            say(&format!(
+                "warning: {} looks like a private key, and no rule labels it, so every domain that this process visits can read it; give it a rule with `secret:`",
+                String::from_utf8_lossy(&path)
+            ));
+        }
+    }
+
+    /// Reports the entries of the user's own summaries that have matched nothing: those for an object that
+    /// has just been loaded, or else all of them. A shipped summary that is listed is checked on loading only.
+    pub fn warn_of_summaries(&mut self, loaded: Option<&str>) {
+        let is_due = |function: &Function| {
+            loaded.is_none_or(|name| function.object.is_some() && function.matches_object(name))
+        };
+        let is_listed = |name| self.view.secrets.values().any(|secret| secret.release.contains(name));
+        let summaries = self.view.summaries.iter();
+        for summary in
+            summaries.filter(|summary| summary.is_users() || loaded.is_some() && is_listed(&summary.name))
+        {
+            for (index, function) in summary.functions.iter().enumerate() {
+                if !is_due(function)
+                    || self.sites.has(function)
+                    || !self.warnings.functions.insert((summary.name.clone(), index))
+                {
+                    continue;
+                }
+                let symbols = function.symbols.join(" or ");
+                let cause = match (loaded, &function.object) {
+                    (Some(name), _) => format!("{name} has no function {symbols}"),
+                    (None, Some(object)) => format!("no {object} with {symbols} has been loaded"),
+                    (None, None) => format!("nothing loaded has a function {symbols}"),
+                };
+                say(&format!(
+                    "warning: an entry of the summary {} matches nothing: {cause}; correct its `object` or `symbol`",
+                    summary.name
+                ));
+            }
+        }
+    }
+
+    /// At a refusal or the end, when a summary that has not matched is too late. A process that has had
+    /// no secret, such as a shell that starts the program, needed none.
+    pub fn warn_of_unused_summaries(&mut self) {
+        if self.is_private || !self.secrets.classes.is_empty() {
+            self.warn_of_summaries(None);
+        }
+    }
+}
+
+/// A heading that a line of base64 follows, unlike one that a program merely mentions.
+fn has_pem_key(bytes: &[u8]) -> bool {
+    PEM_HEADING.find_iter(bytes).any(|at| {
+        let body = bytes[at + PEM_HEADING.needle().len()..].trim_ascii_start();
+        let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/".contains(byte);
+        body.starts_with(b"Proc-Type:") || body.get(..40).is_some_and(|line| line.iter().all(is_base64))
+    })
+}
+
+/// A sequence that opens as PKCS#8, PKCS#1 or SEC 1 does.
+fn is_der_key(bytes: &[u8]) -> bool {
+    let [DER_SEQUENCE, rest @ ..] = bytes else { return false };
+    let ([0x82, _, _, body @ ..] | [0x81, _, body @ ..] | [..=0x7f, body @ ..]) = rest else {
+        return false;
+    };
+    matches!(body, [2, 1, 0, 0x30, _, 6, ..] | [2, 1, 0, 2, 0x81 | 0x82, ..] | [2, 1, 1, 4, 28..=66, ..])
+}

@@ -1,0 +1,101 @@
+//! System calls that leave `errno` alone, so that a thread may make them without the process lock.
+
+use std::arch::asm;
+use std::ops::Range;
+
+pub use rustix::io::Errno;
+use taint::layout::PAGE;
+
+/// What a system call gives back.
+pub type Sys<T = u64> = Result<T, Errno>;
+
+/// Makes a system call from arguments of any integer or pointer type.
+macro_rules! syscall {
+    ($number:expr $(, $argument:expr)* $(,)?) => {
+        $crate::platform::sys::raw($number as u64, &[$($argument as u64),*])
+    };
+}
+pub(crate) use syscall;
+
+/// # Safety
+/// The call must not change or unmap memory that Rust code relies on.
+pub unsafe fn raw(number: u64, arguments: &[u64]) -> Sys {
+    let argument = |index: usize| arguments.get(index).copied().unwrap_or(0);
+    let result: i64;
+    // SAFETY: the caller vouches for the call; the instruction itself clobbers only rcx and r11.
+    unsafe {
+        asm!(
+            "syscall",
+            inlateout("rax") number => result,
+            in("rdi") argument(0), in("rsi") argument(1), in("rdx") argument(2),
+            in("r10") argument(3), in("r8") argument(4), in("r9") argument(5),
+            lateout("rcx") _, lateout("r11") _, options(nostack),
+        );
+    }
+    decode(result)
+}
+
+/// Splits the kernel's single return value into result and error.
+pub fn decode(result: i64) -> Sys {
+    match result {
+        -4095..=-1 => Err(Errno::from_raw_os_error(-result as i32)),
+        _ => Ok(result as u64),
+    }
+}
+
+pub fn encode(result: Sys) -> i64 {
+    result.map_or_else(|errno| -i64::from(errno.raw_os_error()), |value| value as i64)
+}
+
+pub fn pid() -> i32 {
+    rustix::process::getpid().as_raw_nonzero().get()
+}
+
+pub fn tid() -> i32 {
+    rustix::thread::gettid().as_raw_nonzero().get()
+}
+
+/// Ends the whole process at once.
+pub fn exit(status: i32) -> ! {
+    // SAFETY: `_exit` runs no handler and does not return.
+    unsafe { libc::_exit(status) }
+}
+
+/// Nanoseconds on one of the kernel's clocks.
+pub fn now(clock: libc::clockid_t) -> u64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is valid for writing.
+    unsafe { libc::clock_gettime(clock, &mut time) };
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+pub fn page_of(address: u64) -> u64 {
+    address & !(PAGE - 1)
+}
+
+/// Rounds up to a page boundary, or to the last one.
+pub fn page_up(address: u64) -> u64 {
+    page_of(address.saturating_add(PAGE - 1))
+}
+
+pub fn extent(start: u64, length: u64) -> Range<u64> {
+    start..start.saturating_add(length)
+}
+
+/// What two ranges have in common, if anything.
+pub fn overlap(a: &Range<u64>, b: &Range<u64>) -> Option<Range<u64>> {
+    Some(a.start.max(b.start)..a.end.min(b.end)).filter(|common| !common.is_empty())
+}
+
+/// The parts of `range` that none of `holes` covers.
+pub fn subtract(range: Range<u64>, holes: impl IntoIterator<Item = Range<u64>>) -> Vec<Range<u64>> {
+    let mut parts = vec![range];
+    for hole in holes {
+        parts = parts
+            .into_iter()
+            .flat_map(|part| [part.start..part.end.min(hole.start), part.start.max(hole.end)..part.end])
+            .filter(|part| !part.is_empty())
+            .collect();
+    }
+    parts
+}

@@ -1,0 +1,110 @@
+//! Secret environment variables.
+//!
+//! The value of such a variable is labelled on the first stack of every program, by its name alone. So
+//! `execve` may pass it on under that name, and the handover need not carry labels.
+
+use std::ffi::{CStr, c_void};
+use std::ops::Range;
+
+use policy::View;
+use taint::layout::PAGE;
+
+use crate::guest::Process;
+use crate::platform::sys::{Sys, extent, page_of, syscall};
+use crate::syscall::Call;
+
+/// More than the runtime uses of the kernel's stack, and no more than the gap that the kernel keeps below it.
+const FIRST_STACK: u64 = 1 << 20;
+
+unsafe extern "C" {
+    /// Where the frames on the kernel's stack end, and its arguments begin.
+    static __libc_stack_end: *mut c_void;
+}
+
+impl Process {
+    /// Labels the secret values in the environment of a program that is about to start at `sp`.
+    /// Gives each variable's name, and where its value is.
+    pub fn label_environment(&mut self, sp: u64) -> Sys<Vec<(Vec<u8>, Range<u64>)>> {
+        let mut labelled = Vec::new();
+        if self.view.secret_variables().next().is_none() {
+            return Ok(labelled);
+        }
+        let arguments: u64 = self.memory.load(sp)?;
+        for (address, entry) in self.entries(sp + 8 * (arguments + 2))? {
+            if let Some((secret, start)) = self.view.secret_variable(&entry) {
+                let label = self.secrets.label_of(|name| name == secret);
+                let value = address + start as u64..address + entry.len() as u64;
+                self.label(value.clone(), label);
+                labelled.push(([b"$", &entry[..start - 1]].concat(), value));
+            }
+        }
+        Ok(labelled)
+    }
+
+    /// If a call is `execve`, what it reads apart from the secret values that will keep their labels.
+    pub fn exec_inputs(&self, call: &Call) -> Option<Vec<Range<u64>>> {
+        let position = match call.number {
+            libc::SYS_execve => 2,
+            libc::SYS_execveat => 3,
+            _ => return None,
+        };
+        if self.is_abroad() {
+            // Only home's policy need name the variables, and the call is judged again there.
+            return Some(Vec::new());
+        }
+        self.view.secret_variables().next()?;
+        // The rest is listed afresh, since an argument may point into a value.
+        let mut arguments = call.arguments;
+        let list = std::mem::take(&mut arguments[position]);
+        let rest = syscalls::describe(call.number as u64, &arguments, &self.memory).ok()?;
+        let (mut inputs, entries) = (Vec::from_iter(rest.reads.iter().cloned()), self.entries(list).ok()?);
+        inputs.push(extent(list, 8 * (entries.len() as u64 + 1)));
+        for (address, entry) in entries {
+            let whole = extent(address, entry.len() as u64 + 1);
+            let value =
+                self.view.secret_variable(&entry).map(|(secret, start)| (secret, address + start as u64));
+            let kept = value.filter(|&(secret, start)| self.holds_only(secret, start..whole.end));
+            inputs.push(address..kept.map_or(whole.end, |(_, start)| start));
+        }
+        Some(inputs)
+    }
+
+    fn holds_only(&self, secret: &str, places: Range<u64>) -> bool {
+        let runs = Vec::from_iter(self.memory.labels().runs(places));
+        self.secrets.names_in(&runs).iter().all(|name| name == secret)
+            && !runs.iter().any(|run| run.label.is_foreign())
+    }
+
+    /// The strings of an environment, each with its address.
+    fn entries(&self, list: u64) -> Sys<Vec<(u64, Vec<u8>)>> {
+        let mut entries = Vec::new();
+        while let address @ 1.. = self.memory.load::<u64>(list.wrapping_add(8 * entries.len() as u64))? {
+            entries.push((address, self.memory.string(address)?));
+        }
+        Ok(entries)
+    }
+}
+
+/// Erases secret values from the stack that the kernel started `spin` on, which every checkpoint includes:
+/// from its environment, and from the frames that handled them.
+///
+/// # Safety
+/// The runtime has one thread, which has left that stack and needs nothing in its frames.
+pub unsafe fn erase_first_stack(view: &View) {
+    if view.secret_variables().next().is_none() {
+        return;
+    }
+    // SAFETY: the kernel's list ends with a null, and its strings are writable. The frames are the caller's
+    // to give up, and `madvise` passes over what is not mapped below them.
+    unsafe {
+        for entry in (0..).map(|index| *libc::environ.add(index)).take_while(|entry| !entry.is_null()) {
+            let text = CStr::from_ptr(entry).to_bytes();
+            if let Some((_, start)) = view.secret_variable(text) {
+                libc::explicit_bzero(entry.add(start).cast(), text.len() - start);
+            }
+        }
+        let end = __libc_stack_end as u64;
+        libc::explicit_bzero(page_of(end) as _, (end % PAGE) as usize);
+        let _ = syscall!(libc::SYS_madvise, page_of(end) - FIRST_STACK, FIRST_STACK, libc::MADV_DONTNEED);
+    }
+}

@@ -1,0 +1,82 @@
+//! What the runtime passes to its successor across `execve`.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::{AsRawFd, RawFd};
+
+use rustix::fs::MemfdFlags;
+use rustix::process::Resource;
+use serde::{Deserialize, Serialize};
+use wire::delta::Descriptor;
+
+use crate::guest::seccomp::Filter;
+use crate::guest::secret_input::SecretInput;
+use crate::guest::study::Detail;
+use crate::loader::Program;
+use crate::memory::limits::Limits;
+use crate::platform::descriptors::Own;
+use crate::platform::signal::Set;
+use crate::platform::sys::{Errno, Sys, syscall};
+
+/// The hidden option with which `spin` runs itself for `execve`. Its value is a descriptor.
+pub const RESUME: &str = "--resume";
+
+/// All that outlives `execve`, and is not the kernel's to keep.
+#[derive(Serialize, Deserialize)]
+pub struct Handover {
+    pub program: Program,
+    pub view: policy::View,
+    pub always_track: bool,
+    pub detail: Detail,
+    /// The program is the one on the command line.
+    pub is_first: bool,
+    pub own: Vec<(Own, RawFd)>,
+    pub descriptors: BTreeMap<RawFd, Descriptor>,
+    pub root: Vec<u8>,
+    pub directory: Option<Vec<u8>>,
+    pub mask: Set,
+    /// Signals that the program ignores, though the runtime handles them.
+    pub ignored: Set,
+    pub filters: Vec<Filter>,
+    pub limits: Limits,
+    pub secret_input: Option<SecretInput>,
+}
+
+impl Handover {
+    pub fn file() -> Sys<File> {
+        rustix::fs::memfd_create("spin-handover", MemfdFlags::empty()).map(File::from)
+    }
+
+    /// Runs `spin` afresh, which reads this from `file`.
+    pub fn restart(mut self, mut file: &File) -> Sys<std::convert::Infallible> {
+        self.own = Own::open().collect();
+        self.own.iter().try_for_each(|(role, _)| role.keep_across_exec(true))?;
+        let json = serde_json::to_vec(&self).map_err(|_| Errno::INVAL)?;
+        self.limits
+            .lifted(Resource::Fsize, || file.write_all(&json))
+            .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+        // The runtime's own C library travels too.
+        let mut settings = Vec::new();
+        self.view.cpu.iter().for_each(|baseline| baseline.impose(&mut settings));
+        let words = ["spin", RESUME, &file.as_raw_fd().to_string()].map(Vec::from).to_vec();
+        let strings = [words, settings].map(|list| Vec::from_iter(list.into_iter().flat_map(CString::new)));
+        let [arguments, environment] = strings
+            .each_ref()
+            .map(|list| Vec::from_iter(list.iter().map(|string| string.as_ptr()).chain([std::ptr::null()])));
+        let (binary, flags) = (Own::Binary.get().ok_or(Errno::BADF)?.as_raw_fd(), libc::AT_EMPTY_PATH);
+        // SAFETY: the strings and both lists end as they must. On success nothing here is left.
+        let result = unsafe {
+            syscall!(
+                libc::SYS_execveat,
+                binary,
+                c"".as_ptr(),
+                arguments.as_ptr(),
+                environment.as_ptr(),
+                flags
+            )
+        };
+        Err(result.err().unwrap_or(Errno::INVAL))
+    }
+}

@@ -1,0 +1,23 @@
+//! Calls that the runtime answers itself, or follows, because it keeps the state that they change.
+
+mod anywhere;
+mod environment;
+mod exec;
+mod fd_table;
+mod fork;
+mod handover;
+mod limits;
+mod mapping;
+mod remap;
+mod thread;
+mod vfork;
+
+pub use self::anywhere::answer_anywhere;
+pub use self::environment::erase_first_stack;
+pub use self::exec::exec;
+pub use self::fd_table::{assign, hide_own_descriptors, is_for_placeholder, renumber, status_flags, update};
+pub use self::fork::clone_task;
+pub use self::handover::{Handover, RESUME};
+pub use self::limits::resource_limit;
+pub use self::mapping::{attach_segment, change_mapping, choose, detach_segment, lock_all};
+pub use self::thread::{arch_prctl, exit_process, exit_thread};

@@ -1,0 +1,75 @@
+//! Telling [the fast path](fastpath) which calls the usual road would simply give to the kernel.
+//!
+//! Only a process with one thread has a fast path. Another thread could label a buffer while the kernel waits to
+//! read it, and stopping the waiter would cut its call short.
+
+use fastpath::FastPath;
+use libc::*;
+use policy::Rule;
+
+use super::{call_number, checks, end_call, kernel};
+use crate::guest::{Process, Task};
+use crate::platform::descriptors::Own;
+use crate::platform::switch;
+use crate::platform::sys::Sys;
+
+/// At home, on the kernel's own descriptors, these leave the runtime nothing to do or to remember.
+#[rustfmt::skip]
+const PLAIN: &[i64] = &[
+    SYS_read, SYS_pread64, SYS_readv, SYS_preadv, SYS_recvfrom,
+    SYS_write, SYS_pwrite64, SYS_writev, SYS_pwritev, SYS_sendto, SYS_sendfile,
+    SYS_lseek, SYS_fstat, SYS_shutdown, SYS_close,
+    SYS_epoll_wait, SYS_epoll_pwait, SYS_getpid,
+];
+
+pub fn new_fast_path() -> FastPath {
+    FastPath::new(switch::MEANS, PLAIN)
+}
+
+impl Process {
+    pub fn fit_fast_path_to_view(&mut self) {
+        let view = &self.view;
+        let start = |rule: &Rule| Some(rule.path()?.fixed_part().trim_end_matches('/').as_bytes().to_vec());
+        // A file that is protected here is known by its inode too, and a closed world lists what has no rule.
+        let by_name_alone =
+            view.allowed.is_none() && !view.rules.iter().any(|rule| view.serves(rule) && rule.protects());
+        self.fast_path.ruled = by_name_alone.then(|| view.rules.iter().filter_map(start).collect());
+        self.fast_path.scanner = self.scanner();
+    }
+}
+
+/// Brings the fast path up to date for a thread that is going native, and says whether it may be used.
+pub fn open_fast_path(task: &mut Task) -> bool {
+    let process = &mut *task.process;
+    let is_filtered = process.threads.values().any(|thread| !thread.filters.is_empty());
+    if process.is_abroad() || process.is_threaded() || is_filtered || process.migration.resolution.is_some() {
+        return false;
+    }
+    if process.secret_input.is_some_and(|input| input.is_shared) {
+        return false;
+    }
+    let fast_path = &mut process.fast_path;
+    // A trace lists the names that are used, and a secret standard input is known by its inode.
+    if !process.root.is_empty() || process.tracer.is_on || process.secret_input.is_some() {
+        fast_path.ruled = None;
+    }
+    if fast_path.ruled.is_some() && fast_path.until != process.policy_version.due() {
+        fast_path
+            .stays_on_root
+            .set(rustix::fs::statfs(c"/").is_ok_and(|root| root.f_type != PROC_SUPER_MAGIC));
+    }
+    let special = process.descriptors.keys().copied().chain(Own::open().map(|(_, fd)| fd));
+    fast_path.special = special.map(|fd| fd as u64).collect();
+    fast_path.locked = process.memory.maybe_locked.clone();
+    (fast_path.until, fast_path.clock_floor) = (process.policy_version.due(), process.migration.monotonic(0));
+    true
+}
+
+/// The fast path has made a call, and either a signal has come or the result needs a closer look.
+pub(super) fn end_fastpath_call(task: &mut Task, result: Sys) {
+    let outcome = match kernel::after_kernel(task, result, false, None) {
+        Ok(fd) if call_number(task) == SYS_openat => checks::screen_opened(task, fd),
+        outcome => outcome,
+    };
+    end_call(task, outcome);
+}

@@ -1,0 +1,148 @@
+//! Following the policy when Spry reloads it, or restarts with another.
+//!
+//! Spry keeps home's view in a file, and a process at home looks at that before a system call, at most once in
+//! each `wire::VIEW_LAG`. It takes a new view whole, with two exceptions:
+//!
+//! - Summaries are applied as code is loaded. A secret that needs others is *barred*: its resources are refused.
+//! - If the process has mapped or been given what is now secret, or its labels would change meaning, it stops.
+
+use std::fs::File;
+use std::io::read_to_string;
+
+use anyhow::{Context, Result, ensure};
+use policy::{Rule, TRIPWIRE, View};
+use rustix::fs::{AtFlags, Mode, OFlags, openat, statat};
+
+use super::checks::{self, open_descriptors};
+use super::{Call, Outcome, deny, remote};
+use crate::guest::{Process, Task};
+use crate::platform::descriptors::{Own, keep_spare};
+use crate::platform::sys::{self, Errno};
+use crate::secrets::{self, may_read};
+use crate::visit;
+
+pub(super) fn follow_policy(task: &mut Task) {
+    if task.process.is_abroad() {
+        return;
+    }
+    let now = sys::now(libc::CLOCK_MONOTONIC_COARSE);
+    if now.abs_diff(task.process.policy_version.looked_at) < wire::VIEW_LAG.as_nanos() as u64 {
+        return;
+    }
+    task.process.policy_version.looked_at = now;
+    task.process.migration.degradations.retell();
+    if let Err(error) =
+        task.process.new_view().and_then(|view| view.map_or(Ok(()), |view| change_policy(task, view)))
+    {
+        visit::stop(task, &format!("the policy has changed, and {error:#}; start the program again"));
+    }
+    if Own::State.get().is_some() {
+        keep_spare();
+    }
+}
+
+fn change_policy(task: &mut Task, view: View) -> Result<()> {
+    let is_new = |rule: &&Rule| !rule.labels().is_empty() && !task.process.view.rules.contains(rule);
+    let added = Vec::from_iter(view.rules.iter().filter(is_new).cloned());
+    task.process.change_view(view)?;
+    if added.is_empty() {
+        return Ok(());
+    }
+    let is_added = |path: &[u8]| added.iter().filter_map(Rule::path).any(|glob| glob.matches(path));
+    let maps = read(Own::Proc, "task/maps").context("its mappings cannot be listed")?;
+    for path in maps.lines().filter_map(|line| Some(line[line.find('/')?..].trim_end_matches(" (deleted)"))) {
+        let alias = || checks::secret_name_of(task, path.as_bytes(), |rule| added.contains(rule));
+        ensure!(!is_added(path.as_bytes()) && alias().is_none(), "it has {path} mapped, which is now secret");
+    }
+    let descriptors = open_descriptors().context("its descriptors cannot be listed")?;
+    for fd in descriptors.into_iter().filter(|&fd| Own::numbered(fd).is_none()) {
+        remote::disarm(task, "read", fd);
+    }
+    Ok(())
+}
+
+pub(super) fn refuse_barred<'a>(
+    task: &mut Task,
+    call: &Call,
+    rules: impl Iterator<Item = &'a Rule>,
+) -> Outcome<()> {
+    let Process { policy_version, view, .. } = &*task.process;
+    let Some(secret) = rules.flat_map(Rule::labels).find(|secret| policy_version.barred.contains(secret))
+    else {
+        return Ok(());
+    };
+    let secret = secrets::describe(view, [&secret]);
+    let reason =
+        format!("{secret} needs summaries that the policy lacked when the program started; start it again");
+    Err(deny(task, call.name(), reason))
+}
+
+impl Process {
+    fn new_view(&mut self) -> Result<Option<View>> {
+        // A trial has no state directory, and one that has been emptied has no Spry.
+        let stat = match Own::State.get().map(|state| statat(state, wire::VIEW_NAME, AtFlags::empty())) {
+            None | Some(Err(Errno::NOENT)) => return Ok(None),
+            Some(stat) => stat.context("Spry's copy of it is out of reach")?,
+        };
+        let stamp = Some((stat.st_ino, stat.st_mtime, stat.st_mtime_nsec));
+        if std::mem::replace(&mut self.policy_version.stamp, stamp) == stamp {
+            return Ok(None);
+        }
+        // Following the policy takes one descriptor at a time, and cannot wait until the program has one free.
+        Own::Spare.close();
+        let view = View::from_json(&read(Own::State, wire::VIEW_NAME).context("it cannot be read")?);
+        Ok(Some(view.ok().context("it comes from another release of Spry")?)
+            .filter(|view| *view != self.view))
+    }
+
+    fn change_view(&mut self, mut view: View) -> Result<()> {
+        let old = &self.view;
+        ensure!(view.domain == old.domain && view.home == old.home, "{} is no longer home", old.home);
+        ensure!(
+            view.secret_variables().all(|name| old.secret_variables().any(|known| known == name))
+                && (view.rule_for_stdin().is_none() || old.rule_for_stdin().is_some()),
+            "a variable or standard input that the program was started with is now secret"
+        );
+        let applied = self.policy_version.applied.get_or_insert_with(|| {
+            old.secrets.keys().flat_map(|secret| old.summaries_for(secret)).cloned().collect()
+        });
+        let is_barred =
+            |secret: &&String| !view.summaries_for(secret).all(|summary| applied.contains(summary));
+        self.policy_version.barred = view.secrets.keys().filter(is_barred).cloned().collect();
+
+        // Stand-ins outlast their secrets.
+        if let Some(tripwire) = old.secrets.get(TRIPWIRE) {
+            view.secrets.insert(TRIPWIRE.to_owned(), tripwire.clone());
+        }
+        if self.is_private {
+            for name in self.secrets.names(self.secrets.label_of(|_| true)) {
+                let is_alike = || view.secrets[&name].public_addresses == old.secrets[&name].public_addresses;
+                ensure!(
+                    may_read(&view, &view.domain, [&name]) && is_alike(),
+                    "it may hold secret {name:?} on the old terms"
+                );
+            }
+        }
+        // Any other process has yet to write a label with one of those bits.
+        self.secrets.assign_bits(&view, self.is_private || self.memory.labels().has_admitted());
+        // Holes may outlast their secret, and must still lead to its owner.
+        for (name, secret) in old.secrets.iter().filter(|(_, secret)| !secret.readers.contains(&old.domain)) {
+            view.secrets.entry(name.clone()).or_insert_with(|| secret.clone());
+        }
+        // The program has chosen its code.
+        view.cpu = old.cpu.clone();
+        self.secrets.configure(&view, &mut self.memory.engine);
+        if self.stand_ins.watched.follow(&view, &mut self.memory) {
+            self.migration.forget_twins();
+        }
+        self.sites.adopt(&view, &mut self.memory);
+        self.view = view;
+        self.fit_fast_path_to_view();
+        Ok(())
+    }
+}
+
+fn read(directory: Own, name: &str) -> std::io::Result<String> {
+    let directory = directory.get().ok_or(Errno::NOENT)?;
+    read_to_string(File::from(openat(directory, name, OFlags::CLOEXEC, Mode::empty())?))
+}

@@ -1,0 +1,147 @@
+//! Calls on a Spry's resource that cannot finish yet.
+//!
+//! No Spry waits for a program. A call that would block *stalls*: the process comes home with the call
+//! unfinished, and waits on the placeholder like any thread in the kernel, so that signals interrupt it and
+//! other threads run. Then the call is made again, from as far as it had got. None of the program's code
+//! runs in between, so no signal can slip in unnoticed.
+
+use std::time::Duration;
+
+use libc::*;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::OFlags;
+use rustix::net::sockopt::{self, Timeout};
+use wire::delta::stall::Next;
+use wire::delta::{Deferred, Resolution, Stall};
+
+use super::placeholders;
+use crate::guest::Task;
+use crate::platform::descriptors::program;
+use crate::platform::signal::{self, Set};
+use crate::platform::switch;
+use crate::platform::sys::Errno;
+use crate::syscall::{Detour, Outcome, SYSCALL_LENGTH, call_name, conclude, dispatch, kernel};
+use crate::visit;
+
+/// How long to leave what no kernel announces: a lock coming free, a FIFO's first reader.
+const PAUSE: Duration = Duration::from_millis(20);
+
+enum Wake {
+    Ready,
+    TimedOut,
+    Signal,
+}
+
+/// What is left for home to do about the calls made since the process was last there.
+pub(super) fn deferred(task: &mut Task) -> &mut Deferred {
+    task.process.migration.report.deferred.get_or_insert_default()
+}
+
+pub fn follow_up(task: &mut Task, Deferred { touched, directory, shared, stall }: Deferred) {
+    touched.into_iter().for_each(|fd| placeholders::settle(task, fd));
+    if directory.is_some() {
+        task.process.directory = directory;
+    }
+    let stored = shared.iter().try_for_each(|span| task.process.memory.write(span.start, &span.data));
+    task.stall = if stored.is_ok() { stall } else { Some(failure(Errno::FAULT)) };
+}
+
+/// The call is unfinished, and the instruction pointer is back at it.
+pub fn begin_stall(task: &mut Task, stall: Stall) {
+    if task.process.is_abroad() {
+        deferred(task).stall = Some(stall);
+        visit::go_home(task, call_name(task).to_owned());
+    } else {
+        task.stall = Some(stall);
+    }
+}
+
+/// Waits until a stalled call can go on, and makes it again. It may stall once more.
+pub fn resume_call(task: &mut Task, stall: Stall) {
+    task.cpu.rip += SYSCALL_LENGTH;
+    let outcome = match wait_out(task, &stall) {
+        Ok(()) => {
+            let Stall { done, origin, .. } = stall;
+            task.process.migration.resolution = Some(Resolution { done, origin, ..Resolution::default() });
+            dispatch(task)
+        }
+        Err(_) if stall.done > 0 => Ok(stall.done),
+        Err(detour) => Err(detour),
+    };
+    conclude(task, outcome);
+}
+
+/// Returns when the call is worth making again, or else says how it ends if it has done nothing yet.
+fn wait_out(task: &mut Task, stall: &Stall) -> Outcome<()> {
+    let would_block = || Detour::Failed(Errno::from_raw_os_error(stall.errno.clamp(1, 4095)));
+    match stall.next() {
+        Next::Repeat => return Ok(()),
+        Next::Return => return Err(would_block()),
+        Next::Wait if stall.fd.is_some_and(is_nonblocking) => return Err(would_block()),
+        Next::Wait => {}
+    }
+    let handle = |task: &Task| stall.fd.and_then(|fd| Some(task.process.descriptors.get(&fd)?.handle));
+    let which = if stall.events & POLLIN as u32 != 0 { Timeout::Recv } else { Timeout::Send };
+    let timeout = stall.fd.and_then(|fd| sockopt::socket_timeout(program(fd), which).ok()?);
+    let awaited = handle(task);
+    let wake = match stall.fd.filter(|_| stall.events != 0) {
+        Some(fd) => wait_for(task, fd, stall.events as i16, timeout),
+        None => wait_for(task, -1, 0, Some(PAUSE)),
+    };
+    match wake {
+        Wake::TimedOut if stall.events != 0 => Err(would_block()),
+        Wake::Signal if task.next_handler().is_none() || task.restarts() && timeout.is_none() => {
+            Err(Detour::Again)
+        }
+        Wake::Signal => Err(Errno::INTR.into()),
+        // Another thread has closed it.
+        _ if handle(task) != awaited => Err(Errno::BADF.into()),
+        _ => Ok(()),
+    }
+}
+
+fn wait_for(task: &mut Task, fd: i32, events: i16, timeout: Option<Duration>) -> Wake {
+    let mut asked = pollfd { fd, events, revents: 0 };
+    // The kernel counts it down.
+    let mut left = timeout.map(|timeout| [timeout.as_secs(), timeout.subsec_nanos().into()]);
+    let arguments =
+        [&raw mut asked as u64, 1, left.as_mut().map_or(0, |left| left.as_mut_ptr() as u64), 0, 0, 0];
+    let tcb = task.tcb;
+    loop {
+        // The runtime's own signals interrupt nothing. `attend` sees to the rest once the call has ended.
+        if tcb.take_attention() | task.signals.stale {
+            task.signals.stale = true;
+            signal::block(task.signals.mask & !Set::RESERVED);
+        }
+        if (tcb.caught() & !task.signals.mask).iter().next().is_some() {
+            return Wake::Signal;
+        }
+        // SAFETY: it is a raw system call, in which the kernel writes to the two locals only.
+        let polled =
+            unsafe { kernel::unlocked(task, || switch::interruptible(tcb, SYS_ppoll as u64, &arguments)) };
+        match polled {
+            Ok(0) => return Wake::TimedOut,
+            Err(Errno::INTR | switch::NOT_STARTED | switch::RESTARTABLE) => {}
+            _ => return Wake::Ready,
+        }
+    }
+}
+
+fn failure(errno: Errno) -> Stall {
+    Stall { next: Next::Return.into(), errno: errno.raw_os_error(), ..Stall::default() }
+}
+
+fn is_nonblocking(fd: i32) -> bool {
+    rustix::fs::fcntl_getfl(program(fd)).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK))
+}
+
+/// Stalls a call that is sure to block, which saves it a trip to be told so.
+pub(super) fn await_input(fd: i32, done: u64) -> Outcome<()> {
+    let placeholder = program(fd);
+    let is_empty = poll(&mut [PollFd::new(&placeholder, PollFlags::IN)], Some(&Timespec::default())) == Ok(0);
+    if is_empty && !is_nonblocking(fd) {
+        let stall = Stall { fd: Some(fd), events: POLLIN as u32, errno: EAGAIN, done, ..Stall::default() };
+        return Err(Detour::Stall(stall));
+    }
+    Ok(())
+}

@@ -1,0 +1,294 @@
+//! Taking a call to the Spry that serves its resource: home prepares a `Resolution`, the process moves to the
+//! owner unless it is there or the call is forwarded, and the call becomes an operation of `local.proto`.
+
+mod blocking;
+mod files;
+mod outage;
+mod placeholders;
+mod shared_buffers;
+mod sockets;
+mod splice;
+mod stdin;
+mod transfer;
+
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+
+use libc::*;
+use wire::delta::{Descriptor, Resolution, Stall};
+use wire::local::call::Op;
+use wire::local::{self, Forward, Reply};
+
+use self::blocking::await_input;
+pub use self::blocking::{begin_stall, follow_up, resume_call};
+pub use self::outage::{OUTAGE, fall_back, note_reached, unanswered};
+use self::placeholders::copy_timeouts;
+pub use self::placeholders::{control_epoll, disarm, receive_messages};
+pub use self::shared_buffers::is_out_of_reach;
+pub use self::sockets::{
+    address_at, address_ranges, family, names_address, route_address, unix_address, unix_path,
+};
+pub use self::stdin::hand_over_stdin;
+pub use self::transfer::payload;
+use super::paths::Target;
+use super::{Call, Detour, Outcome, deny};
+use crate::guest::Task;
+use crate::platform::sys::{self, Errno, syscall};
+use crate::spry::{self, Ask};
+use crate::visit;
+
+pub(super) fn serve(task: &mut Task, call: &Call, mut target: Target) -> Outcome {
+    if let Some(outcome) = answer_without_owner(task, call) {
+        return outcome;
+    }
+    let is_here = stays_for(task, call, &target.owner);
+    if !task.process.is_abroad() {
+        prepare(task, call, &mut target)?;
+    } else if call.resolution.is_none() && (!is_here || needs_resolution(task, call)) {
+        return Err(Detour::Home(cause(call, &target)));
+    }
+    if !is_here {
+        return outage::move_for(task, call, &target.owner, cause(call, &target), target.resolution);
+    }
+    let outcome = perform(task, call, &target);
+    if !task.process.is_abroad() {
+        placeholders::conclude_reservation(task, target.resolution.reserved);
+        let deferred = std::mem::take(blocking::deferred(task));
+        blocking::follow_up(task, deferred);
+    }
+    outcome
+}
+
+fn stays_for(task: &Task, call: &Call, owner: &str) -> bool {
+    owner == task.process.view.domain || call.forwarding.is_some()
+}
+
+/// Calls that are refused, ignored or relayed whatever the resource, and so are not worth a move.
+fn answer_without_owner(task: &mut Task, call: &Call) -> Option<Outcome> {
+    Some(Err(match call.number {
+        SYS_fadvise64 | SYS_readahead => return Some(Ok(0)),
+        SYS_sendfile | SYS_splice | SYS_copy_file_range => return Some(splice::relay(task, call)),
+        SYS_tee => splice::refuse_relay(task, call, call.int(0), call.int(1)),
+        SYS_ioctl if call.arguments[1] != FIONREAD => Errno::NOTTY.into(),
+        SYS_setxattr..=SYS_fremovexattr | SYS_fallocate => Errno::OPNOTSUPP.into(),
+        SYS_execve | SYS_execveat => {
+            deny(task, call.name(), "a file that a rule names cannot be run".to_owned())
+        }
+        _ => return None,
+    }))
+}
+
+/// Whether a call on an open file needs something that only home has.
+fn needs_resolution(task: &Task, call: &Call) -> bool {
+    matches!(call.number, SYS_accept | SYS_accept4) || sockets::names_unix_path(task, call)
+}
+
+/// Does home's part. Reserving comes last, so that nothing can fail and leave a number taken.
+fn prepare(task: &mut Task, call: &Call, Target { owner, open, resolution }: &mut Target) -> Outcome<()> {
+    let moves = !stays_for(task, call, owner);
+    match open {
+        Some((fd, descriptor)) if moves && is_sure_to_read(task, call, descriptor) => {
+            await_input(*fd, resolution.done)?
+        }
+        Some(_) => {}
+        None => resolution.umask = umask(),
+    }
+    if open.is_some() && sockets::names_address(task, call) {
+        resolution.paths = vec![sockets::address(task, call)?];
+    }
+    shared_buffers::stage(task, call, open.as_ref().map(|(_, descriptor)| descriptor), moves, resolution)?;
+    if resolution.socket.is_some() || open.as_ref().is_some_and(|(fd, file)| call.reopens(*fd, file)) {
+        let reserved = resolution.reserved.insert(placeholders::reserve(task, owner, O_CLOEXEC)?);
+        reserved.replaces = Some(call.int(0));
+    } else if let Some(flags) = opening_flags(task, call)? {
+        let reserved = resolution.reserved.insert(placeholders::reserve(task, owner, flags)?);
+        if let Some((listener, _)) = open {
+            // Both are sockets, so this cannot fail.
+            let _ = copy_timeouts(*listener, reserved.fd);
+        }
+    }
+    Ok(())
+}
+
+/// Whether only input can end the call, as opposed to an error that the owner would give at once.
+fn is_sure_to_read(task: &Task, call: &Call, descriptor: &Descriptor) -> bool {
+    if descriptor.listening {
+        return matches!(call.number, SYS_accept | SYS_accept4);
+    }
+    descriptor.socket_type != 0
+        && matches!(transfer::transfer(task, call), Some(Ok(transfer)) if transfer.awaits_input())
+}
+
+/// The flags of a call that makes a new descriptor.
+pub(super) fn opening_flags(task: &Task, call: &Call) -> Outcome<Option<i32>> {
+    Ok(Some(match call.number {
+        SYS_open => call.int(1),
+        SYS_openat => call.int(2),
+        SYS_openat2 if call.arguments[3] < size_of::<open_how>() as u64 => {
+            return Err(Errno::INVAL.into());
+        }
+        SYS_openat2 => task.process.memory.load(call.arguments[2])?,
+        SYS_creat => O_CREAT | O_WRONLY | O_TRUNC,
+        SYS_accept => 0,
+        SYS_accept4 if call.int(3) & !(SOCK_CLOEXEC | SOCK_NONBLOCK) != 0 => {
+            return Err(Errno::INVAL.into());
+        }
+        SYS_accept4 => call.int(3),
+        _ => return Ok(None),
+    }))
+}
+
+/// This domain owns the resource, or the call is forwarded.
+fn perform(task: &mut Task, call: &Call, Target { open, resolution, .. }: &Target) -> Outcome {
+    match (open, &resolution.socket) {
+        (Some((fd, file)), _)
+            if let Some(reserved) = resolution.reserved.filter(|it| it.replaces == Some(*fd)) =>
+        {
+            let file = outage::reopen(task, call, *fd, file, reserved.handle)?;
+            on_descriptor(task, call, *fd, &file, resolution)
+        }
+        (Some((fd, descriptor)), _) => on_descriptor(task, call, *fd, descriptor, resolution),
+        (None, Some(socket)) => sockets::on_new_socket(task, call, socket, resolution),
+        (None, None) => files::on_name(task, call, resolution),
+    }
+}
+
+fn on_descriptor(
+    task: &mut Task,
+    call: &Call,
+    fd: RawFd,
+    descriptor: &Descriptor,
+    resolution: &Resolution,
+) -> Outcome {
+    if descriptor.pollable {
+        touch(task, fd);
+    }
+    let is_directory =
+        descriptor.flags & (libc::O_DIRECTORY | libc::O_PATH | libc::O_ACCMODE) == libc::O_DIRECTORY;
+    let outcome = match transfer::transfer(task, call) {
+        // Its owner is not asked, since it may have called a key's file a directory.
+        Some(Ok(transfer)) if is_directory && !transfer.writes => Err(Errno::ISDIR.into()),
+        Some(transfer) => transfer::carry_out(task, call, descriptor, resolution, transfer?),
+        None => match sockets::on_socket(task, call, fd, descriptor, resolution) {
+            Some(outcome) => outcome,
+            None => files::on_file(task, call, fd, descriptor),
+        },
+    };
+    match outcome {
+        // A lock is waited for even through a descriptor that does not block.
+        Err(Detour::Stall(stall)) if !matches!(call.number, SYS_flock | SYS_fcntl) => {
+            Err(Detour::Stall(Stall { fd: Some(fd), ..stall }))
+        }
+        other => other,
+    }
+}
+
+/// Makes `fd` stand for the file that a reply says is open.
+fn adopt(task: &mut Task, call: &Call, fd: RawFd, reply: Reply, known: Descriptor) -> Descriptor {
+    let keys = &mut task.process.secrets.keys;
+    let new: Vec<_> = reply.keys.into_iter().filter(|key| !keys.contains(key)).collect();
+    keys.extend(new);
+    // A stand-in has come whole, and home's Spry serves it.
+    let forwarding = call.forwarding.clone().filter(|_| reply.stand_in.is_none());
+    let descriptor = Descriptor {
+        owner: forwarding.as_ref().map_or(&task.process.view.domain, |to| &to.owner).clone(),
+        forwarding,
+        handle: reply.result as u64,
+        pollable: reply.pollable,
+        secrets: reply.secrets,
+        ..known
+    };
+    task.process.descriptors.insert(fd, descriptor.clone());
+    touch(task, fd);
+    descriptor
+}
+
+/// Notes that a placeholder is to be settled.
+pub(super) fn touch(task: &mut Task, fd: RawFd) {
+    let touched = &mut blocking::deferred(task).touched;
+    if !touched.contains(&fd) {
+        touched.push(fd);
+    }
+}
+
+/// The domain whose Spry is to perform a call, now that the process need not move for it.
+fn performer(task: &Task, call: &Call) -> String {
+    call.forwarding.as_ref().map_or(&task.process.view.domain, |to| &to.owner).clone()
+}
+
+/// Has the owner perform an operation. Its refusal is reported, and one that would block stalls.
+fn ask(task: &mut Task, call: &Call, handle: u64, op: Op) -> Outcome<Reply> {
+    // The owner judges too, but by then it would have seen the bytes.
+    if let (Some(to), Op::Write(write)) = (&call.forwarding, &op)
+        && let Some(secret) = write.secrets.iter().find(|secret| !to.accepts.contains(secret))
+    {
+        let reason =
+            format!("it would send secret \"{secret}\" to {}; only `accepts:` can allow that", to.owner);
+        return Err(deny(task, call.name(), reason));
+    }
+    ask_of(task, performer(task, call), call, handle, op)
+}
+
+fn ask_of(task: &mut Task, domain: String, call: &Call, handle: u64, op: Op) -> Outcome<Reply> {
+    let operation = local::Call { handle, op: Some(op) };
+    let request = if domain == task.process.view.domain {
+        Ask::Call(operation)
+    } else {
+        Ask::Forward(Forward { domain: domain.clone(), call: Some(operation) })
+    };
+    let (mut reply, _) =
+        spry::reply_to(request, None).map_err(|error| outage::unanswered(task, &domain, &error))?;
+    if !reply.refusal.is_empty() {
+        visit::refuse(task, call.name(), std::mem::take(&mut reply.refusal));
+    }
+    let mut secrets = reply.secrets.iter().chain(reply.labelled.iter().flat_map(|run| &run.secrets));
+    if let Some(reason) = secrets.find_map(|it| task.process.sites.objection(it, &task.process.view)) {
+        return Err(deny(task, call.name(), reason));
+    }
+    match (sys::decode(reply.result), reply.wait) {
+        (Ok(_), _) => Ok(reply),
+        (Err(errno), None) => Err(errno.into()),
+        (Err(errno), Some(events)) => {
+            Err(Detour::Stall(Stall { events, errno: errno.raw_os_error(), ..Stall::default() }))
+        }
+    }
+}
+
+/// For an operation whose result is the call's.
+fn simple(task: &mut Task, call: &Call, handle: u64, op: Op) -> Outcome {
+    Ok(ask(task, call, handle, op)?.result as u64)
+}
+
+/// Asks home's Spry something that is not an operation on a resource.
+pub(super) fn consult(
+    task: &mut Task,
+    ask: Ask,
+    fd: Option<BorrowedFd>,
+) -> Outcome<(Reply, Option<OwnedFd>)> {
+    let peer = if let Ask::Reserve(owner) = &ask { owner } else { &task.process.view.domain }.clone();
+    let (reply, fd) = spry::reply_to(ask, fd).map_err(|error| outage::unanswered(task, &peer, &error))?;
+    sys::decode(reply.result)?;
+    Ok((reply, fd))
+}
+
+/// For a call that has asked not to wait: a stall is its error.
+fn impatient(detour: Detour) -> Detour {
+    match detour {
+        Detour::Stall(stall) => Errno::from_raw_os_error(stall.errno).into(),
+        other => other,
+    }
+}
+
+/// For the trace.
+fn cause(call: &Call, target: &Target) -> String {
+    let name =
+        target.open.as_ref().map(|(_, descriptor)| &descriptor.path).or(target.resolution.paths.first());
+    let name = name.filter(|name| name.starts_with(b"/"));
+    format!("{} {}", call.name(), name.map_or("a socket".into(), |name| String::from_utf8_lossy(name)))
+}
+
+fn umask() -> u32 {
+    // SAFETY: the mask is put back. Other threads' calls wait for the process lock meanwhile.
+    unsafe {
+        syscall!(SYS_umask, 0o077).inspect(|&mask| _ = syscall!(SYS_umask, mask)).unwrap_or(0o077) as u32
+    }
+}

@@ -1,0 +1,119 @@
+//! Calls on a peer's resource while that peer cannot be reached.
+
+use std::os::fd::RawFd;
+
+use libc::*;
+use policy::Rule;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use wire::delta::stall::Next;
+use wire::delta::{Descriptor, Resolution, Stall};
+use wire::local::Open;
+use wire::local::call::Op;
+
+use super::{adopt, ask, opening_flags, placeholders};
+use crate::guest::{Process, Task};
+use crate::platform::descriptors::program;
+use crate::platform::sys::Errno;
+use crate::spry::Setback;
+use crate::syscall::{Call, Detour, Outcome, SYSCALL_LENGTH, call_name};
+use crate::visit::{self, Missed};
+
+pub const OUTAGE: Errno = Errno::HOSTDOWN;
+
+impl Call {
+    /// Whether it appends to a file that went with a link or a Spry. Only such a file has no position to lose.
+    pub(super) fn reopens(&self, fd: RawFd, file: &Descriptor) -> bool {
+        let is_log = !file.pollable && file.flags & (O_ACCMODE | O_APPEND) == O_WRONLY | O_APPEND;
+        let is_cut_off = || {
+            let placeholder = program(fd);
+            poll(&mut [PollFd::new(&placeholder, PollFlags::empty())], Some(&Timespec::default())) == Ok(1)
+        };
+        matches!(self.number, SYS_write | SYS_writev) && is_log && is_cut_off()
+    }
+}
+
+/// Opens a file again by its name, for the same descriptor.
+pub(super) fn reopen(
+    task: &mut Task,
+    call: &Call,
+    fd: RawFd,
+    file: &Descriptor,
+    handle: u64,
+) -> Outcome<Descriptor> {
+    let open = Open { path: file.path.clone(), flags: file.flags, mode: 0 };
+    let reply = ask(task, call, handle, Op::Open(open)).map_err(|detour| match detour {
+        Detour::Failed(Errno::NOENT) => Errno::STALE.into(),
+        other => other,
+    })?;
+    Ok(adopt(task, call, fd, reply, file.clone()))
+}
+
+/// Moves to where a call is to be made again, or else says how it ends here.
+pub(super) fn move_for(
+    task: &mut Task,
+    call: &Call,
+    to: &str,
+    cause: String,
+    resolution: Resolution,
+) -> Outcome {
+    let (done, origin) = (resolution.done, resolution.origin.clone());
+    let reserved = resolution.reserved.filter(|_| !task.process.is_abroad());
+    task.process.migration.resolution = Some(resolution);
+    task.cpu.rip -= SYSCALL_LENGTH;
+    let moved = visit::try_move(task, to, cause, false);
+    placeholders::conclude_reservation(task, reserved);
+    let Err(missed) = moved else { return Err(Detour::Jumped) };
+    task.cpu.rip += SYSCALL_LENGTH;
+    let (errno, reason) = match missed {
+        Missed::Again => {
+            return Err(Detour::Stall(Stall { next: Next::Repeat.into(), done, origin, ..Stall::default() }));
+        }
+        Missed::Down(reason) => (OUTAGE, reason),
+        Missed::Unfit(errno, reason) => (errno, reason),
+    };
+    visit::report_outage(task, call.name(), to, reason);
+    if done > 0 { Ok(done) } else { Err(errno.into()) }
+}
+
+/// The error for a call whose request to Spry came to nothing. Any but a setback ends the process.
+pub fn unanswered(task: &mut Task, peer: &str, error: &anyhow::Error) -> Errno {
+    match error.downcast_ref::<Setback>().filter(|_| !task.process.is_abroad()) {
+        Some(setback) => visit::report_outage(task, call_name(task), peer, setback.reason.clone()),
+        None => visit::abandon(task, error),
+    }
+    OUTAGE
+}
+
+/// Points a call that only reads a file, named as its rule has it, to the rule's `fallback`.
+pub fn fall_back(task: &mut Task, call: &mut Call, name: Option<Vec<u8>>) -> Outcome<()> {
+    let opening = opening_flags(task, call)?;
+    let only_reads = match opening {
+        Some(flags) => flags & (O_ACCMODE | O_CREAT | O_TRUNC) == O_RDONLY,
+        None => matches!(
+            call.number,
+            SYS_stat | SYS_lstat | SYS_newfstatat | SYS_statx | SYS_access | SYS_faccessat | SYS_faccessat2
+        ),
+    };
+    let rule = name.as_ref().and_then(|name| task.process.view.rule_for_path(name)).filter(|_| only_reads);
+    let (Some(Rule { owner, fallback: Some(fallback), .. }), [argument]) = (rule, &call.effects.paths[..])
+    else {
+        return Err(OUTAGE.into());
+    };
+    call.rename(argument.position, fallback.clone().into_bytes());
+    if let Some(name) = name.filter(|_| opening.is_some()) {
+        let file = String::from_utf8_lossy(&name);
+        let reason = format!("the fallback for {file} was read; reload the program once {owner} is up");
+        let owner = owner.clone();
+        task.process.migration.degradations.add(&owner, Some(&name), reason);
+    }
+    Ok(())
+}
+
+/// At home, after a call on a name has got through to the name's owner.
+pub fn note_reached(task: &mut Task, call: &Call, name: &[u8]) {
+    let opens = matches!(call.number, SYS_open | SYS_openat | SYS_openat2);
+    let Process { view, migration, .. } = &mut *task.process;
+    if let Some(rule) = view.rule_for_path(name).filter(|_| opens) {
+        migration.degradations.reopened(&rule.owner, name);
+    }
+}

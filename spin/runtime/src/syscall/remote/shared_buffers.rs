@@ -1,0 +1,75 @@
+//! Public bytes that a call moves between a peer's resource and a shared mapping, which stays at home.
+//! They travel beside the process, one piece a move.
+
+use std::ops::Range;
+
+use wire::delta::{Descriptor, Resolution, Span};
+
+use super::{blocking, transfer};
+use crate::guest::Task;
+use crate::platform::sys::{Errno, Sys, subtract};
+use crate::syscall::{Call, Outcome, deny};
+use crate::visit;
+
+/// At home: adds to a `Resolution` what the call will write, but the owner could not reach.
+pub(super) fn stage(
+    task: &mut Task,
+    call: &Call,
+    file: Option<&Descriptor>,
+    moves: bool,
+    resolution: &mut Resolution,
+) -> Outcome<()> {
+    let transfer = transfer::transfer(task, call).transpose()?.unwrap_or_default();
+    if let Some(file) = file.filter(|_| !transfer.writes) {
+        keep_out_of_shared_memory(task, call, &transfer.buffers, &file.secrets)?;
+    }
+    if !moves {
+        return Ok(());
+    }
+    let memory = &task.process.memory;
+    let touched = call.effects.reads.iter().chain(&call.effects.writes);
+    let mut others = touched.flat_map(|range| subtract(range.clone(), transfer.buffers.iter().cloned()));
+    let mut shared = transfer.piece(resolution.done);
+    shared.retain(|part| transfer.writes && memory.is_shared(part));
+    // A buffer may run on from a shared mapping into a private one.
+    let has_labels = shared.iter().any(|part| !memory.labels().union(part.clone()).is_public());
+    if has_labels || others.any(|range| memory.is_shared(&range)) {
+        let reason =
+            "only public data can pass between shared memory and a peer; use private memory for the rest";
+        visit::refuse(task, call.name(), reason.to_owned());
+        return Err(Errno::FAULT.into());
+    }
+    for part in shared {
+        resolution.staged.push(Span { start: part.start, data: memory.bytes(&part)? });
+    }
+    Ok(())
+}
+
+pub(super) fn keep_out_of_shared_memory(
+    task: &mut Task,
+    call: &Call,
+    buffers: &[Range<u64>],
+    secrets: &[String],
+) -> Outcome<()> {
+    if secrets.is_empty() || !buffers.iter().any(|buffer| task.process.memory.is_shared(buffer)) {
+        return Ok(());
+    }
+    let secrets = crate::secrets::describe(&task.process.view, secrets);
+    Err(deny(task, call.name(), format!("it would put bytes of {secrets} in shared memory")))
+}
+
+pub fn is_out_of_reach(task: &Task, range: &Range<u64>) -> bool {
+    task.process.is_abroad() && task.process.memory.is_shared(range)
+}
+
+pub(super) fn bytes_or_staged(task: &Task, range: &Range<u64>, resolution: &Resolution) -> Sys<Vec<u8>> {
+    if !is_out_of_reach(task, range) {
+        return task.process.memory.bytes(range);
+    }
+    let is_it = |span: &&Span| span.start == range.start && span.data.len() as u64 == range.end - range.start;
+    Ok(resolution.staged.iter().find(is_it).ok_or(Errno::FAULT)?.data.clone())
+}
+
+pub(super) fn leave_for_home(task: &mut Task, start: u64, bytes: &[u8]) {
+    blocking::deferred(task).shared.push(Span { start, data: bytes.to_vec() });
+}

@@ -1,0 +1,12 @@
+//! Visits to a peer: by a `call`, or by moving the `process`. `report` has the refusals and stops, which a twin takes home.
+
+mod call;
+mod process;
+mod report;
+
+pub use self::call::{arms_tripwire, at_binding, note_tripwire_users, tripwire_reason, warn_of_stand_in};
+pub use self::process::{
+    Missed, abandon, ask_home_for, fetch_for_reader, go_home, go_to_bytes, report_outage, seek_bytes,
+    try_move,
+};
+pub use self::report::{clear_release, die, refuse, stop, tell_of_report};

@@ -1,0 +1,176 @@
+//! Taking labelled bytes out of a process that leaves, and putting them back when it arrives.
+//!
+//! On arrival a domain fills every hole that it holds the bytes for, so on leaving it can replace
+//! its snapshot whole. Whether any value changed meanwhile never shows.
+//!
+//! Each labelled byte has one holder. Bytes change hands in a parcel that rides with their class: in
+//! the clear if the destination may read them, or sealed for a reader that the process goes to later.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use prost::Message;
+use taint::{Label, Run, regs};
+use wire::delta::{self, Class, Labelling, Snapshot, Span};
+
+use crate::guest::Process;
+use crate::platform::sys::extent;
+use crate::secrets::{class_of, may_read, origin, origin_place};
+use crate::spry;
+
+type Registers = [u8; regs::BYTES];
+
+impl Process {
+    /// Leaves memory and `registers` with zeroes for labelled bytes, and with no labels. Bytes go to the
+    /// destination if it may read them, else to `recipient` if it may; the others stay in `secrets.held`.
+    pub(super) fn redact(
+        &mut self,
+        to: &str,
+        recipient: Option<&str>,
+        registers: &mut Registers,
+    ) -> Result<Labelling> {
+        let (mut labelling, mut held) = (Labelling::default(), Snapshot::default());
+        // By label and old class: the new class, and its parcel if it changes hands.
+        let mut classes: BTreeMap<(u8, u32), (u32, Option<Snapshot>)> = BTreeMap::new();
+        for run in self.memory.labels().all_runs() {
+            let (class, parcel) = classes.entry((run.label.0, class_of(run.origin))).or_insert_with(|| {
+                let (class, changes_hands) = self.classify(&run, to, recipient);
+                labelling.classes.push(class);
+                (labelling.classes.len() as u32 - 1, changes_hands.then(Snapshot::default))
+            });
+            let mut shift = 0;
+            if run.label.is_foreign() {
+                shift = origin_place(run.origin).wrapping_sub(run.start) as i64;
+            } else {
+                let span = Span { start: run.start, data: self.take(run.places(), registers)? };
+                held.labels.extend(parcel.is_none().then_some(run.label.0));
+                parcel.as_mut().unwrap_or(&mut held).spans.push(span);
+            }
+            labelling.runs.push(delta::Run { place: run.start, length: run.length, class: *class, shift });
+            self.memory.clear_labels(run.places());
+        }
+        for (index, parcel) in classes.into_values().filter_map(|(index, parcel)| Some((index, parcel?))) {
+            let class = &mut labelling.classes[index as usize];
+            class.parcel = parcel.encode_to_vec();
+            if class.holder != to {
+                class.parcel = spry::seal(&class.holder, std::mem::take(&mut class.parcel))?;
+                class.sealer = self.view.domain.clone();
+            }
+        }
+        if !held.spans.is_empty() {
+            held.secrets = self.secrets.readable.clone();
+        }
+        self.secrets.held = Some(held);
+        Ok(labelling)
+    }
+
+    /// A run's class from now on, and whether this domain gives its bytes away.
+    fn classify(&self, run: &Run, to: &str, recipient: Option<&str>) -> (Class, bool) {
+        if let Some(class) = self.secrets.class(run) {
+            return (class.clone(), false);
+        }
+        let secrets = self.secrets.names(run.label);
+        let taker = [to].into_iter().chain(recipient).find(|domain| may_read(&self.view, domain, &secrets));
+        let holder = taker.unwrap_or(&self.view.domain).to_owned();
+        (
+            Class { secrets, holder, parts: self.secrets.parts(run).into(), ..Class::default() },
+            taker.is_some(),
+        )
+    }
+
+    pub(super) fn refill(&mut self, mut labelling: Labelling, registers: &mut Registers) -> Result<()> {
+        let held = self.recover(&mut labelling.classes)?;
+        let parcels =
+            labelling.classes.iter_mut().map(|class| self.open_parcel(class)).collect::<Result<Vec<_>>>()?;
+        for run in labelling.runs {
+            let class = labelling.classes.get(run.class as usize).context("a label has no class")?;
+            let (places, source) = (extent(run.place, run.length), run.place.wrapping_add_signed(run.shift));
+            let exists = if is_register(&places) {
+                places.end <= regs::ALL.end
+            } else {
+                self.memory.mappings.covers(&places)
+            };
+            ensure!(exists && source == origin_place(source), "a label is on memory that does not exist");
+            if !class.is_held_by(&self.view.domain) {
+                let origin = origin(run.class, source);
+                self.memory.freeze_title(&places);
+                self.memory.labels_mut().set(Run {
+                    start: run.place,
+                    length: run.length,
+                    label: Label::FOREIGN,
+                    origin,
+                });
+                continue;
+            }
+            let snapshot = parcels[run.class as usize].as_ref().unwrap_or(&held);
+            let label = self.secrets.label(&class.secrets).filter(|label| !label.is_public());
+            let label = label.map(|label| Label(label.0 | class.parts as u8 & self.secrets.part_bits()));
+            self.label(places.clone(), label.context("it brings a secret that this domain may not read")?);
+            let bytes = gather(snapshot, extent(source, run.length))
+                .context("the vault lacks bytes that it should hold")?;
+            match is_register(&places) {
+                true => registers[regs::offsets(places)].copy_from_slice(&bytes),
+                false => self.memory.poke(places.start, &bytes)?,
+            }
+        }
+        self.secrets.classes = labelling.classes;
+        Ok(())
+    }
+
+    /// The bytes that stayed here. A class whose secret has been withdrawn meanwhile is lost from now on.
+    fn recover(&mut self, classes: &mut [Class]) -> Result<Snapshot> {
+        let domain = &self.view.domain;
+        let mut kept =
+            classes.iter_mut().filter(|class| class.is_held_by(domain) && class.parcel.is_empty()).peekable();
+        let held = match self.secrets.held.take() {
+            None if kept.peek().is_some() => Snapshot::decode(&*spry::fetch_snapshot()?)?,
+            held => held.unwrap_or_default(),
+        };
+        for class in kept.filter(|class| class.secrets.iter().any(|secret| held.withdrawn.contains(secret))) {
+            class.lost = true;
+        }
+        Ok(held)
+    }
+
+    /// Takes the parcel out of a class, if it has one for this domain.
+    fn open_parcel(&self, class: &mut Class) -> Result<Option<Snapshot>> {
+        if !class.is_held_by(&self.view.domain) || class.parcel.is_empty() {
+            return Ok(None);
+        }
+        let parcel = std::mem::take(&mut class.parcel);
+        let parcel = if class.sealer.is_empty() { parcel } else { spry::unseal(&class.sealer, parcel)? };
+        Ok(Some(Snapshot::decode(&*parcel)?))
+    }
+
+    /// Gives the bytes at some places, and leaves zeroes.
+    fn take(&self, places: Range<u64>, registers: &mut Registers) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; (places.end - places.start) as usize];
+        if is_register(&places) {
+            registers[regs::offsets(places)].swap_with_slice(&mut bytes);
+        } else {
+            self.memory.peek(places.start, &mut bytes)?;
+            self.memory.poke(places.start, &vec![0; bytes.len()])?;
+        }
+        Ok(bytes)
+    }
+}
+
+fn is_register(places: &Range<u64>) -> bool {
+    places.start >= regs::ALL.start
+}
+
+/// The bytes that a snapshot has for a range, if it has them all.
+fn gather(snapshot: &Snapshot, wanted: Range<u64>) -> Option<Vec<u8>> {
+    let first = snapshot.spans.partition_point(|span| span.start <= wanted.start).checked_sub(1)?;
+    let (mut bytes, length) = (Vec::new(), (wanted.end - wanted.start) as usize);
+    for span in &snapshot.spans[first..] {
+        let skipped = (wanted.start + bytes.len() as u64).checked_sub(span.start)?;
+        let rest = span.data.get(skipped as usize..)?;
+        bytes.extend_from_slice(&rest[..rest.len().min(length - bytes.len())]);
+        if bytes.len() == length {
+            return Some(bytes);
+        }
+    }
+    None
+}
