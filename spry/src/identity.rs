@@ -5,8 +5,7 @@ use std::io::Read;
 use anyhow::{Context, Result, ensure};
 use channel::{PublicKey, SecretKey};
 use policy::Policy;
-
-use crate::root::Origin;
+use spry_common::Origin;
 
 pub fn read_key(source: impl Read) -> Result<SecretKey> {
     let mut line = Vec::new();

@@ -8,8 +8,9 @@
 use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
+use spry_common::Locked;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
@@ -91,7 +92,7 @@ where
 }
 
 pub fn is_backed_up(user: u32) -> bool {
-    queues().get(&user).is_some_and(|queue| queue.strong_count() >= MOST_JOBS)
+    QUEUES.locked().get(&user).is_some_and(|queue| queue.strong_count() >= MOST_JOBS)
 }
 
 /// Waits for a user's jobs so far to have started, if there are too many. Cancel-safe.
@@ -102,15 +103,11 @@ pub async fn await_room(user: u32) {
 }
 
 fn queue(user: u32) -> Arc<Semaphore> {
-    let mut queues = queues();
+    let mut queues = QUEUES.locked();
     queues.get(&user).and_then(Weak::upgrade).unwrap_or_else(|| {
         let queue = Arc::new(Semaphore::new(TURNS));
         queues.retain(|_, other| other.strong_count() > 0);
         queues.insert(user, Arc::downgrade(&queue));
         queue
     })
-}
-
-fn queues() -> MutexGuard<'static, BTreeMap<u32, Weak<Semaphore>>> {
-    QUEUES.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -2,8 +2,10 @@
 
 use std::fmt::Arguments;
 use std::io::{self, Write};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
+
+use spry_common::Locked;
 
 /// How many lines one `Throttle` lets through in each period.
 const BURST: u32 = 100;
@@ -37,7 +39,7 @@ pub struct Throttle(Mutex<Option<(Instant, u32)>>);
 
 impl Throttle {
     pub fn log(&self, line: Arguments) {
-        let mut period = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut period = self.0.locked();
         period.take_if(|(start, _)| start.elapsed() >= PERIOD);
         let (_, lines) = period.get_or_insert_with(|| (Instant::now(), 0));
         *lines = lines.saturating_add(1);

@@ -1,39 +1,34 @@
-//! Spry, the daemon that serves one domain.
+//! Spry, the daemon that serves one domain. This crate is its main process, and `spry-root` its root process.
 //!
 //! The main process has no privilege. It runs on one thread, as one task a process and one a link, so a move
 //! crosses no thread. CRIU, hashing and waiting for a flush go to the blocking pool. Open disk files are read
-//! and written in place.
+//! and written in place. Each row uses only those beneath it:
 //!
-//! - `home` serves the processes that started here, and `visitor` those that come from home.
-//! - `controls` limits and logs what is done with this domain's secrets.
-//! - `keys` has the executor, a process that holds the keys that are used by calls.
-//! - `peers` keeps the links between domains.
-//! - `reload` puts a policy into force, and `operator` reports to whoever runs Spry.
-//! - `root` is a second process, for what needs privilege.
-//! - `resources` performs calls on the files and sockets that the policy gives this domain.
+//! 1. `commands`, and `daemon`: start-up, reloading, making links, and the admin socket.
+//! 2. The two roles: `home` serves the processes that started here, and `owner` those that come from home.
+//! 3. `domain`: the state that both roles have.
+//! 4. `resources` (calls on files and sockets), `controls` (limits and the audit log), `peers` (hosts and links),
+//!    and the clients of the two other processes, `executor_client` and `root_client`.
+//! 5. The other modules, which are small, and `spry-common`.
 
-mod account;
-mod attest;
+mod commands;
 mod connection;
 mod controls;
 mod daemon;
-mod digest;
 mod domain;
 mod edges;
+mod executor_client;
 mod home;
 mod identity;
-mod keys;
 mod lent;
 mod logging;
-mod operator;
+mod owner;
 mod peers;
-mod reload;
 mod resources;
-mod root;
-mod rules;
+mod root_client;
 mod state;
-mod update;
-mod visitor;
+mod tasks;
+mod users;
 
 use std::alloc::System;
 use std::io::{self, Write};
@@ -46,9 +41,9 @@ use rustix::fs::{FileType, Mode};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use zeroizing_alloc::ZeroAlloc;
 
+use self::commands::{attest, digest, doctor, sign};
+use self::daemon::admin::Target;
 use self::identity::read_key;
-use self::logging::log;
-use self::operator::Target;
 
 /// Snapshots and the contents of secret files pass through buffers that libraries make and free.
 /// Wiping every freed block covers them all.
@@ -66,7 +61,7 @@ enum Command {
     /// Print the digests of a program, its libraries and spin, for a secret's `code`
     Digest(digest::Digest),
     /// Make standard input into a signed update for a guarded file
-    Sign(update::Sign),
+    Sign(sign::Sign),
     /// Print a signed statement of a file's hash and rule
     Attest(attest::Attest),
     /// Check the statement on standard input
@@ -74,7 +69,7 @@ enum Command {
     /// Serve one domain of a policy
     Serve(daemon::Serve),
     /// List or verify the audit log
-    Audit(controls::Listing),
+    Audit(commands::audit::Listing),
     /// Show a running Spry's peers, processes, twins and moves
     Status {
         #[command(flatten)]
@@ -99,7 +94,7 @@ enum Command {
     Trial(daemon::Trial),
     /// Check the images on standard input, for the root process
     #[command(hide = true)]
-    CheckImages(root::Checker),
+    CheckImages(spry_root::Checker),
     /// Hold keys and sign with them, for the Spry on standard input
     #[command(hide = true)]
     Executor,
@@ -142,10 +137,10 @@ fn run(command: Command) -> Result<()> {
         Command::Status { target, json } => target.show_status(json),
         Command::Reload(target) => target.reload(),
         Command::Schema { included } => Ok(io::stdout().write_all(policy::json_schema(included).as_bytes())?),
-        Command::Doctor(target) => operator::doctor::examine(&target),
+        Command::Doctor(target) => doctor::examine(&target),
         Command::Trial(options) => daemon::trial(options),
         Command::CheckImages(checker) => checker.run(),
-        Command::Executor => keys::run_executor(),
+        Command::Executor => executor_client::run_executor(),
     }
 }
 

@@ -9,13 +9,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::Access;
+use spry_common::Account;
 use tokio::net::UnixListener;
-
-use crate::account::Account;
 
 pub const SOCKET: &str = wire::SOCKET_NAME;
 pub const CONTROL: &str = "spry.control";
 pub const WORK: &str = "spry.work";
+pub const FILES: &str = "spry.work/files";
 pub const VAULT: &str = "spry.vault";
 pub const AUDIT: &str = "spry.audit";
 pub const LEDGER: &str = "spry.ledger";
@@ -97,6 +97,11 @@ impl Drop for State {
 
 pub fn make_private(dir: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(dir)
+}
+
+/// Like `make_private`, with the directory named in the error.
+pub fn ensure_private(dir: &Path) -> Result<()> {
+    make_private(dir).with_context(|| format!("cannot make {}", dir.display()))
 }
 
 /// Why files cannot be made in a directory, with the remedy.

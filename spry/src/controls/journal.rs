@@ -1,20 +1,22 @@
 //! The audit log on the event loop. Appending is done in place, and waiting for the disk elsewhere.
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
 use audit::{Event, Log};
 use channel::SecretKey;
+use spry_common::Locked;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
-use crate::log;
+use crate::logging::log;
 
 /// How long an entry waits before it is flushed, and the head vouches for it.
-const SETTLING: Duration = Duration::from_secs(1);
+const FLUSH_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Journal {
     log: Log,
@@ -52,7 +54,7 @@ impl Journal {
     }
 
     async fn settle(self: Arc<Self>) {
-        tokio::time::sleep(SETTLING).await;
+        tokio::time::sleep(FLUSH_DELAY).await;
         spawn_blocking(move || {
             self.is_due.store(false, SeqCst);
             self.log.settle().unwrap_or_else(|error| self.complain(&error));
@@ -61,7 +63,7 @@ impl Journal {
 
     fn complain(&self, error: &anyhow::Error) {
         let cause = error.root_cause().to_string();
-        let mut latest = self.complaint.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut latest = self.complaint.locked();
         if *latest != cause {
             log(format_args!("cannot write to the audit log, and refuses whatever it cannot log: {error:#}"));
             *latest = cause;

@@ -6,7 +6,7 @@
 //! bind a hostile peer too.
 
 mod journal;
-mod listing;
+
 mod rate;
 
 use std::collections::BTreeSet;
@@ -16,20 +16,18 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use audit::Event;
-use channel::{Blake2b, PublicKey, SecretKey};
+use channel::{PublicKey, SecretKey};
 use policy::{Audit, Limits};
+use spry_common::resources::Failure;
+use spry_common::{Current, Rules, Who, hash_of, hex};
 use tokio::time::timeout;
 use wire::local::{Release, Reply};
 
 use self::journal::Journal;
-pub use self::listing::Listing;
 use self::rate::Rates;
-use crate::resources::Who;
-use crate::rules::{Current, Rules};
-use crate::visitor::hex;
 
 /// How soon an expiry is noticed if the clock is set forward. Reads and releases are judged exactly.
-const GLANCE: Duration = Duration::from_secs(60);
+const CLOCK_CHECK: Duration = Duration::from_secs(60);
 /// Bounds what a twin can have written in one entry.
 const LONGEST_NAME: usize = 256;
 
@@ -75,7 +73,7 @@ impl Controls {
             )
             .await
         };
-        judge.await.map_or_else(|error| refusal(&error), |()| reply)
+        judge.await.map_or_else(|error| Failure::Refused(error.to_string()).into(), |()| reply)
     }
 
     /// Says whether a process may make a release, which counts as made if so.
@@ -85,7 +83,7 @@ impl Controls {
             self.count(who, &BTreeSet::from_iter(secrets), bytes, || Event { function, ..Event::default() })
                 .await
         };
-        judge.await.map_or_else(|error| refusal(&error), |()| Reply::default())
+        judge.await.map_or_else(|error| Failure::Refused(error.to_string()).into(), |()| Reply::default())
     }
 
     /// Fails unless the executor may make a signature of so many bytes, which counts as made if so.
@@ -97,16 +95,8 @@ impl Controls {
         input: &[u8],
         bytes: u64,
     ) -> Result<()> {
-        let details = || {
-            let mut hasher = Blake2b::default();
-            hasher.update(input);
-            Event {
-                function: "sign".into(),
-                resource: file.into(),
-                input: hex(&hasher.finish()),
-                ..Event::default()
-            }
-        };
+        let (function, resource) = ("sign".into(), file.into());
+        let details = || Event { function, resource, input: hex(&hash_of(&[input])), ..Event::default() };
         self.count(who, secrets, bytes, details).await
     }
 
@@ -175,7 +165,7 @@ impl Controls {
         async move {
             let Some(end) = end else { return drop(reloads.changed().await) };
             while let Ok(left) = end.duration_since(SystemTime::now())
-                && timeout(left.min(GLANCE), reloads.changed()).await.is_err()
+                && timeout(left.min(CLOCK_CHECK), reloads.changed()).await.is_err()
             {}
         }
     }
@@ -194,8 +184,4 @@ fn limits<'a>(rules: &'a Rules, name: &str, host: &[u8]) -> Result<&'a Limits> {
         Some(why) => bail!("secret {name} {why}; only {domain} can change that"),
         None => Ok(&secret.limits),
     }
-}
-
-fn refusal(error: &anyhow::Error) -> Reply {
-    Reply { result: -i64::from(libc::EACCES), refusal: error.to_string(), ..Reply::default() }
 }

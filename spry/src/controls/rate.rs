@@ -1,11 +1,12 @@
 //! Holding each secret to its `rate`, exactly: the time of every release is kept for one period.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use policy::Rate;
+use spry_common::Locked;
 
 #[derive(Default)]
 pub struct Rates(Mutex<BTreeMap<String, VecDeque<Instant>>>);
@@ -13,7 +14,7 @@ pub struct Rates(Mutex<BTreeMap<String, VecDeque<Instant>>>);
 impl Rates {
     /// Counts one release against all of its secrets, or if one has no room, against none.
     pub fn count(&self, rates: &[(&str, Rate)], now: Instant) -> Result<()> {
-        let mut recent = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut recent = self.0.locked();
         for &(secret, rate) in rates {
             let times = recent.entry(secret.to_owned()).or_default();
             times.drain(..times.partition_point(|&time| now - time >= rate.period));

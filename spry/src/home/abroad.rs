@@ -1,4 +1,4 @@
-//! Home's hold on what one peer keeps for one process, and the visits that the process makes there.
+//! Home's record of what one peer keeps for one process, and the visits that the process makes there.
 //!
 //! Home decides whether a visit happened: it did if the process takes its result. A twin changes nothing outside
 //! itself until the process consents, so until then a visit can be given up on, however the link behaves,
@@ -10,46 +10,49 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use tokio::time::{Instant, sleep_until};
 use wire::local::response::Kind as Response;
-use wire::local::{Empty, Move, Receipt, Setback, setback::Next};
-use wire::peer::{self, envelope::Kind};
+use wire::local::setback::Next;
+use wire::local::{Empty, Move, Receipt, Setback};
+use wire::peer;
+use wire::peer::envelope::Kind;
 
-use super::conversation::{Conversation, Lapse};
-use super::plant::Seedling;
-use super::requests::{Aside, Requests};
+use super::Home;
+use super::conversation::{Conversation, RequestError};
+use super::plant::Dump;
+use super::requests::{OutOfBand, Requests};
 use super::slots::{Slot, serial};
-use crate::domain::{Domain, failure};
 use crate::peers::{Host, Link};
+use crate::tasks::failure;
 
 /// How long a process goes without another try after a planting has failed.
-const RESPITE: Duration = Duration::from_secs(1);
+const PLANT_BACKOFF: Duration = Duration::from_secs(1);
 
 pub struct Abroad {
     pub host: Arc<Host>,
     /// Dropped before the slots, so that it writes to none that has been emptied.
     twin: Option<Conversation>,
-    /// All at one host. That is another than `host` if the policy has lost its key, or it is down.
+    /// These are all at one host, which is not `host` if it is down or the policy has lost its key.
     pub slots: Vec<Arc<Slot>>,
     /// The process has given up the slots that it had at another host.
     has_changed_host: bool,
     /// The link on which the process's latest call began.
     link: Option<Arc<Link>>,
-    unplantable: Option<(Instant, String)>,
+    failed_planting: Option<(Instant, String)>,
 }
 
-/// This counts nothing. What comes of a request to a host goes through [`Abroad::fail`].
+/// Counts no failure. A request that has failed at a host goes through [`Abroad::fail`] instead.
 pub fn setback(next: Next, reason: String) -> Response {
     Response::Setback(Setback { next: next.into(), reason })
 }
 
 impl Abroad {
     pub fn new(host: Arc<Host>, slots: Vec<Arc<Slot>>) -> Self {
-        Self { host, slots, has_changed_host: false, link: None, twin: None, unplantable: None }
+        Self { host, slots, has_changed_host: false, link: None, twin: None, failed_planting: None }
     }
 
     /// Turns to another host, and keeps the slots for now.
     pub fn turn_to(&mut self, host: &Arc<Host>) {
         if !Arc::ptr_eq(host, &self.host) {
-            (self.host, self.twin, self.link, self.unplantable) = (host.clone(), None, None, None);
+            (self.host, self.twin, self.link, self.failed_planting) = (host.clone(), None, None, None);
         }
     }
 
@@ -79,7 +82,7 @@ impl Abroad {
     }
 
     /// Drops the twin, and keeps the snapshots.
-    pub fn uproot(&mut self) {
+    pub fn drop_twin(&mut self) {
         self.twin = None;
     }
 
@@ -96,20 +99,24 @@ impl Abroad {
             return Err(setback(Next::Retry, closed.loss()));
         }
         self.link(insist).await.map_err(|error| self.outage(&error))?;
-        match &self.unplantable {
+        match &self.failed_planting {
             _ if insist => Ok(()),
-            Some((when, reason)) if when.elapsed() < RESPITE => Err(self.fail(Next::Fail, reason.clone())),
+            Some((when, reason)) if when.elapsed() < PLANT_BACKOFF => {
+                Err(self.fail(Next::Fail, reason.clone()))
+            }
             _ => self.host.probe().map_err(|error| self.outage(&error)),
         }
     }
 
-    pub async fn plant(&mut self, seedling: impl Future<Output = Result<Seedling>>) -> Response {
+    pub async fn plant(&mut self, dump: impl Future<Output = Result<Dump>>) -> Response {
         self.twin = None;
         let planting = async {
-            let link =
-                self.link.clone().ok_or_else(|| Lapse::Refused(anyhow!("a planting must follow `reach`")))?;
-            let (seedling, mut twin) = (seedling.await?, Conversation::new(link));
-            seedling.ship(&mut twin).await.map(|()| twin)
+            let link = self
+                .link
+                .clone()
+                .ok_or_else(|| RequestError::Refused(anyhow!("a planting must follow `reach`")))?;
+            let (dump, mut twin) = (dump.await?, Conversation::new(link));
+            dump.ship(&mut twin).await.map(|()| twin)
         };
         match planting.await {
             Ok(twin) => {
@@ -117,18 +124,18 @@ impl Abroad {
                 self.twin = Some(twin);
                 Response::Done(Empty {})
             }
-            Err(lapse) => {
-                if let Lapse::Refused(error) = &lapse {
-                    self.unplantable = Some((Instant::now(), failure(error).message));
+            Err(error) => {
+                if let RequestError::Refused(error) = &error {
+                    self.failed_planting = Some((Instant::now(), failure(error).message));
                 }
-                self.judge(lapse)
+                self.judge(error)
             }
         }
     }
 
     /// Leaves the process with the slot that it names and one to write, and says whether they are new.
     /// Fails if the one that it names is not its own.
-    pub fn choose_slots(&mut self, domain: &Arc<Domain>, kept: Option<Receipt>) -> Option<(Receipt, bool)> {
+    pub fn choose_slots(&mut self, home: &Arc<Home>, kept: Option<Receipt>) -> Option<(Receipt, bool)> {
         let is_kept = |slot: &Arc<Slot>| kept.is_some_and(|kept| kept.slot == slot.number);
         if kept.is_some() && !self.slots.iter().any(is_kept) {
             return None;
@@ -137,7 +144,7 @@ impl Abroad {
         self.slots.retain(|slot| is_kept(slot) || Arc::strong_count(slot) == 1);
         let (spare, serial) =
             (self.slots.iter().find(|slot| !is_kept(slot)).map(|slot| slot.number), serial());
-        self.slots.extend(spare.is_none().then(|| Slot::hold(domain, self.host.key, serial)));
+        self.slots.extend(spare.is_none().then(|| Slot::hold(home, self.host.key, serial)));
         Some((
             Receipt { slot: spare.unwrap_or(serial), serial },
             spare.is_none() || self.slots.len() != before,
@@ -159,7 +166,7 @@ impl Abroad {
         let timeout = self.host.timeout();
         let mut deadline = Instant::now() + twin.allowance(delta.len() as u64);
         twin.tell(Kind::Move(peer::Move { domain, delta, kept, next: Some(next), ..peer::Move::default() }));
-        let lapse = loop {
+        let error = loop {
             tokio::select! {
                 biased;
                 answer = twin.answer(deadline) => match answer {
@@ -174,15 +181,15 @@ impl Abroad {
                     Ok(Kind::Forgotten(cause)) => return Ok(self.forgotten(&cause.message)),
                     Ok(Kind::Acting(_)) => {
                         requests.connection.send(Response::Acting(Empty {}), None).await?;
-                        while requests.aside().await? != Aside::Consent {}
+                        while requests.out_of_band().await? != OutOfBand::Consent {}
                         twin.tell(Kind::Consent(Empty {}));
                         deadline = Instant::now() + timeout;
                     }
-                    Ok(_) => break twin.out_of_turn(),
-                    Err(lapse) => break lapse,
+                    Ok(_) => break twin.unexpected_message(),
+                    Err(error) => break error,
                 },
-                aside = requests.aside() => {
-                    aside?;
+                out_of_band = requests.out_of_band() => {
+                    out_of_band?;
                     twin.tell(Kind::Recall(Empty {}));
                 }
                 // A long stay is many short ones, so that a twin that is stuck can be told from one that is busy.
@@ -190,16 +197,16 @@ impl Abroad {
             }
         };
         twin.tell(Kind::Abandon(Empty {}));
-        Ok(self.judge(lapse))
+        Ok(self.judge(error))
     }
 
     /// What the process is to do about a request that came to nothing.
-    pub fn judge(&self, lapse: Lapse) -> Response {
-        let (next, reason) = match lapse {
-            Lapse::Lost(reason) => (Next::Retry, reason),
-            Lapse::Refused(error) => (Next::Fail, failure(&error).message),
-            Lapse::Stopped(reason) => (Next::Stop, reason),
-            Lapse::Overdue(reason) => {
+    pub fn judge(&self, error: RequestError) -> Response {
+        let (next, reason) = match error {
+            RequestError::Lost(reason) => (Next::Retry, reason),
+            RequestError::Refused(error) => (Next::Fail, failure(&error).message),
+            RequestError::Stopped(reason) => (Next::Stop, reason),
+            RequestError::TimedOut(reason) => {
                 self.host.strike();
                 (Next::Fail, reason)
             }
@@ -240,14 +247,14 @@ impl Abroad {
     }
 
     /// The process has named a snapshot that home does not hold for it.
-    pub fn unrecorded(&self, domain: &Domain) -> Response {
-        let (home, peer, ledger) = (&domain.name, &self.host.name, domain.ledger.dir().display());
+    pub fn unrecorded(&self, home: &Home) -> Response {
+        let (name, peer, ledger) = (&home.domain.name, &self.host.name, home.ledger.dir().display());
         let reason = match self.has_changed_host {
             true => {
                 format!("this process has changed to another of {peer}'s hosts, and left bytes at the first")
             }
             false => format!(
-                "{home}'s ledger no longer has what this process left with {peer}: {ledger} was damaged, or full \
+                "{name}'s ledger no longer has what this process left with {peer}: {ledger} was damaged, or full \
                  before Spry restarted"
             ),
         };

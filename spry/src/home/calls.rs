@@ -4,20 +4,23 @@
 //! lost on one is tried on the next.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, anyhow};
+use spry_common::Locked;
 use tokio::time::Instant;
 use wire::keys::{self, LONGEST_SIGNATURE, Sign, StandIn};
+use wire::local::Reply;
 use wire::local::response::Kind as Response;
-use wire::local::{Reply, setback::Next};
+use wire::local::setback::Next;
 use wire::peer::envelope::Kind;
 
+use super::Home;
 use super::abroad::setback;
-use super::conversation::{Conversation, Lapse};
-use super::vet;
-use crate::domain::{Domain, failure};
+use super::conversation::{Conversation, RequestError};
+use super::notices::clip;
 use crate::peers::Host;
+use crate::tasks::failure;
 
 /// Of one owner's. Beyond it they are forgotten, and only the processes that have read them know them.
 const MOST_STAND_INS: usize = 1 << 16;
@@ -28,12 +31,12 @@ pub struct StandIns(Mutex<HashMap<String, HashMap<Vec<u8>, StandIn>>>);
 
 impl StandIns {
     pub fn find(&self, marker: &[u8]) -> Option<StandIn> {
-        let owners = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let owners = self.0.locked();
         owners.values().find_map(|known| known.get(marker)).cloned()
     }
 
     fn add(&self, key: &StandIn) {
-        let mut owners = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut owners = self.0.locked();
         let known = owners.entry(key.owner.clone()).or_default();
         if known.len() == MOST_STAND_INS {
             known.clear();
@@ -43,14 +46,14 @@ impl StandIns {
 }
 
 /// Serves, as `handle`, the stand-in that an owner has sent for a file.
-pub fn take_in(domain: &Domain, owner: &str, handle: u64, path: &[u8], mut file: keys::File) -> Reply {
+pub fn take_in(home: &Home, owner: &str, handle: u64, path: &[u8], mut file: keys::File) -> Reply {
     for key in &mut file.keys {
         (key.owner, key.path) = (owner.to_owned(), path.to_owned());
-        domain.stand_ins.add(key);
+        home.stand_ins.add(key);
     }
-    match domain.rules.get().named.rule_for_path(path) {
-        Some(rule) if domain.placeholders.bring_home(handle, owner, &domain.handles) => {
-            domain.resources.adopt_stand_in(handle, &domain.handles, rule, file)
+    match home.domain.rules.get().named.rule_for_path(path) {
+        Some(rule) if home.placeholders.bring_home(handle, owner, &home.handles) => {
+            home.domain.resources.adopt_stand_in(handle, &home.handles, rule, file)
         }
         _ => Reply { result: -i64::from(libc::ESTALE), ..Reply::default() },
     }
@@ -105,21 +108,21 @@ async fn ask(host: &Host, request: &Sign) -> Result<Reply> {
     let mut conversation = Conversation::new(host.link()?);
     host.probe()?;
     conversation.tell(Kind::Sign(request.clone()));
-    let lapse = match conversation.short_answer(Instant::now() + host.timeout()).await {
+    let error = match conversation.short_answer(Instant::now() + host.timeout()).await {
         Ok(Kind::Reply(Reply { result, data, refusal, .. })) if data.len() <= LONGEST_SIGNATURE => {
             host.answered();
             let refusal = if result < 0 && refusal.is_empty() { "it gave no reason" } else { &refusal };
-            return Ok(Reply { result, data, refusal: vet::line(refusal), ..Reply::default() });
+            return Ok(Reply { result, data, refusal: clip(refusal), ..Reply::default() });
         }
-        Ok(_) => conversation.out_of_turn(),
-        Err(lapse) => lapse,
+        Ok(_) => conversation.unexpected_message(),
+        Err(error) => error,
     };
-    Err(match lapse {
-        Lapse::Overdue(reason) => {
+    Err(match error {
+        RequestError::TimedOut(reason) => {
             host.strike();
             anyhow!(reason)
         }
-        Lapse::Refused(error) => error,
-        Lapse::Lost(reason) | Lapse::Stopped(reason) => anyhow!(reason),
+        RequestError::Refused(error) => error,
+        RequestError::Lost(reason) | RequestError::Stopped(reason) => anyhow!(reason),
     })
 }

@@ -2,9 +2,10 @@
 //! Each user has claims of its own.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use rustix::io::{Errno, Result};
+use spry_common::Locked;
 use wire::local::Claim;
 use wire::local::claim::Intent;
 
@@ -16,7 +17,7 @@ pub struct Claims(Mutex<HashMap<u32, HashMap<Vec<u8>, String>>>);
 impl Claims {
     /// The domain that the call is to go to.
     pub fn decide(&self, founder: u32, claim: Claim) -> Result<String> {
-        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = self.0.locked();
         let claims = all.entry(founder).or_default();
         let (intent, Claim { path, domain, .. }) = (claim.intent(), claim);
         if path.len().max(domain.len()) > libc::PATH_MAX as usize {

@@ -7,11 +7,10 @@ use anyhow::anyhow;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, timeout_at};
 use wire::local::Empty;
-
 use wire::peer::envelope::Kind;
 
-use super::vet::line;
-use crate::peers::{Census, Link};
+use super::notices::clip;
+use crate::peers::{Link, LiveCount};
 
 /// The slowest that a peer may be at taking in memory, in bytes a second.
 const SLOWEST: f64 = (4 << 20) as f64;
@@ -21,22 +20,22 @@ pub struct Conversation {
     link: Arc<Link>,
     number: u64,
     answers: UnboundedReceiver<Kind>,
-    twin: Option<Census>,
+    twin: Option<LiveCount>,
 }
 
 /// Why there is no answer, with the remedy.
-pub enum Lapse {
+pub enum RequestError {
     /// The link or the twin has gone. Another may do better.
     Lost(String),
     /// The peer's `timeout` has passed.
-    Overdue(String),
+    TimedOut(String),
     /// It would go the same way again.
     Refused(anyhow::Error),
     /// The twin says that the process cannot go on.
     Stopped(String),
 }
 
-impl From<anyhow::Error> for Lapse {
+impl From<anyhow::Error> for RequestError {
     fn from(error: anyhow::Error) -> Self {
         Self::Refused(error)
     }
@@ -55,7 +54,7 @@ impl Conversation {
         self.link.send(self.number, kind);
     }
 
-    pub async fn send_piece(&self, piece: Vec<u8>) -> Result<(), Lapse> {
+    pub async fn send_piece(&self, piece: Vec<u8>) -> Result<(), RequestError> {
         if self.is_cut_off() {
             return Err(self.cut_off());
         }
@@ -69,23 +68,27 @@ impl Conversation {
     }
 
     /// The peer's next message. Cancel-safe.
-    pub async fn answer(&mut self, deadline: Instant) -> Result<Kind, Lapse> {
+    pub async fn answer(&mut self, deadline: Instant) -> Result<Kind, RequestError> {
         self.answer_by(deadline, None).await
     }
 
     /// The same, for an answer that is never long. No trickle of bytes holds the process for over two timeouts.
-    pub async fn short_answer(&mut self, deadline: Instant) -> Result<Kind, Lapse> {
+    pub async fn short_answer(&mut self, deadline: Instant) -> Result<Kind, RequestError> {
         self.answer_by(deadline, Some(deadline + self.link.timeout)).await
     }
 
-    async fn answer_by(&mut self, mut deadline: Instant, latest: Option<Instant>) -> Result<Kind, Lapse> {
+    async fn answer_by(
+        &mut self,
+        mut deadline: Instant,
+        latest: Option<Instant>,
+    ) -> Result<Kind, RequestError> {
         loop {
             match timeout_at(deadline, self.answers.recv()).await {
                 Ok(Some(Kind::Failure(failure))) => {
-                    return Err(Lapse::Refused(anyhow!(line(&failure.message))));
+                    return Err(RequestError::Refused(anyhow!(clip(&failure.message))));
                 }
-                Ok(Some(Kind::Lost(failure))) => return Err(Lapse::Lost(line(&failure.message))),
-                Ok(Some(Kind::Stop(failure))) => return Err(Lapse::Stopped(line(&failure.message))),
+                Ok(Some(Kind::Lost(failure))) => return Err(RequestError::Lost(clip(&failure.message))),
+                Ok(Some(Kind::Stop(failure))) => return Err(RequestError::Stopped(clip(&failure.message))),
                 Ok(Some(kind)) => return Ok(kind),
                 Ok(None) => return Err(self.cut_off()),
                 // That may be the answer, or be in its way.
@@ -96,7 +99,7 @@ impl Conversation {
                     let Link { peer, timeout, .. } = &*self.link;
                     let reason =
                         format!("{peer} did not answer within {timeout:?}; check its Spry and its `timeout`");
-                    return Err(Lapse::Overdue(reason));
+                    return Err(RequestError::TimedOut(reason));
                 }
             }
         }
@@ -106,13 +109,17 @@ impl Conversation {
         self.link.is_closed()
     }
 
-    pub fn out_of_turn(&self) -> Lapse {
+    pub fn unexpected_message(&self) -> RequestError {
         anyhow!("{}'s Spry answered out of turn; install the same release on both hosts", self.link.peer)
             .into()
     }
 
-    fn cut_off(&self) -> Lapse {
-        if self.link.fell_silent() { Lapse::Overdue(self.link.loss()) } else { Lapse::Lost(self.link.loss()) }
+    fn cut_off(&self) -> RequestError {
+        if self.link.fell_silent() {
+            RequestError::TimedOut(self.link.loss())
+        } else {
+            RequestError::Lost(self.link.loss())
+        }
     }
 }
 

@@ -10,11 +10,12 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use prost::Message;
 use rustix::fs::{CWD, Mode, OFlags};
+use spry_common::Locked;
 use tokio::io::Interest;
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 use wire::local::{Record, Welcome};
@@ -22,8 +23,8 @@ use wire::local::{Record, Welcome};
 use super::slots::serial;
 use crate::connection::{Connection, watch};
 use crate::lent::{self, Lent};
-use crate::logging::alarm;
-use crate::{log, state};
+use crate::logging::{alarm, log};
+use crate::state;
 
 const VERSION: u32 = 1;
 const LEASE: &str = "lease";
@@ -65,7 +66,7 @@ pub struct Entry {
 
 impl Ledger {
     pub fn open(dir: PathBuf) -> Result<Arc<Self>> {
-        state::make_private(&dir).with_context(|| format!("cannot make {}", dir.display()))?;
+        state::ensure_private(&dir)?;
         Ok(Arc::new(Self { dir, returning: Mutex::default() }))
     }
 
@@ -105,7 +106,7 @@ impl Ledger {
         let (identity, (returning, returned)) = (identity(&path.metadata()?), channel(1));
         let founder = founder_of(&path)
             .ok_or_else(|| io::Error::other(format!("{} is not a lease", path.display())))?;
-        self.returning().insert(identity, returning);
+        self.returning.locked().insert(identity, returning);
         Ok(Entry { ledger: self.clone(), founder, path, identity, returned })
     }
 
@@ -118,18 +119,14 @@ impl Ledger {
             Some((File::from(lease).metadata().ok()?, path))
         };
         let (lease, path) = lease.apply(examine).await?;
-        if let Some(way_back) = self.returning().get(&identity(&lease)) {
-            return Some(Leaseholder::Known(way_back.clone()));
+        if let Some(reconnect) = self.returning.locked().get(&identity(&lease)) {
+            return Some(Leaseholder::Known(reconnect.clone()));
         }
-        // Only Spry's user can make or open such a FIFO, so its name is Spry's word, even once it is deleted.
+        // Only Spry's user can make or open such a FIFO, so its name can be trusted, even once it is deleted.
         let is_private = lease.uid() == rustix::process::geteuid().as_raw() && lease.mode() & 0o077 == 0;
         let is_in_ledger = path.parent()?.ends_with(state::LEDGER);
         let founder = founder_of(&path).filter(|_| lease.file_type().is_fifo() && is_private && is_in_ledger);
         founder.map(|founder| Leaseholder::Lost { founder })
-    }
-
-    fn returning(&self) -> MutexGuard<'_, HashMap<Identity, Sender<Return>>> {
-        self.returning.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -173,7 +170,7 @@ impl Entry {
     }
 
     pub fn close(self) {
-        self.ledger.returning().remove(&self.identity);
+        self.ledger.returning.locked().remove(&self.identity);
         [DRAFT, RECORD, LEASE]
             .iter()
             .for_each(|ending| _ = fs::remove_file(self.path.with_extension(ending)));

@@ -7,7 +7,6 @@ mod abroad;
 mod calls;
 mod claims;
 mod conversation;
-mod hashes;
 mod ledger;
 mod notices;
 mod placeholders;
@@ -15,85 +14,118 @@ mod plant;
 mod process;
 mod requests;
 mod slots;
-mod users;
 mod vet;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use tokio::time::timeout;
-use wire::local::request::Kind as Request;
+use anyhow::{Context, Result};
+use channel::Stream;
+use spry_common::Hashes;
+use tokio::sync::watch;
+use wire::local::Hello;
 use wire::local::response::Kind as Response;
+use wire::peer::Envelope;
+use wire::peer::envelope::Kind;
 
-pub use self::calls::StandIns;
-pub use self::claims::Claims;
-pub use self::hashes::Hashes;
-pub use self::ledger::Ledger;
-use self::ledger::{Leaseholder, Return};
+use self::calls::StandIns;
+use self::claims::Claims;
+use self::ledger::{Leaseholder, Ledger, Return};
 pub use self::notices::Notices;
-pub use self::placeholders::Placeholders;
+use self::placeholders::Placeholders;
 use self::process::Process;
-pub use self::slots::Slots;
-pub use self::users::Users;
+use self::slots::Slots;
 use crate::connection::Connection;
-use crate::domain::{Domain, failure};
+use crate::domain::Domain;
+use crate::peers::{Driver, Link};
+use crate::resources::Handles;
+use crate::state;
+use crate::tasks::failure;
+use crate::users::Charge;
 
-/// How long a caller has to say hello.
-const GREETING: Duration = Duration::from_secs(30);
 /// The largest request from a process that has not been let near a peer. It is room for any call.
-const MODEST: usize = 2 << 20;
+pub const MAX_LOCAL_REQUEST: usize = 2 << 20;
 
-/// Serves a connection that Spin dialled, if it may start a program here or is one that has come back.
-pub async fn admit(domain: Arc<Domain>, mut connection: Connection) {
-    let seat = match connection.user().map_err(Into::into).and_then(|user| domain.users.seat(user)) {
-        Ok(seat) => seat,
-        Err(error) => return drop(connection.send(Response::Failure(failure(&error)), None).await),
-    };
-    connection.limit = MODEST;
-    let Ok(Ok(first)) = timeout(GREETING, connection.receive()).await else { return };
-    let lease = connection.descriptor();
-    let greet = async {
-        let Request::Hello(hello) = first else { bail!("a connection to Spry must start with hello") };
-        let Domain { name, home, ledger, .. } = &*domain;
-        ensure!(domain.is_home(), "this Spry serves {name}, but programs start at {home}; run spin there");
-        let welcome = domain.welcome(hello)?;
-        let Some(lease) = lease else { return Ok((welcome, None, false)) };
-        let holder = ledger.holder(lease).await.context("Spry does not know this process; start it again")?;
-        Ok((welcome, Some(holder), hello.forked))
-    };
-    match greet.await {
-        Ok((welcome, None, _)) => {
-            Process::new(&domain, seat).start(connection, Response::Welcome(welcome)).await
-        }
-        Ok((welcome, Some(Leaseholder::Lost { founder }), _)) => {
-            let (home, dir) = (&domain.home, domain.ledger.dir().display());
-            let reason = format!(
-                "{home}'s ledger has lost this process: {dir} was damaged; reload it if it left bytes with a peer"
-            );
-            domain.notices.note_stray(connection.sender, &reason);
-            let process = Process::new(&domain, domain.users.seat(founder).unwrap_or(seat));
-            process.start(connection, Response::Welcome(welcome)).await
-        }
-        Ok((welcome, Some(Leaseholder::Known(way_back)), true)) => {
-            let _ = way_back.send(Return::Forked(connection, welcome)).await;
-        }
-        Ok((welcome, Some(Leaseholder::Known(way_back)), false)) => {
-            if connection.send(Response::Welcome(welcome), None).await.is_ok() {
-                let _ = way_back.send(Return::Holder(connection)).await;
-            }
-        }
-        Err(error) => drop(connection.send(Response::Failure(failure(&error)), None).await),
+pub struct Home {
+    pub domain: Arc<Domain>,
+    /// Has one receiver for each process.
+    pub living: watch::Sender<()>,
+    pub ledger: Arc<Ledger>,
+    pub notices: Notices,
+    slots: Slots,
+    hashes: Hashes,
+    placeholders: Arc<Placeholders>,
+    claims: Claims,
+    stand_ins: StandIns,
+    /// Home's own resources that are open.
+    handles: Arc<Handles>,
+}
+
+impl Home {
+    /// Picks up the processes of an earlier Spry. This comes before any link, which would have their slots emptied.
+    pub fn new(domain: Arc<Domain>) -> Result<Arc<Self>> {
+        let (ledger, placeholders) = (Ledger::open(domain.dir.join(state::LEDGER))?, Placeholders::new()?);
+        let listener = placeholders.clone();
+        let handles = Handles::new(move |ready| listener.announce(None, ready))?;
+        let (living, notices, slots, hashes, claims, stand_ins) = Default::default();
+        let home =
+            Self { domain, living, ledger, notices, slots, hashes, placeholders, claims, stand_ins, handles };
+        let home = Arc::new(home);
+        home.ledger.survivors()?.into_iter().for_each(|(entry, record)| Process::adopt(&home, entry, record));
+        Ok(home)
     }
-}
 
-/// Serves the first process of a trial.
-pub fn start(domain: &Arc<Domain>, connection: Connection) {
-    Process::new(domain, domain.users.seat_regardless(domain.root.user)).run(connection);
-}
+    /// Serves the first process of a trial.
+    pub fn start(self: &Arc<Self>, connection: Connection) {
+        Process::new(self, self.domain.users.charge_unchecked(self.domain.root.user)).run(connection);
+    }
 
-/// Picks up the processes of an earlier Spry. It comes before any link, which would have their slots emptied.
-pub fn adopt_survivors(domain: &Arc<Domain>) -> Result<()> {
-    domain.ledger.survivors()?.into_iter().for_each(|(entry, record)| Process::adopt(domain, entry, record));
-    Ok(())
+    /// Carries an owner's messages until its link closes.
+    pub async fn serve_link<S: Stream>(&self, link: &Link, driver: Driver<S>) {
+        link.send(0, Kind::Keep(self.slots.held(link.key)));
+        let deliver = |envelope: Envelope| {
+            let Some(Kind::Ready(ready)) = envelope.kind else { return link.route(envelope) };
+            self.placeholders.announce(Some(&link.peer), ready);
+            Ok(())
+        };
+        driver.run(self.domain.capture.as_ref(), deliver).await;
+        self.placeholders.wake_cut_off();
+    }
+
+    /// Serves a process that has said hello: a new one, or one that has come back with its lease.
+    pub async fn admit(self: &Arc<Self>, mut connection: Connection, charge: Charge, hello: Hello) {
+        let (domain, lease) = (&self.domain, connection.descriptor());
+        let greet = async {
+            let welcome = domain.welcome(hello)?;
+            let Some(lease) = lease else { return anyhow::Ok((welcome, None, false)) };
+            let holder = self.ledger.holder(lease).await;
+            Ok((
+                welcome,
+                Some(holder.context("Spry does not know this process; start it again")?),
+                hello.forked,
+            ))
+        };
+        match greet.await {
+            Ok((welcome, None, _)) => {
+                Process::new(self, charge).start(connection, Response::Welcome(welcome)).await
+            }
+            Ok((welcome, Some(Leaseholder::Lost { founder }), _)) => {
+                let (home, dir) = (&domain.home, self.ledger.dir().display());
+                let reason = format!(
+                    "{home}'s ledger has lost this process: {dir} was damaged; reload it if it left bytes with a peer"
+                );
+                self.notices.note_stray(connection.sender, &reason);
+                let process = Process::new(self, domain.users.charge(founder).unwrap_or(charge));
+                process.start(connection, Response::Welcome(welcome)).await
+            }
+            Ok((welcome, Some(Leaseholder::Known(reconnect)), true)) => {
+                let _ = reconnect.send(Return::Forked(connection, welcome)).await;
+            }
+            Ok((welcome, Some(Leaseholder::Known(reconnect)), false)) => {
+                if connection.send(Response::Welcome(welcome), None).await.is_ok() {
+                    let _ = reconnect.send(Return::Holder(connection)).await;
+                }
+            }
+            Err(error) => drop(connection.send(Response::Failure(failure(&error)), None).await),
+        }
+    }
 }

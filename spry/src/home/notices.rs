@@ -3,14 +3,15 @@
 //! Any local user can say anything here, so each text is cut short, and each user has a share of the log.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use nix::sys::socket::UnixCredentials;
+use spry_common::Locked;
 use wire::local::Notice;
 use wire::local::notice::Kind;
 
 use crate::logging::{Throttle, alarm};
-use crate::peers::Tally;
+use crate::peers::ErrorCounter;
 
 /// In characters.
 const LONGEST_TEXT: usize = 1024;
@@ -22,9 +23,9 @@ pub type Degradations = Arc<BTreeMap<String, String>>;
 
 #[derive(Default)]
 pub struct Notices {
-    pub stops: Tally,
-    pub refusals: Tally,
-    strays: Tally,
+    pub stops: ErrorCounter,
+    pub refusals: ErrorCounter,
+    strays: ErrorCounter,
     /// By user and kind, so that no flood of refusals hides a stop.
     logs: Mutex<HashMap<(u32, Kind), Throttle>>,
     /// Each is held by one process.
@@ -34,15 +35,15 @@ pub struct Notices {
 impl Notices {
     /// Logs and counts a stop or a refusal. Failures are counted with their peer.
     pub fn take(&self, founder: u32, sender: UnixCredentials, notice: &Notice) {
-        let tally = match notice.kind() {
+        let counter = match notice.kind() {
             Kind::Stop => &self.stops,
             Kind::Refusal => &self.refusals,
             Kind::Failure => return,
         };
         let (pid, uid) = (sender.pid(), sender.uid());
         let line = clip(&format!("process {pid} of user {uid} ({}): {}", notice.program, notice.message));
-        tally.add(&line);
-        let mut logs = self.logs.lock().unwrap_or_else(PoisonError::into_inner);
+        counter.add(&line);
+        let mut logs = self.logs.locked();
         logs.entry((founder, notice.kind())).or_default().log(format_args!("{line}"));
     }
 
@@ -63,7 +64,7 @@ impl Notices {
     pub fn degrade(&self, by_peer: BTreeMap<String, String>) -> Degradations {
         let held = Arc::new(by_peer);
         if !held.is_empty() {
-            let mut all = self.degraded.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut all = self.degraded.locked();
             all.retain(|other| other.strong_count() > 0);
             all.push(Arc::downgrade(&held));
         }
@@ -72,7 +73,7 @@ impl Notices {
 
     /// The reason of each process that is going on without something of this peer's, oldest first.
     pub fn degraded(&self, peer: &str) -> Vec<String> {
-        let all = self.degraded.lock().unwrap_or_else(PoisonError::into_inner);
+        let all = self.degraded.locked();
         all.iter().filter_map(|held| held.upgrade()?.get(peer).cloned()).collect()
     }
 }

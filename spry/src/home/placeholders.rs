@@ -10,24 +10,25 @@
 //!
 //! Spry can make a placeholder ready from its own end, and does as soon as the owner says so. Making it
 //! unready takes the process's end, which the process lends after each call that may have drained or filled
-//! the real thing. Both happen on one thread, against the owner's latest word, so no wake-up is lost.
+//! the real thing. Both happen on one thread, against the latest announcement, so no wake-up is lost.
 
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
+use spry_common::{Locked, hash_of};
 use wire::peer::Ready;
 use wire::peer::envelope::Kind;
 
-use super::users::Seat;
 use crate::connection::receive_with_descriptors;
 use crate::edges::Edges;
 use crate::lent::{self, Lent};
 use crate::peers::Link;
 use crate::resources::Handles;
+use crate::users::Charge;
 
 /// Enough to fill the smallest send buffer's quarter, beyond which a Unix socket is not writable.
 const BALLAST: [u8; 2048] = [0; _];
@@ -51,10 +52,10 @@ pub struct Placeholders {
 struct Placeholder {
     ours: Lent,
     holder: Holder,
-    _seat: Seat,
+    _charge: Charge,
     /// What Spin knows of the descriptor, for a process that is sent it.
     description: Vec<u8>,
-    /// The owner's latest word.
+    /// The readiness that the owner last announced.
     ready: PollFlags,
     /// What has stopped being ready since the process last lent its end, if only for a moment.
     lapsed: PollFlags,
@@ -76,24 +77,18 @@ impl Placeholders {
         }))
     }
 
-    fn all(&self) -> MutexGuard<'_, HashMap<u64, Placeholder>> {
-        self.all.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// A keyed hash of the socket's cookie, which the kernel never gives twice. It is positive.
     fn handle(&self, theirs: &OwnedFd) -> rustix::io::Result<u64> {
-        let mut hash = channel::Blake2b::<32>::default();
-        hash.update(&self.salt);
-        hash.update(&sockopt::socket_cookie(theirs)?.to_le_bytes());
-        Ok(u64::from_le_bytes(*hash.finish().first_chunk().expect("it is longer")) >> 1)
+        let hash = hash_of(&[&self.salt, &sockopt::socket_cookie(theirs)?.to_le_bytes()]);
+        Ok(u64::from_le_bytes(*hash.first_chunk().expect("it is longer")) >> 1)
     }
 
     /// A new handle, which its holder now expects, and the process's end of its placeholder.
-    pub fn reserve(&self, holder: Holder, seat: Option<Seat>) -> rustix::io::Result<(u64, OwnedFd)> {
-        let _seat = seat.ok_or(rustix::io::Errno::NFILE)?;
+    pub fn reserve(&self, holder: Holder, charge: Option<Charge>) -> rustix::io::Result<(u64, OwnedFd)> {
+        let _charge = charge.ok_or(rustix::io::Errno::NFILE)?;
         let (ours, theirs) =
             net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        let (ours, handle) = (Lent::new(_seat.uid, ours), self.handle(&theirs)?);
+        let (ours, handle) = (Lent::new(_charge.uid, ours), self.handle(&theirs)?);
         sockopt::set_socket_send_buffer_size(&theirs, 0)?;
         self.edges.add(&ours, handle)?;
         match &holder {
@@ -104,7 +99,7 @@ impl Placeholders {
         let placeholder = Placeholder {
             ours,
             holder,
-            _seat,
+            _charge,
             description,
             ready,
             lapsed,
@@ -112,13 +107,13 @@ impl Placeholders {
             ended: false,
             has_brought_descriptors: false,
         };
-        self.all().insert(handle, placeholder);
+        self.all.locked().insert(handle, placeholder);
         Ok((handle, theirs))
     }
 
     /// Has this domain expect a handle that was reserved for a peer, and says whether there is such a one.
     pub fn bring_home(&self, handle: u64, peer: &str, handles: &Arc<Handles>) -> bool {
-        let mut all = self.all();
+        let mut all = self.all.locked();
         let Some(placeholder) = all.get_mut(&handle).filter(|held| held.holder.peer() == Some(peer)) else {
             return false;
         };
@@ -130,16 +125,18 @@ impl Placeholders {
         true
     }
 
-    /// Takes the word of a peer, or with `None` of this domain, on one of its own handles.
+    /// Records the readiness of a handle, as announced by the peer that holds it, or with `None` by home.
     pub fn announce(&self, peer: Option<&str>, Ready { handle, events, fresh }: Ready) {
-        if let Some(placeholder) = self.all().get_mut(&handle).filter(|held| held.holder.peer() == peer) {
+        if let Some(placeholder) =
+            self.all.locked().get_mut(&handle).filter(|held| held.holder.peer() == peer)
+        {
             placeholder.update(PollFlags::from_bits_truncate(events as u16), fresh);
         }
     }
 
     /// Wakes whoever waits for a peer that has gone, so that their next call finds out.
     pub fn wake_cut_off(&self) {
-        for placeholder in self.all().values_mut() {
+        for placeholder in self.all.locked().values_mut() {
             if matches!(&placeholder.holder, Holder::Peer(link) if link.is_closed()) {
                 placeholder.update(PollFlags::IN | PollFlags::OUT | PollFlags::HUP, true);
             }
@@ -163,14 +160,14 @@ impl Placeholders {
     /// If the descriptor is a placeholder, it is closed by the time that this returns, so the process's own `close`
     /// is the last. That cannot block, since only Spry has sent it anything.
     fn with<T>(&self, theirs: Lent, work: impl FnOnce(&mut Placeholder, &OwnedFd) -> T) -> Option<T> {
-        let mut all = self.all();
+        let mut all = self.all.locked();
         let placeholder = all.get_mut(&self.handle(&theirs).ok()?)?;
         Some(work(placeholder, &theirs.into_inner()))
     }
 
     /// Closes what no process holds any more. A call that follows a `close` must find it done.
     pub fn sweep(&self) {
-        let mut all = self.all();
+        let mut all = self.all.locked();
         for handle in self.edges.take() {
             let Some(placeholder) = all.get_mut(&handle) else { continue };
             if !placeholder.is_closed() {

@@ -8,29 +8,31 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use criu_glue::{Checkpoint, Image};
 use tokio::time::Instant;
-use wire::peer::{self, envelope::Kind};
+use wire::peer;
+use wire::peer::envelope::Kind;
 
-use super::conversation::{Conversation, Lapse};
-use crate::domain::{Domain, blocking};
-use crate::root::Throwaway;
+use super::Home;
+use super::conversation::{Conversation, RequestError};
+use crate::root_client::CloneProcess;
+use crate::tasks::blocking;
 
 /// Small enough that another process's move does not wait long behind one.
 const PIECE: usize = 128 << 10;
 
 /// A dumped clone.
-pub struct Seedling {
+pub struct Dump {
     images: Vec<Image>,
     files: Vec<(peer::File, Arc<File>)>,
 }
 
-impl Seedling {
-    pub async fn dump(domain: &Arc<Domain>, clone: Throwaway) -> Result<Self> {
-        let cannot = || format!("{} cannot checkpoint the process", domain.name);
-        let domain = domain.clone();
+impl Dump {
+    pub async fn dump(home: &Arc<Home>, clone: CloneProcess) -> Result<Self> {
+        let cannot = || format!("{} cannot checkpoint the process", home.domain.name);
+        let home = home.clone();
         let dump = move || {
             let Checkpoint { images, files } = clone.dump()?;
             let describe = |mapped: criu_glue::MappedFile| {
-                let (size, hash) = (domain.hashes.of(&mapped.file))
+                let (size, hash) = (home.hashes.of(&mapped.file))
                     .with_context(|| format!("cannot read {}", mapped.path.display()))?;
                 let path = mapped.path.as_os_str().as_bytes().to_vec();
                 Ok((peer::File { path, mode: mapped.mode, size, hash: hash.into() }, Arc::new(mapped.file)))
@@ -41,7 +43,7 @@ impl Seedling {
     }
 
     /// Returns once the twin has said hello.
-    pub async fn ship(self, twin: &mut Conversation) -> Result<(), Lapse> {
+    pub async fn ship(self, twin: &mut Conversation) -> Result<(), RequestError> {
         let describe =
             |image: &Image| peer::Image { name: image.name.clone(), size: image.bytes.len() as u64 };
         twin.tell(Kind::Plant(peer::Plant {
@@ -49,13 +51,14 @@ impl Seedling {
             files: self.files.iter().map(|(description, _)| description.clone()).collect(),
         }));
         let Kind::Want(want) = twin.answer(Instant::now() + twin.allowance(0)).await? else {
-            return Err(twin.out_of_turn());
+            return Err(twin.unexpected_message());
         };
         for piece in self.images.iter().flat_map(|image| image.bytes.chunks(PIECE)) {
             twin.send_piece(piece.to_vec()).await?;
         }
         for index in want.files {
-            let (description, file) = self.files.get(index as usize).ok_or_else(|| twin.out_of_turn())?;
+            let (description, file) =
+                self.files.get(index as usize).ok_or_else(|| twin.unexpected_message())?;
             for offset in (0..description.size).step_by(PIECE) {
                 let piece = read(file.clone(), offset, PIECE.min((description.size - offset) as usize)).await;
                 let path = || format!("cannot read {}", String::from_utf8_lossy(&description.path));
@@ -64,7 +67,7 @@ impl Seedling {
         }
         let size = self.images.iter().map(|image| image.bytes.len() as u64).sum();
         let Kind::Planted(_) = twin.answer(Instant::now() + twin.allowance(size)).await? else {
-            return Err(twin.out_of_turn());
+            return Err(twin.unexpected_message());
         };
         Ok(())
     }

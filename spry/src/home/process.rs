@@ -8,40 +8,41 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use channel::PublicKey;
 use nix::sys::socket::UnixCredentials;
+use spry_common::Who;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use wire::keys;
 use wire::local::request::Kind as Request;
 use wire::local::response::Kind as Response;
-use wire::local::{Empty, Forward, Holding, Move, Notice, Record, Reply, notice, setback::Next};
+use wire::local::setback::Next;
+use wire::local::{Empty, Forward, Holding, Move, Notice, Record, Reply, notice};
 use wire::peer::envelope::Kind;
 
 use super::abroad::Abroad;
-use super::calls;
-use super::conversation::{Conversation, Lapse};
+use super::conversation::{Conversation, RequestError};
 use super::ledger::{Entry, Return};
 use super::notices::{Degradations, clip};
 use super::placeholders::Holder;
-use super::plant::Seedling;
+use super::plant::Dump;
 use super::requests::Requests;
 use super::slots::Slot;
-use super::users::Seat;
 use super::vet::Expected;
+use super::{Home, calls};
 use crate::connection::Connection;
-use crate::domain::{Domain, failure};
 use crate::lent::Lent;
-use crate::log;
+use crate::logging::log;
 use crate::peers::Host;
-use crate::resources::Who;
-use crate::root::Throwaway;
+use crate::root_client::CloneProcess;
+use crate::tasks::failure;
+use crate::users::Charge;
 
 const DONE: Response = Response::Done(Empty {});
 
 type Answer = (Response, Option<OwnedFd>);
 
 pub struct Process {
-    domain: Arc<Domain>,
-    founder: Seat,
+    home: Arc<Home>,
+    founder: Charge,
     /// `None` if it cannot outlast this Spry.
     entry: Option<Entry>,
     abroad: BTreeMap<String, Abroad>,
@@ -50,26 +51,26 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(domain: &Arc<Domain>, founder: Seat) -> Self {
+    pub fn new(home: &Arc<Home>, founder: Charge) -> Self {
         Self {
-            domain: domain.clone(),
+            home: home.clone(),
             founder,
             entry: None,
             abroad: BTreeMap::new(),
             degraded: Degradations::default(),
-            _living: domain.living.subscribe(),
+            _living: home.living.subscribe(),
         }
     }
 
     /// Serves a new process. The greeting brings it its lease, so once this returns it can outlast this Spry.
     pub async fn start(mut self, connection: Connection, greeting: Response) {
         let complain = |error: &_| {
-            let dir = self.domain.ledger.dir().display();
+            let dir = self.home.ledger.dir().display();
             log(format_args!(
                 "cannot write to the ledger, {dir}: {error}; a process will not outlast this Spry"
             ));
         };
-        let (entry, lease) = self.domain.ledger.enter(self.founder.uid).inspect_err(complain).ok().unzip();
+        let (entry, lease) = self.home.ledger.enter(self.founder.uid).inspect_err(complain).ok().unzip();
         self.entry = entry;
         if !self.abroad.is_empty() || !self.degraded.is_empty() {
             self.record();
@@ -82,25 +83,25 @@ impl Process {
     pub fn run(mut self, connection: Connection) {
         tokio::spawn(async move {
             self.serve(connection).await;
-            self.see_out().await;
+            self.serve_until_exit().await;
         });
     }
 
-    pub fn adopt(domain: &Arc<Domain>, entry: Entry, record: Record) {
-        let founder = domain.users.seat_regardless(entry.founder);
-        let mut process = Self { entry: Some(entry), ..Self::new(domain, founder) };
-        let peers = domain.peers();
+    pub fn adopt(home: &Arc<Home>, entry: Entry, record: Record) {
+        let founder = home.domain.users.charge_unchecked(entry.founder);
+        let mut process = Self { entry: Some(entry), ..Self::new(home, founder) };
+        let peers = home.domain.peers();
         for Holding { host, slots, domain: name } in record.holdings {
             let Ok(key) = host[..].try_into().map(PublicKey) else { continue };
             // The policy may lack the host only by mistake, so its slots are held either way.
             let known = peers.values().flatten().find(|known| known.key == key);
             let known = known.filter(|known| name.is_empty() || known.name == name).cloned();
             let host = known.unwrap_or_else(|| Arc::new(Host::former(&name, key)));
-            let slots = slots.into_iter().map(|number| Slot::hold(domain, key, number)).collect();
+            let slots = slots.into_iter().map(|number| Slot::hold(home, key, number)).collect();
             process.abroad.insert(host.name.clone(), Abroad::new(host, slots));
         }
-        process.degraded = domain.notices.degrade(record.degraded);
-        tokio::spawn(process.see_out());
+        process.degraded = home.notices.degrade(record.degraded);
+        tokio::spawn(process.serve_until_exit());
     }
 
     fn record(&self) {
@@ -116,7 +117,7 @@ impl Process {
     }
 
     /// Serves each connection that the process comes back with, until it ends.
-    async fn see_out(mut self) {
+    async fn serve_until_exit(mut self) {
         while let Some(entry) = &mut self.entry
             && let Some(returned) = entry.await_return().await
         {
@@ -132,9 +133,10 @@ impl Process {
     }
 
     async fn serve(&mut self, mut connection: Connection) {
-        let rules = self.domain.rules.get();
-        let may_travel = self.domain.peers().keys().any(|peer| self.founder.may_use(&rules.policy, peer));
-        connection.limit = if may_travel { wire::frame::MAX_LENGTH } else { super::MODEST };
+        let rules = self.home.domain.rules.get();
+        let may_travel =
+            self.home.domain.peers().keys().any(|peer| self.founder.may_use(&rules.policy, peer));
+        connection.limit = if may_travel { wire::frame::MAX_LENGTH } else { super::MAX_LOCAL_REQUEST };
         let mut requests = Requests::new(connection);
         while let Ok((request, sender)) = requests.next().await
             && self.founder.could_be(sender.uid())
@@ -148,10 +150,10 @@ impl Process {
                 break;
             }
         }
-        self.abroad.values_mut().for_each(Abroad::uproot);
+        self.abroad.values_mut().for_each(Abroad::drop_twin);
         for (request, sender) in requests.leftovers() {
             if let Request::Notice(notice) = request {
-                self.heed(sender, &notice);
+                self.take_notice(sender, &notice);
             }
         }
     }
@@ -162,9 +164,9 @@ impl Process {
         sender: UnixCredentials,
         requests: &mut Requests,
     ) -> Result<Option<Answer>> {
-        let domain = &*self.domain;
+        let (home, domain) = (&*self.home, &*self.home.domain);
         if matches!(request, Request::Move(_) | Request::Call(_) | Request::Forward(_)) {
-            domain.placeholders.sweep();
+            home.placeholders.sweep();
         }
 
         let user = || domain.users.account(sender);
@@ -193,7 +195,7 @@ impl Process {
             Request::Move(departure) => self.travel(departure, requests).await?,
             Request::Call(call) => {
                 let who = Who { user: user(), ..domain.who() };
-                Response::Reply(domain.resources.call_at_home(&domain.handles, &who, call).await)
+                Response::Reply(domain.resources.call_at_home(&home.handles, &who, call).await)
             }
             Request::Release(release) => {
                 Response::Reply(domain.controls.release(&domain.who(), release).await)
@@ -207,7 +209,7 @@ impl Process {
                 calls::sign(&hosts, sign.unwrap_or_default()).await
             }
             Request::StandIn(marker) => {
-                let stand_in = domain
+                let stand_in = home
                     .stand_ins
                     .find(&marker)
                     .map(|key| keys::File { keys: vec![key], ..Default::default() });
@@ -215,15 +217,15 @@ impl Process {
             }
             Request::Reserve(owner) => return self.reserve(&owner).await.map(Some),
             Request::Settle(description) => {
-                domain.placeholders.settle(lent()?, description);
+                home.placeholders.settle(lent()?, description);
                 reply(Ok(Vec::new()))
             }
             Request::Stdin(handle) => {
-                Response::Reply(domain.resources.adopt_stdin(&domain.handles, handle, lent()?).await)
+                Response::Reply(domain.resources.adopt_stdin(&home.handles, handle, lent()?).await)
             }
-            Request::Identify(_) => reply(Ok(domain.placeholders.describe(lent()?))),
+            Request::Identify(_) => reply(Ok(home.placeholders.describe(lent()?))),
             Request::Claim(claim) => {
-                reply(domain.claims.decide(self.founder.uid, claim).map(String::into_bytes))
+                reply(home.claims.decide(self.founder.uid, claim).map(String::into_bytes))
             }
             // The process never leaves its labelled bytes with home's Spry: it keeps them itself.
             Request::Fetch(_) => Response::Snapshot(Vec::new()),
@@ -242,14 +244,14 @@ impl Process {
                 DONE
             }
             Request::Notice(notice) => {
-                self.heed(sender, &notice);
+                self.take_notice(sender, &notice);
                 return Ok(None);
             }
             Request::Degraded(degraded) => {
                 self.degrade(degraded.reasons);
                 return Ok(None);
             }
-            // It crossed with the answer to the move that it was meant for.
+            // The process sent this before it got the answer to its move.
             Request::Recall(_) | Request::Consent(_) => return Ok(None),
             Request::Stop(_) | Request::Seal(_) | Request::Unseal(_) | Request::Trace(_) => {
                 bail!("only a twin may ask that of Spry")
@@ -261,7 +263,7 @@ impl Process {
     /// The host of a domain that the process uses: the one that has its snapshots. It turns to one that is up only if
     /// it has nothing to lose, or is `opening` something, as a server does when it reloads its keys.
     fn choose(&mut self, name: &str, opening: bool) -> Result<&mut Abroad> {
-        let peers = self.domain.peers();
+        let peers = self.home.domain.peers();
         // A process that has used a domain meets its removal as an outage.
         let former = self.abroad.get(name).map(|abroad| [abroad.host.clone()]);
         let hosts = peers.get(name).map(Vec::as_slice).or(former.as_ref().map(|host| &host[..]));
@@ -278,12 +280,12 @@ impl Process {
         Ok(abroad)
     }
 
-    fn heed(&mut self, sender: UnixCredentials, notice: &Notice) {
-        self.domain.notices.take(self.founder.uid, sender, notice);
+    fn take_notice(&mut self, sender: UnixCredentials, notice: &Notice) {
+        self.home.notices.take(self.founder.uid, sender, notice);
         if notice.kind() == notice::Kind::Stop || self.check_user(&notice.peer).is_err() {
             return;
         }
-        let peers = self.domain.peers();
+        let peers = self.home.domain.peers();
         let used = self.abroad.get(&notice.peer).map(|abroad| &abroad.host);
         if let Some(host) = used.or_else(|| peers.get(&notice.peer)?.first()) {
             host.counters.failures.record(&clip(&notice.message));
@@ -291,16 +293,16 @@ impl Process {
     }
 
     fn degrade(&mut self, mut reasons: BTreeMap<String, String>) {
-        let peers = self.domain.peers();
+        let peers = self.home.domain.peers();
         reasons.retain(|peer, _| peers.contains_key(peer) && self.check_user(peer).is_ok());
         reasons.values_mut().for_each(|reason| *reason = clip(reason));
-        self.degraded = self.domain.notices.degrade(reasons);
+        self.degraded = self.home.notices.degrade(reasons);
         self.record();
     }
 
     /// A reload may have taken the right away since the last time.
     fn check_user(&self, peer: &str) -> Result<()> {
-        let policy = &self.domain.rules.get().policy;
+        let policy = &self.home.domain.rules.get().policy;
         ensure!(
             !policy.domains.contains_key(peer) || self.founder.may_use(policy, peer),
             "user {} may not use {peer}; add it to that domain's `users:` in home's policy",
@@ -316,8 +318,8 @@ impl Process {
         };
         Ok(Self {
             abroad: self.abroad.iter().map(shared).collect(),
-            degraded: self.domain.notices.degrade((*self.degraded).clone()),
-            ..Self::new(&self.domain, self.founder.another()?)
+            degraded: self.home.notices.degrade((*self.degraded).clone()),
+            ..Self::new(&self.home, self.founder.another()?)
         })
     }
 
@@ -328,8 +330,8 @@ impl Process {
     }
 
     async fn reserve(&mut self, owner: &str) -> Result<Answer> {
-        let holder = if owner == self.domain.name {
-            Holder::Here(self.domain.handles.clone())
+        let holder = if owner == self.home.domain.name {
+            Holder::Here(self.home.handles.clone())
         } else {
             let abroad = self.choose(owner, true)?;
             let link = match abroad.link(false).await {
@@ -341,7 +343,7 @@ impl Process {
             }
             Holder::Peer(link)
         };
-        Ok(match self.domain.placeholders.reserve(holder, self.founder.another().ok()) {
+        Ok(match self.home.placeholders.reserve(holder, self.founder.another().ok()) {
             Ok((handle, fd)) => {
                 (Response::Reply(Reply { result: handle as i64, ..Reply::default() }), Some(fd))
             }
@@ -351,8 +353,8 @@ impl Process {
 
     /// The call may have been performed even if no answer comes, so it is never sent twice.
     async fn forward(&mut self, Forward { domain, call }: Forward) -> Result<Response> {
-        let (home, call) = (self.domain.clone(), call.unwrap_or_default());
-        let (rules, abroad) = (home.rules.get(), self.choose(&domain, false)?);
+        let (home, call) = (self.home.clone(), call.unwrap_or_default());
+        let (rules, abroad) = (home.domain.rules.get(), self.choose(&domain, false)?);
         let (handle, expected) = (call.handle, Expected::of(&call, &rules.named));
         let mut conversation =
             match abroad.link(false).await.and_then(|link| abroad.host.probe().map(|()| link)) {
@@ -380,17 +382,17 @@ impl Process {
                 }
                 Response::Reply(reply)
             }
-            Ok(_) => abroad.judge(conversation.out_of_turn()),
-            Err(Lapse::Lost(reason)) => abroad.fail(Next::Fail, reason),
-            Err(lapse) => abroad.judge(lapse),
+            Ok(_) => abroad.judge(conversation.unexpected_message()),
+            Err(RequestError::Lost(reason)) => abroad.fail(Next::Fail, reason),
+            Err(error) => abroad.judge(error),
         })
     }
 
-    async fn plant(&mut self, name: &str, clone: Throwaway, requests: &mut Requests) -> Result<Response> {
-        let domain = self.domain.clone();
+    async fn plant(&mut self, name: &str, clone: CloneProcess, requests: &mut Requests) -> Result<Response> {
+        let home = self.home.clone();
         let abroad = self.abroad.get_mut(name).context("a planting must follow `reach`")?;
         tokio::select! {
-            planted = abroad.plant(Seedling::dump(&domain, clone)) => Ok(planted),
+            planted = abroad.plant(Dump::dump(&home, clone)) => Ok(planted),
             error = requests.closed() => Err(error),
         }
     }
@@ -405,8 +407,8 @@ impl Process {
         if let Some(refusal) = abroad.refuse_if_stranded() {
             return Ok(refusal);
         }
-        let Some((next, is_new)) = abroad.choose_slots(&self.domain, departure.kept) else {
-            return Ok(abroad.unrecorded(&self.domain));
+        let Some((next, is_new)) = abroad.choose_slots(&self.home, departure.kept) else {
+            return Ok(abroad.unrecorded(&self.home));
         };
         if is_new {
             self.record();

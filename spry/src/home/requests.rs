@@ -1,4 +1,4 @@
-//! A process's requests, in order, with asides able to overtake the one being answered.
+//! A process's requests, in order, except for out-of-band ones, which overtake the one being answered.
 
 use std::collections::VecDeque;
 
@@ -13,7 +13,7 @@ const MAX_WAITING: usize = 4096;
 
 /// What a process says about a move that is unanswered.
 #[derive(PartialEq)]
-pub enum Aside {
+pub enum OutOfBand {
     Recall,
     Consent,
 }
@@ -41,12 +41,12 @@ impl Requests {
         self.waiting.into_iter()
     }
 
-    /// Waits for an aside, and keeps other requests for `next`. Cancel-safe. Fails if the process has gone.
-    pub async fn aside(&mut self) -> Result<Aside> {
+    /// Waits for an out-of-band request, and keeps other requests for `next`. Cancel-safe. Fails if the process has gone.
+    pub async fn out_of_band(&mut self) -> Result<OutOfBand> {
         loop {
             match self.connection.receive().await? {
-                Request::Recall(_) => return Ok(Aside::Recall),
-                Request::Consent(_) => return Ok(Aside::Consent),
+                Request::Recall(_) => return Ok(OutOfBand::Recall),
+                Request::Consent(_) => return Ok(OutOfBand::Consent),
                 request => self.waiting.push_back((request, self.connection.sender)),
             }
             ensure!(self.waiting.len() < MAX_WAITING, "the process sent too many requests at once");
@@ -56,7 +56,7 @@ impl Requests {
     /// Waits for the process to go, and keeps its requests for `next`. Cancel-safe.
     pub async fn closed(&mut self) -> anyhow::Error {
         loop {
-            if let Err(error) = self.aside().await {
+            if let Err(error) = self.out_of_band().await {
                 return error;
             }
         }

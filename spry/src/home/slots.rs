@@ -9,14 +9,17 @@
 //! and then put back costs nothing.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::SystemTime;
 
 use channel::PublicKey;
-use wire::peer::{Keep, envelope::Kind};
+use spry_common::Locked;
+use wire::peer::Keep;
+use wire::peer::envelope::Kind;
 
-use crate::domain::Domain;
+use super::Home;
 
 /// A host's key, and a slot's number there.
 type Place = ([u8; 32], u64);
@@ -26,27 +29,23 @@ type Place = ([u8; 32], u64);
 pub struct Slots(Mutex<BTreeMap<Place, Weak<Slot>>>);
 
 pub struct Slot {
-    domain: Arc<Domain>,
+    home: Arc<Home>,
     pub host: PublicKey,
     pub number: u64,
 }
 
 impl Slots {
     pub fn held(&self, host: PublicKey) -> Keep {
-        let all = self.all();
+        let all = self.0.locked();
         Keep { slots: all.range((host.0, 0)..=(host.0, u64::MAX)).map(|(&(_, number), _)| number).collect() }
-    }
-
-    fn all(&self) -> MutexGuard<'_, BTreeMap<Place, Weak<Slot>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Slot {
-    pub fn hold(domain: &Arc<Domain>, host: PublicKey, number: u64) -> Arc<Self> {
-        let mut all = domain.slots.all();
+    pub fn hold(home: &Arc<Home>, host: PublicKey, number: u64) -> Arc<Self> {
+        let mut all = home.slots.0.locked();
         let slot = all.get(&(host.0, number)).and_then(Weak::upgrade);
-        let slot = slot.unwrap_or_else(|| Arc::new(Self { domain: domain.clone(), host, number }));
+        let slot = slot.unwrap_or_else(|| Arc::new(Self { home: home.clone(), host, number }));
         all.insert((host.0, number), Arc::downgrade(&slot));
         slot
     }
@@ -54,8 +53,8 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.domain.slots.all().remove(&(self.host.0, self.number));
-        let peers = self.domain.peers();
+        self.home.slots.0.locked().remove(&(self.host.0, self.number));
+        let peers = self.home.domain.peers();
         for link in peers.values().flatten().filter(|host| host.key == self.host).flat_map(|host| host.link())
         {
             link.send(0, Kind::Discard(self.number));

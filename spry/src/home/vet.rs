@@ -11,10 +11,9 @@ use wire::keys::{self, FINGERPRINT, LARGEST_FILE, MAGIC, Marker, StandIn};
 use wire::local::call::Op;
 use wire::local::{Call, Reply};
 
+use super::notices::clip;
 use crate::resources::is_by_name;
 
-/// Of a message from a peer that is passed on to a person.
-const LONGEST_LINE: usize = 1024;
 /// In one stand-in file.
 const MOST_KEYS: usize = 1024;
 const LAST_ERRNO: i64 = 4095;
@@ -81,7 +80,7 @@ impl Expected {
 
     /// `None` if no honest owner would have sent it.
     pub fn vet(&self, mut reply: Reply, owner: &str, view: &View) -> Option<Reply> {
-        let refusal = line(&reply.refusal);
+        let refusal = clip(&reply.refusal);
         if reply.result < 0 {
             let wait = reply.wait.filter(|_| self.may_wait);
             let failed = Reply { result: reply.result, refusal, wait, ..Reply::default() };
@@ -154,11 +153,6 @@ fn is_sound(keys::File { content, tripwire, keys, status }: &keys::File, owner: 
         && tripwire.last().is_none_or(|&last| last < content.len() as u64)
         && keys.len() <= MOST_KEYS
         && keys.iter().all(is_key)
-}
-
-/// A peer's text, made fit for a terminal and a log.
-pub fn line(text: &str) -> String {
-    text.chars().take(LONGEST_LINE).map(|it| if it.is_control() { ' ' } else { it }).collect()
 }
 
 #[cfg(test)]

@@ -1,11 +1,13 @@
 //! What has passed between this Spry and one host. A warm move costs one addition.
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
+use spry_common::Locked;
 
 use super::failures::Failures;
 
@@ -42,7 +44,7 @@ impl Count {
 
 /// Counts things that go wrong, and remembers the latest.
 #[derive(Default)]
-pub struct Tally {
+pub struct ErrorCounter {
     count: Count,
     latest: Mutex<Option<(String, Instant)>>,
 }
@@ -53,11 +55,11 @@ pub struct Latest {
     pub seconds_ago: u64,
 }
 
-impl Tally {
-    /// Gives the one before.
+impl ErrorCounter {
+    /// Counts an error, and returns the previous one.
     pub fn add(&self, cause: &str) -> Option<Latest> {
         self.count.add();
-        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut latest = self.latest.locked();
         latest.replace((cause.to_owned(), Instant::now())).map(Latest::of)
     }
 
@@ -66,7 +68,7 @@ impl Tally {
     }
 
     pub fn latest(&self) -> Option<Latest> {
-        self.latest.lock().unwrap_or_else(PoisonError::into_inner).clone().map(Latest::of)
+        self.latest.locked().clone().map(Latest::of)
     }
 }
 
@@ -84,9 +86,9 @@ impl fmt::Display for Latest {
 
 /// Counts its own clones, each of which is kept with the thing to be counted.
 #[derive(Clone, Default)]
-pub struct Census(Arc<()>);
+pub struct LiveCount(Arc<()>);
 
-impl Census {
+impl LiveCount {
     pub fn get(&self) -> u64 {
         Arc::strong_count(&self.0) as u64 - 1
     }

@@ -3,10 +3,11 @@
 //! Both ends of a link have one for the other. Whatever makes a new kind of request of a peer calls
 //! [`Failures::record`] when the request comes to nothing, and [`Failures::succeeded`] when it works.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::counters::{Latest, Tally};
+use super::counters::{ErrorCounter, Latest};
 use crate::logging::Throttle;
 
 /// A cause that repeats is logged again only after it has been absent for this long.
@@ -14,20 +15,20 @@ const QUIET: Duration = Duration::from_secs(60);
 
 pub struct Failures {
     peer: String,
-    tally: Tally,
+    counter: ErrorCounter,
     is_failing: AtomicBool,
     log: Throttle,
 }
 
 impl Failures {
     pub fn new(peer: &str) -> Self {
-        let (tally, is_failing, log) = Default::default();
-        Self { peer: peer.to_owned(), tally, is_failing, log }
+        let (counter, is_failing, log) = Default::default();
+        Self { peer: peer.to_owned(), counter, is_failing, log }
     }
 
     /// `cause` is one line for a person, with the remedy, and holds no secret.
     pub fn record(&self, cause: &str) {
-        let before = self.tally.add(cause);
+        let before = self.counter.add(cause);
         self.is_failing.store(true, Relaxed);
         if before.is_none_or(|before| before.cause != cause || before.seconds_ago >= QUIET.as_secs()) {
             self.log.log(format_args!("a call or visit involving {} failed: {cause}", self.peer));
@@ -45,10 +46,10 @@ impl Failures {
     }
 
     pub fn count(&self) -> u64 {
-        self.tally.count()
+        self.counter.count()
     }
 
     pub fn latest(&self) -> Option<Latest> {
-        self.tally.latest()
+        self.counter.latest()
     }
 }

@@ -4,12 +4,14 @@
 //! a *strike*, and after two the host is given up on: calls fail at once until a probe succeeds. Dialling is
 //! the probe of a host that has no link. Over a link, it is one visit in each `timeout`.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use channel::PublicKey;
+use spry_common::Locked;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
@@ -17,11 +19,11 @@ use super::{Counters, Link};
 use crate::logging::{inform, log};
 
 /// How long a call that may fail waits for a link, unless the timeout is shorter.
-const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_WAIT: Duration = Duration::from_secs(2);
 const STRIKES: u32 = 2;
 
 pub struct Host {
-    /// Its domain's.
+    /// The name of the host's domain.
     pub name: String,
     pub key: PublicKey,
     pub counters: Arc<Counters>,
@@ -62,7 +64,7 @@ impl Host {
         }
     }
 
-    /// One that the policy had under an earlier Spry.
+    /// A host that the policy had under an earlier Spry.
     pub fn former(name: &str, key: PublicKey) -> Self {
         let host = Self::with_key(name, key, Duration::ZERO);
         host.retire();
@@ -70,11 +72,11 @@ impl Host {
     }
 
     pub fn timeout(&self) -> Duration {
-        *self.timeout.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.timeout.locked()
     }
 
     pub fn is_given_up(&self) -> bool {
-        self.strikes().count >= STRIKES
+        self.strikes.locked().count >= STRIKES
     }
 
     pub fn is_retired(&self) -> bool {
@@ -82,15 +84,15 @@ impl Host {
     }
 
     /// Ends the link, so that the next is made under the new policy. The slots stay.
-    pub(super) fn renew(&self, timeout: Duration) {
-        *self.timeout.lock().unwrap_or_else(PoisonError::into_inner) = timeout;
+    pub fn renew(&self, timeout: Duration) {
+        *self.timeout.locked() = timeout;
         self.link().iter().for_each(|link| link.close("the policy has changed"));
     }
 
-    pub(super) fn retire(&self) {
+    pub fn retire(&self) {
         self.link().iter().for_each(|link| link.close("the policy no longer has it"));
         self.retired.store(true, Relaxed);
-        self.strikes().count = STRIKES;
+        self.strikes.locked().count = STRIKES;
     }
 
     /// The link as things stand, or why there is none.
@@ -106,9 +108,9 @@ impl Host {
     /// The link, after a wait if there is none. A caller that cannot go on without it may `insist`.
     pub async fn await_link(&self, insist: bool) -> Result<Arc<Link>> {
         if self.link().is_err() && (insist || !self.is_given_up()) {
-            let patience = if insist { self.timeout() } else { self.timeout().min(PATIENCE) };
+            let limit = if insist { self.timeout() } else { self.timeout().min(MAX_WAIT) };
             let is_up = |status: &Status| matches!(status, Status::Up(link) if !link.is_closed());
-            if timeout(patience, self.status.subscribe().wait_for(is_up)).await.is_err() {
+            if timeout(limit, self.status.subscribe().wait_for(is_up)).await.is_err() {
                 self.strike();
             }
         }
@@ -117,7 +119,7 @@ impl Host {
 
     /// Fails if visits have been timing out, unless it is time for another to try.
     pub fn probe(&self) -> Result<()> {
-        let mut strikes = self.strikes();
+        let mut strikes = self.strikes.locked();
         if strikes.count >= STRIKES {
             if strikes.latest.elapsed() < self.timeout() {
                 bail!("{} has timed out repeatedly; ask its owner why", self.name);
@@ -128,15 +130,15 @@ impl Host {
     }
 
     pub fn strike(&self) {
-        let mut strikes = self.strikes();
+        let mut strikes = self.strikes.locked();
         *strikes = Strikes { count: strikes.count.saturating_add(1), latest: Instant::now() };
     }
 
     pub fn answered(&self) {
-        self.strikes().count = 0;
+        self.strikes.locked().count = 0;
     }
 
-    pub(super) fn connected(&self, link: &Arc<Link>) {
+    pub fn connected(&self, link: &Arc<Link>) {
         if let Status::Up(old) = self.status.send_replace(Status::Up(link.clone())) {
             old.close("it connected anew");
         }
@@ -146,7 +148,7 @@ impl Host {
         inform(format_args!("connected to {}", self.name));
     }
 
-    pub(super) fn disconnected(&self, link: &Arc<Link>) {
+    pub fn disconnected(&self, link: &Arc<Link>) {
         let reason = link.loss();
         log(format_args!("{reason}"));
         if matches!(&*self.status.borrow(), Status::Up(current) if !Arc::ptr_eq(current, link)) {
@@ -156,7 +158,7 @@ impl Host {
     }
 
     /// Notes why an attempt failed. It never disturbs a working link: anyone can claim a peer's name.
-    pub(super) fn failed(&self, reason: String) {
+    pub fn failed(&self, reason: String) {
         self.status.send_if_modified(|status| match status {
             Status::Down(old) if *old != reason => {
                 log(format_args!("{reason}"));
@@ -165,9 +167,5 @@ impl Host {
             }
             _ => false,
         });
-    }
-
-    fn strikes(&self) -> MutexGuard<'_, Strikes> {
-        self.strikes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -6,22 +6,23 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use channel::{Channel, PublicKey, Receiver, Sender, Stream};
 use prost::Message;
 use prost::bytes::Bytes;
+use spry_common::Locked;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{MissedTickBehavior, interval};
-
 use wire::peer::Envelope;
 use wire::peer::envelope::Kind;
 
-use super::{Capture, Census, Counters, Host};
+use super::{Capture, Counters, Host, LiveCount};
 
 /// Each end sends four heartbeats within the shorter of their timeouts, and at least this often.
 const SLOWEST_BEAT: Duration = Duration::from_secs(1);
@@ -34,9 +35,9 @@ pub struct Link {
     pub peer: String,
     pub key: PublicKey,
     pub timeout: Duration,
-    /// Its host's.
+    /// Shared with the link's host.
     pub counters: Arc<Counters>,
-    pub twins: Census,
+    pub twins: LiveCount,
     queue: UnboundedSender<Queued>,
     bulk: Arc<Semaphore>,
     /// At home: where each conversation's answers go. Empty once the link has closed.
@@ -58,7 +59,7 @@ impl Link {
             key: host.key,
             timeout: host.timeout(),
             counters: host.counters.clone(),
-            twins: Census::default(),
+            twins: LiveCount::default(),
             queue,
             bulk: Arc::new(Semaphore::new(1)),
             routes: Mutex::default(),
@@ -92,13 +93,13 @@ impl Link {
         let (conversation, (route, answers)) =
             (self.conversations.fetch_add(1, Relaxed), unbounded_channel());
         if !self.is_closed() {
-            self.routes().insert(conversation, route);
+            self.routes.locked().insert(conversation, route);
         }
         (conversation, answers)
     }
 
     pub fn unsubscribe(&self, conversation: u64) {
-        self.routes().remove(&conversation);
+        self.routes.locked().remove(&conversation);
     }
 
     /// Hands a message to its conversation, unless that has ended meanwhile.
@@ -111,7 +112,7 @@ impl Link {
         else {
             bail!("it sent a message that only home may send");
         };
-        if let Some(route) = self.routes().get(&conversation) {
+        if let Some(route) = self.routes.locked().get(&conversation) {
             let _ = route.send(kind);
         }
         Ok(())
@@ -128,7 +129,7 @@ impl Link {
 
     pub fn close(&self, reason: &str) {
         self.closed.get_or_init(|| reason.to_owned());
-        self.routes().clear();
+        self.routes.locked().clear();
         self.closing.notify_one();
     }
 
@@ -140,10 +141,6 @@ impl Link {
     pub fn loss(&self) -> String {
         let why = self.closed.get().map_or("it closed", String::as_str);
         format!("lost the link to {}: {why}; check that its Spry is running", self.peer)
-    }
-
-    fn routes(&self) -> MutexGuard<'_, HashMap<u64, UnboundedSender<Kind>>> {
-        self.routes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

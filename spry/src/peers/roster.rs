@@ -1,14 +1,13 @@
-//! Which hosts the policy has this one meet, and on what footing. A reload disturbs no link whose footing stays.
+//! Which hosts the policy links this one to, and which end of each link dials.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use channel::SecretKey;
 use policy::Policy;
+use spry_common::Rules;
 
-use super::{Host, dial};
-use crate::domain::Domain;
-use crate::rules::Rules;
+use super::Host;
 
 /// The hosts of each domain that this one talks to: at home every other, and elsewhere home alone.
 pub type Peers = BTreeMap<String, Vec<Arc<Host>>>;
@@ -30,40 +29,16 @@ pub fn address<'a>(policy: &'a Policy, domain: &str, key: [u8; 32]) -> Option<&'
     policy.domains.get(domain)?.hosts.iter().find(|host| host.key == Some(key))?.address.as_ref()
 }
 
-/// Where to dial a host, unless it is the one to dial.
-pub fn number(Rules { policy, named, .. }: &Rules, own: &SecretKey, host: &Host) -> Option<String> {
+/// Where to dial a host, or `None` if that host dials this one.
+pub fn dial_address(Rules { policy, named, .. }: &Rules, own: &SecretKey, host: &Host) -> Option<String> {
     let dials = named.domain == named.home || address(policy, &named.domain, own.public().0).is_none();
     address(policy, &host.name, host.key.0).filter(|_| dials).cloned()
 }
 
 /// Where to listen, if any host is to dial this one.
-pub fn door(Rules { policy, named, .. }: &Rules, own: &SecretKey) -> Option<String> {
+pub fn listen_address(Rules { policy, named, .. }: &Rules, own: &SecretKey) -> Option<String> {
     let mut peers =
         policy.domains.iter().filter(|(name, _)| **name != named.home).flat_map(|(_, it)| &it.hosts);
     let is_dialled = named.domain != named.home || peers.any(|host| host.address.is_none());
     address(policy, &named.domain, own.public().0).filter(|_| is_dialled).cloned()
-}
-
-/// Brings the links into line with the domain's rules, which have just replaced `old`.
-pub fn change(domain: &Arc<Domain>, old: &Rules, key: SecretKey) {
-    let (before, old_key, new) = (domain.peers(), domain.key(), domain.rules.get());
-    domain.replace_roster(key, of(&new.policy, &domain.name, &before));
-    let (after, key) = (domain.peers(), domain.key());
-    let has = |peers: &Peers, host| peers.values().flatten().any(|other| Arc::ptr_eq(other, host));
-    for host in before.values().flatten() {
-        // All that a link takes from the policy when it is made.
-        let footing = |rules: &Rules, key: &SecretKey| {
-            let Policy { domains, cpu, .. } = &rules.policy;
-            let ours =
-                (key.public(), cpu.clone().filter(|_| domain.is_home()), domains[&domain.name].twins.most);
-            let theirs = (number(rules, key, host), domains[&host.name].timeout);
-            (ours, theirs, rules.policy.terms(&domain.name, &host.name))
-        };
-        if !has(&after, host) {
-            host.retire();
-        } else if footing(old, &old_key) != footing(&new, &key) {
-            host.renew(new.policy.domains[&host.name].timeout);
-        }
-    }
-    after.values().flatten().filter(|host| !has(&before, host)).for_each(|host| dial(domain, host));
 }

@@ -7,20 +7,20 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use rustix::event::PollFlags;
 use rustix::fs::FileType;
 use rustix::io::Errno;
+use spry_common::resources::{Failure, OpenFile, Result};
+use spry_common::{Locked, Rules};
 use wire::local::Reply;
 use wire::peer::Ready;
 
-use super::Result;
-use super::file::OpenFile;
+use super::relay::Served;
 use super::stdin::Input;
 use crate::edges::Edges;
 use crate::lent::Lent;
-use crate::rules::Rules;
 
 /// Keeps one home from using up the daemon's descriptors.
 const MAX_HANDLES: usize = 16 << 10;
@@ -29,10 +29,10 @@ pub struct Handles(Mutex<Table>);
 
 pub struct Table {
     /// `None` while a handle is only expected.
-    files: BTreeMap<u64, Option<OpenFile>>,
+    files: BTreeMap<u64, Option<Served>>,
     /// For each file that is a standard input. Such a file is closed off the event loop.
     inputs: BTreeMap<u64, Input>,
-    /// Those that the files were last judged by.
+    /// The rules that the files were last judged by.
     rules: Option<Arc<Rules>>,
     edges: Edges,
     announce: Box<dyn Fn(Ready) + Send>,
@@ -80,7 +80,7 @@ impl Handles {
     }
 
     pub(super) fn table(&self) -> MutexGuard<'_, Table> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.locked()
     }
 }
 
@@ -88,7 +88,7 @@ impl Table {
     /// Closes the files that a reload has left with a grant that the policy might no longer give.
     pub(super) fn follow(&mut self, new: &Arc<Rules>) {
         let Some(old) = self.rules.replace(new.clone()).filter(|old| !Arc::ptr_eq(old, new)) else { return };
-        let is_outdated = |file: &mut OpenFile| {
+        let is_outdated = |Served { file, .. }: &mut Served| {
             let real =
                 std::fs::read_link(format!("/proc/self/fd/{}", file.fd.as_raw_fd())).unwrap_or_default();
             !old.named.keeps_open(&new.named, &file.grant.rule, real.as_os_str().as_bytes())
@@ -98,10 +98,10 @@ impl Table {
         Vec::from_iter(outdated).into_iter().for_each(|(handle, file)| self.close(handle, file));
     }
 
-    fn close(&mut self, handle: u64, file: OpenFile) {
-        self.edges.remove(&file.fd);
+    fn close(&mut self, handle: u64, served: Served) {
+        self.edges.remove(&served.file.fd);
         if let Some(input) = self.inputs.remove(&handle) {
-            drop(Lent::new(input.user, file));
+            drop(Lent::new(input.user, served));
         }
     }
 
@@ -109,20 +109,21 @@ impl Table {
         self.inputs.get(&handle).cloned()
     }
 
-    pub(super) fn get(&mut self, handle: u64) -> Result<&mut OpenFile> {
+    pub(super) fn get(&mut self, handle: u64) -> Result<&mut Served> {
         Ok(self.files.get_mut(&handle).and_then(Option::as_mut).ok_or(Errno::STALE)?)
     }
 
     /// Opens a file as `handle`, if home expects that. The reply says what Spin must know of it.
-    pub(super) fn add(
+    pub(super) fn add<F: Into<Served>, E: From<Failure>>(
         &mut self,
         handle: u64,
-        open: impl FnOnce(&mut Self) -> Result<(OpenFile, Reply)>,
-    ) -> Result<Reply> {
+        open: impl FnOnce(&mut Self) -> Result<(F, Reply), E>,
+    ) -> Result<Reply, E> {
         self.check_expected(handle)?;
         let (file, reply) = open(self)?;
-        let pollable = self.watch(handle, &file)?;
-        Ok(self.insert(handle, OpenFile { pollable, ..file }, reply))
+        let mut served = file.into();
+        served.file.pollable = self.watch(handle, &served.file)?;
+        Ok(self.insert(handle, served, reply))
     }
 
     /// The same for a standard input.
@@ -132,7 +133,7 @@ impl Table {
         let is_stream = matches!(file.kind, FileType::Fifo | FileType::Socket | FileType::CharacterDevice);
         let pollable = is_stream && self.watch(handle, &file)?;
         self.inputs.insert(handle, input);
-        Ok(self.insert(handle, OpenFile { pollable, ..file.into_inner() }, Reply::default()))
+        Ok(self.insert(handle, OpenFile { pollable, ..file.into_inner() }.into(), Reply::default()))
     }
 
     fn check_expected(&self, handle: u64) -> Result<()> {
@@ -151,15 +152,15 @@ impl Table {
         }
     }
 
-    fn insert(&mut self, handle: u64, file: OpenFile, reply: Reply) -> Reply {
-        let (pollable, secrets) = (file.pollable, file.grant.labels.iter().cloned().collect());
-        self.files.insert(handle, Some(file));
+    fn insert(&mut self, handle: u64, served: Served, reply: Reply) -> Reply {
+        let (pollable, secrets) = (served.file.pollable, served.file.grant.labels.iter().cloned().collect());
+        self.files.insert(handle, Some(served));
         Reply { pollable, secrets, result: handle.cast_signed(), ..reply }
     }
 
     /// Announces a file's readiness, less `except`, if that is news or something `fresh` has happened.
     pub(super) fn announce(&mut self, handle: u64, except: PollFlags, fresh: bool) -> PollFlags {
-        let Ok(file) = self.get(handle) else { return PollFlags::empty() };
+        let Ok(Served { file, .. }) = self.get(handle) else { return PollFlags::empty() };
         let ready = file.readiness() - except;
         if file.announced.replace(ready) != Some(ready) || fresh {
             (self.announce)(Ready { handle, events: ready.bits().into(), fresh });

@@ -4,10 +4,13 @@
 //! a file logged, and is then made again.
 
 use audit::Event;
+use spry_common::Who;
+use spry_common::resources::Failure;
 use wire::local::Reply;
 use wire::local::call::Op;
 
-use super::{Failure, Handles, Resources, Result, Who};
+use super::Unanswered::Failed;
+use super::{Attempt, Handles, Resources};
 
 /// More than any call concerns, unless links change under it.
 const MOST_FILES: usize = 8;
@@ -19,7 +22,7 @@ impl Resources {
         who: &Who,
         handle: u64,
         op: Op,
-    ) -> Result<Reply> {
+    ) -> Attempt<Reply> {
         if !self.rules.get().logs_access {
             return self.attempt(handles, who, handle, op).await;
         }
@@ -30,12 +33,12 @@ impl Resources {
         };
         loop {
             match self.attempt(handles, &who, handle, op.clone()).await {
-                Err(Failure::Unlogged(resource)) if who.logged.len() < MOST_FILES => {
+                Err(Failed(Failure::Unlogged(resource))) if who.logged.len() < MOST_FILES => {
                     let recorded = self.controls.record(&who, event("access", &resource)).await;
                     recorded.map_err(|error| Failure::Refused(error.to_string()))?;
                     who.logged.push(resource);
                 }
-                refused @ Err(Failure::Refused(_)) => {
+                refused @ Err(Failed(Failure::Refused(_))) => {
                     for resource in &who.logged {
                         // The attempt is on record, and refused whether or not this is.
                         let _ = self.controls.record(&who, event("refuse", resource)).await;

@@ -12,58 +12,58 @@ use policy::{Operation, Rule, TRIPWIRE};
 use rustix::event::PollFlags;
 use rustix::fs::{self, FileType, MemfdFlags, OFlags, SealFlags};
 use rustix::io::Errno;
+use spry_common::Who;
+use spry_common::resources::{Caller, Failure, Grant, KeyText, OpenFile, Result, bytes};
 use wire::keys::{self, Outcome, Sign};
 use wire::local::call::Op;
 use wire::local::{Call, Open, Reply};
 
-use super::file::OpenFile;
-use super::grant::Grant;
-use super::keys::{KeyText, open_passwords};
-use super::{Caller, Failure, Handles, Resources, Result, Who, bytes};
-use crate::keys::Permit;
+use super::keys::open_passwords;
+use super::relay::Served;
+use super::{Attempt, Handles, Resources, Unanswered};
+use crate::executor_client::Permit;
 
 /// An open file that is to go to the executor, under the name that home gave.
 pub struct Withheld {
-    file: OpenFile,
+    served: Served,
     path: Vec<u8>,
 }
 
-impl Caller<'_> {
-    /// Lets a file that has just been opened have a handle, unless a secret that is used by calls could be read.
-    pub(super) fn withhold(self, file: OpenFile, open: &Open) -> Result<OpenFile> {
-        let (grant, flags) = (&file.grant, OFlags::from_bits_retain(open.flags.cast_unsigned()));
-        let Some(secret) = grant.labels.iter().find(|secret| self.view.is_by_calls(secret)) else {
-            return Ok(file);
-        };
-        if !self.who.forwarded {
-            let why =
-                format!("secret {secret} is used by calls, so no process is given it; open it from home");
-            return Err(grant.refuse(why));
-        }
-        if file.kind == FileType::Directory || flags.contains(OFlags::PATH) {
-            return Ok(OpenFile { shows_no_secret: true, ..file });
-        }
-        if grant.raw == grant.holds_keys || !grant.labels.iter().all(|secret| self.view.is_by_calls(secret)) {
-            return Err(grant.refuse("rules of different kinds lead to it; give it one rule"));
-        }
-        if file.kind != FileType::RegularFile {
-            return Err(grant.refuse("`format: private-key` needs a regular file; check the path"));
-        }
-        Err(Failure::Withheld(Withheld { file, path: open.path.clone() }.into()))
+/// Lets a file that has just been opened have a handle, unless a secret that is used by calls could be read.
+pub(super) fn withhold(caller: Caller, mut served: Served, open: &Open) -> Attempt<Served> {
+    let file = &mut served.file;
+    let (grant, flags) = (&file.grant, OFlags::from_bits_retain(open.flags.cast_unsigned()));
+    let Some(secret) = grant.labels.iter().find(|secret| caller.view.is_by_calls(secret)) else {
+        return Ok(served);
+    };
+    if !caller.who.forwarded {
+        let why = format!("secret {secret} is used by calls, so no process is given it; open it from home");
+        return Err(grant.refuse(why).into());
     }
+    if file.kind == FileType::Directory || flags.contains(OFlags::PATH) {
+        file.shows_no_secret = true;
+        return Ok(served);
+    }
+    if grant.raw == grant.holds_keys || !grant.labels.iter().all(|secret| caller.view.is_by_calls(secret)) {
+        return Err(grant.refuse("rules of different kinds lead to it; give it one rule").into());
+    }
+    if file.kind != FileType::RegularFile {
+        return Err(grant.refuse("`format: private-key` needs a regular file; check the path").into());
+    }
+    Err(Unanswered::Withheld(Withheld { served, path: open.path.clone() }.into()))
 }
 
 impl Resources {
     /// At the owner: the answer to opening a withheld file.
-    pub(super) async fn stand_in(&self, who: &Who, Withheld { file, path }: Withheld) -> Result<Reply> {
-        let (rules, grant) = (self.rules.get(), &file.grant);
+    pub(super) async fn stand_in(&self, who: &Who, Withheld { served, path }: Withheld) -> Result<Reply> {
+        let (rules, file, grant) = (self.rules.get(), &served.file, &served.file.grant);
         let refused = |error: anyhow::Error| Failure::Refused(format!("{error:#}"));
         self.controls.admit(who, &grant.labels).map_err(refused)?;
         let outcome = if grant.holds_keys {
-            let password = open_passwords(Caller::new(&rules, who), &self.root, grant)?;
+            let password = open_passwords(self.relay(&rules, who), grant)?;
             let (secrets, real, rule) = (grant.labels.clone(), grant.real.clone(), grant.rule.clone());
             let permit = Permit { secrets, real, rule, rules: rules.clone(), size: 0 };
-            let password = password.as_ref().map(|file| file.fd.as_fd());
+            let password = password.as_ref().map(|it| it.file.fd.as_fd());
             self.keys.load((&who.host, &path), permit, file.fd.as_fd(), password).await
         } else {
             self.keys.mask(file.fd.as_fd()).await
@@ -84,12 +84,7 @@ impl Resources {
         self.try_to_sign(handles, who, request).await.unwrap_or_else(|refusal| refusal)
     }
 
-    async fn try_to_sign(
-        &self,
-        handles: &Handles,
-        who: &Who,
-        request: Sign,
-    ) -> std::result::Result<Reply, Reply> {
+    async fn try_to_sign(&self, handles: &Handles, who: &Who, request: Sign) -> Result<Reply, Reply> {
         let refused = |error: anyhow::Error| Reply::from(Failure::Refused(format!("{error:#}")));
         let permit = match self.keys.permit(&who.host, &request, &self.rules.get()) {
             Some(permit) => permit,
@@ -126,7 +121,7 @@ impl Resources {
         handles: &Handles,
         who: &Who,
         request: &Sign,
-    ) -> std::result::Result<std::sync::Arc<Permit>, Reply> {
+    ) -> Result<std::sync::Arc<Permit>, Reply> {
         let open = Op::Open(Open { path: request.path.clone(), ..Open::default() });
         let handle = handles.expect_any();
         let reply = self.call(handles, who, Call { handle, op: Some(open) }).await;
@@ -154,7 +149,7 @@ impl Resources {
     /// At home: serves a stand-in as `handle`. `rule` is the one for the name that was opened.
     pub fn adopt_stand_in(&self, handle: u64, handles: &Handles, rule: &Rule, stand_in: keys::File) -> Reply {
         let mut table = handles.table();
-        let reply = table.add(handle, |_| {
+        let reply = table.add(handle, |_| -> Result<_> {
             let mut grant = Grant::new(rule.resource.to_string(), rule);
             grant.labels = [TRIPWIRE.to_owned()].into();
             grant.restrict_to_reading();

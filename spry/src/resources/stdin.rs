@@ -4,23 +4,22 @@
 //! every call is made on a duplicate, off the loop.
 
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::sockopt;
+use spry_common::resources::{Caller, Failure, Grant, OpenFile, Result, Socket};
+use spry_common::{Locked, Rules, Who};
 use wire::local::{Call, Reply};
 
-use super::file::OpenFile;
-use super::grant::Grant;
-use super::sockets::Socket;
-use super::{Caller, Failure, Handles, Resources, Result, Who};
+use super::relay::Unprivileged;
+use super::{Handles, Resources};
 use crate::lent::{self, Lent};
-use crate::rules::Rules;
 
 const NAME: &str = "standard input";
 
-/// The duplicate.
+/// The duplicate of a standard input, on which calls are made.
 pub type Input = Arc<Lent<Mutex<OpenFile>>>;
 
 impl Resources {
@@ -47,8 +46,8 @@ impl Resources {
 
         let (user, caller) = (input.user, who.clone());
         let perform = move || {
-            let mut file = input.lock().unwrap_or_else(PoisonError::into_inner);
-            Caller::new(&rules, &caller).on_file(&mut file, call.op.ok_or(Errno::NOSYS)?)
+            let mut file = input.locked();
+            Caller::new(&rules, &caller, &Unprivileged).on_file(&mut file, call.op.ok_or(Errno::NOSYS)?)
         };
         let result = lent::run(user, perform).await;
         if let Err(Failure::Blocked(_, lacked)) = result {

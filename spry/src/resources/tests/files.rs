@@ -207,7 +207,8 @@ async fn the_root_process_goes_by_its_own_policy_whatever_the_main_one_believes(
     refused(site.open("page", O_WRONLY).await, "visitors may only read");
     let handle = ok(site.open("page", O_RDONLY).await);
     let rule = site.resources.rules.get().named.rules[0].clone();
-    site.handles.table().get(handle).ok().unwrap().grant = super::super::grant::Grant::new(directory, &rule);
+    site.handles.table().get(handle).ok().unwrap().file.grant =
+        spry_common::resources::Grant::new(directory, &rule);
     let chmod = Op::Change(Change { name: None, attribute: Some(Attribute::Mode(0o777)) });
     refused(site.call((handle, chmod)).await, "visitors may only read");
 }

@@ -13,14 +13,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use policy::Policy;
+use spry_common::{Current, Who};
 use tempfile::TempDir;
 use wire::local::call::Op;
 use wire::local::{Call, Open, Read, Rename, Reply, Write};
 use wire::peer::Ready;
 
-use super::{Handles, Resources, Who};
-use crate::root::Root;
-use crate::rules::Current;
+use super::{Handles, Resources};
+use crate::root_client::Root;
 
 /// The domain `owner`, with a directory of its own and one process.
 struct Site {

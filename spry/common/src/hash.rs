@@ -1,0 +1,63 @@
+//! Content hashes of mapped files, each worked out once.
+
+use std::collections::HashMap;
+use std::fs::{File, Metadata};
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::Mutex;
+
+use channel::Blake2b;
+
+use crate::Locked;
+
+/// BLAKE2b-256.
+pub type Hash = [u8; 32];
+
+/// The hash of the parts, one after another.
+pub fn hash_of(parts: &[&[u8]]) -> Hash {
+    let mut hasher = Blake2b::default();
+    parts.iter().for_each(|part| hasher.update(part));
+    hasher.finish()
+}
+
+pub fn hex(hash: &Hash) -> String {
+    hash.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// More files than programs map between two upgrades. When it is reached the cache starts afresh.
+const MAX_FILES: usize = 4096;
+
+/// Device, inode, size, and the times of the last modification and change.
+type Version = (u64, u64, u64, [i64; 4]);
+
+#[derive(Default)]
+pub struct Hashes(Mutex<HashMap<Version, Hash>>);
+
+impl Hashes {
+    /// The file's size and hash. Blocks.
+    pub fn of(&self, file: &File) -> io::Result<(u64, Hash)> {
+        let metadata = file.metadata()?;
+        let (size, version) = (metadata.len(), version(&metadata));
+        if let Some(&hash) = self.0.locked().get(&version) {
+            return Ok((size, hash));
+        }
+        let mut hasher = Blake2b::default();
+        let mut buffer = [0; 1 << 16];
+        for offset in (0..size).step_by(buffer.len()) {
+            let length = buffer.len().min((size - offset) as usize);
+            file.read_exact_at(&mut buffer[..length], offset)?;
+            hasher.update(&buffer[..length]);
+        }
+        let hash = hasher.finish();
+        let mut known = self.0.locked();
+        if known.len() == MAX_FILES {
+            known.clear();
+        }
+        known.insert(version, hash);
+        Ok((size, hash))
+    }
+}
+
+fn version(file: &Metadata) -> Version {
+    (file.dev(), file.ino(), file.len(), [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()])
+}

@@ -1,0 +1,31 @@
+//! What Spry's main process and its root process both use. Any of it may run as root.
+
+mod account;
+mod hash;
+mod origin;
+pub mod protocol;
+pub mod resources;
+mod rules;
+pub mod update;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub use self::account::{Account, Who};
+pub use self::hash::{Hash, Hashes, hash_of, hex};
+pub use self::origin::Origin;
+pub use self::rules::{Current, Rules};
+
+/// The longest that one step of planting may take: a dump, a restore, or the wait for a piece.
+pub const STEP: Duration = Duration::from_secs(60);
+
+/// Locks a mutex whether or not a thread has panicked with it.
+pub trait Locked<T> {
+    fn locked(&self) -> MutexGuard<'_, T>;
+}
+
+impl<T> Locked<T> for Mutex<T> {
+    fn locked(&self) -> MutexGuard<'_, T> {
+        self.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

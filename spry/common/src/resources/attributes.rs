@@ -1,0 +1,106 @@
+//! Reading and changing what a file has besides its content, by name or by handle alike.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use policy::Act;
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
+use rustix::io::Errno;
+use wire::local::change::Attribute;
+use wire::local::{Inode, Owner, Reply, Times};
+
+use super::{Caller, Grant, KeyText, OpenFile, Result, done};
+
+/// The file that a call is about.
+pub struct Subject {
+    pub fd: OwnedFd,
+    pub grant: Grant,
+    /// It was named, and `fd` is only a path.
+    pub named: bool,
+    /// Of a private-key file, as it was when opened.
+    pub size: Option<i64>,
+}
+
+impl OpenFile {
+    pub fn subject(&self) -> Result<Subject> {
+        let size = self.key_text.as_ref().map(KeyText::size);
+        Ok(Subject { fd: self.fd.try_clone()?, grant: self.grant.clone(), named: false, size })
+    }
+}
+
+impl Caller<'_> {
+    pub fn change(self, subject: &Subject, attribute: Option<Attribute>) -> Result<Reply> {
+        let (Subject { fd, grant, .. }, attribute) = (subject, attribute.ok_or(Errno::INVAL)?);
+        let mut grant = grant.clone();
+        self.restrict_by_inode(&mut grant, &Inode::at(fd, "", AtFlags::EMPTY_PATH)?)?;
+        self.allow(&grant, Act::Change, &[])?;
+        let change = || match attribute {
+            Attribute::Mode(_) if subject.file_type()? == FileType::Symlink => Err(Errno::OPNOTSUPP),
+            Attribute::Mode(mode) => fs::chmod(subject.link(), self.mode(mode)),
+            Attribute::Owner(owner) => self.change_owner(fd, owner),
+            Attribute::Times(times) => fs::utimensat(fd, "", &timestamps(times), AtFlags::EMPTY_PATH),
+            Attribute::Length(length) if subject.named => {
+                let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+                fs::ftruncate(fs::open(subject.link(), flags, Mode::empty())?, length)
+            }
+            Attribute::Length(length) => fs::ftruncate(fd, length),
+        };
+        self.act_for(&grant.rule, || Ok(done(change()?)))
+    }
+
+    /// Checks what `chdir` would. The data is the name to remember the directory by, if not the one given.
+    pub fn enter(self, subject: &Subject) -> Result<Reply> {
+        let search = || fs::accessat(&subject.fd, ".", fs::Access::EXEC_OK, AtFlags::EACCESS);
+        self.act_for(&subject.grant.rule, || {
+            Ok(Reply { data: subject.grant.direct_name.clone(), ..done(search()?) })
+        })
+    }
+
+    /// A visitor may not make a file that runs with the owner's privileges.
+    pub fn mode(self, asked: u32) -> Mode {
+        Mode::from_raw_mode(asked & if self.visitor { 0o1777 } else { 0o7777 })
+    }
+
+    /// A visitor's idea of users is not this host's, so it may only confirm the owner that a file has.
+    fn change_owner(self, fd: &OwnedFd, Owner { user, group }: Owner) -> rustix::io::Result<()> {
+        let stat = fs::fstat(fd)?;
+        let user = Some(user).filter(|&user| user != u32::MAX && user != stat.st_uid);
+        let group = Some(group).filter(|&group| group != u32::MAX && group != stat.st_gid);
+        if self.visitor && user.or(group).is_some() {
+            return Err(Errno::PERM);
+        }
+        fs::chownat(fd, "", user.map(Uid::from_raw), group.map(Gid::from_raw), AtFlags::EMPTY_PATH)
+    }
+}
+
+impl Subject {
+    pub fn stat(&self) -> Result<Reply> {
+        let mut stat = fs::fstat(&self.fd)?;
+        stat.st_size = self.size.unwrap_or(stat.st_size);
+        // SAFETY: `Stat` is x86-64's `struct stat`, all integers with its padding declared as fields, and the
+        // kernel filled it. `transmute` checks the size.
+        let data: [u8; 144] = unsafe { std::mem::transmute(stat) };
+        Ok(Reply { data: data.into(), ..done(()) })
+    }
+
+    pub fn stat_fs(&self) -> Result<Reply> {
+        // SAFETY: the same holds of `StatFs` and `struct statfs`.
+        let data: [u8; 120] = unsafe { std::mem::transmute(fs::fstatfs(&self.fd)?) };
+        Ok(Reply { data: data.into(), ..done(()) })
+    }
+
+    fn file_type(&self) -> rustix::io::Result<FileType> {
+        Ok(FileType::from_raw_mode(fs::fstat(&self.fd)?.st_mode))
+    }
+
+    /// A name that leads to this very file, for calls that take no descriptor that is only a path.
+    fn link(&self) -> String {
+        format!("/proc/self/fd/{}", self.fd.as_raw_fd())
+    }
+}
+
+fn timestamps(times: Times) -> Timestamps {
+    Timestamps {
+        last_access: Timespec { tv_sec: times.accessed, tv_nsec: times.accessed_nanoseconds },
+        last_modification: Timespec { tv_sec: times.modified, tv_nsec: times.modified_nanoseconds },
+    }
+}

@@ -1,0 +1,170 @@
+//! Calls on an open file. None blocks, whatever the program's descriptor would do.
+
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{self, FileType, OFlags, SeekFrom};
+use rustix::io::{self, Errno};
+use wire::local::{Labelled, Read, Reply};
+
+use super::screen::Screen;
+use super::{Failure, Grant, KeyText, Result, Socket, awaiting, bytes, done, number};
+
+/// The most that one read returns.
+const MAX_READ: u64 = 1 << 20;
+
+pub struct OpenFile {
+    pub fd: OwnedFd,
+    pub kind: FileType,
+    pub grant: Grant,
+    /// Stands in for the content of a private-key file. The position is still the descriptor's.
+    pub key_text: Option<KeyText>,
+    /// If what is read must be searched for private keys.
+    pub screen: Option<Screen>,
+    /// It is a directory or a mere path, under a secret that is used by calls. Names are public.
+    pub shows_no_secret: bool,
+    pub socket: Option<Socket>,
+    /// A FIFO whose `open` should have waited for a writer, so that its reads do.
+    pub awaits_writer: bool,
+    /// Whether it is ever unready.
+    pub pollable: bool,
+    /// What home was last told of its readiness.
+    pub announced: Option<PollFlags>,
+}
+
+impl OpenFile {
+    pub fn new(fd: OwnedFd, grant: Grant) -> Result<Self> {
+        let kind = FileType::from_raw_mode(fs::fstat(&fd)?.st_mode);
+        let (key_text, socket, announced) = (None, None, None);
+        Ok(Self {
+            fd,
+            kind,
+            grant,
+            key_text,
+            screen: None,
+            socket,
+            shows_no_secret: false,
+            awaits_writer: false,
+            pollable: false,
+            announced,
+        })
+    }
+
+    /// Such a file stays in the root process, and the main one has only its path.
+    pub fn is_guarded_for_writing(&self) -> bool {
+        let is_read_only = |flags| flags & (OFlags::ACCMODE | OFlags::PATH) == OFlags::RDONLY;
+        !self.grant.guards.is_empty()
+            && self.kind == FileType::RegularFile
+            && !fs::fcntl_getfl(&self.fd).is_ok_and(is_read_only)
+    }
+
+    fn poll(&self) -> PollFlags {
+        let mut asked = [PollFd::new(&self.fd, PollFlags::IN | PollFlags::OUT | PollFlags::RDHUP)];
+        poll(&mut asked, Some(&Timespec::default())).map_or(PollFlags::ERR, |_| asked[0].revents())
+    }
+
+    /// The readiness for its placeholder at home to show. A placeholder cannot show an error, nor take back a hang-up, so whatever
+    /// makes a call return at once counts as ready, and only the end of a connection counts as a hang-up.
+    pub fn readiness(&mut self) -> PollFlags {
+        if !self.pollable {
+            return PollFlags::IN | PollFlags::OUT | PollFlags::RDHUP;
+        }
+        let events = self.poll();
+        let mut ready = events & (PollFlags::IN | PollFlags::OUT);
+        if events.intersects(PollFlags::ERR | PollFlags::HUP) {
+            ready |= match fs::fcntl_getfl(&self.fd).map(|flags| flags & OFlags::ACCMODE) {
+                Ok(OFlags::RDONLY) => PollFlags::IN,
+                Ok(OFlags::WRONLY) => PollFlags::OUT,
+                _ => PollFlags::IN | PollFlags::OUT,
+            };
+        }
+        if self.has_been_connected() && events.contains(PollFlags::RDHUP) {
+            ready |= events & (PollFlags::RDHUP | PollFlags::HUP);
+        }
+        ready
+    }
+
+    pub fn read(&mut self, read: &Read) -> Result<Reply> {
+        let length = read.length.min(MAX_READ) as usize;
+        if self.key_text.is_some() || matches!(self.screen, Some(Screen::Stored)) {
+            let start = read.offset.map_or_else(|| fs::tell(&self.fd), Ok)?;
+            let (data, secret) = match &self.key_text {
+                Some(text) => text.read(start, length),
+                None => {
+                    let data = self.read_screened(start, length)?;
+                    let whole = Vec::from_iter(std::iter::once(0..data.len()));
+                    (data, whole)
+                }
+            };
+            if read.offset.is_none() {
+                fs::seek(&self.fd, SeekFrom::Current(data.len() as i64))?;
+            }
+            let stand_in = self.key_text.as_ref().and_then(KeyText::stand_in_keys);
+            return Ok(self.labelled(Reply { stand_in, ..bytes(data) }, secret));
+        }
+        let mut buffer = vec![0; length];
+        let reply = match read.offset {
+            Some(offset) => number(io::pread(&self.fd, &mut buffer[..], offset)? as i64),
+            None if self.socket.is_some() => self.receive(&mut buffer, read.flags)?,
+            None => number(self.read_in_order(&mut buffer)? as i64),
+        };
+        // With MSG_TRUNC, the count may exceed the buffer.
+        buffer.truncate(reply.result as usize);
+        self.screen_stream(&buffer)?;
+        let whole = 0..buffer.len();
+        Ok(self.labelled(Reply { data: buffer, ..reply }, [whole]))
+    }
+
+    fn read_in_order(&self, buffer: &mut [u8]) -> Result<usize> {
+        if self.awaits_writer && !buffer.is_empty() && self.poll().is_empty() {
+            // Until the first writer comes, a read would report the end.
+            return Err(Failure::Blocked(Errno::AGAIN, PollFlags::IN));
+        }
+        awaiting(PollFlags::IN, io::read(&self.fd, buffer))
+    }
+
+    fn labelled(&self, reply: Reply, secret: impl IntoIterator<Item = Range<usize>>) -> Reply {
+        let labels = &self.grant.labels;
+        let runs = secret.into_iter().filter(|run| !run.is_empty() && !labels.is_empty());
+        let label = |run: Range<usize>| Labelled {
+            start: run.start as u64,
+            length: run.len() as u64,
+            secrets: labels.iter().cloned().collect(),
+        };
+        Reply { labelled: runs.map(label).collect(), ..reply }
+    }
+
+    pub fn seek(&self, offset: i64, whence: i32) -> Result<Reply> {
+        let from = match (whence, &self.key_text) {
+            (libc::SEEK_SET, _) => SeekFrom::Start(offset.cast_unsigned()),
+            (libc::SEEK_CUR, _) => SeekFrom::Current(offset),
+            (libc::SEEK_END, None) => SeekFrom::End(offset),
+            (libc::SEEK_END, Some(text)) => SeekFrom::Start(text.size().wrapping_add(offset).cast_unsigned()),
+            (libc::SEEK_DATA, _) => SeekFrom::Data(offset.cast_unsigned()),
+            (libc::SEEK_HOLE, _) => SeekFrom::Hole(offset.cast_unsigned()),
+            _ => return Err(Errno::INVAL.into()),
+        };
+        Ok(number(fs::seek(&self.fd, from)?.cast_signed()))
+    }
+
+    /// The data is `getdents64`'s.
+    pub fn read_dir(&self, length: u64) -> Result<Reply> {
+        let mut buffer = vec![0_u8; length.min(MAX_READ) as usize];
+        let fd = self.fd.as_raw_fd();
+        // SAFETY: the kernel writes at most `buffer.len()` bytes, to memory that `buffer` owns.
+        let count = unsafe { libc::syscall(libc::SYS_getdents64, fd, buffer.as_mut_ptr(), buffer.len()) };
+        buffer.truncate(count.try_into().map_err(|_| std::io::Error::last_os_error())?);
+        Ok(bytes(buffer))
+    }
+
+    pub fn set_append(&self, append: bool) -> Result<Reply> {
+        let mut flags = fs::fcntl_getfl(&self.fd)?;
+        flags.set(OFlags::APPEND, append);
+        Ok(done(fs::fcntl_setfl(&self.fd, flags)?))
+    }
+
+    pub fn unread(&self) -> Result<Reply> {
+        Ok(number(io::ioctl_fionread(&self.fd)?.cast_signed()))
+    }
+}

@@ -1,0 +1,116 @@
+//! What the policy allows on one resource.
+
+use std::collections::BTreeSet;
+
+use policy::{Format, Guard, Rule};
+use rustix::fs::Mode;
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use super::{Failure, Result};
+
+/// The strictest reading of every rule that names a resource, since links may give it several names.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Grant {
+    /// The resource as the program named it, for messages.
+    pub name: String,
+    /// Where that name leads, for the audit log.
+    pub real: String,
+    /// Where it leads as programs would name that, if through links and to where the same rules apply.
+    pub direct_name: Vec<u8>,
+    /// The rule for that name, which says who to act as.
+    pub rule: Rule,
+    /// The secrets that label what is read.
+    pub labels: BTreeSet<String>,
+    /// Some rule says that it is a private-key file.
+    pub holds_keys: bool,
+    /// Some rule labels every byte.
+    pub raw: bool,
+    /// Some rule has `secret`, and does not just accept one.
+    pub has_secret_rule: bool,
+    /// Every rule lets private keys be read without a label.
+    pub exposes_keys: bool,
+    pub guards: Vec<Guard>,
+    accepts: BTreeSet<String>,
+    visitors_write: bool,
+}
+
+impl Grant {
+    pub fn new(name: String, rule: &Rule) -> Self {
+        let holds_keys = rule.format == Format::PrivateKey;
+        let labels = rule.labels();
+        Self {
+            real: name.clone(),
+            name,
+            direct_name: Vec::new(),
+            rule: rule.clone(),
+            raw: !holds_keys && !labels.is_empty(),
+            labels,
+            holds_keys,
+            has_secret_rule: rule.secret.is_some(),
+            exposes_keys: rule.expose_private_keys,
+            guards: Vec::new(),
+            // Only part of a key file is labelled, so a secret written there could come back without its label.
+            accepts: rule.secret.iter().chain(&rule.accepts).filter(|_| !holds_keys).cloned().collect(),
+            visitors_write: rule.write,
+        }
+    }
+
+    /// What a new file may not allow: others who could write to it would bypass its guard.
+    pub fn closed_modes(&self) -> Mode {
+        if self.guards.is_empty() { Mode::empty() } else { Mode::WGRP | Mode::WOTH }
+    }
+
+    pub fn encode(&self) -> String {
+        serde_json::to_string(self).expect("a grant has no maps")
+    }
+
+    pub fn decode(encoded: &str) -> Result<Self> {
+        Ok(serde_json::from_str(encoded).map_err(|_| Errno::IO)?)
+    }
+
+    /// Adds the rule for another name of the same resource.
+    pub fn restrict(&mut self, rule: &Rule) {
+        self.narrow(&Self::new(String::new(), rule));
+    }
+
+    pub fn narrow(&mut self, other: &Self) {
+        self.labels.extend(other.labels.iter().cloned());
+        self.holds_keys |= other.holds_keys;
+        self.raw |= other.raw;
+        self.has_secret_rule |= other.has_secret_rule;
+        self.exposes_keys &= other.exposes_keys;
+        self.accepts.retain(|secret| other.accepts.contains(secret));
+        self.visitors_write &= other.visitors_write;
+    }
+
+    /// For a link to a file that no rule names: nothing would label what was written there.
+    pub fn restrict_to_reading(&mut self) {
+        self.accepts.clear();
+        self.visitors_write = false;
+    }
+
+    pub fn labels_like(&self, other: &Self) -> bool {
+        (&self.labels, self.holds_keys, self.raw) == (&other.labels, other.holds_keys, other.raw)
+    }
+
+    /// Checks any change to the resource. `secrets` label the bytes to be written.
+    pub fn allow_write(&self, visitor: bool, secrets: &[String]) -> Result<()> {
+        if visitor && !self.visitors_write {
+            return Err(self.refuse("visitors may only read it; its owner can add `write: true` to its rule"));
+        }
+        match secrets.iter().find(|secret| !self.accepts.contains(*secret)) {
+            None => Ok(()),
+            Some(secret) if self.holds_keys => Err(self.refuse(format!(
+                "a private-key file cannot take bytes of secret {secret}; write them to a file that accepts it"
+            ))),
+            Some(secret) => Err(self.refuse(format!(
+                "it does not accept secret {secret}; add `accepts: [{secret}]` to its rule"
+            ))),
+        }
+    }
+
+    pub fn refuse(&self, why: impl std::fmt::Display) -> Failure {
+        Failure::Refused(format!("{}: {why}", self.name))
+    }
+}

@@ -1,0 +1,108 @@
+//! Spry's root process, which does only what needs privilege. Of Spry's code, it runs this crate and `spry-common`.
+//!
+//! The main process, which parses all that peers and programs send, has no privilege. For each job it passes the
+//! root process a new [`Connection`], which gets a thread here. Whatever a job holds is released when its connection
+//! closes, and the process exits when the control connection, on which the others are passed, does.
+//!
+//! Nothing here believes the main process where it can check. Where there is no privilege to drop, or no remote
+//! peer, [`serve`] runs on a thread of the main process instead.
+
+mod clones;
+mod reload;
+mod resources;
+mod twins;
+
+use std::net::TcpListener;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use criu_glue::Criu;
+use rustix::thread::{UnshareFlags, unshare_unsafe};
+use spry_common::protocol::{Connection, DONE, Message, Request, carried, unexpected_message};
+use spry_common::{Current, Locked, Origin, Rules};
+
+use self::resources::{Opener, facts};
+pub use self::twins::Checker;
+
+/// How long jobs may take to wind up once the main process has gone. Twins die with this process anyway.
+pub const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
+
+/// The whole life of the root process, from just after the fork.
+pub fn run(socket: UnixStream, rules: Current, origin: Origin) -> ! {
+    // The terminal's signals are for the main process, which ends this one in good order.
+    let _ = rustix::process::setsid();
+    let _ = rustix::thread::set_name(c"spry-root");
+    // So is SIGHUP, which `killall` would send to both.
+    let _ = nix::sys::signal::SigSet::from(nix::sys::signal::SIGHUP).thread_block();
+    serve(&Connection(socket), rules, Some(origin));
+    std::process::exit(0)
+}
+
+/// Returns when the main process has gone.
+pub fn serve(control: &Connection, rules: Current, origin: Option<Origin>) {
+    let (rules, (busy, idle)) = (Arc::new(rules), mpsc::channel());
+    while let Ok((_, fd)) = control.receive() {
+        // A line that cannot be taken or given a thread closes, which fails its job alone.
+        let Some(connection) = fd.map(|fd| Connection(fd.into())) else { continue };
+        let (rules, origin, busy): (_, _, Sender<()>) = (rules.clone(), origin.clone(), busy.clone());
+        let _ = std::thread::Builder::new().spawn(move || {
+            handle(&connection, &rules, origin.as_ref()).unwrap_or_else(|error| connection.report(&error));
+            drop(busy);
+        });
+    }
+    drop(busy);
+    let _ = idle.recv_timeout(SHUTDOWN_GRACE);
+}
+
+fn handle(connection: &Connection, rules: &Arc<Current>, origin: Option<&Origin>) -> Result<()> {
+    match connection.receive()? {
+        (Message::Calls(_), _) => perform_calls(connection, rules),
+        (Message::Criu(_), _) => criu().and_then(|_| connection.send(DONE, None)),
+        (Message::Listen(address), _) => connection.send(DONE, Some(listen(&rules.get(), &address)?.as_fd())),
+        (Message::Reload(_), _) => reload::handle(connection, rules, origin),
+        (Message::Facts(path), _) => {
+            connection.send(Message::Facts(facts(&rules.get(), &path)?.to_string()), None)
+        }
+        (Message::Pagemap(sender), proof) => clones::send_pagemap(connection, proof, sender.user),
+        (Message::Clone(sender), proof) => clones::handle(connection, proof, sender.user),
+        (Message::Restore(_), socket) => twins::handle(connection, &rules.get(), carried(socket)?),
+        _ => Err(unexpected_message()),
+    }
+}
+
+fn perform_calls(connection: &Connection, rules: &Arc<Current>) -> Result<()> {
+    // SAFETY: this affects no descriptor. It gives the thread its own umask, where the kernel allows.
+    let _ = unsafe { unshare_unsafe(UnshareFlags::FS) };
+    let mut opener = Opener::new(rules.clone())?;
+    loop {
+        match connection.receive()?.0 {
+            Message::Call(Request { who, call }) => {
+                let (outcome, fd) = opener.call(&who, call);
+                connection.send(Message::Outcome(outcome), fd.as_ref().map(AsFd::as_fd))?;
+            }
+            Message::Forget(number) => {
+                opener.forget(number);
+                connection.send(DONE, None)?;
+            }
+            _ => return Err(unexpected_message()),
+        }
+    }
+}
+
+fn listen(Rules { policy, named, .. }: &Rules, address: &str) -> Result<TcpListener> {
+    let hosts = &policy.domains[&named.domain].hosts;
+    ensure!(hosts.iter().any(|host| host.address.as_deref() == Some(address)), "it is not in the policy");
+    Ok(TcpListener::bind(address)?)
+}
+
+/// Looks for CRIU when it is first needed, and again each time until it is found.
+fn criu() -> Result<Arc<Criu>> {
+    static FOUND: Mutex<Option<Arc<Criu>>> = Mutex::new(None);
+    let mut found = FOUND.locked();
+    let criu = found.take().map_or_else(|| Criu::find().map(Arc::new), Ok)?;
+    Ok(found.insert(criu).clone())
+}

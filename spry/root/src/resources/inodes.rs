@@ -1,0 +1,202 @@
+//! Knows the files of secret, guarded and denied rules by inode, and so under every name that they have or get.
+//!
+//! The root process lists those files. While they are few, it does so again for each question. Otherwise a thread
+//! keeps the list fresh, and a question waits for a new one only if its file may just have gained a name. The list
+//! also keeps the names that files have lost, since to rename a secret file is not to publish it.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use policy::{Glob, View};
+use rustix::time::{ClockId, clock_gettime};
+use spry_common::resources::{Failure, Result, bytes, inode, moved, raw};
+use spry_common::{Current, Locked, Rules};
+use wire::local::{Inode, Reply};
+
+use super::privilege::RootCaller;
+
+/// Up to this many directory entries are listed for each question.
+const FEW: usize = 128;
+/// How long a question may wait for a list. The main process gives up a root process that is silent for long.
+const MAX_WAIT: Duration = Duration::from_secs(3);
+/// The thread rests for this long at least, and for so many times as long as it has worked.
+const REST: (Duration, u32) = (Duration::from_secs(1), 100);
+/// How many lost names are kept. The oldest go first.
+const MOST_LOST: usize = 1 << 16;
+
+/// A file's device, number and time of birth. The last tells it from a later file with the same number.
+type Identity = (u64, u64, i64);
+
+#[derive(Default)]
+pub struct Inodes(Mutex<Known>);
+
+#[derive(Default)]
+struct Known {
+    /// Each name that a file has had, and when the last listing to find it began.
+    names: BTreeMap<(Identity, PathBuf), i64>,
+    /// The devices that those files are on, each with the mounts through which the rules reach it.
+    mounts: HashSet<(u64, u64)>,
+    /// The rules that were last listed, and whether their files are more than a few.
+    rules: Weak<Rules>,
+    is_large: bool,
+    /// When the last whole listing under those rules began.
+    listed: Option<i64>,
+}
+
+/// One pass over the protected files.
+#[derive(Default)]
+struct Listing {
+    names: Vec<(Identity, PathBuf)>,
+    mounts: HashSet<(u64, u64)>,
+    entries: usize,
+}
+
+impl Inodes {
+    /// Keeps listing, so that a file is known before it is moved, until the result is dropped.
+    pub fn watch(rules: Arc<Current>) -> std::io::Result<Arc<Self>> {
+        let inodes = Arc::new(Self::default());
+        let watched = Arc::downgrade(&inodes);
+        std::thread::Builder::new().spawn(move || {
+            while let Some(inodes) = watched.upgrade() {
+                let (start, listed) = (Instant::now(), rules.get());
+                inodes.list(&listed, |_| true);
+                drop(inodes);
+                let end = Instant::now() + start.elapsed() * REST.1;
+                std::thread::sleep(REST.0);
+                while Instant::now() < end && Arc::ptr_eq(&listed, &rules.get()) {
+                    std::thread::sleep(REST.0);
+                }
+            }
+        })?;
+        Ok(inodes)
+    }
+
+    /// Lists for as long as `may_go_on` allows, given the count of entries. Says whether that was to the end.
+    fn list(&self, rules: &Arc<Rules>, may_go_on: impl Fn(usize) -> bool) -> bool {
+        // Files are stamped by this clock.
+        let now = clock_gettime(ClockId::RealtimeCoarse);
+        let began = now.tv_sec * 1_000_000_000 + now.tv_nsec;
+        let mut listing = Listing::default();
+        let is_whole = listing.add_rules(&rules.on_host, &may_go_on).is_some();
+
+        let mut known = self.0.locked();
+        if !known.is_for(rules) {
+            (known.rules, known.listed) = (Arc::downgrade(rules), None);
+        }
+        if is_whole {
+            known.listed = Some(began);
+            known.mounts.clear();
+        }
+        known.is_large = listing.entries > FEW;
+        known.mounts.extend(listing.mounts);
+        let found = listing.names.len();
+        known.names.extend(listing.names.into_iter().map(|name| (name, began)));
+        if is_whole && known.names.len() > found + MOST_LOST {
+            let mut times = Vec::from_iter(known.names.values().copied());
+            let cut = times.len() - found - MOST_LOST / 2;
+            let oldest = *times.select_nth_unstable(cut).1;
+            known.names.retain(|_, time| *time >= oldest);
+        }
+        is_whole
+    }
+
+    /// The protected names that a file has, and then those that it has lost.
+    pub fn names_of(&self, rules: &Arc<Rules>, file: &Inode) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+        let is_large = Some(self.0.locked()).is_some_and(|known| known.is_for(rules) && known.is_large);
+        if (is_large || !self.list(rules, |entries| entries <= FEW)) && self.0.locked().may_lack(file) {
+            let deadline = Instant::now() + MAX_WAIT;
+            if !self.list(rules, |_| Instant::now() < deadline) {
+                return Err(Failure::Refused(format!(
+                    "the file has other names, and {} has too many secret, guarded or denied files to search \
+                     for them now; try again, or narrow the wildcards of those rules",
+                    rules.named.domain
+                )));
+            }
+        }
+        let this = identity(file);
+        let known = self.0.locked();
+        let from_here = known.names.range((this, PathBuf::new())..).map(|(key, _)| key);
+        let names = Vec::from_iter(from_here.take_while(|key| key.0 == this).map(|key| key.1.clone()));
+        drop(known);
+        Ok(names.into_iter().partition(|name| inode(name, true).is_some_and(|it| identity(&it) == this)))
+    }
+}
+
+impl Known {
+    fn is_for(&self, rules: &Arc<Rules>) -> bool {
+        std::ptr::eq(self.rules.as_ptr(), Arc::as_ptr(rules))
+    }
+
+    /// Whether a hard link or a bind mount may have given a file a protected name since the last listing.
+    fn may_lack(&self, file: &Inode) -> bool {
+        let is_shared =
+            |&(device, mount): &(u64, u64)| device == file.device && (file.links > 1 || mount != file.mount);
+        self.listed.is_none_or(|listed| file.changed >= listed) && self.mounts.iter().any(is_shared)
+    }
+}
+
+impl Listing {
+    fn add_rules(&mut self, view: &View, may_go_on: &dyn Fn(usize) -> bool) -> Option<()> {
+        let protected = view.rules.iter().filter(|rule| view.serves(rule) && rule.protects());
+        let mut directories = Vec::new();
+        for (rule, glob) in protected.filter_map(|rule| Some((rule, rule.path()?))) {
+            let start = PathBuf::from(if glob.fixed_part().is_empty() { "/" } else { glob.fixed_part() });
+            self.entries += 1;
+            directories.extend(self.add(glob, start, true).map(|directory| (rule, glob, directory)));
+        }
+        while let Some((rule, glob, directory)) = directories.pop() {
+            for entry in std::fs::read_dir(directory).into_iter().flatten().map_while(std::io::Result::ok) {
+                self.entries += 1;
+                may_go_on(self.entries).then_some(())?;
+                let (path, Ok(kind)) = (entry.path(), entry.file_type()) else { continue };
+                if !kind.is_dir() && !kind.is_symlink() && !glob.matches(raw(&path)) {
+                    continue;
+                }
+                // A secret rule gives whatever its names lead to. Under `**`, links could lead round in circles.
+                let is_endless = || glob.as_str().contains("**") && path.is_dir();
+                let follow = kind.is_symlink() && !rule.labels().is_empty() && !is_endless();
+                directories.extend(self.add(glob, path, follow).map(|directory| (rule, glob, directory)));
+            }
+        }
+        Some(())
+    }
+
+    /// Notes a file that the pattern matches, or returns a directory in which it may match some.
+    fn add(&mut self, glob: &Glob, path: PathBuf, follow: bool) -> Option<PathBuf> {
+        let file = inode(&path, follow)?;
+        let is_match = file.is_regular() && glob.matches(raw(&path));
+        let is_kernels = path == Path::new("/proc") || path == Path::new("/sys");
+        let is_way =
+            file.is_directory() && glob.may_match_inside(raw(&path).strip_suffix(b"/").unwrap_or(raw(&path)));
+        if is_match || is_way {
+            self.mounts.insert((file.device, file.mount));
+        }
+        if is_match {
+            self.names.push((identity(&file), path));
+            return None;
+        }
+        (is_way && !is_kernels).then_some(path)
+    }
+}
+
+impl RootCaller<'_> {
+    /// For a file at home that a program has named by no rule. The data is a protected name of it, if it has one.
+    pub(super) fn identify(self, file: &Inode) -> Result<Reply> {
+        if self.visitor {
+            return Err(rustix::io::Errno::NOSYS.into());
+        }
+        let (present, lost) = self.privilege.protected_names(file)?;
+        let is_guarded = |name: &&PathBuf| self.guards().any(|(glob, _)| glob.matches(raw(name)));
+        let hidden = self.hiding_rules(&present).next().map(|(name, _)| name);
+        if let (None, Some((name, rule))) = (hidden, self.hiding_rules(&lost).next()) {
+            return Err(Failure::Refused(moved(name, rule)));
+        }
+        Ok(bytes(hidden.or(present.iter().find(is_guarded)).map_or(Vec::new(), |name| raw(name).to_vec())))
+    }
+}
+
+fn identity(file: &Inode) -> Identity {
+    (file.device, file.number, file.born)
+}

@@ -1,0 +1,108 @@
+//! Calls that name a resource, judged by the root process's own copy of the policy.
+//!
+//! It keeps each file that it opens, with the grant that it gave, so the main process cannot pass one file
+//! off as another.
+
+mod directories;
+mod facts;
+mod inodes;
+mod paths;
+mod privilege;
+mod sockets;
+mod updates;
+
+use std::collections::HashMap;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::fs::{Mode, OFlags, open};
+use rustix::io::Errno;
+use spry_common::protocol::Outcome;
+use spry_common::resources::{Grant, OpenFile, Result, done};
+use spry_common::{Current, Who};
+use wire::local::call::Op;
+use wire::local::{Call, Reply};
+
+pub use self::facts::facts;
+use self::inodes::Inodes;
+use self::privilege::{Privileged, RootCaller};
+
+/// Makes the calls, and keeps each open file under a number of its own, which is never 0.
+pub struct Opener {
+    rules: Arc<Current>,
+    inodes: Arc<Inodes>,
+    files: HashMap<u64, OpenFile>,
+    issued: u64,
+}
+
+impl Opener {
+    pub fn new(rules: Arc<Current>) -> std::io::Result<Self> {
+        Ok(Self { inodes: Inodes::watch(rules.clone())?, rules, files: HashMap::new(), issued: 0 })
+    }
+
+    /// A call that opens something also gives a descriptor for it.
+    pub fn call(&mut self, who: &Who, call: Call) -> (Outcome, Option<OwnedFd>) {
+        let privileged = Privileged { rules: self.rules.get(), inodes: self.inodes.clone() };
+        self.perform(privileged.caller(who), call).unwrap_or_else(|failure| (failure.into(), None))
+    }
+
+    pub fn forget(&mut self, number: u64) {
+        self.files.remove(&number);
+    }
+
+    fn perform(
+        &mut self,
+        caller: RootCaller,
+        Call { handle, op }: Call,
+    ) -> Result<(Outcome, Option<OwnedFd>)> {
+        let (reply, grant) = match op.ok_or(Errno::NOSYS)? {
+            Op::Open(open) => return self.keep(caller.open(&open)?),
+            Op::Socket(socket) => return self.keep(caller.socket(&socket)?),
+            op if handle == 0 => (caller.on_name(op), None),
+            op => {
+                let file = self.files.get_mut(&handle).ok_or(Errno::BADF)?;
+                (caller.on_file(file, op), file.socket.is_some().then_some(&file.grant))
+            }
+        };
+        let outcome = reply.map_or_else(Outcome::from, |reply| Outcome { reply, ..Outcome::default() });
+        Ok((Outcome { grant: grant.map(Grant::encode), ..outcome }, None))
+    }
+
+    fn keep(&mut self, file: OpenFile) -> Result<(Outcome, Option<OwnedFd>)> {
+        let fd = match file.is_guarded_for_writing() {
+            true => open(
+                format!("/proc/self/fd/{}", file.fd.as_raw_fd()),
+                OFlags::PATH | OFlags::CLOEXEC,
+                Mode::empty(),
+            )?,
+            false => file.fd.try_clone()?,
+        };
+        let grant = Some(file.grant.encode());
+        self.issued += 1;
+        self.files.insert(self.issued, file);
+        Ok((Outcome { reply: done(()), grant, number: self.issued, unlogged: None }, Some(fd)))
+    }
+}
+
+impl RootCaller<'_> {
+    fn on_name(self, op: Op) -> Result<Reply> {
+        match op {
+            Op::Stat(name) => self.subject(&name)?.stat(),
+            Op::StatFs(name) => self.subject(&name)?.stat_fs(),
+            Op::Change(change) => {
+                self.change(&self.subject(&change.name.unwrap_or_default())?, change.attribute)
+            }
+            Op::Enter(name) => self.enter(&self.subject(&name)?),
+            Op::Access(access) => self.access(&access),
+            Op::Parent(path) => self.parent(&path),
+            Op::Identify(file) => self.identify(&file),
+            Op::ReadLink(path) => self.read_link(&path),
+            Op::Remove(remove) => self.remove(&remove),
+            Op::Make(make) => self.make(&make),
+            Op::Rename(rename) => self.rename(&rename),
+            Op::Link(link) => self.link(&link),
+            Op::Symlink(link) => self.symlink(&link),
+            _ => Err(Errno::BADF.into()),
+        }
+    }
+}

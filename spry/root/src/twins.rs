@@ -1,0 +1,105 @@
+//! What root does for a twin: have its images checked, restore it, and pass on signals.
+//!
+//! Root never parses what a peer sent. A fresh process without privilege does, and writes the images anew.
+
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use criu_glue::{Checkpoint, Image, MappedFile, RootFile};
+use rustix::net::sockopt::socket_peercred;
+use rustix::process::Uid;
+use spry_common::protocol::{Connection, DONE, Message, unexpected_message};
+use spry_common::{Account, Rules, STEP};
+
+use crate::clones::pagemap;
+use crate::criu;
+
+const SIGNALS: [i32; 5] = [libc::SIGUSR1, libc::SIGURG, libc::SIGSTOP, libc::SIGCONT, libc::SIGKILL];
+
+pub fn handle(connection: &Connection, rules: &Rules, socket: OwnedFd) -> Result<()> {
+    let Checkpoint { images, files } = connection.receive_checkpoint()?;
+    ensure!(rules.named.domain != rules.named.home, "home takes no visitors");
+    let (criu, main) = (criu()?, socket_peercred(&connection.0)?.uid);
+    let place = |MappedFile { path, mode, file }: &MappedFile| {
+        Ok(RootFile { path: path.clone(), mode: *mode, content: lent(file, main)? })
+    };
+    let root = files.iter().map(place).collect::<Result<Vec<_>>>()?;
+    let socket = File::from(socket);
+    let twin = criu.restore(check(images, &files, main)?, &root, &lent(&socket, main)?)?;
+    drop((files, socket));
+
+    connection.send(Message::Restored(twin.pid()), None)?;
+    while let Ok((message, _)) = connection.receive() {
+        let done = match message {
+            Message::Signal(signal) if SIGNALS.contains(&signal) => {
+                twin.signal(signal).map(|()| None).map_err(Into::into)
+            }
+            // A twin that can be signalled still has its pid.
+            Message::Pagemap(_) => {
+                pagemap(twin.pid()).and_then(|file| Ok(twin.signal(libc::SIGCONT).map(|()| Some(file))?))
+            }
+            _ => Err(unexpected_message()),
+        };
+        match done {
+            Ok(file) => connection.send(DONE, file.as_ref().map(AsFd::as_fd))?,
+            Err(error) => connection.report(&error),
+        }
+    }
+    Ok(())
+}
+
+/// A name for a file that a twin is to see. The main process can show it only what is its own.
+fn lent(file: &File, main: Uid) -> Result<PathBuf> {
+    let metadata = file.metadata()?;
+    ensure!(
+        metadata.uid() == main.as_raw() && (metadata.is_file() || metadata.file_type().is_socket()),
+        "a file for the twin is not Spry's own; keep --state on a local file system"
+    );
+    Ok(format!("/proc/self/fd/{}", file.as_raw_fd()).into())
+}
+
+fn check(images: Vec<Image>, files: &[MappedFile], main: Uid) -> Result<Vec<Image>> {
+    let (ours, theirs) = UnixStream::pair()?;
+    ours.set_read_timeout(Some(STEP))?;
+    ours.set_write_timeout(Some(STEP))?;
+    let mut checker = Command::new("/proc/self/exe")
+        .arg("check-images")
+        .args((!main.is_root()).then(|| main.as_raw().to_string()))
+        .env_clear()
+        .current_dir("/")
+        .stdin(OwnedFd::from(theirs))
+        .stdout(Stdio::null())
+        .spawn()
+        .context("cannot start a process to check the images")?;
+    let connection = Connection(ours);
+    // If it has failed already, its reason is waiting.
+    let _ = connection.send_checkpoint(images, files);
+    let checked = connection.receive_checkpoint().map(|checked| checked.images);
+    checker.kill().and_then(|()| checker.wait())?;
+    checked
+}
+
+/// It starts as root and changes user itself, so that there is no moment at which that user could trace it.
+#[derive(clap::Args)]
+pub struct Checker {
+    user: Option<String>,
+}
+
+impl Checker {
+    pub fn run(self) -> Result<()> {
+        let connection = Connection(std::io::stdin().as_fd().try_clone_to_owned()?.into());
+        let check = || {
+            Account::for_main_process(self.user.as_deref())?.as_ref().map(Account::assume).transpose()?;
+            let Checkpoint { images, files } = connection.receive_checkpoint()?;
+            let paths = Vec::from_iter(files.into_iter().map(|file| file.path));
+            connection.send_checkpoint(criu_glue::check(images, &paths)?.images, &[])
+        };
+        check().unwrap_or_else(|error| connection.report(&error));
+        Ok(())
+    }
+}

@@ -1,0 +1,7 @@
+//! The subcommands that do their work and exit.
+
+pub mod attest;
+pub mod audit;
+pub mod digest;
+pub mod doctor;
+pub mod sign;

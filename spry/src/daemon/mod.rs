@@ -1,0 +1,242 @@
+//! Starting and stopping: `spry serve` and `spry trial`.
+
+pub mod admin;
+mod agreement;
+mod links;
+mod reload;
+mod role;
+
+use std::collections::BTreeMap;
+use std::fs::{File, Permissions};
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::AsFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use channel::SecretKey;
+use policy::Policy;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use spry_common::{Account, Current, Origin};
+use tokio::net::UnixListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::reload::Reloader;
+use self::role::Role;
+use crate::connection::Connection;
+use crate::domain::Domain;
+use crate::identity::{check_key, own_entry, read_key};
+use crate::logging::{alarm, inform};
+use crate::owner::{Trace, enforce_revocations};
+use crate::peers::Capture;
+use crate::root_client::Root;
+use crate::state::{self, State};
+use crate::tasks::{accept_failed, blocking};
+
+/// How long a dump or a restore that is under way may hold up the exit.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Serve {
+    #[command(flatten)]
+    origin: Origin,
+    /// Which of the policy's domains this is [default: the one that has this key]
+    #[arg(long, value_name = "NAME")]
+    domain: Option<String>,
+    /// Where to keep the socket, spry.sock, and working files
+    #[arg(long, value_name = "DIR", default_value_os_t = state::default_dir())]
+    state: PathBuf,
+    /// Whom to run as, if started by root [default: spry, or else uid 65521]
+    #[arg(long, value_name = "USER")]
+    user: Option<String>,
+    /// Append every message from a peer to this file, decrypted
+    #[arg(long, value_name = "FILE")]
+    capture: Option<PathBuf>,
+    /// Append what visiting processes do here to this file, for `spin view`
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Serve Prometheus metrics at this address and port, to anyone who can connect there
+    #[arg(long, value_name = "ADDRESS")]
+    metrics: Option<SocketAddr>,
+}
+
+#[derive(clap::Args)]
+pub struct Trial {
+    /// The policy
+    #[arg(long, value_name = "FILE")]
+    policy: PathBuf,
+    /// Append every message that home gets from a peer to this file, decrypted
+    #[arg(long, value_name = "FILE")]
+    capture: Option<PathBuf>,
+}
+
+pub fn serve(options: Serve) -> Result<()> {
+    let policy = Policy::load(&options.origin.policy)?;
+    policy.require_keys()?;
+    let name = options.domain.clone().map_or_else(|| own_name(&options.origin, &policy), Ok)?;
+    ensure!(
+        options.trace.is_none() || name != policy.home,
+        "{} is home, which has no visitors to trace; use `spin --trace`",
+        policy.home
+    );
+    own_entry(&options.origin, &policy, &name)?;
+    let account = Account::for_main_process(options.user.as_deref())?;
+    prepare_process()?;
+    let (rules, origin) = (Current::new(&policy, &name), options.origin.clone());
+    let root =
+        if account.is_some() { Root::fork(rules, origin)? } else { Root::within(rules, Some(origin))? };
+    let result = serve_as(account, &options, &name, &policy, &root);
+    root.end();
+    result
+}
+
+/// The main process. It opens its own files, and then gives up its privilege.
+fn serve_as(
+    account: Option<Account>,
+    options: &Serve,
+    name: &str,
+    policy: &Policy,
+    root: &Root,
+) -> Result<()> {
+    let key = own_key(&options.origin)?;
+    check_key(&options.origin, policy, name, &key)?;
+    let state = State::claim(&options.state, account.as_ref())?;
+    let capture = options.capture.as_deref().map(Capture::open).transpose()?;
+    let trace = options.trace.as_deref().map(Trace::open).transpose()?;
+    let metrics = options.metrics.map(listen_for_metrics).transpose()?;
+    account.as_ref().map(Account::assume).transpose()?;
+    run(async {
+        let (stop, hangups) = (stop_signal()?, signal(SignalKind::hangup())?);
+        let domain = Domain::new(policy, name, key, root.clone(), &state.dir(), capture)?;
+        let role = Role::new(domain.clone(), trace)?;
+        tokio::spawn(enforce_revocations(domain.clone()));
+
+        let reloader = Reloader::start(role.clone(), options.origin.clone())?;
+        let listener = state.listen(state::SOCKET)?;
+        tokio::spawn(admin::serve(state.listen(state::CONTROL)?, reloader.clone()));
+        if let Some(listener) = metrics {
+            tokio::spawn(admin::metrics::serve(listener.try_into()?, reloader.clone()));
+        }
+        tokio::spawn(reloader.clone().prune_hourly());
+        tokio::spawn(reloader.reload_on_hangup(hangups));
+        inform(format_args!("ready: serving {name} at {}", state.path(state::SOCKET).display()));
+        sd_notify::notify(false, &[sd_notify::NotifyState::Ready]).context("cannot tell systemd")?;
+        tokio::spawn(accept(listener, role));
+        // Checking now spares the first visit the wait, and tells the operator before any process.
+        let needs_criu = policy.needs_criu(name);
+        tokio::spawn(async move {
+            if !needs_criu {
+                return Ok(());
+            }
+            let checked = blocking("checking CRIU", move || domain.root.check_criu()).await;
+            checked.map_err(|error| alarm(format_args!("no process can move: {error:#}")))
+        });
+        tokio::select! {
+            biased;
+            () = stop => Ok(()),
+            error = root.lost() => Err(error),
+        }
+    })
+}
+
+pub fn trial(options: Trial) -> Result<()> {
+    // The terminal's signals are for the program. This fails only in a process that leads its own group.
+    let _ = rustix::process::setsid();
+    prepare_process()?;
+    let mut policy = Policy::load(&options.policy)?;
+    let mut keys = BTreeMap::new();
+    for (name, domain) in &mut policy.domains {
+        domain.hosts.truncate(1);
+        domain.hosts[0].key = Some(keys.entry(name.clone()).or_insert_with(SecretKey::generate).public().0);
+    }
+    let work =
+        (tempfile::Builder::new().prefix("spry-").permissions(Permissions::from_mode(0o700)).tempdir())
+            .context("cannot make a state directory; check TMPDIR")?;
+    let capture = options.capture.as_deref().map(Capture::open).transpose()?;
+    run(async {
+        let stop = stop_signal()?;
+        let first = Connection::new(io::stdin().as_fd().try_clone_to_owned()?)
+            .context("standard input is not a process's connection; use `spin --policy`")?;
+        let mut start = |name: &str, number: usize, capture| {
+            let key = keys.remove(name).expect("each domain starts once");
+            let root = Root::within(Current::new(&policy, name), None)?;
+            let dir = work.path().join(number.to_string());
+            Role::new(Domain::new(&policy, name, key, root, &dir, capture)?, None)
+        };
+        let role = start(&policy.home, 0, capture)?;
+        let home = role.home().expect("it has the name of home");
+        for (name, number) in home.domain.peers().keys().zip(1..) {
+            links::pair(&role, &start(name, number, None)?)?;
+        }
+        release_stdio()?;
+        home.start(first);
+        tokio::select! {
+            () = stop => {}
+            () = home.living.closed() => {}
+        }
+        Ok(())
+    })
+}
+
+fn own_key(origin: &Origin) -> Result<SecretKey> {
+    read_key(origin.open_key()?).with_context(|| origin.key.display().to_string())
+}
+
+fn own_name(origin: &Origin, policy: &Policy) -> Result<String> {
+    let (public, path) = (own_key(origin)?.public(), origin.key.display());
+    let is_own = |(_, it): &(_, &policy::Domain)| it.hosts.iter().any(|host| host.key == Some(public.0));
+    let name = policy.domains.iter().find(is_own).map(|(name, _)| name.clone());
+    name.with_context(|| format!("no domain has the key in {path}; put {public} in every policy"))
+}
+
+fn listen_for_metrics(address: SocketAddr) -> Result<TcpListener> {
+    let listener = TcpListener::bind(address).and_then(|it| it.set_nonblocking(true).map(|()| it));
+    listener.with_context(|| format!("cannot listen at {address}; give --metrics a free address"))
+}
+
+fn prepare_process() -> io::Result<()> {
+    // Each process costs several descriptors, and the usual soft limit is 1,024.
+    let limit = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit })?;
+    // SAFETY: this installs no handler. If the signal were ignored, CRIU's exit status would be lost.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+    Ok(())
+}
+
+/// Runs `main`, and then drops every other task, which kills the twins and removes their files.
+fn run(main: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(main);
+    runtime.shutdown_timeout(SHUTDOWN_GRACE);
+    result
+}
+
+fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+/// Lets go of the streams shared with the program, whose readers would otherwise wait for Spry too.
+fn release_stdio() -> io::Result<()> {
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    Ok(rustix::stdio::dup2_stderr(&null)?)
+}
+
+async fn accept(listener: UnixListener, role: Role) {
+    loop {
+        match Connection::accept(&listener).await {
+            Ok(connection) => drop(tokio::spawn(role.clone().admit(connection))),
+            Err(error) => accept_failed(error).await,
+        }
+    }
+}

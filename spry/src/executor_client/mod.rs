@@ -1,0 +1,169 @@
+//! The owner's side of call visits: which keys each host has opened, and the executor that holds them.
+//!
+//! A key is known by who opened it, under which name, and by its fingerprint. An entry is no more than a cache
+//! of an `open` that the policy allowed, so losing one costs another `open`. The exception is a key that has been
+//! replaced on disk, which lives on only here, for the programs that have yet to reload.
+
+mod process;
+
+use std::collections::{BTreeSet, HashMap};
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use channel::PublicKey;
+use policy::Rule;
+use spry_common::{Locked, Rules, hash_of};
+use wire::keys::job::Kind;
+use wire::keys::{Keep, Outcome, Sign, StandIn};
+
+use self::process::Executor;
+pub use self::process::run as run_executor;
+use crate::controls::Controls;
+use crate::logging::log;
+
+/// For each host. Beyond this, the half that has gone unused longest is forgotten.
+const MOST_ENTRIES: usize = 1 << 16;
+
+pub struct Keys {
+    /// Started when it is first needed, and again if it fails. The lock admits one job at a time.
+    executor: tokio::sync::Mutex<Option<Executor>>,
+    hosts: Mutex<HashMap<Vec<u8>, Host>>,
+    /// Makes markers that no other domain can guess.
+    salt: [u8; 32],
+}
+
+/// One host's share, which no other can crowd out.
+#[derive(Default)]
+struct Host {
+    entries: HashMap<Name, (Arc<Permit>, Instant)>,
+    /// Loading an encrypted key is slow, so a host has one file at a time in the executor's queue.
+    loading: Arc<tokio::sync::Mutex<()>>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Name {
+    /// The hash of the path, whose length home chooses.
+    path: [u8; 32],
+    fingerprint: Vec<u8>,
+}
+
+impl Name {
+    fn new(path: &[u8], fingerprint: Vec<u8>) -> Self {
+        Self { path: hash_of(&[path]), fingerprint }
+    }
+}
+
+/// The terms on which a key file was opened.
+#[derive(Clone)]
+pub struct Permit {
+    pub secrets: BTreeSet<String>,
+    /// Where the file is, with no links.
+    pub real: String,
+    pub rule: Rule,
+    pub rules: Arc<Rules>,
+    /// Of each signature.
+    pub size: u64,
+}
+
+impl Permit {
+    fn holds_under(&self, rules: &Arc<Rules>) -> bool {
+        Arc::ptr_eq(&self.rules, rules)
+            || self.rules.named.keeps_open(&rules.named, &self.rule, self.real.as_bytes())
+    }
+}
+
+impl Keys {
+    pub fn new() -> Self {
+        let mut salt = [0; 32];
+        rustix::rand::getrandom(&mut salt, rustix::rand::GetRandomFlags::empty()).expect("Linux has it");
+        Self { executor: None.into(), hosts: Mutex::default(), salt }
+    }
+
+    /// Gives the last job's outcome. An executor that has died since its last job is replaced unnoticed.
+    async fn perform(&self, jobs: &[(Kind, Option<BorrowedFd<'_>>)]) -> Result<Outcome> {
+        let mut turn = self.executor.lock().await;
+        let mut attempt = async || {
+            let executor = turn.take().map_or_else(Executor::start, Ok)?;
+            let mut outcome = Outcome::default();
+            for (job, file) in jobs {
+                outcome = executor.perform(job.clone(), *file).await?;
+            }
+            *turn = Some(executor);
+            anyhow::Ok(outcome)
+        };
+        match attempt().await {
+            Err(error) => {
+                log(format_args!("the executor has failed, and is started again: {error:#}"));
+                attempt().await.context("the owner's executor has failed; see its Spry's log")
+            }
+            done => done,
+        }
+    }
+
+    /// The stand-in for a password file.
+    pub async fn mask(&self, file: BorrowedFd<'_>) -> Result<Outcome> {
+        self.perform(&[(Kind::Mask(true), Some(file))]).await
+    }
+
+    /// Gives a key file to the executor, and lets a host use its keys. The outcome has its stand-in.
+    pub async fn load(
+        &self,
+        (host, path): (&[u8], &[u8]),
+        permit: Permit,
+        file: BorrowedFd<'_>,
+        password: Option<BorrowedFd<'_>>,
+    ) -> Result<Outcome> {
+        let salt = hash_of(&[&self.salt, path]);
+        let jobs = [(Kind::Password(true), password), (Kind::Load(salt.into()), Some(file))];
+        let loading = self.hosts.locked().entry(host.into()).or_default().loading.clone();
+        let _turn = loading.lock().await;
+        let outcome = self.perform(&jobs[usize::from(password.is_none())..]).await?;
+        let mut hosts = self.hosts.locked();
+        let entries = &mut hosts.entry(host.into()).or_default().entries;
+        for held in &outcome.keys {
+            let StandIn { fingerprint, .. } = held.stand_in.clone().unwrap_or_default();
+            let name = Name::new(path, fingerprint);
+            entries.insert(name, (Permit { size: held.size, ..permit.clone() }.into(), Instant::now()));
+        }
+        if entries.len() > MOST_ENTRIES {
+            let mut uses = Vec::from_iter(entries.values().map(|&(_, used)| used));
+            let (_, &mut median, _) = uses.select_nth_unstable(MOST_ENTRIES / 2);
+            entries.retain(|_, &mut (_, used)| used >= median);
+        }
+        Ok(outcome)
+    }
+
+    /// The terms on which a host opened the key that it asks for, if they still hold.
+    pub fn permit(&self, host: &[u8], request: &Sign, rules: &Arc<Rules>) -> Option<Arc<Permit>> {
+        let (name, mut hosts) = (Name::new(&request.path, request.fingerprint.clone()), self.hosts.locked());
+        let (permit, used) = hosts.get_mut(host)?.entries.get_mut(&name)?;
+        *used = Instant::now();
+        permit.holds_under(rules).then(|| permit.clone())
+    }
+
+    pub async fn sign(&self, request: Sign) -> Result<Outcome> {
+        self.perform(&[(Kind::Sign(request), None)]).await
+    }
+
+    /// Forgets what the policy no longer allows, and has the executor wipe the keys that no host may use.
+    pub async fn purge(&self, rules: &Arc<Rules>, controls: &Controls) {
+        let mut turn = self.executor.lock().await;
+        let mut fingerprints = Vec::new();
+        for (host, Host { entries, .. }) in self.hosts.locked().iter_mut() {
+            let barred = controls.barred(PublicKey(host[..].try_into().unwrap_or_default()));
+            entries.retain(|_, (permit, _)| {
+                let is_kept = permit.holds_under(rules) && permit.secrets.is_disjoint(&barred);
+                Arc::make_mut(permit).rules = rules.clone();
+                is_kept
+            });
+            fingerprints.extend(entries.keys().map(|name| name.fingerprint.clone()));
+        }
+        if let Some(executor) = turn.take().filter(|_| !fingerprints.is_empty())
+            && executor.perform(Kind::Keep(Keep { fingerprints }), None).await.is_ok()
+        {
+            *turn = Some(executor);
+        }
+    }
+}

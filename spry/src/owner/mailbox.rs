@@ -1,0 +1,168 @@
+//! Sorts home's messages by conversation.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use prost::Message;
+use spry_common::Who;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use wire::local::call::Op;
+use wire::local::{Read, Reply};
+use wire::peer::Envelope;
+use wire::peer::envelope::Kind;
+
+use super::visit::TwinTask;
+use super::{Owner, Pool, Session, Vault};
+use crate::peers::Link;
+use crate::resources::Handles;
+
+/// For one link's unanswered calls. Each counts its request, the most that it can bring back, and [`OVERHEAD`].
+const ROOM: usize = 1 << 30;
+const OVERHEAD: usize = 16 << 10;
+const LONGEST_REPLY: usize = 1 << 20;
+
+/// The twins of one link, and the files that they have open. Dropping it ends them all.
+pub struct Dispatcher {
+    session: Arc<Session>,
+    conversations: HashMap<u64, UnboundedSender<Kind>>,
+    /// In bytes, for calls and replies that are under way.
+    room: Arc<Semaphore>,
+}
+
+impl Dispatcher {
+    pub fn new(owner: Arc<Owner>, link: Arc<Link>) -> Result<Self> {
+        let (domain, home) = (&owner.domain, link.clone());
+        let handles = Handles::new(move |ready| home.send(0, Kind::Ready(ready)))?;
+        let vault = Vault::open(&domain.vault(), &domain.key(), link.key)?;
+        let pool = Pool::new(domain.settings().twins.most);
+        Ok(Self {
+            session: Arc::new(Session { owner, link, handles, vault, pool }),
+            conversations: HashMap::new(),
+            room: Semaphore::new(ROOM).into(),
+        })
+    }
+
+    /// Never waits. An error closes the link.
+    pub fn deliver(&mut self, Envelope { conversation, kind }: Envelope) -> Result<()> {
+        let session = &self.session;
+        match kind {
+            Some(Kind::Plant(_))
+                if !session.owner.domain.rules.get().policy.moves_to(&session.owner.domain.name) =>
+            {
+                bail!("it sent a process, which this domain's policy does not ask for")
+            }
+            Some(Kind::Plant(plant)) => {
+                let (sender, messages) = unbounded_channel();
+                self.conversations.insert(conversation, sender);
+                TwinTask::spawn(
+                    session.clone(),
+                    Mailbox { link: session.link.clone(), conversation, messages },
+                    plant,
+                );
+            }
+            Some(
+                message @ (Kind::Piece(_)
+                | Kind::Move(_)
+                | Kind::Recall(_)
+                | Kind::Consent(_)
+                | Kind::Abandon(_)),
+            ) => {
+                let Some(sender) = self.conversations.get(&conversation) else {
+                    bail!("it spoke of a twin that it has not planted");
+                };
+                // Its task ends early only after it has reported a failure.
+                let _ = sender.send(message);
+            }
+            Some(Kind::End(_)) => drop(self.conversations.remove(&conversation)),
+            Some(Kind::Expect(handle)) => session.handles.expect(handle),
+            Some(Kind::Sign(request)) => {
+                let (session, room) = (session.clone(), self.make_room(request.encoded_len())?);
+                tokio::spawn(async move {
+                    let reply = session
+                        .owner
+                        .domain
+                        .resources
+                        .sign(&session.handles, &session.who_forwards(), request)
+                        .await;
+                    if reply.result >= 0 {
+                        session.link.counters.calls.add();
+                    }
+                    session.answer(conversation, reply, room);
+                });
+            }
+            Some(Kind::Forget(handle)) => session.handles.forget(handle),
+            Some(Kind::Keep(keep)) => session.vault.keep_only(&keep.slots),
+            Some(Kind::Discard(slot)) => session.vault.discard(slot),
+            Some(Kind::Call(call)) => {
+                let reply_size = match &call.op {
+                    Some(Op::Read(Read { length, .. }) | Op::ReadDir(length)) => {
+                        LONGEST_REPLY.min(*length as usize)
+                    }
+                    Some(Op::Open(_)) => LONGEST_REPLY,
+                    _ => 0,
+                };
+                let (session, room) = (session.clone(), self.make_room(call.encoded_len() + reply_size)?);
+                tokio::spawn(async move {
+                    let reply = session
+                        .owner
+                        .domain
+                        .resources
+                        .call(&session.handles, &session.who_forwards(), call)
+                        .await;
+                    session.answer(conversation, reply, room);
+                });
+            }
+            _ => bail!("it sent a message that home may not send"),
+        }
+        Ok(())
+    }
+
+    /// A host that calls faster than it is answered, or takes no replies, loses its link before it fills memory.
+    fn make_room(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
+        let room = self.room.clone().try_acquire_many_owned((bytes + OVERHEAD).try_into()?);
+        room.ok().context("it has too many calls unanswered")
+    }
+}
+
+impl Session {
+    /// A process that stays at home.
+    fn who_forwards(&self) -> Who {
+        Who { forwarded: true, ..self.who() }
+    }
+
+    fn answer(&self, conversation: u64, reply: Reply, room: OwnedSemaphorePermit) {
+        self.link.counters.failures.succeeded();
+        self.link.send_holding(conversation, Kind::Reply(self.noting_refusal(reply)), room);
+    }
+}
+
+/// One twin's conversation with home.
+pub struct Mailbox {
+    link: Arc<Link>,
+    conversation: u64,
+    messages: UnboundedReceiver<Kind>,
+}
+
+impl Mailbox {
+    /// `None` once the conversation has ended. Cancel-safe, as is `piece`.
+    pub async fn next(&mut self) -> Option<Kind> {
+        self.messages.recv().await
+    }
+
+    /// Waits in the middle of a planting.
+    pub async fn piece(&mut self) -> Result<Vec<u8>> {
+        let Some(Kind::Piece(piece)) = self.next().await else { bail!("home is no longer waiting") };
+        Ok(piece)
+    }
+
+    /// Whether home has ended the conversation, though some of its messages may be unread.
+    pub fn is_over(&self) -> bool {
+        self.messages.is_closed() || self.link.is_closed()
+    }
+
+    pub fn answer(&self, kind: Kind) {
+        self.link.send(self.conversation, kind);
+    }
+}

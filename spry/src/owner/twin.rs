@@ -1,0 +1,161 @@
+//! A restored twin and its connection.
+//!
+//! Each twin has a listening socket of its own in its root, so whoever connects there is that twin.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use criu_glue::{Image, RootFile};
+use spry_common::Rules;
+use tempfile::TempDir;
+use tokio::sync::watch;
+use tokio::time::timeout;
+use wire::local::Welcome;
+use wire::local::request::Kind as Request;
+use wire::local::response::Kind as Response;
+
+use super::Owner;
+use super::code::{Clearance, Code};
+use super::pool::TwinPermit;
+use super::store::Content;
+use super::watchdog::Watchdog;
+use crate::connection::Connection;
+use crate::peers::LiveCount;
+use crate::root_client::TwinProcess;
+use crate::state;
+use crate::tasks::blocking;
+
+/// How long a twin may take to say hello, or to read a message.
+const IO_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Dropping it kills the twin and removes its files.
+pub struct Twin {
+    domain: String,
+    connection: Connection,
+    restored: Arc<Restored>,
+    pub watchdog: Watchdog,
+    pub clearance: Clearance,
+    pub live_count: LiveCount,
+    /// The rules that the twin was restored under, and the rules in force.
+    rules: (Arc<Rules>, watch::Receiver<Arc<Rules>>),
+}
+
+impl Twin {
+    /// Returns once the twin has been welcomed.
+    pub async fn restore(
+        owner: &Owner,
+        images: Vec<Image>,
+        files: Vec<RootFile>,
+        code: Code,
+        held: (Vec<Content>, TwinPermit),
+    ) -> Result<Self> {
+        let domain = &owner.domain;
+        let (dir, rules) = (owner.twin_dir()?, (domain.rules.get(), domain.rules.subscribe()));
+        // The twin may run as any user. Only it can reach the socket, since the directory is private.
+        let listener = state::listen(dir.path(), state::SOCKET).context("cannot make its socket")?;
+        let root = domain.root.clone();
+        let restore = move || {
+            let process = root.restore(images, &files, &dir.path().join(state::SOCKET))?;
+            Ok(Restored(Some(Parts { process, _dir: dir, _held: held })))
+        };
+        let restored = Arc::new(blocking("the restore", restore).await?);
+        let watched = restored.clone();
+        let signal = move |signal| _ = watched.process().signal(signal);
+        let watchdog = Watchdog::new(domain.settings().twins, restored.process().pid, signal)?;
+        restored.process().signal(libc::SIGUSR1).context("cannot wake it")?;
+
+        let greeting = async {
+            let mut connection = Connection::accept(&listener).await?;
+            io::Result::Ok((connection.receive().await?, connection))
+        };
+        let (hello, connection) = match timeout(IO_TIMEOUT, greeting).await {
+            Ok(Ok((Request::Hello(hello), connection))) => (hello, connection),
+            Ok(Ok((Request::Stop(failure), _))) => bail!(failure.message),
+            _ if let Some(verdict) = watchdog.verdict() => bail!("it {verdict}"),
+            _ => bail!("it was restored but did not say hello; check that both hosts have the same release"),
+        };
+        let mut twin = Self {
+            domain: domain.name.clone(),
+            connection,
+            restored,
+            watchdog,
+            clearance: Clearance::new(code),
+            live_count: LiveCount::default(),
+            rules,
+        };
+        let welcome = Welcome { tracing: owner.trace.is_some(), ..domain.welcome(hello)? };
+        twin.send_pagemap(Response::Welcome(welcome)).await?;
+        Ok(twin)
+    }
+
+    /// Cancel-safe. Nothing more is heard of a twin once the policy that it goes by has changed.
+    pub async fn receive(&mut self) -> Result<Request> {
+        let ((own, current), domain) = (&mut self.rules, &self.domain);
+        let outdated = async {
+            while current.changed().await.is_ok() && own.policy.keeps_twins(&current.borrow().policy, domain)
+            {
+            }
+        };
+        tokio::select! {
+            biased;
+            () = outdated => bail!("{domain}'s policy changed during the visit; try again"),
+            request = self.connection.receive() => request.map_err(|error| self.lost(&error)),
+        }
+    }
+
+    pub async fn send(&self, response: Response, descriptor: Option<OwnedFd>) -> Result<()> {
+        let sent = timeout(IO_TIMEOUT, self.connection.send(response, descriptor)).await;
+        sent.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| self.lost(&error))
+    }
+
+    pub async fn send_pagemap(&mut self, response: Response) -> Result<()> {
+        // Spry knows who the twin is, and has no use for a proof.
+        drop(self.connection.descriptor());
+        self.send(response, Some(self.restored.process().pagemap()?)).await
+    }
+
+    pub fn recall(&self) {
+        // This fails only if the twin is dead, which its connection is about to show.
+        let _ = self.restored.process().signal(libc::SIGURG);
+    }
+
+    fn lost(&self, error: &io::Error) -> anyhow::Error {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        let domain = &self.domain;
+        match error.kind() {
+            BrokenPipe | ConnectionReset | UnexpectedEof => {
+                anyhow!("the twin in {domain} died during its visit; ask that host's owner what killed it")
+            }
+            _ => anyhow!("lost touch with the twin in {domain}: {error}"),
+        }
+    }
+}
+
+/// Takes its parts off the event loop to drop them, since that waits for namespaces to go.
+struct Restored(Option<Parts>);
+
+/// Dropped in this order.
+struct Parts {
+    process: TwinProcess,
+    _dir: TempDir,
+    _held: (Vec<Content>, TwinPermit),
+}
+
+impl Restored {
+    fn process(&self) -> &TwinProcess {
+        &self.0.as_ref().expect("only `drop` takes the parts").process
+    }
+}
+
+impl Drop for Restored {
+    fn drop(&mut self) {
+        let parts = self.0.take();
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            // A runtime that is shutting down drops the closure, and so the parts, at once.
+            runtime.spawn_blocking(move || drop(parts));
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! A visiting process: one task, which plants a twin and then does as home's messages say, in order.
+//!
+//! The task ends when home ends the conversation or the link closes, and the twin goes with it. The snapshot
+//! stays in the vault, for the next twin.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use wire::local::request::Kind as Request;
+use wire::local::response::Kind as Response;
+use wire::local::{self, Empty, Receipt};
+use wire::peer::envelope::Kind;
+use wire::peer::{Move, Plant};
+
+use super::effects::Effects;
+use super::mailbox::Mailbox;
+use super::twin::Twin;
+use super::{Session, plant};
+use crate::tasks::failure;
+
+pub struct TwinTask {
+    session: Arc<Session>,
+    mailbox: Mailbox,
+    twin: Option<Twin>,
+    /// The twin has yet to run, so it has none of the snapshot.
+    is_new: bool,
+    /// The secrets that its host could not have when the twin was planted.
+    barred: BTreeSet<String>,
+    /// What the latest visit has done.
+    effects: Effects,
+}
+
+/// How a visit ends if the twin does not leave. The twin is then killed.
+#[expect(clippy::large_enum_variant, reason = "a visit has at most one")]
+enum VisitError {
+    /// What to tell home.
+    Report(Kind),
+    Abandoned,
+}
+
+impl From<anyhow::Error> for VisitError {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Report(Kind::Failure(failure(&error)))
+    }
+}
+
+fn lost(error: anyhow::Error) -> VisitError {
+    VisitError::Report(Kind::Lost(failure(&error)))
+}
+
+impl TwinTask {
+    pub(super) fn spawn(session: Arc<Session>, mut mailbox: Mailbox, plant: Plant) {
+        tokio::spawn(async move {
+            match plant::receive(&session.owner, &session.pool, &mut mailbox, plant).await {
+                Ok(mut twin) => {
+                    twin.live_count = session.link.twins.clone();
+                    session.link.counters.plantings.add();
+                    mailbox.answer(Kind::Planted(Empty {}));
+                    let barred = session.barred();
+                    Self {
+                        session,
+                        mailbox,
+                        twin: Some(twin),
+                        is_new: true,
+                        barred,
+                        effects: Effects::default(),
+                    }
+                    .run()
+                    .await;
+                }
+                Err(error) => {
+                    let error = error.context(format!("{} cannot plant a twin", session.owner.domain.name));
+                    let cause = failure(&error);
+                    session.fail(&cause.message);
+                    mailbox.answer(Kind::Failure(cause));
+                }
+            }
+        });
+    }
+
+    async fn run(mut self) {
+        while let Some(message) = self.idle().await {
+            let before = self.session.link.counters.failures.count();
+            let outcome = match message {
+                Kind::Move(arrival) => self.visit(arrival).await,
+                Kind::Abandon(_) => Err(VisitError::Abandoned),
+                // Home sent this before it got the answer that ended the visit.
+                _ => continue,
+            };
+            let failures = &self.session.link.counters.failures;
+            match &outcome {
+                // A visit on which something was refused is no success.
+                Ok(Kind::Move(_)) if failures.count() == before => failures.succeeded(),
+                Ok(Kind::Forgotten(cause)) => {
+                    failures.record(&format!(
+                        "{} has lost a visitor's bytes: {}",
+                        self.session.owner.domain.name, cause.message
+                    ));
+                }
+                Err(VisitError::Report(Kind::Failure(cause) | Kind::Lost(cause) | Kind::Stop(cause))) => {
+                    failures.record(&cause.message);
+                }
+                Err(_) => {
+                    failures.record("home gave up on a visit: it timed out, or its process or link ended")
+                }
+                Ok(_) => {}
+            }
+            if outcome.is_err() {
+                std::mem::take(&mut self.effects)
+                    .undo(&self.session.owner.domain, &self.session.handles)
+                    .await;
+            }
+            if let Ok(answer) | Err(VisitError::Report(answer)) = outcome {
+                self.mailbox.answer(answer);
+            }
+        }
+    }
+
+    /// Waits for home. An idle twin must send nothing, so it is dropped if it does.
+    async fn idle(&mut self) -> Option<Kind> {
+        if let Some(twin) = &mut self.twin {
+            let (pool, settings) = (&self.session.pool, self.session.owner.domain.settings());
+            let eviction = async {
+                if self.is_new {
+                    // Its first visit is on the way.
+                    tokio::time::sleep(settings.timeout).await;
+                }
+                pool.await_eviction(settings.twins.idle).await;
+            };
+            tokio::select! {
+                biased;
+                _ = twin.receive() => self.twin = None,
+                () = self.session.revocation(&self.barred) => self.twin = None,
+                () = eviction => self.twin = None,
+                message = self.mailbox.next() => return message,
+            }
+        }
+        self.mailbox.next().await
+    }
+
+    /// Lets the twin run until it leaves.
+    async fn visit(&mut self, Move { domain, delta, kept, next, .. }: Move) -> Result<Kind, VisitError> {
+        self.effects = Effects::default();
+        let Some(mut twin) = self.twin.take() else { return Ok(Kind::NoTwin(Empty {})) };
+        if std::mem::take(&mut self.is_new)
+            && let Some(Err(error)) = kept.map(|kept| self.session.vault.load(kept))
+        {
+            return Ok(Kind::Forgotten(failure(&error)));
+        }
+        twin.watchdog.set_visiting(true);
+        // A twin acts on nothing less than a whole move.
+        if twin
+            .send(Response::Move(local::Move { domain, delta, ..local::Move::default() }), None)
+            .await
+            .is_err()
+        {
+            return Ok(Kind::NoTwin(Empty {}));
+        }
+        let departure = self.serve_twin(&mut twin, kept).await;
+        twin.watchdog.set_visiting(false);
+        if let (Err(VisitError::Report(_)), Some(verdict)) = (&departure, twin.watchdog.verdict()) {
+            Err(anyhow!("the twin in {} {verdict}", self.session.owner.domain.name))?;
+        }
+        let local::Move { domain, delta, snapshot, .. } = departure?;
+        // Home may have given the slot to another twin by now.
+        if self.mailbox.is_over() {
+            return Err(VisitError::Abandoned);
+        }
+        let saved = !snapshot.is_empty();
+        if saved {
+            let (domain, vault) = (&self.session.owner.domain, &self.session.vault);
+            let written =
+                vault.save(next.unwrap_or_default(), &self.session.purged(twin.clearance.wrap(&snapshot)));
+            written.map_err(|error| {
+                anyhow!("{} cannot write to its vault: {error}; ask its owner", domain.name)
+            })?;
+        }
+        self.twin = Some(twin);
+        self.session.link.counters.visits.add();
+        Ok(Kind::Move(Move { domain, delta, saved, ..Move::default() }))
+    }
+
+    /// Answers a running twin's requests, and returns its departure.
+    async fn serve_twin(
+        &mut self,
+        twin: &mut Twin,
+        kept: Option<Receipt>,
+    ) -> Result<local::Move, VisitError> {
+        let session = self.session.clone();
+        let Session { owner, handles, vault, .. } = &*session;
+        let domain = &owner.domain;
+        loop {
+            let request = tokio::select! {
+                biased;
+                message = self.mailbox.next() => {
+                    let Some(Kind::Recall(_)) = message else { return Err(VisitError::Abandoned) };
+                    twin.recall();
+                    continue;
+                }
+                () = session.revocation(&self.barred) => {
+                    return Err(lost(anyhow!("{} withdrew a secret during the visit", domain.name)));
+                }
+                request = twin.receive() => request.map_err(lost)?,
+            };
+            let response = match request {
+                Request::Move(departure) => return Ok(departure),
+                Request::Stop(failure) => return Err(VisitError::Report(Kind::Stop(failure))),
+                Request::Call(call) => {
+                    if !self.effects.allow(domain, handles, &call).await {
+                        self.await_consent().await?;
+                    }
+                    let reply = domain.resources.call(handles, &session.who_is(twin), call).await;
+                    Response::Reply(
+                        session.noting_refusal(twin.clearance.reply(&domain.rules.get().policy, reply)),
+                    )
+                }
+                Request::Release(release) => {
+                    let reply = domain.controls.release(&session.who_is(twin), release).await;
+                    Response::Reply(session.noting_refusal(reply))
+                }
+                Request::Fetch(_) => {
+                    let kept =
+                        session.purged(kept.and_then(|kept| vault.load(kept).ok()).unwrap_or_default());
+                    Response::Snapshot(twin.clearance.unwrap(&domain.rules.get().policy, &kept)?)
+                }
+                Request::Seal(parcel) => {
+                    let sealed =
+                        channel::parcel::seal(&domain.key(), owner.key_of(&parcel.domain)?, &parcel.data);
+                    Response::Snapshot(sealed.map_err(anyhow::Error::from)?)
+                }
+                Request::Unseal(local::Parcel { domain: sender, data }) => {
+                    twin.clearance.allow_parcel(&domain.rules.get().policy, &sender, &domain.name)?;
+                    let content = channel::parcel::unseal(&domain.key(), owner.key_of(&sender)?, &data);
+                    let cannot =
+                        || format!("cannot open bytes from {sender}; check its key in both policies");
+                    Response::Snapshot(content.with_context(cannot)?)
+                }
+                Request::Trace(lines) => {
+                    owner.trace.as_ref().inspect(|trace| trace.record(&lines));
+                    continue;
+                }
+                Request::Pagemap(_) => {
+                    twin.send_pagemap(Response::Done(Empty {})).await.map_err(lost)?;
+                    continue;
+                }
+                _ => Err(anyhow!(
+                    "the twin in {} made a request that only a process at home may",
+                    domain.name
+                ))?,
+            };
+            twin.send(response, None).await.map_err(lost)?;
+        }
+    }
+
+    async fn await_consent(&mut self) -> Result<(), VisitError> {
+        self.mailbox.answer(Kind::Acting(Empty {}));
+        while !self.effects.consented {
+            match self.mailbox.next().await {
+                Some(Kind::Consent(_)) => self.effects.consented = true,
+                // Home asks again.
+                Some(Kind::Recall(_)) => {}
+                _ => return Err(VisitError::Abandoned),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,229 @@
+//! The main process's client of the root process, whose code is in `spry-root`. Each job has a [`Connection`].
+
+use std::fs::File;
+use std::net::{Shutdown, TcpListener};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, ensure};
+use channel::SecretKey;
+use criu_glue::{Checkpoint, Image, MappedFile, RootFile};
+use policy::Sources;
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
+use spry_common::protocol::{
+    Connection, DONE, Message, Outcome, Request, Sender, carried, unexpected_message,
+};
+use spry_common::{Account, Current, Locked, Origin, STEP, Who};
+use tokio::io::Interest;
+use wire::local::{Call, Empty};
+
+use crate::identity::read_key;
+
+#[derive(Clone)]
+pub struct Root {
+    control: Arc<Connection>,
+    /// The root process's pidfd, or `None` if its code runs on a thread.
+    process: Option<Arc<OwnedFd>>,
+    /// Who started Spry.
+    pub user: u32,
+}
+
+impl Root {
+    /// Forks the root process. The caller must have one thread, and nothing open that it should not share.
+    pub fn fork(rules: Current, origin: Origin) -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        // SAFETY: with one thread, the child has a consistent copy of everything.
+        let pid = unsafe { libc::fork() };
+        ensure!(pid >= 0, "cannot start the root process: {}", std::io::Error::last_os_error());
+        let Some(child) = Pid::from_raw(pid) else {
+            drop(ours);
+            spry_root::run(theirs, rules, origin);
+        };
+        Ok(Self::new(ours, Some(pidfd_open(child, PidfdFlags::empty())?)))
+    }
+
+    pub fn within(rules: Current, origin: Option<Origin>) -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        std::thread::Builder::new().spawn(|| spry_root::serve(&Connection(theirs), rules, origin))?;
+        Ok(Self::new(ours, None))
+    }
+
+    fn new(control: UnixStream, process: Option<OwnedFd>) -> Self {
+        Self {
+            control: Arc::new(Connection(control)),
+            process: process.map(Arc::new),
+            user: geteuid().as_raw(),
+        }
+    }
+
+    /// Waits for the root process to die, or to be given up.
+    pub async fn lost(&self) -> anyhow::Error {
+        let watched =
+            self.control.0.try_clone().and_then(|it| crate::connection::watch(it, Interest::READABLE));
+        match watched {
+            Ok(watched) => drop(watched.readable().await),
+            Err(error) => return error.into(),
+        }
+        anyhow::anyhow!("the root process has died or hung, and every twin is gone; start Spry again")
+    }
+
+    /// Ends the root process, and gives it a moment to end the twins.
+    pub fn end(&self) {
+        let _ = self.control.0.shutdown(Shutdown::Both);
+        if let Some(process) = &self.process {
+            let mut exit = [rustix::event::PollFd::new(process, rustix::event::PollFlags::IN)];
+            let _ = rustix::event::poll(&mut exit, (2 * spry_root::SHUTDOWN_GRACE).try_into().ok().as_ref());
+        }
+    }
+
+    fn connect(&self) -> Result<Connection> {
+        let (ours, theirs) =
+            UnixStream::pair().context("cannot make a socket; raise Spry's limit on descriptors")?;
+        // Longer than any step there, so that its own report of one that is overdue comes first.
+        ours.set_read_timeout(Some(2 * STEP))?;
+        ours.set_write_timeout(Some(2 * STEP))?;
+        self.control.send(DONE, Some(theirs.as_fd()))?;
+        Ok(Connection(ours))
+    }
+
+    pub fn calls(&self) -> Result<Calls> {
+        let connection = self.connect()?;
+        connection.send(Message::Calls(Empty {}), None)?;
+        Ok(Calls { connection: Mutex::new(connection), control: self.control.clone() })
+    }
+
+    /// Blocks.
+    pub fn check_criu(&self) -> Result<()> {
+        self.connect()?.ask(Message::Criu(Empty {}), None).map(drop)
+    }
+
+    /// Listens at one of this domain's addresses in the policy, whose port may be a privileged one.
+    pub fn listen(&self, address: &str) -> Result<TcpListener> {
+        Ok(carried(self.connect()?.ask(Message::Listen(address.to_owned()), None)?.1)?.into())
+    }
+
+    /// Blocks.
+    pub fn propose(&self, origin: &Origin) -> Result<(Proposal, policy::Policy, SecretKey)> {
+        let connection = self.connect()?;
+        let (Message::Sources(sources), key) = connection.ask(Message::Reload(Empty {}), None)? else {
+            return Err(unexpected_message());
+        };
+        let key = read_key(File::from(carried(key)?)).with_context(|| origin.key.display().to_string())?;
+        Ok((Proposal(connection), serde_json::from_str::<Sources>(&sources)?.load()?, key))
+    }
+
+    /// What an attestation says of a file. Blocks.
+    pub fn facts(&self, path: &str) -> Result<serde_json::Value> {
+        let (Message::Facts(facts), _) = self.connect()?.ask(Message::Facts(path.to_owned()), None)? else {
+            return Err(unexpected_message());
+        };
+        Ok(serde_json::from_str(&facts)?)
+    }
+
+    /// The page map of whoever made `proof`: a process that has changed its user cannot open its own. Blocks.
+    pub fn pagemap(&self, proof: Option<OwnedFd>, user: Option<Account>) -> Result<OwnedFd> {
+        carried(self.connect()?.ask(Message::Pagemap(Sender { user }), proof.as_ref().map(AsFd::as_fd))?.1)
+    }
+
+    pub fn take_clone(&self, proof: Option<BorrowedFd>, user: Option<Account>) -> Result<CloneProcess> {
+        let connection = self.connect()?;
+        connection.send(Message::Clone(Sender { user }), proof)?;
+        Ok(CloneProcess(connection))
+    }
+
+    /// Blocks. The files and the socket must be the main process's own.
+    pub fn restore(&self, images: Vec<Image>, files: &[RootFile], socket: &Path) -> Result<TwinProcess> {
+        let open = |path: &Path| {
+            let opened = File::options().read(true).custom_flags(libc::O_PATH).open(path);
+            opened.with_context(|| format!("cannot open {}", path.display()))
+        };
+        let lend = |RootFile { path, mode, content }: &RootFile| {
+            Ok(MappedFile { path: path.clone(), mode: *mode, file: open(content)? })
+        };
+        let (files, socket) = (files.iter().map(lend).collect::<Result<Vec<_>>>()?, open(socket)?);
+        let connection = self.connect()?;
+        connection.send(Message::Restore(Empty {}), Some(socket.as_fd()))?;
+        connection.send_checkpoint(images, &files)?;
+        let (Message::Restored(pid), _) = connection.receive()? else { return Err(unexpected_message()) };
+        Ok(TwinProcess { connection, pid })
+    }
+}
+
+/// The connection for calls on resources. They wait only for the disk, so they are made on the event loop.
+pub struct Calls {
+    connection: Mutex<Connection>,
+    control: Arc<Connection>,
+}
+
+impl Calls {
+    pub fn call(&self, who: &Who, call: Call) -> Result<(Outcome, Option<OwnedFd>), Errno> {
+        match self.ask(Message::Call(Request { who: who.clone(), call })) {
+            Some((Message::Outcome(outcome), fd)) => Ok((outcome, fd)),
+            _ => Err(Errno::IO),
+        }
+    }
+
+    pub fn forget(&self, number: u64) {
+        self.ask(Message::Forget(number));
+    }
+
+    /// After a failure, answers might not match their questions, so the root process is given up.
+    fn ask(&self, message: Message) -> Option<(Message, Option<OwnedFd>)> {
+        let connection = self.connection.locked();
+        let give_up =
+            |_: &_| [&*connection, &self.control].iter().for_each(|it| _ = it.0.shutdown(Shutdown::Both));
+        connection.ask(message, None).inspect_err(give_up).ok()
+    }
+}
+
+/// A clone that exists to be dumped. Dropping this kills it, so that none outlives a failed planting.
+pub struct CloneProcess(Connection);
+
+impl CloneProcess {
+    /// Blocks.
+    pub fn dump(self) -> Result<Checkpoint> {
+        // If the proof was refused, the connection is closed already and the reason is waiting.
+        let _ = self.0.send(Message::Dump(Empty {}), None);
+        self.0.receive_checkpoint()
+    }
+}
+
+/// A restored process. Dropping this kills it, and blocks until it has gone.
+pub struct TwinProcess {
+    connection: Connection,
+    pub pid: i32,
+}
+
+impl TwinProcess {
+    pub fn signal(&self, signal: i32) -> Result<()> {
+        self.connection.ask(Message::Signal(signal), None).map(drop)
+    }
+
+    pub fn pagemap(&self) -> Result<OwnedFd> {
+        carried(self.connection.ask(Message::Pagemap(Sender::default()), None)?.1)
+    }
+}
+
+impl Drop for TwinProcess {
+    fn drop(&mut self) {
+        let _ = self.connection.0.shutdown(Shutdown::Write);
+        let _ = self.connection.receive();
+    }
+}
+
+/// A policy that root has read. Dropping it leaves the old one in force.
+pub struct Proposal(Connection);
+
+impl Proposal {
+    pub fn listen(&self, address: &str) -> Result<TcpListener> {
+        Ok(carried(self.0.ask(Message::Listen(address.to_owned()), None)?.1)?.into())
+    }
+
+    pub fn accept(self) -> Result<()> {
+        self.0.ask(DONE, None).map(drop)
+    }
+}

@@ -1,0 +1,33 @@
+//! Small helpers for the event loop's tasks.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use spry_common::STEP;
+use tokio::time::{sleep, timeout};
+use wire::local::Failure;
+
+use crate::logging::log;
+
+/// Does one step of planting off the event loop. A result that comes too late is dropped.
+pub async fn blocking<T: Send + 'static>(
+    step: &str,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    match timeout(STEP, tokio::task::spawn_blocking(work)).await {
+        Ok(result) => result?,
+        Err(_) => Err(anyhow!("{step} took over {} seconds; check the host's load", STEP.as_secs())),
+    }
+}
+
+/// An error and its causes, as one line.
+pub fn failure(error: &anyhow::Error) -> Failure {
+    Failure { message: format!("{error:#}").replace(char::is_control, " ") }
+}
+
+/// Accepting fails when descriptors or memory run out, and would fail again at once.
+pub async fn accept_failed(error: io::Error) {
+    log(format_args!("cannot accept a connection: {error}"));
+    sleep(Duration::from_millis(500)).await;
+}
