@@ -155,12 +155,8 @@ impl Connection {
         if descriptor.is_some() {
             control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
         }
-        sendmsg(
-            self.socket.get_ref(),
-            &[IoSlice::new(bytes)],
-            &mut control,
-            SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-        )
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        sendmsg(self.socket.get_ref(), &[IoSlice::new(bytes)], &mut control, flags)
     }
 }
 

@@ -74,7 +74,7 @@ impl Domain {
         self.rules.get().policy.domains[&self.name].clone()
     }
 
-    /// The caller that a process of this host's own is.
+    /// Who a call is from, for a process that runs on this host.
     pub fn who(&self) -> Who {
         Who { host: self.key().public().0.into(), ..Who::default() }
     }

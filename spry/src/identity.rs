@@ -15,10 +15,8 @@ pub fn read_key(source: impl Read) -> Result<SecretKey> {
 
 pub fn own_entry<'a>(origin: &Origin, policy: &'a Policy, name: &str) -> Result<&'a policy::Domain> {
     let names = || Vec::from_iter(policy.domains.keys().map(String::as_str)).join(", ");
-    policy
-        .domains
-        .get(name)
-        .with_context(|| format!("unknown domain {name:?}; {} has {}", origin.policy.display(), names()))
+    let entry = policy.domains.get(name);
+    entry.with_context(|| format!("unknown domain {name:?}; {} has {}", origin.policy.display(), names()))
 }
 
 pub fn check_key(origin: &Origin, policy: &Policy, name: &str, key: &SecretKey) -> Result<()> {

@@ -53,11 +53,8 @@ impl Root {
     }
 
     fn new(control: UnixStream, process: Option<OwnedFd>) -> Self {
-        Self {
-            control: Arc::new(Connection(control)),
-            process: process.map(Arc::new),
-            user: geteuid().as_raw(),
-        }
+        let user = geteuid().as_raw();
+        Self { control: Arc::new(Connection(control)), process: process.map(Arc::new), user }
     }
 
     /// Waits for the root process to die, or to be given up.

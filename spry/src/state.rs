@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::Access;
-use spry_common::Account;
+use spry_common::{Account, fd_path};
 use tokio::net::UnixListener;
 
 pub const SOCKET: &str = wire::SOCKET_NAME;
@@ -71,11 +71,7 @@ impl State {
 
     /// A name that works even if Spry's user may not search the directories above.
     pub fn dir(&self) -> PathBuf {
-        if self.dir.exists() {
-            self.dir.clone()
-        } else {
-            format!("/proc/self/fd/{}", self.lock.as_raw_fd()).into()
-        }
+        if self.dir.exists() { self.dir.clone() } else { fd_path(&self.lock) }
     }
 
     pub fn listen(&self, name: &str) -> Result<UnixListener> {
@@ -123,7 +119,7 @@ pub fn fault(dir: &Path) -> Option<String> {
 /// Listens for any user in `dir`, whose path may be longer than a socket address holds.
 pub fn listen(dir: &Path, name: &str) -> io::Result<UnixListener> {
     let dir = File::open(dir)?;
-    let path = format!("/proc/self/fd/{}/{name}", dir.as_raw_fd());
+    let path = fd_path(&dir).join(name);
     let listener = UnixListener::bind(&path)?;
     fs::set_permissions(&path, Permissions::from_mode(0o666))?;
     Ok(listener)

@@ -2,19 +2,21 @@
 
 mod account;
 mod hash;
-mod origin;
+
 pub mod protocol;
 pub mod resources;
 mod rules;
 pub mod update;
 
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use self::account::{Account, Who};
 pub use self::hash::{Hash, Hashes, hash_of, hex};
-pub use self::origin::Origin;
-pub use self::rules::{Current, Rules};
+
+pub use self::rules::{Current, Origin, Rules};
 
 /// The longest that one step of planting may take: a dump, a restore, or the wait for a piece.
 pub const STEP: Duration = Duration::from_secs(60);
@@ -28,4 +30,9 @@ impl<T> Locked<T> for Mutex<T> {
     fn locked(&self) -> MutexGuard<'_, T> {
         self.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// A name that leads to the very file that a descriptor has open.
+pub fn fd_path(fd: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
 }

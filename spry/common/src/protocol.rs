@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, anyhow, bail};
+use criu_glue::{Checkpoint, MappedFile};
 use prost::Oneof;
 use wire::local::{Call, Empty, Reply};
 
@@ -156,23 +157,19 @@ impl Connection {
         let _ = self.send(Message::Failure(format!("{error:#}")), None);
     }
 
-    pub fn send_checkpoint(
-        &self,
-        images: Vec<criu_glue::Image>,
-        files: &[criu_glue::MappedFile],
-    ) -> Result<()> {
+    pub fn send_checkpoint(&self, images: Vec<criu_glue::Image>, files: &[MappedFile]) -> Result<()> {
         for criu_glue::Image { name, bytes } in images {
             self.send(Message::Image(Image { name, size: bytes.len() as u64 }), None)?;
             (&self.0).write_all(&bytes).map_err(lost)?;
         }
-        for criu_glue::MappedFile { path, mode, file } in files {
+        for MappedFile { path, mode, file } in files {
             let path = path.clone().into_os_string().into_vec();
             self.send(Message::File(File { path, mode: *mode }), Some(file.as_fd()))?;
         }
         self.send(DONE, None)
     }
 
-    pub fn receive_checkpoint(&self) -> Result<criu_glue::Checkpoint> {
+    pub fn receive_checkpoint(&self) -> Result<Checkpoint> {
         let (mut images, mut files) = (Vec::new(), Vec::new());
         loop {
             match self.receive()? {
@@ -183,14 +180,11 @@ impl Connection {
                     (&self.0).take(size).read_to_end(&mut bytes).map_err(lost)?;
                     images.push(criu_glue::Image { name, bytes });
                 }
-                (Message::File(File { path: name, mode }), fd) => {
-                    files.push(criu_glue::MappedFile {
-                        path: OsString::from_vec(name).into(),
-                        mode,
-                        file: carried(fd)?.into(),
-                    });
+                (Message::File(File { path, mode }), fd) => {
+                    let path = OsString::from_vec(path).into();
+                    files.push(MappedFile { path, mode, file: carried(fd)?.into() });
                 }
-                (Message::Done(_), _) => return Ok(criu_glue::Checkpoint { images, files }),
+                (Message::Done(_), _) => return Ok(Checkpoint { images, files }),
                 _ => return Err(unexpected_message()),
             }
         }

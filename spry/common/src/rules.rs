@@ -1,7 +1,10 @@
-//! The policy in force. The main process and the root process each have one copy, in a [`Current`].
+//! The policy in force, and where it is read from. Each of the two processes has one copy, in a [`Current`].
 
+use std::fs::File;
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use anyhow::{Result, anyhow};
 use policy::{Policy, View};
 use tokio::sync::watch;
 
@@ -42,5 +45,24 @@ impl Current {
 
     pub fn replace(&self, rules: Rules) {
         self.0.send_replace(Arc::new(rules));
+    }
+}
+
+/// What `spry serve` reads again at a reload.
+#[derive(Clone, clap::Args)]
+pub struct Origin {
+    /// The policy
+    #[arg(long, value_name = "FILE", default_value = "/etc/spry/policy.yaml")]
+    pub policy: PathBuf,
+    /// This host's private key, from `spry keygen`
+    #[arg(long, value_name = "FILE", default_value = "/etc/spry/key")]
+    pub key: PathBuf,
+}
+
+impl Origin {
+    pub fn open_key(&self) -> Result<File> {
+        let path = self.key.display();
+        File::open(&self.key)
+            .map_err(|error| anyhow!("{path}: {error}; make a key with `spry keygen`, or name it with --key"))
     }
 }

@@ -1,7 +1,5 @@
 //! The format of a publisher's signed update to a guarded file.
 
-use std::io::Read;
-
 use channel::{PublicKey, Signature};
 
 use crate::hash_of;

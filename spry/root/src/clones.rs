@@ -17,7 +17,7 @@ use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::process::{Signal, pidfd_send_signal};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use spry_common::protocol::{Connection, DONE, Message, unexpected_message};
-use spry_common::{Account, STEP};
+use spry_common::{Account, STEP, fd_path};
 
 use crate::criu;
 
@@ -63,11 +63,9 @@ impl Proof {
         self.socket.set_nonblocking(false)?;
         self.socket.set_read_timeout(Some(STEP))?;
         let closed = matches!(self.socket.read(&mut [0]), Ok(0));
-        ensure!(
-            closed
-                && fs::read_dir(format!("/proc/{}/fd", self.pid)).is_ok_and(|mut open| open.next().is_none()),
-            "the clone to be planted did not close its descriptors"
-        );
+        let has_none =
+            || fs::read_dir(format!("/proc/{}/fd", self.pid)).is_ok_and(|mut it| it.next().is_none());
+        ensure!(closed && has_none(), "the clone to be planted did not close its descriptors");
         // Without this, the clone could turn into a set-user-ID program between here and the dump.
         let is_settled = self.confirm()?.lines().any(|line| line == "NoNewPrivs:\t1");
         ensure!(is_settled || self.user.is_none(), "the clone to be planted could still gain privileges");
@@ -117,11 +115,8 @@ pub fn handle(connection: &Connection, proof: Option<OwnedFd>, user: Option<Acco
 
 /// `execve` is the one way to map a file without ever being able to read it.
 fn refuse_unreadable_program(MappedFile { path, file, .. }: &MappedFile) -> Result<()> {
-    let may = |access| accessat(CWD, format!("/proc/self/fd/{}", file.as_raw_fd()), access, AtFlags::EACCESS);
-    ensure!(
-        may(Access::READ_OK).is_ok() || may(Access::EXEC_OK).is_err(),
-        "its user may not read {}, so cannot send it to a peer",
-        path.display()
-    );
+    let may = |access| accessat(CWD, fd_path(file), access, AtFlags::EACCESS);
+    let is_allowed = may(Access::READ_OK).is_ok() || may(Access::EXEC_OK).is_err();
+    ensure!(is_allowed, "its user may not read {}, so cannot send it to a peer", path.display());
     Ok(())
 }

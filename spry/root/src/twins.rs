@@ -14,7 +14,7 @@ use criu_glue::{Checkpoint, Image, MappedFile, RootFile};
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::Uid;
 use spry_common::protocol::{Connection, DONE, Message, unexpected_message};
-use spry_common::{Account, Rules, STEP};
+use spry_common::{Account, Rules, STEP, fd_path};
 
 use crate::clones::pagemap;
 use crate::criu;
@@ -60,7 +60,7 @@ fn lent(file: &File, main: Uid) -> Result<PathBuf> {
         metadata.uid() == main.as_raw() && (metadata.is_file() || metadata.file_type().is_socket()),
         "a file for the twin is not Spry's own; keep --state on a local file system"
     );
-    Ok(format!("/proc/self/fd/{}", file.as_raw_fd()).into())
+    Ok(fd_path(file))
 }
 
 fn check(images: Vec<Image>, files: &[MappedFile], main: Uid) -> Result<Vec<Image>> {

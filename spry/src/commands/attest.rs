@@ -48,16 +48,12 @@ impl Verify {
             "this is not a statement that the key signed; ask its owner for one from `spry attest`";
         let text = io::read_to_string(io::stdin().take(1 << 20)).context(FORGED)?;
         let (statement, signature) = text.trim_end().split_once('\n').context(FORGED)?;
-        ensure!(
-            self.signer.verifies(ATTESTATION, statement.as_bytes(), &signature.parse().ok().context(FORGED)?),
-            FORGED
-        );
+        let signature = signature.parse().ok().context(FORGED)?;
+        ensure!(self.signer.verifies(ATTESTATION, statement.as_bytes(), &signature), FORGED);
         let facts: Value = serde_json::from_str(statement)?;
         ensure!(facts["path"] == self.path, "the statement is about another file; ask for a new one");
-        ensure!(
-            facts["nonce"] == self.nonce,
-            "the statement has another nonce, so it may be old; ask for a new one"
-        );
+        let is_fresh = facts["nonce"] == self.nonce;
+        ensure!(is_fresh, "the statement has another nonce, so it may be old; ask for a new one");
         Ok(writeln!(io::stdout(), "{facts:#}")?)
     }
 }

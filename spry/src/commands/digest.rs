@@ -22,12 +22,9 @@ impl Digest {
     pub fn run(self) -> Result<()> {
         let mut files = vec![env::current_exe()?.with_file_name("spin")];
         for file in self.files.into_iter().map(search) {
-            let is_code = is_elf(&file).with_context(|| format!("cannot read {}", file.display()))?;
-            ensure!(
-                is_code,
-                "{} is not a program or a library; for a script, name its interpreter",
-                file.display()
-            );
+            let name = file.display();
+            let is_code = is_elf(&file).with_context(|| format!("cannot read {name}"))?;
+            ensure!(is_code, "{name} is not a program or a library; for a script, name its interpreter");
             files.extend(libraries(&file)?);
             files.push(file);
         }

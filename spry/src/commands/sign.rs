@@ -24,10 +24,8 @@ pub struct Sign {
 
 impl Sign {
     pub fn run(self) -> Result<()> {
-        let key = File::open(&self.key)
-            .map_err(Into::into)
-            .and_then(read_key)
-            .context(self.key.display().to_string())?;
+        let key = File::open(&self.key).map_err(Into::into).and_then(read_key);
+        let key = key.context(self.key.display().to_string())?;
         let mut content = Vec::new();
         io::stdin().take(MAX_UPDATE + 1).read_to_end(&mut content)?;
         ensure!(content.len() as u64 <= MAX_UPDATE, "an update may have up to {} MiB", MAX_UPDATE >> 20);

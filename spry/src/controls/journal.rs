@@ -29,12 +29,8 @@ pub struct Journal {
 
 impl Journal {
     pub fn new(dir: PathBuf, key: SecretKey) -> Arc<Self> {
-        Arc::new(Self {
-            log: Log::new(dir),
-            key: watch::Sender::new(key),
-            is_due: AtomicBool::new(false),
-            complaint: Mutex::default(),
-        })
+        let (is_due, complaint) = Default::default();
+        Arc::new(Self { log: Log::new(dir), key: watch::Sender::new(key), is_due, complaint })
     }
 
     /// Tells the operator of a fault now, rather than at the first release.

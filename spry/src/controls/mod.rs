@@ -67,11 +67,8 @@ impl Controls {
             }
             let (secrets, bytes) =
                 (read.iter().copied().cloned().collect(), reply.labelled.iter().map(|run| run.length).sum());
-            self.record(
-                who,
-                Event { event: "read".into(), secrets, resource: resource(), bytes, ..Event::default() },
-            )
-            .await
+            let (event, resource) = ("read".into(), resource());
+            self.record(who, Event { event, secrets, resource, bytes, ..Event::default() }).await
         };
         judge.await.map_or_else(|error| Failure::Refused(error.to_string()).into(), |()| reply)
     }
@@ -86,22 +83,8 @@ impl Controls {
         judge.await.map_or_else(|error| Failure::Refused(error.to_string()).into(), |()| Reply::default())
     }
 
-    /// Fails unless the executor may make a signature of so many bytes, which counts as made if so.
-    pub async fn signing(
-        &self,
-        who: &Who,
-        secrets: &BTreeSet<String>,
-        file: &str,
-        input: &[u8],
-        bytes: u64,
-    ) -> Result<()> {
-        let (function, resource) = ("sign".into(), file.into());
-        let details = || Event { function, resource, input: hex(&hash_of(&[input])), ..Event::default() };
-        self.count(who, secrets, bytes, details).await
-    }
-
-    /// Holds one release to the limits, and logs it.
-    async fn count(
+    /// Holds one release of so many bytes to the limits, and logs it. It counts as made unless this fails.
+    pub async fn count(
         &self,
         who: &Who,
         secrets: &BTreeSet<String>,
@@ -139,21 +122,15 @@ impl Controls {
         let program = who.program[..].try_into().map(hex).unwrap_or_default();
         let event = Event { peer: rules.named.home.clone(), host, program, ..event };
         let written = self.journal.write(event, audit(&rules) == Audit::Sync).await;
-        written
-            .ok()
-            .with_context(|| format!("{} cannot write to its audit log; ask its owner", rules.named.domain))
+        let domain = &rules.named.domain;
+        written.ok().with_context(|| format!("{domain} cannot write to its audit log; ask its owner"))
     }
 
     /// The secrets that a host's processes may not have at all.
     pub fn barred(&self, host: PublicKey) -> BTreeSet<String> {
         let rules = self.rules.get();
-        rules
-            .named
-            .watched
-            .iter()
-            .filter(|secret| limits(&rules, secret, &host.0).is_err())
-            .cloned()
-            .collect()
+        let watched = rules.named.watched.iter();
+        watched.filter(|secret| limits(&rules, secret, &host.0).is_err()).cloned().collect()
     }
 
     /// Returns at the first reload or expiry after this call.

@@ -30,6 +30,9 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// How many callers may be connected before they have proved a key.
 const MAX_UNAUTHENTICATED: usize = 128;
 
+/// The outcome of a handshake.
+type Opened<S> = Result<Channel<S>, channel::Error>;
+
 /// Links two domains that live in this process.
 pub fn pair(home: &Role, visited: &Role) -> io::Result<()> {
     let (near, far) = UnixStream::pair()?;
@@ -123,14 +126,9 @@ async fn keep_listening(role: Role, listener: TcpListener) {
 }
 
 /// Runs a link over the outcome of a handshake that began under `rules`, until it fails.
-async fn serve<S: Stream>(
-    role: &Role,
-    rules: &Arc<Rules>,
-    host: &Host,
-    opened: Result<Channel<S>, channel::Error>,
-) {
+async fn serve<S: Stream>(role: &Role, rules: &Arc<Rules>, host: &Host, opened: Opened<S>) {
     let domain = role.domain();
-    let channel = match agree(domain, rules, host, opened).await {
+    let channel = match agree(role, rules, host, opened).await {
         Ok(channel) if Arc::ptr_eq(rules, &domain.rules.get()) => channel,
         // Whoever dialled tries again, under the new policy.
         Ok(_) => return,
@@ -148,12 +146,8 @@ async fn serve<S: Stream>(
     host.disconnected(&link);
 }
 
-async fn agree<S: Stream>(
-    domain: &Domain,
-    rules: &Rules,
-    host: &Host,
-    opened: Result<Channel<S>, channel::Error>,
-) -> Result<Channel<S>> {
+async fn agree<S: Stream>(role: &Role, rules: &Rules, host: &Host, opened: Opened<S>) -> Result<Channel<S>> {
+    let domain = role.domain();
     let (peer, own) = (&host.name, &domain.name);
     let mut channel = opened.map_err(|error| match error {
         channel::Error::WrongKey(key) => anyhow!(

@@ -76,11 +76,8 @@ pub fn serve(options: Serve) -> Result<()> {
     let policy = Policy::load(&options.origin.policy)?;
     policy.require_keys()?;
     let name = options.domain.clone().map_or_else(|| own_name(&options.origin, &policy), Ok)?;
-    ensure!(
-        options.trace.is_none() || name != policy.home,
-        "{} is home, which has no visitors to trace; use `spin --trace`",
-        policy.home
-    );
+    let is_traceable = options.trace.is_none() || name != policy.home;
+    ensure!(is_traceable, "{name} is home, which has no visitors to trace; use `spin --trace`");
     own_entry(&options.origin, &policy, &name)?;
     let account = Account::for_main_process(options.user.as_deref())?;
     prepare_process()?;
@@ -93,20 +90,14 @@ pub fn serve(options: Serve) -> Result<()> {
 }
 
 /// The main process. It opens its own files, and then gives up its privilege.
-fn serve_as(
-    account: Option<Account>,
-    options: &Serve,
-    name: &str,
-    policy: &Policy,
-    root: &Root,
-) -> Result<()> {
+fn serve_as(user: Option<Account>, options: &Serve, name: &str, policy: &Policy, root: &Root) -> Result<()> {
     let key = own_key(&options.origin)?;
     check_key(&options.origin, policy, name, &key)?;
-    let state = State::claim(&options.state, account.as_ref())?;
+    let state = State::claim(&options.state, user.as_ref())?;
     let capture = options.capture.as_deref().map(Capture::open).transpose()?;
     let trace = options.trace.as_deref().map(Trace::open).transpose()?;
     let metrics = options.metrics.map(listen_for_metrics).transpose()?;
-    account.as_ref().map(Account::assume).transpose()?;
+    user.as_ref().map(Account::assume).transpose()?;
     run(async {
         let (stop, hangups) = (stop_signal()?, signal(SignalKind::hangup())?);
         let domain = Domain::new(policy, name, key, root.clone(), &state.dir(), capture)?;

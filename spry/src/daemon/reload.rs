@@ -125,11 +125,9 @@ impl Reloader {
     }
 
     fn adopt_listener(&self, address: &str, bound: Result<TcpListener>) -> Result<tokio::net::TcpListener> {
+        let name = &self.role.domain().name;
         let listener = bound.with_context(|| {
-            format!(
-                "cannot listen at {address}; the policy must give {} a free address here",
-                self.role.domain().name
-            )
+            format!("cannot listen at {address}; the policy must give {name} a free address here")
         })?;
         listener.set_nonblocking(true)?;
         Ok(listener.try_into()?)

@@ -26,11 +26,10 @@ pub enum Role {
 
 impl Role {
     pub fn new(domain: Arc<Domain>, trace: Option<Trace>) -> Result<Self> {
-        Ok(if domain.is_home() {
-            Self::Home(Home::new(domain)?)
-        } else {
-            Self::Owner(Owner::new(domain, trace))
-        })
+        match domain.is_home() {
+            true => Home::new(domain).map(Self::Home),
+            false => Ok(Self::Owner(Owner::new(domain, trace))),
+        }
     }
 
     pub fn domain(&self) -> &Arc<Domain> {

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use tokio::time::{Instant, sleep_until};
 use wire::local::response::Kind as Response;
 use wire::local::setback::Next;
@@ -16,7 +16,7 @@ use wire::peer;
 use wire::peer::envelope::Kind;
 
 use super::Home;
-use super::conversation::{Conversation, RequestError};
+use super::conversation::{Conversation, PeerError};
 use super::plant::Dump;
 use super::requests::{OutOfBand, Requests};
 use super::slots::{Slot, serial};
@@ -111,10 +111,7 @@ impl Abroad {
     pub async fn plant(&mut self, dump: impl Future<Output = Result<Dump>>) -> Response {
         self.twin = None;
         let planting = async {
-            let link = self
-                .link
-                .clone()
-                .ok_or_else(|| RequestError::Refused(anyhow!("a planting must follow `reach`")))?;
+            let link = self.link.clone().context("a planting must follow `reach`")?;
             let (dump, mut twin) = (dump.await?, Conversation::new(link));
             dump.ship(&mut twin).await.map(|()| twin)
         };
@@ -125,7 +122,7 @@ impl Abroad {
                 Response::Done(Empty {})
             }
             Err(error) => {
-                if let RequestError::Refused(error) = &error {
+                if let PeerError::Refused(error) = &error {
                     self.failed_planting = Some((Instant::now(), failure(error).message));
                 }
                 self.judge(error)
@@ -145,24 +142,17 @@ impl Abroad {
         let (spare, serial) =
             (self.slots.iter().find(|slot| !is_kept(slot)).map(|slot| slot.number), serial());
         self.slots.extend(spare.is_none().then(|| Slot::hold(home, self.host.key, serial)));
-        Some((
-            Receipt { slot: spare.unwrap_or(serial), serial },
-            spare.is_none() || self.slots.len() != before,
-        ))
+        let is_new = spare.is_none() || self.slots.len() != before;
+        Some((Receipt { slot: spare.unwrap_or(serial), serial }, is_new))
     }
 
     /// Fails only if the process has gone.
-    pub async fn visit(
-        &mut self,
-        departure: Move,
-        next: Receipt,
-        requests: &mut Requests,
-    ) -> Result<Response> {
+    pub async fn visit(&mut self, leaving: Move, next: Receipt, requests: &mut Requests) -> Result<Response> {
         // How an earlier link ended says nothing of the present one.
         let Some(mut twin) = self.twin.take().filter(|twin| !twin.is_cut_off()) else {
             return Ok(self.no_twin());
         };
-        let Move { domain, delta, kept, .. } = departure;
+        let Move { domain, delta, kept, .. } = leaving;
         let timeout = self.host.timeout();
         let mut deadline = Instant::now() + twin.allowance(delta.len() as u64);
         twin.tell(Kind::Move(peer::Move { domain, delta, kept, next: Some(next), ..peer::Move::default() }));
@@ -201,12 +191,12 @@ impl Abroad {
     }
 
     /// What the process is to do about a request that came to nothing.
-    pub fn judge(&self, error: RequestError) -> Response {
+    pub fn judge(&self, error: PeerError) -> Response {
         let (next, reason) = match error {
-            RequestError::Lost(reason) => (Next::Retry, reason),
-            RequestError::Refused(error) => (Next::Fail, failure(&error).message),
-            RequestError::Stopped(reason) => (Next::Stop, reason),
-            RequestError::TimedOut(reason) => {
+            PeerError::Lost(reason) => (Next::Retry, reason),
+            PeerError::Refused(error) => (Next::Fail, failure(&error).message),
+            PeerError::Stopped(reason) => (Next::Stop, reason),
+            PeerError::TimedOut(reason) => {
                 self.host.strike();
                 (Next::Fail, reason)
             }
@@ -232,18 +222,14 @@ impl Abroad {
 
     /// Not a failure: peers drop twins that are idle. The process reports it if it keeps happening.
     fn no_twin(&self) -> Response {
-        setback(
-            Next::Retry,
-            format!("{} keeps dropping this process's twin; see its Spry's log", self.host.name),
-        )
+        let peer = &self.host.name;
+        setback(Next::Retry, format!("{peer} keeps dropping this process's twin; see its Spry's log"))
     }
 
     /// The host has lost the snapshot that the process named.
     fn forgotten(&self, cause: &str) -> Response {
-        self.fail(
-            Next::Forget,
-            format!("{} no longer has what this process left there: {cause}", self.host.name),
-        )
+        let peer = &self.host.name;
+        self.fail(Next::Forget, format!("{peer} no longer has what this process left there: {cause}"))
     }
 
     /// The process has named a snapshot that home does not hold for it.

@@ -17,7 +17,7 @@ use wire::peer::envelope::Kind;
 
 use super::Home;
 use super::abroad::setback;
-use super::conversation::{Conversation, RequestError};
+use super::conversation::{Conversation, PeerError};
 use super::notices::clip;
 use crate::peers::Host;
 use crate::tasks::failure;
@@ -118,11 +118,11 @@ async fn ask(host: &Host, request: &Sign) -> Result<Reply> {
         Err(error) => error,
     };
     Err(match error {
-        RequestError::TimedOut(reason) => {
+        PeerError::TimedOut(reason) => {
             host.strike();
             anyhow!(reason)
         }
-        RequestError::Refused(error) => error,
-        RequestError::Lost(reason) | RequestError::Stopped(reason) => anyhow!(reason),
+        PeerError::Refused(error) => error,
+        PeerError::Lost(reason) | PeerError::Stopped(reason) => anyhow!(reason),
     })
 }

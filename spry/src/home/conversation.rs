@@ -24,7 +24,7 @@ pub struct Conversation {
 }
 
 /// Why there is no answer, with the remedy.
-pub enum RequestError {
+pub enum PeerError {
     /// The link or the twin has gone. Another may do better.
     Lost(String),
     /// The peer's `timeout` has passed.
@@ -35,7 +35,7 @@ pub enum RequestError {
     Stopped(String),
 }
 
-impl From<anyhow::Error> for RequestError {
+impl From<anyhow::Error> for PeerError {
     fn from(error: anyhow::Error) -> Self {
         Self::Refused(error)
     }
@@ -54,7 +54,7 @@ impl Conversation {
         self.link.send(self.number, kind);
     }
 
-    pub async fn send_piece(&self, piece: Vec<u8>) -> Result<(), RequestError> {
+    pub async fn send_piece(&self, piece: Vec<u8>) -> Result<(), PeerError> {
         if self.is_cut_off() {
             return Err(self.cut_off());
         }
@@ -68,27 +68,23 @@ impl Conversation {
     }
 
     /// The peer's next message. Cancel-safe.
-    pub async fn answer(&mut self, deadline: Instant) -> Result<Kind, RequestError> {
+    pub async fn answer(&mut self, deadline: Instant) -> Result<Kind, PeerError> {
         self.answer_by(deadline, None).await
     }
 
     /// The same, for an answer that is never long. No trickle of bytes holds the process for over two timeouts.
-    pub async fn short_answer(&mut self, deadline: Instant) -> Result<Kind, RequestError> {
+    pub async fn short_answer(&mut self, deadline: Instant) -> Result<Kind, PeerError> {
         self.answer_by(deadline, Some(deadline + self.link.timeout)).await
     }
 
-    async fn answer_by(
-        &mut self,
-        mut deadline: Instant,
-        latest: Option<Instant>,
-    ) -> Result<Kind, RequestError> {
+    async fn answer_by(&mut self, mut deadline: Instant, latest: Option<Instant>) -> Result<Kind, PeerError> {
         loop {
             match timeout_at(deadline, self.answers.recv()).await {
                 Ok(Some(Kind::Failure(failure))) => {
-                    return Err(RequestError::Refused(anyhow!(clip(&failure.message))));
+                    return Err(PeerError::Refused(anyhow!(clip(&failure.message))));
                 }
-                Ok(Some(Kind::Lost(failure))) => return Err(RequestError::Lost(clip(&failure.message))),
-                Ok(Some(Kind::Stop(failure))) => return Err(RequestError::Stopped(clip(&failure.message))),
+                Ok(Some(Kind::Lost(failure))) => return Err(PeerError::Lost(clip(&failure.message))),
+                Ok(Some(Kind::Stop(failure))) => return Err(PeerError::Stopped(clip(&failure.message))),
                 Ok(Some(kind)) => return Ok(kind),
                 Ok(None) => return Err(self.cut_off()),
                 // That may be the answer, or be in its way.
@@ -99,7 +95,7 @@ impl Conversation {
                     let Link { peer, timeout, .. } = &*self.link;
                     let reason =
                         format!("{peer} did not answer within {timeout:?}; check its Spry and its `timeout`");
-                    return Err(RequestError::TimedOut(reason));
+                    return Err(PeerError::TimedOut(reason));
                 }
             }
         }
@@ -109,16 +105,16 @@ impl Conversation {
         self.link.is_closed()
     }
 
-    pub fn unexpected_message(&self) -> RequestError {
+    pub fn unexpected_message(&self) -> PeerError {
         anyhow!("{}'s Spry answered out of turn; install the same release on both hosts", self.link.peer)
             .into()
     }
 
-    fn cut_off(&self) -> RequestError {
+    fn cut_off(&self) -> PeerError {
         if self.link.fell_silent() {
-            RequestError::TimedOut(self.link.loss())
+            PeerError::TimedOut(self.link.loss())
         } else {
-            RequestError::Lost(self.link.loss())
+            PeerError::Lost(self.link.loss())
         }
     }
 }

@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 use prost::Message;
 use rustix::fs::{CWD, Mode, OFlags};
-use spry_common::Locked;
+use spry_common::{Locked, fd_path};
 use tokio::io::Interest;
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 use wire::local::{Record, Welcome};
@@ -115,7 +115,7 @@ impl Ledger {
         let examine = |lease: OwnedFd| {
             // Anyone who can see a file can open it as a mere path.
             rustix::fs::fcntl_getfl(&lease).ok().filter(|flags| flags.contains(OFlags::RDWR))?;
-            let path = fs::read_link(format!("/proc/self/fd/{}", lease.as_raw_fd())).ok()?;
+            let path = fs::read_link(fd_path(&lease)).ok()?;
             Some((File::from(lease).metadata().ok()?, path))
         };
         let (lease, path) = lease.apply(examine).await?;

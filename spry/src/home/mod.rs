@@ -96,19 +96,15 @@ impl Home {
         let (domain, lease) = (&self.domain, connection.descriptor());
         let greet = async {
             let welcome = domain.welcome(hello)?;
-            let Some(lease) = lease else { return anyhow::Ok((welcome, None, false)) };
+            let Some(lease) = lease else { return anyhow::Ok((welcome, None)) };
             let holder = self.ledger.holder(lease).await;
-            Ok((
-                welcome,
-                Some(holder.context("Spry does not know this process; start it again")?),
-                hello.forked,
-            ))
+            Ok((welcome, Some(holder.context("Spry does not know this process; start it again")?)))
         };
         match greet.await {
-            Ok((welcome, None, _)) => {
+            Ok((welcome, None)) => {
                 Process::new(self, charge).start(connection, Response::Welcome(welcome)).await
             }
-            Ok((welcome, Some(Leaseholder::Lost { founder }), _)) => {
+            Ok((welcome, Some(Leaseholder::Lost { founder }))) => {
                 let (home, dir) = (&domain.home, self.ledger.dir().display());
                 let reason = format!(
                     "{home}'s ledger has lost this process: {dir} was damaged; reload it if it left bytes with a peer"
@@ -117,10 +113,10 @@ impl Home {
                 let process = Process::new(self, domain.users.charge(founder).unwrap_or(charge));
                 process.start(connection, Response::Welcome(welcome)).await
             }
-            Ok((welcome, Some(Leaseholder::Known(reconnect)), true)) => {
+            Ok((welcome, Some(Leaseholder::Known(reconnect)))) if hello.forked => {
                 let _ = reconnect.send(Return::Forked(connection, welcome)).await;
             }
-            Ok((welcome, Some(Leaseholder::Known(reconnect)), false)) => {
+            Ok((welcome, Some(Leaseholder::Known(reconnect)))) => {
                 if connection.send(Response::Welcome(welcome), None).await.is_ok() {
                     let _ = reconnect.send(Return::Holder(connection)).await;
                 }

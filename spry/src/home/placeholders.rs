@@ -62,8 +62,8 @@ struct Placeholder {
     tokens: usize,
     /// It has been shut down, which cannot be undone.
     ended: bool,
-    /// Spin never sends any through it.
-    has_brought_descriptors: bool,
+    /// Descriptors have come through it, which Spin never sends.
+    has_passed_fds: bool,
 }
 
 impl Placeholders {
@@ -96,17 +96,9 @@ impl Placeholders {
             Holder::Peer(link) => link.send(0, Kind::Expect(handle)),
         }
         let (ready, lapsed, description) = (PollFlags::OUT, PollFlags::empty(), Vec::new());
-        let placeholder = Placeholder {
-            ours,
-            holder,
-            _charge,
-            description,
-            ready,
-            lapsed,
-            tokens: 0,
-            ended: false,
-            has_brought_descriptors: false,
-        };
+        let (tokens, ended, has_passed_fds) = (0, false, false);
+        let placeholder =
+            Placeholder { ours, holder, _charge, description, ready, lapsed, tokens, ended, has_passed_fds };
         self.all.locked().insert(handle, placeholder);
         Ok((handle, theirs))
     }
@@ -232,7 +224,7 @@ impl Placeholder {
     fn take_ballast(&mut self) {
         for _ in 0..MOST_TAKEN {
             if !self.ready.contains(PollFlags::OUT)
-                || self.has_brought_descriptors && lent::is_backed_up(self.ours.user)
+                || self.has_passed_fds && lent::is_backed_up(self.ours.user)
             {
                 return;
             }
@@ -241,7 +233,7 @@ impl Placeholder {
             if !matches!(receive_with_descriptors(&self.ours, &mut [0], &mut descriptors), Ok((1.., _))) {
                 return;
             }
-            self.has_brought_descriptors |= !descriptors.is_empty();
+            self.has_passed_fds |= !descriptors.is_empty();
         }
     }
 

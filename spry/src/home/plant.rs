@@ -12,7 +12,7 @@ use wire::peer;
 use wire::peer::envelope::Kind;
 
 use super::Home;
-use super::conversation::{Conversation, RequestError};
+use super::conversation::{Conversation, PeerError};
 use crate::root_client::CloneProcess;
 use crate::tasks::blocking;
 
@@ -43,7 +43,7 @@ impl Dump {
     }
 
     /// Returns once the twin has said hello.
-    pub async fn ship(self, twin: &mut Conversation) -> Result<(), RequestError> {
+    pub async fn ship(self, twin: &mut Conversation) -> Result<(), PeerError> {
         let describe =
             |image: &Image| peer::Image { name: image.name.clone(), size: image.bytes.len() as u64 };
         twin.tell(Kind::Plant(peer::Plant {

@@ -19,7 +19,7 @@ use wire::local::{Empty, Forward, Holding, Move, Notice, Record, Reply, notice};
 use wire::peer::envelope::Kind;
 
 use super::abroad::Abroad;
-use super::conversation::{Conversation, RequestError};
+use super::conversation::{Conversation, PeerError};
 use super::ledger::{Entry, Return};
 use super::notices::{Degradations, clip};
 use super::placeholders::Holder;
@@ -52,14 +52,8 @@ pub struct Process {
 
 impl Process {
     pub fn new(home: &Arc<Home>, founder: Charge) -> Self {
-        Self {
-            home: home.clone(),
-            founder,
-            entry: None,
-            abroad: BTreeMap::new(),
-            degraded: Degradations::default(),
-            _living: home.living.subscribe(),
-        }
+        let (entry, abroad, degraded) = Default::default();
+        Self { home: home.clone(), founder, entry, abroad, degraded, _living: home.living.subscribe() }
     }
 
     /// Serves a new process. The greeting brings it its lease, so once this returns it can outlast this Spry.
@@ -209,10 +203,8 @@ impl Process {
                 calls::sign(&hosts, sign.unwrap_or_default()).await
             }
             Request::StandIn(marker) => {
-                let stand_in = home
-                    .stand_ins
-                    .find(&marker)
-                    .map(|key| keys::File { keys: vec![key], ..Default::default() });
+                let key = home.stand_ins.find(&marker);
+                let stand_in = key.map(|key| keys::File { keys: vec![key], ..Default::default() });
                 Response::Reply(Reply { stand_in, ..Reply::default() })
             }
             Request::Reserve(owner) => return self.reserve(&owner).await.map(Some),
@@ -230,10 +222,8 @@ impl Process {
             // The process never leaves its labelled bytes with home's Spry: it keeps them itself.
             Request::Fetch(_) => Response::Snapshot(Vec::new()),
             Request::Fork(_) => {
-                return Ok(Some((
-                    DONE,
-                    Some(self.fork().await.context("Spry cannot take another process")?),
-                )));
+                let socket = self.fork().await.context("Spry cannot take another process")?;
+                return Ok(Some((DONE, Some(socket))));
             }
             Request::Exec(_) => {
                 let (abroad, degraded) =
@@ -383,7 +373,7 @@ impl Process {
                 Response::Reply(reply)
             }
             Ok(_) => abroad.judge(conversation.unexpected_message()),
-            Err(RequestError::Lost(reason)) => abroad.fail(Next::Fail, reason),
+            Err(PeerError::Lost(reason)) => abroad.fail(Next::Fail, reason),
             Err(error) => abroad.judge(error),
         })
     }

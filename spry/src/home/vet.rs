@@ -67,15 +67,8 @@ impl Expected {
         let may_wait = !needs_stand_in && !op.as_ref().is_some_and(is_by_name);
         let gives_name = matches!(op, Some(Op::Open(_) | Op::Enter(_)));
         let writes = open.is_some_and(|open| open.flags & libc::O_ACCMODE != libc::O_RDONLY);
-        Self {
-            data,
-            result,
-            path: open.map(|open| open.path.clone()),
-            needs_stand_in,
-            writes,
-            may_wait,
-            gives_name,
-        }
+        let path = open.map(|open| open.path.clone());
+        Self { data, result, path, needs_stand_in, writes, may_wait, gives_name }
     }
 
     /// `None` if no honest owner would have sent it.

@@ -47,9 +47,6 @@ impl Effects {
 }
 
 async fn seek(domain: &Domain, handles: &Handles, handle: u64, offset: i64, whence: i32) -> i64 {
-    domain
-        .resources
-        .call(handles, &Who::default(), Call { handle, op: Some(Op::Seek(Seek { offset, whence })) })
-        .await
-        .result
+    let call = Call { handle, op: Some(Op::Seek(Seek { offset, whence })) };
+    domain.resources.call(handles, &Who::default(), call).await.result
 }

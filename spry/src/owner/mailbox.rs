@@ -33,42 +33,29 @@ pub struct Dispatcher {
 
 impl Dispatcher {
     pub fn new(owner: Arc<Owner>, link: Arc<Link>) -> Result<Self> {
-        let (domain, home) = (&owner.domain, link.clone());
+        let (domain, home) = (owner.domain.clone(), link.clone());
         let handles = Handles::new(move |ready| home.send(0, Kind::Ready(ready)))?;
         let vault = Vault::open(&domain.vault(), &domain.key(), link.key)?;
         let pool = Pool::new(domain.settings().twins.most);
-        Ok(Self {
-            session: Arc::new(Session { owner, link, handles, vault, pool }),
-            conversations: HashMap::new(),
-            room: Semaphore::new(ROOM).into(),
-        })
+        let session = Arc::new(Session { domain, owner, link, handles, vault, pool });
+        Ok(Self { session, conversations: HashMap::new(), room: Semaphore::new(ROOM).into() })
     }
 
     /// Never waits. An error closes the link.
     pub fn deliver(&mut self, Envelope { conversation, kind }: Envelope) -> Result<()> {
+        use Kind::{Abandon, Consent, Move, Piece, Recall};
         let session = &self.session;
         match kind {
-            Some(Kind::Plant(_))
-                if !session.owner.domain.rules.get().policy.moves_to(&session.owner.domain.name) =>
-            {
+            Some(Kind::Plant(_)) if !session.domain.rules.get().policy.moves_to(&session.domain.name) => {
                 bail!("it sent a process, which this domain's policy does not ask for")
             }
             Some(Kind::Plant(plant)) => {
                 let (sender, messages) = unbounded_channel();
                 self.conversations.insert(conversation, sender);
-                TwinTask::spawn(
-                    session.clone(),
-                    Mailbox { link: session.link.clone(), conversation, messages },
-                    plant,
-                );
+                let mailbox = Mailbox { link: session.link.clone(), conversation, messages };
+                tokio::spawn(TwinTask::plant(session.clone(), mailbox, plant));
             }
-            Some(
-                message @ (Kind::Piece(_)
-                | Kind::Move(_)
-                | Kind::Recall(_)
-                | Kind::Consent(_)
-                | Kind::Abandon(_)),
-            ) => {
+            Some(message @ (Piece(_) | Move(_) | Recall(_) | Consent(_) | Abandon(_))) => {
                 let Some(sender) = self.conversations.get(&conversation) else {
                     bail!("it spoke of a twin that it has not planted");
                 };
@@ -81,7 +68,6 @@ impl Dispatcher {
                 let (session, room) = (session.clone(), self.make_room(request.encoded_len())?);
                 tokio::spawn(async move {
                     let reply = session
-                        .owner
                         .domain
                         .resources
                         .sign(&session.handles, &session.who_forwards(), request)
@@ -105,12 +91,8 @@ impl Dispatcher {
                 };
                 let (session, room) = (session.clone(), self.make_room(call.encoded_len() + reply_size)?);
                 tokio::spawn(async move {
-                    let reply = session
-                        .owner
-                        .domain
-                        .resources
-                        .call(&session.handles, &session.who_forwards(), call)
-                        .await;
+                    let reply =
+                        session.domain.resources.call(&session.handles, &session.who_forwards(), call).await;
                     session.answer(conversation, reply, room);
                 });
             }

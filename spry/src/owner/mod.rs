@@ -50,31 +50,22 @@ impl Owner {
     /// A new private directory, which goes when it is dropped.
     fn twin_dir(&self) -> Result<TempDir> {
         let work = self.domain.dir.join(state::WORK);
-        (tempfile::Builder::new()
-            .prefix("twin-")
-            .permissions(Permissions::from_mode(0o700))
-            .tempdir_in(&work))
-        .with_context(|| format!("cannot make a directory in {}", work.display()))
+        let private = Permissions::from_mode(0o700);
+        let made = tempfile::Builder::new().prefix("twin-").permissions(private).tempdir_in(&work);
+        made.with_context(|| format!("cannot make a directory in {}", work.display()))
     }
 
     /// Another domain's public key, for sealing and opening parcels.
     fn key_of(&self, other: &str) -> Result<PublicKey> {
-        (self
-            .domain
-            .rules
-            .get()
-            .policy
-            .domains
-            .get(other)
-            .and_then(|other| other.hosts[0].key.map(PublicKey)))
-        .with_context(|| {
-            format!("{}'s policy has no key for {other}; add that domain to it", self.domain.name)
-        })
+        let (rules, own) = (self.domain.rules.get(), &self.domain.name);
+        let key = rules.policy.domains.get(other).and_then(|other| other.hosts[0].key.map(PublicKey));
+        key.with_context(|| format!("{own}'s policy has no key for {other}; add that domain to it"))
     }
 }
 
 /// What all the twins and calls on one link share.
 struct Session {
+    domain: Arc<Domain>,
     owner: Arc<Owner>,
     link: Arc<Link>,
     handles: Arc<Handles>,

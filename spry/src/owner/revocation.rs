@@ -34,13 +34,13 @@ pub async fn enforce(domain: Arc<Domain>) {
 
 impl Session {
     pub(super) fn barred(&self) -> BTreeSet<String> {
-        self.owner.domain.controls.barred(self.link.key)
+        self.domain.controls.barred(self.link.key)
     }
 
     /// Returns once this host is barred from any secret besides these.
     pub(super) async fn revocation(&self, before: &BTreeSet<String>) {
         loop {
-            let change = self.owner.domain.controls.change();
+            let change = self.domain.controls.change();
             if !self.barred().is_subset(before) {
                 return;
             }

@@ -92,15 +92,8 @@ impl Vault {
             Some((status, file)) if status.nlink() > 0 => (Some(status.len()), file),
             _ => {
                 state::make_private(&self.dir)?;
-                (
-                    None,
-                    File::options()
-                        .write(true)
-                        .create(true)
-                        .truncate(false)
-                        .mode(0o600)
-                        .open(self.path(slot))?,
-                )
+                let path = self.path(slot);
+                (None, File::options().write(true).create(true).truncate(false).mode(0o600).open(path)?)
             }
         };
         file.write_all_at(bytes, 0)?;

@@ -50,33 +50,21 @@ fn lost(error: anyhow::Error) -> VisitError {
 }
 
 impl TwinTask {
-    pub(super) fn spawn(session: Arc<Session>, mut mailbox: Mailbox, plant: Plant) {
-        tokio::spawn(async move {
-            match plant::receive(&session.owner, &session.pool, &mut mailbox, plant).await {
-                Ok(mut twin) => {
-                    twin.live_count = session.link.twins.clone();
-                    session.link.counters.plantings.add();
-                    mailbox.answer(Kind::Planted(Empty {}));
-                    let barred = session.barred();
-                    Self {
-                        session,
-                        mailbox,
-                        twin: Some(twin),
-                        is_new: true,
-                        barred,
-                        effects: Effects::default(),
-                    }
-                    .run()
-                    .await;
-                }
-                Err(error) => {
-                    let error = error.context(format!("{} cannot plant a twin", session.owner.domain.name));
-                    let cause = failure(&error);
-                    session.fail(&cause.message);
-                    mailbox.answer(Kind::Failure(cause));
-                }
+    pub(super) async fn plant(session: Arc<Session>, mut mailbox: Mailbox, plant: Plant) {
+        match plant::receive(&session.owner, &session.pool, &mut mailbox, plant).await {
+            Ok(mut twin) => {
+                twin.live_count = session.link.twins.clone();
+                session.link.counters.plantings.add();
+                mailbox.answer(Kind::Planted(Empty {}));
+                let (barred, effects) = (session.barred(), Effects::default());
+                Self { session, mailbox, twin: Some(twin), is_new: true, barred, effects }.run().await;
             }
-        });
+            Err(error) => {
+                let cause = failure(&error.context(format!("{} cannot plant a twin", session.domain.name)));
+                session.fail(&cause.message);
+                mailbox.answer(Kind::Failure(cause));
+            }
+        }
     }
 
     async fn run(mut self) {
@@ -93,10 +81,8 @@ impl TwinTask {
                 // A visit on which something was refused is no success.
                 Ok(Kind::Move(_)) if failures.count() == before => failures.succeeded(),
                 Ok(Kind::Forgotten(cause)) => {
-                    failures.record(&format!(
-                        "{} has lost a visitor's bytes: {}",
-                        self.session.owner.domain.name, cause.message
-                    ));
+                    let own = &self.session.domain.name;
+                    failures.record(&format!("{own} has lost a visitor's bytes: {}", cause.message));
                 }
                 Err(VisitError::Report(Kind::Failure(cause) | Kind::Lost(cause) | Kind::Stop(cause))) => {
                     failures.record(&cause.message);
@@ -107,9 +93,7 @@ impl TwinTask {
                 Ok(_) => {}
             }
             if outcome.is_err() {
-                std::mem::take(&mut self.effects)
-                    .undo(&self.session.owner.domain, &self.session.handles)
-                    .await;
+                std::mem::take(&mut self.effects).undo(&self.session.domain, &self.session.handles).await;
             }
             if let Ok(answer) | Err(VisitError::Report(answer)) = outcome {
                 self.mailbox.answer(answer);
@@ -120,7 +104,7 @@ impl TwinTask {
     /// Waits for home. An idle twin must send nothing, so it is dropped if it does.
     async fn idle(&mut self) -> Option<Kind> {
         if let Some(twin) = &mut self.twin {
-            let (pool, settings) = (&self.session.pool, self.session.owner.domain.settings());
+            let (pool, settings) = (&self.session.pool, self.session.domain.settings());
             let eviction = async {
                 if self.is_new {
                     // Its first visit is on the way.
@@ -150,17 +134,14 @@ impl TwinTask {
         }
         twin.watchdog.set_visiting(true);
         // A twin acts on nothing less than a whole move.
-        if twin
-            .send(Response::Move(local::Move { domain, delta, ..local::Move::default() }), None)
-            .await
-            .is_err()
-        {
+        let arrival = local::Move { domain, delta, ..local::Move::default() };
+        if twin.send(Response::Move(arrival), None).await.is_err() {
             return Ok(Kind::NoTwin(Empty {}));
         }
-        let departure = self.serve_twin(&mut twin, kept).await;
+        let departure = self.serve(&mut twin, kept).await;
         twin.watchdog.set_visiting(false);
         if let (Err(VisitError::Report(_)), Some(verdict)) = (&departure, twin.watchdog.verdict()) {
-            Err(anyhow!("the twin in {} {verdict}", self.session.owner.domain.name))?;
+            Err(anyhow!("the twin in {} {verdict}", self.session.domain.name))?;
         }
         let local::Move { domain, delta, snapshot, .. } = departure?;
         // Home may have given the slot to another twin by now.
@@ -169,7 +150,7 @@ impl TwinTask {
         }
         let saved = !snapshot.is_empty();
         if saved {
-            let (domain, vault) = (&self.session.owner.domain, &self.session.vault);
+            let Session { domain, vault, .. } = &*self.session;
             let written =
                 vault.save(next.unwrap_or_default(), &self.session.purged(twin.clearance.wrap(&snapshot)));
             written.map_err(|error| {
@@ -182,14 +163,9 @@ impl TwinTask {
     }
 
     /// Answers a running twin's requests, and returns its departure.
-    async fn serve_twin(
-        &mut self,
-        twin: &mut Twin,
-        kept: Option<Receipt>,
-    ) -> Result<local::Move, VisitError> {
+    async fn serve(&mut self, twin: &mut Twin, kept: Option<Receipt>) -> Result<local::Move, VisitError> {
         let session = self.session.clone();
-        let Session { owner, handles, vault, .. } = &*session;
-        let domain = &owner.domain;
+        let Session { domain, owner, handles, vault, .. } = &*session;
         loop {
             let request = tokio::select! {
                 biased;
@@ -211,9 +187,8 @@ impl TwinTask {
                         self.await_consent().await?;
                     }
                     let reply = domain.resources.call(handles, &session.who_is(twin), call).await;
-                    Response::Reply(
-                        session.noting_refusal(twin.clearance.reply(&domain.rules.get().policy, reply)),
-                    )
+                    let reply = twin.clearance.reply(&domain.rules.get().policy, reply);
+                    Response::Reply(session.noting_refusal(reply))
                 }
                 Request::Release(release) => {
                     let reply = domain.controls.release(&session.who_is(twin), release).await;

@@ -13,7 +13,7 @@ use rustix::event::PollFlags;
 use rustix::fs::FileType;
 use rustix::io::Errno;
 use spry_common::resources::{Failure, OpenFile, Result};
-use spry_common::{Locked, Rules};
+use spry_common::{Locked, Rules, fd_path};
 use wire::local::Reply;
 use wire::peer::Ready;
 
@@ -46,13 +46,8 @@ impl Handles {
             let this = this.clone();
             let on_change = move || this.upgrade().iter().for_each(|this| this.table().announce_edges());
             let edges = Edges::new(epoll, on_change);
-            Self(Mutex::new(Table {
-                files: BTreeMap::new(),
-                inputs: BTreeMap::new(),
-                rules: None,
-                edges,
-                announce: Box::new(announce),
-            }))
+            let (files, inputs, rules) = Default::default();
+            Self(Mutex::new(Table { files, inputs, rules, edges, announce: Box::new(announce) }))
         }))
     }
 
@@ -89,8 +84,7 @@ impl Table {
     pub(super) fn follow(&mut self, new: &Arc<Rules>) {
         let Some(old) = self.rules.replace(new.clone()).filter(|old| !Arc::ptr_eq(old, new)) else { return };
         let is_outdated = |Served { file, .. }: &mut Served| {
-            let real =
-                std::fs::read_link(format!("/proc/self/fd/{}", file.fd.as_raw_fd())).unwrap_or_default();
+            let real = std::fs::read_link(fd_path(&file.fd)).unwrap_or_default();
             !old.named.keeps_open(&new.named, &file.grant.rule, real.as_os_str().as_bytes())
         };
         let outdated =

@@ -39,10 +39,8 @@ pub fn load(relay: Relay, file: &OpenFile) -> Result<(KeyText, Vec<PublicKey>)> 
     }
     if grant.raw {
         // Another rule makes every byte secret, the skeleton's too.
-        return Ok((
-            KeyText { secret: std::iter::once(0..bytes.len()).collect(), bytes, stand_in: None },
-            Vec::new(),
-        ));
+        let secret = std::iter::once(0..bytes.len()).collect();
+        return Ok((KeyText { secret, bytes, stand_in: None }, Vec::new()));
     }
     Ok((KeyText { bytes, secret: parsed.secret, stand_in: None }, keys))
 }
@@ -58,9 +56,8 @@ pub fn open_passwords(relay: Relay, key: &Grant) -> Result<Option<Served>> {
     };
     let file = &served.file;
     if !file.grant.raw || file.grant.labels != key.labels {
-        return Err(file
-            .grant
-            .refuse("a key's password must be as secret as the key; give it the same `secret:`"));
+        let why = "a key's password must be as secret as the key; give it the same `secret:`";
+        return Err(file.grant.refuse(why));
     }
     Ok(Some(served))
 }
@@ -68,9 +65,8 @@ pub fn open_passwords(relay: Relay, key: &Grant) -> Result<Option<Served>> {
 fn read_whole(file: &OpenFile) -> Result<Zeroizing<Vec<u8>>> {
     let size = rustix::fs::fstat(&file.fd)?.st_size as usize;
     if file.kind != FileType::RegularFile || size > keys::LARGEST_FILE {
-        return Err(file
-            .grant
-            .refuse("`format: private-key` needs a regular file of up to 1 MiB; check the path"));
+        let why = "`format: private-key` needs a regular file of up to 1 MiB; check the path";
+        return Err(file.grant.refuse(why));
     }
     let mut bytes = Zeroizing::new(vec![0; size]);
     let mut length = 0;

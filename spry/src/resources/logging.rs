@@ -4,10 +4,11 @@
 //! a file logged, and is then made again.
 
 use audit::Event;
+use rustix::io::Errno;
 use spry_common::Who;
 use spry_common::resources::Failure;
-use wire::local::Reply;
 use wire::local::call::Op;
+use wire::local::{Call, Reply};
 
 use super::Unanswered::Failed;
 use super::{Attempt, Handles, Resources};
@@ -16,13 +17,8 @@ use super::{Attempt, Handles, Resources};
 const MOST_FILES: usize = 8;
 
 impl Resources {
-    pub(super) async fn log_and_attempt(
-        &self,
-        handles: &Handles,
-        who: &Who,
-        handle: u64,
-        op: Op,
-    ) -> Attempt<Reply> {
+    pub(super) async fn attempt_logged(&self, handles: &Handles, who: &Who, call: Call) -> Attempt<Reply> {
+        let (handle, op) = (call.handle, call.op.ok_or(Errno::NOSYS)?);
         if !self.rules.get().logs_access {
             return self.attempt(handles, who, handle, op).await;
         }

@@ -55,12 +55,9 @@ impl Resources {
     }
 
     /// Whatever the call does to the readiness of any file is announced before it returns.
-    pub async fn call(&self, handles: &Handles, who: &Who, Call { handle, op }: Call) -> Reply {
-        let result = match op {
-            None => Err(Errno::NOSYS.into()),
-            Some(op) => self.log_and_attempt(handles, who, handle, op).await,
-        };
-        let result = match result {
+    pub async fn call(&self, handles: &Handles, who: &Who, call: Call) -> Reply {
+        let handle = call.handle;
+        let result = match self.attempt_logged(handles, who, call).await {
             Ok(reply) => Ok(reply),
             Err(Unanswered::Failed(failure)) => Err(failure),
             Err(Unanswered::Withheld(file)) => self.stand_in(who, *file).await,

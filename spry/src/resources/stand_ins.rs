@@ -6,14 +6,16 @@
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
 use anyhow::anyhow;
+use audit::Event;
 use policy::{Operation, Rule, TRIPWIRE};
 use rustix::event::PollFlags;
 use rustix::fs::{self, FileType, MemfdFlags, OFlags, SealFlags};
 use rustix::io::Errno;
-use spry_common::Who;
 use spry_common::resources::{Caller, Failure, Grant, KeyText, OpenFile, Result, bytes};
+use spry_common::{Who, hash_of, hex};
 use wire::keys::{self, Outcome, Sign};
 use wire::local::call::Op;
 use wire::local::{Call, Open, Reply};
@@ -100,8 +102,10 @@ impl Resources {
                 "the `release:` list of secret {secret} lacks `sign`; only {owner} can add it"
             )));
         }
-        let signing = self.controls.signing(who, &permit.secrets, &permit.real, &request.input, permit.size);
-        signing.await.map_err(refused)?;
+        let (function, resource) = ("sign".into(), permit.real.clone());
+        let input = || hex(&hash_of(&[&request.input]));
+        let details = || Event { function, resource, input: input(), ..Event::default() };
+        self.controls.count(who, &permit.secrets, permit.size, details).await.map_err(refused)?;
         let mut outcome = self.keys.sign(request.clone()).await.map_err(refused)?;
         if outcome.unknown {
             // The executor has been replaced.
@@ -116,12 +120,7 @@ impl Resources {
     }
 
     /// Opens a key's file as the host would, under all the same rules.
-    async fn reopen(
-        &self,
-        handles: &Handles,
-        who: &Who,
-        request: &Sign,
-    ) -> Result<std::sync::Arc<Permit>, Reply> {
+    async fn reopen(&self, handles: &Handles, who: &Who, request: &Sign) -> Result<Arc<Permit>, Reply> {
         let open = Op::Open(Open { path: request.path.clone(), ..Open::default() });
         let handle = handles.expect_any();
         let reply = self.call(handles, who, Call { handle, op: Some(open) }).await;

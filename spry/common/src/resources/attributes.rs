@@ -9,6 +9,7 @@ use wire::local::change::Attribute;
 use wire::local::{Inode, Owner, Reply, Times};
 
 use super::{Caller, Grant, KeyText, OpenFile, Result, done};
+use crate::fd_path;
 
 /// The file that a call is about.
 pub struct Subject {
@@ -35,12 +36,12 @@ impl Caller<'_> {
         self.allow(&grant, Act::Change, &[])?;
         let change = || match attribute {
             Attribute::Mode(_) if subject.file_type()? == FileType::Symlink => Err(Errno::OPNOTSUPP),
-            Attribute::Mode(mode) => fs::chmod(subject.link(), self.mode(mode)),
+            Attribute::Mode(mode) => fs::chmod(fd_path(fd), self.mode(mode)),
             Attribute::Owner(owner) => self.change_owner(fd, owner),
             Attribute::Times(times) => fs::utimensat(fd, "", &timestamps(times), AtFlags::EMPTY_PATH),
             Attribute::Length(length) if subject.named => {
                 let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-                fs::ftruncate(fs::open(subject.link(), flags, Mode::empty())?, length)
+                fs::ftruncate(fs::open(fd_path(fd), flags, Mode::empty())?, length)
             }
             Attribute::Length(length) => fs::ftruncate(fd, length),
         };
@@ -90,11 +91,6 @@ impl Subject {
 
     fn file_type(&self) -> rustix::io::Result<FileType> {
         Ok(FileType::from_raw_mode(fs::fstat(&self.fd)?.st_mode))
-    }
-
-    /// A name that leads to this very file, for calls that take no descriptor that is only a path.
-    fn link(&self) -> String {
-        format!("/proc/self/fd/{}", self.fd.as_raw_fd())
     }
 }
 

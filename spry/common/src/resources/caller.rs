@@ -54,12 +54,9 @@ impl<'a> Caller<'a> {
 
     /// Refuses a forwarded call on a file that holds a secret which home may not read.
     pub fn check_home_may_read(self, grant: &Grant) -> Result<()> {
-        let home = &self.view.home;
-        match grant
-            .labels
-            .iter()
-            .find(|&secret| self.view.secrets.get(secret).is_none_or(|it| !it.readers.contains(home)))
-        {
+        let View { home, secrets, .. } = self.view;
+        let is_hidden = |secret: &&String| secrets.get(*secret).is_none_or(|it| !it.readers.contains(home));
+        match grant.labels.iter().find(is_hidden) {
             Some(secret) => Err(grant.refuse(format!(
                 "it holds secret {secret}, which {home} may not read; use it with `access: migrate`"
             ))),
@@ -89,18 +86,17 @@ impl<'a> Caller<'a> {
     }
 
     pub fn on_file(self, file: &mut OpenFile, op: Op) -> Result<Reply> {
+        let grant = &file.grant;
         match op {
-            Op::Read(_) | Op::ReadDir(_) => self.allow(&file.grant, Act::Read, &[])?,
-            Op::Append(false) if file.is_guarded_for_writing() => {
-                self.allow(&file.grant, Act::Change, &[])?
-            }
+            Op::Read(_) | Op::ReadDir(_) => self.allow(grant, Act::Read, &[])?,
+            Op::Append(false) if file.is_guarded_for_writing() => self.allow(grant, Act::Change, &[])?,
             _ => {}
         }
         match op {
-            Op::Stat(_) if let Some(status) = file.key_text.as_ref().and_then(KeyText::stand_in_status) => {
-                Ok(Reply { data: status, ..number(0) })
-            }
-            Op::Stat(_) => file.subject()?.stat(),
+            Op::Stat(_) => match file.key_text.as_ref().and_then(KeyText::stand_in_status) {
+                Some(data) => Ok(Reply { data, ..number(0) }),
+                None => file.subject()?.stat(),
+            },
             Op::StatFs(_) => file.subject()?.stat_fs(),
             Op::Change(change) => self.change(&file.subject()?, change.attribute),
             Op::Enter(_) => self.enter(&file.subject()?),

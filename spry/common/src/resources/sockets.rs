@@ -81,12 +81,10 @@ impl Caller<'_> {
     /// What may be sent to an address. From now on, what the socket receives has that address's labels too.
     fn reach(self, file: &mut OpenFile, address: &SocketAddrAny) -> Result<Grant> {
         let socket = file.socket()?;
-        let is_ruled = self.view.rule_for_socket(
-            Role::Connect,
-            socket.kind.as_raw() as i32,
-            &encode_address(Some(address)),
-        );
-        if is_ruled.is_none() && socket.senders.contains(address) {
+        let (kind, sockaddr) = (socket.kind.as_raw() as i32, encode_address(Some(address)));
+        if self.view.rule_for_socket(Role::Connect, kind, &sockaddr).is_none()
+            && socket.senders.contains(address)
+        {
             return Ok(file.grant.clone());
         }
         let grant = self.grant_for(Role::Connect, socket.kind, address)?;
@@ -147,12 +145,8 @@ impl OpenFile {
     pub fn receive(&mut self, buffer: &mut [u8], flags: i32) -> Result<Reply> {
         let passed_on = RecvFlags::PEEK | RecvFlags::TRUNC | RecvFlags::OOB;
         let flags = RecvFlags::from_bits_retain(flags.cast_unsigned()) & passed_on | RecvFlags::DONTWAIT;
-        let received = net::recvmsg(
-            &self.fd,
-            &mut [IoSliceMut::new(buffer)],
-            &mut RecvAncillaryBuffer::default(),
-            flags,
-        );
+        let mut control = RecvAncillaryBuffer::default();
+        let received = net::recvmsg(&self.fd, &mut [IoSliceMut::new(buffer)], &mut control, flags);
         let message = awaiting(PollFlags::IN, received)?;
         if let Some(sender) = &message.address {
             self.socket()?.heard_from(sender);

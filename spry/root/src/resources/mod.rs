@@ -19,13 +19,16 @@ use rustix::fs::{Mode, OFlags, open};
 use rustix::io::Errno;
 use spry_common::protocol::Outcome;
 use spry_common::resources::{Grant, OpenFile, Result, done};
-use spry_common::{Current, Who};
+use spry_common::{Current, Who, fd_path};
 use wire::local::call::Op;
 use wire::local::{Call, Reply};
 
 pub use self::facts::facts;
 use self::inodes::Inodes;
 use self::privilege::{Privileged, RootCaller};
+
+/// The outcome of a call, and a descriptor for whatever it has opened.
+type Answer = (Outcome, Option<OwnedFd>);
 
 /// Makes the calls, and keeps each open file under a number of its own, which is never 0.
 pub struct Opener {
@@ -40,8 +43,7 @@ impl Opener {
         Ok(Self { inodes: Inodes::watch(rules.clone())?, rules, files: HashMap::new(), issued: 0 })
     }
 
-    /// A call that opens something also gives a descriptor for it.
-    pub fn call(&mut self, who: &Who, call: Call) -> (Outcome, Option<OwnedFd>) {
+    pub fn call(&mut self, who: &Who, call: Call) -> Answer {
         let privileged = Privileged { rules: self.rules.get(), inodes: self.inodes.clone() };
         self.perform(privileged.caller(who), call).unwrap_or_else(|failure| (failure.into(), None))
     }
@@ -50,11 +52,7 @@ impl Opener {
         self.files.remove(&number);
     }
 
-    fn perform(
-        &mut self,
-        caller: RootCaller,
-        Call { handle, op }: Call,
-    ) -> Result<(Outcome, Option<OwnedFd>)> {
+    fn perform(&mut self, caller: RootCaller, Call { handle, op }: Call) -> Result<Answer> {
         let (reply, grant) = match op.ok_or(Errno::NOSYS)? {
             Op::Open(open) => return self.keep(caller.open(&open)?),
             Op::Socket(socket) => return self.keep(caller.socket(&socket)?),
@@ -68,13 +66,9 @@ impl Opener {
         Ok((Outcome { grant: grant.map(Grant::encode), ..outcome }, None))
     }
 
-    fn keep(&mut self, file: OpenFile) -> Result<(Outcome, Option<OwnedFd>)> {
+    fn keep(&mut self, file: OpenFile) -> Result<Answer> {
         let fd = match file.is_guarded_for_writing() {
-            true => open(
-                format!("/proc/self/fd/{}", file.fd.as_raw_fd()),
-                OFlags::PATH | OFlags::CLOEXEC,
-                Mode::empty(),
-            )?,
+            true => open(fd_path(&file.fd), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?,
             false => file.fd.try_clone()?,
         };
         let grant = Some(file.grant.encode());

@@ -58,11 +58,8 @@ impl<'a> RootCaller<'a> {
                 grant.refuse("a private-key file cannot change while it is read; open it one way only")
             );
         }
-        let mode = if flags.contains(OFlags::CREATE) {
-            self.mode(open.mode) - grant.closed_modes()
-        } else {
-            Mode::empty()
-        };
+        let creates = flags.contains(OFlags::CREATE);
+        let mode = if creates { self.mode(open.mode) - grant.closed_modes() } else { Mode::empty() };
         let blocks = !asked.contains(OFlags::NONBLOCK);
         let fd = match with_umask(0, || located.open(flags, mode)) {
             // The kernel cannot announce a FIFO's first reader.
@@ -131,9 +128,8 @@ impl<'a> RootCaller<'a> {
         let mut names = located.names.iter().map(|name| name.as_os_str().as_bytes());
         let is_secret = !located.grant.labels.is_empty();
         if self.visitor && (is_secret || names.any(|name| self.view.secret_rule_inside(name).is_some())) {
-            return Err(located
-                .grant
-                .refuse("visitors may not make a link where a secret could be; copy the file"));
+            let why = "visitors may not make a link where a secret could be; copy the file";
+            return Err(located.grant.refuse(why));
         }
         located.in_parent(|parent, name| Ok(done(fs::symlinkat(&link.from[..], parent, name)?)))
     }
@@ -200,11 +196,8 @@ impl<'a> RootCaller<'a> {
         let covered = |these: &Located, those: &Located| {
             these.names.iter().all(|this| those.names.iter().any(|that| alike(this, that)))
         };
-        covered(from, to)
-            && covered(to, from)
-            && !self
-                .aliases(Kind::File)
-                .any(|alias| [from, to].iter().any(|end| alias.real.starts_with(&end.target)))
+        let is_moved = |real: &Path| [from, to].iter().any(|end| real.starts_with(&end.target));
+        covered(from, to) && covered(to, from) && !self.aliases(Kind::File).any(|it| is_moved(&it.real))
     }
 
     pub(super) fn subject(self, name: &Name) -> Result<Subject> {

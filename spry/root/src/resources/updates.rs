@@ -13,6 +13,7 @@ use channel::PublicKey;
 use policy::Act;
 use rustix::fs::{self, AtFlags, Mode, OFlags, XattrFlags};
 use rustix::io::Errno;
+use spry_common::fd_path;
 use spry_common::resources::{Failure, Located, Result, done};
 use spry_common::update::{MAX_UPDATE, Update};
 use wire::local::{Rename, Reply};
@@ -27,9 +28,8 @@ impl RootCaller<'_> {
         self.allow(&to.grant, Act::Update, &[])?;
         self.allow(&from.grant, Act::Read, &[])?;
         if !from.grant.labels_like(&to.grant) {
-            return Err(from
-                .grant
-                .refuse(format!("it is not as secret as {}; put it elsewhere", to.grant.name)));
+            let why = format!("it is not as secret as {}; put it elsewhere", to.grant.name);
+            return Err(from.grant.refuse(why));
         }
         let old = match to.open(READING, Mode::empty()) {
             Err(Failure::Os(Errno::NOENT)) => None,
@@ -42,16 +42,12 @@ impl RootCaller<'_> {
         let mut keys = to.grant.guards.iter().filter_map(|guard| guard.signed_by);
         let update = Update::decode(&bytes)
             .filter(|update| keys.all(|key| update.is_signed(PublicKey(key), &rename.to)));
-        let update = update.ok_or_else(|| {
-            to.grant.refuse(
-                "the update is not signed for this path by the key in its guard; make it with `spry sign`",
-            )
-        })?;
+        let why = "the update is not signed for this path by the key in its guard; make it with `spry sign`";
+        let update = update.ok_or_else(|| to.grant.refuse(why))?;
         let present = old.as_ref().map_or(Ok(0), version)?;
         if update.version < present {
-            return Err(to
-                .grant
-                .refuse(format!("it is at version {present}, and the update is an older one")));
+            let why = format!("it is at version {present}, and the update is an older one");
+            return Err(to.grant.refuse(why));
         }
         match to.in_parent(|parent, name| install(parent, name, &update, old.as_ref())) {
             Err(Failure::Os(Errno::OPNOTSUPP)) => {
@@ -75,7 +71,7 @@ pub fn version(file: &File) -> Result<u64> {
 }
 
 fn install(parent: &OwnedFd, name: &std::ffi::OsStr, update: &Update, old: Option<&File>) -> Result<()> {
-    let directory = PathBuf::from(format!("/proc/self/fd/{}", parent.as_raw_fd()));
+    let directory = fd_path(parent);
     let mut new = tempfile::NamedTempFile::with_prefix_in(".spry-", &directory)?;
     new.write_all(update.content)?;
     fs::fsetxattr(&new, VERSION, update.version.to_string().as_bytes(), XattrFlags::CREATE)?;

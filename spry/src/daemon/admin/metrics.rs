@@ -65,10 +65,8 @@ async fn answer(mut stream: TcpStream, reloader: Arc<Reloader>) -> std::io::Resu
         ["GET", "/metrics", ..] => ("200 OK", render(&Status::of(&reloader))),
         _ => ("404 Not Found", "Spry serves only GET /metrics.\n".to_owned()),
     };
-    let head = format!(
-        "HTTP/1.0 {code}\r\nContent-Type: text/plain; version=0.0.4\r\nContent-Length: {}",
-        body.len()
-    );
+    let (kind, length) = ("text/plain; version=0.0.4", body.len());
+    let head = format!("HTTP/1.0 {code}\r\nContent-Type: {kind}\r\nContent-Length: {length}");
     stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).await
 }
 

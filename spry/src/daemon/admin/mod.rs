@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use spry_common::STEP;
+use spry_common::{STEP, fd_path};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
@@ -57,8 +57,8 @@ impl Target {
         let exchange = || {
             // The directory's path may be longer than a socket address holds.
             let dir = File::options().read(true).custom_flags(libc::O_PATH).open(&self.state)?;
-            let path = format!("/proc/self/fd/{}/{}", dir.as_raw_fd(), state::CONTROL);
-            let mut socket = std::os::unix::net::UnixStream::connect(path)?;
+
+            let mut socket = std::os::unix::net::UnixStream::connect(fd_path(&dir).join(state::CONTROL))?;
             socket.set_read_timeout(Some(limit))?;
             socket.write_all(request.as_bytes())?;
             socket.shutdown(std::net::Shutdown::Write)?;

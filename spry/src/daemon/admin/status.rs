@@ -139,10 +139,8 @@ impl fmt::Display for Peer {
         let Self { key, calls, twins, moves, plantings, failures, .. } = self;
         writeln!(f, "peer:      {}\n  key:     {key}\n  link:    {}", self.name(), self.condition())?;
         writeln!(f, "  calls:   {calls}")?;
-        writeln!(
-            f,
-            "  twins:   {twins} now, {plantings} planted\n  moves:   {moves}, and {failures} failed"
-        )?;
+        writeln!(f, "  twins:   {twins} now, {plantings} planted")?;
+        writeln!(f, "  moves:   {moves}, and {failures} failed")?;
         if let Some(latest) = &self.last_failure {
             writeln!(f, "  {} {latest}", if self.failing { "failing:" } else { "failed: " })?;
         }
