@@ -4,6 +4,8 @@
 //! any change but the loss of its end. `head` names an entry that is known to be on the disk, which shows that.
 //! Only a line with its newline counts, so a write that a crash has torn was never an entry.
 
+#![forbid(unsafe_code)]
+
 mod line;
 mod read;
 mod write;

@@ -3,8 +3,8 @@
 use der::{Decode, Tag, Tagged};
 use pkcs8::{EncryptedPrivateKeyInfoRef, SecretDocument};
 
-use crate::key::{self, Fault, Found};
-use crate::{Error, Key};
+use crate::found::{Fault, Found, place};
+use crate::{Error, Key, key};
 
 pub struct Opened<'a> {
     /// Secret, since it would let a peer test guesses at the password.
@@ -41,7 +41,7 @@ impl Opened<'_> {
     pub fn reseal(&self, der: &[u8], password: &[u8], plaintext: &[u8]) -> Result<(Vec<u8>, usize), Error> {
         let info = EncryptedPrivateKeyInfoRef::from_der(der).map_err(|_| Error::Cipher)?;
         let sealed = info.encryption_algorithm.encrypt(password, plaintext).map_err(|_| Error::Cipher)?;
-        let place = key::place(der, self.ciphertext);
+        let place = place(der, self.ciphertext);
         Ok(([&der[..place.start], &sealed, &der[place.end..]].concat(), place.start))
     }
 

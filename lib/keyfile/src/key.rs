@@ -1,70 +1,11 @@
 //! Finds the secret numbers in a key's encoding.
 
-use std::ops::Range;
-
 use der::asn1::{AnyRef, BitStringRef, ObjectIdentifier, OctetStringRef};
 use der::{Decode, Reader, SliceReader, Tag, TagNumber, Tagged};
-use ed25519_dalek::SigningKey;
 use pkcs8::PrivateKeyInfoRef;
 
-use crate::{Error, Key, openssh};
-
-#[derive(Default)]
-pub struct Found<'a> {
-    pub algorithm: &'static str,
-    /// The content of each secret number, as a slice of the encoding.
-    pub numbers: Vec<&'a [u8]>,
-    /// RSA's modulus and exponent, or an EC key's point, likewise.
-    pub public: Vec<&'a [u8]>,
-    pub derived: Vec<Vec<u8>>,
-    /// Free text inside the encoding, which is public.
-    pub comment: &'a [u8],
-}
-
-pub enum Fault {
-    Malformed,
-    Unsupported(Error),
-}
-
-impl From<der::Error> for Fault {
-    fn from(_: der::Error) -> Self {
-        Self::Malformed
-    }
-}
-
-impl Fault {
-    /// For `encoding`, which is in the PEM block that starts on `line`.
-    pub fn on_line(self, line: usize, encoding: &[u8]) -> Error {
-        match self {
-            Self::Malformed if Tag::from_der(&encoding[..encoding.len().min(1)]) == Ok(Tag::Sequence) => {
-                Error::Malformed(line)
-            }
-            Self::Malformed => Error::Damaged(line),
-            Self::Unsupported(error) => error,
-        }
-    }
-}
-
-impl Found<'_> {
-    /// Where the secret numbers are in `der`, the encoding that this was read from.
-    pub fn places(&self, der: &[u8]) -> impl Iterator<Item = Range<usize>> {
-        self.numbers.iter().map(move |number| place(der, number))
-    }
-
-    pub fn public_part(&self, der: &[u8]) -> Key {
-        let mut public = vec![true; der.len()];
-        self.places(der).for_each(|places| public[places].fill(false));
-        let skeleton =
-            der.iter().zip(&public).map(|(&byte, &public)| if public { byte } else { 0 }).collect();
-        Key { algorithm: self.algorithm, skeleton, public, derived: self.derived.clone() }
-    }
-}
-
-/// Where a slice of `whole` lies in it.
-pub fn place(whole: &[u8], part: &[u8]) -> Range<usize> {
-    let start = part.as_ptr().addr() - whole.as_ptr().addr();
-    start..start + part.len()
-}
+use crate::found::{Fault, Found, ed25519_public};
+use crate::{Error, openssh};
 
 /// Reads a key in any encoding: OpenSSH's, PKCS#8, PKCS#1 or SEC 1. No bytes fit two of them.
 /// OpenSSL ignores whatever follows a key's DER, so that counts as one more secret number.
@@ -195,10 +136,6 @@ fn ed25519(der: &[u8]) -> Result<Found<'_>, Fault> {
 fn ed448(der: &[u8]) -> Result<Found<'_>, Fault> {
     let seed = Some(<&OctetStringRef>::from_der(der)?.as_bytes()).filter(|seed| seed.len() == 57);
     Ok(Found { algorithm: "ed448", numbers: vec![seed.ok_or(Fault::Malformed)?], ..Found::default() })
-}
-
-pub fn ed25519_public(seed: &[u8]) -> Result<[u8; 32], Fault> {
-    Ok(SigningKey::from_bytes(seed.try_into().map_err(|_| Fault::Malformed)?).verifying_key().to_bytes())
 }
 
 fn sequence(value: AnyRef<'_>) -> Result<Vec<AnyRef<'_>>, Fault> {

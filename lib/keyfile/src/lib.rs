@@ -7,7 +7,10 @@
 //! The text between blocks stays public, unless it may spell a key.
 //! In a DER file, just the secret numbers are labelled. A key that is not understood has its file refused.
 
+#![forbid(unsafe_code)]
+
 mod encrypted;
+mod found;
 mod key;
 mod openssh;
 mod pem;
@@ -17,7 +20,7 @@ mod stray;
 
 use std::ops::Range;
 
-use key::Fault;
+use found::Fault;
 use pem::{Block, Kind};
 pub use search::{LONGEST_KEY, LOOKAHEAD, find_key};
 pub use stand_in::{Private, StandIn, mask_passwords, stand_in};

@@ -1,7 +1,7 @@
 //! Finds the secret numbers in OpenSSH's own encoding, which its PROTOCOL.key describes.
 
 use crate::Error;
-use crate::key::{Fault, Found, ed25519_public};
+use crate::found::{Fault, Found, ed25519_public};
 
 const MAGIC: &[u8] = b"openssh-key-v1\0";
 

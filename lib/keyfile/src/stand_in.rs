@@ -8,9 +8,9 @@ use std::ops::Range;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use zeroize::Zeroizing;
 
-use crate::key::{self, Found};
+use crate::found::{Found, place};
 use crate::pem::{self, Kind};
-use crate::{Error, encrypted, openssh};
+use crate::{Error, encrypted, key, openssh};
 
 /// A base64 digit, so that a blanked block is still well formed.
 const BLANK: u8 = b'A';
@@ -94,7 +94,7 @@ fn forge<const N: usize, E: From<Error>>(
     let mut stand_in = StandIn { file: found.public_part(encoding).skeleton, tripwire: Vec::new() };
     // A loop that branches on an exponent's bits loses their label, but cannot lose the modulus's.
     if let [modulus, _] = found.public[..] {
-        stand_in.tripwire.push(middle(key::place(encoding, modulus)));
+        stand_in.tripwire.push(middle(place(encoding, modulus)));
     }
     // Anything shorter is not a number, but what follows the key.
     for number in found.places(encoding).filter(|number| number.len() >= N) {

@@ -1,5 +1,7 @@
 //! Man pages and shell completions from a command's definition, for `packaging/install`.
 
+#![forbid(unsafe_code)]
+
 use std::{env, fs, io};
 
 use clap::Command;

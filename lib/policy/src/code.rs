@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use yaml::{Error, Node};
 
-use crate::{Policy, Secret};
+use crate::Secret;
 
 /// Each is BLAKE2b-256, in lower-case hexadecimal.
 pub type Digests = BTreeSet<String>;
@@ -23,16 +23,13 @@ pub(crate) fn parse(node: &Node) -> Result<Digests, Error> {
     }
 }
 
-impl Policy {
-    /// Home is not bound by a list: it runs the program itself.
-    pub(crate) fn code_warning(&self, name: &str, secret: &Secret) -> Option<String> {
-        let home = &self.home;
-        match (secret.readers.contains(home), secret.code.is_some()) {
-            (false, false) if !secret.is_by_calls() => Some(format!(
-                "any program that {home} sends may read {name}; add `code:` to it, from `spry digest PROGRAM`"
-            )),
-            (true, true) => Some(format!("{home} may read {name}, and `code` binds only twins")),
-            _ => None,
-        }
+/// Home is not bound by a list: it runs the program itself.
+pub(crate) fn warning(name: &str, secret: &Secret, home: &str) -> Option<String> {
+    match (secret.readers.contains(home), secret.code.is_some()) {
+        (false, false) if !secret.is_by_calls() => Some(format!(
+            "any program that {home} sends may read {name}; add `code:` to it, from `spry digest PROGRAM`"
+        )),
+        (true, true) => Some(format!("{home} may read {name}, and `code` binds only twins")),
+        _ => None,
     }
 }

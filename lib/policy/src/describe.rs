@@ -164,7 +164,7 @@ impl Policy {
         if sources.is_empty() && secret.inputs.is_empty() && !is_output {
             warnings.push(format!("no rule has `secret: {name}`, so it protects nothing"));
         } else {
-            warnings.extend(self.code_warning(name, secret));
+            warnings.extend(crate::code::warning(name, secret, &self.home));
         }
         warnings.extend(self.limit_warnings(name, secret));
         if secret.readers.len() == self.domains.len() && self.domains.len() > 1 {

@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use yaml::{Entry, Error, Fields, Node, Place, enumerate};
 
 use crate::fields::{DOMAIN, HOST};
-use crate::parse::new_name;
+use crate::names::new_name;
 use crate::{Audit, CREATOR, Policy, Twins};
 
 const TIMEOUT: Duration = Duration::from_secs(10);

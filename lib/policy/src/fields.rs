@@ -183,3 +183,8 @@ pub const ALLOWANCE: Record = Record(
 const FILES: Field = Field("path", PATH, "An absolute path, in which * stops at / and ** does not.");
 const LISTEN: Field = Field("listen", Text, "An address to bind, such as \"*:443\" or \"unix:/run/a.sock\".");
 const CONNECT: Field = Field("connect", Text, "An address to connect to, such as \"10.0.0.1:5432\".");
+
+/// The schema of a policy, or of a file that one includes.
+pub fn json_schema(included: bool) -> String {
+    if included { INCLUDED.document() } else { POLICY.document() }
+}

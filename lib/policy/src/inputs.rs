@@ -23,12 +23,15 @@ impl Inputs {
         let variables = self.variables.iter().map(|name| format!("  the value of ${name} is this secret"));
         variables.chain(self.stdin.then(|| "  every byte of standard input is this secret".into()))
     }
-}
 
-impl Policy {
     /// Reads `env` and `stdin` of a secret that is not yet among the policy's.
-    pub(crate) fn inputs(&self, name: &str, fields: &Fields, home_reads: bool) -> Result<Inputs, Error> {
-        let home = &self.home;
+    pub(crate) fn parse(
+        name: &str,
+        fields: &Fields,
+        policy: &Policy,
+        home_reads: bool,
+    ) -> Result<Self, Error> {
+        let home = &policy.home;
         let claim = |node: &Node, what: &str, has: &dyn Fn(&Inputs) -> bool| {
             if !home_reads {
                 return Err(node.error(
@@ -36,7 +39,7 @@ impl Policy {
                     format!("add {home} to the secret's `readers`, or keep it in a file of its owner's"),
                 ));
             }
-            match self.secrets.iter().find(|(_, other)| has(&other.inputs)) {
+            match policy.secrets.iter().find(|(_, other)| has(&other.inputs)) {
                 Some((other, _)) => {
                     Err(node.error(format!("{what} is already secret {other}"), "give it to one secret"))
                 }
@@ -52,7 +55,7 @@ impl Policy {
         if let Some(node) = fields.get("stdin").filter(|_| stdin) {
             claim(node, "standard input", &|other| other.stdin)?;
         }
-        Ok(Inputs { variables, stdin })
+        Ok(Self { variables, stdin })
     }
 }
 

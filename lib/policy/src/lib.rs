@@ -3,6 +3,8 @@
 //! A [`Policy`] is the checked file. A [`View`] is what one domain's processes and resource server need
 //! of it: no addresses and no keys. `docs/policy.md` is the reference.
 
+#![forbid(unsafe_code)]
+
 mod change;
 mod code;
 mod cpu;
@@ -14,6 +16,8 @@ mod guard;
 mod include;
 mod inputs;
 mod limits;
+mod names;
+mod overlap;
 mod parse;
 mod rule;
 mod schema;
@@ -32,12 +36,12 @@ use yaml::enumerate;
 
 pub use cpu::Baseline;
 pub use domains::{Domain, Host};
+pub use fields::json_schema;
 pub use glob::{Glob, normalise};
 pub use guard::{Act, Guard, Party};
 pub use inputs::Inputs;
 pub use limits::{Audit, Limits, Peer, Rate};
 pub use rule::{Access, Format, Resource, Rule};
-pub use schema::json_schema;
 pub use socket::{Endpoint, Role};
 pub use sources::Sources;
 pub use summary::Operation;

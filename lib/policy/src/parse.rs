@@ -10,11 +10,12 @@ use yaml::{Entry, Error, Fields, Node, Place, enumerate};
 use crate::fields::{INCLUDED, POLICY, RELEASE, RULE, SECRET};
 use crate::glob::path_pattern;
 use crate::include::{self, Part};
+use crate::names::{declared, new_name};
 use crate::rule::by_precedence;
 use crate::visits::is_password;
 use crate::{
-    Access, CREATOR, Endpoint, Format, Glob, MAX_READABLE_SECRETS, Policy, Resource, Role, Rule, Secret,
-    Sources, Visits,
+    Access, CREATOR, Format, Glob, Inputs, MAX_READABLE_SECRETS, Policy, Resource, Rule, Secret, Sources,
+    Visits,
 };
 
 pub fn policy(root: &Node, sources: &Sources) -> Result<Policy, Error> {
@@ -123,7 +124,7 @@ impl Policy {
         let release = Vec::from_iter(BTreeSet::from_iter(listed.into_iter().flat_map(summaries)));
         let visits = Visits::parse(&fields, &self.home, readers.contains(&self.home))?;
         let public_addresses = fields.optional("addresses", public)?.unwrap_or(false);
-        let inputs = self.inputs(&name, &fields, readers.contains(&self.home))?;
+        let inputs = Inputs::parse(&name, &fields, self, readers.contains(&self.home))?;
         let limits = self.limits(&fields)?;
         let code = fields.optional("code", crate::code::parse)?;
         let operations = BTreeSet::new();
@@ -174,7 +175,7 @@ impl Policy {
 
     fn rule(&self, node: &Node) -> Result<Rule, Error> {
         let fields = RULE.read(node)?;
-        let resource = resource(node, &fields)?;
+        let resource = Resource::parse(node, &fields)?;
         let owner = match fields.require("owner", "the domain that holds the resource")? {
             node if node.text()? == CREATOR => CREATOR.to_owned(),
             node => self.domain(node)?,
@@ -312,31 +313,6 @@ fn check_fallbacks(rules: &[(Place, Rule)]) -> Result<(), Error> {
     Ok(())
 }
 
-fn declared<T>(node: &Node, kind: &str, known: &BTreeMap<String, T>) -> Result<String, Error> {
-    match node.text()? {
-        name if known.contains_key(name) => Ok(name.to_owned()),
-        name if known.is_empty() => {
-            Err(node.error(format!("unknown {kind} {name:?}"), format!("declare it under `{kind}s:`")))
-        }
-        name => Err(node.error(
-            format!("unknown {kind} {name:?}"),
-            format!("this policy has {}", enumerate(known.keys())),
-        )),
-    }
-}
-
-/// Names end up in messages, traces and file names.
-pub(crate) fn new_name(Entry { name, place, .. }: &Entry) -> Result<String, Error> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    if name.len() > 64 || name.starts_with(['.', '-']) || !name.chars().all(allowed) {
-        return Err(place.error(
-            format!("bad name {name:?}"),
-            "use up to 64 ASCII letters, digits and `-_.`, and start with a letter or digit",
-        ));
-    }
-    Ok(name.to_string())
-}
-
 /// Reads a list of names in which none repeats.
 fn distinct(
     fields: &Fields,
@@ -358,25 +334,6 @@ fn public(node: &Node) -> Result<bool, Error> {
             Err(node
                 .error(format!("unknown choice {other:?} for `addresses`"), "there are secret and public"))
         }
-    }
-}
-
-pub(crate) fn resource(rule: &Node, fields: &Fields) -> Result<Resource, Error> {
-    let (node, role) = match (fields.get("path"), fields.get("listen"), fields.get("connect")) {
-        (Some(node), None, None) => (node, None),
-        (None, Some(node), None) => (node, Some(Role::Listen)),
-        (None, None, Some(node)) => (node, Some(Role::Connect)),
-        (None, None, None) => {
-            return Err(rule.error("this rule names no resource", "add `path:`, `listen:` or `connect:`"));
-        }
-        _ => return Err(rule.error("this rule names more than one resource", "write a rule for each")),
-    };
-    let text = node.text()?;
-    match role {
-        None => (path_pattern(text).map(Resource::Path))
-            .map_err(|remedy| node.error(format!("bad path {text:?}"), remedy)),
-        Some(role) => (Endpoint::parse(role, text).map(|endpoint| Resource::Socket(role, endpoint)))
-            .map_err(|remedy| node.error(format!("bad socket address {text:?}"), remedy)),
     }
 }
 

@@ -5,8 +5,10 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use yaml::{Error, Place};
+use yaml::{Error, Fields, Node, Place};
 
+use crate::glob::path_pattern;
+use crate::overlap::Overlap;
 use crate::{CREATOR, Endpoint, Glob, Guard, Role, normalise};
 
 /// Every two rules are compared.
@@ -66,24 +68,6 @@ pub enum Format {
     PrivateKey,
 }
 
-/// How two sets of resources meet: whether anything is in both, in the left alone, in the right alone.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Overlap {
-    pub both: bool,
-    pub only_left: bool,
-    pub only_right: bool,
-}
-
-impl Overlap {
-    pub const DISJOINT: Self = Self { both: false, only_left: true, only_right: true };
-
-    pub fn note(&mut self, in_left: bool, in_right: bool) {
-        self.both |= in_left && in_right;
-        self.only_left |= in_left && !in_right;
-        self.only_right |= in_right && !in_left;
-    }
-}
-
 impl Rule {
     /// The secrets that the resource may hold: its own, and for a file, whatever may have been written to it.
     pub fn labels(&self) -> BTreeSet<String> {
@@ -141,6 +125,25 @@ impl Rule {
 }
 
 impl Resource {
+    pub(crate) fn parse(rule: &Node, fields: &Fields) -> Result<Self, Error> {
+        let (node, role) = match (fields.get("path"), fields.get("listen"), fields.get("connect")) {
+            (Some(node), None, None) => (node, None),
+            (None, Some(node), None) => (node, Some(Role::Listen)),
+            (None, None, Some(node)) => (node, Some(Role::Connect)),
+            (None, None, None) => {
+                return Err(rule.error("this rule names no resource", "add `path:`, `listen:` or `connect:`"));
+            }
+            _ => return Err(rule.error("this rule names more than one resource", "write a rule for each")),
+        };
+        let text = node.text()?;
+        match role {
+            None => (path_pattern(text).map(Self::Path))
+                .map_err(|remedy| node.error(format!("bad path {text:?}"), remedy)),
+            Some(role) => (Endpoint::parse(role, text).map(|endpoint| Self::Socket(role, endpoint)))
+                .map_err(|remedy| node.error(format!("bad socket address {text:?}"), remedy)),
+        }
+    }
+
     pub(crate) fn compare(&self, other: &Self) -> Overlap {
         match (self, other) {
             (Self::Path(left), Self::Path(right)) => left.compare(right),

@@ -7,8 +7,6 @@ use serde_json::{Map, Value, json};
 use summary::Summary;
 use yaml::{Error, Fields, Node};
 
-use crate::fields::{INCLUDED, POLICY};
-
 /// A mapping with fixed names: what messages call it, and its fields.
 pub struct Record(pub &'static str, pub &'static [Field]);
 
@@ -37,6 +35,14 @@ impl Record {
     pub fn read<'a>(&self, node: &'a Node) -> Result<Fields<'a>, Error> {
         #[expect(clippy::disallowed_methods, reason = "this is the one way to it")]
         node.fields(self.0, &Vec::from_iter(self.1.iter().map(|field| field.0)))
+    }
+
+    /// The text of a schema for a file that holds this record.
+    pub fn document(&self) -> String {
+        let mut schema = self.schema();
+        schema["$schema"] = json!("http://json-schema.org/draft-07/schema#");
+        schema["title"] = json!(format!("Spin: {}", self.0));
+        format!("{schema:#}\n")
     }
 
     fn schema(&self) -> Value {
@@ -81,13 +87,4 @@ impl Shape {
             Self::Either(one, other) => json!({ "anyOf": [one.schema(), other.schema()] }),
         }
     }
-}
-
-/// The schema of a policy, or of a file that one includes.
-pub fn json_schema(included: bool) -> String {
-    let Record(title, _) = if included { &INCLUDED } else { &POLICY };
-    let mut schema = if included { INCLUDED.schema() } else { POLICY.schema() };
-    schema["$schema"] = json!("http://json-schema.org/draft-07/schema#");
-    schema["title"] = json!(format!("Spin: {title}"));
-    format!("{schema:#}\n")
 }

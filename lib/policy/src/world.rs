@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 use yaml::{Error, Fields, Node};
 
 use crate::fields::ALLOWANCE;
-use crate::parse::resource;
 use crate::socket::Address;
 use crate::{Resource, Role, Rule, View};
 
@@ -40,7 +39,7 @@ pub(crate) fn parse(policy: &Fields) -> Result<Option<Vec<Allowance>>, Error> {
 
 fn allowance(node: &Node) -> Result<Allowance, Error> {
     let fields = ALLOWANCE.read(node)?;
-    match (resource(node, &fields)?, fields.get("write")) {
+    match (Resource::parse(node, &fields)?, fields.get("write")) {
         (Resource::Socket(..), Some(write)) => Err(write.error("here `write` is for files", "remove it")),
         (resource, _) => Ok(Allowance { resource, write: fields.flag("write")? }),
     }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 use yaml::{Error, Fields, Node};
 
-use crate::parse::{algorithm, expression, failure, object, region_on_entry, text};
+use crate::values::{algorithm, expression, failure, object, region_on_entry, text};
 use crate::{Expr, Region};
 
 const EFFECTS: [&str; 6] = ["takes", "gives", "public", "refuse", "pads", "sign"];

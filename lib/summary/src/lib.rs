@@ -3,10 +3,13 @@
 //! A summary overrides the instruction-level rules at a function's boundary. Those under `policies/` are
 //! built in; a policy may name more.
 
+#![forbid(unsafe_code)]
+
 pub mod binding;
 mod expr;
 mod locator;
 mod parse;
+mod values;
 
 use std::path::Path;
 

@@ -1,12 +1,10 @@
 //! From YAML to a checked [`Summary`].
 
-use yaml::{Entry, Error, Node, enumerate};
+use yaml::{Entry, Error, Node};
 
 use crate::binding::Library;
-use crate::{
-    ByCall, Derives, Expr, Function, Input, KEY_ALGORITHMS, Locator, Refusal, Region, Summary, Target,
-    Withhold,
-};
+use crate::values::{algorithm, expression, failure, object, region, region_on_entry, text};
+use crate::{ByCall, Derives, Expr, Function, Input, Locator, Refusal, Region, Summary, Target, Withhold};
 
 const FUNCTION_FIELDS: &[&str] = &[
     "object",
@@ -73,16 +71,6 @@ fn identify(entry: &Entry, functions: &mut [Function]) -> Result<(), Error> {
     Ok(())
 }
 
-pub(crate) fn algorithm(node: &Node) -> Result<String, Error> {
-    match node.text()? {
-        name if KEY_ALGORITHMS.contains(&name) => Ok(name.to_owned()),
-        name => Err(node.error(
-            format!("unknown key algorithm {name:?}"),
-            format!("there are {}", enumerate(KEY_ALGORITHMS)),
-        )),
-    }
-}
-
 fn function(node: &Node, always: bool) -> Result<Function, Error> {
     let fields = node.fields("a function", FUNCTION_FIELDS)?;
     if let Some(release) = fields.get("release").filter(|_| always) {
@@ -129,40 +117,6 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
     function.scrub |=
         !function.release.is_empty() || function.derives.is_some() || function.withhold.is_some();
     Ok(function)
-}
-
-pub(crate) fn text(node: &Node) -> Result<String, Error> {
-    node.text().map(str::to_owned)
-}
-
-pub(crate) fn object(node: &Node) -> Result<String, Error> {
-    match node.text()? {
-        glob if glob.contains('/') => {
-            Err(node.error(format!("object {glob:?} has a directory"), "give only the file's name"))
-        }
-        glob => Ok(glob.to_owned()),
-    }
-}
-
-pub(crate) fn expression(node: &Node) -> Result<Expr, Error> {
-    let source = node.text()?;
-    source.parse().map_err(|remedy: String| node.error(format!("bad expression {source:?}"), remedy))
-}
-
-fn region(node: &Node) -> Result<Region, Error> {
-    let fields = node.fields("a region", &["at", "size"])?;
-    Ok(Region {
-        at: expression(fields.require("at", "its address")?)?,
-        size: expression(fields.require("size", "its length in bytes")?)?,
-    })
-}
-
-pub(crate) fn region_on_entry(node: &Node) -> Result<Region, Error> {
-    let region = region(node)?;
-    if region.at.uses_result() || region.size.uses_result() {
-        return Err(node.error("this acts on entry, when there is no `return`", "use the arguments"));
-    }
-    Ok(region)
 }
 
 fn input(node: &Node) -> Result<Input, Error> {
@@ -213,10 +167,4 @@ fn refusal(node: &Node, what: &'static str) -> Result<Refusal, Error> {
     let fields = node.fields(what, &["input", "return"])?;
     let input = region_on_entry(fields.require("input", "what the function reads")?)?;
     Ok(Refusal { input, result: failure(fields.require("return", FAILURE)?)? })
-}
-
-pub(crate) fn failure(node: &Node) -> Result<i64, Error> {
-    node.text()?
-        .parse()
-        .map_err(|_| node.error("`return` is not a whole number", "write one such as 0 or -1"))
 }

@@ -2,6 +2,8 @@
 //!
 //! Scalars stay text until the schema asks for a type. Aliases and merge keys are resolved while loading.
 
+#![forbid(unsafe_code)]
+
 mod error;
 mod load;
 

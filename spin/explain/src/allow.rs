@@ -3,23 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
-use serde::Deserialize;
 
-use crate::trace::{Event, Trace};
-
-/// A file or address of home's that no rule names.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Use {
-    path: Option<String>,
-    listen: Option<String>,
-    connect: Option<String>,
-    /// Only its attributes were wanted.
-    look: bool,
-    write: bool,
-    /// It had to be a new file, so its name may be made up afresh each time.
-    new: bool,
-}
+use crate::trace::{Event, Trace, Use};
 
 impl Trace {
     /// YAML to add to a policy.

@@ -1,5 +1,7 @@
 //! Explains a trace to someone who is writing a policy.
 
+#![forbid(unsafe_code)]
+
 mod allow;
 mod suggest;
 mod trace;

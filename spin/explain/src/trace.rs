@@ -37,7 +37,7 @@ pub enum Event {
         peer: String,
         reason: String,
     },
-    Use(crate::allow::Use),
+    Use(Use),
     Exit {},
     Full {},
     // Only `--study` writes the rest.
@@ -63,6 +63,20 @@ pub enum Event {
     Call(Call),
     #[serde(other)]
     Other,
+}
+
+/// A file or address of home's that no rule names.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Use {
+    pub path: Option<String>,
+    pub listen: Option<String>,
+    pub connect: Option<String>,
+    /// Only its attributes were wanted.
+    pub look: bool,
+    pub write: bool,
+    /// It had to be a new file, so its name may be made up afresh each time.
+    pub new: bool,
 }
 
 /// A call whose arguments pointed to labelled bytes.

@@ -1,80 +1,27 @@
-//! Applies a row of the table to the arguments of one call.
+//! Gathers the effects of one call.
 
 use zeroize::Zeroizing;
 
 use crate::output::{Extent, Output, When};
-use crate::shape::{Arg, Follow, Shape};
-use crate::{Effects, Memory, PathArgument, Refusal, append, load, span};
+use crate::{Effects, Memory, PathArgument, append, load, span};
 
 pub const PATH_MAX: u64 = libc::PATH_MAX as u64;
 
 /// A call whose effects are being gathered.
 pub struct Call<'a> {
-    shape: &'static [Arg],
-    registers: &'a [u64; 6],
+    pub registers: &'a [u64; 6],
+    /// The size in bytes that the call's row declares for each argument.
+    pub widths: [u8; 6],
+    /// Which arguments are the directory of the path that comes next.
+    pub is_directory: [bool; 6],
     pub memory: &'a dyn Memory,
-    effects: Effects,
-}
-
-pub fn describe(shape: &Shape, registers: &[u64; 6], memory: &dyn Memory) -> Result<Effects, Refusal> {
-    match *shape {
-        Shape::Refused(refusal) => Err(refusal),
-        Shape::By(opcodes) => {
-            let opcode = registers[opcodes.index] as u32 & opcodes.mask;
-            let unknown = Refusal { errno: opcodes.unknown, why: "Spin does not know this operation" };
-            let row = opcodes.rows.iter().find(|row| row.number == opcode).ok_or(unknown)?;
-            describe(&row.shape, registers, memory)
-        }
-        Shape::Takes { args, blocks } => {
-            let widths = std::array::from_fn(|index| args.get(index).map_or(0, |arg| arg.width()));
-            let is_pointer = std::array::from_fn(|index| args.get(index).is_some_and(|arg| arg.is_pointer()));
-            let effects = Effects { widths, blocks, is_pointer, ..Effects::default() };
-            let mut call = Call { shape: args, registers, memory, effects };
-            for index in 0..args.len() {
-                call.argument(index)?;
-            }
-            Ok(call.effects)
-        }
-    }
+    pub effects: Effects,
 }
 
 impl Call<'_> {
-    fn argument(&mut self, index: usize) -> Result<(), Refusal> {
-        let value = self.arg(index);
-        match self.shape[index] {
-            Arg::Without(bits, refusal) if self.has(index, bits) => return Err(*refusal),
-            Arg::Flags(known) if self.has(index, !known) => {
-                return Err(Refusal { errno: libc::EINVAL, why: "Spin does not know this flag" });
-            }
-            Arg::Unused | Arg::Short | Arg::Int | Arg::Long | Arg::Dir | Arg::Without(..) | Arg::Flags(_) => {
-            }
-            Arg::Fd => self.fd(value as i32),
-            Arg::Path(follow) => self.path_by_rule(index, follow),
-            Arg::Text => self.string(value, PATH_MAX),
-            Arg::In(size) => self.read(value, size),
-            Arg::Fields(fields) => self.fields(value, fields),
-            Arg::Out(size) => self.write(value, size),
-            Arg::OutIfAny(size) => self.output(value, size, When::Above(0), Extent::Whole),
-            Arg::MayOut(size) => self.may_write(value, size),
-            Arg::InOut(size) => self.update(value, size),
-            Arg::Reads(count, unit) => self.read(value, self.arg(count).saturating_mul(unit)),
-            Arg::Fills(count, unit) => {
-                let size = self.arg(count).saturating_mul(unit);
-                self.output(value, size, When::SUCCESS, Extent::Returned { unit, skip: 0 });
-            }
-            Arg::MayFill(count, unit) => self.may_write(value, self.arg(count).saturating_mul(unit)),
-            Arg::Resized => self.resized(value, self.arg(index + 1), When::SUCCESS),
-            Arg::With(describer)
-            | Arg::Buffer(describer)
-            | Arg::Vector(describer)
-            | Arg::IntWith(describer) => describer(self, index),
-        }
-        Ok(())
-    }
-
     /// An argument, cut to the width that its row declares.
     pub fn arg(&self, index: usize) -> u64 {
-        let unused_bits = 64 - 8 * u32::from(self.shape[index].width());
+        let unused_bits = 64 - 8 * u32::from(self.widths[index]);
         self.registers[index] & u64::MAX.checked_shr(unused_bits).unwrap_or(0)
     }
 
@@ -166,7 +113,7 @@ impl Call<'_> {
     pub fn path(&mut self, index: usize, follow: bool, may_be_empty: bool) {
         let address = self.arg(index);
         let dirfd = match index.checked_sub(1) {
-            Some(before) if matches!(self.shape[before], Arg::Dir) => self.arg(before) as i32,
+            Some(before) if self.is_directory[before] => self.arg(before) as i32,
             _ => libc::AT_FDCWD,
         };
         self.string(address, PATH_MAX);
@@ -175,20 +122,6 @@ impl Call<'_> {
         } else if address != 0 {
             self.effects.paths.push(PathArgument { dirfd, position: index, address, follow });
         }
-    }
-
-    fn path_by_rule(&mut self, index: usize, rule: Follow) {
-        let has = |flags, bit: i32| self.has(flags, bit as u32);
-        let (follow, may_be_empty) = match rule {
-            Follow::Yes => (true, false),
-            Follow::No => (false, false),
-            Follow::Unless(flags, bit) => (!self.has(flags, bit), false),
-            Follow::At(flags) => (!has(flags, libc::AT_SYMLINK_NOFOLLOW), has(flags, libc::AT_EMPTY_PATH)),
-            Follow::AtIfAsked(flags) => {
-                (has(flags, libc::AT_SYMLINK_FOLLOW), has(flags, libc::AT_EMPTY_PATH))
-            }
-        };
-        self.path(index, follow, may_be_empty);
     }
 }
 

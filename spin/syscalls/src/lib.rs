@@ -5,6 +5,7 @@
 //! `writes` may hold more than the kernel touches, and [`Effects::written`] less than it overwrote.
 //! Whatever has no row is refused.
 
+mod apply;
 mod call;
 mod irregular;
 mod outline;
@@ -95,7 +96,7 @@ pub fn name(number: u64) -> &'static str {
 /// A bad pointer is no error: what can be listed is, and the kernel will answer `EFAULT`.
 pub fn describe(number: u64, args: &[u64; 6], memory: &impl Memory) -> Result<Effects, Refusal> {
     let unknown = Refusal { errno: libc::ENOSYS, why: "Spin does not know this system call" };
-    call::describe(&table::row(number).ok_or(unknown)?.shape, args, memory)
+    apply::describe(&table::row(number).ok_or(unknown)?.shape, args, memory)
 }
 
 /// The little-endian integer of `size` bytes (at most 8) at `address`.

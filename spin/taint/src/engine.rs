@@ -1,13 +1,14 @@
 //! Runs a thread tracked: in translations where they fit, and step by step elsewhere.
 
+use crate::assembler::FLAGS;
 use crate::exit::program_fault;
 use crate::labels::shapes::each;
 use crate::layout::{BIAS, PAGE};
 use crate::machine::{FAULT, ShadowSegment};
+use crate::operand::value_of;
 use crate::source::Source;
 use crate::step::effect::memory;
-use crate::step::{Stepped, Stepper, fetch, value_of};
-use crate::translate::assembler::FLAGS;
+use crate::step::{Stepped, Stepper, fetch};
 use crate::translate::cache::{Cache, Doing, DoorId, Reason};
 use crate::translate::idle::IdleHooks;
 use crate::translate::{TARGET, Trace, landing_pad, translate};

@@ -16,12 +16,14 @@
     reason = "an exit holds a `siginfo_t`, and boxing it would slow every fault"
 )]
 
+mod assembler;
 mod cpu;
 mod engine;
 mod exit;
 mod labels;
 pub mod layout;
 mod machine;
+mod operand;
 pub mod regs;
 mod rules;
 mod source;

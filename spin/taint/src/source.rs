@@ -4,7 +4,7 @@ use crate::cpu::FORMAT;
 use crate::exit::fault;
 use crate::layout::{PAGE, page_of};
 use crate::{Code, Exit};
-use iced_x86::{Code as Opcode, Decoder, DecoderError, DecoderOptions, Instruction, OpKind};
+use iced_x86::{Code as Opcode, Decoder, DecoderError, DecoderOptions, Instruction};
 
 pub const LONGEST_INSTRUCTION: usize = 15;
 
@@ -105,13 +105,4 @@ fn with_general_operand(mut instruction: Instruction) -> Instruction {
         other => other,
     });
     instruction
-}
-
-/// Whether the explicit memory operand would mean something else in generated code, or cannot be encoded there.
-pub fn needs_relocation(instruction: &Instruction) -> bool {
-    use iced_x86::Register::{FS, GS, None};
-    instruction.op_kinds().any(|kind| kind == OpKind::Memory)
-        && (instruction.is_ip_rel_memory_operand()
-            || matches!(instruction.segment_prefix(), FS | GS)
-            || (instruction.memory_base(), instruction.memory_index()) == (None, None))
 }

@@ -13,10 +13,26 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::source::Status;
-
 /// In place of a number that the line does not have.
 const ABSENT: i64 = -1;
+
+/// What the page says of a file.
+#[derive(Clone, Default, PartialEq, Serialize)]
+pub struct Status {
+    pub name: String,
+    pub events: u64,
+    /// Lines that are not events, or of no process that has started.
+    pub damaged: u64,
+    /// Events that were left out, because they had been read before, usually from another file.
+    pub repeated: u64,
+    /// The last line is unfinished.
+    pub cut: bool,
+    pub full: bool,
+    /// The file lost events after they had been read, and has gained nothing since.
+    pub shrunk: bool,
+    /// Why its path can no longer be read.
+    pub lost: Option<String>,
+}
 
 /// The fields of every kind of event, since one flat record parses several times faster than an enum.
 #[derive(Default, Deserialize)]

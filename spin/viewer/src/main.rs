@@ -1,5 +1,7 @@
 //! `spin view`. It is a program of its own, since `spin` is part of every process and every checkpoint.
 
+#![forbid(unsafe_code)]
+
 mod batch;
 mod page;
 mod serve;

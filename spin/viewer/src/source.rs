@@ -7,10 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, OFlags};
-use serde::Serialize;
 use wire::trace::{LONGEST_LINE, VERSION};
 
-use crate::batch::{Added, Line, Packer};
+use crate::batch::{Added, Line, Packer, Status};
 
 const REMEDY: &str = "give a file that `spin --trace` or `spry serve --trace` wrote";
 
@@ -39,24 +38,6 @@ struct Progress {
     /// As much of the next line as has been written, and its offset.
     line: Vec<u8>,
     offset: u64,
-}
-
-/// What the page says of a file.
-#[derive(Clone, Default, PartialEq, Serialize)]
-pub struct Status {
-    name: String,
-    events: u64,
-    /// Lines that are not events, or of no process that has started.
-    damaged: u64,
-    /// Events that were left out, because they had been read before, usually from another file.
-    repeated: u64,
-    /// The last line is unfinished.
-    cut: bool,
-    full: bool,
-    /// The file lost events after they had been read, and has gained nothing since.
-    shrunk: bool,
-    /// Why its path can no longer be read.
-    lost: Option<String>,
 }
 
 impl Traces {

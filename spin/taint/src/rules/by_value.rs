@@ -6,7 +6,7 @@ use crate::cpu::{
     DEFAULT_CONTROL_WORD, DEFAULT_MXCSR, EXTENDED_OFFSET, FORMAT, HEADER_OFFSET, MXCSR_OFFSET, Wiped,
 };
 use crate::labels::shapes::each;
-use crate::step::value_of;
+use crate::operand::{address_of, value_of};
 use crate::{Cpu, Xsave};
 use iced_x86::{CodeSize, OpAccess, OpKind, Register, UsedMemory};
 
@@ -197,7 +197,7 @@ impl Builder<'_> {
         let (register, mut access) = (self.instruction.op1_register(), self.rule.accesses.remove(0));
         let (size, unused) = (register.size(), 64 - 8 * register.size());
         let bit = (value_of(cpu, register) << unused) as i64 >> unused;
-        let base = crate::step::address_of(cpu, &access.operand);
+        let base = address_of(cpu, &access.operand);
         let mut address = base.wrapping_add_signed((bit >> 3) & -(size as i64));
         if access.operand.address_size() == CodeSize::Code32 {
             let segment = value_of(cpu, access.operand.segment());

@@ -93,7 +93,7 @@ impl Builder<'_> {
         }
         if numbered.iter().any(|span| span.register_places().is_none()) {
             // No shuffle has both a memory operand and a general register.
-            crate::step::set_address(&mut instruction, Register::RAX, 0);
+            crate::operand::set_address(&mut instruction, Register::RAX, 0);
             let address = (&raw mut buffer).expose_provenance();
             registers.0[regs::offsets(regs::gpr(regs::RAX))].copy_from_slice(&address.to_le_bytes());
         }

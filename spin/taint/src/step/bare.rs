@@ -2,14 +2,13 @@
 //!
 //! This is also the only way in which the engine touches the program's memory, so any fault is caught.
 
-use super::{set_address, value_of};
+use crate::assembler::{Assembler, GPRS, build};
 use crate::cpu::Wiped;
 use crate::exit::program_fault;
 use crate::layout::CACHE;
 use crate::machine::{FAULT, Machine};
+use crate::operand::{needs_relocation, set_address, value_of};
 use crate::rules::shuffle::{Flat, Oracle};
-use crate::source::needs_relocation;
-use crate::translate::assembler::{Assembler, GPRS, build};
 use crate::{Cpu, Exit, regs};
 use iced_x86::{Code, ConditionCode, FlowControl, Instruction, MemoryOperand, OpKind, Register};
 use rustc_hash::FxHashMap;

@@ -1,10 +1,10 @@
 //! Applies a rule to the present labels. This is the only place where labels are propagated: translated
 //! code just repeats an effect that was worked out here, after checking that its inputs are the same.
 
-use super::address_of;
 use crate::exit::{fault, stop};
 use crate::labels::shapes::{self, each};
 use crate::layout::{PROGRAM_END, page_of};
+use crate::operand::address_of;
 use crate::rules::{Flow, How, Rule, SPACE, Span};
 use crate::{Cpu, Exit, Label, Labels, Run, regs};
 use iced_x86::{Instruction, OpAccess, Register};

@@ -14,7 +14,7 @@ use crate::source::{Source, Undecodable};
 use crate::{Code, Cpu, Exit, Label, Labels, regs};
 use bare::Bare;
 use effect::{Effect, memory, needs};
-use iced_x86::{Instruction, InstructionInfoFactory, Register, UsedMemory};
+use iced_x86::{Instruction, InstructionInfoFactory};
 use rustc_hash::FxHashMap;
 use std::io;
 use std::ops::Range;
@@ -152,30 +152,4 @@ fn require_public(
         label if label.is_foreign() => Err(needs(places.iter().cloned(), labels)),
         label => Err(stop(instruction, problem, label)),
     }
-}
-
-/// The value of a general register, or the base of a segment.
-pub fn value_of(cpu: &Cpu, register: Register) -> u64 {
-    match register {
-        Register::FS => cpu.fs_base,
-        Register::GS => cpu.gs_base,
-        _ if register.is_gpr() => {
-            cpu.gpr[register.full_register().number()] & (u64::MAX >> (64 - 8 * register.size()))
-        }
-        _ => 0,
-    }
-}
-
-pub fn address_of(cpu: &Cpu, operand: &UsedMemory) -> u64 {
-    operand.virtual_address(0, |register, _, _| Some(value_of(cpu, register))).unwrap_or_default()
-}
-
-/// Makes the explicit memory operand `[base + displacement]`.
-pub fn set_address(instruction: &mut Instruction, base: Register, displacement: i64) {
-    instruction.set_segment_prefix(Register::None);
-    instruction.set_memory_base(base);
-    instruction.set_memory_index(Register::None);
-    instruction.set_memory_index_scale(1);
-    instruction.set_memory_displacement64(displacement as u64);
-    instruction.set_memory_displ_size(1);
 }

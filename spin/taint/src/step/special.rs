@@ -1,10 +1,11 @@
 //! Instructions that are emulated, or whose rule depends on values.
 
 use super::effect::memory;
-use super::{Applied, Controls, REMEMBERED_RULES, Stepped, Stepper, address_of, require_public, value_of};
+use super::{Applied, Controls, REMEMBERED_RULES, Stepped, Stepper, require_public};
 use crate::cpu::{FORMAT, HEADER_OFFSET, Wiped};
 use crate::exit::{fault, stop};
 use crate::labels::shapes::each;
+use crate::operand::{address_of, value_of};
 use crate::rules::by_value::Image;
 use crate::rules::{Builder, Control, Rule, Span, Special};
 use crate::{Cpu, Exit, Label, Labels, regs};

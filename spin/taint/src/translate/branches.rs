@@ -5,10 +5,10 @@
 //! which knows one address. It first tries the target that it had when it was recorded, so code that runs once
 //! a visit lies in a line. Every loop has a backward branch or a pad, and those spend the budget.
 
-use super::assembler::{Assembler, FLAGS, GPRS, Skip, at};
 use super::cache::{Cache, Doing, LOOKUP, Reason};
 use super::emit::{Emitter, RCX};
 use super::{Step, TARGET, flags};
+use crate::assembler::{Assembler, FLAGS, GPRS, Skip, at};
 use crate::layout::GS_BASE;
 use crate::machine::field;
 use crate::source::Source;

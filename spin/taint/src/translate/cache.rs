@@ -1,7 +1,7 @@
 //! The code cache, and the tables that say what is in it.
 
-use super::assembler::{Assembler, JUMP_LENGTH, Jump};
 use super::owed::{Debt, Log};
+use crate::assembler::{Assembler, JUMP_LENGTH, Jump};
 use crate::layout::{CACHE, CONTEXT, Mapping, page_of};
 use crate::step::bare;
 use iced_x86::{ConditionCode, Instruction};

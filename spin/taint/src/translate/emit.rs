@@ -1,15 +1,15 @@
 //! Turns a trace into code.
 
-use super::assembler::{FLAGS, GPRS, at};
 use super::cache::{Cache, Doing, DoorId, Reason};
 use super::flags::{self, Flags};
 use super::known::Known;
 use super::owed::Debt;
 use super::{Step, Trace, memory};
+use crate::assembler::{FLAGS, GPRS, at};
 use crate::labels::shapes::{self, SLOTS, Shape, Slots, each};
 use crate::machine::field;
-use crate::source::{Source, needs_relocation};
-use crate::step::set_address;
+use crate::operand::{needs_relocation, set_address};
+use crate::source::Source;
 use crate::{Code, regs};
 use iced_x86::{
     Code as Op, ConditionCode, FlowControl, Instruction, MemoryOperand, Mnemonic, OpKind, Register,

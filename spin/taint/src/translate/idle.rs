@@ -1,7 +1,7 @@
 //! Hooks that matter only at times. Translated code reads a switch at each, and goes through if it is idle.
 
-use super::assembler::at;
 use super::cache::{Cache, Reason};
+use crate::assembler::at;
 use crate::layout::{CONTEXT, Mapping, PAGE};
 use crate::regs;
 use iced_x86::{Code, ConditionCode, Instruction, Register};

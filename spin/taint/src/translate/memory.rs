@@ -1,10 +1,10 @@
 //! Code that checks and sets the labels of memory operands.
 
 use super::Step;
-use super::assembler::{FLAGS, at};
 use super::cache::Doing;
 use super::emit::{Emitter, RCX};
 use super::known::{Known, Work};
+use crate::assembler::{FLAGS, at};
 use crate::layout::BIAS;
 use crate::machine::field;
 use crate::rules::Span;

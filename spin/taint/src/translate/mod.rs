@@ -30,7 +30,6 @@
 //! them. Checks use `cmp` where the flags are dead or worth borrowing, and `jrcxz` elsewhere. So at an exit
 //! or a fault, a status flag that the program is about to overwrite may differ from its native value.
 
-pub mod assembler;
 mod branches;
 pub mod cache;
 mod emit;
@@ -118,7 +117,7 @@ impl Trace {
         if effect.copies_foreign_bytes()
             || instruction.has_op_mask() && !controls.is_empty() && !is_x86_feature_detected!("avx512bw")
             || !accesses.all(|(access, &address)| address < PROGRAM_END && is_translatable(access, &rule))
-            || crate::source::needs_relocation(&instruction)
+            || crate::operand::needs_relocation(&instruction)
                 && rule.accesses.is_empty()
                 && !is_address_only(&instruction)
             || rule

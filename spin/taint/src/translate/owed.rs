@@ -3,7 +3,7 @@
 //! Most are replaced within a few instructions, so a trace writes them only at its end. Each earlier way out,
 //! a door or a fault, has a *debt*: the part of a log that it must be made good with.
 
-use super::assembler::{Assembler, at};
+use crate::assembler::{Assembler, at};
 use crate::labels::shapes::{self, Shape, Shapes, Slots};
 use iced_x86::{Code, Instruction};
 
