@@ -87,6 +87,7 @@ test: lint test-rust test-python
 lint: tools $(VENV)/requirements.txt build/viewer/main.js
 	@scripts/install-rust clippy rustfmt
 	cargo fmt --all --check
+	$(VENV)/bin/python scripts/structure.py
 	cargo clippy --workspace --all-targets -- -D warnings
 	cd $(PAGE) && npm run --silent lint
 	$(VENV)/bin/ruff format --check
