@@ -9,13 +9,11 @@ import re
 import sys
 import tomllib
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from pathlib import Path
 
-# Crates that are not yet held to these rules.
-EXEMPT = ("spin/runtime", "spry")
 MOST_FILES = 8
 
 TOKEN = re.compile(
@@ -104,13 +102,12 @@ def crate_faults(crate: Path) -> Iterator[str]:
             yield f"{name} has methods in {len(paths)} files, more than {MOST_FILES}; split the type"
 
 
-def faults(workspace: Path, exempt: Collection[str] = ()) -> Iterator[str]:
+def faults(workspace: Path) -> Iterator[str]:
     members = tomllib.loads((workspace / "Cargo.toml").read_text())["workspace"]["members"]
     for crate in sorted(crate for pattern in members for crate in workspace.glob(pattern)):
         name = crate.relative_to(workspace).as_posix()
-        if name not in exempt:
-            yield from (f"{name}: {fault}" for fault in crate_faults(crate))
+        yield from (f"{name}: {fault}" for fault in crate_faults(crate))
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(faults(Path(), EXEMPT)) or None)
+    sys.exit("\n".join(faults(Path())) or None)

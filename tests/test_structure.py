@@ -60,8 +60,3 @@ def test_a_scattered_type_fails(lint):
     sources = {f"m{n}.rs": "impl<T: Into<u8>> crate::Wide<T> {}" for n in range(structure.MOST_FILES)}
     assert lint(sources | {"more.rs": "impl Clone for Wide<u8> {} fn f(_: impl Wide) {}"}) == ""
     assert lint({"more.rs": "impl Wide<u8> {}"}).startswith("lib/one: Wide has methods in 9 files")
-
-
-def test_an_exempt_crate_is_passed_over(lint, tmp_path):
-    assert lint({"a.rs": "use crate::b;", "b.rs": "use crate::a;"}).startswith(CIRCLE)
-    assert not list(structure.faults(tmp_path, exempt=["lib/one"]))

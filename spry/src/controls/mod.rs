@@ -19,7 +19,7 @@ use audit::Event;
 use channel::{PublicKey, SecretKey};
 use policy::{Audit, Limits};
 use spry_common::resources::Failure;
-use spry_common::{Current, Rules, Who, hash_of, hex};
+use spry_common::{Current, Rules, Who, hex};
 use tokio::time::timeout;
 use wire::local::{Release, Reply};
 

@@ -18,7 +18,6 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::agreement;
 use super::role::Role;
-use crate::domain::Domain;
 use crate::owner::Dispatcher;
 use crate::peers::{self, Host, Link, Peers};
 use crate::tasks::{accept_failed, failure};

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use tokio::time::{Instant, sleep_until};
 use wire::local::response::Kind as Response;
 use wire::local::setback::Next;

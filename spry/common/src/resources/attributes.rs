@@ -1,6 +1,6 @@
 //! Reading and changing what a file has besides its content, by name or by handle alike.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use policy::Act;
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid};

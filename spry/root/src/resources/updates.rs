@@ -5,9 +5,8 @@
 
 use std::fs::{File, Permissions};
 use std::io::{Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
-use std::path::PathBuf;
 
 use channel::PublicKey;
 use policy::Act;
