@@ -19,6 +19,7 @@ from eval import (
     reload,
     tenants,
     throughput,
+    tricks,
     viewer,
 )
 from eval.report import RESULTS, Report, publish, summary
@@ -41,6 +42,7 @@ PARTS = {
         reload,
         layers,
         patterns,
+        tricks,
         viewer,
     )
 }

@@ -87,11 +87,13 @@ def keyless(
     configuration: str = CONFIGURATION,
     trace: bool = False,
     policy: str = POLICY,
+    options: Sequence[str] = (),
 ) -> Server:
     lab = labs.enter_context(Lab())
     key, deployment = Key(lab.customer, kind), Deployment(lab, policy)
     deployment.serve()
-    return Server(lab, Site(lab, lab.cdn, key, deployment.spin(trace=trace), settings, configuration).ready())
+    under = deployment.spin(*options, trace=trace)
+    return Server(lab, Site(lab, lab.cdn, key, under, settings, configuration).ready())
 
 
 def pkcs11(labs: ExitStack, kind: str, configuration: str = CONFIGURATION, over_tcp: bool = False) -> Server:

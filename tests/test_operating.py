@@ -149,4 +149,5 @@ def test_an_owner_can_check_an_example_and_is_told_of_each_release(path):
     for secret in yaml.safe_load(path.read_text()).get("secrets", {}).values():
         releases = secret.get("release", [])
         for release in releases if isinstance(releases, list) else [releases]:
-            assert f"  {release if isinstance(release, str) else release['summary']} " in said
+            name = release if isinstance(release, str) else release["summary"]
+            assert ("can have anything signed" if name == "sign" else f"  {name} ") in said

@@ -148,11 +148,11 @@ def test_the_owner_needs_neither_the_program_nor_the_same_libraries(lab, deploy)
     libraries = changes / LIBRARIES.relative_to("/usr")
     for directory in (libraries, changes / "sbin"):
         directory.mkdir(parents=True)
-    for absent in (changes / "sbin/nginx", libraries / "libssl.so.3"):
+    for absent in (changes / "sbin/nginx", libraries / "libpcre2-8.so.0"):
         os.mknod(absent, 0o20000, 0)  # How an overlay hides a file.
     shutil.copy(LIBRARIES / "libm.so.6", libraries / (LIBRARIES / "libcrypt.so.1").resolve().name)
     lab.customer.run("mount", "-n", "-t", "overlay", "-o", "lowerdir=/run/changes:/usr", "other", "/usr")
-    for path in ("/usr/sbin/nginx", LIBRARIES / "libssl.so.3"):
+    for path in ("/usr/sbin/nginx", LIBRARIES / "libpcre2-8.so.0"):
         assert lab.cdn.file(path).exists() and not lab.customer.file(path).exists()
 
     listed = re.findall(r"- (\w+)", digests(lab, "nginx"))

@@ -115,7 +115,7 @@ def test_no_twin_goes_on_under_a_withdrawn_release(lab, keyless):
 def test_a_withdrawn_rule_takes_the_key_out_of_the_vault(lab, keyless):
     deployment, site = keyless
     rewrite(deployment, POLICY.replace("tls.key", "other.key"), lab.customer)
-    deployment.sprys["cdn"].wait_for_output("the policies disagree on access of /run/customer/")
+    deployment.sprys["cdn"].wait_for_output("the policies disagree on owner of /run/customer/tls.key")
     rewrite(deployment, POLICY, lab.customer)
     wait_until(lambda: status(lab.cdn)["peers"][0]["up"], "the link")
     assert site.curl().returncode != 0

@@ -18,7 +18,7 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use explain::Trace;
 use policy::Policy;
-use runtime::Detail;
+use runtime::{Detail, Settings, Trick};
 
 /// Runs a program across machines whose owners do not share their secrets.
 #[derive(Parser)]
@@ -41,6 +41,12 @@ struct Arguments {
     /// When to track labels
     #[arg(long, value_name = "WHEN", default_value = "demand")]
     track: Track,
+    /// Turn off a speed trick, to measure it or to rule it out
+    #[arg(long, value_name = "TRICK", hide = true)]
+    without: Vec<Trick>,
+    /// Print the translations of the blocks whose function or file has TEXT in its name
+    #[arg(long, value_name = "TEXT", hide = true)]
+    list_translations: Option<String>,
     /// The program and its arguments
     #[arg(last = true, required = true)]
     program: Vec<OsString>,
@@ -160,8 +166,12 @@ fn execute(arguments: Arguments) -> Result<i32> {
         spry,
         state: connect::state(&arguments.spry).filter(|_| arguments.policy.is_none()),
         trace: trace.transpose()?,
-        always_track: arguments.track == Track::Always,
-        detail,
+        settings: Settings {
+            always_track: arguments.track == Track::Always,
+            detail,
+            without: arguments.without,
+            listed: arguments.list_translations,
+        },
     };
     match runtime::run(search::find(arguments.program)?, options)? {}
 }

@@ -58,7 +58,10 @@ pub struct FastPath {
     pub ruled: Option<Vec<Vec<u8>>>,
     /// The root is not a `/proc`, and `open` has not had to leave its mount. What it opens needs no closer look.
     pub stays_on_root: Cell<bool>,
+    /// The runtime wants to see each call that has found a file by name.
+    pub shows_names: bool,
     seen: names::Seen,
+    pub caches: bool,
     pub scanner: Option<ReadScanner>,
     /// When the fast path closes, on the coarse monotonic clock.
     pub until: u64,
@@ -128,7 +131,9 @@ impl FastPath {
             special: BloomFilter::default(),
             ruled: None,
             stays_on_root: Cell::new(false),
+            shows_names: false,
             seen: names::Seen::default(),
+            caches: true,
             scanner: None,
             until: 0,
             clock_floor: 0,
@@ -208,6 +213,7 @@ impl Ride<'_> {
         let (fast_path, buffer) = (self.fast_path, self.arguments[1]);
         match self.number {
             _ if result < 0 => false,
+            SYS_openat | SYS_newfstatat if fast_path.shows_names => true,
             SYS_openat => !fast_path.stays_on_root.get() && names::may_be_memory(result),
             SYS_read | SYS_pread64 => {
                 fast_path.scanner.as_ref().is_some_and(|it| it.sees(fast_path, buffer, result as u64))

@@ -95,7 +95,7 @@ impl Ride<'_> {
         let place = status.as_mut_ptr();
         // SAFETY: it is called only once the kernel has filled the status.
         let sighting = || unsafe { Sighting::of(&*place, tag, self.fast_path.until) };
-        if slot.get().tag == tag {
+        if self.fast_path.caches && slot.get().tag == tag {
             let arguments = [AT_FDCWD as u64, name.as_ptr() as u64, place as u64, flags as u64, 0, 0];
             if self.call(SYS_newfstatat, &arguments) == 0 && sighting() == slot.get() {
                 return Some(0);

@@ -8,16 +8,17 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | `start` | Makes the first task |
-//! | `run` | The run loop |
+//! | `run` | The run loop, which alone moves, blocks or stops the process |
 //! | `syscall`, `summaries` | Handle a system call, and a summarised function's entry or return |
 //! | `signals` | Delivers signals and faults |
 //! | `visit` | Call visits and process visits, and the refusals and stops that are reported at home |
-//! | `study`, `trace` | Record what happens |
+//! | `events` | Announces what happens, to `study` and `trace`, which record it |
 //! | `guest` | The state of a thread and of the process |
 //! | `loader`, `memory`, `objects`, `unwind`, `secrets` | The address space, the code in it, and what labels mean |
 //! | `stderr`, `spry` | Messages to the user, and requests to the daemon |
 //! | `platform` | Raw system calls, signal entry, and the switch between runtime and program |
 
+mod events;
 mod guest;
 mod loader;
 mod memory;
@@ -36,8 +37,10 @@ mod trace;
 mod unwind;
 mod visit;
 
+pub use guest::settings::Settings;
 pub use guest::study::Detail;
 pub use loader::Program;
+pub use platform::tricks::Trick;
 pub use start::{Options, resume, run};
 pub use syscall::RESUME;
 

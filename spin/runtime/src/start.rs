@@ -1,6 +1,5 @@
 //! Starting a program: the first one from the command line, and each later one from `execve`.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufReader, Seek};
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
@@ -10,7 +9,9 @@ use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags};
 use taint::Cpu;
 
-use crate::guest::study::Detail;
+use crate::events::{Event, announce};
+use crate::guest::lifecycle::Inherited;
+use crate::guest::settings::Settings;
 use crate::guest::{Process, Task};
 use crate::loader::Program;
 use crate::memory::limits::Limits;
@@ -20,7 +21,7 @@ use crate::platform::signal::{self, Set};
 use crate::platform::switch;
 use crate::platform::tcb::Tcb;
 use crate::syscall::{self, Handover, RESUME, erase_first_stack};
-use crate::{spry, stderr, study, trace, visit};
+use crate::{spry, stderr, visit};
 
 pub struct Options {
     /// A connection to this domain's Spry.
@@ -28,8 +29,7 @@ pub struct Options {
     /// Where its socket is, if another Spry may take its place.
     pub state: Option<PathBuf>,
     pub trace: Option<File>,
-    pub always_track: bool,
-    pub detail: Detail,
+    pub settings: Settings,
 }
 
 /// Becomes the program. Returns only if it cannot be started.
@@ -42,23 +42,10 @@ pub fn run(program: Program, options: Options) -> Result<std::convert::Infallibl
     spry::take_up(options.spry)?;
     options.trace.map(|file| Own::Trace.set(file)).transpose()?;
     let (view, _) = spry::hello(Own::Lease)?;
-    let handover = Handover {
-        program,
-        view,
-        always_track: options.always_track,
-        detail: options.detail,
-        is_first: true,
-        own: Vec::new(),
-        descriptors: BTreeMap::new(),
-        root: Vec::new(),
-        directory: None,
-        mask: signal::block(Set::ALL),
-        ignored: Set::default(),
-        filters: Vec::new(),
-        limits,
-        secret_input: None,
-    };
-    if handover.view.cpu.is_some() {
+    let process = Inherited::first(view, options.settings, limits);
+    let handover =
+        Handover { is_first: true, ..Handover::new(program, process, signal::block(Set::ALL), Vec::new()) };
+    if handover.process.view.cpu.is_some() {
         return Handover::file().and_then(|file| handover.restart(&file)).context("cannot run spin again");
     }
     begin(handover)
@@ -76,56 +63,33 @@ pub fn resume(handover: RawFd) -> Result<std::convert::Infallible> {
 }
 
 fn begin(handover: Handover) -> Result<std::convert::Infallible> {
-    let Handover {
-        mut program,
-        is_first,
-        view,
-        always_track,
-        detail,
-        descriptors,
-        root,
-        directory,
-        mask,
-        ignored,
-        filters,
-        limits,
-        secret_input,
-        ..
-    } = handover;
+    let Handover { mut program, process, is_first, mask, filters, .. } = handover;
     std::panic::set_hook(Box::new(stderr::internal_error));
-    view.cpu.iter().for_each(|baseline| baseline.impose(&mut program.environment));
-    let mut process = Held::new(Process::new(view, always_track, crate::run::run, syscall::new_fast_path())?);
-    process.descriptors = descriptors;
-    process.root = root;
-    process.memory.limits = limits;
-    process.secret_input = secret_input;
-    process.study.detail = detail;
-    process.directory = directory;
+    process.view.cpu.iter().for_each(|baseline| baseline.impose(&mut program.environment));
+    let mut process = Held::new(Process::new(process, crate::run::run, syscall::new_fast_path())?);
     process.fit_fast_path_to_view();
-    process.handlers.inherit(ignored)?;
     let tcb = Tcb::new()?;
     switch::restart_on(tcb, move || {
         let mut task = Task::new(process, tcb, Cpu::new(), mask).unwrap_or_else(|errno| {
             stderr::fatal(&format!("cannot trap system calls ({errno}); Spin needs Linux 6.7 or later"))
         });
-        trace::program(&mut task, &program.name);
-        if is_first && task.process.study.is_on() {
-            trace::event(&task, "study", Default::default);
-        }
+        announce(&mut task, Event::Program { name: &program.name, is_first });
         if is_first {
             syscall::check_inherited_descriptors(&task);
         }
         // Loading touches the program's memory, which may fault.
         signal::block(!Set::FAULTS);
-        task.cpu = task.process.load(program).unwrap_or_else(|error| visit::abandon(&task, &error));
+        task.cpu = task.process.load(program).unwrap_or_else(|error| visit::abandon(&mut task, &error));
         let sp = task.sp();
-        for (name, value) in
-            task.process.label_environment(sp).unwrap_or_else(|errno| visit::abandon(&task, &errno.into()))
+        for (name, value) in task
+            .process
+            .label_environment(sp)
+            .unwrap_or_else(|errno| visit::abandon(&mut task, &errno.into()))
         {
-            study::on_read(&mut task, "execve", &name, &[value]);
+            announce(&mut task, Event::Read { call: "execve", path: &name, buffers: &[value] });
         }
         if is_first {
-            syscall::hand_over_stdin(&mut task).unwrap_or_else(|error| visit::abandon(&task, &error));
+            syscall::hand_over_stdin(&mut task).unwrap_or_else(|error| visit::abandon(&mut task, &error));
         }
         task.activity().filters = filters;
         // SAFETY: the program has not started, and all that this closure brought from that stack is used up.

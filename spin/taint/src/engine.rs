@@ -44,6 +44,8 @@ pub fn interrupt() {
 /// There is one in a process. Any thread may run it, given a handler that calls [`on_fault`](crate::on_fault).
 pub struct Engine {
     pub labels: Labels,
+    /// If it is `Some`, it gets the address and the disassembly of each new translation.
+    pub listings: Option<Vec<(u64, String)>>,
     stepper: Stepper,
     cache: Cache,
     idle: IdleHooks,
@@ -75,6 +77,7 @@ impl Engine {
         Ok(Self {
             stepper: Stepper::new()?,
             labels: Labels::new()?,
+            listings: None,
             cache: Cache::new()?,
             idle: IdleHooks::new()?,
             pass: Pass::None,
@@ -333,11 +336,13 @@ impl Engine {
         }
         let versions = self.cache.block(cpu.rip).map_or(0, |block| block.versions);
         let mut source = Source::new(code);
-        let mut trace = Trace::new(&self.labels);
+        let (mut trace, start) = (Trace::new(&self.labels), cpu.rip);
         let limit = LENGTHS.get(versions as usize).copied();
         let result = self.extend(&mut trace, limit.unwrap_or(1), cpu, &mut source);
         if limit.is_some() {
+            let entry = self.cache.hot.here();
             translate(&trace, &mut source, &mut self.cache);
+            self.listings.iter_mut().for_each(|new| new.push((start, self.cache.listing(entry))));
             self.budget = self.budget.saturating_sub(TRANSLATING * trace.len() as u32);
         }
         result

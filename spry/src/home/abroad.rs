@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::time::{Instant, sleep_until};
+use wire::local::request_error::Next;
 use wire::local::response::Kind as Response;
-use wire::local::setback::Next;
-use wire::local::{Empty, Move, Receipt, Setback};
+use wire::local::{Empty, Move, Receipt, RequestError};
 use wire::peer;
 use wire::peer::envelope::Kind;
 
@@ -40,8 +40,8 @@ pub struct Abroad {
 }
 
 /// Counts no failure. A request that has failed at a host goes through [`Abroad::fail`] instead.
-pub fn setback(next: Next, reason: String) -> Response {
-    Response::Setback(Setback { next: next.into(), reason })
+pub fn request_error(next: Next, reason: String) -> Response {
+    Response::RequestError(RequestError { next: next.into(), reason })
 }
 
 impl Abroad {
@@ -96,7 +96,7 @@ impl Abroad {
         self.refuse_if_stranded().map_or(Ok(()), Err)?;
         // What the call has reserved went with that link.
         if let Some(closed) = self.link.take_if(|link| link.is_closed()) {
-            return Err(setback(Next::Retry, closed.loss()));
+            return Err(request_error(Next::Retry, closed.loss()));
         }
         self.link(insist).await.map_err(|error| self.outage(&error))?;
         match &self.failed_planting {
@@ -207,7 +207,7 @@ impl Abroad {
     /// Counts a request that came to nothing, and gives the answer for the process.
     pub fn fail(&self, next: Next, reason: String) -> Response {
         self.host.counters.failures.record(&reason);
-        setback(next, reason)
+        request_error(next, reason)
     }
 
     pub fn outage(&self, error: &anyhow::Error) -> Response {
@@ -223,7 +223,7 @@ impl Abroad {
     /// Not a failure: peers drop twins that are idle. The process reports it if it keeps happening.
     fn no_twin(&self) -> Response {
         let peer = &self.host.name;
-        setback(Next::Retry, format!("{peer} keeps dropping this process's twin; see its Spry's log"))
+        request_error(Next::Retry, format!("{peer} keeps dropping this process's twin; see its Spry's log"))
     }
 
     /// The host has lost the snapshot that the process named.

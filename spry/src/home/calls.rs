@@ -11,12 +11,12 @@ use spry_common::Locked;
 use tokio::time::Instant;
 use wire::keys::{self, LONGEST_SIGNATURE, Sign, StandIn};
 use wire::local::Reply;
+use wire::local::request_error::Next;
 use wire::local::response::Kind as Response;
-use wire::local::setback::Next;
 use wire::peer::envelope::Kind;
 
 use super::Home;
-use super::abroad::setback;
+use super::abroad::request_error;
 use super::conversation::{Conversation, PeerError};
 use super::notices::clip;
 use crate::peers::Host;
@@ -88,7 +88,7 @@ pub async fn sign(hosts: &[Arc<Host>], request: Sign) -> Response {
             Err(error) => {
                 let reason = failure(&error).message;
                 host.counters.failures.record(&reason);
-                first_failure.get_or_insert(setback(Next::Fail, reason));
+                first_failure.get_or_insert(request_error(Next::Fail, reason));
             }
         }
     }

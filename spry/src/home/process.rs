@@ -13,8 +13,8 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use wire::keys;
 use wire::local::request::Kind as Request;
+use wire::local::request_error::Next;
 use wire::local::response::Kind as Response;
-use wire::local::setback::Next;
 use wire::local::{Empty, Forward, Holding, Move, Notice, Record, Reply, notice};
 use wire::peer::envelope::Kind;
 

@@ -13,8 +13,8 @@ use prost::Message;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use wire::frame;
 pub use wire::local::request::Kind as Ask;
+pub use wire::local::request_error::Next;
 pub use wire::local::response::Kind as Answer;
-pub use wire::local::setback::Next;
 use wire::local::{Call, Empty, Hello, Move, Plant, Reach, Receipt, Reply, Request, Response, call::Op};
 
 use crate::fixture::{PATIENCE, eventually};
@@ -92,7 +92,9 @@ impl Process {
     pub fn plant(&self) -> Answer {
         match self.ask(Ask::Reach(Reach { domain: "customer".into(), insist: false })) {
             DONE => {}
-            Answer::Setback(setback) if setback.next() == Next::Retry => return self.plant(),
+            Answer::RequestError(request_error) if request_error.next() == Next::Retry => {
+                return self.plant();
+            }
             other => return other,
         }
         // SAFETY: the child takes no lock but the allocator's, which the C library resets, and never returns.
@@ -235,6 +237,6 @@ pub fn assert_fails(answer: Answer, words: &str) {
 
 #[track_caller]
 pub fn assert_setback(answer: Answer, next: Next, words: &str) {
-    let is_it = matches!(&answer, Answer::Setback(it) if it.next() == next && it.reason.contains(words));
+    let is_it = matches!(&answer, Answer::RequestError(it) if it.next() == next && it.reason.contains(words));
     assert!(is_it, "{answer:?}");
 }

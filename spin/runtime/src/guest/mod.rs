@@ -2,11 +2,15 @@
 //!
 //! Nothing here moves the process, traces or makes a call for the program. The parts above do that, on a [`Task`].
 
+pub mod action;
+pub mod files;
+pub mod lifecycle;
 pub mod migration;
 pub mod policy_version;
 pub mod process;
 pub mod seccomp;
 pub mod secret_input;
+pub mod settings;
 pub mod signals;
 pub mod sites;
 pub mod stand_ins;
@@ -16,5 +20,6 @@ pub mod task;
 pub mod tracer;
 pub mod warnings;
 
+pub use self::action::{Action, Step};
 pub use self::process::Process;
 pub use self::task::Task;

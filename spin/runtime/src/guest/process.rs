@@ -2,19 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result};
-use libc::*;
 use policy::View;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use taint::{Cpu, Label, Run};
-use wire::delta::Descriptor;
 
-use super::migration::Migration;
+use super::files::Files;
+use super::lifecycle::Inherited;
+use super::migration::{Migration, Role};
 use super::policy_version::PolicyVersion;
 use super::seccomp::Filter;
-use super::secret_input::SecretInput;
+use super::settings::Settings;
 use super::signals::Handlers;
 use super::sites::Sites;
 use super::stand_ins::StandIns;
@@ -34,7 +34,7 @@ pub struct Process {
     pub run: fn(&mut Task) -> !,
     pub view: View,
     pub policy_version: PolicyVersion,
-    pub always_track: bool,
+    pub settings: Settings,
     /// As at home, wherever the process is.
     pub pid: i32,
     pub memory: Memory,
@@ -49,20 +49,9 @@ pub struct Process {
     pub warnings: Warnings,
     pub handlers: Handlers,
     pub migration: Migration,
-    /// The program's descriptors whose files are open in a Spry. At home each has a placeholder.
-    pub descriptors: BTreeMap<RawFd, Descriptor>,
-    /// What the program last asked of each epoll for each descriptor, by descriptor and then epoll.
-    pub interests: BTreeMap<(RawFd, RawFd), Interest>,
-    /// The working directory as rules name it, if a Spry has it.
-    pub directory: Option<Vec<u8>>,
-    /// What `/proc/self/exe` would be.
-    pub executable: Vec<u8>,
-    /// Where `chroot` has put the root, in the names that rules use. Empty if it has not moved.
-    pub root: Vec<u8>,
-    pub secret_input: Option<SecretInput>,
+    pub files: Files,
     pub threads: BTreeMap<i32, Activity>,
     pub vfork_window: Option<Window>,
-    pub tracked_stretches: u64,
     /// Core dumps and huge pages have been turned off.
     pub is_private: bool,
 }
@@ -86,18 +75,21 @@ impl Activity {
 
 impl Process {
     pub fn new(
-        view: View,
-        always_track: bool,
+        Inherited { view, settings, files, ignored, limits }: Inherited,
         run: fn(&mut Task) -> !,
         fast_path: fastpath::FastPath,
     ) -> Result<Process> {
         watch::forbid_merging();
         let (secrets, mut memory) = (Secrets::new(&view), Memory::new()?);
         secrets.configure(&view, &mut memory.engine);
+        memory.limits = limits;
+        memory.engine.listings = settings.listed.as_ref().map(|_| Vec::new());
+        settings.without.iter().for_each(|trick| trick.turn_off());
+        let mut handlers = Handlers::default();
+        handlers.inherit(ignored)?;
         Ok(Process {
             run,
             policy_version: PolicyVersion::default(),
-            always_track,
             pid: sys::pid(),
             memory,
             secrets,
@@ -106,22 +98,17 @@ impl Process {
             stand_ins: StandIns::default(),
             stubs: Stubs::default(),
             fast_path,
-            study: Study::default(),
+            study: Study { detail: settings.detail, ..Study::default() },
             tracer: Tracer::default(),
             warnings: Warnings::default(),
-            handlers: Handlers::default(),
-            migration: Migration::default(),
-            descriptors: BTreeMap::new(),
-            interests: BTreeMap::new(),
-            directory: None,
-            executable: Vec::new(),
-            root: Vec::new(),
-            secret_input: None,
+            handlers,
+            migration: Migration::at_home(),
+            files,
             threads: BTreeMap::new(),
             vfork_window: None,
-            tracked_stretches: 0,
             is_private: false,
             view,
+            settings,
         })
     }
 
@@ -140,7 +127,7 @@ impl Process {
         let name = String::from_utf8_lossy(&program.name).into_owned();
         let loaded = loader::load(&mut self.memory, program, &self.view)
             .with_context(|| format!("cannot load {name}"))?;
-        self.executable = descriptors::path_of(loaded.code[0].file.as_fd())?;
+        self.files.executable = descriptors::path_of(loaded.code[0].file.as_fd())?;
         for code in &loaded.code {
             self.note_code(code.file.as_fd(), code.range.clone(), code.offset);
         }
@@ -161,11 +148,14 @@ impl Process {
     }
 
     pub fn is_abroad(&self) -> bool {
-        self.memory.is_twin
+        matches!(self.migration.role, Role::Twin(_))
     }
 
     pub fn is_threaded(&self) -> bool {
-        if self.is_abroad() { self.migration.threads_at_home } else { self.threads.len() > 1 }
+        match &self.migration.role {
+            Role::Home(_) => self.threads.len() > 1,
+            Role::Twin(twin) => twin.home_has_threads,
+        }
     }
 
     /// The buffers that the kernel may be filling, for threads that wait in a system call.
@@ -209,9 +199,6 @@ impl Process {
             .any(|thread| thread.tracking || guarded(&thread.reads) || guarded(&thread.writes))
     }
 }
-
-/// An `epoll_ctl` that is to hold for a placeholder too, should one take the socket's place.
-pub type Interest = [u8; size_of::<epoll_event>()];
 
 /// In a `vfork` child: part of the parent's stack, as it was.
 pub struct Window {

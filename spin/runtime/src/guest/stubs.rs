@@ -19,6 +19,7 @@ use crate::memory::Memory;
 use crate::memory::mappings::{Kind, Mapping, Watch};
 use crate::platform::stub::{self, STUB_SIZE};
 use crate::platform::sys::{Errno, Sys, extent, overlap, page_of, page_up};
+use crate::platform::tricks::Trick;
 
 /// Patching costs about as much as this many signals.
 const BUSY: u32 = 16;
@@ -55,7 +56,7 @@ impl Stubs {
     pub fn count(&mut self, syscall: u64, number: u64, memory: &mut Memory) {
         let traps = self.traps.entry(syscall).or_default();
         *traps = traps.saturating_add(1);
-        if *traps == BUSY && !memory.is_twin {
+        if *traps == BUSY && Trick::Stubs.is_on() {
             // If it cannot be patched, it goes on trapping.
             let _ = self.patch(syscall, number, memory);
         }

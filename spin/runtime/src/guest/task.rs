@@ -4,7 +4,7 @@ use libc::{SA_RESTART, SYS_get_robust_list};
 use taint::Cpu;
 use taint::layout::{PROGRAM_END, REGISTERS};
 use taint::regs::{self, R8, R9, RAX, RCX, RDI, RDX, RSI, RSP};
-use wire::delta::{OpenCall, Report, Stall, StudiedCall};
+use wire::delta::{OpenCall, StudiedCall};
 
 use super::process::{Activity, Process};
 use super::signals::Signals;
@@ -39,10 +39,6 @@ pub struct Task {
     pub parking: Option<u64>,
     /// A page of the program's that holds the reply to a call visit, while the library decodes it.
     pub reply_page: Option<u64>,
-    /// The system call at the instruction pointer is unfinished.
-    pub stall: Option<Stall>,
-    /// A twin's report, and that twin's domain. The run loop acts on it before any thread runs again.
-    pub report: Option<(String, Report)>,
     pub linger: Linger,
     pub was_tracked: bool,
 }
@@ -94,8 +90,6 @@ impl Task {
             clear_tid: 0,
             parking: None,
             reply_page: None,
-            stall: None,
-            report: None,
             linger: Linger { remaining: 0, stay: Linger::SHORTEST },
             was_tracked: false,
         })
@@ -116,7 +110,7 @@ impl Task {
     }
 
     pub fn needs_tracking(&self) -> bool {
-        self.process.always_track
+        self.process.settings.always_track
             || self.is_studying()
             || self.linger.remaining > 0
             || !self.calls.is_empty()
@@ -202,12 +196,5 @@ impl Task {
     /// Whether any open call has a rule that passes a test.
     pub fn is_inside(&self, test: impl Fn(&Rule) -> bool) -> bool {
         self.open_sites().any(|site| site.rules.iter().any(&test))
-    }
-
-    /// After a move: the calls that came along return here now.
-    pub fn hook_returns(&mut self) {
-        self.calls.iter().for_each(|call| self.process.memory.hook(call.return_address));
-        self.studied.iter().for_each(|call| self.process.memory.hook(call.return_address));
-        self.hook_allocators(self.is_isolating());
     }
 }

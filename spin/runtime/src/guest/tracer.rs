@@ -64,6 +64,7 @@ pub struct Tracer {
     pub census: Census,
     pub moving: Moving,
     pub stretches: Stretches,
+    pub tracked_stretches: u64,
 }
 
 /// What is known of the move in hand. Times are in nanoseconds.

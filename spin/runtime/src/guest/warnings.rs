@@ -62,7 +62,7 @@ impl Process {
         if !is_key {
             return;
         }
-        let named = self.descriptors.get(&fd).map(|descriptor| descriptor.path.clone());
+        let named = self.files.descriptors.get(&fd).map(|descriptor| descriptor.path.clone());
         let path = named.or_else(|| descriptors::path_of(descriptors::program(fd)).ok()).unwrap_or_default();
         let is_fallback =
             self.view.rules.iter().flat_map(|rule| &rule.fallback).any(|it| it.as_bytes() == path);

@@ -63,7 +63,7 @@ impl Memory {
                     self.mappings.update(&range, |mapping| mapping.birth = new.birth);
                 }
                 (_, Some(new)) => {
-                    let placeholder = new.kind == Kind::Shared && self.is_twin;
+                    let placeholder = new.kind == Kind::Shared && self.lacks_shared;
                     ensure!(new.kind == Kind::Anonymous || placeholder, "only home can map a file");
                     map_fixed(
                         &range,
@@ -91,9 +91,9 @@ impl Memory {
         Ok(())
     }
 
-    /// In the clone that will be a twin: shared memory stays at home.
+    /// In the clone that will be a twin: shared memory stays at home, and so does what `/proc` shows.
     pub fn drop_shared(&mut self) -> Sys<()> {
-        self.is_twin = true;
+        (self.lacks_shared, self.title) = (true, None);
         let mut shared = self.mappings.iter().filter(|(_, mapping)| mapping.kind == Kind::Shared);
         shared.try_for_each(|(range, _)| map_fixed(&range, libc::PROT_NONE, FRESH, -1, 0))
     }

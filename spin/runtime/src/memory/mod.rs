@@ -45,8 +45,8 @@ pub struct Memory {
     title: Option<Title>,
     /// What has changed and when, from the first move on.
     pub pages: Option<Pages>,
-    /// In a twin, a shared mapping is an inaccessible placeholder.
-    pub is_twin: bool,
+    /// Shared mappings have been replaced by inaccessible placeholders.
+    lacks_shared: bool,
     locked: RefCell<BTreeSet<u64>>,
     /// Has the number of every locked page.
     pub maybe_locked: fastpath::Pages,
@@ -66,7 +66,7 @@ impl Memory {
             first_stack: 0..0,
             title: None,
             pages: None,
-            is_twin: false,
+            lacks_shared: false,
             locked: RefCell::default(),
             maybe_locked: fastpath::Pages::default(),
             all_locked: true.into(),

@@ -20,6 +20,7 @@ use super::mappings::{Kind, Watch};
 use super::watch;
 use crate::platform::descriptors::Own;
 use crate::platform::sys::{self, Sys, extent, overlap, subtract};
+use crate::platform::tricks::Trick;
 
 const CACHED_PAGES: usize = 2048;
 /// After this many moves, written pages are protected again, and pages without labels are retired.
@@ -28,8 +29,6 @@ const RENEW_EVERY: u32 = 512;
 const SETTLED: u32 = 32;
 /// Written pages are also protected as soon as there are this many.
 const MOST_UNPROTECTED: u64 = 384;
-/// In nanoseconds. A debugger's write is not a fault of the process's, so home scans in each period that it moves in.
-const SCAN_PERIOD: u64 = 50_000_000;
 
 /// A page that is in neither map is as it was when watching began.
 #[derive(Default)]
@@ -43,6 +42,7 @@ pub struct Pages {
     first_pages: Vec<Range<u64>>,
     first_births: u64,
     departures: u32,
+    scan_period: Option<u64>,
     /// The pages that are not protected, and when that was so, in faults, changes to mappings and periods.
     unprotected: Vec<Range<u64>>,
     scanned_at: Option<[u64; 3]>,
@@ -90,8 +90,9 @@ impl Pages {
 }
 
 impl Memory {
-    /// Starts recording writes. `Own::Pagemap` must be this process's.
-    pub fn watch_writes(&mut self) -> Result<()> {
+    /// Starts recording writes. `Own::Pagemap` must be this process's. A debugger's write is no fault of the
+    /// process's, so it is found only by a scan, of which there is one in each `scan_period` nanoseconds with a move.
+    pub fn watch_writes(&mut self, scan_period: Option<u64>) -> Result<()> {
         let start = |memory: &mut Memory| {
             watch::open()?;
             memory.watch_new_mappings()?;
@@ -100,7 +101,7 @@ impl Memory {
         let scan = start(self)
             .context("cannot watch for written pages; Spin needs userfaultfd and Linux 6.7 or later")?;
         let (first_pages, first_births) = (scan.written, self.mappings.births);
-        self.pages = Some(Pages { first_pages, first_births, ..Pages::default() });
+        self.pages = Some(Pages { first_pages, first_births, scan_period, ..Pages::default() });
         Ok(())
     }
 
@@ -146,7 +147,7 @@ impl Memory {
     /// Before a move, while the labels are in place: now and then drops what only earlier work needed.
     pub fn tidy(&mut self) {
         let Some(pages) = &self.pages else { return };
-        if pages.departures == SETTLED {
+        if pages.departures == SETTLED && Trick::Retranslation.is_on() {
             self.engine.forget_translations();
         }
         if pages.is_due_for_renewal() {
@@ -191,8 +192,11 @@ impl Memory {
 
     /// The pages that may have been written since the last call.
     fn written(&self, pages: &mut Pages) -> Sys<Vec<Range<u64>>> {
-        let period = if self.is_twin { 0 } else { sys::now(libc::CLOCK_MONOTONIC_COARSE) / SCAN_PERIOD };
-        let now = watch::faults().ok().map(|faults| [faults, self.mappings.version, period]);
+        let period = pages.scan_period.map_or(0, |period| sys::now(libc::CLOCK_MONOTONIC_COARSE) / period);
+        let now = watch::faults()
+            .ok()
+            .filter(|_| Trick::ScanSkipping.is_on())
+            .map(|faults| [faults, self.mappings.version, period]);
         if std::mem::replace(&mut pages.scanned_at, now) != now || now.is_none() {
             pages.unprotected = self.scan(pages, false)?;
         }

@@ -47,8 +47,7 @@ impl Memory {
         let is_near = |title: &mut Title| {
             overlap(&(page_of(title.strings.start)..page_up(title.strings.end)), places).is_some()
         };
-        // A twin shows no strings.
-        let Some(title) = self.title.take_if(is_near).filter(|_| !self.is_twin) else { return };
+        let Some(title) = self.title.take_if(is_near) else { return };
         let mut copy = vec![0; (title.strings.end - title.strings.start) as usize];
         // If the program has unmapped the strings, zeroes are shown.
         let _ = self.peek(title.strings.start, &mut copy);

@@ -83,6 +83,7 @@ unsafe impl GlobalAlloc for Erasing {
         let (class, layout) = widen(layout);
         if let (Some(class), Ok(mut spares)) = (class, SPARES.try_lock())
             && let (first, count) = spares[class]
+            && super::tricks::Trick::FreeLists.is_on()
             && count * layout.size() < MOST_BYTES_KEPT
         {
             // SAFETY: it is aligned, and has room for an address.

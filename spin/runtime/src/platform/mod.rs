@@ -10,3 +10,4 @@ pub mod stub;
 pub mod switch;
 pub mod sys;
 pub mod tcb;
+pub mod tricks;

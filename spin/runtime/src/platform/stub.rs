@@ -80,7 +80,7 @@ pub fn stub(stub: u64, load: &[u8], syscall: u64) -> Vec<u8> {
         &[0x48, 0x0f, 0xc9, 0x0f, 0xb7, 0xc9],                      // bswap rcx; movzx ecx, cx
         &[0xe3, 20],                                                // jrcxz TRAP, if GS is below PROGRAM_END
         &[0x48, 0x8d, 0x0d], &after.to_le_bytes(),                  // lea rcx, [after the syscall]
-        &[0x49, 0xbb], &entry.to_le_bytes(), &[0x41, 0xff, 0xe3],   // mov r11, spin_shortcut; jmp r11
+        &[0x49, 0xbb], &entry.to_le_bytes(), &[0x41, 0xff, 0xe3],   // mov r11, spin_stub_entry; jmp r11
         &[0xe9], &back.to_le_bytes(),                               // TRAP: jmp syscall
     ];
     code.concat()

@@ -8,7 +8,7 @@ use crate::platform::signal::Info;
 use crate::platform::sys::page_up;
 
 /// The label for a fault's address: that of the registers that the faulting instruction uses.
-pub(super) fn address_label(task: &Task, info: &Info) -> Label {
+pub fn address_label(task: &Task, info: &Info) -> Label {
     let (memory, rip) = (&task.process.memory, task.cpu.rip);
     let labels = memory.labels();
     if !info.is_fault() || info.address == rip {

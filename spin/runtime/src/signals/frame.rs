@@ -9,12 +9,12 @@ use taint::regs::{self, RAX, RDI, RDX, RSI, RSP};
 use taint::{Cpu, Label, Xsave};
 
 use super::cause;
-use crate::guest::Task;
+use crate::guest::action::stop;
 use crate::guest::signals::{AltStack, SS_AUTODISARM};
+use crate::guest::{Step, Task};
 use crate::platform::signal::{Action, Info, Set};
 use crate::platform::switch::{CONTEXT_ORDER, make_restorable};
 use crate::platform::sys::{Errno, Sys, extent};
-use crate::visit;
 
 const RED_ZONE: u64 = 128;
 const UC_FLAGS: u64 = 7;
@@ -57,8 +57,8 @@ fn saved_places(frame: u64, xsave: u64) -> impl Iterator<Item = (Range<u64>, u64
         .chain(extended.filter(move |_| xsave != 0))
 }
 
-/// Saves the registers on the program's stack, and enters a handler.
-pub(super) fn push_frame(task: &mut Task, info: &Info, action: &Action, return_mask: Set) -> Sys<()> {
+/// Saves the registers on the program's stack, and enters a handler. The error is for a stack that is unusable.
+pub(super) fn push_frame(task: &mut Task, info: &Info, action: &Action, return_mask: Set) -> Sys<Step> {
     // A saved image keeps old values in the parts that are not in use, and those have no labels.
     let (flat, mut tidy) = (task.cpu.flatten(), Cpu::new());
     tidy.unflatten(&flat);
@@ -93,7 +93,7 @@ pub(super) fn push_frame(task: &mut Task, info: &Info, action: &Action, return_m
     let labelled = !task.process.memory.labels().registers_clean();
     if labelled {
         if task.process.memory.is_shared(&(at..top.max(at))) {
-            visit::stop(task, "a signal frame would put labelled registers in shared memory");
+            return Ok(stop("a signal frame would put labelled registers in shared memory"));
         }
         task.process.memory.exclude_native_threads();
     }
@@ -115,7 +115,7 @@ pub(super) fn push_frame(task: &mut Task, info: &Info, action: &Action, return_m
     task.cpu.rip = action.handler;
     task.cpu.rflags &= !DIRECTION_FLAG;
     reset_extended_registers(task);
-    Ok(())
+    Ok(Ok(()))
 }
 
 fn label_frame(task: &mut Task, at: u64, xsave: u64, info: &Info) {
@@ -143,7 +143,7 @@ fn reset_extended_registers(task: &mut Task) {
 }
 
 /// `rt_sigreturn`.
-pub fn pop_frame(task: &mut Task) -> Sys<()> {
+pub fn pop_frame(task: &mut Task) -> Sys<Step> {
     let at = task.sp().wrapping_sub(8);
     let frame: Frame = task.process.memory.load(at)?;
     let field = |offset: usize, size: usize| extent(at + offset as u64, size as u64);
@@ -155,7 +155,7 @@ pub fn pop_frame(task: &mut Task) -> Sys<()> {
         field(offset_of!(Frame, mask), 8),
     ];
     if !control.into_iter().all(|places| task.process.memory.labels().union(places).is_public()) {
-        visit::stop(task, "a signal handler returns to a context whose address, stack or mask is labelled");
+        return Ok(stop("a signal handler returns to a context whose address, stack or mask is labelled"));
     }
     reset_extended_registers(task);
     if frame.xsave != 0 {
@@ -170,7 +170,7 @@ pub fn pop_frame(task: &mut Task) -> Sys<()> {
     restore_labels(task, at, frame.xsave);
     task.signals.set_mask(Set(frame.mask));
     let _ = task.signals.stack.replace(frame.stack, task.cpu.gpr[RSP]);
-    Ok(())
+    Ok(Ok(()))
 }
 
 fn restore_labels(task: &mut Task, at: u64, xsave: u64) {

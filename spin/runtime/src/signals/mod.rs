@@ -9,28 +9,28 @@ mod frame;
 mod requests;
 
 use libc::{SA_NODEFER, SA_RESETHAND, SIGSEGV};
-use wire::delta::Fault;
 
+pub use self::cause::address_label;
 pub use self::frame::pop_frame;
 pub use self::requests::{
     may_change_mask, sigaction, sigaltstack, sigpending, sigprocmask, take_awaited, waiting_mask,
 };
-use crate::guest::Task;
 use crate::guest::signals::RECALL;
+use crate::guest::{self, Step, Task};
 use crate::platform::signal::{self, Action, Info, Set};
-use crate::platform::sys::extent;
 use crate::visit;
 
-/// Deals with whatever signals have come. Runs between any two stretches of the program.
-pub fn deliver_pending(task: &mut Task) {
-    while task.tcb.take_attention() | std::mem::take(&mut task.signals.stale) {
-        if task.process.is_abroad() {
-            heed_recall(task);
-            continue;
-        }
+/// Whether a signal may have come, or the mask may have changed, since the last look.
+fn needs_look(task: &mut Task) -> bool {
+    task.tcb.take_attention() | std::mem::take(&mut task.signals.stale)
+}
+
+/// At home: deals with whatever signals have come.
+pub fn deliver_pending(task: &mut Task) -> Step {
+    while needs_look(task) {
         for signal in task.tcb.caught().iter() {
             if !task.signals.mask.contains(signal) {
-                deliver(task, task.tcb.take_caught(signal));
+                deliver(task, task.tcb.take_caught(signal))?;
             }
         }
         if let Some(mask) = task.signals.interrupted_mask.take() {
@@ -41,6 +41,7 @@ pub fn deliver_pending(task: &mut Task) {
         // Blocked since it was caught: the kernel must have it, for `sigwait` and `signalfd`.
         return_to_kernel(task, task.signals.mask & !Set::RESERVED);
     }
+    Ok(())
 }
 
 pub fn return_to_kernel(task: &mut Task, signals: Set) {
@@ -53,62 +54,58 @@ pub fn take_all_caught(task: &mut Task) -> Vec<Info> {
     task.tcb.caught().iter().map(|signal| task.tcb.take_caught(signal)).collect()
 }
 
-fn heed_recall(task: &mut Task) {
-    signal::block(!(Set::RESERVED | Set::of(RECALL)));
-    // The call that the process came for never blocks here, and a signal must find it begun.
-    let is_free = !task.is_scrubbing() && task.process.migration.resolution.is_none();
-    if task.tcb.caught().contains(RECALL) && is_free || task.process.migration.report.sent != 0 {
-        visit::go_home(task, "recall".to_owned());
+/// In a twin, whose only signal says that home wants the process back.
+pub fn heed_recall(task: &mut Task) -> Step {
+    while needs_look(task) {
+        signal::block(!(Set::RESERVED | Set::of(RECALL)));
+        // The call that the process came for never blocks here, and a signal must find it begun.
+        let is_free = !task.is_scrubbing() && task.process.migration.resolution.is_none();
+        let has_signal = task.process.migration.twin().is_some_and(|twin| twin.report.sent != 0);
+        if task.tcb.caught().contains(RECALL) && is_free || has_signal {
+            return Err(guest::Action::GoHome("recall".to_owned()));
+        }
     }
+    Ok(())
 }
 
-/// The program's own instruction faulted.
-pub fn fault(task: &mut Task, info: Info) {
-    let memory = &task.process.memory;
-    if task.process.is_abroad() {
-        if info.signal == SIGSEGV && memory.is_shared(&extent(info.address, 1)) {
-            let cause = task.process.migration.need_shared_memory();
-            return visit::go_home(task, cause);
-        }
-        let address = if cause::address_label(task, &info).is_public() { info.address } else { 0 };
-        task.process.migration.report.fault = Some(Fault { signal: info.signal, code: info.code, address });
-        return visit::go_home(task, "fault".to_owned());
-    }
+/// At home: the program's own instruction has faulted.
+pub fn deliver_fault(task: &mut Task, info: Info) -> Step {
     if task.signals.mask.contains(info.signal)
         || task.process.handlers.get(info.signal).handler <= Action::IGNORE
     {
         visit::die(task, info.signal);
     }
-    deliver(task, info);
+    deliver(task, info)
 }
 
 /// Sends the thread a signal, as the kernel does along with an error.
 pub fn send_at_home(task: &mut Task, signal: i32) {
-    if task.process.is_abroad() {
-        task.process.migration.report.sent = signal;
+    if let Some(twin) = task.process.migration.twin() {
+        twin.report.sent = signal;
         task.signals.stale = true;
     } else {
         signal::queue(task.tid, &Info::new(signal, libc::SI_USER, 0));
     }
 }
 
-fn deliver(task: &mut Task, info: Info) {
+fn deliver(task: &mut Task, info: Info) -> Step {
     let action = task.process.handlers.get(info.signal);
-    match action.handler {
-        Action::IGNORE => return,
-        Action::DEFAULT => return signal::take_default_action(info.signal),
-        _ => {}
+    if action.handler <= Action::IGNORE {
+        if action.handler == Action::DEFAULT {
+            signal::take_default_action(info.signal);
+        }
+        return Ok(());
     }
     let return_mask = task.signals.interrupted_mask.take().unwrap_or(task.signals.mask);
-    if frame::push_frame(task, &info, &action, return_mask).is_err() {
-        return match info.signal {
-            SIGSEGV => visit::die(task, SIGSEGV),
-            _ => fault(task, Info::new(SIGSEGV, libc::SI_KERNEL, 0)),
-        };
+    match frame::push_frame(task, &info, &action, return_mask) {
+        Ok(step) => step?,
+        Err(_) if info.signal == SIGSEGV => visit::die(task, SIGSEGV),
+        Err(_) => return deliver_fault(task, Info::new(SIGSEGV, libc::SI_KERNEL, 0)),
     }
     let itself = if action.has(SA_NODEFER) { Set::default() } else { Set::of(info.signal) };
     task.signals.set_mask(task.signals.mask | Set(action.mask) | itself);
     if action.has(SA_RESETHAND) {
         let _ = task.process.handlers.set(info.signal, Action { handler: Action::DEFAULT, ..action });
     }
+    Ok(())
 }

@@ -34,7 +34,7 @@ pub fn sigprocmask(task: &mut Task, [how, new, old, size, ..]: [u64; 6]) -> Sys 
     task.process.memory.store_optional(old, before.0).map(|()| 0)
 }
 
-/// Whether no signal has come that the mask lets in. If so, none will until `attend` has run.
+/// Whether no signal has come that the mask lets in. If so, none will until `deliver_pending` has run.
 ///
 /// One that has come is this thread's to handle, so it must be delivered before the mask changes.
 pub fn may_change_mask(task: &mut Task) -> bool {

@@ -13,9 +13,9 @@ use rustix::fs::{Mode, OFlags, Stat, fstat};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
 use wire::frame;
-use wire::local::{Hello, Request, Response, setback::Next};
+use wire::local::{Hello, Request, Response, request_error::Next};
 
-use super::{Answer, Ask, Setback, unexpected};
+use super::{Answer, Ask, RequestError, unexpected};
 use crate::platform::descriptors::{self, Own};
 use crate::platform::signal::{self, Set};
 use crate::platform::sys::{self, syscall};
@@ -39,7 +39,7 @@ fn socket() -> Own {
 /// Whatever was under way, no answer to it may be taken for another's.
 pub fn hang_up() -> anyhow::Error {
     let _ = rustix::net::shutdown(socket(), Shutdown::Both);
-    Setback {
+    RequestError {
         next: Next::Retry,
         reason: "lost the connection to Spry; see its log, and start it again".into(),
     }
@@ -86,19 +86,19 @@ fn send(kind: Ask, fd: Option<BorrowedFd>, reconnect: impl FnOnce() -> Result<bo
     if frame::send(socket().as_fd(), &request, fd).is_err() {
         let lost = hang_up();
         if !reconnect()? {
-            bail!(Setback { next: Next::Fail, reason: lost.to_string() });
+            bail!(RequestError { next: Next::Fail, reason: lost.to_string() });
         }
         frame::send(socket().as_fd(), &request, fd).map_err(|_| hang_up())?;
     }
     Ok(())
 }
 
-/// Spry's next message, however long it takes. A failure or a setback is the error.
+/// Spry's next message, however long it takes. A failure or a `RequestError` is the error.
 pub fn listen() -> Result<(Answer, Option<OwnedFd>)> {
     let (response, fd): (Response, _) = frame::receive(socket().as_fd()).map_err(|_| hang_up())?;
     match response.kind {
         Some(Answer::Failure(failure)) => bail!(failure.message),
-        Some(Answer::Setback(setback)) => bail!(Setback { next: setback.next(), reason: setback.reason }),
+        Some(Answer::RequestError(it)) => bail!(RequestError { next: it.next(), reason: it.reason }),
         Some(answer) => Ok((answer, fd)),
         None => Err(unexpected()),
     }
@@ -162,7 +162,9 @@ fn reconnect(patience: Duration) -> Result<bool> {
             MISSED.store(false, Relaxed);
             Ok(take_up(connection).is_ok())
         }
-        Some((Answer::Failure(failure), _)) => bail!(Setback { next: Next::Fail, reason: failure.message }),
+        Some((Answer::Failure(failure), _)) => {
+            bail!(RequestError { next: Next::Fail, reason: failure.message })
+        }
         _ => Ok(false),
     }
 }

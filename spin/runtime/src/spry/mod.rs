@@ -10,7 +10,7 @@ use policy::View;
 pub use wire::local::notice::Kind as Incident;
 pub use wire::local::request::Kind as Ask;
 pub use wire::local::response::Kind as Answer;
-use wire::local::{Empty, Hello, Notice, Parcel, Reach, Reply, setback::Next};
+use wire::local::{Empty, Hello, Notice, Parcel, Reach, Reply, request_error::Next};
 
 use self::connection::{ask, ask_if_up, hang_up, listen};
 pub use self::connection::{await_answer, await_visit, take_up, tell, tell_if_up};
@@ -20,7 +20,7 @@ use crate::platform::sys::{Errno, Sys};
 /// A request that came to nothing because of a peer, or because Spry has gone. The process may outlive it.
 #[derive(Debug, thiserror::Error)]
 #[error("{reason}")]
-pub struct Setback {
+pub struct RequestError {
     pub next: Next,
     pub reason: String,
 }
@@ -112,7 +112,7 @@ pub fn fork() -> Result<Option<OwnedFd>> {
         Ok((_, connection)) => {
             connection.context("no descriptor is free for a child's connection to Spry").map(Some)
         }
-        Err(error) if error.is::<Setback>() => {
+        Err(error) if error.is::<RequestError>() => {
             hang_up();
             Own::Lease.reassign(Own::SharedLease);
             Ok(None)

@@ -185,10 +185,10 @@ fn note(task: &mut Task, event: &str, mut fields: Value, with_stack: bool) {
     fields["domain"] = json!(task.process.view.domain);
     let stack = if with_stack { trace::backtrace(task) } else { Vec::new() };
     let note = Note { event: event.to_owned(), fields: fields.to_string(), stack };
-    if !task.process.is_abroad() {
-        trace_note(task, &note);
-    } else if task.process.migration.report.notes.len() < MOST_NOTES {
-        task.process.migration.report.notes.push(note);
+    match task.process.migration.twin() {
+        None => trace_note(task, &note),
+        Some(twin) if twin.report.notes.len() < MOST_NOTES => twin.report.notes.push(note),
+        Some(_) => {}
     }
 }
 

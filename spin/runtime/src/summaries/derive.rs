@@ -8,10 +8,11 @@ use std::collections::BTreeSet;
 use taint::{Label, Run};
 use wire::delta::{Extent, OpenCall};
 
-use super::operands::{Arguments, Needs, Operands};
+use super::operands::{Arguments, Operands};
 use super::{extents, range};
-use crate::guest::Task;
+use crate::guest::action::stop;
 use crate::guest::sites::Rule;
+use crate::guest::{Step, Task};
 use crate::platform::sys::subtract;
 use crate::{secrets, visit};
 
@@ -20,7 +21,7 @@ pub(super) fn derivation(
     task: &mut Task,
     rules: &[&Rule],
     arguments: Arguments,
-) -> Result<(Vec<String>, Vec<Extent>), Needs> {
+) -> Step<(Vec<String>, Vec<Extent>)> {
     let (memory, known) = (&task.process.memory, &task.process.secrets);
     let mut operands = Operands::for_input(memory, arguments);
     let (mut sources, mut outputs, mut is_known) = (BTreeSet::new(), Vec::new(), true);
@@ -40,22 +41,19 @@ pub(super) fn derivation(
         }
     }
     if !operands.needs.is_empty() {
-        return Err(operands.needs);
+        return visit::go_to_bytes(task, &operands.needs);
     }
     if !is_known {
-        visit::stop(
-            task,
-            "a summary's `derives` names memory that is unmapped, shared or at a secret address",
-        );
+        return stop("a summary's `derives` names memory that is unmapped, shared or at a secret address");
     }
     Ok((Vec::from_iter(sources), extents(outputs)))
 }
 
 /// On return: adds those secrets to the outputs' labels.
-pub(super) fn label_derived(task: &mut Task, call: &OpenCall) {
+pub(super) fn label_derived(task: &mut Task, call: &OpenCall) -> Step {
     let Some(label) = task.process.secrets.label(&call.sources) else {
         let secrets = secrets::describe(&task.process.view, &call.sources);
-        visit::stop(task, &format!("a function that copies {secrets} by branching moved before it returned"));
+        return stop(format!("a function that copies {secrets} by branching moved before it returned"));
     };
     for output in call.derived.iter().map(range) {
         let runs = task.process.memory.labels().runs(output.clone());
@@ -65,4 +63,5 @@ pub(super) fn label_derived(task: &mut Task, call: &OpenCall) {
             task.process.label(run.places(), Label(run.label.0 | label.0));
         }
     }
+    Ok(())
 }

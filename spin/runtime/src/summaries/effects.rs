@@ -12,9 +12,9 @@ use wire::local::Release;
 
 use super::operands::{Arguments, Needs, Operands};
 use super::{applicable, arguments, derive, has_stale, note_written, range};
-use crate::guest::Task;
 use crate::guest::sites::Rule;
 use crate::guest::task::ARGUMENTS;
+use crate::guest::{Step, Task};
 use crate::platform::sys::{Sys, extent, subtract};
 use crate::visit;
 
@@ -34,15 +34,15 @@ struct Plan {
 }
 
 /// Applies a call's summaries as it returns: all of them, or none if that needs foreign bytes.
-pub(super) fn finish(task: &mut Task, call: &OpenCall) -> Result<(), Needs> {
+pub(super) fn finish(task: &mut Task, call: &OpenCall) -> Step {
     let Some(site) = task.process.sites.at(call.entry).cloned() else { return Ok(()) };
     let rules = applicable(task, &site);
     let mut operands = Operands::on_return(&task.process.memory, call, task.cpu.gpr[RAX]);
     let plans: Vec<Plan> = rules.iter().map(|rule| plan(rule, call, &mut operands)).collect();
     if !operands.needs.is_empty() {
-        return Err(operands.needs);
+        return visit::go_to_bytes(task, &operands.needs);
     }
-    derive::label_derived(task, call);
+    derive::label_derived(task, call)?;
     let mut is_refused = false;
     for (rule, plan) in rules.iter().zip(&plans) {
         if plan.public.is_empty() && plan.skeleton.is_empty() && plan.release.is_empty() {
@@ -81,7 +81,7 @@ fn subjects(task: &Task, rule: &Rule) -> Label {
 }
 
 /// On entry: unlabels the inputs that are only positions, lengths or kinds.
-pub(super) fn publish_inputs(task: &mut Task, rules: &[&Rule]) -> Result<(), Needs> {
+pub(super) fn publish_inputs(task: &mut Task, rules: &[&Rule]) -> Step {
     for rule in rules {
         for input in &rule.function.public_input {
             let mut operands = Operands::for_input(&task.process.memory, arguments(task));
@@ -91,7 +91,7 @@ pub(super) fn publish_inputs(task: &mut Task, rules: &[&Rule]) -> Result<(), Nee
             };
             let places = places.filter(|places| operands.are_here(places.clone()));
             if !operands.needs.is_empty() {
-                return Err(operands.needs);
+                return visit::go_to_bytes(task, &operands.needs);
             }
             places.into_iter().for_each(|places| unlabel(task, places, subjects(task, rule)));
         }

@@ -10,13 +10,13 @@ use taint::regs::{self, RDI, RSI};
 use crate::guest::Task;
 use crate::platform::sys::page_up;
 
-/// At the entry of `malloc`: makes a tail call to `memalign`.
-pub(super) fn allocate_whole_pages(task: &mut Task, memalign: u64) {
+/// At the entry of `malloc`: makes a tail call to `memalign`, unless the size is labelled. Says whether it has.
+pub(super) fn allocate_whole_pages(task: &mut Task, memalign: u64) -> bool {
     if !task.process.memory.labels().union(regs::gpr(RDI)).is_public() {
-        task.passed_hook = Some(task.cpu.rip);
-        return;
+        return false;
     }
     task.set_register(RSI, page_up(task.cpu.gpr[RDI].max(1)));
     task.set_register(RDI, PAGE);
     task.cpu.rip = memalign;
+    true
 }

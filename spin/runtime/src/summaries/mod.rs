@@ -17,21 +17,16 @@ use taint::Run;
 use taint::layout::PROGRAM_END;
 use wire::delta::{Extent, OpenCall};
 
-use self::operands::{Arguments, Needs, Operands};
+use self::operands::{Arguments, Operands};
 pub use self::strings::restart_string_function;
-use crate::guest::Task;
+use crate::events::{Event, announce};
 use crate::guest::sites::{Rule, Site};
+use crate::guest::{Action, Step, Task};
 use crate::platform::sys::{extent, overlap, subtract};
-use crate::{study, visit};
+use crate::visit;
 
 /// More instructions than any `longjmp` takes to load its stack pointer.
 const UNWINDING_STEPS: u32 = 512;
-
-/// Whether a function is to run, or the thread has gone elsewhere.
-enum Entered {
-    Yes,
-    No,
-}
 
 fn range(extent: &Extent) -> Range<u64> {
     extent.start..extent.end
@@ -48,35 +43,35 @@ fn extents(ranges: impl IntoIterator<Item = Range<u64>>) -> Vec<Extent> {
 }
 
 /// The thread is at a function's entry, at a return address, or both.
-pub fn at_hook(task: &mut Task) {
+pub fn at_hook(task: &mut Task) -> Step {
     let (rip, sp) = (task.cpu.rip, task.sp());
     let was_inside = !task.calls.is_empty();
     while let Some(call) = task.calls.pop_if(|call| (call.return_address, call.sp + 8) == (rip, sp)) {
-        if let Err(needs) = effects::finish(task, &call) {
+        if let step @ Err(_) = effects::finish(task, &call) {
             task.calls.push(call);
-            return visit::go_to_bytes(task, &needs);
+            return step;
         }
     }
-    let is_done = was_inside && task.process.is_abroad() && !task.needs_tracking();
     // Where the process is decides who owns what it creates, so that must not depend on a prediction.
-    if is_done && !task.process.view.has_creator_rules() && task.process.migration.predictor.leaves_at(rip) {
-        return visit::go_home(task, "work done".to_owned());
+    let is_done = was_inside && !task.needs_tracking() && !task.process.view.has_creator_rules();
+    if is_done && task.process.migration.twin().is_some_and(|twin| twin.predictor.leaves_at(rip)) {
+        return Err(Action::GoHome("work done".to_owned()));
     }
-    study::on_hook(task);
-    if visit::at_binding(task) {
-        return;
+    announce(task, Event::Hook);
+    if visit::at_binding(task)? {
+        return Ok(());
     }
-    if let Some(site) = task.process.sites.at(rip).cloned() {
-        match site.aligned {
-            Some(memalign) if task.is_isolating() => return isolate::allocate_whole_pages(task, memalign),
-            _ => match enter(task, &site) {
-                Ok(Entered::Yes) => {}
-                Ok(Entered::No) => return,
-                Err(needs) => return visit::go_to_bytes(task, &needs),
-            },
+    let runs = match task.process.sites.at(rip).cloned() {
+        Some(site) if let Some(memalign) = site.aligned.filter(|_| task.is_isolating()) => {
+            !isolate::allocate_whole_pages(task, memalign)
         }
+        Some(site) => enter(task, &site)?,
+        None => true,
+    };
+    if runs {
+        task.passed_hook = Some(rip);
     }
-    task.passed_hook = Some(rip);
+    Ok(())
 }
 
 /// The functions of a site that apply, given which calls are open around it.
@@ -89,36 +84,37 @@ fn arguments(task: &Task) -> Arguments {
     Arguments::in_registers(&task.cpu, task.process.memory.labels())
 }
 
-fn enter(task: &mut Task, site: &Site) -> Result<Entered, Needs> {
+/// Says whether the function is to run. If not, it has returned already.
+fn enter(task: &mut Task, site: &Site) -> Step<bool> {
     let (entry, sp) = (task.cpu.rip, task.sp());
     let memory = &task.process.memory;
     let is_public = |places| memory.labels().union(places).is_public();
     let Some(return_address) = memory.load(sp).ok().filter(|_| is_public(extent(sp, 8))) else {
-        return Ok(Entered::Yes);
+        return Ok(true);
     };
     // Only a tail call shares a frame with another. Anything else there is over, or is this call.
     task.calls.retain(|call| call.sp != sp || (call.return_address == return_address && call.entry != entry));
     let rules = applicable(task, site);
     effects::publish_inputs(task, &rules)?;
     let arguments = arguments(task);
-    if let Some((secrets, result)) =
-        rules.iter().find_map(|rule| effects::refusal(task, rule, arguments)).transpose()?
-    {
-        visit::refuse(
-            task,
-            &site.symbols[0],
-            format!("its input holds {secrets}, whose `release:` list does not cover it"),
-        );
-        task.turn_away(return_address, result);
-        return Ok(Entered::No);
+    match rules.iter().find_map(|rule| effects::refusal(task, rule, arguments)) {
+        Some(Ok((secrets, result))) => {
+            let reason = format!("its input holds {secrets}, whose `release:` list does not cover it");
+            visit::refuse(task, &site.symbols[0], reason);
+            task.turn_away(return_address, result);
+            return Ok(false);
+        }
+        Some(Err(needs)) => return visit::go_to_bytes(task, &needs),
+        None => {}
     }
     if let Some((needs, result)) = rules.iter().find_map(|rule| effects::absent_input(task, rule, arguments))
     {
-        if let Err((peer, reason)) = visit::seek_bytes(task, &needs, false) {
-            visit::report_outage(task, &site.symbols[0], &peer, reason);
+        let symbol = site.symbols[0].clone();
+        let fail = move |task: &mut Task, peer: &str, reason| {
+            visit::report_outage(task, &symbol, peer, reason);
             task.turn_away(return_address, result);
-        }
-        return Ok(Entered::No);
+        };
+        return Err(visit::seek_bytes(task, &needs, false, fail));
     }
     let opens = rules.iter().any(|rule| rule.function.acts_on_return());
     let call = opens.then(|| open_call(task, &rules, arguments, return_address)).transpose()?;
@@ -133,16 +129,11 @@ fn enter(task: &mut Task, site: &Site) -> Result<Entered, Needs> {
     if rules.iter().any(|rule| rule.function.isolates) {
         task.hook_allocators(true);
     }
-    Ok(Entered::Yes)
+    Ok(true)
 }
 
 /// On entry: what must be remembered until the call returns.
-fn open_call(
-    task: &mut Task,
-    rules: &[&Rule],
-    arguments: Arguments,
-    return_address: u64,
-) -> Result<OpenCall, Needs> {
+fn open_call(task: &mut Task, rules: &[&Rule], arguments: Arguments, return_address: u64) -> Step<OpenCall> {
     let (sources, derived) = derive::derivation(task, rules, arguments)?;
     let (memory, entry, sp) = (&task.process.memory, task.cpu.rip, task.sp());
     let mut operands = Operands::on_entry(memory, arguments);

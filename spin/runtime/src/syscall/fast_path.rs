@@ -7,11 +7,12 @@ use fastpath::FastPath;
 use libc::*;
 use policy::Rule;
 
-use super::{call_number, checks, end_call, kernel};
-use crate::guest::{Process, Task};
+use super::{call_number, checks, describe, end_call, kernel};
+use crate::guest::{Process, Step, Task};
 use crate::platform::descriptors::Own;
 use crate::platform::switch;
 use crate::platform::sys::Sys;
+use crate::platform::tricks::Trick;
 
 /// At home, on the kernel's own descriptors, these leave the runtime nothing to do or to remember.
 #[rustfmt::skip]
@@ -31,9 +32,11 @@ impl Process {
         let view = &self.view;
         let start = |rule: &Rule| Some(rule.path()?.fixed_part().trim_end_matches('/').as_bytes().to_vec());
         // A file that is protected here is known by its inode too, and a closed world lists what has no rule.
-        let by_name_alone =
-            view.allowed.is_none() && !view.rules.iter().any(|rule| view.serves(rule) && rule.protects());
+        let by_name_alone = Trick::FastNames.is_on()
+            && view.allowed.is_none()
+            && !view.rules.iter().any(|rule| view.serves(rule) && rule.protects());
         self.fast_path.ruled = by_name_alone.then(|| view.rules.iter().filter_map(start).collect());
+        self.fast_path.caches = Trick::StatCache.is_on();
         self.fast_path.scanner = self.scanner();
     }
 }
@@ -45,12 +48,14 @@ pub fn open_fast_path(task: &mut Task) -> bool {
     if process.is_abroad() || process.is_threaded() || is_filtered || process.migration.resolution.is_some() {
         return false;
     }
-    if process.secret_input.is_some_and(|input| input.is_shared) {
+    if process.files.secret_input.is_some_and(|input| input.is_shared) || !Trick::FastPath.is_on() {
         return false;
     }
     let fast_path = &mut process.fast_path;
-    // A trace lists the names that are used, and a secret standard input is known by its inode.
-    if !process.root.is_empty() || process.tracer.is_on || process.secret_input.is_some() {
+    // A trace lists the names that are used.
+    fast_path.shows_names = process.tracer.is_on;
+    // A secret standard input is known by its inode.
+    if !process.files.root.is_empty() || process.files.secret_input.is_some() {
         fast_path.ruled = None;
     }
     if fast_path.ruled.is_some() && fast_path.until != process.policy_version.due() {
@@ -58,7 +63,7 @@ pub fn open_fast_path(task: &mut Task) -> bool {
             .stays_on_root
             .set(rustix::fs::statfs(c"/").is_ok_and(|root| root.f_type != PROC_SUPER_MAGIC));
     }
-    let special = process.descriptors.keys().copied().chain(Own::open().map(|(_, fd)| fd));
+    let special = process.files.descriptors.keys().copied().chain(Own::open().map(|(_, fd)| fd));
     fast_path.special = special.map(|fd| fd as u64).collect();
     fast_path.locked = process.memory.maybe_locked.clone();
     (fast_path.until, fast_path.clock_floor) = (process.policy_version.due(), process.migration.monotonic(0));
@@ -66,10 +71,13 @@ pub fn open_fast_path(task: &mut Task) -> bool {
 }
 
 /// The fast path has made a call, and either a signal has come or the result needs a closer look.
-pub(super) fn end_fastpath_call(task: &mut Task, result: Sys) {
+pub(super) fn end_fastpath_call(task: &mut Task, result: Sys) -> Step {
+    if task.process.fast_path.shows_names && result.is_ok() {
+        checks::confine(task, &describe(task).0).ok();
+    }
     let outcome = match kernel::after_kernel(task, result, false, None) {
         Ok(fd) if call_number(task) == SYS_openat => checks::screen_opened(task, fd),
         outcome => outcome,
     };
-    end_call(task, outcome);
+    end_call(task, outcome)
 }

@@ -32,11 +32,13 @@ pub use self::emulated::{Handover, RESUME, erase_first_stack};
 pub use self::fast_path::{new_fast_path, open_fast_path};
 pub use self::kernel::unlocked;
 pub use self::remote::{follow_up, hand_over_stdin, resume_call};
-use crate::guest::Task;
+use crate::events::{Event, announce};
+use crate::guest::action::stop;
+use crate::guest::{Action, Step, Task};
 use crate::platform::signal::Info;
 use crate::platform::stub::{self, AUDIT_ARCH_X86_64};
-use crate::platform::sys::{self, Errno, extent, subtract};
-use crate::{secrets, signals, study, visit};
+use crate::platform::sys::{self, Errno, Sys, extent, subtract};
+use crate::{secrets, signals, visit};
 
 const SYSCALL_LENGTH: u64 = 2;
 
@@ -95,8 +97,8 @@ pub enum Detour {
     Home(String),
     /// It is unfinished, and is to be seen through at home.
     Stall(Stall),
-    /// The registers have been replaced.
-    Jumped,
+    /// The registers are as they should be, and the run loop may have something to do.
+    Ended(Step),
 }
 
 impl From<Errno> for Detour {
@@ -105,27 +107,34 @@ impl From<Errno> for Detour {
     }
 }
 
+impl From<Action> for Detour {
+    fn from(action: Action) -> Detour {
+        Detour::Ended(Err(action))
+    }
+}
+
 pub type Outcome<T = u64> = Result<T, Detour>;
 
 /// Native code made a system call, perhaps by a 32-bit instruction.
-pub fn handle_trap(task: &mut Task, trap: &Info) {
+pub fn handle_trap(task: &mut Task, trap: &Info) -> Step {
     if (trap.rest[0] >> 32) as u32 != AUDIT_ARCH_X86_64 {
-        visit::stop(task, "`int 0x80` makes a 32-bit system call, which Spin does not run");
+        return stop("`int 0x80` makes a 32-bit system call, which Spin does not run");
     }
     if trap.errno == stub::MADE {
         return fast_path::end_fastpath_call(task, sys::decode(trap.rest[1] as i64));
     }
-    if trap.errno != stub::TAKEN {
+    // A twin's code must stay as it is at home.
+    if trap.errno != stub::TAKEN && !task.process.is_abroad() {
         let process = &mut *task.process;
         process.stubs.count(task.cpu.rip - SYSCALL_LENGTH, task.cpu.gpr[RAX], &mut process.memory);
     }
-    handle(task);
+    handle(task)
 }
 
 /// The thread has just executed `syscall`.
-pub fn handle(task: &mut Task) {
+pub fn handle(task: &mut Task) -> Step {
     let outcome = dispatch(task);
-    end_call(task, outcome);
+    end_call(task, outcome)
 }
 
 /// The number of the call that the thread is making.
@@ -133,79 +142,101 @@ fn call_number(task: &Task) -> i64 {
     i64::from(task.cpu.gpr[RAX] as i32)
 }
 
-fn call_name(task: &Task) -> &'static str {
+pub fn call_name(task: &Task) -> &'static str {
     syscalls::name(call_number(task) as u64)
 }
 
-fn end_call(task: &mut Task, outcome: Outcome) {
+fn end_call(task: &mut Task, outcome: Outcome) -> Step {
     if let (SYS_read | SYS_pread64, Ok(length)) = (call_number(task), &outcome) {
         task.process.warn_of_key(task.cpu.gpr[RDI] as i32, task.cpu.gpr[RSI], *length);
     }
-    conclude(task, outcome);
+    conclude(task, outcome)
 }
 
-fn conclude(task: &mut Task, outcome: Outcome) {
-    match outcome {
-        Ok(result) => task.set_register(RAX, result),
-        Err(Detour::Failed(errno)) => task.set_register(RAX, sys::encode(Err(errno)) as u64),
-        Err(Detour::Again) => task.cpu.rip -= SYSCALL_LENGTH,
+fn conclude(task: &mut Task, outcome: Outcome) -> Step {
+    let step = match outcome {
+        Ok(result) => return give_result(task, Ok(result)),
+        Err(Detour::Failed(errno)) => return give_result(task, Err(errno)),
+        Err(Detour::Ended(step)) => return step,
+        Err(Detour::Again) => Ok(()),
         Err(Detour::Home(cause)) => {
-            task.cpu.rip -= SYSCALL_LENGTH;
-            task.process.migration.predictor.leaving(true);
-            visit::go_home(task, cause);
+            task.process.migration.twin().into_iter().for_each(|twin| twin.predictor.leaving(true));
+            Err(Action::GoHome(cause))
         }
-        Err(Detour::Stall(stall)) => {
-            task.cpu.rip -= SYSCALL_LENGTH;
-            remote::begin_stall(task, stall);
-        }
-        Err(Detour::Jumped) => {}
-    }
+        Err(Detour::Stall(stall)) => Err(Action::Block(stall)),
+    };
+    task.cpu.rip -= SYSCALL_LENGTH;
+    step
+}
+
+fn give_result(task: &mut Task, result: Sys) -> Step {
+    task.set_register(RAX, sys::encode(result) as u64);
+    Ok(())
+}
+
+/// The call in the thread's registers, and the table's reason for refusing it, if it has one.
+fn describe(task: &Task) -> (Call, Option<Errno>) {
+    let (number, arguments) = (call_number(task), ARGUMENTS.map(|register| task.cpu.gpr[register]));
+    let described = syscalls::describe(number as u64, &arguments, &task.process.memory);
+    let refusal = described.as_ref().err().map(|refusal| Errno::from_raw_os_error(refusal.errno));
+    let effects = described.unwrap_or_default();
+    (Call { number, arguments, effects, resolution: None, rewritten: Vec::new(), forwarding: None }, refusal)
 }
 
 fn dispatch(task: &mut Task) -> Outcome {
-    reload::follow_policy(task);
+    reload::follow_policy(task)?;
     let resolution = task.process.migration.resolution.take();
-    let number = call_number(task);
-    let arguments = ARGUMENTS.map(|register| task.cpu.gpr[register]);
     check_inputs(task, "a system call", [extent(regs::gpr(RAX).start, 4)])?;
-    let described = syscalls::describe(number as u64, &arguments, &task.process.memory);
-    let (refusal, effects) = (described.as_ref().err().copied(), described.unwrap_or_default());
-    let mut call = Call { number, arguments, effects, resolution, rewritten: Vec::new(), forwarding: None };
+    let (mut call, refusal) = describe(task);
+    call.resolution = resolution;
     let buffers = || call.effects.reads.iter().chain(&call.effects.writes);
     if call.resolution.is_none() && buffers().any(|buffer| remote::is_out_of_reach(task, buffer)) {
         return Err(Detour::Home(task.process.migration.need_shared_memory()));
     }
     let payload = check(task, &mut call)?;
     checks::filter(task, &call)?;
-    if let Some(refusal) = refusal {
-        return Err(Errno::from_raw_os_error(refusal.errno).into());
-    }
+    refusal.map_or(Ok(()), Err)?;
     call.keep_out_of_runtime()?;
     emulated::hide_own_descriptors(task, &call)?;
     checks::refuse_other_input(task, &call)?;
-    let target = paths::route(task, &mut call)?;
-    let has_rule = target.is_some();
-    if let Some(target) = target {
-        task.process.migration.predictor.needed_here();
-        let name = target.resolution.paths.first().filter(|_| !task.process.is_abroad()).cloned();
-        match remote::serve(task, &call, target) {
-            Err(Detour::Failed(remote::OUTAGE)) => remote::fall_back(task, &mut call, name)?,
-            outcome @ (Ok(_) | Err(Detour::Jumped)) => {
-                name.inspect(|name| remote::note_reached(task, &call, name));
-                return outcome;
-            }
-            outcome => return outcome,
+    let Some(target) = paths::route(task, &mut call)? else {
+        return without_spry(task, &call, payload, checks::confine);
+    };
+    task.process.migration.needed_here();
+    let name = target.resolution.paths.first().filter(|_| !task.process.is_abroad()).cloned();
+    let served = remote::serve(task, &call, target);
+    let finish = move |task: &mut Task, outcome| match outcome {
+        Err(Detour::Failed(remote::OUTAGE)) => {
+            remote::fall_back(task, &mut call, name)?;
+            without_spry(task, &call, payload, |_, _| Ok(()))
         }
+        Ok(_) | Err(Detour::Ended(Ok(()))) => {
+            name.inspect(|name| remote::note_reached(task, &call, name));
+            outcome
+        }
+        _ => outcome,
+    };
+    match served {
+        Ok(outcome) => finish(task, outcome),
+        Err(departure) => departure.then(task, finish),
     }
+}
+
+/// Steps 5 and 6. `confine` has the last word before the call is made at home.
+fn without_spry(
+    task: &mut Task,
+    call: &Call,
+    payload: Vec<Range<u64>>,
+    confine: fn(&mut Task, &Call) -> Outcome<()>,
+) -> Outcome {
     // Only home knows whether an address has a rule.
-    if !(task.process.is_abroad() && remote::names_address(task, &call)) {
+    if !(task.process.is_abroad() && remote::names_address(task, call)) {
         check_inputs(task, call.name(), payload)?;
     }
-    match emulated::answer_anywhere(task, &call) {
+    match emulated::answer_anywhere(task, call) {
         Some(result) => Ok(result?),
         None if task.process.is_abroad() => Err(Detour::Home(call.name().to_owned())),
-        None if has_rule => at_home(task, &call),
-        None => checks::confine(task, &call).and_then(|()| at_home(task, &call)),
+        None => confine(task, call).and_then(|()| at_home(task, call)),
     }
 }
 
@@ -234,7 +265,7 @@ fn check(task: &mut Task, call: &mut Call) -> Outcome<Vec<Range<u64>>> {
     let in_memory = |buffer: Range<u64>| buffer.start.min(regs::ALL.start)..buffer.end.min(regs::ALL.start);
     let admitted = check_inputs(task, call.name(), registers.chain(memory.map(in_memory)));
     if admitted.is_err() && matches!(call.number, SYS_exit | SYS_exit_group) {
-        visit::stop(task, "its exit status is labelled");
+        stop("its exit status is labelled")?;
     }
     admitted.map(|()| payload.into_iter().map(in_memory).collect())
 }
@@ -246,7 +277,7 @@ fn check_inputs(task: &mut Task, call: &str, inputs: impl IntoIterator<Item = Ra
     if runs.is_empty() {
         return Ok(());
     }
-    study::on_offence(task, &runs);
+    announce(task, Event::Offence(&runs));
     if runs.iter().all(|run| task.process.secrets.has_no_secret(run.label)) {
         let reason = visit::tripwire_reason(task);
         return Err(deny(task, call, reason));
@@ -287,8 +318,9 @@ fn at_home(task: &mut Task, call: &Call) -> Outcome {
         SYS_rt_sigtimedwait if let Some(signal) = signals::take_awaited(task, arguments)? => signal,
         SYS_sigaltstack => signals::sigaltstack(task, arguments)?,
         SYS_rt_sigreturn => {
-            signals::pop_frame(task).unwrap_or_else(|_| visit::die(task, SIGSEGV));
-            return Err(Detour::Jumped);
+            return Err(Detour::Ended(
+                signals::pop_frame(task).unwrap_or_else(|_| visit::die(task, SIGSEGV)),
+            ));
         }
         SYS_fork | SYS_vfork | SYS_clone | SYS_clone3 => emulated::clone_task(task, call)?,
         SYS_execve | SYS_execveat => return Err(emulated::exec(task, call).into()),

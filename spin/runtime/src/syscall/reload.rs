@@ -15,30 +15,31 @@ use rustix::fs::{AtFlags, Mode, OFlags, openat, statat};
 
 use super::checks::{self, open_descriptors};
 use super::{Call, Outcome, deny, remote};
-use crate::guest::{Process, Task};
+use crate::guest::action::stop;
+use crate::guest::{Process, Step, Task};
 use crate::platform::descriptors::{Own, keep_spare};
 use crate::platform::sys::{self, Errno};
 use crate::secrets::{self, may_read};
-use crate::visit;
 
-pub(super) fn follow_policy(task: &mut Task) {
+pub(super) fn follow_policy(task: &mut Task) -> Step {
     if task.process.is_abroad() {
-        return;
+        return Ok(());
     }
     let now = sys::now(libc::CLOCK_MONOTONIC_COARSE);
     if now.abs_diff(task.process.policy_version.looked_at) < wire::VIEW_LAG.as_nanos() as u64 {
-        return;
+        return Ok(());
     }
     task.process.policy_version.looked_at = now;
-    task.process.migration.degradations.retell();
+    task.process.migration.home().degradations.retell();
     if let Err(error) =
         task.process.new_view().and_then(|view| view.map_or(Ok(()), |view| change_policy(task, view)))
     {
-        visit::stop(task, &format!("the policy has changed, and {error:#}; start the program again"));
+        return stop(format!("the policy has changed, and {error:#}; start the program again"));
     }
     if Own::State.get().is_some() {
         keep_spare();
     }
+    Ok(())
 }
 
 fn change_policy(task: &mut Task, view: View) -> Result<()> {
@@ -49,7 +50,7 @@ fn change_policy(task: &mut Task, view: View) -> Result<()> {
         return Ok(());
     }
     let is_added = |path: &[u8]| added.iter().filter_map(Rule::path).any(|glob| glob.matches(path));
-    let maps = read(Own::Proc, "task/maps").context("its mappings cannot be listed")?;
+    let maps = read(Own::Proc, "self/maps").context("its mappings cannot be listed")?;
     for path in maps.lines().filter_map(|line| Some(line[line.find('/')?..].trim_end_matches(" (deleted)"))) {
         let alias = || checks::secret_name_of(task, path.as_bytes(), |rule| added.contains(rule));
         ensure!(!is_added(path.as_bytes()) && alias().is_none(), "it has {path} mapped, which is now secret");

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use wire::trace::{LONGEST_LINE, VERSION};
 
 pub use self::calls::{call, reply};
-pub use self::moves::{arrival, departure, migration, planting};
+pub use self::moves::{arrival, departure, planting, received, sent};
 pub use self::stack::{backtrace, unwind};
 pub use self::stretches::{mode, pause};
 use crate::guest::Task;
@@ -50,10 +50,12 @@ pub fn event(task: &Task, event: &str, fields: impl FnOnce() -> Value) {
     }
 }
 
-/// A program is about to be loaded.
-pub fn program(task: &mut Task, name: &[u8]) {
+pub fn program(task: &mut Task, name: &[u8], is_first: bool) {
     task.process.tracer.program = String::from_utf8_lossy(name).into_owned();
     birth(task);
+    if is_first && task.process.study.is_on() {
+        event(task, "study", Default::default);
+    }
 }
 
 /// This is a new program, or a new child.
@@ -77,7 +79,11 @@ pub fn start(task: &mut Task, is_on: bool, parent: Option<String>) {
 
 pub fn exit(task: &mut Task, status: i32) {
     stretches::pause(task);
-    event(task, "exit", || json!({ "status": status, "tracked_stretches": task.process.tracked_stretches }));
+    event(
+        task,
+        "exit",
+        || json!({ "status": status, "tracked_stretches": task.process.tracer.tracked_stretches }),
+    );
 }
 
 /// `fields` is an object, and those that are null are left out.

@@ -7,7 +7,6 @@ use super::{add_line, flush_lines, labels, now, seconds, stack, stretches, write
 use crate::guest::Task;
 use crate::guest::tracer::{Moving, Stretches};
 
-/// The process is about to be redacted.
 pub fn departure(task: &mut Task) {
     if task.process.tracer.is_on {
         let since = now();
@@ -17,51 +16,55 @@ pub fn departure(task: &mut Task) {
     }
 }
 
-/// A twin is ready, whose planting began at `since` on the monotonic clock.
 pub fn planting(task: &mut Task, since: u64) {
     task.process.tracer.moving.planting += now() - since;
 }
 
-/// Call this just before applying a delta, and on sending one: home just after, and a twin just before.
-pub fn migration(task: &mut Task, from: &str, to: &str, delta: &Delta, bytes: usize, first: bool) {
+pub fn sent(task: &mut Task, to: &str, delta: &Delta, bytes: usize, first: bool) {
     if !task.process.tracer.is_on {
         return;
     }
-    let is_sent = from == task.process.view.domain;
     // Sending may hand the processor to the receiver, so it is the delta that knows when it was ready.
     let reading = now();
-    let age = task.process.migration.monotonic(reading).saturating_sub(delta.monotonic);
-    let time = if is_sent { reading.saturating_sub(age) } else { reading };
+    let time =
+        reading.saturating_sub(task.process.migration.monotonic(reading).saturating_sub(delta.monotonic));
+    let (mut line, elapsed) = describe(task, time, delta, bytes, first);
+    (line["from"], line["to"]) = (task.process.view.domain.clone().into(), to.into());
+    let moving = &mut task.process.tracer.moving;
+    let planting = std::mem::take(&mut moving.planting);
+    line["departing"] = seconds(elapsed.saturating_sub(planting)).into();
+    line["planting"] = first.then(|| seconds(planting)).into();
+    moving.monotonic = delta.monotonic;
+    let (stack, instruction) = (moving.stack.clone(), moving.instruction.clone());
+    add_move(task, time, line, &stack, instruction);
+    flush_lines(task);
+}
+
+pub fn received(task: &mut Task, from: &str, delta: &Delta, bytes: usize) {
+    if !task.process.tracer.is_on {
+        return;
+    }
+    let (mut line, elapsed) = describe(task, now(), delta, bytes, false);
+    (line["from"], line["to"]) = (from.into(), task.process.view.domain.clone().into());
+    // The program's clock stands still on the way, and so shows how long the twin had it.
+    let abroad = delta.monotonic.saturating_sub(task.process.tracer.moving.monotonic).min(elapsed);
+    line["abroad"] = (!task.process.is_abroad()).then(|| seconds(abroad)).into();
+    task.process.tracer.moving.arrival = Some(line);
+}
+
+/// What both ends say of a move, and how long it is since its last step.
+fn describe(task: &mut Task, time: u64, delta: &Delta, bytes: usize, first: bool) -> (Value, u64) {
     let runs = delta.labelling.iter().flat_map(|labelling| &labelling.runs);
     let labelled = runs.fold(0u64, |sum, run| sum.saturating_add(run.length));
     let function = delta.thread.as_ref().map(|thread| task.process.objects.describe(&[thread.rip]));
-    let mut line = json!({
-        "from": from, "to": to, "epoch": delta.epoch, "cause": delta.cause, "function": function,
+    let line = json!({
+        "epoch": delta.epoch, "cause": delta.cause, "function": function,
         "bytes": bytes, "pages": delta.pages.len(), "first": first, "labelled": labelled,
     });
     delta.labelling.iter().for_each(|labelling| labels::count_labels(task, time, labelling));
-
-    let is_home = !task.process.is_abroad();
-    let moving = &mut task.process.tracer.moving;
-    let elapsed = time.saturating_sub(std::mem::replace(&mut moving.since, time));
-    if is_sent {
-        let planting = std::mem::take(&mut moving.planting);
-        line["departing"] = seconds(elapsed.saturating_sub(planting)).into();
-        line["planting"] = first.then(|| seconds(planting)).into();
-        moving.monotonic = delta.monotonic;
-        let (stack, instruction) = (moving.stack.clone(), moving.instruction.clone());
-        add_move(task, time, line, &stack, instruction);
-        flush_lines(task);
-    } else {
-        if is_home {
-            // The program's clock stands still on the way, and so shows how long the twin had it.
-            line["abroad"] = seconds(delta.monotonic.saturating_sub(moving.monotonic).min(elapsed)).into();
-        }
-        moving.arrival = Some(line);
-    }
+    (line, time.saturating_sub(std::mem::replace(&mut task.process.tracer.moving.since, time)))
 }
 
-/// The delta has been applied.
 pub fn arrival(task: &mut Task) {
     let moving = &mut task.process.tracer.moving;
     if let Some(mut line) = moving.arrival.take() {

@@ -137,6 +137,12 @@ impl Cache {
         (self.doors, self.jumps, self.sites, self.log) = Default::default();
     }
 
+    pub fn listing(&mut self, from: u64) -> String {
+        let length = self.hot.here().saturating_sub(from) as usize;
+        let code = iced_x86::Decoder::with_ip(64, &self.code(from)[..length], from, 0);
+        code.into_iter().map(|instruction| format!("    {:x}  {instruction}\n", instruction.ip())).collect()
+    }
+
     pub fn is_full(&self) -> bool {
         [&self.hot, &self.cold, &self.constants].iter().any(|area| area.room() < MARGIN)
             || self.rewrites > REWRITES

@@ -6,6 +6,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::platform::tricks::Trick;
+
 /// How many visits in a row must have had no more use for the twin. It doubles when the prediction proves wrong.
 const FIRST_PROOF: u32 = 8;
 const CHECK_EVERY: u32 = 32;
@@ -28,7 +30,9 @@ impl ReturnPredictor {
     pub fn leaves_at(&mut self, address: u64) -> bool {
         self.needed_here();
         let prediction = self.known.entry(address).or_insert(Prediction { streak: 0, proof: FIRST_PROOF });
-        let leaves = prediction.streak >= prediction.proof && !prediction.streak.is_multiple_of(CHECK_EVERY);
+        let leaves = Trick::EarlyReturn.is_on()
+            && prediction.streak >= prediction.proof
+            && !prediction.streak.is_multiple_of(CHECK_EVERY);
         prediction.streak = prediction.streak.wrapping_add(leaves.into());
         self.watched = (!leaves).then_some(address);
         leaves

@@ -6,43 +6,59 @@ pub mod mapped_files;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use wire::delta::{Report, Resolution};
+use wire::delta::{Deferred, Report, Resolution};
 use wire::local::Receipt;
 
 use self::mapped_files::MappedFiles;
 
-#[derive(Default)]
 pub struct Migration {
+    pub role: Role,
     /// Raised by every move.
     pub epoch: u64,
-    /// At home, each twin; in a twin, home.
-    pub others: BTreeMap<String, Known>,
-    /// At home: the files that the twins have copies of.
-    pub mapped_files: MappedFiles,
-    /// At home: the snapshot that each domain keeps for the process.
-    pub receipts: BTreeMap<String, Receipt>,
-    /// By domain, since it was last visited: how many visits have come to nothing, and what the user was told.
-    pub attempts: BTreeMap<String, u32>,
-    pub outages: BTreeMap<String, String>,
-    /// By domain, why the snapshot there was last lost.
-    pub losses: BTreeMap<String, String>,
-    pub degradations: degraded::Degradations,
-    /// For the system call that the process is moving for.
+    /// What is known of the system call at the instruction pointer, which the process has moved or waited for.
     pub resolution: Option<Resolution>,
-    pub report: Report,
-    pub threads_at_home: bool,
-    pub predictor: early_return::ReturnPredictor,
-    /// Every domain that this memory has been in, a parent's visits included.
-    pub visited: BTreeSet<String>,
-    /// The reader that the twin on this visit is to hand bytes over to.
-    pub recipient: Option<String>,
+    /// What home has yet to do about calls on a Spry's resources.
+    pub deferred: Deferred,
     /// What to add to this host's monotonic clock, and the latest time that the program may have seen.
     pub clock_offset: u64,
     pub clock_floor: u64,
 }
 
+pub enum Role {
+    Home(Home),
+    Twin(Twin),
+}
+
+/// The process that was started, which has the descriptors, the threads and the signals. Each map is by domain.
+#[derive(Default)]
+pub struct Home {
+    pub twins: BTreeMap<String, Known>,
+    /// The files that the twins have copies of.
+    pub mapped_files: MappedFiles,
+    /// The snapshot that each domain keeps for the process.
+    pub receipts: BTreeMap<String, Receipt>,
+    /// Since the domain was last visited: how many visits have come to nothing, and what the user was told.
+    pub attempts: BTreeMap<String, u32>,
+    pub outages: BTreeMap<String, String>,
+    /// Why the snapshot there was last lost.
+    pub losses: BTreeMap<String, String>,
+    pub degradations: degraded::Degradations,
+    /// Every domain that this memory has been in, a parent's visits included.
+    pub visited: BTreeSet<String>,
+}
+
+/// A copy in a peer's domain, with one thread and no descriptor of the program's.
+#[derive(Default)]
+pub struct Twin {
+    pub home: Known,
+    pub home_has_threads: bool,
+    /// What home will be told when this visit ends.
+    pub report: Report,
+    pub predictor: early_return::ReturnPredictor,
+}
+
 /// What another copy had when it last ran.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Known {
     pub epoch: u64,
     pub layout_version: u64,
@@ -51,19 +67,41 @@ pub struct Known {
 }
 
 impl Migration {
+    pub fn at_home() -> Migration {
+        let (role, deferred) = (Role::Home(Home::default()), Deferred::default());
+        Migration { role, epoch: 0, resolution: None, deferred, clock_offset: 0, clock_floor: 0 }
+    }
+
+    /// For code that only home's run loop leads to.
+    pub fn home(&mut self) -> &mut Home {
+        let Role::Home(home) = &mut self.role else { unreachable!("a twin acts as home") };
+        home
+    }
+
+    pub fn twin(&mut self) -> Option<&mut Twin> {
+        if let Role::Twin(twin) = &mut self.role { Some(twin) } else { None }
+    }
+
     /// A reading of this host's monotonic clock, as the program is to see it.
     pub fn monotonic(&self, reading: u64) -> u64 {
         reading.wrapping_add(self.clock_offset).max(self.clock_floor)
     }
 
+    /// The program has used a labelled byte or a resource of this domain's.
+    pub fn needed_here(&mut self) {
+        self.twin().into_iter().for_each(|twin| twin.predictor.needed_here());
+    }
+
     /// Notes that the twin is going home to touch a shared mapping, and gives the cause for the trace.
     pub fn need_shared_memory(&mut self) -> String {
-        self.report.needs_shared_memory = true;
+        self.twin().into_iter().for_each(|twin| twin.report.needs_shared_memory = true);
         "shared memory".to_owned()
     }
 
     /// The next visit to any domain plants a new twin.
     pub fn forget_twins(&mut self) {
-        self.others.clear();
+        if let Role::Home(home) = &mut self.role {
+            home.twins.clear();
+        }
     }
 }

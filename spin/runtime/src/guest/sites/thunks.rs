@@ -17,6 +17,7 @@ use taint::regs::{R12, R13, R14, R15, RBP, RBX, RCX, RDI, RDX, RSI, RSP};
 use super::leaf::Leaf;
 use crate::memory::{Memory, READ_WRITE};
 use crate::platform::sys::{Errno, Sys};
+use crate::platform::tricks::Trick;
 
 /// In the order of the thunk's pushes. The last tells its frame from a signal's, which may hold RETURN too.
 pub const SAVED: [usize; 11] = [RDI, RSI, RDX, RCX, RBX, RBP, R12, R13, R14, R15, RSP];
@@ -76,7 +77,7 @@ pub struct Thunks {
 impl Thunks {
     /// Takes a resolver's choice, and gives what the resolver is to return.
     pub fn bind(&mut self, thunk: Thunk, chosen: u64, memory: &mut Memory) -> u64 {
-        let is_lean = thunk.may_be_lean && self.leaf(chosen, memory).is_some();
+        let is_lean = Trick::LeanThunks.is_on() && thunk.may_be_lean && self.leaf(chosen, memory).is_some();
         memory.store(thunk.cell, chosen).map_or(chosen, |()| thunk.entry + if is_lean { LEAN } else { 0 })
     }
 

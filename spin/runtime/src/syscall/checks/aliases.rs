@@ -99,7 +99,7 @@ pub fn keep_secrets_in_place(task: &mut Task, call: &Call, paths: &[Vec<u8>]) ->
 
 fn exposed_by<'a>(task: &'a Task, from: &[u8], to: &[u8]) -> Option<&'a Rule> {
     let file_type = |path: &[u8]| rustix::fs::stat(path).map(|file| FileType::from_raw_mode(file.st_mode));
-    let is_chrooted = !task.process.root.is_empty();
+    let is_chrooted = !task.process.files.root.is_empty();
     task.process.view.rules.iter().find(|rule| {
         rule.path().is_some_and(|glob| {
             let moves = glob.may_match_inside(from) && !glob.same_inside(from, to) && rule.protects();
@@ -177,7 +177,7 @@ pub fn check_inherited_descriptors(task: &Task) {
     match open_descriptors().map(|all| all.into_iter().find_map(|fd| secret_behind(task, fd))) {
         Ok(None) => {}
         Ok(Some(problem)) => crate::stderr::fatal(&problem),
-        Err(errno) => crate::stderr::fatal(&format!("cannot list /proc/task/fd ({errno}); mount /proc")),
+        Err(errno) => crate::stderr::fatal(&format!("cannot list /proc/self/fd ({errno}); mount /proc")),
     }
 }
 

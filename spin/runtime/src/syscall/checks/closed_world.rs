@@ -72,7 +72,7 @@ fn confine_path(task: &mut Task, call: &Call, argument: &PathArgument, is_closed
     let target = paths::resolve(task, &name, argument.follow);
     let path = as_listed(task, &target);
     // It has that pipe or socket already.
-    if path.starts_with(b"/proc/task/fd/") && path.ends_with(b"]") {
+    if path.starts_with(b"/proc/self/fd/") && path.ends_with(b"]") {
         return Ok(());
     }
     let is_allowed = task.process.view.allows_path(&path, what);
@@ -100,7 +100,7 @@ fn confine_address(task: &mut Task, call: &Call, role: Role, mut address: Vec<u8
     if let Some(path) = unix_path(&address) {
         let target = paths::resolve(
             task,
-            path.strip_prefix(&*task.process.root).unwrap_or(path),
+            path.strip_prefix(&*task.process.files.root).unwrap_or(path),
             role == Role::Connect,
         );
         if role == Role::Connect && is_absent(&target) {
@@ -122,7 +122,7 @@ fn confine_address(task: &mut Task, call: &Call, role: Role, mut address: Vec<u8
 /// With the process's own directory in `/proc` under the name that does not change.
 fn as_listed(task: &Task, target: &[u8]) -> Vec<u8> {
     match target.strip_prefix(format!("/proc/{}", task.process.pid).as_bytes()) {
-        Some(rest @ ([] | [b'/', ..])) => paths::outside_root(task, &[b"/proc/task", rest].concat()),
+        Some(rest @ ([] | [b'/', ..])) => paths::outside_root(task, &[b"/proc/self", rest].concat()),
         _ => paths::outside_root(task, target),
     }
 }

@@ -29,7 +29,7 @@ fn source(call: &Call) -> Option<RawFd> {
 /// Refuses a call that would read the secret standard input through another descriptor, or open it by a
 /// name, even one that has a rule.
 pub fn refuse_other_input(task: &mut Task, call: &Call) -> Outcome<()> {
-    let Some(input) = task.process.secret_input.filter(|_| !task.process.is_abroad()) else {
+    let Some(input) = task.process.files.secret_input.filter(|_| !task.process.is_abroad()) else {
         return Ok(());
     };
     let reads = input.is_shared && source(call).is_some_and(|fd| input.is_read_by(fd));
@@ -44,7 +44,8 @@ pub fn refuse_other_input(task: &mut Task, call: &Call) -> Outcome<()> {
 
 /// If the kernel would give a secret input or variable through a new descriptor: what to say.
 pub(super) fn input_behind(task: &Task, fd: RawFd) -> Option<String> {
-    let is_input = task.process.secret_input.is_some_and(|input| !input.is_shared && input.is_read_by(fd));
+    let is_input =
+        task.process.files.secret_input.is_some_and(|input| !input.is_shared && input.is_read_by(fd));
     if is_input { Some(input_problem(task)) } else { variable_behind(task, fd) }
 }
 

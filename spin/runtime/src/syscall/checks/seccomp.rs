@@ -2,13 +2,13 @@
 
 use libc::*;
 
-use crate::guest::Task;
 use crate::guest::seccomp::Filter;
+use crate::guest::{Action, Task};
 use crate::platform::signal::Info;
 use crate::platform::stub::AUDIT_ARCH_X86_64;
 use crate::platform::sys::{Errno, Sys, extent, syscall};
 use crate::syscall::{Call, Detour, Outcome, emulated};
-use crate::{signals, visit};
+use crate::visit;
 
 const SYS_SECCOMP: i32 = 1;
 const HARMLESS_FLAGS: u64 =
@@ -31,15 +31,14 @@ pub fn filter(task: &mut Task, call: &Call) -> Outcome<()> {
         SECCOMP_RET_ALLOW | SECCOMP_RET_LOG => Ok(()),
         SECCOMP_RET_ERRNO => {
             task.set_register(taint::regs::RAX, -detail.min(4095) as u64);
-            Err(Detour::Jumped)
+            Err(Detour::Ended(Ok(())))
         }
         SECCOMP_RET_TRACE | SECCOMP_RET_USER_NOTIF => Err(Errno::NOSYS.into()),
         _ if task.process.is_abroad() => Err(Detour::Home(call.name().to_owned())),
         SECCOMP_RET_TRAP => {
             let mut info = Info::new(SIGSYS, SYS_SECCOMP, task.cpu.rip);
             (info.errno, info.rest[0]) = (detail, identity);
-            signals::fault(task, info);
-            Err(Detour::Jumped)
+            Err(Action::Fault(info.into()).into())
         }
         SECCOMP_RET_KILL_THREAD if task.process.is_threaded() => emulated::exit_thread(task, 0),
         _ => visit::die(task, SIGSYS),

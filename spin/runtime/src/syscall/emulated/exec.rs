@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::fs::File;
 use std::os::fd::AsFd;
 
+use anyhow::anyhow;
 use libc::*;
 use rustix::fs::{CWD, OFlags};
 use rustix::io::{FdFlags, fcntl_getfd};
@@ -12,6 +13,7 @@ use syscalls::PathArgument;
 
 use super::handover::Handover;
 use super::{fd_table, vfork};
+use crate::events::{Event, announce};
 use crate::guest::Task;
 use crate::loader::Program;
 use crate::memory::limits::Limits;
@@ -19,7 +21,7 @@ use crate::platform::descriptors::{self, Own};
 use crate::platform::signal::{self, Set};
 use crate::platform::sys::{Errno, Sys};
 use crate::syscall::{Call, paths};
-use crate::{signals, trace, visit};
+use crate::{signals, visit};
 
 /// The kernel's limit on one string.
 const LONGEST_STRING: usize = 128 << 10;
@@ -35,7 +37,7 @@ pub fn exec(task: &mut Task, call: &Call) -> Errno {
     match Handover::file().and_then(|file| Ok((open_program(task, call)?, file))) {
         Ok((program, file)) => {
             let Err(errno) = hand_over(task, program, &file);
-            visit::stop(task, &format!("cannot run spin again for execve: {errno}"))
+            visit::abandon(task, &anyhow!("cannot run spin again for execve: {errno}"))
         }
         Err(errno) => errno,
     }
@@ -88,32 +90,14 @@ fn hand_over(task: &mut Task, program: Program, file: &File) -> Sys<Infallible> 
     signals::return_to_kernel(task, Set::ALL);
     vfork::report_to_vfork_parent(task);
     task.open_robust_locks();
-    trace::pause(task);
+    announce(task, Event::Exec);
     let closes =
         |&fd: &i32| fcntl_getfd(descriptors::program(fd)).is_ok_and(|flags| flags.contains(FdFlags::CLOEXEC));
-    Vec::from_iter(task.process.descriptors.keys().copied().filter(closes))
+    Vec::from_iter(task.process.files.descriptors.keys().copied().filter(closes))
         .into_iter()
         .for_each(|fd| fd_table::assign(task, fd, None));
-    task.process.memory.stop_watching();
-    let filters = std::mem::take(&mut task.activity().filters);
-    let process = &mut *task.process;
-    let handover = Handover {
-        program,
-        view: process.view.clone(),
-        always_track: process.always_track,
-        detail: process.study.detail,
-        is_first: false,
-        own: Vec::new(),
-        descriptors: std::mem::take(&mut process.descriptors),
-        root: std::mem::take(&mut process.root),
-        directory: process.directory.take(),
-        mask: task.signals.mask,
-        ignored: process.handlers.ignored(),
-        filters,
-        limits: process.memory.limits.clone(),
-        secret_input: process.secret_input,
-    };
-    handover.restart(file)
+    let (mask, filters) = (task.signals.mask, std::mem::take(&mut task.activity().filters));
+    Handover::new(program, task.process.bequeath(), mask, filters).restart(file)
 }
 
 fn open_by_descriptor(fd: i32) -> Sys<(Vec<u8>, File)> {

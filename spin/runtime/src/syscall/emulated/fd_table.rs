@@ -46,7 +46,7 @@ pub fn renumber(task: &mut Task, call: &Call) -> Outcome {
     match (call.number, call.int(1)) {
         (SYS_close, _) => assign(task, fd, None),
         (SYS_dup | SYS_dup2 | SYS_dup3, _) | (SYS_fcntl, F_DUPFD | F_DUPFD_CLOEXEC) => {
-            assign(task, result as RawFd, task.process.descriptors.get(&fd).cloned())
+            assign(task, result as RawFd, task.process.files.descriptors.get(&fd).cloned())
         }
         _ => {}
     }
@@ -63,7 +63,8 @@ fn close_range(task: &mut Task, call: &Call) -> Sys {
         unsafe { syscall!(SYS_close_range, part.start, part.end - 1, flags) }?;
     }
     if flags as u32 & CLOSE_RANGE_CLOEXEC == 0 {
-        let closed = task.process.descriptors.keys().filter(|&&fd| (first..=last).contains(&(fd as u64)));
+        let closed =
+            task.process.files.descriptors.keys().filter(|&&fd| (first..=last).contains(&(fd as u64)));
         Vec::from_iter(closed.copied()).into_iter().for_each(|fd| assign(task, fd, None));
     }
     Ok(0)
@@ -72,14 +73,14 @@ fn close_range(task: &mut Task, call: &Call) -> Sys {
 /// Says what a number now stands for.
 pub fn assign(task: &mut Task, fd: RawFd, descriptor: Option<Descriptor>) {
     match descriptor {
-        Some(descriptor) => task.process.descriptors.insert(fd, descriptor),
-        None => task.process.descriptors.remove(&fd),
+        Some(descriptor) => task.process.files.descriptors.insert(fd, descriptor),
+        None => task.process.files.descriptors.remove(&fd),
     };
 }
 
 /// Changes what is known of an open file, under each of its numbers.
 pub fn update(task: &mut Task, fd: RawFd, change: impl Fn(&mut Descriptor)) {
-    let table = &mut task.process.descriptors;
+    let table = &mut task.process.files.descriptors;
     let handle = table.get(&fd).map(|descriptor| descriptor.handle);
     table.values_mut().filter(|descriptor| Some(descriptor.handle) == handle).for_each(change);
     remote::touch(task, fd);
@@ -88,7 +89,7 @@ pub fn update(task: &mut Task, fd: RawFd, change: impl Fn(&mut Descriptor)) {
 /// `F_GETFL` and `F_SETFL`. Of the flags that can change, the owner has `O_APPEND`.
 pub fn status_flags(task: &mut Task, call: &Call) -> Outcome {
     let fd = call.int(0);
-    let Some(descriptor) = task.process.descriptors.get(&fd).cloned() else {
+    let Some(descriptor) = task.process.files.descriptors.get(&fd).cloned() else {
         return kernel::pass(task, call);
     };
     if call.int(1) == F_GETFL {
@@ -99,4 +100,5 @@ pub fn status_flags(task: &mut Task, call: &Call) -> Outcome {
         return Ok(0);
     }
     remote::serve(task, call, Target::of_descriptor(call, fd, descriptor))
+        .unwrap_or_else(|departure| departure.then(task, |_, outcome| outcome))
 }

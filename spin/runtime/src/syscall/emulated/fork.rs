@@ -3,19 +3,21 @@
 
 use std::os::fd::OwnedFd;
 
+use anyhow::anyhow;
 use libc::*;
 use rustix::pipe::{PipeFlags, pipe_with};
 use taint::regs::RSP;
 
 use super::{thread, vfork};
+use crate::events::{Event, announce};
 use crate::guest::Task;
+use crate::guest::lifecycle::Copied;
 use crate::memory::Memory;
-use crate::memory::mappings::OnFork;
 use crate::platform::descriptors::Own;
 use crate::platform::signal::{self, Set};
 use crate::platform::sys::{self, Errno, Sys, syscall};
 use crate::syscall::{Call, Outcome, call_name};
-use crate::{signals, spry, trace, visit};
+use crate::{signals, spry, visit};
 
 const CLEAR_SIGHAND: u64 = 1 << 32;
 /// The flags about a child's thread pointer and ID words, which the runtime acts on itself.
@@ -100,7 +102,7 @@ fn fork(task: &mut Task, request: &Request) -> Outcome {
     let child = unsafe { syscall!(SYS_clone, flags, 0, &raw mut pidfd) }?;
     if child == 0 {
         if let Err(errno) = become_child(task, request, connection, pipe.map(|(_, to_parent)| to_parent)) {
-            visit::stop(task, &format!("cannot set up a forked child: {errno}"));
+            visit::abandon(task, &anyhow!("cannot set up a forked child: {errno}"));
         }
         return Ok(0);
     }
@@ -126,29 +128,16 @@ fn become_child(
     signals::take_all_caught(task);
     connection.map_or(Ok(()), spry::forked)?;
     Own::VforkParent.close();
-    let activity = std::mem::take(task.activity());
-    let process = &mut *task.process;
-    (process.pid, task.tid) = (sys::pid(), sys::tid());
-    process.threads = [(task.tid, activity)].into();
-    process.tracked_stretches = 0;
-    process.vfork_window = None;
-    process.migration.forget_twins();
-    process.memory.stop_watching();
-    for (range, mapping) in Vec::from_iter(process.memory.mappings.iter()) {
-        match mapping.on_fork {
-            OnFork::Drop if !request.has(CLONE_VM) => process.memory.unmap(&range)?,
-            OnFork::Wipe if !request.has(CLONE_VM) => process.memory.discard(&range)?,
-            _ => {}
-        }
-    }
+    let parent_thread = std::mem::replace(&mut task.tid, sys::tid());
+    task.process.fit_to(if request.has(CLONE_VM) { Copied::Vfork } else { Copied::Fork }, parent_thread)?;
     if request.flags & CLEAR_SIGHAND != 0 {
-        process.handlers.reset_handled()?;
+        task.process.handlers.reset_handled()?;
     }
     if let Some(parent) = parent {
         vfork::become_vfork_child(task, parent)?;
     }
     start_as_requested(task, request);
-    trace::birth(task);
+    announce(task, Event::Forked);
     Ok(())
 }
 

@@ -1,6 +1,5 @@
 //! What the runtime passes to its successor across `execve`.
 
-use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::fs::File;
 use std::io::Write;
@@ -9,13 +8,10 @@ use std::os::fd::{AsRawFd, RawFd};
 use rustix::fs::MemfdFlags;
 use rustix::process::Resource;
 use serde::{Deserialize, Serialize};
-use wire::delta::Descriptor;
 
+use crate::guest::lifecycle::Inherited;
 use crate::guest::seccomp::Filter;
-use crate::guest::secret_input::SecretInput;
-use crate::guest::study::Detail;
 use crate::loader::Program;
-use crate::memory::limits::Limits;
 use crate::platform::descriptors::Own;
 use crate::platform::signal::Set;
 use crate::platform::sys::{Errno, Sys, syscall};
@@ -23,28 +19,23 @@ use crate::platform::sys::{Errno, Sys, syscall};
 /// The hidden option with which `spin` runs itself for `execve`. Its value is a descriptor.
 pub const RESUME: &str = "--resume";
 
-/// All that outlives `execve`, and is not the kernel's to keep.
 #[derive(Serialize, Deserialize)]
 pub struct Handover {
     pub program: Program,
-    pub view: policy::View,
-    pub always_track: bool,
-    pub detail: Detail,
+    pub process: Inherited,
     /// The program is the one on the command line.
     pub is_first: bool,
     pub own: Vec<(Own, RawFd)>,
-    pub descriptors: BTreeMap<RawFd, Descriptor>,
-    pub root: Vec<u8>,
-    pub directory: Option<Vec<u8>>,
+    /// The mask and the filters of the thread that called `execve`.
     pub mask: Set,
-    /// Signals that the program ignores, though the runtime handles them.
-    pub ignored: Set,
     pub filters: Vec<Filter>,
-    pub limits: Limits,
-    pub secret_input: Option<SecretInput>,
 }
 
 impl Handover {
+    pub fn new(program: Program, process: Inherited, mask: Set, filters: Vec<Filter>) -> Handover {
+        Handover { program, process, is_first: false, own: Vec::new(), mask, filters }
+    }
+
     pub fn file() -> Sys<File> {
         rustix::fs::memfd_create("spin-handover", MemfdFlags::empty()).map(File::from)
     }
@@ -54,12 +45,13 @@ impl Handover {
         self.own = Own::open().collect();
         self.own.iter().try_for_each(|(role, _)| role.keep_across_exec(true))?;
         let json = serde_json::to_vec(&self).map_err(|_| Errno::INVAL)?;
-        self.limits
+        self.process
+            .limits
             .lifted(Resource::Fsize, || file.write_all(&json))
             .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
         // The runtime's own C library travels too.
         let mut settings = Vec::new();
-        self.view.cpu.iter().for_each(|baseline| baseline.impose(&mut settings));
+        self.process.view.cpu.iter().for_each(|baseline| baseline.impose(&mut settings));
         let words = ["spin", RESUME, &file.as_raw_fd().to_string()].map(Vec::from).to_vec();
         let strings = [words, settings].map(|list| Vec::from_iter(list.into_iter().flat_map(CString::new)));
         let [arguments, environment] = strings

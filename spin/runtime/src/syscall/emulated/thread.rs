@@ -7,6 +7,7 @@ use taint::regs::{self, RAX};
 
 use super::fork::{self, EMULATED, Request};
 use super::vfork;
+use crate::events::{Event, announce};
 use crate::guest::{Process, Task};
 use crate::platform::lock::Claim;
 use crate::platform::signal::{self, Set};
@@ -14,7 +15,7 @@ use crate::platform::switch;
 use crate::platform::sys::{self, Errno, Sys, extent, syscall};
 use crate::platform::tcb::Tcb;
 use crate::syscall::{Call, Outcome, kernel};
-use crate::{signals, spry, stderr, trace, visit};
+use crate::{signals, spry, stderr, visit};
 
 /// What a thread is started with. It reads this only once it has the lock.
 struct Birth {
@@ -125,6 +126,6 @@ pub fn exit_process(task: &mut Task, status: i32) -> ! {
     if status != 0 {
         visit::warn_of_stand_in(task);
     }
-    trace::exit(task, status & 0xff);
+    announce(task, Event::Exit(status & 0xff));
     sys::exit(status)
 }

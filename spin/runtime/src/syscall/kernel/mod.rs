@@ -5,6 +5,7 @@
 
 mod bounce;
 
+use anyhow::anyhow;
 use libc::*;
 use taint::regs::{self};
 
@@ -151,12 +152,12 @@ pub unsafe fn unlocked<R>(task: &mut Task, work: impl FnOnce() -> R) -> R {
     let mut parking = task.parking;
     let page = task
         .save_registers(&mut parking)
-        .unwrap_or_else(|errno| visit::stop(task, &format!("cannot save registers: {errno}")));
+        .unwrap_or_else(|errno| visit::abandon(task, &anyhow!("cannot save registers: {errno}")));
     task.parking = parking;
     task.process.memory.clear_labels(regs::ALL);
     // SAFETY: the caller's promise.
     let result = unsafe { task.process.unlocked(work) };
     task.unpark(page)
-        .unwrap_or_else(|errno| visit::stop(task, &format!("cannot restore registers: {errno}")));
+        .unwrap_or_else(|errno| visit::abandon(task, &anyhow!("cannot restore registers: {errno}")));
     result
 }

@@ -51,10 +51,10 @@ pub(super) fn join(task: &Task, directory: i32, name: &[u8]) -> Sys<Vec<u8>> {
 /// The path of a descriptor or of the working directory, if a Spry has it.
 pub(super) fn served_directory(task: &Task, directory: i32) -> Option<&[u8]> {
     let path = match directory {
-        AT_FDCWD => task.process.directory.as_ref()?,
-        fd => &task.process.descriptors.get(&fd)?.path,
+        AT_FDCWD => task.process.files.directory.as_ref()?,
+        fd => &task.process.files.descriptors.get(&fd)?.path,
     };
-    Some(match path.strip_prefix(&*task.process.root) {
+    Some(match path.strip_prefix(&*task.process.files.root) {
         Some([]) if !path.is_empty() => b"/",
         inside => inside.unwrap_or(path),
     })
@@ -71,7 +71,11 @@ pub fn spelled_out(task: &Task, directory: i32, name: &[u8]) -> Option<Vec<u8>> 
 /// A path under the process's root, as rules name it.
 pub fn outside_root(task: &Task, path: &[u8]) -> Vec<u8> {
     let inside = normalise(path);
-    if task.process.root.is_empty() { inside } else { normalise(&[&*task.process.root, &inside].concat()) }
+    if task.process.files.root.is_empty() {
+        inside
+    } else {
+        normalise(&[&*task.process.files.root, &inside].concat())
+    }
 }
 
 /// Follows the links in an absolute path as far as this host has them.
@@ -117,10 +121,10 @@ fn link_target(task: &Task, path: &[u8]) -> Option<Vec<u8>> {
     let is_target = |fd: &dyn AsFd| descriptors::path_of(fd).as_ref() == Ok(&target);
     let stand_in = match path.rsplit(|&byte| byte == b'/').next()? {
         b"exe" if Own::Binary.get().is_some_and(|binary| is_target(&binary)) => {
-            Some(&*task.process.executable)
+            Some(&*task.process.files.executable)
         }
         b"cwd"
-            if path == format!("/proc/{}/cwd", task.process.pid).as_bytes() || path == b"/proc/task/cwd" =>
+            if path == format!("/proc/{}/cwd", task.process.pid).as_bytes() || path == b"/proc/self/cwd" =>
         {
             served_directory(task, AT_FDCWD)
         }
@@ -147,7 +151,7 @@ pub fn read_link(task: &mut Task, call: &Call) -> Outcome {
 
 /// `chdir` or `fchdir` to one of home's own directories.
 pub fn change_directory(task: &mut Task, call: &Call) -> Outcome {
-    kernel::pass(task, call).inspect(|_| task.process.directory = None)
+    kernel::pass(task, call).inspect(|_| task.process.files.directory = None)
 }
 
 pub fn working_directory(task: &mut Task, call: &Call) -> Outcome {
@@ -166,7 +170,7 @@ pub fn chroot(task: &mut Task, call: &Call) -> Outcome {
     let new = resolve(task, &absolute(task, argument)?, true);
     kernel::pass(task, call)?;
     task.process.fast_path.stays_on_root.set(false);
-    task.process.root.extend(new.strip_suffix(b"/").unwrap_or(&new));
+    task.process.files.root.extend(new.strip_suffix(b"/").unwrap_or(&new));
     Ok(0)
 }
 

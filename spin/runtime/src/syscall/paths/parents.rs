@@ -76,7 +76,8 @@ fn go_up(task: &Task, at: &mut Settled) -> Result<(), Obstacle> {
         (Some((name, rule)), _) => {
             at.is_for_runtime = true;
             let parent = ask_for_parent(task, rule, name)?;
-            let inside = parent.strip_prefix(&*task.process.root).filter(|it| matches!(it, [] | [b'/', ..]));
+            let inside =
+                parent.strip_prefix(&*task.process.files.root).filter(|it| matches!(it, [] | [b'/', ..]));
             normalise(inside.ok_or(Obstacle::Os(Errno::NOENT))?)
         }
         // Home need not have the directories above a peer's files.

@@ -51,7 +51,7 @@ pub fn route(task: &mut Task, call: &mut Call) -> Outcome<Option<Target>> {
     }
     let sent_here = process.is_abroad() && call.resolution.is_some();
     if let Some((&fd, descriptor)) =
-        call.effects.fds.iter().find_map(|fd| process.descriptors.get_key_value(fd))
+        call.effects.fds.iter().find_map(|fd| process.files.descriptors.get_key_value(fd))
     {
         call.forwarding = descriptor.forwarding.clone().filter(|_| !process.is_abroad());
         let for_owner = sent_here || !is_for_placeholder(call, descriptor);

@@ -15,13 +15,12 @@ use wire::delta::stall::Next;
 use wire::delta::{Deferred, Resolution, Stall};
 
 use super::placeholders;
-use crate::guest::Task;
+use crate::guest::{Action, Step, Task};
 use crate::platform::descriptors::program;
 use crate::platform::signal::{self, Set};
 use crate::platform::switch;
 use crate::platform::sys::Errno;
-use crate::syscall::{Detour, Outcome, SYSCALL_LENGTH, call_name, conclude, dispatch, kernel};
-use crate::visit;
+use crate::syscall::{Detour, Outcome, SYSCALL_LENGTH, conclude, dispatch, kernel};
 
 /// How long to leave what no kernel announces: a lock coming free, a FIFO's first reader.
 const PAUSE: Duration = Duration::from_millis(20);
@@ -32,32 +31,18 @@ enum Wake {
     Signal,
 }
 
-/// What is left for home to do about the calls made since the process was last there.
-pub(super) fn deferred(task: &mut Task) -> &mut Deferred {
-    task.process.migration.report.deferred.get_or_insert_default()
-}
-
-pub fn follow_up(task: &mut Task, Deferred { touched, directory, shared, stall }: Deferred) {
+/// At home: does what the latest calls have left to do, wherever they were made.
+pub fn follow_up(task: &mut Task, Deferred { touched, directory, shared, stall }: Deferred) -> Step {
     touched.into_iter().for_each(|fd| placeholders::settle(task, fd));
     if directory.is_some() {
-        task.process.directory = directory;
+        task.process.files.directory = directory;
     }
     let stored = shared.iter().try_for_each(|span| task.process.memory.write(span.start, &span.data));
-    task.stall = if stored.is_ok() { stall } else { Some(failure(Errno::FAULT)) };
-}
-
-/// The call is unfinished, and the instruction pointer is back at it.
-pub fn begin_stall(task: &mut Task, stall: Stall) {
-    if task.process.is_abroad() {
-        deferred(task).stall = Some(stall);
-        visit::go_home(task, call_name(task).to_owned());
-    } else {
-        task.stall = Some(stall);
-    }
+    stored.map_or(Some(failure(Errno::FAULT)), |()| stall).map_or(Ok(()), |stall| Err(Action::Block(stall)))
 }
 
 /// Waits until a stalled call can go on, and makes it again. It may stall once more.
-pub fn resume_call(task: &mut Task, stall: Stall) {
+pub fn resume_call(task: &mut Task, stall: Stall) -> Step {
     task.cpu.rip += SYSCALL_LENGTH;
     let outcome = match wait_out(task, &stall) {
         Ok(()) => {
@@ -68,7 +53,7 @@ pub fn resume_call(task: &mut Task, stall: Stall) {
         Err(_) if stall.done > 0 => Ok(stall.done),
         Err(detour) => Err(detour),
     };
-    conclude(task, outcome);
+    conclude(task, outcome)
 }
 
 /// Returns when the call is worth making again, or else says how it ends if it has done nothing yet.
@@ -80,7 +65,7 @@ fn wait_out(task: &mut Task, stall: &Stall) -> Outcome<()> {
         Next::Wait if stall.fd.is_some_and(is_nonblocking) => return Err(would_block()),
         Next::Wait => {}
     }
-    let handle = |task: &Task| stall.fd.and_then(|fd| Some(task.process.descriptors.get(&fd)?.handle));
+    let handle = |task: &Task| stall.fd.and_then(|fd| Some(task.process.files.descriptors.get(&fd)?.handle));
     let which = if stall.events & POLLIN as u32 != 0 { Timeout::Recv } else { Timeout::Send };
     let timeout = stall.fd.and_then(|fd| sockopt::socket_timeout(program(fd), which).ok()?);
     let awaited = handle(task);
@@ -108,7 +93,7 @@ fn wait_for(task: &mut Task, fd: i32, events: i16, timeout: Option<Duration>) ->
         [&raw mut asked as u64, 1, left.as_mut().map_or(0, |left| left.as_mut_ptr() as u64), 0, 0, 0];
     let tcb = task.tcb;
     loop {
-        // The runtime's own signals interrupt nothing. `attend` sees to the rest once the call has ended.
+        // The runtime's own signals interrupt nothing. `deliver_pending` sees to the rest once the call has ended.
         if tcb.take_attention() | task.signals.stale {
             task.signals.stale = true;
             signal::block(task.signals.mask & !Set::RESERVED);

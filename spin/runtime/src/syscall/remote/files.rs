@@ -10,7 +10,7 @@ use wire::local::{
     Access, Change, Empty, Link, Lock, Make, Name, Open, Owner, Remove, Rename, Reply, Seek, Times,
 };
 
-use super::{adopt, ask, blocking, impatient, opening_flags, simple, transfer};
+use super::{adopt, ask, impatient, opening_flags, simple, transfer};
 use crate::guest::Task;
 use crate::platform::sys::{Errno, Sys, extent};
 use crate::syscall::{Call, Outcome, emulated};
@@ -152,7 +152,7 @@ fn on_attributes(task: &mut Task, call: &Call, handle: u64, name: Name, path: Ve
         }
         SYS_chdir | SYS_fchdir => {
             let reply = ask(task, call, handle, Op::Enter(name))?;
-            blocking::deferred(task).directory = Some(name_to_keep(&reply, &path));
+            task.process.migration.deferred.directory = Some(name_to_keep(&reply, &path));
             return Ok(0);
         }
         SYS_chmod | SYS_fchmod | SYS_fchmodat | SYS_fchmodat2 => Attribute::Mode(first as u32),

@@ -2,6 +2,7 @@
 //! owner unless it is there or the call is forwarded, and the call becomes an operation of `local.proto`.
 
 mod blocking;
+mod departure;
 mod files;
 mod outage;
 mod placeholders;
@@ -19,7 +20,8 @@ use wire::local::call::Op;
 use wire::local::{self, Forward, Reply};
 
 use self::blocking::await_input;
-pub use self::blocking::{begin_stall, follow_up, resume_call};
+pub use self::blocking::{follow_up, resume_call};
+use self::departure::Departure;
 pub use self::outage::{OUTAGE, fall_back, note_reached, unanswered};
 use self::placeholders::copy_timeouts;
 pub use self::placeholders::{control_epoll, disarm, receive_messages};
@@ -36,26 +38,30 @@ use crate::platform::sys::{self, Errno, syscall};
 use crate::spry::{self, Ask};
 use crate::visit;
 
-pub(super) fn serve(task: &mut Task, call: &Call, mut target: Target) -> Outcome {
+/// The error says that the process must first move to the resource's owner.
+pub(super) fn serve(task: &mut Task, call: &Call, mut target: Target) -> Result<Outcome, Departure> {
     if let Some(outcome) = answer_without_owner(task, call) {
-        return outcome;
+        return Ok(outcome);
     }
     let is_here = stays_for(task, call, &target.owner);
-    if !task.process.is_abroad() {
-        prepare(task, call, &mut target)?;
-    } else if call.resolution.is_none() && (!is_here || needs_resolution(task, call)) {
-        return Err(Detour::Home(cause(call, &target)));
+    if task.process.is_abroad() {
+        let is_ready = is_here && (call.resolution.is_some() || !needs_resolution(task, call));
+        return Ok(if is_ready {
+            perform(task, call, &target)
+        } else {
+            Err(Detour::Home(cause(call, &target)))
+        });
     }
-    if !is_here {
-        return outage::move_for(task, call, &target.owner, cause(call, &target), target.resolution);
+    match prepare(task, call, &mut target) {
+        Err(detour) => Ok(Err(detour)),
+        Ok(()) if !is_here => Err(Departure { cause: cause(call, &target), target: Box::new(target) }),
+        Ok(()) => {
+            let outcome = perform(task, call, &target);
+            placeholders::conclude_reservation(task, target.resolution.reserved);
+            let deferred = std::mem::take(&mut task.process.migration.deferred);
+            Ok(blocking::follow_up(task, deferred).map_err(Detour::from).and(outcome))
+        }
     }
-    let outcome = perform(task, call, &target);
-    if !task.process.is_abroad() {
-        placeholders::conclude_reservation(task, target.resolution.reserved);
-        let deferred = std::mem::take(blocking::deferred(task));
-        blocking::follow_up(task, deferred);
-    }
-    outcome
 }
 
 fn stays_for(task: &Task, call: &Call, owner: &str) -> bool {
@@ -197,14 +203,14 @@ fn adopt(task: &mut Task, call: &Call, fd: RawFd, reply: Reply, known: Descripto
         secrets: reply.secrets,
         ..known
     };
-    task.process.descriptors.insert(fd, descriptor.clone());
+    task.process.files.descriptors.insert(fd, descriptor.clone());
     touch(task, fd);
     descriptor
 }
 
 /// Notes that a placeholder is to be settled.
 pub(super) fn touch(task: &mut Task, fd: RawFd) {
-    let touched = &mut blocking::deferred(task).touched;
+    let touched = &mut task.process.migration.deferred.touched;
     if !touched.contains(&fd) {
         touched.push(fd);
     }

@@ -5,18 +5,17 @@ use std::os::fd::RawFd;
 use libc::*;
 use policy::Rule;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use wire::delta::stall::Next;
-use wire::delta::{Descriptor, Resolution, Stall};
+use wire::delta::Descriptor;
 use wire::local::Open;
 use wire::local::call::Op;
 
-use super::{adopt, ask, opening_flags, placeholders};
+use super::{adopt, ask, opening_flags};
 use crate::guest::{Process, Task};
 use crate::platform::descriptors::program;
 use crate::platform::sys::Errno;
-use crate::spry::Setback;
-use crate::syscall::{Call, Detour, Outcome, SYSCALL_LENGTH, call_name};
-use crate::visit::{self, Missed};
+use crate::spry::RequestError;
+use crate::syscall::{Call, Detour, Outcome, call_name};
+use crate::visit;
 
 pub const OUTAGE: Errno = Errno::HOSTDOWN;
 
@@ -48,37 +47,12 @@ pub(super) fn reopen(
     Ok(adopt(task, call, fd, reply, file.clone()))
 }
 
-/// Moves to where a call is to be made again, or else says how it ends here.
-pub(super) fn move_for(
-    task: &mut Task,
-    call: &Call,
-    to: &str,
-    cause: String,
-    resolution: Resolution,
-) -> Outcome {
-    let (done, origin) = (resolution.done, resolution.origin.clone());
-    let reserved = resolution.reserved.filter(|_| !task.process.is_abroad());
-    task.process.migration.resolution = Some(resolution);
-    task.cpu.rip -= SYSCALL_LENGTH;
-    let moved = visit::try_move(task, to, cause, false);
-    placeholders::conclude_reservation(task, reserved);
-    let Err(missed) = moved else { return Err(Detour::Jumped) };
-    task.cpu.rip += SYSCALL_LENGTH;
-    let (errno, reason) = match missed {
-        Missed::Again => {
-            return Err(Detour::Stall(Stall { next: Next::Repeat.into(), done, origin, ..Stall::default() }));
-        }
-        Missed::Down(reason) => (OUTAGE, reason),
-        Missed::Unfit(errno, reason) => (errno, reason),
-    };
-    visit::report_outage(task, call.name(), to, reason);
-    if done > 0 { Ok(done) } else { Err(errno.into()) }
-}
-
-/// The error for a call whose request to Spry came to nothing. Any but a setback ends the process.
+/// The error for a call whose request to Spry came to nothing. Any but a `RequestError` ends the process.
 pub fn unanswered(task: &mut Task, peer: &str, error: &anyhow::Error) -> Errno {
-    match error.downcast_ref::<Setback>().filter(|_| !task.process.is_abroad()) {
-        Some(setback) => visit::report_outage(task, call_name(task), peer, setback.reason.clone()),
+    match error.downcast_ref::<RequestError>().filter(|_| !task.process.is_abroad()) {
+        Some(request_error) => {
+            visit::report_outage(task, call_name(task), peer, request_error.reason.clone())
+        }
         None => visit::abandon(task, error),
     }
     OUTAGE
@@ -104,7 +78,7 @@ pub fn fall_back(task: &mut Task, call: &mut Call, name: Option<Vec<u8>>) -> Out
         let file = String::from_utf8_lossy(&name);
         let reason = format!("the fallback for {file} was read; reload the program once {owner} is up");
         let owner = owner.clone();
-        task.process.migration.degradations.add(&owner, Some(&name), reason);
+        task.process.migration.home().degradations.add(&owner, Some(&name), reason);
     }
     Ok(())
 }
@@ -114,6 +88,6 @@ pub fn note_reached(task: &mut Task, call: &Call, name: &[u8]) {
     let opens = matches!(call.number, SYS_open | SYS_openat | SYS_openat2);
     let Process { view, migration, .. } = &mut *task.process;
     if let Some(rule) = view.rule_for_path(name).filter(|_| opens) {
-        migration.degradations.reopened(&rule.owner, name);
+        migration.home().degradations.reopened(&rule.owner, name);
     }
 }

@@ -5,6 +5,7 @@
 
 use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
 
+use anyhow::anyhow;
 use libc::*;
 use prost::Message;
 use rustix::fs::OFlags;
@@ -15,7 +16,7 @@ use wire::local::Empty;
 
 use super::{consult, sockets};
 use crate::guest::Task;
-use crate::guest::process::Interest;
+use crate::guest::files::Interest;
 use crate::platform::descriptors::{Own, program};
 use crate::platform::sys::{Errno, Sys, extent, syscall};
 use crate::spry::Ask;
@@ -38,12 +39,12 @@ pub(super) fn reserve(task: &mut Task, owner: &str, flags: i32) -> Outcome<Reser
 /// Puts a reserved placeholder where it belongs if its file was opened, and closes it if not.
 pub(super) fn conclude_reservation(task: &mut Task, reserved: Option<Reservation>) {
     let Some(Reservation { fd, handle, replaces }) = reserved else { return };
-    let descriptor = task.process.descriptors.get(&replaces.unwrap_or(fd));
+    let descriptor = task.process.files.descriptors.get(&replaces.unwrap_or(fd));
     let is_used = descriptor.is_some_and(|descriptor| descriptor.handle == handle);
     if let Some(socket) = replaces.filter(|_| is_used) {
         let replaced = replace(task, socket, fd);
         replaced.unwrap_or_else(|errno| {
-            visit::stop(task, &format!("cannot hand a socket to its owner: {errno}"))
+            visit::abandon(task, &anyhow!("cannot hand a socket to its owner: {errno}"))
         });
     }
     if !is_used || replaces.is_some() {
@@ -63,7 +64,7 @@ fn replace(task: &mut Task, socket: RawFd, placeholder: RawFd) -> Sys<()> {
         rustix::fs::fcntl_getfl(program(socket))? & OFlags::NONBLOCK,
     )?;
     copy_timeouts(socket, placeholder)?;
-    let noted = task.process.interests.range((socket, 0)..(socket + 1, 0));
+    let noted = task.process.files.interests.range((socket, 0)..(socket + 1, 0));
     // A note may be of an earlier descriptor with this number. Only the kernel knows.
     let held: Vec<_> = noted.filter(|&(&(_, epoll), it)| control(epoll, EPOLL_CTL_DEL, it).is_ok()).collect();
     let closes = rustix::io::fcntl_getfd(program(socket))?.contains(FdFlags::CLOEXEC);
@@ -74,22 +75,22 @@ fn replace(task: &mut Task, socket: RawFd, placeholder: RawFd) -> Sys<()> {
 
 pub fn control_epoll(task: &mut Task, call: &Call) -> Outcome {
     let (epoll, fd) = (call.int(0), call.int(2));
-    if task.process.descriptors.get(&fd).is_some_and(|descriptor| !descriptor.pollable) {
+    if task.process.files.descriptors.get(&fd).is_some_and(|descriptor| !descriptor.pollable) {
         return Err(Errno::PERM.into());
     }
     kernel::pass(task, call)?;
     if call.int(1) == EPOLL_CTL_DEL {
-        task.process.interests.remove(&(fd, epoll));
+        task.process.files.interests.remove(&(fd, epoll));
     } else if sockets::has_socket_rules(task) {
         let interest = task.process.memory.load(call.arguments[3])?;
-        task.process.interests.insert((fd, epoll), interest);
+        task.process.files.interests.insert((fd, epoll), interest);
     }
     Ok(0)
 }
 
 /// Has Spry bring a placeholder up to date with what calls have done to its file.
 pub(super) fn settle(task: &mut Task, fd: RawFd) {
-    if let Some(description) = task.process.descriptors.get(&fd).map(Message::encode_to_vec) {
+    if let Some(description) = task.process.files.descriptors.get(&fd).map(Message::encode_to_vec) {
         let _ = consult(task, Ask::Settle(description), Some(program(fd)));
     }
 }
@@ -128,7 +129,7 @@ fn recognise(task: &mut Task, call: &Call, fd: RawFd) -> Outcome<()> {
     if sockopt::socket_type(program(fd)) == Ok(rustix::net::SocketType::SEQPACKET) {
         let (reply, _) = consult(task, Ask::Identify(Empty {}), Some(program(fd)))?;
         if let Some(descriptor) = Descriptor::decode(&*reply.data).ok().filter(|_| !reply.data.is_empty()) {
-            task.process.descriptors.insert(fd, descriptor);
+            task.process.files.descriptors.insert(fd, descriptor);
         }
     } else {
         disarm(task, call.name(), fd);
@@ -144,7 +145,7 @@ pub fn disarm(task: &mut Task, call: &str, fd: RawFd) {
         // SAFETY: the number is the program's. What takes its place is only a path, so reads fail.
         let replaced = unsafe { syscall!(SYS_dup3, unreadable, fd, O_CLOEXEC) };
         replaced
-            .unwrap_or_else(|errno| visit::stop(task, &format!("cannot take a descriptor away: {errno}")));
+            .unwrap_or_else(|errno| visit::abandon(task, &anyhow!("cannot take a descriptor away: {errno}")));
     }
 }
 

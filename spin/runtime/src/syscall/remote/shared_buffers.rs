@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use wire::delta::{Descriptor, Resolution, Span};
 
-use super::{blocking, transfer};
+use super::transfer;
 use crate::guest::Task;
 use crate::platform::sys::{Errno, Sys, subtract};
 use crate::syscall::{Call, Outcome, deny};
@@ -71,5 +71,5 @@ pub(super) fn bytes_or_staged(task: &Task, range: &Range<u64>, resolution: &Reso
 }
 
 pub(super) fn leave_for_home(task: &mut Task, start: u64, bytes: &[u8]) {
-    blocking::deferred(task).shared.push(Span { start, data: bytes.to_vec() });
+    task.process.migration.deferred.shared.push(Span { start, data: bytes.to_vec() });
 }

@@ -131,7 +131,7 @@ fn rule_for_address(task: &Task, role: Role, kind: i32, address: Vec<u8>) -> Opt
         |address: Vec<u8>| Some((task.process.view.rule_for_socket(role, kind, &address)?.clone(), address));
     ruled(address.clone()).or_else(|| {
         let path = unix_path(&address)?;
-        let path = path.strip_prefix(&*task.process.root).unwrap_or(path);
+        let path = path.strip_prefix(&*task.process.files.root).unwrap_or(path);
         ruled(unix_address(&paths::outside_root(task, &paths::resolve(task, path, role == Role::Connect))))
     })
 }
@@ -171,7 +171,7 @@ pub(super) fn on_new_socket(
     let descriptor = adopt(task, call, fd, reply, known);
     let outcome = if socket.bind { Ok(0) } else { on_descriptor(task, call, fd, &descriptor, resolution) };
     if let Err(Detour::Failed(_)) = outcome {
-        task.process.descriptors.remove(&fd);
+        task.process.files.descriptors.remove(&fd);
     }
     outcome
 }

@@ -68,7 +68,8 @@ pub(super) fn relay(task: &mut Task, call: &Call) -> Outcome {
         (SYS_sendfile, [to, from, offset, length, ..]) => ((from, offset), (to, 0), length, 0),
         (_, [from, here, to, there, length, flags]) => ((from, here), (to, there), length, flags as u32),
     };
-    if task.process.descriptors.get(&(from.0 as RawFd)).is_some_and(|source| !source.secrets.is_empty()) {
+    if task.process.files.descriptors.get(&(from.0 as RawFd)).is_some_and(|source| !source.secrets.is_empty())
+    {
         return Err(refuse_relay(task, call, from.0 as RawFd, to.0 as RawFd));
     }
     if task.process.is_abroad() {
@@ -81,14 +82,14 @@ pub(super) fn relay(task: &mut Task, call: &Call) -> Outcome {
     }
     let are_files = from.kind == Kind::File && to.kind == Kind::File;
     let moved = relay_piece(task, call, &from, &to, length.min(if are_files { PIECE } else { STREAM_PIECE }));
-    let deferred = std::mem::take(blocking::deferred(task));
-    blocking::follow_up(task, deferred);
+    let deferred = std::mem::take(&mut task.process.migration.deferred);
+    blocking::follow_up(task, deferred)?;
     moved.map_err(|detour| if flags & SPLICE_F_NONBLOCK == 0 { detour } else { impatient(detour) })
 }
 
 /// The kernel would move these bytes unseen. Given these errors, programs fall back on `read` and `write`.
 pub(super) fn refuse_relay(task: &mut Task, call: &Call, from: RawFd, to: RawFd) -> Detour {
-    let table = &task.process.descriptors;
+    let table = &task.process.files.descriptors;
     match table.get(&from).filter(|source| !source.secrets.is_empty() && !table.contains_key(&to)) {
         Some(source) => {
             let secrets = crate::secrets::describe(&task.process.view, &source.secrets);
@@ -101,7 +102,7 @@ pub(super) fn refuse_relay(task: &mut Task, call: &Call, from: RawFd, to: RawFd)
 
 fn end(task: &Task, (fd, pointer): (u64, u64)) -> Sys<End> {
     let fd = fd as RawFd;
-    let served = task.process.descriptors.get(&fd).cloned();
+    let served = task.process.files.descriptors.get(&fd).cloned();
     let (kind, appends) = match &served {
         Some(Descriptor { socket_type: 1.., .. }) => (Kind::Socket, false),
         Some(file) => (if file.pollable { Kind::Pipe } else { Kind::File }, file.flags & O_APPEND != 0),

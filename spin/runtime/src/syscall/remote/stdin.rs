@@ -24,8 +24,8 @@ pub fn hand_over_stdin(task: &mut Task) -> Result<()> {
     let (Some(Rule { owner, .. }), Ok(stat)) = (task.process.view.rule_for_stdin(), fstat(program(0))) else {
         return Ok(());
     };
-    task.process.secret_input = SecretInput::new();
-    task.process.secret_input.iter().try_for_each(refuse_copies)?;
+    task.process.files.secret_input = SecretInput::new();
+    task.process.files.secret_input.iter().try_for_each(refuse_copies)?;
     let flags = fcntl_getfl(program(0))?;
     let file = for_spry(&stat, flags)?;
     let socket_type = sockopt::socket_type(&file).map_or(0, |kind| kind.as_raw() as i32);

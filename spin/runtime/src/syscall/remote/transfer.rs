@@ -9,14 +9,15 @@ use wire::delta::{Descriptor, Resolution, Stall};
 use wire::local::call::Op;
 use wire::local::{Read, Reply, Write};
 
-use super::{ask, blocking, impatient, shared_buffers, simple, sockets};
+use super::{ask, impatient, shared_buffers, simple, sockets};
+use crate::events::{Event, announce};
 use crate::guest::Task;
 use crate::memory::READ_WRITE;
 use crate::memory::limits::is_data;
 use crate::memory::mappings::PROTECTIONS;
 use crate::platform::sys::{Errno, Sys, extent, overlap, subtract};
 use crate::syscall::{Call, Detour, Outcome, check_inputs, deny, emulated};
-use crate::{signals, study, visit};
+use crate::{signals, visit};
 
 /// The most that one message to or from Spry carries.
 pub(super) const PIECE: u64 = 1 << 20;
@@ -157,7 +158,7 @@ pub(super) fn carry_out(
         task.process.memory.store(header + offset_of!(mmsghdr, msg_len) as u64, done as u32)?;
         done = 1;
     }
-    if blocking::deferred(task).shared.is_empty() {
+    if task.process.migration.deferred.shared.is_empty() {
         return Ok(done);
     }
     // The program must not go on until home has stored those bytes.
@@ -195,7 +196,8 @@ fn move_pieces(
                 reply.labelled.clear();
             }
             store_piece(task, call, &parts, &reply)?;
-            study::on_read(task, call.name(), &file.path, &slice(&parts, 0..reply.data.len() as u64));
+            let buffers = &slice(&parts, 0..reply.data.len() as u64);
+            announce(task, Event::Read { call: call.name(), path: &file.path, buffers });
             store_sender(task, call, transfer, &reply)?;
             reply.result as u64
         };

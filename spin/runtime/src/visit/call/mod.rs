@@ -16,32 +16,31 @@ use wire::keys::{Marker, StandIn, find_marker};
 
 use self::operands::Operands;
 pub use self::tripwire::{arms_tripwire, note_tripwire_users, tripwire_reason, warn_of_stand_in};
-use super::{process, report};
-use crate::guest::Task;
+use super::report;
 use crate::guest::stand_ins::watched::Site;
+use crate::guest::{Action, Step, Task};
 use crate::spry::{self, Ask};
 
 /// The most that is searched for a marker. It is room for the encoding of the largest RSA key.
 const LARGEST_KEY: u64 = 32 << 10;
 
 /// Applies the bindings of the function that the thread is about to enter. True if it is not to run.
-pub fn at_binding(task: &mut Task) -> bool {
-    let Some(sites) = task.process.stand_ins.watched.at(task.cpu.rip) else { return false };
+pub fn at_binding(task: &mut Task) -> Step<bool> {
+    let Some(sites) = task.process.stand_ins.watched.at(task.cpu.rip) else { return Ok(false) };
     for site in sites.iter() {
         let Some((marker, places)) = marker_for(task, &site.binding) else { continue };
         if task.process.is_abroad() {
-            process::go_home(task, format!("{} with a stand-in", site.symbol));
-            return true;
+            return Err(Action::GoHome(format!("{} with a stand-in", site.symbol)));
         }
         let has_returned = match identify(task, marker) {
             Some(key) => apply(task, site, &key, places),
             None => apply_to_unknown(task, site),
         };
         if has_returned {
-            return true;
+            return Ok(true);
         }
     }
-    false
+    Ok(false)
 }
 
 /// Anyone can put what looks like a marker in a number, such as a signature that is to be checked. So it can

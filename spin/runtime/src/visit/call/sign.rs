@@ -8,14 +8,14 @@ use summary::binding::{self, Output, Pads, Scheme};
 use taint::layout::PAGE;
 use taint::regs::{RDI, RDX, RSI};
 use wire::keys::{self, LONGEST_INPUT, MAGIC, Pss, StandIn};
-use wire::local::setback::Next;
+use wire::local::request_error::Next;
 
 use super::operands::Operands;
 use super::return_early;
 use crate::guest::Task;
 use crate::guest::stand_ins::watched::Site;
 use crate::memory::READ_WRITE;
-use crate::spry::{self, Ask, Setback};
+use crate::spry::{self, Ask, RequestError};
 use crate::trace;
 use crate::visit::{process, report};
 
@@ -108,7 +108,7 @@ fn request(task: &Task, sign: &binding::Sign, key: &StandIn) -> Result<(keys::Si
 fn ask_owner(call: keys::Call) -> Result<Vec<u8>, Failure> {
     let ask = || spry::reply_to(Ask::Sign(call.clone()), None);
     let is_lost =
-        |error: &anyhow::Error| error.downcast_ref::<Setback>().is_some_and(|it| it.next == Next::Retry);
+        |error: &anyhow::Error| error.downcast_ref::<RequestError>().is_some_and(|it| it.next == Next::Retry);
     match ask().or_else(|error| if is_lost(&error) { ask() } else { Err(error) }) {
         Ok((reply, _)) if reply.result >= 0 => Ok(reply.data),
         Ok((reply, _)) => Err(Failure::Refused(reply.refusal)),

@@ -3,62 +3,47 @@
 use anyhow::{Context, Result, ensure};
 use prost::Message;
 use prost::bytes::Bytes;
-use wire::delta::{Delta, Thread};
+use wire::delta::Delta;
 use wire::local::PublicKey;
 
-use crate::guest::migration::Known;
+use crate::events::{Event, announce};
+use crate::guest::migration::{Known, Role};
 use crate::guest::{Process, Task};
-use crate::memory::lines;
 use crate::platform::{sys, tcb};
-use crate::trace;
+
+/// In nanoseconds: how often home looks for a debugger's writes. A twin cannot be debugged.
+const SCAN_PERIOD: u64 = 50_000_000;
 
 /// Redacts the process, and begins a delta with all that does not depend on what the receiver has.
-pub(super) fn depart(task: &mut Task, to: &str, cause: String) -> Result<Delta> {
+pub(super) fn depart(task: &mut Task, to: &str, cause: String, recipient: Option<&str>) -> Result<Delta> {
     tcb::prepare_to_move();
     task.process.memory.exclude_native_threads();
     task.process.memory.tidy();
-    trace::departure(task);
+    announce(task, Event::Departing);
     let mut registers = task.cpu.flatten();
-    let recipient = task.process.migration.recipient.take();
-    let (recipient_here, recipient_there) =
-        if task.process.is_abroad() { (recipient, None) } else { (None, recipient) };
-    let labelling = task.process.redact(to, recipient_here.as_deref(), &mut registers)?;
+    let labelling = task.process.redact(to, recipient, &mut registers)?;
     let threaded = task.process.is_threaded();
     let process = &mut *task.process;
     process.migration.epoch += 1;
     if process.memory.pages.is_some() {
         process.memory.collect_changes(process.migration.epoch, &process.busy_buffers())?;
     } else {
-        process.memory.watch_writes()?;
+        process.memory.watch_writes(Some(SCAN_PERIOD))?;
     }
-    let taint::Cpu { rip, fs_base, gs_base, .. } = task.cpu;
-    let calls = std::mem::take(&mut task.calls);
     Ok(Delta {
         epoch: process.migration.epoch,
+        descriptors: process.files.descriptors.clone(),
         cause,
-        thread: Some(Thread {
-            registers: Some(lines::pack(&registers)),
-            rip,
-            fs_base,
-            gs_base,
-            tid: task.tid,
-            calls,
-            studied: std::mem::take(&mut task.studied),
-        }),
+        thread: Some(task.save(&registers)),
         labelling: Some(labelling),
-        descriptors: process.descriptors.clone(),
-        resolution: process.migration.resolution.take().filter(|_| !process.memory.is_twin),
-        report: Some(std::mem::take(&mut process.migration.report)),
         threaded,
-        recipient: recipient_there,
         ..Delta::default()
     })
 }
 
 /// Adds what has changed since the receiver last ran, and encodes the delta.
-pub(super) fn complete(task: &Task, delta: &mut Delta, to: &str) -> Result<Bytes> {
+pub(super) fn complete(task: &Task, delta: &mut Delta, known: Known) -> Result<Bytes> {
     let process = &task.process;
-    let known = process.migration.others[to];
     delta.base = known.epoch;
     delta.layout = (process.memory.mappings.version != known.layout_version).then(|| process.memory.layout());
     delta.pages = process.memory.changes_since(known.epoch)?;
@@ -75,27 +60,21 @@ pub(super) fn arrive(task: &mut Task, from: &str, mut delta: Delta) -> Result<()
     let fresh = delta.epoch > epoch || process.is_abroad() && delta.epoch == epoch && delta.pages.is_empty();
     ensure!(delta.base == epoch && fresh, "move {} follows {}, not {epoch}", delta.epoch, delta.base);
     let thread = delta.thread.take().context("the registers are missing")?;
-    let mut registers = lines::unpack(&thread.registers.context("the registers are missing")?);
+    task.restore(thread, |process, registers| process.take_memory(&mut delta, registers))?;
 
-    process.take_memory(&mut delta, &mut registers)?;
+    let process = &mut *task.process;
     for key in delta.keys {
         process.secrets.keys.push(PublicKey::decode(&*key)?);
     }
-    process.descriptors = delta.descriptors;
+    process.files.descriptors = delta.descriptors;
     let migration = &mut process.migration;
     (migration.epoch, migration.clock_floor) = (delta.epoch, delta.monotonic);
-    if process.memory.is_twin {
-        (migration.resolution, migration.recipient) = (delta.resolution, delta.recipient);
+    if let Role::Twin(twin) = &mut migration.role {
+        (migration.resolution, twin.home_has_threads) = (delta.resolution, delta.threaded);
         migration.clock_offset = delta.monotonic.wrapping_sub(sys::now(libc::CLOCK_MONOTONIC));
-        migration.threads_at_home = delta.threaded;
-        task.tid = thread.tid;
     }
-    task.cpu.unflatten(&registers);
-    (task.cpu.rip, task.cpu.fs_base, task.cpu.gs_base) = (thread.rip, thread.fs_base, thread.gs_base);
-    (task.calls, task.studied) = (thread.calls, thread.studied);
-    task.hook_returns();
     agree_with(task, from);
-    trace::arrival(task);
+    announce(task, Event::Arrived);
     Ok(())
 }
 
@@ -108,7 +87,10 @@ pub(super) fn agree_with(task: &mut Task, other: &str) {
         keys: process.secrets.keys.len(),
         newest_file: process.memory.newest_file(),
     };
-    process.migration.others.insert(other.to_owned(), known);
+    match &mut process.migration.role {
+        Role::Home(home) => _ = home.twins.insert(other.to_owned(), known),
+        Role::Twin(twin) => twin.home = known,
+    }
 }
 
 impl Process {

@@ -6,26 +6,27 @@ use anyhow::anyhow;
 use taint::Run;
 use wire::delta::Wanted;
 
-use super::failure::{self, Missed};
-use super::{abandon, go_home, try_move};
-use crate::guest::Task;
+use super::abandon;
+use crate::guest::action::{Missed, Visit, stop};
+use crate::guest::{Action, Step, Task};
 use crate::secrets::{describe, may_read};
-use crate::visit::report;
 
-/// A peer that cannot be visited, and why.
-type Outage = (String, String);
-
-/// Moves to where an instruction's inputs can all be read.
-pub fn go_to_bytes(task: &mut Task, needs: &[Run]) {
-    seek_bytes(task, needs, true).unwrap_or_else(|outage| give_up(task, outage));
+/// Asks for a move to where an instruction's inputs can all be read. Without one, the process ends.
+pub fn go_to_bytes<T>(task: &Task, needs: &[Run]) -> Step<T> {
+    Err(seek_bytes(task, needs, true, give_up))
 }
 
-fn give_up(task: &Task, (peer, reason): Outage) -> ! {
+fn give_up(task: &mut Task, peer: &str, reason: String) {
     abandon(task, &anyhow!("cannot go on without {peer}: {reason}"))
 }
 
-/// The same, if the peer can be reached. If the visit is only to be tried again, so is the instruction.
-pub fn seek_bytes(task: &mut Task, needs: &[Run], insist: bool) -> Result<(), Outage> {
+/// The same, but `fail` decides what comes of an outage. If the visit is only to be tried again, so is the instruction.
+pub fn seek_bytes(
+    task: &Task,
+    needs: &[Run],
+    insist: bool,
+    fail: impl FnOnce(&mut Task, &str, String) + 'static,
+) -> Action {
     let (view, names, holders) =
         (&task.process.view, task.process.secrets.names_in(needs), holders(task, needs));
     let place = task.process.objects.at(task.cpu.rip).map(|object| object.locate(task.cpu.rip));
@@ -36,31 +37,30 @@ pub fn seek_bytes(task: &mut Task, needs: &[Run], insist: bool) -> Result<(), Ou
     );
     if task.process.is_abroad() {
         // Home meets the same instruction, and sees to it: only its policy has every secret.
-        go_home(task, cause);
-        return Ok(());
+        return Action::GoHome(cause);
     }
     let readers = view.secrets.values().flat_map(|secret| &secret.readers);
     let holding = holders.iter().filter(|(_, lost)| !lost).map(|(holder, _)| holder);
     let Some(reader) = holding.chain(readers).find(|domain| may_read(view, domain, &names)).cloned() else {
         let sources = describe(view, &names);
-        report::stop(
-            task,
-            &format!(
-                "an instruction needs {sources}, and no one domain may read them all; release one first, or add a common reader"
-            ),
-        )
+        return Action::Stop(format!(
+            "an instruction needs {sources}, and no one domain may read them all; release one first, or add a common reader"
+        ));
     };
-    match holders.into_iter().find(|(holder, lost)| *lost || *holder != reader) {
-        Some((holder, lost)) => hand_on(task, Wanted { holder, reader, lost }, insist),
-        None => go_to(task, &reader, cause, insist),
-    }
+    let visit = match holders.into_iter().find(|(holder, lost)| *lost || *holder != reader) {
+        Some((holder, lost)) => hand_on(Wanted { holder, reader, lost }, fail),
+        None => visit(reader, cause, fail),
+    };
+    Visit { insist, ..visit }.into()
 }
 
-fn go_to(task: &mut Task, peer: &str, cause: String, insist: bool) -> Result<(), Outage> {
-    match try_move(task, peer, cause, insist) {
-        Ok(()) | Err(Missed::Again) => Ok(()),
-        Err(Missed::Down(reason) | Missed::Unfit(_, reason)) => Err((peer.to_owned(), reason)),
-    }
+fn visit(peer: String, cause: String, fail: impl FnOnce(&mut Task, &str, String) + 'static) -> Visit {
+    Visit::new(peer.clone(), cause, move |task, outcome| {
+        if let Err(Missed::Down(reason) | Missed::Unfit(_, reason)) = outcome {
+            fail(task, &peer, reason);
+        }
+        Ok(())
+    })
 }
 
 /// Each domain that was left some of these bytes, and whether it has lost them.
@@ -74,42 +74,36 @@ fn holders(task: &Task, runs: &[Run]) -> BTreeSet<(String, bool)> {
 /// In a twin: has home fetch holes that this domain may read. Says whether there are any.
 pub fn ask_home_for(task: &mut Task, runs: &[Run]) -> bool {
     let (view, reader) = (&task.process.view, task.process.view.domain.clone());
-    let allowed = task.process.is_abroad() && may_read(view, &reader, &task.process.secrets.names_in(runs));
-    let wanted = holders(task, runs).pop_first().filter(|_| allowed).map(|(holder, lost)| Wanted {
-        holder,
-        reader,
-        lost,
-    });
-    task.process.migration.report.wanted = wanted;
-    task.process.migration.report.wanted.is_some()
+    let allowed = may_read(view, &reader, &task.process.secrets.names_in(runs));
+    let holder = holders(task, runs).pop_first().filter(|_| allowed);
+    task.process.migration.twin().is_some_and(|twin| {
+        twin.report.wanted = holder.map(|(holder, lost)| Wanted { holder, reader, lost });
+        twin.report.wanted.is_some()
+    })
 }
 
-pub fn fetch_for_reader(task: &mut Task, wanted: Wanted) {
-    hand_on(task, wanted, true).unwrap_or_else(|outage| give_up(task, outage));
+pub fn fetch_for_reader(wanted: Wanted) -> Step {
+    Err(Visit { insist: true, ..hand_on(wanted, give_up) }.into())
 }
 
-/// Visits a holder just so that it seals, for another reader, all that the other may read.
-fn hand_on(task: &mut Task, Wanted { holder, reader, lost }: Wanted, insist: bool) -> Result<(), Outage> {
-    if lost {
-        let reason = failure::miss_lost_bytes(task, &holder);
-        return Err((holder, reason));
-    }
-    let cause = format!("bytes for {reader}");
-    task.process.migration.recipient = Some(reader);
-    go_to(task, &holder, cause, insist)
+/// A visit to a holder just so that it seals, for another reader, all that the other may read.
+fn hand_on(
+    Wanted { holder, reader, lost }: Wanted,
+    fail: impl FnOnce(&mut Task, &str, String) + 'static,
+) -> Visit {
+    let visit = visit(holder, format!("bytes for {reader}"), fail);
+    Visit { recipient: Some(reader), is_futile: lost, ..visit }
 }
 
 /// Stops a process that would carry one domain's unlabelled memory to another, against `exclusive`.
-pub(super) fn check_exclusive(task: &mut Task, to: &str) {
+pub fn check_exclusive(task: &mut Task, to: &str) -> Step {
     let process = &mut *task.process;
-    process.migration.visited.insert(to.to_owned());
-    let visited = &process.migration.visited;
-    if let Some(other) = visited.iter().find(|other| *other != to)
-        && let Some(exclusive) = visited.intersection(&process.view.exclusive).next()
-    {
-        let reason = format!(
+    let visited = &mut process.migration.home().visited;
+    visited.insert(to.to_owned());
+    match (visited.iter().find(|other| *other != to), visited.intersection(&process.view.exclusive).next()) {
+        (Some(other), Some(exclusive)) => stop(format!(
             "it needs {to} after visiting {other}, and {exclusive} is `exclusive`; give {exclusive} a process of its own"
-        );
-        report::stop(task, &reason);
+        )),
+        _ => Ok(()),
     }
 }

@@ -4,28 +4,19 @@
 //! where it stood, unless it has consented to something that cannot be undone.
 
 use anyhow::{Context, Result, anyhow};
-use serde_json::json;
 use wire::delta::Delta;
-use wire::local::setback::Next;
+use wire::local::request_error::Next;
 
 use super::abandon;
+use crate::events::{Event, announce};
 use crate::guest::Task;
+use crate::guest::action::Missed;
 use crate::platform::sys::Errno;
-use crate::spry::{self, Incident, Setback};
-use crate::{stderr, trace};
+use crate::spry::{self, Incident, RequestError};
+use crate::stderr;
 
 /// How many visits to one domain may come to nothing in a row.
 const ATTEMPTS: u32 = 4;
-
-/// The process is at home, as it was before it set out.
-pub enum Missed {
-    /// Whatever needed the visit is to be done again.
-    Again,
-    /// Cause and remedy.
-    Down(String),
-    /// The peer may be well, but this process lacks something to move with. A system call fails with this error.
-    Unfit(Errno, String),
-}
 
 /// A first visit that came to nothing for a reason at home, such as a lack of descriptors or processes.
 #[derive(Debug, thiserror::Error)]
@@ -37,7 +28,7 @@ struct Unfit {
 
 /// Lets the process outlive an error in a step that has changed nothing.
 pub(super) fn unfit(error: anyhow::Error) -> anyhow::Error {
-    if error.is::<Setback>() {
+    if error.is::<RequestError>() {
         return error;
     }
     let errno = error.downcast_ref().and_then(Errno::from_io_error);
@@ -54,7 +45,7 @@ pub(super) fn unfit(error: anyhow::Error) -> anyhow::Error {
 
 /// Undoes `depart`.
 pub(super) fn turn_back(task: &mut Task, to: &str, delta: Delta, error: &anyhow::Error) -> Result<()> {
-    let is_lost = error.downcast_ref::<Setback>().is_some_and(|setback| setback.next == Next::Forget);
+    let is_lost = error.downcast_ref::<RequestError>().is_some_and(|it| it.next == Next::Forget);
     let (process, mut labelling) = (&mut *task.process, delta.labelling.unwrap_or_default());
     for class in labelling.classes.iter_mut().filter(|class| class.is_held_by(to)) {
         if class.parcel.is_empty() && is_lost {
@@ -64,10 +55,9 @@ pub(super) fn turn_back(task: &mut Task, to: &str, delta: Delta, error: &anyhow:
         }
     }
     if is_lost {
-        process.migration.receipts.remove(to);
+        process.migration.home().receipts.remove(to);
     }
-    process.migration.others.remove(to);
-    process.migration.report = delta.report.unwrap_or_default();
+    process.migration.home().twins.remove(to);
     // The thread's own registers were never redacted: the delta has a copy.
     process.refill(labelling, &mut task.cpu.flatten())?;
     let thread = delta.thread.context("the registers are missing")?;
@@ -75,17 +65,17 @@ pub(super) fn turn_back(task: &mut Task, to: &str, delta: Delta, error: &anyhow:
     Ok(())
 }
 
-/// Decides what comes of an error on the way to a peer. Any but a setback or `Unfit` ends the process.
+/// Decides what comes of an error on the way to a peer. Any but a `RequestError` or `Unfit` ends the process.
 pub(super) fn missed(task: &mut Task, to: &str, error: &anyhow::Error) -> Missed {
     if let Some(Unfit { errno, reason }) = error.downcast_ref() {
         spry::notify(Incident::Failure, to, reason);
         return Missed::Unfit(*errno, reason.clone());
     }
-    let Some(Setback { next, reason }) = error.downcast_ref() else { abandon(task, error) };
+    let Some(RequestError { next, reason }) = error.downcast_ref() else { abandon(task, error) };
     if *next == Next::Forget {
-        task.process.migration.losses.insert(to.to_owned(), reason.clone());
+        task.process.migration.home().losses.insert(to.to_owned(), reason.clone());
     }
-    let attempts = task.process.migration.attempts.entry(to.to_owned()).or_default();
+    let attempts = task.process.migration.home().attempts.entry(to.to_owned()).or_default();
     *attempts += 1;
     match next {
         Next::Retry | Next::Forget if *attempts < ATTEMPTS => Missed::Again,
@@ -102,29 +92,29 @@ pub(super) fn missed(task: &mut Task, to: &str, error: &anyhow::Error) -> Missed
 }
 
 /// For bytes that no visit can bring back. Spry is told, since it gets no request.
-pub(super) fn miss_lost_bytes(task: &mut Task, peer: &str) -> String {
-    let migration = &mut task.process.migration;
-    let reason = match migration.losses.get(peer) {
+pub fn miss_lost_bytes(task: &mut Task, peer: &str) -> String {
+    let home = task.process.migration.home();
+    let reason = match home.losses.get(peer) {
         Some(loss) => format!("{loss}; reload or restart the program"),
         None => format!(
             "{peer} no longer has the bytes that this process left there; unless it revoked them, reload or restart the program"
         ),
     };
-    migration.degradations.add(peer, None, reason.clone());
+    home.degradations.add(peer, None, reason.clone());
     spry::notify(Incident::Failure, peer, &reason);
     reason
 }
 
 /// A peer has answered, so its next outage is news.
 pub fn end_outage(task: &mut Task, peer: &str) {
-    task.process.migration.outages.remove(peer);
+    task.process.migration.home().outages.remove(peer);
 }
 
 /// Says why a call fails, unless the last message said the same. An outage would otherwise flood the log.
 pub fn report_outage(task: &mut Task, call: &str, peer: &str, reason: String) {
-    trace::event(task, "fault", || json!({ "call": call, "peer": peer, "reason": reason }));
-    if task.process.migration.outages.get(peer) != Some(&reason) {
+    announce(task, Event::Outage { call, peer, reason: &reason });
+    if task.process.migration.home().outages.get(peer) != Some(&reason) {
         stderr::say(&format!("{call} fails without {peer}: {reason}"));
-        task.process.migration.outages.insert(peer.to_owned(), reason);
+        task.process.migration.home().outages.insert(peer.to_owned(), reason);
     }
 }

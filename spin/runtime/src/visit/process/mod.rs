@@ -16,19 +16,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use prost::Message;
-use serde_json::json;
 use wire::delta::{Delta, Report};
 use wire::local::{Empty, Failure, Move};
 
-pub use self::destination::{ask_home_for, fetch_for_reader, go_to_bytes, seek_bytes};
-pub use self::failure::{Missed, end_outage, report_outage};
-use super::report;
+pub use self::destination::{ask_home_for, check_exclusive, fetch_for_reader, go_to_bytes, seek_bytes};
+pub use self::failure::{end_outage, miss_lost_bytes, report_outage};
+use crate::events::{Event, announce};
 use crate::guest::Task;
+use crate::guest::action::{Missed, Visit};
 use crate::guest::migration::mapped_files::MappedFiles;
 use crate::memory::watch;
 use crate::platform::sys::{self, Errno};
 use crate::spry::{self, Answer, Ask};
-use crate::{stderr, study, trace};
+use crate::stderr;
 
 /// How long a visit may keep a signal or another thread waiting.
 const TIME_SLICE: Duration = Duration::from_millis(10);
@@ -36,75 +36,66 @@ const TIME_SLICE: Duration = Duration::from_millis(10);
 /// In a twin. Returns when the process is next in this domain.
 pub fn go_home(task: &mut Task, cause: String) {
     task.passed_hook = None;
-    task.process.migration.predictor.leaving(false);
-    study::on_move(task, &task.process.view.home.clone(), &cause);
-    leave(task, cause).and_then(|()| wait_for_visit(task)).unwrap_or_else(|error| abandon(task, &error));
+    task.process.migration.twin().into_iter().for_each(|twin| twin.predictor.leaving(false));
+    announce(task, Event::Leaving { to: &task.process.view.home.clone(), cause: &cause });
+    leave(task, cause, None)
+        .and_then(|()| wait_for_visit(task))
+        .unwrap_or_else(|error| abandon(task, &error));
 }
 
-/// Returns when the process is next in this domain. Every move starts or ends at home.
-/// After a success the registers have been replaced, so the caller must go straight back to the run loop.
-/// A caller that has no way to go on without the visit may `insist`, and so wait longer.
-pub fn try_move(task: &mut Task, to: &str, cause: String, insist: bool) -> Result<(), Missed> {
-    if task.process.is_abroad() {
-        go_home(task, cause);
-        return Ok(());
-    }
+/// At home. Returns when the process is back, with other registers, or has failed to leave.
+pub fn visit_peer(task: &mut Task, visit: &mut Visit) -> Result<Report, Missed> {
     task.passed_hook = None;
-    study::on_move(task, to, &cause);
-    let visited = visit_peer(task, to, cause, insist);
-    let migration = &mut task.process.migration;
-    (migration.resolution, migration.recipient) = (None, None);
-    let report = visited.map_err(|error| failure::missed(task, to, &error))?;
-    task.process.migration.attempts.remove(to);
-    task.process.migration.outages.remove(to);
-    task.report = Some((to.to_owned(), report));
-    Ok(())
+    announce(task, Event::Leaving { to: &visit.to, cause: &visit.cause });
+    let report = there_and_back(task, visit).map_err(|error| failure::missed(task, &visit.to, &error))?;
+    let home = task.process.migration.home();
+    home.attempts.remove(&visit.to);
+    home.outages.remove(&visit.to);
+    Ok(report)
 }
 
 /// Ends a process whose state or whose Spry is lost.
-pub fn abandon(task: &Task, error: &anyhow::Error) -> ! {
+pub fn abandon(task: &mut Task, error: &anyhow::Error) -> ! {
     let message = format!("{error:#}");
     if task.process.is_abroad() {
         let _ = spry::tell(Ask::Stop(Failure { message }), None);
         sys::exit(crate::FAILURE);
     }
-    trace::event(task, "stop", || json!({ "reason": message }));
+    announce(task, Event::Stop { reason: &message, function: None });
     stderr::fatal(&message)
 }
 
-fn visit_peer(task: &mut Task, to: &str, cause: String, insist: bool) -> Result<Report> {
-    destination::check_exclusive(task, to);
-    let (home, started) = (task.process.view.home.clone(), (task.cpu.rip, task.cpu.gpr));
-    if task.process.migration.mapped_files.have_changed() {
-        task.process.migration.forget_twins();
-    }
+fn there_and_back(task: &mut Task, visit: &mut Visit) -> Result<Report> {
+    let (to, started) = (&*visit.to, (task.cpu.rip, task.cpu.gpr));
     let newest_file = task.process.memory.newest_file();
-    let first = task.process.migration.others.get(to).is_none_or(|twin| twin.newest_file < newest_file);
+    let home = task.process.migration.home();
+    if home.mapped_files.have_changed() {
+        home.twins.clear();
+    }
+    let first = home.twins.get(to).is_none_or(|twin| twin.newest_file < newest_file);
     if first {
-        spry::reach(to, insist)?;
-        task.process.migration.mapped_files =
-            MappedFiles::list().map_err(|error| failure::unfit(error.into()))?;
+        spry::reach(to, visit.insist)?;
+        home.mapped_files = MappedFiles::list().map_err(|error| failure::unfit(error.into()))?;
         equip().map_err(failure::unfit)?;
     }
-    let mut delta = delta::depart(task, to, cause)?;
+    let mut delta = delta::depart(task, to, visit.cause.clone(), None)?;
+    (delta.resolution, delta.recipient) = (visit.resolution.take(), visit.recipient.take());
     let arrival = match round_trip(task, to, &mut delta, first) {
         Ok(arrival) => arrival,
         Err(error) => return failure::turn_back(task, to, delta, &error).and(Err(error)),
     };
+    let receipts = &mut task.process.migration.home().receipts;
     match arrival.kept {
-        Some(receipt) => task.process.migration.receipts.insert(to.to_owned(), receipt),
-        None => task.process.migration.receipts.remove(to),
+        Some(receipt) => receipts.insert(to.to_owned(), receipt),
+        None => receipts.remove(to),
     };
     let mut delta = task.process.vet(to, &delta, &arrival.delta)?;
-    trace::migration(task, to, &home, &delta, arrival.delta.len(), false);
-    let report = delta.report.take().unwrap_or_default();
+    announce(task, Event::Received { from: to, delta: &delta, bytes: arrival.delta.len() });
+    let mut report = delta.report.take().unwrap_or_default();
     delta::arrive(task, to, delta).with_context(|| format!("refused the process's state from {to}"))?;
     if report.needs_shared_memory && (task.cpu.rip, task.cpu.gpr) == started {
-        report::stop(
-            task,
-            &format!(
-                "an instruction needs both shared memory, which stays at home, and bytes that stay in {to}"
-            ),
+        report.stop = format!(
+            "an instruction needs both shared memory, which stays at home, and bytes that stay in {to}"
         );
     }
     Ok(report)
@@ -125,14 +116,16 @@ fn round_trip(task: &mut Task, to: &str, delta: &mut Delta, first: bool) -> Resu
     if first {
         twin::plant(task, to).with_context(|| format!("cannot move to {to}"))?;
     }
-    let (bytes, kept) = (delta::complete(task, delta, to)?, task.process.migration.receipts.get(to).copied());
+    let home = task.process.migration.home();
+    let (known, kept) = (home.twins[to], home.receipts.get(to).copied());
+    let bytes = delta::complete(task, delta, known)?;
     let length = bytes.len();
     spry::tell(Ask::Move(Move { domain: to.to_owned(), delta: bytes, kept, snapshot: Vec::new() }), None)?;
-    trace::migration(task, &task.process.view.home.clone(), to, delta, length, first);
+    announce(task, Event::Sent { to, delta, bytes: length, first });
     let mut answer = wait_for_return(task)?;
     if let Answer::Acting(_) = answer {
         spry::tell(Ask::Consent(Empty {}), None)?;
-        // From here on the visit cannot be taken back, so no setback is survived.
+        // From here on the visit cannot be taken back, so no error is survived.
         let unsure =
             |error| anyhow!("the visit to {to} failed, and may have changed something there: {error}");
         answer = wait_for_return(task).map_err(unsure)?;
@@ -149,12 +142,17 @@ fn wait_for_return(task: &mut Task) -> Result<Answer> {
     Ok(spry::await_answer(TIME_SLICE, recall)?.0)
 }
 
-fn leave(task: &mut Task, cause: String) -> Result<()> {
+/// `recipient` is a domain to seal bytes for.
+fn leave(task: &mut Task, cause: String, recipient: Option<&str>) -> Result<()> {
     let home = task.process.view.home.clone();
-    let mut delta = delta::depart(task, &home, cause)?;
+    let mut delta = delta::depart(task, &home, cause, recipient)?;
+    let deferred = Some(std::mem::take(&mut task.process.migration.deferred));
+    let twin = task.process.migration.twin().context("only a twin goes home")?;
+    delta.report = Some(Report { deferred, ..std::mem::take(&mut twin.report) });
+    let known = twin.home;
     let snapshot = task.process.secrets.held.as_ref().map(Message::encode_to_vec).unwrap_or_default();
-    let bytes = delta::complete(task, &mut delta, &home)?;
-    trace::migration(task, &task.process.view.domain.clone(), &home, &delta, bytes.len(), false);
+    let bytes = delta::complete(task, &mut delta, known)?;
+    announce(task, Event::Sent { to: &home, delta: &delta, bytes: bytes.len(), first: false });
     spry::tell(Ask::Move(Move { domain: home, delta: bytes, snapshot, kept: None }), None)
 }
 
@@ -162,12 +160,13 @@ fn leave(task: &mut Task, cause: String) -> Result<()> {
 fn wait_for_visit(task: &mut Task) -> Result<()> {
     loop {
         let Answer::Move(arrival) = spry::await_visit()? else { return Err(spry::unexpected()) };
-        let (home, delta) = (task.process.view.home.clone(), Delta::decode(arrival.delta.clone())?);
-        trace::migration(task, &home, &task.process.view.domain.clone(), &delta, arrival.delta.len(), false);
+        let (home, mut delta) = (task.process.view.home.clone(), Delta::decode(arrival.delta.clone())?);
+        announce(task, Event::Received { from: &home, delta: &delta, bytes: arrival.delta.len() });
+        let recipient = delta.recipient.take();
         delta::arrive(task, &home, delta)?;
         // The program gets to run before a recall counts, however long arriving took. Home asks again.
         task.tcb.caught().iter().for_each(|signal| _ = task.tcb.take_caught(signal));
-        let Some(recipient) = &task.process.migration.recipient else { return Ok(()) };
-        leave(task, format!("bytes for {recipient}"))?;
+        let Some(recipient) = recipient else { return Ok(()) };
+        leave(task, format!("bytes for {recipient}"), Some(&recipient))?;
     }
 }

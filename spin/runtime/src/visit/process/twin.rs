@@ -15,7 +15,8 @@ use wire::local::Plant;
 
 use super::failure::unfit;
 use super::{abandon, delta, wait_for_visit};
-use crate::guest::process::Activity;
+use crate::events::{Event, announce};
+use crate::guest::lifecycle::Copied;
 use crate::guest::signals::RECALL;
 use crate::guest::{Process, Task};
 use crate::platform::descriptors::Own;
@@ -25,7 +26,6 @@ use crate::platform::switch;
 use crate::platform::sys::{self, syscall};
 use crate::platform::tcb::Tcb;
 use crate::spry::{self, Ask};
-use crate::trace;
 
 /// How its Spry tells a restored twin to start.
 const WAKE: i32 = libc::SIGUSR1;
@@ -49,7 +49,7 @@ pub(super) fn plant(task: &mut Task, to: &str) -> Result<()> {
         let _ = syscall!(libc::SYS_kill, clone, libc::SIGKILL);
         let _ = syscall!(libc::SYS_wait4, clone, 0, libc::__WCLONE as u32, 0);
     }
-    trace::planting(task, since);
+    announce(task, Event::Planted { since });
     planted
 }
 
@@ -71,29 +71,24 @@ fn wait_until_planted(clone: u64) -> Result<()> {
 
 fn become_twin(task: &mut Task, domain: String) -> ! {
     task.process.forget_waiters();
+    let thread = task.tid;
     let (claim, tcb) = (task.process.claim(), Tcb::new().unwrap_or_else(|_| sys::exit(crate::FAILURE)));
     switch::restart_on(tcb, move || -> Infallible {
         // SAFETY: the task that held the lock was on the stack that has just been abandoned.
         let mut process = unsafe { claim.inherit() };
         tcb.drop_others();
-        let Ok(mut task) = shed(&mut process, &domain).and_then(|()| wake(process, tcb)) else {
+        let fitted = process.fit_to(Copied::Twin, thread).map_err(Into::into);
+        let Ok(mut task) = fitted.and_then(|()| shed(&domain)).and_then(|()| wake(process, tcb)) else {
             sys::exit(crate::FAILURE)
         };
-        let started = task.process.memory.watch_writes().and_then(|()| wait_for_visit(&mut task));
-        started.unwrap_or_else(|error| abandon(&task, &error));
+        let started = task.process.memory.watch_writes(None).and_then(|()| wait_for_visit(&mut task));
+        started.unwrap_or_else(|error| abandon(&mut task, &error));
         (task.process.run)(&mut task)
     })
 }
 
-/// Drops all that must not or cannot travel, and tells Spry that the clone may be dumped.
-fn shed(process: &mut Process, domain: &str) -> Result<()> {
-    process.secrets.held = None;
-    process.threads.values_mut().for_each(Activity::rest);
-    process.migration.forget_twins();
-    process.memory.engine.flush();
-    process.memory.open(&(0..taint::layout::PROGRAM_END));
-    process.memory.stop_watching();
-    process.memory.drop_shared()?;
+/// Drops what the kernel holds that cannot travel, and tells Spry that the clone may be dumped.
+fn shed(domain: &str) -> Result<()> {
     crate::platform::keys::stop();
     // CRIU can read the limits only of a process that has one user and one group.
     let (user, group) = (rustix::process::geteuid(), rustix::process::getegid());
@@ -143,6 +138,6 @@ fn wake(mut process: Held<Process>, tcb: &'static Tcb) -> Result<Task> {
     process.is_private = true;
     signal::mirror(RECALL, &Action { handler: u64::MAX, ..Action::default() })?;
     let mut task = Task::new(process, tcb, Cpu::new(), Set::default())?;
-    trace::start(&mut task, is_traced, None);
+    announce(&mut task, Event::Woken { is_traced });
     Ok(task)
 }

@@ -11,6 +11,8 @@ use taint::{Cpu, Label, regs};
 use wire::delta::{Class, Fault, OpenCall, Page, Run, Snapshot, Span, Stall};
 
 use super::*;
+use crate::guest::lifecycle::Inherited;
+use crate::guest::settings::Settings;
 use crate::memory::READ_WRITE;
 
 const POLICY: &str = "{version: 1, home: cdn, domains: {cdn: {}, customer: {}},
@@ -23,8 +25,11 @@ fn process() -> Process {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     write!(file, "{POLICY}{:1$}", "", PAGE as usize).unwrap();
     let mut process = Process::new(
-        Policy::load(file.path()).unwrap().view("cdn"),
-        false,
+        Inherited::first(
+            Policy::load(file.path()).unwrap().view("cdn"),
+            Settings::default(),
+            Default::default(),
+        ),
         |_| unreachable!(),
         fastpath::FastPath::new(crate::platform::switch::MEANS, &[]),
     )
@@ -35,7 +40,7 @@ fn process() -> Process {
     memory.map(CODE..DATA, runnable, libc::MAP_PRIVATE, file.as_raw_fd(), 0).unwrap();
     memory.map_anonymous(DATA..SHARED, READ_WRITE).unwrap();
     memory.map(SHARED..SHARED + PAGE, READ_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS, -1, 0).unwrap();
-    memory.watch_writes().unwrap();
+    memory.watch_writes(None).unwrap();
     process
 }
 

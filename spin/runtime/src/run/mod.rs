@@ -1,50 +1,85 @@
 //! The loop that runs one thread of the program, natively or tracked, and passes each exit to its handler.
+//!
+//! A handler may return an [`Action`]. [Home](home) and [a twin](twin) differ in how they carry those out.
+
+mod home;
+mod twin;
 
 use taint::Exit;
 use taint::layout::PAGE;
 
+use crate::events::{Event, announce};
+use crate::guest::action::stop;
+use crate::guest::migration::{Home, Role, Twin};
 use crate::guest::task::{Linger, SLICE};
-use crate::guest::{Process, Task};
+use crate::guest::{Action, Process, Step, Task};
 use crate::platform::signal::Info;
 use crate::platform::stub::{self, SYS_USER_DISPATCH};
 use crate::platform::switch;
 use crate::platform::sys::extent;
-use crate::{secrets, signals, summaries, syscall, trace, visit};
+use crate::{secrets, stderr, summaries, syscall, visit};
 
 const SEGV_ACCERR: i32 = 2;
 
+trait Side {
+    /// Runs between any two stretches of the program.
+    fn attend_to_signals(task: &mut Task) -> Step;
+
+    /// One action may lead to another.
+    fn act(task: &mut Task, action: Action) -> Step;
+
+    fn see_through(task: &mut Task, mut step: Step) {
+        while let Err(action) = step {
+            step = Self::act(task, action);
+        }
+    }
+
+    fn run(task: &mut Task) -> ! {
+        loop {
+            while let step @ Err(_) = Self::attend_to_signals(task) {
+                Self::see_through(task, step);
+            }
+            if task.needs_tracking() || !task.process.allows_native() {
+                let exit = run_tracked(task);
+                // After any other exit, the same instruction is to be tried again at once.
+                let may_give_way =
+                    matches!(exit, Exit::Budget | Exit::Syscall | Exit::Hook | Exit::Foreign { .. });
+                let step = handle_exit(task, exit);
+                Self::see_through(task, step);
+                if may_give_way {
+                    give_way(task);
+                }
+            } else {
+                let step = run_native(task);
+                Self::see_through(task, step);
+            }
+        }
+    }
+}
+
 pub fn run(task: &mut Task) -> ! {
-    loop {
-        take_report(task);
-        if let Some(stall) = task.stall.take() {
-            syscall::resume_call(task, stall);
-            continue;
-        }
-        signals::deliver_pending(task);
-        if task.needs_tracking() || !task.process.allows_native() {
-            run_tracked(task);
-        } else {
-            run_native(task);
-        }
+    match task.process.migration.role {
+        Role::Home(_) => Home::run(task),
+        Role::Twin(_) => Twin::run(task),
     }
 }
 
 /// How long to run tracked before thinking again.
 fn budget(task: &Task) -> u32 {
     match task.linger.remaining {
-        _ if task.process.always_track || !task.calls.is_empty() => SLICE,
+        _ if task.process.settings.always_track || !task.calls.is_empty() => SLICE,
         0 if task.passed_hook.is_some() => 1,
         0 => SLICE / 16,
         remaining => remaining,
     }
 }
 
-fn run_native(task: &mut Task) {
+fn run_native(task: &mut Task) -> Step {
     if let Err(errno) = task.process.memory.lock() {
-        visit::stop(task, &format!("cannot lock pages that hold secrets ({errno}); raise vm.max_map_count"));
+        return stop(format!("cannot lock pages that hold secrets ({errno}); raise vm.max_map_count"));
     }
     task.was_tracked = false;
-    trace::mode(task, false);
+    announce(task, Event::Native);
     task.tcb.going_native();
     let trap = if !task.process.stubs.any() {
         // SAFETY: entering the program and returning from it use only the thread's own block.
@@ -62,33 +97,35 @@ fn run_native(task: &mut Task) {
     if !stub::is_stepping(&task.cpu) {
         task.cpu.rip = task.process.stubs.outside_stubs(task.cpu.rip);
     }
-    let Some(trap) = trap else { return };
+    stderr::note_place(task.cpu.rip);
+    let Some(trap) = trap else { return Ok(()) };
     let memory = &task.process.memory;
     match (trap.signal, trap.code) {
         (libc::SIGSYS, SYS_USER_DISPATCH) => {
             task.linger.paused();
-            syscall::handle_trap(task, &trap);
+            syscall::handle_trap(task, &trap)
         }
         (libc::SIGTRAP, libc::SI_KERNEL) if memory.patches.is_breakpoint(task.cpu.rip - 1) => {
             task.cpu.rip -= 1;
-            summaries::at_hook(task);
+            summaries::at_hook(task)
         }
         // Another thread may have opened the page since. Tracked, the fault comes again if it is real.
         (libc::SIGSEGV, SEGV_ACCERR) if memory.labels().has_admitted() => {
             memory.open(&extent(trap.address, 1));
             summaries::restart_string_function(task);
             task.linger.touched();
+            Ok(())
         }
-        _ => signals::fault(task, trap),
+        _ => Err(Action::Fault(trap.into())),
     }
 }
 
-fn run_tracked(task: &mut Task) {
+fn run_tracked(task: &mut Task) -> Exit {
     if !std::mem::replace(&mut task.was_tracked, true) {
-        task.process.tracked_stretches += 1;
-        task.process.migration.predictor.needed_here();
+        task.process.tracer.tracked_stretches += 1;
+        task.process.migration.needed_here();
     }
-    trace::mode(task, true);
+    announce(task, Event::Tracked);
     let budget = budget(task);
     let (stepping, sp) = (summaries::is_stepping(task), task.sp());
     let Process { memory, sites, study, .. } = &mut *task.process;
@@ -104,89 +141,73 @@ fn run_tracked(task: &mut Task) {
     } else {
         (memory.run_tracked(&mut task.cpu, budget), None)
     };
+    stderr::note_place(task.cpu.rip);
+    print_listings(&mut task.process);
     summaries::update_calls(task, written);
-    match exit {
-        Exit::Budget => {
-            task.linger.spent(if stepping { 1 } else { budget });
-            give_way(task);
+    if let Exit::Budget = exit {
+        task.linger.spent(if stepping { 1 } else { budget });
+    }
+    exit
+}
+
+/// For `--list-translations`.
+fn print_listings(Process { memory, objects, settings, .. }: &mut Process) {
+    for (address, listing) in memory.engine.listings.iter_mut().flat_map(|new| new.drain(..)) {
+        let place = objects.describe(&[address]);
+        if settings.listed.as_ref().is_some_and(|wanted| place.contains(wanted)) {
+            stderr::say(&format!("translated {place}:\n{listing}"));
         }
+    }
+}
+
+fn handle_exit(task: &mut Task, exit: Exit) -> Step {
+    match exit {
+        Exit::Budget => Ok(()),
         Exit::Syscall => {
-            trace::mode(task, false);
+            announce(task, Event::Native);
             task.linger.paused();
-            syscall::handle(task);
-            give_way(task);
+            syscall::handle(task)
         }
         Exit::Hook => {
             task.linger.spent(Linger::SHORTEST / 4);
-            summaries::at_hook(task);
-            give_way(task);
+            summaries::at_hook(task)
         }
-        Exit::Foreign { needs } => {
-            visit::go_to_bytes(task, &needs);
-            give_way(task);
-        }
+        Exit::Foreign { needs } => visit::go_to_bytes(task, &needs),
         Exit::FirstLabel { page } => allow_labels_on(task, page),
         Exit::Fault { info, .. } => {
             let info = Info::from(info);
-            if info.signal != libc::SIGSEGV || !task.process.memory.open(&extent(info.address, 1)) {
-                signals::fault(task, info);
-            }
+            let was_locked =
+                info.signal == libc::SIGSEGV && task.process.memory.open(&extent(info.address, 1));
+            if was_locked { Ok(()) } else { Err(Action::Fault(info.into())) }
         }
         // A move would rely on the labels, which may be what it hit.
         Exit::Strayed => visit::abandon(task, &anyhow::anyhow!("the program wrote to Spin's own memory")),
         Exit::Stop { reason, label } => match task.process.secrets.names(label).as_slice() {
-            [] => visit::stop(task, &reason),
-            names => {
-                visit::stop(task, &format!("{reason} ({})", secrets::describe(&task.process.view, names)))
-            }
+            [] => stop(reason),
+            names => stop(format!("{reason} ({})", secrets::describe(&task.process.view, names))),
         },
     }
 }
 
 /// Lets a page have labels, unless other processes or a file would get its bytes.
-fn allow_labels_on(task: &mut Task, page: u64) {
+fn allow_labels_on(task: &mut Task, page: u64) -> Step {
     if !task.process.memory.is_shared(&extent(page, PAGE)) {
         visit::note_tripwire_users(task);
         task.process.memory.freeze_title(&extent(page, PAGE));
-        return task.process.memory.labels_mut().admit(page);
+        task.process.memory.labels_mut().admit(page);
+        return Ok(());
     }
     let names = task.process.secrets.names_in(&task.process.memory.labels().all_runs());
     let secrets = secrets::describe(&task.process.view, &names);
-    visit::stop(
-        task,
-        &format!("a store to shared memory would let labelled bytes out (the process has {secrets})"),
-    );
+    stop(format!("a store to shared memory would let labelled bytes out (the process has {secrets})"))
 }
 
-/// Lets a waiting thread run, once the visit that may just have ended has had all its effects.
+/// Lets a waiting thread run.
 fn give_way(task: &mut Task) {
-    take_report(task);
     if task.process.is_wanted() && !task.is_scrubbing() {
         task.activity().tracking = task.needs_tracking();
         // SAFETY: nothing is done meanwhile.
         unsafe { syscall::unlocked(task, || ()) };
         task.activity().tracking = false;
-    }
-}
-
-/// Does what a twin has left for home to do.
-fn take_report(task: &mut Task) {
-    let Some((peer, mut report)) = task.report.take() else { return };
-    if let Some(deferred) = report.deferred.take() {
-        syscall::follow_up(task, deferred);
-    }
-    visit::tell_of_report(task, &peer, &report);
-    if !report.stop.is_empty() {
-        visit::stop(task, &report.stop);
-    }
-    if report.sent == libc::SIGPIPE {
-        signals::send_at_home(task, report.sent);
-    }
-    if let Some(wanted) = report.wanted {
-        visit::fetch_for_reader(task, wanted);
-        take_report(task);
-    }
-    if let Some(fault) = report.fault.filter(|fault| (1..=64).contains(&fault.signal)) {
-        signals::fault(task, Info::new(fault.signal, fault.code, fault.address));
     }
 }

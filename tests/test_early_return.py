@@ -16,7 +16,7 @@ def test_leaving_early_adds_no_visit_and_spares_creator_rules(tmp_path, scenario
     secret = trial.secret("s", PEER, b"12" * 16, release="./mine.yaml")
     if creator:
         trial.rule(path=tmp_path / "spool/*", owner="creator", write=True)
-    outcome = trial.spin("on-demand", build("habits"), scenario, secret)
+    outcome = trial.spin("on-demand", build("early_return"), scenario, secret)
     assert (outcome.status, outcome.stdout) == (0, bits * ROUNDS)
     causes = [move["cause"] for move in outcome.events("migrate") if move["to"] == HOME]
     assert causes[-ROUNDS:] == ["write"] * (ROUNDS - early) + ["work done"] * early

@@ -13,22 +13,22 @@ def trial(tmp_path):
 
 @pytest.mark.parametrize("linking", LINKINGS)
 def test_busy_calls_are_patched(trial, linking):
-    guest = build("shortcuts", linking)
+    guest = build("stubs", linking)
     assert trial.native(guest, "first_bytes").stdout == b"b8 31\n"
     assert trial.spin("on-demand", guest, "first_bytes").stdout == b"e9 e9\n"
 
 
-@pytest.mark.parametrize("scenario", scenarios("shortcuts", "PARITY"))
+@pytest.mark.parametrize("scenario", scenarios("stubs", "PARITY"))
 def test_patched_calls_behave_as_natively(trial, scenario):
-    native = trial.native(build("shortcuts"), scenario)
+    native = trial.native(build("stubs"), scenario)
     assert native.status == 0 and native.stdout
-    assert trial.spin("on-demand", build("shortcuts"), scenario).behaviour == native.behaviour
+    assert trial.spin("on-demand", build("stubs"), scenario).behaviour == native.behaviour
 
 
 @pytest.mark.parametrize("owner", [HOME, PEER])
 def test_a_patched_call_lets_no_secret_out(trial, owner):
     secret = b"thirty-two bytes of plain secret"
-    command = build("shortcuts"), "writes_a_secret", trial.secret("s", owner, secret)
+    command = build("stubs"), "writes_a_secret", trial.secret("s", owner, secret)
     assert secret in trial.native(*command).stdout
     outcome = trial.spin("on-demand", *command)
     assert outcome.stdout.lstrip(b".") == b"e9 %d\n" % -errno.EACCES

@@ -1,0 +1,37 @@
+"""What each of the runtime's speed tricks gains, by turning it off."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from operator import truediv
+from statistics import median
+
+from eval import handshake, throughput
+from eval.report import Report
+from eval.samples import alternate_afresh, spread
+from eval.servers import Server, keyless
+
+ALL = "all"
+FOR_REQUESTS = ["stubs", "fast-path", "fast-names", "stat-cache", "lean-thunks"]
+FOR_MOVES = ["early-return", "retranslation", "free-lists", "scan-skipping"]
+
+
+def servers(tricks: list[str], labs: ExitStack) -> dict[str, Server]:
+    started = {}
+    for name in [ALL, *tricks]:
+        options = [] if name == ALL else ["--without", name]
+        started[name] = keyless(labs, "P-256", configuration=throughput.KEEP_ALIVE, options=options)
+        started[name].latencies(60)
+    return started
+
+
+def measure(report: Report) -> None:
+    works: list[tuple[str, list[str], int, Callable[[Server], float]]] = [
+        ("Keep-alive HTTPS, CPU a request", FOR_REQUESTS, 2, lambda it: throughput.turn("https", it)[1]),
+        ("A handshake by a process visit", FOR_MOVES, 5, lambda it: median(handshake.turn(it)[0])),
+    ]
+    rows = []
+    for work, tricks, rounds, cost in works:
+        costs = alternate_afresh(partial(servers, tricks), report.size(6, 1), rounds, cost)
+        rows += [[f"`{name}`", work, spread([*map(truediv, costs[name], costs[ALL])])] for name in tricks]
+    report.table(["Without", "Work", "× the cost with it"], rows)

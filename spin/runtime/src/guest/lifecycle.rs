@@ -1,0 +1,170 @@
+//! What becomes of the process's state when it is copied or replaced.
+//!
+//! | Event | The state is | By |
+//! | --- | --- | --- |
+//! | `fork`, planting a twin | copied by the kernel, and each part drops what the copy must not have | [`Part`] |
+//! | `execve` | lost, but for what is handed to the next runtime | [`Inherited`] |
+//! | A move | sent as a delta: the memory, the descriptors, and one thread | [`Task::save`], [`Task::restore`] |
+
+use anyhow::{Context, Result};
+use policy::View;
+use serde::{Deserialize, Serialize};
+use taint::layout::PROGRAM_END;
+use taint::regs::BYTES;
+use wire::delta::Thread;
+
+use super::files::Files;
+use super::migration::{Migration, Role, Twin};
+use super::settings::Settings;
+use super::{Process, Task};
+use crate::memory::limits::Limits;
+use crate::memory::mappings::OnFork;
+use crate::memory::{Memory, lines};
+use crate::platform::signal::Set;
+use crate::platform::sys::{self, Sys};
+use crate::secrets::Secrets;
+
+/// Why the kernel has copied the process.
+#[derive(Clone, Copy)]
+pub enum Copied {
+    Fork,
+    /// As `Fork`, but the child would natively share its parent's memory.
+    Vfork,
+    /// The copy will be dumped and sent to a peer. The program's memory has been redacted already.
+    Twin,
+}
+
+/// A part of the process that is not right in a copy as it stands.
+trait Part {
+    fn fit_to(&mut self, copy: Copied) -> Sys<()>;
+}
+
+impl Part for Memory {
+    fn fit_to(&mut self, copy: Copied) -> Sys<()> {
+        self.stop_watching();
+        match copy {
+            Copied::Fork => Vec::from_iter(self.mappings.iter()).into_iter().try_for_each(
+                |(range, mapping)| match mapping.on_fork {
+                    OnFork::Drop => self.unmap(&range),
+                    OnFork::Wipe => self.discard(&range),
+                    _ => Ok(()),
+                },
+            ),
+            Copied::Vfork => Ok(()),
+            Copied::Twin => {
+                // The translator's scratch space may hold labelled values.
+                self.engine.flush();
+                self.open(&(0..PROGRAM_END));
+                self.drop_shared()
+            }
+        }
+    }
+}
+
+impl Part for Secrets {
+    fn fit_to(&mut self, copy: Copied) -> Sys<()> {
+        self.held.take_if(|_| matches!(copy, Copied::Twin));
+        Ok(())
+    }
+}
+
+impl Part for Migration {
+    fn fit_to(&mut self, copy: Copied) -> Sys<()> {
+        match copy {
+            Copied::Fork | Copied::Vfork => self.forget_twins(),
+            Copied::Twin => self.role = Role::Twin(Twin::default()),
+        }
+        Ok(())
+    }
+}
+
+/// All of a process that outlives `execve`, and is not the kernel's to keep.
+#[derive(Serialize, Deserialize)]
+pub struct Inherited {
+    pub view: View,
+    pub settings: Settings,
+    pub files: Files,
+    /// Signals that the program ignores, though the runtime handles them.
+    pub ignored: Set,
+    pub limits: Limits,
+}
+
+impl Inherited {
+    /// What the program on the command line starts with.
+    pub fn first(view: View, settings: Settings, limits: Limits) -> Inherited {
+        Inherited { view, settings, files: Files::default(), ignored: Set::default(), limits }
+    }
+}
+
+impl Process {
+    /// In a copy that `thread` has just made, which is its only thread.
+    pub fn fit_to(&mut self, copy: Copied, thread: i32) -> Sys<()> {
+        // Every field is named, so that a new one cannot be overlooked.
+        #[rustfmt::skip]
+        let Process {
+            memory, secrets, migration, threads, pid, vfork_window,
+            run: _, view: _, policy_version: _, settings: _, files: _, objects: _, sites: _, stand_ins: _, stubs: _,
+            fast_path: _, study: _, tracer: _, warnings: _, handlers: _, is_private: _,
+        } = self;
+        match copy {
+            // A twin goes by home's IDs, and runs whichever of home's threads moves.
+            Copied::Twin => threads.values_mut().for_each(|thread| thread.rest()),
+            Copied::Fork | Copied::Vfork => {
+                (*pid, *vfork_window) = (sys::pid(), None);
+                *threads = [(sys::tid(), threads.remove(&thread).unwrap_or_default())].into();
+            }
+        }
+        [memory as &mut dyn Part, secrets, migration].into_iter().try_for_each(|part| part.fit_to(copy))
+    }
+
+    /// Before `execve`.
+    pub fn bequeath(&mut self) -> Inherited {
+        self.memory.stop_watching();
+        Inherited {
+            view: self.view.clone(),
+            settings: Settings { detail: self.study.detail, ..self.settings.clone() },
+            files: std::mem::take(&mut self.files),
+            ignored: self.handlers.ignored(),
+            limits: self.memory.limits.clone(),
+        }
+    }
+}
+
+impl Task {
+    /// Gives up the thread for a move. `registers` are its own, redacted.
+    pub fn save(&mut self, registers: &[u8; BYTES]) -> Thread {
+        let taint::Cpu { rip, fs_base, gs_base, .. } = self.cpu;
+        let (calls, studied) = (std::mem::take(&mut self.calls), std::mem::take(&mut self.studied));
+        Thread {
+            registers: Some(lines::pack(registers)),
+            rip,
+            fs_base,
+            gs_base,
+            tid: self.tid,
+            calls,
+            studied,
+        }
+    }
+
+    /// Becomes a thread that has moved here. `refill` puts this domain's bytes back in its registers.
+    pub fn restore(
+        &mut self,
+        thread: Thread,
+        refill: impl FnOnce(&mut Process, &mut [u8; BYTES]) -> Result<()>,
+    ) -> Result<()> {
+        let mut registers = lines::unpack(&thread.registers.context("the registers are missing")?);
+        refill(&mut self.process, &mut registers)?;
+        self.cpu.unflatten(&registers);
+        (self.cpu.rip, self.cpu.fs_base, self.cpu.gs_base) = (thread.rip, thread.fs_base, thread.gs_base);
+        (self.calls, self.studied) = (thread.calls, thread.studied);
+        if self.process.is_abroad() {
+            self.tid = thread.tid;
+        }
+        let returns = self.calls.iter().map(|call| call.return_address);
+        for address in returns.chain(self.studied.iter().map(|call| call.return_address)) {
+            self.process.memory.hook(address);
+        }
+        self.hook_allocators(self.is_isolating());
+        Ok(())
+    }
+}
