@@ -138,8 +138,8 @@ impl Assembler {
         self.written(skip.0 - 1)[0] = distance as u8;
     }
 
-    pub fn leave(&mut self, door: u32) {
-        self.op(Instruction::with2(Code::Mov_rm32_imm32, at(field!(door)), door));
+    pub fn leave(&mut self, side_exit: u32) {
+        self.op(Instruction::with2(Code::Mov_rm32_imm32, at(field!(side_exit)), side_exit));
         self.op(Instruction::with1(Code::Jmp_rm64, at(field!(leave))));
     }
 

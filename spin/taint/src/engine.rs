@@ -9,7 +9,7 @@ use crate::operand::value_of;
 use crate::source::Source;
 use crate::step::effect::memory;
 use crate::step::{Stepped, Stepper, fetch};
-use crate::translate::cache::{Cache, Doing, DoorId, Reason};
+use crate::translate::cache::{Cache, Doing, Reason, SideExitId};
 use crate::translate::idle::IdleHooks;
 use crate::translate::{TARGET, Trace, landing_pad, translate};
 use crate::{Code, Cpu, Exit, Label, Labels, regs};
@@ -64,8 +64,8 @@ enum Pass {
 
 /// What to do at `cpu.rip`.
 enum Next {
-    /// Look for a hook, and then for a translation, to which the door can be linked.
-    Arrive(Option<DoorId>),
+    /// Look for a hook, and then for a translation, to which the side exit can be linked.
+    Arrive(Option<SideExitId>),
     /// Run the generated code at this address.
     Enter(u64),
     Record,
@@ -92,7 +92,9 @@ impl Engine {
             let mut next = Next::Arrive(None);
             loop {
                 next = match next {
-                    Next::Arrive(door) => engine.arrive(door, std::mem::take(&mut passing), cpu, code)?,
+                    Next::Arrive(side_exit) => {
+                        engine.arrive(side_exit, std::mem::take(&mut passing), cpu, code)?
+                    }
                     Next::Enter(entry) => engine.enter(entry, cpu, code)?,
                     Next::Record => engine.record(cpu, code).map(|()| Next::Arrive(None))?,
                     Next::Step => engine.step_once(cpu, code).map(|_| Next::Arrive(None))?,
@@ -216,7 +218,7 @@ impl Engine {
 
     fn arrive(
         &mut self,
-        door: Option<DoorId>,
+        side_exit: Option<SideExitId>,
         passing: bool,
         cpu: &Cpu,
         code: &impl Code,
@@ -233,10 +235,10 @@ impl Engine {
         self.budget -= 1;
         self.make_room();
         let Some(block) = self.cache.block(cpu.rip) else { return Ok(Next::Record) };
-        if let Some(door) = door {
+        if let Some(side_exit) = side_exit {
             let target =
                 if is_hooked { self.idle.bypass(cpu.rip, block.entry, &mut self.cache) } else { block.entry };
-            self.cache.link(door, target);
+            self.cache.link(side_exit, target);
         }
         Ok(Next::Enter(block.entry))
     }
@@ -251,10 +253,10 @@ impl Engine {
         if id == FAULT {
             return self.after_fault(cpu);
         }
-        let door = self.cache.door(id);
-        cpu.rip = door.rip;
-        self.cache.log.pay(door.debt, &mut self.labels.shapes);
-        Ok(match door.reason {
+        let side_exit = self.cache.side_exit(id);
+        cpu.rip = side_exit.rip;
+        self.cache.log.apply(side_exit.deferred, &mut self.labels.shapes);
+        Ok(match side_exit.reason {
             Reason::Branch => Next::Arrive(Some(id)),
             Reason::Budget => Next::Arrive(None),
             Reason::Miss => Next::Record,
@@ -287,7 +289,7 @@ impl Engine {
         }
         self.give_back(site.borrowed, cpu);
         cpu.rip = site.rip;
-        self.cache.log.pay(site.debt, &mut self.labels.shapes);
+        self.cache.log.apply(site.deferred, &mut self.labels.shapes);
         if site.doing == Doing::Running { Err(program_fault(info, site.rip)) } else { Ok(Next::Step) }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! Generated code runs with the program's registers and stack, the runtime's FS, and GS near the shadow, so
 //! that a prefix reaches the labels of any operand. Its own variables are in the [`Context`]. It leaves by
-//! writing a door's number there and jumping to `leave`; after a fault, [`on_fault`] does that for it.
+//! writing a side exit's number there and jumping to `leave`; after a fault, [`on_fault`] does that for it.
 
 use crate::layout::{CACHE, CONTEXT, GS_BASE, Mapping, PAGE};
 use crate::{Cpu, Xsave, regs};
@@ -11,7 +11,7 @@ use std::io;
 use std::mem::offset_of;
 
 pub const CACHE_SIZE: u64 = 32 << 20;
-/// The door that a fault leaves by.
+/// The side exit that a fault leaves by.
 pub const FAULT: u32 = u32::MAX;
 /// CF, PF, AF, ZF, SF, DF, OF and ID. The program's other flags are never loaded.
 const REAL_FLAGS: u64 = 0x20_0cd5;
@@ -27,7 +27,7 @@ pub struct Context {
     pub lowest_sp: u64,
     /// Backward and indirect branches to go before leaving.
     pub budget: u32,
-    pub door: u32,
+    pub side_exit: u32,
     pub leave: u64,
     entry: u64,
     runtime_sp: u64,
@@ -98,7 +98,7 @@ impl Machine {
         self.context().lowest_sp = lowest_sp;
     }
 
-    /// Runs generated code until it leaves, and gives the door. `cpu.rip` is not used.
+    /// Runs generated code until it leaves, and gives the side exit. `cpu.rip` is not used.
     ///
     /// # Safety
     /// `entry` is generated code that ends by leaving. Unless `vectors`, it uses none of the xsave state.
@@ -111,7 +111,7 @@ impl Machine {
         // SAFETY: by the caller's promises, the code comes back through `leave`, which restores what the ABI requires.
         unsafe { switch(cpu, if vectors { Xsave::features() } else { 0 }) };
         cpu.rflags = cpu.rflags & REAL_FLAGS | rflags & !REAL_FLAGS;
-        self.context().door
+        self.context().side_exit
     }
 }
 
@@ -234,7 +234,7 @@ pub unsafe fn on_fault(signal: i32, info: *const libc::siginfo_t, context: *mut 
     }
     // SAFETY: generated code was running on this thread, so the context is mapped and Rust is not using it.
     let shared = unsafe { &mut *(CONTEXT as *mut Context) };
-    (shared.door, shared.fault_address, shared.fault) = (FAULT, *rip as u64, *info);
+    (shared.side_exit, shared.fault_address, shared.fault) = (FAULT, *rip as u64, *info);
     *rip = shared.leave as i64;
     true
 }

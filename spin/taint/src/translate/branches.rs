@@ -1,6 +1,6 @@
 //! Code for branches.
 //!
-//! A direct branch goes to a door, which is linked to its target once that is translated. An indirect one
+//! A direct branch goes to a side exit, which is linked to its target once that is translated. An indirect one
 //! puts its target in [`TARGET`] and jumps through the lookup table to a chain of *landing pads*, each of
 //! which knows one address. It first tries the target that it had when it was recorded, so code that runs once
 //! a visit lies in a line. Every loop has a backward branch or a pad, and those spend the budget.
@@ -71,10 +71,10 @@ impl Emitter<'_> {
     pub fn go_to(&mut self, condition: ConditionCode, target: u64) {
         self.give_back(!0);
         if condition == ConditionCode::None {
-            self.pay();
+            self.write_deferred();
         }
-        let door = self.cache.door_with_debt(target, Reason::Branch, self.debt);
-        self.cache.jump_to(condition, door);
+        let side_exit = self.cache.side_exit_deferring(target, Reason::Branch, self.deferred);
+        self.cache.jump_to(condition, side_exit);
     }
 
     /// Whether this is the trace's last step, and it branched.
@@ -93,7 +93,7 @@ impl Emitter<'_> {
             self.go_to(opposite.condition_code(), instruction.next_ip());
         } else {
             // `loop` and `jrcxz` have no opposite, and no long form.
-            self.pay();
+            self.write_deferred();
             self.give_back(!0);
             let mut short = *instruction;
             short.set_near_branch64(self.cache.hot.here());
@@ -114,13 +114,13 @@ impl Emitter<'_> {
     }
 
     fn spend_and_go_to(&mut self, target: u64, body: Option<u64>) {
-        self.pay();
-        let (budget, door) = (at(field!(budget)), self.cache.new_door(target, Reason::Budget));
+        self.write_deferred();
+        let (budget, side_exit) = (at(field!(budget)), self.cache.new_side_exit(target, Reason::Budget));
         if self.flags_live {
             // The top byte of the count is zero until it goes below zero.
             let rcx = self.borrow(regs::RCX);
             self.give_back(!RCX);
-            let stub = self.cache.stub(door);
+            let stub = self.cache.stub(side_exit);
             let hot = &mut self.cache.hot;
             hot.op(Instruction::with2(Op::Mov_r32_rm32, Register::ECX, budget));
             hot.op(Instruction::with2(Op::Lea_r32_m, Register::ECX, MemoryOperand::with_base_displ(rcx, -1)));
@@ -136,7 +136,7 @@ impl Emitter<'_> {
             self.borrowed &= !FLAGS;
             self.give_back(!0);
             self.cache.hot.op(Instruction::with2(Op::Sub_rm32_imm8, budget, 1));
-            self.cache.hot.jump(ConditionCode::b, self.cache.stub(door));
+            self.cache.hot.jump(ConditionCode::b, self.cache.stub(side_exit));
         }
         match body {
             Some(body) => drop(self.cache.hot.jump(ConditionCode::None, body)),
@@ -167,7 +167,7 @@ impl Emitter<'_> {
     }
 
     fn look_up(&mut self) {
-        self.pay();
+        self.write_deferred();
         self.cache.prepare_lookup();
         let rcx = self.borrow(regs::RCX);
         self.give_back(!(RCX | 1 << TARGET));

@@ -1,6 +1,6 @@
 //! The code cache, and the tables that say what is in it.
 
-use super::owed::{Debt, Log};
+use super::deferred::{Deferred, Log};
 use crate::assembler::{Assembler, JUMP_LENGTH, Jump};
 use crate::layout::{CACHE, CONTEXT, Mapping, page_of};
 use crate::step::bare;
@@ -21,14 +21,14 @@ const LOOKUP_ENTRIES: usize = 1 << 16;
 /// Each forgotten block leaves a jump behind. A flush bounds their chains.
 const REWRITES: u32 = 2048;
 
-pub type DoorId = u32;
+pub type SideExitId = u32;
 
 /// Why generated code left.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reason {
-    /// To go on at the door's address. It can be linked to the code there.
+    /// To go on at the side exit's address. It can be linked to the code there.
     Branch,
-    /// No version of the block at the door's address fits the labels.
+    /// No version of the block at the side exit's address fits the labels.
     Miss,
     Budget,
     /// An indirect branch has no landing pad. Its target is in the borrowed [`super::TARGET`].
@@ -37,10 +37,10 @@ pub enum Reason {
 
 /// A way out of generated code.
 #[derive(Clone, Copy)]
-pub struct Door {
+pub struct SideExit {
     pub rip: u64,
     pub reason: Reason,
-    pub debt: Debt,
+    pub deferred: Deferred,
     /// The offset of the code that leaves.
     stub: u32,
     /// The index in `jumps` of the latest jump to the stub. Zero is none.
@@ -66,7 +66,7 @@ pub struct Site {
     /// Registers whose program values are in their spill slots.
     pub borrowed: u16,
     pub doing: Doing,
-    pub debt: Debt,
+    pub deferred: Deferred,
 }
 
 /// The versions of the block at one address.
@@ -74,7 +74,7 @@ pub struct Site {
 pub struct Block {
     pub entry: u64,
     /// Where the last version goes when it does not fit.
-    miss: DoorId,
+    miss: SideExitId,
     pub versions: u32,
     /// The address after the longest.
     end: u64,
@@ -96,10 +96,10 @@ pub struct Cache {
     /// Instructions that are never translated, which need not be decoded again.
     pub stepped: FxHashMap<u64, Instruction>,
     rewrites: u32,
-    /// The last unconditional jump to a branch's door, and the program's address that it goes to.
+    /// The last unconditional jump to a branch's side exit, and the program's address that it goes to.
     tail: Option<(Jump, u64)>,
-    doors: Vec<Door>,
-    /// Each jump's offset, and the index of the one before it to the same door.
+    side_exits: Vec<SideExit>,
+    /// Each jump's offset, and the index of the one before it to the same side exit.
     jumps: Vec<(u32, u32)>,
     sites: Vec<Site>,
     /// The pages of the program that translations depend on.
@@ -120,7 +120,7 @@ impl Cache {
             stepped: FxHashMap::default(),
             rewrites: 0,
             tail: None,
-            doors: Vec::new(),
+            side_exits: Vec::new(),
             jumps: Vec::new(),
             sites: Vec::new(),
             pages: BTreeSet::new(),
@@ -134,7 +134,7 @@ impl Cache {
         self.lookup.discard(LOOKUP..LOOKUP + 8 * LOOKUP_ENTRIES as u64);
         (self.ready, self.rewrites, self.tail) = (false, 0, None);
         (self.blocks, self.volatile, self.stepped, self.pages) = Default::default();
-        (self.doors, self.jumps, self.sites, self.log) = Default::default();
+        (self.side_exits, self.jumps, self.sites, self.log) = Default::default();
     }
 
     pub fn listing(&mut self, from: u64) -> String {
@@ -163,8 +163,8 @@ impl Cache {
 
     pub fn prepare_lookup(&mut self) {
         if !std::mem::replace(&mut self.ready, true) {
-            let door = self.new_door(0, Reason::Lookup);
-            let stub = self.stub(door);
+            let side_exit = self.new_side_exit(0, Reason::Lookup);
+            let stub = self.stub(side_exit);
             self.lookup_table().fill(stub);
         }
     }
@@ -179,7 +179,7 @@ impl Cache {
     }
 
     /// Puts a version after the block's others.
-    pub fn add_version(&mut self, code: Range<u64>, entry: u64, miss: DoorId, volatile: Option<&[u8]>) {
+    pub fn add_version(&mut self, code: Range<u64>, entry: u64, miss: SideExitId, volatile: Option<&[u8]>) {
         let Range { start: rip, end } = code;
         // There must be room at the entry for `forget`.
         self.tail = self.tail.filter(|(jump, _)| jump.0 >= entry + 2 * JUMP_LENGTH);
@@ -202,8 +202,8 @@ impl Cache {
     pub fn forget(&mut self, rip: u64) {
         self.volatile.remove(&rip);
         if let Some(block) = self.blocks.remove(&rip) {
-            let door = self.new_door(rip, Reason::Branch);
-            self.hot.divert(block.entry, self.stub(door));
+            let side_exit = self.new_side_exit(rip, Reason::Branch);
+            self.hot.divert(block.entry, self.stub(side_exit));
             self.rewrites += 1;
         }
     }
@@ -226,34 +226,40 @@ impl Cache {
         !range.is_empty() && self.pages.range(page_of(range.start)..range.end).next().is_some()
     }
 
-    /// Writes a door's stub at the end of the cold code.
-    pub fn new_door(&mut self, rip: u64, reason: Reason) -> DoorId {
-        self.door_with_debt(rip, reason, Debt::default())
+    /// Writes a side exit's stub at the end of the cold code.
+    pub fn new_side_exit(&mut self, rip: u64, reason: Reason) -> SideExitId {
+        self.side_exit_deferring(rip, reason, Deferred::default())
     }
 
-    pub fn door_with_debt(&mut self, rip: u64, reason: Reason, debt: Debt) -> DoorId {
-        let id = self.doors.len() as DoorId;
-        self.doors.push(Door { rip, reason, debt, stub: offset(self.cold.here()), latest_jump: 0 });
+    pub fn side_exit_deferring(&mut self, rip: u64, reason: Reason, deferred: Deferred) -> SideExitId {
+        let id = self.side_exits.len() as SideExitId;
+        self.side_exits.push(SideExit {
+            rip,
+            reason,
+            deferred,
+            stub: offset(self.cold.here()),
+            latest_jump: 0,
+        });
         self.cold.leave(id);
         id
     }
 
-    pub fn door(&self, id: DoorId) -> Door {
-        self.doors[id as usize]
+    pub fn side_exit(&self, id: SideExitId) -> SideExit {
+        self.side_exits[id as usize]
     }
 
-    pub fn stub(&self, id: DoorId) -> u64 {
-        CACHE + u64::from(self.door(id).stub)
+    pub fn stub(&self, id: SideExitId) -> u64 {
+        CACHE + u64::from(self.side_exit(id).stub)
     }
 
-    /// Writes a jump to a door in the hot code.
-    pub fn jump_to(&mut self, condition: ConditionCode, id: DoorId) {
+    /// Writes a jump to a side exit in the hot code.
+    pub fn jump_to(&mut self, condition: ConditionCode, id: SideExitId) {
         let jump = self.hot.jump(condition, self.stub(id));
-        let Door { rip, reason, debt, .. } = self.door(id);
-        if condition == ConditionCode::None && reason == Reason::Branch && debt.is_empty() {
+        let SideExit { rip, reason, deferred, .. } = self.side_exit(id);
+        if condition == ConditionCode::None && reason == Reason::Branch && deferred.is_empty() {
             self.tail = Some((jump, rip));
         }
-        let latest = &mut self.doors[id as usize].latest_jump;
+        let latest = &mut self.side_exits[id as usize].latest_jump;
         self.jumps.push((offset(jump.0), *latest));
         *latest = self.jumps.len() as u32;
     }
@@ -261,20 +267,20 @@ impl Cache {
     /// If the hot code ends with a jump to `rip`, lets it run straight on into the block that is written next.
     pub fn fall_into(&mut self, rip: u64) {
         if self.tail.take().is_some_and(|(jump, target)| jump.0 == self.hot.here() && target == rip) {
-            // Nothing else leads to the jump's door, so it is never linked.
+            // Nothing else leads to the jump's side exit, so it is never linked.
             self.hot.unwrite_jump();
         }
     }
 
-    /// Makes everything that would leave by a door go to `target` instead.
-    pub fn link(&mut self, id: DoorId, mut target: u64) {
-        if !self.door(id).debt.is_empty() {
+    /// Makes everything that would leave by a side exit go to `target` instead.
+    pub fn link(&mut self, id: SideExitId, mut target: u64) {
+        if !self.side_exit(id).deferred.is_empty() {
             let start = self.hot.here();
-            self.log.write_payment(self.doors[id as usize].debt, &[], &mut self.hot);
+            self.log.write_stores(self.side_exits[id as usize].deferred, &[], &mut self.hot);
             self.hot.jump(ConditionCode::None, std::mem::replace(&mut target, start));
         }
         self.cold.divert(self.stub(id), target);
-        let mut index = self.door(id).latest_jump;
+        let mut index = self.side_exit(id).latest_jump;
         while index != 0 {
             let (jump, earlier) = self.jumps[index as usize - 1];
             self.hot.retarget(Jump(CACHE + u64::from(jump)), target);
@@ -283,8 +289,8 @@ impl Cache {
     }
 
     /// Says what a fault in the hot code that follows would mean.
-    pub fn mark(&mut self, rip: u64, borrowed: u16, doing: Doing, debt: Debt) {
-        let site = Site { rip, offset: offset(self.hot.here()), borrowed, doing, debt };
+    pub fn mark(&mut self, rip: u64, borrowed: u16, doing: Doing, deferred: Deferred) {
+        let site = Site { rip, offset: offset(self.hot.here()), borrowed, doing, deferred };
         if self.sites.last().is_none_or(|&last| Site { offset: site.offset, ..last } != site) {
             self.sites.push(site);
         }
@@ -292,7 +298,13 @@ impl Cache {
 
     pub fn site(&self, address: u64) -> Site {
         if self.cold.holds(address) {
-            return Site { rip: 0, offset: 0, borrowed: 0, doing: Doing::Clearing, debt: Debt::default() };
+            return Site {
+                rip: 0,
+                offset: 0,
+                borrowed: 0,
+                doing: Doing::Clearing,
+                deferred: Deferred::default(),
+            };
         }
         self.sites[self.sites.partition_point(|site| site.offset <= offset(address)) - 1]
     }

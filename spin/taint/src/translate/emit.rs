@@ -1,9 +1,9 @@
 //! Turns a trace into code.
 
-use super::cache::{Cache, Doing, DoorId, Reason};
+use super::cache::{Cache, Doing, Reason, SideExitId};
+use super::deferred::Deferred;
 use super::flags::{self, Flags};
 use super::known::Known;
-use super::owed::Debt;
 use super::{Step, Trace, memory};
 use crate::assembler::{FLAGS, GPRS, at};
 use crate::labels::shapes::{self, SLOTS, Shape, Slots, each};
@@ -30,9 +30,9 @@ pub(super) struct Emitter<'a> {
     pub rip: u64,
     /// As it is before the present instruction.
     pub known: Known<'a>,
-    /// The shapes that have been written, as far as is known, and those that are owed.
+    /// The shapes that have been written, as far as is known, and those that are deferred.
     written: [Option<Shape>; SLOTS],
-    pub debt: Debt,
+    pub deferred: Deferred,
     /// Whether the program needs the flags as they are at this point.
     pub flags_live: bool,
     /// Registers whose program values are in their spill slots.
@@ -44,7 +44,7 @@ pub(super) struct Emitter<'a> {
     /// What borrowed registers hold.
     constants: [Option<u64>; 16],
     /// Where a failed check of the present instruction goes.
-    miss: Option<DoorId>,
+    miss: Option<SideExitId>,
     /// The last stub that gives registers back on the way there, and which ones.
     detour: Option<(u16, u64)>,
     /// Bytes pushed since the low-water mark was updated.
@@ -67,7 +67,7 @@ pub fn translate(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cach
     if cache.block(start).is_none() && !source.code.is_hooked(start) {
         cache.fall_into(start);
     }
-    let (entry, miss) = (cache.hot.here(), cache.new_door(start, Reason::Miss));
+    let (entry, miss) = (cache.hot.here(), cache.new_side_exit(start, Reason::Miss));
     let mut emitter = Emitter::new(cache, &trace.steps, start);
     (emitter.miss, emitter.next) = (Some(miss), next);
     if trace.volatile {
@@ -152,7 +152,7 @@ impl<'a> Emitter<'a> {
             steps,
             rip,
             written: known.shapes,
-            debt: Debt::default(),
+            deferred: Deferred::default(),
             known,
             flags_live: true,
             borrowed: 0,
@@ -209,7 +209,7 @@ impl<'a> Emitter<'a> {
     }
 
     pub fn mark(&mut self, doing: Doing) {
-        self.cache.mark(self.rip, self.borrowed, doing, self.debt);
+        self.cache.mark(self.rip, self.borrowed, doing, self.deferred);
     }
 
     /// Takes a register from the program, to overwrite it.
@@ -293,15 +293,16 @@ impl<'a> Emitter<'a> {
 
     /// If the condition holds, goes on in a translation that starts at the present instruction.
     pub fn miss_if(&mut self, condition: ConditionCode) {
-        let door =
-            *self.miss.get_or_insert_with(|| self.cache.door_with_debt(self.rip, Reason::Branch, self.debt));
+        let side_exit = *self
+            .miss
+            .get_or_insert_with(|| self.cache.side_exit_deferring(self.rip, Reason::Branch, self.deferred));
         if self.borrowed == 0 {
-            return self.cache.jump_to(condition, door);
+            return self.cache.jump_to(condition, side_exit);
         }
         let detour = match self.detour {
             Some((borrowed, detour)) if borrowed == self.borrowed => detour,
             _ => {
-                let (detour, stub) = (self.cache.cold.here(), self.cache.stub(door));
+                let (detour, stub) = (self.cache.cold.here(), self.cache.stub(side_exit));
                 let needs_rax = self.borrowed & (FLAGS | RAX) == FLAGS;
                 if needs_rax {
                     self.cache.cold.spill(regs::RAX);
@@ -322,14 +323,14 @@ impl<'a> Emitter<'a> {
     fn set_shapes(&mut self, step: &Step) {
         for (slot, &shape) in each(step.rule.writes).zip(&step.shapes) {
             if self.known.shapes[slot] != Some(shape) {
-                self.cache.log.add(&mut self.debt, slot, shape);
+                self.cache.log.add(&mut self.deferred, slot, shape);
             }
         }
     }
 
     /// Before the trace's last jump.
-    pub fn pay(&mut self) {
-        self.cache.log.write_payment(std::mem::take(&mut self.debt), &self.written, &mut self.cache.hot);
+    pub fn write_deferred(&mut self) {
+        self.cache.log.write_stores(std::mem::take(&mut self.deferred), &self.written, &mut self.cache.hot);
     }
 
     /// Writes the program's own instruction.

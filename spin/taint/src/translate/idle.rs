@@ -41,9 +41,9 @@ impl IdleHooks {
 
     /// Writes code that goes to `entry` while this hook is idle, and otherwise leaves. It must be idle now.
     pub fn bypass(&self, hook: u64, entry: u64, cache: &mut Cache) -> u64 {
-        // Such a door is never linked.
-        let door = cache.new_door(hook, Reason::Budget);
-        let (start, stub, hot) = (cache.hot.here(), cache.stub(door), &mut cache.hot);
+        // Such a side exit is never linked.
+        let side_exit = cache.new_side_exit(hook, Reason::Budget);
+        let (start, stub, hot) = (cache.hot.here(), cache.stub(side_exit), &mut cache.hot);
         hot.spill(regs::RCX);
         hot.op(Instruction::with2(Code::Movzx_r32_rm8, Register::ECX, at(self.places[&hook])));
         let idle = hot.skip_if_rcx_is_zero();

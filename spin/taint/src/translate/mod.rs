@@ -14,8 +14,8 @@
 //! mov [shape of rax], 3       ; once, at the end, unless it is known to be 3 already
 //! ```
 //!
-//! With what is [`owed`], labels are thus exact between any two instructions, and a failed check simply goes on in
-//! another translation. The *versions* of a block form a chain, which grows when none fits. Later versions are
+//! With what is [`deferred`], labels are thus exact between any two instructions, and a failed check simply goes on
+//! in another translation. The *versions* of a block form a chain, which grows when none fits. Later versions are
 //! shorter, so that independent labels do not multiply them; past a limit, the instruction is stepped.
 //! A shuffle whose effect depends on a public mask or control also checks that value.
 //! A foreign input is never recorded, so it always fails the check and reaches the slow path.
@@ -32,12 +32,12 @@
 
 mod branches;
 pub mod cache;
+mod deferred;
 mod emit;
 mod flags;
 pub mod idle;
 mod known;
 mod memory;
-mod owed;
 
 use crate::labels::shapes::{SLOTS, Shape, each};
 use crate::layout::PROGRAM_END;
