@@ -145,11 +145,11 @@ def test_signing_cannot_decrypt(lab):
         options = {"hash": SHA256, "mask_hash": SHA256, "salt": 32}
         for scheme in range(6):
             for data in inputs:
-                reply = home.ask(sign=request | {"scheme": scheme, "input": data, "pss": options})
+                reply = home.ask(perform=request | {"scheme": scheme, "input": data, "parameters": options})
                 assert reply.result < 0 and reply.refusal and not reply.data
-        assert len(home.ask(sign=request | {"scheme": PADDED, "input": pss(half[:32])}).data) == 256
+        assert len(home.ask(perform=request | {"scheme": PADDED, "input": pss(half[:32])}).data) == 256
         first, second = (
-            home.ask(sign=request | {"scheme": PSS, "input": DIGEST, "pss": options}) for _ in "12"
+            home.ask(perform=request | {"scheme": PSS, "input": DIGEST, "parameters": options}) for _ in "12"
         )
         assert first.data != second.data and owner.verifies(first.data, "-pkeyopt", "rsa_padding_mode:pss")
 
@@ -168,11 +168,11 @@ def test_each_limit_binds_a_home_that_asks_nobody(lab, limit, refusal, allowed):
     owner = Owner(lab, "P-256", audited(CALLS).replace("[sign]\n", "[sign]\n    rate: 9/h\n"))
     with HostileHome(owner.deployment) as home:
         request = owner.request(home, scheme=ECDSA, input=DIGEST)
-        assert len(home.ask(sign=request).data) == 64
+        assert len(home.ask(perform=request).data) == 64
     assert owner.search.in_memory(lab.customer.executors())
     amend(owner.spry, owner.deployment.policy, "rate: 9/h", limit)
     with HostileHome(owner.deployment) as home:
-        replies = [home.ask(sign=request) for _ in range(5)]
+        replies = [home.ask(perform=request) for _ in range(5)]
     assert [bool(reply.data) for reply in replies] == [True] * allowed + [False] * (5 - allowed)
     assert refusal in replies[-1].refusal
     logged = {(it.function, it.resource, it.input, it.host) for it in entries(lab.customer, "release")}
@@ -186,7 +186,7 @@ def test_each_limit_binds_a_home_that_asks_nobody(lab, limit, refusal, allowed):
 def test_only_a_confined_executor_holds_the_key(lab):
     owner = Owner(lab, "RSA-2048")
     with HostileHome(owner.deployment) as home:
-        assert home.ask(sign=owner.request(home, scheme=PKCS1, input=DIGEST)).data
+        assert home.ask(perform=owner.request(home, scheme=PKCS1, input=DIGEST)).data
     (executor,) = lab.customer.executors()
     assert owner.search.in_memory([executor])
     assert not owner.search.in_memory(set(lab.customer.pids()) - {executor})
@@ -200,10 +200,10 @@ def test_damaged_messages_harm_nothing(lab):
     owner, chance = Owner(lab, "RSA-2048"), random.Random(os.environ.get("MUTATE_SEED", "0"))
     home, answered = HostileHome(owner.deployment), 0
     request = owner.request(
-        home, scheme=PSS, input=DIGEST, pss={"hash": SHA256, "mask_hash": SHA256, "salt": -1}
+        home, scheme=PSS, input=DIGEST, parameters={"hash": SHA256, "mask_hash": SHA256, "salt": -1}
     )
     opening = {"handle": 7, "open": {"path": bytes(owner.key.path)}}
-    samples = [Envelope(conversation=1 << 40, **it) for it in ({"sign": request}, {"call": opening})]
+    samples = [Envelope(conversation=1 << 40, **it) for it in ({"perform": request}, {"call": opening})]
     executors, received = lab.customer.executors(), bytearray()
     for _ in range(300 * int(os.environ.get("MUTATE_SCALE", "1"))):
         message = bytearray(chance.choice(samples).SerializeToString())
@@ -211,7 +211,7 @@ def test_damaged_messages_harm_nothing(lab):
             message[chance.randrange(len(message))] ^= 1 << chance.randrange(8)
         home.tell(expect=7)
         home.link.send(bytes(message))
-        if reply := home.ask(sign=request):
+        if reply := home.ask(perform=request):
             answered += len(reply.data) == 256
         else:
             received += home.received
@@ -221,5 +221,5 @@ def test_damaged_messages_harm_nothing(lab):
         home.received += received
         assert answered > 100 and lab.customer.executors() == executors and owner.has_kept_its_key(home)
         home.link.send(bytes(5 << 20))
-        assert home.ask(sign=request) is None
+        assert home.ask(perform=request) is None
     assert owner.spry.running()

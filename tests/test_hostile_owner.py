@@ -34,8 +34,8 @@ def test_a_handshake_shows_the_owner_one_small_input(lab, deploy, kind):
         )
         (envelope,) = received(lab.customer, start)
         assert envelope.ByteSize() <= LARGEST_HANDSHAKE
-        envelope.sign.ClearField("input")
-        rest.add(envelope.sign.SerializeToString())
+        envelope.perform.ClearField("input")
+        rest.add(envelope.perform.SerializeToString())
     assert len(rest) == 1
 
 
@@ -46,7 +46,7 @@ def test_what_the_owner_receives_depends_on_the_input_alone(lab, deploy):
         start = lab.customer.file(CAPTURE).stat().st_size
         command = ["openssl", "dgst", "-sigopt", "rsa_padding_mode:pss", "-sign", key.path]
         lab.cdn.run(*deployment.spin(), *command, stdin=message, env={"COOKIE": cookie})
-        return [it.sign for it in received(lab.customer, start) if it.HasField("sign")]
+        return [it.perform for it in received(lab.customer, start) if it.HasField("perform")]
 
     assert sign("one", "a") == sign("one", "b" * 999) != sign("two", "a")
 

@@ -10,7 +10,7 @@ use openssl::pkey::{self, Id, PKey};
 use openssl::pkey_ctx::PkeyCtx;
 use openssl::rsa::{Padding, Rsa};
 use openssl::sign::{RsaPssSaltlen, Signer};
-use wire::keys::{FINGERPRINT, LONGEST_INPUT, Pss, Scheme, Sign};
+use wire::keys::{FINGERPRINT, LONGEST_INPUT, Parameters, Request, Scheme};
 
 use crate::{Error, padding};
 
@@ -62,7 +62,7 @@ impl Key {
         self.private.algorithm
     }
 
-    pub fn sign(&mut self, request: &Sign) -> Result<Vec<u8>, Error> {
+    pub fn sign(&mut self, request: &Request) -> Result<Vec<u8>, Error> {
         let (input, size, is_plain_rsa) = (&request.input[..], self.size, self.algorithm() == "rsa");
         if input.len() > LONGEST_INPUT {
             return Err(Error::TooLong);
@@ -82,7 +82,9 @@ impl Key {
                 padding::check_padded(input, rsa.n().num_bits() as usize, is_plain_rsa)?;
                 raise(rsa, Padding::NONE)
             }
-            (Decoded::Rsa(key, _), Some(Scheme::RsaPss)) => pss(key, request.pss.unwrap_or_default(), input),
+            (Decoded::Rsa(key, _), Some(Scheme::RsaPss)) => {
+                pss(key, request.parameters.unwrap_or_default(), input)
+            }
             (Decoded::Ecdsa(key), Some(Scheme::Ecdsa)) => {
                 let (signature, half) = (EcdsaSig::sign(input, key)?, size as i32 / 2);
                 Ok([signature.r().to_vec_padded(half)?, signature.s().to_vec_padded(half)?].concat())
@@ -95,7 +97,7 @@ impl Key {
     }
 }
 
-fn pss(key: &PKey<pkey::Private>, options: Pss, digest: &[u8]) -> Result<Vec<u8>, Error> {
+fn pss(key: &PKey<pkey::Private>, options: Parameters, digest: &[u8]) -> Result<Vec<u8>, Error> {
     let hash = |nid| Md::from_nid(Nid::from_raw(nid)).ok_or(Error::Library("unknown hash".into()));
     let (mut context, mut signature) = (PkeyCtx::new(key)?, Vec::new());
     context.sign_init()?;

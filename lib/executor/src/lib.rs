@@ -16,7 +16,7 @@ use std::os::unix::fs::FileExt;
 
 use wire::frame;
 use wire::keys::job::Kind;
-use wire::keys::{Held, Job, MAGIC, Marker, Outcome, Sign, StandIn};
+use wire::keys::{Held, Job, MAGIC, Marker, Outcome, Request, StandIn};
 use zeroize::Zeroizing;
 
 use self::key::Key;
@@ -76,7 +76,7 @@ impl Executor {
         let outcome = match job.kind {
             Some(Kind::Load(salt)) => self.load(file, &salt),
             Some(Kind::Mask(_)) => read(file).map(|text| outcome(keyfile::mask_passwords(&text))),
-            Some(Kind::Sign(request)) => self.sign(&request),
+            Some(Kind::Perform(request)) => self.sign(&request),
             Some(Kind::Password(_)) => {
                 self.password = file;
                 Ok(Outcome::default())
@@ -113,7 +113,7 @@ impl Executor {
         Ok(Outcome { keys: held, ..outcome(stand_in) })
     }
 
-    fn sign(&mut self, request: &Sign) -> Result<Outcome, Error> {
+    fn sign(&mut self, request: &Request) -> Result<Outcome, Error> {
         Ok(match self.keys.get_mut(&request.fingerprint) {
             Some(key) => Outcome { data: key.sign(request)?, ..Outcome::default() },
             None => Outcome { unknown: true, ..Outcome::default() },

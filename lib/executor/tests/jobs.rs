@@ -12,7 +12,7 @@ use openssl::rsa::Rsa;
 use openssl::symm::Cipher;
 use prost::Message;
 use wire::keys::job::Kind;
-use wire::keys::{Job, Keep, Outcome, Pss, Scheme, Sign, find_marker};
+use wire::keys::{Job, Keep, Outcome, Parameters, Request, Scheme, find_marker};
 
 fn file(content: &[u8]) -> Option<OwnedFd> {
     let mut file = tempfile::tempfile().unwrap();
@@ -28,10 +28,11 @@ fn load(executor: &mut Executor, content: &[u8]) -> Outcome {
     perform(executor, Kind::Load(b"salt".into()), file(content))
 }
 
-fn request(loaded: &Outcome, scheme: Scheme, input: &[u8]) -> Sign {
+fn request(loaded: &Outcome, scheme: Scheme, input: &[u8]) -> Request {
     let fingerprint = loaded.keys[0].stand_in.clone().unwrap().fingerprint;
-    let pss = Some(Pss { hash: Nid::SHA256.as_raw(), mask_hash: Nid::SHA256.as_raw(), salt: -1 });
-    Sign { fingerprint, scheme: scheme.into(), input: input.into(), pss, path: Vec::new() }
+    let parameters =
+        Some(Parameters { hash: Nid::SHA256.as_raw(), mask_hash: Nid::SHA256.as_raw(), salt: -1 });
+    Request { fingerprint, scheme: scheme.into(), input: input.into(), parameters, path: Vec::new() }
 }
 
 fn keys() -> [(PKey<Private>, Scheme); 3] {
@@ -66,7 +67,8 @@ fn ed25519_gives_the_signature_of_rfc_8032() {
     let key = PKey::private_key_from_raw_bytes(&seed, Id::ED25519).unwrap();
     let mut executor = Executor::default();
     let loaded = load(&mut executor, &key.private_key_to_pem_pkcs8().unwrap());
-    let signature = perform(&mut executor, Kind::Sign(request(&loaded, Scheme::Eddsa, &[0x72])), None).data;
+    let signature =
+        perform(&mut executor, Kind::Perform(request(&loaded, Scheme::Eddsa, &[0x72])), None).data;
     let expected = "92a009a9f0d4cab8720e820b5f642540a2b27b5416503f8fb3762223ebdb69da\
                     085ac1e43e15996e458f3613d0f11d8c387b2eaeb4302aeeb00d291612bb0c00";
     assert_eq!(signature, hex(expected));
@@ -106,7 +108,7 @@ fn a_key_that_is_not_kept_signs_no_more() {
         request(&load(&mut executor, &key.private_key_to_der().unwrap()), scheme, &[1; 32])
     });
     perform(&mut executor, Kind::Keep(Keep { fingerprints: vec![requests[1].fingerprint.clone()] }), None);
-    let outcomes = requests.map(|request| perform(&mut executor, Kind::Sign(request), None));
+    let outcomes = requests.map(|request| perform(&mut executor, Kind::Perform(request), None));
     assert_eq!(outcomes.map(|it| (it.unknown, it.data.len())), [(true, 0), (false, 64), (true, 0)]);
 }
 
@@ -118,7 +120,7 @@ fn a_peer_chooses_no_more_than_a_digest_of_an_rsa_block() {
         let mut executor = Executor::default();
         let loaded = load(&mut executor, &Rsa::generate(bits).unwrap().private_key_to_der().unwrap());
         let mut signs = |input: &[u8]| {
-            !perform(&mut executor, Kind::Sign(request(&loaded, Scheme::RsaPkcs1, input)), None)
+            !perform(&mut executor, Kind::Perform(request(&loaded, Scheme::RsaPkcs1, input)), None)
                 .data
                 .is_empty()
         };
@@ -146,14 +148,14 @@ fn damaged_requests_are_refused_or_signed() {
             1 => request.scheme = rng.i32(-1..7),
             2 => {
                 let [hash, mask_hash, salt] = [672, 672, 32].map(|it| mutate::number(rng, it) as i32);
-                request.pss = Some(Pss { hash, mask_hash, salt });
+                request.parameters = Some(Parameters { hash, mask_hash, salt });
             }
             _ => {
                 request =
-                    Sign::decode(&*mutate::bytes(rng, &request.encode_to_vec(), &[])).unwrap_or_default()
+                    Request::decode(&*mutate::bytes(rng, &request.encode_to_vec(), &[])).unwrap_or_default()
             }
         }
-        let outcome = perform(&mut executor, Kind::Sign(request), None);
+        let outcome = perform(&mut executor, Kind::Perform(request), None);
         assert!(outcome.data.is_empty() == (outcome.unknown || !outcome.refusal.is_empty()));
         assert!(!has_a_piece(&outcome.encode_to_vec(), &numbers));
         signed += usize::from(!outcome.data.is_empty());
@@ -200,5 +202,5 @@ fn a_confined_executor_signs_but_reaches_nothing() {
     };
     let seed = PKey::generate_ed25519().unwrap().private_key_to_der().unwrap();
     let loaded = ask(Kind::Load(Vec::new()), file(&seed));
-    assert_eq!(ask(Kind::Sign(request(&loaded, Scheme::Eddsa, b"")), None).data.len(), 64);
+    assert_eq!(ask(Kind::Perform(request(&loaded, Scheme::Eddsa, b"")), None).data.len(), 64);
 }

@@ -11,8 +11,8 @@ pub type Marker = [u8; 24];
 /// The most that one call may sign. Only EdDSA, which takes the whole message, comes near.
 pub const LONGEST_INPUT: usize = 1 << 20;
 
-/// The longest signature, which is that of a 16,384-bit RSA key.
-pub const LONGEST_SIGNATURE: usize = 2048;
+/// The longest result of a call, which is a signature by a 16,384-bit RSA key.
+pub const LONGEST_RESULT: usize = 2048;
 
 /// Of a key file, and so of its stand-in.
 pub const LARGEST_FILE: usize = 1 << 20;

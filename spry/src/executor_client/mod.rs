@@ -16,7 +16,7 @@ use channel::PublicKey;
 use policy::Rule;
 use spry_common::{Locked, Rules, hash_of};
 use wire::keys::job::Kind;
-use wire::keys::{Keep, Outcome, Sign, StandIn};
+use wire::keys::{Keep, Outcome, Request, StandIn};
 
 use self::process::Executor;
 pub use self::process::run as run_executor;
@@ -136,15 +136,15 @@ impl Keys {
     }
 
     /// The terms on which a host opened the key that it asks for, if they still hold.
-    pub fn permit(&self, host: &[u8], request: &Sign, rules: &Arc<Rules>) -> Option<Arc<Permit>> {
+    pub fn permit(&self, host: &[u8], request: &Request, rules: &Arc<Rules>) -> Option<Arc<Permit>> {
         let (name, mut hosts) = (Name::new(&request.path, request.fingerprint.clone()), self.hosts.locked());
         let (permit, used) = hosts.get_mut(host)?.entries.get_mut(&name)?;
         *used = Instant::now();
         permit.holds_under(rules).then(|| permit.clone())
     }
 
-    pub async fn sign(&self, request: Sign) -> Result<Outcome> {
-        self.perform(&[(Kind::Sign(request), None)]).await
+    pub async fn call(&self, request: Request) -> Result<Outcome> {
+        self.perform(&[(Kind::Perform(request), None)]).await
     }
 
     /// Forgets what the policy no longer allows, and has the executor wipe the keys that no host may use.

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Result, anyhow};
 use spry_common::Locked;
 use tokio::time::Instant;
-use wire::keys::{self, LONGEST_SIGNATURE, Sign, StandIn};
+use wire::keys::{self, LONGEST_RESULT, Request, StandIn};
 use wire::local::Reply;
 use wire::local::request_error::Next;
 use wire::local::response::Kind as Response;
@@ -59,8 +59,8 @@ pub fn take_in(home: &Home, owner: &str, handle: u64, path: &[u8], mut file: key
     }
 }
 
-/// Answers with the signature, the owner's refusal, or why no host could be asked. `hosts` is not empty.
-pub async fn sign(hosts: &[Arc<Host>], request: Sign) -> Response {
+/// Answers with the result, the owner's refusal, or why no host could be asked. `hosts` is not empty.
+pub async fn perform(hosts: &[Arc<Host>], request: Request) -> Response {
     if hosts.iter().all(|host| host.link().is_err()) {
         await_any(hosts).await;
     }
@@ -104,12 +104,12 @@ async fn await_any(hosts: &[Arc<Host>]) {
     while let Some(Ok(false)) = waits.join_next().await {}
 }
 
-async fn ask(host: &Host, request: &Sign) -> Result<Reply> {
+async fn ask(host: &Host, request: &Request) -> Result<Reply> {
     let mut conversation = Conversation::new(host.link()?);
     host.probe()?;
-    conversation.tell(Kind::Sign(request.clone()));
+    conversation.tell(Kind::Perform(request.clone()));
     let error = match conversation.short_answer(Instant::now() + host.timeout()).await {
-        Ok(Kind::Reply(Reply { result, data, refusal, .. })) if data.len() <= LONGEST_SIGNATURE => {
+        Ok(Kind::Reply(Reply { result, data, refusal, .. })) if data.len() <= LONGEST_RESULT => {
             host.answered();
             let refusal = if result < 0 && refusal.is_empty() { "it gave no reason" } else { &refusal };
             return Ok(Reply { result, data, refusal: clip(refusal), ..Reply::default() });

@@ -195,12 +195,12 @@ impl Process {
                 Response::Reply(domain.controls.release(&domain.who(), release).await)
             }
             Request::Forward(forward) => self.forward(forward).await?,
-            Request::Sign(keys::Call { domain: owner, sign }) => {
+            Request::Perform(keys::Call { domain: owner, request }) => {
                 self.check_user(&owner)?;
                 let hosts = domain.peers().get(&owner).cloned();
                 let hosts =
                     hosts.with_context(|| format!("the policy no longer has {owner}; go on without it"))?;
-                calls::sign(&hosts, sign.unwrap_or_default()).await
+                calls::perform(&hosts, request.unwrap_or_default()).await
             }
             Request::StandIn(marker) => {
                 let key = home.stand_ins.find(&marker);

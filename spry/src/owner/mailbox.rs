@@ -64,13 +64,13 @@ impl Dispatcher {
             }
             Some(Kind::End(_)) => drop(self.conversations.remove(&conversation)),
             Some(Kind::Expect(handle)) => session.handles.expect(handle),
-            Some(Kind::Sign(request)) => {
+            Some(Kind::Perform(request)) => {
                 let (session, room) = (session.clone(), self.make_room(request.encoded_len())?);
                 tokio::spawn(async move {
                     let reply = session
                         .domain
                         .resources
-                        .sign(&session.handles, &session.who_forwards(), request)
+                        .perform(&session.handles, &session.who_forwards(), request)
                         .await;
                     if reply.result >= 0 {
                         session.link.counters.calls.add();

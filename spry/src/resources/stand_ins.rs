@@ -16,7 +16,7 @@ use rustix::fs::{self, FileType, MemfdFlags, OFlags, SealFlags};
 use rustix::io::Errno;
 use spry_common::resources::{Caller, Failure, Grant, KeyText, OpenFile, Result, bytes};
 use spry_common::{Who, hash_of, hex};
-use wire::keys::{self, Outcome, Sign};
+use wire::keys::{self, Outcome, Request};
 use wire::local::call::Op;
 use wire::local::{Call, Open, Reply};
 
@@ -81,12 +81,12 @@ impl Resources {
         Ok(Reply { stand_in: Some(keys::File { content: data, tripwire, keys, status }), ..Reply::default() })
     }
 
-    /// At the owner: signs for a host, within the limits. ENOKEY says that another host may have the key.
-    pub async fn sign(&self, handles: &Handles, who: &Who, request: Sign) -> Reply {
-        self.try_to_sign(handles, who, request).await.unwrap_or_else(|refusal| refusal)
+    /// At the owner: performs an operation for a host, within the limits. ENOKEY says that another host may have the key.
+    pub async fn perform(&self, handles: &Handles, who: &Who, request: Request) -> Reply {
+        self.try_to_perform(handles, who, request).await.unwrap_or_else(|refusal| refusal)
     }
 
-    async fn try_to_sign(&self, handles: &Handles, who: &Who, request: Sign) -> Result<Reply, Reply> {
+    async fn try_to_perform(&self, handles: &Handles, who: &Who, request: Request) -> Result<Reply, Reply> {
         let refused = |error: anyhow::Error| Reply::from(Failure::Refused(format!("{error:#}")));
         let permit = match self.keys.permit(&who.host, &request, &self.rules.get()) {
             Some(permit) => permit,
@@ -106,11 +106,11 @@ impl Resources {
         let input = || hex(&hash_of(&[&request.input]));
         let details = || Event { function, resource, input: input(), ..Event::default() };
         self.controls.count(who, &permit.secrets, permit.size, details).await.map_err(refused)?;
-        let mut outcome = self.keys.sign(request.clone()).await.map_err(refused)?;
+        let mut outcome = self.keys.call(request.clone()).await.map_err(refused)?;
         if outcome.unknown {
             // The executor has been replaced.
             self.reopen(handles, who, &request).await?;
-            outcome = self.keys.sign(request).await.map_err(refused)?;
+            outcome = self.keys.call(request).await.map_err(refused)?;
         }
         match outcome {
             Outcome { unknown: true, .. } => Err(self.lacks_key(&permit.real, "it has another key now")),
@@ -120,7 +120,7 @@ impl Resources {
     }
 
     /// Opens a key's file as the host would, under all the same rules.
-    async fn reopen(&self, handles: &Handles, who: &Who, request: &Sign) -> Result<Arc<Permit>, Reply> {
+    async fn reopen(&self, handles: &Handles, who: &Who, request: &Request) -> Result<Arc<Permit>, Reply> {
         let open = Op::Open(Open { path: request.path.clone(), ..Open::default() });
         let handle = handles.expect_any();
         let reply = self.call(handles, who, Call { handle, op: Some(open) }).await;

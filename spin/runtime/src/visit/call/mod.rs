@@ -6,6 +6,7 @@
 //! is lifted. When it is about to sign, the input goes to the key's owner, and the function returns the reply.
 
 mod operands;
+mod owner;
 mod sign;
 mod tripwire;
 

@@ -1,4 +1,4 @@
-//! One call to a key's owner. The owner gets the input and nothing else. Its reply, once it has the shape that
+//! Signing by a call. The owner gets the input and nothing else. Its reply, once it has the shape that
 //! the process's own copy of the key allows, is written to the output and nowhere else.
 
 use der::Encode;
@@ -7,37 +7,30 @@ use prost::Message;
 use summary::binding::{self, Output, Pads, Scheme};
 use taint::layout::PAGE;
 use taint::regs::{RDI, RDX, RSI};
-use wire::keys::{self, LONGEST_INPUT, MAGIC, Pss, StandIn};
-use wire::local::request_error::Next;
+use wire::keys::{self, LONGEST_INPUT, MAGIC, Parameters, StandIn};
 
 use super::operands::Operands;
+use super::owner::{self, Failure};
 use super::return_early;
 use crate::guest::Task;
 use crate::guest::stand_ins::watched::Site;
 use crate::memory::READ_WRITE;
-use crate::spry::{self, Ask, RequestError};
-use crate::trace;
-use crate::visit::{process, report};
-
-/// Why a call has no signature, and the remedy.
-enum Failure {
-    Refused(String),
-    /// The owner could not be asked, or its reply was no signature.
-    Outage(String),
-}
+use crate::visit::report;
 
 /// Answers a function that pads for PSS. Its output gets the request that the signing which follows is to make.
 pub(super) fn defer_padding(task: &mut Task, pads: &Pads) -> Option<()> {
     let mut operands = Operands::new(task);
     let input = operands.region(&pads.input)?;
     let [hash, mask_hash, salt] = [&pads.hash, &pads.mask_hash, &pads.salt].map(|it| it.eval(&mut operands));
-    let pss = Some(Pss { hash: hash? as i32, mask_hash: mask_hash? as i32, salt: salt? as i32 });
+    let parameters =
+        Some(Parameters { hash: hash? as i32, mask_hash: mask_hash? as i32, salt: salt? as i32 });
     let (output, size) = (pads.output.eval(&mut operands)?, operands.number(&pads.modulus)?.len());
     let Some(input) = operands.bytes(&input) else {
         report::refuse(task, "padding a signature", SECRET_INPUT.to_owned());
         return None;
     };
-    let request = keys::Sign { scheme: keys::Scheme::RsaPss.into(), input, pss, ..keys::Sign::default() };
+    let request =
+        keys::Request { scheme: keys::Scheme::RsaPss.into(), input, parameters, ..keys::Request::default() };
     let mut block = [&MAGIC[..], &request.encode_length_delimited_to_vec()].concat();
     block.extend(std::iter::repeat_n(0, size.checked_sub(block.len())?));
     task.process.memory.write(output, &block).ok()
@@ -45,38 +38,24 @@ pub(super) fn defer_padding(task: &mut Task, pads: &Pads) -> Option<()> {
 
 /// Answers a function that signs.
 pub(super) fn sign(task: &mut Task, site: &Site, sign: &binding::Sign, key: &StandIn) {
-    let delivered = obtain(task, site, sign, key).and_then(|signature| {
-        return_signature(task, site, &sign.output, &signature)
-            .ok_or_else(|| Failure::Refused(UNFIT.to_owned()))
+    let unfit = |reason: &str| Failure::Refused(reason.to_owned());
+    let delivered = request(task, sign, key).map_err(unfit).and_then(|(request, bound)| {
+        let signature =
+            owner::call(task, &site.symbol, key, request, |reply| shape(sign.scheme, reply, &bound))?;
+        return_signature(task, site, &sign.output, &signature).ok_or_else(|| unfit(UNFIT))
     });
-    match delivered {
-        Ok(()) => return,
-        Err(Failure::Refused(reason)) => report::refuse(task, &site.symbol, reason),
-        Err(Failure::Outage(reason)) => process::report_outage(task, &site.symbol, &key.owner, reason),
+    if let Err(failure) = delivered {
+        failure.report(task, &site.symbol, key);
+        return_early(task, sign.fails);
     }
-    return_early(task, sign.fails);
-}
-
-fn obtain(task: &mut Task, site: &Site, sign: &binding::Sign, key: &StandIn) -> Result<Vec<u8>, Failure> {
-    let (request, bound) = request(task, sign, key).map_err(|reason| Failure::Refused(reason.to_owned()))?;
-    task.process.stand_ins.calls += 1;
-    let call = trace::call(task, task.process.stand_ins.calls, key, request.encoded_len());
-    let signature = ask_owner(keys::Call { domain: key.owner.clone(), sign: Some(request) });
-    let size = signature.as_ref().map_or(0, Vec::len);
-    let signature = signature.and_then(|reply| {
-        let reason = format!("{} replied with something that is no signature; ask its owner", key.owner);
-        shape(sign.scheme, reply, &bound).ok_or(Failure::Outage(reason))
-    });
-    let failure = signature.as_ref().err().map(|(Failure::Refused(why) | Failure::Outage(why))| &**why);
-    trace::reply(task, call, &site.symbol, size, failure);
-    if failure.is_none() {
-        process::end_outage(task, &key.owner);
-    }
-    signature
 }
 
 /// The request, and the number that bounds its signature.
-fn request(task: &Task, sign: &binding::Sign, key: &StandIn) -> Result<(keys::Sign, Vec<u8>), &'static str> {
+fn request(
+    task: &Task,
+    sign: &binding::Sign,
+    key: &StandIn,
+) -> Result<(keys::Request, Vec<u8>), &'static str> {
     let mut operands = Operands::new(task);
     let input = operands.region(&sign.input).ok_or(UNFIT)?;
     if input.end - input.start > LONGEST_INPUT as u64 {
@@ -93,27 +72,15 @@ fn request(task: &Task, sign: &binding::Sign, key: &StandIn) -> Result<(keys::Si
         Scheme::Eddsa => keys::Scheme::Eddsa,
     };
     let request = match input.strip_prefix(&MAGIC).filter(|_| sign.scheme == Scheme::RsaPadded) {
-        Some(deferred) => keys::Sign::decode_length_delimited(deferred).map_err(|_| UNFIT)?,
-        None => keys::Sign { scheme: scheme.into(), input, ..keys::Sign::default() },
+        Some(deferred) => keys::Request::decode_length_delimited(deferred).map_err(|_| UNFIT)?,
+        None => keys::Request { scheme: scheme.into(), input, ..keys::Request::default() },
     };
     let bound = match sign.scheme {
         Scheme::Eddsa => operands.region(&sign.bound).and_then(|places| operands.bytes(&places)),
         _ => operands.number(&sign.bound),
     };
     let (path, fingerprint) = (key.path.clone(), key.fingerprint.clone());
-    Ok((keys::Sign { path, fingerprint, ..request }, bound.ok_or(UNFIT)?))
-}
-
-/// A call that home's Spry lost on its way is made once more, through the next Spry.
-fn ask_owner(call: keys::Call) -> Result<Vec<u8>, Failure> {
-    let ask = || spry::reply_to(Ask::Sign(call.clone()), None);
-    let is_lost =
-        |error: &anyhow::Error| error.downcast_ref::<RequestError>().is_some_and(|it| it.next == Next::Retry);
-    match ask().or_else(|error| if is_lost(&error) { ask() } else { Err(error) }) {
-        Ok((reply, _)) if reply.result >= 0 => Ok(reply.data),
-        Ok((reply, _)) => Err(Failure::Refused(reply.refusal)),
-        Err(error) => Err(Failure::Outage(format!("{error:#}"))),
-    }
+    Ok((keys::Request { path, fingerprint, ..request }, bound.ok_or(UNFIT)?))
 }
 
 fn return_signature(task: &mut Task, site: &Site, output: &Output, signature: &[u8]) -> Option<()> {
