@@ -20,6 +20,8 @@ secrets:
 resources:
   - { path: /run/customer/*.key, owner: customer, secret: keys, format: private-key }
 """
+# socat offers no other key exchange.
+SOCAT_CLIENT: list[Word] = ["-k", "P-256", "-n", 20]
 Contender = tuple[Host, list[Word]]
 
 
@@ -46,7 +48,7 @@ def measure(report: Report) -> None:
             host.spawn(*under, "socat", f"OPENSSL-LISTEN:{HTTPS},{options}", answer)
         (lab.directory / "answer").write_text("HTTP/1.0 200 OK\r\nContent-Length: 3\r\n\r\nok\n")
         time.sleep(1)
-        turns = alternate(contenders, report.size(10, 2), lambda it: requests(it[0], "-n", 20))
+        turns = alternate(contenders, report.size(10, 2), lambda it: requests(it[0], *SOCAT_CLIENT))
         latencies = {name: [it.latency for turn in turns[name] for it in turn] for name in turns}
         compare("A handshake with socat, which forks for each", latencies)
     report.table(["Measure", "Native, ms", "By calls, ms", "× native"], rows)

@@ -12,8 +12,8 @@ from eval.samples import alternate_afresh, spread
 from eval.servers import Server, keyless
 
 ALL = "all"
-FOR_REQUESTS = ["stubs", "fast-path", "fast-names", "stat-cache", "lean-thunks"]
-FOR_MOVES = ["early-return", "retranslation", "free-lists", "scan-skipping"]
+FOR_REQUESTS = ["stubs", "fast-path", "fast-names"]
+FOR_MOVES = ["early-return", "scan-skipping"]
 
 
 def servers(tricks: list[str], labs: ExitStack) -> dict[str, Server]:

@@ -6,6 +6,7 @@
 //   -c COUNT                      how many at once
 //   -s NAME                       the server's name; several take turns
 //   -g TARGET, -H HEADER          what to get, and one more header
+//   -k GROUP                      another key exchange
 //   -r                            resumes one session; without it, each handshake is a full one
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -82,9 +83,9 @@ static void *requests(void *unused) {
 }
 
 int main(int argc, char **argv) {
-    const char *target = "/", *header = "Accept: */*";
+    const char *target = "/", *header = "Accept: */*", *group = "X25519";
     int at_once = 1, resumes = 0;
-    for (int option; (option = getopt(argc, argv, "n:t:c:s:g:H:r")) != -1;) {
+    for (int option; (option = getopt(argc, argv, "n:t:c:s:g:H:k:r")) != -1;) {
         require(option != '?' && name_count < MOST, "reading the options");
         if (option == 'n') wanted = atol(optarg);
         if (option == 't') wanted = LONG_MAX, deadline = now() + atof(optarg);
@@ -92,6 +93,7 @@ int main(int argc, char **argv) {
         if (option == 's') names[name_count++] = optarg;
         if (option == 'g') target = optarg;
         if (option == 'H') header = optarg;
+        if (option == 'k') group = optarg;
         if (option == 'r') resumes = 1;
     }
     require(optind == argc - 1 && at_once <= MOST, "reading the arguments");
@@ -102,7 +104,7 @@ int main(int argc, char **argv) {
     // OpenSSL checks the handshake's signature regardless. Checking a chain too would only flatter the ratios.
     context = SSL_CTX_new(TLS_client_method());
     require(SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION), "choosing TLS 1.3");
-    require(SSL_CTX_set1_groups_list(context, "X25519"), "choosing X25519");
+    require(SSL_CTX_set1_groups_list(context, group), "choosing the key exchange");
     if (resumes) request(names[0], &session);
 
     pthread_t threads[MOST];

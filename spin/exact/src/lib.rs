@@ -3,7 +3,7 @@
 //! glibc's routines load whole vectors, and so compute with whatever lies beside a string. Tracked mode
 //! runs these instead, so that a neighbour's secret causes no move and labels no result. They form one
 //! position-independent blob, to be copied into the program's address space. Each follows the System V
-//! ABI.
+//! ABI. Those that ignore case may leave the work to the routine that they replace, whose address they expect in `r11`.
 
 use std::ffi::CStr;
 
@@ -41,9 +41,4 @@ pub fn routines() -> impl Iterator<Item = (&'static str, usize)> {
 /// Where the replacement for a glibc symbol starts in [`code`].
 pub fn offset(name: &str) -> Option<usize> {
     routines().find_map(|(symbol, offset)| (symbol == name).then_some(offset))
-}
-
-/// Whether a replacement may leave the work to the routine that it replaces, whose address it expects in `r11`.
-pub fn falls_back(name: &str) -> bool {
-    name.contains("casecmp")
 }

@@ -60,8 +60,6 @@ pub struct FastPath {
     pub stays_on_root: Cell<bool>,
     /// The runtime wants to see each call that has found a file by name.
     pub shows_names: bool,
-    seen: names::Seen,
-    pub caches: bool,
     pub scanner: Option<ReadScanner>,
     /// When the fast path closes, on the coarse monotonic clock.
     pub until: u64,
@@ -132,8 +130,6 @@ impl FastPath {
             ruled: None,
             stays_on_root: Cell::new(false),
             shows_names: false,
-            seen: names::Seen::default(),
-            caches: true,
             scanner: None,
             until: 0,
             clock_floor: 0,

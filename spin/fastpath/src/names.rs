@@ -3,7 +3,6 @@
 //! The kernel is given the copy of the name that was judged, and is told to follow no link.
 
 use std::arch::asm;
-use std::cell::Cell;
 use std::mem::MaybeUninit;
 
 use libc::*;
@@ -19,37 +18,6 @@ const PIECE: u64 = 64;
 const INTERRUPTED: i32 = 512;
 
 type Room = MaybeUninit<[u8; LONGEST + PIECE as usize]>;
-
-/// A file that a name with no rule and no link has led to.
-#[derive(Clone, Copy, Default, PartialEq)]
-struct Sighting {
-    /// Of the name. It only says whether to expect this file.
-    tag: u64,
-    until: u64,
-    device: u64,
-    inode: u64,
-    changed: (i64, i64),
-}
-
-impl Sighting {
-    fn of(file: &stat, tag: u64, until: u64) -> Sighting {
-        Sighting {
-            tag,
-            until,
-            device: file.st_dev,
-            inode: file.st_ino,
-            changed: (file.st_ctime, file.st_ctime_nsec),
-        }
-    }
-}
-
-pub struct Seen(Box<[Cell<Sighting>; 256]>);
-
-impl Default for Seen {
-    fn default() -> Seen {
-        Seen(Box::new(std::array::from_fn(|_| Cell::default())))
-    }
-}
 
 impl Ride<'_> {
     pub(crate) fn open(&self) -> Option<i64> {
@@ -79,36 +47,14 @@ impl Ride<'_> {
         if flags & !AT_SYMLINK_NOFOLLOW != 0 || !self.is_unruled(name) {
             return None;
         }
-        let mut status = MaybeUninit::<stat>::uninit();
-        let result = self.stat_directly(name, flags, &mut status)?;
-        // SAFETY: the buffer is the program's, and on success the kernel has filled the local one.
-        let store =
-            || unsafe { (self.fast_path.means.copy)(buffer as _, status.as_ptr().cast(), size_of::<stat>()) };
-        (result < 0 || store()).then_some(result)
-    }
-
-    /// `stat` cannot be told to follow no link, so the file is opened first. That is spared if the name leads to
-    /// a file that has been reached so since the fast path opened, and has not changed: its status is no news.
-    fn stat_directly(&self, name: &[u8], flags: i32, status: &mut MaybeUninit<stat>) -> Option<i64> {
-        let tag = name.iter().fold(self.fast_path.until, |hash, &byte| hash.rotate_left(5) ^ u64::from(byte));
-        let slot = &self.fast_path.seen.0[(tag.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as usize];
-        let place = status.as_mut_ptr();
-        // SAFETY: it is called only once the kernel has filled the status.
-        let sighting = || unsafe { Sighting::of(&*place, tag, self.fast_path.until) };
-        if self.fast_path.caches && slot.get().tag == tag {
-            let arguments = [AT_FDCWD as u64, name.as_ptr() as u64, place as u64, flags as u64, 0, 0];
-            if self.call(SYS_newfstatat, &arguments) == 0 && sighting() == slot.get() {
-                return Some(0);
-            }
-        }
+        // `stat` cannot be told to follow no link, so the file is opened first.
         let last = if flags == 0 { 0 } else { O_NOFOLLOW };
         let fd = as_usual(self.open_directly(name, O_PATH | O_CLOEXEC | last, 0))?;
         if fd < 0 {
             return Some(fd);
         }
-        let result = quickly(SYS_fstat, fd, place as u64);
+        let result = quickly(SYS_fstat, fd, buffer);
         quickly(SYS_close, fd, 0);
-        slot.set(if result == 0 { sighting() } else { Sighting::default() });
         Some(result)
     }
 

@@ -124,3 +124,19 @@ pub fn describe<'a>(view: &View, secrets: impl IntoIterator<Item = &'a String>) 
     };
     secrets.into_iter().map(one).collect::<Vec<_>>().join(" and ")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_names_its_secrets_and_a_hole_those_of_its_class() {
+        let [a, b, far] = ["a", "b", "far"].map(String::from);
+        let classes = vec![Class { secrets: vec![far.clone()], ..Class::default() }];
+        let secrets = Secrets { readable: vec![a, b.clone()], classes, held: None, keys: Vec::new() };
+        let label = secrets.label(std::slice::from_ref(&b)).unwrap();
+        let run = |label| Run { start: 0, length: 1, label, origin: origin(0, 77) };
+        assert_eq!(secrets.names_in(&[run(label), run(Label::FOREIGN)]), [b, far.clone()].into());
+        assert!(secrets.label(&[far]).is_none());
+    }
+}

@@ -142,10 +142,6 @@ impl Engine {
         }
     }
 
-    pub fn forget_translations(&mut self) {
-        self.cache.flush();
-    }
-
     /// Drops all translations, gives their memory back, and [wipes](Self::wipe).
     pub fn flush(&mut self) {
         self.cache.flush();
@@ -342,9 +338,10 @@ impl Engine {
         let limit = LENGTHS.get(versions as usize).copied();
         let result = self.extend(&mut trace, limit.unwrap_or(1), cpu, &mut source);
         if limit.is_some() {
-            let entry = self.cache.hot.here();
-            translate(&trace, &mut source, &mut self.cache);
-            self.listings.iter_mut().for_each(|new| new.push((start, self.cache.listing(entry))));
+            let entry = translate(&trace, &mut source, &mut self.cache);
+            if let Some((listings, entry)) = self.listings.as_mut().zip(entry) {
+                listings.push((start, self.cache.listing(entry)));
+            }
             self.budget = self.budget.saturating_sub(TRANSLATING * trace.len() as u32);
         }
         result

@@ -168,3 +168,19 @@ impl Task {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_child_keeps_what_its_parent_left_abroad_and_a_twin_has_nothing_of_homes() {
+        let mut migration = Migration::at_home();
+        migration.home().twins.insert("customer".to_owned(), Default::default());
+        migration.home().receipts.insert("customer".to_owned(), Default::default());
+        migration.fit_to(Copied::Fork).unwrap();
+        assert_eq!((migration.home().twins.len(), migration.home().receipts.len()), (0, 1));
+        migration.fit_to(Copied::Twin).unwrap();
+        assert!(migration.twin().is_some());
+    }
+}

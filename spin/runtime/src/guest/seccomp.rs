@@ -113,3 +113,23 @@ impl Filter {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn strict_mode_allows_four_calls() {
+        let verdict = |number: i64| Filter::strict().run(&std::array::from_fn(|_| number as u32));
+        let allowed = (0..500).filter(|&number| verdict(number) == Some(SECCOMP_RET_ALLOW));
+        assert_eq!(Vec::from_iter(allowed), [SYS_read, SYS_write, SYS_rt_sigreturn, SYS_exit]);
+    }
+
+    #[test]
+    fn a_filter_that_could_run_off_its_end_or_its_data_is_malformed() {
+        let Filter(sound) = Filter::strict();
+        assert!(Filter(sound.clone()).is_well_formed());
+        assert!((0..sound.len()).all(|length| !Filter(sound[..length].to_vec()).is_well_formed()));
+        assert!(!Filter([&[sound[0] | 64 << 32], &sound[1..]].concat()).is_well_formed());
+    }
+}

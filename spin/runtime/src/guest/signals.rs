@@ -110,3 +110,18 @@ impl Signals {
         self.stack.holds(sp)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_alternate_stack_cannot_be_tiny_or_be_changed_while_in_use() {
+        let (mut stack, new) = (AltStack::NONE, AltStack { base: 0x10000, size: 0x4000, ..AltStack::NONE });
+        assert_eq!(stack.replace(AltStack { size: 64, ..new }, 0), Err(Errno::NOMEM));
+        assert_eq!(stack.seen_from(0x12000).flags, SS_DISABLE);
+        assert_eq!(stack.replace(new, 0), Ok(()));
+        assert_eq!([0x10000, 0x14000].map(|sp| stack.seen_from(sp).flags), [0, SS_ONSTACK]);
+        assert_eq!(stack.replace(new, 0x12000), Err(Errno::PERM));
+    }
+}

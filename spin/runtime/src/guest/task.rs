@@ -198,3 +198,19 @@ impl Task {
         self.open_sites().any(|site| site.rules.iter().any(&test))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn faults_lengthen_a_tracked_stay_and_system_calls_shorten_it() {
+        let mut linger = Linger { remaining: 0, stay: Linger::SHORTEST };
+        (0..20).for_each(|_| linger.touched());
+        assert_eq!(linger.remaining, SLICE);
+        (0..20).for_each(|_| linger.paused());
+        assert_eq!(linger.remaining, 0);
+        linger.touched();
+        assert_eq!(linger.remaining, Linger::SHORTEST);
+    }
+}

@@ -102,3 +102,17 @@ impl Stretches {
         Stretches { since, ..Stretches::default() }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_counts_once_and_a_register_has_none() {
+        let mut tally = Tally::default();
+        for places in [10..20, 30..PAGE + 1, PROGRAM_END..PROGRAM_END + 8] {
+            tally.add(&["s".to_owned()], places);
+        }
+        assert_eq!(Vec::from_iter(tally.amounts().map(|(_, bytes, pages)| (bytes, pages))), [(PAGE - 11, 2)]);
+    }
+}

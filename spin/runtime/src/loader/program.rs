@@ -94,3 +94,20 @@ fn trim(text: &[u8]) -> &[u8] {
     let end = text.iter().rposition(|byte| !is_blank(byte)).map_or(start, |last| last + 1);
     &text[start..end]
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interpreter_gets_at_most_one_argument() {
+        let words = |script: &str| {
+            let file = tempfile::tempfile().unwrap();
+            rustix::io::pwrite(&file, script.as_bytes(), 0).unwrap();
+            interpreter_line(&file).unwrap().map(|words| String::from_utf8(words.join(&b'|')).unwrap())
+        };
+        assert_eq!(words("#! /bin/env  a b \nc").unwrap(), "/bin/env|a b");
+        assert_eq!(words("#!/bin/sh\n").unwrap(), "/bin/sh");
+        assert_eq!(words("echo"), None);
+    }
+}

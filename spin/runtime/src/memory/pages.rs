@@ -25,8 +25,6 @@ use crate::platform::tricks::Trick;
 const CACHED_PAGES: usize = 2048;
 /// After this many moves, written pages are protected again, and pages without labels are retired.
 const RENEW_EVERY: u32 = 512;
-/// By this move the program has started up. What it still runs is then translated afresh, and lies together.
-const SETTLED: u32 = 32;
 /// Written pages are also protected as soon as there are this many.
 const MOST_UNPROTECTED: u64 = 384;
 
@@ -58,7 +56,7 @@ impl Pages {
 
     /// At first it comes sooner, to leave out what was used only once.
     fn is_due_for_renewal(&self) -> bool {
-        self.departures.is_multiple_of(RENEW_EVERY) || matches!(self.departures, 4 | SETTLED)
+        self.departures.is_multiple_of(RENEW_EVERY) || matches!(self.departures, 4 | 32)
     }
 
     /// Notes a page's present contents. `next` is the one that will follow.
@@ -146,11 +144,7 @@ impl Memory {
 
     /// Before a move, while the labels are in place: now and then drops what only earlier work needed.
     pub fn tidy(&mut self) {
-        let Some(pages) = &self.pages else { return };
-        if pages.departures == SETTLED && Trick::Retranslation.is_on() {
-            self.engine.forget_translations();
-        }
-        if pages.is_due_for_renewal() {
+        if self.pages.as_ref().is_some_and(Pages::is_due_for_renewal) {
             self.retire_clean_pages();
         }
     }

@@ -99,3 +99,20 @@ pub fn subtract(range: Range<u64>, holes: impl IntoIterator<Item = Range<u64>>) 
     }
     parts
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn holes_may_overlap_and_come_in_any_order() {
+        assert_eq!(subtract(0..10, [8..20, 2..4, 3..5]), [0..2, 5..8]);
+        assert!(subtract(2..4, [0..3, 3..9]).is_empty());
+    }
+
+    #[test]
+    fn only_the_last_4095_results_are_errors() {
+        assert_eq!([-2, -4096].map(decode), [Err(Errno::NOENT), Ok(-4096i64 as u64)]);
+        assert_eq!(encode(Err(Errno::NOENT)), -2);
+    }
+}

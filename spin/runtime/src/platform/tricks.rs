@@ -14,12 +14,8 @@ pub enum Trick {
     FastPath,
     /// Also `open` and `stat`
     FastNames,
-    StatCache,
-    LeanThunks,
     /// Leaving a twin as soon as its work is predicted to be done
     EarlyReturn,
-    Retranslation,
-    FreeLists,
     /// Not asking the kernel for written pages while there has been no fault
     ScanSkipping,
 }

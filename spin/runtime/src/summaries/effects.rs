@@ -60,8 +60,7 @@ pub(super) fn finish(task: &mut Task, call: &OpenCall) -> Step {
         }
     }
     if let Some(thunk) = site.thunk {
-        let process = &mut *task.process;
-        let address = process.sites.thunks.bind(thunk, task.cpu.gpr[RAX], &mut process.memory);
+        let address = thunk.bind(task.cpu.gpr[RAX], &mut task.process.memory);
         task.set_register(RAX, address);
     }
     if rules.iter().any(|rule| rule.function.isolates) {

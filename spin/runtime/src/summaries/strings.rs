@@ -3,32 +3,13 @@
 use taint::regs::RSP;
 
 use crate::guest::Task;
-use crate::guest::sites::thunks::{INNER, LEAN, RETURN, SAVED};
+use crate::guest::sites::thunks::{INNER, SAVED};
 
 /// How deep in its own frames a routine may be when it faults. Less than a signal frame.
 const SEARCHED_WORDS: u64 = 64;
 
 /// If native code touched a guarded page from inside a string function, goes back to its entry.
 pub fn restart_string_function(task: &mut Task) {
-    restart_leaf(task);
-    restart_outermost(task);
-}
-
-fn restart_leaf(task: &mut Task) -> Option<()> {
-    let (saved, process) = (task.sp().checked_sub(40)?, &mut *task.process);
-    let (memory, thunks) = (&process.memory, &mut process.sites.thunks);
-    // Tracked code may have used this part of the stack before.
-    let is_public = memory.labels().union(saved..saved + 48).is_public();
-    let [arguments @ .., mark, caller]: [u64; 6] = is_public.then(|| memory.load(saved).ok())??;
-    let lean = mark ^ caller;
-    let thunk = *thunks.by_return.get(&lean.wrapping_sub(LEAN).wrapping_add(RETURN))?;
-    thunks.leaf(memory.load(thunk.cell).ok()?, memory).filter(|leaf| leaf.holds(task.cpu.rip))?;
-    SAVED.iter().zip(arguments).for_each(|(&register, value)| task.cpu.gpr[register] = value);
-    task.cpu.rip = lean;
-    Some(())
-}
-
-fn restart_outermost(task: &mut Task) {
     let (memory, thunks) = (&task.process.memory, &task.process.sites.thunks);
     let Some((stack, _)) = memory.mappings.at(task.sp()) else { return };
     let mut words = [0u64; SEARCHED_WORDS as usize];

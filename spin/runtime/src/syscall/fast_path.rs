@@ -36,7 +36,6 @@ impl Process {
             && view.allowed.is_none()
             && !view.rules.iter().any(|rule| view.serves(rule) && rule.protects());
         self.fast_path.ruled = by_name_alone.then(|| view.rules.iter().filter_map(start).collect());
-        self.fast_path.caches = Trick::StatCache.is_on();
         self.fast_path.scanner = self.scanner();
     }
 }

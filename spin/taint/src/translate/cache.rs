@@ -138,8 +138,7 @@ impl Cache {
     }
 
     pub fn listing(&mut self, from: u64) -> String {
-        let length = self.hot.here().saturating_sub(from) as usize;
-        let code = iced_x86::Decoder::with_ip(64, &self.code(from)[..length], from, 0);
+        let code = iced_x86::Decoder::with_ip(64, self.hot.written(from), from, 0);
         code.into_iter().map(|instruction| format!("    {:x}  {instruction}\n", instruction.ip())).collect()
     }
 

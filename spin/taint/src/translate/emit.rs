@@ -52,8 +52,8 @@ pub(super) struct Emitter<'a> {
 }
 
 /// Adds a trace to the cache, as a version of the block at its start.
-pub fn translate(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cache) {
-    let (Some(first), Some(last)) = (trace.steps.first(), trace.steps.last()) else { return };
+pub fn translate(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cache) -> Option<u64> {
+    let (first, last) = (trace.steps.first()?, trace.steps.last()?);
     let start = first.instruction.ip();
     cache.depend_on(start..last.instruction.next_ip());
     let (live, live_at_target) = liveness(trace, source, cache);
@@ -103,6 +103,7 @@ pub fn translate(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cach
         emitter.go_to(ConditionCode::None, last.instruction.next_ip());
     }
     cache.add_version(start..last.instruction.next_ip(), entry, miss, trace.volatile.then_some(&trace.bytes));
+    Some(entry)
 }
 
 /// Whether the real flags must be the program's when it gets here.

@@ -105,3 +105,15 @@ impl Migration {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_programs_clock_never_runs_backwards_on_a_host_that_is_behind() {
+        let migration =
+            Migration { clock_offset: 0u64.wrapping_sub(500), clock_floor: 1000, ..Migration::at_home() };
+        assert_eq!([1400, 1600].map(|reading| migration.monotonic(reading)), [1000, 1100]);
+    }
+}

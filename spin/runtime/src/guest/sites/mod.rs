@@ -1,6 +1,5 @@
 //! Where the summarised functions are.
 
-pub mod leaf;
 pub mod nested;
 pub mod thunks;
 
@@ -107,7 +106,6 @@ impl Sites {
     /// Hooks the summarised functions of newly mapped code.
     pub fn find(&mut self, view: &View, object: &Object, file: BorrowedFd, memory: &mut Memory) {
         self.by_entry.retain(|entry, _| !object.range.contains(entry));
-        self.thunks.forget(&object.range);
         let (name, rules) = (object.name(), Vec::from_iter(rules(view)));
         let mut wanted: HashMap<&str, Vec<&Function>> = HashMap::new();
         for Rule { function, .. } in rules.iter().filter(|rule| rule.function.locator.is_none()) {
