@@ -90,6 +90,33 @@ def test_a_file_that_is_moved_away_stays_hidden_and_a_copy_does_not(tmp_path, wa
 
 
 @pytest.mark.parametrize("layout", ["home", "forwarded"])
+@pytest.mark.parametrize(
+    ("hiding", "name", "is_published"),
+    [
+        ("deny", ".index.html.Ab12Cd", True),
+        ("deny", ".tmpAb12Cd", True),
+        ("deny", ".env", False),
+        ("deny", ".env.backup", False),
+        ("secret", ".index.html.Ab12Cd", False),
+    ],
+)
+def test_a_denied_temporary_name_leaves_no_mark(tmp_path, layout, hiding, name, is_published):
+    trial, owner = arrange(tmp_path, layout)
+    trial.rule(path=trial.directory / "public/**/.*", owner=owner, **HIDING[hiding])
+    file = trial.file(f"public/{name}", SECRET)
+    script = "head public/poem > started; until [ -e moved ]; do sleep 0.02; done; head public/index.html"
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(trial.spin, ON_DEMAND, "sh", "-c", script)
+        started = tmp_path / "started"
+        wait_until(lambda: started.exists() and started.read_bytes() == POEM, "the program", TIMEOUT)
+        file.rename(file.with_name("index.html"))
+        (tmp_path / "moved").touch()
+        outcome = running.result()
+    assert outcome.stdout == (SECRET if is_published else b"")
+    assert outcome.reports("that was", name) != is_published
+
+
+@pytest.mark.parametrize("layout", ["home", "forwarded"])
 def test_the_target_of_a_secret_link_is_secret_by_its_own_name(tmp_path, layout):
     trial, owner = arrange(tmp_path, layout)
     target = trial.file("public/archived", SECRET)

@@ -7,6 +7,9 @@ import pytest
 from guest import HOME, PEER, Outcome, Trial, build
 from test_travel import agree, command
 
+HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+HAS_HUGE_PAGES = HUGE_PAGES.exists() and "[never]" not in HUGE_PAGES.read_text()
+
 
 @pytest.fixture
 def trial(tmp_path: Path) -> Trial:
@@ -24,10 +27,11 @@ def test_advice(trial: Trial, scenario: str, owner: str) -> None:
     assert (outcome.visits(PEER) > 1) == (owner == PEER)
 
 
+@pytest.mark.skipif(not HAS_HUGE_PAGES, reason="this machine has no transparent huge pages")
 @pytest.mark.parametrize("scenario", ["from_before_the_first_visit", "from_later", "among_many"])
 def test_a_zeroed_part_of_a_huge_page_is_zero_everywhere(trial: Trial, scenario: str) -> None:
     outcome = agree(trial, "on-demand", *command(trial, PEER, "paging", f"huge_page_{scenario}"))
-    assert outcome.stdout == b"0\n9\n"
+    assert outcome.stdout == b"huge\n0\n9\n"
 
 
 @pytest.mark.parametrize("owner", [PEER, HOME])

@@ -104,6 +104,101 @@ def test_a_key_in_a_fifo_is_refused(trial, key):
         refused_unless_exposed(trial, key, "head", "-c", len(key), fifo)
 
 
+def test_a_fifo_keeps_its_place_in_a_key_from_one_reader_to_the_next(trial, key):
+    fifo = trial.file("site/empty", b"").with_name("fifo")
+    os.mkfifo(fifo)
+    script = 'for count in 14 14 12 600; do head -c $count "$0"; done'
+    with fifo.open("r+b", buffering=0) as writer:
+        writer.write(key[:640])
+        outcome = trial.spin(ON_DEMAND, "sh", "-c", script, fifo)
+        assert outcome.stdout == key[:28] and outcome.reports("holds a private key")
+        writer.write(FILLER[:640])
+        assert trial.spin(ON_DEMAND, "sh", "-c", script, fifo).stdout == FILLER[:640]
+
+
+# Each would leave part of a key that starts at `at`, and nothing to know it by.
+DAMAGE = {
+    "write": "f = os.open(path, os.O_WRONLY); os.lseek(f, at, 0); os.write(f, b'0' * 40)",
+    "pwrite": "os.pwrite(os.open(path, os.O_WRONLY), b'0' * 40, at)",
+    "no longer appending": "f = os.open(path, os.O_WRONLY | os.O_APPEND); "
+    "fcntl.fcntl(f, fcntl.F_SETFL, 0); os.pwrite(f, b'0' * 40, at)",
+    "sendfile": "f = os.open(path, os.O_WRONLY); os.lseek(f, at, 0); "
+    "os.sendfile(f, os.open(path + '.other', os.O_RDONLY), 1, 40)",
+    "truncate": "os.truncate(path, at + 70)",
+    "ftruncate": "os.ftruncate(os.open(path, os.O_WRONLY), at + 70)",
+}
+
+
+def change(trial, script, content, at=0):
+    trial.rules[0]["write"] = True
+    path = trial.file("site/file", content)
+    trial.file("site/file.other", FILLER[:99])
+    prelude = "import fcntl, os, sys; path, at = sys.argv[1], int(sys.argv[2]); "
+    return trial.spin(ON_DEMAND, *PYTHON, "-c", prelude + script, path, at), path.read_bytes()
+
+
+@pytest.mark.parametrize("way", DAMAGE)
+@pytest.mark.parametrize("before", [b"", FILLER], ids=["first", "deep"])
+def test_a_key_cannot_be_damaged(trial, key, way, before):
+    outcome, after = change(trial, DAMAGE[way], before + key, len(before))
+    assert after == before + key and outcome.reports("holds a private key")
+    harmless = before + FILLER + key
+    outcome, after = change(trial, DAMAGE[way], harmless, len(before))
+    assert outcome.status == 0 and after != harmless
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "f = open(path, 'ab', 0); f.write(b'A'); f.write(b'!')",
+        "os.pwrite(os.open(path, os.O_WRONLY), b'A', 99)",
+        "os.truncate(path, 99)",
+    ],
+)
+def test_a_key_that_is_cut_short_cannot_be_disguised(trial, key, script):
+    assert change(trial, script, key[:70])[0].reports("holds a private key")
+    assert change(trial, script, FILLER[:70])[0].status == 0
+
+
+def test_a_file_with_a_key_can_be_added_to_or_replaced(trial, key):
+    assert change(trial, "f = open(path, 'ab', 0); f.write(b'a'); f.write(b'b')", key)[1] == key + b"ab"
+    assert change(trial, "open(path, 'wb', 0).write(b'new')", key)[1] == b"new"
+    assert change(trial, "os.truncate(path, 0)", key)[1] == b""
+    assert change(trial, "os.rename(path + '.other', path)", key)[1] == FILLER[:99]
+    assert (
+        change(trial, f"f = open(path, 'wb', 0); [f.write(bytes([b])) for b in {key[:99]}]", b"")[1]
+        == key[:99]
+    )
+    assert b"Bad file descriptor" in change(trial, "os.read(os.open(path, os.O_WRONLY), 1)", b"a")[0].stderr
+
+
+@pytest.mark.parametrize(
+    ("exposed", "script"),
+    [
+        ("open/**", "mv old/in/key $0/key && cat $0/key"),
+        ("open/**", "ln old/in/key $0/key && cat $0/key"),
+        ("open/**", "mv old $0/new && cat $0/new/in/key"),
+        ("open/*/in/key", "mv old $0/new && cat $0/new/in/key"),
+        ("**", "mv old $0/new && cat $0/new/in/key"),
+    ],
+)
+def test_a_key_cannot_be_moved_to_where_keys_are_exposed(trial, key, exposed, script):
+    site = trial.directory / "site"
+    for directory in ("old/in", "open", "plain"):
+        (site / directory).mkdir(parents=True)
+    fields = {"owner": PEER, "access": "forward", "write": True}
+    trial.rules.clear()
+    trial.rule(path=site / exposed, expose_private_keys=True, **fields)
+    trial.rule(path=site / ("old/in/**" if exposed == "**" else "**"), **fields)
+    file = trial.file("site/old/in/key", key)
+    outcome = trial.spin(ON_DEMAND, "sh", "-c", f"cd {site} && {script}", "open")
+    assert outcome.stdout == b"" and outcome.reports("copy it instead") and file.exists()
+    if exposed == "**":
+        trial.rules.pop()
+    file.write_bytes(b"plain")
+    assert trial.spin(ON_DEMAND, "sh", "-c", f"cd {site} && {script}", "plain").stdout == b"plain"
+
+
 def test_a_label_that_home_may_read_does_not_excuse_a_key(trial, key):
     trial.secrets["diary"] = {"owner": HOME, "readers": PEER}
     trial.rules[0]["accepts"] = "diary"

@@ -36,6 +36,14 @@ fn a_key_is_found_in_every_usual_form() {
         "sed 's/PRIVATE KEY/CERTIFICATE/' rsa",
         "grep -v KEY ed",
         "cat certificate ec | base64",
+        "(echo Bag Attributes; cat ed) | base64",
+        "(echo a; cat ed) | base64 -w0 | tail -c +2",
+        "(for n in $(seq 60); do cat certificate; done; cat ec) | base64",
+        "openssl pkcs12 -export -inkey rsa -in certificate -passout pass: | base64",
+        "iconv -t UTF-16 ed",
+        "sed 's/$/\\r/' ec | iconv -t UTF-16BE",
+        "sed 's/+/%2B/g; s,/,%2F,g; s/=/%3D/g; s/ /%20/g; s/$/%0A/' ed | tr -d '\\n'",
+        "sed 's/+/%2b/g; s,/,%2f,g; s/ /+/g; s/$/%0d%0a/' ec | tr -d '\\n'",
         "openssl rsa -in rsa -traditional -aes128 -passout pass:word",
         "openssl pkey -in ec -aes128 -passout pass:word",
         "openssl rsa -in rsa -traditional -outform DER",
@@ -84,10 +92,45 @@ fn a_key_that_is_being_written_is_found_before_its_first_secret_byte() {
 }
 
 #[test]
+fn the_start_of_an_encoded_key_is_before_its_body_and_near_it() {
+    let [(_, chain), (_, whole)] = outputs([
+        "for n in $(seq 60); do cat certificate; done | base64",
+        "(for n in $(seq 60); do cat certificate; done; cat ed) | base64",
+    ]);
+    for cut in 0..8 {
+        let start = cut + find_key(&whole[cut..]).unwrap();
+        assert!((chain.len() - 8..chain.len() + 24).contains(&start), "{start} of {}", chain.len());
+    }
+    assert_eq!(find_key(b"a%20b=-----BEGIN%20PRIVATE%20KEY-----%0AMHcC%2"), Some(19));
+}
+
+#[test]
+fn a_json_web_key_starts_at_its_first_secret_member() {
+    let number = "A".repeat(43);
+    for first in ["d", "p", "q", "dp", "dq", "qi"] {
+        let key = format!(r#"{{"{first}": "{number}", "kty": "RSA", "d": "{number}"}}"#);
+        assert_eq!(find_key(key.as_bytes()), Some(1), "{first}");
+    }
+    assert_eq!(find_key(format!(r#"{{"kty": "RSA", "n": "{number}", "e": "AQAB"}}"#).as_bytes()), None);
+}
+
+/// A search that went over the file again for each of these would take hours.
+#[test]
+fn many_false_starts_are_searched_once() {
+    let member = format!(r#""d": "{}", "#, "_".repeat(43));
+    for line in ["no PRIVATE KEY found\n", "LS0tLS1CRUdJT\n", "LS0tLS1CRUdJT ", r#""kty": "d", "#, &member] {
+        assert_eq!(find_key(line.repeat((2 << 20) / line.len()).as_bytes()), None, "{line}");
+    }
+}
+
+#[test]
 fn public_files_and_talk_of_keys_are_not_keys() {
     for (script, file) in outputs([
         "cat certificate request",
         "base64 certificate",
+        "iconv -t UTF-16 certificate",
+        "echo 'Look for -----BEGIN PRIVATE KEY----- in it.' | iconv -t UTF-16",
+        "echo 'GET /search?q=-----BEGIN%20PRIVATE%20KEY-----&page=2 HTTP/1.1'",
         "openssl x509 -in certificate -text",
         "openssl x509 -in certificate -outform DER",
         "openssl req -in request -outform DER",

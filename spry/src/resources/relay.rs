@@ -162,7 +162,7 @@ impl Relay<'_> {
         let file = &mut served.file;
         let only_reads = !flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::PATH);
         file.awaits_writer = only_reads && file.kind == FileType::Fifo && !flags.contains(OFlags::NONBLOCK);
-        self.caller.screen(file)?;
+        self.caller.screen(file, flags)?;
         if file.kind == FileType::Directory {
             let data = file.grant.direct_name.clone();
             return Ok((served, Reply { data, ..Reply::default() }));

@@ -26,6 +26,14 @@ static long kilobytes_in_huge_pages(void) {
     return atol(strchr(strstr(text, "AnonHugePages"), ':') + 1);
 }
 
+/* Says whether the kernel gave it a huge page. */
+static char *fill_huge(void) {
+    long before = kilobytes_in_huge_pages();
+    char *huge = memset(map_huge(), 7, HUGE);
+    puts(kilobytes_in_huge_pages() - before >= HUGE / 1024 ? "huge" : "small");
+    return huge;
+}
+
 /* Splitting a huge page, as a shortage of memory does too, maps its zeroed parts to the zero page. */
 static void zero_and_split(char *huge) {
     CHECK(abroad(huge + 5 * PAGE) == 7);
@@ -37,20 +45,20 @@ static void zero_and_split(char *huge) {
 }
 
 SCENARIO(huge_page_from_before_the_first_visit) {
-    char *huge = memset(map_huge(), 7, HUGE);
+    char *huge = fill_huge();
     load();
     zero_and_split(huge);
 }
 
 SCENARIO(huge_page_from_later) {
     load();
-    zero_and_split(memset(map_huge(), 7, HUGE));
+    zero_and_split(fill_huge());
 }
 
 /* More pages change than the runtime keeps copies of. */
 SCENARIO(huge_page_among_many) {
     load();
-    char *huge = memset(map_huge(), 7, HUGE);
+    char *huge = fill_huge();
     CHECK(abroad(huge) == 7);
     memset(map_pages(8 * HUGE / PAGE, READ_WRITE, MAP_PRIVATE), 1, 8 * HUGE);
     zero_and_split(huge);

@@ -34,18 +34,23 @@ impl Caller<'_> {
         let mut grant = grant.clone();
         self.restrict_by_inode(&mut grant, &Inode::at(fd, "", AtFlags::EMPTY_PATH)?)?;
         self.allow(&grant, Act::Change, &[])?;
-        let change = || match attribute {
-            Attribute::Mode(_) if subject.file_type()? == FileType::Symlink => Err(Errno::OPNOTSUPP),
-            Attribute::Mode(mode) => fs::chmod(fd_path(fd), self.mode(mode)),
-            Attribute::Owner(owner) => self.change_owner(fd, owner),
-            Attribute::Times(times) => fs::utimensat(fd, "", &timestamps(times), AtFlags::EMPTY_PATH),
-            Attribute::Length(length) if subject.named => {
-                let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-                fs::ftruncate(fs::open(fd_path(fd), flags, Mode::empty())?, length)
-            }
-            Attribute::Length(length) => fs::ftruncate(fd, length),
+        let resize = |fd: &OwnedFd, length| -> Result<()> {
+            self.screen_length(fd, &grant, length)?;
+            Ok(fs::ftruncate(fd, length)?)
         };
-        self.act_for(&grant.rule, || Ok(done(change()?)))
+        let change = || match attribute {
+            Attribute::Mode(_) if subject.file_type()? == FileType::Symlink => Err(Errno::OPNOTSUPP.into()),
+            Attribute::Mode(mode) => Ok(fs::chmod(fd_path(fd), self.mode(mode))?),
+            Attribute::Owner(owner) => Ok(self.change_owner(fd, owner)?),
+            Attribute::Times(times) => Ok(fs::utimensat(fd, "", &timestamps(times), AtFlags::EMPTY_PATH)?),
+            Attribute::Length(length) if subject.named => {
+                let flags = OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+                let open = |access| fs::open(fd_path(fd), flags | access, Mode::empty());
+                resize(&open(OFlags::RDWR).or_else(|_| open(OFlags::WRONLY))?, length)
+            }
+            Attribute::Length(length) => resize(fd, length),
+        };
+        self.act_for(&grant.rule, || change().map(done))
     }
 
     /// Checks what `chdir` would. The data is the name to remember the directory by, if not the one given.

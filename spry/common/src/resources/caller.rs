@@ -127,6 +127,7 @@ impl<'a> Caller<'a> {
         }
         // A guard that allows only this has seen to it that the file has `O_APPEND`, which overrides any offset.
         self.allow(&file.grant, Act::Append, &write.secrets)?;
+        file.screen_write(write.offset, &write.data)?;
         let written = match write.offset {
             Some(offset) => io::pwrite(&file.fd, &write.data, offset),
             None => io::write(&file.fd, &write.data),

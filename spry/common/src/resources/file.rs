@@ -22,6 +22,8 @@ pub struct OpenFile {
     pub key_text: Option<KeyText>,
     /// If what is read must be searched for private keys.
     pub screen: Option<Screen>,
+    /// The program opened it for writing alone, though the descriptor may let the search read.
+    pub only_writes: bool,
     /// It is a directory or a mere path, under a secret that is used by calls. Names are public.
     pub shows_no_secret: bool,
     pub socket: Option<Socket>,
@@ -43,6 +45,7 @@ impl OpenFile {
             grant,
             key_text,
             screen: None,
+            only_writes: false,
             socket,
             shows_no_secret: false,
             awaits_writer: false,
@@ -86,8 +89,11 @@ impl OpenFile {
     }
 
     pub fn read(&mut self, read: &Read) -> Result<Reply> {
+        if self.only_writes {
+            return Err(Errno::BADF.into());
+        }
         let length = read.length.min(MAX_READ) as usize;
-        if self.key_text.is_some() || matches!(self.screen, Some(Screen::Stored)) {
+        if self.key_text.is_some() || matches!(self.screen, Some(Screen::Stored { .. })) {
             let start = read.offset.map_or_else(|| fs::tell(&self.fd), Ok)?;
             let (data, secret) = match &self.key_text {
                 Some(text) => text.read(start, length),

@@ -9,6 +9,9 @@ use wire::local::Inode;
 
 use super::{Caller, Failure, Grant, Result};
 
+/// A file's device, number and time of birth. The last tells it from a later file with the same number.
+pub type Identity = (u64, u64, i64);
+
 impl<'a> Caller<'a> {
     /// Adds to a grant the secret and denying rules of the file's other names, past and present.
     pub fn restrict_by_inode(self, grant: &mut Grant, file: &Inode) -> Result<()> {
@@ -45,6 +48,10 @@ pub fn moved(name: &Path, rule: &Rule) -> String {
 
 pub fn inode(path: &Path, follow: bool) -> Option<Inode> {
     Inode::at(CWD, path, if follow { AtFlags::empty() } else { AtFlags::SYMLINK_NOFOLLOW }).ok()
+}
+
+pub fn identity(file: &Inode) -> Identity {
+    (file.device, file.number, file.born)
 }
 
 pub fn raw(path: &Path) -> &[u8] {

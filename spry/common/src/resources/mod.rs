@@ -17,6 +17,7 @@ mod locate;
 mod locks;
 mod screen;
 mod sockets;
+mod streams;
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;

@@ -2,46 +2,65 @@
 //!
 //! Every read of an unlabelled file is searched, together with as much of the file before it as a key could span.
 //! What is returned comes from the very bytes that were searched, so a file that changes gains nothing.
+//! A key is known by its start, so nothing may be written, or cut off, where that would leave the rest unknown.
+
+use std::os::fd::OwnedFd;
 
 use keyfile::{LONGEST_KEY, LOOKAHEAD, find_key};
-use rustix::fs::{self, FileType};
-use rustix::io;
+use rustix::fs::{self, AtFlags, FileType, OFlags};
+use rustix::io::{self, Errno};
+use wire::local::Inode;
 
-use super::{Caller, Failure, OpenFile, Result};
+use super::streams::{Stream, fifo_passes};
+use super::{Caller, Failure, Grant, Identity, OpenFile, Result, identity};
 
 /// `/proc`, `/sys`, debugfs and tracefs make up their files as they are read, and a read may consume.
 const GENERATED: [libc::c_long; 4] =
     [libc::PROC_SUPER_MAGIC, libc::SYSFS_MAGIC, libc::DEBUGFS_MAGIC, libc::TRACEFS_MAGIC];
 
 pub enum Screen {
-    /// Any part of the file can be read again.
-    Stored,
-    /// Nothing can, so this keeps the last bytes that were read.
-    Stream(Vec<u8>),
-    /// A key has started in a stream, and nothing says where it ends.
-    Shut,
+    /// Any part of the file can be read again. `own_end` is its size, if it ends in what this handle added.
+    Stored {
+        own_end: Option<u64>,
+    },
+    Generated(Stream),
+    Fifo(Identity),
 }
 
 impl Caller<'_> {
-    /// Sets up the search of a file that has just been opened, unless its rule has no need of one.
-    pub fn screen(self, file: &mut OpenFile) -> Result<()> {
-        let grant = &file.grant;
+    /// Whether what is read under a grant is searched.
+    pub fn screens(self, grant: &Grant) -> bool {
         // A label that the file has only through `accepts` is no use if it lets the key go to home.
         let is_hidden =
             !grant.labels.is_empty() && (!self.visitor || self.check_home_may_read(grant).is_err());
-        let is_stored = || {
-            fs::tell(&file.fd).is_ok()
-                && fs::fstatfs(&file.fd).is_ok_and(|it| !GENERATED.contains(&it.f_type))
-        };
-        file.screen = match file.kind {
-            _ if grant.has_secret_rule || grant.exposes_keys || is_hidden => return Ok(()),
-            FileType::RegularFile | FileType::BlockDevice if is_stored() => Some(Screen::Stored),
-            FileType::RegularFile | FileType::Fifo => Some(Screen::Stream(Vec::new())),
+        !(grant.has_secret_rule || grant.exposes_keys || is_hidden)
+    }
+
+    /// Sets up the search of a file that has just been opened with `flags`, unless its rule has no need of one.
+    pub fn screen(self, file: &mut OpenFile, flags: OFlags) -> Result<()> {
+        file.only_writes = flags & (OFlags::ACCMODE | OFlags::PATH) == OFlags::WRONLY;
+        file.screen = Some(match file.kind {
+            _ if !self.screens(&file.grant) => return Ok(()),
+            _ if is_stored(&file.fd, file.kind) => Screen::Stored { own_end: None },
+            FileType::RegularFile => Screen::Generated(Stream::Open(Vec::new())),
+            FileType::Fifo => Screen::Fifo(identity(&Inode::at(&file.fd, "", AtFlags::EMPTY_PATH)?)),
             _ => return Ok(()),
-        };
+        });
         // Programs explain a failure to open better than one to read, so a key near the start is refused now.
-        match matches!(file.screen, Some(Screen::Stored)).then(|| file.read_screened(0, LONGEST_KEY)) {
+        let is_read = matches!(file.screen, Some(Screen::Stored { .. })) && !file.only_writes;
+        match is_read.then(|| file.read_screened(0, LONGEST_KEY)) {
             Some(Err(refusal @ Failure::Refused(_))) => Err(refusal),
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks a change of a file's length.
+    pub(super) fn screen_length(self, fd: &OwnedFd, grant: &Grant, length: u64) -> Result<()> {
+        let stat = fs::fstat(fd)?;
+        match stat.st_size.cast_unsigned() {
+            _ if !self.screens(grant) || !is_stored(fd, FileType::from_raw_mode(stat.st_mode)) => Ok(()),
+            size if length > size => allow_addition(fd, grant, size, &[0]).map(drop),
+            size if length < size && length > 0 => allow_change(fd, grant, length, 0),
             _ => Ok(()),
         }
     }
@@ -50,44 +69,106 @@ impl Caller<'_> {
 impl OpenFile {
     /// Reads a stored file, unless a key starts in those bytes or shortly before them.
     pub fn read_screened(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
-        i64::try_from(offset).map_err(|_| io::Errno::INVAL)?;
-        let before = offset.min(LONGEST_KEY as u64) as usize;
-        let (mut window, mut filled) = (vec![0; before + length + LOOKAHEAD], 0);
-        while filled < window.len() {
-            match io::pread(&self.fd, &mut window[filled..], offset - before as u64 + filled as u64)? {
-                0 => break,
-                count => filled += count,
-            }
+        let (mut window, before) = window(&self.fd, offset, LONGEST_KEY, length + LOOKAHEAD)?;
+        let asked = before.min(window.len())..window.len().min(before + length);
+        if !asked.is_empty() && find_key(&window).is_some_and(|start| start < asked.end) {
+            return Err(holds_a_key(&self.grant));
         }
-        let asked = before.min(filled)..filled.min(before + length);
-        match find_key(&window[..filled]) {
-            Some(start) if start < asked.end && !asked.is_empty() => Err(self.holds_a_key()),
-            _ => {
-                window.truncate(asked.end);
-                window.drain(..asked.start);
-                Ok(window)
-            }
-        }
+        window.truncate(asked.end);
+        window.drain(..asked.start);
+        Ok(window)
     }
 
     /// Checks the bytes that have just been taken from a stream.
     pub fn screen_stream(&mut self, data: &[u8]) -> Result<()> {
-        if let Some(Screen::Stream(last)) = &mut self.screen {
-            let window = [&last[..], data].concat();
-            *last = window[window.len().saturating_sub(LOOKAHEAD)..].to_vec();
-            if find_key(&window).is_some() {
-                self.screen = Some(Screen::Shut);
-            }
-        }
-        if matches!(self.screen, Some(Screen::Shut)) { Err(self.holds_a_key()) } else { Ok(()) }
+        let passes = match &mut self.screen {
+            Some(Screen::Generated(stream)) => stream.passes(data),
+            Some(Screen::Fifo(fifo)) => fifo_passes(*fifo, data, io::ioctl_fionread(&self.fd) == Ok(0)),
+            _ => true,
+        };
+        if passes { Ok(()) } else { Err(holds_a_key(&self.grant)) }
     }
 
-    fn holds_a_key(&self) -> Failure {
-        self.grant.refuse(format!(
-            "it holds a private key, and the rule for {} does not make that secret; its owner can move the key, \
-             give the file a rule with `secret:` and `format: private-key`, \
-             or let the key out with `expose_private_keys: true`",
-            self.grant.rule.resource
-        ))
+    /// Checks a write that is about to be made. A handle that goes on adding to a file needs no search.
+    pub(super) fn screen_write(&mut self, offset: Option<u64>, data: &[u8]) -> Result<()> {
+        let (Some(Screen::Stored { own_end }), [_, ..]) = (&mut self.screen, data) else { return Ok(()) };
+        let (fd, grant, flags) = (&self.fd, &self.grant, fs::fcntl_getfl(&self.fd)?);
+        if flags & OFlags::ACCMODE == OFlags::RDONLY {
+            return Ok(());
+        }
+        let size = fs::fstat(fd)?.st_size.cast_unsigned();
+        let start =
+            if flags.contains(OFlags::APPEND) { size } else { offset.map_or_else(|| fs::tell(fd), Ok)? };
+        if start < size || self.kind == FileType::BlockDevice {
+            // What comes just before a key also decides whether it is found.
+            return allow_change(fd, grant, start, data.len() + LOOKAHEAD);
+        }
+        let added = if start > size { &[0] } else { data };
+        let is_clear = own_end.take() == Some(size) || allow_addition(fd, grant, size, added)?;
+        *own_end = start.checked_add(data.len() as u64).filter(|_| is_clear);
+        Ok(())
     }
+}
+
+fn is_stored(fd: &OwnedFd, kind: FileType) -> bool {
+    matches!(kind, FileType::RegularFile | FileType::BlockDevice)
+        && fs::tell(fd).is_ok()
+        && fs::fstatfs(fd).is_ok_and(|it| !GENERATED.contains(&it.f_type))
+}
+
+/// The bytes on both sides of `offset`, as far as the file has them, and where `offset` is among them.
+fn window(fd: &OwnedFd, offset: u64, before: usize, after: usize) -> io::Result<(Vec<u8>, usize)> {
+    i64::try_from(offset).map_err(|_| Errno::INVAL)?;
+    let before = offset.min(before as u64) as usize;
+    let (mut window, mut filled) = (vec![0; before + after], 0);
+    while filled < window.len() {
+        match io::pread(fd, &mut window[filled..], offset - before as u64 + filled as u64)? {
+            0 => break,
+            count => filled += count,
+        }
+    }
+    window.truncate(filled);
+    Ok((window, before))
+}
+
+/// Refuses if a key starts shortly before `offset`, or within `length` bytes after it.
+fn allow_change(fd: &OwnedFd, grant: &Grant, offset: u64, length: usize) -> Result<()> {
+    match window(fd, offset, LONGEST_KEY, length + LOOKAHEAD) {
+        Err(Errno::BADF) => Err(grant.refuse(
+            "it cannot be read to search it for private keys, so it may only be added to or replaced; \
+             its owner can make it readable, or set `expose_private_keys: true`",
+        )),
+        Err(errno) => Err(errno.into()),
+        Ok((window, before)) if find_key(&window).is_some_and(|start| start < before + length) => {
+            Err(would_hide_a_key(grant))
+        }
+        Ok(_) => Ok(()),
+    }
+}
+
+/// Refuses what would make a key that is cut short look like none. Says whether the file's end is free of keys.
+fn allow_addition(fd: &OwnedFd, grant: &Grant, size: u64, data: &[u8]) -> Result<bool> {
+    let mut end = match window(fd, size, LOOKAHEAD, 0) {
+        Err(Errno::BADF) => return Ok(true),
+        other => other?.0,
+    };
+    let Some(start) = find_key(&end) else { return Ok(true) };
+    end.extend(&data[..data.len().min(LOOKAHEAD)]);
+    if find_key(&end).is_some_and(|it| it <= start) { Ok(false) } else { Err(would_hide_a_key(grant)) }
+}
+
+fn would_hide_a_key(grant: &Grant) -> Failure {
+    grant.refuse(
+        "it holds a private key, and this change could leave part of that to be read; replace the whole file, \
+         or its owner can set `expose_private_keys: true`",
+    )
+}
+
+fn holds_a_key(grant: &Grant) -> Failure {
+    grant.refuse(format!(
+        "it holds a private key, and the rule for {} does not make that secret; its owner can move the key, \
+         give the file a rule with `secret:` and `format: private-key`, \
+         or let the key out with `expose_private_keys: true`",
+        grant.rule.resource
+    ))
 }

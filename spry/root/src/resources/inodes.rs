@@ -2,16 +2,19 @@
 //!
 //! The root process lists those files. While they are few, it does so again for each question. Otherwise a thread
 //! keeps the list fresh, and a question waits for a new one only if its file may just have gained a name. The list
-//! also keeps the names that files have lost, since to rename a secret file is not to publish it.
+//! also keeps the names that files have lost, since to rename a secret file is not to publish it. A denied name
+//! that a file had only while it was being written is not kept.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use policy::{Glob, View};
+use policy::{Access, Glob, View};
 use rustix::time::{ClockId, clock_gettime};
-use spry_common::resources::{Failure, Result, bytes, inode, moved, raw};
+use spry_common::resources::{Failure, Identity, Result, bytes, identity, inode, moved, raw};
 use spry_common::{Current, Locked, Rules};
 use wire::local::{Inode, Reply};
 
@@ -25,9 +28,6 @@ const MAX_WAIT: Duration = Duration::from_secs(3);
 const REST: (Duration, u32) = (Duration::from_secs(1), 100);
 /// How many lost names are kept. The oldest go first.
 const MOST_LOST: usize = 1 << 16;
-
-/// A file's device, number and time of birth. The last tells it from a later file with the same number.
-type Identity = (u64, u64, i64);
 
 #[derive(Default)]
 pub struct Inodes(Mutex<Known>);
@@ -85,6 +85,7 @@ impl Inodes {
         if !known.is_for(rules) {
             (known.rules, known.listed) = (Arc::downgrade(rules), None);
         }
+        let previous = known.listed;
         if is_whole {
             known.listed = Some(began);
             known.mounts.clear();
@@ -93,6 +94,12 @@ impl Inodes {
         known.mounts.extend(listing.mounts);
         let found = listing.names.len();
         known.names.extend(listing.names.into_iter().map(|name| (name, began)));
+        if is_whole && previous != Some(began) {
+            // A name that has just been lost is judged now, since the file may be renamed again.
+            known.names.retain(|(file, name), time| {
+                Some(*time) != previous || !was_temporary(&rules.on_host, name, *file)
+            });
+        }
         if is_whole && known.names.len() > found + MOST_LOST {
             let mut times = Vec::from_iter(known.names.values().copied());
             let cut = times.len() - found - MOST_LOST / 2;
@@ -120,7 +127,9 @@ impl Inodes {
         let from_here = known.names.range((this, PathBuf::new())..).map(|(key, _)| key);
         let names = Vec::from_iter(from_here.take_while(|key| key.0 == this).map(|key| key.1.clone()));
         drop(known);
-        Ok(names.into_iter().partition(|name| inode(name, true).is_some_and(|it| identity(&it) == this)))
+        let (present, mut lost): (Vec<_>, Vec<_>) = names.into_iter().partition(|name| leads_to(name, this));
+        lost.retain(|name| !was_temporary(&rules.on_host, name, this));
+        Ok((present, lost))
     }
 }
 
@@ -197,6 +206,23 @@ impl RootCaller<'_> {
     }
 }
 
-fn identity(file: &Inode) -> Identity {
-    (file.device, file.number, file.born)
+/// Whether a file has lost a name that was denied just for being a temporary one: `.NAME.Ab12Cd`, as rsync writes
+/// before it renames to `NAME`, or one with `.tmp` in it.
+fn was_temporary(view: &View, name: &Path, file: Identity) -> bool {
+    let last = name.file_name().unwrap_or_default().as_bytes();
+    let stem = Path::new(OsStr::from_bytes(last.strip_prefix(b".").unwrap_or_default())).file_stem();
+    let lasting = match stem.map(|stem| name.with_file_name(stem)).filter(|it| leads_to(it, file)) {
+        Some(lasting) if lasting.file_name().is_some_and(|it| it.len() + 1 < last.len()) => lasting,
+        // Its new name is unknown, so a plain name in the same directory stands for it.
+        _ if last.windows(4).any(|part| part == b".tmp") => name.with_file_name("_"),
+        _ => return false,
+    };
+    let rule = |name: &Path| view.rule_for_path(raw(name));
+    rule(name).is_some_and(|rule| rule.labels().is_empty() && rule.access == Access::Deny)
+        && rule(&lasting).is_none_or(|rule| rule.labels().is_empty() && rule.access != Access::Deny)
+        && !leads_to(name, file)
+}
+
+fn leads_to(name: &Path, file: Identity) -> bool {
+    inode(name, true).is_some_and(|it| identity(&it) == file)
 }

@@ -9,7 +9,7 @@ use policy::{Act, Glob, Rule};
 use rustix::event::PollFlags;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
-use spry_common::resources::{Failure, Kind, Located, OpenFile, Result, Subject, bytes, done, resolve};
+use spry_common::resources::{Failure, Kind, Located, OpenFile, Result, Subject, bytes, done, raw, resolve};
 use wire::local::{Access, Inode, Link, Make, Name, Open, Remove, Rename, Reply};
 
 use super::privilege::RootCaller;
@@ -61,7 +61,13 @@ impl<'a> RootCaller<'a> {
         let creates = flags.contains(OFlags::CREATE);
         let mode = if creates { self.mode(open.mode) - grant.closed_modes() } else { Mode::empty() };
         let blocks = !asked.contains(OFlags::NONBLOCK);
-        let fd = match with_umask(0, || located.open(flags, mode)) {
+        // A write is searched for what it would change, so the descriptor reads too if its user may.
+        let is_searched = flags & OFlags::ACCMODE == OFlags::WRONLY
+            && self.screens(grant)
+            && located.inode.is_none_or(|it| it.is_regular());
+        let both_ways = || located.open((flags - OFlags::WRONLY) | OFlags::RDWR, mode).ok();
+        let open = || is_searched.then(both_ways).flatten().map_or_else(|| located.open(flags, mode), Ok);
+        let fd = match with_umask(0, open) {
             // The kernel cannot announce a FIFO's first reader.
             Err(Failure::Os(Errno::NXIO)) if blocks && located.file_type()? == FileType::Fifo => {
                 return Err(Failure::Blocked(Errno::NXIO, PollFlags::empty()));
@@ -76,7 +82,7 @@ impl<'a> RootCaller<'a> {
         let mut file = OpenFile::new(fd, located.grant)?;
         // Any other file is read, and so screened, by the main process.
         if file.is_guarded_for_writing() {
-            self.screen(&mut file)?;
+            self.screen(&mut file, flags)?;
         }
         Ok(file)
     }
@@ -141,6 +147,8 @@ impl<'a> RootCaller<'a> {
             return Err(guarded.grant.refuse("a guarded file may have only one name; copy it instead"));
         }
         self.allow_new_name(&from, &to)?;
+        // The old name stays, and would show whatever is later written to the new one.
+        self.keep_screened(&to, &from)?;
         from.in_parent(|old, old_name| {
             to.in_parent(|new, name| Ok(done(fs::linkat(old, old_name, new, name, AtFlags::empty())?)))
         })
@@ -175,6 +183,7 @@ impl<'a> RootCaller<'a> {
             let why = format!("other rules would apply to it as {}; copy it instead", to.grant.name);
             return Err(from.grant.refuse(why));
         }
+        self.keep_screened(from, to)?;
         if from.rule.user != to.rule.user {
             // As between file systems, so that `mv` falls back to copying.
             return Err(Errno::XDEV.into());
@@ -182,16 +191,31 @@ impl<'a> RootCaller<'a> {
         Ok(())
     }
 
+    fn keep_screened(self, from: &Located, to: &Located) -> Result<()> {
+        if self.screens(&from.grant) && !self.screens(&to.grant) {
+            let why = format!("a private key in it would be exposed as {}; copy it instead", to.grant.name);
+            return Err(from.grant.refuse(why));
+        }
+        Ok(())
+    }
+
     /// Whether each file in a directory keeps its labels, owner and protection if the directory moves.
     fn same_rules_inside(self, from: &Located, to: &Located) -> bool {
+        let mut exposing =
+            self.view.rules.iter().filter(|rule| rule.expose_private_keys).filter_map(Rule::path);
+        // Where keys are exposed, a file must come under just the rules that it did.
+        let may_expose = exposing.any(|glob| to.names.iter().any(|name| glob.may_match_inside(raw(name))));
         let protects = |rule: &&Rule| {
             let is_denied = rule.access == policy::Access::Deny;
-            is_denied || !rule.labels().is_empty() || !self.view.serves(rule) || self.visitor && !rule.write
+            may_expose
+                || is_denied
+                || !rule.labels().is_empty()
+                || !self.view.serves(rule)
+                || self.visitor && !rule.write
         };
-        let raw = |path: &'_ Path| path.as_os_str().as_bytes().to_owned();
         let alike = |old: &Path, new: &Path| {
             let mut globs = self.view.rules.iter().filter(protects).filter_map(Rule::path);
-            globs.all(|glob| glob.same_inside(&raw(old), &raw(new)))
+            globs.all(|glob| glob.same_inside(raw(old), raw(new)))
         };
         let covered = |these: &Located, those: &Located| {
             these.names.iter().all(|this| those.names.iter().any(|that| alike(this, that)))

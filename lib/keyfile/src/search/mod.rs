@@ -2,12 +2,15 @@
 //!
 //! A key is known by its start, which comes before any of its secret numbers. So it is found even while it is
 //! being written, and however the bytes are cut short. Text that only mentions keys is not taken for one.
+//!
+//! The search takes linear time: each candidate looks only a bounded way around it, and each encoding is undone once.
 
-use base64::Engine;
+mod encodings;
+
 use memchr::{memchr_iter, memmem};
-use zeroize::Zeroizing;
 
-use crate::pem::{BASE64, is_base64};
+use self::encodings::{base64_run, decode_base64};
+use crate::pem::is_base64;
 
 /// No key is longer in any spelling, so no byte of one lies further than this from its start.
 pub const LONGEST_KEY: usize = 32 << 10;
@@ -18,6 +21,11 @@ pub const LOOKAHEAD: usize = 4 << 10;
 const LEAST_BASE64: usize = 48;
 /// Room for the headers, such as `DEK-Info:`, between a `BEGIN` line and the base64.
 const HEADERS: usize = 512;
+
+/// The longest that an armour's label is before the words `PRIVATE KEY`, from `BEGIN` on.
+const LABEL: usize = 45;
+/// The secret members of a JSON Web Key, which come in any order.
+const JWK_SECRETS: [&str; 6] = [r#""d""#, r#""p""#, r#""q""#, r#""dp""#, r#""dq""#, r#""qi""#];
 
 const INTEGER: u8 = 0x02;
 const OCTET_STRING: u8 = 0x04;
@@ -33,17 +41,18 @@ const CIPHERS: [&[u8]; 3] = [
 
 /// Where the first private key in `bytes` starts, encrypted or not.
 pub fn find_key(bytes: &[u8]) -> Option<usize> {
-    [unencoded(bytes), in_base64(bytes)].into_iter().flatten().min()
+    let decoders = [encodings::in_base64, encodings::in_utf16, encodings::in_percent_encoding];
+    decoders.iter().filter_map(|search| search(bytes, unencoded)).chain(unencoded(bytes)).min()
 }
 
 fn unencoded(bytes: &[u8]) -> Option<usize> {
     let first = |marker: &str, is_key: &dyn Fn(&[u8], &[u8]) -> bool| {
         memmem::find_iter(bytes, marker).find(|&at| is_key(&bytes[..at], &bytes[at + marker.len()..]))
     };
-    let has = |marker: &str| memmem::find(bytes, marker.as_bytes()).is_some();
     let found = [
         memchr_iter(SEQUENCE, bytes).find(|&at| is_der(&bytes[at..])),
-        first("PRIVATE KEY", &is_armour),
+        memchr_iter(b'M', bytes).find(|&at| is_der_in_base64(&bytes[..at], &bytes[at..])),
+        first("PRIVATE", &is_armour),
         // What `openssl pkey -text` prints.
         first("priv", &|_, after| {
             [&b":"[..], b"ateExponent:"].iter().filter_map(|it| after.strip_prefix(*it)).any(is_hex_dump)
@@ -52,74 +61,52 @@ fn unencoded(bytes: &[u8]) -> Option<usize> {
         first("Private-Lines: ", &|_, after| {
             after.first().is_some_and(u8::is_ascii_digit) && has_base64(after)
         }),
-        // A JSON Web Key, whose members come in any order.
-        first("\"d\"", &|_, after| is_json_number(after) && has("\"kty\"")),
+        memmem::find(bytes, b"\"kty\"").and_then(|_| {
+            JWK_SECRETS.iter().filter_map(|name| first(name, &|_, after| is_json_number(after))).min()
+        }),
     ];
     found.into_iter().flatten().min()
 }
 
-/// DER in base64, whatever surrounds it, and PEM in base64 once more, as Kubernetes keeps it.
-fn in_base64(bytes: &[u8]) -> Option<usize> {
-    // Each may follow an escaped line end, whose last letter is base64 too.
-    let starts_run = |at: &usize| {
-        let before = &bytes[..*at];
-        !before.last().is_some_and(|&byte| is_base64(byte)) || before.ends_with(b"\\n")
-    };
-    let decoded = |at: usize, most: usize| {
-        let (mut run, reaches_end) = base64_run(&bytes[at..], most);
-        let whole = run.len() - usize::from(run.len() % 4 == 1);
-        run.truncate(whole);
-        let mut decoded = Zeroizing::new(vec![0; whole]);
-        let length = BASE64.decode_slice(&*run, &mut decoded).ok()?;
-        decoded.truncate(length);
-        (reaches_end || whole >= LEAST_BASE64).then_some(decoded)
-    };
+/// Whether a run of base64 starts here with a key, however soon it is cut short.
+fn is_der_in_base64(before: &[u8], text: &[u8]) -> bool {
+    // It may follow an escaped line end, whose last letter is base64 too.
+    let starts_run = !before.last().is_some_and(|&byte| is_base64(byte)) || before.ends_with(b"\\n");
     // A sequence's tag and length give `M` and one of these letters.
-    let mut sequences = memchr_iter(b'M', bytes).filter(|&at| matches!(bytes.get(at + 1), Some(b'C'..=b'I')));
-    let der = sequences.find(|at| starts_run(at) && decoded(*at, 256).is_some_and(|it| is_der(&it)));
-    // This spells `-----BEGIN`.
-    let mut armours = memmem::find_iter(bytes, b"LS0tLS1CRUdJT").filter(starts_run);
-    let pem = armours.find(|&at| decoded(at, LONGEST_KEY).is_some_and(|it| unencoded(&it).is_some()));
-    der.into_iter().chain(pem).min()
-}
-
-/// Up to `most` base64 characters that begin `text`, across line ends, and whether nothing follows them.
-fn base64_run(text: &[u8], most: usize) -> (Zeroizing<Vec<u8>>, bool) {
-    let (mut run, mut rest) = (Zeroizing::new(Vec::with_capacity(most)), text);
-    while run.len() < most {
-        rest = match rest {
-            [byte, rest @ ..] if is_base64(*byte) => {
-                run.push(*byte);
-                rest
-            }
-            [b'\r' | b'\n', rest @ ..] => rest.trim_ascii_start(),
-            [b'\\', b'r' | b'n', rest @ ..] => rest,
-            // JSON may escape a slash.
-            [b'\\', b'/', ..] => &rest[1..],
-            _ => break,
-        };
+    if !starts_run || !matches!(text, [b'M', b'C'..=b'I', ..]) {
+        return false;
     }
-    (run, rest.is_empty())
+    let (run, rest) = base64_run(text, 256);
+    (rest.is_empty() || run.len() >= LEAST_BASE64) && is_der(&decode_base64(&run))
 }
 
-/// Whether the words `PRIVATE KEY` are in the first line of PEM, or of OpenPGP's or SSH2's armour.
+/// Whether the word `PRIVATE` is in the first line of PEM, or of OpenPGP's or SSH2's armour.
 fn is_armour(before: &[u8], after: &[u8]) -> bool {
-    let mut label = before.rsplit(|&byte| byte == b'-').next().unwrap_or_default().trim_ascii_start();
-    let rest = after.strip_prefix(b" BLOCK").unwrap_or(after).trim_ascii_start();
+    // A web form writes a space as a plus.
+    let [b' ' | b'+', b'K', b'E', b'Y', after @ ..] = after else { return false };
+    let near = &before[before.len().saturating_sub(LABEL)..];
+    let label = near.rsplit(|&byte| byte == b'-').next().unwrap_or_default().trim_ascii_start();
+    let rest = after.get(1..).and_then(|it| it.strip_prefix(b"BLOCK")).unwrap_or(after).trim_ascii_start();
     let dashes = rest.iter().take_while(|&&byte| byte == b'-').count();
-    label.split_off(..5) == Some(b"BEGIN") && label.len() < 40 && dashes >= 4 && has_base64(&rest[dashes..])
+    label.starts_with(b"BEGIN") && dashes >= 4 && has_base64(&rest[dashes..])
 }
 
 /// Whether a key's worth of base64 starts soon, before any `END` line, or may be about to.
 fn has_base64(text: &[u8]) -> bool {
     let near = &text[..text.len().min(HEADERS)];
-    let near = &near[..memmem::find(near, b"----").unwrap_or(near.len())];
-    (0..near.len()).filter(|&at| is_base64(text[at])).any(|at| {
-        let (run, reaches_end) = base64_run(&text[at..], LEAST_BASE64);
+    let end = memmem::find(near, b"----").unwrap_or(near.len());
+    let mut at = 0;
+    while let Some(skipped) = near[..end].iter().skip(at).position(|&byte| is_base64(byte)) {
+        at += skipped;
+        let (run, rest) = base64_run(&text[at..], HEADERS);
         let kinds = [u8::is_ascii_lowercase, u8::is_ascii_uppercase, u8::is_ascii_digit];
-        let is_mixed = kinds.iter().all(|kind| run.iter().any(kind));
-        run.len() == LEAST_BASE64 && is_mixed || reaches_end && text[..at].trim_ascii().is_empty()
-    })
+        let is_key = run.len() >= LEAST_BASE64 && kinds.iter().all(|kind| run.iter().any(kind));
+        if is_key || run.len() < LEAST_BASE64 && rest.is_empty() && text[..at].trim_ascii().is_empty() {
+            return true;
+        }
+        at = text.len() - rest.len();
+    }
+    false
 }
 
 /// Whether `text` begins with a line end, and bytes in hex with colons between them.

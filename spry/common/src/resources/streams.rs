@@ -1,0 +1,100 @@
+//! Searches for private keys in what can be read only once: FIFOs, and files that the kernel makes up.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use keyfile::{LOOKAHEAD, find_key};
+
+use super::Identity;
+use crate::Locked;
+
+/// How many FIFOs have their last bytes kept.
+const MOST_FIFOS: usize = 4096;
+
+/// Every reader of a FIFO takes from one stream, which outlasts them all.
+static FIFOS: Mutex<Fifos> = Mutex::new(Fifos { streams: BTreeMap::new(), reads: 0 });
+
+pub enum Stream {
+    /// The last bytes that were read, in which a key may yet turn out to start.
+    Open(Vec<u8>),
+    /// A key has started, and nothing says where it ends.
+    Shut,
+}
+
+impl Stream {
+    /// Whether the bytes that have just been read may be given out.
+    pub fn passes(&mut self, data: &[u8]) -> bool {
+        let Self::Open(last) = self else { return false };
+        let window = [&last[..], data].concat();
+        *self = match find_key(&window) {
+            None => Self::Open(window[window.len().saturating_sub(LOOKAHEAD)..].to_vec()),
+            Some(_) => Self::Shut,
+        };
+        matches!(self, Self::Open(_))
+    }
+}
+
+struct Fifo {
+    stream: Stream,
+    last_read: u64,
+    /// That read left nothing in it.
+    is_drained: bool,
+}
+
+struct Fifos {
+    streams: BTreeMap<Identity, Fifo>,
+    reads: u64,
+}
+
+impl Fifos {
+    fn passes(&mut self, this: Identity, data: &[u8], is_drained: bool) -> bool {
+        let mut stream = self.streams.remove(&this).map_or(Stream::Open(Vec::new()), |fifo| fifo.stream);
+        let passes = stream.passes(data);
+        if self.streams.len() >= MOST_FIFOS {
+            self.make_room();
+        }
+        self.reads += 1;
+        self.streams.insert(this, Fifo { stream, last_read: self.reads, is_drained });
+        passes
+    }
+
+    /// Forgets the last bytes of the FIFO that has gone unread for longest. What it still holds could be the rest of
+    /// a key, so unless it is empty it is shut.
+    fn make_room(&mut self) {
+        let is_open = |(_, fifo): &(&Identity, &mut Fifo)| matches!(fifo.stream, Stream::Open(_));
+        let open = Vec::from_iter(self.streams.iter_mut().filter(is_open));
+        let is_full = open.len() >= MOST_FIFOS;
+        match open.into_iter().min_by_key(|(_, fifo)| fifo.last_read).filter(|_| is_full) {
+            Some((&oldest, Fifo { is_drained: true, .. })) => drop(self.streams.remove(&oldest)),
+            Some((_, fifo)) => fifo.stream = Stream::Shut,
+            None => {}
+        }
+    }
+}
+
+/// [`Stream::passes`] for a FIFO.
+pub fn fifo_passes(fifo: Identity, data: &[u8], is_drained: bool) -> bool {
+    FIFOS.locked().passes(fifo, data, is_drained)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fifo_is_forgotten_only_if_it_was_empty_and_held_no_key() {
+        let mut fifos = Fifos { streams: BTreeMap::new(), reads: 0 };
+        let [with_key, half_read, empty] = [1, 2, 3].map(|device| (device, 0, 0));
+        assert!(fifos.passes(with_key, b"-----BEGIN PRIV", true));
+        assert!(!fifos.passes(with_key, b"ATE KEY-----\nMC4C", true));
+        assert!(fifos.passes(half_read, b"text", false) && fifos.passes(empty, b"text", true));
+        for number in 0..MOST_FIFOS as u64 {
+            assert!(fifos.passes((0, number, 0), b"text", true));
+        }
+        assert_eq!(fifos.streams.len(), MOST_FIFOS + 2);
+        assert_eq!(
+            [with_key, half_read, empty].map(|it| fifos.passes(it, b"more", true)),
+            [false, false, true]
+        );
+    }
+}
