@@ -102,10 +102,12 @@ enum Command {
 
 fn main() -> ExitCode {
     manual::offer(Command::command);
-    match run(Command::parse()) {
+    let command = Command::parse();
+    logging::start(if let Command::Serve(options) = &command { options.log } else { tracing::Level::INFO });
+    match run(command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            logging::alarm(format_args!("{error:#}"));
+            tracing::error!("{error:#}");
             ExitCode::FAILURE
         }
     }

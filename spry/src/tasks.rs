@@ -8,8 +8,6 @@ use spry_common::STEP;
 use tokio::time::{sleep, timeout};
 use wire::local::Failure;
 
-use crate::logging::log;
-
 /// Does one step of planting off the event loop. A result that comes too late is dropped.
 pub async fn blocking<T: Send + 'static>(
     step: &str,
@@ -28,6 +26,6 @@ pub fn failure(error: &anyhow::Error) -> Failure {
 
 /// Accepting fails when descriptors or memory run out, and would fail again at once.
 pub async fn accept_failed(error: io::Error) {
-    log(format_args!("cannot accept a connection: {error}"));
+    tracing::warn!("cannot accept a connection: {error}");
     sleep(Duration::from_millis(500)).await;
 }

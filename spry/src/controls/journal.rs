@@ -13,8 +13,6 @@ use spry_common::Locked;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
-use crate::logging::log;
-
 /// How long an entry waits before it is flushed, and the head vouches for it.
 const FLUSH_DELAY: Duration = Duration::from_secs(1);
 
@@ -61,7 +59,7 @@ impl Journal {
         let cause = error.root_cause().to_string();
         let mut latest = self.complaint.locked();
         if *latest != cause {
-            log(format_args!("cannot write to the audit log, and refuses whatever it cannot log: {error:#}"));
+            tracing::warn!("cannot write to the audit log, and refuses whatever it cannot log: {error:#}");
             *latest = cause;
         }
     }

@@ -28,7 +28,6 @@ use self::role::Role;
 use crate::connection::Connection;
 use crate::domain::Domain;
 use crate::identity::{check_key, own_entry, read_key};
-use crate::logging::{alarm, inform};
 use crate::owner::{Trace, enforce_revocations};
 use crate::peers::Capture;
 use crate::root_client::Root;
@@ -60,6 +59,9 @@ pub struct Serve {
     /// Serve Prometheus metrics at this address and port, to anyone who can connect there
     #[arg(long, value_name = "ADDRESS")]
     metrics: Option<SocketAddr>,
+    /// The least that is logged: error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub log: tracing::Level,
 }
 
 #[derive(clap::Args)]
@@ -112,7 +114,7 @@ fn serve_as(user: Option<Account>, options: &Serve, name: &str, policy: &Policy,
         }
         tokio::spawn(reloader.clone().prune_hourly());
         tokio::spawn(reloader.reload_on_hangup(hangups));
-        inform(format_args!("ready: serving {name} at {}", state.path(state::SOCKET).display()));
+        tracing::info!("ready: serving {name} at {}", state.path(state::SOCKET).display());
         sd_notify::notify(false, &[sd_notify::NotifyState::Ready]).context("cannot tell systemd")?;
         tokio::spawn(accept(listener, role));
         // Checking now spares the first visit the wait, and tells the operator before any process.
@@ -122,7 +124,7 @@ fn serve_as(user: Option<Account>, options: &Serve, name: &str, policy: &Policy,
                 return Ok(());
             }
             let checked = blocking("checking CRIU", move || domain.root.check_criu()).await;
-            checked.map_err(|error| alarm(format_args!("no process can move: {error:#}")))
+            checked.map_err(|error| tracing::error!("no process can move: {error:#}"))
         });
         tokio::select! {
             biased;

@@ -21,7 +21,6 @@ use tokio::task::AbortHandle;
 use super::links;
 use super::role::Role;
 use crate::identity::check_key;
-use crate::logging::{alarm, inform};
 use crate::owner::Vault;
 use crate::peers;
 use crate::tasks::{blocking, failure};
@@ -80,10 +79,10 @@ impl Reloader {
         let error = result.as_ref().err().map(|error| failure(error).message);
         self.error.locked().clone_from(&error);
         match error {
-            Some(error) => alarm(format_args!("the old policy stays in force: {error}")),
+            Some(error) => tracing::error!("the old policy stays in force: {error}"),
             None => {
                 tokio::time::sleep(2 * wire::VIEW_LAG).await;
-                inform(format_args!("reloaded {}", self.origin.policy.display()));
+                tracing::info!("reloaded {}", self.origin.policy.display());
             }
         }
         result
@@ -116,7 +115,7 @@ impl Reloader {
         let (old, is_rekeyed) = (domain.rules.get(), key.public() != domain.key().public());
         if !domain.is_home() && (is_rekeyed || !old.policy.keeps_snapshots(&rules.policy, &domain.name)) {
             Vault::empty(&domain.vault());
-            inform(format_args!("emptied the vault; programs must read their secrets again"));
+            tracing::info!("emptied the vault; programs must read their secrets again");
         }
         domain.controls.rekey(key.clone());
         domain.rules.replace(rules);

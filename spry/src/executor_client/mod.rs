@@ -21,7 +21,6 @@ use wire::keys::{Keep, Outcome, Request, StandIn};
 use self::process::Executor;
 pub use self::process::run as run_executor;
 use crate::controls::Controls;
-use crate::logging::log;
 
 /// For each host. Beyond this, the half that has gone unused longest is forgotten.
 const MOST_ENTRIES: usize = 1 << 16;
@@ -95,7 +94,7 @@ impl Keys {
         };
         match attempt().await {
             Err(error) => {
-                log(format_args!("the executor has failed, and is started again: {error:#}"));
+                tracing::warn!("the executor has failed, and is started again: {error:#}");
                 attempt().await.context("the owner's executor has failed; see its Spry's log")
             }
             done => done,

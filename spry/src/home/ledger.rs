@@ -23,7 +23,6 @@ use wire::local::{Record, Welcome};
 use super::slots::serial;
 use crate::connection::{Connection, watch};
 use crate::lent::{self, Lent};
-use crate::logging::{alarm, log};
 use crate::state;
 
 const VERSION: u32 = 1;
@@ -85,7 +84,7 @@ impl Ledger {
                     record.with_context(|| format!("cannot pick up the process of {}", path.display()))?;
                 match self.entry(path) {
                     Ok(entry) => survivors.push((entry, record)),
-                    Err(error) => alarm(format_args!("the ledger is damaged: {error}; remove that file")),
+                    Err(error) => tracing::error!("the ledger is damaged: {error}; remove that file"),
                 }
             }
         }
@@ -138,7 +137,7 @@ impl Entry {
         if let Err(error) = written.and_then(|()| fs::rename(&draft, self.path.with_extension(RECORD))) {
             let _ = fs::remove_file(&draft);
             let path = draft.display();
-            log(format_args!("cannot write to the ledger, {path}: {error}; make room before Spry restarts"));
+            tracing::warn!("cannot write to the ledger, {path}: {error}; make room before Spry restarts");
         }
     }
 
@@ -192,10 +191,10 @@ fn read(path: PathBuf) -> Result<Record> {
     };
     let Some(record) = bytes.ok().and_then(|bytes| Record::decode(&*bytes).ok()).filter(|it| it.version > 0)
     else {
-        alarm(format_args!(
+        tracing::error!(
             "the ledger is damaged: {} cannot be read; if its process still runs, reload or restart it",
             path.display()
-        ));
+        );
         return Ok(Record::default());
     };
     ensure!(

@@ -94,6 +94,11 @@ impl Home {
     /// Serves a process that has said hello: a new one, or one that has come back with its lease.
     pub async fn admit(self: &Arc<Self>, mut connection: Connection, charge: Charge, hello: Hello) {
         let (domain, lease) = (&self.domain, connection.descriptor());
+        tracing::debug!(
+            "process {} of user {} has connected",
+            connection.sender.pid(),
+            connection.sender.uid()
+        );
         let greet = async {
             let welcome = domain.welcome(hello)?;
             let Some(lease) = lease else { return anyhow::Ok((welcome, None)) };

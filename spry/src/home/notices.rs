@@ -10,7 +10,7 @@ use spry_common::Locked;
 use wire::local::Notice;
 use wire::local::notice::Kind;
 
-use crate::logging::{Throttle, alarm};
+use crate::logging::Throttle;
 use crate::peers::ErrorCounter;
 
 /// In characters.
@@ -44,14 +44,14 @@ impl Notices {
         let line = clip(&format!("process {pid} of user {uid} ({}): {}", notice.program, notice.message));
         counter.add(&line);
         let mut logs = self.logs.locked();
-        logs.entry((founder, notice.kind())).or_default().log(format_args!("{line}"));
+        logs.entry((founder, notice.kind())).or_default().warn(&line);
     }
 
     /// Notes that a process has come back with a lease that the ledger no longer has.
     pub fn note_stray(&self, sender: UnixCredentials, reason: &str) {
         let line = format!("process {} of user {}: {reason}", sender.pid(), sender.uid());
         if self.strays.add(&line).is_none_or(|before| before.seconds_ago >= STRAY_SECONDS) {
-            alarm(format_args!("{line}"));
+            tracing::error!("{line}");
         }
     }
 

@@ -30,7 +30,6 @@ use super::vet::Expected;
 use super::{Home, calls};
 use crate::connection::Connection;
 use crate::lent::Lent;
-use crate::logging::log;
 use crate::peers::Host;
 use crate::root_client::CloneProcess;
 use crate::tasks::failure;
@@ -60,9 +59,9 @@ impl Process {
     pub async fn start(mut self, connection: Connection, greeting: Response) {
         let complain = |error: &_| {
             let dir = self.home.ledger.dir().display();
-            log(format_args!(
+            tracing::warn!(
                 "cannot write to the ledger, {dir}: {error}; a process will not outlast this Spry"
-            ));
+            );
         };
         let (entry, lease) = self.home.ledger.enter(self.founder.uid).inspect_err(complain).ok().unzip();
         self.entry = entry;

@@ -12,7 +12,6 @@ use wire::delta::Snapshot;
 use super::code::split;
 use super::{Session, Vault};
 use crate::domain::Domain;
-use crate::logging::log;
 
 /// Purges the vault and the executor now, and again at each reload and expiry. That includes hosts that have left the policy.
 pub async fn enforce(domain: Arc<Domain>) {
@@ -23,7 +22,7 @@ pub async fn enforce(domain: Arc<Domain>) {
             if !barred.is_empty() {
                 match Vault::open(&domain.vault(), &domain.key(), host) {
                     Ok(vault) => vault.revise(|kept| purge(kept, &barred)),
-                    Err(error) => log(format_args!("cannot wipe revoked secrets: {error:#}")),
+                    Err(error) => tracing::warn!("cannot wipe revoked secrets: {error:#}"),
                 }
             }
         }

@@ -55,6 +55,7 @@ impl TwinTask {
             Ok(mut twin) => {
                 twin.live_count = session.link.twins.clone();
                 session.link.counters.plantings.add();
+                tracing::debug!("planted a twin for {}", session.link.peer);
                 mailbox.answer(Kind::Planted(Empty {}));
                 let (barred, effects) = (session.barred(), Effects::default());
                 Self { session, mailbox, twin: Some(twin), is_new: true, barred, effects }.run().await;

@@ -31,7 +31,7 @@ impl Failures {
         let before = self.counter.add(cause);
         self.is_failing.store(true, Relaxed);
         if before.is_none_or(|before| before.cause != cause || before.seconds_ago >= QUIET.as_secs()) {
-            self.log.log(format_args!("a call or visit involving {} failed: {cause}", self.peer));
+            self.log.warn(&format!("a call or visit involving {} failed: {cause}", self.peer));
         }
     }
 

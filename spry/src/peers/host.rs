@@ -16,7 +16,6 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
 use super::{Counters, Link};
-use crate::logging::{inform, log};
 
 /// How long a call that may fail waits for a link, unless the timeout is shorter.
 const MAX_WAIT: Duration = Duration::from_secs(2);
@@ -145,12 +144,12 @@ impl Host {
         self.answered();
         self.counters.links.add();
         self.counters.failures.succeeded();
-        inform(format_args!("connected to {}", self.name));
+        tracing::info!("connected to {}", self.name);
     }
 
     pub fn disconnected(&self, link: &Arc<Link>) {
         let reason = link.loss();
-        log(format_args!("{reason}"));
+        tracing::warn!("{reason}");
         if matches!(&*self.status.borrow(), Status::Up(current) if !Arc::ptr_eq(current, link)) {
             return;
         }
@@ -161,7 +160,7 @@ impl Host {
     pub fn failed(&self, reason: String) {
         self.status.send_if_modified(|status| match status {
             Status::Down(old) if *old != reason => {
-                log(format_args!("{reason}"));
+                tracing::warn!("{reason}");
                 *old = reason;
                 true
             }
