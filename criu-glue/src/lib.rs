@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, io};
 
-pub use check::{Checked, admit, check};
+pub use check::{Checked, check, check_sizes};
 pub use restore::Twin;
 
 const OLDEST_VERSION: (u32, u32) = (4, 1);

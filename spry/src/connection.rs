@@ -16,7 +16,7 @@ use tokio::net::UnixListener;
 use wire::frame;
 use wire::local::{Request, Response, request, response};
 
-use crate::lent::{self, Lent};
+use crate::untrusted::{self, Untrusted};
 
 const PREFIX: usize = 4;
 /// The buffer's usual size: a warm move takes one read.
@@ -29,10 +29,10 @@ const NOBODY: libc::ucred = libc::ucred { pid: 0, uid: 65534, gid: 65534 };
 
 pub struct Connection {
     /// Watched for reading alone. Otherwise Spry would wake each time the process read an answer.
-    socket: AsyncFd<Lent>,
+    socket: AsyncFd<Untrusted>,
     buffer: Vec<u8>,
     filled: usize,
-    descriptors: VecDeque<Lent>,
+    descriptors: VecDeque<Untrusted>,
     /// Who sent the latest bytes, as the kernel says.
     pub sender: UnixCredentials,
     /// The largest request to accept.
@@ -48,7 +48,7 @@ impl Connection {
         sockopt::set_socket_passcred(&socket, true)?;
         let user = getsockopt(&socket, PeerCredentials)?.uid();
         Ok(Self {
-            socket: watch(Lent::new(user, socket), Interest::READABLE)?,
+            socket: watch(Untrusted::new(user, socket), Interest::READABLE)?,
             buffer: vec![0; BUFFER],
             filled: 0,
             descriptors: VecDeque::new(),
@@ -87,7 +87,7 @@ impl Connection {
     }
 
     /// The descriptor that came with the request in hand.
-    pub fn descriptor(&mut self) -> Option<Lent> {
+    pub fn descriptor(&mut self) -> Option<Untrusted> {
         self.descriptors.pop_front()
     }
 
@@ -108,7 +108,7 @@ impl Connection {
         let author = (self.filled > 0).then(|| self.sender.uid());
         let (count, sender) = loop {
             let mut ready = self.socket.readable().await?;
-            lent::await_room(ready.get_inner().user).await;
+            untrusted::await_room(ready.get_inner().user).await;
             let free = &mut self.buffer[self.filled..];
             if let Ok(read) =
                 ready.try_io(|it| receive_with_descriptors(it.get_ref(), free, &mut self.descriptors))
@@ -170,9 +170,9 @@ impl Drop for Connection {
 /// Reads without waiting: how many bytes, who sent them, and the descriptors that came too. Those count as the
 /// sender's, or as the socket's user's if the kernel does not say who that is.
 pub fn receive_with_descriptors(
-    socket: &Lent,
+    socket: &Untrusted,
     buffer: &mut [u8],
-    descriptors: &mut impl Extend<Lent>,
+    descriptors: &mut impl Extend<Untrusted>,
 ) -> io::Result<(usize, Option<UnixCredentials>)> {
     // This is nix's call because rustix cannot represent the pid of a sender in an outer namespace.
     let mut space = nix::cmsg_space!(libc::ucred, [i32; SCM_MAX_FD]);
@@ -189,7 +189,8 @@ pub fn receive_with_descriptors(
     }
     let user = sender.map_or(socket.user, |sender| sender.uid());
     // SAFETY: the kernel has just given this process these descriptors.
-    descriptors.extend(numbers.into_iter().map(|fd| Lent::new(user, unsafe { OwnedFd::from_raw_fd(fd) })));
+    descriptors
+        .extend(numbers.into_iter().map(|fd| Untrusted::new(user, unsafe { OwnedFd::from_raw_fd(fd) })));
     Ok((received.bytes, sender))
 }
 

@@ -20,7 +20,6 @@ mod edges;
 mod executor_client;
 mod home;
 mod identity;
-mod lent;
 mod logging;
 mod owner;
 mod peers;
@@ -28,6 +27,7 @@ mod resources;
 mod root_client;
 mod state;
 mod tasks;
+mod untrusted;
 mod users;
 
 use std::alloc::System;

@@ -138,10 +138,10 @@ impl Root {
             let opened = File::options().read(true).custom_flags(libc::O_PATH).open(path);
             opened.with_context(|| format!("cannot open {}", path.display()))
         };
-        let lend = |RootFile { path, mode, content }: &RootFile| {
+        let opened = |RootFile { path, mode, content }: &RootFile| {
             Ok(MappedFile { path: path.clone(), mode: *mode, file: open(content)? })
         };
-        let (files, socket) = (files.iter().map(lend).collect::<Result<Vec<_>>>()?, open(socket)?);
+        let (files, socket) = (files.iter().map(opened).collect::<Result<Vec<_>>>()?, open(socket)?);
         let connection = self.connect()?;
         connection.send(Message::Restore(Empty {}), Some(socket.as_fd()))?;
         connection.send_checkpoint(images, &files)?;

@@ -1,6 +1,6 @@
 //! Who is calling. The socket is open to all, and a process has two users:
 //!
-//! - Its *founder* started the program, or its ancestor. That decides which peers it may use, so a server that
+//! - Its *launcher* started the program, or its ancestor. That decides which peers it may use, so a server that
 //!   drops its privileges keeps them.
 //! - Its *sender* is whoever the kernel says sent the request in hand. Spry acts with that user's permissions.
 //!
@@ -22,7 +22,7 @@ pub struct Users {
     charges: Mutex<HashMap<u32, usize>>,
 }
 
-/// One connection or open resource, charged to a founder's quota until this is dropped.
+/// One connection or open resource, charged to a launcher's quota until this is dropped.
 pub struct Charge {
     users: Arc<Users>,
     pub uid: u32,
@@ -77,15 +77,15 @@ impl Charge {
         self.users.charge(self.uid)
     }
 
-    /// Whether a process of this founder's can have become a user. Under Spin, none gains privileges.
+    /// Whether a process of this launcher's can have become a user. Under Spin, none gains privileges.
     pub fn could_be(&self, uid: u32) -> bool {
         self.users.trusts(self.uid) || !self.users.trusts(uid)
     }
 
     pub fn may_use(&self, policy: &Policy, peer: &str) -> bool {
-        let is_founder = |user: &String| Account::look_up(user).is_some_and(|user| user.uid == self.uid);
+        let is_launcher = |user: &String| Account::look_up(user).is_some_and(|user| user.uid == self.uid);
         self.users.trusts(self.uid)
-            || policy.domains.get(peer).is_some_and(|peer| peer.users.iter().any(is_founder))
+            || policy.domains.get(peer).is_some_and(|peer| peer.users.iter().any(is_launcher))
     }
 }
 

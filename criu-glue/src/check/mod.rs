@@ -15,7 +15,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-pub use self::sizes::admit;
+pub use self::sizes::check_sizes;
 use crate::image::*;
 use crate::{Error, Image, Result};
 
@@ -73,7 +73,7 @@ pub(crate) struct Process {
 impl Process {
     pub fn read(images: Vec<Image>, paths: &[PathBuf]) -> Result<Process> {
         let sizes = images.iter().map(|image| (&*image.name, image.bytes.len() as u64));
-        admit(sizes, paths.iter().map(|path| (&**path, 0)), u64::MAX)?;
+        check_sizes(sizes, paths.iter().map(|path| (&**path, 0)), u64::MAX)?;
         let mut images: BTreeMap<_, _> =
             images.into_iter().map(|image| (image.name.clone(), image)).collect();
         let mut take = |name: String| {

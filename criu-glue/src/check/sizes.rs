@@ -16,7 +16,7 @@ const MOST_FILE_BYTES: u64 = 4096 * MIB;
 const LONGEST_PATH: usize = 1024;
 
 /// Takes the names and sizes of a checkpoint's images and files, and the bytes of memory that it may fill.
-pub fn admit<'a>(
+pub fn check_sizes<'a>(
     images: impl ExactSizeIterator<Item = (&'a str, u64)>,
     files: impl ExactSizeIterator<Item = (&'a Path, u64)>,
     memory: u64,

@@ -166,16 +166,16 @@ fn only_mapped_code_is_executable() {
 
 #[test]
 fn sizes_and_names_are_refused_before_any_content() {
-    let image = |name, size| admit(iter::once((name, size)), iter::empty(), 1 << 30);
-    let file = |path: &str, size| admit(iter::empty(), iter::once((path.as_ref(), size)), 0);
+    let image = |name, size| check_sizes(iter::once((name, size)), iter::empty(), 1 << 30);
+    let file = |path: &str, size| check_sizes(iter::empty(), iter::once((path.as_ref(), size)), 0);
     assert!(image("pages-1.img", 1 << 30).is_ok() && image("mm-2.img", 4 << 20).is_ok());
     assert!(file("/lib/..so", 4 << 30).is_ok());
     refused(image("pages-1.img", (1 << 30) + 1), "1025 MiB, and the limit is 1024 MiB");
     refused(image("mm-2.img", (4 << 20) + 1), "mm-2.img is over the limit of 4 MiB");
-    refused(admit(iter::repeat_n(("fs.img", 0), 17), iter::empty(), 0), "17 images");
-    refused(admit(iter::repeat_n(("fs.img", 0), 2), iter::empty(), 0), "fs.img twice");
-    refused(admit(iter::empty(), iter::repeat_n(("/a".as_ref(), 0), 1025), 0), "1025 files");
-    refused(admit(iter::empty(), iter::repeat_n(("/a".as_ref(), 0), 2), 0), "\"/a\" twice");
+    refused(check_sizes(iter::repeat_n(("fs.img", 0), 17), iter::empty(), 0), "17 images");
+    refused(check_sizes(iter::repeat_n(("fs.img", 0), 2), iter::empty(), 0), "fs.img twice");
+    refused(check_sizes(iter::empty(), iter::repeat_n(("/a".as_ref(), 0), 1025), 0), "1025 files");
+    refused(check_sizes(iter::empty(), iter::repeat_n(("/a".as_ref(), 0), 2), 0), "\"/a\" twice");
     refused(file("/big", u64::MAX), "\"/big\" takes its files over 4096 MiB");
     refused(file(&"/a".repeat(513), 0), "1024 bytes");
     for path in ["", "/", "a", "/a/", "//a", "/a/./b", "/a/../b", "/a\0b"] {

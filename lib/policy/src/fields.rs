@@ -1,10 +1,10 @@
 //! Every field of a policy, for the parser and the schema. `docs/policy.md` has the details.
 
-use crate::schema::Shape::{self, *};
+use crate::schema::Type::{self, *};
 use crate::schema::{Field, Record};
 
-const NAMES: Shape = List(&Text);
-const PATH: Shape = Pattern("^/");
+const NAMES: Type = List(&Text);
+const PATH: Type = Pattern("^/");
 
 pub const POLICY: Record = Record(
     "a policy",
@@ -152,7 +152,7 @@ pub const RULE: Record = Record(
     ],
 );
 
-const WHO: Shape = Either(&Choice(&["never"]), &Of(&CONDITION));
+const WHO: Type = Either(&Choice(&["never"]), &Of(&CONDITION));
 
 pub const GUARD: Record = Record(
     "a guard",

@@ -11,9 +11,9 @@ use yaml::{Error, Fields, Node};
 pub struct Record(pub &'static str, pub &'static [Field]);
 
 /// Name, shape and description. A description that starts with `Required.` makes it so in the schema.
-pub struct Field(pub &'static str, pub Shape, pub &'static str);
+pub struct Field(pub &'static str, pub Type, pub &'static str);
 
-pub enum Shape {
+pub enum Type {
     Text,
     /// Text that matches a regular expression.
     Pattern(&'static str),
@@ -24,11 +24,11 @@ pub enum Shape {
     /// An operation, a shipped summary's name, or the path of another.
     SummaryName,
     /// Any number of these. One needs no brackets.
-    List(&'static Shape),
+    List(&'static Type),
     /// A mapping whose names the author chooses.
     Named(&'static Record),
     Of(&'static Record),
-    Either(&'static Shape, &'static Shape),
+    Either(&'static Type, &'static Type),
 }
 
 impl Record {
@@ -62,7 +62,7 @@ impl Record {
     }
 }
 
-impl Shape {
+impl Type {
     fn schema(&self) -> Value {
         match self {
             // YAML takes a uid, or a name such as 2024, for a number.

@@ -2,19 +2,19 @@
 
 use crate::call::{Call, PATH_MAX};
 use crate::output::{Extent, When};
-use crate::shape::{Arg, Follow, Shape};
+use crate::usage::{Arg, Follow, Usage};
 use crate::{Effects, Memory, Refusal};
 
-pub fn describe(shape: &Shape, registers: &[u64; 6], memory: &dyn Memory) -> Result<Effects, Refusal> {
-    match *shape {
-        Shape::Refused(refusal) => Err(refusal),
-        Shape::By(opcodes) => {
+pub fn describe(usage: &Usage, registers: &[u64; 6], memory: &dyn Memory) -> Result<Effects, Refusal> {
+    match *usage {
+        Usage::Refused(refusal) => Err(refusal),
+        Usage::By(opcodes) => {
             let opcode = registers[opcodes.index] as u32 & opcodes.mask;
             let unknown = Refusal { errno: opcodes.unknown, why: "Spin does not know this operation" };
             let row = opcodes.rows.iter().find(|row| row.number == opcode).ok_or(unknown)?;
-            describe(&row.shape, registers, memory)
+            describe(&row.usage, registers, memory)
         }
-        Shape::Takes { args, blocks } => {
+        Usage::Takes { args, blocks } => {
             let widths = std::array::from_fn(|index| args.get(index).map_or(0, |arg| arg.width()));
             let is_pointer = std::array::from_fn(|index| args.get(index).is_some_and(|arg| arg.is_pointer()));
             let effects = Effects { widths, blocks, is_pointer, ..Effects::default() };

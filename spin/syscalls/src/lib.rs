@@ -1,6 +1,6 @@
 //! What each x86-64 system call names, reads and writes.
 //!
-//! One table ([`table`]) gives every call a row in a small vocabulary ([`shape`]); [`describe`] applies
+//! One table ([`table`]) gives every call a row in a small vocabulary ([`usage`]); [`describe`] applies
 //! the row to a call's arguments. Each list errs in the direction that keeps secrets: `reads` and
 //! `writes` may hold more than the kernel touches, and [`Effects::written`] less than it overwrote.
 //! Whatever has no row is refused.
@@ -12,8 +12,8 @@ mod outline;
 mod output;
 #[cfg(test)]
 mod page;
-mod shape;
 mod table;
+mod usage;
 
 use std::ops::Range;
 
@@ -96,7 +96,7 @@ pub fn name(number: u64) -> &'static str {
 /// A bad pointer is no error: what can be listed is, and the kernel will answer `EFAULT`.
 pub fn describe(number: u64, args: &[u64; 6], memory: &impl Memory) -> Result<Effects, Refusal> {
     let unknown = Refusal { errno: libc::ENOSYS, why: "Spin does not know this system call" };
-    apply::describe(&table::row(number).ok_or(unknown)?.shape, args, memory)
+    apply::describe(&table::row(number).ok_or(unknown)?.usage, args, memory)
 }
 
 /// The little-endian integer of `size` bytes (at most 8) at `address`.

@@ -1,7 +1,7 @@
 //! A coarser reading of a row, for a caller that asks only how far a call can reach.
 
-use crate::shape::{Arg, Shape};
 use crate::table;
+use crate::usage::{Arg, Usage};
 
 /// The most that one argument lets the kernel touch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +21,7 @@ pub enum Reach {
 
 /// `None` for a call that is refused, has opcodes, or has an irregular argument that is no pointer.
 pub fn outline(number: u64) -> Option<Vec<Reach>> {
-    let Shape::Takes { args, .. } = table::row(number)?.shape else { return None };
+    let Usage::Takes { args, .. } = table::row(number)?.usage else { return None };
     args.iter().zip(0..).map(|(&argument, index)| reach(argument, index)).collect()
 }
 

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::Refusal;
-use crate::shape::{Arg, Row, Shape};
 use crate::table::CALLS;
+use crate::usage::{Arg, Row, Usage};
 
 const INTRODUCTION: &str = "\
 # System calls
@@ -47,14 +47,14 @@ impl Page {
 
     /// Adds `row`, which is `call` itself or one of its operations.
     fn add(&mut self, call: &'static str, row: &Row) {
-        match row.shape {
-            Shape::Refused(refusal) if row.name == call => self.refuse(refusal, call.into()),
-            Shape::Refused(refusal) => self.refuse(refusal, format!("{call}({})", row.name)),
-            Shape::By(opcodes) => {
+        match row.usage {
+            Usage::Refused(refusal) if row.name == call => self.refuse(refusal, call.into()),
+            Usage::Refused(refusal) => self.refuse(refusal, format!("{call}({})", row.name)),
+            Usage::By(opcodes) => {
                 self.operations.entry(call).or_insert((opcodes.unknown, Vec::new()));
                 opcodes.rows.iter().for_each(|row| self.add(call, row));
             }
-            Shape::Takes { args, .. } => {
+            Usage::Takes { args, .. } => {
                 self.operations.entry(call).and_modify(|(_, names)| names.push(row.name));
                 for arg in args {
                     if let Arg::Without(bits, refusal) = arg {
@@ -84,7 +84,7 @@ fn render() -> Result<String, std::fmt::Error> {
     for (call, (unknown, names)) in page.operations {
         writeln!(text, "| {call} | {} | {} |", list(names), errno_name(unknown))?;
     }
-    let supported = CALLS.iter().filter(|row| matches!(row.shape, Shape::Takes { .. }));
+    let supported = CALLS.iter().filter(|row| matches!(row.usage, Usage::Takes { .. }));
     writeln!(text, "\n## Supported\n\n{}", list(supported.map(|row| row.name)))?;
     Ok(text)
 }
@@ -123,7 +123,7 @@ fn every_call_in_the_kernel_headers_has_its_row() {
 /// Appends a C assertion for each opcode below `rows` that the headers define.
 fn assert_opcodes(rows: &[Row], source: &mut String) {
     for row in rows {
-        let Shape::By(opcodes) = row.shape else { continue };
+        let Usage::By(opcodes) = row.usage else { continue };
         for Row { name, number, .. } in opcodes.rows {
             assert_eq!(opcodes.rows.iter().filter(|other| other.number == *number).count(), 1, "{name}");
             *source += &format!("#ifdef {name}\n_Static_assert({name} == {number}u, \"{name}\");\n#endif\n");

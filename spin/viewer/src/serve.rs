@@ -107,7 +107,7 @@ impl Server {
 
     fn answer(&self, request: &httparse::Request) -> Response {
         let plain = |status, body: &str| Response { status, kind: "text/plain", body: body.to_owned() };
-        let Some(rest) = self.admit(request) else {
+        let Some(rest) = self.authorise(request) else {
             return plain("403 Forbidden", "Open the whole address that `spin view` printed.\n");
         };
         let (kind, body) = match rest.parse() {
@@ -122,7 +122,7 @@ impl Server {
     }
 
     /// The path after the token, if the request may be answered.
-    fn admit<'a>(&self, request: &httparse::Request<'_, 'a>) -> Option<&'a str> {
+    fn authorise<'a>(&self, request: &httparse::Request<'_, 'a>) -> Option<&'a str> {
         let host = request.headers.iter().find(|header| header.name.eq_ignore_ascii_case("host"))?;
         // Any port will do, as a tunnel may have another.
         let is_local =

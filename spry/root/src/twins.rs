@@ -26,11 +26,11 @@ pub fn handle(connection: &Connection, rules: &Rules, socket: OwnedFd) -> Result
     ensure!(rules.named.domain != rules.named.home, "home takes no visitors");
     let (criu, main) = (criu()?, socket_peercred(&connection.0)?.uid);
     let place = |MappedFile { path, mode, file }: &MappedFile| {
-        Ok(RootFile { path: path.clone(), mode: *mode, content: lent(file, main)? })
+        Ok(RootFile { path: path.clone(), mode: *mode, content: path_for_twin(file, main)? })
     };
     let root = files.iter().map(place).collect::<Result<Vec<_>>>()?;
     let socket = File::from(socket);
-    let twin = criu.restore(check(images, &files, main)?, &root, &lent(&socket, main)?)?;
+    let twin = criu.restore(check(images, &files, main)?, &root, &path_for_twin(&socket, main)?)?;
     drop((files, socket));
 
     connection.send(Message::Restored(twin.pid()), None)?;
@@ -54,7 +54,7 @@ pub fn handle(connection: &Connection, rules: &Rules, socket: OwnedFd) -> Result
 }
 
 /// A name for a file that a twin is to see. The main process can show it only what is its own.
-fn lent(file: &File, main: Uid) -> Result<PathBuf> {
+fn path_for_twin(file: &File, main: Uid) -> Result<PathBuf> {
     let metadata = file.metadata()?;
     ensure!(
         metadata.uid() == main.as_raw() && (metadata.is_file() || metadata.file_type().is_socket()),

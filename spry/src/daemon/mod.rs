@@ -228,7 +228,7 @@ fn release_stdio() -> io::Result<()> {
 async fn accept(listener: UnixListener, role: Role) {
     loop {
         match Connection::accept(&listener).await {
-            Ok(connection) => drop(tokio::spawn(role.clone().admit(connection))),
+            Ok(connection) => drop(tokio::spawn(role.clone().greet(connection))),
             Err(error) => accept_failed(error).await,
         }
     }

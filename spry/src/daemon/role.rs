@@ -52,7 +52,7 @@ impl Role {
     }
 
     /// Serves a connection that Spin dialled, or says why not.
-    pub async fn admit(self, mut connection: Connection) {
+    pub async fn greet(self, mut connection: Connection) {
         let Domain { name, home, users, .. } = &**self.domain();
         let charge = connection.user().map_err(Into::into).and_then(|user| users.charge(user));
         connection.limit = MAX_LOCAL_REQUEST;
@@ -60,7 +60,7 @@ impl Role {
             Err(error) => error,
             Ok(charge) => match (timeout(HELLO_TIMEOUT, connection.receive()).await, self.home()) {
                 (Ok(Ok(Request::Hello(hello))), Some(home)) => {
-                    return home.admit(connection, charge, hello).await;
+                    return home.greet(connection, charge, hello).await;
                 }
                 (Ok(Ok(Request::Hello(_))), None) => {
                     anyhow!("this Spry serves {name}, but programs start at {home}; run spin there")

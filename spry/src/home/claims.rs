@@ -16,9 +16,9 @@ pub struct Claims(Mutex<HashMap<u32, HashMap<Vec<u8>, String>>>);
 
 impl Claims {
     /// The domain that the call is to go to.
-    pub fn decide(&self, founder: u32, claim: Claim) -> Result<String> {
+    pub fn decide(&self, launcher: u32, claim: Claim) -> Result<String> {
         let mut all = self.0.locked();
-        let claims = all.entry(founder).or_default();
+        let claims = all.entry(launcher).or_default();
         let (intent, Claim { path, domain, .. }) = (claim.intent(), claim);
         if path.len().max(domain.len()) > libc::PATH_MAX as usize {
             return Err(Errno::NAMETOOLONG);

@@ -2,7 +2,7 @@
 //!
 //! Each process has a *lease*, a FIFO that only it keeps open for writing. So any Spry can see when the process
 //! ends, and the descriptor is the process's proof of who it is when it comes back. Beside the lease is its
-//! `wire::local::Record`, unless that is empty. Their names start with the uid of the process's founder.
+//! `wire::local::Record`, unless that is empty. Their names start with the uid of the process's launcher.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -22,8 +22,8 @@ use wire::local::{Record, Welcome};
 
 use super::slots::serial;
 use crate::connection::{Connection, watch};
-use crate::lent::{self, Lent};
 use crate::state;
+use crate::untrusted::{self, Untrusted};
 
 const VERSION: u32 = 1;
 const LEASE: &str = "lease";
@@ -45,7 +45,7 @@ pub enum Leaseholder {
     /// Where to send its new connection.
     Known(Sender<Return>),
     /// Its entry has gone from the state directory, perhaps with all the rest.
-    Lost { founder: u32 },
+    Lost { launcher: u32 },
 }
 
 pub struct Ledger {
@@ -57,7 +57,7 @@ pub struct Ledger {
 /// One process's. It outlasts Spry unless it is closed.
 pub struct Entry {
     ledger: Arc<Ledger>,
-    pub founder: u32,
+    pub launcher: u32,
     path: PathBuf,
     identity: Identity,
     returned: Receiver<Return>,
@@ -92,8 +92,8 @@ impl Ledger {
     }
 
     /// An entry for a new process, and its lease.
-    pub fn enter(self: &Arc<Self>, founder: u32) -> io::Result<(Entry, OwnedFd)> {
-        let path = self.dir.join(format!("{founder}-{:x}.{LEASE}", serial()));
+    pub fn enter(self: &Arc<Self>, launcher: u32) -> io::Result<(Entry, OwnedFd)> {
+        let path = self.dir.join(format!("{launcher}-{:x}.{LEASE}", serial()));
         state::make_private(&self.dir)?;
         rustix::fs::mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR)?;
         let opened = rustix::fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
@@ -103,14 +103,14 @@ impl Ledger {
 
     fn entry(self: &Arc<Self>, path: PathBuf) -> io::Result<Entry> {
         let (identity, (returning, returned)) = (identity(&path.metadata()?), channel(1));
-        let founder = founder_of(&path)
+        let launcher = launcher_of(&path)
             .ok_or_else(|| io::Error::other(format!("{} is not a lease", path.display())))?;
         self.returning.locked().insert(identity, returning);
-        Ok(Entry { ledger: self.clone(), founder, path, identity, returned })
+        Ok(Entry { ledger: self.clone(), launcher, path, identity, returned })
     }
 
     /// Whose lease a descriptor is, if anyone's.
-    pub async fn holder(&self, lease: Lent) -> Option<Leaseholder> {
+    pub async fn holder(&self, lease: Untrusted) -> Option<Leaseholder> {
         let examine = |lease: OwnedFd| {
             // Anyone who can see a file can open it as a mere path.
             rustix::fs::fcntl_getfl(&lease).ok().filter(|flags| flags.contains(OFlags::RDWR))?;
@@ -124,8 +124,9 @@ impl Ledger {
         // Only Spry's user can make or open such a FIFO, so its name can be trusted, even once it is deleted.
         let is_private = lease.uid() == rustix::process::geteuid().as_raw() && lease.mode() & 0o077 == 0;
         let is_in_ledger = path.parent()?.ends_with(state::LEDGER);
-        let founder = founder_of(&path).filter(|_| lease.file_type().is_fifo() && is_private && is_in_ledger);
-        founder.map(|founder| Leaseholder::Lost { founder })
+        let launcher =
+            launcher_of(&path).filter(|_| lease.file_type().is_fifo() && is_private && is_in_ledger);
+        launcher.map(|launcher| Leaseholder::Lost { launcher })
     }
 }
 
@@ -146,16 +147,16 @@ impl Entry {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         loop {
             // Even so, a process that is splicing into its lease holds up whoever opens, reads or closes it.
-            let (path, founder) = (self.path.clone(), self.founder);
+            let (path, launcher) = (self.path.clone(), self.launcher);
             let look = move || {
                 let lease = rustix::fs::open(path, flags, Mode::empty())?;
                 // A FIFO that has lost its writer before it was opened never shows as ready.
                 let is_held = rustix::io::read(&lease, &mut [0; 4096]) != Ok(0);
-                io::Result::Ok(is_held.then(|| Lent::new(founder, lease)))
+                io::Result::Ok(is_held.then(|| Untrusted::new(launcher, lease)))
             };
             let watched =
-                |lease: Option<Lent>| lease.map(|lease| watch(lease, Interest::READABLE)).transpose();
-            match lent::run(founder, look).await.and_then(watched) {
+                |lease: Option<Untrusted>| lease.map(|lease| watch(lease, Interest::READABLE)).transpose();
+            match untrusted::run(launcher, look).await.and_then(watched) {
                 Ok(None) => return None,
                 Ok(Some(lease)) => tokio::select! {
                     returned = self.returned.recv() => return returned,
@@ -176,7 +177,7 @@ impl Entry {
     }
 }
 
-fn founder_of(lease: &Path) -> Option<u32> {
+fn launcher_of(lease: &Path) -> Option<u32> {
     lease.file_name()?.to_str()?.split('-').next()?.parse().ok()
 }
 

@@ -92,30 +92,30 @@ impl Home {
     }
 
     /// Serves a process that has said hello: a new one, or one that has come back with its lease.
-    pub async fn admit(self: &Arc<Self>, mut connection: Connection, charge: Charge, hello: Hello) {
+    pub async fn greet(self: &Arc<Self>, mut connection: Connection, charge: Charge, hello: Hello) {
         let (domain, lease) = (&self.domain, connection.descriptor());
         tracing::debug!(
             "process {} of user {} has connected",
             connection.sender.pid(),
             connection.sender.uid()
         );
-        let greet = async {
+        let identify = async {
             let welcome = domain.welcome(hello)?;
             let Some(lease) = lease else { return anyhow::Ok((welcome, None)) };
             let holder = self.ledger.holder(lease).await;
             Ok((welcome, Some(holder.context("Spry does not know this process; start it again")?)))
         };
-        match greet.await {
+        match identify.await {
             Ok((welcome, None)) => {
                 Process::new(self, charge).start(connection, Response::Welcome(welcome)).await
             }
-            Ok((welcome, Some(Leaseholder::Lost { founder }))) => {
+            Ok((welcome, Some(Leaseholder::Lost { launcher }))) => {
                 let (home, dir) = (&domain.home, self.ledger.dir().display());
                 let reason = format!(
                     "{home}'s ledger has lost this process: {dir} was damaged; reload it if it left bytes with a peer"
                 );
                 self.notices.note_stray(connection.sender, &reason);
-                let process = Process::new(self, domain.users.charge(founder).unwrap_or(charge));
+                let process = Process::new(self, domain.users.charge(launcher).unwrap_or(charge));
                 process.start(connection, Response::Welcome(welcome)).await
             }
             Ok((welcome, Some(Leaseholder::Known(reconnect)))) if hello.forked => {

@@ -34,7 +34,7 @@ pub struct Notices {
 
 impl Notices {
     /// Logs and counts a stop or a refusal. Failures are counted with their peer.
-    pub fn take(&self, founder: u32, sender: UnixCredentials, notice: &Notice) {
+    pub fn take(&self, launcher: u32, sender: UnixCredentials, notice: &Notice) {
         let counter = match notice.kind() {
             Kind::Stop => &self.stops,
             Kind::Refusal => &self.refusals,
@@ -44,7 +44,7 @@ impl Notices {
         let line = clip(&format!("process {pid} of user {uid} ({}): {}", notice.program, notice.message));
         counter.add(&line);
         let mut logs = self.logs.locked();
-        logs.entry((founder, notice.kind())).or_default().warn(&line);
+        logs.entry((launcher, notice.kind())).or_default().warn(&line);
     }
 
     /// Notes that a process has come back with a lease that the ledger no longer has.

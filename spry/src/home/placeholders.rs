@@ -9,7 +9,7 @@
 //!   writable unless it has sent *ballast* that Spry has not taken.
 //!
 //! Spry can make a placeholder ready from its own end, and does as soon as the owner says so. Making it
-//! unready takes the process's end, which the process lends after each call that may have drained or filled
+//! unready takes the process's end, which the process sends after each call that may have drained or filled
 //! the real thing. Both happen on one thread, against the latest announcement, so no wake-up is lost.
 
 use std::collections::HashMap;
@@ -25,9 +25,9 @@ use wire::peer::envelope::Kind;
 
 use crate::connection::receive_with_descriptors;
 use crate::edges::Edges;
-use crate::lent::{self, Lent};
 use crate::peers::Link;
 use crate::resources::Handles;
+use crate::untrusted::{self, Untrusted};
 use crate::users::Charge;
 
 /// Enough to fill the smallest send buffer's quarter, beyond which a Unix socket is not writable.
@@ -50,14 +50,14 @@ pub struct Placeholders {
 }
 
 struct Placeholder {
-    ours: Lent,
+    ours: Untrusted,
     holder: Holder,
     _charge: Charge,
     /// What Spin knows of the descriptor, for a process that is sent it.
     description: Vec<u8>,
     /// The readiness that the owner last announced.
     ready: PollFlags,
-    /// What has stopped being ready since the process last lent its end, if only for a moment.
+    /// What has stopped being ready since the process last sent its end, if only for a moment.
     lapsed: PollFlags,
     tokens: usize,
     /// It has been shut down, which cannot be undone.
@@ -88,7 +88,7 @@ impl Placeholders {
         let _charge = charge.ok_or(rustix::io::Errno::NFILE)?;
         let (ours, theirs) =
             net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        let (ours, handle) = (Lent::new(_charge.uid, ours), self.handle(&theirs)?);
+        let (ours, handle) = (Untrusted::new(_charge.uid, ours), self.handle(&theirs)?);
         sockopt::set_socket_send_buffer_size(&theirs, 0)?;
         self.edges.add(&ours, handle)?;
         match &holder {
@@ -136,7 +136,7 @@ impl Placeholders {
     }
 
     /// Uses the process's end to make a placeholder exactly as ready as the real thing.
-    pub fn settle(&self, theirs: Lent, description: Vec<u8>) {
+    pub fn settle(&self, theirs: Untrusted, description: Vec<u8>) {
         self.with(theirs, |placeholder, theirs| {
             placeholder.description = description;
             placeholder.lower(theirs);
@@ -145,13 +145,13 @@ impl Placeholders {
     }
 
     /// Empty unless the descriptor is a placeholder.
-    pub fn describe(&self, theirs: Lent) -> Vec<u8> {
+    pub fn describe(&self, theirs: Untrusted) -> Vec<u8> {
         self.with(theirs, |placeholder, _| placeholder.description.clone()).unwrap_or_default()
     }
 
     /// If the descriptor is a placeholder, it is closed by the time that this returns, so the process's own `close`
     /// is the last. That cannot block, since only Spry has sent it anything.
-    fn with<T>(&self, theirs: Lent, work: impl FnOnce(&mut Placeholder, &OwnedFd) -> T) -> Option<T> {
+    fn with<T>(&self, theirs: Untrusted, work: impl FnOnce(&mut Placeholder, &OwnedFd) -> T) -> Option<T> {
         let mut all = self.all.locked();
         let placeholder = all.get_mut(&self.handle(&theirs).ok()?)?;
         Some(work(placeholder, &theirs.into_inner()))
@@ -224,7 +224,7 @@ impl Placeholder {
     fn take_ballast(&mut self) {
         for _ in 0..MOST_TAKEN {
             if !self.ready.contains(PollFlags::OUT)
-                || self.has_passed_fds && lent::is_backed_up(self.ours.user)
+                || self.has_passed_fds && untrusted::is_backed_up(self.ours.user)
             {
                 return;
             }

@@ -29,10 +29,10 @@ use super::slots::Slot;
 use super::vet::Expected;
 use super::{Home, calls};
 use crate::connection::Connection;
-use crate::lent::Lent;
 use crate::peers::Host;
 use crate::root_client::CloneProcess;
 use crate::tasks::failure;
+use crate::untrusted::Untrusted;
 use crate::users::Charge;
 
 const DONE: Response = Response::Done(Empty {});
@@ -41,7 +41,7 @@ type Answer = (Response, Option<OwnedFd>);
 
 pub struct Process {
     home: Arc<Home>,
-    founder: Charge,
+    launcher: Charge,
     /// `None` if it cannot outlast this Spry.
     entry: Option<Entry>,
     abroad: BTreeMap<String, Abroad>,
@@ -50,9 +50,9 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(home: &Arc<Home>, founder: Charge) -> Self {
+    pub fn new(home: &Arc<Home>, launcher: Charge) -> Self {
         let (entry, abroad, degraded) = Default::default();
-        Self { home: home.clone(), founder, entry, abroad, degraded, _living: home.living.subscribe() }
+        Self { home: home.clone(), launcher, entry, abroad, degraded, _living: home.living.subscribe() }
     }
 
     /// Serves a new process. The greeting brings it its lease, so once this returns it can outlast this Spry.
@@ -63,7 +63,7 @@ impl Process {
                 "cannot write to the ledger, {dir}: {error}; a process will not outlast this Spry"
             );
         };
-        let (entry, lease) = self.home.ledger.enter(self.founder.uid).inspect_err(complain).ok().unzip();
+        let (entry, lease) = self.home.ledger.enter(self.launcher.uid).inspect_err(complain).ok().unzip();
         self.entry = entry;
         if !self.abroad.is_empty() || !self.degraded.is_empty() {
             self.record();
@@ -81,8 +81,8 @@ impl Process {
     }
 
     pub fn adopt(home: &Arc<Home>, entry: Entry, record: Record) {
-        let founder = home.domain.users.charge_unchecked(entry.founder);
-        let mut process = Self { entry: Some(entry), ..Self::new(home, founder) };
+        let launcher = home.domain.users.charge_unchecked(entry.launcher);
+        let mut process = Self { entry: Some(entry), ..Self::new(home, launcher) };
         let peers = home.domain.peers();
         for Holding { host, slots, domain: name } in record.holdings {
             let Ok(key) = host[..].try_into().map(PublicKey) else { continue };
@@ -128,11 +128,11 @@ impl Process {
     async fn serve(&mut self, mut connection: Connection) {
         let rules = self.home.domain.rules.get();
         let may_travel =
-            self.home.domain.peers().keys().any(|peer| self.founder.may_use(&rules.policy, peer));
+            self.home.domain.peers().keys().any(|peer| self.launcher.may_use(&rules.policy, peer));
         connection.limit = if may_travel { wire::frame::MAX_LENGTH } else { super::MAX_LOCAL_REQUEST };
         let mut requests = Requests::new(connection);
         while let Ok((request, sender)) = requests.next().await
-            && self.founder.could_be(sender.uid())
+            && self.launcher.could_be(sender.uid())
         {
             let (response, descriptor) = match self.answer(request, sender, &mut requests).await {
                 Ok(Some(answer)) => answer,
@@ -163,13 +163,13 @@ impl Process {
         }
 
         let user = || domain.users.account(sender);
-        let mut lent =
+        let mut descriptor =
             || requests.connection.descriptor().context("Spry has run out of descriptors; raise its limit");
         let response = match request {
             Request::Hello(hello) => Response::Welcome(domain.welcome(hello)?),
             Request::Pagemap(_) => {
                 let (root, user) = (domain.root.clone(), user());
-                let proof = Lent::new(sender.uid(), lent().ok().map(Lent::into_inner));
+                let proof = Untrusted::new(sender.uid(), descriptor().ok().map(Untrusted::into_inner));
                 let pagemap = proof.apply(move |proof| root.pagemap(proof, user)).await?;
                 return Ok(Some((DONE, Some(pagemap))));
             }
@@ -182,7 +182,7 @@ impl Process {
                 self.choose(&reach.domain, false)?.reach(reach.insist).await.err().unwrap_or(DONE)
             }
             Request::Plant(plant) => {
-                let clone = domain.root.take_clone(lent().ok().as_ref().map(AsFd::as_fd), user())?;
+                let clone = domain.root.take_clone(descriptor().ok().as_ref().map(AsFd::as_fd), user())?;
                 self.plant(&plant.domain, clone, requests).await?
             }
             Request::Move(departure) => self.travel(departure, requests).await?,
@@ -208,15 +208,15 @@ impl Process {
             }
             Request::Reserve(owner) => return self.reserve(&owner).await.map(Some),
             Request::Settle(description) => {
-                home.placeholders.settle(lent()?, description);
+                home.placeholders.settle(descriptor()?, description);
                 reply(Ok(Vec::new()))
             }
             Request::Stdin(handle) => {
-                Response::Reply(domain.resources.adopt_stdin(&home.handles, handle, lent()?).await)
+                Response::Reply(domain.resources.adopt_stdin(&home.handles, handle, descriptor()?).await)
             }
-            Request::Identify(_) => reply(Ok(home.placeholders.describe(lent()?))),
+            Request::Identify(_) => reply(Ok(home.placeholders.describe(descriptor()?))),
             Request::Claim(claim) => {
-                reply(home.claims.decide(self.founder.uid, claim).map(String::into_bytes))
+                reply(home.claims.decide(self.launcher.uid, claim).map(String::into_bytes))
             }
             // The process never leaves its labelled bytes with home's Spry: it keeps them itself.
             Request::Fetch(_) => Response::Snapshot(Vec::new()),
@@ -270,7 +270,7 @@ impl Process {
     }
 
     fn take_notice(&mut self, sender: UnixCredentials, notice: &Notice) {
-        self.home.notices.take(self.founder.uid, sender, notice);
+        self.home.notices.take(self.launcher.uid, sender, notice);
         if notice.kind() == notice::Kind::Stop || self.check_user(&notice.peer).is_err() {
             return;
         }
@@ -293,9 +293,9 @@ impl Process {
     fn check_user(&self, peer: &str) -> Result<()> {
         let policy = &self.home.domain.rules.get().policy;
         ensure!(
-            !policy.domains.contains_key(peer) || self.founder.may_use(policy, peer),
+            !policy.domains.contains_key(peer) || self.launcher.may_use(policy, peer),
             "user {} may not use {peer}; add it to that domain's `users:` in home's policy",
-            self.founder.uid
+            self.launcher.uid
         );
         Ok(())
     }
@@ -308,7 +308,7 @@ impl Process {
         Ok(Self {
             abroad: self.abroad.iter().map(shared).collect(),
             degraded: self.home.notices.degrade((*self.degraded).clone()),
-            ..Self::new(&self.home, self.founder.another()?)
+            ..Self::new(&self.home, self.launcher.another()?)
         })
     }
 
@@ -332,7 +332,7 @@ impl Process {
             }
             Holder::Peer(link)
         };
-        Ok(match self.home.placeholders.reserve(holder, self.founder.another().ok()) {
+        Ok(match self.home.placeholders.reserve(holder, self.launcher.another().ok()) {
             Ok((handle, fd)) => {
                 (Response::Reply(Reply { result: handle as i64, ..Reply::default() }), Some(fd))
             }

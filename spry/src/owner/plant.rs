@@ -23,7 +23,7 @@ use crate::tasks::blocking;
 pub async fn receive(owner: &Owner, pool: &Pool, mailbox: &mut Mailbox, plant: Plant) -> Result<Twin> {
     let Owner { domain, store, .. } = owner;
     let (paths, settings) = (Vec::from_iter(plant.files.iter().map(path)), domain.settings());
-    criu_glue::admit(
+    criu_glue::check_sizes(
         plant.images.iter().map(|image| (&*image.name, image.size)),
         paths.iter().zip(&plant.files).map(|(path, file)| (&**path, file.size)),
         settings.twins.memory,
@@ -34,7 +34,7 @@ pub async fn receive(owner: &Owner, pool: &Pool, mailbox: &mut Mailbox, plant: P
     let hashes = hashes.collect::<Result<Vec<_>>>()?;
 
     // Home should hear why before it tires of waiting.
-    let (_turn, permit) = pool.admit(settings.timeout * 3 / 4).await?;
+    let (_turn, permit) = pool.reserve(settings.timeout * 3 / 4).await?;
     ensure!(!mailbox.is_over(), "home is no longer waiting");
 
     // Holding these keeps them from being swept, now and for as long as the twin lives.

@@ -31,7 +31,7 @@ impl Pool {
     }
 
     /// Waits for a turn to plant, and a permit for the twin. Not cancel-safe.
-    pub async fn admit(&self, limit: Duration) -> Result<(SemaphorePermit<'_>, TwinPermit)> {
+    pub async fn reserve(&self, limit: Duration) -> Result<(SemaphorePermit<'_>, TwinPermit)> {
         let deadline = Instant::now() + limit;
         let queue = async { (self.plantings.acquire().await, self.looking.lock().await) };
         let (turn, _looking) =
@@ -67,18 +67,18 @@ mod tests {
     async fn plantings_take_turns() {
         let (pool, mut turns) = (Pool::new(10), Vec::new());
         for _ in 0..PLANTINGS {
-            turns.push(pool.admit(BRIEF).await.unwrap().0);
+            turns.push(pool.reserve(BRIEF).await.unwrap().0);
         }
-        assert!(pool.admit(BRIEF).await.unwrap_err().to_string().contains("too many plantings"));
-        let (next, _) = tokio::join!(pool.admit(LONG), async { turns.pop().map(drop) });
+        assert!(pool.reserve(BRIEF).await.unwrap_err().to_string().contains("too many plantings"));
+        let (next, _) = tokio::join!(pool.reserve(LONG), async { turns.pop().map(drop) });
         assert!(next.is_ok());
     }
 
     #[tokio::test]
     async fn a_planting_that_gives_up_evicts_nobody_later() {
         let pool = Pool::new(1);
-        let _busy = pool.admit(BRIEF).await.unwrap().1;
-        assert!(pool.admit(BRIEF).await.unwrap_err().to_string().contains("all 1 of its twins are busy"));
+        let _busy = pool.reserve(BRIEF).await.unwrap().1;
+        assert!(pool.reserve(BRIEF).await.unwrap_err().to_string().contains("all 1 of its twins are busy"));
         assert!(timeout(BRIEF, pool.await_eviction(LONG)).await.is_err());
     }
 }

@@ -19,7 +19,7 @@ use wire::peer::Ready;
 use super::relay::Served;
 use super::stdin::Input;
 use crate::edges::Edges;
-use crate::lent::Lent;
+use crate::untrusted::Untrusted;
 
 /// Keeps one home from using up the daemon's descriptors.
 const MAX_HANDLES: usize = 16 << 10;
@@ -94,7 +94,7 @@ impl Table {
     fn close(&mut self, handle: u64, served: Served) {
         self.edges.remove(&served.file.fd);
         if let Some(input) = self.inputs.remove(&handle) {
-            drop(Lent::new(input.user, served));
+            drop(Untrusted::new(input.user, served));
         }
     }
 
@@ -120,7 +120,12 @@ impl Table {
     }
 
     /// The same for a standard input.
-    pub(super) fn add_input(&mut self, handle: u64, file: Lent<OpenFile>, input: Input) -> Result<Reply> {
+    pub(super) fn add_input(
+        &mut self,
+        handle: u64,
+        file: Untrusted<OpenFile>,
+        input: Input,
+    ) -> Result<Reply> {
         self.check_expected(handle)?;
         // To poll a file on FUSE is to wait for its server.
         let is_stream = matches!(file.kind, FileType::Fifo | FileType::Socket | FileType::CharacterDevice);

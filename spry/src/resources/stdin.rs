@@ -15,20 +15,20 @@ use wire::local::{Call, Reply};
 
 use super::relay::Unprivileged;
 use super::{Handles, Resources};
-use crate::lent::{self, Lent};
+use crate::untrusted::{self, Untrusted};
 
 const NAME: &str = "standard input";
 
 /// The duplicate of a standard input, on which calls are made.
-pub type Input = Arc<Lent<Mutex<OpenFile>>>;
+pub type Input = Arc<Untrusted<Mutex<OpenFile>>>;
 
 impl Resources {
     /// Serves `fd` as the reserved `handle`.
-    pub async fn adopt_stdin(&self, handles: &Handles, handle: u64, fd: Lent) -> Reply {
+    pub async fn adopt_stdin(&self, handles: &Handles, handle: u64, fd: Untrusted) -> Reply {
         let (rules, user) = (self.rules.get(), fd.user);
         let open = move |fd: OwnedFd| -> Result<_> {
             let duplicate = Mutex::new(stdin(&rules, fd.try_clone()?)?);
-            Ok((Lent::new(user, stdin(&rules, fd)?), Arc::new(Lent::new(user, duplicate))))
+            Ok((Untrusted::new(user, stdin(&rules, fd)?), Arc::new(Untrusted::new(user, duplicate))))
         };
         let opened = fd.apply(open).await;
         let mut table = handles.table();
@@ -49,7 +49,7 @@ impl Resources {
             let mut file = input.locked();
             Caller::new(&rules, &caller, &Unprivileged).on_file(&mut file, call.op.ok_or(Errno::NOSYS)?)
         };
-        let result = lent::run(user, perform).await;
+        let result = untrusted::run(user, perform).await;
         if let Err(Failure::Blocked(_, lacked)) = result {
             // Input may have come since. The program has seen that there was none, and is owed an edge.
             handles.table().announce(handle, lacked, false);

@@ -23,7 +23,7 @@ fn start() -> (World, Daemon) {
     (world, cdn)
 }
 
-fn lend(socket: impl AsFd, ask: Ask, fd: BorrowedFd) {
+fn pass(socket: impl AsFd, ask: Ask, fd: BorrowedFd) {
     wire::frame::send(socket.as_fd(), &Request { kind: Some(ask) }, Some(fd)).unwrap();
 }
 
@@ -55,7 +55,7 @@ fn a_standard_input_that_blocks_holds_up_only_its_reader() {
     let (bob, _placeholder) = as_user(BOB, || {
         let bob = cdn.process();
         let (handle, placeholder) = bob.reserve("cdn");
-        lend(&bob.0, Ask::Stdin(handle), reader.as_fd());
+        pass(&bob.0, Ask::Stdin(handle), reader.as_fd());
         assert_eq!(reply(&bob.answer()).result as u64, handle);
         bob.tell(read(handle, 9));
         (bob, placeholder)
@@ -69,7 +69,7 @@ fn a_standard_input_that_blocks_holds_up_only_its_reader() {
 fn a_socket_that_lingers_holds_up_nobody_however_it_reaches_spry() {
     type Way = fn(&Daemon, BorrowedFd) -> Option<UnixStream>;
     fn with(cdn: &Daemon, ask: Ask, fd: BorrowedFd) -> Option<UnixStream> {
-        Some(cdn.process().0).inspect(|bob| paused(cdn, || lend(bob, ask, fd)))
+        Some(cdn.process().0).inspect(|bob| paused(cdn, || pass(bob, ask, fd)))
     }
     /// Leaves Spry stopped, so that its copy is the last by the time that it looks.
     fn paused(cdn: &Daemon, work: impl FnOnce() + Send) {
@@ -79,7 +79,7 @@ fn a_socket_that_lingers_holds_up_nobody_however_it_reaches_spry() {
         as_user(BOB, work);
     }
     let ways: [Way; 8] = [
-        |cdn, fd| Some(cdn.dial().0).inspect(|bob| paused(cdn, || lend(bob, HELLO, fd))),
+        |cdn, fd| Some(cdn.dial().0).inspect(|bob| paused(cdn, || pass(bob, HELLO, fd))),
         |cdn, fd| with(cdn, Ask::Identify(Empty {}), fd),
         |cdn, fd| with(cdn, Ask::Settle(Vec::new()), fd),
         |cdn, fd| with(cdn, Ask::Pagemap(Empty {}), fd),
@@ -91,7 +91,7 @@ fn a_socket_that_lingers_holds_up_nobody_however_it_reaches_spry() {
             let bob = cdn.process().0;
             paused(cdn, || {
                 wire::frame::send(bob.as_fd(), &Request { kind: None }, Some(bob.as_fd())).unwrap();
-                lend(&bob, FETCH, fd);
+                pass(&bob, FETCH, fd);
             });
             Some(bob)
         },
@@ -99,7 +99,7 @@ fn a_socket_that_lingers_holds_up_nobody_however_it_reaches_spry() {
         |cdn, fd| {
             let bob = cdn.process();
             let (_, placeholder) = bob.reserve("cdn");
-            paused(cdn, || lend(&placeholder, FETCH, fd));
+            paused(cdn, || pass(&placeholder, FETCH, fd));
             None
         },
     ];

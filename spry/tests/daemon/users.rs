@@ -139,8 +139,8 @@ fn a_request_that_root_finishes_or_makes_for_a_user_is_not_roots() {
     let world = world();
     let cdn = world.serve("cdn");
     let frame = wire::frame::encode(&Request { kind: Some(FETCH) }).unwrap();
-    let is_answered = |founder, first_bytes: usize| {
-        let mut process = as_user(founder, || cdn.process());
+    let is_answered = |launcher, first_bytes: usize| {
+        let mut process = as_user(launcher, || cdn.process());
         as_user(BOB, || (&process.0).write_all(&frame[..first_bytes]).unwrap());
         process.0.write_all(&frame[first_bytes..]).unwrap();
         process.0.read(&mut [0]).is_ok_and(|count| count == 1)

@@ -1,6 +1,6 @@
 //! Arguments that the table's vocabulary cannot express, by subject.
 //!
-//! Each public function is a [`Describer`](crate::shape::Describer): it gets the index of its argument.
+//! Each public function is a [`Describer`](crate::usage::Describer): it gets the index of its argument.
 
 pub mod files;
 pub mod sockets;

@@ -5,9 +5,9 @@ use super::opcodes::*;
 use super::reasons::*;
 use super::socket_options::{GETSOCKOPT, SETSOCKOPT};
 use crate::irregular::{files, sockets, tasks, vectors, waiting};
-use crate::shape::Arg::{self, *};
-use crate::shape::Follow::*;
-use crate::shape::{Row, rows};
+use crate::usage::Arg::{self, *};
+use crate::usage::Follow::*;
+use crate::usage::{Row, rows};
 
 const STAT: u64 = 144;
 const STATX: u64 = 256;

@@ -6,8 +6,8 @@
 use super::opcodes::at;
 use crate::irregular::files;
 use crate::irregular::sockets::{interface_list, interface_name, interface_query, interface_setting};
-use crate::shape::Arg::*;
-use crate::shape::{Opcodes, rows};
+use crate::usage::Arg::*;
+use crate::usage::{Opcodes, rows};
 
 const TERMIOS: u64 = 36;
 const TERMIOS2: u64 = 44;

@@ -8,7 +8,7 @@ mod socket_options;
 
 pub use calls::CALLS;
 
-use crate::shape::Row;
+use crate::usage::Row;
 
 /// Rows by number. Numbers from 512 up belong to the x32 ABI.
 static BY_NUMBER: [Option<&Row>; 512] = {

@@ -5,8 +5,8 @@ use libc::{EINVAL, ENOSYS, EOPNOTSUPP};
 use super::calls::{EPOLL_EVENT, TIME};
 use super::reasons::*;
 use crate::irregular::{files, sockets, tasks, waiting};
-use crate::shape::Arg::{self, *};
-use crate::shape::{Opcodes, Row, rows};
+use crate::usage::Arg::{self, *};
+use crate::usage::{Opcodes, Row, rows};
 
 /// Rows chosen by the whole `int` at `index`.
 pub const fn at(index: usize, unknown: i32, rows: &'static [Row]) -> Opcodes {

@@ -7,8 +7,8 @@ use libc::ENOPROTOOPT;
 use super::opcodes::at;
 use super::reasons::{KERNEL, ZERO_COPY_OPTION};
 use crate::irregular::sockets;
-use crate::shape::Arg::*;
-use crate::shape::{Opcodes, rows};
+use crate::usage::Arg::*;
+use crate::usage::{Opcodes, rows};
 
 /// Both calls' tables, from each level's plain options and the rows special to `set` and to `get`.
 macro_rules! options {

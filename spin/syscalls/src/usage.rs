@@ -7,10 +7,10 @@ use crate::call::Call;
 pub struct Row {
     pub number: u32,
     pub name: &'static str,
-    pub shape: Shape,
+    pub usage: Usage,
 }
 
-pub enum Shape {
+pub enum Usage {
     Takes { args: &'static [Arg], blocks: bool },
     By(&'static Opcodes),
     Refused(Refusal),
@@ -103,15 +103,15 @@ pub enum Follow {
     AtIfAsked(usize),
 }
 
-/// Rows, each `NUMBER name, ... => SHAPE;`, where the shape is `takes(arguments)`,
+/// Rows, each `NUMBER name, ... => USAGE;`, where the usage is `takes(arguments)`,
 /// `waits(arguments)` for a call that may block, `by(opcodes)` or `refuse(refusal)`.
 macro_rules! rows {
-    (@takes($($arg:expr),*)) => { $crate::shape::Shape::Takes { args: &[$($arg),*], blocks: false } };
-    (@waits($($arg:expr),*)) => { $crate::shape::Shape::Takes { args: &[$($arg),*], blocks: true } };
-    (@by($opcodes:expr)) => { $crate::shape::Shape::By(&$opcodes) };
-    (@refuse($refusal:expr)) => { $crate::shape::Shape::Refused($refusal) };
+    (@takes($($arg:expr),*)) => { $crate::usage::Usage::Takes { args: &[$($arg),*], blocks: false } };
+    (@waits($($arg:expr),*)) => { $crate::usage::Usage::Takes { args: &[$($arg),*], blocks: true } };
+    (@by($opcodes:expr)) => { $crate::usage::Usage::By(&$opcodes) };
+    (@refuse($refusal:expr)) => { $crate::usage::Usage::Refused($refusal) };
     ($($($number:literal $name:ident),+ => $kind:ident $detail:tt;)*) => {
-        &[$($($crate::shape::Row { number: $number, name: stringify!($name), shape: rows!(@$kind $detail) },)+)*]
+        &[$($($crate::usage::Row { number: $number, name: stringify!($name), usage: rows!(@$kind $detail) },)+)*]
     };
 }
 pub(crate) use rows;

@@ -1,4 +1,4 @@
-//! Descriptors that a process has lent to Spry, or can reach the other end of.
+//! Descriptors that a process has passed to Spry, or can reach the other end of.
 //!
 //! Any use of one may block for as long as its owner likes. A pipe's `O_NONBLOCK` is shared with the sender, a
 //! file may be on FUSE, and closing a socket waits out its `SO_LINGER`, as does closing a Unix socket that has such
@@ -23,13 +23,13 @@ const MOST_JOBS: usize = 256;
 static QUEUES: Mutex<BTreeMap<u32, Weak<Semaphore>>> = Mutex::new(BTreeMap::new());
 
 /// Something with such a descriptor in it. It is dropped off the event loop.
-pub struct Lent<T: Send + 'static = OwnedFd> {
+pub struct Untrusted<T: Send + 'static = OwnedFd> {
     pub user: u32,
     /// `None` only on the way out.
     inner: Option<T>,
 }
 
-impl<T: Send> Lent<T> {
+impl<T: Send> Untrusted<T> {
     pub fn new(user: u32, inner: T) -> Self {
         Self { user, inner: Some(inner) }
     }
@@ -45,7 +45,7 @@ impl<T: Send> Lent<T> {
     }
 }
 
-impl<T: Send> Drop for Lent<T> {
+impl<T: Send> Drop for Untrusted<T> {
     fn drop(&mut self) {
         if let (Some(inner), Ok(runtime)) = (self.inner.take(), Handle::try_current()) {
             runtime.spawn(run(self.user, move || drop(inner)));
@@ -53,7 +53,7 @@ impl<T: Send> Drop for Lent<T> {
     }
 }
 
-impl<T: Send> Deref for Lent<T> {
+impl<T: Send> Deref for Untrusted<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -61,13 +61,13 @@ impl<T: Send> Deref for Lent<T> {
     }
 }
 
-impl AsFd for Lent {
+impl AsFd for Untrusted {
     fn as_fd(&self) -> BorrowedFd<'_> {
         (**self).as_fd()
     }
 }
 
-impl AsRawFd for Lent {
+impl AsRawFd for Untrusted {
     fn as_raw_fd(&self) -> RawFd {
         (**self).as_raw_fd()
     }
