@@ -8,7 +8,7 @@ use serde_json::Value;
 use spry_common::STEP;
 
 use super::sign::absolute;
-use crate::daemon::admin::{ATTESTATION, Target};
+use crate::daemon::admin::{ATTESTATION, Request, Target};
 
 #[derive(clap::Args)]
 pub struct Attest {
@@ -24,8 +24,8 @@ pub struct Attest {
 
 impl Attest {
     pub fn run(self) -> Result<()> {
-        let request = format!("attest {}", serde_json::json!([self.path, self.nonce]));
-        Ok(io::stdout().write_all(self.spry.ask::<String>(&request, 3 * STEP)?.as_bytes())?)
+        let request = Request::Attest { path: self.path, nonce: self.nonce };
+        Ok(io::stdout().write_all(self.spry.ask::<String>(request, 3 * STEP)?.as_bytes())?)
     }
 }
 

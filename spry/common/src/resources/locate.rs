@@ -36,8 +36,25 @@ pub struct Located<'a> {
     pub names: Vec<PathBuf>,
     /// The target, if it exists.
     pub inode: Option<Inode>,
-    /// The `/` or `/.` that ends the name given, for the kernel to make of it what it does natively.
-    ending: &'static str,
+    ending: Ending,
+}
+
+/// How the name given ends, for the kernel to make of it what it does natively.
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    Name,
+    Slash,
+    SlashDot,
+}
+
+impl Ending {
+    fn text(self) -> &'static str {
+        match self {
+            Self::Name => "",
+            Self::Slash => "/",
+            Self::SlashDot => "/.",
+        }
+    }
 }
 
 /// A path written in a rule that is really somewhere else, as `/var/run` is `/run`.
@@ -72,8 +89,9 @@ impl<'a> Caller<'a> {
         if !path.starts_with(b"/") || path.contains(&0) {
             return Err(Errno::INVAL.into());
         }
-        let ending = ["/.", "/"].into_iter().find(|it| path.ends_with(it.as_bytes())).unwrap_or_default();
-        let follow = follow || ending == "/.";
+        let mut endings = [Ending::SlashDot, Ending::Slash].into_iter();
+        let ending = endings.find(|it| path.ends_with(it.text().as_bytes())).unwrap_or(Ending::Name);
+        let follow = follow || ending == Ending::SlashDot;
         let given = normal(within_limit(Path::new(OsStr::from_bytes(path)))?);
         let name = given.display().to_string().escape_debug().to_string();
         let rule = self.own(&name, kind.rule(self.named, &given))?;
@@ -162,7 +180,7 @@ impl<'a> Caller<'a> {
 impl Located<'_> {
     pub fn open(&self, flags: OFlags, mode: Mode) -> Result<OwnedFd> {
         let mut path = self.target.clone().into_os_string();
-        path.push(self.ending);
+        path.push(self.ending.text());
         self.caller.act_for(self.rule, || open_without_links(path.as_ref(), flags, mode))
     }
 
@@ -176,8 +194,8 @@ impl Located<'_> {
     pub fn in_parent<T: Send>(&self, call: impl FnOnce(&OwnedFd, &OsStr) -> Result<T> + Send) -> Result<T> {
         self.caller.act_for(self.rule, || {
             let (parent, name) = match self.target.parent().zip(self.target.file_name()) {
-                Some((parent, name)) if self.ending != "/." => {
-                    (parent, [name, self.ending.as_ref()].join(OsStr::new("")))
+                Some((parent, name)) if self.ending != Ending::SlashDot => {
+                    (parent, [name, self.ending.text().as_ref()].join(OsStr::new("")))
                 }
                 _ => (&*self.target, ".".into()),
             };

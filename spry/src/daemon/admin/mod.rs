@@ -1,4 +1,4 @@
-//! The admin socket of a running Spry, and its client: one request in text, answered by one JSON value.
+//! The admin socket of a running Spry, and its client: one [`Request`], answered by one value, both in JSON.
 
 pub mod metrics;
 pub mod status;
@@ -10,8 +10,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use spry_common::{STEP, fd_path};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -29,6 +30,15 @@ pub const ATTESTATION: &str = "spry attestation 1";
 /// How long a caller may take to ask, or to read the answer.
 const IO_TIMEOUT: Duration = Duration::from_secs(5);
 
+const OTHER_RELEASE: &str = "the running Spry is another release; restart it";
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Status,
+    Reload,
+    Attest { path: String, nonce: String },
+}
+
 /// A running Spry.
 #[derive(clap::Args)]
 pub struct Target {
@@ -45,21 +55,20 @@ impl Target {
     }
 
     pub fn reload(&self) -> Result<()> {
-        self.ask("reload", 2 * STEP)
+        self.ask(Request::Reload, 2 * STEP)
     }
 
     pub fn status(&self) -> Result<Status> {
-        self.ask("status", 2 * IO_TIMEOUT)
+        self.ask(Request::Status, 2 * IO_TIMEOUT)
     }
 
-    pub fn ask<T: DeserializeOwned>(&self, request: &str, limit: Duration) -> Result<T> {
+    pub fn ask<T: DeserializeOwned>(&self, request: Request, limit: Duration) -> Result<T> {
         let exchange = || {
             // The directory's path may be longer than a socket address holds.
             let dir = File::options().read(true).custom_flags(libc::O_PATH).open(&self.state)?;
-
             let mut socket = std::os::unix::net::UnixStream::connect(fd_path(&dir).join(state::CONTROL))?;
             socket.set_read_timeout(Some(limit))?;
-            socket.write_all(request.as_bytes())?;
+            socket.write_all(json!(request).to_string().as_bytes())?;
             socket.shutdown(std::net::Shutdown::Write)?;
             io::read_to_string(socket)
         };
@@ -73,8 +82,7 @@ impl Target {
                 anyhow!("no Spry is running at {dir}: {error}; start it, or name its directory with --state")
             }
         })?;
-        let answer: Result<T, String> =
-            serde_json::from_str(&answer).ok().context("the running Spry is another release; restart it")?;
+        let answer: Result<T, String> = serde_json::from_str(&answer).ok().context(OTHER_RELEASE)?;
         answer.map_err(anyhow::Error::msg)
     }
 }
@@ -97,19 +105,16 @@ async fn answer(socket: &mut UnixStream, reloader: &Reloader) -> Result<Value> {
     let (mut request, user) = (String::new(), socket.peer_cred()?.uid());
     timeout(IO_TIMEOUT, socket.take(16 << 10).read_to_string(&mut request)).await??;
     ensure!(reloader.role.domain().users.trusts(user), "Spry answers only its operator; use sudo");
-    match &*request {
-        "status" => Ok(json!(Status::of(reloader))),
-        "reload" => reloader.reload().await.map(|()| Value::Null),
-        _ if let Some(request) = request.strip_prefix("attest ") => {
-            attest(reloader.role.domain(), request).await
-        }
-        _ => bail!("the running Spry is another release; restart it"),
+    match serde_json::from_str(&request).ok().context(OTHER_RELEASE)? {
+        Request::Status => Ok(json!(Status::of(reloader))),
+        Request::Reload => reloader.reload().await.map(|()| Value::Null),
+        Request::Attest { path, nonce } => attest(reloader.role.domain(), path, nonce).await,
     }
 }
 
 /// The answer to `spry attest`: a line of JSON, and a line with its signature.
-async fn attest(domain: &Domain, request: &str) -> Result<Value> {
-    let ((path, nonce), root): ((String, String), _) = (serde_json::from_str(request)?, domain.root.clone());
+async fn attest(domain: &Domain, path: String, nonce: String) -> Result<Value> {
+    let root = domain.root.clone();
     let mut facts = blocking("hashing the file", move || root.facts(&path)).await?;
     facts["nonce"] = nonce.into();
     facts["domain"] = domain.name.clone().into();
