@@ -61,9 +61,9 @@ impl Connection {
         Self::new(listener.accept().await?.0.into_std()?.into())
     }
 
-    /// Who dialled.
-    pub fn user(&self) -> io::Result<u32> {
-        Ok(getsockopt(self.socket.get_ref(), PeerCredentials)?.uid())
+    /// Who dialled, or once a request has come, who sent it.
+    pub fn user(&self) -> u32 {
+        self.socket.get_ref().user
     }
 
     /// Cancel-safe. Fails with `UnexpectedEof` once the process has closed its end.

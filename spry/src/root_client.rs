@@ -12,16 +12,18 @@ use anyhow::{Context, Result, ensure};
 use channel::SecretKey;
 use criu_glue::{Checkpoint, Image, MappedFile, RootFile};
 use policy::Sources;
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
 use spry_common::protocol::{
     Connection, DONE, Message, Outcome, Request, Sender, carried, unexpected_message,
 };
-use spry_common::{Account, Current, Locked, Origin, STEP, Who};
+use spry_common::{Account, Current, Locked, Origin, STEP, Who, poll_one};
 use tokio::io::Interest;
 use wire::local::{Call, Empty};
 
 use crate::identity::read_key;
+use crate::tasks::blocking;
 
 #[derive(Clone)]
 pub struct Root {
@@ -72,8 +74,7 @@ impl Root {
     pub fn end(&self) {
         let _ = self.control.0.shutdown(Shutdown::Both);
         if let Some(process) = &self.process {
-            let mut exit = [rustix::event::PollFd::new(process, rustix::event::PollFlags::IN)];
-            let _ = rustix::event::poll(&mut exit, (2 * spry_root::SHUTDOWN_GRACE).try_into().ok().as_ref());
+            poll_one(process, PollFlags::IN, 2 * spry_root::SHUTDOWN_GRACE);
         }
     }
 
@@ -93,9 +94,8 @@ impl Root {
         Ok(Calls { connection: Mutex::new(connection), control: self.control.clone() })
     }
 
-    /// Blocks.
-    pub fn check_criu(&self) -> Result<()> {
-        self.connect()?.ask(Message::Criu(Empty {}), None).map(drop)
+    pub async fn check_criu(self) -> Result<()> {
+        blocking("checking CRIU", move || self.connect()?.ask(Message::Criu(Empty {}), None).map(drop)).await
     }
 
     /// Listens at one of this domain's addresses in the policy, whose port may be a privileged one.

@@ -99,6 +99,11 @@ pub fn ensure_private(dir: &Path) -> Result<()> {
     make_private(dir).with_context(|| format!("cannot make {}", dir.display()))
 }
 
+/// What is in a directory, if it can be listed.
+pub fn files(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(dir).into_iter().flatten().flatten().map(|file| file.path())
+}
+
 /// Why files cannot be made in a directory, with the remedy.
 pub fn fault(dir: &Path) -> Option<String> {
     let name = dir.display();

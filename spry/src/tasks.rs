@@ -24,8 +24,13 @@ pub fn failure(error: &anyhow::Error) -> Failure {
     Failure { message: format!("{error:#}").replace(char::is_control, " ") }
 }
 
-/// Accepting fails when descriptors or memory run out, and would fail again at once.
-pub async fn accept_failed(error: io::Error) {
-    tracing::warn!("cannot accept a connection: {error}");
-    sleep(Duration::from_millis(500)).await;
+/// The next connection. Accepting fails when descriptors or memory run out, and would fail again at once.
+pub async fn accepted<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
+    loop {
+        match accept().await {
+            Ok(connection) => return connection,
+            Err(error) => tracing::warn!("cannot accept a connection: {error}"),
+        }
+        sleep(Duration::from_millis(500)).await;
+    }
 }

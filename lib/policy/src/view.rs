@@ -111,10 +111,6 @@ impl View {
         self.rules.iter().any(|rule| rule.owner == CREATOR)
     }
 
-    pub fn has_path_rules(&self) -> bool {
-        self.rules.iter().any(|rule| rule.path().is_some())
-    }
-
     pub fn is_by_calls(&self, secret: &str) -> bool {
         self.secrets.get(secret).is_some_and(Secret::is_by_calls)
     }

@@ -307,7 +307,7 @@ fn sockets_match_in_every_spelling() {
         "connect: 'unix:/run/*.sock', owner: shop",
         "connect: 'unix:@bus', owner: bank",
     ]);
-    assert!(!view.has_path_rules());
+    assert!(view.rules.iter().all(|rule| rule.path().is_none()));
     for (role, kind, address, owner) in [
         (Role::Connect, SOCK_STREAM, "127.0.0.1:81", Some("shop")),
         (Role::Connect, SOCK_STREAM | SOCK_NONBLOCK, "127.0.0.1:80", Some("bank")),

@@ -2,20 +2,20 @@
 
 mod account;
 mod hash;
-
 pub mod protocol;
 pub mod resources;
 mod rules;
 pub mod update;
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, poll};
+
 pub use self::account::{Account, Who};
 pub use self::hash::{Hash, Hashes, hash_of, hex};
-
 pub use self::rules::{Current, Origin, Rules};
 
 /// The longest that one step of planting may take: a dump, a restore, or the wait for a piece.
@@ -35,4 +35,10 @@ impl<T> Locked<T> for Mutex<T> {
 /// A name that leads to the very file that a descriptor has open.
 pub fn fd_path(fd: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
+}
+
+/// The events that one descriptor has, after waiting up to `limit` for any.
+pub fn poll_one(fd: impl AsFd, events: PollFlags, limit: Duration) -> PollFlags {
+    let mut asked = [PollFd::new(&fd, events)];
+    poll(&mut asked, limit.try_into().ok().as_ref()).map_or(PollFlags::ERR, |_| asked[0].revents())
 }

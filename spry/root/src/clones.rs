@@ -7,17 +7,18 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use criu_glue::MappedFile;
 use nix::sys::socket::getsockopt;
 use nix::sys::socket::sockopt::{PeerCredentials, PeerPidfd};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::process::{Signal, pidfd_send_signal};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use spry_common::protocol::{Connection, DONE, Message, unexpected_message};
-use spry_common::{Account, STEP, fd_path};
+use spry_common::{Account, STEP, fd_path, poll_one};
 
 use crate::criu;
 
@@ -50,8 +51,7 @@ impl Proof {
     /// Checks that the pid is still that process's, and the process the sender's. Returns its status.
     fn confirm(&self) -> Result<String> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();
-        let exited = poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&Timespec::default()))? > 0;
-        ensure!(!exited, "the process has gone");
+        ensure!(poll_one(&self.pidfd, PollFlags::IN, Duration::ZERO).is_empty(), "the process has gone");
         if let Some(Account { uid, .. }) = self.user {
             let own = format!("Uid:\t{uid}\t{uid}\t{uid}\t{uid}");
             ensure!(status.lines().any(|line| line == own), "process {} is not user {uid}'s", self.pid);

@@ -20,7 +20,7 @@ use super::agreement;
 use super::role::Role;
 use crate::owner::Dispatcher;
 use crate::peers::{self, Host, Link, Peers};
-use crate::tasks::{accept_failed, failure};
+use crate::tasks::{accepted, failure};
 
 /// The limit for connecting, for the handshake, and for the hellos.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -96,16 +96,10 @@ pub fn listen(role: &Role, listener: TcpListener) -> AbortHandle {
 async fn keep_listening(role: Role, listener: TcpListener) {
     let (domain, handshakes) = (role.domain(), Arc::new(Semaphore::new(MAX_UNAUTHENTICATED)));
     while let Ok(permit) = handshakes.clone().acquire_owned().await {
-        let accepted = listener.accept().await;
-        let stream = match accepted.and_then(|(stream, _)| stream.set_nodelay(true).map(|()| stream)) {
-            Ok(stream) => stream,
-            Err(error) => {
-                accept_failed(error).await;
-                continue;
-            }
-        };
+        let (stream, _) = accepted(|| listener.accept()).await;
         let (role, rules, own, peers) = (role.clone(), domain.rules.get(), domain.key(), domain.peers());
         tokio::spawn(async move {
+            let Ok(()) = stream.set_nodelay(true) else { return };
             let mut claimed = None;
             let pinned = |claim: &str| {
                 let (name, key) = claim.split_once(' ')?;

@@ -11,8 +11,8 @@ use std::fs::{File, Permissions};
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::AsFd;
-use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -32,7 +32,7 @@ use crate::owner::{Trace, enforce_revocations};
 use crate::peers::Capture;
 use crate::root_client::Root;
 use crate::state::{self, State};
-use crate::tasks::{accept_failed, blocking};
+use crate::tasks::accepted;
 
 /// How long a dump or a restore that is under way may hold up the exit.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
@@ -96,8 +96,8 @@ fn serve_as(user: Option<Account>, options: &Serve, name: &str, policy: &Policy,
     let key = own_key(&options.origin)?;
     check_key(&options.origin, policy, name, &key)?;
     let state = State::claim(&options.state, user.as_ref())?;
-    let capture = options.capture.as_deref().map(Capture::open).transpose()?;
-    let trace = options.trace.as_deref().map(Trace::open).transpose()?;
+    let capture = open_log(options.capture.as_deref())?.map(Capture);
+    let trace = open_log(options.trace.as_deref())?.map(Trace);
     let metrics = options.metrics.map(listen_for_metrics).transpose()?;
     user.as_ref().map(Account::assume).transpose()?;
     run(async {
@@ -118,14 +118,12 @@ fn serve_as(user: Option<Account>, options: &Serve, name: &str, policy: &Policy,
         sd_notify::notify(false, &[sd_notify::NotifyState::Ready]).context("cannot tell systemd")?;
         tokio::spawn(accept(listener, role));
         // Checking now spares the first visit the wait, and tells the operator before any process.
-        let needs_criu = policy.needs_criu(name);
-        tokio::spawn(async move {
-            if !needs_criu {
-                return Ok(());
-            }
-            let checked = blocking("checking CRIU", move || domain.root.check_criu()).await;
-            checked.map_err(|error| tracing::error!("no process can move: {error:#}"))
-        });
+        if policy.needs_criu(name) {
+            let check = root.clone().check_criu();
+            tokio::spawn(async {
+                check.await.map_err(|error| tracing::error!("no process can move: {error:#}"))
+            });
+        }
         tokio::select! {
             biased;
             () = stop => Ok(()),
@@ -147,7 +145,7 @@ pub fn trial(options: Trial) -> Result<()> {
     let work =
         (tempfile::Builder::new().prefix("spry-").permissions(Permissions::from_mode(0o700)).tempdir())
             .context("cannot make a state directory; check TMPDIR")?;
-    let capture = options.capture.as_deref().map(Capture::open).transpose()?;
+    let capture = open_log(options.capture.as_deref())?.map(Capture);
     run(async {
         let stop = stop_signal()?;
         let first = Connection::new(io::stdin().as_fd().try_clone_to_owned()?)
@@ -182,6 +180,12 @@ fn own_name(origin: &Origin, policy: &Policy) -> Result<String> {
     let is_own = |(_, it): &(_, &policy::Domain)| it.hosts.iter().any(|host| host.key == Some(public.0));
     let name = policy.domains.iter().find(is_own).map(|(name, _)| name.clone());
     name.with_context(|| format!("no domain has the key in {path}; put {public} in every policy"))
+}
+
+/// Opens a trace or a capture, which may hold secrets.
+fn open_log(path: Option<&Path>) -> Result<Option<File>> {
+    let open = |path| File::options().append(true).create(true).mode(0o600).open(path);
+    path.map(|path| open(path).with_context(|| format!("cannot open {}", path.display()))).transpose()
 }
 
 fn listen_for_metrics(address: SocketAddr) -> Result<TcpListener> {
@@ -227,9 +231,6 @@ fn release_stdio() -> io::Result<()> {
 
 async fn accept(listener: UnixListener, role: Role) {
     loop {
-        match Connection::accept(&listener).await {
-            Ok(connection) => drop(tokio::spawn(role.clone().greet(connection))),
-            Err(error) => accept_failed(error).await,
-        }
+        tokio::spawn(role.clone().greet(accepted(|| Connection::accept(&listener)).await));
     }
 }

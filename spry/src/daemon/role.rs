@@ -11,7 +11,7 @@ use wire::local::response::Kind as Response;
 use crate::connection::Connection;
 use crate::domain::Domain;
 use crate::home::{Home, MAX_LOCAL_REQUEST};
-use crate::owner::{Owner, Trace, Vault};
+use crate::owner::{Owner, Trace};
 use crate::state;
 use crate::tasks::failure;
 
@@ -46,7 +46,8 @@ impl Role {
     /// Why Spry cannot keep its state just now, if it cannot.
     pub fn state_error(&self) -> Option<String> {
         let (domain, home) = (self.domain(), self.home());
-        let lasting = home.map_or_else(|| Vault::parts(&domain.vault()), |it| vec![it.ledger.dir().into()]);
+        let lasting =
+            home.map_or_else(|| state::files(&domain.vault()).collect(), |it| vec![it.ledger.dir().into()]);
         let mut dirs = lasting.into_iter().filter(|dir| dir.exists()).chain([domain.dir.join(state::WORK)]);
         dirs.find_map(|dir| state::fault(&dir)).or_else(|| home?.notices.stray())
     }
@@ -54,9 +55,8 @@ impl Role {
     /// Serves a connection that Spin dialled, or says why not.
     pub async fn greet(self, mut connection: Connection) {
         let Domain { name, home, users, .. } = &**self.domain();
-        let charge = connection.user().map_err(Into::into).and_then(|user| users.charge(user));
         connection.limit = MAX_LOCAL_REQUEST;
-        let error = match charge {
+        let error = match users.charge(connection.user()) {
             Err(error) => error,
             Ok(charge) => match (timeout(HELLO_TIMEOUT, connection.receive()).await, self.home()) {
                 (Ok(Ok(Request::Hello(hello))), Some(home)) => {

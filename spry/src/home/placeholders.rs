@@ -16,10 +16,11 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
-use spry_common::{Locked, hash_of};
+use spry_common::{Locked, hash_of, poll_one};
 use wire::peer::Ready;
 use wire::peer::envelope::Kind;
 
@@ -215,7 +216,9 @@ impl Placeholder {
             let _ = net::recv(theirs, &mut [0_u8; 1], RecvFlags::DONTWAIT);
             self.tokens -= 1;
         }
-        if unready.contains(PollFlags::OUT) && events(theirs).contains(PollFlags::OUT) {
+        if unready.contains(PollFlags::OUT)
+            && poll_one(theirs, PollFlags::OUT, Duration::ZERO).contains(PollFlags::OUT)
+        {
             let _ = net::send(theirs, &BALLAST, SEND);
         }
     }
@@ -238,7 +241,7 @@ impl Placeholder {
     }
 
     fn is_hung_up(&self) -> bool {
-        events(&self.ours).contains(PollFlags::HUP)
+        poll_one(&self.ours, PollFlags::OUT, Duration::ZERO).contains(PollFlags::HUP)
     }
 
     /// Spry's own shutdown looks like a close too, but then a token still waits at the other end.
@@ -249,9 +252,4 @@ impl Placeholder {
         // While it frees the last token and wakes us, the kernel holds on to one unit of the count.
         self.is_hung_up() && (!self.ended || measured && unread <= 1)
     }
-}
-
-fn events(fd: &OwnedFd) -> PollFlags {
-    let mut asked = [PollFd::new(fd, PollFlags::OUT)];
-    poll(&mut asked, Some(&Timespec::default())).map_or(PollFlags::empty(), |_| asked[0].revents())
 }

@@ -28,8 +28,7 @@ pub async fn receive(owner: &Owner, pool: &Pool, mailbox: &mut Mailbox, plant: P
         paths.iter().zip(&plant.files).map(|(path, file)| (&**path, file.size)),
         settings.twins.memory,
     )?;
-    let root = domain.root.clone();
-    blocking("checking CRIU", move || root.check_criu()).await?;
+    domain.root.clone().check_criu().await?;
     let hashes = plant.files.iter().map(|file| Hash::try_from(&file.hash[..]).context("a malformed hash"));
     let hashes = hashes.collect::<Result<Vec<_>>>()?;
 

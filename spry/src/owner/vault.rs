@@ -17,7 +17,7 @@ use channel::{PublicKey, SecretKey, rest};
 use spry_common::{Locked, hex};
 use wire::local::Receipt;
 
-use crate::state;
+use crate::state::{self, files};
 
 /// The first line of each file. The receipt's serial comes next.
 const HEADING: &[u8] = b"spry vault 1\n";
@@ -44,12 +44,7 @@ impl Vault {
         Ok(Self { dir, key: rest::Key::derive(own, &[HEADING, &home.0].concat()), open: Mutex::default() })
     }
 
-    /// The directory of each host that has snapshots here.
-    pub fn parts(root: &Path) -> Vec<PathBuf> {
-        files(root).collect()
-    }
-
-    /// The keys of those hosts.
+    /// The keys of the hosts that have snapshots here.
     pub fn homes(root: &Path) -> impl Iterator<Item = PublicKey> {
         files(root).filter_map(|dir| {
             let (name, mut key) = (dir.file_name()?.to_str()?, [0; 32]);
@@ -152,10 +147,6 @@ impl Vault {
     fn path(&self, slot: u64) -> PathBuf {
         self.dir.join(format!("{slot:016x}"))
     }
-}
-
-fn files(dir: &Path) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(dir).into_iter().flatten().flatten().map(|file| file.path())
 }
 
 fn context(Receipt { slot, serial }: Receipt) -> Vec<u8> {

@@ -70,7 +70,7 @@ impl TwinTask {
 
     async fn run(mut self) {
         while let Some(message) = self.idle().await {
-            let before = self.session.link.counters.failures.count();
+            let before = self.session.link.counters.failures.counter.count();
             let outcome = match message {
                 Kind::Move(arrival) => self.visit(arrival).await,
                 Kind::Abandon(_) => Err(VisitError::Abandoned),
@@ -80,7 +80,7 @@ impl TwinTask {
             let failures = &self.session.link.counters.failures;
             match &outcome {
                 // A visit on which something was refused is no success.
-                Ok(Kind::Move(_)) if failures.count() == before => failures.succeeded(),
+                Ok(Kind::Move(_)) if failures.counter.count() == before => failures.succeeded(),
                 Ok(Kind::Forgotten(cause)) => {
                     let own = &self.session.domain.name;
                     failures.record(&format!("{own} has lost a visitor's bytes: {}", cause.message));

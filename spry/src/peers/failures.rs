@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::counters::{ErrorCounter, Latest};
+use super::counters::ErrorCounter;
 use crate::logging::Throttle;
 
 /// A cause that repeats is logged again only after it has been absent for this long.
@@ -15,7 +15,7 @@ const QUIET: Duration = Duration::from_secs(60);
 
 pub struct Failures {
     peer: String,
-    counter: ErrorCounter,
+    pub counter: ErrorCounter,
     is_failing: AtomicBool,
     log: Throttle,
 }
@@ -43,13 +43,5 @@ impl Failures {
     /// Whether nothing has succeeded since the latest failure.
     pub fn is_failing(&self) -> bool {
         self.is_failing.load(Relaxed)
-    }
-
-    pub fn count(&self) -> u64 {
-        self.counter.count()
-    }
-
-    pub fn latest(&self) -> Option<Latest> {
-        self.counter.latest()
     }
 }

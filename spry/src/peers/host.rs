@@ -46,11 +46,7 @@ struct Strikes {
 }
 
 impl Host {
-    pub fn new(name: &str, entry: &policy::Host, timeout: Duration) -> Self {
-        Self::with_key(name, PublicKey(entry.key.expect("a policy that is served has every key")), timeout)
-    }
-
-    fn with_key(name: &str, key: PublicKey, timeout: Duration) -> Self {
+    pub fn new(name: &str, key: PublicKey, timeout: Duration) -> Self {
         let absent = format!("{name} has not connected; start its Spry, and check the policy's addresses");
         Self {
             name: name.to_owned(),
@@ -65,7 +61,7 @@ impl Host {
 
     /// A host that the policy had under an earlier Spry.
     pub fn former(name: &str, key: PublicKey) -> Self {
-        let host = Self::with_key(name, key, Duration::ZERO);
+        let host = Self::new(name, key, Duration::ZERO);
         host.retire();
         host
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use channel::SecretKey;
+use channel::{PublicKey, SecretKey};
 use policy::Policy;
 use spry_common::Rules;
 
@@ -16,8 +16,9 @@ pub type Peers = BTreeMap<String, Vec<Arc<Host>>>;
 pub fn of(policy: &Policy, own: &str, known: &Peers) -> Peers {
     let hosts = |(name, domain): (&String, &policy::Domain)| {
         let host = |entry: &policy::Host| {
-            let same = known.get(name).into_iter().flatten().find(|host| Some(host.key.0) == entry.key);
-            same.cloned().unwrap_or_else(|| Arc::new(Host::new(name, entry, domain.timeout)))
+            let key = PublicKey(entry.key.expect("a policy that is served has every key"));
+            let same = known.get(name).into_iter().flatten().find(|host| host.key == key);
+            same.cloned().unwrap_or_else(|| Arc::new(Host::new(name, key, domain.timeout)))
         };
         (name.clone(), domain.hosts.iter().map(host).collect())
     };

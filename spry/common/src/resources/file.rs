@@ -2,14 +2,16 @@
 
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::fs::{self, FileType, OFlags, SeekFrom};
 use rustix::io::{self, Errno};
 use wire::local::{Labelled, Read, Reply};
 
 use super::screen::Screen;
 use super::{Failure, Grant, KeyText, Result, Socket, awaiting, bytes, done, number};
+use crate::poll_one;
 
 /// The most that one read returns.
 const MAX_READ: u64 = 1 << 20;
@@ -38,19 +40,18 @@ pub struct OpenFile {
 impl OpenFile {
     pub fn new(fd: OwnedFd, grant: Grant) -> Result<Self> {
         let kind = FileType::from_raw_mode(fs::fstat(&fd)?.st_mode);
-        let (key_text, socket, announced) = (None, None, None);
         Ok(Self {
             fd,
             kind,
             grant,
-            key_text,
+            key_text: None,
             screen: None,
             only_writes: false,
-            socket,
+            socket: None,
             shows_no_secret: false,
             awaits_writer: false,
             pollable: false,
-            announced,
+            announced: None,
         })
     }
 
@@ -63,8 +64,7 @@ impl OpenFile {
     }
 
     fn poll(&self) -> PollFlags {
-        let mut asked = [PollFd::new(&self.fd, PollFlags::IN | PollFlags::OUT | PollFlags::RDHUP)];
-        poll(&mut asked, Some(&Timespec::default())).map_or(PollFlags::ERR, |_| asked[0].revents())
+        poll_one(&self.fd, PollFlags::IN | PollFlags::OUT | PollFlags::RDHUP, Duration::ZERO)
     }
 
     /// The readiness for its placeholder at home to show. A placeholder cannot show an error, nor take back a hang-up, so whatever

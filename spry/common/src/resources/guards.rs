@@ -4,13 +4,12 @@
 //! made, and the directories and links that lead to a guarded file cannot be changed. A guarded file that is
 //! open for writing stays in the root process.
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use policy::{Act, Glob, Guard, Party};
 use wire::local::Inode;
 
-use super::{Caller, Failure, Grant, Result, inode};
+use super::{Caller, Failure, Grant, Result, inode, raw};
 
 impl<'a> Caller<'a> {
     /// Checks an act against the guards, and any but a read against the rule. `secrets` label what is written.
@@ -46,7 +45,7 @@ impl<'a> Caller<'a> {
         let is_this =
             |other: Inode| file.is_some_and(|it| (it.device, it.number) == (other.device, other.number));
         let applies = |glob: &Glob| {
-            names.iter().chain(&others).any(|name| glob.matches(name.as_os_str().as_bytes()))
+            names.iter().chain(&others).any(|name| glob.matches(raw(name)))
                 // Only regular files have other names on record.
                 || glob.fixed_part() == glob.as_str() && inode(glob.as_str().as_ref(), true).is_some_and(is_this)
         };

@@ -13,7 +13,7 @@ use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use wire::local::Inode;
 
-use super::{Caller, Grant, Result, inode, raw};
+use super::{Caller, Grant, Result, inode, raw, shown};
 
 /// The kernel's limit.
 const MAX_LINKS: usize = 40;
@@ -65,8 +65,7 @@ pub struct Alias<'a> {
 
 impl Kind {
     fn rule<'a>(self, view: &'a View, path: &Path) -> Option<&'a Rule> {
-        let path = path.as_os_str().as_bytes();
-        view.rules.iter().find(|rule| self.glob(rule).is_some_and(|glob| glob.matches(path)))
+        view.rules.iter().find(|rule| self.glob(rule).is_some_and(|glob| glob.matches(raw(path))))
     }
 
     fn glob(self, rule: &Rule) -> Option<&Glob> {
@@ -93,10 +92,9 @@ impl<'a> Caller<'a> {
         let ending = endings.find(|it| path.ends_with(it.text().as_bytes())).unwrap_or(Ending::Name);
         let follow = follow || ending == Ending::SlashDot;
         let given = normal(within_limit(Path::new(OsStr::from_bytes(path)))?);
-        let name = given.display().to_string().escape_debug().to_string();
+        let name = shown(&given);
         let rule = self.own(&name, kind.rule(self.named, &given))?;
-        let (named, given) =
-            (&given, PathBuf::from(OsStr::from_bytes(&rule.place(given.as_os_str().as_bytes()))));
+        let (named, given) = (&given, placed(rule, &given));
         let mut grant = Grant::new(name, rule);
 
         let mut names = vec![given.clone()];
@@ -132,7 +130,7 @@ impl<'a> Caller<'a> {
         if target != given && inode.is_some_and(|it| it.is_directory()) {
             grant.direct_name = self.direct_name(named, &target).unwrap_or_default();
         }
-        grant.real = target.display().to_string().escape_debug().to_string();
+        grant.real = shown(&target);
         Ok(Located { caller: self, rule, grant, target, names, inode, ending })
     }
 
@@ -225,9 +223,7 @@ pub fn resolve(path: &Path, follow: bool, names: &mut Vec<PathBuf>) -> Result<Pa
                 && let Ok(link) = std::fs::read_link(&next)
             {
                 // Taking the link apart loses a final slash.
-                if link.as_os_str().as_bytes().ends_with(b"/")
-                    && matches!(rustix::fs::stat(&next), Err(Errno::NOTDIR))
-                {
+                if raw(&link).ends_with(b"/") && matches!(rustix::fs::stat(&next), Err(Errno::NOTDIR)) {
                     return Err(Errno::NOTDIR.into());
                 }
                 path = resolved.join(link).components().chain(rest).collect();
@@ -247,12 +243,12 @@ pub fn within_limit(path: &Path) -> Result<&Path> {
 }
 
 pub fn normal(path: &Path) -> PathBuf {
-    OsStr::from_bytes(&normalise(path.as_os_str().as_bytes())).into()
+    OsStr::from_bytes(&normalise(raw(path))).into()
 }
 
 /// `/proc/self` would be Spry, whose memory holds every secret of the domain.
 pub fn is_of_a_process(path: &Path) -> bool {
-    let inside = path.as_os_str().as_bytes().strip_prefix(b"/proc/");
+    let inside = raw(path).strip_prefix(b"/proc/");
     inside.and_then(<[u8]>::first).is_some_and(u8::is_ascii_digit)
 }
 

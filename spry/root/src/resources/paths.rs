@@ -2,7 +2,6 @@
 
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use policy::{Act, Glob, Rule};
@@ -131,7 +130,7 @@ impl<'a> RootCaller<'a> {
         let located = self.to_change(&link.to, Act::Change)?;
         self.protect_guarded_paths(&located)?;
         // A secret rule gives whatever its names lead to, so only the owner may say where that is.
-        let mut names = located.names.iter().map(|name| name.as_os_str().as_bytes());
+        let mut names = located.names.iter().map(|name| raw(name));
         let is_secret = !located.grant.labels.is_empty();
         if self.visitor && (is_secret || names.any(|name| self.view.secret_rule_inside(name).is_some())) {
             let why = "visitors may not make a link where a secret could be; copy the file";
@@ -236,8 +235,7 @@ impl<'a> RootCaller<'a> {
             let mut ways = vec![PathBuf::from(glob.fixed_part())];
             let end = resolve(glob.fixed_part().as_ref(), true, &mut ways).unwrap_or_default();
             place.names.iter().any(|name| {
-                glob.may_match_inside(name.as_os_str().as_bytes())
-                    || ways.iter().chain([&end]).any(|way| way.starts_with(name))
+                glob.may_match_inside(raw(name)) || ways.iter().chain([&end]).any(|way| way.starts_with(name))
             })
         };
         if place.grant.guards.is_empty() && !self.guards().any(|(glob, _)| leads_through(glob)) {

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::IO_TIMEOUT;
 use super::status::{Peer, Status};
 use crate::daemon::reload::Reloader;
-use crate::tasks::accept_failed;
+use crate::tasks::accepted;
 
 const MAX_CLIENTS: usize = 16;
 const LONGEST_REQUEST: u64 = 8 << 10;
@@ -47,13 +47,8 @@ const OF_PEERS: [Metric<Peer>; 10] = [
 pub async fn serve(listener: TcpListener, reloader: Arc<Reloader>) {
     let clients = Arc::new(Semaphore::new(MAX_CLIENTS));
     while let Ok(turn) = clients.clone().acquire_owned().await {
-        match listener.accept().await {
-            Ok((stream, _)) => {
-                let answer = timeout(IO_TIMEOUT, answer(stream, reloader.clone()));
-                tokio::spawn(async { drop((answer.await, turn)) });
-            }
-            Err(error) => accept_failed(error).await,
-        }
+        let answer = answer(accepted(|| listener.accept()).await.0, reloader.clone());
+        tokio::spawn(async { drop((timeout(IO_TIMEOUT, answer).await, turn)) });
     }
 }
 

@@ -23,7 +23,7 @@ use self::status::Status;
 use super::reload::Reloader;
 use crate::domain::Domain;
 use crate::state;
-use crate::tasks::{accept_failed, blocking, failure};
+use crate::tasks::{accepted, blocking, failure};
 
 /// The purpose of an attestation's signature.
 pub const ATTESTATION: &str = "spry attestation 1";
@@ -89,10 +89,7 @@ impl Target {
 
 pub async fn serve(listener: UnixListener, reloader: Arc<Reloader>) {
     loop {
-        match listener.accept().await {
-            Ok((socket, _)) => drop(tokio::spawn(handle(socket, reloader.clone()))),
-            Err(error) => accept_failed(error).await,
-        }
+        tokio::spawn(handle(accepted(|| listener.accept()).await.0, reloader.clone()));
     }
 }
 

@@ -20,15 +20,12 @@ pub struct Status {
     /// Why files cannot be made in the state directory, if they cannot.
     pub state_error: Option<String>,
     /// Whether the policy moves any process from here or to here.
-    #[serde(default)]
     pub needs_criu: bool,
     /// Those that started here, and have not ended.
     pub processes: u64,
     /// Processes that Spin has stopped, and calls that it has refused.
-    #[serde(default)]
     pub stops: u64,
     pub last_stop: Option<Latest>,
-    #[serde(default)]
     pub refusals: u64,
     pub last_refusal: Option<Latest>,
     pub peers: Vec<Peer>,
@@ -46,17 +43,14 @@ pub struct Peer {
     /// Calls that need it fail without waiting.
     pub given_up: bool,
     pub twins: u64,
-    #[serde(default)]
     pub calls: u64,
     pub moves: u64,
     pub plantings: u64,
     pub failures: u64,
     pub last_failure: Option<Latest>,
     /// Nothing has succeeded since then.
-    #[serde(default)]
     pub failing: bool,
     /// Processes that have read a fallback for a file of its domain's, or need bytes that are lost.
-    #[serde(default)]
     pub degraded: u64,
     pub degraded_reason: Option<String>,
     pub links: u64,
@@ -81,8 +75,8 @@ impl Status {
                 calls: counters.calls.get(),
                 moves: 2 * counters.visits.get(),
                 plantings: counters.plantings.get(),
-                failures: counters.failures.count(),
-                last_failure: counters.failures.latest(),
+                failures: counters.failures.counter.count(),
+                last_failure: counters.failures.counter.latest(),
                 failing: counters.failures.is_failing(),
                 degraded: degraded.len() as u64,
                 degraded_reason: degraded.pop(),
