@@ -128,3 +128,21 @@ pub fn listen(dir: &Path, name: &str) -> io::Result<UnixListener> {
     fs::set_permissions(&path, Permissions::from_mode(0o666))?;
     Ok(listener)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_state_directory_serves_one_spry_at_a_time_and_keeps_only_what_lasts() {
+        let dir = tempfile::tempdir().unwrap();
+        let complaint = || State::claim(dir.path(), None).err().unwrap().to_string();
+        let state = State::claim(dir.path(), None).unwrap();
+        [WORK, VAULT].iter().for_each(|name| make_private(&state.path(name)).unwrap());
+        assert!(complaint().contains("another Spry"));
+        drop(state);
+        assert!(files(dir.path()).eq([dir.path().join(VAULT)]));
+        fs::set_permissions(&dir, Permissions::from_mode(0o777)).unwrap();
+        assert!(complaint().contains("alone"));
+    }
+}

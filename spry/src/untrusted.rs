@@ -111,3 +111,22 @@ fn queue(user: u32) -> Arc<Semaphore> {
         queue
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_user_who_blocks_every_turn_holds_up_nobody_else() {
+        let release = Arc::new(tokio::sync::RwLock::new(()));
+        let (blocked, mut jobs) = (release.write().await, tokio::task::JoinSet::new());
+        for release in std::iter::repeat_n(release.clone(), MOST_JOBS) {
+            jobs.spawn(run(7001, move || drop(release.blocking_read())));
+        }
+        assert!(is_backed_up(7001) && !is_backed_up(7002));
+        assert_eq!(run(7002, || 7).await, 7);
+        drop(blocked);
+        jobs.join_all().await;
+        assert!(!is_backed_up(7001));
+    }
+}

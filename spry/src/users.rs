@@ -94,3 +94,27 @@ impl Drop for Charge {
         self.users.count(self.uid, -1);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_untrusted_users_have_a_quota_and_a_dropped_charge_frees_its_place() {
+        let users = Users::new(1000);
+        let fill = |uid| Vec::from_iter((0..=QUOTA).map_while(|_| users.charge(uid).ok()));
+        let [root, starter, mut other] = [0, 1000, 1001].map(fill);
+        assert_eq!([root.len(), starter.len(), other.len()], [QUOTA + 1, QUOTA + 1, QUOTA]);
+        assert!(users.charge(1002).is_ok() && other[0].another().is_err());
+        other.pop();
+        assert!(other[0].another().is_ok());
+    }
+
+    #[test]
+    fn no_process_of_an_ordinary_user_can_have_become_a_trusted_one() {
+        let users = Users::new(1000);
+        let could_be = |launcher| [0, 1000, 1002].map(|uid| users.charge_unchecked(launcher).could_be(uid));
+        assert_eq!(could_be(0), [true; 3]);
+        assert_eq!(could_be(1001), [false, false, true]);
+    }
+}

@@ -31,3 +31,21 @@ impl<'a> Update<'a> {
 pub fn claim(version: u64, content: &[u8], path: &[u8]) -> Vec<u8> {
     [&version.to_le_bytes()[..], &hash_of(&[content]), &policy::normalise(path)].concat()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_signature_covers_the_version_the_content_and_the_path() {
+        let key = channel::SecretKey::generate();
+        let signature = key.sign(UPDATE, &claim(7, b"text", b"/srv/file"));
+        let is_signed = |version: u64, content: &str, path: &[u8]| {
+            let bytes = format!("{UPDATE} {version} {signature}\n{content}");
+            Update::decode(bytes.as_bytes()).unwrap().is_signed(key.public(), path)
+        };
+        assert!(is_signed(7, "text", b"/srv/file") && is_signed(7, "text", b"/srv//file"));
+        assert!(!is_signed(8, "text", b"/srv/file") && !is_signed(7, "other", b"/srv/file"));
+        assert!(!is_signed(7, "text", b"/srv/other"));
+    }
+}

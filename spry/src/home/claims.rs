@@ -36,3 +36,24 @@ impl Claims {
         Ok(maker.unwrap_or(domain))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_stays_with_its_creator_until_it_is_removed() {
+        let claims = Claims::default();
+        let ask = |user, intent: Intent, path: &str, domain: &str| {
+            claims
+                .decide(user, Claim { path: path.into(), domain: domain.into(), intent: intent.into() })
+                .unwrap()
+        };
+        assert_eq!(ask(1, Intent::Create, "/tmp/a", "shop"), "shop");
+        assert_eq!(ask(1, Intent::Create, "/tmp/a/inside", "cdn"), "shop");
+        assert_eq!(ask(1, Intent::Use, "/tmp/ab", "cdn"), "cdn");
+        assert_eq!(ask(2, Intent::Use, "/tmp/a", "cdn"), "cdn");
+        assert_eq!(ask(1, Intent::Remove, "/tmp/a", "cdn"), "shop");
+        assert_eq!(ask(1, Intent::Use, "/tmp/a", "cdn"), "cdn");
+    }
+}

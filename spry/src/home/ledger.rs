@@ -205,3 +205,30 @@ fn read(path: PathBuf) -> Result<Record> {
     );
     Ok(record)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_entry_outlasts_its_ledger_until_its_lease_is_closed() {
+        let state = tempfile::tempdir().unwrap();
+        let open = || Ledger::open(state.path().join(state::LEDGER)).unwrap();
+        let (entry, lease) = open().enter(1001).unwrap();
+        let degraded = [("shop".to_owned(), "why".to_owned())].into();
+        entry.write(Record { degraded, ..Record::default() });
+
+        let ledger = open();
+        let (mut entry, record) = ledger.survivors().unwrap().pop().unwrap();
+        assert_eq!((entry.launcher, &*record.degraded["shop"]), (1001, "why"));
+        let holder = |fd: OwnedFd| ledger.holder(Untrusted::new(1001, fd));
+        assert!(matches!(holder(lease.try_clone().unwrap()).await, Some(Leaseholder::Known(_))));
+        let mere_path = rustix::fs::open(&entry.path, OFlags::PATH, Mode::empty()).unwrap();
+        assert!(holder(mere_path).await.is_none());
+
+        drop(lease);
+        assert!(entry.await_return().await.is_none());
+        entry.close();
+        assert!(open().survivors().unwrap().is_empty());
+    }
+}

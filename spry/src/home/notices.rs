@@ -82,3 +82,25 @@ impl Notices {
 pub fn clip(text: &str) -> String {
     text.chars().take(LONGEST_TEXT).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_is_degraded_for_as_long_as_it_lives() {
+        let notices = Notices::default();
+        let degrade = |reason: &str| notices.degrade([("shop".into(), reason.into())].into());
+        let (first, _second) = (degrade("first"), degrade("second"));
+        assert_eq!(notices.degraded("shop"), ["first", "second"]);
+        drop(first);
+        assert_eq!(notices.degraded("shop"), ["second"]);
+        assert!(notices.degraded("other").is_empty());
+    }
+
+    #[test]
+    fn a_text_is_clipped_to_one_short_line() {
+        assert_eq!(clip("a\nb\x1b"), "a b ");
+        assert_eq!(clip(&"é".repeat(2 * LONGEST_TEXT)).chars().count(), LONGEST_TEXT);
+    }
+}

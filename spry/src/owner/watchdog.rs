@@ -116,3 +116,31 @@ impl Watch {
         Ok(has_stopped)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_twin_is_held_to_its_memory_and_stay_and_is_stopped_when_idle() {
+        let limits = Twins { memory: 10 << 20, stay: STOP_AFTER, ..Twins::default() };
+        let inspect = |is_visiting, elapsed, status: &str| {
+            let (signals, sent) = std::sync::mpsc::channel();
+            let state =
+                State { is_visiting, since: Instant::now() - elapsed, is_stopped: false, verdict: None };
+            let signal = Box::new(move |signal| signals.send(signal).unwrap());
+            let watch = Watch { signal, state: state.into(), arrival: Notify::new() };
+            (watch.inspect(&limits, status), Vec::from_iter(sent.try_iter()))
+        };
+        let long = 2 * STOP_AFTER;
+        assert_eq!(inspect(true, Duration::ZERO, "RssAnon: 10240 kB"), (Ok(false), vec![]));
+        assert!(
+            inspect(true, Duration::ZERO, "RssAnon: 10240 kB\nVmSwap: 4 kB")
+                .0
+                .unwrap_err()
+                .contains("10 MiB")
+        );
+        assert!(inspect(true, long, "").0.unwrap_err().contains("`stay`"));
+        assert_eq!(inspect(false, long, "State: T"), (Ok(false), vec![libc::SIGSTOP]));
+    }
+}

@@ -164,3 +164,24 @@ impl Host {
         });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_host_is_given_up_after_two_waits_and_probed_once_in_each_timeout() {
+        let host = Host::new("shop", PublicKey([1; 32]), Duration::from_millis(1));
+        for _ in 0..STRIKES {
+            assert!(!host.is_given_up());
+            assert!(host.await_link(false).await.is_err());
+        }
+        assert!(host.is_given_up());
+        host.renew(Duration::from_secs(3600));
+        assert!(host.probe().is_err());
+        host.renew(Duration::ZERO);
+        assert!(host.probe().is_ok());
+        host.answered();
+        assert!(!host.is_given_up());
+    }
+}
