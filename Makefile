@@ -85,10 +85,10 @@ eval: all $(VENV)/bin/pip
 test: lint test-rust test-python
 
 lint: tools $(VENV)/requirements.txt build/viewer/main.js
-	@scripts/install-rust clippy rustfmt
 	cargo fmt --all --check
 	$(VENV)/bin/python scripts/structure.py
 	cargo clippy --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --workspace --no-deps --document-private-items
 	cd $(PAGE) && npm run --silent lint
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check

@@ -1,6 +1,6 @@
 //! What each x86-64 system call names, reads and writes.
 //!
-//! One table ([`table`]) gives every call a row in a small vocabulary ([`usage`]); [`describe`] applies
+//! One table (`table`) gives every call a row in a small vocabulary (`usage`); [`describe`] applies
 //! the row to a call's arguments. Each list errs in the direction that keeps secrets: `reads` and
 //! `writes` may hold more than the kernel touches, and [`Effects::written`] less than it overwrote.
 //! Whatever has no row is refused.
