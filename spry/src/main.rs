@@ -88,7 +88,7 @@ enum Command {
     },
     /// Check this host, for `spin doctor`
     #[command(hide = true)]
-    Doctor(Target),
+    Doctor(doctor::Doctor),
     /// Serve every domain of a policy to the process on standard input, for `spin --policy`
     #[command(hide = true)]
     Trial(daemon::Trial),
@@ -139,7 +139,7 @@ fn run(command: Command) -> Result<()> {
         Command::Status { target, json } => target.show_status(json),
         Command::Reload(target) => target.reload(),
         Command::Schema { included } => Ok(io::stdout().write_all(policy::json_schema(included).as_bytes())?),
-        Command::Doctor(target) => doctor::examine(&target),
+        Command::Doctor(options) => doctor::examine(options),
         Command::Trial(options) => daemon::trial(options),
         Command::CheckImages(checker) => checker.run(),
         Command::Executor => executor_client::run_executor(),

@@ -23,9 +23,7 @@ pub const LEDGER: &str = "spry.ledger";
 const LEAST_ROOM: u64 = 1 << 20;
 
 pub fn default_dir() -> PathBuf {
-    let mut dir = PathBuf::from(wire::DEFAULT_SOCKET);
-    dir.pop();
-    dir
+    wire::places::Places::in_use().state
 }
 
 /// A state directory that no other Spry is using. Dropping it removes the socket and the working files.

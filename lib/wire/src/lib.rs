@@ -3,14 +3,12 @@
 pub mod frame;
 mod inode;
 pub mod keys;
+pub mod places;
 pub mod sockets;
 pub mod trace;
 
 /// Raised whenever a message changes meaning. Both ends of every connection compare it first.
 pub const VERSION: u32 = 3;
-
-/// Where `spin` looks for Spry unless told otherwise.
-pub const DEFAULT_SOCKET: &str = "/run/spry/spry.sock";
 
 /// What the socket is called in a state directory.
 pub const SOCKET_NAME: &str = "spry.sock";

@@ -27,7 +27,7 @@ struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,
     /// This machine's Spry
-    #[arg(long, value_name = "SOCKET", default_value = wire::DEFAULT_SOCKET)]
+    #[arg(long, value_name = "SOCKET", default_value_os_t = wire::places::Places::in_use().socket())]
     spry: PathBuf,
     /// Try a policy, with all its domains on this machine
     #[arg(long, value_name = "FILE", conflicts_with = "spry")]
@@ -56,11 +56,14 @@ struct Arguments {
 enum Command {
     /// Check a policy, and say who can see what
     Check { policy: PathBuf },
-    /// Check the kernel, CPU, privileges, CRIU, Spry and its peers, and say how to mend what fails
+    /// Check what the policy needs of this host, Spry and its peers, and say how to mend what fails
     Doctor {
         /// Spry's state directory [default: /run/spry]
         #[arg(long, value_name = "DIR")]
         state: Option<PathBuf>,
+        /// The policy to check for, if no Spry is running [default: /etc/spry/policy.yaml]
+        #[arg(long, value_name = "FILE")]
+        policy: Option<PathBuf>,
     },
     /// Say why a program moved or was refused, and which function to consider releasing
     Explain {
@@ -135,9 +138,10 @@ fn execute(arguments: Arguments) -> Result<i32> {
             Command::Explain { trace, allow: true, .. } => read_trace(&trace)?.allowances()?,
             Command::Explain { trace, .. } => read_trace(&trace)?.to_string(),
             Command::View { arguments } => hand_over("spin-view", arguments)?,
-            Command::Doctor { state } => {
-                let state = state.into_iter().flat_map(|state| ["--state".into(), state.into()]);
-                hand_over("spry", ["doctor".into()].into_iter().chain(state))?
+            Command::Doctor { state, policy } => {
+                let given = [("--state", state), ("--policy", policy)].into_iter();
+                let options = given.filter_map(|(name, path)| Some([name.into(), path?.into()])).flatten();
+                hand_over("spry", ["doctor".into()].into_iter().chain(options))?
             }
         };
         std::io::stdout().write_all(text.as_bytes())?;

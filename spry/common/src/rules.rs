@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use policy::{Policy, View};
 use tokio::sync::watch;
+use wire::places::Places;
 
 /// The policy as one domain applies it.
 pub struct Rules {
@@ -52,17 +53,18 @@ impl Current {
 #[derive(Clone, clap::Args)]
 pub struct Origin {
     /// The policy
-    #[arg(long, value_name = "FILE", default_value = "/etc/spry/policy.yaml")]
+    #[arg(long, value_name = "FILE", default_value_os_t = Places::in_use().policy())]
     pub policy: PathBuf,
     /// This host's private key, from `spry keygen`
-    #[arg(long, value_name = "FILE", default_value = "/etc/spry/key")]
+    #[arg(long, value_name = "FILE", default_value_os_t = Places::in_use().key())]
     pub key: PathBuf,
 }
 
 impl Origin {
     pub fn open_key(&self) -> Result<File> {
         let path = self.key.display();
-        File::open(&self.key)
-            .map_err(|error| anyhow!("{path}: {error}; make a key with `spry keygen`, or name it with --key"))
+        File::open(&self.key).map_err(|error| {
+            anyhow!("{path}: {error}; make a key with `spry init` or `spry keygen`, or name it with --key")
+        })
     }
 }

@@ -1,18 +1,21 @@
-//! `spin doctor`: tries what Spin and Spry need of this host, and asks the running Spry about its peers.
+//! `spin doctor`: tries what the policy needs of this host, and asks the running Spry about its peers.
 
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use criu_glue::Criu;
-use policy::Baseline;
+use policy::{Baseline, Policy};
 use rustix::thread::{CapabilitySet, capabilities};
+use wire::places::Places;
 
 use crate::daemon::admin::Target;
 use crate::daemon::admin::status::{Peer, Status};
 use crate::peers;
 
-const OLDEST_KERNEL: [u32; 2] = [6, 7];
+const OLDEST_KERNEL: [u32; 2] = [6, 1];
+const OLDEST_KERNEL_FOR_MOVING: [u32; 2] = [6, 7];
 const PR_SET_SYSCALL_USER_DISPATCH: i32 = 59;
 const UFFD_USER_MODE_ONLY: i32 = 1;
 const UFFDIO_API: u64 = 0xc018_aa3f;
@@ -24,8 +27,16 @@ const CAPABILITIES: CapabilitySet = (CapabilitySet::SYS_ADMIN.union(CapabilitySe
     .union(CapabilitySet::SETUID.union(CapabilitySet::SETGID))
     .union(CapabilitySet::CHOWN.union(CapabilitySet::KILL).union(CapabilitySet::DAC_OVERRIDE));
 
+#[derive(clap::Args)]
+pub struct Doctor {
+    #[command(flatten)]
+    target: Target,
+    #[arg(long)]
+    policy: Option<PathBuf>,
+}
+
 /// Prints a line for each check: what it found, or the cause of its failure and the remedy.
-pub fn examine(target: &Target) -> Result<()> {
+pub fn examine(Doctor { target, policy }: Doctor) -> Result<()> {
     let mut failures = 0;
     let mut report = |what: &str, finding: Result<String>| {
         failures += usize::from(finding.is_err());
@@ -33,13 +44,25 @@ pub fn examine(target: &Target) -> Result<()> {
             finding.map_or_else(|error| ("FAIL", format!("{error:#}")), |found| ("ok", found));
         writeln!(io::stdout(), "{verdict:<4}  {what}: {detail}")
     };
-    report("kernel", kernel())?;
-    report("trapping system calls", dispatch())?;
-    report("finding written pages", write_protection())?;
-    report("CPU", cpu())?;
-    report("privileges", privileges())?;
     let status = target.status();
-    if status.as_ref().ok().is_none_or(|status| status.needs_criu) {
+    let policy = match policy {
+        Some(path) => Some(Policy::load(&path)?),
+        None => Policy::load(&Places::in_use().policy()).ok().filter(|_| status.is_err()),
+    };
+    // Without a running Spry to ask, this host could be home. Without a policy too, it could need anything.
+    let (is_home, moves) = match (&policy, &status) {
+        (Some(policy), _) => (true, policy.needs_criu(&policy.home)),
+        (None, Ok(status)) => (status.domain == status.home, status.needs_criu),
+        (None, Err(_)) => (true, true),
+    };
+    report("kernel", kernel(if moves { OLDEST_KERNEL_FOR_MOVING } else { OLDEST_KERNEL }))?;
+    if is_home || moves {
+        report("trapping system calls", dispatch())?;
+        report("CPU", cpu())?;
+    }
+    if moves {
+        report("finding written pages", write_protection())?;
+        report("privileges", privileges())?;
         report("CRIU", Criu::find().map(|criu| criu.path().display().to_string()).map_err(Into::into))?;
     }
     match status {
@@ -62,12 +85,11 @@ pub fn examine(target: &Target) -> Result<()> {
     Ok(())
 }
 
-fn kernel() -> Result<String> {
+fn kernel(oldest @ [major, minor]: [u32; 2]) -> Result<String> {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
-    let [major, minor] = OLDEST_KERNEL;
     ensure!(
-        numbers.ge(OLDEST_KERNEL),
+        numbers.ge(oldest),
         "Linux {release} is too old; install {major}.{minor} or later, which Debian 12 has in its backports"
     );
     Ok(format!("Linux {release}"))

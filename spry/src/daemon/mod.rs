@@ -3,6 +3,7 @@
 pub mod admin;
 mod agreement;
 mod links;
+mod privilege;
 mod reload;
 mod role;
 
@@ -18,8 +19,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use channel::SecretKey;
 use policy::Policy;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use spry_common::{Account, Current, Origin};
+use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+use spry_common::{Account, Current, Origin, Rules};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -83,30 +84,47 @@ pub fn serve(options: Serve) -> Result<()> {
     own_entry(&options.origin, &policy, &name)?;
     let account = Account::for_main_process(options.user.as_deref())?;
     prepare_process()?;
-    let (rules, origin) = (Current::new(&policy, &name), options.origin.clone());
-    let root =
-        if account.is_some() { Root::fork(rules, origin)? } else { Root::within(rules, Some(origin))? };
-    let result = serve_as(account, &options, &name, &policy, &root);
-    root.end();
+    let rules = Rules::new(policy.clone(), &name);
+    // The main process keeps none of its user's other groups.
+    let main = account.clone().map(|account| Account { groups: Vec::new(), ..account });
+    let need = main.map(|user| user.act(|| privilege::do_without_root(&options.origin, &rules))).transpose();
+    let reason =
+        need.context("cannot change user; give root CAP_SETUID and CAP_SETGID")?.and_then(Result::err);
+    let fork =
+        |reason| anyhow::Ok((Root::fork(Current::new(&policy, &name), options.origin.clone())?, reason));
+    let forked = reason.map(fork).transpose()?;
+    let result = serve_as(account, &options, &name, &policy, forked.as_ref());
+    forked.inspect(|(root, _)| root.end());
     result
 }
 
 /// The main process. It opens its own files, and then gives up its privilege.
-fn serve_as(user: Option<Account>, options: &Serve, name: &str, policy: &Policy, root: &Root) -> Result<()> {
+/// `forked` is the root process, if there is one, with the reason for it.
+fn serve_as(
+    user: Option<Account>,
+    options: &Serve,
+    name: &str,
+    policy: &Policy,
+    forked: Option<&(Root, anyhow::Error)>,
+) -> Result<()> {
     let key = own_key(&options.origin)?;
     check_key(&options.origin, policy, name, &key)?;
     let state = State::claim(&options.state, user.as_ref())?;
     let capture = open_log(options.capture.as_deref())?.map(Capture);
     let trace = open_log(options.trace.as_deref())?.map(Trace);
     let metrics = options.metrics.map(listen_for_metrics).transpose()?;
+    let (starter, has_given_up_root) = (geteuid().as_raw(), user.is_some() && forked.is_none());
     user.as_ref().map(Account::assume).transpose()?;
+    let within = || Root::within(Current::new(policy, name), Some(options.origin.clone()));
+    let mut root = forked.map_or_else(within, |(root, _)| Ok(root.clone()))?;
+    root.user = starter;
     run(async {
         let (stop, hangups) = (stop_signal()?, signal(SignalKind::hangup())?);
         let domain = Domain::new(policy, name, key, root.clone(), &state.dir(), capture)?;
         let role = Role::new(domain.clone(), trace)?;
         tokio::spawn(enforce_revocations(domain.clone()));
 
-        let reloader = Reloader::start(role.clone(), options.origin.clone())?;
+        let reloader = Reloader::start(role.clone(), options.origin.clone(), has_given_up_root)?;
         let listener = state.listen(state::SOCKET)?;
         tokio::spawn(admin::serve(state.listen(state::CONTROL)?, reloader.clone()));
         if let Some(listener) = metrics {
@@ -114,6 +132,7 @@ fn serve_as(user: Option<Account>, options: &Serve, name: &str, policy: &Policy,
         }
         tokio::spawn(reloader.clone().prune_hourly());
         tokio::spawn(reloader.reload_on_hangup(hangups));
+        forked.inspect(|(_, reason)| tracing::info!("keeping a root process, since {reason}"));
         tracing::info!("ready: serving {name} at {}", state.path(state::SOCKET).display());
         sd_notify::notify(false, &[sd_notify::NotifyState::Ready]).context("cannot tell systemd")?;
         tokio::spawn(accept(listener, role));

@@ -10,7 +10,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use channel::SecretKey;
 use policy::View;
 use spry_common::{Locked, Origin, Rules};
@@ -18,8 +18,8 @@ use tempfile::NamedTempFile;
 use tokio::signal::unix::Signal;
 use tokio::task::AbortHandle;
 
-use super::links;
 use super::role::Role;
+use super::{links, privilege};
 use crate::identity::check_key;
 use crate::owner::Vault;
 use crate::peers;
@@ -28,7 +28,8 @@ use crate::tasks::{blocking, failure};
 pub struct Reloader {
     pub role: Role,
     origin: Origin,
-
+    /// Root started Spry, under a policy that needed no root process.
+    has_given_up_root: bool,
     /// Where peers dial, and the task that listens there. Its lock also serialises reloads.
     listening: tokio::sync::Mutex<Option<(String, AbortHandle)>>,
     error: Mutex<Option<String>>,
@@ -36,8 +37,8 @@ pub struct Reloader {
 
 impl Reloader {
     /// Starts meeting peers under the domain's first policy.
-    pub fn start(role: Role, origin: Origin) -> Result<Arc<Self>> {
-        let mut this = Self { role, origin, listening: None.into(), error: None.into() };
+    pub fn start(role: Role, origin: Origin, has_given_up_root: bool) -> Result<Arc<Self>> {
+        let mut this = Self { role, origin, has_given_up_root, listening: None.into(), error: None.into() };
         this.prune();
         let (domain, rules) = (this.role.domain(), this.role.domain().rules.get());
         this.publish(&rules.named)?;
@@ -94,6 +95,11 @@ impl Reloader {
         let (proposal, policy, key) = blocking("reading the policy", move || root.propose(&origin)).await?;
         check_key(&self.origin, &policy, &domain.name, &key)?;
         let rules = Rules::new(policy, &domain.name);
+        if self.has_given_up_root
+            && let Err(reason) = privilege::do_without_root(&self.origin, &rules)
+        {
+            bail!("Spry has given up root, and would need it since {reason}; change that, or restart Spry");
+        }
         let address = peers::listen_address(&rules, &key);
         let moves = address.as_ref() != listening.as_ref().map(|(address, _)| address);
         let bind = |address: &String| self.adopt_listener(address, proposal.listen(address));
