@@ -17,6 +17,7 @@ from lab.machines import Machines
 from lab.nginx import PAGE, POLICY, get
 
 GUIDE = (REPOSITORY / "docs/deploying.md").read_text()
+OTHERS_LINE = "spry pair spry1.THE-OTHER-MACHINES-LINE"
 SYSTEM = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin", "DEBIAN_FRONTEND": "noninteractive"}
 
 
@@ -51,12 +52,14 @@ def follow(lab, heading):
     machines = {"both": [lab.customer, lab.cdn], "the CDN": [lab.cdn], "the customer": [lab.customer]}
     output = ""
     for place, script in re.findall(r"(?s)```sh\n# On (.*?)\n(.*?)```", section):
-        keyed = [machine for machine in lab.hosts if machine.file("/etc/spry/key").exists()]
-        keys = {f"{m.name.upper()}_KEY": shell(lab, m, "spry pubkey </etc/spry/key").strip() for m in keyed}
         for machine in machines[place]:
             if "spin doctor" in script:  # A reader takes longer to type than a link takes to come up.
                 wait_until(lambda m=machine: status(lab, m)["peers"][0]["up"], "the link")
-            output += shell(lab, machine, script, **keys)
+            typed = script
+            if OTHERS_LINE in script:
+                line = shell(lab, lab.cdn if machine is lab.customer else lab.customer, "spry pair").strip()
+                typed = script.replace(OTHERS_LINE, f"{line} --yes")
+            output += shell(lab, machine, typed)
     return output
 
 
@@ -83,7 +86,9 @@ def test_the_guide(lab, package):
         output = follow(lab, heading)
     assert "keyless\n" in output and serves_the_customers_site(lab)
     assert not lab.cdn.file("/etc/site").exists()
-    assert lab.cdn.file("/etc/spry/key").stat().st_mode & 0o777 == 0o600
+    assert lab.cdn.file("/etc/spry/key").stat().st_mode & 0o777 == 0o640
+    for machine in lab.hosts:
+        assert shell(lab, machine, "ps -o user= -C spry,spry-root") == "spry\n"
     assert "successful" in shell(lab, lab.cdn, "spin -- nginx -t 2>&1")
     nginx, key = main_pid(lab.cdn, "nginx"), status(lab, lab.cdn)["key"]
 

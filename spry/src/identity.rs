@@ -28,3 +28,14 @@ pub fn check_key(origin: &Origin, policy: &Policy, name: &str, key: &SecretKey) 
     );
     Ok(())
 }
+
+pub fn own_key(origin: &Origin) -> Result<SecretKey> {
+    read_key(origin.open_key()?).with_context(|| origin.key.display().to_string())
+}
+
+pub fn own_name(origin: &Origin, policy: &Policy) -> Result<String> {
+    let (public, path) = (own_key(origin)?.public(), origin.key.display());
+    let is_own = |(_, it): &(_, &policy::Domain)| it.hosts.iter().any(|host| host.key == Some(public.0));
+    let name = policy.domains.iter().find(is_own).map(|(name, _)| name.clone());
+    name.with_context(|| format!("no domain has the key in {path}; put {public} in every policy"))
+}

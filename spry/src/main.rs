@@ -41,7 +41,7 @@ use rustix::fs::{FileType, Mode};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use zeroizing_alloc::ZeroAlloc;
 
-use self::commands::{attest, digest, doctor, sign};
+use self::commands::{attest, digest, doctor, pairing, sign};
 use self::daemon::admin::Target;
 use self::identity::read_key;
 
@@ -54,6 +54,12 @@ static ALLOCATOR: ZeroAlloc<System> = ZeroAlloc(System);
 #[derive(Parser)]
 #[command(name = "spry", version)]
 enum Command {
+    /// Make this host's key and a first policy, and print the line that peers pair with
+    Init(pairing::Init),
+    /// Add a peer to the policy from its line, after showing what that grants
+    Pair(pairing::Pair),
+    /// Replace this host's key, and print the line that peers pair with again
+    Rekey(spry_common::Origin),
     /// Print a new private key
     Keygen,
     /// Print the public key of the private key on standard input
@@ -125,6 +131,9 @@ fn run(command: Command) -> Result<()> {
     set_dumpable_behavior(DumpableBehavior::NotDumpable).context("cannot turn off core dumps")?;
     keep_heap_small();
     match command {
+        Command::Init(options) => options.run(),
+        Command::Pair(options) => options.run(),
+        Command::Rekey(origin) => pairing::rekey(&origin),
         Command::Keygen => keygen(),
         Command::Pubkey => {
             let key = read_key(io::stdin()).context("standard input")?;

@@ -117,7 +117,7 @@ impl Policy {
             }
             for host in &domain.hosts {
                 if host.key.is_none() {
-                    let remedy = "add `key:` with what `spry pubkey` prints on its machine";
+                    let remedy = "add `key:` with what `spry pubkey` prints on its machine, or run its `spry pair` line";
                     return Err(host.place.error(format!("domain {name} has no key"), remedy));
                 }
                 if name != home && host.address.is_none() && !home_listens {

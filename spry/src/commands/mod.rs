@@ -4,4 +4,5 @@ pub mod attest;
 pub mod audit;
 pub mod digest;
 pub mod doctor;
+pub mod pairing;
 pub mod sign;

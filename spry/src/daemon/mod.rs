@@ -28,7 +28,7 @@ use self::reload::Reloader;
 use self::role::Role;
 use crate::connection::Connection;
 use crate::domain::Domain;
-use crate::identity::{check_key, own_entry, read_key};
+use crate::identity::{check_key, own_entry, own_key, own_name};
 use crate::owner::{Trace, enforce_revocations};
 use crate::peers::Capture;
 use crate::root_client::Root;
@@ -188,17 +188,6 @@ pub fn trial(options: Trial) -> Result<()> {
         }
         Ok(())
     })
-}
-
-fn own_key(origin: &Origin) -> Result<SecretKey> {
-    read_key(origin.open_key()?).with_context(|| origin.key.display().to_string())
-}
-
-fn own_name(origin: &Origin, policy: &Policy) -> Result<String> {
-    let (public, path) = (own_key(origin)?.public(), origin.key.display());
-    let is_own = |(_, it): &(_, &policy::Domain)| it.hosts.iter().any(|host| host.key == Some(public.0));
-    let name = policy.domains.iter().find(is_own).map(|(name, _)| name.clone());
-    name.with_context(|| format!("no domain has the key in {path}; put {public} in every policy"))
 }
 
 /// Opens a trace or a capture, which may hold secrets.
