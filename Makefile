@@ -106,7 +106,7 @@ test-python: all $(VENV)/requirements.txt
 	@$(PYTHON_AS_ROOT) -m pytest -n $(WORKERS) --dist worksteal $(PYTEST)
 
 test-long: all $(VENV)/requirements.txt build/emulator/kernel
-	@scripts/install-tools test-python
+	@scripts/install-tools test-long
 	@$(PYTHON_AS_ROOT) -m pytest -m long $(PYTEST)
 
 clean:

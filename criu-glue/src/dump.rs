@@ -1,5 +1,6 @@
 //! Dumping. We open each mapped file through `/proc` and tell CRIU that it is external, so one that has been
-//! deleted or replaced is no special case. The images are then given the paths of the twin's root.
+//! deleted or replaced, or is in another mount namespace, is no special case. The images are then
+//! given the paths of the twin's root.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -11,7 +12,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Component, Path, PathBuf};
 use std::{io, process::Command};
 
-use rustix::fs::{AtFlags, CWD, FileType, Gid, StatxFlags, Uid, statx};
+use rustix::fs::{AtFlags, CWD, FileType, Gid, Statx, StatxFlags, Uid, statx};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use rustix::thread::{CapabilitySet, capabilities, set_thread_res_gid, set_thread_res_uid};
 
@@ -19,13 +20,13 @@ use crate::check::regular;
 use crate::image::{self, MemfdInode, Memory};
 use crate::namespaces::unattached_tmpfs;
 use crate::rpc::Job;
-use crate::{Checkpoint, Criu, Doing, Error, Image, MappedFile, Result, jail};
+use crate::{Checkpoint, Criu, Doing, Error, Image, MappedFile, Result, disguise};
 
 /// Marks a mapping of a memfd.
 const MEMFD: u32 = 1 << 14;
 
 impl Criu {
-    /// Dumps a process that leads its own session, has no descriptors and shares the caller's namespaces.
+    /// Dumps a process that leads its own session and has no descriptors, in any namespaces that the caller can see.
     /// The process is killed, whether or not the dump succeeds.
     pub fn dump(&self, pid: i32) -> Result<Checkpoint> {
         let id = Pid::from_raw(pid.max(0)).ok_or_else(|| Error::Unfit(format!("{pid} is not a pid")))?;
@@ -38,16 +39,18 @@ impl Criu {
 
     fn take_checkpoint(&self, pid: i32) -> Result<Checkpoint> {
         let proc = PathBuf::from(format!("/proc/{pid}"));
-        check_namespaces(&proc)?;
         let mapped = mapped_files(&proc).to(format_args!("open the files that process {pid} has mapped"))?;
         let owner = owner_to_imitate(&proc).to(format_args!("read the owner of process {pid}"))?;
 
         let scratch = unattached_tmpfs().to("make a tmpfs for the images")?;
         let dir = PathBuf::from(format!("/proc/self/fd/{}", scratch.as_raw_fd()));
-        let job = Job::Dump { pid, external: mapped.keys().cloned().collect() };
+        let places = ["root", "cwd"].iter().map(|link| Ok(external_name(&describe(&proc.join(link))?)));
+        let places: io::Result<Vec<_>> = places.collect();
+        let mut external = places.to(format_args!("find the directories of process {pid}"))?;
+        external.extend(mapped.keys().cloned());
         let disguise =
-            jail::prepare(&proc).to(format_args!("prepare to dump process {pid} in its chroot"))?;
-        self.run(job, &dir, |criu| {
+            disguise::prepare(&proc).to(format_args!("prepare to dump process {pid} in its namespaces"))?;
+        self.run(Job::Dump { pid, external }, &dir, |criu| {
             disguise.into_iter().for_each(|disguise| disguise.put_on(criu));
             owner.into_iter().for_each(|owner| imitate(criu, owner));
         })?;
@@ -56,17 +59,12 @@ impl Criu {
     }
 }
 
-/// CRIU would copy any namespace that it does not share with the process.
-fn check_namespaces(proc: &Path) -> Result<()> {
-    for kind in ["mnt", "pid", "net", "ipc", "uts", "user", "cgroup", "time"] {
-        let namespace = |proc: &Path| fs::read_link(proc.join("ns").join(kind)).ok();
-        if namespace(proc).is_some_and(|theirs| Some(theirs) != namespace("/proc/thread-self".as_ref())) {
-            return Err(Error::Unfit(format!(
-                "its {kind} namespace is not Spry's; run both in the same one"
-            )));
-        }
-    }
-    Ok(())
+fn describe(link: &Path) -> io::Result<Statx> {
+    Ok(statx(CWD, link, AtFlags::empty(), StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?)
+}
+
+fn external_name(file: &Statx) -> String {
+    format!("file[{:x}:{:x}]", file.stx_mnt_id, file.stx_ino)
 }
 
 /// The process's executable and mapped files, under CRIU's names for external files.
@@ -75,9 +73,8 @@ fn mapped_files(proc: &Path) -> io::Result<BTreeMap<String, MappedFile>> {
     let mappings = fs::read_dir(proc.join("map_files"))?.map(|entry| Ok::<_, io::Error>(entry?.path()));
     for link in mappings.chain([Ok(proc.join("exe"))]) {
         let link = link?;
-        let stat = statx(CWD, &link, AtFlags::empty(), StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?;
-        let name = format!("file[{:x}:{:x}]", stat.stx_mnt_id, stat.stx_ino);
-        let mode = u32::from(stat.stx_mode);
+        let stat = describe(&link)?;
+        let (name, mode) = (external_name(&stat), u32::from(stat.stx_mode));
         if FileType::from_raw_mode(mode) == FileType::RegularFile && !files.contains_key(&name) {
             let target = fs::read_link(&link)?;
             let target = target.as_os_str().as_bytes();

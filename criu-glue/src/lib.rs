@@ -6,10 +6,10 @@
 
 mod check;
 mod confine;
+mod disguise;
 mod dump;
 mod filter;
 mod image;
-mod jail;
 mod namespaces;
 mod restore;
 mod rpc;

@@ -39,7 +39,7 @@ impl Proof {
         let ends = [socket.local_addr().context(NOT_A_PROOF)?, socket.peer_addr().context(NOT_A_PROOF)?];
         ensure!(ends.iter().all(|end| end.is_unnamed()), NOT_A_PROOF);
         let pid = getsockopt(&socket, PeerCredentials)?.pid();
-        ensure!(pid > 0, "Spry cannot see the process; run spin in Spry's PID namespace");
+        ensure!(pid > 0, "Spry cannot see the process; run Spry in its PID namespace, or in one around that");
         let main = getsockopt(&connection.0, PeerCredentials)?.pid();
         ensure!(pid != main && pid.cast_unsigned() != std::process::id(), NOT_A_PROOF);
         let pidfd = getsockopt(&socket, PeerPidfd).context("the process has gone")?;
