@@ -12,7 +12,7 @@ WORKERS := $(shell n=$$(nproc); echo $$((n < 4 ? n + 1 : 4)))
 # Root writes no caches into the tree.
 PYTHON_AS_ROOT := $(SUDO) env "PATH=$(PATH)" PYTHONPATH=. $(VENV)/bin/python -B
 
-.PHONY: all install package programs criu tools browser demo example eval test lint test-rust test-python test-long clean
+.PHONY: all install package image programs criu tools browser demo example eval test lint test-rust test-python test-long clean
 .NOTPARALLEL:
 
 all: programs $(OUT)/criu
@@ -67,6 +67,10 @@ install: all
 package: all
 	packaging/build-deb build
 
+image: programs
+	@scripts/install-tools image
+	packaging/build-image build/spin-spry-image.tar
+
 demo: all $(VENV)/numpy.txt
 	@scripts/install-tools lab example-keyless-nginx
 	@$(PYTHON_AS_ROOT) examples/keyless-nginx/demo.py
@@ -107,6 +111,7 @@ test-python: all $(VENV)/requirements.txt
 
 test-long: all $(VENV)/requirements.txt build/emulator/kernel
 	@scripts/install-tools test-long
+	$(VENV)/bin/pip install --quiet -c scripts/requirements.txt kubernetes-validate==1.37.0
 	@$(PYTHON_AS_ROOT) -m pytest -m long $(PYTEST)
 
 clean:

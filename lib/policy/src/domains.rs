@@ -10,6 +10,7 @@ use crate::fields::{DOMAIN, HOST};
 use crate::names::new_name;
 use crate::{Audit, CREATOR, Policy, Twins};
 
+const MOST_REPLICAS: usize = 4096;
 const TIMEOUT: Duration = Duration::from_secs(10);
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(50);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -18,6 +19,8 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
 pub struct Domain {
     /// At least one.
     pub hosts: Vec<Host>,
+    /// How many Sprys may use each host's key at once.
+    pub replicas: usize,
     /// A process that visits it visits no other.
     pub exclusive: bool,
     /// How long others wait for it.
@@ -42,7 +45,8 @@ impl Domain {
     pub(crate) fn addresses(&self) -> String {
         let address =
             |host: &Host| host.address.as_ref().map_or("no address".into(), |at| format!("at {at}"));
-        enumerate(self.hosts.iter().map(address))
+        let hosts = enumerate(self.hosts.iter().map(address));
+        if self.replicas > 1 { format!("{hosts}, with up to {} replicas", self.replicas) } else { hosts }
     }
 }
 
@@ -57,6 +61,7 @@ impl Policy {
         let fields = DOMAIN.read(&entry.value)?;
         let domain = Domain {
             hosts: Vec::new(),
+            replicas: fields.optional("replicas", replicas)?.unwrap_or(1),
             exclusive: fields.flag("exclusive")?,
             timeout: fields.optional("timeout", timeout)?.unwrap_or(TIMEOUT),
             users: fields.each("users", |node| node.text().map(str::to_owned))?,
@@ -115,7 +120,20 @@ impl Policy {
                     format!("give {name} one host"),
                 ));
             }
+            if domain.replicas > 1 && self.needs_criu(name) {
+                let cause =
+                    format!("{name} has `replicas`, and a process that moves must find the same host again");
+                return Err(domain.hosts[0].place.error(cause, "list its `hosts`, each with its own key"));
+            }
             for host in &domain.hosts {
+                if name != home
+                    && host.address.is_none()
+                    && domain.replicas.max(self.domains[home].replicas) > 1
+                {
+                    let cause =
+                        format!("{name} has no address, which it needs since it or {home} has `replicas`");
+                    return Err(host.place.error(cause, "add `address: HOST:PORT`"));
+                }
                 if host.key.is_none() {
                     let remedy = "add `key:` with what `spry pubkey` prints on its machine, or run its `spry pair` line";
                     return Err(host.place.error(format!("domain {name} has no key"), remedy));
@@ -137,6 +155,11 @@ fn timeout(node: &Node) -> Result<Duration, Error> {
         timeout if (SHORTEST_TIMEOUT..=LONGEST_TIMEOUT).contains(&timeout) => Ok(timeout),
         _ => Err(node.error("`timeout` is out of range", "give from 50ms to 1h")),
     }
+}
+
+fn replicas(node: &Node) -> Result<usize, Error> {
+    let count = node.text()?.parse().ok().filter(|count| (1..=MOST_REPLICAS).contains(count));
+    count.ok_or_else(|| node.error("`replicas` is out of range", format!("give from 1 to {MOST_REPLICAS}")))
 }
 
 fn address(node: &Node) -> Result<String, Error> {

@@ -41,6 +41,7 @@ pub const DOMAIN: Record = Record(
         ADDRESS,
         KEY,
         Field("hosts", List(&Of(&HOST)), "Several hosts, in place of `address` and `key`."),
+        Field("replicas", Integer, "How many Sprys may use its key at once, as pods do. The default is 1."),
         Field("exclusive", Boolean, "A process that visits this domain visits no other."),
         Field("timeout", Duration, "How long others wait for this domain. The default is 10s."),
         Field(

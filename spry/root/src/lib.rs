@@ -12,7 +12,7 @@ mod reload;
 mod resources;
 mod twins;
 
-use std::net::TcpListener;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Sender};
@@ -94,9 +94,15 @@ fn perform_calls(connection: &Connection, rules: &Arc<Current>) -> Result<()> {
 }
 
 fn listen(Rules { policy, named, .. }: &Rules, address: &str) -> Result<TcpListener> {
-    let hosts = &policy.domains[&named.domain].hosts;
+    let policy::Domain { hosts, replicas, .. } = &policy.domains[&named.domain];
     ensure!(hosts.iter().any(|host| host.address.as_deref() == Some(address)), "it is not in the policy");
-    Ok(TcpListener::bind(address)?)
+    if *replicas == 1 {
+        return Ok(TcpListener::bind(address)?);
+    }
+    // The address names them all, so each listens on every interface.
+    let port = address.rsplit(':').next().unwrap_or_default().parse()?;
+    let everywhere = [(Ipv6Addr::UNSPECIFIED, port).into(), SocketAddr::from((Ipv4Addr::UNSPECIFIED, port))];
+    Ok(TcpListener::bind(&everywhere[..])?)
 }
 
 /// Looks for CRIU when it is first needed, and again each time until it is found.

@@ -3,6 +3,7 @@
 //! Every link has one of home's hosts at one end. It dials a host that has an address, and any other host
 //! dials it. Whoever dials keeps trying, so the order of starting does not matter.
 
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,14 +11,15 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use channel::{Channel, SecretKey, Stream};
 use policy::Policy;
-use spry_common::Rules;
-use tokio::net::{TcpListener, TcpStream, UnixStream};
+use spry_common::{Locked, Rules};
+use tokio::net::{TcpListener, TcpStream, UnixStream, lookup_host};
 use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::agreement;
 use super::role::Role;
+use crate::domain::Domain;
 use crate::owner::Dispatcher;
 use crate::peers::{self, Host, Link, Peers};
 use crate::tasks::{accepted, failure};
@@ -67,7 +69,7 @@ async fn keep_dialling(role: Role, host: Arc<Host>) {
         let claim = format!("{} {}", domain.name, key.public());
         // A name is looked up anew each time.
         let attempt = async {
-            let stream = TcpStream::connect(&address).await?;
+            let stream = connect(domain, &host, &address).await?;
             stream.set_nodelay(true)?;
             io::Result::Ok(channel::initiate(stream, &key, &claim, host.key).await)
         };
@@ -84,9 +86,24 @@ async fn keep_dialling(role: Role, host: Arc<Host>) {
                 host.name
             )),
         }
+        host.dialled.locked().take();
         sleep(pause).await;
         pause = LONGEST_PAUSE.min(pause * 2);
     }
+}
+
+/// Each replica takes one of the name's addresses that no other is using. It picks at random, which spreads the load.
+async fn connect(domain: &Domain, host: &Host, name: &str) -> io::Result<TcpStream> {
+    if host.replica.is_none() {
+        return TcpStream::connect(name).await;
+    }
+    let (addresses, peers, random) = (lookup_host(name).await?, domain.peers(), RandomState::new());
+    let taken =
+        Vec::from_iter(peers.get(&host.name).into_iter().flatten().filter_map(|it| *it.dialled.locked()));
+    let free = addresses.filter(|it| !taken.contains(it)).min_by_key(|it| random.hash_one(it));
+    let address = free.ok_or_else(|| io::Error::other("that name has fewer addresses than `replicas`"))?;
+    host.dialled.locked().replace(address);
+    TcpStream::connect(address).await
 }
 
 pub fn listen(role: &Role, listener: TcpListener) -> AbortHandle {
@@ -128,7 +145,7 @@ async fn serve<S: Stream>(role: &Role, rules: &Arc<Rules>, host: &Host, opened: 
         Err(error) => return host.failed(failure(&error).message),
     };
     let (link, driver) = Link::new(host, channel);
-    host.connected(&link);
+    host.connected(&link, if domain.is_home() { 1 } else { rules.policy.domains[&domain.home].replicas });
     match role {
         Role::Home(home) => home.serve_link(&link, driver).await,
         Role::Owner(owner) => match Dispatcher::new(owner.clone(), link.clone()) {

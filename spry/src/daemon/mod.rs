@@ -159,6 +159,7 @@ pub fn trial(options: Trial) -> Result<()> {
     let mut keys = BTreeMap::new();
     for (name, domain) in &mut policy.domains {
         domain.hosts.truncate(1);
+        domain.replicas = 1;
         domain.hosts[0].key = Some(keys.entry(name.clone()).or_insert_with(SecretKey::generate).public().0);
     }
     let work =

@@ -261,7 +261,9 @@ impl Process {
         let abroad =
             self.abroad.entry(name.to_owned()).or_insert_with(|| Abroad::new(hosts[0].clone(), Vec::new()));
         let key = abroad.slots.first().map_or(abroad.host.key, |slot| slot.host);
-        let mut host = hosts.iter().find(|host| host.key == key).unwrap_or(&hosts[0]);
+        // Replicas share a key, and the process's open files are at one of them.
+        let with_key = hosts.iter().filter(|host| host.key == key);
+        let mut host = with_key.min_by_key(|host| !Arc::ptr_eq(host, &abroad.host)).unwrap_or(&hosts[0]);
         if (opening || abroad.slots.is_empty()) && host.link().is_err() {
             host = hosts.iter().find(|host| host.link().is_ok()).unwrap_or(host);
         }

@@ -3,7 +3,11 @@
 //! Waiting for a host that is down holds up everything else that the process serves. So each wait in vain is
 //! a *strike*, and after two the host is given up on: calls fail at once until a probe succeeds. Dialling is
 //! the probe of a host that has no link. Over a link, it is one visit in each `timeout`.
+//!
+//! Replicas share a key. Home has a `Host` for each of an owner's, so that a call fails over from one to the next. An
+//! owner asks nothing of home, so it has one `Host` for all of home's, with a link to each.
 
+use std::net::SocketAddr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -25,6 +29,9 @@ pub struct Host {
     /// The name of the host's domain.
     pub name: String,
     pub key: PublicKey,
+    /// At home: which of an owner's replicas it is, and the address that it is using.
+    pub replica: Option<usize>,
+    pub dialled: Mutex<Option<SocketAddr>>,
     pub counters: Arc<Counters>,
     timeout: Mutex<Duration>,
     /// The policy no longer has it.
@@ -33,10 +40,11 @@ pub struct Host {
     strikes: Mutex<Strikes>,
 }
 
-enum Status {
-    Up(Arc<Link>),
-    /// Cause and remedy.
-    Down(String),
+struct Status {
+    /// Oldest first.
+    links: Vec<Arc<Link>>,
+    /// Cause and remedy, for when there is none.
+    reason: String,
 }
 
 struct Strikes {
@@ -51,12 +59,18 @@ impl Host {
         Self {
             name: name.to_owned(),
             key,
+            replica: None,
+            dialled: Mutex::default(),
             counters: Arc::new(Counters::new(name)),
             timeout: timeout.into(),
             retired: AtomicBool::default(),
-            status: watch::Sender::new(Status::Down(absent)),
+            status: watch::Sender::new(Status { links: Vec::new(), reason: absent }),
             strikes: Mutex::new(Strikes { count: 0, latest: Instant::now() }),
         }
+    }
+
+    pub fn replica(self, replica: Option<usize>) -> Self {
+        Self { replica, ..self }
     }
 
     /// A host that the policy had under an earlier Spry.
@@ -81,22 +95,27 @@ impl Host {
     /// Ends the link, so that the next is made under the new policy. The slots stay.
     pub fn renew(&self, timeout: Duration) {
         *self.timeout.locked() = timeout;
-        self.link().iter().for_each(|link| link.close("the policy has changed"));
+        self.links().iter().for_each(|link| link.close("the policy has changed"));
     }
 
     pub fn retire(&self) {
-        self.link().iter().for_each(|link| link.close("the policy no longer has it"));
+        self.links().iter().for_each(|link| link.close("the policy no longer has it"));
         self.retired.store(true, Relaxed);
         self.strikes.locked().count = STRIKES;
     }
 
+    pub fn links(&self) -> Vec<Arc<Link>> {
+        self.status.borrow().links.clone()
+    }
+
     /// The link as things stand, or why there is none.
     pub fn link(&self) -> Result<Arc<Link>> {
-        match &*self.status.borrow() {
+        let Status { links, reason } = &*self.status.borrow();
+        match links.iter().max_by_key(|link| !link.is_closed()) {
             _ if self.is_retired() => bail!("the policy no longer has {}; go on without it", self.name),
-            Status::Up(link) if link.is_closed() => bail!(link.loss()),
-            Status::Up(link) => Ok(link.clone()),
-            Status::Down(reason) => bail!("{reason}"),
+            Some(link) if link.is_closed() => bail!(link.loss()),
+            Some(link) => Ok(link.clone()),
+            None => bail!("{reason}"),
         }
     }
 
@@ -104,7 +123,7 @@ impl Host {
     pub async fn await_link(&self, insist: bool) -> Result<Arc<Link>> {
         if self.link().is_err() && (insist || !self.is_given_up()) {
             let limit = if insist { self.timeout() } else { self.timeout().min(MAX_WAIT) };
-            let is_up = |status: &Status| matches!(status, Status::Up(link) if !link.is_closed());
+            let is_up = |status: &Status| status.links.iter().any(|link| !link.is_closed());
             if timeout(limit, self.status.subscribe().wait_for(is_up)).await.is_err() {
                 self.strike();
             }
@@ -133,10 +152,13 @@ impl Host {
         self.strikes.locked().count = 0;
     }
 
-    pub fn connected(&self, link: &Arc<Link>) {
-        if let Status::Up(old) = self.status.send_replace(Status::Up(link.clone())) {
-            old.close("it connected anew");
-        }
+    /// Beyond `most` links, the oldest goes: its other end may have died without a word.
+    pub fn connected(&self, link: &Arc<Link>, most: usize) {
+        self.status.send_modify(|Status { links, .. }| {
+            links.push(link.clone());
+            let why = if most == 1 { "it connected anew" } else { "more have connected than its `replicas`" };
+            links.drain(..links.len().saturating_sub(most)).for_each(|old| old.close(why));
+        });
         self.answered();
         self.counters.links.add();
         self.counters.failures.succeeded();
@@ -146,21 +168,21 @@ impl Host {
     pub fn disconnected(&self, link: &Arc<Link>) {
         let reason = link.loss();
         tracing::warn!("{reason}");
-        if matches!(&*self.status.borrow(), Status::Up(current) if !Arc::ptr_eq(current, link)) {
-            return;
-        }
-        self.status.send_replace(Status::Down(reason));
+        self.status.send_modify(|status| {
+            status.links.retain(|other| !Arc::ptr_eq(other, link));
+            status.reason = reason;
+        });
     }
 
     /// Notes why an attempt failed. It never disturbs a working link: anyone can claim a peer's name.
     pub fn failed(&self, reason: String) {
-        self.status.send_if_modified(|status| match status {
-            Status::Down(old) if *old != reason => {
+        self.status.send_if_modified(|status| {
+            let is_news = status.links.is_empty() && status.reason != reason;
+            if is_news {
                 tracing::warn!("{reason}");
-                *old = reason;
-                true
+                status.reason = reason;
             }
-            _ => false,
+            is_news
         });
     }
 }

@@ -12,15 +12,18 @@ use super::Host;
 /// The hosts of each domain that this one talks to: at home every other, and elsewhere home alone.
 pub type Peers = BTreeMap<String, Vec<Arc<Host>>>;
 
-/// A host is the same for as long as its domain and key are, and is taken from `known` if it is there.
+/// A host is the same for as long as its domain, key and replica number are, and is taken from `known` if it is there.
 pub fn of(policy: &Policy, own: &str, known: &Peers) -> Peers {
     let hosts = |(name, domain): (&String, &policy::Domain)| {
-        let host = |entry: &policy::Host| {
+        let host = |entry: &policy::Host, replica: Option<usize>| {
             let key = PublicKey(entry.key.expect("a policy that is served has every key"));
-            let same = known.get(name).into_iter().flatten().find(|host| host.key == key);
-            same.cloned().unwrap_or_else(|| Arc::new(Host::new(name, key, domain.timeout)))
+            let same =
+                known.get(name).into_iter().flatten().find(|host| (host.key, host.replica) == (key, replica));
+            same.cloned().unwrap_or_else(|| Arc::new(Host::new(name, key, domain.timeout).replica(replica)))
         };
-        (name.clone(), domain.hosts.iter().map(host).collect())
+        let count = if own == policy.home { domain.replicas } else { 1 };
+        let replicas = |entry| (0..count).map(move |number| host(entry, (count > 1).then_some(number)));
+        (name.clone(), domain.hosts.iter().flat_map(replicas).collect())
     };
     let meets = |other: &String| other != own && (own == policy.home || *other == policy.home);
     policy.domains.iter().filter(|(other, _)| meets(other)).map(hosts).collect()

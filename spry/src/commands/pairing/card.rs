@@ -18,6 +18,7 @@ pub struct Card {
     pub home: String,
     pub key: String,
     pub address: Option<String>,
+    pub replicas: usize,
     /// Private keys that home may sign with.
     pub signs: Vec<String>,
     /// Files that home may read.
@@ -27,7 +28,7 @@ pub struct Card {
 impl Card {
     /// A domain's host that has `key`, or else its first. Rules of other kinds than a card's are left out.
     pub fn of(policy: &Policy, name: &str, key: Option<PublicKey>) -> Option<Self> {
-        let hosts = &policy.domains.get(name)?.hosts;
+        let policy::Domain { hosts, replicas, .. } = policy.domains.get(name)?;
         let host = hosts.iter().find(|host| host.key.map(PublicKey) == key).unwrap_or(&hosts[0]);
         let is_offered =
             |rule: &&Rule| rule.owner == name && name != policy.home && rule.access == Access::Forward;
@@ -42,6 +43,7 @@ impl Card {
             home: policy.home.clone(),
             key: PublicKey(host.key?).to_string(),
             address: host.address.clone(),
+            replicas: *replicas,
             signs: paths(Some(secret_name(name)), Format::PrivateKey),
             shares: paths(None, Format::Raw),
         })
@@ -91,6 +93,7 @@ impl Card {
         let [name, key, secret] = [&self.name, &self.key, &secret_name(&self.name)].map(|it| json!(it));
         let mut lines = vec![format!("domains:\n  {name}:\n    key: {key}")];
         lines.extend(self.address.iter().map(|address| format!("    address: {}", json!(address))));
+        lines.extend((self.replicas != 1).then(|| format!("    replicas: {}", self.replicas)));
         lines.extend((!users.is_empty()).then(|| format!("    users: {}", json!(users))));
         if !self.signs.is_empty() {
             lines.push(format!("secrets:\n  {secret}: {{ owner: {name}, release: [sign] }}"));
@@ -128,6 +131,7 @@ mod tests {
             home: "cdn".into(),
             key,
             address: Some("[::1]:7401".into()),
+            replicas: 3,
             signs,
             shares,
         }

@@ -30,6 +30,9 @@ pub struct Init {
     /// Where peers reach this host. Home or the owner must have one
     #[arg(long, value_name = "HOST:PORT")]
     address: Option<String>,
+    /// How many Sprys may use this key at once, as pods do
+    #[arg(long, value_name = "COUNT", default_value_t = 1)]
+    replicas: usize,
     /// A private key that home may sign with, and never see
     #[arg(long, value_name = "FILE", requires = "home")]
     sign: Vec<PathBuf>,
@@ -63,6 +66,7 @@ impl Init {
             home,
             key: key.public().to_string(),
             address: self.address,
+            replicas: self.replicas,
             signs,
             shares,
         };
@@ -211,6 +215,9 @@ fn grants(own: &Card, peer: &Card, users: &[String]) -> String {
     );
     lines.extend(
         peer.shares.iter().map(|path| format!("programs under Spin read {name}'s {path}{}", hides(path))),
+    );
+    lines.extend(
+        (peer.replicas > 1).then(|| format!("up to {} hosts may use {name}'s key at once", peer.replicas)),
     );
     lines.extend(users.iter().map(|user| format!("user {user} may use {name}")));
     lines.push(match own.name == own.home {

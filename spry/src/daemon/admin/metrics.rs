@@ -1,4 +1,4 @@
-//! The status in Prometheus's text format, at `/metrics`.
+//! The status in Prometheus's text format, at `/metrics`, and a probe's answer at `/ready`.
 
 use std::sync::Arc;
 
@@ -29,8 +29,11 @@ const OWN: [Metric<Status>; 5] = [
     ("stops_total", "Processes that Spin has stopped.", |it| it.stops),
     ("refusals_total", "Calls that Spin has refused.", |it| it.refusals),
 ];
-const OF_PEERS: [Metric<Peer>; 10] = [
+const OF_PEERS: [Metric<Peer>; 11] = [
     ("peer_up", "Whether there is a link to the host.", |it| it.up.into()),
+    ("peer_connected", "Links to the host, or to the replicas of home that share its key.", |it| {
+        it.connected
+    }),
     ("peer_given_up", "Whether calls that need the host fail without waiting.", |it| it.given_up.into()),
     ("calls_total", "Call visits that brought a result.", |it| it.calls),
     ("twins", "Twins on the link.", |it| it.twins),
@@ -58,7 +61,11 @@ async fn answer(mut stream: TcpStream, reloader: Arc<Reloader>) -> std::io::Resu
     while lines.next_line().await?.is_some_and(|header| !header.is_empty()) {}
     let (code, body) = match Vec::from_iter(request.split([' ', '?']))[..] {
         ["GET", "/metrics", ..] => ("200 OK", render(&Status::of(&reloader))),
-        _ => ("404 Not Found", "Spry serves only GET /metrics.\n".to_owned()),
+        ["GET", "/ready", ..] if Status::of(&reloader).is_ready() => ("200 OK", "Ready.\n".to_owned()),
+        ["GET", "/ready", ..] => {
+            ("503 Service Unavailable", "A peer is down; see `spry status`.\n".to_owned())
+        }
+        _ => ("404 Not Found", "Spry serves only GET /metrics and GET /ready.\n".to_owned()),
     };
     let (kind, length) = ("text/plain; version=0.0.4", body.len());
     let head = format!("HTTP/1.0 {code}\r\nContent-Type: {kind}\r\nContent-Length: {length}");
@@ -67,7 +74,10 @@ async fn answer(mut stream: TcpStream, reloader: Arc<Reloader>) -> std::io::Resu
 
 /// No name or key has a character that a label would have to escape.
 fn render(status: &Status) -> String {
-    let labels = |peer: &Peer| format!("{{peer=\"{}\",key=\"{}\"}}", peer.domain, peer.key);
+    let labels = |Peer { domain, key, replica, .. }: &Peer| {
+        let replica = replica.map(|number| format!(",replica=\"{number}\"")).unwrap_or_default();
+        format!("{{peer=\"{domain}\",key=\"{key}\"{replica}}}")
+    };
     let peers = Vec::from_iter(status.peers.iter().map(|peer| (labels(peer), peer)));
     let own = OWN.map(|metric| family(metric, &[(String::new(), status)]));
     own.concat() + &OF_PEERS.map(|metric| family(metric, &peers)).concat()

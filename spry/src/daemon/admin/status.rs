@@ -37,7 +37,11 @@ pub struct Peer {
     pub domain: String,
     pub key: String,
     pub address: Option<String>,
+    /// At home: which of an owner's replicas it is.
+    pub replica: Option<usize>,
     pub up: bool,
+    /// How many links there are. An owner has one to each of home's replicas.
+    pub connected: u64,
     /// Why it is not up, with the remedy.
     pub reason: Option<String>,
     /// Calls that need it fail without waiting.
@@ -68,7 +72,9 @@ impl Status {
                 domain: host.name.clone(),
                 key: host.key.to_string(),
                 address: peers::address(&rules.policy, &host.name, host.key.0).cloned(),
+                replica: host.replica,
                 up: link.is_ok(),
+                connected: host.links().len() as u64,
                 reason: link.as_ref().err().map(ToString::to_string),
                 given_up: host.is_given_up(),
                 twins: link.map_or(0, |link| link.twins.get()),
@@ -98,6 +104,12 @@ impl Status {
             last_refusal: notices.refusals.latest(),
             peers: domain.peers().values().flatten().map(peer).collect(),
         }
+    }
+
+    /// Whether programs can start: home has a link to each domain. An owner is ready once it listens.
+    pub fn is_ready(&self) -> bool {
+        let is_reached = |peer: &Peer| self.peers.iter().any(|host| host.domain == peer.domain && host.up);
+        self.domain != self.home || self.peers.iter().all(is_reached)
     }
 
     /// Stops and refusals, if there have been any.
@@ -144,7 +156,9 @@ impl fmt::Display for Peer {
 
 impl Peer {
     pub fn name(&self) -> String {
-        self.address.as_ref().map_or_else(|| self.domain.clone(), |at| format!("{} at {at}", self.domain))
+        let place = self.address.as_ref().map(|address| format!(" at {address}"));
+        let replica = self.replica.map(|number| format!(", replica {number}"));
+        [self.domain.clone(), place.unwrap_or_default(), replica.unwrap_or_default()].concat()
     }
 
     pub fn degradation(&self) -> Option<String> {
@@ -154,6 +168,7 @@ impl Peer {
 
     pub fn condition(&self) -> String {
         match (&self.reason, self.given_up) {
+            (None, false) if self.connected > 1 => format!("up, to {} replicas", self.connected),
             (None, false) => "up".to_owned(),
             (None, true) => "up, but given up on: its visits keep timing out; ask its owner why".to_owned(),
             (Some(reason), false) => format!("down: {reason}"),
