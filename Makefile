@@ -12,7 +12,7 @@ WORKERS := $(shell n=$$(nproc); echo $$((n < 4 ? n + 1 : 4)))
 # Root writes no caches into the tree.
 PYTHON_AS_ROOT := $(SUDO) env "PATH=$(PATH)" PYTHONPATH=. $(VENV)/bin/python -B
 
-.PHONY: all install package image programs criu tools browser demo example eval test lint test-rust test-python test-long clean
+.PHONY: all install package image programs criu tools browser demo example eval test lint test-rust test-python test-long fuzz clean
 .NOTPARALLEL:
 
 all: programs $(OUT)/criu
@@ -91,7 +91,7 @@ test: lint test-rust test-python
 lint: tools $(VENV)/requirements.txt build/viewer/main.js
 	cargo fmt --all --check
 	$(VENV)/bin/python scripts/structure.py
-	cargo clippy --workspace --all-targets -- -D warnings
+	cargo clippy --workspace --all-targets --features fuzz/targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --workspace --no-deps --document-private-items
 	cd $(PAGE) && npm run --silent lint
 	$(VENV)/bin/ruff format --check
@@ -113,6 +113,15 @@ test-long: all $(VENV)/requirements.txt build/emulator/kernel
 	@scripts/install-tools test-long
 	$(VENV)/bin/pip install --quiet -c scripts/requirements.txt kubernetes-validate==1.37.0
 	@$(PYTHON_AS_ROOT) -m pytest -m long $(PYTEST)
+
+# For example: make fuzz NAME=policy FUZZ=-max_total_time=600
+fuzz: SEEDS_policy := lib/policy/tests/samples
+fuzz: SEEDS_summary := policies
+fuzz: tools
+	@cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
+	mkdir -p fuzz/corpus/$(NAME)
+	$(if $(filter key_file,$(NAME)),for kind in RSA ED25519; do openssl genpkey -quiet -algorithm $$kind >fuzz/corpus/key_file/$$kind; done)
+	cargo fuzz run --sanitizer none --features targets $(NAME) fuzz/corpus/$(NAME) $(SEEDS_$(NAME)) -- $(FUZZ)
 
 clean:
 	rm -rf build target $(PAGE)/node_modules

@@ -7,6 +7,10 @@ use std::{fs, iter, thread};
 
 use prost::Message;
 
+#[path = "../../../tests/faults.rs"]
+mod faults;
+
+use self::faults::{faults, for_all};
 use super::*;
 use crate::Criu;
 
@@ -186,25 +190,15 @@ fn sizes_and_names_are_refused_before_any_content() {
 /// Whatever is done to the bytes, the check does not panic, and what it lets through is harmless and passes
 /// again unchanged.
 #[test]
-fn mutated_images_are_refused_or_made_harmless() {
-    let (mut random, mut passed) = (fastrand::Rng::with_seed(5), 0);
+fn damaged_images_are_refused_or_made_harmless() {
+    let mut passed = 0;
     let kinds = ["core", "files", "fs", "ids", "inventory", "mm", "mm", "pagemap", "pstree"];
-    for round in 0..4000 {
-        let mutate = |Image { bytes, .. }: &mut Image| {
-            for _ in 0..random.usize(1..4) {
-                let (at, from) = (random.usize(..bytes.len()), random.usize(..bytes.len()));
-                match random.u8(..8) {
-                    0 => bytes.truncate(at + 1),
-                    1 => bytes.insert(at, random.u8(..)),
-                    2 => bytes.swap(at, from),
-                    3 => bytes[at..].iter_mut().take(9).for_each(|byte| *byte = 0xff),
-                    _ => bytes[at] ^= 1 << random.u8(..8),
-                }
-            }
+    for_all(4000, (0..kinds.len(), faults()), |(which, faults)| {
+        let Ok(images) = with(kinds[which], |image| image.bytes = faults.apply(&image.bytes, &[])) else {
+            return;
         };
-        let Ok(images) = with(kinds[round % kinds.len()], mutate) else { continue };
         passed += 1;
-        assert_eq!(check(images.clone(), &REAL.1).unwrap().images, images, "round {round}");
+        assert_eq!(check(images.clone(), &REAL.1).unwrap().images, images);
         let find = |which| images.iter().find(|image| kind(&image.name) == Some(which)).unwrap();
         assert_eq!(find("core").only::<Core>().unwrap().thread.credentials, Credentials::default());
         let mappings = find("mm").only::<Memory>().unwrap().mappings;
@@ -220,6 +214,6 @@ fn mutated_images_are_refused_or_made_harmless() {
                 pages.all(|page| mappings.iter().any(|mapping| (mapping.start..mapping.end).contains(&page)))
             );
         }
-    }
+    });
     assert!((200..3800).contains(&passed), "{passed} passed");
 }

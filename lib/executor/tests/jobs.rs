@@ -14,6 +14,11 @@ use prost::Message;
 use wire::keys::job::Kind;
 use wire::keys::{Job, Keep, Outcome, Parameters, Request, Scheme, find_marker};
 
+#[path = "../../../tests/faults.rs"]
+mod faults;
+
+use self::faults::{faults, for_all, nudge};
+
 fn file(content: &[u8]) -> Option<OwnedFd> {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(content).unwrap();
@@ -141,19 +146,18 @@ fn damaged_requests_are_refused_or_signed() {
         samples.extend([request(&loaded, *scheme, &[7; 32]), request(&loaded, Scheme::RsaPadded, &padded)]);
     }
     let mut signed = 0;
-    mutate::cases(3000, |rng| {
-        let mut request = rng.choice(&samples).unwrap().clone();
-        match rng.u8(..4) {
-            0 => request.input = mutate::bytes(rng, &request.input, &[]),
-            1 => request.scheme = rng.i32(-1..7),
+    let cases = (0..samples.len(), 0..4, faults(), -1..7, [nudge(), nudge(), nudge()]);
+    for_all(3000, cases, |(sample, part, faults, scheme, nudges)| {
+        let mut request = samples[sample].clone();
+        match part {
+            0 => request.input = faults.apply(&request.input, &[]),
+            1 => request.scheme = scheme,
             2 => {
-                let [hash, mask_hash, salt] = [672, 672, 32].map(|it| mutate::number(rng, it) as i32);
+                let [hash, mask_hash, salt] =
+                    [(0, 672), (1, 672), (2, 32)].map(|(at, it)| nudges[at].apply(it) as i32);
                 request.parameters = Some(Parameters { hash, mask_hash, salt });
             }
-            _ => {
-                request =
-                    Request::decode(&*mutate::bytes(rng, &request.encode_to_vec(), &[])).unwrap_or_default()
-            }
+            _ => request = Request::decode(&*faults.apply(&request.encode_to_vec(), &[])).unwrap_or_default(),
         }
         let outcome = perform(&mut executor, Kind::Perform(request), None);
         assert!(outcome.data.is_empty() == (outcome.unknown || !outcome.refusal.is_empty()));
@@ -167,9 +171,9 @@ fn damaged_requests_are_refused_or_signed() {
 fn damaged_files_are_refused_or_give_a_stand_in_of_their_size() {
     let files =
         keys().map(|(key, _)| [key.private_key_to_pem_pkcs8().unwrap(), key.private_key_to_der().unwrap()]);
-    mutate::cases(1000, |rng| {
-        let sample = rng.choice(files.as_flattened()).unwrap();
-        let damaged = mutate::bytes(rng, sample, &["\n", "=", "-----"]);
+    for_all(1000, (0..files.as_flattened().len(), faults()), |(sample, faults)| {
+        let sample = &files.as_flattened()[sample];
+        let damaged = faults.apply(sample, &["\n", "=", "-----"]);
         let loaded = load(&mut Executor::default(), &damaged);
         assert_eq!(loaded.data.len(), if loaded.refusal.is_empty() { damaged.len() } else { 0 });
     });

@@ -4,6 +4,11 @@ use std::process::Command;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
+#[path = "../../../tests/faults.rs"]
+mod faults;
+
+use self::faults::{faults, for_all};
+
 const WORDS: &[&str] =
     &["\n", "\r\n", "=", "-----", "-----END PRIVATE KEY-----\n", "-----BEGIN CERTIFICATE-----\n"];
 /// Each writes a key to the file `key`.
@@ -50,12 +55,12 @@ fn a_damaged_key_is_refused_or_stays_hidden() {
         assert!(has_key(&der) && has_key(pem.as_bytes()));
 
         let mut accepted = 0;
-        mutate::cases(400, |rng| {
-            let file = match rng.u8(..3) {
-                0 => mutate::bytes(rng, pem.as_bytes(), WORDS),
-                1 => mutate::bytes(rng, &der, &[]),
+        for_all(400, (0..3, faults()), |(layer, faults)| {
+            let file = match layer {
+                0 => faults.apply(pem.as_bytes(), WORDS),
+                1 => faults.apply(&der, &[]),
                 _ => {
-                    let body = BASE64_STANDARD.encode(mutate::bytes(rng, &der, &[]));
+                    let body = BASE64_STANDARD.encode(faults.apply(&der, &[]));
                     [lines[0], &body, lines[lines.len() - 1], ""].join("\n").into()
                 }
             };

@@ -5,6 +5,11 @@ use std::time::Duration;
 
 use policy::{Access, Format, Policy, View};
 
+#[path = "../../../tests/faults.rs"]
+mod faults;
+
+use self::faults::{faults, for_all};
+
 const SAMPLE: &str = include_str!("samples/version-1.yaml");
 #[rustfmt::skip]
 const WORDS: &[&str] = &[
@@ -34,7 +39,7 @@ fn the_stored_sample_means_what_it_did() {
 #[test]
 fn a_damaged_policy_is_refused_by_line_or_is_usable() {
     let (file, mut accepted) = (tempfile::NamedTempFile::new().unwrap(), 0);
-    mutate::cases(400, |rng| match load(&mutate::bytes(rng, SAMPLE.as_bytes(), WORDS), file.path()) {
+    for_all(400, faults(), |faults| match load(&faults.apply(SAMPLE.as_bytes(), WORDS), file.path()) {
         Ok(policy) => {
             accepted += 1;
             assert!(policy.describe().to_string().contains(&policy.home));

@@ -2,6 +2,11 @@
 
 use summary::{Machine, Summary};
 
+#[path = "../../../tests/faults.rs"]
+mod faults;
+
+use self::faults::{faults, for_all, nudge};
+
 const SAMPLES: &[&str] = &[
     include_str!("../../../policies/openssl/sign.yaml"),
     include_str!("../../../policies/libc/heap.yaml"),
@@ -34,17 +39,17 @@ impl Machine for Constant {
 #[test]
 fn a_damaged_summary_is_refused_by_line_or_is_usable() {
     let mut accepted = 0;
-    mutate::cases(3000, |rng| {
-        let lines = SAMPLES[rng.usize(..SAMPLES.len())].lines();
+    for_all(3000, (0..SAMPLES.len(), faults(), nudge()), |(sample, faults, nudge)| {
+        let lines = SAMPLES[sample].lines();
         let sample = Vec::from_iter(lines.filter(|line| !line.trim_start().starts_with('#'))).join("\n");
-        let text = mutate::bytes(rng, sample.as_bytes(), WORDS);
+        let text = faults.apply(sample.as_bytes(), WORDS);
         match Summary::parse("mine", "mine.yaml", &String::from_utf8_lossy(&text)) {
             Ok(summary) => {
                 accepted += 1;
                 let json = serde_json::to_string(&summary).unwrap();
                 assert_eq!(serde_json::from_str::<Summary>(&json).unwrap(), summary);
                 for condition in summary.functions.iter().flat_map(|function| &function.when) {
-                    assert!(condition.eval(&mut Constant(mutate::number(rng, 0))).is_some());
+                    assert!(condition.eval(&mut Constant(nudge.apply(0))).is_some());
                 }
             }
             Err(error) => {

@@ -6,10 +6,16 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
 use policy::Policy;
+use proptest::prelude::any;
+use proptest::sample::Index;
 use taint::layout::PAGE;
 use taint::{Cpu, Label, regs};
 use wire::delta::{Class, Fault, OpenCall, Page, Run, Snapshot, Span, Stall};
 
+#[path = "../../../../../../tests/faults.rs"]
+mod faults;
+
+use self::faults::{faults, for_all, nudge};
 use super::*;
 use crate::guest::lifecycle::Inherited;
 use crate::guest::settings::Settings;
@@ -101,14 +107,16 @@ fn a_damaged_delta_is_refused_or_applied_and_never_touches_code() {
     let mut process = process();
     let (layout, code) = (process.memory.layout(), process.memory.bytes(&(CODE..DATA)).unwrap());
     let mut outcomes = [0; 2];
-    mutate::cases(4000, |rng| {
+    let cases = (proptest::option::of(faults()), any::<Index>(), nudge());
+    for_all(4000, cases, |(faults, index, nudge)| {
         let (sent, mut answer) = visit(&mut process);
         process.vet("customer", &sent, &answer.encode_to_vec().into()).unwrap();
-        let bytes = if rng.bool() {
-            mutate::bytes(rng, &answer.encode_to_vec(), &["cdn", "customer", "ours", "both"])
+        let bytes = if let Some(faults) = faults {
+            faults.apply(&answer.encode_to_vec(), &["cdn", "customer", "ours", "both"])
         } else {
-            let number = rng.choice(numbers(&mut answer)).unwrap();
-            *number = mutate::number(rng, *number);
+            let mut numbers = numbers(&mut answer);
+            let number = index.get_mut(&mut numbers);
+            **number = nudge.apply(**number);
             answer.encode_to_vec()
         };
         let mut registers = Cpu::new().flatten();
