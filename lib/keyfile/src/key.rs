@@ -11,7 +11,7 @@ use crate::{Error, openssh};
 /// OpenSSL ignores whatever follows a key's DER, so that counts as one more secret number.
 pub fn read(bytes: &[u8]) -> Result<Found<'_>, Fault> {
     if openssh::looks_private(bytes) {
-        return openssh::read(bytes);
+        return openssh::read(bytes).and_then(unless_mixed_up);
     }
     let (der, rest) = first_value(bytes)?;
     let tags = Vec::from_iter(sequence(AnyRef::from_der(der)?)?.iter().map(Tagged::tag));
@@ -20,9 +20,19 @@ pub fn read(bytes: &[u8]) -> Result<Found<'_>, Fault> {
         [Tag::Integer, Tag::OctetString, ..] => ec(None, der),
         _ if tags == [Tag::Integer; 6] => Err(Fault::Unsupported(Error::Algorithm("DSA".into()))),
         _ => rsa("rsa", der),
-    }?;
+    }
+    .and_then(unless_mixed_up)?;
     found.numbers.extend(Some(rest).filter(|rest| !rest.is_empty()));
     Ok(found)
+}
+
+/// Damage can copy secret bytes into a public number, and leave the encoding whole.
+fn unless_mixed_up(found: Found) -> Result<Found, Fault> {
+    if crate::stray::spells_a_key(&[], &found.public, &found.numbers) {
+        Err(Fault::Malformed)
+    } else {
+        Ok(found)
+    }
 }
 
 /// Splits `bytes` after the DER value that it begins with.

@@ -72,3 +72,14 @@ fn a_damaged_key_is_refused_or_stays_hidden() {
         assert!(accepted > 5, "{command}: only {accepted} were accepted");
     }
 }
+
+#[test]
+fn a_key_whose_public_point_holds_some_of_its_secret_is_refused() {
+    let pem = make("openssl ecparam -genkey -noout -name prime256v1 -out key");
+    let mut der =
+        BASE64_STANDARD.decode(String::from_iter(pem.lines().filter(|it| !it.starts_with('-')))).unwrap();
+    assert!(shown(&der).is_some());
+    // The scalar starts at 7, and the point fills the last 65 bytes.
+    der.copy_within(7..23, 80);
+    assert!(shown(&der).is_none());
+}
