@@ -53,7 +53,7 @@ class Tenants:
             shutil.copy(self.deployment.policy, host.file(POLICY))
             for name in self.keys if host is lab.cdn else [host.name]:
                 text = Template(rules[name]).substitute(self.deployment.public_keys)
-                text = text.replace("exclusive: false", f"exclusive: {str(exclusive).lower()}")
+                text = text.replace("exclusive: true", f"exclusive: {str(exclusive).lower()}")
                 text = text.replace("visits: call", f"visits: {visits}")
                 (folder / f"{name}.yaml").write_text(text)
         self.deployment.policy = POLICY

@@ -89,7 +89,7 @@ class Trial:
         self.directory = directory.resolve()
         self.wrapper = wrapper
         self.timeout = timeout
-        self.domains = {HOME: {}, PEER: {}, THIRD: {}}
+        self.domains = {HOME: {}, PEER: {"exclusive": False}, THIRD: {"exclusive": False}}
         self.secrets = {}
         self.rules = []
         self.cwd = None

@@ -50,16 +50,16 @@ def test_the_answer_reaches_the_two_whose_calendars_made_it():
         assert visits.count("scheduler") == 2
 
 
-def test_a_process_that_visits_an_exclusive_domain_visits_no_other(tmp_path):
+def test_a_process_visits_one_peer_unless_both_agree_to_share(tmp_path):
     trial = Trial(tmp_path)
     files = [trial.file(owner, f"{owner}\n".encode()) for owner in (PEER, THIRD)]
     for file in files:
         trial.rule(path=file, owner=file.name)
     assert trial.spin("on-demand", "cat", *files).stdout == b"customer\npartner\n"
 
-    trial.domains[PEER] = {"exclusive": True}
+    trial.domains[PEER] = {}
     for first, second in (files, files[::-1]):
         outcome = trial.spin("on-demand", "cat", first, second)
         assert (outcome.status, outcome.stdout) == (125, first.read_bytes())
-        assert outcome.reports(PEER, THIRD, "exclusive") and not outcome.visits(second.name)
+        assert outcome.reports(PEER, THIRD, "`exclusive: false`") and not outcome.visits(second.name)
     assert trial.spin("on-demand", "sh", "-c", 'cat "$0"; cat "$1"', *files).status == 0

@@ -172,6 +172,23 @@ def test_an_unlabelled_key_is_warned_of_once_if_the_process_can_move(trial):
     assert warned == [str(key) for key in keys]
 
 
+@pytest.mark.parametrize("source", ["file", "pipe"])
+def test_a_process_that_has_read_an_unlabelled_key_does_not_move(trial, source):
+    key = generate(trial, "key.pem", "-algorithm", "ed25519")
+    peers = trial.file("peer/file", b"text\n")
+    trial.rule(path=peers, owner=PEER)
+    assert trial.spin("on-demand", "cksum", peers).visits(PEER)
+    first = key if source == "file" else "-"
+    outcome = trial.spin("on-demand", "cksum", first, peers, stdin=key.read_bytes())
+    assert outcome.status == 125 and not outcome.visits(PEER)
+    name = json.dumps(str(key)) if source == "file" else "FILE"
+    assert outcome.reports("stopped", f"{{ path: {name}, owner: {HOME}, secret: own-key, format: private-key }}")
+
+    trial.rule(path=key, owner=HOME, expose_private_keys=True)
+    outcome = trial.spin("on-demand", "cksum", key, peers)
+    assert outcome.status == 0 and outcome.visits(PEER)
+
+
 def test_a_labelled_key_is_not_warned_of(trial):
     key = generate(trial, "key.pem", "-algorithm", "ed25519")
     trial.secret("other", PEER, KEY)

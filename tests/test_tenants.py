@@ -43,7 +43,7 @@ def test_tenants_who_share_an_nginx_keep_their_keys_but_not_their_cookies(lab):
 def test_a_cookie_never_reaches_another_exclusive_tenant(lab):
     tenants = Tenants(lab, exclusive=True)
     together = tenants.nginx(NAMES[:2])
-    assert together.wait() == 125 and "`exclusive`" in together.output()
+    assert together.wait() == 125 and "`exclusive: false`" in together.output()
     assert NAMES[1] not in {move.destination for move in tenants.deployment.trace.moves()}
 
     tenants.start()

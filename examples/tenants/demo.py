@@ -6,7 +6,7 @@ from lab.tenants import NAMES, Cookie, Tenants
 
 
 def show(visits: str, exclusive: bool) -> None:
-    layout = "An nginx for each tenant, with `exclusive: true`" if exclusive else "One nginx for all"
+    layout = "An nginx for each tenant" if exclusive else "One nginx for all, with `exclusive: false`"
     print(f"{layout}, and `visits: {visits}`", flush=True)
     with Lab("cdn", *NAMES) as lab:
         tenants = Tenants(lab, exclusive, visits=visits)

@@ -2,7 +2,7 @@ domains:
   bakery:
     address: "192.0.2.2:7401"
     key: "$bakery"
-    exclusive: false  # With true, it needs an nginx of its own.
+    exclusive: true  # The default. With false, it may share an nginx that moves.
 secrets:
   bakery-key: { owner: bakery, visits: call, release: sign }
 resources:

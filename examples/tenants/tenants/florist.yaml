@@ -2,7 +2,7 @@ domains:
   florist:
     address: "192.0.2.3:7401"
     key: "$florist"
-    exclusive: false  # With true, it needs an nginx of its own.
+    exclusive: true  # The default. With false, it may share an nginx that moves.
 secrets:
   florist-key: { owner: florist, visits: call, release: sign }
 resources:

@@ -2,7 +2,7 @@ domains:
   garage:
     address: "192.0.2.4:7401"
     key: "$garage"
-    exclusive: false  # With true, it needs an nginx of its own.
+    exclusive: true  # The default. With false, it may share an nginx that moves.
 secrets:
   garage-key: { owner: garage, visits: call, release: sign }
 resources:

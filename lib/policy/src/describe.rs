@@ -26,8 +26,8 @@ impl Policy {
             lines.extend(
                 self.rules.iter().filter(|rule| rule.owner == *name).map(|rule| self.rule_line(rule)),
             );
-            lines
-                .extend(domain.exclusive.then(|| "  a process that visits it visits no other domain".into()));
+            let is_alone = domain.exclusive && self.moves_to(name);
+            lines.extend(is_alone.then(|| "  a process that visits it visits no other domain".into()));
             lines.extend(domain.audit.describe());
             let readable = self.secrets.iter().filter(|(_, secret)| secret.readers.contains(name));
             lines.push(format!("  secrets it may read: {}", enumerate(readable.map(|(name, _)| name))));
@@ -48,7 +48,7 @@ impl Policy {
         });
         let sharing = Vec::from_iter(visited.into_iter().filter(|&name| !self.domains[name].exclusive));
         if sharing.len() > 1 {
-            lines.push(format!("So {} see each other's traffic and session keys wherever they share a process; `exclusive: true` forbids that.", enumerate(sharing)));
+            lines.push(format!("So {} see each other's traffic and session keys wherever they share a process; removing `exclusive: false` forbids that.", enumerate(sharing)));
         }
         if let Err(error) = self.require_keys() {
             lines.push(format!("note: this policy suits `spin --policy` but not yet `spry serve`: {error}"));

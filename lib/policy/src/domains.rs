@@ -62,7 +62,7 @@ impl Policy {
         let domain = Domain {
             hosts: Vec::new(),
             replicas: fields.optional("replicas", replicas)?.unwrap_or(1),
-            exclusive: fields.flag("exclusive")?,
+            exclusive: fields.optional("exclusive", Node::boolean)?.unwrap_or(true),
             timeout: fields.optional("timeout", timeout)?.unwrap_or(TIMEOUT),
             users: fields.each("users", |node| node.text().map(str::to_owned))?,
             audit: fields.optional("audit", Audit::parse)?.unwrap_or_default(),

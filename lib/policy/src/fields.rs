@@ -42,7 +42,11 @@ pub const DOMAIN: Record = Record(
         KEY,
         Field("hosts", List(&Of(&HOST)), "Several hosts, in place of `address` and `key`."),
         Field("replicas", Integer, "How many Sprys may use its key at once, as pods do. The default is 1."),
-        Field("exclusive", Boolean, "A process that visits this domain visits no other."),
+        Field(
+            "exclusive",
+            Boolean,
+            "`false` lets a process visit both this domain and others that say so. The default is true.",
+        ),
         Field("timeout", Duration, "How long others wait for this domain. The default is 10s."),
         Field(
             "audit",

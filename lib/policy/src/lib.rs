@@ -82,8 +82,8 @@ impl Policy {
     pub fn terms(&self, a: &str, b: &str) -> BTreeMap<String, String> {
         let mut terms = BTreeMap::from([("home".to_owned(), self.home.clone())]);
         // Home enforces it, on the other's behalf.
-        for name in [a, b].into_iter().filter(|&name| self.domains[name].exclusive) {
-            terms.insert(format!("`exclusive` of domain {name}"), true.to_string());
+        for name in [a, b].into_iter().filter(|&name| name != self.home && self.moves_to(name)) {
+            terms.insert(format!("`exclusive` of domain {name}"), self.domains[name].exclusive.to_string());
         }
         for (name, secret) in &self.secrets {
             if [a, b].iter().all(|&domain| domain == self.home || secret.readers.contains(domain)) {

@@ -381,10 +381,11 @@ fn the_description_says_who_sees_what_and_warns() {
 }
 
 #[test]
-fn an_exclusive_domain_is_agreed_with_home_and_shares_with_no_one() {
-    let (shared, apart) =
-        (load(HEAD).unwrap(), load(HEAD.replace("bank: {}", "bank: { exclusive: true }")).unwrap());
-    assert_eq!(Vec::from_iter(apart.view("cdn").exclusive), ["bank"]);
+fn a_domain_shares_a_process_only_if_it_and_home_agree_to() {
+    let apart = HEAD.replace("shop: {}", "shop: { exclusive: false }");
+    let shared = load(apart.replace("bank: {}", "bank: { exclusive: false }")).unwrap();
+    let apart = load(apart).unwrap();
+    assert!(apart.view("cdn").exclusive.contains("bank") && !shared.view("cdn").exclusive.contains("bank"));
     assert_ne!(apart.terms("cdn", "bank"), shared.terms("cdn", "bank"));
     assert_eq!(apart.terms("cdn", "shop"), shared.terms("cdn", "shop"));
     assert!(shared.describe().contains("bank and shop see each other's traffic"));

@@ -25,13 +25,42 @@ static PEM_HEADING: LazyLock<Finder> = LazyLock::new(|| Finder::new(HEADING));
 /// What has been said already.
 #[derive(Default)]
 pub struct Warnings {
-    files: BTreeSet<Vec<u8>>,
+    /// Where the process has read a private key with no label. It may not move while there is any.
+    key_sources: BTreeSet<KeySource>,
     /// By summary, and position in it.
     functions: BTreeSet<(String, usize)>,
     buffer: Vec<u8>,
 }
 
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum KeySource {
+    File(String),
+    Pipe,
+}
+
+impl KeySource {
+    fn name(&self) -> &str {
+        if let Self::File(path) = self { path } else { "a pipe" }
+    }
+
+    fn remedy(&self, home: &str) -> String {
+        let path = if let Self::File(path) = self { format!("{path:?}") } else { "FILE".to_owned() };
+        let first = if *self == Self::Pipe { "have the program read it from a file, and " } else { "" };
+        format!(
+            "{first}add `{{ path: {path}, owner: {home}, secret: own-key, format: private-key }}` to `resources`, and \
+             `own-key: {{ owner: {home}, release: [sign] }}` to `secrets`"
+        )
+    }
+}
+
 impl Process {
+    /// Why the process may not move to a peer, if it has read a private key that has no label.
+    pub fn exposed_key_reason(&self, peer: &str) -> Option<String> {
+        let source = self.warnings.key_sources.first()?;
+        let (name, remedy) = (source.name(), source.remedy(&self.view.home));
+        Some(format!("it has read a private key from {name} with no label, which {peer} would see; {remedy}"))
+    }
+
     fn can_move(&self) -> bool {
         let view = &self.view;
         let moving = view.secrets.values().filter(|secret| secret.visits == Visits::Process);
@@ -44,12 +73,13 @@ impl Process {
         self.can_move().then(|| fastpath::ReadScanner::new(SMALLEST_KEY..SEARCHED, DER_SEQUENCE, HEADING))
     }
 
-    /// Looks at what `read` or `pread` has just given the program.
+    /// Looks at what `read` or `pread` has just given the program. Spry searches the resources that it serves.
     pub fn warn_of_key(&mut self, fd: i32, address: u64, length: u64) {
         let start = extent(address, length.min(SEARCHED));
         if length < SMALLEST_KEY
             || !self.can_move()
             || self.is_abroad()
+            || self.files.descriptors.contains_key(&fd)
             || !self.memory.labels().union(start.clone()).is_public()
         {
             return;
@@ -62,17 +92,19 @@ impl Process {
         if !is_key {
             return;
         }
-        let named = self.files.descriptors.get(&fd).map(|descriptor| descriptor.path.clone());
-        let path = named.or_else(|| descriptors::path_of(descriptors::program(fd)).ok()).unwrap_or_default();
-        let is_fallback =
-            self.view.rules.iter().flat_map(|rule| &rule.fallback).any(|it| it.as_bytes() == path);
-        let secret = self.view.rule_for_path(&path).and_then(|rule| rule.secret.as_ref());
-        let is_stand_in = secret.is_some_and(|secret| self.view.is_by_calls(secret));
-        if path.starts_with(b"/") && !is_fallback && !is_stand_in && self.warnings.files.insert(path.clone())
-        {
+        let path = descriptors::path_of(descriptors::program(fd)).unwrap_or_default();
+        let source = match String::from_utf8_lossy(&path).into_owned() {
+            // A fallback is a placeholder, which no rule may name.
+            path if self.view.rules.iter().any(|rule| rule.fallback.as_ref() == Some(&path)) => return,
+            path if path.starts_with('/') => KeySource::File(path),
+            path if path.starts_with("pipe:") => KeySource::Pipe,
+            // What a socket receives is traffic, with which any client could ground a server.
+            _ => return,
+        };
+        if self.warnings.key_sources.insert(source.clone()) {
+            let name = source.name();
             say(&format!(
-                "warning: {} looks like a private key, and no rule labels it, so every domain that this process visits can read it; give it a rule with `secret:`",
-                String::from_utf8_lossy(&path)
+                "warning: {name} looks like a private key, and no rule labels it, so this process will stop if it has to move"
             ));
         }
     }

@@ -30,7 +30,7 @@ fn make_visit(task: &mut Task, mut visit: Visit) -> Step {
         let reason = visit::miss_lost_bytes(task, &visit.to);
         return (visit.then)(task, Err(Missed::Down(reason)));
     }
-    visit::check_exclusive(task, &visit.to)?;
+    visit::check_exposure(task, &visit.to)?;
     match visit::visit_peer(task, &mut visit) {
         Ok(report) => {
             (visit.then)(task, Ok(()))?;

@@ -6,7 +6,7 @@ mod report;
 
 pub use self::call::{arms_tripwire, at_binding, note_tripwire_users, tripwire_reason, warn_of_stand_in};
 pub use self::process::{
-    abandon, ask_home_for, check_exclusive, fetch_for_reader, go_home, go_to_bytes, miss_lost_bytes,
+    abandon, ask_home_for, check_exposure, fetch_for_reader, go_home, go_to_bytes, miss_lost_bytes,
     report_outage, seek_bytes, visit_peer,
 };
 pub use self::report::{clear_release, die, refuse, stop, tell_of_report};

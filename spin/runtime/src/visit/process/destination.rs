@@ -95,14 +95,18 @@ fn hand_on(
     Visit { recipient: Some(reader), is_futile: lost, ..visit }
 }
 
-/// Stops a process that would carry one domain's unlabelled memory to another, against `exclusive`.
-pub fn check_exclusive(task: &mut Task, to: &str) -> Step {
+/// Stops a process whose unlabelled memory a peer may not see: it has a private key, or has been to another peer.
+pub fn check_exposure(task: &mut Task, to: &str) -> Step {
     let process = &mut *task.process;
+    if let Some(reason) = process.exposed_key_reason(to) {
+        return stop(reason);
+    }
     let visited = &mut process.migration.home().visited;
     visited.insert(to.to_owned());
-    match (visited.iter().find(|other| *other != to), visited.intersection(&process.view.exclusive).next()) {
-        (Some(other), Some(exclusive)) => stop(format!(
-            "it needs {to} after visiting {other}, and {exclusive} is `exclusive`; give {exclusive} a process of its own"
+    match visited.iter().find(|other| *other != to) {
+        Some(other) if !visited.is_disjoint(&process.view.exclusive) => stop(format!(
+            "it needs {to} after visiting {other}, and each would see the other's unlabelled data; give each a process \
+             of its own, or set `exclusive: false` on both, in home's policy and in theirs"
         )),
         _ => Ok(()),
     }

@@ -19,7 +19,7 @@ use prost::Message;
 use wire::delta::{Delta, Report};
 use wire::local::{Empty, Failure, Move};
 
-pub use self::destination::{ask_home_for, check_exclusive, fetch_for_reader, go_to_bytes, seek_bytes};
+pub use self::destination::{ask_home_for, check_exposure, fetch_for_reader, go_to_bytes, seek_bytes};
 pub use self::failure::{end_outage, miss_lost_bytes, report_outage};
 use crate::events::{Event, announce};
 use crate::guest::Task;
