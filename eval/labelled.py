@@ -17,7 +17,7 @@ RULES = """
 secrets:
   key:  { owner: cdn, release: openssl/sign }
   data: { owner: cdn }
-  text: { owner: cdn, addresses: public }  # A compressor keeps its input in hash tables.
+  text: { owner: cdn, addresses: public, branches: public }  # A compressor hashes and compares its input.
 resources:
   - { path: /run/cdn/tls.key, owner: cdn, secret: key, format: private-key }
   - { path: /run/cdn/data, owner: cdn, secret: data }

@@ -93,6 +93,8 @@ class Trial:
         self.secrets = {}
         self.rules = []
         self.cwd = None
+        # Most guests check what they have computed from a secret, and so branch on it.
+        self.branches = "public"
 
     def file(self, name, content):
         path = self.directory / name
@@ -143,7 +145,10 @@ class Trial:
             "version": 1,
             "home": HOME,
             "domains": self.domains,
-            "secrets": {name: {"visits": "process", **fields} for name, fields in self.secrets.items()},
+            "secrets": {
+                name: fields if name in by_calls else {"visits": "process", "branches": self.branches, **fields}
+                for name, fields in self.secrets.items()
+            },
             "resources": [
                 rule if rule.get("secret") in by_calls else {"access": "migrate", **rule}
                 for rule in self.rules

@@ -22,9 +22,11 @@ from lab.deployment import CAPTURE, REPOSITORY
 RULES = """
 secrets:
   data: { owner: customer, visits: process }
+  open: { owner: customer, visits: process, branches: public }
   key: { owner: customer, visits: process, release: [openssl/sign] }
 resources:
   - { path: /run/customer/data, owner: customer, secret: data }
+  - { path: /run/customer/open, owner: customer, secret: open }
   - { path: /run/customer/tls.key, owner: customer, secret: key, format: private-key }
 """
 SECRETS = [bytes(32), bytes([1, 254, 255, 128]) + random.Random(1).randbytes(28)]
@@ -93,24 +95,32 @@ def renumber(messages):
     return [[re.sub(r"(?<= handle: )\d+$", count, line) for line in lines] for lines in messages]
 
 
+def observe(lab, deployment, path, content, *command, public=b""):
+    """Runs a command on a file of the customer's. Gives its result, and all that the CDN's Spry received."""
+    capture = lab.cdn.file(CAPTURE)
+    lab.customer.file(path).write_bytes(content)
+    os.utime(lab.customer.file(path), (0, 0))
+    start = capture.stat().st_size
+    # Lazy binding leaves an XSAVE header on the stack, which varies with when tasks were switched.
+    environment = {"LD_BIND_NOW": "1", "LC_ALL": "C", "PERL_HASH_SEED": "0"}
+    result = lab.cdn.run(build("repeatable"), *deployment.spin(), *command, env=environment, check=False)
+    messages = list(envelopes(capture.read_bytes()[start:]))
+    assert any(message.HasField("move") for message in messages)
+    kept = [message for message in messages if message.WhichOneof("kind") != "alive"]
+    return result, renumber([describe(message, public) for message in kept])
+
+
 @pytest.fixture
 def received(lab, deploy):
-    """Runs a scenario on a file of the customer's, and gives all that the CDN's Spry received meanwhile."""
-    deployment = deploy(policy(lab, RULES), capture=True)
-    guest, capture = build("deltas", libraries=("-lcrypto",)), lab.cdn.file(CAPTURE)
+    """Runs a scenario, and gives the messages."""
+    deployment, guest = deploy(policy(lab, RULES), capture=True), build("deltas", libraries=("-lcrypto",))
 
     def received(scenario, name, content, public=b""):
         path = lab.customer.private / name
-        lab.customer.file(path).write_bytes(content)
-        os.utime(lab.customer.file(path), (0, 0))
-        start = capture.stat().st_size
-        command = [*deployment.spin(), guest, scenario, path, SIGNATURE_PAGE, SIGNATURES]
-        # Lazy binding leaves an XSAVE header on the stack, which varies with when tasks were switched.
-        lab.cdn.run(build("repeatable"), *command, env={"LD_BIND_NOW": "1"})
-        messages = list(envelopes(capture.read_bytes()[start:]))
-        assert sum(message.HasField("move") for message in messages) >= 2
-        kept = [message for message in messages if message.WhichOneof("kind") != "alive"]
-        return renumber([describe(message, public) for message in kept])
+        command = [guest, scenario, path, SIGNATURE_PAGE, SIGNATURES]
+        result, messages = observe(lab, deployment, path, content, *command, public=public)
+        assert result.returncode == 0, result.stderr
+        return messages
 
     received("arithmetic", "data", SECRETS[0])  # From now on, the customer has the program's files.
     return received
@@ -139,8 +149,8 @@ def test_computing_with_a_secret_does_not_show(received, scenario):
     assert differences(*(received(scenario, "data", secret) for secret in SECRETS)) == {}
 
 
-def test_branching_on_a_secret_shows(received):
-    found = differences(*(received("branch", "data", secret) for secret in SECRETS))
+def test_branching_on_a_secret_shows_if_it_is_allowed(received):
+    found = differences(*(received("branch", "open", secret) for secret in SECRETS))
     assert any(line.startswith("0x") for lines in found.values() for line in lines)
 
 

@@ -16,7 +16,7 @@ from lab.tripwire import Tripwire
 
 RULES = """
 secrets:
-  token: { owner: customer, visits: process }
+  token: { owner: customer, visits: process, branches: public }
 resources:
   - { path: /run/customer/token, owner: customer, secret: token }
   - { path: /run/customer/log, owner: customer, access: migrate, write: true }

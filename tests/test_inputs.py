@@ -193,5 +193,5 @@ def test_a_bad_policy_is_refused(trials, secret, words):
     _, trial = trials
     trial.secrets["more"] = secret
     outcome, lines = trial.native(SPIN, "check", trial.policy()), trial.policy().read_text().splitlines()
-    line = lines.index('    "more": {') + 4
+    line = lines.index('    "more": {') + 5
     assert outcome.status == 125 and outcome.reports(f"policy.yaml:{line}: ", words)

@@ -169,8 +169,9 @@ def test_labels_and_memory_stay_level_over_a_thousand_handshakes(lab, deployment
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_without_the_release_the_handshake_is_refused(lab, deploy, kind):
+    """With branches secret too, the key would not even load."""
     key = Key(lab.customer, kind)
-    deployment = deploy(POLICY.replace("    release: [openssl/sign]\n", ""), capture=True)
+    deployment = deploy(POLICY.replace("release: [openssl/sign]", "branches: public"), capture=True)
     site = Site(lab, lab.cdn, key, deployment.spin()).ready()
     search = Search(key.secret_numbers())
     assert search.in_memory(lab.customer.twins())

@@ -136,7 +136,7 @@ def test_a_key_is_wiped_when_it_expires(lab, deploy):
 def test_a_secret_that_expires_during_a_visit_ends_it(lab, deploy):
     secret = lab.customer.private / "secret"
     lab.customer.file(secret).write_text("a secret")
-    rules = "secrets: { s: { owner: customer, visits: process, expires: 2999-01-01 } }\n"
+    rules = "secrets: { s: { owner: customer, visits: process, branches: public, expires: 2999-01-01 } }\n"
     deployment = deploy(policy(lab, f"{rules}resources: [{{ path: {secret}, owner: customer, secret: s }}]"))
     script = (
         f"import zlib; s = open('{secret}', 'rb').read(); print('read', flush=True)\nwhile 1: zlib.adler32(s)"

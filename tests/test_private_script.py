@@ -55,7 +55,7 @@ def test_a_request_makes_one_trip_and_only_the_response_leaves(lab, serve, maste
 
 
 def test_without_the_release_there_is_no_response(lab, serve):
-    shop, _ = serve(policy=POLICY.replace("    release: [njs/response]\n", ""))
+    shop, _ = serve(policy=POLICY.replace("release: [njs/response]", "branches: public"))
     assert shop.get("/quote?item=teapot") == (0, "")
     assert 'it would let out bytes of secret "script"' in shop.process.output()
     assert shop.get("/") == (200, PAGE)

@@ -24,7 +24,9 @@ SIGN = Path(__file__).parent.parent / "policies/openssl/sign.yaml"
 
 @pytest.fixture
 def trial(tmp_path):
-    return Trial(tmp_path)
+    trial = Trial(tmp_path)
+    trial.branches = "secret"
+    return trial
 
 
 def openssl(*arguments, stdin=b""):

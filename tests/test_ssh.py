@@ -54,7 +54,7 @@ def test_a_stranger_is_turned_away_as_usual(lab, deploy):
 
 def test_without_the_release_no_signature_is_sent(lab, deploy):
     key = HostKey(lab.customer)
-    deployment = deploy(POLICY.replace("    release: [openssh/host-key]\n", ""), capture=True)
+    deployment = deploy(POLICY.replace("release: [openssh/host-key]", "branches: public"), capture=True)
     sshd = Sshd(lab.cdn, key, deployment.spin(), "-r").ready()
     assert sshd.ssh("true").returncode != 0
     sshd.process.wait_for_output(r'spin: refused write .*"host-key"')

@@ -120,7 +120,7 @@ def test_monotonic_time_between_hosts_whose_clocks_differ(lab, deploy, mode):
     path = lab.customer.private / "secret"
     lab.customer.file(path).write_bytes(SECRET)
     rules = f"""
-secrets: {{ {NAME}: {{ owner: {PEER}, visits: process }} }}
+secrets: {{ {NAME}: {{ owner: {PEER}, visits: process, branches: public }} }}
 resources: [{{ path: {path}, owner: {PEER}, secret: {NAME} }}]
 """
     deployment = deploy(policy(lab, rules))
@@ -135,7 +135,7 @@ def test_other_threads_registers_stay_at_home(lab, deploy, mode):
     lab.cdn.file(secret).write_bytes(SECRET)
     lab.customer.file(pinned).write_bytes(TEXT)
     rules = f"""
-secrets: {{ {NAME}: {{ owner: {HOME} }} }}
+secrets: {{ {NAME}: {{ owner: {HOME}, branches: public }} }}
 resources:
   - {{ path: {secret}, owner: {HOME}, secret: {NAME} }}
   - {{ path: {pinned}, owner: {PEER}, access: migrate }}

@@ -6,7 +6,7 @@
 
 enum { HOURS = 7 * 24 };
 
-/* It does not branch on a calendar, since what a branch copies is not tracked. */
+/* It does not branch on a calendar, which would stop the process. */
 __attribute__((noipa)) void common_hours(char *answer, const unsigned char *one, const unsigned char *other) {
     for (int hour = 0; hour < HOURS; hour++)
         answer[hour] = 'n' + (('y' - 'n') & ((one[hour] | other[hour]) - 1) >> 8);

@@ -1,6 +1,6 @@
 version: 1
 why: >
-  Nothing is made public. A freed block is dead, so erasing it changes no correct program, and keeps its
+  All that is made public is that a word of a freed block is not the allocator's 64-bit random tag. A freed block is dead, so erasing it changes no correct program, and keeps its
   labels from guarding pages and causing moves. The size is in the word before the block; a block with
   bit 1 set there has a mapping to itself, whose labels go when it is unmapped.
 always: true
@@ -13,6 +13,12 @@ functions:
   - object: libc.so.6
     symbol: fclose
     scrub: true
+  # To catch a double free, glibc compares a block's second word with that tag. This is the branch in Debian 12's
+  # build, which a block reaches unerased from `realloc`, or from a `free` that began natively.
+  - object: libc.so.6
+    symbol: _int_free
+    code: 0f84???????? 0fb73c48 4889fe 4c39c7 0f82???????? 4c3925???????? 0f82???????? 4e8d3423 498b4608
+    public_input: flags
   # Any allocator that has both can give a block pages of its own.
   - symbol: malloc
     aligned: memalign

@@ -2,7 +2,8 @@ version: 1
 why: >
   The replacements obey the ordinary rules. They read only the bytes that the C standard needs, so a
   neighbour's secret neither moves the process nor labels the result. They find lengths and positions by
-  branching, which is not tracked: where a secret string ends, or has a given character, is public.
+  branching, so on a secret they stop the process, unless they seek a line end in `format: lines` or
+  their caller may branch.
   A position has the label of the character, set or string that was sought.
 always: true
 stand_ins: true

@@ -1,7 +1,8 @@
 version: 1
 why: >
   Only the status code of a denial is released, which its client is sent anyway. The verdict is reached by
-  branching, and so has no label. A rule set needs `addresses: public`, under which a table lookup drops the
+  branching, and so has no label: loading and evaluating the rules may branch on them, which shows how
+  they are built. A rule set needs `addresses: public`, under which a table lookup drops the
   label: the other entries erase such results where they are temporary, and refuse the two operators that
   are known to keep them. Only the operators and actions that examples/both-sides names have been checked.
 # A static program in which the compiler has put this in line would escape its refusal below.
@@ -14,7 +15,7 @@ functions:
     when: i32(return) != 0
     release: { at: arg1, size: 4 }
 
-  # Tables fold names to one case and write numbers in decimal, into strings that are soon freed.
+  # These parse and match by branching. Tables fold names to one case and write numbers in decimal, into strings that are soon freed.
   - object: "libmodsecurity.so.3*"
     symbol:
       - msc_rules_add_file
@@ -26,11 +27,11 @@ functions:
       - msc_process_response_body
       - msc_process_logging
       - msc_transaction_cleanup
-    scrub: true
+    branches: true
   # It logs a denial, with the rule's id, from a buffer on the stack.
   - object: ngx_http_modsecurity_module.so
     symbol: ngx_http_modsecurity_process_intervention
-    scrub: true
+    branches: true
 
   # operators::Pm::init. `@pm` keeps each letter of its phrases as `tolower` gave it, so its rule fails to
   # load. An operator's parameter is a std::string at offset 80.

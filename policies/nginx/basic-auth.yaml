@@ -7,6 +7,12 @@ why: >
   through, and a salt must be random and of full length. The peer sees the password that a client sends, as
   any proxy would.
 functions:
+  # It finds the user's line, has the password hashed, and compares the two.
+  - object: nginx
+    symbol: ngx_http_auth_basic_handler
+    code: 4157 4156 4155 4154 55 53 4881ec58090000 64488b042528000000 4889842448090000
+    branches: true
+
   # Debian 12 compiles the parser to conditional moves, so where the hash starts comes out labelled. This
   # is the instruction after the move that puts it in r9.
   - object: nginx

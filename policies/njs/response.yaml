@@ -4,6 +4,7 @@ why: >
   carries out a `return` directive: the body or URL, and the values of `add_header` too, even in a location
   that no client can reach. Home's configuration chooses the variables, so a script must put nothing in any
   variable that it would keep from a client. What it logs, throws or puts in `headersOut` keeps its label.
+  Compiling and running the script may branch on it, which shows its logic.
 functions:
   # It only marks where the next entry applies.
   - object: nginx
@@ -14,6 +15,7 @@ functions:
   - object: nginx
     symbol: ngx_http_complex_value
     within: ngx_http_send_response
+    branches: true
     when: return == 0
     release: { at: "u64[arg2 + 8]", size: "u64[arg2]" }
 
@@ -27,4 +29,4 @@ functions:
   # The parser's frames hold what it looked up by the script's characters.
   - object: ngx_http_js_module.so
     symbol: njs_vm_compile
-    scrub: true
+    branches: true

@@ -3,10 +3,17 @@ why: >
   A signature is made to be published, and an Ed25519 signature reveals nothing of the key: its nonce is a
   hash of the key and the message. The timing secret is 64 bits of a SHA-512 hash of the host keys, which
   is no help in finding a key of 256 random bits. A peer that knows it can predict how long sshd delays a
-  failed login, which the peer sees anyway. Signing takes the same path whatever the key is.
+  failed login, which the peer sees anyway. Signing takes the same path whatever the key is. Decoding
+  the key's file branches on its characters, in frames and blocks that are then erased.
 keys: [ed25519]
-# sshd is stripped. These are the first instructions of two functions as Debian 12 compiles OpenSSH 9.2.
+# sshd is stripped. These are the first instructions of three functions as Debian 12 compiles OpenSSH 9.2.
 functions:
+  - object: sshd
+    symbol: private2_uudecode
+    code: >
+      4157 4156 4155 4154 55 53 4883ec08 4885ff 0f84???????? 48c70600000000 4989fe 4989f4 e8???????? 4889c3
+    branches: true
+
   - object: sshd
     symbol: crypto_sign_ed25519
     code: >

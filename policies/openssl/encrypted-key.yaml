@@ -5,6 +5,11 @@ why: >
   password against. Control flow reveals how long each line of the password file is, and which one fits.
 by_call: nothing
 functions:
+  # It splits the file into lines. Another program needs `format: lines` on its password file.
+  - object: nginx
+    symbol: ngx_ssl_read_password_file
+    branches: true
+
   - object: libcrypto.so.3
     symbol: PKCS12_pbe_crypt_ex
     when: "return != 0"

@@ -3,7 +3,9 @@ why: >
   A signature is made to be published. RSA and Ed25519 signatures reveal nothing of the key, and OpenSSL
   derives an ECDSA nonce from the key as well as the random generator, so a peer that knows every public
   byte still cannot compute it. The lengths made public on the way are in registers, frames and blocks
-  that are erased before signing returns, except for the lengths of an RSA key's primes.
+  that are erased before signing returns, except for the lengths of an RSA key's primes. Loading and
+  signing may branch on the key. They do so on its encoding and on those lengths, and to check their own
+  results, and their frames are erased too. Leading zero bytes in a secret number do show.
 by_call: sign
 keys: [rsa, rsa-pss, ec, ed25519]
 # LibreSSL and BoringSSL have the functions below too, but neither of these.
@@ -15,9 +17,21 @@ functions:
   # and all of an RSA or Ed25519 signature depends on the key.
   - object: libcrypto.so.3
     symbol: [EVP_DigestSignFinal, EVP_DigestSign]
+    branches: true
     labelled: { at: arg1 + 8, size: 8 }
     when: "i32(return) > 0 && arg1 != 0"
     release: { at: arg1, size: "u64[arg2]" }
+
+  # Loading a key, or passing over one in search of a certificate.
+  - object: libcrypto.so.3
+    symbol: [PEM_read_bio_PrivateKey, PEM_read_bio_PrivateKey_ex, PEM_read_bio_ex, OSSL_DECODER_from_bio]
+    branches: true
+
+  # Whether a key is its certificate's. Ed25519's public half is computed from the secret one.
+  - object: libcrypto.so.3
+    symbol: EVP_PKEY_eq
+    when: u32(return) >> 1 == 0
+    public: i32(return)
 
   # A signature or MAC of a secret message would let the peer test guesses at it.
   - object: libcrypto.so.3

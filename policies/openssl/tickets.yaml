@@ -24,8 +24,15 @@ functions:
     symbol: ossl_cipher_unpadblock
     code: 4883ec08 483916 75?? 440fb64417ff 498d48ff 4c89c0 4839d1 0f83???????? 4889d1 4c29c1
     within: EVP_DecryptFinal
+    branches: true
     when: "i32(return) > 0"
     public: { at: arg1, size: 8 }
+
+  # The branch on whether a ticket's MAC is right.
+  - object: libssl.so.3
+    symbol: tls_decrypt_ticket
+    code: 0f85???????? 4c8b442428 4c634c2434 ba99070000 488d35???????? 488b442408 4c29c5 4a8d440810 4889ef
+    public_input: flags
 
   # The MAC of a new ticket is written straight into the message, on the heap. The one that a client's
   # ticket is checked against goes on the stack, as the length in `arg2` always does, and is not released.

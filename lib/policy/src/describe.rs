@@ -65,6 +65,7 @@ impl Policy {
         }
         let mut facts = vec![match (&rule.secret, rule.format) {
             (Some(secret), Format::Raw) => format!("every byte read is secret {secret}"),
+            (Some(secret), Format::Lines) => format!("each line is secret {secret}, but not its length"),
             (Some(secret), Format::PrivateKey) => format!("its private keys are secret {secret}"),
             (None, _) if rule.labels().is_empty() => "what is read is not secret".into(),
             (None, _) => format!("every byte read is as secret as {}", enumerate(rule.labels())),
@@ -107,6 +108,11 @@ impl Policy {
         if secret.public_addresses {
             lines.push("  its addresses are public: whatever is looked up or stored by its bytes, such as a hash table or a base64 decoding, is not secret, and can give it away".into());
         }
+        if secret.public_branches {
+            lines.push("  its branches are public: whatever a program learns by comparing its bytes, as any parser or search does, is not secret, and can give all of it away".into());
+        } else if !secret.is_by_calls() {
+            lines.push("  a program that branches on it stops, except where a summary allows that".into());
+        }
         if secret.release.is_empty() && secret.operations.is_empty() {
             lines.push("  nothing computed from it is released".into());
         }
@@ -133,6 +139,12 @@ impl Policy {
                     summary.name,
                     enumerate(lengths)
                 ));
+            }
+            let branching = summary.functions.iter().filter(|function| function.allows_branches());
+            let branching =
+                std::collections::BTreeSet::from_iter(branching.flat_map(|function| &function.symbols));
+            if !branching.is_empty() {
+                lines.push(format!("  {} lets {} branch on it", summary.name, enumerate(branching)));
             }
             if !summary.keys.is_empty() {
                 lines.push(format!("  {} allows only {} keys", summary.name, enumerate(&summary.keys)));

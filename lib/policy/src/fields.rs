@@ -97,6 +97,11 @@ pub const SECRET: Record = Record(
             Choice(&["secret", "public"]),
             "`public` lets its bytes choose addresses, which can give it away.",
         ),
+        Field(
+            "branches",
+            Choice(&["secret", "public"]),
+            "`public` lets control flow depend on it anywhere, which can give it away.",
+        ),
         Field("env", NAMES, "Environment variables that hold it."),
         Field("stdin", Boolean, "Standard input holds it."),
         Field("peers", NAMES, "Whose processes may use it: domains by name, or single hosts by key."),
@@ -134,8 +139,8 @@ pub const RULE: Record = Record(
         ),
         Field(
             "format",
-            Choice(&["raw", "private-key"]),
-            "Whether to label every byte, or only a key's secret numbers.",
+            Choice(&["raw", "lines", "private-key"]),
+            "Whether to label every byte, all but line ends, or only a key's secret numbers.",
         ),
         Field("expose_private_keys", Boolean, "Private keys in these files may be read, with no label."),
         Field("password", PATH, "The file that holds the password of an encrypted key."),

@@ -41,7 +41,7 @@ pub use glob::{Glob, normalise};
 pub use guard::{Act, Guard, Party};
 pub use inputs::Inputs;
 pub use limits::{Audit, Limits, Peer, Rate};
-pub use rule::{Access, Format, Resource, Rule};
+pub use rule::{Access, Format, LINE_ENDS, Resource, Rule, lines};
 pub use socket::{Endpoint, Role};
 pub use sources::Sources;
 pub use summary::Operation;
@@ -119,9 +119,9 @@ impl Policy {
             let functions = serde_json::to_string(&summary.functions).expect("a summary has no maps");
             (format!("release {} of secret {name}", summary.name), format!("{output}: {functions}"))
         });
-        releases.chain(
-            secret.public_addresses.then(|| (format!("addresses of secret {name}"), "public".to_owned())),
-        )
+        let choices = [("addresses", secret.public_addresses), ("branches", secret.public_branches)];
+        let public = choices.into_iter().filter(|(_, is_public)| *is_public);
+        releases.chain(public.map(move |(what, _)| (format!("{what} of secret {name}"), "public".to_owned())))
     }
 
     /// Home routes by every rule. Another domain cares for those that touch its resources or its secrets.

@@ -123,7 +123,8 @@ impl Policy {
         };
         let release = Vec::from_iter(BTreeSet::from_iter(listed.into_iter().flat_map(summaries)));
         let visits = Visits::parse(&fields, &self.home, readers.contains(&self.home))?;
-        let public_addresses = fields.optional("addresses", public)?.unwrap_or(false);
+        let public_addresses = is_public(&fields, "addresses")?;
+        let public_branches = is_public(&fields, "branches")?;
         let inputs = Inputs::parse(&name, &fields, self, readers.contains(&self.home))?;
         let limits = self.limits(&fields)?;
         let code = fields.optional("code", crate::code::parse)?;
@@ -136,6 +137,7 @@ impl Policy {
             release,
             released_as,
             public_addresses,
+            public_branches,
             inputs,
             code,
             limits,
@@ -215,7 +217,7 @@ impl Policy {
     /// A release that is safe only for some algorithms needs every key to be looked at.
     fn check_key_sources(&self, rules: &[(Place, Rule)]) -> Result<(), Error> {
         for (place, rule) in
-            rules.iter().filter(|(_, rule)| rule.format == Format::Raw && !is_password(rule, rules))
+            rules.iter().filter(|(_, rule)| rule.format != Format::PrivateKey && !is_password(rule, rules))
         {
             let mut releases = rule.secret.iter().flat_map(|name| self.releases(&self.secrets[name]));
             if let Some(summary) = releases.find(|summary| !summary.keys.is_empty()) {
@@ -326,13 +328,13 @@ fn distinct(
     })
 }
 
-fn public(node: &Node) -> Result<bool, Error> {
+fn is_public(fields: &Fields, field: &str) -> Result<bool, Error> {
+    let Some(node) = fields.get(field) else { return Ok(false) };
     match node.text()? {
         "public" => Ok(true),
         "secret" => Ok(false),
         other => {
-            Err(node
-                .error(format!("unknown choice {other:?} for `addresses`"), "there are secret and public"))
+            Err(node.error(format!("unknown choice {other:?} for `{field}`"), "there are secret and public"))
         }
     }
 }
@@ -359,10 +361,15 @@ fn password(node: &Node, rule: &Rule) -> Result<String, Error> {
 
 fn format(node: &Node, rule: &Rule) -> Result<Format, Error> {
     match node.text()? {
-        "raw" | "private-key" if rule.secret.is_none() => {
+        "raw" | "lines" | "private-key" if rule.secret.is_none() => {
             Err(node.error("`format` without `secret` labels nothing", "add `secret:`, or remove `format`"))
         }
         "raw" => Ok(Format::Raw),
+        "lines" if rule.path().is_some() && !rule.accepts.is_empty() => Err(node.error(
+            "a secret that was written to a file of `lines` would show its line ends",
+            "remove `accepts` or `format`",
+        )),
+        "lines" => Ok(Format::Lines),
         "private-key" if rule.path().is_none() => {
             Err(node.error("`format: private-key` is for files", "remove it to label every byte received"))
         }
@@ -371,6 +378,6 @@ fn format(node: &Node, rule: &Rule) -> Result<Format, Error> {
                 .error("secrets may not be written to a private-key file", "remove `accepts` or `format`"))
         }
         "private-key" => Ok(Format::PrivateKey),
-        other => Err(node.error(format!("unknown format {other:?}"), "there are raw and private-key")),
+        other => Err(node.error(format!("unknown format {other:?}"), "there are raw, lines and private-key")),
     }
 }

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use yaml::{Error, Fields, Node, Place};
@@ -64,8 +65,24 @@ pub enum Format {
     /// All of them.
     #[default]
     Raw,
+    /// All but line feeds, carriage returns and zeroes.
+    Lines,
     /// The base64 characters of each private key.
     PrivateKey,
+}
+
+/// What [`Format::Lines`] leaves public.
+pub const LINE_ENDS: [u8; 3] = *b"\n\r\0";
+
+/// The stretches of a text that [`Format::Lines`] labels.
+pub fn lines(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
+    let mut next = 0;
+    let place = move |line: &[u8]| {
+        let start = next;
+        next += line.len() + 1;
+        start..start + line.len()
+    };
+    text.split(|byte| LINE_ENDS.contains(byte)).map(place).filter(|line| !line.is_empty())
 }
 
 impl Rule {

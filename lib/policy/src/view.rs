@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use summary::{Operation, Summary};
 
 use crate::socket::Address;
-use crate::{Baseline, CREATOR, Glob, Inputs, Resource, Role, Rule, Visits};
+use crate::{Baseline, CREATOR, Format, Glob, Inputs, Resource, Role, Rule, Visits};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
@@ -43,6 +43,8 @@ pub struct Secret {
     pub released_as: BTreeMap<String, String>,
     /// Loads and stores may go wherever its bytes say, which shows in the memory that they touch.
     pub public_addresses: bool,
+    /// Control flow may depend on it anywhere, and whatever the program copies in that way has no label.
+    pub public_branches: bool,
     pub inputs: Inputs,
     /// Only Spry needs them.
     #[serde(skip)]
@@ -105,6 +107,15 @@ impl View {
     pub fn secret_rule_inside(&self, directory: &[u8]) -> Option<&Rule> {
         let inside = |rule: &&Rule| rule.path().is_some_and(|glob| glob.may_match_inside(directory));
         self.rules.iter().filter(inside).find(|rule| !rule.labels().is_empty())
+    }
+
+    /// Whether this domain may read a secret whose line ends are public.
+    pub fn has_text(&self) -> bool {
+        let is_read = |name: &String| self.secrets[name].readers.contains(&self.domain);
+        let mut in_files =
+            self.rules.iter().filter(|rule| rule.format == Format::Lines).flat_map(|rule| &rule.secret);
+        in_files.any(is_read)
+            || self.secrets.iter().any(|(name, it)| is_read(name) && !it.inputs.variables.is_empty())
     }
 
     pub fn has_creator_rules(&self) -> bool {

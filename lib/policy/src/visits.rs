@@ -85,6 +85,9 @@ impl Policy {
         if secret.public_addresses {
             return refusal("addresses", "`addresses: public`");
         }
+        if secret.public_branches {
+            return refusal("branches", "`branches: public`");
+        }
         if let Some(node) = fields.get("code") {
             let remedy =
                 "remove it, since no code of home's meets the key; or add `visits: process` in both policies";
@@ -134,7 +137,7 @@ impl Policy {
             }
             let Some((name, secret)) = rule.secret.as_ref().and_then(by_calls) else { continue };
             let what = match rule.format {
-                Format::Raw if !is_password(rule, rules) => {
+                Format::Raw | Format::Lines if !is_password(rule, rules) => {
                     format!("{resource}, which is not a private key,")
                 }
                 _ if rule.access == Access::Migrate => "`access: migrate`, or `owner: creator`,".into(),

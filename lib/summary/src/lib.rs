@@ -65,6 +65,8 @@ pub struct Function {
     pub public: Vec<Target>,
     /// Positions, lengths and kinds made public on entry.
     pub public_input: Vec<Input>,
+    /// Until it returns, control flow may depend on the secrets that list this summary. Implied by `derives`.
+    pub branches: bool,
     /// Unlabelled where it matches a key's public skeleton or a derived public value.
     pub skeleton: Vec<Target>,
     pub derives: Option<Derives>,
@@ -75,7 +77,7 @@ pub struct Function {
     pub fails: Option<Refusal>,
     /// A block that is erased on entry.
     pub frees: Option<Region>,
-    /// Erase dead stack, scratch registers and freed blocks. Implied by `release`, `derives` and `withhold`.
+    /// Erase dead stack, scratch registers and freed blocks. Implied by `release`, `branches`, `derives` and `withhold`.
     pub scrub: bool,
     /// The symbol is an IFUNC, and tracked mode runs this byte-exact routine in its place.
     pub exact: Option<String>,
@@ -100,6 +102,8 @@ pub enum Target {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Input {
     Argument(usize),
+    /// The status flags, at a located instruction that branches on them.
+    Flags,
     Memory(Region),
 }
 
@@ -163,6 +167,11 @@ impl Function {
             || !self.skeleton.is_empty()
     }
 
+    /// Whether it lets control flow depend on a secret, for a whole call or at one instruction.
+    pub fn allows_branches(&self) -> bool {
+        self.branches || self.public_input.contains(&Input::Flags)
+    }
+
     /// Whether a secret is less safe if it is not applied. One that releases would then release nothing.
     pub fn protects(&self) -> bool {
         self.release.is_empty() && (self.scrub || self.refuse.is_some() || self.frees.is_some())
@@ -171,7 +180,9 @@ impl Function {
     /// Whether its entry must be seen even when the thread runs natively. Inside another summarised
     /// function the thread is tracked already, and a breakpoint in `free` would cost every program dearly.
     pub fn needs_breakpoint(&self) -> bool {
-        let acts_on_entry = self.refuse.is_some() || self.fails.is_some() || !self.public_input.is_empty();
+        // A thread whose flags are labelled is tracked already too.
+        let publishes = self.public_input.iter().any(|input| *input != Input::Flags);
+        let acts_on_entry = self.refuse.is_some() || self.fails.is_some() || publishes;
         self.within.is_empty() && (self.acts_on_return() || acts_on_entry)
     }
 

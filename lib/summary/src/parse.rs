@@ -18,6 +18,7 @@ const FUNCTION_FIELDS: &[&str] = &[
     "labelled",
     "public",
     "public_input",
+    "branches",
     "skeleton",
     "derives",
     "withhold",
@@ -73,11 +74,13 @@ fn identify(entry: &Entry, functions: &mut [Function]) -> Result<(), Error> {
 
 fn function(node: &Node, always: bool) -> Result<Function, Error> {
     let fields = node.fields("a function", FUNCTION_FIELDS)?;
-    if let Some(release) = fields.get("release").filter(|_| always) {
-        return Err(release.error(
-            "a summary with `always: true` may not release",
-            "move the release to a summary that a secret's owner lists",
-        ));
+    for (field, what) in [("release", "release"), ("branches", "allow branches")] {
+        if let Some(node) = fields.get(field).filter(|_| always) {
+            return Err(node.error(
+                format!("a summary with `always: true` may not {what}"),
+                format!("move `{field}` to a summary that a secret's owner lists"),
+            ));
+        }
     }
     let symbol = fields.require("symbol", "the function's name")?;
     let mut function = Function {
@@ -91,6 +94,7 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
         labelled: fields.optional("labelled", region)?,
         public: fields.each("public", target)?,
         public_input: fields.each("public_input", input)?,
+        branches: fields.flag("branches")?,
         skeleton: fields.each("skeleton", target)?,
         derives: fields.optional("derives", derives)?,
         withhold: fields.optional("withhold", withhold)?,
@@ -114,8 +118,18 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
             labelled.error("`labelled` is a condition on `release`", "move it to the entry that releases")
         );
     }
-    function.scrub |=
-        !function.release.is_empty() || function.derives.is_some() || function.withhold.is_some();
+    if let Some(inputs) = fields.get("public_input")
+        && function.public_input.contains(&Input::Flags)
+        && function.locator.is_none()
+    {
+        return Err(inputs
+            .error("`flags` is for one instruction", "locate it with `code`, or `build_id` and `offset`"));
+    }
+    function.branches |= function.derives.is_some() && !always;
+    function.scrub |= !function.release.is_empty()
+        || function.branches
+        || function.derives.is_some()
+        || function.withhold.is_some();
     Ok(function)
 }
 
@@ -123,12 +137,15 @@ fn input(node: &Node) -> Result<Input, Error> {
     if !node.is_text() {
         return region_on_entry(node).map(Input::Memory);
     }
+    if node.text()? == "flags" {
+        return Ok(Input::Flags);
+    }
     match expression(node)? {
         Expr::Argument(n) => Ok(Input::Argument(n)),
-        _ => {
-            Err(node
-                .error("this is not an input", "write `arg0` to `arg5`, or `{ at: ADDRESS, size: BYTES }`"))
-        }
+        _ => Err(node.error(
+            "this is not an input",
+            "write `arg0` to `arg5`, `flags`, or `{ at: ADDRESS, size: BYTES }`",
+        )),
     }
 }
 

@@ -111,6 +111,7 @@ functions:
     .unwrap();
     let memory = |at, size| Target::Memory { at: expr(at), size: expr(size) };
     let full = Function {
+        branches: true,
         object: Some("libcrypto.so*".into()),
         symbols: vec!["sign".into(), "sign_ex".into()],
         defines: vec!["fetch".into()],

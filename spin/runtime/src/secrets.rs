@@ -1,11 +1,11 @@
 //! What labels mean in this domain.
 //!
-//! Each secret that is readable here has a bit. A foreign byte's origin is a class (its secrets, and
+//! Each secret that is readable here has a bit, and one more may mark text. A foreign byte's origin is a class (its secrets, and
 //! the domain that holds it) and the place that the byte had when that domain took its snapshot.
 
 use std::collections::BTreeSet;
 
-use policy::{TRIPWIRE, View};
+use policy::{MAX_READABLE_SECRETS, TRIPWIRE, View};
 use taint::{Engine, Label, Origin, Run};
 use wire::delta::{Class, Snapshot};
 use wire::local::PublicKey;
@@ -14,9 +14,18 @@ const PLACE_BITS: u32 = 48;
 /// The label bits with which `--study` marks the parts of a secret. They never stand alone.
 pub const PARTS: u8 = 0b0111_1000;
 
+/// Stands in `readable` for the bit that marks text, which never stands alone either. No secret can have this name.
+const TEXT: &str = "(text)";
+const _: () = assert!(
+    matches!(policy::LINE_ENDS, taint::LINE_ENDS),
+    "text has none of what the engine takes for a line end"
+);
+
 pub struct Secrets {
     /// By bit.
     pub readable: Vec<String>,
+    /// Those that control flow may depend on only where a summary allows it.
+    pub forbidden_branches: Label,
     /// What the origins of foreign bytes refer to.
     pub classes: Vec<Class>,
     /// The labelled bytes that stay here while the process is away.
@@ -39,7 +48,13 @@ pub fn origin_place(origin: Origin) -> u64 {
 
 impl Secrets {
     pub fn new(view: &View) -> Secrets {
-        let mut secrets = Secrets { readable: Vec::new(), classes: Vec::new(), held: None, keys: Vec::new() };
+        let mut secrets = Secrets {
+            readable: Vec::new(),
+            forbidden_branches: Label::PUBLIC,
+            classes: Vec::new(),
+            held: None,
+            keys: Vec::new(),
+        };
         secrets.assign_bits(view, false);
         secrets
     }
@@ -52,12 +67,29 @@ impl Secrets {
                 self.readable.push(name.clone());
             }
         }
+        // Without the bit, looking for a line's end is a branch like any other.
+        if view.has_text() && self.text().is_public() && self.readable.len() < MAX_READABLE_SECRETS {
+            self.readable.push(TEXT.to_owned());
+        }
     }
 
-    /// Tells the engine which labels may steer addresses.
-    pub fn configure(&self, view: &View, engine: &mut Engine) {
+    /// Works out which labels may steer addresses and branches, and tells the engine.
+    pub fn configure(&mut self, view: &View, engine: &mut Engine) {
         engine.set_public_addresses(self.label_of(|name| view.secrets[name].public_addresses));
         engine.set_lax(self.tripwire());
+        engine.set_text(self.text());
+        self.forbidden_branches =
+            self.label_of(|name| name != TRIPWIRE && !view.secrets[name].public_branches);
+    }
+
+    /// The bit which says that a labelled byte is no line end. Public if there is none.
+    pub fn text(&self) -> Label {
+        Label(self.readable.iter().position(|name| name == TEXT).map_or(0, |bit| 1 << bit))
+    }
+
+    /// Just the secrets of a label.
+    pub fn without_marks(&self, label: Label) -> Label {
+        Label(label.0 & !self.part_bits() & !self.text().0)
     }
 
     /// The label for a combination of secrets, if all are readable here.
@@ -68,7 +100,7 @@ impl Secrets {
 
     /// The label of all the readable secrets that pass a test.
     pub fn label_of(&self, test: impl Fn(&str) -> bool) -> Label {
-        let chosen = self.readable.iter().enumerate().filter(|(_, name)| test(name));
+        let chosen = self.readable.iter().enumerate().filter(|(_, name)| *name != TEXT && test(name));
         Label(chosen.fold(0, |bits, (bit, _)| bits | 1 << bit))
     }
 
@@ -83,6 +115,7 @@ impl Secrets {
 
     /// The readable secrets in a label.
     pub fn names(&self, label: Label) -> Vec<String> {
+        let label = self.without_marks(label);
         let present = self.readable.iter().enumerate().filter(|(bit, _)| label.0 >> bit & 1 == 1);
         present.map(|(_, name)| name.clone()).collect()
     }

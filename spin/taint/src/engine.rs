@@ -172,6 +172,27 @@ impl Engine {
         }
     }
 
+    /// From now on, stops any instruction whose control flow depends on these secrets. It is cheap to change.
+    pub fn forbid_branches(&mut self, secrets: Label) {
+        self.labels.forbidden_branches = secrets;
+    }
+
+    /// Names the label bit, if any, which says that a byte is none of [`LINE_ENDS`](crate::LINE_ENDS).
+    pub fn set_text(&mut self, bit: Label) {
+        if std::mem::replace(&mut self.labels.text, bit) != bit {
+            self.cache.flush();
+        }
+    }
+
+    /// For an [`Exit::Fault`] that the program would see: the stop to make instead, if a secret on which
+    /// branches are forbidden may have caused it.
+    pub fn stop_for_fault(&mut self, cpu: &Cpu, code: &impl Code, info: &libc::siginfo_t) -> Option<Exit> {
+        // After a trap, `rip` is at the next instruction.
+        let instruction = fetch(&mut Source::new(code), cpu.rip, &self.labels).ok();
+        let instruction = instruction.filter(|_| info.si_signo != libc::SIGTRAP)?;
+        self.stepper.check_fault(&instruction, info, cpu, &self.labels).err()
+    }
+
     /// The lowest stack pointer of tracked code. It may have been up to 256 bytes lower.
     pub fn lowest_sp(&self) -> u64 {
         self.stepper.bare.machine.lowest_sp()
@@ -243,6 +264,7 @@ impl Engine {
         let machine = &mut self.stepper.bare.machine;
         let slice = self.budget.min(SLICE);
         machine.context().budget = slice;
+        machine.context().forbidden_branches = self.labels.forbidden_branches.0;
         // SAFETY: the entry is in the cache, whose code always ends by leaving, and `session` holds the segment.
         let id = unsafe { machine.enter(entry, cpu, true) };
         self.budget -= slice.checked_sub(machine.context().budget).unwrap_or(slice);

@@ -36,3 +36,4 @@ pub use exit::{Code, Exit};
 pub use labels::{Label, Labels, Origin, Run};
 pub use machine::on_fault;
 pub use source::LONGEST_INSTRUCTION;
+pub use step::text::LINE_ENDS;

@@ -25,6 +25,8 @@ pub struct Context {
     pub fs_base: u64,
     pub gs_base: u64,
     pub lowest_sp: u64,
+    /// As in [`Labels`](crate::Labels).
+    pub forbidden_branches: u8,
     /// Backward and indirect branches to go before leaving.
     pub budget: u32,
     pub side_exit: u32,

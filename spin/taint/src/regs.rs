@@ -29,6 +29,7 @@ pub const MASKS: Range<u64> = VECTORS.end..VECTORS.end + 8 * 8;
 pub const FLAGS: Range<u64> = MASKS.end..MASKS.end + FLAG_BITS.len() as u64;
 /// The six flags that arithmetic sets.
 pub const STATUS_FLAGS: Range<u64> = FLAGS.start..FLAGS.start + 6;
+pub const ZERO_FLAG: Range<u64> = FLAGS.start + 3..FLAGS.start + 4;
 pub const MXCSR: Range<u64> = FLAGS.end..FLAGS.end + 4;
 /// The control word, status word and abridged tags, then eight registers of ten bytes.
 pub const X87: Range<u64> = MXCSR.end..MXCSR.end + 5 + 8 * 10;

@@ -80,7 +80,7 @@ impl Process {
         fast_path: fastpath::FastPath,
     ) -> Result<Process> {
         watch::forbid_merging();
-        let (secrets, mut memory) = (Secrets::new(&view), Memory::new()?);
+        let (mut secrets, mut memory) = (Secrets::new(&view), Memory::new()?);
         secrets.configure(&view, &mut memory.engine);
         memory.limits = limits;
         memory.engine.listings = settings.listed.as_ref().map(|_| Vec::new());

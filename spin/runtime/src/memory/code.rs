@@ -10,6 +10,7 @@ use taint::{Cpu, Exit};
 
 use super::Memory;
 use super::mappings::{Kind, Mappings};
+use crate::platform::signal::Info;
 use crate::platform::switch;
 use crate::platform::sys::{Sys, page_of};
 
@@ -79,14 +80,26 @@ impl Memory {
     pub fn run_tracked(&mut self, cpu: &mut Cpu, budget: u32) -> Exit {
         self.exclude_native_threads();
         let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };
-        self.engine.run(cpu, &code, budget)
+        let exit = self.engine.run(cpu, &code, budget);
+        self.screen_fault(exit, cpu)
     }
 
     /// Runs one instruction, and tells which memory it wrote.
     pub fn step_tracked(&mut self, cpu: &mut Cpu) -> (Exit, Option<Range<u64>>) {
         self.exclude_native_threads();
         let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };
-        self.engine.step(cpu, &code)
+        let (exit, written) = self.engine.step(cpu, &code);
+        (self.screen_fault(exit, cpu), written)
+    }
+
+    /// Turns a fault that a secret may have caused into a stop. One on a locked page is the runtime's own.
+    fn screen_fault(&mut self, exit: Exit, cpu: &Cpu) -> Exit {
+        let Exit::Fault { signal, info } = &exit else { return exit };
+        if *signal == libc::SIGSEGV && self.locked.borrow().contains(&page_of(Info::from(*info).address)) {
+            return exit;
+        }
+        let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };
+        self.engine.stop_for_fault(cpu, &code, info).unwrap_or(exit)
     }
 }
 

@@ -128,7 +128,9 @@ fn run_tracked(task: &mut Task) -> Exit {
     announce(task, Event::Tracked);
     let budget = budget(task);
     let (stepping, sp) = (summaries::is_stepping(task), task.sp());
+    let forbidden = summaries::forbidden_branches(task);
     let Process { memory, sites, study, .. } = &mut *task.process;
+    memory.engine.forbid_branches(forbidden);
     if !study.is_on() {
         sites.rest_hooks(&task.calls, memory);
     }

@@ -113,13 +113,14 @@ pub(super) fn push_frame(task: &mut Task, info: &Info, action: &Action, return_m
         task.set_register(register, value);
     }
     task.cpu.rip = action.handler;
+    task.calls.iter_mut().for_each(|call| call.handlers += 1);
     task.cpu.rflags &= !DIRECTION_FLAG;
     reset_extended_registers(task);
     Ok(Ok(()))
 }
 
 fn label_frame(task: &mut Task, at: u64, xsave: u64, info: &Info) {
-    let address_label = cause::address_label(task, info);
+    let address_label = task.process.memory.labels().computed(cause::address_label(task, info));
     let labels = task.process.memory.labels_mut();
     for (places, saved) in saved_places(at, xsave) {
         labels.copy(places.start, saved, places.end - places.start);
@@ -168,6 +169,7 @@ pub fn pop_frame(task: &mut Task) -> Sys<Step> {
     task.cpu.rip = frame.registers[REG_RIP as usize];
     task.cpu.rflags = task.cpu.rflags & !PROGRAM_FLAGS | frame.registers[REG_EFL as usize] & PROGRAM_FLAGS;
     restore_labels(task, at, frame.xsave);
+    task.calls.iter_mut().for_each(|call| call.handlers = call.handlers.saturating_sub(1));
     task.signals.set_mask(Set(frame.mask));
     let _ = task.signals.stack.replace(frame.stack, task.cpu.gpr[RSP]);
     Ok(Ok(()))
@@ -184,7 +186,7 @@ fn restore_labels(task: &mut Task, at: u64, xsave: u64) {
         labels.copy(saved, places.start, places.end - places.start);
     }
     // The flags' values come from the word that the handler may have changed.
-    let written = readable(labels.union(slot(at, REG_EFL)));
+    let written = readable(labels.computed(labels.union(slot(at, REG_EFL))));
     if !written.is_public() {
         task.process.label(regs::STATUS_FLAGS, written);
     }

@@ -74,7 +74,7 @@ pub(super) fn finish(task: &mut Task, call: &OpenCall) -> Step {
 }
 
 /// The secrets that a rule applies to.
-fn subjects(task: &Task, rule: &Rule) -> Label {
+pub(super) fn subjects(task: &Task, rule: &Rule) -> Label {
     let (view, secrets) = (&task.process.view, &task.process.secrets);
     secrets.label_of(|secret| rule.always || view.secrets[secret].release.contains(&rule.summary))
 }
@@ -86,6 +86,7 @@ pub(super) fn publish_inputs(task: &mut Task, rules: &[&Rule]) -> Step {
             let mut operands = Operands::for_input(&task.process.memory, arguments(task));
             let places = match input {
                 Input::Argument(position) => Some(regs::gpr(ARGUMENTS[*position])),
+                Input::Flags => Some(regs::STATUS_FLAGS),
                 Input::Memory(region) => operands.region(region),
             };
             let places = places.filter(|places| operands.are_here(places.clone()));
@@ -106,7 +107,7 @@ fn unlabel(task: &mut Task, places: Range<u64>, secrets: Label) {
 }
 
 fn relabel(task: &mut Task, places: Range<u64>, label: Label) {
-    match Label(label.0 & !task.process.secrets.part_bits()) {
+    match task.process.secrets.without_marks(label) {
         Label::PUBLIC => task.process.memory.clear_labels(places),
         _ => task.process.label(places, label),
     }

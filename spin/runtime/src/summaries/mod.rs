@@ -4,6 +4,7 @@
 //! records an open call, hooks the return address, and stays tracked until it gets there. Open calls
 //! travel with the thread, but what they may release is looked up in the domain where they return.
 
+mod branches;
 mod derive;
 mod effects;
 mod isolate;
@@ -17,6 +18,7 @@ use taint::Run;
 use taint::layout::PROGRAM_END;
 use wire::delta::{Extent, OpenCall};
 
+pub use self::branches::forbidden_branches;
 use self::operands::{Arguments, Operands};
 pub use self::strings::restart_string_function;
 use crate::events::{Event, announce};
@@ -76,8 +78,7 @@ pub fn at_hook(task: &mut Task) -> Step {
 
 /// The functions of a site that apply, given which calls are open around it.
 fn applicable<'a>(task: &Task, site: &'a Site) -> SmallVec<[&'a Rule; 8]> {
-    let is_within = |rule: &Rule| task.calls.iter().any(|call| rule.outer.contains(&call.entry));
-    site.rules.iter().filter(|rule| rule.function.within.is_empty() || is_within(rule)).collect()
+    site.rules.iter().filter(|rule| rule.applies_inside(&task.calls)).collect()
 }
 
 fn arguments(task: &Task) -> Arguments {
@@ -90,7 +91,8 @@ fn enter(task: &mut Task, site: &Site) -> Step<bool> {
     let memory = &task.process.memory;
     let is_public = |places| memory.labels().union(places).is_public();
     let Some(return_address) = memory.load(sp).ok().filter(|_| is_public(extent(sp, 8))) else {
-        return Ok(true);
+        // At an instruction inside a function, the top of the stack may be anything.
+        return effects::publish_inputs(task, &applicable(task, site)).map(|()| true);
     };
     // Only a tail call shares a frame with another. Anything else there is over, or is this call.
     task.calls.retain(|call| call.sp != sp || (call.return_address == return_address && call.entry != entry));
@@ -156,6 +158,7 @@ fn open_call(task: &mut Task, rules: &[&Rule], arguments: Arguments, return_addr
         noted_stale,
         sources,
         derived,
+        handlers: 0,
     })
 }
 

@@ -10,7 +10,7 @@ use std::fs::File;
 use std::io::read_to_string;
 
 use anyhow::{Context, Result, ensure};
-use policy::{Rule, TRIPWIRE, View};
+use policy::{MAX_READABLE_SECRETS, Rule, TRIPWIRE, View};
 use rustix::fs::{AtFlags, Mode, OFlags, openat, statat};
 
 use super::checks::{self, open_descriptors};
@@ -126,6 +126,7 @@ impl Process {
         }
         // Any other process has yet to write a label with one of those bits.
         self.secrets.assign_bits(&view, self.is_private || self.memory.labels().has_admitted());
+        ensure!(self.secrets.readable.len() <= MAX_READABLE_SECRETS, "it has no label left for a new secret");
         // Holes may outlast their secret, and must still lead to its owner.
         for (name, secret) in old.secrets.iter().filter(|(_, secret)| !secret.readers.contains(&old.domain)) {
             view.secrets.entry(name.clone()).or_insert_with(|| secret.clone());

@@ -102,6 +102,10 @@ pub struct Labels {
     pub(crate) public_addresses: Label,
     /// A label that guards no secret. It follows loads as usual, and never stops a store.
     pub(crate) lax: Label,
+    /// Secrets that control flow may not depend on just now.
+    pub(crate) forbidden_branches: Label,
+    /// The bit that marks [text](crate::step::text), if one does.
+    pub(crate) text: Label,
 }
 
 impl Labels {
@@ -116,6 +120,8 @@ impl Labels {
             shapes: Shapes::new()?,
             public_addresses: Label::PUBLIC,
             lax: Label::PUBLIC,
+            forbidden_branches: Label::PUBLIC,
+            text: Label::PUBLIC,
         })
     }
 
@@ -250,7 +256,21 @@ impl Labels {
 
     /// What counts of a label when it is on an address, a mask or a count.
     pub(crate) fn as_address(&self, label: Label) -> Label {
-        Label(label.0 & !self.public_addresses.0)
+        Label(self.computed(label).0 & !self.public_addresses.0)
+    }
+
+    /// What counts of a label when control flow depends on it.
+    pub(crate) fn as_branch(&self, label: Label) -> Label {
+        Label(label.0 & self.forbidden_branches.0)
+    }
+
+    /// The label of whatever is computed from bytes with this one.
+    pub fn computed(&self, label: Label) -> Label {
+        Label(label.0 & !self.text.0)
+    }
+
+    pub(crate) fn is_text(&self, label: Label) -> bool {
+        label.0 & self.text.0 != 0
     }
 
     /// The same, for deciding whether an instruction may run.

@@ -133,12 +133,26 @@ pub struct Access {
     pub stores: bool,
 }
 
+/// What an operand is compared with.
+#[derive(Clone, Copy, Debug)]
+pub enum Comparand {
+    /// The lowest byte of an immediate.
+    Constant(u8),
+    /// The lowest byte of another operand.
+    Byte(Span),
+    /// The -1 of C's `EOF`.
+    AllOnes,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Rule {
     pub flows: Vec<Flow>,
     pub accesses: Vec<Access>,
-    /// What a branch depends on. It labels nothing, but must not be foreign.
+    /// What decides a branch, or whether a division faults. It labels nothing, so it must not be foreign, and
+    /// may be labelled only where that is allowed.
     pub branches_on: Vec<Span>,
+    /// The zero flag is clear if these two differ.
+    pub compares: Option<(Span, Comparand)>,
     /// The slots whose old shape matters, including those that are partly overwritten.
     pub reads: Slots,
     pub writes: Slots,

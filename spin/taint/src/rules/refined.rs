@@ -3,7 +3,7 @@
 use super::builder::{Builder, MXCSR, X87, flags};
 use super::class::{self, Class, Control, Special};
 use super::shuffle::Oracle;
-use super::{How, Rule, Span};
+use super::{Comparand, How, Rule, Span};
 use crate::regs;
 use iced_x86::{EncodingKind, MemorySize, Mnemonic, OpKind, Register, RflagsBits};
 
@@ -33,6 +33,7 @@ impl Builder<'_> {
             Class::Shuffle(control) => special = self.shuffle(control, oracle),
             class => self.plain(class),
         }
+        self.rule.compares = self.comparison();
         let by_value = matches!(special, Some(Special::Save | Special::Restore | Special::Repeated));
         if !by_value && self.rule.accesses.iter().any(|access| access.window.is_empty()) {
             special = Some(Special::Refused);
@@ -89,6 +90,7 @@ impl Builder<'_> {
             }
             Class::SubtractWithBorrow => self.default(How::Upward),
             Class::Multiply if instruction.op_count() > 1 => self.default(How::Upward),
+            Class::Divide => self.divide(),
             Class::Shift if immediate => self.shift_by_immediate(),
             Class::Push => self.copy(self.window(true), self.operand(0)),
             Class::Pop => self.assign(0, self.window(false)),
@@ -107,6 +109,8 @@ impl Builder<'_> {
                 self.copy(Span::of(Register::RBP), self.window(false));
             }
             Class::Call => {
+                let target = self.rule.accesses.iter().find(|access| !access.stores);
+                self.rule.branches_on.extend(target.map_or([Span::NONE; 3], |access| access.steering));
                 self.rule.branches_on.push(self.operand(0));
                 self.clear(self.window(true));
             }
@@ -130,6 +134,33 @@ impl Builder<'_> {
 
     pub(super) fn default(&mut self, how: How) {
         self.mix(&self.inputs(), how);
+    }
+
+    /// A division faults if the divisor is zero or the quotient does not fit. Unsigned, the dividend's upper half
+    /// alone decides the second.
+    fn divide(&mut self) {
+        let (divisor, rax) = (self.operand(0), Span::of(Register::RAX));
+        let upper = if divisor.len() == 1 { Span::of(Register::AH) } else { Span::of(Register::RDX) };
+        self.rule.branches_on.extend([divisor, upper.first(divisor.len())]);
+        if self.instruction.mnemonic() == Mnemonic::Idiv {
+            self.rule.branches_on.push(rax.first(divisor.len()));
+        }
+        self.default(How::All);
+    }
+
+    fn comparison(&self) -> Option<(Span, Comparand)> {
+        let right = match self.instruction.mnemonic() {
+            Mnemonic::Test if self.sources_are_the_same() => Comparand::Constant(0),
+            Mnemonic::Cmp if self.operand(1).is_empty() && self.instruction.immediate(1) == u64::MAX => {
+                Comparand::AllOnes
+            }
+            Mnemonic::Cmp if self.operand(1).is_empty() => {
+                Comparand::Constant(self.instruction.immediate(1) as u8)
+            }
+            Mnemonic::Cmp => Comparand::Byte(self.operand(1).first(1)),
+            _ => return None,
+        };
+        Some((self.operand(0), right))
     }
 
     fn assign(&mut self, operand: u32, from: Span) {

@@ -80,6 +80,12 @@ impl Bare {
         self.with_rax(&build(load), address, cpu)
     }
 
+    pub fn load_byte(&mut self, address: u64, cpu: &mut Cpu) -> Result<u8, Exit> {
+        let load =
+            Instruction::with2(Code::Movzx_r32_rm8, Register::EAX, MemoryOperand::with_base(Register::RAX));
+        self.with_rax(&build(load), address, cpu).map(|value| value as u8)
+    }
+
     pub fn store(&mut self, address: u64, value: u64, cpu: &mut Cpu) -> Result<(), Exit> {
         let store =
             Instruction::with2(Code::Mov_rm64_r64, MemoryOperand::with_base(Register::RAX), Register::RCX);

@@ -1,6 +1,7 @@
 //! Applies a rule to the present labels. This is the only place where labels are propagated: translated
 //! code just repeats an effect that was worked out here, after checking that its inputs are the same.
 
+use super::control;
 use crate::exit::{fault, stop};
 use crate::labels::shapes::{self, each};
 use crate::layout::{PROGRAM_END, page_of};
@@ -18,11 +19,19 @@ pub struct Effect {
     addresses: Vec<u64>,
     /// Foreign bytes at their new places.
     copied: Vec<Run>,
+    /// Of what decides where the program goes next.
+    decision: Label,
 }
 
 impl Effect {
     pub fn new() -> Self {
-        Self { before: vec![0; SPACE], after: vec![0; SPACE], addresses: Vec::new(), copied: Vec::new() }
+        Self {
+            before: vec![0; SPACE],
+            after: vec![0; SPACE],
+            addresses: Vec::new(),
+            copied: Vec::new(),
+            decision: Label::PUBLIC,
+        }
     }
 
     /// Reads the labels that the rule uses.
@@ -58,12 +67,24 @@ impl Effect {
         !self.copied.is_empty()
     }
 
+    /// Whether the step would have stopped under another [`Labels::forbidden_branches`].
+    pub fn branches_on_label(&self) -> bool {
+        !self.decision.is_public()
+    }
+
+    pub fn publish_zero_flag(&mut self) {
+        self.after[regs::offsets(regs::ZERO_FLAG)].fill(0);
+    }
+
     /// Works out the new labels, or why the instruction may not run now. Changes nothing.
     pub fn evaluate(&mut self, instruction: &Instruction, rule: &Rule, labels: &Labels) -> Result<(), Exit> {
         self.copied.clear();
         if self.union(rule.inputs()).is_foreign() {
+            self.check_foreign_loads(instruction, rule, labels)?;
             self.carry_foreign_bytes(rule, labels)?;
         }
+        self.decision = self.union(rule.branches_on.iter().copied());
+        control::check(instruction, control::decision(instruction), self.decision, labels)?;
         for slot in each(rule.writes) {
             let offsets = regs::offsets(shapes::places(slot));
             self.after[offsets.clone()].copy_from_slice(&self.before[offsets]);
@@ -81,10 +102,13 @@ impl Effect {
         rule.flows.iter().for_each(|flow| self.after[flow.to.range()].fill(0));
         for flow in &rule.flows {
             let load = rule.accesses.iter().find(|access| access.window.overlaps(flow.from));
-            self.apply(
-                flow,
-                load.map_or(Label::PUBLIC, |access| labels.as_address(self.union(access.steering))),
-            );
+            let address = load.map_or(Label::PUBLIC, |access| labels.as_address(self.union(access.steering)));
+            self.apply(flow, address);
+            let is_alone = || rule.flows.iter().filter(|other| other.to.overlaps(flow.to)).count() == 1;
+            let is_plain_copy = || flow.how == How::Copy && address.is_public() && is_alone();
+            if !labels.text.is_public() && !is_plain_copy() {
+                self.after[flow.to.range()].iter_mut().for_each(|byte| *byte &= !labels.text.0);
+            }
         }
 
         let stack_pointer = &mut self.after[Span::of(Register::RSP).range()];
@@ -115,6 +139,23 @@ impl Effect {
             How::Upward => from.iter().enumerate().for_each(|(n, &label)| add(&mut to[n..], Label(label))),
         }
         add(to, address);
+    }
+
+    /// A move for foreign bytes that a secret has picked out would show that it had.
+    fn check_foreign_loads(
+        &self,
+        instruction: &Instruction,
+        rule: &Rule,
+        labels: &Labels,
+    ) -> Result<(), Exit> {
+        let foreign = rule.accesses.iter().filter(|access| self.union([access.window]).is_foreign());
+        let steering = self.union(foreign.filter(|access| access.loads).flat_map(|access| access.steering));
+        control::check(
+            instruction,
+            "reaches another domain's bytes by a labelled address",
+            labels.as_address(steering),
+            labels,
+        )
     }
 
     /// Notes where foreign bytes are copied to, provided that nothing else is done with them.

@@ -4,9 +4,11 @@
 //! that faults, or may not run, has changed nothing.
 
 pub mod bare;
+mod control;
 pub mod effect;
 mod repeat;
 mod special;
+pub mod text;
 
 use crate::exit::stop;
 use crate::rules::{Builder, Rule, Span};
@@ -91,12 +93,26 @@ impl Stepper {
     ) -> Result<Stepped, Exit> {
         let rule = &self.rule(instruction);
         let stepped = match rule.special {
-            None => self.apply(instruction, rule, cpu, labels).map(|()| Stepped::fixed(rule)),
+            None => self.plain(instruction, rule, cpu, labels),
             Some(special) => self.special(special, instruction, rule, exact, cpu, labels),
         };
         let lowest_sp = &mut self.bare.machine.context().lowest_sp;
         *lowest_sp = cpu.gpr[regs::RSP].min(*lowest_sp);
         stepped
+    }
+
+    fn plain(
+        &mut self,
+        instruction: &Instruction,
+        rule: &Arc<Rule>,
+        cpu: &mut Cpu,
+        labels: &mut Labels,
+    ) -> Result<Stepped, Exit> {
+        self.evaluate(instruction, rule, cpu, labels)?;
+        let by_value = self.compare_text(rule, cpu, labels)?;
+        self.bare.execute(instruction, rule.gprs, rule.vectors, cpu)?;
+        self.effect.commit(rule, labels);
+        Ok(if by_value { Stepped::Once { written: None } } else { Stepped::fixed(rule) })
     }
 
     fn apply(

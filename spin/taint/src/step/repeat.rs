@@ -1,10 +1,10 @@
 //! Repeated string instructions. A step does a part of one, and leaves `rip` on it until it is finished.
 
 use super::effect::{check_page, check_store, memory, needs};
-use super::{Stepper, require_public};
+use super::{Stepper, control, require_public};
 use crate::layout::PAGE;
 use crate::rules::{Rule, Span};
-use crate::{Cpu, Exit, Labels, Run, regs};
+use crate::{Cpu, Exit, Label, Labels, Run, regs};
 use iced_x86::{Instruction, OpKind, Register};
 use std::ops::Range;
 
@@ -60,6 +60,13 @@ impl Stepper {
             require_public(instruction, &[regs::gpr(regs::RCX)], "stores with a labelled count", labels)?;
         } else if labels.union(regs::gpr(regs::RCX)).is_foreign() {
             return Err(needs([regs::gpr(regs::RCX)], labels));
+        } else {
+            control::check(
+                instruction,
+                "repeats by a labelled count",
+                labels.union(regs::gpr(regs::RCX)),
+                labels,
+            )?;
         }
         let mut written = None;
         let mut finished = cpu.gpr[regs::RCX] == 0;
@@ -82,13 +89,23 @@ impl Stepper {
         cpu: &mut Cpu,
         labels: &mut Labels,
     ) -> Result<bool, Exit> {
+        if instruction.rflags_modified() != 0 {
+            self.evaluate(instruction, element, cpu, labels)?;
+            let equal = Label::of(self.effect.after(Span::of_places(regs::ZERO_FLAG)));
+            control::check(instruction, "repeats until it meets a labelled value", equal, labels)?;
+        }
         let mut once = *instruction;
         once.set_has_repe_prefix(false);
         once.set_has_repne_prefix(false);
         self.apply(&once, element, cpu, labels)?;
         cpu.gpr[regs::RCX] -= 1;
         let count = regs::gpr(regs::RCX);
-        labels.set(Run { start: count.start, length: 8, label: labels.union(count), origin: 0 });
+        labels.set(Run {
+            start: count.start,
+            length: 8,
+            label: labels.computed(labels.union(count)),
+            origin: 0,
+        });
         Ok(instruction.rflags_modified() != 0
             && (cpu.rflags & ZERO_FLAG != 0) == instruction.has_repne_prefix())
     }

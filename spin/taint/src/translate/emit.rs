@@ -76,6 +76,9 @@ pub fn translate(trace: &Trace, source: &mut Source<impl Code>, cache: &mut Cach
     emitter.flags_live = live[0] != 0;
     let checked = inputs(trace);
     emitter.consider_borrowing_flags(checked.count_ones() as usize);
+    if let Some(forbidden) = trace.forbidden_branches {
+        emitter.check(at(field!(forbidden_branches)), 1, forbidden.0.into());
+    }
     for slot in each(checked) {
         emitter.check_shape(slot, trace.shapes[slot]);
         emitter.known.shapes[slot] = Some(trace.shapes[slot]);

@@ -17,7 +17,8 @@
 //! With what is [`deferred`], labels are thus exact between any two instructions, and a failed check simply goes on
 //! in another translation. The *versions* of a block form a chain, which grows when none fits. Later versions are
 //! shorter, so that independent labels do not multiply them; past a limit, the instruction is stepped.
-//! A shuffle whose effect depends on a public mask or control also checks that value.
+//! A shuffle whose effect depends on a public mask or control also checks that value, and a trace that branches
+//! on a label checks that the same secrets are forbidden to.
 //! A foreign input is never recorded, so it always fails the check and reaches the slow path.
 //!
 //! A public store needs no check: it clears the labels that it finds. A labelled store first tries the
@@ -44,7 +45,7 @@ use crate::layout::PROGRAM_END;
 use crate::rules::{Access, Rule};
 use crate::step::effect::Effect;
 use crate::step::{Applied, Controls};
-use crate::{Labels, regs};
+use crate::{Label, Labels, regs};
 use iced_x86::{CodeSize, FlowControl, Instruction, Register};
 use std::sync::Arc;
 
@@ -64,6 +65,8 @@ pub struct Trace {
     /// Its code, if that may change.
     volatile: bool,
     bytes: Vec<u8>,
+    /// If it branches on a label, the secrets for which that was forbidden.
+    forbidden_branches: Option<Label>,
     /// Where its last step went.
     pub next: u64,
 }
@@ -95,6 +98,7 @@ impl Trace {
             steps: Vec::new(),
             volatile: false,
             bytes: Vec::new(),
+            forbidden_branches: None,
             next: 0,
         }
     }
@@ -123,9 +127,12 @@ impl Trace {
             || rule
                 .accesses
                 .iter()
-                .any(|access| access.stores && crate::Label::of(effect.after(access.window)).is_foreign())
+                .any(|access| access.stores && Label::of(effect.after(access.window)).is_foreign())
         {
             return false;
+        }
+        if effect.branches_on_label() {
+            self.forbidden_branches = Some(labels.forbidden_branches);
         }
         self.volatile |= volatile;
         self.bytes.extend(bytes);

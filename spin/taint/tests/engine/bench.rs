@@ -140,6 +140,8 @@ impl Bench {
         engine.labels.clear(0..regs::ALL.end);
         engine.labels.admitted().clone().into_iter().for_each(|page| engine.labels.retire(page));
         engine.set_public_addresses(Label::PUBLIC);
+        engine.forbid_branches(Label::PUBLIC);
+        engine.set_text(Label::PUBLIC);
         engine.flush();
         let mut cpu = Cpu::new();
         (cpu.gpr[regs::RSP], cpu.gpr[regs::RSI], cpu.gpr[regs::RDI]) = (STACK, DATA, DATA + PAGE);

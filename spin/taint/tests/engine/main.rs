@@ -2,6 +2,7 @@
 
 #[macro_use]
 mod bench;
+mod control;
 mod exact;
 mod exits;
 mod foreign;

@@ -1,7 +1,7 @@
 //! Random programs with branches, loops and calls. Translated, they must compute what the CPU does, and
 //! label what stepping does, whichever labels their translations were made for.
 
-use crate::bench::{Bench, CODE, DATA, DATA_SIZE, STACK, State, foreign, rounds};
+use crate::bench::{Bench, CODE, DATA, DATA_SIZE, SECRET, STACK, State, foreign, rounds};
 use crate::generate;
 use crate::soundness::differences;
 use fastrand::Rng;
@@ -107,9 +107,22 @@ impl Writer<'_> {
                     self.put(Instruction::with1(Code::Pop_r64, restored));
                 }
                 5 | 6 => self.call(depth),
+                7 => self.look_up(),
                 _ => self.straight(),
             }
         }
+    }
+
+    /// Loads from a table, by a byte of the data.
+    fn look_up(&mut self) {
+        let (register, byte) =
+            (self.free_register(), MemoryOperand::with_base_displ(self.base, self.rng.i64(0..128)));
+        self.put(Instruction::with2(Code::Movzx_r64_rm8, register, byte));
+        self.put(Instruction::with2(
+            Code::Movzx_r64_rm8,
+            register,
+            MemoryOperand::with_base_index(self.base, register),
+        ));
     }
 
     fn call(&mut self, depth: u32) {
@@ -199,6 +212,66 @@ fn labels(reserved: [Register; 2], rng: &mut Rng) -> Vec<Run> {
     places.into_iter().map(run).collect()
 }
 
+/// A program, and its base and index registers.
+fn program(rng: &mut Rng, pools: &[Vec<Code>; 2]) -> (Vec<u8>, [Register; 2]) {
+    // The translator's favourite scratch registers make the hardest addresses.
+    let mut registers =
+        [Register::RAX, Register::RCX, Register::R11, Register::R15, Register::RBP, Register::RSI];
+    rng.shuffle(&mut registers);
+    let [base, index, ..] = registers;
+    let mut writer = Writer { rng, pools, code: Vec::new(), base, index };
+    writer.program();
+    (writer.code, [base, index])
+}
+
+/// How a run ends, and all that is public then: the labels, and the bytes that have none.
+fn public_outcome(bench: &mut Bench, state: &State, labels: &[Run]) -> (String, Vec<u8>) {
+    bench.reset(state, labels);
+    let exit = bench.run();
+    let (runs, mut bytes) = (bench.engine.labels.all_runs(), bench.state().bytes());
+    runs.iter().flat_map(Run::places).for_each(|place| bytes[State::index(place)] = 0);
+    (format!("{exit:?} at {:#x}, {runs:x?}", bench.cpu.rip), bytes)
+}
+
+#[test]
+fn nothing_public_depends_on_a_secret_unless_branches_are_allowed() {
+    let (mut bench, pools) = (Bench::new(), pools());
+    let (mut stopped, mut finished, mut leaked) = (0, 0, 0);
+    for seed in 0..150 * rounds() {
+        let mut rng = Rng::with_seed(seed);
+        let (code, [base, index]) = program(&mut rng, &pools);
+        bench.load(&code);
+        let mut first = generate::state(&mut rng);
+        (first.cpu.gpr[base.number()], first.cpu.gpr[index.number()]) = (DATA + PAGE - 64, 0);
+        let labels =
+            labels([base, index], &mut rng).into_iter().map(|run| Run { label: SECRET, origin: 0, ..run });
+        let labels = Vec::from_iter(labels);
+        let (mut bytes, other) = (first.bytes(), generate::state(&mut rng).bytes());
+        labels.iter().flat_map(Run::places).map(State::index).for_each(|at| bytes[at] = other[at]);
+        let mut second = State { data: bytes.split_off(regs::BYTES), ..first.clone() };
+        second.cpu.unflatten(bytes[..].try_into().unwrap());
+
+        // The control comes first, and leaves translations that branch on the secret.
+        let [allowed, forbidden] = [Label::PUBLIC, SECRET].map(|secrets| {
+            bench.engine.forbid_branches(secrets);
+            [&first, &second].map(|state| public_outcome(&mut bench, state, &labels))
+        });
+        assert_eq!(forbidden[0].0, forbidden[1].0, "seed {seed}");
+        let is_stopped = forbidden[0].0.starts_with("Stop");
+        // Part of the way through, a dead flag may differ.
+        let dead = if is_stopped { regs::offsets(regs::STATUS_FLAGS) } else { 0..0 };
+        let difference = differences(&forbidden[0].1, &forbidden[1].1).find(|index| !dead.contains(index));
+        assert_eq!(difference, None, "seed {seed}");
+        stopped += u64::from(is_stopped);
+        finished += u64::from(!is_stopped && !labels.is_empty());
+        leaked += u64::from(allowed[0] != allowed[1]);
+    }
+    assert!(
+        stopped.min(finished).min(leaked) > 10,
+        "{stopped} stopped, {finished} finished, {leaked} leaked"
+    );
+}
+
 #[test]
 fn translated_programs_agree_with_stepping_and_with_the_cpu() {
     let mut bench = Bench::new();
@@ -206,14 +279,7 @@ fn translated_programs_agree_with_stepping_and_with_the_cpu() {
     let (mut finished, mut total) = (0, 0);
     for seed in 0..80 * rounds() {
         let mut rng = Rng::with_seed(seed);
-        // The translator's favourite scratch registers make the hardest addresses.
-        let mut registers =
-            [Register::RAX, Register::RCX, Register::R11, Register::R15, Register::RBP, Register::RSI];
-        rng.shuffle(&mut registers);
-        let [base, index, ..] = registers;
-        let mut writer = Writer { rng: &mut rng, pools: &pools, code: Vec::new(), base, index };
-        writer.program();
-        let code = writer.code;
+        let (code, [base, index]) = program(&mut rng, &pools);
         bench.program.volatile = seed % 8 == 7;
         bench.load(&code);
 

@@ -132,11 +132,14 @@ impl OpenFile {
 
     fn labelled(&self, reply: Reply, secret: impl IntoIterator<Item = Range<usize>>) -> Reply {
         let labels = &self.grant.labels;
+        let text = !labels.is_empty() && !self.grant.hides_line_ends && self.key_text.is_none();
+        let secret = if text { Vec::from_iter(policy::lines(&reply.data)) } else { Vec::from_iter(secret) };
         let runs = secret.into_iter().filter(|run| !run.is_empty() && !labels.is_empty());
         let label = |run: Range<usize>| Labelled {
             start: run.start as u64,
             length: run.len() as u64,
             secrets: labels.iter().cloned().collect(),
+            text,
         };
         Reply { labelled: runs.map(label).collect(), ..reply }
     }

@@ -24,8 +24,10 @@ pub struct Grant {
     pub labels: BTreeSet<String>,
     /// Some rule says that it is a private-key file.
     pub holds_keys: bool,
-    /// Some rule labels every byte.
+    /// Some rule labels every byte, but perhaps for line ends.
     pub raw: bool,
+    /// Some rule that labels anything does not say that line ends are public.
+    pub hides_line_ends: bool,
     /// Some rule has `secret`, and does not just accept one.
     pub has_secret_rule: bool,
     /// Every rule lets private keys be read without a label.
@@ -39,19 +41,21 @@ impl Grant {
     pub fn new(name: String, rule: &Rule) -> Self {
         let holds_keys = rule.format == Format::PrivateKey;
         let labels = rule.labels();
+        let is_partly_public = rule.format != Format::Raw && rule.path().is_some();
         Self {
             real: name.clone(),
             name,
             direct_name: Vec::new(),
             rule: rule.clone(),
             raw: !holds_keys && !labels.is_empty(),
+            hides_line_ends: rule.format != Format::Lines && !labels.is_empty(),
             labels,
             holds_keys,
             has_secret_rule: rule.secret.is_some(),
             exposes_keys: rule.expose_private_keys,
             guards: Vec::new(),
-            // Only part of a key file is labelled, so a secret written there could come back without its label.
-            accepts: rule.secret.iter().chain(&rule.accepts).filter(|_| !holds_keys).cloned().collect(),
+            // A secret that was written to a file which is only partly labelled could come back without its label.
+            accepts: rule.secret.iter().chain(&rule.accepts).filter(|_| !is_partly_public).cloned().collect(),
             visitors_write: rule.write,
         }
     }
@@ -78,6 +82,7 @@ impl Grant {
         self.labels.extend(other.labels.iter().cloned());
         self.holds_keys |= other.holds_keys;
         self.raw |= other.raw;
+        self.hides_line_ends |= other.hides_line_ends;
         self.has_secret_rule |= other.has_secret_rule;
         self.exposes_keys &= other.exposes_keys;
         self.accepts.retain(|secret| other.accepts.contains(secret));
@@ -91,7 +96,8 @@ impl Grant {
     }
 
     pub fn labels_like(&self, other: &Self) -> bool {
-        (&self.labels, self.holds_keys, self.raw) == (&other.labels, other.holds_keys, other.raw)
+        (&self.labels, self.holds_keys, self.raw, self.hides_line_ends)
+            == (&other.labels, other.holds_keys, other.raw, other.hides_line_ends)
     }
 
     /// Checks any change to the resource. `secrets` label the bytes to be written.
@@ -103,6 +109,9 @@ impl Grant {
             None => Ok(()),
             Some(secret) if self.holds_keys => Err(self.refuse(format!(
                 "a private-key file cannot take bytes of secret {secret}; write them to a file that accepts it"
+            ))),
+            Some(secret) if self.rule.format == Format::Lines => Err(self.refuse(format!(
+                "`format: lines` would show the line ends in bytes of secret {secret}; write them to a file that accepts it"
             ))),
             Some(secret) => Err(self.refuse(format!(
                 "it does not accept secret {secret}; add `accepts: [{secret}]` to its rule"

@@ -61,6 +61,13 @@ pub struct Rule {
     pub outer: Vec<u64>,
 }
 
+impl Rule {
+    /// Whether its `within` holds while these calls are open.
+    pub fn applies_inside(&self, calls: &[OpenCall]) -> bool {
+        self.function.within.is_empty() || calls.iter().any(|call| self.outer.contains(&call.entry))
+    }
+}
+
 /// The functions of the summaries that are in force.
 fn rules(view: &View) -> impl Iterator<Item = Rule> {
     let due: HashSet<_> =

@@ -1,7 +1,7 @@
 //! Secret environment variables.
 //!
-//! The value of such a variable is labelled on the first stack of every program, by its name alone. So
-//! `execve` may pass it on under that name, and the handover need not carry labels.
+//! The value of such a variable is labelled on the first stack of every program, by its name alone, as
+//! text whose line ends are public. So `execve` may pass it on under that name, and the handover need not carry labels.
 
 use std::ffi::{CStr, c_void};
 use std::ops::Range;
@@ -32,9 +32,11 @@ impl Process {
         let arguments: u64 = self.memory.load(sp)?;
         for (address, entry) in self.entries(sp + 8 * (arguments + 2))? {
             if let Some((secret, start)) = self.view.secret_variable(&entry) {
-                let label = self.secrets.label_of(|name| name == secret);
+                let label = self.secrets.label_of(|name| name == secret) | self.secrets.text();
                 let value = address + start as u64..address + entry.len() as u64;
-                self.label(value.clone(), label);
+                for line in policy::lines(&entry[start..]) {
+                    self.label(extent(value.start + line.start as u64, line.len() as u64), label);
+                }
                 labelled.push(([b"$", &entry[..start - 1]].concat(), value));
             }
         }
@@ -69,10 +71,14 @@ impl Process {
         Some(inputs)
     }
 
+    /// Whether a value has no other secret's bytes. To find its end and its line ends is to branch on it, so
+    /// unless that is allowed it must be text too.
     fn holds_only(&self, secret: &str, places: Range<u64>) -> bool {
         let runs = Vec::from_iter(self.memory.labels().runs(places));
         self.secrets.names_in(&runs).iter().all(|name| name == secret)
             && !runs.iter().any(|run| run.label.is_foreign())
+            && (self.view.secrets[secret].public_branches
+                || runs.iter().all(|run| run.label.0 & self.secrets.text().0 != 0))
     }
 
     /// The strings of an environment, each with its address.

@@ -274,6 +274,7 @@ fn store_piece(
             let Some(label) = task.process.secrets.label(&run.secrets) else {
                 visit::abandon(task, &crate::spry::unexpected())
             };
+            let label = if run.text { label | task.process.secrets.text() } else { label };
             task.process
                 .label(extent(part.start + common.start - within.start, common.end - common.start), label);
         }

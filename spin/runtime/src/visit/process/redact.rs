@@ -73,8 +73,9 @@ impl Process {
         let secrets = self.secrets.names(run.label);
         let taker = [to].into_iter().chain(recipient).find(|domain| may_read(&self.view, domain, &secrets));
         let holder = taker.unwrap_or(&self.view.domain).to_owned();
+        let text = run.label.0 & self.secrets.text().0 != 0;
         (
-            Class { secrets, holder, parts: self.secrets.parts(run).into(), ..Class::default() },
+            Class { secrets, holder, text, parts: self.secrets.parts(run).into(), ..Class::default() },
             taker.is_some(),
         )
     }
@@ -105,7 +106,9 @@ impl Process {
             }
             let snapshot = parcels[run.class as usize].as_ref().unwrap_or(&held);
             let label = self.secrets.label(&class.secrets).filter(|label| !label.is_public());
-            let label = label.map(|label| Label(label.0 | class.parts as u8 & self.secrets.part_bits()));
+            let text = if class.text { self.secrets.text() } else { Label::PUBLIC };
+            let label =
+                label.map(|label| Label(label.0 | text.0 | class.parts as u8 & self.secrets.part_bits()));
             self.label(places.clone(), label.context("it brings a secret that this domain may not read")?);
             let bytes = gather(snapshot, extent(source, run.length))
                 .context("the vault lacks bytes that it should hold")?;

@@ -1,0 +1,59 @@
+//! Control flow that depends on a secret. Labels do not follow it, so it stops the process.
+//!
+//! A branch, a repeat count and a division are judged by their inputs' labels before they have any effect, so such a
+//! stop is the same for every value. Whether any other instruction faults is known only once it has.
+
+use super::Stepper;
+use crate::exit::stop;
+use crate::rules::{Rule, Span, Special};
+use crate::{Cpu, Exit, Label, Labels};
+use iced_x86::{FlowControl, Instruction};
+
+const REMEDY: &str = "which only `branches:` in a summary or the policy can allow";
+
+/// Stops an instruction that `does` something by this label, if that is forbidden now.
+pub fn check(instruction: &Instruction, does: &str, label: Label, labels: &Labels) -> Result<(), Exit> {
+    match labels.as_branch(label) {
+        Label::PUBLIC => Ok(()),
+        label => Err(stop(instruction, &format!("{does}, {REMEDY}"), label)),
+    }
+}
+
+/// What an instruction does with [`Rule::branches_on`].
+pub fn decision(instruction: &Instruction) -> &'static str {
+    match instruction.flow_control() {
+        FlowControl::Next => "may fault, depending on a labelled value",
+        FlowControl::ConditionalBranch => "branches on a labelled value",
+        _ => "jumps to a labelled address",
+    }
+}
+
+impl Stepper {
+    /// For an instruction that has just faulted: stops it if a secret may have been the reason.
+    pub fn check_fault(
+        &mut self,
+        instruction: &Instruction,
+        info: &libc::siginfo_t,
+        cpu: &Cpu,
+        labels: &Labels,
+    ) -> Result<(), Exit> {
+        let rule = self.rule(instruction);
+        self.effect.load(&rule, cpu, labels);
+        let mut label = labels.as_address(self.effect.union(rule.accesses.iter().flat_map(|it| it.steering)));
+        if is_steered_by_operand(&rule) {
+            let registers = (0..instruction.op_count()).map(|n| Span::of(instruction.op_register(n)));
+            registers.filter_map(Span::register_places).for_each(|places| label |= labels.union(places));
+        }
+        // Only a page fault is a matter of addresses alone.
+        if info.si_signo == libc::SIGFPE || info.si_code == libc::SI_KERNEL {
+            label |= self.effect.union(rule.inputs());
+        }
+        check(instruction, "has faulted, perhaps because of a labelled value", label, labels)
+    }
+}
+
+/// Whether a register operand helps to choose the bytes that an instruction touches.
+fn is_steered_by_operand(rule: &Rule) -> bool {
+    use crate::rules::Control::Second;
+    matches!(rule.special, Some(Special::Gather | Special::BitString | Special::Steered(Second)))
+}

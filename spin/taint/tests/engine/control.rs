@@ -1,0 +1,122 @@
+//! Control flow that depends on a secret, and the comparisons of text that do not.
+
+use crate::bench::{Bench, CODE, DATA, SECRET, STACK, foreign, part, secret, write};
+use taint::regs::{RAX, RCX, RDX, STATUS_FLAGS, gpr};
+use taint::{Exit, Label, Run};
+
+const TEXT: Label = Label(2);
+
+/// Runs code with branches allowed, so that it is translated for these labels, and then with them forbidden.
+fn forbidden(code: &[u8], labels: &[Run], prepare: impl Fn(&mut Bench)) -> (Exit, u64) {
+    let mut bench = Bench::new();
+    bench.engine.set_text(TEXT);
+    prepare(&mut bench);
+    let start = bench.state();
+    assert!(matches!(bench.run_with(code, labels), Exit::Hook));
+    bench.engine.forbid_branches(SECRET);
+    bench.reset(&start, labels);
+    (bench.run(), bench.cpu.rip - CODE)
+}
+
+#[track_caller]
+fn stops(code: &[u8], labels: &[Run], problem: &str) {
+    let end = CODE + code.len() as u64;
+    let (exit, at) = forbidden(code, labels, |bench| {
+        (bench.cpu.gpr[RAX], bench.cpu.gpr[RCX]) = (end, 1);
+        [DATA, STACK].into_iter().for_each(|address| write(address, &end.to_le_bytes()));
+    });
+    assert!(matches!(&exit, Exit::Stop { reason, label: SECRET } if reason.contains(problem)), "{exit:?}");
+    assert_eq!(at, 0);
+}
+
+#[test]
+fn every_kind_of_decision_stops_though_it_was_translated_while_allowed() {
+    let (rax, rcx, rdx) = ([secret(gpr(RAX))], [secret(gpr(RCX))], [secret(gpr(RDX))]);
+    let memory = [secret(DATA..DATA + 1)];
+    stops(code!("jz 2f", "2:"), &[secret(STATUS_FLAGS)], "branches on");
+    stops(code!("jrcxz 2f", "2:"), &rcx, "branches on");
+    stops(code!("loop 2f", "2:"), &rcx, "branches on");
+    stops(code!("jmp rax"), &rax, "jumps to");
+    stops(code!("call rax"), &rax, "jumps to");
+    stops(code!("jmp [rsi]"), &memory, "jumps to");
+    stops(code!("call [rsi]"), &memory, "jumps to");
+    stops(code!("jmp [rsi + rdx]"), &rdx, "jumps to");
+    stops(code!("call [rsi + rdx]"), &rdx, "jumps to");
+    stops(code!("ret"), &[secret(STACK..STACK + 1)], "jumps to");
+    stops(code!("rep lodsb"), &rcx, "repeats by");
+    stops(code!("repe cmpsb"), &memory, "repeats until");
+    stops(code!("repne scasb"), &rax, "repeats until");
+    stops(code!("div rcx"), &rcx, "may fault");
+    stops(code!("div rcx"), &rdx, "may fault");
+    stops(code!("idiv rcx"), &rax, "may fault");
+}
+
+#[test]
+fn computing_with_a_secret_is_no_decision() {
+    let code =
+        code!("div rcx", "cmp al, 3", "setb dl", "cmova ebx, ecx", "movzx eax, al", "mov al, [rsi + rax]");
+    let (exit, _) = forbidden(code, &[secret(gpr(RAX))], |bench| bench.cpu.gpr[RCX] = 7);
+    assert!(matches!(exit, Exit::Hook), "{exit:?}");
+}
+
+#[test]
+fn a_fault_stops_only_if_a_secret_may_have_caused_it() {
+    for (labelled, stops) in [(RCX, true), (RAX, false)] {
+        let mut bench = Bench::new();
+        bench.engine.forbid_branches(SECRET);
+        let Exit::Fault { info, .. } = bench.run_with(code!("add eax, [rcx]"), &[secret(gpr(labelled))])
+        else {
+            panic!("it does not fault")
+        };
+        assert_eq!(bench.engine.stop_for_fault(&bench.cpu, &bench.program, &info).is_some(), stops);
+    }
+}
+
+#[test]
+fn a_secret_may_not_pick_out_foreign_bytes() {
+    let mut bench = Bench::new();
+    let (code, labels) = (code!("mov al, [rsi + rcx]"), [foreign(DATA..DATA + 1, 0), secret(gpr(RCX))]);
+    assert!(matches!(bench.run_with(code, &labels), Exit::Foreign { .. }));
+    bench.engine.forbid_branches(SECRET);
+    assert!(matches!(bench.run_with(code, &labels), Exit::Stop { .. }));
+}
+
+#[track_caller]
+fn text_passes(code: &[u8], labels: &[Run]) -> bool {
+    let text = Run { label: SECRET | TEXT, ..secret(DATA..DATA + 8) };
+    let (exit, _) = forbidden(code, &[labels, &[text]].concat(), |_| write(DATA, b"password\n"));
+    matches!(exit, Exit::Hook)
+}
+
+#[test]
+fn a_copy_of_text_is_publicly_unequal_to_a_line_end() {
+    assert!(text_passes(code!("cmp byte ptr [rsi], 10", "je 2f", "2:"), &[]));
+    assert!(text_passes(code!("movzx eax, byte ptr [rsi]", "cmp eax, 13", "je 2f", "2:"), &[]));
+    assert!(text_passes(code!("movdqu xmm0, [rsi]", "movd eax, xmm0", "test al, al", "jz 2f", "2:"), &[]));
+    assert!(text_passes(code!("mov dh, 10", "cmp dh, [rsi]", "je 2f", "2:"), &[]));
+    assert!(text_passes(code!("mov al, [rsi]", "cmp al, [rsi + 8]", "je 2f", "2:"), &[]));
+}
+
+#[test]
+fn a_widened_byte_is_publicly_unequal_to_eof() {
+    assert!(text_passes(code!("movzx eax, byte ptr [rsi]", "cmp eax, -1", "je 2f", "2:"), &[]));
+    assert!(!text_passes(code!("movsx eax, byte ptr [rsi]", "cmp eax, -1", "je 2f", "2:"), &[]));
+    assert!(!text_passes(code!("or eax, -1", "mov al, [rsi]", "cmp eax, -1", "je 2f", "2:"), &[]));
+}
+
+#[test]
+fn nothing_else_is_known_of_text() {
+    let (rdx, low) = ([secret(gpr(RDX))], [secret(part(gpr(RDX), 0..1))]);
+    assert!(!text_passes(code!("cmp byte ptr [rsi], 11", "je 2f", "2:"), &[]));
+    assert!(!text_passes(code!("cmp byte ptr [rsi], 10", "jb 2f", "2:"), &[]));
+    assert!(!text_passes(code!("mov al, [rsi]", "xor al, 0x70", "test al, al", "jz 2f", "2:"), &[]));
+    assert!(!text_passes(code!("mov al, [rsi]", "sub al, 0x66", "cmp al, 10", "je 2f", "2:"), &[]));
+    assert!(!text_passes(code!("mov dl, 0x70", "cmp [rsi], dl", "je 2f", "2:"), &[]));
+    assert!(!text_passes(code!("mov al, [rsi]", "cmp al, [rsi + 1]", "je 2f", "2:"), &[]));
+    assert!(!text_passes(code!("mov al, [rsi]", "test al, 1", "jz 2f", "2:"), &[]));
+    assert!(!text_passes(code!("cmp [rsi], dl", "je 2f", "2:"), &low));
+    assert!(!text_passes(code!("mov al, [rsi + rdx]", "cmp al, 10", "je 2f", "2:"), &rdx));
+    // The first pass compares with a line end, and the second must not reuse its result.
+    let both = code!("mov dl, 10", "mov ecx, 2", "2:", "cmp [rsi], dl", "je 3f", "3:", "inc edx", "loop 2b");
+    assert!(!text_passes(both, &[]));
+}
