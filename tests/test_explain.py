@@ -24,18 +24,18 @@ def encodings():
     return build("encodings", libraries=("-lcrypto",))
 
 
-def study(trial, *command):
-    """Runs a command that is refused, and returns its trace's path."""
+def study(trial, *command, message="refused write"):
+    """Runs a command that is refused or stopped, and returns its trace's path."""
     trace = trial.directory / "trace.jsonl"
     outcome = trial.native(SPIN, "--policy", trial.policy(), "--study", "--trace", trace, "--", *command)
-    assert outcome.reports("refused write"), outcome.stderr
+    assert outcome.reports(message), outcome.stderr
     return trace
 
 
 def test_the_tutorial_goes_from_refusal_to_working(tmp_path):
     environment = {**os.environ, "PATH": f"{SPIN.parent}:{os.environ['PATH']}"}
     steps = re.findall(r"```sh\n(.*?)```\n(?:\n```text\n(.*?)```)?", TUTORIAL.read_text(), re.DOTALL)
-    assert len(steps) == 6
+    assert len(steps) == 8
     for commands, shown in steps:
         shell = ["bash", "-eo", "pipefail", "-c", f"exec 2>&1\n{commands}"]
         done = subprocess.run(
@@ -91,6 +91,44 @@ def test_the_outermost_function_is_suggested_and_its_release_works_under_study(t
     trial.secrets["key"]["release"] = str(trial.file("mac.yaml", suggestion))
     released = trial.native(SPIN, "--policy", trial.policy(), "--study", "--trace", trace, "--", *command)
     assert released.behaviour == trial.native(*command).behaviour
+
+
+@pytest.mark.parametrize("owner", [PEER, HOME])
+@pytest.mark.parametrize(
+    ("scenario", "maker", "passage"),
+    [
+        ("result", "length_of", "returned it"),
+        ("output", "parse", "wrote it at arg0 + 8"),
+        ("argument", "mark_first", "passed it to mark as arg0"),
+        ("branch_in_place", "greet", "used it itself"),
+        ("store_in_place", "mark_in_place", "used it itself"),
+    ],
+)
+def test_a_stop_is_traced_to_its_maker_and_the_draft_lets_it_go_on(trial, owner, scenario, maker, passage):
+    command = [build("lengths"), scenario, trial.secret("key", owner, KEY, branches="secret")]
+    trace = study(trial, *command, message="stopped")
+    text = trial.native(SPIN, "explain", trace).stdout.decode()
+    assert re.search(rf"^  {maker} \(.* from key, and {re.escape(passage)}", text, re.MULTILINE), text
+    draft = trial.native(SPIN, "explain", "--yaml", trace).stdout
+    if scenario == "store_in_place":
+        assert not draft and "`addresses: public`" in text
+        return
+    trial.secrets["key"]["release"] = str(trial.file("draft.yaml", draft))
+    assert trial.spin("on-demand", *command).behaviour == trial.native(*command).behaviour
+
+
+@pytest.mark.parametrize(
+    ("entry", "words"),
+    [
+        ("{ symbol: padded, public: { at: arg0, size: 8 } }", ["for padded", "`public`", "arg0 was labelled"]),
+        ("{ symbol: length_of, when: 'u8[0]', public: u32(return) }", ["`when`", "not mapped"]),
+        ("{ symbol: length_of, public_input: { at: 8, size: 1 } }", ["`public_input`", "not mapped"]),
+    ],
+)
+def test_an_expression_that_had_no_value_says_so(trial, entry, words):
+    trial.file("mine.yaml", f"version: 1\nwhy: A length.\nfunctions: {entry}".encode())
+    path = trial.secret("key", PEER, KEY, branches="secret", release="./mine.yaml")
+    assert trial.spin("on-demand", build("lengths"), "result", path).reports("./mine.yaml", "no value", *words)
 
 
 def test_what_is_studied_does_not_depend_on_the_secret(trial):

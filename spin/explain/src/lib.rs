@@ -3,14 +3,16 @@
 #![forbid(unsafe_code)]
 
 mod allow;
+mod cause;
 mod suggest;
 mod trace;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Formatter};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
+pub use self::cause::{Cause, Name, Passage};
 use self::suggest::{calls, suggest};
 use self::trace::Event;
 pub use self::trace::{Output, Trace, Verdict};
@@ -18,7 +20,7 @@ pub use self::trace::{Output, Trace, Verdict};
 const STUDY: &str = "run it again with `spin --policy FILE --study --trace FILE`";
 
 impl Trace {
-    /// The summary to consider for the first secret that has one.
+    /// The summary to consider for the first secret that has one, or else for the first stop.
     pub fn suggestion(&self) -> Result<String> {
         if !self.is_studied() {
             bail!("this trace has no detail of functions; {STUDY}");
@@ -30,7 +32,14 @@ impl Trace {
                 Err(reason) => reasons.push(format!("; for \"{secret}\", {reason}")),
             }
         }
-        bail!("there is no release to suggest{}", reasons.concat())
+        let draft = self.causes().find_map(Cause::draft);
+        draft.with_context(|| format!("there is no release to suggest{}", reasons.concat()))
+    }
+
+    fn causes(&self) -> impl Iterator<Item = &Cause> {
+        self.events
+            .iter()
+            .filter_map(|event| if let Event::Cause(cause) = event { Some(cause) } else { None })
     }
 
     fn is_studied(&self) -> bool {
@@ -155,6 +164,7 @@ impl fmt::Display for Trace {
             _ => &[],
         });
         handled.collect::<BTreeSet<_>>().into_iter().try_for_each(|secret| self.functions(f, secret))?;
+        self.causes().take(1).try_for_each(|cause| write!(f, "{cause}"))?;
         self.offenders().into_iter().try_for_each(|secret| match suggest(&self.events, secret) {
             Ok(summary) => write!(f, "\nA release to consider for \"{secret}\"\n{summary}"),
             Err(reason) => writeln!(f, "\nNo release to suggest for \"{secret}\": {reason}."),

@@ -6,6 +6,8 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use wire::trace::{LONGEST_LINE, VERSION};
 
+use crate::cause::Cause;
+
 #[derive(Deserialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
 pub enum Event {
@@ -61,6 +63,7 @@ pub enum Event {
         mixed: bool,
     },
     Call(Call),
+    Cause(Cause),
     #[serde(other)]
     Other,
 }

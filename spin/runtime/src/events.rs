@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use serde_json::json;
-use taint::Run;
+use taint::{Label, Run};
 use wire::delta::{Delta, Note, Refusal};
 use wire::local::Release;
 
@@ -38,6 +38,8 @@ pub enum Event<'a> {
     },
     /// A system call is about to be refused for these labelled bytes.
     Offence(&'a [Run]),
+    /// An instruction has stopped for a value with this label.
+    Obstacle(Label),
     /// `epoch` is that of the move that brought word of it from a twin.
     Refusal {
         refusal: &'a Refusal,
@@ -98,6 +100,7 @@ pub fn announce(task: &mut Task, event: Event) {
         Event::Hook => study::on_hook(task),
         Event::Read { call, path, buffers } => study::on_read(task, call, path, buffers),
         Event::Offence(runs) => study::on_offence(task, runs),
+        Event::Obstacle(label) => study::on_obstacle(task, label),
         Event::Refusal { refusal: Refusal { call, reason, stack }, epoch } => trace::event(
             task,
             "refuse",

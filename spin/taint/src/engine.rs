@@ -12,7 +12,7 @@ use crate::step::{Stepped, Stepper, fetch};
 use crate::translate::cache::{Cache, Doing, Reason, SideExitId};
 use crate::translate::idle::IdleHooks;
 use crate::translate::{TARGET, Trace, landing_pad, translate};
-use crate::{Code, Cpu, Exit, Label, Labels, regs};
+use crate::{Code, Cpu, Culprit, Exit, Label, Labels, regs};
 use iced_x86::{Decoder, Mnemonic, OpKind, Register};
 use std::io;
 use std::ops::Range;
@@ -191,6 +191,12 @@ impl Engine {
         let instruction = fetch(&mut Source::new(code), cpu.rip, &self.labels).ok();
         let instruction = instruction.filter(|_| info.si_signo != libc::SIGTRAP)?;
         self.stepper.check_fault(&instruction, info, cpu, &self.labels).err()
+    }
+
+    /// After an [`Exit::Stop`], if [tags](Labels::tags) are on.
+    pub fn culprit(&mut self, cpu: &Cpu, code: &impl Code) -> Option<Culprit> {
+        let instruction = fetch(&mut Source::new(code), cpu.rip, &self.labels).ok()?;
+        self.stepper.culprit(&instruction, cpu, &self.labels)
     }
 
     /// The lowest stack pointer of tracked code. It may have been up to 256 bytes lower.

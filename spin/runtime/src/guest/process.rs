@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::{Context, Result};
 use policy::View;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
-use taint::{Cpu, Label, Run};
+use taint::{Cpu, Label, Run, Tags};
 
 use super::files::Files;
 use super::lifecycle::Inherited;
@@ -19,7 +19,7 @@ use super::signals::Handlers;
 use super::sites::Sites;
 use super::stand_ins::StandIns;
 use super::stubs::Stubs;
-use super::study::Study;
+use super::study::{Detail, Study};
 use super::task::Task;
 use super::tracer::Tracer;
 use super::warnings::Warnings;
@@ -83,6 +83,7 @@ impl Process {
         let (mut secrets, mut memory) = (Secrets::new(&view), Memory::new()?);
         secrets.configure(&view, &mut memory.engine);
         memory.limits = limits;
+        memory.engine.labels.tags = (settings.detail == Detail::Studied).then(Tags::default);
         memory.engine.listings = settings.listed.as_ref().map(|_| Vec::new());
         settings.without.iter().for_each(|trick| trick.turn_off());
         let mut handlers = Handlers::default();

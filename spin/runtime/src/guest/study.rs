@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
+use explain::Passage;
 use serde::{Deserialize, Serialize};
 
 use crate::memory::Memory;
@@ -23,6 +24,8 @@ pub struct Study {
     pub detail: Detail,
     pub by_entry: BTreeMap<u64, Function>,
     pub noted: BTreeSet<String>,
+    /// By the number in a value's tag: the entry of the function that made it, and how it left that function.
+    pub makers: Vec<(u64, Passage)>,
 }
 
 pub struct Function {

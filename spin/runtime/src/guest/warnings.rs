@@ -29,6 +29,8 @@ pub struct Warnings {
     key_sources: BTreeSet<KeySource>,
     /// By summary, and position in it.
     functions: BTreeSet<(String, usize)>,
+    /// Each entry of a summary that has had an expression with no value, and why.
+    pub lacks: BTreeSet<(String, String)>,
     buffer: Vec<u8>,
 }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashSet;
 use taint::layout::PAGE;
-use taint::{Cpu, Exit};
+use taint::{Cpu, Culprit, Exit};
 
 use super::Memory;
 use super::mappings::{Kind, Mappings};
@@ -90,6 +90,12 @@ impl Memory {
         let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };
         let (exit, written) = self.engine.step(cpu, &code);
         (self.screen_fault(exit, cpu), written)
+    }
+
+    /// Under `--study`: the value that tracked code has just stopped for.
+    pub fn culprit(&mut self, cpu: &Cpu) -> Option<Culprit> {
+        let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };
+        self.engine.culprit(cpu, &code)
     }
 
     /// Turns a fault that a secret may have caused into a stop. One on a locked page is the runtime's own.

@@ -186,7 +186,10 @@ fn handle_exit(task: &mut Task, exit: Exit) -> Step {
         Exit::Strayed => visit::abandon(task, &anyhow::anyhow!("the program wrote to Spin's own memory")),
         Exit::Stop { reason, label } => match task.process.secrets.names(label).as_slice() {
             [] => stop(reason),
-            names => stop(format!("{reason} ({})", secrets::describe(&task.process.view, names))),
+            names => {
+                announce(task, Event::Obstacle(label));
+                stop(format!("{reason} ({})", secrets::describe(&task.process.view, names)))
+            }
         },
     }
 }

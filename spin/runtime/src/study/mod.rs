@@ -9,6 +9,7 @@
 
 mod arity;
 mod judge;
+mod makers;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -44,6 +45,9 @@ pub fn on_read(task: &mut Task, call: &str, path: &[u8], buffers: &[Range<u64>])
     let process = &mut *task.process;
     let runs: Vec<Run> = buffers.iter().flat_map(|part| process.memory.labels().runs(part.clone())).collect();
     let secrets = process.secrets.names_in(&runs);
+    if let Some(tags) = process.memory.engine.labels.tags.as_mut().filter(|_| !runs.is_empty()) {
+        buffers.iter().for_each(|part| tags.clear(part.clone()));
+    }
     // A part's bit would make an address labelled again.
     if secrets.iter().all(|name| !process.view.secrets[name].public_addresses) {
         let (total, mut before) = (runs.iter().map(|run| run.length).sum::<u64>(), 0);
@@ -71,6 +75,13 @@ pub fn on_offence(task: &mut Task, runs: &[Run]) {
     }
 }
 
+/// Notes which function made the value that an instruction has stopped for.
+pub fn on_obstacle(task: &mut Task, label: Label) {
+    if let Some(cause) = makers::cause(task, label) {
+        note(task, "cause", json!(cause), false);
+    }
+}
+
 /// Notes where in the program a move starts.
 pub fn on_move(task: &mut Task, to: &str, cause: &str) {
     if task.process.study.is_on() {
@@ -83,10 +94,11 @@ pub fn on_hook(task: &mut Task) {
     if !task.is_studying() {
         return;
     }
-    let (rip, sp) = (task.cpu.rip, task.sp());
+    let (rip, sp, since) = (task.cpu.rip, task.sp(), makers::tick(task));
     // Frames below the stack pointer have returned just now, or were abandoned.
     while let Some(call) = task.studied.pop_if(|call| call.sp < sp || (call.sp, call.entry) == (sp, rip)) {
         if (call.return_address, call.sp + 8) == (rip, sp) {
+            makers::on_return(task, &call);
             on_return(task, &call);
         }
     }
@@ -94,7 +106,7 @@ pub fn on_hook(task: &mut Task) {
     let is_public = |places| memory.labels().union(places).is_public();
     let Some(function) = study.by_entry.get(&rip).filter(|_| is_public(extent(sp, 8))) else { return };
     let Ok(return_address) = memory.load(sp) else { return };
-    let mut call = StudiedCall { entry: rip, sp, return_address, ..StudiedCall::default() };
+    let mut call = StudiedCall { entry: rip, sp, return_address, since, ..StudiedCall::default() };
     for (position, register) in ARGUMENTS.into_iter().enumerate() {
         let argument = if is_public(regs::gpr(register)) { task.cpu.gpr[register] } else { 0 };
         let input = live_runs(task, argument, 1);
@@ -110,6 +122,7 @@ pub fn on_hook(task: &mut Task) {
         }
     }
     task.process.memory.hook(return_address);
+    makers::on_entry(task, rip);
     task.studied.push(call);
 }
 

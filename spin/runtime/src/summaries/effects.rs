@@ -10,7 +10,7 @@ use taint::{Cpu, Label, Run};
 use wire::delta::OpenCall;
 use wire::local::Release;
 
-use super::operands::{Arguments, Needs, Operands};
+use super::operands::{Arguments, Lack, Needs, Operands};
 use super::{applicable, arguments, derive, has_stale, note_written, range};
 use crate::guest::sites::Rule;
 use crate::guest::task::ARGUMENTS;
@@ -31,6 +31,8 @@ struct Plan {
     public: Vec<Range<u64>>,
     skeleton: Vec<Range<u64>>,
     withhold: Vec<Range<u64>>,
+    /// The fields whose expressions had no value.
+    lacks: Vec<(&'static str, Lack)>,
 }
 
 /// Applies a call's summaries as it returns: all of them, or none if that needs foreign bytes.
@@ -45,6 +47,7 @@ pub(super) fn finish(task: &mut Task, call: &OpenCall) -> Step {
     derive::label_derived(task, call)?;
     let mut is_refused = false;
     for (rule, plan) in rules.iter().zip(&plans) {
+        plan.lacks.iter().for_each(|&(field, lack)| tell_of_lack(task, rule, field, lack));
         if plan.public.is_empty() && plan.skeleton.is_empty() && plan.release.is_empty() {
             continue;
         }
@@ -93,10 +96,23 @@ pub(super) fn publish_inputs(task: &mut Task, rules: &[&Rule]) -> Step {
             if !operands.needs.is_empty() {
                 return visit::go_to_bytes(task, &operands.needs);
             }
+            operands.lack.into_iter().for_each(|lack| tell_of_lack(task, rule, "public_input", lack));
             places.into_iter().for_each(|places| unlabel(task, places, subjects(task, rule)));
         }
     }
     Ok(())
+}
+
+/// Says, once, that a field of the user's own summary has had no effect. A shipped one may count on that.
+fn tell_of_lack(task: &mut Task, Rule { summary, function, .. }: &Rule, field: &str, lack: Lack) {
+    let symbols = function.symbols.join(" or ");
+    let reason = format!("an expression in its `{field}` had no value, since {lack}");
+    let entry = format!("the entry of {summary} for {symbols}");
+    if task.process.view.summaries.iter().any(|it| it.name == *summary && it.is_users())
+        && task.process.warnings.lacks.insert((entry.clone(), reason.clone()))
+    {
+        visit::refuse(task, &entry, reason);
+    }
 }
 
 /// Takes some secrets off the labels of these places.
@@ -323,10 +339,15 @@ fn plan(rule: &Rule, call: &OpenCall, operands: &mut Operands) -> Plan {
         let room = call.room.iter().find(|room| Some(room.start) == start).map(range);
         plan.withhold.extend(room.or_else(|| operands.places(target)));
     }
-    if operands.holds(function) {
-        let lists = [&function.release, &function.public, &function.skeleton];
-        [plan.release, plan.public, plan.skeleton] = lists.map(|targets| {
+    operands.lack = None;
+    let holds = operands.holds(function);
+    plan.lacks.extend(operands.lack.take().map(|lack| ("when", lack)));
+    if holds {
+        let lists =
+            [("release", &function.release), ("public", &function.public), ("skeleton", &function.skeleton)];
+        [plan.release, plan.public, plan.skeleton] = lists.map(|(field, targets)| {
             let found: Vec<_> = targets.iter().filter_map(|target| operands.places(target)).collect();
+            plan.lacks.extend(operands.lack.take().map(|lack| (field, lack)));
             found.into_iter().filter(|places| operands.are_here(places.clone())).collect()
         });
         let labelled = function.labelled.as_ref().and_then(|region| operands.region(region));

@@ -1,5 +1,6 @@
 //! Evaluating a summary's expressions for one call.
 
+use std::fmt;
 use std::ops::Range;
 
 use summary::{Function, Machine, Region, Target};
@@ -46,13 +47,40 @@ pub struct Operands<'a> {
     /// An argument is labelled, or a value that has been loaded.
     pub met_label: bool,
     reads_secrets: bool,
+    /// Why the latest expression that had no value had none.
+    pub lack: Option<Lack>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Lack {
+    Argument(usize),
+    Mapping,
+}
+
+impl fmt::Display for Lack {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Argument(position) => {
+                write!(f, "arg{position} was labelled; make it public first, with `public_input`")
+            }
+            Self::Mapping => write!(f, "it names memory that is not mapped; correct it, or add a `when`"),
+        }
+    }
 }
 
 impl<'a> Operands<'a> {
     /// What is worked out on entry travels with the call, so it may not come from a secret.
     pub fn on_entry(memory: &'a Memory, arguments: Arguments) -> Self {
         let met_label = arguments.hidden != 0;
-        Operands { memory, arguments, result: None, needs: Vec::new(), met_label, reads_secrets: false }
+        Operands {
+            memory,
+            arguments,
+            result: None,
+            needs: Vec::new(),
+            met_label,
+            reads_secrets: false,
+            lack: None,
+        }
     }
 
     /// On entry, for finding an input whose labels alone matter.
@@ -90,13 +118,25 @@ impl<'a> Operands<'a> {
     }
 
     fn extent(&mut self, at: &summary::Expr, size: &summary::Expr) -> Option<Range<u64>> {
-        Some(extent(at.eval(self)?, size.eval(self)?)).filter(|range| self.memory.mappings.covers(range))
+        let range = extent(at.eval(self)?, size.eval(self)?);
+        if !self.memory.mappings.covers(&range) {
+            return self.lacking(Lack::Mapping);
+        }
+        Some(range)
+    }
+
+    fn lacking<T>(&mut self, lack: Lack) -> Option<T> {
+        self.lack = Some(lack);
+        None
     }
 }
 
 impl Machine for Operands<'_> {
     fn argument(&mut self, position: usize) -> Option<u64> {
-        self.arguments.values.get(position).copied().filter(|_| self.arguments.hidden >> position & 1 == 0)
+        let value = self.arguments.values.get(position).copied();
+        value
+            .filter(|_| self.arguments.hidden >> position & 1 == 0)
+            .or_else(|| self.lacking(Lack::Argument(position)))
     }
 
     fn result(&mut self) -> Option<u64> {
@@ -111,7 +151,7 @@ impl Machine for Operands<'_> {
             return None;
         }
         let mut bytes = [0; 8];
-        self.memory.read(address, &mut bytes[..size]).ok()?;
+        self.memory.read(address, &mut bytes[..size]).ok().or_else(|| self.lacking(Lack::Mapping))?;
         (is_public || self.are_here(places)).then(|| u64::from_le_bytes(bytes))
     }
 }

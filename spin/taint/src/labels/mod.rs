@@ -6,6 +6,7 @@
 
 mod origins;
 pub(crate) mod shapes;
+pub(crate) mod tags;
 
 use crate::layout::{Mapping, PAGE, PROGRAM_END, SHADOW, page_of};
 use crate::regs;
@@ -15,6 +16,7 @@ use shapes::Shapes;
 use std::collections::BTreeSet;
 use std::io;
 use std::ops::{BitOr, BitOrAssign, Range};
+use tags::Tags;
 
 /// Zero is public. Bits 0 to 6 are secrets that may be read here. [`Label::FOREIGN`] stands alone.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -106,6 +108,8 @@ pub struct Labels {
     pub(crate) forbidden_branches: Label,
     /// The bit that marks [text](crate::step::text), if one does.
     pub(crate) text: Label,
+    /// They are kept only if this is set before anything is labelled.
+    pub tags: Option<Tags>,
 }
 
 impl Labels {
@@ -122,6 +126,7 @@ impl Labels {
             lax: Label::PUBLIC,
             forbidden_branches: Label::PUBLIC,
             text: Label::PUBLIC,
+            tags: None,
         })
     }
 

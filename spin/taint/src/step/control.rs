@@ -6,8 +6,8 @@
 use super::Stepper;
 use crate::exit::stop;
 use crate::rules::{Rule, Span, Special};
-use crate::{Cpu, Exit, Label, Labels};
-use iced_x86::{FlowControl, Instruction};
+use crate::{Cpu, Exit, Label, Labels, Tag, regs};
+use iced_x86::{FlowControl, Instruction, Register};
 
 const REMEDY: &str = "which only `branches:` in a summary or the policy can allow";
 
@@ -28,7 +28,34 @@ pub fn decision(instruction: &Instruction) -> &'static str {
     }
 }
 
+/// The labelled value that an instruction has stopped for.
+pub struct Culprit {
+    pub tag: Tag,
+    /// It would have steered a store or the stack pointer, which allowing branches does not help.
+    pub steers_store: bool,
+}
+
 impl Stepper {
+    /// For an instruction that has just stopped, if tags are on.
+    pub fn culprit(&mut self, instruction: &Instruction, cpu: &Cpu, labels: &Labels) -> Option<Culprit> {
+        let rule = self.rule(instruction);
+        self.effect.load(&rule, cpu, labels);
+        let steering =
+            |stores| rule.accesses.iter().filter(move |it| it.stores == stores).flat_map(|it| it.steering);
+        let to_stack = rule.flows.iter().filter(|flow| flow.to.overlaps(Span::of(Register::RSP)));
+        let is_repeated = rule.special == Some(Special::Repeated);
+        let count = regs::gpr(regs::RCX).filter(|&place| is_repeated && !labels.get(place).is_public());
+        let mut places = Vec::from_iter(count.clone().filter(|_| steering(true).next().is_some()));
+        places
+            .extend(self.effect.labelled_places(&rule, steering(true).chain(to_stack.map(|flow| flow.from))));
+        let steers_store = places.iter().any(|&place| !labels.as_obstacle(labels.get(place)).is_public());
+        if !steers_store {
+            let deciding = rule.branches_on.iter().copied().chain(steering(false));
+            places = self.effect.labelled_places(&rule, deciding).chain(count).collect();
+        }
+        Some(Culprit { tag: labels.tags.as_ref()?.computed(places.into_iter()), steers_store })
+    }
+
     /// For an instruction that has just faulted: stops it if a secret may have been the reason.
     pub fn check_fault(
         &mut self,

@@ -7,7 +7,7 @@ use crate::labels::shapes::{self, each};
 use crate::layout::{PROGRAM_END, page_of};
 use crate::operand::address_of;
 use crate::rules::{Flow, How, Rule, SPACE, Span};
-use crate::{Cpu, Exit, Label, Labels, Run, regs};
+use crate::{Cpu, Exit, Label, Labels, Run, Tag, Tags, regs};
 use iced_x86::{Instruction, OpAccess, Register};
 use std::ops::Range;
 
@@ -199,6 +199,7 @@ impl Effect {
 
     /// Sets the new labels, now that the instruction has run.
     pub fn commit(&self, rule: &Rule, labels: &mut Labels) {
+        labels.tags.iter_mut().for_each(|tags| self.commit_tags(rule, tags));
         for slot in each(rule.writes) {
             let offsets = regs::offsets(shapes::places(slot));
             if self.after[offsets.clone()] != self.before[offsets.clone()] {
@@ -211,6 +212,34 @@ impl Effect {
             labels.write_memory(address, self.after(access.window));
         }
         self.copied.iter().for_each(|&run| labels.set(run));
+    }
+
+    fn commit_tags(&self, rule: &Rule, tags: &mut Tags) {
+        let mut changes = Vec::new();
+        for flow in rule.flows.iter().filter(|flow| !Label::of(self.after(flow.to)).is_public()) {
+            let load = rule.accesses.iter().find(|access| access.window.overlaps(flow.from));
+            let steering = load.map_or([Span::NONE; 3], |access| access.steering);
+            let to = self.places(rule, flow.to);
+            if flow.how == How::Copy && self.union(steering).is_public() {
+                let copied = |place| tags.get(place).unwrap_or(Tag::Fresh(tags.now));
+                changes.extend(to.zip(self.places(rule, flow.from).map(copied)));
+            } else {
+                let tag = tags.computed(self.labelled_places(rule, steering.into_iter().chain([flow.from])));
+                changes.extend(to.map(|place| (place, tag)));
+            }
+        }
+        // Where several flows reach one byte, the least tag is set last.
+        changes.sort_by_key(|&(_, tag)| std::cmp::Reverse(tag));
+        changes.into_iter().for_each(|(place, tag)| tags.set(place..place + 1, tag));
+    }
+
+    pub fn labelled_places(
+        &self,
+        rule: &Rule,
+        spans: impl Iterator<Item = Span>,
+    ) -> impl Iterator<Item = u64> {
+        let bytes = spans.flat_map(|span| self.places(rule, span).zip(self.before(span)));
+        bytes.filter(|&(_, &label)| label != 0).map(|(place, _)| place)
     }
 
     /// The first stretch of memory that the instruction is sure to have written.

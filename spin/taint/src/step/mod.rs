@@ -4,7 +4,7 @@
 //! that faults, or may not run, has changed nothing.
 
 pub mod bare;
-mod control;
+pub mod control;
 pub mod effect;
 mod repeat;
 mod special;
@@ -96,6 +96,13 @@ impl Stepper {
             None => self.plain(instruction, rule, cpu, labels),
             Some(special) => self.special(special, instruction, rule, exact, cpu, labels),
         };
+        let is_tagged = labels.tags.is_some() && !self.effect.union(rule.inputs()).is_public();
+        let stepped = stepped.map(|stepped| match stepped {
+            Stepped::Repeatable(Applied { rule, controls }) if is_tagged => {
+                Stepped::Once { written: self.effect.written(&rule, !controls.is_empty()) }
+            }
+            stepped => stepped,
+        });
         let lowest_sp = &mut self.bare.machine.context().lowest_sp;
         *lowest_sp = cpu.gpr[regs::RSP].min(*lowest_sp);
         stepped

@@ -167,6 +167,7 @@ impl Stepper {
         // Labels are in play only if the step stays in a page, where another thread alone could cut it short.
         if done > 0 {
             labels.clear(to.places(done));
+            labels.tags.iter_mut().filter(|_| !runs.is_empty()).for_each(|tags| tags.clear(to.places(done)));
             let places = |run: &Run, element| destination.start + element * size + (run.start - source.start);
             for run in &runs {
                 match from {

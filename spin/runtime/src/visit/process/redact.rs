@@ -84,6 +84,12 @@ impl Process {
         let held = self.recover(&mut labelling.classes)?;
         let parcels =
             labelling.classes.iter_mut().map(|class| self.open_parcel(class)).collect::<Result<Vec<_>>>()?;
+        if let Some(tags) = &mut self.memory.engine.labels.tags {
+            let stayed = |run: &&delta::Run| parcels.get(run.class as usize).is_some_and(Option::is_none);
+            let moved =
+                |run: &delta::Run| (extent(run.place.wrapping_add_signed(run.shift), run.length), run.place);
+            tags.relocate(&Vec::from_iter(labelling.runs.iter().filter(stayed).map(moved)));
+        }
         for run in labelling.runs {
             let class = labelling.classes.get(run.class as usize).context("a label has no class")?;
             let (places, source) = (extent(run.place, run.length), run.place.wrapping_add_signed(run.shift));
