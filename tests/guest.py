@@ -146,7 +146,9 @@ class Trial:
             "home": HOME,
             "domains": self.domains,
             "secrets": {
-                name: fields if name in by_calls else {"visits": "process", "branches": self.branches, **fields}
+                name: fields
+                if name in by_calls
+                else {"visits": "process", "branches": self.branches, **fields}
                 for name, fields in self.secrets.items()
             },
             "resources": [

@@ -44,7 +44,9 @@ TOOLS = {
 def without_noise(found, noise):
     """Programs keep times and inode numbers. Those words differ for one secret too, when it is run again."""
     addresses = {line.split()[0] for lines in noise.values() for line in lines if line.startswith("0x")}
-    found = {key: [line for line in lines if line.split()[0] not in addresses] for key, lines in found.items()}
+    found = {
+        key: [line for line in lines if line.split()[0] not in addresses] for key, lines in found.items()
+    }
     return {key: lines for key, lines in found.items() if lines}
 
 
@@ -156,14 +158,16 @@ def test_generated_programs_show_home_nothing(views, seeds):
     """
     program = build("branches").with_name(f"generated-{seeds.start}")
     source = "\n".join([prelude, *map(generated, seeds)]).encode()
-    subprocess.run(["cc", "-std=gnu2x", "-w", "-O1", "-o", program, "-xc", "-"], input=source, check=True, timeout=120)
+    subprocess.run(
+        ["cc", "-std=gnu2x", "-w", "-O1", "-o", program, "-xc", "-"], input=source, check=True, timeout=120
+    )
     statuses, leaks = set(), False
     for seed in seeds:
         secrets = [random.Random(f"{seed} {side}").randbytes(32) for side in "ab"]
         found, result = views("data", [program, f"p{seed}", FILE], secrets)
         assert not found, f"seed {seed}"
         statuses.add(result.returncode)
-        leaks = leaks or result.returncode and views("open", [program, f"p{seed}", FILE], secrets)[0]
+        leaks = leaks or (result.returncode and views("open", [program, f"p{seed}", FILE], secrets)[0])
     assert statuses == {0, STOPPED} and leaks
 
 
@@ -222,7 +226,9 @@ def test_a_variable_is_text(trial):
 
 @pytest.mark.parametrize("owner", [PEER, HOME])
 def test_freeing_a_secret_is_no_branch_on_it(trial, owner):
-    outcome = trial.spin("on-demand", build("branches"), "free_and_grow", trial.secret("data", owner, SECRETS[0]))
+    outcome = trial.spin(
+        "on-demand", build("branches"), "free_and_grow", trial.secret("data", owner, SECRETS[0])
+    )
     assert (outcome.status, outcome.stdout) == (0, b"0\n1\n")
 
 

@@ -120,7 +120,10 @@ def test_a_stop_is_traced_to_its_maker_and_the_draft_lets_it_go_on(trial, owner,
 @pytest.mark.parametrize(
     ("entry", "words"),
     [
-        ("{ symbol: padded, public: { at: arg0, size: 8 } }", ["for padded", "`public`", "arg0 was labelled"]),
+        (
+            "{ symbol: padded, public: { at: arg0, size: 8 } }",
+            ["for padded", "`public`", "arg0 was labelled"],
+        ),
         ("{ symbol: length_of, when: 'u8[0]', public: u32(return) }", ["`when`", "not mapped"]),
         ("{ symbol: length_of, public_input: { at: 8, size: 1 } }", ["`public_input`", "not mapped"]),
     ],
@@ -128,7 +131,9 @@ def test_a_stop_is_traced_to_its_maker_and_the_draft_lets_it_go_on(trial, owner,
 def test_an_expression_that_had_no_value_says_so(trial, entry, words):
     trial.file("mine.yaml", f"version: 1\nwhy: A length.\nfunctions: {entry}".encode())
     path = trial.secret("key", PEER, KEY, branches="secret", release="./mine.yaml")
-    assert trial.spin("on-demand", build("lengths"), "result", path).reports("./mine.yaml", "no value", *words)
+    assert trial.spin("on-demand", build("lengths"), "result", path).reports(
+        "./mine.yaml", "no value", *words
+    )
 
 
 def test_what_is_studied_does_not_depend_on_the_secret(trial):
@@ -220,7 +225,9 @@ def test_a_process_that_has_read_an_unlabelled_key_does_not_move(trial, source):
     outcome = trial.spin("on-demand", "cksum", first, peers, stdin=key.read_bytes())
     assert outcome.status == 125 and not outcome.visits(PEER)
     name = json.dumps(str(key)) if source == "file" else "FILE"
-    assert outcome.reports("stopped", f"{{ path: {name}, owner: {HOME}, secret: own-key, format: private-key }}")
+    assert outcome.reports(
+        "stopped", f"{{ path: {name}, owner: {HOME}, secret: own-key, format: private-key }}"
+    )
 
     trial.rule(path=key, owner=HOME, expose_private_keys=True)
     outcome = trial.spin("on-demand", "cksum", key, peers)

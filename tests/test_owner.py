@@ -50,7 +50,10 @@ def prepare(lab, twins="", code=""):
     lab.customer.file(TOKEN).write_bytes(b"Z" * 32)
     code = "".join(f"    {line}\n" for line in code.splitlines())
     rules = f"resources: [{{ path: {TOKEN}, owner: customer, secret: token }}]\n"
-    text = policy(lab, f"{rules}secrets:\n  token:\n    owner: customer\n    visits: process\n    branches: public\n{code}")
+    text = policy(
+        lab,
+        f"{rules}secrets:\n  token:\n    owner: customer\n    visits: process\n    branches: public\n{code}",
+    )
     return Deployment(lab, text.replace("customer: { a", f"customer: {{ twins: {{ {twins} }}, a"))
 
 

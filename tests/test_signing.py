@@ -90,6 +90,7 @@ def test_a_static_program_signs_with_openssl(trial, algorithm):
 
 @pytest.mark.parametrize("linking", ["dynamic", "static"])
 def test_a_signature_whose_nonce_home_knows_is_not_released(trial, linking):
+    trial.branches = "public"  # The guest takes the key apart.
     guest, key = build("nonces", linking, ("-lcrypto",)), pin_key(trial, P256)
     refused = trial.spin("on-demand", guest, "random_nonce", key)
     assert refused.stdout.split()[1:] == [b"failed", b"0"] and not refused.events("release")

@@ -21,6 +21,7 @@ const _: () = assert!(
     "text has none of what the engine takes for a line end"
 );
 
+#[derive(Default)]
 pub struct Secrets {
     /// By bit.
     pub readable: Vec<String>,
@@ -48,13 +49,7 @@ pub fn origin_place(origin: Origin) -> u64 {
 
 impl Secrets {
     pub fn new(view: &View) -> Secrets {
-        let mut secrets = Secrets {
-            readable: Vec::new(),
-            forbidden_branches: Label::PUBLIC,
-            classes: Vec::new(),
-            held: None,
-            keys: Vec::new(),
-        };
+        let mut secrets = Secrets::default();
         secrets.assign_bits(view, false);
         secrets
     }
@@ -166,7 +161,7 @@ mod tests {
     fn a_label_names_its_secrets_and_a_hole_those_of_its_class() {
         let [a, b, far] = ["a", "b", "far"].map(String::from);
         let classes = vec![Class { secrets: vec![far.clone()], ..Class::default() }];
-        let secrets = Secrets { readable: vec![a, b.clone()], classes, held: None, keys: Vec::new() };
+        let secrets = Secrets { readable: vec![a, b.clone()], classes, ..Secrets::default() };
         let label = secrets.label(std::slice::from_ref(&b)).unwrap();
         let run = |label| Run { start: 0, length: 1, label, origin: origin(0, 77) };
         assert_eq!(secrets.names_in(&[run(label), run(Label::FOREIGN)]), [b, far.clone()].into());
