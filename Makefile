@@ -33,6 +33,9 @@ $(OUT)/criu:
 build/emulator/kernel:
 	@scripts/provide-emulator
 
+build/debian-13:
+	@scripts/provide-debian-13
+
 # Checks the choice of CRIU again, after a change of kernel for example.
 criu:
 	@scripts/provide-criu $(OUT)/criu
@@ -109,7 +112,7 @@ test-python: all $(VENV)/requirements.txt
 	cargo build --release -p spry -p spin-view --examples
 	@$(PYTHON_AS_ROOT) -m pytest -n $(WORKERS) --dist worksteal $(PYTEST)
 
-test-long: all $(VENV)/requirements.txt build/emulator/kernel
+test-long: all $(VENV)/requirements.txt build/emulator/kernel build/debian-13
 	@scripts/install-tools test-long
 	$(VENV)/bin/pip install --quiet -c scripts/requirements.txt kubernetes-validate==1.37.0
 	@$(PYTHON_AS_ROOT) -m pytest -m long $(PYTEST)

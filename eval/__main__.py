@@ -14,6 +14,7 @@ from eval import (
     labelled,
     layers,
     moves,
+    operations,
     patterns,
     public,
     reload,
@@ -31,6 +32,7 @@ PARTS = {
     for part in (
         handshake,
         calls,
+        operations,
         audit,
         distance,
         throughput,

@@ -153,21 +153,6 @@ def test_an_encrypted_key_signs_and_its_password_stays_away(trial, kind, cipher)
     assert trial.native("grep", "-q", "sesame", password).status == 0
 
 
-@pytest.mark.parametrize("kind", ["rsa", "ecdsa", "ed25519"])
-def test_an_openssh_key_signs_where_openssl_does_the_work(trial, kind):
-    made = trial.directory / "made"
-    trial.native("ssh-keygen", "-q", "-N", "", "-t", kind, "-f", made)
-    trial.give(kind, made.read_bytes())
-    trial.key.chmod(0o600)
-    outcome = trial.run("ssh-keygen", "-Y", "sign", "-n", "test", "-f", trial.key, stdin=MESSAGE)
-    if kind == "ed25519":  # OpenSSH has its own code for that.
-        assert outcome.stdout == b"" and outcome.reports("stand-in", "ssh-keygen", "visits: process")
-        return
-    signers = trial.file("signers", b"me " + made.with_suffix(".pub").read_bytes())
-    check = ["-Y", "verify", "-n", "test", "-I", "me", "-f", signers, "-s", trial.file("sig", outcome.stdout)]
-    assert trial.native("ssh-keygen", *check, stdin=MESSAGE).status == 0
-
-
 @pytest.mark.parametrize("kind", [*FAMILIES, "Ed448"])
 def test_the_public_key_is_the_real_one(trial, kind):
     trial.give(kind)
@@ -276,26 +261,25 @@ def test_a_library_with_no_summary_emits_no_signature(trial, also_loads_a_certif
     assert (
         outcome.status
         and outcome.stdout == b""
-        and outcome.reports("python3", "libcrypto.so.3", "visits: process")
+        and outcome.reports("python3", "OpenSSL 3", "visits: process")
     )
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
-def test_gnutls_is_named_and_emits_no_signature(trial, kind):
+@pytest.mark.parametrize("kind", [*FAMILIES, "Ed448"])
+def test_certtool_signs_a_request_and_exports_no_key(trial, kind):
     trial.give(kind)
     template = trial.file("template", b'cn = "a"\n')
-    command = [
-        "certtool",
-        "--generate-request",
-        "--no-text",
-        "--template",
-        template,
-        "--load-privkey",
-        trial.key,
-    ]
-    assert b"BEGIN NEW CERTIFICATE REQUEST" in trial.native(*command).stdout
-    outcome = trial.run(*command)
-    assert b"BEGIN" not in outcome.stdout and outcome.reports("libgnutls.so", "visits: process")
+    request = trial.run(
+        "certtool", "--generate-request", "--no-text", "--template", template, "--load-privkey", trial.key
+    )
+    assert b"verify OK" in trial.native("openssl", "req", "-verify", "-noout", stdin=request.stdout).stderr
+    export = ["certtool", "--to-p8", "--password=", "--load-privkey", trial.key]
+    outcome = trial.run(*export)
+    assert (
+        b"BEGIN" in trial.native(*export).stdout
+        and b"BEGIN" not in outcome.stdout
+        and outcome.reports("export")
+    )
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def study(trial, *command, message="refused write"):
 def test_the_tutorial_goes_from_refusal_to_working(tmp_path):
     environment = {**os.environ, "PATH": f"{SPIN.parent}:{os.environ['PATH']}"}
     steps = re.findall(r"```sh\n(.*?)```\n(?:\n```text\n(.*?)```)?", TUTORIAL.read_text(), re.DOTALL)
-    assert len(steps) == 8
+    assert len(steps) == 12
     for commands, shown in steps:
         shell = ["bash", "-eo", "pipefail", "-c", f"exec 2>&1\n{commands}"]
         done = subprocess.run(

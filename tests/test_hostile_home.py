@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from guest import build
+from owned import Owned
 from peer import Envelope, HostileHome
 from test_limits import amend
 
@@ -223,3 +224,32 @@ def test_damaged_messages_harm_nothing(lab):
         home.link.send(bytes(5 << 20))
         assert home.ask(perform=request) is None
     assert owner.spry.running()
+
+
+HMAC, SIGV4, SCRAM = 6, 7, 8
+OPERATIONS = {
+    "hmac": {"scheme": HMAC, "input": b"20260101", "parameters": {"hash": SHA256}},
+    "aws/sigv4": {"scheme": SIGV4, "input": b"a request", "context": [b"20260101", b"eu-west-1", b"s3"]},
+    "scram": {"scheme": SCRAM, "input": b"n=,r=a,r=ab,s=c2FsdHNhbHQ=,i=4096,c=biws,r=ab"},
+}
+
+
+@pytest.mark.parametrize("released", OPERATIONS)
+def test_a_credential_serves_only_its_own_operation_within_its_limits(lab, released):
+    owned, secret = Owned(lab, released, {"rate": "2/h"}, format="env", fields="KEY"), os.urandom(20).hex()
+    path, deployment = owned.give(f"A=1\nKEY={secret}\n"), Deployment(lab, owned.policy)
+    deployment.serve(lab.customer)
+    with HostileHome(deployment) as home:
+        file = home.open(path)[1].stand_in
+        request = {"path": bytes(path), "fingerprint": file.keys[0].fingerprint}
+        for name, fields in [*OPERATIONS.items()] * 2:
+            reply = home.ask(perform=request | fields)
+            assert bool(reply.data) == (name == released) != (f"lacks `{name}`" in reply.refusal)
+        assert "at its `rate`" in home.ask(perform=request | OPERATIONS[released]).refusal
+        # Nothing that the owner says of the file depends on the value.
+        owned.give(f"A=1\nKEY={os.urandom(20).hex()}\n")
+        other = home.open(path)[1].stand_in
+        assert (other.content, other.keys) == (b"A=1\nKEY=" + b"f" * 40 + b"\n", file.keys)
+    search = Search({"secret": secret.encode()})
+    assert search.in_bytes(f"KEY={secret}".encode()) and not search.in_bytes(bytes(home.received))
+    assert [it.function for it in entries(lab.customer, "release")] == [released] * 2

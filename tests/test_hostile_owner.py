@@ -4,6 +4,7 @@ import os
 
 import pytest
 from guest import build
+from owned import Owned
 from peer import Envelope, HostileOwner
 from test_deltas import envelopes
 from test_outages import serves
@@ -90,9 +91,9 @@ REPLIES = {
 
 
 @pytest.fixture
-def hostile(lab):
-    """The CDN dials the test, which has the customer's key."""
-    deployment = Deployment(lab, CALLS)
+def hostile(lab, request):
+    """The CDN dials the test, which has the customer's key. A parameter is what a credential releases."""
+    deployment = Deployment(lab, Owned(lab, request.param).policy if hasattr(request, "param") else CALLS)
     deployment.serve(lab.customer)
     owner = HostileOwner(deployment, f"{lab.customer.address}:7401")
     text = deployment.policy.read_text().replace('2:7401"', '2:7400", timeout: 2s')
@@ -208,3 +209,31 @@ def test_a_false_signature_costs_nginx_one_handshake(lab, hostile):
     assert not serves(site)
     hostile.alter = lambda _, reply: [reply]
     assert serves(site)
+
+
+MAC = "import hmac, sys; print(hmac.digest(open(sys.argv[1], 'rb').read(), b'a', 'sha256').hex())"
+
+
+@pytest.mark.parametrize("hostile", ["hmac"], indirect=True)
+def test_an_owner_chooses_neither_a_stand_in_nor_the_size_of_an_hmac(lab, hostile):
+    (lab.customer.file(path := lab.customer.private / "secret")).write_bytes(os.urandom(32))
+
+    def run(alter):
+        hostile.alter = alter
+        return lab.cdn.run(
+            *hostile.deployment.spin(), "/usr/bin/python3", "-Ic", MAC, path, check=False
+        ).stdout
+
+    def resized(request, reply):
+        return [changed(reply, data=b"a" * size) if request.HasField("perform") else reply]
+
+    # TLS derives its secrets by an HMAC under this key.
+    def zeroes(_, reply):
+        return [
+            changed(reply, stand_in={"content": bytes(32)}) if reply.reply.HasField("stand_in") else reply
+        ]
+
+    for size in (31, 32, 33):
+        assert run(resized) == ("61" * 32 + "\n") * (size == 32)
+    hostile.requests.clear()
+    assert run(zeroes) == "" and not any(it.HasField("perform") for it in hostile.requests.values())

@@ -103,7 +103,7 @@ enum Command {
     CheckImages(spry_root::Checker),
     /// Hold keys and sign with them, for the Spry on standard input
     #[command(hide = true)]
-    Executor,
+    Executor { duty: String },
 }
 
 fn main() -> ExitCode {
@@ -151,7 +151,7 @@ fn run(command: Command) -> Result<()> {
         Command::Doctor(options) => doctor::examine(options),
         Command::Trial(options) => daemon::trial(options),
         Command::CheckImages(checker) => checker.run(),
-        Command::Executor => executor_client::run_executor(),
+        Command::Executor { duty } => executor_client::run_executor(&duty),
     }
 }
 

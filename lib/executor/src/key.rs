@@ -1,25 +1,29 @@
-//! One private key, and signing with it. OpenSSL chooses every nonce, salt and blinding factor.
+//! One private key, and signing and decrypting with it. OpenSSL chooses every nonce, salt and blinding factor.
 
 use keyfile::Private;
 use openssl::bn::{BigNum, BigNumContext};
-use openssl::ec::{EcGroup, EcKey, EcPoint};
+use openssl::ec::{EcGroup, EcKey, EcPoint, PointConversionForm};
 use openssl::ecdsa::EcdsaSig;
-use openssl::md::Md;
+use openssl::md::{Md, MdRef};
 use openssl::nid::Nid;
 use openssl::pkey::{self, Id, PKey};
 use openssl::pkey_ctx::PkeyCtx;
 use openssl::rsa::{Padding, Rsa};
 use openssl::sign::{RsaPssSaltlen, Signer};
-use wire::keys::{FINGERPRINT, LONGEST_INPUT, Parameters, Request, Scheme};
+use wire::keys::{FINGERPRINT, Parameters, Request, Scheme};
 
-use crate::{Error, padding};
+use crate::error::Error;
+use crate::padding;
+use crate::token::TokenKey;
 
 pub struct Key {
+    /// With made-up secret numbers, if the key is in a token.
     private: Private,
+    in_token: Option<TokenKey>,
     /// Made for the first signature. Decoding takes longer than all else, and a server may load many keys.
     decoded: Option<Decoded>,
     pub fingerprint: Vec<u8>,
-    /// For EdDSA, the public key.
+    /// For EdDSA the public key, and for ECDSA the point's x and y.
     pub derived: Vec<u8>,
     /// Of each signature.
     pub size: usize,
@@ -32,7 +36,7 @@ enum Decoded {
 }
 
 impl Key {
-    pub fn new(private: Private) -> Result<Self, Error> {
+    pub fn new(private: Private, in_token: Option<TokenKey>) -> Result<Self, Error> {
         let (mut decoded, mut derived) = (None, Vec::new());
         // What names the key must not depend on how a file spells it.
         let (name, size) = match (private.algorithm, &private.public[..]) {
@@ -43,62 +47,102 @@ impl Key {
             ("ec" | "brainpool", [point]) if let [form, coordinates @ ..] = &point[..] => {
                 let is_compressed = matches!(form, 2 | 3);
                 let x = &coordinates[..coordinates.len() / if is_compressed { 1 } else { 2 }];
+                derived = if is_compressed { uncompressed(&private)? } else { coordinates.into() };
                 (x.to_vec(), 2 * x.len())
             }
             (name @ ("ed25519" | "ed448"), _) => {
                 let id = if name == "ed448" { Id::ED448 } else { Id::ED25519 };
                 let key = PKey::private_key_from_raw_bytes(&private.numbers[0], id)?;
-                derived = key.raw_public_key()?;
+                derived =
+                    in_token.as_ref().map_or_else(|| key.raw_public_key(), |it| Ok(it.point.clone()))?;
                 decoded = Some(Decoded::Eddsa(key));
                 (derived.clone(), 2 * derived.len())
             }
             (other, _) => return Err(Error::Algorithm(other.to_uppercase())),
         };
         let fingerprint = openssl::sha::sha256(&[private.algorithm.as_bytes(), b" ", &name].concat());
-        Ok(Self { private, decoded, fingerprint: fingerprint[..FINGERPRINT].into(), derived, size })
+        Ok(Self { private, in_token, decoded, fingerprint: fingerprint[..FINGERPRINT].into(), derived, size })
     }
 
     pub fn algorithm(&self) -> &'static str {
         self.private.algorithm
     }
 
-    pub fn sign(&mut self, request: &Request) -> Result<Vec<u8>, Error> {
-        let (input, size, is_plain_rsa) = (&request.input[..], self.size, self.algorithm() == "rsa");
-        if input.len() > LONGEST_INPUT {
-            return Err(Error::TooLong);
+    pub fn compute(&mut self, scheme: Scheme, request: &Request) -> Result<Vec<u8>, Error> {
+        let (size, options) = (self.size, request.parameters.unwrap_or_default());
+        let label = request.context.first().map_or(&[][..], |label| label);
+        let bits = self
+            .private
+            .public
+            .first()
+            .map_or(Ok(0), |it| BigNum::from_slice(it).map(|it| it.num_bits() as usize))?;
+        let input = &match (self.algorithm(), scheme) {
+            ("rsa", Scheme::RsaPkcs1) => padding::digest_info(&request.input, options.hash, size)?,
+            (kind @ ("rsa" | "rsa-pss"), Scheme::RsaPadded) => {
+                padding::check_padded(&request.input, bits, kind == "rsa").map(|()| request.input.clone())?
+            }
+            ("rsa" | "rsa-pss", Scheme::RsaPss)
+            | ("rsa", Scheme::RsaOaep)
+            | ("ec" | "brainpool", Scheme::Ecdsa)
+            | ("ed25519" | "ed448", Scheme::Eddsa) => request.input.clone(),
+            _ => return Err(Error::Scheme),
+        };
+        if let Some(key) = &self.in_token {
+            return key.compute(scheme, options, label, input, bits);
         }
         let decoded = self.decoded.take().map_or_else(|| decode(&self.private), Ok)?;
-        let raise = |rsa: &Rsa<_>, padding| {
-            let mut signature = vec![0; size];
-            rsa.private_encrypt(input, &mut signature, padding)?;
-            Ok(signature)
-        };
-        match (&*self.decoded.insert(decoded), Scheme::try_from(request.scheme).ok()) {
-            (Decoded::Rsa(_, rsa), Some(Scheme::RsaPkcs1)) if is_plain_rsa => {
-                padding::check_digest(input, size)?;
-                raise(rsa, Padding::PKCS1)
+        match (&*self.decoded.insert(decoded), scheme) {
+            (Decoded::Rsa(key, _), Scheme::RsaPss) => pss(key, options, input),
+            (Decoded::Rsa(key, _), Scheme::RsaOaep) => oaep(key, options, label, input),
+            (Decoded::Rsa(_, rsa), _) => {
+                let (mut signature, is_padded) = (vec![0; size], scheme == Scheme::RsaPadded);
+                rsa.private_encrypt(
+                    input,
+                    &mut signature,
+                    if is_padded { Padding::NONE } else { Padding::PKCS1 },
+                )?;
+                Ok(signature)
             }
-            (Decoded::Rsa(_, rsa), Some(Scheme::RsaPadded)) => {
-                padding::check_padded(input, rsa.n().num_bits() as usize, is_plain_rsa)?;
-                raise(rsa, Padding::NONE)
-            }
-            (Decoded::Rsa(key, _), Some(Scheme::RsaPss)) => {
-                pss(key, request.parameters.unwrap_or_default(), input)
-            }
-            (Decoded::Ecdsa(key), Some(Scheme::Ecdsa)) => {
+            (Decoded::Ecdsa(key), _) => {
                 let (signature, half) = (EcdsaSig::sign(input, key)?, size as i32 / 2);
                 Ok([signature.r().to_vec_padded(half)?, signature.s().to_vec_padded(half)?].concat())
             }
-            (Decoded::Eddsa(key), Some(Scheme::Eddsa)) => {
-                Ok(Signer::new_without_digest(key)?.sign_oneshot_to_vec(input)?)
-            }
-            _ => Err(Error::Scheme),
+            (Decoded::Eddsa(key), _) => Ok(Signer::new_without_digest(key)?.sign_oneshot_to_vec(input)?),
         }
     }
 }
 
+fn hash(nid: i32) -> Result<&'static MdRef, Error> {
+    Md::from_nid(Nid::from_raw(nid)).ok_or(Error::Hash)
+}
+
+/// Every bad ciphertext gets the same refusal, since telling them apart is enough to decrypt any other (Manger's attack).
+fn oaep(
+    key: &PKey<pkey::Private>,
+    options: Parameters,
+    label: &[u8],
+    ciphertext: &[u8],
+) -> Result<Vec<u8>, Error> {
+    let (mut context, mut plaintext) = (PkeyCtx::new(key)?, Vec::new());
+    let [label_hash, mask_hash] = padding::oaep_hashes(options)?;
+    context.decrypt_init()?;
+    context.set_rsa_padding(Padding::PKCS1_OAEP)?;
+    context.set_rsa_oaep_md(hash(label_hash)?)?;
+    context.set_rsa_mgf1_md(hash(mask_hash)?)?;
+    if !label.is_empty() {
+        context.set_rsa_oaep_label(label)?;
+    }
+    context.decrypt_to_vec(ciphertext, &mut plaintext).map_err(|_| Error::Decryption)?;
+    Ok(plaintext)
+}
+
+fn uncompressed(private: &Private) -> Result<Vec<u8>, Error> {
+    let Decoded::Ecdsa(key) = decode(private)? else { return Err(Error::Scheme) };
+    let form = PointConversionForm::UNCOMPRESSED;
+    Ok(key.public_key().to_bytes(key.group(), form, &mut *BigNumContext::new()?)?.split_off(1))
+}
+
 fn pss(key: &PKey<pkey::Private>, options: Parameters, digest: &[u8]) -> Result<Vec<u8>, Error> {
-    let hash = |nid| Md::from_nid(Nid::from_raw(nid)).ok_or(Error::Library("unknown hash".into()));
     let (mut context, mut signature) = (PkeyCtx::new(key)?, Vec::new());
     context.sign_init()?;
     context.set_rsa_padding(Padding::PKCS1_PSS)?;

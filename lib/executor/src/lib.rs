@@ -1,12 +1,16 @@
 //! The executor: the one process of an owner's that holds the keys that are used by calls.
 //!
-//! Spry passes it open key files, and gets back a stand-in for each. From then on Spry passes it requests to
-//! sign, whose bytes a hostile peer may have chosen. It has no other input, no way to open anything, and no
+//! Spry passes it open key files, and gets back a stand-in for each. From then on Spry passes it requests for
+//! operations, whose bytes a hostile peer may have chosen. It has no other input, no way to open anything, and no
 //! state but its keys. Who may ask, how often, and what is logged are Spry's business.
 
+mod error;
 mod key;
+mod mac;
+mod offered;
 mod padding;
 mod sandbox;
+mod token;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -14,54 +18,54 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
+use openssl::sha::sha256;
+use serde::{Deserialize, Serialize};
+use summary::Offer;
 use wire::frame;
 use wire::keys::job::Kind;
-use wire::keys::{Held, Job, MAGIC, Marker, Outcome, Request, StandIn};
+use wire::keys::{
+    Credentials, FINGERPRINT, Held, Job, LONGEST_INPUT, MAGIC, Marker, Outcome, Request, Scheme, StandIn,
+};
 use zeroize::Zeroizing;
 
+use self::error::Error;
 use self::key::Key;
+use self::offered::Function;
 pub use self::sandbox::confine;
+use self::token::{Token, TokenKey};
 
-/// Why a job is refused, and the remedy. No message holds a byte of a key, or of a request.
-#[derive(Debug, thiserror::Error)]
-enum Error {
-    #[error(transparent)]
-    File(#[from] keyfile::Error),
-    #[error("it must be a regular file of up to 1 MiB; check the path")]
-    Unreadable,
-    #[error("`sign` does not cover {0} keys; use an RSA, ECDSA, Ed25519 or Ed448 key")]
-    Algorithm(String),
-    #[error("the key makes no signatures of that scheme; check which algorithm the program asks for")]
-    Scheme,
-    #[error(
-        "the input is not a digest, nor a digest with a signature's padding, and signing it could decrypt \
-         a message; sign a digest of up to {0} bytes, with PKCS #1 v1.5 or PSS"
-    )]
-    NotDigest(usize),
-    #[error("the input is over 1 MiB; sign a digest of it")]
-    TooLong,
-    #[error("the owner's OpenSSL refused it ({0}); check the key, the hash and the salt's length")]
-    Library(String),
+/// What an executor runs besides its own code. Other code shares no process with another secret.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Duty {
+    #[default]
+    Plain,
+    /// The path of a PKCS#11 module.
+    Token(String),
+    /// A secret's name, and the functions that it offers.
+    Offers(String, Vec<Offer>),
 }
 
-/// Only the reason is kept, which is one of the library's fixed strings.
-impl From<openssl::error::ErrorStack> for Error {
-    fn from(stack: openssl::error::ErrorStack) -> Self {
-        Self::Library(stack.errors().first().and_then(|error| error.reason()).unwrap_or("no reason").into())
-    }
+struct Credential {
+    value: Zeroizing<Vec<u8>>,
+    /// The white space before and after it, if it is a whole file.
+    margins: [Vec<u8>; 2],
 }
 
 #[derive(Default)]
 pub struct Executor {
+    token: Option<Token>,
+    functions: Vec<Function>,
+    /// Why its duty's code could not be loaded. Every job is then refused.
+    fault: Option<Error>,
     /// By fingerprint.
     keys: HashMap<Vec<u8>, Key>,
+    credentials: HashMap<Vec<u8>, Credential>,
     /// For the next key file.
     password: Option<OwnedFd>,
 }
 
 /// Does the jobs that come on a socket, until it closes.
-pub fn serve(socket: BorrowedFd) -> io::Result<()> {
-    let mut executor = Executor::default();
+pub fn serve(mut executor: Executor, socket: BorrowedFd) -> io::Result<()> {
     loop {
         match frame::receive(socket) {
             Ok((job, file)) => frame::send(socket, &executor.perform(job, file), None)?,
@@ -72,11 +76,26 @@ pub fn serve(socket: BorrowedFd) -> io::Result<()> {
 }
 
 impl Executor {
+    /// It loads libraries, so it comes before [`confine`].
+    pub fn new(duty: &Duty) -> Self {
+        let executor = match duty {
+            Duty::Plain => Ok(Self::default()),
+            Duty::Token(module) => {
+                Token::load(module).map(|token| Self { token: Some(token), ..Self::default() })
+            }
+            Duty::Offers(_, offers) => (offers.iter().cloned().map(Function::load).collect::<Result<_, _>>())
+                .map(|functions| Self { functions, ..Self::default() }),
+        };
+        executor.unwrap_or_else(|fault| Self { fault: Some(fault), ..Self::default() })
+    }
+
     pub fn perform(&mut self, job: Job, file: Option<OwnedFd>) -> Outcome {
         let outcome = match job.kind {
+            _ if let Some(fault) = &self.fault => Err(fault.clone()),
             Some(Kind::Load(salt)) => self.load(file, &salt),
             Some(Kind::Mask(_)) => read(file).map(|text| outcome(keyfile::mask_passwords(&text))),
-            Some(Kind::Perform(request)) => self.sign(&request),
+            Some(Kind::Credentials(layout)) => self.load_credentials(file, &layout),
+            Some(Kind::Perform(request)) => self.compute(&request),
             Some(Kind::Password(_)) => {
                 self.password = file;
                 Ok(Outcome::default())
@@ -84,6 +103,7 @@ impl Executor {
             Some(Kind::Keep(keep)) => {
                 let kept = std::collections::HashSet::<_>::from_iter(keep.fingerprints);
                 self.keys.retain(|fingerprint, _| kept.contains(fingerprint));
+                self.credentials.retain(|fingerprint, _| kept.contains(fingerprint));
                 Ok(Outcome::default())
             }
             None => Err(Error::Scheme),
@@ -94,8 +114,15 @@ impl Executor {
     fn load(&mut self, file: Option<OwnedFd>, salt: &[u8]) -> Result<Outcome, Error> {
         let passwords = self.password.take().map(|file| read(Some(file))).transpose()?;
         let (mut loaded, mut held) = (Vec::new(), Vec::new());
+        let (mut text, mut in_token): (_, Option<TokenKey>) = (read(file)?, None);
+        if let Some(token) = &mut self.token {
+            let (key, mut likeness) = token.open(&text)?;
+            // An owner can pad the file, for a program that goes by its size.
+            likeness.resize(likeness.len().max(text.len()), b'\n');
+            (text, in_token) = (likeness.into(), Some(key));
+        }
         let mark = |private| {
-            let key = Key::new(private)?;
+            let key = Key::new(private, in_token.take())?;
             let marker = marker(salt, &key.fingerprint);
             let stand_in = StandIn {
                 marker: marker.into(),
@@ -108,16 +135,66 @@ impl Executor {
             loaded.push((key.fingerprint.clone(), key));
             Ok::<_, Error>(marker)
         };
-        let stand_in = keyfile::stand_in(&read(file)?, passwords.as_ref().map(|text| &text[..]), mark)?;
+        let stand_in = keyfile::stand_in(&text, passwords.as_ref().map(|text| &text[..]), mark)?;
         self.keys.extend(loaded);
         Ok(Outcome { keys: held, ..outcome(stand_in) })
     }
 
-    fn sign(&mut self, request: &Request) -> Result<Outcome, Error> {
-        Ok(match self.keys.get_mut(&request.fingerprint) {
-            Some(key) => Outcome { data: key.sign(request)?, ..Outcome::default() },
-            None => Outcome { unknown: true, ..Outcome::default() },
-        })
+    /// A credential's fingerprint comes only from what is public, or it would be a way to test guesses.
+    fn load_credentials(&mut self, file: Option<OwnedFd>, layout: &Credentials) -> Result<Outcome, Error> {
+        let text = read(file)?;
+        let found = credential::find(&text, &layout.format, &layout.fields)?;
+        let mut outcome = Outcome { data: credential::mask(&text, &found)?, ..Outcome::default() };
+        if keyfile::find_key(&outcome.data).is_some() {
+            return Err(Error::StrayKey);
+        }
+        let public = sha256(&outcome.data);
+        for credential::Value { field, place, bytes } in found.values {
+            let fingerprint = sha256(&[&layout.name[..], &public, &place.start.to_le_bytes()].concat())
+                [..FINGERPRINT]
+                .to_vec();
+            let stand_in = StandIn {
+                marker: marker(&layout.name, &fingerprint).into(),
+                algorithm: summary::CREDENTIAL.into(),
+                fingerprint: fingerprint.clone(),
+                start: place.start as u64,
+                end: place.end as u64,
+                field,
+                ..StandIn::default()
+            };
+            outcome.keys.push(Held { stand_in: Some(stand_in), size: 0 });
+            let margins = [&text[..place.start], &text[place.end..]];
+            let margins = margins.map(|it| if layout.format == "raw" { it.into() } else { Vec::new() });
+            self.credentials.insert(fingerprint, Credential { value: bytes, margins });
+        }
+        Ok(outcome)
+    }
+
+    fn compute(&mut self, request: &Request) -> Result<Outcome, Error> {
+        if request.input.len() > LONGEST_INPUT {
+            return Err(Error::TooLong);
+        }
+        let scheme = Scheme::try_from(request.scheme).map_err(|_| Error::Scheme)?;
+        let data = match (self.keys.get_mut(&request.fingerprint), self.credentials.get(&request.fingerprint))
+        {
+            (Some(key), _) => key.compute(scheme, request)?,
+            (_, Some(credential)) if scheme == Scheme::Function => self.call(credential, request)?,
+            (_, Some(credential)) => mac::compute(&credential.value, scheme, request)?,
+            _ => return Ok(Outcome { unknown: true, ..Outcome::default() }),
+        };
+        Ok(Outcome { data, ..Outcome::default() })
+    }
+
+    /// An HMAC is safe under any margins. A function of the owner's need not be, so it gets the file's own, or none.
+    fn call(&self, Credential { value, margins }: &Credential, request: &Request) -> Result<Vec<u8>, Error> {
+        let function =
+            self.functions.iter().find(|it| it.offer.symbol == request.function).ok_or(Error::Scheme)?;
+        let spelling = request.spelling.clone().unwrap_or_default();
+        let asked = [&spelling.before, &spelling.after];
+        if asked != margins.each_ref() && asked.iter().any(|margin| !margin.is_empty()) {
+            return Err(Error::Arguments);
+        }
+        function.call(&credential::spell(value, &spelling).ok_or(Error::Spelling)?, request)
     }
 }
 
@@ -126,7 +203,7 @@ fn marker(salt: &[u8], fingerprint: &[u8]) -> Marker {
     let mut marker = Marker::default();
     let (magic, random) = marker.split_at_mut(MAGIC.len());
     magic.copy_from_slice(&MAGIC);
-    random.copy_from_slice(&openssl::sha::sha256(&[salt, fingerprint].concat())[..random.len()]);
+    random.copy_from_slice(&sha256(&[salt, fingerprint].concat())[..random.len()]);
     marker[size_of::<Marker>() - 1] |= 1;
     marker
 }

@@ -6,9 +6,13 @@
 
 use std::ffi::{c_int, c_long};
 
+use openssl::asn1::Asn1Object;
 use openssl::hash::MessageDigest;
+use openssl::nid::Nid;
+use summary::binding::digest_size;
+use wire::keys::Parameters;
 
-use crate::Error;
+use crate::error::Error;
 
 /// A DigestInfo for SHA-2 or SHA-3, around the byte that says which. Lengths come before and after.
 const NIST_HASH: [&[u8]; 2] = [b"\x30\x0d\x06\x09\x60\x86\x48\x01\x65\x03\x04\x02", b"\x05\x00\x04"];
@@ -29,8 +33,32 @@ fn freedom(modulus: usize) -> usize {
     (modulus * 3 / 10).min(64)
 }
 
+/// The NIDs of OAEP's hash and of MGF1's, which is the same unless it is given. A hash that is very short, or has no
+/// output, would let nearly any block pass for a padded one.
+pub fn oaep_hashes(Parameters { hash, mask_hash, .. }: Parameters) -> Result<[i32; 2], Error> {
+    let hashes = [hash, if mask_hash == 0 { hash } else { mask_hash }];
+    hashes
+        .iter()
+        .all(|&nid| digest_size(nid).is_some_and(|size| size >= 20))
+        .then_some(hashes)
+        .ok_or(Error::Hash)
+}
+
+/// What PKCS #1 v1.5 is to pad: the input itself, or if its hash is given, a DigestInfo (RFC 8017, 9.2).
+pub fn digest_info(input: &[u8], hash: i32, modulus: usize) -> Result<Vec<u8>, Error> {
+    check_digest(input, modulus)?;
+    if hash == 0 {
+        return Ok(input.into());
+    }
+    digest_size(hash).filter(|&size| size == input.len()).ok_or(Error::Hash)?;
+    let value = |tag: u8, content: &[u8]| [&[tag, content.len() as u8], content].concat();
+    let name = Asn1Object::from_str(Nid::from_raw(hash).short_name()?)?;
+    let algorithm = value(0x30, &[value(0x06, name.as_slice()), value(0x05, &[])].concat());
+    Ok(value(0x30, &[algorithm, value(0x04, input)].concat()))
+}
+
 /// For an input that is to be padded as PKCS #1 v1.5 says. `modulus` is in bytes.
-pub fn check_digest(input: &[u8], modulus: usize) -> Result<(), Error> {
+fn check_digest(input: &[u8], modulus: usize) -> Result<(), Error> {
     let chosen = digest_in(input).unwrap_or(input);
     if chosen.len() <= freedom(modulus) { Ok(()) } else { Err(Error::NotDigest(freedom(modulus))) }
 }

@@ -18,8 +18,12 @@ const ALLOWED: &[i64] = &[
     SYS_futex, SYS_sigaltstack, SYS_restart_syscall, SYS_exit_group,
 ];
 
+/// A token's module needs files, threads and sockets. It is kept only from other programs and their memory.
+const DENIED_TO_TOKENS: &[i64] =
+    &[SYS_execve, SYS_execveat, SYS_ptrace, SYS_process_vm_readv, SYS_process_vm_writev, SYS_pidfd_getfd];
+
 /// Makes every other call of this thread fail with EPERM, for good. The caller must have given up its privileges.
-pub fn confine() -> Result<(), Box<dyn Error + Send + Sync>> {
+pub fn confine(has_token: bool) -> Result<(), Box<dyn Error + Send + Sync>> {
     // OpenSSL reads its configuration and loads its providers at first use.
     openssl::init();
     openssl::rand::rand_priv_bytes(&mut [0])?;
@@ -29,6 +33,11 @@ pub fn confine() -> Result<(), Box<dyn Error + Send + Sync>> {
         SeccompCondition::new(2, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(PROT_EXEC as u64), 0)?;
     rules.insert(SYS_mmap, vec![SeccompRule::new(vec![not_code])?]);
     let refusal = SeccompAction::Errno(EPERM as u32);
-    let filter = SeccompFilter::new(rules, refusal, SeccompAction::Allow, TargetArch::x86_64)?;
+    let filter = if has_token {
+        let denied = DENIED_TO_TOKENS.iter().map(|&call| (call, Vec::new())).collect();
+        SeccompFilter::new(denied, SeccompAction::Allow, refusal, TargetArch::x86_64)?
+    } else {
+        SeccompFilter::new(rules, refusal, SeccompAction::Allow, TargetArch::x86_64)?
+    };
     Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
 }

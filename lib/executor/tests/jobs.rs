@@ -36,8 +36,9 @@ fn load(executor: &mut Executor, content: &[u8]) -> Outcome {
 fn request(loaded: &Outcome, scheme: Scheme, input: &[u8]) -> Request {
     let fingerprint = loaded.keys[0].stand_in.clone().unwrap().fingerprint;
     let parameters =
-        Some(Parameters { hash: Nid::SHA256.as_raw(), mask_hash: Nid::SHA256.as_raw(), salt: -1 });
-    Request { fingerprint, scheme: scheme.into(), input: input.into(), parameters, path: Vec::new() }
+        Some(Parameters { hash: Nid::SHA256.as_raw(), mask_hash: Nid::SHA256.as_raw(), salt: -1 })
+            .filter(|_| scheme == Scheme::RsaPss);
+    Request { fingerprint, scheme: scheme.into(), input: input.into(), parameters, ..Request::default() }
 }
 
 fn keys() -> [(PKey<Private>, Scheme); 3] {
@@ -191,9 +192,9 @@ fn a_confined_executor_signs_but_reaches_nothing() {
             [std::fs::File::open("/").is_ok(), UnixStream::pair().is_ok(), signals]
         };
         let before = attempt();
-        executor::confine().unwrap();
+        executor::confine(false).unwrap();
         report.send([before, attempt()]).unwrap();
-        executor::serve(theirs.as_fd()).unwrap();
+        executor::serve(Executor::default(), theirs.as_fd()).unwrap();
         // The filter would not let the thread end.
         loop {
             std::thread::park();

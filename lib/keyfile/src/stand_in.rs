@@ -97,8 +97,8 @@ fn forge<const N: usize, E: From<Error>>(
         stand_in.tripwire.push(middle(place(encoding, modulus)));
     }
     // Anything shorter is not a number, but what follows the key.
-    for number in found.places(encoding).filter(|number| number.len() >= N) {
-        fill(&mut stand_in.file[number.clone()], &marker);
+    for (index, number) in found.places(encoding).filter(|number| number.len() >= N).enumerate() {
+        fill(&mut stand_in.file[number.clone()], &marker, index as u8 % 2);
         stand_in.tripwire.push(middle(number));
     }
     Ok(stand_in)
@@ -115,12 +115,15 @@ fn private(encoding: &[u8], found: &Found) -> Private {
 
 /// Repeats the marker up to the number's end. The start makes it a positive integer in its shortest encoding,
 /// and a scalar below any curve's order. A length is odd where a real number needs a zero for its sign.
-fn fill(number: &mut [u8], marker: &[u8]) {
+///
+/// Neighbours differ in `parity`. RSA's two primes then differ by a power of two, so each has an inverse modulo the
+/// other, which some libraries compute as they load a key.
+fn fill(number: &mut [u8], marker: &[u8], parity: u8) {
     number.iter_mut().rev().zip(marker.iter().rev().cycle()).for_each(|(byte, value)| *byte = *value);
     match number.len() - marker.len() {
         0 => {}
-        spare if spare % 2 == 1 && spare > 1 => number[..2].copy_from_slice(&[0, 0xc5]),
-        _ => number[0] = 1,
+        spare if spare % 2 == 1 && spare > 1 => number[..2].copy_from_slice(&[0, 0xc5 + parity]),
+        _ => number[0] = 1 + parity,
     }
 }
 

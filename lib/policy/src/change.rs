@@ -22,6 +22,7 @@ impl Policy {
         let reads_alike = |old: &Rule, rule: &Rule| {
             (&old.resource, &old.at, &old.owner, old.labels(), old.format, old.access)
                 == (&rule.resource, &rule.at, &rule.owner, rule.labels(), rule.format, rule.access)
+                && old.fields == rule.fields
         };
         let is_kept = |old: &Rule| {
             let is_hole =

@@ -67,6 +67,8 @@ impl Policy {
             (Some(secret), Format::Raw) => format!("every byte read is secret {secret}"),
             (Some(secret), Format::Lines) => format!("each line is secret {secret}, but not its length"),
             (Some(secret), Format::PrivateKey) => format!("its private keys are secret {secret}"),
+            (Some(secret), Format::Pgpass) => format!("its passwords are secret {secret}"),
+            (Some(secret), _) => format!("each value of {} is secret {secret}", enumerate(&rule.fields)),
             (None, _) if rule.labels().is_empty() => "what is read is not secret".into(),
             (None, _) => format!("every byte read is as secret as {}", enumerate(rule.labels())),
         }];
@@ -82,6 +84,7 @@ impl Policy {
             Access::Forward => facts.push("calls come to it, and the process stays at home".into()),
             _ => facts.push("the process moves to it".into()),
         }
+        facts.extend(rule.token.iter().map(|module| format!("in the token of {module}")));
         facts.extend(rule.at.iter().map(|at| format!("kept at {at}")));
         facts
             .extend(rule.fallback.iter().map(|path| format!("while it is down, {} opens {path}", self.home)));

@@ -107,6 +107,8 @@ pub const SECRET: Record = Record(
         Field("peers", NAMES, "Whose processes may use it: domains by name, or single hosts by key."),
         Field("rate", Pattern("^[0-9]+ */"), "The most releases in a period, such as 100/s or 5000/10m."),
         Field("max_output", Integer, "The most bytes that one release may have."),
+        Field("regions", NAMES, "The only regions for which `aws/sigv4` signs."),
+        Field("services", NAMES, "The only services for which `aws/sigv4` signs."),
         Field("expires", Pattern("^[0-9]{4}-"), "When it ends, in UTC, such as 2030-01-31."),
         Field("revoked", Boolean, "Nothing may use it, and what twins kept of it is wiped."),
         Field(
@@ -139,11 +141,13 @@ pub const RULE: Record = Record(
         ),
         Field(
             "format",
-            Choice(&["raw", "lines", "private-key"]),
-            "Whether to label every byte, all but line ends, or only a key's secret numbers.",
+            Choice(&["raw", "lines", "private-key", "ini", "env", "json", "pgpass"]),
+            "Whether every byte is secret, all but line ends, only a key's secret numbers, or only some values.",
         ),
+        Field("fields", NAMES, "With ini, env or json: the names whose values are secret."),
         Field("expose_private_keys", Boolean, "Private keys in these files may be read, with no label."),
         Field("password", PATH, "The file that holds the password of an encrypted key."),
+        Field("token", PATH, "A PKCS#11 module. Each file then holds the URI of a key in its token."),
         Field("accepts", NAMES, "Secrets whose bytes may be written here, besides the rule's own."),
         Field(
             "write",

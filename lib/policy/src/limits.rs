@@ -30,6 +30,9 @@ pub struct Limits {
     pub max_output: Option<u64>,
     pub expires: Option<SystemTime>,
     pub revoked: bool,
+    /// For `aws/sigv4`.
+    pub regions: Option<Vec<String>>,
+    pub services: Option<Vec<String>>,
 }
 
 /// All of a domain's hosts, or the one that has a key.
@@ -106,6 +109,16 @@ impl Limits {
         (!is_listed).then(|| format!("does not list this host of {domain} among its `peers`"))
     }
 
+    /// The field that does not list this region or service, if one does not.
+    pub fn excludes_scope(&self, region: &[u8], service: &[u8]) -> Option<&'static str> {
+        let lacks = |list: &Option<Vec<String>>, name| {
+            list.as_ref().is_some_and(|it| it.iter().all(|it| it.as_bytes() != name))
+        };
+        lacks(&self.regions, region)
+            .then_some("regions")
+            .or(lacks(&self.services, service).then_some("services"))
+    }
+
     pub(crate) fn describe(&self) -> impl Iterator<Item = String> {
         let date = humantime::format_rfc3339_seconds;
         let lines = [
@@ -116,6 +129,10 @@ impl Limits {
             }),
             self.rate.map(|rate| format!("releases are limited to {rate}, for all peers together")),
             self.max_output.map(|most| format!("no release may have more than {most} bytes")),
+            self.regions.as_ref().map(|regions| format!("signs only for the regions {}", enumerate(regions))),
+            self.services
+                .as_ref()
+                .map(|services| format!("signs only for the services {}", enumerate(services))),
         ];
         lines.into_iter().flatten().map(|line| format!("  {line}"))
     }
@@ -127,7 +144,13 @@ impl Policy {
             [] => Err(list.error("`peers` is empty", "list some, or write `revoked: true`")),
             peers => peers.iter().map(|peer| self.peer(peer)).collect(),
         };
+        let names = |list: &Node| match list.list() {
+            [] => Err(list.error("this list is empty", "list some, or leave it out to allow any")),
+            names => names.iter().map(|name| name.text().map(str::to_owned)).collect(),
+        };
         Ok(Limits {
+            regions: fields.optional("regions", names)?,
+            services: fields.optional("services", names)?,
             peers: fields.optional("peers", peers)?,
             rate: fields.optional("rate", rate)?,
             max_output: fields.optional("max_output", max_output)?,

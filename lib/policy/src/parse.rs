@@ -117,6 +117,7 @@ impl Policy {
             );
             Ok(summary)
         })?;
+        let operations = BTreeSet::from_iter(listed.iter().filter_map(|name| Operation::named(name)));
         let summaries = |name: String| match Operation::named(&name) {
             Some(operation) => self.summaries_of(operation).cloned().collect(),
             None => vec![name],
@@ -128,12 +129,12 @@ impl Policy {
         let inputs = Inputs::parse(&name, &fields, self, readers.contains(&self.home))?;
         let limits = self.limits(&fields)?;
         let code = fields.optional("code", crate::code::parse)?;
-        let operations = BTreeSet::new();
         let mut secret = Secret {
             owner,
             readers,
             visits,
             operations,
+            offers: Vec::new(),
             release,
             released_as,
             public_addresses,
@@ -162,7 +163,10 @@ impl Policy {
                 let known = enumerate(self.summaries.iter().filter(|s| !s.always).map(|s| &s.name));
                 return Err(node.error(
                     format!("unknown summary {name:?}"),
-                    format!("choose from sign, {known}, or give the path of your own, such as ./mine.yaml"),
+                    format!(
+                        "choose from {}, {known}, or give the path of your own, such as ./mine.yaml",
+                        Operation::ALL.map(Operation::name).join(", ")
+                    ),
                 ));
             }
             let path = sources.directory().join(name.trim_start_matches("./"));
@@ -192,7 +196,9 @@ impl Policy {
             owner,
             secret,
             format: Format::Raw,
+            fields: Vec::new(),
             password: None,
+            token: None,
             accepts,
             write: fields.optional("write", Node::boolean)?.unwrap_or(is_socket),
             user: fields.optional("user", Node::text)?.map(str::to_owned),
@@ -208,10 +214,31 @@ impl Policy {
         rule.fallback = fields.optional("fallback", |node| self.fallback(node, &rule))?;
         rule.guard = fields.optional("guard", |node| self.guard(node, &rule).map(Box::new))?;
         rule.format = fields.optional("format", |node| format(node, &rule))?.unwrap_or_default();
+        rule.fields = secret_fields(&fields, rule.format)?;
         rule.expose_private_keys =
             fields.optional("expose_private_keys", |node| exposes_keys(node, &rule))?.unwrap_or_default();
         rule.password = fields.optional("password", |node| password(node, &rule))?;
+        rule.token = fields.optional("token", |node| self.token(node, &rule))?;
         Ok(rule)
+    }
+
+    fn token(&self, node: &Node, rule: &Rule) -> Result<String, Error> {
+        match node.text()? {
+            _ if rule.format != Format::PrivateKey || rule.password.is_some() => Err(node.error(
+                "`token` is for a key that has no file",
+                "give `format: private-key`, and no `password`",
+            )),
+            _ if !rule.secret.iter().all(|name| self.secrets[name].is_by_calls()) => Err(node.error(
+                "a key in a token can be used only by calls",
+                "remove `visits: process`, and keep it from home",
+            )),
+            path if path.starts_with('/') => Ok(path.to_owned()),
+            // It is not shown, in case it is a URI with a PIN.
+            _ => Err(node.error(
+                "`token` is not an absolute path",
+                "name the PKCS#11 module, and put the URI in the file",
+            )),
+        }
     }
 
     /// A release that is safe only for some algorithms needs every key to be looked at.
@@ -360,24 +387,46 @@ fn password(node: &Node, rule: &Rule) -> Result<String, Error> {
 }
 
 fn format(node: &Node, rule: &Rule) -> Result<Format, Error> {
-    match node.text()? {
-        "raw" | "lines" | "private-key" if rule.secret.is_none() => {
+    let name = node.text()?;
+    match Format::ALL.into_iter().find(|format| format.name() == name) {
+        None => {
+            let known = enumerate(Format::ALL.map(Format::name));
+            Err(node.error(format!("unknown format {name:?}"), format!("there are {known}")))
+        }
+        _ if rule.secret.is_none() => {
             Err(node.error("`format` without `secret` labels nothing", "add `secret:`, or remove `format`"))
         }
-        "raw" => Ok(Format::Raw),
-        "lines" if rule.path().is_some() && !rule.accepts.is_empty() => Err(node.error(
+        Some(Format::Raw) => Ok(Format::Raw),
+        Some(Format::Lines) if rule.path().is_some() && !rule.accepts.is_empty() => Err(node.error(
             "a secret that was written to a file of `lines` would show its line ends",
             "remove `accepts` or `format`",
         )),
-        "lines" => Ok(Format::Lines),
-        "private-key" if rule.path().is_none() => {
-            Err(node.error("`format: private-key` is for files", "remove it to label every byte received"))
-        }
-        "private-key" if !rule.accepts.is_empty() => {
+        Some(Format::Lines) => Ok(Format::Lines),
+        _ if rule.path().is_none() => {
             Err(node
-                .error("secrets may not be written to a private-key file", "remove `accepts` or `format`"))
+                .error(format!("`format: {name}` is for files"), "remove it to label every byte received"))
         }
-        "private-key" => Ok(Format::PrivateKey),
-        other => Err(node.error(format!("unknown format {other:?}"), "there are raw, lines and private-key")),
+        _ if !rule.accepts.is_empty() => Err(node
+            .error(format!("secrets may not be written to a {name} file"), "remove `accepts` or `format`")),
+        Some(format) => Ok(format),
+    }
+}
+
+fn secret_fields(rule: &Fields, format: Format) -> Result<Vec<String>, Error> {
+    let names = distinct(rule, "fields", |node| match node.text()?.trim() {
+        "" => Err(node.error("a field has no name", "give the name whose value is secret")),
+        name => Ok(name.to_owned()),
+    })?;
+    match (matches!(format, Format::Ini | Format::Env | Format::Json), rule.get("fields"), rule.get("format"))
+    {
+        (true, _, Some(node)) if names.is_empty() => Err(node.error(
+            format!("`format: {}` does not say which values are secret", format.name()),
+            "list their names in `fields:`",
+        )),
+        (false, Some(node), _) => Err(node.error(
+            "`fields` is for a file of named values",
+            "add `format:` with ini, env or json, or remove it",
+        )),
+        _ => Ok(names),
     }
 }

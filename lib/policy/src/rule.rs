@@ -22,8 +22,14 @@ pub struct Rule {
     /// What reads are labelled with.
     pub secret: Option<String>,
     pub format: Format,
+    /// The names whose values are secret, in a format that has names.
+    #[serde(default)]
+    pub fields: Vec<String>,
     /// The file that holds the password of an encrypted private key.
     pub password: Option<String>,
+    /// The PKCS#11 module that has the keys which its files name.
+    #[serde(default)]
+    pub token: Option<String>,
     /// The secrets whose bytes may be written here, in order.
     pub accepts: Vec<String>,
     /// Whether visitors may change the resource.
@@ -60,7 +66,7 @@ pub enum Resource {
 }
 
 /// Which bytes of a secret resource are labelled.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Format {
     /// All of them.
     #[default]
@@ -69,6 +75,29 @@ pub enum Format {
     Lines,
     /// The base64 characters of each private key.
     PrivateKey,
+    /// The values of the rule's `fields`.
+    Ini,
+    Env,
+    Json,
+    /// The password on each line.
+    Pgpass,
+}
+
+impl Format {
+    pub(crate) const ALL: [Self; 7] =
+        [Self::Raw, Self::Lines, Self::PrivateKey, Self::Ini, Self::Env, Self::Json, Self::Pgpass];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Raw => "raw",
+            Self::Lines => "lines",
+            Self::PrivateKey => "private-key",
+            Self::Ini => "ini",
+            Self::Env => "env",
+            Self::Json => "json",
+            Self::Pgpass => "pgpass",
+        }
+    }
 }
 
 /// What [`Format::Lines`] leaves public.

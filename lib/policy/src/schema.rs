@@ -4,7 +4,7 @@
 //! is the stricter about spelling (`true`, not `yes`), and knows nothing of how fields bear on each other.
 
 use serde_json::{Map, Value, json};
-use summary::Summary;
+use summary::{Operation, Summary};
 use yaml::{Error, Fields, Node};
 
 /// A mapping with fixed names: what messages call it, and its fields.
@@ -74,7 +74,12 @@ impl Type {
             Self::Choice(choices) => json!({ "enum": choices }),
             Self::SummaryName => {
                 let shipped = Summary::shipped().unwrap_or_default().into_iter().filter(|it| !it.always);
-                let names = Vec::from_iter(["sign".into()].into_iter().chain(shipped.map(|it| it.name)));
+                let names = Vec::from_iter(
+                    Operation::ALL
+                        .map(|it| it.name().to_owned())
+                        .into_iter()
+                        .chain(shipped.map(|it| it.name)),
+                );
                 json!({ "anyOf": [{ "enum": names }, Self::Pattern(r"^[./]|\.ya?ml$").schema()] })
             }
             Self::List(item) => {

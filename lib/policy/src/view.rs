@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use summary::{Operation, Summary};
+use summary::{Offer, Operation, Summary};
 
 use crate::socket::Address;
 use crate::{Baseline, CREATOR, Format, Glob, Inputs, Resource, Role, Rule, Visits};
@@ -37,6 +37,8 @@ pub struct Secret {
     pub visits: Visits,
     /// What its owner performs, if it is used by calls.
     pub operations: BTreeSet<Operation>,
+    /// The owner's own functions that it runs, likewise.
+    pub offers: Vec<Offer>,
     /// Names of summaries, if it is not.
     pub release: Vec<String>,
     /// By summary, the secret that its output becomes, for those whose output is not for everyone.
@@ -124,6 +126,11 @@ impl View {
 
     pub fn is_by_calls(&self, secret: &str) -> bool {
         self.secrets.get(secret).is_some_and(Secret::is_by_calls)
+    }
+
+    /// Whether a secret's files that are no keys are passwords for its keys, and not credentials.
+    pub fn has_key_passwords(&self, secret: &str) -> bool {
+        self.rules.iter().any(|rule| rule.password.is_some() && rule.secret.as_deref() == Some(secret))
     }
 
     /// The summaries that a secret's owner chose to release it through.

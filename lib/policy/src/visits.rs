@@ -42,6 +42,16 @@ impl Secret {
         self.visits == Visits::Call
     }
 
+    /// Whether its owner performs the operation of this name.
+    pub fn releases(&self, operation: &str) -> bool {
+        self.operations.iter().any(|it| it.name() == operation)
+    }
+
+    /// Whether it is used as a password or the like, where a private key is not.
+    fn is_credential(&self) -> bool {
+        self.operations.iter().any(|it| it.is_for_credentials()) || !self.offers.is_empty()
+    }
+
     pub(crate) fn tripwire(home: &str) -> Self {
         Self { owner: home.to_owned(), readers: [home.to_owned()].into(), ..Self::default() }
     }
@@ -68,14 +78,31 @@ impl Policy {
         secret: &mut Secret,
     ) -> Result<(), Error> {
         if !secret.is_by_calls() {
-            return Ok(());
+            let operations = std::mem::take(&mut secret.operations).into_iter();
+            let unserved =
+                operations.filter(|&it| self.summaries_of(it).next().is_none()).map(Operation::name);
+            let offering = self.releases(secret).filter(|it| !it.offers.is_empty()).map(|it| &*it.name);
+            return match unserved
+                .map(str::to_owned)
+                .chain(offering.map(str::to_owned))
+                .next()
+                .zip(fields.get("release"))
+            {
+                None => Ok(()),
+                Some((listed, node)) => Err(node.error(
+                    format!("only a call serves {listed}, and secret {name} is not used by calls"),
+                    format!("remove `visits: process`, and keep {} from its readers", self.home),
+                )),
+            };
         }
         let refusal = |field: &str, what: &str| {
             let node: &Node = fields.get(field).expect("the field has been read");
             Err(self.needs_process(&node.place, what, name, secret))
         };
-        let mut operations = Vec::new();
-        for Summary { name: summary, by_call, .. } in self.releases(secret) {
+        let (mut operations, mut offered) = (Vec::new(), Vec::new());
+        for Summary { name: summary, by_call, offers, .. } in self.releases(secret) {
+            offered.extend_from_slice(offers);
+            let by_call = by_call.or((!offers.is_empty()).then_some(ByCall::Nothing));
             match by_call.filter(|_| !secret.released_as.contains_key(summary)) {
                 Some(ByCall::Operation(operation)) => operations.push(operation),
                 Some(ByCall::Nothing) => {}
@@ -93,7 +120,15 @@ impl Policy {
                 "remove it, since no code of home's meets the key; or add `visits: process` in both policies";
             return Err(node.error(format!("`code` binds twins, and secret {name} is used by calls"), remedy));
         }
-        (secret.operations, secret.release) = (operations.into_iter().collect(), Vec::new());
+        secret.operations.extend(operations);
+        (secret.offers, secret.release) = (offered, Vec::new());
+        let scoped = ["regions", "services"].into_iter().find_map(|field| fields.get(field));
+        if let Some(node) = scoped.filter(|_| !secret.operations.contains(&Operation::Sigv4)) {
+            return Err(node.error(
+                "this limits `aws/sigv4`, which is not released",
+                "add that to `release`, or remove this",
+            ));
+        }
         Ok(())
     }
 
@@ -136,9 +171,19 @@ impl Policy {
                 ));
             }
             let Some((name, secret)) = rule.secret.as_ref().and_then(by_calls) else { continue };
+            let has_passwords =
+                rules.iter().any(|(_, key)| key.password.is_some() && key.secret == rule.secret);
             let what = match rule.format {
-                Format::Raw | Format::Lines if !is_password(rule, rules) => {
-                    format!("{resource}, which is not a private key,")
+                Format::Raw | Format::Lines
+                    if !is_password(rule, rules) && (!secret.is_credential() || rule.path().is_none()) =>
+                {
+                    format!(
+                        "{resource}, which is not a private key, nor a credential with an operation such as `hmac`,"
+                    )
+                }
+                Format::Raw | Format::Lines if !is_password(rule, rules) && has_passwords => {
+                    let cause = format!("{resource} could be taken for the password of a key of {name}");
+                    return Err(place.error(cause, "give it a secret of its own"));
                 }
                 _ if rule.access == Access::Migrate => "`access: migrate`, or `owner: creator`,".into(),
                 _ if rule.write => {
@@ -178,14 +223,9 @@ impl Policy {
         let lines = match secret.visits {
             Visits::Call => vec![
                 format!("used by calls, which holds even if {home} or {owner} is hostile"),
-                match secret.operations.contains(&Operation::Sign) {
-                    true => format!(
-                        "{home} sees the public key, and can have anything signed but nothing decrypted"
-                    ),
-                    false => format!("{home} sees the public key, and can do nothing with the key"),
-                },
+                format!("{home} sees {}, and {}", shown(secret), allowed(secret)),
                 format!(
-                    "{owner} sees what is to be signed and nothing else of the process, and can only fail a call"
+                    "{owner} sees each call's input and nothing else of the process, and can only fail a call"
                 ),
             ],
             Visits::Process if secret.readers.contains(home) => {
@@ -199,6 +239,27 @@ impl Policy {
             Visits::Needless => vec![format!("programs at {home} hold it themselves, labelled")],
         };
         lines.into_iter().map(|line| format!("  {line}")).collect()
+    }
+}
+
+fn shown(secret: &Secret) -> &'static str {
+    if secret.is_credential() { "its length" } else { "the public key" }
+}
+
+/// What home can have the owner do.
+fn allowed(secret: &Secret) -> String {
+    let can = |operation: &Operation| match operation {
+        Operation::Sign if secret.operations.contains(&Operation::Decrypt) => "can have anything signed",
+        Operation::Sign => "can have anything signed but nothing decrypted",
+        Operation::Decrypt => "can have any RSA-OAEP message decrypted",
+        Operation::Hmac => "can have the HMAC of anything",
+        Operation::Sigv4 => "can have any AWS request signed, for any date",
+        Operation::Scram => "can log in by SCRAM, and test guesses at the password",
+    };
+    let offers = secret.offers.iter().map(|offer| format!("can have {} run on any input", offer.symbol));
+    match Vec::from_iter(secret.operations.iter().map(|it| can(it).to_owned()).chain(offers)) {
+        all if all.is_empty() => "can do nothing with the key".to_owned(),
+        all => all.join(", and "),
     }
 }
 

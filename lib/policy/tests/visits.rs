@@ -85,7 +85,7 @@ fn peers_compare_visits() {
 fn check_says_what_each_side_sees() {
     let [by_calls, by_moving] =
         ["", ", visits: process"].map(|it| load(&format!("release: sign{it}"), KEY).unwrap().describe());
-    for said in ["cdn sees the public key, and can have anything signed", "shop sees what is to be signed"] {
+    for said in ["cdn sees the public key, and can have anything signed", "shop sees each call's input"] {
         assert!(by_calls.contains(said) && !by_moving.contains(said), "{said}");
     }
     for said in ["cdn chooses the code that meets the secret", "shop can see all of the process", "warning"] {

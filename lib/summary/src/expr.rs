@@ -18,6 +18,10 @@ pub trait Machine {
     fn stack_pointer(&mut self) -> Option<u64> {
         None
     }
+    /// What only a binding's expressions can have.
+    fn named(&mut self, _: Name) -> Option<u64> {
+        None
+    }
     /// Reads `size` little-endian bytes, and extends them with zeros.
     fn load(&mut self, address: u64, size: usize) -> Option<u64>;
 }
@@ -28,6 +32,9 @@ pub enum Expr {
     Argument(usize),
     Return,
     StackPointer,
+    Named(Name),
+    /// A condition, the value if it is not zero, and the value if it is.
+    If(Box<[Expr; 3]>),
     Not(Box<Expr>),
     Negate(Box<Expr>),
     Cast(Width, Box<Expr>),
@@ -35,6 +42,18 @@ pub enum Expr {
     /// The length of the C string at an address.
     Length(Box<Expr>),
     Binary(Operator, Box<Expr>, Box<Expr>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Name {
+    /// `go0` to `go8`: on entry, the registers that carry a Go function's arguments.
+    Go(usize),
+    /// `return1`: the second word of a result.
+    SecondResult,
+    /// `reply`: the address of a copy of what a binding answers with.
+    Reply,
+    /// `length`: how many bytes that has.
+    Length,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,6 +111,8 @@ impl Expr {
             Self::Argument(n) => machine.argument(*n)?,
             Self::Return => machine.result()?,
             Self::StackPointer => machine.stack_pointer()?,
+            Self::Named(name) => machine.named(*name)?,
+            Self::If(parts) => parts[if parts[0].eval(machine)? != 0 { 1 } else { 2 }].eval(machine)?,
             Self::Not(operand) => u64::from(operand.eval(machine)? == 0),
             Self::Negate(operand) => operand.eval(machine)?.wrapping_neg(),
             Self::Cast(width, operand) => width.extend(operand.eval(machine)?),
@@ -115,15 +136,22 @@ impl Expr {
     }
 
     pub fn uses_result(&self) -> bool {
+        self.contains(&Self::Return)
+    }
+
+    pub fn contains(&self, term: &Self) -> bool {
         match self {
-            Self::Return => true,
-            Self::Integer(_) | Self::Argument(_) | Self::StackPointer => false,
+            _ if self == term => true,
+            Self::Integer(_) | Self::Argument(_) | Self::Return | Self::StackPointer | Self::Named(_) => {
+                false
+            }
             Self::Not(inner)
             | Self::Negate(inner)
             | Self::Length(inner)
             | Self::Cast(_, inner)
-            | Self::Load(_, inner) => inner.uses_result(),
-            Self::Binary(_, left, right) => left.uses_result() || right.uses_result(),
+            | Self::Load(_, inner) => inner.contains(term),
+            Self::Binary(_, left, right) => left.contains(term) || right.contains(term),
+            Self::If(parts) => parts.iter().any(|part| part.contains(term)),
         }
     }
 }
@@ -138,7 +166,7 @@ impl Width {
         }
     }
 
-    fn extend(self, value: u64) -> u64 {
+    pub fn extend(self, value: u64) -> u64 {
         match self {
             Self::I32 => value as i32 as u64,
             _ => value & u64::MAX >> (64 - 8 * self.size()),
@@ -222,6 +250,12 @@ impl Parser<'_> {
         match word {
             "return" => Ok(Expr::Return),
             "sp" => Ok(Expr::StackPointer),
+            "return1" => Ok(Expr::Named(Name::SecondResult)),
+            "reply" => Ok(Expr::Named(Name::Reply)),
+            "length" => Ok(Expr::Named(Name::Length)),
+            "if" if self.eat("(") => {
+                Ok(Expr::If([self.closed_by(",")?, self.closed_by(",")?, self.closed_by(")")?].into()))
+            }
             "strlen" if self.eat("(") => Ok(Expr::Length(self.closed_by(")")?.into())),
             "u8" => self.cast_or_load(Width::U8),
             "u16" => self.cast_or_load(Width::U16),
@@ -230,6 +264,9 @@ impl Parser<'_> {
             "u64" => self.cast_or_load(Width::U64),
             _ if let [b'a', b'r', b'g', n @ b'0'..=b'5'] = word.as_bytes() => {
                 Ok(Expr::Argument(usize::from(n - b'0')))
+            }
+            _ if let [b'g', b'o', n @ b'0'..=b'8'] = word.as_bytes() => {
+                Ok(Expr::Named(Name::Go(usize::from(n - b'0'))))
             }
             _ => (word.strip_prefix("0x").map_or_else(|| word.parse(), |hex| u64::from_str_radix(hex, 16)))
                 .map(Expr::Integer)

@@ -8,6 +8,8 @@
 pub mod binding;
 mod expr;
 mod locator;
+mod offer;
+mod operation;
 mod parse;
 mod values;
 
@@ -16,9 +18,10 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
-pub use binding::{ByCall, Operation};
-pub use expr::{Expr, Machine, Operator, Width};
+pub use expr::{Expr, Machine, Name, Operator, Width};
 pub use locator::Locator;
+pub use offer::{Argument, Numbers, Offer};
+pub use operation::{ByCall, Operation};
 pub use yaml::Error;
 
 /// The name and text of each built-in summary.
@@ -26,6 +29,9 @@ const SHIPPED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/shipped.rs"
 
 /// What `keys` may list.
 pub const KEY_ALGORITHMS: &[&str] = &["rsa", "rsa-pss", "ec", "brainpool", "ed25519", "ed448", "sm2"];
+
+/// What a binding's `keys` calls a secret that is no private key, such as a password.
+pub const CREDENTIAL: &str = "credential";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Summary {
@@ -38,7 +44,9 @@ pub struct Summary {
     pub stand_ins: bool,
     /// `None` if only a process visit can serve it.
     pub by_call: Option<ByCall>,
-    pub bindings: Option<binding::Library>,
+    pub bindings: Vec<binding::Library>,
+    /// Functions that the owner runs, for a secret that lists this summary.
+    pub offers: Vec<Offer>,
     /// The key algorithms for which the release is safe. Empty if it does not depend on one.
     pub keys: Vec<String>,
     pub functions: Vec<Function>,

@@ -4,7 +4,9 @@ use yaml::{Entry, Error, Node};
 
 use crate::binding::Library;
 use crate::values::{algorithm, expression, failure, object, region, region_on_entry, text};
-use crate::{ByCall, Derives, Expr, Function, Input, Locator, Refusal, Region, Summary, Target, Withhold};
+use crate::{
+    ByCall, Derives, Expr, Function, Input, Locator, Offer, Refusal, Region, Summary, Target, Withhold,
+};
 
 const FUNCTION_FIELDS: &[&str] = &[
     "object",
@@ -34,8 +36,18 @@ const FUNCTION_FIELDS: &[&str] = &[
 const FAILURE: &str = "the value by which the function reports failure";
 
 pub fn summary(name: &str, node: &Node) -> Result<Summary, Error> {
-    let known =
-        ["version", "why", "always", "stand_ins", "by_call", "keys", "defines", "functions", "bindings"];
+    let known = [
+        "version",
+        "why",
+        "always",
+        "stand_ins",
+        "by_call",
+        "keys",
+        "defines",
+        "functions",
+        "bindings",
+        "offers",
+    ];
     let fields = node.fields("a summary", &known)?;
     fields.version(1)?;
     let why = fields.require("why", "the reason that it is safe")?.text()?.trim().to_owned();
@@ -44,17 +56,23 @@ pub fn summary(name: &str, node: &Node) -> Result<Summary, Error> {
     if let Some(list) = fields.get("keys").filter(|_| keys.is_empty()) {
         return Err(list.error("`keys` is empty", "list the algorithms, or leave it out to allow any key"));
     }
-    let bindings = fields.optional("bindings", Library::parse)?;
+    let (offers, mut bindings): (Vec<_>, Vec<_>) = fields.each("offers", Offer::parse)?.into_iter().unzip();
+    bindings.extend(fields.each("bindings", Library::parse)?);
     let mut functions = fields.each("functions", |node| function(node, always))?;
-    if functions.is_empty() && bindings.is_none() {
+    if functions.is_empty() && bindings.is_empty() {
         let list = fields.require("functions", "a list of functions")?;
         return Err(list.error("`functions` is empty", "list at least one"));
     }
     for entry in fields.optional("defines", Node::entries)?.unwrap_or_default() {
         identify(entry, &mut functions)?;
     }
+    if let Some(list) = fields.get("offers").filter(|_| always || !functions.is_empty()) {
+        let cause =
+            "`offers` is for calls, and `always` and `functions` are for a process that holds the secret";
+        return Err(list.error(cause, "give the offers a summary of their own"));
+    }
     let (stand_ins, by_call) = (fields.flag("stand_ins")?, fields.optional("by_call", ByCall::parse)?);
-    Ok(Summary { name: name.to_owned(), why, always, stand_ins, by_call, bindings, keys, functions })
+    Ok(Summary { name: name.to_owned(), why, always, stand_ins, by_call, bindings, offers, keys, functions })
 }
 
 /// Applies one entry of `defines` to the functions of its object.

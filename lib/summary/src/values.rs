@@ -53,3 +53,10 @@ pub fn failure(node: &Node) -> Result<i64, Error> {
         .parse()
         .map_err(|_| node.error("`return` is not a whole number", "write one such as 0 or -1"))
 }
+
+pub fn integer(node: &Node) -> Result<u64, Error> {
+    match expression(node)? {
+        Expr::Integer(value) => Ok(value),
+        _ => Err(node.error("this is not a number", "write one in decimal, or in hex after 0x")),
+    }
+}

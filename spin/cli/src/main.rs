@@ -5,6 +5,7 @@
 #![cfg_attr(not(test), no_main)]
 
 mod connect;
+mod doctor;
 mod search;
 
 use std::ffi::OsString;
@@ -58,6 +59,9 @@ enum Command {
     Check { policy: PathBuf },
     /// Check what the policy needs of this host, Spry and its peers, and say how to mend what fails
     Doctor {
+        /// Say instead which cryptographic libraries this program has, and what calls can serve in each
+        #[arg(conflicts_with_all = ["state", "policy"])]
+        program: Option<PathBuf>,
         /// Spry's state directory [default: /run/spry]
         #[arg(long, value_name = "DIR")]
         state: Option<PathBuf>,
@@ -138,7 +142,12 @@ fn execute(arguments: Arguments) -> Result<i32> {
             Command::Explain { trace, allow: true, .. } => read_trace(&trace)?.allowances()?,
             Command::Explain { trace, .. } => read_trace(&trace)?.to_string(),
             Command::View { arguments } => hand_over("spin-view", arguments)?,
-            Command::Doctor { state, policy } => {
+            Command::Doctor { program: Some(program), .. } => {
+                let (report, is_served) = doctor::examine(&program)?;
+                std::io::stdout().write_all(report.as_bytes())?;
+                return Ok((!is_served).into());
+            }
+            Command::Doctor { state, policy, .. } => {
                 let given = [("--state", state), ("--policy", policy)].into_iter();
                 let options = given.filter_map(|(name, path)| Some([name.into(), path?.into()])).flatten();
                 hand_over("spry", ["doctor".into()].into_iter().chain(options))?

@@ -7,7 +7,7 @@
 //!
 //! | Module | Job |
 //! | --- | --- |
-//! | `start` | Makes the first task |
+//! | `start`, `doctor` | Make the first task, and say which libraries a file holds |
 //! | `run` | The run loop, which alone moves, blocks or stops the process |
 //! | `syscall`, `summaries` | Handle a system call, and a summarised function's entry or return |
 //! | `signals` | Delivers signals and faults |
@@ -18,6 +18,7 @@
 //! | `stderr`, `spry` | Messages to the user, and requests to the daemon |
 //! | `platform` | Raw system calls, signal entry, and the switch between runtime and program |
 
+mod doctor;
 mod events;
 mod guest;
 mod loader;
@@ -37,6 +38,7 @@ mod trace;
 mod unwind;
 mod visit;
 
+pub use doctor::libraries_in;
 pub use guest::settings::Settings;
 pub use guest::study::Detail;
 pub use loader::Program;

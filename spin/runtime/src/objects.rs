@@ -1,5 +1,7 @@
 //! The files that the program runs code from, and their symbols.
 
+mod go;
+
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -13,9 +15,10 @@ use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, Sym};
 use summary::Locator;
+use summary::binding::Table;
 
 use crate::platform::descriptors;
-use crate::platform::sys::overlap;
+use crate::platform::sys::{extent, overlap};
 use crate::unwind::Frame;
 
 /// One executable mapping of a file.
@@ -44,8 +47,7 @@ impl Objects {
     pub fn add(&mut self, file: BorrowedFd, range: Range<u64>, offset: u64) -> &Object {
         self.0.retain(|_, object| overlap(&object.range, &range).is_none());
         let path = OsStr::from_bytes(&descriptors::path_of(file).unwrap_or_default()).into();
-        let (described, frames) = Default::default();
-        self.0.entry(range.start).or_insert(Object { path, range, offset, described, frames })
+        self.0.entry(range.start).or_insert(Object::new(path, range, offset))
     }
 
     pub fn at(&self, address: u64) -> Option<&Object> {
@@ -85,6 +87,10 @@ fn is_static(bytes: &[u8]) -> object::Result<bool> {
 }
 
 impl Object {
+    pub fn new(path: PathBuf, range: Range<u64>, offset: u64) -> Self {
+        Self { path, range, offset, described: RefCell::default(), frames: RefCell::default() }
+    }
+
     pub fn name(&self) -> String {
         self.path.file_name().map_or(Path::new("?"), Path::new).display().to_string()
     }
@@ -127,9 +133,33 @@ impl Object {
         }
     }
 
-    /// Whether it carries its libraries inside it.
-    pub fn is_static(&self, file: BorrowedFd) -> bool {
-        map(file).is_some_and(|bytes| is_static(&bytes).unwrap_or(false))
+    /// The entries of the functions in a table of methods, if this mapping holds them all.
+    pub fn find_table<'a>(&self, file: BorrowedFd, table: &'a Table) -> Option<Vec<(&'a str, u64)>> {
+        let bytes = &*map(file)?;
+        let segments = FileHeader64::<Le>::parse(bytes).ok()?.program_headers(Le, bytes).ok()?;
+        let loads = || segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD);
+        let at = |address: u64| {
+            let offset = |it: &ProgramHeader64<Le>| Some(address.checked_sub(it.p_vaddr(Le))? as usize);
+            loads().find_map(|it| it.data(Le, bytes).ok()?.get(offset(it)?..).filter(|rest| !rest.is_empty()))
+        };
+        let word = |address: u64, offset: u64| {
+            Some(u64::from_le_bytes(*at(address.checked_add(offset)?)?.first_chunk()?))
+        };
+        let is_record = |&record: &u64| {
+            (0..).zip(&table.strings).all(|(index, string)| {
+                let rest =
+                    word(record, 8 * index).and_then(at).and_then(|it| it.strip_prefix(string.as_bytes()));
+                matches!(rest, Some([0, ..]))
+            })
+        };
+        let data = loads().filter(|it| it.p_flags(Le) & elf::PF_W != 0);
+        let mut words = data
+            .flat_map(|it| extent(it.p_vaddr(Le) & !7, it.p_filesz(Le).min(bytes.len() as u64)).step_by(8));
+        let methods = word(words.find(is_record)?, table.pointer)?;
+        let entry = |(name, offset): &'a (String, u64)| {
+            Some((&**name, self.mapped(segments, word(methods, *offset)?)?))
+        };
+        table.functions.iter().map(entry).collect()
     }
 
     /// The entry of a function that has no symbol, if this mapping holds it.
@@ -161,6 +191,14 @@ impl Object {
         let is_static = is_static(bytes)?;
         for kind in [elf::SHT_DYNSYM, elf::SHT_SYMTAB] {
             let table = sections.symbols(Le, bytes, kind)?;
+            if kind == elf::SHT_SYMTAB && table.is_empty() {
+                go::each_function(bytes, &sections, |name, code| {
+                    if let Some(start) = self.mapped(segments, code.start) {
+                        let range = extent(start, code.end.saturating_sub(code.start));
+                        visit(Symbol { name, range, is_ifunc: false, is_static });
+                    }
+                });
+            }
             for symbol in table.iter().filter(|symbol| !symbol.is_undefined(Le)) {
                 let is_ifunc = symbol.st_type() == elf::STT_GNU_IFUNC;
                 if (is_ifunc || symbol.st_type() == elf::STT_FUNC)

@@ -63,7 +63,7 @@ pub fn resume(handover: RawFd) -> Result<std::convert::Infallible> {
 }
 
 fn begin(handover: Handover) -> Result<std::convert::Infallible> {
-    let Handover { mut program, process, is_first, mask, filters, .. } = handover;
+    let Handover { mut program, process, is_first, mask, filters, credentials, .. } = handover;
     std::panic::set_hook(Box::new(stderr::internal_error));
     process.view.cpu.iter().for_each(|baseline| baseline.impose(&mut program.environment));
     let mut process = Held::new(Process::new(process, crate::run::run, syscall::new_fast_path())?);
@@ -88,6 +88,7 @@ fn begin(handover: Handover) -> Result<std::convert::Infallible> {
         {
             announce(&mut task, Event::Read { call: "execve", path: &name, buffers: &[value] });
         }
+        visit::inherit_credentials(&mut task, &credentials);
         if is_first {
             syscall::hand_over_stdin(&mut task).unwrap_or_else(|error| visit::abandon(&mut task, &error));
         }

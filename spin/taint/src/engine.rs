@@ -165,7 +165,8 @@ impl Engine {
         }
     }
 
-    /// Lets a label steer stores and the stack pointer. Unlike a public address, it still labels what is loaded.
+    /// Lets a label steer stores and the stack pointer. Unlike a public address, it still labels what is loaded,
+    /// unless that has the size of a pointer. Nor does it pass from a flag or a search to a value.
     pub fn set_lax(&mut self, label: Label) {
         if std::mem::replace(&mut self.labels.lax, label) != label {
             self.cache.flush();

@@ -13,10 +13,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use channel::PublicKey;
-use policy::Rule;
+use executor::Duty;
+use policy::{Format, Rule};
 use spry_common::{Locked, Rules, hash_of};
 use wire::keys::job::Kind;
-use wire::keys::{Keep, Outcome, Request, StandIn};
+use wire::keys::{Credentials, Keep, Outcome, Request, StandIn};
 
 use self::process::Executor;
 pub use self::process::run as run_executor;
@@ -25,9 +26,11 @@ use crate::controls::Controls;
 /// For each host. Beyond this, the half that has gone unused longest is forgotten.
 const MOST_ENTRIES: usize = 1 << 16;
 
+/// An executor is started when it is first needed, and again if it fails. The lock admits one job at a time.
+type Slot = Arc<tokio::sync::Mutex<Option<Executor>>>;
+
 pub struct Keys {
-    /// Started when it is first needed, and again if it fails. The lock admits one job at a time.
-    executor: tokio::sync::Mutex<Option<Executor>>,
+    executors: Mutex<Vec<(Duty, Slot)>>,
     hosts: Mutex<HashMap<Vec<u8>, Host>>,
     /// Makes markers that no other domain can guess.
     salt: [u8; 32],
@@ -54,6 +57,12 @@ impl Name {
     }
 }
 
+/// What a file is to be read for.
+pub enum Content<'a> {
+    Keys { password: Option<BorrowedFd<'a>> },
+    Credentials(Format, &'a [String]),
+}
+
 /// The terms on which a key file was opened.
 #[derive(Clone)]
 pub struct Permit {
@@ -67,6 +76,16 @@ pub struct Permit {
 }
 
 impl Permit {
+    /// Which executor has the key.
+    fn duty(&self) -> Duty {
+        let mut secrets = self.secrets.iter().filter_map(|name| self.rules.named.secrets.get_key_value(name));
+        match (&self.rule.token, secrets.find(|(_, secret)| !secret.offers.is_empty())) {
+            (Some(module), _) => Duty::Token(module.clone()),
+            (_, Some((name, secret))) => Duty::Offers(name.clone(), secret.offers.clone()),
+            _ => Duty::Plain,
+        }
+    }
+
     fn holds_under(&self, rules: &Arc<Rules>) -> bool {
         Arc::ptr_eq(&self.rules, rules)
             || self.rules.named.keeps_open(&rules.named, &self.rule, self.real.as_bytes())
@@ -77,14 +96,23 @@ impl Keys {
     pub fn new() -> Self {
         let mut salt = [0; 32];
         rustix::rand::getrandom(&mut salt, rustix::rand::GetRandomFlags::empty()).expect("Linux has it");
-        Self { executor: None.into(), hosts: Mutex::default(), salt }
+        Self { executors: Mutex::default(), hosts: Mutex::default(), salt }
+    }
+
+    fn slot(&self, duty: &Duty) -> Slot {
+        let mut executors = self.executors.locked();
+        let position = executors.iter().position(|(its, _)| its == duty).unwrap_or_else(|| {
+            executors.push((duty.clone(), Slot::default()));
+            executors.len() - 1
+        });
+        executors[position].1.clone()
     }
 
     /// Gives the last job's outcome. An executor that has died since its last job is replaced unnoticed.
-    async fn perform(&self, jobs: &[(Kind, Option<BorrowedFd<'_>>)]) -> Result<Outcome> {
-        let mut turn = self.executor.lock().await;
+    async fn perform(&self, duty: &Duty, jobs: &[(Kind, Option<BorrowedFd<'_>>)]) -> Result<Outcome> {
+        let mut turn = self.slot(duty).lock_owned().await;
         let mut attempt = async || {
-            let executor = turn.take().map_or_else(Executor::start, Ok)?;
+            let executor = turn.take().map_or_else(|| Executor::start(duty), Ok)?;
             let mut outcome = Outcome::default();
             for (job, file) in jobs {
                 outcome = executor.perform(job.clone(), *file).await?;
@@ -103,7 +131,7 @@ impl Keys {
 
     /// The stand-in for a password file.
     pub async fn mask(&self, file: BorrowedFd<'_>) -> Result<Outcome> {
-        self.perform(&[(Kind::Mask(true), Some(file))]).await
+        self.perform(&Duty::Plain, &[(Kind::Mask(true), Some(file))]).await
     }
 
     /// Gives a key file to the executor, and lets a host use its keys. The outcome has its stand-in.
@@ -112,13 +140,27 @@ impl Keys {
         (host, path): (&[u8], &[u8]),
         permit: Permit,
         file: BorrowedFd<'_>,
-        password: Option<BorrowedFd<'_>>,
+        content: Content<'_>,
     ) -> Result<Outcome> {
-        let salt = hash_of(&[&self.salt, path]);
-        let jobs = [(Kind::Password(true), password), (Kind::Load(salt.into()), Some(file))];
+        let (job, password) = match content {
+            Content::Keys { password } => (Kind::Load(hash_of(&[&self.salt, path]).into()), password),
+            Content::Credentials(format, fields) => {
+                // With its secrets in its name, no credential can be reached under another secret's terms.
+                let name = hash_of(&[format!("{:?}", permit.secrets).as_bytes(), path]).into();
+                (
+                    Kind::Credentials(Credentials {
+                        format: format.name().into(),
+                        fields: fields.into(),
+                        name,
+                    }),
+                    None,
+                )
+            }
+        };
+        let jobs = [(Kind::Password(true), password), (job, Some(file))];
         let loading = self.hosts.locked().entry(host.into()).or_default().loading.clone();
         let _turn = loading.lock().await;
-        let outcome = self.perform(&jobs[usize::from(password.is_none())..]).await?;
+        let outcome = self.perform(&permit.duty(), &jobs[usize::from(password.is_none())..]).await?;
         let mut hosts = self.hosts.locked();
         let entries = &mut hosts.entry(host.into()).or_default().entries;
         for held in &outcome.keys {
@@ -142,13 +184,26 @@ impl Keys {
         permit.holds_under(rules).then(|| permit.clone())
     }
 
-    pub async fn call(&self, request: Request) -> Result<Outcome> {
-        self.perform(&[(Kind::Perform(request), None)]).await
+    pub async fn call(&self, permit: &Permit, request: Request) -> Result<Outcome> {
+        self.perform(&permit.duty(), &[(Kind::Perform(request), None)]).await
     }
 
     /// Forgets what the policy no longer allows, and has the executor wipe the keys that no host may use.
     pub async fn purge(&self, rules: &Arc<Rules>, controls: &Controls) {
-        let mut turn = self.executor.lock().await;
+        let executors = self.executors.locked().clone();
+        for (duty, slot) in executors {
+            let mut turn = slot.lock().await;
+            let fingerprints = self.keep_allowed(rules, controls, &duty);
+            if let Some(executor) = turn.take().filter(|_| !fingerprints.is_empty())
+                && executor.perform(Kind::Keep(Keep { fingerprints }), None).await.is_ok()
+            {
+                *turn = Some(executor);
+            }
+        }
+    }
+
+    /// Gives the fingerprints of the keys that are left to one executor.
+    fn keep_allowed(&self, rules: &Arc<Rules>, controls: &Controls, duty: &Duty) -> Vec<Vec<u8>> {
         let mut fingerprints = Vec::new();
         for (host, Host { entries, .. }) in self.hosts.locked().iter_mut() {
             let barred = controls.barred(PublicKey(host[..].try_into().unwrap_or_default()));
@@ -157,12 +212,9 @@ impl Keys {
                 Arc::make_mut(permit).rules = rules.clone();
                 is_kept
             });
-            fingerprints.extend(entries.keys().map(|name| name.fingerprint.clone()));
+            let held = entries.iter().filter(|(_, (permit, _))| permit.duty() == *duty);
+            fingerprints.extend(held.map(|(name, _)| name.fingerprint.clone()));
         }
-        if let Some(executor) = turn.take().filter(|_| !fingerprints.is_empty())
-            && executor.perform(Kind::Keep(Keep { fingerprints }), None).await.is_ok()
-        {
-            *turn = Some(executor);
-        }
+        fingerprints
     }
 }

@@ -7,6 +7,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use executor::Duty;
 use spry_common::Account;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -29,14 +30,17 @@ pub struct Executor {
 
 impl Executor {
     /// It runs this program afresh, so it has none of Spry's memory: no domain key, and no other secret.
-    pub fn start() -> Result<Self> {
+    /// A token's module takes its settings from the environment.
+    pub fn start(duty: &Duty) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_read_timeout(Some(MAX_WAIT))?;
         ours.set_write_timeout(Some(MAX_WAIT))?;
         let child = Command::new("/proc/self/exe")
             .arg0("spry")
             .arg("executor")
+            .arg(serde_json::to_string(duty)?)
             .env_clear()
+            .envs(std::env::vars_os().filter(|_| matches!(duty, Duty::Token(_))))
             .current_dir("/")
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
@@ -58,10 +62,14 @@ impl Executor {
 }
 
 /// `spry executor`: confines this process, and serves the socket on standard input.
-pub fn run() -> Result<()> {
+pub fn run(duty: &str) -> Result<()> {
     let _ = rustix::thread::set_name(c"spry-executor");
     // Only a trial's Spry is still root.
     Account::for_main_process(None)?.as_ref().map(Account::assume).transpose()?;
-    executor::confine().map_err(|error| anyhow!(error)).context("the executor cannot enter its sandbox")?;
-    Ok(executor::serve(io::stdin().as_fd())?)
+    let duty = serde_json::from_str(duty)?;
+    let executor = executor::Executor::new(&duty);
+    executor::confine(matches!(duty, Duty::Token(_)))
+        .map_err(|error| anyhow!(error))
+        .context("the executor cannot enter its sandbox")?;
+    Ok(executor::serve(executor, io::stdin().as_fd())?)
 }

@@ -4,12 +4,12 @@
 //! lost on one is tried on the next.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use anyhow::{Result, anyhow};
-use spry_common::Locked;
+use spry_common::{Locked, hash_of};
 use tokio::time::Instant;
-use wire::keys::{self, LONGEST_RESULT, Request, StandIn};
+use wire::keys::{self, LONGEST_RESULT, MAGIC, Marker, Request, StandIn};
 use wire::local::Reply;
 use wire::local::request_error::Next;
 use wire::local::response::Kind as Response;
@@ -45,12 +45,35 @@ impl StandIns {
     }
 }
 
+/// Fills in a credential's mask, which has been vetted, and gives it a marker that its owner does not know. Both
+/// stay the same for as long as this Spry runs.
+fn choose_stand_in(key: &mut StandIn, content: &mut [u8]) {
+    static SALT: LazyLock<[u8; 32]> = LazyLock::new(|| {
+        let mut salt = [0; 32];
+        rustix::rand::getrandom(&mut salt, rustix::rand::GetRandomFlags::empty()).expect("Linux has it");
+        salt
+    });
+    let mask = &mut content[key.start as usize..key.end as usize];
+    let seed =
+        hash_of(&[&*SALT, format!("{:?}", (&key.owner, &key.path, &key.fingerprint)).as_bytes(), mask]);
+    credential::fill(mask, (0u64..).flat_map(|block| hash_of(&[&seed, &block.to_le_bytes()])));
+    key.marker = [&MAGIC, &seed[..size_of::<Marker>() - MAGIC.len()]].concat();
+    key.public = mask.into();
+}
+
 /// Serves, as `handle`, the stand-in that an owner has sent for a file.
 pub fn take_in(home: &Home, owner: &str, handle: u64, path: &[u8], mut file: keys::File) -> Reply {
     for key in &mut file.keys {
         (key.owner, key.path) = (owner.to_owned(), path.to_owned());
-        home.stand_ins.add(key);
+        if key.algorithm == summary::CREDENTIAL {
+            choose_stand_in(key, &mut file.content);
+            file.tripwire.extend(key.start..key.end);
+        } else {
+            home.stand_ins.add(key);
+        }
     }
+    file.tripwire.sort_unstable();
+    file.tripwire.dedup();
     match home.domain.rules.get().named.rule_for_path(path) {
         Some(rule) if home.placeholders.bring_home(handle, owner, &home.handles) => {
             home.domain.resources.adopt_stand_in(handle, &home.handles, rule, file)

@@ -17,8 +17,9 @@ use crate::resources::is_by_name;
 /// In one stand-in file.
 const MOST_KEYS: usize = 1024;
 const LAST_ERRNO: i64 = 4095;
-/// Ed448's.
-const LONGEST_PUBLIC_KEY: usize = 57;
+/// A point on P-521.
+const LONGEST_PUBLIC_KEY: usize = 132;
+const LONGEST_FIELD: usize = 1024;
 
 /// What a reply may hold, worked out before its call is sent.
 pub struct Expected {
@@ -132,11 +133,16 @@ fn are_entries(mut data: &[u8]) -> bool {
 }
 
 fn is_sound(keys::File { content, tripwire, keys, status }: &keys::File, owner: &str, view: &View) -> bool {
+    let is_credential = |key: &StandIn| {
+        key.algorithm == summary::CREDENTIAL
+            && content.get(key.start as usize..key.end as usize).is_some_and(credential::is_mask)
+    };
     let is_key = |key: &StandIn| {
         (key.marker.len(), key.fingerprint.len()) == (size_of::<Marker>(), FINGERPRINT)
             && key.marker.starts_with(&MAGIC)
             && key.public.len() <= LONGEST_PUBLIC_KEY
-            && summary::KEY_ALGORITHMS.contains(&&*key.algorithm)
+            && (summary::KEY_ALGORITHMS.contains(&&*key.algorithm) || is_credential(key))
+            && key.field.len() <= LONGEST_FIELD
             && view.is_by_calls(&key.secret)
             && view.secrets[&key.secret].readers.contains(owner)
     };
@@ -145,6 +151,7 @@ fn is_sound(keys::File { content, tripwire, keys, status }: &keys::File, owner: 
         && tripwire.is_sorted_by(|one, next| one < next)
         && tripwire.last().is_none_or(|&last| last < content.len() as u64)
         && keys.len() <= MOST_KEYS
+        && keys.windows(2).all(|pair| pair[0].start <= pair[0].end && pair[0].end <= pair[1].start)
         && keys.iter().all(is_key)
 }
 

@@ -1,5 +1,6 @@
-//! Files with `format: private-key`.
+//! Files that have a `format`, for a process that may hold their secret.
 
+use policy::Format;
 use rustix::fs::FileType;
 use spry_common::resources::{Failure, Grant, KeyText, OpenFile, Result};
 use wire::keys;
@@ -13,6 +14,9 @@ use super::relay::{Relay, Served};
 pub fn load(relay: Relay, file: &OpenFile) -> Result<(KeyText, Vec<PublicKey>)> {
     let (view, grant) = (relay.caller.view, &file.grant);
     let bytes = read_whole(file)?;
+    if let (format @ (Format::Ini | Format::Env | Format::Json | Format::Pgpass), fields) = grant.layout()? {
+        return Ok((with_secret_values(grant, bytes, format, fields)?, Vec::new()));
+    }
     let passwords = open_passwords(relay, grant)?.map(|served| read_whole(&served.file)).transpose()?;
     let parsed = keyfile::parse(&bytes, passwords.as_ref().map(|text| text.as_slice()))
         .map_err(|error| grant.refuse(error))?;
@@ -45,6 +49,23 @@ pub fn load(relay: Relay, file: &OpenFile) -> Result<(KeyText, Vec<PublicKey>)> 
     Ok((KeyText { bytes, secret: parsed.secret, stand_in: None }, keys))
 }
 
+fn with_secret_values(
+    grant: &Grant,
+    bytes: Zeroizing<Vec<u8>>,
+    format: Format,
+    fields: &[String],
+) -> Result<KeyText> {
+    let found = credential::find(&bytes, format.name(), fields).map_err(|error| grant.refuse(error))?;
+    let secret = if grant.raw { std::iter::once(0..bytes.len()).collect() } else { found.secret() };
+    let mut public = bytes.clone();
+    secret.iter().for_each(|place| public[place.clone()].fill(0));
+    if keyfile::find_key(&public).is_some() {
+        return Err(grant
+            .refuse("it has a private key outside its secret fields; list that field too, or move the key"));
+    }
+    Ok(KeyText { bytes, secret, stand_in: None })
+}
+
 /// The file with a key's password, if its rule names one. The program reads that file for itself too.
 pub fn open_passwords(relay: Relay, key: &Grant) -> Result<Option<Served>> {
     let Some(path) = &key.rule.password else { return Ok(None) };
@@ -65,7 +86,7 @@ pub fn open_passwords(relay: Relay, key: &Grant) -> Result<Option<Served>> {
 fn read_whole(file: &OpenFile) -> Result<Zeroizing<Vec<u8>>> {
     let size = rustix::fs::fstat(&file.fd)?.st_size as usize;
     if file.kind != FileType::RegularFile || size > keys::LARGEST_FILE {
-        let why = "`format: private-key` needs a regular file of up to 1 MiB; check the path";
+        let why = "its `format` needs a regular file of up to 1 MiB; check the path";
         return Err(file.grant.refuse(why));
     }
     let mut bytes = Zeroizing::new(vec![0; size]);

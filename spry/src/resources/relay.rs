@@ -167,7 +167,7 @@ impl Relay<'_> {
             let data = file.grant.direct_name.clone();
             return Ok((served, Reply { data, ..Reply::default() }));
         }
-        if !(file.grant.holds_keys && only_reads) {
+        if !(file.grant.is_parsed() && only_reads) {
             return Ok((served, Reply::default()));
         }
         let (text, keys) = keys::load(self, file)?;

@@ -5,25 +5,27 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::mem::offset_of;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use anyhow::anyhow;
+use anyhow::{Context, bail};
 use audit::Event;
-use policy::{Operation, Rule, TRIPWIRE};
+use policy::{Format, Rule, TRIPWIRE};
 use rustix::event::PollFlags;
 use rustix::fs::{self, FileType, MemfdFlags, OFlags, SealFlags};
 use rustix::io::Errno;
 use spry_common::resources::{Caller, Failure, Grant, KeyText, OpenFile, Result, bytes};
-use spry_common::{Who, hash_of, hex};
-use wire::keys::{self, Outcome, Request};
+use spry_common::{Rules, Who, hash_of, hex};
+use summary::binding::digest_size;
+use wire::keys::{self, Outcome, Request, Scheme};
 use wire::local::call::Op;
 use wire::local::{Call, Open, Reply};
 
 use super::keys::open_passwords;
 use super::relay::Served;
 use super::{Attempt, Handles, Resources, Unanswered};
-use crate::executor_client::Permit;
+use crate::executor_client::{Content, Permit};
 
 /// An open file that is to go to the executor, under the name that home gave.
 pub struct Withheld {
@@ -46,11 +48,13 @@ pub(super) fn withhold(caller: Caller, mut served: Served, open: &Open) -> Attem
         file.shows_no_secret = true;
         return Ok(served);
     }
-    if grant.raw == grant.holds_keys || !grant.labels.iter().all(|secret| caller.view.is_by_calls(secret)) {
+    if grant.raw == grant.is_parsed() || !grant.labels.iter().all(|secret| caller.view.is_by_calls(secret)) {
         return Err(grant.refuse("rules of different kinds lead to it; give it one rule").into());
     }
     if file.kind != FileType::RegularFile {
-        return Err(grant.refuse("`format: private-key` needs a regular file; check the path").into());
+        return Err(grant
+            .refuse("a secret that is used by calls must be in a regular file; check the path")
+            .into());
     }
     Err(Unanswered::Withheld(Withheld { served, path: open.path.clone() }.into()))
 }
@@ -61,14 +65,22 @@ impl Resources {
         let (rules, file, grant) = (self.rules.get(), &served.file, &served.file.grant);
         let refused = |error: anyhow::Error| Failure::Refused(format!("{error:#}"));
         self.controls.admit(who, &grant.labels).map_err(refused)?;
-        let outcome = if grant.holds_keys {
-            let password = open_passwords(self.relay(&rules, who), grant)?;
-            let (secrets, real, rule) = (grant.labels.clone(), grant.real.clone(), grant.rule.clone());
-            let permit = Permit { secrets, real, rule, rules: rules.clone(), size: 0 };
-            let password = password.as_ref().map(|it| it.file.fd.as_fd());
-            self.keys.load((&who.host, &path), permit, file.fd.as_fd(), password).await
-        } else {
-            self.keys.mask(file.fd.as_fd()).await
+        let (secrets, real, rule) = (grant.labels.clone(), grant.real.clone(), grant.rule.clone());
+        let permit = Permit { secrets, real, rule, rules: rules.clone(), size: 0 };
+        let outcome = match grant.layout()? {
+            (Format::PrivateKey, _) => {
+                let password = open_passwords(self.relay(&rules, who), grant)?;
+                let content = Content::Keys { password: password.as_ref().map(|it| it.file.fd.as_fd()) };
+                self.keys.load((&who.host, &path), permit, file.fd.as_fd(), content).await
+            }
+            (Format::Raw, _) if grant.labels.iter().any(|secret| rules.named.has_key_passwords(secret)) => {
+                self.keys.mask(file.fd.as_fd()).await
+            }
+            (format, fields) => {
+                self.keys
+                    .load((&who.host, &path), permit, file.fd.as_fd(), Content::Credentials(format, fields))
+                    .await
+            }
         };
         let Outcome { refusal, data, tripwire, keys, .. } = outcome.map_err(refused)?;
         if !refusal.is_empty() {
@@ -92,25 +104,16 @@ impl Resources {
             Some(permit) => permit,
             None => self.reopen(handles, who, &request).await?,
         };
-        let view = &self.rules.get().named;
-        let releases = |name: &&String| {
-            view.secrets.get(*name).is_some_and(|it| it.operations.contains(&Operation::Sign))
-        };
-        if let Some(secret) = permit.secrets.iter().find(|name| !releases(name)) {
-            let owner = &view.domain;
-            return Err(refused(anyhow!(
-                "the `release:` list of secret {secret} lacks `sign`; only {owner} can add it"
-            )));
-        }
-        let (function, resource) = ("sign".into(), permit.real.clone());
-        let input = || hex(&hash_of(&[&request.input]));
+        let size = judge(&self.rules.get(), &permit, &request).map_err(refused)?;
+        let (function, resource) = (request.operation().into(), permit.real.clone());
+        let input = || hex(&hash_of(&[&logged(&request)]));
         let details = || Event { function, resource, input: input(), ..Event::default() };
-        self.controls.count(who, &permit.secrets, permit.size, details).await.map_err(refused)?;
-        let mut outcome = self.keys.call(request.clone()).await.map_err(refused)?;
+        self.controls.count(who, &permit.secrets, size, details).await.map_err(refused)?;
+        let mut outcome = self.keys.call(&permit, request.clone()).await.map_err(refused)?;
         if outcome.unknown {
             // The executor has been replaced.
-            self.reopen(handles, who, &request).await?;
-            outcome = self.keys.call(request).await.map_err(refused)?;
+            let permit = self.reopen(handles, who, &request).await?;
+            outcome = self.keys.call(&permit, request).await.map_err(refused)?;
         }
         match outcome {
             Outcome { unknown: true, .. } => Err(self.lacks_key(&permit.real, "it has another key now")),
@@ -146,7 +149,13 @@ impl Resources {
     }
 
     /// At home: serves a stand-in as `handle`. `rule` is the one for the name that was opened.
-    pub fn adopt_stand_in(&self, handle: u64, handles: &Handles, rule: &Rule, stand_in: keys::File) -> Reply {
+    pub fn adopt_stand_in(
+        &self,
+        handle: u64,
+        handles: &Handles,
+        rule: &Rule,
+        mut stand_in: keys::File,
+    ) -> Reply {
         let mut table = handles.table();
         let reply = table.add(handle, |_| -> Result<_> {
             let mut grant = Grant::new(rule.resource.to_string(), rule);
@@ -154,6 +163,9 @@ impl Resources {
             grant.restrict_to_reading();
             let file = OpenFile::new(sealed(&stand_in.content)?, grant)?;
             let notice = Some(keys::File { keys: stand_in.keys.clone(), ..keys::File::default() });
+            // A key in a token has a file of another size.
+            let size = (stand_in.content.len() as i64).to_le_bytes();
+            stand_in.status[offset_of!(libc::stat, st_size)..][..size.len()].copy_from_slice(&size);
             let key_text = Some(KeyText::of_stand_in(stand_in));
             Ok((OpenFile { key_text, ..file }, Reply { stand_in: notice, ..Reply::default() }))
         });
@@ -161,6 +173,51 @@ impl Resources {
         // The tripwire's label is no reason to refuse a call on the file.
         reply.map_or_else(Reply::from, |reply| Reply { secrets: Vec::new(), ..reply })
     }
+}
+
+/// Fails unless each of the key's secrets releases what is asked for. Gives the most bytes that the result can have.
+fn judge(rules: &Rules, permit: &Permit, request: &Request) -> anyhow::Result<u64> {
+    let (owner, scheme) =
+        (&rules.named.domain, Scheme::try_from(request.scheme).context("the operation is unknown")?);
+    let mut size = match scheme {
+        Scheme::Hmac => digest_size(request.parameters.unwrap_or_default().hash).unwrap_or_default() as u64,
+        Scheme::Sigv4 | Scheme::Scram => 32,
+        _ => permit.size,
+    };
+    for name in &permit.secrets {
+        let secret =
+            rules.policy.secrets.get(name).with_context(|| format!("{owner}'s policy has no such secret"))?;
+        if scheme == Scheme::Function {
+            let offer = secret.offers.iter().find(|offer| offer.symbol == request.function);
+            let offer = offer.with_context(|| {
+                format!("secret {name} does not offer that function; only {owner} can add it")
+            })?;
+            let word = |position: usize| {
+                Some(u64::from_le_bytes(request.context.get(position)?[..].try_into().ok()?))
+            };
+            size = offer
+                .reply_size(&mut offer.numbers(word))
+                .context("its arguments are not those that are offered")?
+                - 8;
+        } else if !secret.releases(request.operation()) {
+            bail!(
+                "the `release:` list of secret {name} lacks `{}`; only {owner} can add it",
+                request.operation()
+            );
+        }
+        if let (Scheme::Sigv4, [_, region, service]) = (scheme, &request.context[..])
+            && let Some(field) = secret.limits.excludes_scope(region, service)
+        {
+            bail!("the request is outside the `{field}` of secret {name}; only {owner} can change those");
+        }
+    }
+    Ok(size)
+}
+
+/// What the audit log has a hash of: the input, and then each further one after its length.
+fn logged(request: &Request) -> Vec<u8> {
+    let further = request.context.iter().flat_map(|it| [&(it.len() as u64).to_le_bytes()[..], it].concat());
+    request.input.iter().copied().chain(further).collect()
 }
 
 /// A file in memory that cannot be changed. It keeps the position, and takes locks.

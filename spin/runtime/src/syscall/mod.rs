@@ -231,7 +231,7 @@ fn without_spry(
 ) -> Outcome {
     // Only home knows whether an address has a rule.
     if !(task.process.is_abroad() && remote::names_address(task, call)) {
-        check_inputs(task, call.name(), payload)?;
+        check_inputs(task, call.name(), payload).inspect_err(|_| end_exchange(task, call))?;
     }
     match emulated::answer_anywhere(task, call) {
         Some(result) => Ok(result?),
@@ -268,6 +268,20 @@ fn check(task: &mut Task, call: &mut Call) -> Outcome<Vec<Range<u64>>> {
         stop("its exit status is labelled")?;
     }
     admitted.map(|()| payload.into_iter().map(in_memory).collect())
+}
+
+/// A client such as libpq waits for the answer even to a password that it has failed to send. This gives it an
+/// end of file.
+fn end_exchange(task: &Task, call: &Call) {
+    if call.number == SYS_sendto
+        && !task.process.stand_ins.tripwire.armed.is_empty()
+        && !task.process.is_abroad()
+    {
+        let _ = rustix::net::shutdown(
+            crate::platform::descriptors::program(call.int(0)),
+            rustix::net::Shutdown::Read,
+        );
+    }
 }
 
 fn check_inputs(task: &mut Task, call: &str, inputs: impl IntoIterator<Item = Range<u64>>) -> Outcome<()> {

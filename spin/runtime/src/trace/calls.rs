@@ -1,22 +1,24 @@
 //! Tracing call visits: a `migrate` event each way, though the process stays at home.
 
+use prost::Message;
 use serde_json::{Value, json};
-use wire::keys::StandIn;
+use wire::keys::{Request, StandIn};
 
 use super::{event, now, stack};
 use crate::guest::Task;
 
 /// Gives the line, for [`reply`].
-pub fn call(task: &mut Task, number: u64, key: &StandIn, bytes: usize) -> Option<Value> {
+pub fn call(task: &mut Task, number: u64, key: &StandIn, request: &Request) -> Option<Value> {
     if !task.process.tracer.is_on {
         return None;
     }
     let stack = stack::unwind(task);
     let stack = stack::add_stack(task, now(), &stack);
     let fingerprint = String::from_iter(key.fingerprint.iter().take(4).map(|byte| format!("{byte:02x}")));
+    let (operation, bytes) = (request.operation(), request.encoded_len());
     let line = json!({
         "scope": "call", "call": number, "from": task.process.view.home, "to": key.owner,
-        "operation": "sign", "secret": key.secret, "key": fingerprint, "cause": format!("sign with {}", key.secret),
+        "operation": operation, "secret": key.secret, "key": fingerprint, "cause": format!("{operation} with {}", key.secret),
         "function": task.process.objects.describe(&[task.cpu.rip]), "stack": stack,
         "bytes": bytes, "pages": 0, "first": false, "labelled": 0,
     });

@@ -4,7 +4,9 @@ mod call;
 mod process;
 mod report;
 
-pub use self::call::{arms_tripwire, at_binding, note_tripwire_users, tripwire_reason, warn_of_stand_in};
+pub use self::call::{
+    arms_tripwire, at_binding, inherit_credentials, note_tripwire_users, tripwire_reason, warn_of_stand_in,
+};
 pub use self::process::{
     abandon, ask_home_for, check_exposure, fetch_for_reader, go_home, go_to_bytes, miss_lost_bytes,
     report_outage, seek_bytes, visit_peer,

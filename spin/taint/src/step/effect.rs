@@ -122,6 +122,7 @@ impl Effect {
                 }
             });
         }
+        self.confine_lax_label(instruction, rule, labels.lax);
         self.check_pages(instruction, rule, labels)
     }
 
@@ -178,6 +179,33 @@ impl Effect {
 
     fn needs(&self, rule: &Rule, labels: &Labels) -> Exit {
         needs(rule.inputs().map(|span| self.places(rule, span)), labels)
+    }
+
+    /// Keeps the lax label to what is computed from its bytes, or looked up by them in a table of small values.
+    ///
+    /// A comparison or a search gives a length, a length gives an address, and a pointer loaded from there would
+    /// label all that it points to. One parser would so spread the label over the whole heap.
+    fn confine_lax_label(&mut self, instruction: &Instruction, rule: &Rule, lax: Label) {
+        use iced_x86::Mnemonic::*;
+        let has_it = |label: Label| label.0 & lax.0 != 0;
+        if !has_it(self.union(rule.inputs())) {
+            return;
+        }
+        let is_flag = |span: &Span| span.register_places().is_some_and(|it| regs::FLAGS.contains(&it.start));
+        let tables = rule.accesses.iter().filter(|access| access.window.len() != size_of::<u64>());
+        let sources = rule.flows.iter().map(|flow| flow.from).filter(|span| !is_flag(span));
+        let count = |operand| Some(instruction.op_register(operand)).filter(|it| it.is_gpr()).map(Span::of);
+        let is_search = match instruction.mnemonic() {
+            Pmovmskb | Vpmovmskb | Pcmpestri | Pcmpistri | Kmovd | Kmovq => true,
+            // It tests a bit of a set, as for a class of characters.
+            Shr | Shrx => has_it(self.union(count(instruction.op_count() - 1))),
+            _ => false,
+        };
+        if is_search || !has_it(self.union(sources.chain(tables.flat_map(|access| access.steering)))) {
+            for flow in &rule.flows {
+                self.after[flow.to.range()].iter_mut().for_each(|byte| *byte &= !lax.0);
+            }
+        }
     }
 
     /// Checks that every label about to be stored has somewhere to go.

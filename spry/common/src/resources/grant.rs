@@ -22,8 +22,8 @@ pub struct Grant {
     pub rule: Rule,
     /// The secrets that label what is read.
     pub labels: BTreeSet<String>,
-    /// Some rule says that it is a private-key file.
-    pub holds_keys: bool,
+    /// Each format in which some rule says that only parts of it are secret, with that rule's `fields`.
+    pub layouts: BTreeSet<(Format, Vec<String>)>,
     /// Some rule labels every byte, but perhaps for line ends.
     pub raw: bool,
     /// Some rule that labels anything does not say that line ends are public.
@@ -39,7 +39,7 @@ pub struct Grant {
 
 impl Grant {
     pub fn new(name: String, rule: &Rule) -> Self {
-        let holds_keys = rule.format == Format::PrivateKey;
+        let is_parsed = !matches!(rule.format, Format::Raw | Format::Lines);
         let labels = rule.labels();
         let is_partly_public = rule.format != Format::Raw && rule.path().is_some();
         Self {
@@ -47,16 +47,30 @@ impl Grant {
             name,
             direct_name: Vec::new(),
             rule: rule.clone(),
-            raw: !holds_keys && !labels.is_empty(),
+            raw: !is_parsed && !labels.is_empty(),
             hides_line_ends: rule.format != Format::Lines && !labels.is_empty(),
             labels,
-            holds_keys,
+            layouts: is_parsed.then(|| (rule.format, rule.fields.clone())).into_iter().collect(),
             has_secret_rule: rule.secret.is_some(),
             exposes_keys: rule.expose_private_keys,
             guards: Vec::new(),
             // A secret that was written to a file which is only partly labelled could come back without its label.
             accepts: rule.secret.iter().chain(&rule.accepts).filter(|_| !is_partly_public).cloned().collect(),
             visitors_write: rule.write,
+        }
+    }
+
+    /// Whether the file must be parsed to find what is secret.
+    pub fn is_parsed(&self) -> bool {
+        !self.layouts.is_empty()
+    }
+
+    /// Its format and fields.
+    pub fn layout(&self) -> Result<(Format, &[String])> {
+        match Vec::from_iter(&self.layouts)[..] {
+            [] => Ok((Format::Raw, &[])),
+            [(format, fields)] => Ok((*format, fields)),
+            _ => Err(self.refuse("rules of different formats lead to it; give it one rule")),
         }
     }
 
@@ -80,7 +94,7 @@ impl Grant {
 
     pub fn narrow(&mut self, other: &Self) {
         self.labels.extend(other.labels.iter().cloned());
-        self.holds_keys |= other.holds_keys;
+        self.layouts.extend(other.layouts.iter().cloned());
         self.raw |= other.raw;
         self.hides_line_ends |= other.hides_line_ends;
         self.has_secret_rule |= other.has_secret_rule;
@@ -96,8 +110,8 @@ impl Grant {
     }
 
     pub fn labels_like(&self, other: &Self) -> bool {
-        (&self.labels, self.holds_keys, self.raw, self.hides_line_ends)
-            == (&other.labels, other.holds_keys, other.raw, other.hides_line_ends)
+        (&self.labels, &self.layouts, self.raw, self.hides_line_ends)
+            == (&other.labels, &other.layouts, other.raw, other.hides_line_ends)
     }
 
     /// Checks any change to the resource. `secrets` label the bytes to be written.
@@ -107,8 +121,8 @@ impl Grant {
         }
         match secrets.iter().find(|secret| !self.accepts.contains(*secret)) {
             None => Ok(()),
-            Some(secret) if self.holds_keys => Err(self.refuse(format!(
-                "a private-key file cannot take bytes of secret {secret}; write them to a file that accepts it"
+            Some(secret) if self.is_parsed() => Err(self.refuse(format!(
+                "a file with a `format` cannot take bytes of secret {secret}; write them to a file that accepts it"
             ))),
             Some(secret) if self.rule.format == Format::Lines => Err(self.refuse(format!(
                 "`format: lines` would show the line ends in bytes of secret {secret}; write them to a file that accepts it"

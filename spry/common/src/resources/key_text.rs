@@ -1,4 +1,4 @@
-//! The content of an open file that has `format: private-key`.
+//! The content of an open file that has a `format`, or is a stand-in.
 
 use std::ops::Range;
 
@@ -15,7 +15,9 @@ pub struct KeyText {
 
 impl KeyText {
     pub fn of_stand_in(mut file: keys::File) -> Self {
-        let secret = file.tripwire.drain(..).map(|at| at as usize..at as usize + 1).collect();
+        let tripwire = std::mem::take(&mut file.tripwire);
+        let runs = tripwire.chunk_by(|one, next| one + 1 == *next);
+        let secret = runs.map(|run| run[0] as usize..run[0] as usize + run.len()).collect();
         Self { bytes: std::mem::take(&mut file.content).into(), secret, stand_in: Some(file) }
     }
 

@@ -52,9 +52,9 @@ impl<'a> RootCaller<'a> {
         if !flags.contains(OFlags::PATH) && flags & OFlags::ACCMODE != OFlags::WRONLY {
             self.allow(grant, Act::Read, &[])?;
         }
-        if grant.holds_keys && flags.contains(OFlags::RDWR) {
+        if grant.is_parsed() && flags.contains(OFlags::RDWR) {
             return Err(
-                grant.refuse("a private-key file cannot change while it is read; open it one way only")
+                grant.refuse("a file with a `format` cannot change while it is read; open it one way only")
             );
         }
         let creates = flags.contains(OFlags::CREATE);

@@ -1,13 +1,20 @@
 //! The stand-in keys that the process has read, and which of them have the tripwire.
 
+pub mod macs;
 pub mod watched;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::rc::Rc;
 
+use memchr::memmem;
+use summary::CREDENTIAL;
+use summary::binding::Answer;
 use wire::keys::{Marker, StandIn};
 
-use self::watched::Watched;
+use self::macs::Macs;
+use self::watched::{Site, Watched};
+use crate::platform::sys::extent;
 
 #[derive(Default)]
 pub struct StandIns {
@@ -18,6 +25,42 @@ pub struct StandIns {
     pub tripwire: State,
     /// How many calls this process has made.
     pub calls: u64,
+    pub macs: Macs,
+    /// By flow, and the address that is to be returned to.
+    pub sequels: BTreeMap<(Flow, u64), Sequel>,
+    /// By goroutine, what a thread's `reply_page` is for C. Go reuses goroutines, so these do not pile up.
+    pub reply_pages: BTreeMap<u64, u64>,
+}
+
+impl StandIns {
+    /// Each exact copy of a credential's stand-in in bytes that are at `address`.
+    pub fn copies(&self, address: u64, bytes: &[u8]) -> Vec<(Marker, Range<u64>)> {
+        let credentials = self.known.iter().filter(|(_, key)| key.algorithm == CREDENTIAL);
+        let copies = credentials.flat_map(|(&marker, StandIn { public, .. })| {
+            memmem::find_iter(bytes, public)
+                .map(move |at| (marker, extent(address + at as u64, public.len() as u64)))
+        });
+        copies.collect()
+    }
+}
+
+/// What makes a call and gets its result.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Flow {
+    Thread(i32),
+    /// By the address of its record. It may change threads, and its stack may move.
+    Goroutine(u64),
+}
+
+/// What is left of a binding's answer, for when a function returns.
+pub struct Sequel {
+    pub site: Rc<Site>,
+    pub answer: Answer,
+    /// The general registers, on entry.
+    pub entry: [u64; 16],
+    pub result: Vec<u8>,
+    /// Where a copy of the result is.
+    pub reply: Option<u64>,
 }
 
 #[derive(Default)]

@@ -1,15 +1,19 @@
 //! Where the functions that have bindings are, and which of them have a breakpoint.
 //!
+//! A library is known by the functions that it defines, whatever its file is called, and inside a program too.
+//!
 //! A breakpoint costs every caller a trap. So a function gets one only once the process has a stand-in that it
 //! could be called with. Those that load keys are the exception, since a stand-in may come from anywhere.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 
 use policy::{TRIPWIRE, View};
-use summary::binding::{Binding, Effect, Library, Output};
+use rustc_hash::FxHashMap;
+use summary::binding::{Binding, Convention, Effect, Library};
+use summary::{CREDENTIAL, Summary};
 
 use crate::memory::Memory;
 use crate::objects::Object;
@@ -17,71 +21,100 @@ use crate::objects::Object;
 #[derive(Default)]
 pub struct Watched {
     /// By entry.
-    sites: BTreeMap<u64, Rc<[Site]>>,
+    sites: BTreeMap<u64, Rc<[Rc<Site>]>>,
     /// Of the stand-ins that the process has met.
     pub algorithms: BTreeSet<String>,
     /// The policy has a secret that is used by calls.
     expects_stand_ins: bool,
     /// The code of the functions in a library's `scans`.
     pub scanners: Vec<Range<u64>>,
+    /// The functions that bindings name in `with` and `without`, and that the process has.
+    present: BTreeSet<String>,
+    /// The process has a library that `carries` keys.
+    pub is_carrier: bool,
 }
 
 /// One binding of one function.
 pub struct Site {
     pub symbol: String,
     pub binding: Binding,
-    /// The entry of its `decoder`.
-    pub decoder: Option<u64>,
+    pub convention: Convention,
+    /// The entries of the functions that the binding may call.
+    pub helpers: BTreeMap<String, u64>,
 }
 
-fn decoder_of(binding: &Binding) -> Option<&String> {
-    let Effect::Sign(sign) = &binding.effect else { return None };
-    if let Output::Decoder(name) = &sign.output { Some(name) } else { None }
+/// What one object has of the libraries that summaries know.
+pub struct Survey<'a> {
+    pub libraries: Vec<&'a Library>,
+    /// The code of each function that a summary names, if the object defines it.
+    functions: FxHashMap<&'a str, Option<Range<u64>>>,
+}
+
+impl<'a> Survey<'a> {
+    pub fn of(summaries: &'a [Summary], object: &Object, file: BorrowedFd) -> Self {
+        let name = object.name();
+        let mut libraries = Vec::from_iter(
+            summaries.iter().flat_map(|it| &it.bindings).filter(|it| it.matches_object(&name)),
+        );
+        let mut functions: FxHashMap<&str, _> =
+            libraries.iter().flat_map(|it| it.symbols()).map(|name| (&**name, None)).collect();
+        object.each_function(file, |symbol| {
+            if let Some(code) = functions.get_mut(symbol.name) {
+                *code = Some(symbol.range);
+            }
+        });
+        let tables = libraries.iter().flat_map(|library| &library.tables);
+        for (name, entry) in tables.filter_map(|table| object.find_table(file, table)).flatten() {
+            functions.insert(name, Some(entry..entry));
+        }
+        libraries.retain(|library| library.defines.iter().all(|name| functions[&**name].is_some()));
+        Self { libraries, functions }
+    }
+
+    fn code(&self, name: &str) -> Option<Range<u64>> {
+        self.functions.get(name)?.clone()
+    }
+
+    fn sites(&self, library: &Library, binding: &Binding) -> impl Iterator<Item = (u64, Rc<Site>)> {
+        binding.symbols.iter().filter_map(move |symbol| {
+            let entry = self.code(symbol)?.start;
+            let helpers =
+                binding.helpers().filter_map(|name| Some((name.clone(), self.code(name)?.start))).collect();
+            let (symbol, binding) = (symbol.clone(), binding.clone());
+            Some((entry, Site { symbol, binding, convention: library.convention, helpers }.into()))
+        })
+    }
 }
 
 impl Watched {
-    pub fn at(&self, entry: u64) -> Option<Rc<[Site]>> {
-        self.sites.get(&entry).filter(|_| self.expects_stand_ins).cloned()
+    /// The bindings of a function that hold in this process.
+    pub fn at(&self, entry: u64) -> Vec<Rc<Site>> {
+        let sites = self.sites.get(&entry).filter(|_| self.expects_stand_ins).map_or(&[][..], |it| it);
+        sites.iter().filter(|site| self.suits(&site.binding)).cloned().collect()
+    }
+
+    fn suits(&self, Binding { with, without, .. }: &Binding) -> bool {
+        let has_any = |names: &[String]| names.iter().any(|name| self.present.contains(name));
+        (with.is_empty() || has_any(with)) && !has_any(without)
     }
 
     /// Looks through newly mapped code.
     pub fn find(&mut self, view: &View, object: &Object, file: BorrowedFd, memory: &mut Memory) {
         self.sites.retain(|entry, _| !object.range.contains(entry));
         self.scanners.retain(|code| !object.range.contains(&code.start));
-        for library in view.summaries.iter().filter_map(|summary| summary.bindings.as_ref()) {
-            if library.matches_object(&object.name()) || object.is_static(file) {
-                self.find_library(library, object, file);
+        let survey = Survey::of(&view.summaries, object, file);
+        let defined = survey.functions.iter().filter(|(_, code)| code.is_some());
+        self.present.extend(defined.map(|(&name, _)| name.to_owned()));
+        let mut found: BTreeMap<u64, Vec<Rc<Site>>> = BTreeMap::new();
+        for library in &survey.libraries {
+            for (entry, site) in library.functions.iter().flat_map(|it| survey.sites(library, it)) {
+                found.entry(entry).or_default().push(site);
             }
-        }
-        self.follow(view, memory);
-    }
-
-    fn find_library(&mut self, library: &Library, object: &Object, file: BorrowedFd) {
-        let named = library.functions.iter().flat_map(|it| it.symbols.iter().chain(decoder_of(it)));
-        let mut entries: HashMap<&str, Option<u64>> =
-            named.chain(&library.defines).map(|name| (name.as_str(), None)).collect();
-        let mut scanners = Vec::new();
-        object.each_function(file, |symbol| {
-            scanners
-                .extend(library.scans.iter().filter(|it| *it == symbol.name).map(|_| symbol.range.clone()));
-            if let Some(entry) = entries.get_mut(symbol.name) {
-                *entry = Some(symbol.range.start);
-            }
-        });
-        if library.defines.iter().any(|name| entries[name.as_str()].is_none()) {
-            return;
-        }
-        let mut found: BTreeMap<u64, Vec<Site>> = BTreeMap::new();
-        for binding in &library.functions {
-            let decoder = decoder_of(binding).and_then(|name| entries[name.as_str()]);
-            for (symbol, entry) in
-                binding.symbols.iter().filter_map(|it| Some((it.clone(), entries[it.as_str()]?)))
-            {
-                found.entry(entry).or_default().push(Site { symbol, binding: binding.clone(), decoder });
-            }
+            self.scanners.extend(library.scans.iter().filter_map(|name| survey.code(name)));
+            self.is_carrier |= library.carries;
         }
         self.sites.extend(found.into_iter().map(|(entry, sites)| (entry, sites.into())));
-        self.scanners.extend(scanners);
+        self.follow(view, memory);
     }
 
     /// Goes by a policy from now on. True if that has planted a breakpoint.
@@ -92,9 +125,10 @@ impl Watched {
 
     /// Plants the breakpoints that are due, and says whether there were any.
     pub fn plant(&self, memory: &mut Memory) -> bool {
-        let is_due = |Site { binding, .. }: &Site| match (&binding.effect, &binding.keys[..]) {
+        let is_due = |site: &Rc<Site>| match (&site.binding.effect, &site.binding.keys[..]) {
+            _ if !self.suits(&site.binding) => false,
             (Effect::Takes, _) => self.expects_stand_ins,
-            (_, []) => !self.algorithms.is_empty(),
+            (_, []) => self.algorithms.iter().any(|algorithm| algorithm != CREDENTIAL),
             (_, keys) => keys.iter().any(|algorithm| self.algorithms.contains(algorithm)),
         };
         let mut has_planted = false;

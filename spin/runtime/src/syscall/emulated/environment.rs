@@ -2,6 +2,7 @@
 //!
 //! The value of such a variable is labelled on the first stack of every program, by its name alone, as
 //! text whose line ends are public. So `execve` may pass it on under that name, and the handover need not carry labels.
+//! A credential's stand-in is known by its value, so it may be passed on anywhere in the arguments or the environment.
 
 use std::ffi::{CStr, c_void};
 use std::ops::Range;
@@ -10,7 +11,7 @@ use policy::View;
 use taint::layout::PAGE;
 
 use crate::guest::Process;
-use crate::platform::sys::{Sys, extent, page_of, syscall};
+use crate::platform::sys::{Sys, extent, page_of, subtract, syscall};
 use crate::syscall::Call;
 
 /// More than the runtime uses of the kernel's stack, and no more than the gap that the kernel keeps below it.
@@ -43,13 +44,36 @@ impl Process {
         Ok(labelled)
     }
 
-    /// If a call is `execve`, what it reads apart from the secret values that will keep their labels.
+    /// The arguments and the environment of a program that is about to start at `sp`, each with its address.
+    pub fn first_strings(&self, sp: u64) -> Sys<Vec<(u64, Vec<u8>)>> {
+        let mut strings = self.entries(sp + 8)?;
+        strings.extend(self.entries(sp + 8 * (strings.len() as u64 + 2))?);
+        Ok(strings)
+    }
+
+    /// If a call is `execve`, what it reads apart from the values that will keep their labels.
     pub fn exec_inputs(&self, call: &Call) -> Option<Vec<Range<u64>>> {
         let position = match call.number {
             libc::SYS_execve => 2,
             libc::SYS_execveat => 3,
             _ => return None,
         };
+        let inputs = self.without_secret_variables(call, position);
+        if self.stand_ins.macs.credentials.is_empty() {
+            return inputs;
+        }
+        let lists =
+            [position - 1, position].map(|list| self.entries(call.arguments[list]).unwrap_or_default());
+        let copies =
+            lists.iter().flatten().flat_map(|(address, string)| self.stand_ins.copies(*address, string));
+        let mut copies = Vec::from_iter(copies.map(|(_, places)| places));
+        copies.retain(|places| self.secrets.has_no_secret(self.memory.labels().union(places.clone())));
+        let inputs = inputs.unwrap_or_else(|| call.effects.reads.to_vec());
+        Some(inputs.into_iter().flat_map(|input| subtract(input, copies.iter().cloned())).collect())
+    }
+
+    /// `position` is that of the environment among the call's arguments.
+    fn without_secret_variables(&self, call: &Call, position: usize) -> Option<Vec<Range<u64>>> {
         if self.is_abroad() {
             // Only home's policy need name the variables, and the call is judged again there.
             return Some(Vec::new());

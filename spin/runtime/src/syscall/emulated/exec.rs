@@ -1,11 +1,13 @@
 //! `execve`: the process runs `spin` afresh, which loads the new program.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::fs::File;
 use std::os::fd::AsFd;
 
 use anyhow::anyhow;
 use libc::*;
+use prost::Message;
 use rustix::fs::{CWD, OFlags};
 use rustix::io::{FdFlags, fcntl_getfd};
 use rustix::process::Resource;
@@ -97,7 +99,12 @@ fn hand_over(task: &mut Task, program: Program, file: &File) -> Sys<Infallible> 
         .into_iter()
         .for_each(|fd| fd_table::assign(task, fd, None));
     let (mask, filters) = (task.signals.mask, std::mem::take(&mut task.activity().filters));
-    Handover::new(program, task.process.bequeath(), mask, filters).restart(file)
+    let (stand_ins, strings) =
+        (&task.process.stand_ins, program.arguments.iter().chain(&program.environment));
+    let passed =
+        BTreeSet::from_iter(strings.flat_map(|it| stand_ins.copies(0, it)).map(|(marker, _)| marker));
+    let credentials = passed.iter().map(|marker| stand_ins.known[marker].encode_to_vec()).collect();
+    Handover { credentials, ..Handover::new(program, task.process.bequeath(), mask, filters) }.restart(file)
 }
 
 fn open_by_descriptor(fd: i32) -> Sys<(Vec<u8>, File)> {

@@ -29,11 +29,21 @@ pub struct Handover {
     /// The mask and the filters of the thread that called `execve`.
     pub mask: Set,
     pub filters: Vec<Filter>,
+    /// An encoded `StandIn` for each credential that the program's arguments or environment hold.
+    pub credentials: Vec<Vec<u8>>,
 }
 
 impl Handover {
     pub fn new(program: Program, process: Inherited, mask: Set, filters: Vec<Filter>) -> Handover {
-        Handover { program, process, is_first: false, own: Vec::new(), mask, filters }
+        Handover {
+            program,
+            process,
+            is_first: false,
+            own: Vec::new(),
+            credentials: Vec::new(),
+            mask,
+            filters,
+        }
     }
 
     pub fn file() -> Sys<File> {

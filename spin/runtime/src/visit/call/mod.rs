@@ -4,22 +4,35 @@
 //! number. A few of its bytes carry a label, the *tripwire*, so that nothing computed from it can be written out.
 //! A summary's *bindings* watch a library's functions for a marker. When the library loads the key, the tripwire
 //! is lifted. When it is about to sign, the input goes to the key's owner, and the function returns the reply.
+//!
+//! A credential, such as a password, has no public part and no room for a marker. Its stand-in is random text, all of
+//! which has the tripwire, and it is known by its value.
 
+mod answer;
+mod credentials;
+mod derived;
+mod hmac;
+mod offered;
 mod operands;
 mod owner;
-mod sign;
+mod private_key;
 mod tripwire;
 
+use std::collections::btree_map::Entry::Vacant;
 use std::ops::Range;
+use std::rc::Rc;
 
+use summary::CREDENTIAL;
 use summary::binding::{Binding, Effect};
 use wire::keys::{Marker, StandIn, find_marker};
 
+use self::answer::Entry;
 use self::operands::Operands;
-pub use self::tripwire::{arms_tripwire, note_tripwire_users, tripwire_reason, warn_of_stand_in};
-use super::report;
+pub use self::tripwire::{
+    arms_tripwire, inherit_credentials, note_tripwire_users, tripwire_reason, warn_of_stand_in,
+};
 use crate::guest::stand_ins::watched::Site;
-use crate::guest::{Action, Step, Task};
+use crate::guest::{Action, Process, Step, Task};
 use crate::spry::{self, Ask};
 
 /// The most that is searched for a marker. It is room for the encoding of the largest RSA key.
@@ -27,17 +40,28 @@ const LARGEST_KEY: u64 = 32 << 10;
 
 /// Applies the bindings of the function that the thread is about to enter. True if it is not to run.
 pub fn at_binding(task: &mut Task) -> Step<bool> {
-    let Some(sites) = task.process.stand_ins.watched.at(task.cpu.rip) else { return Ok(false) };
-    for site in sites.iter() {
-        let Some((marker, places)) = marker_for(task, &site.binding) else { continue };
-        if task.process.is_abroad() {
+    answer::take_up_sequel(task);
+    for site in task.process.stand_ins.watched.at(task.cpu.rip) {
+        let binding = &site.binding;
+        if binding.when.as_ref().is_some_and(|it| it.eval(&mut Operands::new(task)).unwrap_or(0) == 0) {
+            continue;
+        }
+        let is_by_value = matches!(binding.effect, Effect::Hmac(_) | Effect::Offered(_));
+        let marked = if is_by_value { None } else { marker_for(task, binding) };
+        // A twin follows nothing, since what it noted would not travel home.
+        if task.process.is_abroad() && (is_by_value || marked.is_some()) {
             return Err(Action::GoHome(format!("{} with a stand-in", site.symbol)));
         }
-        let has_returned = match identify(task, marker) {
-            Some(key) => apply(task, site, &key, places),
-            None => apply_to_unknown(task, site),
+        let entry = match (&binding.effect, marked) {
+            (Effect::Hmac(step), _) => hmac::step(task, &site, step),
+            (Effect::Offered(offer), _) => offered::call(task, &site, offer),
+            (_, None) => Entry::Runs,
+            (_, Some((marker, places))) => match identify(task, marker) {
+                Some(key) => apply(task, &site, &key, places),
+                None => apply_to_unknown(task, &site),
+            },
         };
-        if has_returned {
+        if entry == Entry::Skipped {
             return Ok(true);
         }
     }
@@ -46,31 +70,23 @@ pub fn at_binding(task: &mut Task) -> Step<bool> {
 
 /// Anyone can put what looks like a marker in a number, such as a signature that is to be checked. So it can
 /// fail the call, and must do no more.
-fn apply_to_unknown(task: &mut Task, site: &Site) -> bool {
-    let fails = match &site.binding.effect {
-        Effect::Takes => {
-            let algorithms = summary::KEY_ALGORITHMS.iter().map(|&it| it.to_owned());
-            watch(task, algorithms);
-            return false;
+fn apply_to_unknown(task: &mut Task, site: &Rc<Site>) -> Entry {
+    match &site.binding.effect {
+        Effect::Takes => watch(task, summary::KEY_ALGORITHMS.iter().map(|&it| it.to_owned())),
+        Effect::Gives | Effect::Public | Effect::Answers => {}
+        _ => {
+            let reason = "it would use a copy of a stand-in key that Spry does not know; have it read the key's own file";
+            return answer::refuse(task, site, reason.to_owned());
         }
-        Effect::Gives | Effect::Public(_) => return false,
-        Effect::Refuse { fails, .. } => *fails,
-        Effect::Pads(pads) => pads.fails,
-        Effect::Sign(sign) => sign.fails,
-    };
-    let reason =
-        "it would use a copy of a stand-in key that Spry does not know; have it read the key's own file";
-    report::refuse(task, &site.symbol, reason.to_owned());
-    return_early(task, fails);
-    true
+    }
+    Entry::Runs
 }
 
 fn marker_for(task: &Task, binding: &Binding) -> Option<(Marker, Range<u64>)> {
     let mut operands = Operands::new(task);
-    let places = operands.region(&binding.key).filter(|places| places.end - places.start <= LARGEST_KEY)?;
-    let marker = find_marker(&operands.bytes(&places)?)?;
-    let holds = binding.when.as_ref().is_none_or(|when| when.eval(&mut operands).is_some_and(|it| it != 0));
-    holds.then_some((marker, places))
+    let places =
+        operands.region(binding.key.as_ref()?).filter(|places| places.end - places.start <= LARGEST_KEY)?;
+    Some((find_marker(&operands.bytes(&places)?)?, places))
 }
 
 /// A stand-in that has come from another program is not in this one's table.
@@ -86,7 +102,12 @@ fn identify(task: &mut Task, marker: Marker) -> Option<StandIn> {
 fn learn(task: &mut Task, keys: &[StandIn]) {
     for key in keys {
         let Ok(marker) = key.marker[..].try_into() else { continue };
-        task.process.stand_ins.known.entry(marker).or_insert_with(|| key.clone());
+        let stand_ins = &mut task.process.stand_ins;
+        if let Vacant(place) = stand_ins.known.entry(marker)
+            && place.insert(key.clone()).algorithm == CREDENTIAL
+        {
+            credentials::learn(&mut stand_ins.macs, marker, key);
+        }
     }
     watch(task, keys.iter().map(|key| key.algorithm.clone()));
 }
@@ -95,53 +116,45 @@ fn watch(task: &mut Task, algorithms: impl Iterator<Item = String>) {
     let process = &mut *task.process;
     process.stand_ins.watched.algorithms.extend(algorithms);
     if process.stand_ins.watched.plant(&mut process.memory) {
-        process.sites.relate(&mut process.memory);
-        // A twin would take a breakpoint that it did not start with for the program's own.
-        process.migration.forget_twins();
+        note_breakpoints(process);
     }
 }
 
-fn apply(task: &mut Task, site: &Site, key: &StandIn, places: Range<u64>) -> bool {
+fn note_breakpoints(process: &mut Process) {
+    process.sites.relate(&mut process.memory);
+    // A twin would take a breakpoint that it did not start with for the program's own.
+    process.migration.forget_twins();
+}
+
+fn apply(task: &mut Task, site: &Rc<Site>, key: &StandIn, places: Range<u64>) -> Entry {
     match &site.binding.effect {
         Effect::Takes => tripwire::lift_tripwire(task, key),
-        Effect::Gives => tripwire::reset_tripwire(task, key, places),
-        Effect::Public(region) => {
-            let places = Operands::new(task).region(region);
-            if let Some(places) = places.filter(|it| it.end - it.start == key.public.len() as u64) {
-                let _ = task.process.memory.write(places.start, &key.public);
-            }
+        Effect::Gives if !task.process.stand_ins.watched.is_carrier => {
+            let middle = places.start.midpoint(places.end);
+            tripwire::reset_tripwire(task, tripwire::marker(key), middle..middle + 1);
         }
-        Effect::Refuse { what, fails } => {
+        // The owner chose its size. One that does not fit spoils only that owner's key.
+        Effect::Public => {
+            return answer::give(task, site, &site.binding.answer, key.public.clone()).unwrap_or(Entry::Runs);
+        }
+        Effect::Answers => return answer::succeed(task, site, Vec::new()),
+        Effect::Refuse(what) => {
             let reason = format!(
-                "it would {what} with {}, and a call visit only signs; use another key for that",
+                "it would {what} with {}, which no call does; use another key for that",
                 describe(key)
             );
-            report::refuse(task, &site.symbol, reason);
-            return_early(task, *fails);
-            return true;
+            return answer::refuse(task, site, reason);
         }
-        Effect::Pads(pads) => {
-            let result = if sign::defer_padding(task, pads).is_some() { pads.succeeds } else { pads.fails };
-            return_early(task, result);
-            return true;
-        }
-        Effect::Sign(sign) => {
-            sign::sign(task, site, sign, key);
-            return true;
-        }
+        Effect::Pads(usage) => return private_key::defer_padding(task, site, usage),
+        Effect::Perform(usage) => return private_key::perform(task, site, usage, key),
+        Effect::Gives | Effect::Hmac(_) | Effect::Offered(_) => {}
     }
-    false
-}
-
-/// Returns from a function that has only just been entered.
-fn return_early(task: &mut Task, result: i64) {
-    match task.process.memory.load(task.sp()) {
-        Ok(return_address) => task.turn_away(return_address, result),
-        Err(_) => report::die(task, libc::SIGSEGV),
-    }
+    Entry::Runs
 }
 
 /// `the key in /etc/site/tls.key (secret "tls-key" of customer)`
-fn describe(StandIn { path, secret, owner, .. }: &StandIn) -> String {
-    format!("the key in {} (secret \"{secret}\" of {owner})", String::from_utf8_lossy(path).escape_debug())
+fn describe(StandIn { algorithm, path, secret, owner, .. }: &StandIn) -> String {
+    let (kind, path) =
+        (if algorithm == CREDENTIAL { CREDENTIAL } else { "key" }, String::from_utf8_lossy(path));
+    format!("the {kind} in {} (secret \"{secret}\" of {owner})", path.escape_debug())
 }

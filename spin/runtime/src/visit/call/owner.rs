@@ -1,6 +1,5 @@
 //! One call to a secret's owner. Every operation goes through here.
 
-use prost::Message;
 use wire::keys::{self, Request, StandIn};
 use wire::local::request_error::Next;
 
@@ -10,44 +9,39 @@ use crate::trace;
 use crate::visit::{process, report};
 
 /// Why a call has no result, and the remedy.
-pub enum Failure {
+enum Failure {
     Refused(String),
     /// The owner could not be asked, or its reply had the wrong shape.
     Outage(String),
 }
 
-impl Failure {
-    /// Tells the user why `function` has failed.
-    pub fn report(self, task: &mut Task, function: &str, key: &StandIn) {
-        match self {
-            Self::Refused(reason) => report::refuse(task, function, reason),
-            Self::Outage(reason) => process::report_outage(task, function, &key.owner, reason),
-        }
-    }
-}
-
 /// Has the owner perform a request for `function`. `shape` vets the reply, which a hostile owner may have chosen.
+/// If there is no result, the user has been told why.
 pub fn call<T>(
     task: &mut Task,
     function: &str,
     key: &StandIn,
     request: Request,
     shape: impl FnOnce(Vec<u8>) -> Option<T>,
-) -> Result<T, Failure> {
+) -> Option<T> {
+    let request = Request { path: key.path.clone(), fingerprint: key.fingerprint.clone(), ..request };
     task.process.stand_ins.calls += 1;
-    let call = trace::call(task, task.process.stand_ins.calls, key, request.encoded_len());
+    let call = trace::call(task, task.process.stand_ins.calls, key, &request);
     let reply = ask_owner(keys::Call { domain: key.owner.clone(), request: Some(request) });
     let size = reply.as_ref().map_or(0, Vec::len);
     let result = reply.and_then(|reply| {
-        let reason = format!("{} replied with something that is no signature; ask its owner", key.owner);
+        let reason =
+            format!("{} replied with something that this call cannot give; ask its owner", key.owner);
         shape(reply).ok_or(Failure::Outage(reason))
     });
     let failure = result.as_ref().err().map(|(Failure::Refused(why) | Failure::Outage(why))| &**why);
     trace::reply(task, call, function, size, failure);
-    if failure.is_none() {
-        process::end_outage(task, &key.owner);
+    match &result {
+        Ok(_) => process::end_outage(task, &key.owner),
+        Err(Failure::Refused(reason)) => report::refuse(task, function, reason.clone()),
+        Err(Failure::Outage(reason)) => process::report_outage(task, function, &key.owner, reason.clone()),
     }
-    result
+    result.ok()
 }
 
 /// A call that home's Spry lost on its way is made once more, through the next Spry.

@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use prost::Message;
+use summary::{CREDENTIAL, Operation};
 use taint::{Label, Run};
 use wire::keys::{Marker, StandIn};
 
@@ -14,7 +16,7 @@ use crate::guest::stand_ins::State;
 use crate::stderr::say;
 use crate::trace;
 
-fn marker(key: &StandIn) -> Marker {
+pub(super) fn marker(key: &StandIn) -> Marker {
     key.marker[..].try_into().unwrap_or_default()
 }
 
@@ -25,11 +27,30 @@ pub fn arms_tripwire(task: &mut Task, keys: &[StandIn]) -> bool {
     let stand_ins = &task.process.stand_ins;
     let is_scanning = |address: &u64| stand_ins.watched.scanners.iter().any(|code| code.contains(address));
     let are_taken = !keys.is_empty() && keys.iter().all(|key| stand_ins.taken.contains(&marker(key)));
-    if are_taken && trace::unwind(task).iter().any(is_scanning) {
+    let is_carried = stand_ins.watched.is_carrier && keys.iter().all(|key| key.algorithm != CREDENTIAL);
+    if is_carried || are_taken && trace::unwind(task).iter().any(is_scanning) {
         return false;
     }
     arm(task, keys.iter().map(marker).collect());
     true
+}
+
+/// Sets the tripwire on the credentials that a new program has in its arguments and its environment.
+pub fn inherit_credentials(task: &mut Task, encoded: &[Vec<u8>]) {
+    let keys = &Vec::from_iter(encoded.iter().filter_map(|key| StandIn::decode(&key[..]).ok()));
+    if keys.is_empty() {
+        return;
+    }
+    learn(task, keys);
+    arm(task, keys.iter().map(marker).collect());
+    // Most programs that inherit one have no use for it, and fail for other reasons.
+    task.process.stand_ins.tripwire.is_explained = true;
+    let (strings, label) =
+        (task.process.first_strings(task.sp()).unwrap_or_default(), task.process.secrets.tripwire());
+    let copies = Vec::from_iter(
+        strings.iter().flat_map(|(address, string)| task.process.stand_ins.copies(*address, string)),
+    );
+    copies.into_iter().map(|(_, places)| places).for_each(|places| task.process.label(places, label));
 }
 
 fn arm(task: &mut Task, markers: Vec<Marker>) {
@@ -49,10 +70,21 @@ fn tripwire_runs(task: &Task) -> Vec<Run> {
     runs
 }
 
-/// A library has loaded a key. The others in its file count as loaded too, since most programs use only the first.
+/// A library is using a credential as a key.
+pub(super) fn lift_from_credential(task: &mut Task, marker: Marker) {
+    let stand_ins = &task.process.stand_ins;
+    if stand_ins.tripwire.armed.contains(&marker) {
+        lift_tripwire(task, &stand_ins.known[&marker].clone());
+    }
+}
+
+/// A library has loaded a key. The others in its file count as loaded too, since most programs use only one. But a
+/// credential in another field is for something else, so each exact copy of that keeps the label.
 pub(super) fn lift_tripwire(task: &mut Task, key: &StandIn) {
     let stand_ins = &mut task.process.stand_ins;
-    let is_beside = |other: &Marker| stand_ins.known.get(other).is_some_and(|other| other.path == key.path);
+    let is_beside = |other: &Marker| {
+        stand_ins.known.get(other).is_some_and(|other| (&other.path, &other.field) == (&key.path, &key.field))
+    };
     let lifted = Vec::from_iter(stand_ins.tripwire.armed.extract_if(.., is_beside));
     stand_ins.taken.extend(lifted.into_iter().chain([marker(key)]));
     let state = &mut stand_ins.tripwire;
@@ -72,19 +104,23 @@ pub(super) fn lift_tripwire(task: &mut Task, key: &StandIn) {
     let process = &mut *task.process;
     let tripwire = process.secrets.tripwire();
     for run in runs.into_iter().filter(|run| !is_kept(run)) {
+        let bytes = (run.label == tripwire).then(|| process.memory.bytes(&run.places()).ok()).flatten();
+        let mut copies = process.stand_ins.copies(run.start, &bytes.unwrap_or_default());
+        copies.retain(|(marker, _)| process.stand_ins.tripwire.armed.contains(marker));
         match Label(run.label.0 & !tripwire.0) {
             Label::PUBLIC => process.memory.clear_labels(run.places()),
             label => process.memory.labels_mut().set(Run { label, ..run }),
         }
+        copies.into_iter().for_each(|(_, places)| process.label(places, tripwire));
     }
     process.memory.open_clean_pages();
 }
 
-/// A library is about to copy a secret number out of a key.
-pub(super) fn reset_tripwire(task: &mut Task, key: &StandIn, number: Range<u64>) {
-    arm(task, vec![marker(key)]);
-    let (middle, label) = (number.start.midpoint(number.end), task.process.secrets.tripwire());
-    task.process.label(middle..middle + 1, label);
+/// A library is about to copy a secret number out of a key, or has been given a stand-in for a derived key.
+pub(super) fn reset_tripwire(task: &mut Task, marker: Marker, places: Range<u64>) {
+    arm(task, vec![marker]);
+    let label = task.process.secrets.tripwire();
+    task.process.label(places, label);
     note_tripwire_users(task);
 }
 
@@ -130,12 +166,13 @@ fn advice(task: &Task, key: &StandIn) -> String {
         |name: &&String| plumbing.clone().any(|it| it.object.is_some() && it.matches_object(name));
     let users = Vec::from_iter(stand_ins.tripwire.users.iter().filter(|it| !is_plumbing(it)).cloned());
     let users = if users.is_empty() { "the program".to_owned() } else { users.join(", ") };
-    let bound =
-        view.summaries.iter().filter_map(|it| Some(it.bindings.as_ref()?.object.trim_end_matches('*')));
+    let is_apt = |operation: &Operation| operation.is_for_credentials() == (key.algorithm == CREDENTIAL);
+    let libraries =
+        view.summaries.iter().flat_map(|it| &it.bindings).filter(|it| it.serves.iter().any(is_apt));
     format!(
-        "no summary serves what {users} did with it, so use a program that signs through {}, or ask {} for \
-         `visits: process`",
-        Vec::from_iter(bound).join(" or "),
+        "no summary serves what {users} did with it, so use a program that leaves it to one of {} (`spin doctor \
+         PROGRAM` checks), or ask {} for `visits: process`",
+        Vec::from_iter(libraries.map(|it| &*it.name)).join(", "),
         key.owner
     )
 }

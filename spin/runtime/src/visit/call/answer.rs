@@ -1,0 +1,204 @@
+//! Making a bound function give a result to its caller, or fail.
+//!
+//! The runtime cannot allocate as a library does. So an answer may first make a tail call to the library's allocator,
+//! or let the function itself run and make room. The rest of the answer, its *sequel*, is then done at a breakpoint on
+//! the caller's return address. No frame is added, which Go's collector would not understand.
+
+use std::rc::Rc;
+
+use summary::binding::{Answer, Convention, Fails, First, Number};
+use summary::{Expr, Name};
+use taint::layout::PAGE;
+use taint::regs::{R14, RSP};
+
+use super::operands::{Operands, UNFIT, argument_registers, result_registers};
+use crate::guest::Task;
+use crate::guest::stand_ins::watched::Site;
+use crate::guest::stand_ins::{Flow, Sequel};
+use crate::memory::READ_WRITE;
+use crate::trace;
+use crate::visit::report;
+
+/// Zeroes after the copy of a result. To Go, they are an empty value of type `any`.
+const TRAILER: [u8; 16] = [0; _];
+
+/// What becomes of the function that the thread is about to enter.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Entry {
+    Runs,
+    /// The thread has returned from it, or has gone elsewhere.
+    Skipped,
+}
+
+fn flow(task: &Task, convention: Convention) -> Flow {
+    match convention {
+        Convention::C => Flow::Thread(task.tid),
+        Convention::Go => Flow::Goroutine(task.cpu.gpr[R14]),
+    }
+}
+
+/// Whether this call has had its answer. A Go function is entered a second time if it has had to grow its stack.
+pub fn is_under_way(task: &Task, site: &Rc<Site>) -> bool {
+    let sequel = |address| task.process.stand_ins.sequels.get(&(flow(task, site.convention), address));
+    site.convention == Convention::Go
+        && task
+            .process
+            .memory
+            .load(task.sp())
+            .ok()
+            .and_then(sequel)
+            .is_some_and(|it| Rc::ptr_eq(&it.site, site))
+}
+
+/// Answers as the binding says, or fails if that cannot be done.
+pub fn succeed(task: &mut Task, site: &Rc<Site>, result: Vec<u8>) -> Entry {
+    give(task, site, &site.binding.answer, result).unwrap_or_else(|| refuse(task, site, UNFIT.to_owned()))
+}
+
+pub fn refuse(task: &mut Task, site: &Rc<Site>, reason: String) -> Entry {
+    report::refuse(task, &site.symbol, reason);
+    fail(task, site)
+}
+
+/// The user has been told why.
+pub fn fail(task: &mut Task, site: &Rc<Site>) -> Entry {
+    let entry = match &site.binding.fails {
+        Fails::Never => None,
+        Fails::With { text, answer } => give(task, site, answer, text.clone().into()),
+        Fails::Caller { returns, .. } => fail_caller(task, site, returns),
+    };
+    entry.unwrap_or_else(|| {
+        report::stop(task, &format!("{} has no way to fail, and would give a wrong result", site.symbol))
+    })
+}
+
+fn fail_caller(task: &mut Task, site: &Rc<Site>, returns: &Expr) -> Option<Entry> {
+    let [_, caller, next, ..] = trace::unwind(task)[..] else { return None };
+    task.process.objects.at(caller).filter(|object| site.binding.fails.is_by_caller_in(&object.name()))?;
+    await_return(task, next + 1, sequel(task, site, &Answer::returning(returns.clone()), Vec::new()))?;
+    leave(task)
+}
+
+fn sequel(task: &Task, site: &Rc<Site>, answer: &Answer, result: Vec<u8>) -> Sequel {
+    let entry = Operands::new(task).registers();
+    Sequel { site: site.clone(), answer: answer.clone(), entry, result, reply: None }
+}
+
+/// `None` if the call's arguments do not fit the answer. The thread is then still at the function's entry.
+pub fn give(task: &mut Task, site: &Rc<Site>, answer: &Answer, result: Vec<u8>) -> Option<Entry> {
+    let prefix =
+        answer.prefix.as_ref().map_or(Some(Vec::new()), |it| Operands::new(task).read(it, usize::MAX))?;
+    let mut sequel = sequel(task, site, answer, [prefix, result].concat());
+    let is_due = |first: &&First| {
+        first
+            .unless
+            .as_ref()
+            .is_none_or(|it| it.eval(&mut Operands::answering(task, &sequel, false)) == Some(0))
+    };
+    let Some(First { call, arguments, .. }) = answer.first.as_ref().filter(is_due) else {
+        conclude(task, &sequel, false)?;
+        return if answer.returns.is_some() { leave(task) } else { Some(Entry::Runs) };
+    };
+    if arguments.iter().any(|argument| argument.contains(&Expr::Named(Name::Reply))) {
+        sequel.reply = Some(stage(task, site.convention, &sequel.result)?);
+    }
+    let helper =
+        if call.is_empty() { None } else { Some(*call.iter().find_map(|name| site.helpers.get(name))?) };
+    let arguments = evaluate(arguments, &mut Operands::answering(task, &sequel, false))?;
+    if answer.has_sequel() {
+        await_return(task, task.process.memory.load(task.sp()).ok()?, sequel)?;
+    }
+    argument_registers(site.convention)
+        .iter()
+        .zip(arguments)
+        .for_each(|(&it, value)| task.set_register(it, value));
+    task.cpu.rip = helper.unwrap_or(task.cpu.rip);
+    Some(if helper.is_some() { Entry::Skipped } else { Entry::Runs })
+}
+
+fn evaluate(expressions: &[Expr], operands: &mut Operands) -> Option<Vec<u64>> {
+    expressions.iter().map(|expression| expression.eval(operands)).collect()
+}
+
+/// Returns from a function that has only just been entered.
+fn leave(task: &mut Task) -> Option<Entry> {
+    task.cpu.rip = task.process.memory.load(task.sp()).ok()?;
+    task.cpu.gpr[RSP] += 8;
+    Some(Entry::Skipped)
+}
+
+/// Copies a result to the flow's own page, after a pointer to the copy, and gives the copy's address.
+fn stage(task: &mut Task, convention: Convention, result: &[u8]) -> Option<u64> {
+    let (flow, process) = (flow(task, convention), &mut *task.process);
+    let known = if let Flow::Goroutine(it) = flow {
+        process.stand_ins.reply_pages.get(&it).copied()
+    } else {
+        task.reply_page
+    };
+    let page = known.or_else(|| Some(process.memory.allocate(PAGE, READ_WRITE).ok()?.start))?;
+    match flow {
+        Flow::Goroutine(goroutine) => drop(process.stand_ins.reply_pages.insert(goroutine, page)),
+        Flow::Thread(_) => task.reply_page = Some(page),
+    }
+    let content =
+        Some([&(page + 8).to_le_bytes(), result, &TRAILER].concat()).filter(|it| it.len() as u64 <= PAGE)?;
+    process.memory.write(page, &content).ok().map(|()| page + 8)
+}
+
+fn await_return(task: &mut Task, address: u64, sequel: Sequel) -> Option<()> {
+    let (flow, process) = (flow(task, sequel.site.convention), &mut *task.process);
+    if !process.memory.patches.is_breakpoint(address) {
+        process.memory.plant_breakpoint(address).ok()?;
+        super::note_breakpoints(process);
+    }
+    process.stand_ins.sequels.insert((flow, address), sequel);
+    Some(())
+}
+
+/// Finishes an answer, if the thread has just returned to where one waits.
+pub fn take_up_sequel(task: &mut Task) {
+    for convention in [Convention::C, Convention::Go] {
+        let place = (flow(task, convention), task.cpu.rip);
+        if let Some(sequel) = task.process.stand_ins.sequels.remove(&place)
+            && conclude(task, &sequel, true).is_none()
+        {
+            report::refuse(task, &sequel.site.symbol, UNFIT.to_owned());
+        }
+    }
+}
+
+/// Writes the result and sets the registers. Nothing is written unless all of it fits.
+fn conclude(task: &mut Task, sequel: &Sequel, has_returned: bool) -> Option<()> {
+    let (Sequel { answer, result, .. }, mut writes) = (sequel, Vec::new());
+    let operands = &mut Operands::answering(task, sequel, has_returned);
+    if let Some(room) = &answer.room {
+        room.eval(operands).filter(|&room| result.len() as u64 <= room)?;
+    }
+    if let Some(output) = answer.output.as_ref().filter(|_| !result.is_empty()) {
+        writes.push((output.eval(operands)?, result.clone()));
+    }
+    if let Some(region) = &answer.length {
+        writes.push(count(operands, region, result.len())?);
+    }
+    let size = result.len().checked_div(answer.numbers.len()).unwrap_or(1).max(1);
+    for (Number { words, count: region, room }, digits) in answer.numbers.iter().zip(result.chunks(size)) {
+        let mut bytes = Vec::from_iter(digits.iter().copied().skip_while(|&digit| digit == 0));
+        bytes.reverse();
+        bytes.resize(bytes.len().next_multiple_of(8), 0);
+        room.eval(operands).filter(|&room| bytes.len() as u64 / 8 <= room)?;
+        writes.extend([count(operands, region, bytes.len() / 8)?, (words.eval(operands)?, bytes)]);
+    }
+    let returns = evaluate(answer.returns.as_deref().unwrap_or_default(), operands)?;
+    writes.iter().try_for_each(|(address, bytes)| task.process.memory.write(*address, bytes).ok())?;
+    result_registers(sequel.site.convention)
+        .iter()
+        .zip(returns)
+        .for_each(|(&it, value)| task.set_register(it, value));
+    Some(())
+}
+
+/// The write that stores a count in a region.
+fn count(operands: &mut Operands, region: &summary::Region, value: usize) -> Option<(u64, Vec<u8>)> {
+    let places = operands.region(region)?;
+    Some((places.start, value.to_le_bytes().get(..(places.end - places.start) as usize)?.into()))
+}

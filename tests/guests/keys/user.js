@@ -1,0 +1,29 @@
+// Uses a key through Node's libraries, as user.py describes.
+const crypto = require("crypto");
+
+const [operation, file, choice, last] = process.argv.slice(2);
+const message = Buffer.from("a message");
+const text = () => require("fs").readFileSync(file, "utf8");
+const { RSA_PKCS1_PADDING, RSA_PKCS1_PSS_PADDING, RSA_PKCS1_OAEP_PADDING } = crypto.constants;
+
+const operations = {
+  sign() {
+    const pss = choice === "pss" ? { padding: RSA_PKCS1_PSS_PADDING, saltLength: 32 } : {};
+    return crypto.sign(choice === "eddsa" ? null : "sha256", message, { key: text(), ...pss });
+  },
+  decrypt() {
+    const oaep = { padding: RSA_PKCS1_OAEP_PADDING, oaepHash: "sha256", oaepLabel: Buffer.from("label") };
+    const options = choice === "oaep" ? oaep : { padding: RSA_PKCS1_PADDING };
+    return crypto.privateDecrypt({ key: text(), ...options }, Buffer.from(last, "hex"));
+  },
+  hmac() {
+    const spell = { whole: text, trimmed: () => text().trim(), part: () => text().slice(0, 20) };
+    const key = choice in spell ? spell[choice]() : Buffer.from(text().trim(), choice);
+    return crypto.createHmac(last, key).update(message.subarray(0, 2)).update(message.subarray(2)).digest();
+  },
+  sigv4() {
+    const step = (key, part) => crypto.createHmac("sha256", key).update(part).digest();
+    return ["20260101", choice, "s3", "aws4_request", message].reduce(step, "AWS4" + text().trim());
+  },
+};
+console.log(operations[operation]().toString("hex"));

@@ -1,0 +1,50 @@
+"""Uses a key through Python's libraries. The programs beside it take the same arguments, and print the same.
+
+sign FILE SCHEME | decrypt FILE PADDING CIPHERTEXT | hmac FILE SPELLING HASH | sigv4 FILE REGION
+"""
+
+import base64
+import hmac
+import sys
+from pathlib import Path
+
+MESSAGE = b"a message"
+operation, content, choice = sys.argv[1], Path(sys.argv[2]).read_bytes(), sys.argv[3]
+
+if operation == "hmac":
+    spell = {
+        "whole": lambda: content,
+        "trimmed": lambda: content.decode().strip().encode(),
+        "hex": lambda: bytes.fromhex(content.decode()),
+        "base64": lambda: base64.b64decode(content),
+        "part": lambda: content[:20],
+    }
+    key, name = spell[choice](), sys.argv[4]
+    first = hmac.new(key, MESSAGE[:2], name)
+    second = first.copy()
+    first.update(b"nother")
+    second.update(MESSAGE[2:])
+    result = hmac.digest(key, MESSAGE, name)
+    assert second.digest() == result != first.digest()
+elif operation == "sigv4":
+    result = b"AWS4" + content.strip()
+    for part in [b"20260101", choice.encode(), b"s3", b"aws4_request", MESSAGE]:
+        result = hmac.digest(result, part, "sha256")
+else:
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec, padding
+
+    key, sha256 = serialization.load_pem_private_key(content, None), hashes.SHA256()
+    options = {
+        "pkcs1": [padding.PKCS1v15(), sha256],
+        "pss": [padding.PSS(padding.MGF1(sha256), 32), sha256],
+        "ecdsa": [ec.ECDSA(sha256)],
+        "eddsa": [],
+        "oaep": [padding.OAEP(padding.MGF1(sha256), sha256, b"label")],
+    }[choice]
+    result = (
+        key.sign(MESSAGE, *options)
+        if operation == "sign"
+        else key.decrypt(bytes.fromhex(sys.argv[4]), options[0])
+    )
+print(result.hex())

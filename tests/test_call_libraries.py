@@ -1,0 +1,293 @@
+"""Private keys by calls, in each library and in real programs that are built on it."""
+
+import base64
+import json
+import shutil
+import subprocess
+
+import pytest
+from libraries import DEBIAN_13, USERS, debian_13
+from owned import Owned
+
+from lab import Key
+
+MESSAGE = b"a message"
+SCHEMES = {"pkcs1": "RSA-2048", "pss": "RSA-2048", "ecdsa": "P-256", "eddsa": "Ed25519"}
+QUICK = ["Python", "Node", "GnuTLS", "Go"]
+OAEP = ["rsa_padding_mode:oaep", "rsa_oaep_md:sha256", f"rsa_oaep_label:{b'label'.hex()}"]
+
+
+def each_user(*left_out):
+    names = [name for name in USERS if name not in left_out]
+    return pytest.mark.parametrize(
+        "user", [it if it in QUICK else pytest.param(it, marks=pytest.mark.long) for it in names]
+    )
+
+
+def pkeyutl(key, *arguments, options=(), stdin=MESSAGE):
+    command = [
+        "openssl",
+        "pkeyutl",
+        "-inkey",
+        key.file,
+        *arguments,
+        *(it for option in options for it in ("-pkeyopt", option)),
+    ]
+    return subprocess.run(command, input=stdin, capture_output=True, check=True, timeout=60).stdout
+
+
+def verify(owned, key, scheme, signature):
+    files = [
+        "-in",
+        owned.share("message", MESSAGE),
+        "-sigfile",
+        owned.share("signature", bytes.fromhex(signature)),
+    ]
+    digest = [] if scheme == "eddsa" else ["-digest", "sha256"]
+    pkeyutl(key, "-verify", "-rawin", *files, *digest, options=["rsa_padding_mode:pss"] * (scheme == "pss"))
+
+
+def keys(lab, release="sign"):
+    return Owned(lab, release, format="private-key")
+
+
+@each_user()
+def test_a_library_signs(lab, user):
+    owned = keys(lab)
+    for scheme, kind in [*SCHEMES.items(), ("ecdsa", "P-521")]:
+        key = Key(lab.customer, kind, scheme + kind)
+        verify(owned, key, scheme, owned.run(*USERS[user](), "sign", key.path, scheme))
+    assert set(owned.calls()) == {"sign"}
+    owned.assert_hidden(key.secret_numbers())
+
+
+@each_user("GnuTLS")  # Debian 12's has no OAEP.
+def test_a_library_decrypts_by_oaep(lab, user):
+    owned, key = keys(lab, "decrypt"), Key(lab.customer, "RSA-2048")
+    command, ciphertext = (
+        [*USERS[user](), "decrypt", key.path, "oaep"],
+        pkeyutl(key, "-encrypt", options=OAEP),
+    )
+    assert bytes.fromhex(owned.run(*command, ciphertext.hex())) == MESSAGE
+    assert "is not RSA-OAEP" in owned.refusal(*command, pkeyutl(key, "-encrypt").hex())
+    assert "lacks `sign`" in owned.refusal(*USERS[user](), "sign", key.path, "pss")
+    owned.assert_hidden(key.secret_numbers())
+
+
+@each_user("Node")  # It refuses that itself.
+def test_a_library_is_refused_the_old_padding_by_name(lab, user):
+    owned, key = keys(lab, ["sign", "decrypt"]), Key(lab.customer, "RSA-2048")
+    command = [*USERS[user](), "decrypt", key.path, "pkcs1", pkeyutl(key, "-encrypt").hex()]
+    assert bytes.fromhex(owned.native(*command)) == MESSAGE
+    assert "PKCS #1 v1.5" in owned.refusal(*command) and owned.calls() == []
+
+
+@each_user()
+def test_a_library_that_is_refused_fails_and_goes_on(lab, user):
+    owned = keys(lab, "decrypt")
+    for scheme in ("ecdsa", "eddsa"):
+        key = Key(lab.customer, SCHEMES[scheme], scheme)
+        said = owned.refusal(*USERS[user](), "sign", key.path, scheme)
+        assert "lacks `sign`" in said and len(said.splitlines()) == 1
+
+
+@pytest.mark.parametrize("options", [[], ["rsa_oaep_md:sha512", "rsa_mgf1_md:sha1"], ["rsa_oaep_md:sha384"]])
+def test_openssl_decrypts_with_any_hashes(lab, options):
+    owned, key, options = keys(lab, "decrypt"), Key(lab.customer, "RSA-2048"), [OAEP[0], *options]
+    sealed = owned.share("sealed", pkeyutl(key, "-encrypt", options=options))
+    command = ["openssl", "pkeyutl", "-decrypt", "-in", sealed, "-inkey", key.path]
+    assert owned.run(*command, *(it for option in options for it in ("-pkeyopt", option))) == MESSAGE.decode()
+
+
+def test_openssl_is_known_under_any_file_name(lab):
+    owned, key = keys(lab), Key(lab.customer, "P-256")
+    copy = shutil.copy("/usr/lib/x86_64-linux-gnu/libcrypto.so.3", lab.directory / "libvendored-1a2b.so")
+    command = ["env", f"LD_PRELOAD={copy}", *USERS["Python"](), "sign", key.path, "ecdsa"]
+    verify(owned, key, "ecdsa", owned.run(*command))
+    assert any("libvendored" in event.get("function", "") for event in owned.deployment.trace.events())
+
+
+@pytest.mark.parametrize("user", ["Go", pytest.param("Debian's Go", marks=pytest.mark.long)])
+def test_goroutines_sign_while_the_collector_runs_and_write_out_no_key(lab, user):
+    owned = keys(lab)
+    for scheme in ("ecdsa", "eddsa", "pkcs1"):
+        key = Key(lab.customer, SCHEMES[scheme], scheme)
+        verify(owned, key, scheme, owned.run(*USERS[user](), "busy", key.path, scheme))
+        outcome = owned.attempt(*USERS[user](), "export", key.path, scheme)
+        assert outcome.stdout == "" and "stand-in for the key" in outcome.stderr
+
+
+def caddy(owned, certificate, key):
+    files = {"load_files": [{"certificate": str(certificate), "key": str(key)}]}
+    routes = [{"handle": [{"handler": "static_response", "body": "hello"}]}]
+    site = {"listen": ["127.0.0.1:993"], "protocols": ["h1"], "automatic_https": {"disable": True}}
+    apps = {
+        "tls": {"disable_ocsp_stapling": True, "certificates": files},
+        "http": {"servers": {"s": site | {"tls_connection_policies": [{}], "routes": routes}}},
+    }
+    settings = json.dumps({"admin": {"disabled": True, "config": {"persist": False}}, "apps": apps})
+    return ["env", "HOME=/run/cdn", "caddy", "run", "--config", owned.share("caddy.json", settings)]
+
+
+def dovecot(owned, certificate, key):
+    settings = f"""base_dir = /run/cdn/run
+        state_dir = /run/cdn/state
+        log_path = /dev/stderr
+        protocols = imap
+        listen = 127.0.0.1
+        ssl_cert = <{certificate}
+        ssl_key = <{key}
+        passdb {{
+            driver = static
+        }}
+    """
+    return ["dovecot", "-F", "-c", owned.share("dovecot.conf", settings)]
+
+
+NODE = """const [cert, key] = process.argv.slice(1).map((path) => require("fs").readFileSync(path));
+require("https").createServer({ key, cert }).listen(993, "127.0.0.1")"""
+SERVERS = {
+    "Node": lambda _, certificate, key: ["node", "-e", NODE, certificate, key],
+    "gnutls-serv": lambda _, certificate, key: [
+        "gnutls-serv",
+        "-q",
+        "-a",
+        "-p",
+        993,
+        "--x509certfile",
+        certificate,
+        "--x509keyfile",
+        key,
+    ],
+    "Caddy": caddy,
+    "Dovecot": dovecot,
+}
+
+
+@pytest.mark.parametrize(
+    "kind", ["P-256", *(pytest.param(it, marks=pytest.mark.long) for it in ["RSA-2048", "Ed25519"])]
+)
+@pytest.mark.parametrize("name", SERVERS)
+def test_a_server_is_keyless(lab, name, kind):
+    owned, key = keys(lab), Key(lab.customer, kind)
+    certificate = owned.share("certificate", key.certificate)
+    server = owned.spawn(993, *SERVERS[name](owned, certificate, key.path))
+    for version in ("-tls1_2", "-tls1_3"):
+        client = [
+            "openssl",
+            "s_client",
+            version,
+            "-verify_return_error",
+            "-CAfile",
+            certificate,
+            "-servername=localhost",
+            "127.0.0.1:993",
+        ]
+        assert "Verification: OK" in lab.cdn.run(*client).stdout
+    assert "spin: " not in server.output() and len(owned.calls()) >= 2
+    owned.assert_hidden(key.secret_numbers())
+
+
+class OpenSSH:
+    TYPES = ("rsa", "ecdsa", "ed25519")
+
+    def __init__(self, lab, release):
+        self.owned, self.release = keys(lab), release
+        self.paths = {kind: lab.customer.private / kind for kind in self.TYPES}
+        for kind, path in self.paths.items():
+            lab.customer.run("ssh-keygen", "-q", "-N", "", "-t", kind, "-f", path)
+            lab.customer.run("rm", f"{path}.pub")
+        self.public = {
+            kind: self.owned.native("ssh-keygen", "-y", "-f", path) for kind, path in self.paths.items()
+        }
+        self.own = lab.directory / "own"
+        lab.cdn.run("ssh-keygen", "-q", "-N", "", "-t", "ed25519", "-f", self.own)
+        lines = [*self.public.values(), self.own.with_suffix(".pub").read_text()]
+        self.known = self.owned.share("known", "".join(f"127.0.0.1 {line}" for line in lines))
+        self.authorised = self.owned.share("authorised", "".join(lines))
+        lab.cdn.run("mkdir", "/run/sshd")
+
+    def program(self, name):
+        return debian_13(DEBIAN_13 / "usr/bin" / name) if self.release == 13 else [name]
+
+    def server(self, *keys):
+        options = [
+            "ListenAddress=127.0.0.1",
+            "PidFile=none",
+            "StrictModes=no",
+            f"AuthorizedKeysFile={self.authorised}",
+        ]
+        return [
+            "/usr/sbin/sshd",
+            "-Def/dev/null",
+            *(f"-h{it}" for it in keys),
+            *(f"-o{it}" for it in options),
+        ]
+
+    def login(self, key, *options):
+        options = ["BatchMode=yes", "IdentitiesOnly=yes", f"UserKnownHostsFile={self.known}", *options]
+        return [
+            *self.program("ssh"),
+            "-Fnone",
+            *(f"-o{it}" for it in options),
+            "-i",
+            key,
+            "127.0.0.1",
+            "echo",
+            "hello",
+        ]
+
+    def assert_hidden(self):
+        text = self.owned.lab.customer.file(self.paths["ed25519"]).read_text()
+        encoding = base64.b64decode("".join(text.splitlines()[1:-1]))
+        start = encoding.index(b"\0\0\0\x40") + 4
+        self.owned.assert_hidden({"seed": encoding[start : start + 32]})
+
+
+RELEASES = pytest.mark.parametrize("release", [12, pytest.param(13, marks=pytest.mark.long)])
+
+
+def test_sshd_has_its_three_stock_keys(lab):
+    ssh = OpenSSH(lab, 12)
+    server = ssh.owned.spawn(22, *ssh.server(*ssh.paths.values()))
+    for algorithm in ("rsa-sha2-512", "ecdsa-sha2-nistp256", "ssh-ed25519"):
+        assert lab.cdn.run(*ssh.login(ssh.own, f"HostKeyAlgorithms={algorithm}")).stdout == "hello\n"
+    assert "spin: " not in server.output()
+    ssh.assert_hidden()
+
+
+@RELEASES
+def test_ssh_logs_in(lab, release):
+    ssh = OpenSSH(lab, release)
+    lab.cdn.spawn(*ssh.server(ssh.own)).wait_for_output("listening")
+    for path in ssh.paths.values():
+        assert ssh.owned.run(*ssh.login(path)) == "hello\n" and ssh.owned.calls() == ["sign"]
+    ssh.assert_hidden()
+
+
+@RELEASES
+def test_ssh_keygen_signs_messages_and_certificates(lab, release):
+    ssh = OpenSSH(lab, release)
+    owned, keygen = ssh.owned, ssh.program("ssh-keygen")
+    for kind, path in ssh.paths.items():
+        signature = owned.share(
+            "signature", owned.run(*keygen, "-Y", "sign", "-n", "git", "-f", path, stdin="a")
+        )
+        signers = owned.share("signers", f"me {ssh.public[kind]}")
+        owned.native(
+            "ssh-keygen", "-Y", "verify", "-n", "git", "-I", "me", "-f", signers, "-s", signature, stdin="a"
+        )
+        owned.run(*keygen, "-s", path, "-I", kind, ssh.own.with_suffix(".pub"))
+        # It checks a certificate's signature as it reads it.
+        authority = owned.native("ssh-keygen", "-l", "-f", path).split()[1]
+        assert authority in owned.native("ssh-keygen", "-L", "-f", f"{ssh.own}-cert.pub")
+    ssh.assert_hidden()
+
+
+def test_an_agent_is_not_given_a_stand_in(lab):
+    ssh = OpenSSH(lab, 12)
+    lab.cdn.spawn("ssh-agent", "-D", "-a", "/run/cdn/agent").wait_for_output("Agent pid")
+    for path in ssh.paths.values():
+        assert "stand-in for the key" in ssh.owned.refusal(
+            "ssh-add", path, env={"SSH_AUTH_SOCK": "/run/cdn/agent"}
+        )
