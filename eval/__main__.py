@@ -22,6 +22,7 @@ from eval import (
     throughput,
     tricks,
     viewer,
+    waiting,
 )
 from eval.report import RESULTS, Report, publish, summary
 from lab import LabError
@@ -31,6 +32,7 @@ PARTS = {
     part.__name__.removeprefix("eval."): part
     for part in (
         handshake,
+        waiting,
         calls,
         operations,
         audit,

@@ -49,6 +49,11 @@ def measure(report: Report) -> None:
             1,
         )
         report.at_most(
+            f"Request with a full handshake, {kind}, by calls, against native",
+            median(times[BY_CALLS]) / median(times[NATIVE]),
+            1.25,
+        )
+        report.at_most(
             f"Request with a full handshake, {kind}, by process visits, against native",
             median(times[SPIN]) / median(times[NATIVE]),
             limit,

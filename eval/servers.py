@@ -7,7 +7,7 @@ from pathlib import Path
 
 from eval.samples import alternate
 from eval.tools import compiled, cpu_times
-from lab import Deployment, Host, Key, Lab, Site
+from lab import Deployment, Example, Host, Key, Lab, Site
 from lab.hosts import Word
 from lab.nginx import CONFIGURATION, HTTPS, POLICY
 
@@ -52,7 +52,7 @@ def requests(host: Host, *options: Word, port: int = HTTPS) -> list[Request]:
 @dataclass
 class Server:
     lab: Lab
-    site: Site
+    site: Site | Example
     options: Sequence[Word] = ()  # For its client.
 
     def latencies(self, count: int) -> list[float]:

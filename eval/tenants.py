@@ -29,12 +29,12 @@ def measure(report: Report) -> None:
     )
 
 
-def populate(lab: Lab, exclusive: bool) -> Tenants:
+def populate(lab: Lab, exclusive: bool, visits: str = "process") -> Tenants:
     rules = {
         host.name: RULES["bakery"].replace("bakery", host.name).replace("192.0.2.2", host.address)
         for host in lab.hosts[1:]
     }
-    return Tenants(lab, exclusive, rules, capture=False)
+    return Tenants(lab, exclusive, rules, capture=False, visits=visits)
 
 
 def latencies(tenants: Tenants, names: list[str], *options: Word) -> list[float]:

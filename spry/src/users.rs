@@ -82,6 +82,16 @@ impl Charge {
         self.users.trusts(self.uid) || !self.users.trusts(uid)
     }
 
+    /// A reload may have taken the right away since the last time.
+    pub fn check_use(&self, policy: &Policy, peer: &str) -> Result<()> {
+        ensure!(
+            !policy.domains.contains_key(peer) || self.may_use(policy, peer),
+            "user {} may not use {peer}; add it to that domain's `users:` in home's policy",
+            self.uid
+        );
+        Ok(())
+    }
+
     pub fn may_use(&self, policy: &Policy, peer: &str) -> bool {
         let is_launcher = |user: &String| Account::look_up(user).is_some_and(|user| user.uid == self.uid);
         self.users.trusts(self.uid)

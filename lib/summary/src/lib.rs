@@ -11,6 +11,7 @@ mod locator;
 mod offer;
 mod operation;
 mod parse;
+mod suspension;
 mod values;
 
 use std::path::Path;
@@ -22,6 +23,7 @@ pub use expr::{Expr, Machine, Name, Operator, Width};
 pub use locator::Locator;
 pub use offer::{Argument, Numbers, Offer};
 pub use operation::{ByCall, Operation};
+pub use suspension::Suspension;
 pub use yaml::Error;
 
 /// The name and text of each built-in summary.
@@ -47,6 +49,7 @@ pub struct Summary {
     pub bindings: Vec<binding::Library>,
     /// Functions that the owner runs, for a secret that lists this summary.
     pub offers: Vec<Offer>,
+    pub suspends: Option<Suspension>,
     /// The key algorithms for which the release is safe. Empty if it does not depend on one.
     pub keys: Vec<String>,
     pub functions: Vec<Function>,

@@ -47,6 +47,7 @@ pub fn summary(name: &str, node: &Node) -> Result<Summary, Error> {
         "functions",
         "bindings",
         "offers",
+        "suspends",
     ];
     let fields = node.fields("a summary", &known)?;
     fields.version(1)?;
@@ -59,7 +60,8 @@ pub fn summary(name: &str, node: &Node) -> Result<Summary, Error> {
     let (offers, mut bindings): (Vec<_>, Vec<_>) = fields.each("offers", Offer::parse)?.into_iter().unzip();
     bindings.extend(fields.each("bindings", Library::parse)?);
     let mut functions = fields.each("functions", |node| function(node, always))?;
-    if functions.is_empty() && bindings.is_empty() {
+    let suspends = fields.optional("suspends", crate::Suspension::parse)?;
+    if functions.is_empty() && bindings.is_empty() && suspends.is_none() {
         let list = fields.require("functions", "a list of functions")?;
         return Err(list.error("`functions` is empty", "list at least one"));
     }
@@ -72,7 +74,18 @@ pub fn summary(name: &str, node: &Node) -> Result<Summary, Error> {
         return Err(list.error(cause, "give the offers a summary of their own"));
     }
     let (stand_ins, by_call) = (fields.flag("stand_ins")?, fields.optional("by_call", ByCall::parse)?);
-    Ok(Summary { name: name.to_owned(), why, always, stand_ins, by_call, bindings, offers, keys, functions })
+    Ok(Summary {
+        name: name.to_owned(),
+        why,
+        always,
+        stand_ins,
+        by_call,
+        bindings,
+        offers,
+        suspends,
+        keys,
+        functions,
+    })
 }
 
 /// Applies one entry of `defines` to the functions of its object.

@@ -1,7 +1,7 @@
 //! A set of numbers that may seem to have more than it was given.
 
 #[derive(Clone)]
-pub struct BloomFilter<const WORDS: usize>([u64; WORDS]);
+pub struct BloomFilter<const WORDS: usize>(pub(crate) [u64; WORDS]);
 
 impl<const WORDS: usize> BloomFilter<WORDS> {
     pub fn may_have(&self, number: u64) -> bool {

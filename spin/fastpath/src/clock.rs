@@ -1,8 +1,6 @@
 //! The clocks, which the program has no vDSO for.
 
-use libc::{
-    CLOCK_MONOTONIC, CLOCK_MONOTONIC_COARSE, CLOCK_REALTIME, CLOCK_REALTIME_COARSE, SYS_gettimeofday,
-};
+use libc::*;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::Ride;
@@ -26,6 +24,9 @@ impl Ride<'_> {
             CLOCK_REALTIME_COARSE => (second, read(ClockId::RealtimeCoarse), 1),
             CLOCK_MONOTONIC | CLOCK_MONOTONIC_COARSE => {
                 (second, read(ClockId::Monotonic).max(self.fast_path.clock_floor), 1)
+            }
+            CLOCK_THREAD_CPUTIME_ID | CLOCK_PROCESS_CPUTIME_ID if self.fast_path.is_open(second, 16) => {
+                return Some(self.call(self.number, &self.arguments));
             }
             _ => return None,
         };

@@ -14,11 +14,13 @@ compile_error!("with AVX, the fast path would change the program's registers; bu
 
 mod bloom;
 mod clock;
+mod descriptors;
 mod names;
 mod scanner;
 
 use std::cell::Cell;
 use std::ffi::c_void;
+use std::rc::Rc;
 
 use libc::*;
 use syscalls::Reach;
@@ -26,6 +28,7 @@ use taint::layout::{PAGE, PROGRAM_END};
 use taint::regs::{R8, R9, R10, RAX, RDI, RDX, RSI};
 
 pub use crate::bloom::BloomFilter;
+pub use crate::descriptors::set_special;
 pub use crate::scanner::ReadScanner;
 
 /// Page numbers.
@@ -46,16 +49,17 @@ pub struct Means {
     pub copy: unsafe extern "C" fn(*mut u8, *const u8, usize) -> bool,
 }
 
-/// All that the fast path knows. The runtime brings it up to date before the thread goes native.
+/// All that the fast path knows. A thread takes a fresh copy each time that it goes native.
+#[derive(Clone)]
 pub struct FastPath {
     means: Means,
     /// By number, the calls that need no more than their row says. The others have none.
-    rows: Vec<Option<Vec<Reach>>>,
+    rows: Rc<[Option<Vec<Reach>>]>,
     pub locked: Pages,
-    /// Descriptors that are not simply the kernel's.
-    pub special: BloomFilter<16>,
+    /// The runtime may interrupt a call here to stop the thread, so none may be one that an interruption cuts short.
+    pub has_threads: bool,
     /// How each name that has a rule begins, or `None` if names need the usual road.
-    pub ruled: Option<Vec<Vec<u8>>>,
+    pub ruled: Option<Rc<[Vec<u8>]>>,
     /// The root is not a `/proc`, and `open` has not had to leave its mount. What it opens needs no closer look.
     pub stays_on_root: Cell<bool>,
     /// The runtime wants to see each call that has found a file by name.
@@ -126,7 +130,7 @@ impl FastPath {
             means,
             rows: numbers.map(row).collect(),
             locked: Pages::default(),
-            special: BloomFilter::default(),
+            has_threads: false,
             ruled: None,
             stays_on_root: Cell::new(false),
             shows_names: false,
@@ -145,7 +149,7 @@ impl FastPath {
     }
 
     fn is_kernels(&self, descriptor: u64) -> bool {
-        descriptor as i32 >= 0 && !self.special.may_have(descriptor)
+        descriptor as i32 >= 0 && !descriptors::may_be_special(descriptor)
     }
 
     /// Fetches bytes of the program's.
@@ -179,7 +183,9 @@ impl Ride<'_> {
             SYS_clock_gettime | SYS_gettimeofday => self.tell_time(),
             SYS_openat => self.open(),
             SYS_newfstatat => self.stat(),
-            _ => self.is_plain()?.then(|| self.call(self.number, &self.arguments)),
+            SYS_futex => self.is_plain_futex().then(|| self.call(self.number, &self.arguments)),
+            _ => (self.is_plain()? && !self.may_be_cut_short())
+                .then(|| self.call(self.number, &self.arguments)),
         }
     }
 
@@ -198,6 +204,33 @@ impl Ride<'_> {
             Reach::Vector => fast_path.are_open(value, arguments[index + 1]),
             Reach::Unknown => value == 0,
         }))
+    }
+
+    /// Waiting and waking use only the word, and a timeout.
+    fn is_plain_futex(&self) -> bool {
+        let [word, operation, _, timeout, ..] = self.arguments;
+        self.fast_path.is_open(word, 4)
+            && match operation as i32 & FUTEX_CMD_MASK {
+                FUTEX_WAKE | FUTEX_WAKE_BITSET => true,
+                FUTEX_WAIT | FUTEX_WAIT_BITSET => {
+                    self.fast_path.is_open(timeout, size_of::<timespec>() as u64)
+                }
+                _ => false,
+            }
+    }
+
+    /// A signal ends a blocking write that has begun, and the program would get a short count.
+    fn may_be_cut_short(&self) -> bool {
+        let [fd, _, _, flags, ..] = self.arguments;
+        let blocks =
+            || self.call(SYS_fcntl, &[fd, F_GETFL as u64, 0, 0, 0, 0]).max(0) as i32 & O_NONBLOCK == 0;
+        self.fast_path.has_threads
+            && match self.number {
+                SYS_recvfrom => flags as i32 & MSG_WAITALL != 0,
+                SYS_sendto => flags as i32 & MSG_DONTWAIT == 0 && blocks(),
+                SYS_write | SYS_writev | SYS_pwrite64 | SYS_pwritev | SYS_sendfile => blocks(),
+                _ => false,
+            }
     }
 
     fn call(&self, number: i64, arguments: &[u64; 6]) -> i64 {

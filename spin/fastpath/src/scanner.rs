@@ -11,6 +11,7 @@ use crate::FastPath;
 const SHORT: usize = 2 << 10;
 const MOST_SEARCHED: usize = 16 << 10;
 
+#[derive(Clone)]
 pub struct ReadScanner {
     lengths: Range<u64>,
     first: u8,

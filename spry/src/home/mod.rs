@@ -8,6 +8,7 @@ mod calls;
 mod claims;
 mod conversation;
 mod ledger;
+mod lines;
 mod notices;
 mod placeholders;
 mod plant;

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use channel::PublicKey;
 use nix::sys::socket::UnixCredentials;
 use spry_common::Who;
@@ -27,7 +27,7 @@ use super::plant::Dump;
 use super::requests::Requests;
 use super::slots::Slot;
 use super::vet::Expected;
-use super::{Home, calls};
+use super::{Home, calls, lines};
 use crate::connection::Connection;
 use crate::peers::Host;
 use crate::root_client::CloneProcess;
@@ -194,12 +194,10 @@ impl Process {
                 Response::Reply(domain.controls.release(&domain.who(), release).await)
             }
             Request::Forward(forward) => self.forward(forward).await?,
-            Request::Perform(keys::Call { domain: owner, request }) => {
-                self.check_user(&owner)?;
-                let hosts = domain.peers().get(&owner).cloned();
-                let hosts =
-                    hosts.with_context(|| format!("the policy no longer has {owner}; go on without it"))?;
-                calls::perform(&hosts, request.unwrap_or_default()).await
+            Request::Perform(call) => lines::perform(home, &self.launcher, call).await?,
+            Request::Line(_) => {
+                let line = self.launcher.another().and_then(|charge| lines::open(self.home.clone(), charge));
+                return Ok(Some((DONE, line.ok())));
             }
             Request::StandIn(marker) => {
                 let key = home.stand_ins.find(&marker);
@@ -291,15 +289,8 @@ impl Process {
         self.record();
     }
 
-    /// A reload may have taken the right away since the last time.
     fn check_user(&self, peer: &str) -> Result<()> {
-        let policy = &self.home.domain.rules.get().policy;
-        ensure!(
-            !policy.domains.contains_key(peer) || self.launcher.may_use(policy, peer),
-            "user {} may not use {peer}; add it to that domain's `users:` in home's policy",
-            self.launcher.uid
-        );
-        Ok(())
+        self.launcher.check_use(&self.home.domain.rules.get().policy, peer)
     }
 
     /// A process that shares this one's snapshots.

@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use wire::delta::Descriptor;
 
 use super::secret_input::SecretInput;
+use crate::platform::sys::{Sys, syscall};
 
-/// An `epoll_ctl` that is to hold for a placeholder too, should one take the socket's place.
+/// An `epoll_ctl` that is to hold for a placeholder too, or a suspended call's line, should one take the socket's place.
 pub type Interest = [u8; size_of::<libc::epoll_event>()];
 
 #[derive(Default, Serialize, Deserialize)]
@@ -25,4 +26,9 @@ pub struct Files {
     /// What `/proc/self/exe` would be.
     pub executable: Vec<u8>,
     pub secret_input: Option<SecretInput>,
+}
+
+pub fn control(epoll: RawFd, operation: i32, fd: RawFd, interest: Interest) -> Sys {
+    // SAFETY: the kernel reads one `epoll_event`.
+    unsafe { syscall!(libc::SYS_epoll_ctl, epoll, operation, fd, interest.as_ptr()) }
 }

@@ -13,6 +13,7 @@ use taint::layout::PROGRAM_END;
 use taint::regs::BYTES;
 use wire::delta::Thread;
 
+use super::fibers::Suspensions;
 use super::files::Files;
 use super::migration::{Migration, Role, Twin};
 use super::settings::Settings;
@@ -78,6 +79,15 @@ impl Part for Migration {
     }
 }
 
+impl Part for Suspensions {
+    /// The epolls are the parent's too, so they are left as they are.
+    fn fit_to(&mut self, _: Copied) -> Sys<()> {
+        self.suspended.clear();
+        self.lines.close_all();
+        Ok(())
+    }
+}
+
 /// All of a process that outlives `execve`, and is not the kernel's to keep.
 #[derive(Serialize, Deserialize)]
 pub struct Inherited {
@@ -102,7 +112,7 @@ impl Process {
         // Every field is named, so that a new one cannot be overlooked.
         #[rustfmt::skip]
         let Process {
-            memory, secrets, migration, threads, pid, vfork_window,
+            memory, secrets, migration, suspensions, threads, pid, vfork_window,
             run: _, view: _, policy_version: _, settings: _, files: _, objects: _, sites: _, stand_ins: _, stubs: _,
             fast_path: _, study: _, tracer: _, warnings: _, handlers: _, is_private: _,
         } = self;
@@ -114,7 +124,9 @@ impl Process {
                 *threads = [(sys::tid(), threads.remove(&thread).unwrap_or_default())].into();
             }
         }
-        [memory as &mut dyn Part, secrets, migration].into_iter().try_for_each(|part| part.fit_to(copy))
+        [memory as &mut dyn Part, secrets, migration, suspensions]
+            .into_iter()
+            .try_for_each(|part| part.fit_to(copy))
     }
 
     /// Before `execve`.

@@ -3,6 +3,7 @@
 //! Nothing here moves the process, traces or makes a call for the program. The parts above do that, on a [`Task`].
 
 pub mod action;
+pub mod fibers;
 pub mod files;
 pub mod lifecycle;
 pub mod migration;

@@ -9,6 +9,7 @@ use policy::View;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use taint::{Cpu, Label, Run, Tags};
 
+use super::fibers::Suspensions;
 use super::files::Files;
 use super::lifecycle::Inherited;
 use super::migration::{Migration, Role};
@@ -42,6 +43,7 @@ pub struct Process {
     pub objects: Objects,
     pub sites: Sites,
     pub stand_ins: StandIns,
+    pub suspensions: Suspensions,
     pub stubs: Stubs,
     pub fast_path: fastpath::FastPath,
     pub study: Study,
@@ -97,6 +99,7 @@ impl Process {
             objects: Objects::default(),
             sites: Sites::default(),
             stand_ins: StandIns::default(),
+            suspensions: Suspensions::default(),
             stubs: Stubs::default(),
             fast_path,
             study: Study { detail: settings.detail, ..Study::default() },
@@ -142,6 +145,7 @@ impl Process {
             let object = self.objects.add(file, range, offset);
             self.stand_ins.watched.find(&self.view, object, file, &mut self.memory);
             self.sites.find(&self.view, object, file, &mut self.memory);
+            self.suspensions.find(&self.view, &self.files.executable, object, file);
             self.study.hook(object, file, &mut self.memory);
             let name = object.name();
             self.warn_of_summaries(Some(&name));

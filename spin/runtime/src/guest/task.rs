@@ -6,6 +6,7 @@ use taint::layout::{PROGRAM_END, REGISTERS};
 use taint::regs::{self, R8, R9, RAX, RCX, RDI, RDX, RSI, RSP};
 use wire::delta::{OpenCall, StudiedCall};
 
+use super::fibers::{Fiber, Mute};
 use super::process::{Activity, Process};
 use super::signals::Signals;
 use super::sites::{Rule, Site};
@@ -14,6 +15,7 @@ use crate::platform::lock::Held;
 use crate::platform::signal::{Action, Set};
 use crate::platform::sys::{self, Sys, extent, syscall};
 use crate::platform::tcb::Tcb;
+use crate::stderr::fatal;
 
 /// Blocks of tracked code between looks at whether to go native or give way.
 pub const SLICE: u32 = 1 << 14;
@@ -39,6 +41,8 @@ pub struct Task {
     pub parking: Option<u64>,
     /// A page of the program's that holds the reply to a call visit, while the library decodes it.
     pub reply_page: Option<u64>,
+    /// The calls that it runs on stacks of their own, outermost first.
+    pub fibers: Vec<Fiber>,
     pub linger: Linger,
     pub was_tracked: bool,
 }
@@ -90,6 +94,7 @@ impl Task {
             clear_tid: 0,
             parking: None,
             reply_page: None,
+            fibers: Vec::new(),
             linger: Linger { remaining: 0, stay: Linger::SHORTEST },
             was_tracked: false,
         })
@@ -137,6 +142,33 @@ impl Task {
         self.cpu.unflatten(&flat);
         memory.labels_mut().copy(page, REGISTERS, regs::BYTES as u64);
         memory.erase(extent(page, regs::BYTES as u64))
+    }
+
+    /// Lets other threads run during `work`. There is one set of register labels, so labelled
+    /// registers wait in the program's memory, where a move treats them like any labelled bytes.
+    ///
+    /// # Safety
+    /// As for [`Held::unlocked`].
+    pub unsafe fn unlocked<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        if self.process.threads.len() == 1 || self.process.memory.labels().registers_clean() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.process.unlocked(work) };
+        }
+        let mut parking = self.parking;
+        let page = self
+            .save_registers(&mut parking)
+            .unwrap_or_else(|errno| fatal(&format!("cannot save registers: {errno}")));
+        self.parking = parking;
+        self.process.memory.clear_labels(regs::ALL);
+        // SAFETY: the caller's promise.
+        let result = unsafe { self.process.unlocked(work) };
+        self.unpark(page).unwrap_or_else(|errno| fatal(&format!("cannot restore registers: {errno}")));
+        result
+    }
+
+    /// Whether its reads and writes may have to be kept from the kernel.
+    pub fn is_muted(&self) -> bool {
+        self.fibers.last().is_some_and(|fiber| fiber.mute != Mute::Nothing)
     }
 
     /// When a thread ends or execs, the kernel walks its list of robust mutexes and marks each one.

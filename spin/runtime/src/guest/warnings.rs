@@ -63,7 +63,7 @@ impl Process {
         Some(format!("it has read a private key from {name} with no label, which {peer} would see; {remedy}"))
     }
 
-    fn can_move(&self) -> bool {
+    pub fn can_move(&self) -> bool {
         let view = &self.view;
         let moving = view.secrets.values().filter(|secret| secret.visits == Visits::Process);
         view.rules.iter().any(|rule| rule.owner != view.home && rule.access == Access::Migrate)

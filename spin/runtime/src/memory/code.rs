@@ -12,7 +12,7 @@ use super::Memory;
 use super::mappings::{Kind, Mappings};
 use crate::platform::signal::Info;
 use crate::platform::switch;
-use crate::platform::sys::{Sys, page_of};
+use crate::platform::sys::{Errno, Sys, page_of};
 
 const BREAKPOINT: u8 = 0xcc;
 
@@ -64,6 +64,13 @@ impl Memory {
         Ok(())
     }
 
+    /// Lets native code run through a breakpoint, or stops it there again. The breakpoint stays the runtime's.
+    pub fn arm_breakpoint(&mut self, address: u64, is_armed: bool) -> Sys<()> {
+        let original = *self.patches.overlay.get(&address).ok_or(Errno::FAULT)?;
+        let byte = if is_armed { BREAKPOINT } else { original };
+        if self.load(address) == Ok(byte) { Ok(()) } else { self.poke(address, &[byte]) }
+    }
+
     /// Gives tracked mode other instructions at an address.
     pub fn overlay(&mut self, address: u64, bytes: &[u8]) {
         self.patches.overlay.extend((address..).zip(bytes.iter().copied()));
@@ -78,7 +85,10 @@ impl Memory {
 
     /// Runs translated code for about `budget` blocks.
     pub fn run_tracked(&mut self, cpu: &mut Cpu, budget: u32) -> Exit {
-        self.exclude_native_threads();
+        // With no page that can have a label, native threads are in nobody's way.
+        if !self.labels().admitted().is_empty() {
+            self.exclude_native_threads();
+        }
         let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };
         let exit = self.engine.run(cpu, &code, budget);
         self.screen_fault(exit, cpu)

@@ -128,6 +128,7 @@ impl Memory {
         for page in locked.into_iter().filter(|&page| self.labels().page_is_clean(page)) {
             self.open(&extent(page, PAGE));
         }
+        self.retire_clean_pages();
     }
 
     /// Each search for labels reads every admitted page, and many had a label only once.

@@ -2,7 +2,7 @@
 //! look closed to the program, and step aside when it asks for their number.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI32, AtomicU16, Ordering::Relaxed};
 
 use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use rustix::process::{Resource, getrlimit};
@@ -29,7 +29,11 @@ pub enum Own {
     VforkParent,
     /// Holds a number for the runtime, should the program use up all the rest. See `keep_spare`.
     Spare,
+    /// A connection to Spry for one call visit at a time, so that calls need not wait for each other.
+    Line(u16),
 }
+
+pub const MOST_LINES: u16 = 1024;
 
 const ALL: [Own; 11] = [
     Own::Spry,
@@ -46,7 +50,9 @@ const ALL: [Own; 11] = [
 ];
 const NONE: RawFd = -1;
 
-static NUMBERS: [AtomicI32; ALL.len()] = [const { AtomicI32::new(NONE) }; ALL.len()];
+static NUMBERS: [AtomicI32; ALL.len() + MOST_LINES as usize] = [const { AtomicI32::new(NONE) }; _];
+/// No line from this one on is open.
+static LINES: AtomicU16 = AtomicU16::new(0);
 
 /// Each use looks the number up afresh, so an `Own` can be kept while the descriptor is moved or replaced.
 impl AsFd for Own {
@@ -57,11 +63,29 @@ impl AsFd for Own {
 
 impl AsRawFd for Own {
     fn as_raw_fd(&self) -> RawFd {
-        NUMBERS[*self as usize].load(Relaxed)
+        self.number().load(Relaxed)
     }
 }
 
 impl Own {
+    fn number(self) -> &'static AtomicI32 {
+        &NUMBERS[match self {
+            Own::Line(line) => ALL.len() + usize::from(line),
+            _ => ALL.iter().position(|&role| role == self).expect("`ALL` has every other role"),
+        }]
+    }
+
+    /// A line that is not open, if there is one.
+    pub fn new_line() -> Option<Own> {
+        let line = (0..MOST_LINES).find(|&line| Own::Line(line).get().is_none())?;
+        LINES.fetch_max(line + 1, Relaxed);
+        Some(Own::Line(line))
+    }
+
+    pub fn lines() -> impl Iterator<Item = Own> {
+        (0..LINES.load(Relaxed)).map(Own::Line)
+    }
+
     /// `None` if it is not open.
     pub fn get(self) -> Option<Own> {
         (self.as_raw_fd() != NONE).then_some(self)
@@ -72,12 +96,12 @@ impl Own {
         let floor = (limit as RawFd - 2 * ALL.len() as RawFd).max(3);
         let high = fcntl_dupfd_cloexec(&fd, floor).or_else(|_| fcntl_dupfd_cloexec(&fd, 3))?;
         self.close();
-        NUMBERS[self as usize].store(high.into_raw_fd(), Relaxed);
+        self.number().store(high.into_raw_fd(), Relaxed);
         Ok(())
     }
 
     pub fn take(self) -> Option<OwnedFd> {
-        let number = NUMBERS[self as usize].swap(NONE, Relaxed);
+        let number = self.number().swap(NONE, Relaxed);
         // SAFETY: the table owned the number, and no longer names it.
         (number != NONE).then(|| unsafe { OwnedFd::from_raw_fd(number) })
     }
@@ -86,7 +110,7 @@ impl Own {
     pub fn reassign(self, role: Own) {
         if let Some(fd) = self.take() {
             role.close();
-            NUMBERS[role as usize].store(fd.into_raw_fd(), Relaxed);
+            role.number().store(fd.into_raw_fd(), Relaxed);
         }
     }
 
@@ -99,7 +123,8 @@ impl Own {
     }
 
     pub fn open() -> impl Iterator<Item = (Own, RawFd)> {
-        ALL.into_iter().filter_map(|role| Some((role, role.get()?.as_raw_fd())))
+        let numbers = NUMBERS.iter().map(|number| number.load(Relaxed));
+        ALL.into_iter().chain(Own::lines()).zip(numbers).filter(|&(_, number)| number != NONE)
     }
 
     /// Frees this descriptor's number for the program.
@@ -114,7 +139,7 @@ impl Own {
 
     /// Takes back a descriptor that the previous program's runtime kept across `execve`.
     pub fn inherit(self, number: RawFd) -> Sys<()> {
-        NUMBERS[self as usize].store(number, Relaxed);
+        self.number().store(number, Relaxed);
         self.keep_across_exec(false)
     }
 }

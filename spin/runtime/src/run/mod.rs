@@ -80,19 +80,19 @@ fn run_native(task: &mut Task) -> Step {
     }
     task.was_tracked = false;
     announce(task, Event::Native);
+    let fast_path = task.process.stubs.any().then(|| syscall::open_fast_path(task));
     task.tcb.going_native();
-    let trap = if !task.process.stubs.any() {
-        // SAFETY: entering the program and returning from it use only the thread's own block.
-        unsafe { task.process.unlocked(|| switch::run_native(task.tcb, &mut task.cpu)) }
-    } else if syscall::open_fast_path(task) {
-        // There is no other thread to let in.
-        let trap = stub::run_native(task.tcb, &mut task.cpu, Some(&task.process.fast_path));
-        (0..task.process.fast_path.done.take().min(SLICE.ilog2().into())).for_each(|_| task.linger.paused());
-        trap
-    } else {
-        // SAFETY: as above.
-        unsafe { task.process.unlocked(|| stub::run_native(task.tcb, &mut task.cpu, None)) }
+    // SAFETY: entering the program and returning from it use only the thread's own block and the copy.
+    let trap = unsafe {
+        task.process.unlocked(|| match &fast_path {
+            Some(fast_path) => stub::run_native(task.tcb, &mut task.cpu, fast_path.as_ref()),
+            None => switch::run_native(task.tcb, &mut task.cpu),
+        })
     };
+    if let Some(Some(used)) = fast_path {
+        (0..used.done.get().min(SLICE.ilog2().into())).for_each(|_| task.linger.paused());
+        task.process.fast_path.stays_on_root.update(|stays| stays && used.stays_on_root.get());
+    }
     // One that steps itself would never get through a stub that always started again.
     if !stub::is_stepping(&task.cpu) {
         task.cpu.rip = task.process.stubs.outside_stubs(task.cpu.rip);
@@ -126,6 +126,9 @@ fn run_tracked(task: &mut Task) -> Exit {
         task.process.migration.needed_here();
     }
     announce(task, Event::Tracked);
+    if task.process.is_threaded() {
+        syscall::publish_descriptors(&task.process);
+    }
     let budget = budget(task);
     let (stepping, sp) = (summaries::is_stepping(task), task.sp());
     let forbidden = summaries::forbidden_branches(task);
@@ -212,7 +215,7 @@ fn give_way(task: &mut Task) {
     if task.process.is_wanted() && !task.is_scrubbing() {
         task.activity().tracking = task.needs_tracking();
         // SAFETY: nothing is done meanwhile.
-        unsafe { syscall::unlocked(task, || ()) };
+        unsafe { task.unlocked(|| ()) };
         task.activity().tracking = false;
     }
 }

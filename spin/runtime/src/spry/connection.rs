@@ -21,7 +21,7 @@ use crate::platform::signal::{self, Set};
 use crate::platform::sys::{self, syscall};
 
 /// How long Spry may be silent before the process checks on it, and how long it has to answer the check.
-const STALL: Duration = Duration::from_secs(5);
+pub(super) const STALL: Duration = Duration::from_secs(5);
 /// How many checks in a row may be impossible to make.
 const MOST_UNCHECKED: u32 = 11;
 /// How long the first call that finds Spry gone waits for another.
@@ -39,6 +39,10 @@ fn socket() -> Own {
 /// Whatever was under way, no answer to it may be taken for another's.
 pub fn hang_up() -> anyhow::Error {
     let _ = rustix::net::shutdown(socket(), Shutdown::Both);
+    lost()
+}
+
+pub(super) fn lost() -> anyhow::Error {
     RequestError {
         next: Next::Retry,
         reason: "lost the connection to Spry; see its log, and start it again".into(),
@@ -54,7 +58,7 @@ pub fn take_up(connection: OwnedFd) -> sys::Sys<()> {
     Own::Spry.set(connection)
 }
 
-fn bound_waits(socket: BorrowedFd, bound: Duration) -> sys::Sys<()> {
+pub(super) fn bound_waits(socket: BorrowedFd, bound: Duration) -> sys::Sys<()> {
     [Timeout::Recv, Timeout::Send]
         .into_iter()
         .try_for_each(|which| set_socket_timeout(socket, which, Some(bound)))
@@ -95,7 +99,10 @@ fn send(kind: Ask, fd: Option<BorrowedFd>, reconnect: impl FnOnce() -> Result<bo
 
 /// Spry's next message, however long it takes. A failure or a `RequestError` is the error.
 pub fn listen() -> Result<(Answer, Option<OwnedFd>)> {
-    let (response, fd): (Response, _) = frame::receive(socket().as_fd()).map_err(|_| hang_up())?;
+    interpret(frame::receive(socket().as_fd()).map_err(|_| hang_up())?)
+}
+
+pub(super) fn interpret((response, fd): (Response, Option<OwnedFd>)) -> Result<(Answer, Option<OwnedFd>)> {
     match response.kind {
         Some(Answer::Failure(failure)) => bail!(failure.message),
         Some(Answer::RequestError(it)) => bail!(RequestError { next: it.next(), reason: it.reason }),
@@ -115,20 +122,37 @@ pub fn await_answer(
     slice: Duration,
     mut meanwhile: impl FnMut() -> Result<()>,
 ) -> Result<(Answer, Option<OwnedFd>)> {
-    let (slice, mut checked, mut unchecked) = (slice.try_into().ok(), Instant::now(), 0);
+    let (slice, mut watchdog) = (slice.try_into().ok(), Watchdog::new());
     while !poll(&mut [PollFd::new(&socket(), PollFlags::IN)], slice.as_ref()).is_ok_and(|ready| ready > 0) {
         meanwhile()?;
-        if checked.elapsed() >= STALL && Own::State.get().is_some() {
-            match dial(STALL).map(|probe| greet(probe.as_fd(), None)) {
-                Some(Some(_)) => unchecked = 0,
-                // The process may merely be out of descriptors.
-                None if unchecked < MOST_UNCHECKED => unchecked += 1,
-                _ => return Err(hang_up()),
-            }
-            checked = Instant::now();
-        }
+        watchdog.check()?;
     }
     listen()
+}
+
+/// Tells a Spry that is slow to answer from one that has hung.
+pub(super) struct Watchdog {
+    checked: Instant,
+    unchecked: u32,
+}
+
+impl Watchdog {
+    pub fn new() -> Watchdog {
+        Watchdog { checked: Instant::now(), unchecked: 0 }
+    }
+
+    pub fn check(&mut self) -> Result<()> {
+        if self.checked.elapsed() >= STALL && Own::State.get().is_some() {
+            match dial(STALL).map(|probe| greet(probe.as_fd(), None)) {
+                Some(Some(_)) => self.unchecked = 0,
+                // The process may merely be out of descriptors.
+                None if self.unchecked < MOST_UNCHECKED => self.unchecked += 1,
+                _ => return Err(hang_up()),
+            }
+            self.checked = Instant::now();
+        }
+        Ok(())
+    }
 }
 
 /// Reconnects, after a wait for a new Spry unless the last wait was in vain.

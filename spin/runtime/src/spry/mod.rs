@@ -1,6 +1,7 @@
 //! The process's conversation with its own domain's Spry. See `local.proto`.
 
 mod connection;
+mod lines;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -14,6 +15,7 @@ use wire::local::{Empty, Hello, Notice, Parcel, Reach, Reply, request_error::Nex
 
 use self::connection::{ask, ask_if_up, hang_up, listen};
 pub use self::connection::{await_answer, await_visit, take_up, tell, tell_if_up};
+pub use self::lines::{Line, Lines};
 use crate::platform::descriptors::Own;
 use crate::platform::sys::{Errno, Sys};
 

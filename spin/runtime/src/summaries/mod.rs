@@ -60,7 +60,7 @@ pub fn at_hook(task: &mut Task) -> Step {
         return Err(Action::GoHome("work done".to_owned()));
     }
     announce(task, Event::Hook);
-    if visit::at_binding(task)? {
+    if visit::at_suspendable(task)? || visit::at_binding(task)? {
         return Ok(());
     }
     let runs = match task.process.sites.at(rip).cloned() {

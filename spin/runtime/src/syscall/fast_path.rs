@@ -1,7 +1,7 @@
 //! Telling [the fast path](fastpath) which calls the usual road would simply give to the kernel.
 //!
-//! Only a process with one thread has a fast path. Another thread could label a buffer while the kernel waits to
-//! read it, and stopping the waiter would cut its call short.
+//! Among threads it is open only while no page can have a label and no move can come. Another thread could label a
+//! buffer while the kernel waits to use it, and stopping the waiter each time would restart its timeout each time.
 
 use fastpath::FastPath;
 use libc::*;
@@ -10,9 +10,9 @@ use policy::Rule;
 use super::{call_number, checks, describe, end_call, kernel};
 use crate::guest::{Process, Step, Task};
 use crate::platform::descriptors::Own;
-use crate::platform::switch;
 use crate::platform::sys::Sys;
 use crate::platform::tricks::Trick;
+use crate::platform::{switch, tcb};
 
 /// At home, on the kernel's own descriptors, these leave the runtime nothing to do or to remember.
 #[rustfmt::skip]
@@ -28,6 +28,19 @@ pub fn new_fast_path() -> FastPath {
 }
 
 impl Process {
+    /// No page has a label, none but a stand-in's can get one, and the process never moves.
+    fn holds_nothing(&self) -> bool {
+        self.memory.labels().admitted().is_empty()
+            && self.secrets.has_no_secret(self.secrets.label_of(|_| true))
+            && !self.can_move()
+    }
+
+    /// After a change that threads which are native now must not miss.
+    pub fn distrust_fast_path(&mut self) {
+        self.fast_path.stays_on_root.set(false);
+        tcb::stop_native_threads();
+    }
+
     pub fn fit_fast_path_to_view(&mut self) {
         let view = &self.view;
         let start = |rule: &Rule| Some(rule.path()?.fixed_part().trim_end_matches('/').as_bytes().to_vec());
@@ -40,17 +53,28 @@ impl Process {
     }
 }
 
-/// Brings the fast path up to date for a thread that is going native, and says whether it may be used.
-pub fn open_fast_path(task: &mut Task) -> bool {
-    let process = &mut *task.process;
+/// Tells every thread's fast path which descriptors to leave alone, before the program can hand them one.
+pub fn publish_descriptors(process: &Process) {
+    let own = Own::open().map(|(_, fd)| fd).chain(process.suspensions.sockets());
+    fastpath::set_special(process.files.descriptors.keys().copied().chain(own).map(|fd| fd as u64));
+}
+
+/// The fast path for a thread that is going native, if it may use one.
+pub fn open_fast_path(task: &mut Task) -> Option<FastPath> {
+    let (is_muted, process) = (task.is_muted(), &mut *task.process);
+    publish_descriptors(process);
     let is_filtered = process.threads.values().any(|thread| !thread.filters.is_empty());
-    if process.is_abroad() || process.is_threaded() || is_filtered || process.migration.resolution.is_some() {
-        return false;
+    if process.is_abroad() || is_filtered || is_muted || process.migration.resolution.is_some() {
+        return None;
+    }
+    if process.is_threaded() && !process.holds_nothing() {
+        return None;
     }
     if process.files.secret_input.is_some_and(|input| input.is_shared) || !Trick::FastPath.is_on() {
-        return false;
+        return None;
     }
-    let fast_path = &mut process.fast_path;
+    let (has_threads, fast_path) = (process.is_threaded(), &mut process.fast_path);
+    fast_path.has_threads = has_threads;
     // A trace lists the names that are used.
     fast_path.shows_names = process.tracer.is_on;
     // A secret standard input is known by its inode.
@@ -62,11 +86,9 @@ pub fn open_fast_path(task: &mut Task) -> bool {
             .stays_on_root
             .set(rustix::fs::statfs(c"/").is_ok_and(|root| root.f_type != PROC_SUPER_MAGIC));
     }
-    let special = process.files.descriptors.keys().copied().chain(Own::open().map(|(_, fd)| fd));
-    fast_path.special = special.map(|fd| fd as u64).collect();
     fast_path.locked = process.memory.maybe_locked.clone();
     (fast_path.until, fast_path.clock_floor) = (process.policy_version.due(), process.migration.monotonic(0));
-    true
+    Some(fast_path.clone())
 }
 
 /// The fast path has made a call, and either a signal has come or the result needs a closer look.

@@ -29,8 +29,7 @@ use wire::delta::{Forwarding, Resolution, Stall};
 
 pub use self::checks::check_inherited_descriptors;
 pub use self::emulated::{Handover, RESUME, erase_first_stack};
-pub use self::fast_path::{new_fast_path, open_fast_path};
-pub use self::kernel::unlocked;
+pub use self::fast_path::{new_fast_path, open_fast_path, publish_descriptors};
 pub use self::remote::{follow_up, hand_over_stdin, resume_call};
 use crate::events::{Event, announce};
 use crate::guest::action::stop;
@@ -199,6 +198,9 @@ fn dispatch(task: &mut Task) -> Outcome {
     call.keep_out_of_runtime()?;
     emulated::hide_own_descriptors(task, &call)?;
     checks::refuse_other_input(task, &call)?;
+    if visit::mutes(task, call.number, call.int(0)) {
+        return Err(Errno::AGAIN.into());
+    }
     let Some(target) = paths::route(task, &mut call)? else {
         return without_spry(task, &call, payload, checks::confine);
     };
@@ -369,7 +371,7 @@ fn at_home(task: &mut Task, call: &Call) -> Outcome {
             ));
         }
         SYS_pivot_root | SYS_setns => {
-            task.process.fast_path.stays_on_root.set(false);
+            task.process.distrust_fast_path();
             kernel::pass_privately(task, call)?
         }
         SYS_readlink | SYS_readlinkat => paths::read_link(task, call)?,

@@ -3,6 +3,7 @@
 mod call;
 mod process;
 mod report;
+mod suspend;
 
 pub use self::call::{
     arms_tripwire, at_binding, inherit_credentials, note_tripwire_users, tripwire_reason, warn_of_stand_in,
@@ -12,3 +13,4 @@ pub use self::process::{
     report_outage, seek_bytes, visit_peer,
 };
 pub use self::report::{clear_release, die, refuse, stop, tell_of_report};
+pub use self::suspend::{at_suspendable, forget_socket, line_for, mutes};

@@ -69,6 +69,7 @@ pub fn seccomp(task: &mut Task, operation: i32, flags: i32, argument: u64) -> Ou
     if flags & SECCOMP_FILTER_FLAG_TSYNC != 0 {
         let filters = task.activity().filters.clone();
         task.process.threads.values_mut().for_each(|thread| thread.filters = filters.clone());
+        task.process.distrust_fast_path();
     }
     // A twin has the filters that it was planted with.
     task.process.migration.forget_twins();

@@ -14,6 +14,7 @@ use crate::platform::descriptors::{Own, program};
 use crate::platform::sys::{Errno, Sys, subtract, syscall};
 use crate::syscall::paths::Target;
 use crate::syscall::{Call, Outcome, kernel, remote};
+use crate::visit;
 
 /// Whether a call is about what a placeholder keeps, and not about its file.
 pub fn is_for_placeholder(call: &Call, descriptor: &Descriptor) -> bool {
@@ -63,15 +64,16 @@ fn close_range(task: &mut Task, call: &Call) -> Sys {
         unsafe { syscall!(SYS_close_range, part.start, part.end - 1, flags) }?;
     }
     if flags as u32 & CLOSE_RANGE_CLOEXEC == 0 {
-        let closed =
-            task.process.files.descriptors.keys().filter(|&&fd| (first..=last).contains(&(fd as u64)));
-        Vec::from_iter(closed.copied()).into_iter().for_each(|fd| assign(task, fd, None));
+        let known = task.process.files.descriptors.keys().copied().chain(task.process.suspensions.sockets());
+        let closed = Vec::from_iter(known.filter(|&fd| (first..=last).contains(&(fd as u64))));
+        closed.into_iter().for_each(|fd| assign(task, fd, None));
     }
     Ok(0)
 }
 
 /// Says what a number now stands for.
 pub fn assign(task: &mut Task, fd: RawFd, descriptor: Option<Descriptor>) {
+    visit::forget_socket(task, fd);
     match descriptor {
         Some(descriptor) => task.process.files.descriptors.insert(fd, descriptor),
         None => task.process.files.descriptors.remove(&fd),

@@ -52,7 +52,7 @@ impl Handover {
 
     /// Runs `spin` afresh, which reads this from `file`.
     pub fn restart(mut self, mut file: &File) -> Sys<std::convert::Infallible> {
-        self.own = Own::open().collect();
+        self.own = Own::open().filter(|(role, _)| !matches!(role, Own::Line(_))).collect();
         self.own.iter().try_for_each(|(role, _)| role.keep_across_exec(true))?;
         let json = serde_json::to_vec(&self).map_err(|_| Errno::INVAL)?;
         self.process

@@ -15,7 +15,6 @@ use crate::guest::process::Window;
 use crate::memory::Memory;
 use crate::platform::descriptors::Own;
 use crate::platform::sys::Sys;
-use crate::syscall::kernel;
 
 /// How much of the parent's stack a child may report through.
 const WINDOW: u64 = 16 << 10;
@@ -72,8 +71,7 @@ pub(super) fn report_to_vfork_parent(task: &mut Task) {
 pub(super) fn wait_for_vfork_child(task: &mut Task, from_child: OwnedFd) {
     let (mut piece, mut report) = ([0; 4096], Vec::new());
     // SAFETY: rustix makes the system call itself, without `errno`.
-    let mut read =
-        |piece: &mut [u8]| unsafe { kernel::unlocked(task, || rustix::io::read(&from_child, piece)) };
+    let mut read = |piece: &mut [u8]| unsafe { task.unlocked(|| rustix::io::read(&from_child, piece)) };
     while let Ok(length @ 1..) = read(&mut piece) {
         report.extend(&piece[..length]);
     }

@@ -5,9 +5,7 @@
 
 mod bounce;
 
-use anyhow::anyhow;
 use libc::*;
-use taint::regs::{self};
 
 use self::bounce::BounceBuffers;
 use super::{Call, Detour, Outcome};
@@ -15,7 +13,7 @@ use crate::guest::Task;
 use crate::platform::signal::Set;
 use crate::platform::switch::{self, NOT_STARTED, RESTARTABLE};
 use crate::platform::sys::{self, Errno, Sys};
-use crate::{signals, visit};
+use crate::signals;
 
 impl Call {
     /// A futex is known by its address, so a copy cannot stand in for it. Its value goes nowhere.
@@ -82,7 +80,7 @@ fn call_in_place(task: &mut Task, call: &Call, among_threads: bool) -> Sys {
             result
         };
         // SAFETY: it makes a raw system call, and stores to an atomic.
-        let result = unsafe { unlocked(task, wait) };
+        let result = unsafe { task.unlocked(wait) };
         task.activity().rest();
         result
     } else {
@@ -102,7 +100,7 @@ fn call_on_copies(task: &mut Task, call: &Call) -> Sys {
     let (staged, tcb) = (BounceBuffers::new(call, &task.process.memory)?, task.tcb);
     // SAFETY: as for a call in place; and the copies have room for all that the table lets it write.
     let result =
-        unsafe { unlocked(task, || switch::interruptible(tcb, call.number as u64, &staged.arguments)) };
+        unsafe { task.unlocked(|| switch::interruptible(tcb, call.number as u64, &staged.arguments)) };
     staged.finish(call, sys::encode(result), &mut task.process.memory)?;
     result
 }
@@ -137,27 +135,4 @@ pub(super) fn may_end_privacy(call: &Call) -> bool {
         SYS_prctl => matches!(call.int(0), PR_SET_DUMPABLE | PR_SET_THP_DISABLE),
         _ => false,
     }
-}
-
-/// Lets other threads run during `work`. There is one set of register labels, so labelled
-/// registers wait in the program's memory, where a move treats them like any labelled bytes.
-///
-/// # Safety
-/// As for [`Held::unlocked`](crate::platform::lock::Held::unlocked).
-pub unsafe fn unlocked<R>(task: &mut Task, work: impl FnOnce() -> R) -> R {
-    if task.process.threads.len() == 1 || task.process.memory.labels().registers_clean() {
-        // SAFETY: the caller's promise.
-        return unsafe { task.process.unlocked(work) };
-    }
-    let mut parking = task.parking;
-    let page = task
-        .save_registers(&mut parking)
-        .unwrap_or_else(|errno| visit::abandon(task, &anyhow!("cannot save registers: {errno}")));
-    task.parking = parking;
-    task.process.memory.clear_labels(regs::ALL);
-    // SAFETY: the caller's promise.
-    let result = unsafe { task.process.unlocked(work) };
-    task.unpark(page)
-        .unwrap_or_else(|errno| visit::abandon(task, &anyhow!("cannot restore registers: {errno}")));
-    result
 }

@@ -169,7 +169,7 @@ pub fn chroot(task: &mut Task, call: &Call) -> Outcome {
     let argument = call.effects.paths.first().ok_or(Errno::FAULT)?;
     let new = resolve(task, &absolute(task, argument)?, true);
     kernel::pass(task, call)?;
-    task.process.fast_path.stays_on_root.set(false);
+    task.process.distrust_fast_path();
     task.process.files.root.extend(new.strip_suffix(b"/").unwrap_or(&new));
     Ok(0)
 }

@@ -20,7 +20,7 @@ use crate::platform::descriptors::program;
 use crate::platform::signal::{self, Set};
 use crate::platform::switch;
 use crate::platform::sys::Errno;
-use crate::syscall::{Detour, Outcome, SYSCALL_LENGTH, conclude, dispatch, kernel};
+use crate::syscall::{Detour, Outcome, SYSCALL_LENGTH, conclude, dispatch};
 
 /// How long to leave what no kernel announces: a lock coming free, a FIFO's first reader.
 const PAUSE: Duration = Duration::from_millis(20);
@@ -102,8 +102,7 @@ fn wait_for(task: &mut Task, fd: i32, events: i16, timeout: Option<Duration>) ->
             return Wake::Signal;
         }
         // SAFETY: it is a raw system call, in which the kernel writes to the two locals only.
-        let polled =
-            unsafe { kernel::unlocked(task, || switch::interruptible(tcb, SYS_ppoll as u64, &arguments)) };
+        let polled = unsafe { task.unlocked(|| switch::interruptible(tcb, SYS_ppoll as u64, &arguments)) };
         match polled {
             Ok(0) => return Wake::TimedOut,
             Err(Errno::INTR | switch::NOT_STARTED | switch::RESTARTABLE) => {}

@@ -16,7 +16,7 @@ use wire::local::Empty;
 
 use super::{consult, sockets};
 use crate::guest::Task;
-use crate::guest::files::Interest;
+use crate::guest::files::control;
 use crate::platform::descriptors::{Own, program};
 use crate::platform::sys::{Errno, Sys, extent, syscall};
 use crate::spry::Ask;
@@ -55,10 +55,6 @@ pub(super) fn conclude_reservation(task: &mut Task, reserved: Option<Reservation
 
 /// Makes a socket's number stand for a placeholder, with its flags, its timeouts and its place in epolls.
 fn replace(task: &mut Task, socket: RawFd, placeholder: RawFd) -> Sys<()> {
-    let control = |epoll: RawFd, operation: i32, interest: &Interest| {
-        // SAFETY: the kernel reads one `epoll_event`.
-        unsafe { syscall!(SYS_epoll_ctl, epoll, operation, socket, interest.as_ptr()) }
-    };
     rustix::fs::fcntl_setfl(
         program(placeholder),
         rustix::fs::fcntl_getfl(program(socket))? & OFlags::NONBLOCK,
@@ -66,11 +62,12 @@ fn replace(task: &mut Task, socket: RawFd, placeholder: RawFd) -> Sys<()> {
     copy_timeouts(socket, placeholder)?;
     let noted = task.process.files.interests.range((socket, 0)..(socket + 1, 0));
     // A note may be of an earlier descriptor with this number. Only the kernel knows.
-    let held: Vec<_> = noted.filter(|&(&(_, epoll), it)| control(epoll, EPOLL_CTL_DEL, it).is_ok()).collect();
+    let held: Vec<_> =
+        noted.filter(|&(&(_, epoll), it)| control(epoll, EPOLL_CTL_DEL, socket, *it).is_ok()).collect();
     let closes = rustix::io::fcntl_getfd(program(socket))?.contains(FdFlags::CLOEXEC);
     // SAFETY: the socket is the program's, and the program has asked for it to be bound or connected.
     unsafe { syscall!(SYS_dup3, placeholder, socket, if closes { O_CLOEXEC } else { 0 }) }?;
-    held.into_iter().try_for_each(|(&(_, epoll), it)| control(epoll, EPOLL_CTL_ADD, it).map(drop))
+    held.into_iter().try_for_each(|(&(_, epoll), it)| control(epoll, EPOLL_CTL_ADD, socket, *it).map(drop))
 }
 
 pub fn control_epoll(task: &mut Task, call: &Call) -> Outcome {
@@ -78,12 +75,17 @@ pub fn control_epoll(task: &mut Task, call: &Call) -> Outcome {
     if task.process.files.descriptors.get(&fd).is_some_and(|descriptor| !descriptor.pollable) {
         return Err(Errno::PERM.into());
     }
-    kernel::pass(task, call)?;
-    if call.int(1) == EPOLL_CTL_DEL {
+    let is_removal = call.int(1) == EPOLL_CTL_DEL;
+    let interest =
+        if is_removal { Ok(Default::default()) } else { task.process.memory.load(call.arguments[3]) };
+    match interest.ok().and_then(|interest| visit::line_for(task, fd, interest)) {
+        Some((line, interest)) => control(epoll, call.int(1), line, interest)?,
+        None => kernel::pass(task, call)?,
+    };
+    if is_removal {
         task.process.files.interests.remove(&(fd, epoll));
-    } else if sockets::has_socket_rules(task) {
-        let interest = task.process.memory.load(call.arguments[3])?;
-        task.process.files.interests.insert((fd, epoll), interest);
+    } else if sockets::has_socket_rules(task) || task.process.suspensions.summary.is_some() {
+        task.process.files.interests.insert((fd, epoll), interest?);
     }
     Ok(0)
 }

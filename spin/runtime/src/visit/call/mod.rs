@@ -16,6 +16,7 @@ mod offered;
 mod operands;
 mod owner;
 mod private_key;
+mod transport;
 mod tripwire;
 
 use std::collections::btree_map::Entry::Vacant;
@@ -113,9 +114,10 @@ fn learn(task: &mut Task, keys: &[StandIn]) {
 }
 
 fn watch(task: &mut Task, algorithms: impl Iterator<Item = String>) {
+    let has_planted = super::suspend::watch_suspendable(task);
     let process = &mut *task.process;
     process.stand_ins.watched.algorithms.extend(algorithms);
-    if process.stand_ins.watched.plant(&mut process.memory) {
+    if process.stand_ins.watched.plant(&mut process.memory) || has_planted {
         note_breakpoints(process);
     }
 }

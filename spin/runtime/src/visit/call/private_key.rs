@@ -40,6 +40,9 @@ pub fn perform(task: &mut Task, site: &Rc<Site>, usage: &KeyUse, key: &StandIn) 
         Ok(parts) => parts,
         Err(reason) => return answer::refuse(task, site, reason.to_owned()),
     };
+    if super::transport::suspends(task, key, &request) {
+        return Entry::Skipped;
+    }
     let is_raw = !site.binding.answer.numbers.is_empty();
     let vet =
         |reply: Vec<u8>| shape(usage.scheme, reply.clone(), &bound).map(|it| if is_raw { reply } else { it });

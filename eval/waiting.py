@@ -1,0 +1,145 @@
+"""Servers that go on serving while their calls wait, and what calls cost them when none does."""
+
+import re
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from operator import truediv
+from statistics import median
+
+from eval import distance, tenants, throughput
+from eval.report import Report
+from eval.samples import alternate, alternate_afresh, percentile, spread
+from eval.servers import BY_CALLS, NATIVE, PKCS11, Server, client, keyless, native, pkcs11
+from eval.tools import cpu_times, delay
+from lab import Deployment, Example, Key, Lab
+from lab.nginx import CALLS
+
+NAMES = {
+    "nginx": "nginx, one worker",
+    "haproxy": "HAProxy, four threads",
+    "apache": "Apache",
+    "redis": "Redis",
+}
+CLIENTS = 64
+
+
+def start(labs: ExitStack, name: str, by_calls: bool) -> Server:
+    if name == "nginx":
+        serve = partial(keyless, policy=CALLS) if by_calls else native
+        return serve(labs, "P-256", configuration=throughput.KEEP_ALIVE)
+    lab = labs.enter_context(Lab())
+    key = Key(lab.customer, "P-256")
+    if not by_calls:
+        # The examples name the key where the customer has it.
+        lab.cdn.file(key.path).parent.mkdir()
+        lab.cdn.file(key.path).write_text(key.pem() + key.certificate)
+        return Server(lab, Example(lab, lab.cdn, name, key).ready())
+    deployment = Deployment(lab, CALLS)
+    deployment.serve()
+    return Server(lab, Example(lab, lab.cdn, name, key, deployment.spin(trace=False)).ready())
+
+
+def pair(name: str, labs: ExitStack) -> dict[str, Server]:
+    return {NATIVE: start(labs, name, False), BY_CALLS: start(labs, name, True)}
+
+
+def measure(report: Report) -> None:
+    far_away(report)
+    beside_a_slow_tenant(report)
+    kept_alive(report)
+    owners_rate(report)
+
+
+def far_away(report: Report) -> None:
+    rows: list[list[str | float]] = []
+    for name in ("nginx", "haproxy", "apache"):
+        with ExitStack() as labs:
+            servers = pair(name, labs)
+            if name == "nginx":
+                servers[PKCS11] = pkcs11(labs, "P-256", over_tcp=True)
+            for contender, server in servers.items():
+                server.options = ["-c", 4 if contender == PKCS11 else CLIENTS]
+                if contender != NATIVE:
+                    delay(server.lab.cdn, server.lab.customer, distance.ROUND_TRIP)
+            alternate(servers, 1, distance.handshakes_a_second)
+            rates = alternate(servers, report.size(3, 1), distance.handshakes_a_second)
+        share = {it: median(rates[it]) / median(rates[NATIVE]) for it in rates}
+        rows += [[NAMES[name], it, spread(rates[it]), share[it]] for it in rates]
+        what = f"Handshakes a second with the key {distance.ROUND_TRIP} ms away, {NAMES[name]}, against"
+        report.at_least(f"{what} native", share[BY_CALLS], 0.6)
+        if PKCS11 in share:
+            report.at_least(f"{what} {PKCS11}", share[BY_CALLS] / share[PKCS11], 10)
+    report.table(["Server", "Key", f"Handshakes a second, {distance.ROUND_TRIP} ms away", "× native"], rows)
+
+
+def beside_a_slow_tenant(report: Report) -> None:
+    """The healthy tenant is timed in turns: alone, and while two clients keep a slow one's calls waiting."""
+    rows: list[list[str | float]] = []
+    with Lab("cdn", "near", "far", "frozen") as lab:
+        site = tenants.populate(lab, exclusive=False, visits="call")
+        site.start(trace=False)
+        delay(lab.cdn, lab.hosts[2], tenants.ROUND_TRIP)
+
+        def turn(slow: str) -> list[float]:
+            with ExitStack() as stack:
+                if slow == "frozen":
+                    site.deployment.sprys[slow].child.send_signal(signal.SIGSTOP)
+                    stack.callback(site.deployment.sprys[slow].child.send_signal, signal.SIGCONT)
+                if slow:
+                    stack.callback(
+                        lab.cdn.spawn(client(), "-s", f"{slow}.example", "-c", 2, "-t", 60, 443).stop
+                    )
+                return tenants.latencies(site, ["near"], "-n", 300)
+
+        others = {"None": "", f"{tenants.ROUND_TRIP} ms away": "far", "Frozen": "frozen"}
+        turns = alternate(others, report.size(6, 1), turn)
+    times = {name: [time for some in turns[name] for time in some] for name in turns}
+    for name, samples in times.items():
+        rows.append([name, spread(samples), percentile(samples, 99)])
+        if others[name]:
+            ratio = percentile(samples, 99) / percentile(times["None"], 99)
+            report.at_most(f"A healthy tenant's p99 with another {name.lower()}, against alone", ratio, 1.5)
+    report.table(["The other busy tenant", "The healthy tenant's latency, ms", "p99"], rows)
+
+
+def redis_turn(server: Server) -> tuple[float, float]:
+    count, before = 40_000, cpu_times(server.pids())
+    options = ["--tls", "--insecure", "--csv", "-t", "ping_mbulk", "-c", "8", "-n", str(count)]
+    output = server.lab.cdn.run("redis-benchmark", *options).stdout
+    return float(re.findall(r'"PING_MBULK","([\d.]+)"', output)[0]), server.cpu_since(before) * 1e3 / count
+
+
+def kept_alive(report: Report) -> None:
+    rows: list[list[str | float]] = []
+    for name, title in NAMES.items():
+        turn: Callable[[Server], tuple[float, float]] = partial(throughput.turn, "https")
+        turns = alternate_afresh(
+            partial(pair, name), report.size(3, 1), 3, redis_turn if name == "redis" else turn
+        )
+        rates = {contender: [rate for rate, _ in turns[contender]] for contender in turns}
+        share = median(map(truediv, rates[BY_CALLS], rates[NATIVE]))
+        rows.append([title, spread(rates[NATIVE]), spread(rates[BY_CALLS]), share])
+        report.at_least(f"Keep-alive TLS throughput by calls, {title}, against native", share, 0.95)
+    report.table(["Server", "Keep-alive requests a second, native", "By calls", "× native"], rows)
+
+
+def owners_rate(report: Report) -> None:
+    rows: list[list[str | float]] = []
+    for kind, test, target in (("RSA-2048", "rsa2048", 0.7), ("P-256", "ecdsap256", 0.3)):
+        with ExitStack() as labs:
+            server = keyless(labs, kind, policy=CALLS)
+            server.options = ["-c", CLIENTS]
+            before, count = cpu_times(server.lab.customer.pids()), report.size(3000, 300)
+            server.latencies(count)
+            rate = count / server.cpu_since(before) * 1e3
+            speed = server.lab.customer.run("openssl", "speed", "-mr", "-seconds", 1, test).stdout
+        best = float(re.findall(r"(?m)^\+F\d+:\d+:\d+:([\d.]+)", speed)[0])
+        rows.append([kind, rate, best])
+        report.at_least(
+            f"Signatures for each second of the owner's CPU, {kind}, against `openssl speed`",
+            rate / best,
+            target,
+        )
+    report.table(["Key", "Signatures for each second of the owner's CPU", "`openssl speed`"], rows)

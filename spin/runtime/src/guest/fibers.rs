@@ -1,0 +1,117 @@
+//! The state of suspended calls. [`visit::suspend`](crate::visit) says how they work.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::os::fd::{BorrowedFd, RawFd};
+
+use policy::View;
+use summary::Suspension;
+use wire::keys::Call;
+
+use crate::objects::Object;
+use crate::spry::{Line, Lines};
+
+/// A call visit that has been sent, or has failed on the way.
+pub struct Pending {
+    pub call: Call,
+    /// `Ok(None)` if it has no line, and so is yet to go by the process's main connection.
+    pub line: anyhow::Result<Option<Line>>,
+    /// Its line in the trace.
+    pub traced: Option<serde_json::Value>,
+}
+
+/// One call of a suspendable function, on a stack of its own.
+pub struct Fiber {
+    /// The function's first argument.
+    pub connection: u64,
+    pub stack: Range<u64>,
+    /// What is to happen when the thread returns to the runtime with this stack pointer.
+    pub awaited: (u64, Stage),
+    pub mute: Mute,
+    /// Where the function's caller goes on.
+    pub caller: u64,
+    /// The entry of the bound function at which it has stopped, with that function's call.
+    pub stopped: Option<(u64, Pending)>,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Running,
+    FindingSource,
+    Probing,
+    Tidying,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fate {
+    MaySuspend,
+    /// The connection cannot be waited for, so its calls block.
+    Blocks,
+    /// The program is ending the connection, so its calls fail.
+    Cancelled,
+}
+
+/// Which reads and writes fail with EAGAIN, and never reach the kernel.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mute {
+    Nothing,
+    /// The next, whose descriptor then takes this one's place.
+    Next,
+    Socket(RawFd),
+}
+
+pub struct Suspended {
+    pub fiber: Fiber,
+    pub socket: RawFd,
+    /// The line stands for the socket in the program's epolls.
+    pub is_swapped: bool,
+    /// The program has yet to ask why the function has failed.
+    pub owes_reason: bool,
+}
+
+#[derive(Default)]
+pub struct Suspensions {
+    /// The summary that names this program, and the entries of its functions, as far as they are loaded.
+    pub summary: Option<Suspension>,
+    pub entries: HashMap<String, u64>,
+    /// All of those are loaded, and the ones that need a breakpoint have it.
+    pub is_ready: bool,
+    /// By connection.
+    pub suspended: BTreeMap<u64, Suspended>,
+    pub spare_stacks: Vec<Range<u64>>,
+    pub lines: Lines,
+}
+
+impl Suspensions {
+    /// Looks through newly mapped code.
+    pub fn find(&mut self, view: &View, program: &[u8], object: &Object, file: BorrowedFd) {
+        let program =
+            String::from_utf8_lossy(program.rsplit(|&byte| byte == b'/').next().unwrap_or_default());
+        let mut summaries = view.summaries.iter().filter_map(|summary| summary.suspends.as_ref());
+        let Some(summary) = summaries.find(|it| it.names_program(&program)) else { return };
+        self.summary.get_or_insert_with(|| summary.clone());
+        if !self.is_ready && summary.names_object(&object.name()) {
+            object.each_function(file, |symbol| {
+                if summary.symbols().any(|name| name == symbol.name) {
+                    self.entries.entry(symbol.name.to_owned()).or_insert(symbol.range.start);
+                }
+            });
+        }
+    }
+
+    /// The sockets whose calls are suspended.
+    pub fn sockets(&self) -> impl Iterator<Item = RawFd> {
+        self.suspended.values().filter(|it| it.is_swapped).map(|it| it.socket)
+    }
+
+    pub fn on_socket(&mut self, socket: RawFd) -> Option<&mut Suspended> {
+        self.suspended.values_mut().find(|it| it.is_swapped && it.socket == socket)
+    }
+}
+
+impl Suspended {
+    pub fn line(&self) -> Option<&Line> {
+        self.fiber.stopped.as_ref()?.1.line.as_ref().ok()?.as_ref()
+    }
+}

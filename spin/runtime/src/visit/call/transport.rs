@@ -1,0 +1,83 @@
+//! How a call travels to home's Spry, and what the thread does until the reply.
+//!
+//! | The thread | The call goes by | Meanwhile |
+//! | --- | --- | --- |
+//! | is in a suspendable function | a line | it runs the event loop |
+//! | is one of several | a line | it waits, and the others run |
+//! | is the only one, or no line can be had | the main connection | it waits |
+
+use anyhow::{Result, anyhow};
+use serde_json::Value;
+use wire::keys::{Call, Request, StandIn};
+use wire::local::Reply;
+use wire::local::request_error::Next;
+
+use crate::guest::Task;
+use crate::guest::fibers::Pending;
+use crate::spry::{self, Ask, Line, RequestError};
+use crate::trace;
+use crate::visit::suspend;
+
+/// Of one process's calls to one owner. Any more fail at once, so that the lines last for other owners.
+const MOST_SUSPENDED: usize = 512;
+
+/// Sends a call and suspends the thread's fiber, if it can. If so, the bound function's entry is reached again later.
+pub fn suspends(task: &mut Task, key: &StandIn, request: &Request) -> bool {
+    if !suspend::may_suspend(task) {
+        return false;
+    }
+    let pending = begin(task, key, request.clone());
+    let has_line = matches!(pending.line, Ok(Some(_)));
+    if has_line {
+        suspend::suspend(task, pending)
+    } else {
+        suspend::keep_pending(task, pending)
+    }
+    has_line
+}
+
+/// Gives the call's line in the trace, and its reply. There is none if the program has given up on the call.
+pub fn exchange(task: &mut Task, key: &StandIn, request: Request) -> (Option<Value>, Option<Result<Reply>>) {
+    let Pending { call, line, traced } =
+        suspend::take_pending(task).unwrap_or_else(|| begin(task, key, request));
+    if suspend::is_cancelled(task) {
+        return (traced, None);
+    }
+    let reply = match finish(task, &call, line) {
+        // A call that home's Spry lost on its way is made once more, through the next Spry.
+        Err(error) if error.downcast_ref::<RequestError>().is_some_and(|it| it.next == Next::Retry) => {
+            let line = send(task, &call);
+            finish(task, &call, line)
+        }
+        reply => reply,
+    };
+    (traced, Some(reply))
+}
+
+fn begin(task: &mut Task, key: &StandIn, request: Request) -> Pending {
+    let request = Request { path: key.path.clone(), fingerprint: key.fingerprint.clone(), ..request };
+    task.process.stand_ins.calls += 1;
+    let traced = trace::call(task, task.process.stand_ins.calls, key, &request);
+    let call = Call { domain: key.owner.clone(), request: Some(request) };
+    Pending { line: send(task, &call), call, traced }
+}
+
+fn send(task: &mut Task, call: &Call) -> Result<Option<Line>> {
+    let needs_line = suspend::may_suspend(task) || task.process.is_threaded();
+    let state = &mut task.process.suspensions;
+    let stopped = state.suspended.values().filter_map(|it| it.fiber.stopped.as_ref());
+    if stopped.filter(|(_, other)| other.call.domain == call.domain).count() >= MOST_SUSPENDED {
+        let owner = &call.domain;
+        return Err(anyhow!(
+            "{MOST_SUSPENDED} calls are waiting for {owner} already; ask its owner why, or add workers"
+        ));
+    }
+    if needs_line { state.lines.send(call) } else { Ok(None) }
+}
+
+fn finish(task: &mut Task, call: &Call, line: Result<Option<Line>>) -> Result<Reply> {
+    let Some(line) = line? else { return Ok(spry::reply_to(Ask::Perform(call.clone()), None)?.0) };
+    // SAFETY: each stretch of the wait is a raw system call.
+    line.await_answer(|wait| unsafe { task.unlocked(wait) })?;
+    task.process.suspensions.lines.receive(line)
+}
