@@ -30,7 +30,7 @@ build/viewer/main.js: $(PAGE)/node_modules/.package-lock.json $(wildcard $(PAGE)
 $(OUT)/criu:
 	@scripts/provide-criu $@
 
-build/emulator/kernel:
+build/emulator/kernel: scripts/provide-emulator
 	@scripts/provide-emulator
 
 build/debian-13:

@@ -1,4 +1,4 @@
-"""A small machine under QEMU's software emulation, for CPUs other than the one that we have."""
+"""A small machine under QEMU's software emulation, for CPUs and kernels other than ours."""
 
 import re
 import shutil
@@ -36,13 +36,19 @@ def libraries(program: Path) -> list[Path]:
 
 
 def emulate(
-    host: Host, directory: Path, cpu: str, files: Iterable[Path], script: str, port: int = 0
+    host: Host,
+    directory: Path,
+    cpu: str,
+    files: Iterable[Path],
+    script: str,
+    port: int = 0,
+    kernel: str = "kernel",
 ) -> Process:
     """Boots a machine that has `files` and their libraries where we do, and runs a script in it.
 
-    It has no network but the host's `port`, which leads to its own.
+    It has no network but the host's `port`, which leads to its own. Only the default kernel has that.
     """
-    if not (PARTS / "kernel").exists():
+    if not (PARTS / kernel).exists():
         raise LabError("there is no kernel to emulate; run `make test-long`")
     root, image = directory / "emulated", directory / "emulated.cpio"
     wanted = [*files, Path("/bin/busybox"), Path("/etc/passwd"), Path("/etc/group"), *PARTS.glob("*.ko")]
@@ -60,7 +66,7 @@ def emulate(
     cpu += ",-smap"
     machine = f"-accel tcg -cpu {cpu} -m 1024 -no-reboot -nodefaults -display none -serial stdio".split()
     network = f"user,model=virtio-net-pci,restrict=on{forward}"
-    boot: list[Word] = ["-kernel", PARTS / "kernel", "-initrd", image, "-append", KERNEL_OPTIONS]
+    boot: list[Word] = ["-kernel", PARTS / kernel, "-initrd", image, "-append", KERNEL_OPTIONS]
     return host.spawn("nice", "qemu-system-x86_64", *machine, "-nic", network, *boot, name="emulator")
 
 

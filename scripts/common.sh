@@ -87,10 +87,11 @@ debian_mirrors() {
         awk '!seen[$0]++'
 }
 
-# Sets `apt` to the options that reach Debian 13's packages (deb) or sources (deb-src) on the first of this machine's
-# mirrors that has them, signed by Debian. The configuration is private, in a directory that is made afresh.
-open_debian_13() {
-    local kind=$1 work=$2 keyring=/usr/share/keyrings/debian-archive-keyring.gpg mirror
+# Sets `apt` to the options that reach Debian 12's or 13's packages (deb) or sources (deb-src) on the first of this
+# machine's mirrors that has them, signed by Debian. The configuration is private, in a directory that is made afresh.
+open_debian() {
+    local release=$1 kind=$2 work=$3 keyring=/usr/share/keyrings/debian-archive-keyring.gpg mirror
+    local -A codenames=([12]=bookworm [13]=trixie)
     install_packages debian-archive-keyring
     if [ -z "$(debian_mirrors)" ]; then
         echo "Updating apt's package lists, as root, to find Debian's mirror"
@@ -101,11 +102,11 @@ open_debian_13() {
     for mirror in $(debian_mirrors); do
         rm -rf "$work"
         mkdir -p "$work"/{lists/partial,cache,empty}
-        echo "$kind [signed-by=$keyring] $mirror trixie main" >"$work/sources.list"
-        echo "Looking for Debian 13 at $mirror"
+        echo "$kind [signed-by=$keyring] $mirror ${codenames[$release]} main" >"$work/sources.list"
+        echo "Looking for Debian $release at $mirror"
         if apt-get "${apt[@]}" --error-on=any update; then return; fi
     done
-    echo "None of apt's sources is a mirror of Debian that also has Debian 13. Add one, such as:" >&2
+    echo "None of apt's sources is a mirror of Debian that also has Debian $release. Add one, such as:" >&2
     echo "  deb http://deb.debian.org/debian $(codename) main" >&2
     return 1
 }

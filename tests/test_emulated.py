@@ -1,4 +1,4 @@
-"""What needs another CPU than ours: protection keys, and a peer that really has fewer instruction sets."""
+"""What needs another CPU or kernel than ours: protection keys, fewer instruction sets, and Linux 6.1."""
 
 import errno
 import re
@@ -10,7 +10,7 @@ from test_strays import SECRET, owner
 from test_travel import CHECKSUM
 
 from lab import Deployment, Key, Site, wait_until
-from lab.deployment import IDENTITY, SPIN, SPRY
+from lab.deployment import IDENTITY, REPOSITORY, SPIN, SPRY
 from lab.emulator import PATIENCE, emulate, wait_for_output
 from lab.nginx import PAGE, POLICY
 
@@ -113,3 +113,33 @@ def test_nginx_signs_on_an_older_cpu(lab, cpu, level):
     for version in ["1.2", "1.3"]:
         assert site.curl(f"--tlsv{version}", "--tls-max", version).stdout == PAGE
     assert any(event["event"] == "release" for event in deployment.trace.events())
+
+
+def test_call_visits_work_on_debian_12s_own_kernel(lab):
+    """Both domains and nginx run there as an ordinary user."""
+    key, files = Key(lab.customer, "P-256"), lab.directory / "files"
+    files.mkdir()
+    (files / "tls.key").write_text(key.pem())
+    (files / "tls.crt").write_text(key.certificate)
+    configuration = (REPOSITORY / "packaging/kubernetes/edge/nginx.conf").read_text()
+    (files / "nginx.conf").write_text(configuration.replace("/etc/site", str(files)))
+    (files / "steps").write_text(f"""
+        set -e; export PATH={SPRY.parent}:/usr/sbin:/usr/bin:/bin
+        home="env HOME=/tmp/home"; owner="env HOME=/tmp/owner"
+        a=$($home spry init cdn)
+        b=$($owner spry init shop --home cdn --address 127.0.0.1:7401 --sign {files}/tls.key \\
+            --share {files}/tls.crt)
+        $home $b --yes; $owner $a --yes
+        $owner spry serve & $home spry serve &
+        until $home spin doctor >/tmp/doctor; do sleep 1; done; cat /tmp/doctor
+        $home spin -- nginx -e stderr -c {files}/nginx.conf
+        printf 'GET / HTTP/1.0\\r\\n\\r\\n' |
+            openssl s_client -quiet -verify_return_error -CAfile {files}/tls.crt 127.0.0.1:8443
+        $home spry status
+    """)
+    programs = [SPIN, SPRY, Path("/usr/sbin/nginx"), Path("/usr/bin/openssl"), *files.iterdir()]
+    script = f"chmod 755 /; timeout 120 su nobody -s /bin/sh {files}/steps"
+    machine = emulate(lab.cdn, lab.directory, "max", programs, script, kernel="kernel-6.1")
+    machine.wait(PATIENCE)
+    output = machine.output()
+    assert "kernel: Linux 6.1." in output and "keyless\n" in output and "calls:   1\n" in output, output

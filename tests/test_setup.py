@@ -138,7 +138,7 @@ def test_a_failed_install_enables_nothing_and_leaves_the_machines_own_policy(she
 
 
 def test_a_vendors_archive_is_not_taken_for_debians(shell):
-    opening = ". scripts/common.sh; open_debian_13 deb-src /srv/work"
+    opening = ". scripts/common.sh; open_debian 13 deb-src /srv/work"
     vendor = "rm -rf /srv/*; package tool dpkg </dev/null; archive vendor Vendor; "
     shell(ARCHIVES + vendor)
     assert "None of apt's sources is a mirror of Debian" in shell(opening, check=False)
