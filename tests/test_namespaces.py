@@ -60,3 +60,16 @@ def test_rules_and_mapped_files_go_by_the_containers_paths(lab, deploy, access):
     script = "mkdir /run/inside && cd /run/inside && cp /bin/cat . && ./cat note"
     assert lab.cdn.run(*contained(lab), "sh", "-c", script).stdout == "hello"
     assert status(lab.customer)["peers"][0]["plantings"] == (access == "migrate")
+
+
+def test_a_process_moves_from_an_overlay_that_its_host_also_has_mounted(lab, deploy):
+    """As a container's root is."""
+    lab.customer.file("/run/customer/note").write_text("hello")
+    rule = "{ path: /run/customer/note, owner: customer, access: migrate }"
+    deploy(policy(lab, f"resources: [{rule}]"))
+    host = "cd /run/cdn && mkdir empty root && mount -t overlay -o lowerdir=empty:/ overlay root"
+    container = f"""cd /run/cdn/root && touch ../spin && mount --rbind /run run && mount -t proc proc proc &&
+                    mount --bind {SPIN} run/cdn/spin && pivot_root . mnt && exec "$@" """
+    lab.cdn.run("sh", "-c", host)
+    inside = ["unshare", "--mount", "sh", "-c", container, "sh", "/run/cdn/spin", "--"]
+    assert lab.cdn.run(*inside, "cat", "/run/customer/note").stdout == "hello"

@@ -64,7 +64,7 @@ def deploy_site(lab, package, unit, visits):  # noqa: F811
                  mkdir -p /etc/systemd/system/{unit}.service.d
                  ln -s /usr/share/spin-spry/{unit}.conf /etc/systemd/system/{unit}.service.d/spin.conf
                  systemctl daemon-reload
-                 systemctl start {unit} || {{ journalctl -n 40 -o cat; exit 1; }}"""
+                 timeout 20 systemctl start {unit} || {{ journalctl -n 40 -o cat; exit 1; }}"""
     shell(lab, lab.cdn, script)
     assert HARDENING.findall(shell(lab, lab.cdn, f"systemctl show {unit}")) == before != []
 

@@ -44,10 +44,8 @@ impl Criu {
 
         let scratch = unattached_tmpfs().to("make a tmpfs for the images")?;
         let dir = PathBuf::from(format!("/proc/self/fd/{}", scratch.as_raw_fd()));
-        let places = ["root", "cwd"].iter().map(|link| Ok(external_name(&describe(&proc.join(link))?)));
-        let places: io::Result<Vec<_>> = places.collect();
-        let mut external = places.to(format_args!("find the directories of process {pid}"))?;
-        external.extend(mapped.keys().cloned());
+        let names = external_names(&proc, &mapped).to(format_args!("name the files of process {pid}"))?;
+        let external = names.keys().cloned().collect();
         let disguise =
             disguise::prepare(&proc).to(format_args!("prepare to dump process {pid} in its namespaces"))?;
         self.run(Job::Dump { pid, external }, &dir, |criu| {
@@ -55,7 +53,7 @@ impl Criu {
             owner.into_iter().for_each(|owner| imitate(criu, owner));
         })?;
 
-        tidy(read_images(&dir).to("read CRIU's images")?, mapped)
+        tidy(read_images(&dir).to("read CRIU's images")?, mapped, &names)
     }
 }
 
@@ -65,6 +63,32 @@ fn describe(link: &Path) -> io::Result<Statx> {
 
 fn external_name(file: &Statx) -> String {
     format!("file[{:x}:{:x}]", file.stx_mnt_id, file.stx_ino)
+}
+
+/// Every name that CRIU may have for a file, each with the one that the file's own mount gives it.
+type Names = BTreeMap<String, String>;
+
+/// Names the process's mapped files, root and working directory. CRIU takes a file on a mount that it does not have,
+/// such as a container's, to be on whichever of its own overlay mounts shows the same file at that path.
+fn external_names(proc: &Path, mapped: &BTreeMap<String, MappedFile>) -> io::Result<Names> {
+    let mounts = fs::read("/proc/thread-self/mountinfo")?;
+    let mounts = String::from_utf8_lossy(&mounts);
+    let overlays = mounts.lines().filter(|line| line.contains(" - overlay "));
+    let overlays =
+        Vec::from_iter(overlays.filter_map(|line| Some(line.split(' ').nth(4)?.replace("\\040", " "))));
+    let files = mapped.values().map(|it| PathBuf::from(format!("/proc/self/fd/{}", it.file.as_raw_fd())));
+    let identity = |file: &Statx| (file.stx_dev_major, file.stx_dev_minor, file.stx_ino);
+    let mut names = Names::new();
+    for link in files.chain([proc.join("root"), proc.join("cwd")]) {
+        let (file, path) = (describe(&link)?, fs::read_link(&link)?);
+        let inside = path.strip_prefix("/").unwrap_or(&path);
+        let others = overlays.iter().filter_map(|mount| describe(&Path::new(mount).join(inside)).ok());
+        for other in others.filter(|other| identity(other) == identity(&file)) {
+            names.entry(external_name(&other)).or_insert_with(|| external_name(&file));
+        }
+        names.insert(external_name(&file), external_name(&file));
+    }
+    Ok(names)
 }
 
 /// The process's executable and mapped files, under CRIU's names for external files.
@@ -88,7 +112,11 @@ fn mapped_files(proc: &Path) -> io::Result<BTreeMap<String, MappedFile>> {
 }
 
 /// Gives the files their paths in the twin's root, memfds among them, and drops what no twin needs.
-fn tidy(mut images: Vec<Image>, mut mapped: BTreeMap<String, MappedFile>) -> Result<Checkpoint> {
+fn tidy(
+    mut images: Vec<Image>,
+    mut mapped: BTreeMap<String, MappedFile>,
+    names: &Names,
+) -> Result<Checkpoint> {
     let of_kind = |kind| images.iter().filter(move |image| image::kind(&image.name) == Some(kind));
     let memfds: Vec<MemfdInode> = of_kind("memfd").next().map_or(Ok(Vec::new()), Image::all)?;
     let pages = of_kind("pagemap").next().map(Image::runs).transpose()?.unwrap_or_default().0;
@@ -118,7 +146,7 @@ fn tidy(mut images: Vec<Image>, mut mapped: BTreeMap<String, MappedFile>) -> Res
                 (name.unwrap_or_else(|| "a descriptor or shared memory".into()), None)
             }
         };
-        Ok(regular(file.id, &adopt(&name, &mut mapped, &mut files)?, size))
+        Ok(regular(file.id, &adopt(names.get(&name).unwrap_or(&name), &mut mapped, &mut files)?, size))
     };
     for image in &mut images {
         if image.name == "files.img" {
