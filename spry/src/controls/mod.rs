@@ -110,7 +110,7 @@ impl Controls {
     }
 
     /// Fails if a host may not have one of these secrets at all.
-    pub fn admit(&self, who: &Who, secrets: &BTreeSet<String>) -> Result<()> {
+    pub fn check_secrets(&self, who: &Who, secrets: &BTreeSet<String>) -> Result<()> {
         let rules = self.rules.get();
         secrets.iter().try_for_each(|secret| limits(&rules, secret, &who.host).map(drop))
     }

@@ -64,7 +64,7 @@ impl Resources {
     pub(super) async fn stand_in(&self, who: &Who, Withheld { served, path }: Withheld) -> Result<Reply> {
         let (rules, file, grant) = (self.rules.get(), &served.file, &served.file.grant);
         let refused = |error: anyhow::Error| Failure::Refused(format!("{error:#}"));
-        self.controls.admit(who, &grant.labels).map_err(refused)?;
+        self.controls.check_secrets(who, &grant.labels).map_err(refused)?;
         let (secrets, real, rule) = (grant.labels.clone(), grant.real.clone(), grant.rule.clone());
         let permit = Permit { secrets, real, rule, rules: rules.clone(), size: 0 };
         let outcome = match grant.layout()? {
