@@ -67,7 +67,7 @@ def measure(report: Report) -> None:
     def compare(what: str, samples: dict[str, list[float]], most: float) -> None:
         added = median(samples[BY_CALLS]) - median(samples[NATIVE])
         rows.append([what, spread(samples[NATIVE]), spread(samples[BY_CALLS]), added])
-        report.at_most(f"{what}: milliseconds that calls add", added, most)
+        report.at_most(f"{what}: the time that calls add", added, most, "ms")
 
     with Lab() as lab:
         Key(lab.customer, "P-256", "ec.key")

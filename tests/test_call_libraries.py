@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+from guest import PEER, Trial
 from libraries import DEBIAN_13, USERS, debian_13
 from owned import Owned
 
@@ -247,9 +248,16 @@ class OpenSSH:
 RELEASES = pytest.mark.parametrize("release", [12, pytest.param(13, marks=pytest.mark.long)])
 
 
-def test_sshd_has_its_three_stock_keys(lab):
-    ssh = OpenSSH(lab, 12)
-    server = ssh.owned.spawn(22, *ssh.server(*ssh.paths.values()))
+@RELEASES
+def test_sshd_has_its_three_stock_keys(lab, release):
+    ssh = OpenSSH(lab, release)
+    sshd, *options = ssh.server(*ssh.paths.values())
+    for part in ["session", "auth"] * (release == 13):
+        words = " ".join(map(str, debian_13(DEBIAN_13 / f"usr/lib/openssh/sshd-{part}")))
+        (script := ssh.owned.share(part, f'#!/bin/sh\nexec {words} "$@"\n')).chmod(0o755)
+        options.append(f"-oSshd{part}Path={script}")
+    program = debian_13(DEBIAN_13 / "usr/sbin/sshd") if release == 13 else [sshd]
+    server = ssh.owned.spawn(22, *program, *options)
     for algorithm in ("rsa-sha2-512", "ecdsa-sha2-nistp256", "ssh-ed25519"):
         assert lab.cdn.run(*ssh.login(ssh.own, f"HostKeyAlgorithms={algorithm}")).stdout == "hello\n"
     assert "spin: " not in server.output()
@@ -291,3 +299,26 @@ def test_an_agent_is_not_given_a_stand_in(lab):
         assert "stand-in for the key" in ssh.owned.refusal(
             "ssh-add", path, env={"SSH_AUTH_SOCK": "/run/cdn/agent"}
         )
+
+
+@pytest.mark.long
+def test_a_summary_for_another_build_refuses_its_secret_with_the_remedy(tmp_path):
+    trial, password = Trial(tmp_path), b"open sesame"
+    command = ["openssl", "genpkey", "-algorithm", "ED25519", "-aes256", "-pass", "stdin"]
+    key = trial.file("private/key", trial.native(*command, stdin=password).stdout)
+    passwords = trial.secret("key", PEER, password, release=["sign", "openssl/encrypted-key"])
+    trial.rule(path=key, owner=PEER, secret="key", format="private-key", password=passwords)
+    options = [
+        "pkeyutl",
+        "-sign",
+        "-rawin",
+        "-in",
+        trial.file("message", MESSAGE),
+        "-inkey",
+        key,
+        "-passin",
+        f"file:{passwords}",
+    ]
+    assert len(trial.spin("on-demand", "openssl", *options).stdout) == 64
+    outcome = trial.spin("on-demand", *debian_13(DEBIAN_13 / "usr/bin/openssl"), *options)
+    assert outcome.stdout == b"" and outcome.reports("is for another build", "use the secret by calls")

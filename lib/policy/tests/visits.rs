@@ -67,6 +67,12 @@ fn what_would_weaken_a_call_is_refused() {
     for (secret, rule, complaint) in [
         ("", &*KEY.replace('}', ", write: true }"), "remove `write`"),
         (&code, KEY, "`code` binds twins"),
+        ("visits: process, release: hmac", "", "only a call serves hmac"),
+        ("release: hmac, regions: eu-west-1", "", "limits `aws/sigv4`"),
+        ("release: hmac", "{ path: /a, owner: shop, secret: s, format: ini }", "list their names"),
+        ("release: hmac", "{ path: /a, owner: shop, secret: s, fields: key }", "named values"),
+        ("release: hmac", "{ path: /a, owner: shop, secret: s, write: true }", "remove `write`"),
+        ("visits: process", &*KEY.replace('}', ", token: /m.so }"), "only by calls"),
         ("visits: call, readers: cdn", KEY, "which may read this one"),
         ("visits: both", KEY, "there are call and process"),
     ] {

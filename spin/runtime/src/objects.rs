@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64, ProgramHeader64};
-use object::read::elf::{FileHeader, ProgramHeader, Sym};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 use summary::Locator;
 use summary::binding::Table;
 
@@ -129,7 +129,25 @@ impl Object {
     /// Visits the functions that this mapping holds. A file that is not ELF has none.
     pub fn each_function(&self, file: BorrowedFd, mut visit: impl FnMut(Symbol)) {
         if let Some(bytes) = map(file) {
-            let _ = self.parse(&bytes, &mut visit);
+            let _ = self.parse(&bytes, &|_| true, &mut visit);
+        }
+    }
+
+    /// The same, but it may pass over any that is not named. Most are told by their first two bytes, which spares
+    /// reading the hundreds of thousands of long names in a large C++ program.
+    pub fn each_function_among<'a>(
+        &self,
+        file: BorrowedFd,
+        names: impl Iterator<Item = &'a str>,
+        mut visit: impl FnMut(Symbol),
+    ) {
+        let start = |name: &[u8]| {
+            usize::from(u16::from_le_bytes([0, 1].map(|at| name.get(at).copied().unwrap_or(0))))
+        };
+        let mut is_wanted = vec![false; 1 << u16::BITS];
+        names.for_each(|name| is_wanted[start(name.as_bytes())] = true);
+        if let Some(bytes) = map(file) {
+            let _ = self.parse(&bytes, &|name| is_wanted[start(name)], &mut visit);
         }
     }
 
@@ -185,7 +203,13 @@ impl Object {
         self.range.start.checked_add(offset.checked_sub(self.offset)?).filter(|at| self.range.contains(at))
     }
 
-    fn parse(&self, bytes: &[u8], visit: &mut dyn FnMut(Symbol)) -> object::Result<()> {
+    /// `may_want` is given the bytes from the start of a name on.
+    fn parse(
+        &self,
+        bytes: &[u8],
+        may_want: &dyn Fn(&[u8]) -> bool,
+        visit: &mut dyn FnMut(Symbol),
+    ) -> object::Result<()> {
         let header = FileHeader64::<Le>::parse(bytes)?;
         let (segments, sections) = (header.program_headers(Le, bytes)?, header.sections(Le, bytes)?);
         let is_static = is_static(bytes)?;
@@ -199,9 +223,14 @@ impl Object {
                     }
                 });
             }
+            let names = sections
+                .section(table.string_section())
+                .and_then(|it| it.data(Le, bytes))
+                .unwrap_or_default();
             for symbol in table.iter().filter(|symbol| !symbol.is_undefined(Le)) {
                 let is_ifunc = symbol.st_type() == elf::STT_GNU_IFUNC;
                 if (is_ifunc || symbol.st_type() == elf::STT_FUNC)
+                    && names.get(symbol.st_name(Le) as usize..).is_some_and(may_want)
                     && let Some(start) = self.mapped(segments, symbol.st_value(Le))
                     && let Ok(name) = str::from_utf8(table.symbol_name(Le, symbol)?)
                 {

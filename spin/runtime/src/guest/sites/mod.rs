@@ -27,7 +27,7 @@ pub struct Sites {
     pub thunks: Thunks,
     /// In a twin, by secret: a summary that its owner lists, and that home does not apply in full.
     unapplied: BTreeMap<String, String>,
-    /// Entries that protect a secret, and match nothing in the object that they name.
+    /// Entries that protect a secret or are located by bytes, and match nothing in the object that they name.
     unmatched: Vec<Rule>,
     /// By summary: why an object that has a function that it releases is not the library that it is for.
     lookalikes: BTreeMap<String, String>,
@@ -124,7 +124,8 @@ impl Sites {
         let required: HashSet<&str> =
             rules.iter().flat_map(|rule| &rule.function.defines).map(String::as_str).collect();
         let mut defined = Vec::new();
-        object.each_function(file, |symbol| {
+        let names = Vec::from_iter(wanted.keys().chain(aligned.keys()).chain(&required).copied());
+        object.each_function_among(file, names.into_iter(), |symbol| {
             if required.contains(symbol.name) {
                 defined.push(symbol.name.to_owned());
             }
@@ -213,7 +214,13 @@ impl Sites {
             !rule.always && rule.function.object.is_some() && rule.function.matches_object(object)
         };
         let mut unmatched = std::mem::take(&mut self.unmatched);
-        unmatched.extend(rules.into_iter().filter(|rule| is_due(rule) && rule.function.protects()));
+        // A function that is located by its bytes is lost at a rebuild. A summary may list it once for each build.
+        let is_lost = |function: &Function| {
+            function.locator.is_some()
+                && self.by_entry.values().all(|site| !site.symbols.contains(&function.symbols[0]))
+        };
+        let is_needed = |rule: &Rule| rule.function.protects() || is_lost(&rule.function);
+        unmatched.extend(rules.into_iter().filter(|rule| is_due(rule) && is_needed(rule)));
         unmatched.retain(|rule| !self.has(&rule.function));
         self.unmatched = unmatched;
     }
@@ -258,8 +265,14 @@ impl Sites {
         let is_listed = |rule: &&Rule| view.releases(secret).any(|summary| summary.name == rule.summary);
         if let Some(Rule { summary, function, .. }) = self.unmatched.iter().find(is_listed) {
             let symbols = function.symbols.join(" or ");
+            let remedy = match function.locator {
+                Some(_) => {
+                    "it is for another build, so use the secret by calls, or copy the summary and locate the function anew"
+                }
+                None => "correct the summary",
+            };
             return Some(format!(
-                "secret \"{secret}\" relies on the entry of {summary} for {symbols}, which matches nothing; correct the summary"
+                "secret \"{secret}\" relies on the entry of {summary} for {symbols}, which matches nothing; {remedy}"
             ));
         }
         let (summary, home) = (self.unapplied.get(secret)?, &view.home);

@@ -58,11 +58,15 @@ impl<'a> Survey<'a> {
         );
         let mut functions: FxHashMap<&str, _> =
             libraries.iter().flat_map(|it| it.symbols()).map(|name| (&**name, None)).collect();
-        object.each_function(file, |symbol| {
-            if let Some(code) = functions.get_mut(symbol.name) {
-                *code = Some(symbol.range);
-            }
-        });
+        object.each_function_among(
+            file,
+            libraries.iter().flat_map(|it| it.symbols()).map(|name| &**name),
+            |symbol| {
+                if let Some(code) = functions.get_mut(symbol.name) {
+                    *code = Some(symbol.range);
+                }
+            },
+        );
         let tables = libraries.iter().flat_map(|library| &library.tables);
         for (name, entry) in tables.filter_map(|table| object.find_table(file, table)).flatten() {
             functions.insert(name, Some(entry..entry));
