@@ -191,6 +191,15 @@ def test_a_summary_allows_branches_during_its_call_alone(trial, mode, owner, sce
     assert outcome.reports("stopped in is_capital", "branches on a labelled value")
 
 
+def test_an_allowed_instruction_shows_only_the_flag_that_it_tests(trial):
+    entry = f"{{ symbol: first, code: '7400 {'48b88877665544332211' * 3}', public_input: flags }}"
+    trial.file("first.yaml", f"version: 1\nwhy: One letter.\nfunctions: {entry}".encode())
+    command = [build("branches"), "two_branches", trial.secret("data", PEER, SECRETS[0])]
+    assert trial.spin("on-demand", *command).reports("stopped", "`je ")
+    trial.secrets["data"]["release"] = "./first.yaml"
+    assert trial.spin("on-demand", *command).reports("stopped", "`jb ")
+
+
 def test_a_summary_allows_branches_only_on_the_secret_that_lists_it(trial):
     trial.file("verdict.yaml", VERDICT)
     trial.secret("other", PEER, SECRETS[1], release="./verdict.yaml")

@@ -172,6 +172,15 @@ SCENARIO(after_longjmp) {
     say(is_capital(secret));
 }
 
+/* A summary locates the first branch, by the bytes that follow it. */
+SCENARIO(two_branches) {
+    read_secret(arguments[0], secret);
+    __asm__ volatile("cmpb $65, %0; je 1f; 1: .rept 3; movabs $0x1122334455667788, %%rax; .endr; je 2f; 2: jb 3f; 3:"
+                     :
+                     : "m"(secret[0])
+                     : "rax");
+}
+
 SCENARIO(line_lengths) {
     char line[64];
     FILE *file = fopen(arguments[0], "r");

@@ -113,7 +113,7 @@ pub enum Target {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Input {
     Argument(usize),
-    /// The status flags, at a located instruction that branches on them.
+    /// The status flags that a located instruction branches on.
     Flags,
     Memory(Region),
 }

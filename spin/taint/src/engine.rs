@@ -194,6 +194,12 @@ impl Engine {
         self.stepper.check_fault(&instruction, info, cpu, &self.labels).err()
     }
 
+    /// The status flags that the instruction at `cpu.rip` branches on.
+    pub fn tested_flags(&mut self, cpu: &Cpu, code: &impl Code) -> Vec<Range<u64>> {
+        let instruction = fetch(&mut Source::new(code), cpu.rip, &self.labels);
+        instruction.map_or(Vec::new(), |instruction| self.stepper.tested_flags(&instruction))
+    }
+
     /// After an [`Exit::Stop`], if [tags](Labels::tags) are on.
     pub fn culprit(&mut self, cpu: &Cpu, code: &impl Code) -> Option<Culprit> {
         let instruction = fetch(&mut Source::new(code), cpu.rip, &self.labels).ok()?;

@@ -102,6 +102,11 @@ impl Memory {
         (self.screen_fault(exit, cpu), written)
     }
 
+    pub fn tested_flags(&mut self, cpu: &Cpu) -> Vec<Range<u64>> {
+        let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };
+        self.engine.tested_flags(cpu, &code)
+    }
+
     /// Under `--study`: the value that tracked code has just stopped for.
     pub fn culprit(&mut self, cpu: &Cpu) -> Option<Culprit> {
         let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };

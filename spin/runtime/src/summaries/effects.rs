@@ -89,7 +89,12 @@ pub(super) fn publish_inputs(task: &mut Task, rules: &[&Rule]) -> Step {
             let mut operands = Operands::for_input(&task.process.memory, arguments(task));
             let places = match input {
                 Input::Argument(position) => Some(regs::gpr(ARGUMENTS[*position])),
-                Input::Flags => Some(regs::STATUS_FLAGS),
+                Input::Flags => {
+                    // The other flags would say more of the values that were compared.
+                    let tested = task.process.memory.tested_flags(&task.cpu);
+                    tested.into_iter().for_each(|flags| unlabel(task, flags, subjects(task, rule)));
+                    continue;
+                }
                 Input::Memory(region) => operands.region(region),
             };
             let places = places.filter(|places| operands.are_here(places.clone()));

@@ -8,6 +8,7 @@ use crate::exit::stop;
 use crate::rules::{Rule, Span, Special};
 use crate::{Cpu, Exit, Label, Labels, Tag, regs};
 use iced_x86::{FlowControl, Instruction, Register};
+use std::ops::Range;
 
 const REMEDY: &str = "which only `branches:` in a summary or the policy can allow";
 
@@ -36,6 +37,12 @@ pub struct Culprit {
 }
 
 impl Stepper {
+    pub fn tested_flags(&mut self, instruction: &Instruction) -> Vec<Range<u64>> {
+        let rule = self.rule(instruction);
+        let places = rule.branches_on.iter().filter_map(|span| span.register_places());
+        places.filter(|places| regs::STATUS_FLAGS.contains(&places.start)).collect()
+    }
+
     /// For an instruction that has just stopped, if tags are on.
     pub fn culprit(&mut self, instruction: &Instruction, cpu: &Cpu, labels: &Labels) -> Option<Culprit> {
         let rule = self.rule(instruction);
