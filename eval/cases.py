@@ -18,6 +18,8 @@ LOGIN = "bob:a-password"
 # Every case answers over HTTPS. This is for those whose example does not.
 TLS = """listen 80; listen 443 ssl; ssl_protocols TLSv1.3; ssl_certificate tls.crt;
          ssl_certificate_key /run/cdn/tls.key;"""
+# In those cases the key is no part of what is measured, and a process that moves may show it.
+EXPOSED_KEY = "  - { path: /run/cdn/tls.key, owner: cdn, expose_private_keys: true }\n"
 
 
 @dataclass
@@ -38,17 +40,17 @@ CASES = {
     "tls-key": Case(nginx.POLICY, nginx.CONFIGURATION, key_owner="customer"),
     "ticket-key": Case(tickets.POLICY, tickets.CONFIGURATION, ["-r"]),
     "njs-script": Case(
-        (PRIVATE_SCRIPT / "policy.yaml").read_text(),
+        (PRIVATE_SCRIPT / "policy.yaml").read_text() + EXPOSED_KEY,
         _with_tls((PRIVATE_SCRIPT / "nginx.conf").read_text()),
         _QUOTE,
     ),
     "auth-webdav": Case(
-        webdav.POLICY,
+        webdav.POLICY + EXPOSED_KEY,
         _with_tls((webdav.EXAMPLE / "nginx.conf").read_text()),
         ["-g", "/file", "-H", f"Authorization: Basic {base64.b64encode(LOGIN.encode()).decode()}"],
     ),
     "waf/tls-key": Case(_BOTH_POLICY, re.sub(r"(?m)^.*(js_|\$quote).*\n", "", _BOTH), key_owner="customer"),
-    "waf/njs-script": Case(_BOTH_POLICY, _BOTH, _QUOTE),
+    "waf/njs-script": Case(_BOTH_POLICY + EXPOSED_KEY, _BOTH, _QUOTE),
 }
 
 
