@@ -64,18 +64,12 @@ pub struct Checkpoint {
     pub files: Vec<MappedFile>,
 }
 
-/// One of CRIU's image files.
-#[derive(Clone, PartialEq)]
+/// One of CRIU's image files. `Debug` leaves out the bytes, which are a process's memory.
+#[derive(Clone, derive_more::Debug, PartialEq)]
+#[debug("{name} ({} bytes)", bytes.len())]
 pub struct Image {
     pub name: String,
     pub bytes: Vec<u8>,
-}
-
-/// Leaves out the bytes, which are a process's memory.
-impl std::fmt::Debug for Image {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "{} ({} bytes)", self.name, self.bytes.len())
-    }
 }
 
 /// A file that the dumped process had mapped.

@@ -3,18 +3,20 @@
 //! It is an Ed25519 pair, so whoever has pinned the public key can check a signature. The channel uses the
 //! X25519 pair that libsodium derives from it.
 
-use std::fmt;
 use std::str::FromStr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use derive_more::Display;
 use zeroize::Zeroizing;
 
 use crate::sodium;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq)]
+#[display("{}", BASE64_STANDARD.encode(_0))]
 pub struct PublicKey(pub [u8; 32]);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq)]
+#[display("{}", BASE64_STANDARD.encode(_0))]
 pub struct Signature(pub [u8; 64]);
 
 /// Has neither `Debug` nor `Display`, so that no message can hold it.
@@ -69,18 +71,6 @@ impl SecretKey {
 
 fn statement(purpose: &str, message: &[u8]) -> Vec<u8> {
     [b"spry ", purpose.as_bytes(), b"\n", message].concat()
-}
-
-impl fmt::Display for PublicKey {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&BASE64_STANDARD.encode(self.0))
-    }
-}
-
-impl fmt::Display for Signature {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&BASE64_STANDARD.encode(self.0))
-    }
 }
 
 #[derive(Debug, thiserror::Error)]

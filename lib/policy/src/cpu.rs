@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use yaml::{Error, Node, enumerate};
 
 /// One instruction set, as /proc/cpuinfo and each library name it. An empty name means that it has none.
+#[derive(derive_more::Constructor)]
 struct Feature {
     name: &'static str,
     /// The first level that has it.
@@ -20,47 +21,37 @@ struct Feature {
 const EXTRA: u8 = u8::MAX;
 const LEVELS: [(&str, u8); 3] = [("x86-64-v2", 2), ("x86-64-v3", 3), ("x86-64-v4", 4)];
 
-const fn set(
-    name: &'static str,
-    level: u8,
-    glibc: &'static str,
-    openssl: Option<u32>,
-    go: &'static str,
-) -> Feature {
-    Feature { name, level, glibc, openssl, go }
-}
-
 const FEATURES: &[Feature] = &[
     // Spin itself needs these two.
-    set("xsave", 2, "", Some(58), ""),
-    set("fsgsbase", 2, "", None, ""),
-    set("cx16", 2, "", None, ""),
-    set("lahf_lm", 2, "", None, ""),
-    set("pni", 2, "", Some(32), "sse3"),
-    set("ssse3", 2, "", Some(41), "ssse3"),
-    set("sse4_1", 2, "", Some(51), "sse41"),
-    set("sse4_2", 2, "", Some(52), "sse42"),
-    set("popcnt", 2, "", Some(55), "popcnt"),
-    set("abm", 3, "LZCNT", None, ""),
-    set("avx", 3, "AVX,-AVX_Fast_Unaligned_Load", Some(60), "avx"),
-    set("avx2", 3, "AVX2", Some(64 + 5), "avx2"),
-    set("bmi1", 3, "BMI1", Some(64 + 3), "bmi1"),
-    set("bmi2", 3, "BMI2", Some(64 + 8), "bmi2"),
-    set("f16c", 3, "", None, ""),
-    set("fma", 3, "FMA", Some(44), "fma"),
-    set("movbe", 3, "MOVBE", Some(54), ""),
+    Feature::new("xsave", 2, "", Some(58), ""),
+    Feature::new("fsgsbase", 2, "", None, ""),
+    Feature::new("cx16", 2, "", None, ""),
+    Feature::new("lahf_lm", 2, "", None, ""),
+    Feature::new("pni", 2, "", Some(32), "sse3"),
+    Feature::new("ssse3", 2, "", Some(41), "ssse3"),
+    Feature::new("sse4_1", 2, "", Some(51), "sse41"),
+    Feature::new("sse4_2", 2, "", Some(52), "sse42"),
+    Feature::new("popcnt", 2, "", Some(55), "popcnt"),
+    Feature::new("abm", 3, "LZCNT", None, ""),
+    Feature::new("avx", 3, "AVX,-AVX_Fast_Unaligned_Load", Some(60), "avx"),
+    Feature::new("avx2", 3, "AVX2", Some(64 + 5), "avx2"),
+    Feature::new("bmi1", 3, "BMI1", Some(64 + 3), "bmi1"),
+    Feature::new("bmi2", 3, "BMI2", Some(64 + 8), "bmi2"),
+    Feature::new("f16c", 3, "", None, ""),
+    Feature::new("fma", 3, "FMA", Some(44), "fma"),
+    Feature::new("movbe", 3, "MOVBE", Some(54), ""),
     // Older releases of Go would complain of their names.
-    set("avx512f", 4, "AVX512F", Some(64 + 16), ""),
-    set("avx512bw", 4, "AVX512BW", Some(64 + 30), ""),
-    set("avx512cd", 4, "AVX512CD", Some(64 + 28), ""),
-    set("avx512dq", 4, "AVX512DQ", Some(64 + 17), ""),
-    set("avx512vl", 4, "AVX512VL", Some(64 + 31), ""),
-    set("adx", EXTRA, "", Some(64 + 19), "adx"),
-    set("aes", EXTRA, "", Some(57), "aes"),
-    set("fma4", EXTRA, "FMA4", None, ""),
-    set("pclmulqdq", EXTRA, "", Some(33), "pclmulqdq"),
-    set("rtm", EXTRA, "RTM", None, ""),
-    set("sha_ni", EXTRA, "", Some(64 + 29), "sha"),
+    Feature::new("avx512f", 4, "AVX512F", Some(64 + 16), ""),
+    Feature::new("avx512bw", 4, "AVX512BW", Some(64 + 30), ""),
+    Feature::new("avx512cd", 4, "AVX512CD", Some(64 + 28), ""),
+    Feature::new("avx512dq", 4, "AVX512DQ", Some(64 + 17), ""),
+    Feature::new("avx512vl", 4, "AVX512VL", Some(64 + 31), ""),
+    Feature::new("adx", EXTRA, "", Some(64 + 19), "adx"),
+    Feature::new("aes", EXTRA, "", Some(57), "aes"),
+    Feature::new("fma4", EXTRA, "FMA4", None, ""),
+    Feature::new("pclmulqdq", EXTRA, "", Some(33), "pclmulqdq"),
+    Feature::new("rtm", EXTRA, "RTM", None, ""),
+    Feature::new("sha_ni", EXTRA, "", Some(64 + 29), "sha"),
 ];
 
 /// Gives a variable's value, given the one that it has.

@@ -6,15 +6,17 @@
 //! whether one pattern contains or overlaps another.
 
 use std::collections::{BTreeSet, HashSet};
-use std::fmt;
 
+use derive_more::{Display, Into};
 use serde::{Deserialize, Serialize};
 
 use crate::overlap::Overlap;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Display, Into, PartialEq, Eq, Serialize, Deserialize)]
+#[display("{text}")]
 #[serde(try_from = "String", into = "String")]
 pub struct Glob {
+    #[into]
     text: String,
     /// How many bytes of `text` come before the first token.
     prefix: usize,
@@ -186,18 +188,6 @@ impl TryFrom<String> for Glob {
             return Err("use at most 120 characters from the first * on");
         }
         Ok(Self { text, prefix, tokens })
-    }
-}
-
-impl From<Glob> for String {
-    fn from(glob: Glob) -> Self {
-        glob.text
-    }
-}
-
-impl fmt::Display for Glob {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.text)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 use yaml::{Error, Fields, Node, enumerate};
 
@@ -36,14 +37,16 @@ pub struct Limits {
 }
 
 /// All of a domain's hosts, or the one that has a key.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Display, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Peer {
     Domain(String),
+    #[display("the host with key {}", BASE64_STANDARD.encode(_0))]
     Host([u8; 32]),
 }
 
 /// No stretch of time as long as `period` has more than `count` releases.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq)]
+#[display("{count} in any {}", humantime::format_duration(*period))]
 pub struct Rate {
     pub count: usize,
     pub period: Duration,
@@ -77,21 +80,6 @@ impl Peer {
             Self::Domain(name) => name == domain,
             Self::Host(key) => key == host,
         }
-    }
-}
-
-impl std::fmt::Display for Peer {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self {
-            Self::Domain(name) => formatter.write_str(name),
-            Self::Host(key) => write!(formatter, "the host with key {}", BASE64_STANDARD.encode(key)),
-        }
-    }
-}
-
-impl std::fmt::Display for Rate {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(formatter, "{} in any {}", self.count, humantime::format_duration(self.period))
     }
 }
 
@@ -195,25 +183,16 @@ impl Policy {
 }
 
 fn rate(node: &Node) -> Result<Rate, Error> {
-    let text = node.text()?;
     let read = |(count, period): (&str, &str)| {
         let (count, period) = (count.trim().parse().ok()?, period.trim());
         let one = if period.starts_with(char::is_alphabetic) { "1" } else { "" };
         Some(Rate { count, period: humantime::parse_duration(&format!("{one}{period}")).ok()? })
     };
     let is_sound = |rate: &Rate| (1..=HIGHEST_COUNT).contains(&rate.count) && !rate.period.is_zero();
-    text.split_once('/').and_then(read).filter(is_sound).ok_or_else(|| {
-        node.error(
-            format!("`rate` is {text:?}"),
-            format!("write from 1 to {HIGHEST_COUNT} in a period, such as 100/s or 5000/10m"),
-        )
-    })
+    let remedy = format!("write from 1 to {HIGHEST_COUNT} in a period, such as 100/s or 5000/10m");
+    node.value(&remedy, |text| text.split_once('/').and_then(read).filter(is_sound))
 }
 
 fn max_output(node: &Node) -> Result<u64, Error> {
-    let text = node.text()?;
-    let most = text.parse().ok().filter(|&most| most > 0);
-    most.ok_or_else(|| {
-        node.error(format!("`max_output` is {text:?}"), "write a number of bytes, such as 512")
-    })
+    node.value("write a number of bytes, such as 512", |text| text.parse().ok().filter(|&most| most > 0))
 }

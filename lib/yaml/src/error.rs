@@ -21,16 +21,9 @@ impl Place {
 }
 
 /// One line for a person: `file:line: cause; remedy`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
 pub struct Error(pub(crate) String);
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Error {}
 
 /// A key pasted in the wrong place must not come back in a message, so long base64 words are left out.
 fn hide_keys(message: &str) -> String {

@@ -71,20 +71,22 @@ impl Node {
         }
     }
 
-    pub fn duration(&self) -> Result<Duration, Error> {
+    /// What `read` makes of the text. If it makes nothing, the error quotes the text.
+    pub fn value<T>(&self, remedy: &str, read: impl FnOnce(&str) -> Option<T>) -> Result<T, Error> {
         let text = self.text()?;
-        let bad =
-            |_| self.error(format!("`{}` is {text:?}", self.field), "write a time such as 500ms, 2s or 10m");
-        humantime::parse_duration(text).map_err(bad)
+        read(text).ok_or_else(|| self.error(format!("`{}` is {text:?}", self.field), remedy))
+    }
+
+    pub fn duration(&self) -> Result<Duration, Error> {
+        self.value("write a time such as 500ms, 2s or 10m", |text| humantime::parse_duration(text).ok())
     }
 
     /// A moment in UTC. A day stands for its start.
     pub fn date(&self) -> Result<SystemTime, Error> {
-        let text = self.text()?;
-        let remedy = "write a day or a moment in UTC, such as 2030-01-31 or 2030-01-31T12:00:00Z";
-        let bad = |_| self.error(format!("`{}` is {text:?}", self.field), remedy);
-        let midnight = if text.contains(':') { "" } else { "T00:00:00Z" };
-        humantime::parse_rfc3339(&format!("{text}{midnight}")).map_err(bad)
+        self.value("write a day or a moment in UTC, such as 2030-01-31 or 2030-01-31T12:00:00Z", |text| {
+            let midnight = if text.contains(':') { "" } else { "T00:00:00Z" };
+            humantime::parse_rfc3339(&format!("{text}{midnight}")).ok()
+        })
     }
 
     /// The items of a list. Any other value stands for a list of one, and no value for a list of none.

@@ -9,9 +9,8 @@ mod doctor;
 mod search;
 
 use std::ffi::OsString;
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io::{BufReader, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
@@ -20,6 +19,7 @@ use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use explain::Trace;
 use policy::Policy;
 use runtime::{Detail, Settings, Trick};
+use rustix::fs::{Mode, OFlags};
 
 /// Runs a program across machines whose owners do not share their secrets.
 #[derive(Parser)]
@@ -162,13 +162,9 @@ fn execute(arguments: Arguments) -> Result<i32> {
     };
     let trace = arguments.trace.map(|path| {
         // Every process of the program appends to the one file.
-        let mut options = OpenOptions::new();
-        options
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .custom_flags(rustix::fs::OFlags::APPEND.bits() as i32);
-        options.open(&path).with_context(|| format!("cannot write the trace {}", path.display()))
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::APPEND | OFlags::CLOEXEC;
+        let file = rustix::fs::open(&path, flags, Mode::from_raw_mode(0o666)).map(File::from);
+        file.with_context(|| format!("cannot write the trace {}", path.display()))
     });
     let detail = match (&arguments.policy, arguments.study) {
         (None, _) => Detail::Off,

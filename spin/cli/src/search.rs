@@ -1,7 +1,6 @@
 //! Finding a program as a shell would.
 
 use std::ffi::OsString;
-use std::fmt;
 use std::os::unix::ffi::OsStringExt;
 
 use runtime::Program;
@@ -9,7 +8,8 @@ use rustix::io::Errno;
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{name}: {}", self.reason())]
 pub struct NotRunnable {
     name: String,
     errno: Errno,
@@ -19,21 +19,15 @@ impl NotRunnable {
     pub fn status(&self) -> i32 {
         if self.errno == Errno::NOENT { 127 } else { 126 }
     }
-}
 
-impl fmt::Display for NotRunnable {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+    fn reason(&self) -> String {
         match self.errno {
-            Errno::NOENT => write!(f, "{}: not found, or its interpreter is missing", self.name),
-            Errno::NOEXEC => {
-                write!(f, "{}: neither an x86-64 program nor a script that starts with #!", self.name)
-            }
-            errno => write!(f, "{}: {errno}", self.name),
+            Errno::NOENT => "not found, or its interpreter is missing".into(),
+            Errno::NOEXEC => "neither an x86-64 program nor a script that starts with #!".into(),
+            errno => errno.to_string(),
         }
     }
 }
-
-impl std::error::Error for NotRunnable {}
 
 pub fn find(words: Vec<OsString>) -> Result<Program, NotRunnable> {
     let arguments: Vec<Vec<u8>> = words.into_iter().map(OsString::into_vec).collect();

@@ -1,8 +1,8 @@
 //! Finding a function's caller, from the tables that exceptions use.
 
 use gimli::{
-    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, LittleEndian, Pointer, RegisterRule, UnwindContext,
-    UnwindSection, X86_64,
+    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, LittleEndian, Pointer, Register, RegisterRule,
+    UnwindContext, UnwindSection, X86_64,
 };
 use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64};
@@ -11,22 +11,17 @@ use object::read::elf::{FileHeader, ProgramHeader};
 /// Where a frame ends at one instruction. The return address is its last word.
 #[derive(Clone, Copy)]
 pub struct Frame {
-    pub base: Base,
+    /// `rsp` or `rbp`.
+    pub base: Register,
     /// From the base to the end.
     pub size: i64,
     /// From the end to the caller's `rbp`, unless the register still has it.
     pub saved_rbp: Option<i64>,
 }
 
-#[derive(Clone, Copy)]
-pub enum Base {
-    Rsp,
-    Rbp,
-}
-
 impl Frame {
     /// For code that has no tables, as Go's and most generated code.
-    pub const CHAINED: Frame = Frame { base: Base::Rbp, size: 16, saved_rbp: Some(-16) };
+    pub const CHAINED: Frame = Frame { base: X86_64::RBP, size: 16, saved_rbp: Some(-16) };
 
     /// For the instruction at an offset in an ELF file. There is none for the outermost frame, nor for one
     /// that takes other registers to find.
@@ -56,10 +51,10 @@ impl Frame {
         );
         let Ok(row) = found else { return Some(Frame::CHAINED) };
 
-        let (base, size) = match *row.cfa() {
-            CfaRule::RegisterAndOffset { register: X86_64::RSP, offset } => (Base::Rsp, offset),
-            CfaRule::RegisterAndOffset { register: X86_64::RBP, offset } => (Base::Rbp, offset),
-            _ => return None,
+        let CfaRule::RegisterAndOffset { register: base @ (X86_64::RSP | X86_64::RBP), offset: size } =
+            *row.cfa()
+        else {
+            return None;
         };
         let saved = |register| match row.register(register) {
             Some(RegisterRule::Offset(offset)) => Some(offset),

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use policy::Twins;
 use spry_common::Locked;
 use tokio::sync::Notify;
-use tokio::task::AbortHandle;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 const ROUND: Duration = Duration::from_millis(20);
@@ -23,7 +23,7 @@ const STOP_AFTER: Duration = Duration::from_secs(1);
 /// Dropping it ends the watch.
 pub struct Watchdog {
     watch: Arc<Watch>,
-    task: AbortHandle,
+    _task: JoinSet<()>,
 }
 
 struct Watch {
@@ -45,7 +45,7 @@ impl Watchdog {
             .context("cannot watch it; check that /proc is mounted without `hidepid`")?;
         let state = State { is_visiting: false, since: Instant::now(), is_stopped: false, verdict: None };
         let watch = Arc::new(Watch { signal: Box::new(signal), state: state.into(), arrival: Notify::new() });
-        Ok(Self { task: tokio::spawn(watch.clone().keep(limits, status)).abort_handle(), watch })
+        Ok(Self { _task: JoinSet::from_iter([watch.clone().keep(limits, status)]), watch })
     }
 
     /// Says that a visit starts or ends.
@@ -61,12 +61,6 @@ impl Watchdog {
     /// Why it killed the twin, if it did.
     pub fn verdict(&self) -> Option<String> {
         self.watch.state.locked().verdict.clone()
-    }
-}
-
-impl Drop for Watchdog {
-    fn drop(&mut self) {
-        self.task.abort();
     }
 }
 

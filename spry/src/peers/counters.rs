@@ -1,6 +1,5 @@
 //! What has passed between this Spry and one host. A warm move costs one addition.
 
-use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -49,7 +48,8 @@ pub struct ErrorCounter {
     latest: Mutex<Option<(String, Instant)>>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(derive_more::Display, Serialize, Deserialize)]
+#[display("{} ago: {cause}", humantime::format_duration(Duration::from_secs(*seconds_ago)))]
 pub struct Latest {
     pub cause: String,
     pub seconds_ago: u64,
@@ -75,12 +75,6 @@ impl ErrorCounter {
 impl Latest {
     fn of((cause, when): (String, Instant)) -> Self {
         Self { cause, seconds_ago: when.elapsed().as_secs() }
-    }
-}
-
-impl fmt::Display for Latest {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} ago: {}", humantime::format_duration(Duration::from_secs(self.seconds_ago)), self.cause)
     }
 }
 

@@ -1,9 +1,9 @@
 //! The table of the program's mappings. Spin places them itself, from this table alone, so an
 //! address that is free in one domain is free in all.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
+use rangemap::RangeMap;
 pub use wire::delta::mapping::Kind;
 
 use crate::platform::sys::{Errno, Sys, overlap};
@@ -71,8 +71,8 @@ impl Mapping {
 
 #[derive(Default)]
 pub struct Mappings {
-    /// By start, with the end. Disjoint; equal neighbours are joined.
-    table: BTreeMap<u64, (u64, Mapping)>,
+    /// Equal neighbours are joined. A range that is inserted or removed must not be empty.
+    table: RangeMap<u64, Mapping>,
     /// New mappings go below this address.
     pub ceiling: u64,
     /// From the start of the heap to the program's break.
@@ -89,12 +89,11 @@ impl Mappings {
     }
 
     pub fn at(&self, address: u64) -> Option<(Range<u64>, Mapping)> {
-        let (&start, &(end, mapping)) = self.table.range(..=address).next_back()?;
-        (address < end).then_some((start..end, mapping))
+        self.table.get_key_value(&address).map(|(range, &mapping)| (range.clone(), mapping))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Range<u64>, Mapping)> {
-        self.table.iter().map(|(&start, &(end, mapping))| (start..end, mapping))
+        self.table.iter().map(|(range, &mapping)| (range.clone(), mapping))
     }
 
     /// The mapped parts of a range.
@@ -103,9 +102,7 @@ impl Mappings {
     }
 
     pub fn parts(&self, range: &Range<u64>) -> impl Iterator<Item = (Range<u64>, Mapping)> {
-        let first = self.at(range.start).map_or(range.start, |(found, _)| found.start);
-        let candidates = self.table.range(first..range.end.max(first));
-        candidates.filter_map(|(&start, &(end, mapping))| Some((overlap(&(start..end), range)?, mapping)))
+        self.table.overlapping(range).filter_map(|(whole, &mapping)| Some((overlap(whole, range)?, mapping)))
     }
 
     pub fn is_free(&self, range: &Range<u64>) -> bool {
@@ -113,12 +110,7 @@ impl Mappings {
     }
 
     pub fn covers(&self, range: &Range<u64>) -> bool {
-        let mut next = range.start;
-        while next < range.end {
-            let Some((whole, _)) = self.at(next) else { return false };
-            next = whole.end;
-        }
-        true
+        self.table.gaps(range).next().is_none()
     }
 
     pub fn any(&self, range: &Range<u64>, test: impl Fn(&Mapping) -> bool) -> bool {
@@ -127,7 +119,7 @@ impl Mappings {
 
     /// The highest free range of this length that ends at or below `ceiling`.
     pub fn place(&self, length: u64, mut ceiling: u64) -> Sys<Range<u64>> {
-        for (&start, &(end, _)) in self.table.range(..ceiling).rev() {
+        for (&Range { start, end }, _) in self.table.overlapping(0..ceiling).rev() {
             if ceiling.saturating_sub(end) >= length {
                 break;
             }
@@ -142,26 +134,12 @@ impl Mappings {
 
     pub fn remove(&mut self, range: &Range<u64>) {
         self.version += 1;
-        for edge in [range.start, range.end] {
-            if let Some((whole, mapping)) = self.at(edge).filter(|(whole, _)| whole.start < edge) {
-                self.table.insert(whole.start, (edge, mapping));
-                self.table.insert(edge, (whole.end, mapping));
-            }
-        }
-        while let Some((&start, _)) = self.table.range(range.clone()).next() {
-            self.table.remove(&start);
-        }
+        self.table.remove(range.clone());
     }
 
-    pub fn insert(&mut self, mut range: Range<u64>, mapping: Mapping) {
-        self.remove(&range);
-        for neighbour in [range.start.wrapping_sub(1), range.end] {
-            if let Some((other, _)) = self.at(neighbour).filter(|(_, other)| *other == mapping) {
-                self.table.remove(&other.start);
-                range = range.start.min(other.start)..range.end.max(other.end);
-            }
-        }
-        self.table.insert(range.start, (range.end, mapping));
+    pub fn insert(&mut self, range: Range<u64>, mapping: Mapping) {
+        self.version += 1;
+        self.table.insert(range, mapping);
     }
 
     pub fn update(&mut self, range: &Range<u64>, change: impl Fn(&mut Mapping)) {

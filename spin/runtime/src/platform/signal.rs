@@ -1,7 +1,6 @@
 //! The real signal state, which belongs to the runtime. The program's is in `crate::signals`.
 
-use std::ops::{BitAnd, BitOr, Not};
-
+use derive_more::{BitAnd, BitOr, Not};
 use libc::{SIGBUS, SIGFPE, SIGILL, SIGKILL, SIGSEGV, SIGSTOP, SIGSYS, SIGTRAP};
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +14,7 @@ const KICK_CODE: i32 = -0x5350;
 
 pub const SA_RESTORER: u64 = 0x0400_0000;
 
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, BitAnd, BitOr, Not, Serialize, Deserialize)]
 pub struct Set(pub u64);
 
 impl Set {
@@ -43,27 +42,6 @@ impl Set {
 
     pub fn iter(self) -> impl Iterator<Item = i32> {
         (1..=64).filter(move |&signal| self.contains(signal))
-    }
-}
-
-impl BitOr for Set {
-    type Output = Set;
-    fn bitor(self, other: Set) -> Set {
-        Set(self.0 | other.0)
-    }
-}
-
-impl BitAnd for Set {
-    type Output = Set;
-    fn bitand(self, other: Set) -> Set {
-        Set(self.0 & other.0)
-    }
-}
-
-impl Not for Set {
-    type Output = Set;
-    fn not(self) -> Set {
-        Set(!self.0)
     }
 }
 

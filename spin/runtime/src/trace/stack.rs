@@ -9,7 +9,7 @@ use taint::regs::{self, RBP, RSP};
 use super::{add_line, fingerprint};
 use crate::guest::Task;
 use crate::platform::sys::extent;
-use crate::unwind::{Base, Frame};
+use crate::unwind::Frame;
 
 const MOST_FRAMES: usize = 64;
 /// Of a frame's name. C++ has longer ones.
@@ -43,7 +43,7 @@ pub fn unwind(task: &Task) -> Vec<u64> {
     let (mut rsp, mut rbp) = (register(RSP), register(RBP));
     let callers = std::iter::successors(Some(task.cpu.rip), |&at| {
         let frame = objects.at(at).map_or(Some(Frame::CHAINED), |object| object.frame(at))?;
-        let base = if let Base::Rsp = frame.base { rsp } else { rbp };
+        let base = if frame.base == gimli::X86_64::RSP { rsp } else { rbp };
         let end = base?.checked_add_signed(frame.size).filter(|&end| Some(end) > rsp)?;
         rsp = Some(end);
         rbp = frame.saved_rbp.map_or(rbp, |offset| word(end.wrapping_add_signed(offset)));

@@ -6,7 +6,7 @@ use crate::guest::seccomp::Filter;
 use crate::guest::{Action, Task};
 use crate::platform::signal::Info;
 use crate::platform::stub::AUDIT_ARCH_X86_64;
-use crate::platform::sys::{Errno, Sys, extent, syscall};
+use crate::platform::sys::{Errno, Sys, extent};
 use crate::syscall::{Call, Detour, Outcome, emulated};
 use crate::visit;
 
@@ -88,8 +88,7 @@ pub fn seccomp_prctl(task: &mut Task, call: &Call) -> Outcome {
 }
 
 fn may_install_filter() -> Sys<()> {
-    // SAFETY: the call only asks.
-    let no_new_privileges = unsafe { syscall!(SYS_prctl, PR_GET_NO_NEW_PRIVS) }? == 1;
+    let no_new_privileges = rustix::thread::no_new_privs()?;
     let administrator =
         rustix::thread::capabilities(None)?.effective.contains(rustix::thread::CapabilitySet::SYS_ADMIN);
     if no_new_privileges || administrator { Ok(()) } else { Err(Errno::ACCESS) }

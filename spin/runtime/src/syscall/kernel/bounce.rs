@@ -9,6 +9,8 @@
 
 use std::ops::Range;
 
+use rangemap::RangeSet;
+
 use crate::memory::Memory;
 use crate::platform::sys::{Errno, Sys, extent};
 use crate::syscall::Call;
@@ -110,19 +112,9 @@ impl syscalls::Memory for BounceBuffers {
 }
 
 fn blocks_for(buffers: &[Range<u64>]) -> Vec<Block> {
-    let mut padded = Vec::from_iter(buffers.iter().map(|buffer| buffer.start..buffer.end + PADDING));
-    padded.sort_by_key(|range| range.start);
-    padded.dedup_by(|next, last| {
-        let touches = next.start <= last.end;
-        if touches {
-            last.end = last.end.max(next.end);
-        }
-        touches
-    });
-    padded
-        .into_iter()
-        .map(|range| Block { bytes: vec![0; (range.end - range.start) as usize], range })
-        .collect()
+    let padded = RangeSet::from_iter(buffers.iter().map(|buffer| buffer.start..buffer.end + PADDING));
+    let block = |range: Range<u64>| Block { bytes: vec![0; (range.end - range.start) as usize], range };
+    padded.into_iter().map(block).collect()
 }
 
 fn differences(before: &[u8], after: &[u8]) -> Vec<Range<usize>> {
