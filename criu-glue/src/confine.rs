@@ -9,7 +9,7 @@ use crate::image::{Core, Credentials, Filter, Limit, Seccomp};
 use crate::{Doing, Error, Image, Result, filter};
 
 /// Twins' users and groups are numbered from here, in a range that neither distributions nor systemd use.
-const FIRST_USER: u32 = 2_000_000_000;
+pub const FIRST_USER: u32 = 2_000_000_000;
 const FIRST_TO_BE_KILLED: i32 = 1000;
 
 /// Limits that are not here stay as Spry's are. None of the kernel's can bound memory, since the runtime
@@ -24,11 +24,6 @@ const LIMITS: [(u32, u64); 8] = [
     (libc::RLIMIT_NICE, 0),
     (libc::RLIMIT_RTPRIO, 0),
 ];
-
-/// A user that no other twin has, since none has this keeper.
-pub fn user(keeper: u32) -> u32 {
-    FIRST_USER + keeper
-}
 
 /// Confines the process that `core` describes, and returns the image with its seccomp filter.
 pub fn impose(Core { task, thread, .. }: &mut Core, user: u32) -> Result<Image> {

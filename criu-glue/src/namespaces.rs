@@ -13,6 +13,9 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use crate::{Doing, Result};
 
+/// For a mount on which set-user-ID bits and device files have no effect.
+pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
 /// Runs `work` on a new thread, with a private copy of the mounts and fresh network, IPC and UTS namespaces.
 pub fn isolated<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let enter = || {
@@ -40,8 +43,7 @@ fn unshare(namespaces: UnshareFlags) -> Result<()> {
 
 pub fn mount_tmpfs(at: impl AsRef<Path>) -> Result<()> {
     let at = at.as_ref();
-    mount("tmpfs", at, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, c"mode=755")
-        .to(format_args!("mount a tmpfs on {}", at.display()))
+    mount("tmpfs", at, "tmpfs", INERT, c"mode=755").to(format_args!("mount a tmpfs on {}", at.display()))
 }
 
 /// A file system that is mounted nowhere, and lasts as long as its descriptor.

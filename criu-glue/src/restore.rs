@@ -23,6 +23,7 @@ use rustix::mount::{
 use rustix::process::{Pid, PidfdFlags, Signal, chdir, pidfd_open, pidfd_send_signal, pivot_root, umask};
 
 use crate::check::{Process, under};
+use crate::namespaces::INERT;
 use crate::rpc::Job;
 use crate::{Criu, Doing, Image, Result, RootFile, confine, namespaces};
 
@@ -105,13 +106,7 @@ fn bind(path: &Path, source: &Path, needs: u32) -> Result<Bind> {
 
 fn build_root(mounts: Vec<Bind>) -> Result<()> {
     // This also clears the `noexec` that a mount inherits from its source.
-    let seal = |path: &Path| {
-        mount_remount(
-            path,
-            MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV,
-            "",
-        )
-    };
+    let seal = |path: &Path| mount_remount(path, INERT | MountFlags::BIND | MountFlags::RDONLY, "");
     let attach = |Bind { target, mount }: &Bind| -> io::Result<()> {
         target.parent().map(fs::create_dir_all).transpose()?;
         mknodat(CWD, target, FileType::RegularFile, Mode::empty(), 0)?;
@@ -143,13 +138,7 @@ impl Keeper {
     fn start(reserved: u32) -> io::Result<Keeper> {
         let reserved = reserved.to_string();
         let set_up = move || {
-            mount(
-                c"proc",
-                c"/proc",
-                c"proc",
-                MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC,
-                None,
-            )?;
+            mount(c"proc", c"/proc", c"proc", INERT | MountFlags::NOEXEC, None)?;
             let last_pid = rustix::fs::open(c"/proc/sys/kernel/ns_last_pid", OFlags::WRONLY, Mode::empty())?;
             rustix::io::write(last_pid, reserved.as_bytes())?;
             // SAFETY: ignoring a signal installs no handler. It has the kernel reap the twin.
@@ -169,8 +158,9 @@ impl Keeper {
         Ok(keeper)
     }
 
+    /// A user that no other twin has, since none has this keeper.
     fn user(&self) -> u32 {
-        confine::user(self.process.id())
+        confine::FIRST_USER + self.process.id()
     }
 
     fn only_child(&self) -> io::Result<Pid> {

@@ -10,10 +10,9 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use channel::Blake2b;
 use policy::Policy;
 use spry_common::resources::Failure;
-use spry_common::{Hash, hex};
+use spry_common::{Hash, hash_of, hex};
 use wire::local::Reply;
 
 /// A twin's programs and libraries: the files that it has mapped as code, or could.
@@ -23,9 +22,8 @@ pub struct Code(pub BTreeMap<PathBuf, Hash>);
 impl Code {
     /// One digest for all the files, whatever their names.
     pub fn digest(&self) -> Hash {
-        let mut hasher = Blake2b::default();
-        BTreeSet::from_iter(self.0.values()).into_iter().for_each(|hash| hasher.update(hash));
-        hasher.finish()
+        let hashes = BTreeSet::from_iter(self.0.values().map(|hash| &hash[..]));
+        hash_of(&Vec::from_iter(hashes))
     }
 }
 

@@ -128,15 +128,9 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    /// `None` once the conversation has ended. Cancel-safe, as is `piece`.
+    /// `None` once the conversation has ended. Cancel-safe.
     pub async fn next(&mut self) -> Option<Kind> {
         self.messages.recv().await
-    }
-
-    /// Waits in the middle of a planting.
-    pub async fn piece(&mut self) -> Result<Vec<u8>> {
-        let Some(Kind::Piece(piece)) = self.next().await else { bail!("home is no longer waiting") };
-        Ok(piece)
     }
 
     /// Whether home has ended the conversation, though some of its messages may be unread.

@@ -7,13 +7,12 @@ mod plant;
 mod pool;
 mod revocation;
 mod store;
-mod trace;
 mod twin;
 mod vault;
 mod visit;
 mod watchdog;
 
-use std::fs::Permissions;
+use std::fs::{File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 
@@ -28,13 +27,15 @@ pub use self::mailbox::Dispatcher;
 use self::pool::Pool;
 pub use self::revocation::enforce as enforce_revocations;
 use self::store::Store;
-pub use self::trace::Trace;
 use self::twin::Twin;
 pub use self::vault::Vault;
 use crate::domain::Domain;
 use crate::peers::Link;
 use crate::resources::Handles;
 use crate::state;
+
+/// The owner's trace, which has the lines that its twins write of themselves.
+pub struct Trace(pub File);
 
 pub struct Owner {
     pub domain: Arc<Domain>,

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use criu_glue::{Checked, Image, RootFile};
 use spry_common::{Hash, STEP};
 use tokio::time::timeout;
@@ -96,7 +96,8 @@ async fn next_piece(mailbox: &mut Mailbox, remaining: &mut u64) -> Result<Option
     if *remaining == 0 {
         return Ok(None);
     }
-    let piece = timeout(STEP, mailbox.piece()).await.ok().context("home stopped sending")??;
+    let message = timeout(STEP, mailbox.next()).await.ok().context("home stopped sending")?;
+    let Some(Kind::Piece(piece)) = message else { bail!("home is no longer waiting") };
     ensure!(piece.len() as u64 <= *remaining, "home sent more than it announced");
     *remaining -= piece.len() as u64;
     Ok(Some(piece))

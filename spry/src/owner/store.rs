@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -74,7 +74,7 @@ impl Store {
             entries.retain(|_, entry| entry.is_in_use());
         }
         ensure!(fits(&entries), "the twins' files would take over {} GiB", CAPACITY >> 30);
-        Ok(Arriving::new(&self.dir)?)
+        Ok(Arriving { file: NamedTempFile::with_prefix_in("file-", &self.dir)?, hasher: Blake2b::default() })
     }
 
     /// Takes a file that has all arrived, if it is what it was said to be.
@@ -112,10 +112,6 @@ pub struct Arriving {
 }
 
 impl Arriving {
-    fn new(dir: &Path) -> io::Result<Self> {
-        Ok(Self { file: NamedTempFile::with_prefix_in("file-", dir)?, hasher: Blake2b::default() })
-    }
-
     /// Blocks.
     pub fn append(&mut self, piece: &[u8]) -> io::Result<()> {
         self.hasher.update(piece);

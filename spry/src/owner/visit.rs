@@ -4,6 +4,7 @@
 //! stays in the vault, for the next twin.
 
 use std::collections::BTreeSet;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
@@ -213,7 +214,11 @@ impl TwinTask {
                     Response::Snapshot(content.with_context(cannot)?)
                 }
                 Request::Trace(lines) => {
-                    owner.trace.as_ref().inspect(|trace| trace.record(&lines));
+                    // A twin may say anything, but cannot spoil another's line, or take the file far past its limit.
+                    let is_sound = lines.ends_with(b"\n") && lines.len() <= wire::trace::LARGEST_BATCH;
+                    if let Some(trace) = owner.trace.as_ref().filter(|_| is_sound) {
+                        wire::trace::append(trace.0.as_fd(), &lines);
+                    }
                     continue;
                 }
                 Request::Pagemap(_) => {

@@ -6,6 +6,8 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
+use std::fs::File;
+use std::io::Write;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -22,7 +24,7 @@ use tokio::time::{MissedTickBehavior, interval};
 use wire::peer::Envelope;
 use wire::peer::envelope::Kind;
 
-use super::{Capture, Counters, Host, LiveCount};
+use super::{Counters, Host, LiveCount};
 
 /// Each end sends four heartbeats within the shorter of their timeouts, and at least this often.
 const SLOWEST_BEAT: Duration = Duration::from_secs(1);
@@ -217,10 +219,14 @@ async fn read<S: Stream>(
     }
 }
 
+/// The record of all that peers have told this domain: `wire::frame` frames, each an `Envelope` as it was decrypted.
+pub struct Capture(pub File);
+
 /// Every message from a peer comes through here, so the capture is complete.
 pub fn decode(message: Vec<u8>, capture: Option<&Capture>) -> Result<Envelope> {
     if let Some(capture) = capture {
-        capture.record(&message)?;
+        let frame = [&u32::try_from(message.len())?.to_le_bytes(), &message[..]].concat();
+        (&capture.0).write_all(&frame).context("cannot write the capture")?;
     }
     Envelope::decode(Bytes::from(message)).context("it sent a malformed message")
 }

@@ -1,6 +1,5 @@
 //! Other domains' hosts, and the link to each. `daemon::links` makes the links.
 
-mod capture;
 mod counters;
 pub mod cpu;
 mod failures;
@@ -8,8 +7,7 @@ mod host;
 mod link;
 mod roster;
 
-pub use self::capture::Capture;
 pub use self::counters::{Counters, ErrorCounter, Latest, LiveCount};
 pub use self::host::Host;
-pub use self::link::{Driver, Link, decode};
+pub use self::link::{Capture, Driver, Link, decode};
 pub use self::roster::{Peers, address, dial_address, listen_address, of};

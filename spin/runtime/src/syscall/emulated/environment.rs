@@ -105,8 +105,8 @@ impl Process {
                 || runs.iter().all(|run| run.label.0 & self.secrets.text().0 != 0))
     }
 
-    /// The strings of an environment, each with its address.
-    fn entries(&self, list: u64) -> Sys<Vec<(u64, Vec<u8>)>> {
+    /// The strings of an environment or an argument list, each with its address.
+    pub(super) fn entries(&self, list: u64) -> Sys<Vec<(u64, Vec<u8>)>> {
         let mut entries = Vec::new();
         while let address @ 1.. = self.memory.load::<u64>(list.wrapping_add(8 * entries.len() as u64))? {
             entries.push((address, self.memory.string(address)?));

@@ -78,13 +78,8 @@ fn open_by_name(task: &Task, path: &PathArgument) -> Sys<(Vec<u8>, File)> {
 }
 
 fn strings(task: &Task, list: u64) -> Sys<Vec<Vec<u8>>> {
-    let (memory, mut strings) = (&task.process.memory, Vec::new());
-    while let Some(address @ 1..) =
-        (list != 0).then(|| memory.load(list + 8 * strings.len() as u64)).transpose()?
-    {
-        strings.push(memory.string(address)?);
-    }
-    Ok(strings)
+    let entries = if list == 0 { Vec::new() } else { task.process.entries(list)? };
+    Ok(entries.into_iter().map(|(_, string)| string).collect())
 }
 
 fn hand_over(task: &mut Task, program: Program, file: &File) -> Sys<Infallible> {

@@ -19,23 +19,6 @@ use crate::platform::sys::Sys;
 /// How much of the parent's stack a child may report through.
 const WINDOW: u64 = 16 << 10;
 
-/// One changed byte, as the child sends it.
-struct Change {
-    address: u64,
-    value: u8,
-}
-
-impl Change {
-    fn encode(self) -> [u8; 8] {
-        (self.address << 8 | u64::from(self.value)).to_ne_bytes()
-    }
-
-    fn decode(bytes: [u8; 8]) -> Change {
-        let word = u64::from_ne_bytes(bytes);
-        Change { address: word >> 8, value: word as u8 }
-    }
-}
-
 /// The bytes of a range, without the labelled ones: a copy of those would outlive a redaction.
 fn public_bytes(memory: &Memory, range: &Range<u64>) -> Vec<Option<u8>> {
     let mut bytes = memory.bytes(range).unwrap_or_default();
@@ -55,15 +38,16 @@ pub(super) fn become_vfork_child(task: &mut Task, to_parent: OwnedFd) -> Sys<()>
 }
 
 /// In a child that is about to exit or exec. The parent goes on when the pipe closes.
+/// Each changed byte is sent as one word: its value in the low byte, and its address above that.
 pub(super) fn report_to_vfork_parent(task: &mut Task) {
     let (Some(window), Some(pipe)) = (task.process.vfork_window.take(), Own::VforkParent.take()) else {
         return;
     };
     let now = public_bytes(&task.process.memory, &window.range);
     let changed = window.range.zip(now.into_iter().zip(window.before)).filter(|(_, (now, then))| now != then);
-    let changes = changed.filter_map(|(address, (now, _))| Some(Change { address, value: now? }));
+    let changes = changed.filter_map(|(address, (now, _))| Some(address << 8 | u64::from(now?)));
     let mut pipe = File::from(pipe);
-    let _ = pipe.write_all(&Vec::from_iter(changes.flat_map(Change::encode)));
+    let _ = pipe.write_all(&Vec::from_iter(changes.flat_map(u64::to_ne_bytes)));
     // Left to close with the exit or exec, which the parent must not run ahead of.
     std::mem::forget(pipe);
 }
@@ -75,7 +59,7 @@ pub(super) fn wait_for_vfork_child(task: &mut Task, from_child: OwnedFd) {
     while let Ok(length @ 1..) = read(&mut piece) {
         report.extend(&piece[..length]);
     }
-    for Change { address, value } in report.as_chunks().0.iter().copied().map(Change::decode) {
-        let _ = task.process.memory.store(address, value);
+    for change in report.as_chunks().0.iter().copied().map(u64::from_ne_bytes) {
+        let _ = task.process.memory.store(change >> 8, change as u8);
     }
 }

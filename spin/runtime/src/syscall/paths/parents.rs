@@ -5,7 +5,7 @@
 use policy::{CREATOR, Rule, normalise};
 use wire::local::call::Op;
 use wire::local::claim::Intent;
-use wire::local::{self, Claim, Forward, Reply};
+use wire::local::{Claim, Reply};
 
 use super::names;
 use crate::guest::Task;
@@ -102,11 +102,7 @@ fn ask_for_parent(task: &Task, rule: &Rule, directory: &[u8]) -> Result<Vec<u8>,
         let claim = Claim { path: directory.to_vec(), domain: home.clone(), intent: Intent::Use.into() };
         owner = String::from_utf8_lossy(&answer(home, Ask::Claim(claim))?.data).into_owned();
     }
-    let call = local::Call { handle: 0, op: Some(Op::Parent(directory.to_vec())) };
-    let request = match owner == *home {
-        true => Ask::Call(call),
-        false => Ask::Forward(Forward { domain: owner.clone(), call: Some(call) }),
-    };
+    let request = remote::request_to(task, &owner, 0, Op::Parent(directory.to_vec()));
     Ok(answer(&owner, request)?.data)
 }
 

@@ -216,11 +216,6 @@ pub(super) fn touch(task: &mut Task, fd: RawFd) {
     }
 }
 
-/// The domain whose Spry is to perform a call, now that the process need not move for it.
-fn performer(task: &Task, call: &Call) -> String {
-    call.forwarding.as_ref().map_or(&task.process.view.domain, |to| &to.owner).clone()
-}
-
 /// Has the owner perform an operation. Its refusal is reported, and one that would block stalls.
 fn ask(task: &mut Task, call: &Call, handle: u64, op: Op) -> Outcome<Reply> {
     // The owner judges too, but by then it would have seen the bytes.
@@ -231,16 +226,21 @@ fn ask(task: &mut Task, call: &Call, handle: u64, op: Op) -> Outcome<Reply> {
             format!("it would send secret \"{secret}\" to {}; only `accepts:` can allow that", to.owner);
         return Err(deny(task, call.name(), reason));
     }
-    ask_of(task, performer(task, call), call, handle, op)
+    let domain = call.forwarding.as_ref().map_or(&task.process.view.domain, |to| &to.owner).clone();
+    ask_of(task, domain, call, handle, op)
+}
+
+/// The request that has the Spry of `domain` perform an operation.
+pub(super) fn request_to(task: &Task, domain: &str, handle: u64, op: Op) -> Ask {
+    let call = local::Call { handle, op: Some(op) };
+    match domain == task.process.view.domain {
+        true => Ask::Call(call),
+        false => Ask::Forward(Forward { domain: domain.to_owned(), call: Some(call) }),
+    }
 }
 
 fn ask_of(task: &mut Task, domain: String, call: &Call, handle: u64, op: Op) -> Outcome<Reply> {
-    let operation = local::Call { handle, op: Some(op) };
-    let request = if domain == task.process.view.domain {
-        Ask::Call(operation)
-    } else {
-        Ask::Forward(Forward { domain: domain.clone(), call: Some(operation) })
-    };
+    let request = request_to(task, &domain, handle, op);
     let (mut reply, _) =
         spry::reply_to(request, None).map_err(|error| outage::unanswered(task, &domain, &error))?;
     if !reply.refusal.is_empty() {

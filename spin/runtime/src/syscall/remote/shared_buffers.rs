@@ -69,7 +69,3 @@ pub(super) fn bytes_or_staged(task: &Task, range: &Range<u64>, resolution: &Reso
     let is_it = |span: &&Span| span.start == range.start && span.data.len() as u64 == range.end - range.start;
     Ok(resolution.staged.iter().find(is_it).ok_or(Errno::FAULT)?.data.clone())
 }
-
-pub(super) fn leave_for_home(task: &mut Task, start: u64, bytes: &[u8]) {
-    task.process.migration.deferred.shared.push(Span { start, data: bytes.to_vec() });
-}

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use libc::*;
 use wire::delta::stall::Next;
-use wire::delta::{Descriptor, Resolution, Stall};
+use wire::delta::{Descriptor, Resolution, Span, Stall};
 use wire::local::call::Op;
 use wire::local::{Read, Reply, Write};
 
@@ -265,7 +265,7 @@ fn store_piece(
         let bytes = &data[within.start as usize..within.end as usize];
         offset = within.end;
         if shared_buffers::is_out_of_reach(task, &part) {
-            shared_buffers::leave_for_home(task, part.start, bytes);
+            task.process.migration.deferred.shared.push(Span { start: part.start, data: bytes.to_vec() });
             continue;
         }
         task.process.memory.erase(part.clone())?;
