@@ -33,8 +33,7 @@ SITES = {
     ),
     "caddy": ("/etc/caddy/Caddyfile", f":443 {{\ntls {CERTIFICATE} {KEY}\nrespond ok\n}}"),
 }
-CASES = [(unit, visits) for visits in ("call", "process") for unit in ("nginx", "apache2", "haproxy")]
-CASES += [("redis-server", "call")]
+CASES = [(unit, visits) for visits in ("call", "process") for unit in SITES if unit != "caddy"]
 HARDENING = re.compile(
     r"(?m)^(?:Private|Protect|Restrict|NoNew|NoExec|Lock|Capability|User=|ReadWrite|Bind).*"
 )
