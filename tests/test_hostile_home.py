@@ -21,6 +21,8 @@ from lab.nginx import CALLS, POLICY
 PKCS1, PSS, PADDED, ECDSA, EDDSA = range(5)
 SHA256 = 672
 DIGEST = hashlib.sha256(b"a message").digest()
+# A dishonest home need not stop at a branch on the key. The controls get the same effect from the policy.
+MOVING = POLICY.replace("visits: process", "branches: public\n    visits: process")
 # Prints a file without ever copying a byte of it.
 BY_BRANCHING = """undef $/;
 for $byte (unpack "C*", <>) { $guess = 0; $guess++ until $guess == $byte; print chr $guess }"""
@@ -42,7 +44,7 @@ def test_no_program_gets_the_key_that_moving_would_give_it(lab, deploy, program)
 
     for spry in deployment.sprys.values():
         spry.stop()
-    control = deploy(POLICY)
+    control = deploy(MOVING)
     assert search.in_bytes(decoded(lab.cdn.run(*control.spin(), *command, key.path).stdout))
 
 
@@ -108,7 +110,7 @@ def test_a_twin_that_may_visit_for_another_secret_is_not_given_the_key(lab):
     key = Key(lab.customer, "P-256")
     lab.customer.file("/run/customer/link").symlink_to(key.path)
     tree = "  - { path: /run/customer/link, owner: customer, access: migrate }\n"
-    for text, is_given in [(CALLS, False), (POLICY, True)]:
+    for text, is_given in [(CALLS, False), (MOVING, True)]:
         deployment = Deployment(lab, text + tree)
         deployment.serve()
         outcome = lab.cdn.run(
