@@ -219,3 +219,14 @@ def test_psql_logs_in_by_scram(lab, release):
     # This server can check the proof, but its own signature is wrong.
     server.ask(f"alter role postgres password '{verifier.replace(served, stored)}'")
     assert "the server has not proved" in owned.refusal(*login, env=settings)
+
+
+def test_a_program_that_has_libpq_gets_real_hmacs_of_what_looks_like_scram(lab):
+    owned, secret = Owned(lab, "hmac"), os.urandom(20).hex()
+    messages = [bytes(32), b"\0\0\0\1"]
+    program = f"""import ctypes, hmac
+ctypes.CDLL("libpq.so.5")
+for message in {messages}:
+    print(hmac.new(open("{owned.give(secret)}", "rb").read(), message, "sha256").hexdigest())"""
+    expected = [hmac.new(secret.encode(), message, "sha256").hexdigest() for message in messages]
+    assert owned.run(*PYTHON, program).split() == expected

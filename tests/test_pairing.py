@@ -103,3 +103,13 @@ def test_a_mistake_is_named_and_changes_nothing(lab, key, parties):
     assert "bad address" in cdn.refusal("init", "cdn", "--address", "nowhere")
     assert "bad name" in cdn.refusal("init", "../shop")
     assert "not a file here" in cdn.spry("init", "shop", "--home", "cdn", "--sign", "/none").stderr
+
+
+def test_a_line_displaces_no_rule_and_no_file(lab, key, parties):
+    cdn, laptop = parties
+    by_hand = cdn.config / "domains/laptop.yaml"
+    by_hand.write_text("resources: [{ path: /srv/private, owner: cdn, access: deny }]\n")
+    assert "written by hand" in cdn.refusal("pair", laptop.line(), "--yes")
+    by_hand.unlink()
+    by_hand.with_name("mine.yaml").write_text(f"resources: [{{ path: {key.path}, owner: cdn, access: deny }}]\n")
+    assert "already has a rule" in cdn.refusal("pair", laptop.line(), "--yes")

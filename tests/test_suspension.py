@@ -165,7 +165,7 @@ def test_a_reload_finishes_suspended_calls_and_an_exit_drops_them(lab, deploy):
     assert site.process.output() == ""
 
 
-def test_a_suspended_call_outlasts_homes_spry(lab, deploy):
+def test_a_suspended_call_outlasts_homes_spry_and_is_suspended_again(lab, deploy):
     key, deployment, site, _ = start(lab, deploy, "nginx")
     with ThreadPoolExecutor() as clients:
         with frozen(deployment.sprys["customer"]):
@@ -174,6 +174,7 @@ def test_a_suspended_call_outlasts_homes_spry(lab, deploy):
             with frozen(site.process):
                 kill(deployment.sprys["cdn"])
                 deployment.serve(lab.cdn)
+            assert site.curl(scheme="http").stdout == PAGE and not made.done()
         assert made.result() == "TLSv1.3"
 
 

@@ -7,6 +7,8 @@ always: true
 suspends:
   # Debian's redis-server is a link to redis-check-rdb.
   programs: [nginx, haproxy, redis-server, redis-check-rdb]
+  # Sentinel starts a handshake, and leaves the rest of it to SSL_read and SSL_write.
+  unless: [redis-sentinel, --sentinel]
   objects: [libssl.so.3*, libcrypto.so.3*]
   function: { symbol: SSL_do_handshake, return: -1 }
   reason: { symbol: SSL_get_error, return: 2 }

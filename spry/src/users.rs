@@ -77,6 +77,12 @@ impl Charge {
         self.users.charge(self.uid)
     }
 
+    /// Another, for what a process can do without. Half of the quota is kept for what it cannot, such as `fork`.
+    pub fn spare(&self) -> Option<Self> {
+        let has_room = self.users.trusts(self.uid) || self.users.count(self.uid, 0) < QUOTA / 2;
+        has_room.then(|| self.users.charge_unchecked(self.uid))
+    }
+
     /// Whether a process of this launcher's can have become a user. Under Spin, none gains privileges.
     pub fn could_be(&self, uid: u32) -> bool {
         self.users.trusts(self.uid) || !self.users.trusts(uid)

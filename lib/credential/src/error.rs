@@ -20,6 +20,12 @@ pub enum Error {
         "the secret value on line {0} has $, ` or \\, which programs read differently; put it in single quotes"
     )]
     Expanded(usize),
+    #[error("line {0} sets a secret field among other text; give the field a line of its own")]
+    Inline(usize),
+    #[error(
+        "the secret value on line {0} has a space or one of ;&|<>()'\", where a shell ends it; put it in single quotes"
+    )]
+    Unquoted(usize),
     #[error("line {0} repeats a secret value outside the secret fields; list that field too, or remove it")]
     Repeated(usize),
     #[error(

@@ -109,16 +109,8 @@ fn assignments(file: &[u8], fields: &[String], is_shell: bool, found: &mut Found
         let name = words.rfind(|word| !word.is_empty()).unwrap_or_default();
         let field = fields.iter().find(|field| field.as_bytes().eq_ignore_ascii_case(name));
         let Some((field, delimiter)) = field.zip(delimiter).filter(|_| !is_comment) else {
-            let lower = Zeroizing::new(
-                file[text.start..delimiter.filter(|_| !is_comment).unwrap_or(text.end)].to_ascii_lowercase(),
-            );
-            let ends = fields
-                .iter()
-                .filter_map(|it| Some(memmem::find(&lower, it.to_lowercase().as_bytes())? + it.len()));
-            let is_word = |&end: &usize| {
-                lower.get(end).is_some_and(|&next| next.is_ascii_whitespace() || b"=:".contains(&next))
-            };
-            found.doubtful.extend(ends.filter(is_word).min().map(|end| text.start + end + 1..text.end));
+            let name_end = delimiter.filter(|_| !is_comment).unwrap_or(text.end);
+            found.doubtful.extend(after_mention(file, text, name_end, fields)?);
             continue;
         };
         let (place, rest) = value(file, trim(file, delimiter + 1..text.end), is_shell)?;
@@ -133,6 +125,36 @@ fn assignments(file: &[u8], fields: &[String], is_shell: bool, found: &mut Found
         found.doubtful.push(rest);
     }
     Ok(())
+}
+
+/// On a line that is not a secret field's: what follows such a field's name, if that may be a value.
+fn after_mention(
+    file: &[u8],
+    text: Range<usize>,
+    name_end: usize,
+    fields: &[String],
+) -> Result<Option<Range<usize>>, Error> {
+    let lower = Zeroizing::new(file[text.clone()].to_ascii_lowercase());
+    let names = Vec::from_iter(fields.iter().map(|field| field.to_lowercase()));
+    let mut mentions =
+        Vec::from_iter(names.iter().flat_map(|it| memmem::find_iter(&lower, it).map(|at| at..at + it.len())));
+    mentions.sort_by_key(|mention| mention.start);
+    for Range { start, end } in mentions {
+        let (before, after) = (&lower[..start], &lower[end..]);
+        let is_name =
+            text.start + end < name_end && (after[0].is_ascii_whitespace() || b"=:".contains(&after[0]));
+        let starts_word = before.last().is_none_or(|it| !it.is_ascii_alphanumeric() && !b"_-.$".contains(it));
+        let is_set =
+            starts_word && matches!(after.iter().find(|it| !b"\"'+ \t".contains(it)), Some(b'=' | b':'));
+        let in_comment =
+            || matches!(before, [b'#' | b';', ..]) || before.windows(2).any(|it| it == b" #" || it == b"\t#");
+        if is_name || is_set && in_comment() {
+            return Ok(Some(text.start + end + 1..text.end));
+        } else if is_set {
+            return Err(Error::Inline(line_of(file, text.start)));
+        }
+    }
+    Ok(None)
 }
 
 /// Splits what follows a name into its value, without quotes, and the text of a comment after that.
@@ -158,6 +180,9 @@ fn value(file: &[u8], text: Range<usize>, is_shell: bool) -> Result<(Range<usize
     match file[rest.clone()] {
         _ if is_shell && quote != Some(b'\'') && memchr::memchr3(b'$', b'`', b'\\', bytes).is_some() => {
             Err(Error::Expanded(line()))
+        }
+        _ if is_shell && quote.is_none() && bytes.iter().any(|it| b" \t;&|<>()'\"".contains(it)) => {
+            Err(Error::Unquoted(line()))
         }
         _ if bytes.ends_with(b"\\") && quote != Some(b'\'') => Err(Error::Continued(line())),
         [] => Ok((place, rest)),

@@ -124,3 +124,19 @@ fn damaged_files_are_refused_or_show_no_value() {
     });
     assert!(masked > 500, "{masked}");
 }
+
+#[test]
+fn a_field_that_is_set_among_other_text_is_refused_or_masked() {
+    for line in
+        ["export ID=1 KEY=other", "if [ $A = b ]; then KEY=other; fi", ": ${KEY:=other}", "KEY+=other"]
+    {
+        assert_eq!(read("env", &format!("KEY=@\n{line}\n")), Err(Error::Inline(2)), "{line}");
+    }
+    for line in ["ID=1 # KEY=other", "# old keys: key=other"] {
+        assert!(!read("env", &format!("KEY=@\n{line}\n")).unwrap().1.contains("other"), "{line}");
+    }
+    assert!(read("env", "KEY=@\nURL=//$KEY:other\nMY-KEY=1").unwrap().1.contains("other"));
+    for line in ["KEY=@; export KEY", "export KEY=@ ID=1"] {
+        assert_eq!(read("env", line), Err(Error::Unquoted(1)), "{line}");
+    }
+}

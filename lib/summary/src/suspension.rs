@@ -12,6 +12,8 @@ pub struct Suspension {
     /// Globs on the file names of the programs that this is safe in, and of the libraries with the functions.
     programs: Vec<String>,
     objects: Vec<String>,
+    /// Arguments, or their last components, with which a program behaves otherwise.
+    pub unless: Vec<String>,
     /// It takes nothing else, and is called again after it has returned `returns`.
     pub function: String,
     pub returns: i64,
@@ -29,7 +31,7 @@ pub struct Suspension {
 
 impl Suspension {
     pub(crate) fn parse(node: &Node) -> Result<Self, Error> {
-        let known = ["programs", "objects", "function", "reason", "source", "read", "ends", "tidy"];
+        let known = ["programs", "unless", "objects", "function", "reason", "source", "read", "ends", "tidy"];
         let fields = node.fields("`suspends`", &known)?;
         for list in ["programs", "objects", "ends"] {
             fields.require(list, "a list of names")?;
@@ -40,6 +42,7 @@ impl Suspension {
         Ok(Self {
             programs: fields.each("programs", object)?,
             objects: fields.each("objects", object)?,
+            unless: fields.each("unless", text)?,
             function,
             returns,
             reason,

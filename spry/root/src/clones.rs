@@ -113,10 +113,11 @@ pub fn handle(connection: &Connection, proof: Option<OwnedFd>, user: Option<Acco
     connection.send_checkpoint(checkpoint.images, &checkpoint.files)
 }
 
-/// `execve` is the one way to map a file without ever being able to read it.
-fn refuse_unreadable_program(MappedFile { path, file, .. }: &MappedFile) -> Result<()> {
-    let may = |access| accessat(CWD, fd_path(file), access, AtFlags::EACCESS);
-    let is_allowed = may(Access::READ_OK).is_ok() || may(Access::EXEC_OK).is_err();
+/// `execve` is the one way to map a file without ever being able to read it. Whether the user may run it goes by
+/// its mode, since the kernel's answer depends on a mount that the user may control.
+fn refuse_unreadable_program(MappedFile { path, file, mode }: &MappedFile) -> Result<()> {
+    let is_allowed =
+        accessat(CWD, fd_path(file), Access::READ_OK, AtFlags::EACCESS).is_ok() || mode & 0o011 == 0;
     ensure!(is_allowed, "its user may not read {}, so cannot send it to a peer", path.display());
     Ok(())
 }

@@ -196,8 +196,9 @@ impl Process {
             Request::Forward(forward) => self.forward(forward).await?,
             Request::Perform(call) => lines::perform(home, &self.launcher, call).await?,
             Request::Line(_) => {
-                let line = self.launcher.another().and_then(|charge| lines::open(self.home.clone(), charge));
-                return Ok(Some((DONE, line.ok())));
+                let line =
+                    self.launcher.spare().and_then(|charge| lines::open(self.home.clone(), charge).ok());
+                return Ok(Some((DONE, line)));
             }
             Request::StandIn(marker) => {
                 let key = home.stand_ins.find(&marker);

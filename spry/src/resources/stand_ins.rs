@@ -17,6 +17,7 @@ use rustix::fs::{self, FileType, MemfdFlags, OFlags, SealFlags};
 use rustix::io::Errno;
 use spry_common::resources::{Caller, Failure, Grant, KeyText, OpenFile, Result, bytes};
 use spry_common::{Rules, Who, hash_of, hex};
+use summary::Argument;
 use summary::binding::digest_size;
 use wire::keys::{self, Outcome, Request, Scheme};
 use wire::local::call::Op;
@@ -181,9 +182,18 @@ fn judge(rules: &Rules, permit: &Permit, request: &Request) -> anyhow::Result<u6
         (&rules.named.domain, Scheme::try_from(request.scheme).context("the operation is unknown")?);
     let mut size = match scheme {
         Scheme::Hmac => digest_size(request.parameters.unwrap_or_default().hash).unwrap_or_default() as u64,
-        Scheme::Sigv4 | Scheme::Scram => 32,
+        Scheme::Sigv4 => 32,
+        Scheme::Scram => 64,
         _ => permit.size,
     };
+    // An input that the executor ignored would still change the hash in the audit log.
+    let is_all_used = match scheme {
+        Scheme::Function => request.input.is_empty(),
+        Scheme::Sigv4 => request.context.len() <= 3,
+        Scheme::RsaOaep => request.context.len() <= 1,
+        _ => request.context.is_empty(),
+    };
+    anyhow::ensure!(is_all_used, "the request has an input that its operation does not take");
     for name in &permit.secrets {
         let secret =
             rules.policy.secrets.get(name).with_context(|| format!("{owner}'s policy has no such secret"))?;
@@ -192,6 +202,12 @@ fn judge(rules: &Rules, permit: &Permit, request: &Request) -> anyhow::Result<u6
             let offer = offer.with_context(|| {
                 format!("secret {name} does not offer that function; only {owner} can add it")
             })?;
+            let is_ignored = |it: &Argument| matches!(it, Argument::Out(_) | Argument::Secret(_));
+            let mut sent = offer.arguments.iter().zip(&request.context);
+            anyhow::ensure!(
+                !sent.any(|(argument, bytes)| is_ignored(argument) && !bytes.is_empty()),
+                "its arguments are not those that are offered"
+            );
             let word = |position: usize| {
                 Some(u64::from_le_bytes(request.context.get(position)?[..].try_into().ok()?))
             };

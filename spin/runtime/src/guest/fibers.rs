@@ -84,14 +84,22 @@ pub struct Suspensions {
 }
 
 impl Suspensions {
-    /// Looks through newly mapped code.
-    pub fn find(&mut self, view: &View, program: &[u8], object: &Object, file: BorrowedFd) {
-        let program =
-            String::from_utf8_lossy(program.rsplit(|&byte| byte == b'/').next().unwrap_or_default());
+    /// Takes the summary that names the program, if there is one.
+    pub fn choose(&mut self, view: &View, executable: &[u8], arguments: &[Vec<u8>]) {
+        let name = |path: &[u8]| {
+            String::from_utf8_lossy(path.rsplit(|&byte| byte == b'/').next().unwrap_or_default()).into_owned()
+        };
         let mut summaries = view.summaries.iter().filter_map(|summary| summary.suspends.as_ref());
-        let Some(summary) = summaries.find(|it| it.names_program(&program)) else { return };
-        self.summary.get_or_insert_with(|| summary.clone());
-        if !self.is_ready && summary.names_object(&object.name()) {
+        let summary = summaries.find(|it| it.names_program(&name(executable)));
+        self.summary =
+            summary.filter(|it| !arguments.iter().any(|word| it.unless.contains(&name(word)))).cloned();
+    }
+
+    /// Looks through newly mapped code.
+    pub fn find(&mut self, object: &Object, file: BorrowedFd) {
+        if let Some(summary) =
+            self.summary.as_ref().filter(|it| !self.is_ready && it.names_object(&object.name()))
+        {
             object.each_function(file, |symbol| {
                 if summary.symbols().any(|name| name == symbol.name) {
                     self.entries.entry(symbol.name.to_owned()).or_insert(symbol.range.start);

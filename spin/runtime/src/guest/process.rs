@@ -129,9 +129,11 @@ impl Process {
     /// Maps a program, and gives the registers that start it.
     pub fn load(&mut self, program: Program) -> Result<Cpu> {
         let name = String::from_utf8_lossy(&program.name).into_owned();
+        let arguments = program.arguments.clone();
         let loaded = loader::load(&mut self.memory, program, &self.view)
             .with_context(|| format!("cannot load {name}"))?;
         self.files.executable = descriptors::path_of(loaded.code[0].file.as_fd())?;
+        self.suspensions.choose(&self.view, &self.files.executable, &arguments);
         for code in &loaded.code {
             self.note_code(code.file.as_fd(), code.range.clone(), code.offset);
         }
@@ -145,11 +147,17 @@ impl Process {
             let object = self.objects.add(file, range, offset);
             self.stand_ins.watched.find(&self.view, object, file, &mut self.memory);
             self.sites.find(&self.view, object, file, &mut self.memory);
-            self.suspensions.find(&self.view, &self.files.executable, object, file);
+            self.suspensions.find(object, file);
             self.study.hook(object, file, &mut self.memory);
             let name = object.name();
             self.warn_of_summaries(Some(&name));
         }
+    }
+
+    /// Tells every thread's fast path which descriptors to leave alone, before the program can hand them one.
+    pub fn publish_descriptors(&self) {
+        let own = descriptors::Own::open().map(|(_, fd)| fd).chain(self.suspensions.sockets());
+        fastpath::set_special(self.files.descriptors.keys().copied().chain(own).map(|fd| fd as u64));
     }
 
     pub fn is_abroad(&self) -> bool {

@@ -32,6 +32,8 @@ pub struct Warnings {
     /// Each entry of a summary that has had an expression with no value, and why.
     pub lacks: BTreeSet<(String, String)>,
     buffer: Vec<u8>,
+    /// The program has run under a policy with no moves, and so nothing looked at what it read.
+    pub has_unsearched_reads: bool,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -58,6 +60,11 @@ impl KeySource {
 impl Process {
     /// Why the process may not move to a peer, if it has read a private key that has no label.
     pub fn exposed_key_reason(&self, peer: &str) -> Option<String> {
+        if self.warnings.has_unsearched_reads {
+            let cause =
+                "it started under a policy with no process visits, and may hold a private key with no label";
+            return Some(format!("{cause}, which {peer} would see; start the program again"));
+        }
         let source = self.warnings.key_sources.first()?;
         let (name, remedy) = (source.name(), source.remedy(&self.view.home));
         Some(format!("it has read a private key from {name} with no label, which {peer} would see; {remedy}"))

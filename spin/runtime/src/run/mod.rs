@@ -127,7 +127,7 @@ fn run_tracked(task: &mut Task) -> Exit {
     }
     announce(task, Event::Tracked);
     if task.process.is_threaded() {
-        syscall::publish_descriptors(&task.process);
+        task.process.publish_descriptors();
     }
     let budget = budget(task);
     let (stepping, sp) = (summaries::is_stepping(task), task.sp());

@@ -7,6 +7,8 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 
 use anyhow::{Result, bail};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
 use wire::frame;
 use wire::keys::Call;
 use wire::local::{Empty, Reply, Request};
@@ -66,6 +68,12 @@ impl Lines {
 impl Line {
     pub fn is_answered(&self) -> bool {
         is_readable(self.as_raw_fd(), Timespec::default())
+    }
+
+    /// Whether Spry has closed it with no answer.
+    pub fn is_lost(&self) -> bool {
+        let peeked = rustix::net::recv(self.0, &mut [0; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT);
+        matches!(peeked, Ok((0, _)) | Err(Errno::CONNRESET))
     }
 
     /// Waits for as long as Spry is alive. `unlocked` runs each stretch of the wait, which allocates nothing.

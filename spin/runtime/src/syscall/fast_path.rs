@@ -9,7 +9,6 @@ use policy::Rule;
 
 use super::{call_number, checks, describe, end_call, kernel};
 use crate::guest::{Process, Step, Task};
-use crate::platform::descriptors::Own;
 use crate::platform::sys::Sys;
 use crate::platform::tricks::Trick;
 use crate::platform::{switch, tcb};
@@ -53,16 +52,10 @@ impl Process {
     }
 }
 
-/// Tells every thread's fast path which descriptors to leave alone, before the program can hand them one.
-pub fn publish_descriptors(process: &Process) {
-    let own = Own::open().map(|(_, fd)| fd).chain(process.suspensions.sockets());
-    fastpath::set_special(process.files.descriptors.keys().copied().chain(own).map(|fd| fd as u64));
-}
-
 /// The fast path for a thread that is going native, if it may use one.
 pub fn open_fast_path(task: &mut Task) -> Option<FastPath> {
     let (is_muted, process) = (task.is_muted(), &mut *task.process);
-    publish_descriptors(process);
+    process.publish_descriptors();
     let is_filtered = process.threads.values().any(|thread| !thread.filters.is_empty());
     if process.is_abroad() || is_filtered || is_muted || process.migration.resolution.is_some() {
         return None;

@@ -29,7 +29,7 @@ use wire::delta::{Forwarding, Resolution, Stall};
 
 pub use self::checks::check_inherited_descriptors;
 pub use self::emulated::{Handover, RESUME, erase_first_stack};
-pub use self::fast_path::{new_fast_path, open_fast_path, publish_descriptors};
+pub use self::fast_path::{new_fast_path, open_fast_path};
 pub use self::remote::{follow_up, hand_over_stdin, resume_call};
 use crate::events::{Event, announce};
 use crate::guest::action::stop;

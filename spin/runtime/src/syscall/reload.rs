@@ -97,6 +97,7 @@ impl Process {
     }
 
     fn change_view(&mut self, mut view: View) -> Result<()> {
+        self.warnings.has_unsearched_reads |= !self.can_move();
         let old = &self.view;
         ensure!(view.domain == old.domain && view.home == old.home, "{} is no longer home", old.home);
         ensure!(

@@ -13,4 +13,4 @@ pub use self::process::{
     report_outage, seek_bytes, visit_peer,
 };
 pub use self::report::{clear_release, die, refuse, stop, tell_of_report};
-pub use self::suspend::{at_suspendable, forget_socket, line_for, mutes};
+pub use self::suspend::{at_suspendable, forget_socket, line_for, mutes, step_aside};

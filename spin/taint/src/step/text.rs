@@ -16,6 +16,11 @@ impl Stepper {
     /// Says whether it took a value to decide that, so that the step cannot be repeated for the same labels.
     pub(super) fn compare_text(&mut self, rule: &Rule, cpu: &mut Cpu, labels: &Labels) -> Result<bool, Exit> {
         let Some((whole, right)) = rule.compares else { return Ok(false) };
+        // The address would choose between text and a line end.
+        let steering = self.effect.union(rule.accesses.iter().flat_map(|access| access.steering));
+        if !labels.as_address(steering).is_public() {
+            return Ok(false);
+        }
         let left = whole.first(1);
         let is_text = |byte: Span| labels.is_text(self.effect.union([byte]));
         let is_public = |byte: Span| self.effect.union([byte]).is_public();

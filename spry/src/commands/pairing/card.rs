@@ -79,6 +79,15 @@ impl Card {
             let is_visible = |c: char| c.is_ascii_graphic() || c.escape_debug().len() == 1;
             ensure!(text.chars().all(is_visible), "{text:?} has a character that cannot be shown; rename it");
         }
+        for path in self.signs.iter().chain(&self.shares) {
+            let is_plain = !path.contains('*')
+                && !path.ends_with('/')
+                && policy::normalise(path.as_bytes()) == path.as_bytes();
+            ensure!(
+                is_plain,
+                "{path:?} is not the plain path of one file; for a pattern, write the rule by hand"
+            );
+        }
         let offers_files = !self.signs.is_empty() || !self.shares.is_empty();
         ensure!(
             self.name != self.home || !offers_files,

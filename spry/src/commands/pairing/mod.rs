@@ -75,8 +75,7 @@ impl Init {
         let mut changes = Changes::default();
         changes.write(&part(&origin, &card.name), &card.yaml(&[]))?;
         if card.home != card.name {
-            let text = format!("# `spry pair` fills this in.\ndomains:\n  {:?}: {{}}\n", card.home);
-            changes.write(&part(&origin, &card.home), &text)?;
+            changes.write(&part(&origin, &card.home), &placeholder(&card.home))?;
         }
         changes.write(
             &origin.policy,
@@ -135,8 +134,16 @@ impl Pair {
             [had, &Vec::from_iter(self.users.iter().filter(|it| !had.contains(it)).cloned())].concat();
         let text = match &known {
             Some(known) => revised(&file, known, had, &peer, &users)?,
-            None => peer.yaml(&users),
+            None if !file.exists() || fs::read_to_string(&file)? == placeholder(name) => peer.yaml(&users),
+            None => {
+                bail!("{} was written by hand; move it, or have the peer take another name", file.display())
+            }
         };
+        let view = policy.view(home);
+        for path in peer.signs.iter().chain(&peer.shares) {
+            let is_free = view.rule_for_path(path.as_bytes()).is_none_or(|rule| rule.owner == *name);
+            ensure!(is_free, "{path} already has a rule here; have {name} use another path");
+        }
         let mut out = io::stdout();
         if known.is_some_and(|known| known.key != peer.key) {
             writeln!(out, "This replaces the key that {name} has had until now.")?;
@@ -176,6 +183,10 @@ fn own_card(origin: &Origin) -> Result<(Policy, Card)> {
     let policy = Policy::load(&origin.policy)?;
     let card = Card::of(&policy, &own_name(origin, &policy)?, Some(own_key(origin)?.public()));
     Ok((policy, card.expect("the domain has that key")))
+}
+
+fn placeholder(name: &str) -> String {
+    format!("# `spry pair` fills this in.\ndomains:\n  {name:?}: {{}}\n")
 }
 
 fn print_line(card: &Card) -> Result<()> {

@@ -28,8 +28,8 @@ pub struct Watched {
     expects_stand_ins: bool,
     /// The code of the functions in a library's `scans`.
     pub scanners: Vec<Range<u64>>,
-    /// The functions that bindings name in `with` and `without`, and that the process has.
-    present: BTreeSet<String>,
+    /// The functions that bindings name in `with` and `without`, and that the process has, with their objects' code.
+    present: BTreeMap<String, Range<u64>>,
     /// The process has a library that `carries` keys.
     pub is_carrier: bool,
 }
@@ -97,8 +97,13 @@ impl Watched {
         sites.iter().filter(|site| self.suits(&site.binding)).cloned().collect()
     }
 
+    /// Whether an address is in the object that defines one of a binding's `with`.
+    pub fn is_companion(&self, binding: &Binding, address: u64) -> bool {
+        binding.with.iter().filter_map(|name| self.present.get(name)).any(|code| code.contains(&address))
+    }
+
     fn suits(&self, Binding { with, without, .. }: &Binding) -> bool {
-        let has_any = |names: &[String]| names.iter().any(|name| self.present.contains(name));
+        let has_any = |names: &[String]| names.iter().any(|name| self.present.contains_key(name));
         (with.is_empty() || has_any(with)) && !has_any(without)
     }
 
@@ -108,7 +113,7 @@ impl Watched {
         self.scanners.retain(|code| !object.range.contains(&code.start));
         let survey = Survey::of(&view.summaries, object, file);
         let defined = survey.functions.iter().filter(|(_, code)| code.is_some());
-        self.present.extend(defined.map(|(&name, _)| name.to_owned()));
+        self.present.extend(defined.map(|(&name, _)| (name.to_owned(), object.range.clone())));
         let mut found: BTreeMap<u64, Vec<Rc<Site>>> = BTreeMap::new();
         for library in &survey.libraries {
             for (entry, site) in library.functions.iter().flat_map(|it| survey.sites(library, it)) {

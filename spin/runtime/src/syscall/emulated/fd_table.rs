@@ -34,7 +34,7 @@ pub fn hide_own_descriptors(task: &mut Task, call: &Call) -> Sys<()> {
         return Ok(());
     }
     if let (SYS_dup2 | SYS_dup3, Some(own)) = (call.number, Own::numbered(call.int(1))) {
-        own.step_aside()?;
+        visit::step_aside(task, own)?;
     }
     if call.effects.fds.iter().any(|&fd| Own::numbered(fd).is_some()) { Err(Errno::BADF) } else { Ok(()) }
 }

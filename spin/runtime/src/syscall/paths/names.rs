@@ -168,8 +168,8 @@ pub fn working_directory(task: &mut Task, call: &Call) -> Outcome {
 pub fn chroot(task: &mut Task, call: &Call) -> Outcome {
     let argument = call.effects.paths.first().ok_or(Errno::FAULT)?;
     let new = resolve(task, &absolute(task, argument)?, true);
-    kernel::pass(task, call)?;
     task.process.distrust_fast_path();
+    kernel::pass(task, call)?;
     task.process.files.root.extend(new.strip_suffix(b"/").unwrap_or(&new));
     Ok(0)
 }

@@ -12,9 +12,10 @@ use taint::layout::PAGE;
 use taint::regs::{R14, RSP};
 
 use super::operands::{Operands, UNFIT, argument_registers, result_registers};
-use crate::guest::Task;
+use crate::guest::action::stop;
 use crate::guest::stand_ins::watched::Site;
 use crate::guest::stand_ins::{Flow, Sequel};
+use crate::guest::{Step, Task};
 use crate::memory::READ_WRITE;
 use crate::trace;
 use crate::visit::report;
@@ -156,15 +157,17 @@ fn await_return(task: &mut Task, address: u64, sequel: Sequel) -> Option<()> {
 }
 
 /// Finishes an answer, if the thread has just returned to where one waits.
-pub fn take_up_sequel(task: &mut Task) {
+/// The function has run with the stand-in, so if the answer does not fit, the program must not go on.
+pub fn finish_deferred(task: &mut Task) -> Step {
     for convention in [Convention::C, Convention::Go] {
         let place = (flow(task, convention), task.cpu.rip);
         if let Some(sequel) = task.process.stand_ins.sequels.remove(&place)
             && conclude(task, &sequel, true).is_none()
         {
-            report::refuse(task, &sequel.site.symbol, UNFIT.to_owned());
+            return stop(format!("{} cannot be given its result: {UNFIT}", sequel.site.symbol));
         }
     }
+    Ok(())
 }
 
 /// Writes the result and sets the registers. Nothing is written unless all of it fits.

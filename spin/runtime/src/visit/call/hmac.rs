@@ -33,7 +33,12 @@ pub fn step(task: &mut Task, site: &Rc<Site>, Hmac { step, context }: &Hmac) -> 
         Step::Append(input) => return append(task, site, context, input),
         Step::Finish(hash) => return finish(task, site, context, hash),
         Step::Start { scram } => key_of_call(task, site).map(|key| {
-            let scram = scram.as_ref().and_then(|region| Operands::new(task).region(region));
+            // SCRAM's first results are made up here, so no other caller's HMAC may be taken for one of them.
+            let caller = task.process.memory.load(task.sp());
+            let is_client =
+                caller.is_ok_and(|it| task.process.stand_ins.watched.is_companion(&site.binding, it));
+            let scram =
+                scram.as_ref().filter(|_| is_client).and_then(|region| Operands::new(task).region(region));
             Stream::Keyed(Keyed { scram, ..Keyed::new(key) })
         }),
         Step::Restart => restarted(task, context),

@@ -41,7 +41,7 @@ const LARGEST_KEY: u64 = 32 << 10;
 
 /// Applies the bindings of the function that the thread is about to enter. True if it is not to run.
 pub fn at_binding(task: &mut Task) -> Step<bool> {
-    answer::take_up_sequel(task);
+    answer::finish_deferred(task)?;
     for site in task.process.stand_ins.watched.at(task.cpu.rip) {
         let binding = &site.binding;
         if binding.when.as_ref().is_some_and(|it| it.eval(&mut Operands::new(task)).unwrap_or(0) == 0) {

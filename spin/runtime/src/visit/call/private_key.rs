@@ -93,13 +93,16 @@ fn parameters(operands: &mut Operands, usage: &KeyUse, hash: &Hash) -> Result<Pa
     Ok(Parameters { hash: hash?, mask_hash: mask_hash?, salt: salt as i32 })
 }
 
+/// The least, which is with SHA-1. A program may leave no room for it.
+const OAEP_PADDING: usize = 42;
+
 /// The result as the library returns it, unless that could overrun the room that `bound` implies.
 fn shape(scheme: Scheme, reply: Vec<u8>, bound: &[u8]) -> Option<Vec<u8>> {
     match scheme {
         Scheme::RsaPkcs1 | Scheme::RsaPss | Scheme::RsaPadded => {
             (reply.len() == bound.len()).then_some(reply)
         }
-        Scheme::RsaOaep => (reply.len() < bound.len()).then_some(reply),
+        Scheme::RsaOaep => (reply.len() + OAEP_PADDING <= bound.len()).then_some(reply),
         Scheme::Eddsa => (reply.len() == 2 * bound.len()).then_some(reply),
         Scheme::Ecdsa => {
             let (r, s) = reply.split_at(reply.len() / 2);
@@ -118,6 +121,8 @@ mod tests {
 
     #[test]
     fn no_reply_is_longer_than_the_key_allows() {
+        let decrypts = |length| shape(Scheme::RsaOaep, vec![1; length], &[1; 256]).is_some();
+        assert_eq!([0, 214, 215].map(decrypts), [true, true, false]);
         let order = [0x01, 0x80, 0x00];
         let ecdsa = |reply: &[u8]| shape(Scheme::Ecdsa, reply.to_vec(), &order);
         assert_eq!(

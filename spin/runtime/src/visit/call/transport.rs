@@ -23,10 +23,11 @@ const MOST_SUSPENDED: usize = 512;
 
 /// Sends a call and suspends the thread's fiber, if it can. If so, the bound function's entry is reached again later.
 pub fn suspends(task: &mut Task, key: &StandIn, request: &Request) -> bool {
-    if !suspend::may_suspend(task) {
-        return false;
-    }
-    let pending = begin(task, key, request.clone());
+    let pending = match suspend::take_lost(task) {
+        Some(lost) => Pending { line: send(task, &lost.call), ..lost },
+        None if suspend::may_suspend(task) => begin(task, key, request.clone()),
+        None => return false,
+    };
     let has_line = matches!(pending.line, Ok(Some(_)));
     if has_line {
         suspend::suspend(task, pending)
@@ -77,6 +78,7 @@ fn send(task: &mut Task, call: &Call) -> Result<Option<Line>> {
 
 fn finish(task: &mut Task, call: &Call, line: Result<Option<Line>>) -> Result<Reply> {
     let Some(line) = line? else { return Ok(spry::reply_to(Ask::Perform(call.clone()), None)?.0) };
+    task.process.publish_descriptors();
     // SAFETY: each stretch of the wait is a raw system call.
     line.await_answer(|wait| unsafe { task.unlocked(wait) })?;
     task.process.suspensions.lines.receive(line)

@@ -5,13 +5,14 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 
-use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLET, EPOLLIN, EPOLLONESHOT};
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLET, EPOLLIN, EPOLLONESHOT, EPOLLOUT};
 use rustix::fs::{OFlags, fcntl_getfl};
 
 use crate::guest::Task;
 use crate::guest::fibers::Suspended;
 use crate::guest::files::{Files, Interest, control};
-use crate::platform::descriptors::program;
+use crate::platform::descriptors::{Own, program};
+use crate::platform::sys::Sys;
 
 /// A program that would block on the socket expects no "nothing to read yet".
 pub fn can_wait_for(task: &Task, socket: RawFd) -> bool {
@@ -25,8 +26,10 @@ pub fn line_for(task: &mut Task, socket: RawFd, interest: Interest) -> Option<(R
     Some((task.process.suspensions.on_socket(socket)?.line()?.as_raw_fd(), for_line(interest)))
 }
 
+/// A program that waits only to write is woken at once, and then learns that it should wait to read.
 fn for_line(mut interest: Interest) -> Interest {
-    let kept = (EPOLLIN | EPOLLET | EPOLLONESHOT).to_ne_bytes();
+    let unwanted = if i32::from(interest[0]) & EPOLLIN != 0 { EPOLLOUT } else { 0 };
+    let kept = ((EPOLLIN | EPOLLOUT | EPOLLET | EPOLLONESHOT) & !unwanted).to_ne_bytes();
     interest.iter_mut().zip(kept).for_each(|(byte, mask)| *byte &= mask);
     interest
 }
@@ -42,6 +45,20 @@ pub fn swap_out_line(files: &Files, suspended: &mut Suspended) {
         exchange(files, suspended.socket, line.as_raw_fd(), Some(suspended.socket), |interest| interest);
     }
     suspended.is_swapped = false;
+}
+
+/// Frees the number of one of the runtime's descriptors. An epoll knows a line by its number.
+pub fn step_aside(task: &mut Task, own: Own) -> Sys<()> {
+    let process = &mut *task.process;
+    let has_it =
+        |it: &&mut Suspended| it.is_swapped && it.line().map(AsRawFd::as_raw_fd) == Some(own.as_raw_fd());
+    let Some(suspended) = process.suspensions.suspended.values_mut().find(has_it) else {
+        return own.step_aside();
+    };
+    swap_out_line(&process.files, suspended);
+    let moved = own.step_aside();
+    swap_in_line(&process.files, suspended);
+    moved
 }
 
 /// The program is closing a descriptor, and so expects no more events for it.
@@ -61,5 +78,20 @@ fn exchange(files: &Files, socket: RawFd, old: RawFd, new: Option<RawFd>, adapt:
             // Should the kernel be out of memory, the connection ends at the program's own timeout.
             let _ = control(epoll, EPOLL_CTL_ADD, new, adapt(interest));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_is_watched_for_writing_only_if_it_would_otherwise_never_be_reported() {
+        let interest = |events: i32| [events.to_ne_bytes(), [7; 4], [8; 4]].concat().try_into().unwrap();
+        assert_eq!(
+            for_line(interest(EPOLLIN | EPOLLOUT | libc::EPOLLRDHUP | EPOLLET)),
+            interest(EPOLLIN | EPOLLET)
+        );
+        assert_eq!(for_line(interest(EPOLLOUT)), interest(EPOLLOUT));
     }
 }

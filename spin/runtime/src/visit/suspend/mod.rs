@@ -23,7 +23,7 @@ use std::os::fd::RawFd;
 use summary::Suspension;
 use taint::regs::{RAX, RDI};
 
-pub use self::epoll::{forget_socket, line_for};
+pub use self::epoll::{forget_socket, line_for, step_aside};
 use self::stack::{CALLEE_SAVED, EVERY_REGISTER, Frame};
 use crate::guest::fibers::{Fate, Fiber, Mute, Pending, Stage, Suspended};
 use crate::guest::{Action, Step, Task};
@@ -106,8 +106,14 @@ fn at_function(task: &mut Task) -> Sys<bool> {
 fn start(task: &mut Task, connection: u64) -> Sys<()> {
     // An open summarised call is known by its place on the stack.
     let is_plain = task.calls.is_empty() && task.process.memory.labels().registers_clean();
-    let Some(stack) = is_plain.then(|| stack::take(task)).flatten() else { return Ok(()) };
     let caller = task.process.memory.load(task.sp())?;
+    // The summary vouches for the program, and not for a module that uses the library in its own way.
+    let is_vouched_for = task.process.objects.at(caller).is_some_and(|object| {
+        summary(task).names_program(&object.name()) || summary(task).names_object(&object.name())
+    });
+    let Some(stack) = (is_plain && is_vouched_for).then(|| stack::take(task)).flatten() else {
+        return Ok(());
+    };
     stack::save(task, &stack, Frame::Caller)?;
     let (top, function) = (stack::top(&stack), task.cpu.rip);
     let awaited = (stack::call(task, top, function, function)?, Stage::Running);
@@ -160,6 +166,12 @@ pub fn keep_pending(task: &mut Task, pending: Pending) {
 pub fn take_pending(task: &mut Task) -> Option<Pending> {
     let rip = task.cpu.rip;
     Some(task.fibers.last_mut()?.stopped.take_if(|(entry, _)| *entry == rip)?.1)
+}
+
+/// The same, if its line has gone with home's Spry, and it may be suspended again.
+pub fn take_lost(task: &mut Task) -> Option<Pending> {
+    let (_, pending) = task.fibers.last().filter(|it| it.fate == Fate::MaySuspend)?.stopped.as_ref()?;
+    matches!(&pending.line, Ok(Some(line)) if line.is_lost()).then(|| take_pending(task))?
 }
 
 pub fn is_cancelled(task: &Task) -> bool {
