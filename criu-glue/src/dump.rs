@@ -5,13 +5,14 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Component, Path, PathBuf};
 use std::{io, process::Command};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{AtFlags, CWD, FileType, Gid, Statx, StatxFlags, Uid, statx};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use rustix::thread::{CapabilitySet, capabilities, set_thread_res_gid, set_thread_res_uid};
@@ -31,13 +32,13 @@ impl Criu {
     pub fn dump(&self, pid: i32) -> Result<Checkpoint> {
         let id = Pid::from_raw(pid.max(0)).ok_or_else(|| Error::Unfit(format!("{pid} is not a pid")))?;
         let process = pidfd_open(id, PidfdFlags::empty()).to(format_args!("find process {pid}"))?;
-        let checkpoint = self.take_checkpoint(pid);
+        let checkpoint = self.take_checkpoint(pid, &process);
         // After a good dump CRIU has killed it already.
         let _ = pidfd_send_signal(process, Signal::KILL);
         checkpoint
     }
 
-    fn take_checkpoint(&self, pid: i32) -> Result<Checkpoint> {
+    fn take_checkpoint(&self, pid: i32, process: &OwnedFd) -> Result<Checkpoint> {
         let proc = PathBuf::from(format!("/proc/{pid}"));
         let mapped = mapped_files(&proc).to(format_args!("open the files that process {pid} has mapped"))?;
         let owner = owner_to_imitate(&proc).to(format_args!("read the owner of process {pid}"))?;
@@ -48,6 +49,11 @@ impl Criu {
         let external = names.keys().cloned().collect();
         let disguise =
             disguise::prepare(&proc).to(format_args!("prepare to dump process {pid} in its namespaces"))?;
+        // Its user can make the steps above slow, and have another process take the pid meanwhile.
+        let ended = poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&Timespec::default()));
+        if ended != Ok(0) {
+            return Err(Error::Unfit(format!("process {pid} has ended")));
+        }
         self.run(Job::Dump { pid, external }, &dir, |criu| {
             disguise.into_iter().for_each(|disguise| disguise.put_on(criu));
             owner.into_iter().for_each(|owner| imitate(criu, owner));

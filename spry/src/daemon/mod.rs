@@ -124,7 +124,13 @@ fn serve_as(
         let role = Role::new(domain.clone(), trace)?;
         tokio::spawn(enforce_revocations(domain.clone()));
 
+        let published = || std::fs::read(state.path(wire::VIEW_NAME)).ok();
+        let old_view = published();
         let reloader = Reloader::start(role.clone(), options.origin.clone(), has_given_up_root)?;
+        // As after a reload, no running process may still go by the old policy once Spry is ready.
+        if old_view.is_some_and(|old| Some(old) != published()) {
+            tokio::time::sleep(2 * wire::VIEW_LAG).await;
+        }
         let listener = state.listen(state::SOCKET)?;
         tokio::spawn(admin::serve(state.listen(state::CONTROL)?, reloader.clone()));
         if let Some(listener) = metrics {

@@ -9,7 +9,7 @@ use wire::delta::{OpenCall, StudiedCall};
 use super::fibers::{Fiber, Mute};
 use super::process::{Activity, Process};
 use super::signals::Signals;
-use super::sites::{Rule, Site};
+use super::sites::{Entry, Site};
 use crate::memory::READ_WRITE;
 use crate::platform::lock::Held;
 use crate::platform::signal::{Action, Set};
@@ -226,7 +226,7 @@ impl Task {
     }
 
     /// Whether any open call has a rule that passes a test.
-    pub fn is_inside(&self, test: impl Fn(&Rule) -> bool) -> bool {
+    pub fn is_inside(&self, test: impl Fn(&Entry) -> bool) -> bool {
         self.open_sites().any(|site| site.rules.iter().any(&test))
     }
 }

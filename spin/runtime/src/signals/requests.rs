@@ -43,12 +43,15 @@ pub fn may_change_mask(task: &mut Task) -> bool {
     !task.tcb.wants_attention()
 }
 
-pub fn sigpending(task: &mut Task, [set, ..]: [u64; 6]) -> Sys {
+pub fn sigpending(task: &mut Task, [set, size, ..]: [u64; 6]) -> Sys {
     let mut queued = 0u64;
     // SAFETY: the kernel writes eight bytes.
     unsafe { syscall!(libc::SYS_rt_sigpending, &raw mut queued, SET_SIZE) }?;
     let pending = (Set(queued) | task.tcb.caught()) & task.signals.mask;
-    task.process.memory.store(set, pending.0).map(|()| 0)
+    task.process
+        .memory
+        .write(set, pending.0.to_ne_bytes().get(..size as usize).ok_or(Errno::INVAL)?)
+        .map(|()| 0)
 }
 
 /// `rt_sigtimedwait`, if it is for a signal that the runtime has already taken from the kernel.

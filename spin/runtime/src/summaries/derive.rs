@@ -11,7 +11,7 @@ use wire::delta::{Extent, OpenCall};
 use super::operands::{Arguments, Operands};
 use super::{extents, range};
 use crate::guest::action::stop;
-use crate::guest::sites::Rule;
+use crate::guest::sites::Entry;
 use crate::guest::{Step, Task};
 use crate::platform::sys::subtract;
 use crate::{secrets, visit};
@@ -19,7 +19,7 @@ use crate::{secrets, visit};
 /// On entry: which secrets a call's inputs hold, and where its outputs are.
 pub(super) fn derivation(
     task: &mut Task,
-    rules: &[&Rule],
+    rules: &[&Entry],
     arguments: Arguments,
 ) -> Step<(Vec<String>, Vec<Extent>)> {
     let (memory, known) = (&task.process.memory, &task.process.secrets);

@@ -12,7 +12,7 @@ use wire::local::Release;
 
 use super::operands::{Arguments, Lack, Needs, Operands};
 use super::{applicable, arguments, derive, has_stale, note_written, range};
-use crate::guest::sites::Rule;
+use crate::guest::sites::Entry;
 use crate::guest::task::ARGUMENTS;
 use crate::guest::{Step, Task};
 use crate::platform::sys::{Sys, extent, subtract};
@@ -77,13 +77,13 @@ pub(super) fn finish(task: &mut Task, call: &OpenCall) -> Step {
 }
 
 /// The secrets that a rule applies to.
-pub(super) fn subjects(task: &Task, rule: &Rule) -> Label {
+pub(super) fn subjects(task: &Task, rule: &Entry) -> Label {
     let (view, secrets) = (&task.process.view, &task.process.secrets);
     secrets.label_of(|secret| rule.always || view.secrets[secret].release.contains(&rule.summary))
 }
 
 /// On entry: unlabels the inputs that are only positions, lengths or kinds.
-pub(super) fn publish_inputs(task: &mut Task, rules: &[&Rule]) -> Step {
+pub(super) fn publish_inputs(task: &mut Task, rules: &[&Entry]) -> Step {
     for rule in rules {
         for input in &rule.function.public_input {
             let mut operands = Operands::for_input(&task.process.memory, arguments(task));
@@ -109,7 +109,7 @@ pub(super) fn publish_inputs(task: &mut Task, rules: &[&Rule]) -> Step {
 }
 
 /// Says, once, that a field of the user's own summary has had no effect. A shipped one may count on that.
-fn tell_of_lack(task: &mut Task, Rule { summary, function, .. }: &Rule, field: &str, lack: Lack) {
+fn tell_of_lack(task: &mut Task, Entry { summary, function, .. }: &Entry, field: &str, lack: Lack) {
     let symbols = function.symbols.join(" or ");
     let reason = format!("an expression in its `{field}` had no value, since {lack}");
     let entry = format!("the entry of {summary} for {symbols}");
@@ -139,7 +139,7 @@ fn relabel(task: &mut Task, places: Range<u64>, label: Label) {
 fn is_labelled_enough(
     task: &mut Task,
     function: &str,
-    rule: &Rule,
+    rule: &Entry,
     call: &OpenCall,
     plan: &Plan,
     chosen: Label,
@@ -175,7 +175,7 @@ fn is_labelled_enough(
 fn release(
     task: &mut Task,
     function: &str,
-    rule: &Rule,
+    rule: &Entry,
     call: &OpenCall,
     outputs: &[Range<u64>],
     chosen: Label,
@@ -255,7 +255,7 @@ fn withhold_outputs(
 /// If a rule refuses this call: the secrets in its input, in words, and what the call is to return.
 pub(super) fn refusal(
     task: &Task,
-    rule: &Rule,
+    rule: &Entry,
     arguments: Arguments,
 ) -> Option<Result<(String, i64), Needs>> {
     let (process, Refusal { input, result }) = (&*task.process, rule.function.refuse.as_ref()?);
@@ -268,8 +268,8 @@ pub(super) fn refusal(
     };
     let mut secrets = process.secrets.names_in(&runs);
     secrets.retain(|name| {
-        let lists = |rule: &Rule| process.view.releases(name).any(|listed| listed.name == rule.summary);
-        let releases = |rule: &Rule| lists(rule) && !rule.function.release.is_empty();
+        let lists = |rule: &Entry| process.view.releases(name).any(|listed| listed.name == rule.summary);
+        let releases = |rule: &Entry| lists(rule) && !rule.function.release.is_empty();
         (rule.always || lists(rule)) && !task.is_inside(releases)
     });
     // A hole may be all that hides the input, and then the holder can judge.
@@ -280,7 +280,7 @@ pub(super) fn refusal(
 }
 
 /// If a rule says how this call fails: the peer's bytes in its input, and what it is to return without them.
-pub(super) fn absent_input(task: &Task, rule: &Rule, arguments: Arguments) -> Option<(Needs, i64)> {
+pub(super) fn absent_input(task: &Task, rule: &Entry, arguments: Arguments) -> Option<(Needs, i64)> {
     let Refusal { input, result } = rule.function.fails.as_ref()?;
     let mut operands = Operands::for_input(&task.process.memory, arguments);
     operands.region(input).map(|input| operands.are_here(input));
@@ -308,9 +308,9 @@ fn scrub(task: &mut Task, call: &OpenCall) {
 }
 
 /// On entry: erases the blocks that are being freed.
-pub(super) fn erase_freed(task: &mut Task, rules: &[&Rule], arguments: Arguments) {
+pub(super) fn erase_freed(task: &mut Task, rules: &[&Entry], arguments: Arguments) {
     let mut operands = Operands::on_entry(&task.process.memory, arguments);
-    let freed = |Rule { function, .. }: &&Rule| {
+    let freed = |Entry { function, .. }: &&Entry| {
         let block = function.frees.as_ref().filter(|_| operands.holds(function))?;
         operands.region(block)
     };
@@ -332,7 +332,7 @@ fn erase_block(task: &mut Task, block: Range<u64>) -> Sys<()> {
     memory.labels().runs(block).iter().try_for_each(|run| memory.erase(run.places()))
 }
 
-fn plan(rule: &Rule, call: &OpenCall, operands: &mut Operands) -> Plan {
+fn plan(rule: &Entry, call: &OpenCall, operands: &mut Operands) -> Plan {
     let function = &rule.function;
     let mut plan = Plan::default();
     // As sized on entry if possible: on return, the size may itself be what is withheld.

@@ -22,7 +22,7 @@ pub use self::branches::forbidden_branches;
 use self::operands::{Arguments, Operands};
 pub use self::strings::restart_string_function;
 use crate::events::{Event, announce};
-use crate::guest::sites::{Rule, Site};
+use crate::guest::sites::{Entry, Site};
 use crate::guest::{Action, Step, Task};
 use crate::platform::sys::{extent, overlap, subtract};
 use crate::visit;
@@ -77,7 +77,7 @@ pub fn at_hook(task: &mut Task) -> Step {
 }
 
 /// The functions of a site that apply, given which calls are open around it.
-fn applicable<'a>(task: &Task, site: &'a Site) -> SmallVec<[&'a Rule; 8]> {
+fn applicable<'a>(task: &Task, site: &'a Site) -> SmallVec<[&'a Entry; 8]> {
     site.rules.iter().filter(|rule| rule.applies_inside(&task.calls)).collect()
 }
 
@@ -135,11 +135,11 @@ fn enter(task: &mut Task, site: &Site) -> Step<bool> {
 }
 
 /// On entry: what must be remembered until the call returns.
-fn open_call(task: &mut Task, rules: &[&Rule], arguments: Arguments, return_address: u64) -> Step<OpenCall> {
+fn open_call(task: &mut Task, rules: &[&Entry], arguments: Arguments, return_address: u64) -> Step<OpenCall> {
     let (sources, derived) = derive::derivation(task, rules, arguments)?;
     let (memory, entry, sp) = (&task.process.memory, task.cpu.rip, task.sp());
     let mut operands = Operands::on_entry(memory, arguments);
-    let outputs = rules.iter().flat_map(|Rule { function, .. }| {
+    let outputs = rules.iter().flat_map(|Entry { function, .. }| {
         function.release.iter().chain(function.withhold.iter().flat_map(|withhold| &withhold.output))
     });
     // The owner's policy may release what this domain's would only withhold.

@@ -3,7 +3,7 @@
 //! That information has gaps, which are filled here: a conditional or undefined write also counts as a
 //! read, and the x87 and MMX registers, which it names only in part, act as one.
 
-use super::{Access, Flow, How, Rule, Span, Special, is_conditional_on_count, undefined_flags};
+use super::{Access, Flow, How, Propagation, Span, Special, is_conditional_on_count, undefined_flags};
 use crate::labels::shapes::{self, SLOTS, Slots};
 use crate::regs;
 use iced_x86::{
@@ -27,13 +27,13 @@ pub(super) const MXCSR: Span = Span::of_places(regs::MXCSR);
 pub struct Builder<'a> {
     pub(super) instruction: &'a Instruction,
     pub(super) info: &'a InstructionInfo,
-    pub(super) rule: Rule,
+    pub(super) rule: Propagation,
 }
 
 impl<'a> Builder<'a> {
     /// Starts a rule that has the instruction's memory operands, and no flows.
     pub fn new(instruction: &'a Instruction, info: &'a InstructionInfo) -> Self {
-        let mut builder = Self { instruction, info, rule: Rule::default() };
+        let mut builder = Self { instruction, info, rule: Propagation::default() };
         for operand in info.used_memory().iter().filter(|operand| operand.access() != OpAccess::NoMemAccess) {
             let steering = [operand.base(), operand.index(), instruction.op_mask()].map(Span::of);
             builder.access(*operand, operand.memory_size().size(), steering);
@@ -200,8 +200,8 @@ impl<'a> Builder<'a> {
         }
     }
 
-    pub(super) fn finish(self, special: Option<Special>) -> Rule {
-        let mut rule = Rule { special, ..self.rule };
+    pub(super) fn finish(self, special: Option<Special>) -> Propagation {
+        let mut rule = Propagation { special, ..self.rule };
         let slots = |span: Span| span.register_places().map_or(0, shapes::touching);
         let sources = || rule.flows.iter().map(|flow| flow.from);
         rule.reads = rule.inputs().chain(sources()).fold(0, |all, span| all | slots(span));

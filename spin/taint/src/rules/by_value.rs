@@ -1,7 +1,7 @@
 //! Rules that depend on register values: the `xsave` family, gathers, scatters and bit strings.
 
 use super::builder::{Builder, MXCSR, X87};
-use super::{How, Rule, Span};
+use super::{How, Propagation, Span};
 use crate::cpu::{
     DEFAULT_CONTROL_WORD, DEFAULT_MXCSR, EXTENDED_OFFSET, FORMAT, HEADER_OFFSET, MXCSR_OFFSET, Wiped,
 };
@@ -91,7 +91,7 @@ impl Image {
 }
 
 impl Builder<'_> {
-    pub fn save(mut self, image: Image) -> Rule {
+    pub fn save(mut self, image: Image) -> Propagation {
         let window = self.image_window(image);
         if image.requested & image.present & X87_COMPONENT != 0 {
             X87_AREAS.into_iter().for_each(|(offset, length)| self.clear(window.part(offset, length)));
@@ -110,7 +110,7 @@ impl Builder<'_> {
 
     /// Takes MXCSR's low byte for exception flags alone, as `xsave` leaves it: a program that builds an
     /// image with a secret in its denormal control would escape.
-    pub fn restore(mut self, image: Image) -> Rule {
+    pub fn restore(mut self, image: Image) -> Propagation {
         let window = self.image_window(image);
         if image.has_header {
             self.rule.branches_on.push(window.part(HEADER_OFFSET, 16));
@@ -143,7 +143,7 @@ impl Builder<'_> {
     }
 
     /// A gather or scatter, as one access for each element. With a labelled mask any of them may be active.
-    pub fn gather(mut self, cpu: &Cpu, mask_is_public: bool) -> Rule {
+    pub fn gather(mut self, cpu: &Cpu, mask_is_public: bool) -> Propagation {
         let (instruction, operand) = (self.instruction, self.rule.accesses.remove(0).operand);
         let scatters = instruction.op0_kind() == OpKind::Memory;
         let data = if scatters { self.operand(1) } else { self.destination(0) };
@@ -193,7 +193,7 @@ impl Builder<'_> {
     }
 
     /// `bt` and its kin, whose register operand may select a bit far from the memory operand.
-    pub fn bit_string(mut self, cpu: &Cpu) -> Rule {
+    pub fn bit_string(mut self, cpu: &Cpu) -> Propagation {
         let (register, mut access) = (self.instruction.op1_register(), self.rule.accesses.remove(0));
         let (size, unused) = (register.size(), 64 - 8 * register.size());
         let bit = (value_of(cpu, register) << unused) as i64 >> unused;

@@ -1,6 +1,6 @@
 //! What an instruction does to labels.
 //!
-//! A [`Rule`] is a list of [`Flow`]s over one small space of bytes: the flat register file, followed by a
+//! A [`Propagation`] is a list of [`Flow`]s over one small space of bytes: the flat register file, followed by a
 //! *window* for each memory operand. Every flow reads the labels from before the instruction. A byte that
 //! flows reach gets the union of what they bring, and any other byte keeps its label.
 //!
@@ -145,7 +145,7 @@ pub enum Comparand {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Rule {
+pub struct Propagation {
     pub flows: Vec<Flow>,
     pub accesses: Vec<Access>,
     /// What decides a branch, or whether a division faults. It labels nothing, so it must not be foreign, and
@@ -166,7 +166,7 @@ pub struct Rule {
     pub special: Option<Special>,
 }
 
-impl Rule {
+impl Propagation {
     /// Everything whose label or value may affect the outcome.
     pub fn inputs(&self) -> impl Iterator<Item = Span> {
         let sources = self.flows.iter().filter(|flow| flow.how != How::Undefined).map(|flow| flow.from);

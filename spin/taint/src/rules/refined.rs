@@ -3,7 +3,7 @@
 use super::builder::{Builder, MXCSR, X87, flags};
 use super::class::{self, Class, Control, Special};
 use super::shuffle::Oracle;
-use super::{Comparand, How, Rule, Span};
+use super::{Comparand, How, Propagation, Span};
 use crate::regs;
 use iced_x86::{EncodingKind, MemorySize, Mnemonic, OpKind, Register, RflagsBits};
 
@@ -13,7 +13,7 @@ const MXCSR_CONTROL: Span = Span::of_places(regs::MXCSR.start + 1..regs::MXCSR.s
 
 impl Builder<'_> {
     /// The rule that holds whatever the values are.
-    pub fn fixed(mut self, oracle: &mut impl Oracle) -> Rule {
+    pub fn fixed(mut self, oracle: &mut impl Oracle) -> Propagation {
         let instruction = self.instruction;
         let class = match class::of(instruction) {
             class @ (Class::Special(_) | Class::StoreControlWord | Class::Float | Class::MaskedByteStore) => {

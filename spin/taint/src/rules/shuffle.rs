@@ -5,7 +5,7 @@
 
 use super::builder::Builder;
 use super::class::Control;
-use super::{Rule, Span};
+use super::{Propagation, Span};
 use crate::cpu::Wiped;
 use crate::{Cpu, regs};
 use iced_x86::{Instruction, OpKind, Register};
@@ -23,7 +23,7 @@ struct Buffer([u8; 64]);
 
 impl Builder<'_> {
     /// The exact rule for the present values of the mask and control operand, which must be public.
-    pub fn steered(mut self, control: Control, cpu: &Cpu, oracle: &mut impl Oracle) -> Option<Rule> {
+    pub fn steered(mut self, control: Control, cpu: &Cpu, oracle: &mut impl Oracle) -> Option<Propagation> {
         let controls = self.controls(control);
         self.rule.branches_on.extend(controls);
         self.probe(control, Some(cpu), oracle).then(|| self.finish(None))

@@ -5,7 +5,7 @@
 
 use super::Stepper;
 use crate::exit::stop;
-use crate::rules::{Rule, Span, Special};
+use crate::rules::{Propagation, Span, Special};
 use crate::{Cpu, Exit, Label, Labels, Tag, regs};
 use iced_x86::{FlowControl, Instruction, Register};
 use std::ops::Range;
@@ -20,7 +20,7 @@ pub fn check(instruction: &Instruction, does: &str, label: Label, labels: &Label
     }
 }
 
-/// What an instruction does with [`Rule::branches_on`].
+/// What an instruction does with [`Propagation::branches_on`].
 pub fn decision(instruction: &Instruction) -> &'static str {
     match instruction.flow_control() {
         FlowControl::Next => "may fault, depending on a labelled value",
@@ -87,7 +87,7 @@ impl Stepper {
 }
 
 /// Whether a register operand helps to choose the bytes that an instruction touches.
-fn is_steered_by_operand(rule: &Rule) -> bool {
+fn is_steered_by_operand(rule: &Propagation) -> bool {
     use crate::rules::Control::Second;
     matches!(rule.special, Some(Special::Gather | Special::BitString | Special::Steered(Second)))
 }

@@ -6,7 +6,7 @@ use crate::exit::{fault, stop};
 use crate::labels::shapes::{self, each};
 use crate::layout::{PROGRAM_END, page_of};
 use crate::operand::address_of;
-use crate::rules::{Flow, How, Rule, SPACE, Span};
+use crate::rules::{Flow, How, Propagation, SPACE, Span};
 use crate::{Cpu, Exit, Label, Labels, Run, Tag, Tags, regs};
 use iced_x86::{Instruction, OpAccess, Register};
 use std::ops::Range;
@@ -35,7 +35,7 @@ impl Effect {
     }
 
     /// Reads the labels that the rule uses.
-    pub fn load(&mut self, rule: &Rule, cpu: &Cpu, labels: &Labels) {
+    pub fn load(&mut self, rule: &Propagation, cpu: &Cpu, labels: &Labels) {
         for slot in each(rule.reads | rule.writes) {
             self.before[regs::offsets(shapes::places(slot))].copy_from_slice(labels.shapes.get(slot));
         }
@@ -77,7 +77,12 @@ impl Effect {
     }
 
     /// Works out the new labels, or why the instruction may not run now. Changes nothing.
-    pub fn evaluate(&mut self, instruction: &Instruction, rule: &Rule, labels: &Labels) -> Result<(), Exit> {
+    pub fn evaluate(
+        &mut self,
+        instruction: &Instruction,
+        rule: &Propagation,
+        labels: &Labels,
+    ) -> Result<(), Exit> {
         self.copied.clear();
         if self.union(rule.inputs()).is_foreign() {
             self.check_foreign_loads(instruction, rule, labels)?;
@@ -146,7 +151,7 @@ impl Effect {
     fn check_foreign_loads(
         &self,
         instruction: &Instruction,
-        rule: &Rule,
+        rule: &Propagation,
         labels: &Labels,
     ) -> Result<(), Exit> {
         let foreign = rule.accesses.iter().filter(|access| self.union([access.window]).is_foreign());
@@ -160,7 +165,7 @@ impl Effect {
     }
 
     /// Notes where foreign bytes are copied to, provided that nothing else is done with them.
-    fn carry_foreign_bytes(&mut self, rule: &Rule, labels: &Labels) -> Result<(), Exit> {
+    fn carry_foreign_bytes(&mut self, rule: &Propagation, labels: &Labels) -> Result<(), Exit> {
         let computing = rule.flows.iter().filter(|flow| !matches!(flow.how, How::Copy | How::Undefined));
         let steering = self.union(rule.accesses.iter().flat_map(|access| access.steering));
         let computed = self.union(computing.map(|flow| flow.from).chain(rule.branches_on.iter().copied()));
@@ -177,7 +182,7 @@ impl Effect {
         Ok(())
     }
 
-    fn needs(&self, rule: &Rule, labels: &Labels) -> Exit {
+    fn needs(&self, rule: &Propagation, labels: &Labels) -> Exit {
         needs(rule.inputs().map(|span| self.places(rule, span)), labels)
     }
 
@@ -185,7 +190,7 @@ impl Effect {
     ///
     /// A comparison or a search gives a length, a length gives an address, and a pointer loaded from there would
     /// label all that it points to. One parser would so spread the label over the whole heap.
-    fn confine_lax_label(&mut self, instruction: &Instruction, rule: &Rule, lax: Label) {
+    fn confine_lax_label(&mut self, instruction: &Instruction, rule: &Propagation, lax: Label) {
         use iced_x86::Mnemonic::*;
         let has_it = |label: Label| label.0 & lax.0 != 0;
         if !has_it(self.union(rule.inputs())) {
@@ -209,7 +214,12 @@ impl Effect {
     }
 
     /// Checks that every label about to be stored has somewhere to go.
-    fn check_pages(&self, instruction: &Instruction, rule: &Rule, labels: &Labels) -> Result<(), Exit> {
+    fn check_pages(
+        &self,
+        instruction: &Instruction,
+        rule: &Propagation,
+        labels: &Labels,
+    ) -> Result<(), Exit> {
         for (access, &address) in
             rule.accesses.iter().zip(&self.addresses).filter(|(access, _)| access.stores)
         {
@@ -226,7 +236,7 @@ impl Effect {
     }
 
     /// Sets the new labels, now that the instruction has run.
-    pub fn commit(&self, rule: &Rule, labels: &mut Labels) {
+    pub fn commit(&self, rule: &Propagation, labels: &mut Labels) {
         labels.tags.iter_mut().for_each(|tags| self.commit_tags(rule, tags));
         for slot in each(rule.writes) {
             let offsets = regs::offsets(shapes::places(slot));
@@ -242,7 +252,7 @@ impl Effect {
         self.copied.iter().for_each(|&run| labels.set(run));
     }
 
-    fn commit_tags(&self, rule: &Rule, tags: &mut Tags) {
+    fn commit_tags(&self, rule: &Propagation, tags: &mut Tags) {
         let mut changes = Vec::new();
         for flow in rule.flows.iter().filter(|flow| !Label::of(self.after(flow.to)).is_public()) {
             let load = rule.accesses.iter().find(|access| access.window.overlaps(flow.from));
@@ -263,7 +273,7 @@ impl Effect {
 
     pub fn labelled_places(
         &self,
-        rule: &Rule,
+        rule: &Propagation,
         spans: impl Iterator<Item = Span>,
     ) -> impl Iterator<Item = u64> {
         let bytes = spans.flat_map(|span| self.places(rule, span).zip(self.before(span)));
@@ -271,7 +281,7 @@ impl Effect {
     }
 
     /// The first stretch of memory that the instruction is sure to have written.
-    pub fn written(&self, rule: &Rule, exact: bool) -> Option<Range<u64>> {
+    pub fn written(&self, rule: &Propagation, exact: bool) -> Option<Range<u64>> {
         let access = rule.accesses.iter().find(|access| access.stores)?;
         let kept = |flow: &Flow| {
             flow.to == access.window && flow.from == access.window && !access.steering[2].is_empty()
@@ -286,7 +296,7 @@ impl Effect {
         Some(self.places(rule, Span::new(start, length)))
     }
 
-    fn places(&self, rule: &Rule, span: Span) -> Range<u64> {
+    fn places(&self, rule: &Propagation, span: Span) -> Range<u64> {
         let mut accesses = rule.accesses.iter().zip(&self.addresses);
         let Some((access, address)) = accesses.find(|(access, _)| access.window.overlaps(span)) else {
             return span.register_places().unwrap_or_default();

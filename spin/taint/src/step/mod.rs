@@ -11,7 +11,7 @@ mod special;
 pub mod text;
 
 use crate::exit::stop;
-use crate::rules::{Builder, Rule, Span};
+use crate::rules::{Builder, Propagation, Span};
 use crate::source::{Source, Undecodable};
 use crate::{Code, Cpu, Exit, Label, Labels, regs};
 use bare::Bare;
@@ -29,9 +29,9 @@ pub struct Stepper {
     /// That of the latest step.
     pub effect: Effect,
     info: InstructionInfoFactory,
-    rules: FxHashMap<Instruction, Arc<Rule>>,
+    rules: FxHashMap<Instruction, Arc<Propagation>>,
 
-    steered: FxHashMap<(Instruction, Controls), Option<Arc<Rule>>>,
+    steered: FxHashMap<(Instruction, Controls), Option<Arc<Propagation>>>,
 }
 
 /// How a step went.
@@ -43,7 +43,7 @@ pub enum Stepped {
 }
 
 pub struct Applied {
-    pub rule: Arc<Rule>,
+    pub rule: Arc<Propagation>,
     /// Empty for a fixed rule.
     pub controls: Controls,
 }
@@ -52,7 +52,7 @@ pub struct Applied {
 pub type Controls = Vec<(Span, Vec<u8>)>;
 
 impl Stepped {
-    fn fixed(rule: &Arc<Rule>) -> Self {
+    fn fixed(rule: &Arc<Propagation>) -> Self {
         Self::Repeatable(Applied { rule: rule.clone(), controls: Vec::new() })
     }
 }
@@ -73,7 +73,7 @@ impl Stepper {
         (self.rules, self.steered) = Default::default();
     }
 
-    fn rule(&mut self, instruction: &Instruction) -> Arc<Rule> {
+    fn rule(&mut self, instruction: &Instruction) -> Arc<Propagation> {
         if self.rules.len() >= REMEMBERED_RULES {
             self.rules.clear();
         }
@@ -111,7 +111,7 @@ impl Stepper {
     fn plain(
         &mut self,
         instruction: &Instruction,
-        rule: &Arc<Rule>,
+        rule: &Arc<Propagation>,
         cpu: &mut Cpu,
         labels: &mut Labels,
     ) -> Result<Stepped, Exit> {
@@ -125,7 +125,7 @@ impl Stepper {
     fn apply(
         &mut self,
         instruction: &Instruction,
-        rule: &Rule,
+        rule: &Propagation,
         cpu: &mut Cpu,
         labels: &mut Labels,
     ) -> Result<(), Exit> {
@@ -138,7 +138,7 @@ impl Stepper {
     fn evaluate(
         &mut self,
         instruction: &Instruction,
-        rule: &Rule,
+        rule: &Propagation,
         cpu: &Cpu,
         labels: &Labels,
     ) -> Result<(), Exit> {

@@ -3,7 +3,7 @@
 use super::effect::{check_page, check_store, memory, needs};
 use super::{Stepper, control, require_public};
 use crate::layout::PAGE;
-use crate::rules::{Rule, Span};
+use crate::rules::{Propagation, Span};
 use crate::{Cpu, Exit, Label, Labels, Run, regs};
 use iced_x86::{Instruction, OpKind, Register};
 use std::ops::Range;
@@ -51,7 +51,7 @@ impl Stepper {
     pub(super) fn repeat(
         &mut self,
         instruction: &Instruction,
-        element: &Rule,
+        element: &Propagation,
         cpu: &mut Cpu,
         labels: &mut Labels,
     ) -> Result<Option<Range<u64>>, Exit> {
@@ -85,7 +85,7 @@ impl Stepper {
     fn read_one(
         &mut self,
         instruction: &Instruction,
-        element: &Rule,
+        element: &Propagation,
         cpu: &mut Cpu,
         labels: &mut Labels,
     ) -> Result<bool, Exit> {
@@ -115,7 +115,7 @@ impl Stepper {
     fn store_many(
         &mut self,
         instruction: &Instruction,
-        element: &Rule,
+        element: &Propagation,
         cpu: &mut Cpu,
         labels: &mut Labels,
     ) -> Result<Range<u64>, Exit> {

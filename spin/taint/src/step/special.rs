@@ -7,7 +7,7 @@ use crate::exit::{fault, stop};
 use crate::labels::shapes::each;
 use crate::operand::{address_of, value_of};
 use crate::rules::by_value::Image;
-use crate::rules::{Builder, Control, Rule, Span, Special};
+use crate::rules::{Builder, Control, Propagation, Span, Special};
 use crate::{Cpu, Exit, Label, Labels, regs};
 use iced_x86::{Instruction, Mnemonic};
 use std::sync::Arc;
@@ -25,7 +25,7 @@ impl Stepper {
         &mut self,
         special: Special,
         instruction: &Instruction,
-        rule: &Arc<Rule>,
+        rule: &Arc<Propagation>,
         exact: bool,
         cpu: &mut Cpu,
         labels: &mut Labels,
@@ -63,7 +63,7 @@ impl Stepper {
         &mut self,
         special: Special,
         instruction: &Instruction,
-        rule: &Rule,
+        rule: &Propagation,
         cpu: &mut Cpu,
         labels: &mut Labels,
     ) -> Result<(), Exit> {
@@ -110,7 +110,7 @@ impl Stepper {
         &mut self,
         control: Control,
         instruction: &Instruction,
-        fixed: &Arc<Rule>,
+        fixed: &Arc<Propagation>,
         exact: bool,
         cpu: &mut Cpu,
         labels: &mut Labels,
@@ -171,7 +171,7 @@ impl Stepper {
     fn save(
         &mut self,
         instruction: &Instruction,
-        fixed: &Rule,
+        fixed: &Propagation,
         cpu: &mut Cpu,
         labels: &mut Labels,
     ) -> Result<(), Exit> {
@@ -215,7 +215,7 @@ impl Stepper {
     fn restore(
         &mut self,
         instruction: &Instruction,
-        fixed: &Rule,
+        fixed: &Propagation,
         cpu: &mut Cpu,
         labels: &mut Labels,
     ) -> Result<(), Exit> {
@@ -247,7 +247,7 @@ impl Stepper {
     fn run_whole(
         &mut self,
         instruction: &Instruction,
-        rule: &Rule,
+        rule: &Propagation,
         cpu: &mut Cpu,
         labels: &Labels,
     ) -> Result<(), Exit> {

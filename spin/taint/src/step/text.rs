@@ -5,7 +5,7 @@
 //! the zero flag is public. So it is when any labelled byte, widened with public zeroes, is compared with `EOF`.
 
 use super::Stepper;
-use crate::rules::{Comparand, Rule, Span};
+use crate::rules::{Comparand, Propagation, Span};
 use crate::{Cpu, Exit, Labels};
 
 /// The bytes that end a line or a C string.
@@ -14,7 +14,12 @@ pub const LINE_ENDS: [u8; 3] = *b"\n\r\0";
 impl Stepper {
     /// After evaluating a rule: makes the zero flag public if it compares text with a line end, or a byte with `EOF`.
     /// Says whether it took a value to decide that, so that the step cannot be repeated for the same labels.
-    pub(super) fn compare_text(&mut self, rule: &Rule, cpu: &mut Cpu, labels: &Labels) -> Result<bool, Exit> {
+    pub(super) fn compare_text(
+        &mut self,
+        rule: &Propagation,
+        cpu: &mut Cpu,
+        labels: &Labels,
+    ) -> Result<bool, Exit> {
         let Some((whole, right)) = rule.compares else { return Ok(false) };
         // The address would choose between text and a line end.
         let steering = self.effect.union(rule.accesses.iter().flat_map(|access| access.steering));

@@ -42,7 +42,7 @@ mod memory;
 
 use crate::labels::shapes::{SLOTS, Shape, each};
 use crate::layout::PROGRAM_END;
-use crate::rules::{Access, Rule};
+use crate::rules::{Access, Propagation};
 use crate::step::effect::Effect;
 use crate::step::{Applied, Controls};
 use crate::{Label, Labels, regs};
@@ -73,7 +73,7 @@ pub struct Trace {
 
 struct Step {
     instruction: Instruction,
-    rule: Arc<Rule>,
+    rule: Arc<Propagation>,
     controls: Controls,
     /// The new shape of each slot that it writes.
     shapes: Vec<Shape>,
@@ -160,7 +160,7 @@ fn is_address_only(instruction: &Instruction) -> bool {
         || instruction.mnemonic() == iced_x86::Mnemonic::Nop
 }
 
-fn is_translatable(access: &Access, rule: &Rule) -> bool {
+fn is_translatable(access: &Access, rule: &Propagation) -> bool {
     let operand = &access.operand;
     let registers =
         [operand.base(), operand.index()].into_iter().filter(|&register| register != Register::None);

@@ -28,7 +28,7 @@ pub struct Sites {
     /// In a twin, by secret: a summary that its owner lists, and that home does not apply in full.
     unapplied: BTreeMap<String, String>,
     /// Entries that protect a secret or are located by bytes, and match nothing in the object that they name.
-    unmatched: Vec<Rule>,
+    unmatched: Vec<Entry>,
     /// By summary: why an object that has a function that it releases is not the library that it is for.
     lookalikes: BTreeMap<String, String>,
 }
@@ -42,7 +42,7 @@ pub struct Site {
     defined: Vec<String>,
     /// The ways in which it was found, other than by a symbol.
     locators: Vec<Locator>,
-    pub rules: Vec<Rule>,
+    pub rules: Vec<Entry>,
     /// Whether any of them does.
     pub scrubs: bool,
     /// For the resolver of a string function, what it is to return instead.
@@ -53,7 +53,7 @@ pub struct Site {
 
 /// One function of one summary.
 #[derive(Clone)]
-pub struct Rule {
+pub struct Entry {
     pub summary: String,
     pub always: bool,
     pub function: Function,
@@ -61,7 +61,7 @@ pub struct Rule {
     pub outer: Vec<u64>,
 }
 
-impl Rule {
+impl Entry {
     /// Whether its `within` holds while these calls are open.
     pub fn applies_inside(&self, calls: &[OpenCall]) -> bool {
         self.function.within.is_empty() || calls.iter().any(|call| self.outer.contains(&call.entry))
@@ -69,12 +69,12 @@ impl Rule {
 }
 
 /// The functions of the summaries that are in force.
-fn rules(view: &View) -> impl Iterator<Item = Rule> {
+fn rules(view: &View) -> impl Iterator<Item = Entry> {
     let due: HashSet<_> =
         view.secrets.keys().flat_map(|it| view.summaries_for(it)).map(|it| &it.name).collect();
     view.summaries.iter().filter(move |summary| due.contains(&summary.name)).flat_map(|summary| {
         let functions = summary.functions.iter().cloned();
-        functions.map(|function| Rule {
+        functions.map(|function| Entry {
             summary: summary.name.clone(),
             always: summary.always,
             function,
@@ -115,7 +115,7 @@ impl Sites {
         self.by_entry.retain(|entry, _| !object.range.contains(entry));
         let (name, rules) = (object.name(), Vec::from_iter(rules(view)));
         let mut wanted: HashMap<&str, Vec<&Function>> = HashMap::new();
-        for Rule { function, .. } in rules.iter().filter(|rule| rule.function.locator.is_none()) {
+        for Entry { function, .. } in rules.iter().filter(|rule| rule.function.locator.is_none()) {
             function.symbols.iter().for_each(|symbol| wanted.entry(symbol).or_default().push(function));
         }
         let mut aligned: HashMap<&str, Option<u64>> =
@@ -142,7 +142,7 @@ impl Sites {
                 site.symbols.push(symbol.name.to_owned());
             }
         });
-        for Rule { function, .. } in rules.iter().filter(|rule| rule.function.matches_object(&name)) {
+        for Entry { function, .. } in rules.iter().filter(|rule| rule.function.matches_object(&name)) {
             if let Some(locator) = &function.locator
                 && let Some(entry) = object.find(file, locator)
             {
@@ -175,7 +175,7 @@ impl Sites {
             Vec::from_iter(self.by_entry.iter().map(|(&entry, site)| (entry, site.symbols.clone())));
         for site in self.by_entry.values_mut().map(Rc::make_mut) {
             site.scrubs = site.rules.iter().any(|rule| rule.function.scrub);
-            for Rule { function, outer, .. } in &mut site.rules {
+            for Entry { function, outer, .. } in &mut site.rules {
                 let named =
                     symbols.iter().filter(|(_, names)| names.iter().any(|it| function.within.contains(it)));
                 *outer = named.map(|&(entry, _)| entry).collect();
@@ -195,8 +195,8 @@ impl Sites {
         self.nested.follow(calls, &mut memory.engine);
     }
 
-    fn note_lookalike(&mut self, site: &Site, rules: &[Rule], object: &str) {
-        for Rule { summary, function, .. } in rules.iter().filter(|rule| !rule.function.release.is_empty()) {
+    fn note_lookalike(&mut self, site: &Site, rules: &[Entry], object: &str) {
+        for Entry { summary, function, .. } in rules.iter().filter(|rule| !rule.function.release.is_empty()) {
             if site.resembles(function)
                 && let (Some(missing), Some(library)) = (site.lacks(function), &function.object)
             {
@@ -209,8 +209,8 @@ impl Sites {
         }
     }
 
-    fn note_unmatched(&mut self, rules: Vec<Rule>, object: &str) {
-        let is_due = |rule: &Rule| {
+    fn note_unmatched(&mut self, rules: Vec<Entry>, object: &str) {
+        let is_due = |rule: &Entry| {
             !rule.always && rule.function.object.is_some() && rule.function.matches_object(object)
         };
         let mut unmatched = std::mem::take(&mut self.unmatched);
@@ -219,7 +219,7 @@ impl Sites {
             function.locator.is_some()
                 && self.by_entry.values().all(|site| !site.symbols.contains(&function.symbols[0]))
         };
-        let is_needed = |rule: &Rule| rule.function.protects() || is_lost(&rule.function);
+        let is_needed = |rule: &Entry| rule.function.protects() || is_lost(&rule.function);
         unmatched.extend(rules.into_iter().filter(|rule| is_due(rule) && is_needed(rule)));
         unmatched.retain(|rule| !self.has(&rule.function));
         self.unmatched = unmatched;
@@ -262,8 +262,8 @@ impl Sites {
         if let Some((summary, reason)) = lookalike {
             return Some(format!("secret \"{secret}\" lists {summary}, {reason}"));
         }
-        let is_listed = |rule: &&Rule| view.releases(secret).any(|summary| summary.name == rule.summary);
-        if let Some(Rule { summary, function, .. }) = self.unmatched.iter().find(is_listed) {
+        let is_listed = |rule: &&Entry| view.releases(secret).any(|summary| summary.name == rule.summary);
+        if let Some(Entry { summary, function, .. }) = self.unmatched.iter().find(is_listed) {
             let symbols = function.symbols.join(" or ");
             let remedy = match function.locator {
                 Some(_) => {

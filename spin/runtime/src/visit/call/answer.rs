@@ -25,7 +25,7 @@ const TRAILER: [u8; 16] = [0; _];
 
 /// What becomes of the function that the thread is about to enter.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Entry {
+pub enum Disposition {
     Runs,
     /// The thread has returned from it, or has gone elsewhere.
     Skipped,
@@ -52,17 +52,17 @@ pub fn is_under_way(task: &Task, site: &Rc<Site>) -> bool {
 }
 
 /// Answers as the binding says, or fails if that cannot be done.
-pub fn succeed(task: &mut Task, site: &Rc<Site>, result: Vec<u8>) -> Entry {
+pub fn succeed(task: &mut Task, site: &Rc<Site>, result: Vec<u8>) -> Disposition {
     give(task, site, &site.binding.answer, result).unwrap_or_else(|| refuse(task, site, UNFIT.to_owned()))
 }
 
-pub fn refuse(task: &mut Task, site: &Rc<Site>, reason: String) -> Entry {
+pub fn refuse(task: &mut Task, site: &Rc<Site>, reason: String) -> Disposition {
     report::refuse(task, &site.symbol, reason);
     fail(task, site)
 }
 
 /// The user has been told why.
-pub fn fail(task: &mut Task, site: &Rc<Site>) -> Entry {
+pub fn fail(task: &mut Task, site: &Rc<Site>) -> Disposition {
     let entry = match &site.binding.fails {
         Fails::Never => None,
         Fails::With { text, answer } => give(task, site, answer, text.clone().into()),
@@ -73,7 +73,7 @@ pub fn fail(task: &mut Task, site: &Rc<Site>) -> Entry {
     })
 }
 
-fn fail_caller(task: &mut Task, site: &Rc<Site>, returns: &Expr) -> Option<Entry> {
+fn fail_caller(task: &mut Task, site: &Rc<Site>, returns: &Expr) -> Option<Disposition> {
     let [_, caller, next, ..] = trace::unwind(task)[..] else { return None };
     task.process.objects.at(caller).filter(|object| site.binding.fails.is_by_caller_in(&object.name()))?;
     await_return(task, next + 1, sequel(task, site, &Answer::returning(returns.clone()), Vec::new()))?;
@@ -86,7 +86,7 @@ fn sequel(task: &Task, site: &Rc<Site>, answer: &Answer, result: Vec<u8>) -> Seq
 }
 
 /// `None` if the call's arguments do not fit the answer. The thread is then still at the function's entry.
-pub fn give(task: &mut Task, site: &Rc<Site>, answer: &Answer, result: Vec<u8>) -> Option<Entry> {
+pub fn give(task: &mut Task, site: &Rc<Site>, answer: &Answer, result: Vec<u8>) -> Option<Disposition> {
     let prefix =
         answer.prefix.as_ref().map_or(Some(Vec::new()), |it| Operands::new(task).read(it, usize::MAX))?;
     let mut sequel = sequel(task, site, answer, [prefix, result].concat());
@@ -98,7 +98,7 @@ pub fn give(task: &mut Task, site: &Rc<Site>, answer: &Answer, result: Vec<u8>) 
     };
     let Some(First { call, arguments, .. }) = answer.first.as_ref().filter(is_due) else {
         conclude(task, &sequel, false)?;
-        return if answer.returns.is_some() { leave(task) } else { Some(Entry::Runs) };
+        return if answer.returns.is_some() { leave(task) } else { Some(Disposition::Runs) };
     };
     if arguments.iter().any(|argument| argument.contains(&Expr::Named(Name::Reply))) {
         sequel.reply = Some(stage(task, site.convention, &sequel.result)?);
@@ -114,7 +114,7 @@ pub fn give(task: &mut Task, site: &Rc<Site>, answer: &Answer, result: Vec<u8>) 
         .zip(arguments)
         .for_each(|(&it, value)| task.set_register(it, value));
     task.cpu.rip = helper.unwrap_or(task.cpu.rip);
-    Some(if helper.is_some() { Entry::Skipped } else { Entry::Runs })
+    Some(if helper.is_some() { Disposition::Skipped } else { Disposition::Runs })
 }
 
 fn evaluate(expressions: &[Expr], operands: &mut Operands) -> Option<Vec<u64>> {
@@ -122,10 +122,10 @@ fn evaluate(expressions: &[Expr], operands: &mut Operands) -> Option<Vec<u64>> {
 }
 
 /// Returns from a function that has only just been entered.
-fn leave(task: &mut Task) -> Option<Entry> {
+fn leave(task: &mut Task) -> Option<Disposition> {
     task.cpu.rip = task.process.memory.load(task.sp()).ok()?;
     task.cpu.gpr[RSP] += 8;
-    Some(Entry::Skipped)
+    Some(Disposition::Skipped)
 }
 
 /// Copies a result to the flow's own page, after a pointer to the copy, and gives the copy's address.

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use summary::binding::SHA256;
 use wire::keys::{FIRST_BLOCK, MAGIC, Parameters, Request, Scheme};
 
-use super::answer::{self, Entry};
+use super::answer::{self, Disposition};
 use super::operands::Operands;
 use super::{describe, owner, tripwire};
 use crate::guest::Task;
@@ -27,7 +27,7 @@ const TERMINATOR: &[u8] = b"aws4_request";
 const LONGEST_SCOPE: usize = 64;
 
 /// `hash` is a NID and its size.
-pub fn finish(task: &mut Task, site: &Rc<Site>, keyed: Keyed, hash: (i32, usize)) -> Entry {
+pub fn finish(task: &mut Task, site: &Rc<Site>, keyed: Keyed, hash: (i32, usize)) -> Disposition {
     let Keyed { key, message, scram, is_inner } = keyed;
     let message = match message {
         Ok(message) => message,
@@ -130,7 +130,7 @@ fn extend_scope(
     parent: &Key,
     scope: Vec<Vec<u8>>,
     is_inner: bool,
-) -> Entry {
+) -> Disposition {
     let (role, derived) = (Role::Sigv4(scope), &task.process.stand_ins.macs.derived);
     let is_new = !derived.contains_key(&token(parent, &role));
     if is_new && derived.len() >= MOST_TOKENS {

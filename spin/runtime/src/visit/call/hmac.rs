@@ -11,7 +11,7 @@ use summary::binding::{self, Hash, Hmac, Step};
 use summary::{Machine, Region};
 use wire::keys::{LONGEST_INPUT, MAGIC};
 
-use super::answer::{self, Entry};
+use super::answer::{self, Disposition};
 use super::operands::{Operands, TOO_LONG, UNFIT};
 use super::{credentials, derived, tripwire};
 use crate::guest::Task;
@@ -24,11 +24,11 @@ const OUTER_PAD: u8 = 0x5c;
 /// Of SHA-256 and of the hashes before it.
 const BLOCK: usize = 64;
 
-pub fn step(task: &mut Task, site: &Rc<Site>, Hmac { step, context }: &Hmac) -> Entry {
+pub fn step(task: &mut Task, site: &Rc<Site>, Hmac { step, context }: &Hmac) -> Disposition {
     if let (Step::Start { .. }, binding::Context::Ticket(_)) = (step, context) {
         return issue_ticket(task, site);
     }
-    let Some(context) = find_context(task, context) else { return Entry::Runs };
+    let Some(context) = find_context(task, context) else { return Disposition::Runs };
     let stream = match step {
         Step::Append(input) => return append(task, site, context, input),
         Step::Finish(hash) => return finish(task, site, context, hash),
@@ -49,7 +49,7 @@ pub fn step(task: &mut Task, site: &Rc<Site>, Hmac { step, context }: &Hmac) -> 
     };
     let is_followed = stream.is_some();
     task.process.stand_ins.macs.set(context, stream);
-    if is_followed { answer::succeed(task, site, Vec::new()) } else { Entry::Runs }
+    if is_followed { answer::succeed(task, site, Vec::new()) } else { Disposition::Runs }
 }
 
 fn find_context(task: &Task, context: &binding::Context) -> Option<Context> {
@@ -81,8 +81,8 @@ fn take(task: &mut Task, key: &Key) {
     }
 }
 
-fn issue_ticket(task: &mut Task, site: &Rc<Site>) -> Entry {
-    let Some(key) = key_of_call(task, site) else { return Entry::Runs };
+fn issue_ticket(task: &mut Task, site: &Rc<Site>) -> Disposition {
+    let Some(key) = key_of_call(task, site) else { return Disposition::Runs };
     let macs = &mut task.process.stand_ins.macs;
     // It depends on the marker, so that a stranger who chooses some other HMAC's key cannot forge a ticket.
     let name = u64::from_le_bytes(Sha256::digest(format!("{key:?}")).as_chunks().0[0]);
@@ -132,9 +132,9 @@ fn pad(task: &mut Task, context: Context, input: &Region) -> Option<Stream> {
     Some(stream)
 }
 
-fn append(task: &mut Task, site: &Rc<Site>, context: Context, input: &Region) -> Entry {
+fn append(task: &mut Task, site: &Rc<Site>, context: Context, input: &Region) -> Disposition {
     if let None | Some(Stream::Padding(_)) = task.process.stand_ins.macs.stream(context) {
-        return Entry::Runs;
+        return Disposition::Runs;
     }
     let bytes = Operands::new(task).input(input);
     let macs = &mut task.process.stand_ins.macs;
@@ -155,14 +155,14 @@ fn append(task: &mut Task, site: &Rc<Site>, context: Context, input: &Region) ->
     answer::succeed(task, site, Vec::new())
 }
 
-fn finish(task: &mut Task, site: &Rc<Site>, context: Context, hash: &Hash) -> Entry {
+fn finish(task: &mut Task, site: &Rc<Site>, context: Context, hash: &Hash) -> Disposition {
     let stream = match (task.process.stand_ins.macs.stream(context).cloned(), context) {
         (None, Context::Ticket(..)) => {
             let reason =
                 "its input has been forgotten, since thousands of other HMACs have begun; finish each sooner";
             return answer::refuse(task, site, reason.to_owned());
         }
-        (None | Some(Stream::Padding(_)), _) => return Entry::Runs,
+        (None | Some(Stream::Padding(_)), _) => return Disposition::Runs,
         (Some(stream), _) => stream,
     };
     let hash = hash.eval(&mut Operands::new(task)).and_then(|nid| Some((nid, binding::digest_size(nid)?)));

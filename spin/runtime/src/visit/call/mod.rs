@@ -27,7 +27,7 @@ use summary::CREDENTIAL;
 use summary::binding::{Binding, Effect};
 use wire::keys::{Marker, StandIn, find_marker};
 
-use self::answer::Entry;
+use self::answer::Disposition;
 use self::operands::Operands;
 pub use self::tripwire::{
     arms_tripwire, inherit_credentials, note_tripwire_users, tripwire_reason, warn_of_stand_in,
@@ -56,13 +56,13 @@ pub fn at_binding(task: &mut Task) -> Step<bool> {
         let entry = match (&binding.effect, marked) {
             (Effect::Hmac(step), _) => hmac::step(task, &site, step),
             (Effect::Offered(offer), _) => offered::call(task, &site, offer),
-            (_, None) => Entry::Runs,
+            (_, None) => Disposition::Runs,
             (_, Some((marker, places))) => match identify(task, marker) {
                 Some(key) => apply(task, &site, &key, places),
                 None => apply_to_unknown(task, &site),
             },
         };
-        if entry == Entry::Skipped {
+        if entry == Disposition::Skipped {
             return Ok(true);
         }
     }
@@ -71,7 +71,7 @@ pub fn at_binding(task: &mut Task) -> Step<bool> {
 
 /// Anyone can put what looks like a marker in a number, such as a signature that is to be checked. So it can
 /// fail the call, and must do no more.
-fn apply_to_unknown(task: &mut Task, site: &Rc<Site>) -> Entry {
+fn apply_to_unknown(task: &mut Task, site: &Rc<Site>) -> Disposition {
     match &site.binding.effect {
         Effect::Takes => watch(task, summary::KEY_ALGORITHMS.iter().map(|&it| it.to_owned())),
         Effect::Gives | Effect::Public | Effect::Answers => {}
@@ -80,7 +80,7 @@ fn apply_to_unknown(task: &mut Task, site: &Rc<Site>) -> Entry {
             return answer::refuse(task, site, reason.to_owned());
         }
     }
-    Entry::Runs
+    Disposition::Runs
 }
 
 fn marker_for(task: &Task, binding: &Binding) -> Option<(Marker, Range<u64>)> {
@@ -128,7 +128,7 @@ fn note_breakpoints(process: &mut Process) {
     process.migration.forget_twins();
 }
 
-fn apply(task: &mut Task, site: &Rc<Site>, key: &StandIn, places: Range<u64>) -> Entry {
+fn apply(task: &mut Task, site: &Rc<Site>, key: &StandIn, places: Range<u64>) -> Disposition {
     match &site.binding.effect {
         Effect::Takes => tripwire::lift_tripwire(task, key),
         Effect::Gives if !task.process.stand_ins.watched.is_carrier => {
@@ -137,7 +137,8 @@ fn apply(task: &mut Task, site: &Rc<Site>, key: &StandIn, places: Range<u64>) ->
         }
         // The owner chose its size. One that does not fit spoils only that owner's key.
         Effect::Public => {
-            return answer::give(task, site, &site.binding.answer, key.public.clone()).unwrap_or(Entry::Runs);
+            return answer::give(task, site, &site.binding.answer, key.public.clone())
+                .unwrap_or(Disposition::Runs);
         }
         Effect::Answers => return answer::succeed(task, site, Vec::new()),
         Effect::Refuse(what) => {
@@ -151,7 +152,7 @@ fn apply(task: &mut Task, site: &Rc<Site>, key: &StandIn, places: Range<u64>) ->
         Effect::Perform(usage) => return private_key::perform(task, site, usage, key),
         Effect::Gives | Effect::Hmac(_) | Effect::Offered(_) => {}
     }
-    Entry::Runs
+    Disposition::Runs
 }
 
 /// `the key in /etc/site/tls.key (secret "tls-key" of customer)`

@@ -7,14 +7,14 @@ use summary::{Argument, Expr, Machine, Offer, Region};
 use taint::regs;
 use wire::keys::{LONGEST_INPUT, LONGEST_RESULT, Request, Scheme};
 
-use super::answer::{self, Entry};
+use super::answer::{self, Disposition};
 use super::operands::{Operands, SECRET_INPUT, TOO_LONG, UNFIT};
 use super::{credentials, owner, tripwire};
 use crate::guest::Task;
 use crate::guest::stand_ins::watched::Site;
 use crate::guest::task::ARGUMENTS;
 
-pub fn call(task: &mut Task, site: &Rc<Site>, offer: &Offer) -> Entry {
+pub fn call(task: &mut Task, site: &Rc<Site>, offer: &Offer) -> Disposition {
     let secret =
         site.binding.key.as_ref().and_then(|it| Operands::new(task).read(it, 2 * credential::LONGEST));
     let (macs, secret) = (&task.process.stand_ins.macs, secret.unwrap_or_default());
@@ -23,7 +23,7 @@ pub fn call(task: &mut Task, site: &Rc<Site>, offer: &Offer) -> Entry {
             Some(_) => {
                 answer::refuse(task, site, "it is given only a part of its secret; pass all of it".to_owned())
             }
-            None => Entry::Runs,
+            None => Disposition::Runs,
         };
     };
     tripwire::lift_from_credential(task, key.marker);
@@ -68,7 +68,7 @@ fn arguments(task: &Task, offer: &Offer, numbers: &[Option<u64>]) -> Result<Vec<
 }
 
 /// An output that the caller does not want has a null pointer.
-fn deliver(task: &mut Task, site: &Rc<Site>, outputs: &[(usize, u64)], reply: &[u8]) -> Option<Entry> {
+fn deliver(task: &mut Task, site: &Rc<Site>, outputs: &[(usize, u64)], reply: &[u8]) -> Option<Disposition> {
     let (result, mut rest) = reply.split_first_chunk()?;
     for &(position, size) in outputs {
         let bytes = rest.split_off(..size as usize)?;

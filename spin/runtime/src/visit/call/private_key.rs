@@ -9,7 +9,7 @@ use prost::Message;
 use summary::binding::{Hash, KeyUse, Scheme};
 use wire::keys::{self, MAGIC, Parameters, Request, StandIn};
 
-use super::answer::{self, Entry};
+use super::answer::{self, Disposition};
 use super::operands::{Operands, UNFIT};
 use super::owner;
 use crate::guest::Task;
@@ -19,7 +19,7 @@ use crate::guest::stand_ins::watched::Site;
 const ANY_ORDER: [u8; 66] = [0xff; _];
 
 /// Answers a function that pads for PSS. Its output gets the request that the signing which follows is to make.
-pub fn defer_padding(task: &mut Task, site: &Rc<Site>, usage: &KeyUse) -> Entry {
+pub fn defer_padding(task: &mut Task, site: &Rc<Site>, usage: &KeyUse) -> Disposition {
     let block = request(task, usage).and_then(|(request, modulus)| {
         let mut block = [&MAGIC[..], &request.encode_length_delimited_to_vec()].concat();
         block.extend(std::iter::repeat_n(0, modulus.len().checked_sub(block.len()).ok_or(UNFIT)?));
@@ -32,16 +32,16 @@ pub fn defer_padding(task: &mut Task, site: &Rc<Site>, usage: &KeyUse) -> Entry 
 }
 
 /// Answers a function that signs or decrypts.
-pub fn perform(task: &mut Task, site: &Rc<Site>, usage: &KeyUse, key: &StandIn) -> Entry {
+pub fn perform(task: &mut Task, site: &Rc<Site>, usage: &KeyUse, key: &StandIn) -> Disposition {
     if answer::is_under_way(task, site) {
-        return Entry::Runs;
+        return Disposition::Runs;
     }
     let (request, bound) = match request(task, usage) {
         Ok(parts) => parts,
         Err(reason) => return answer::refuse(task, site, reason.to_owned()),
     };
     if super::transport::suspends(task, key, &request) {
-        return Entry::Skipped;
+        return Disposition::Skipped;
     }
     let is_raw = !site.binding.answer.numbers.is_empty();
     let vet =

@@ -60,7 +60,7 @@ pub(super) fn arrive(task: &mut Task, from: &str, mut delta: Delta) -> Result<()
     let fresh = delta.epoch > epoch || process.is_abroad() && delta.epoch == epoch && delta.pages.is_empty();
     ensure!(delta.base == epoch && fresh, "move {} follows {}, not {epoch}", delta.epoch, delta.base);
     let thread = delta.thread.take().context("the registers are missing")?;
-    task.restore(thread, |process, registers| process.take_memory(&mut delta, registers))?;
+    task.restore(thread, |process, registers| take_memory(process, &mut delta, registers))?;
 
     let process = &mut *task.process;
     for key in delta.keys {
@@ -93,18 +93,16 @@ pub(super) fn agree_with(task: &mut Task, other: &str) {
     }
 }
 
-impl Process {
-    /// Applies a delta's mappings, pages and labels.
-    pub(super) fn take_memory(
-        &mut self,
-        delta: &mut Delta,
-        registers: &mut [u8; taint::regs::BYTES],
-    ) -> Result<()> {
-        if let Some(layout) = &delta.layout {
-            self.memory.adopt_layout(layout)?;
-            self.stubs.follow_layout(&mut self.memory);
-        }
-        self.memory.apply_changes(&delta.pages, delta.epoch, &self.busy_buffers())?;
-        self.refill(delta.labelling.take().unwrap_or_default(), registers)
+/// Applies a delta's mappings, pages and labels.
+pub(super) fn take_memory(
+    process: &mut Process,
+    delta: &mut Delta,
+    registers: &mut [u8; taint::regs::BYTES],
+) -> Result<()> {
+    if let Some(layout) = &delta.layout {
+        process.memory.adopt_layout(layout)?;
+        process.stubs.follow_layout(&mut process.memory);
     }
+    process.memory.apply_changes(&delta.pages, delta.epoch, &process.busy_buffers())?;
+    process.refill(delta.labelling.take().unwrap_or_default(), registers)
 }

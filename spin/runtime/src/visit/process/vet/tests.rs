@@ -121,7 +121,9 @@ fn a_damaged_delta_is_refused_or_applied_and_never_touches_code() {
         };
         let mut registers = Cpu::new().flatten();
         let vetted = process.vet("customer", &sent, &bytes.clone().into());
-        let applied = vetted.and_then(|mut delta| process.take_memory(&mut delta, &mut registers));
+        let applied = vetted.and_then(|mut delta| {
+            crate::visit::process::delta::take_memory(&mut process, &mut delta, &mut registers)
+        });
         outcomes[usize::from(applied.is_ok())] += 1;
         if applied.is_ok() {
             process.redact("customer", None, &mut registers).unwrap();
