@@ -111,5 +111,7 @@ def test_a_line_displaces_no_rule_and_no_file(lab, key, parties):
     by_hand.write_text("resources: [{ path: /srv/private, owner: cdn, access: deny }]\n")
     assert "written by hand" in cdn.refusal("pair", laptop.line(), "--yes")
     by_hand.unlink()
-    by_hand.with_name("mine.yaml").write_text(f"resources: [{{ path: {key.path}, owner: cdn, access: deny }}]\n")
+    by_hand.with_name("mine.yaml").write_text(
+        f"resources: [{{ path: {key.path}, owner: cdn, access: deny }}]\n"
+    )
     assert "already has a rule" in cdn.refusal("pair", laptop.line(), "--yes")
