@@ -203,6 +203,11 @@ def test_ed25519(lab, received):
     assert differences(*(received("sign", "tls.key", key.file.read_bytes()) for key in keys))
 
 
+def lengths(number):
+    """In DER, and without leading zeroes. Both are public."""
+    return number.bit_length() // 8, (number.bit_length() + 7) // 8
+
+
 def test_rsa_with_its_primes_exchanged(lab, received):
     """The only other valid key with the same modulus. Every number that signing uses is different."""
     for _ in range(100):
@@ -210,7 +215,7 @@ def test_rsa_with_its_primes_exchanged(lab, received):
         numbers = {name: int.from_bytes(value) for name, value in key.secret_numbers().items()}
         p, q, dp, dq = (numbers[name] for name in ("prime1", "prime2", "exponent1", "exponent2"))
         other = {"prime1": q, "prime2": p, "exponent1": dq, "exponent2": dp, "coefficient": pow(p, -1, q)}
-        if all(value.bit_length() // 8 == numbers[name].bit_length() // 8 for name, value in other.items()):
+        if all(lengths(value) == lengths(numbers[name]) for name, value in other.items()):
             return assert_all_alike(received, [with_numbers(key), with_numbers(key, **other)])
     pytest.fail("no key's numbers kept their lengths")
 

@@ -35,6 +35,27 @@ pub struct Fiber {
     pub fate: Fate,
 }
 
+/// The size of the general registers.
+pub const SAVED: u64 = 16 * 8;
+
+/// Whose registers wait at the end of a fiber's stack.
+#[derive(Clone, Copy)]
+pub enum Frame {
+    Caller = 1,
+    Fiber = 2,
+}
+
+impl Frame {
+    pub fn on(self, stack: &Range<u64>) -> u64 {
+        stack.end - self as u64 * SAVED
+    }
+}
+
+/// Where a fiber's calls begin: below both frames, and a byte for the probe to read into.
+pub fn top(stack: &Range<u64>) -> u64 {
+    Frame::Fiber.on(stack) - 16
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
     Running,

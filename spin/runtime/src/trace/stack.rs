@@ -7,7 +7,7 @@ use taint::layout::PROGRAM_END;
 use taint::regs::{self, RBP, RSP};
 
 use super::{add_line, fingerprint};
-use crate::guest::Task;
+use crate::guest::{Task, fibers};
 use crate::platform::sys::extent;
 use crate::unwind::Frame;
 
@@ -45,6 +45,12 @@ pub fn unwind(task: &Task) -> Vec<u64> {
         let frame = objects.at(at).map_or(Some(Frame::CHAINED), |object| object.frame(at))?;
         let base = if frame.base == gimli::X86_64::RSP { rsp } else { rbp };
         let end = base?.checked_add_signed(frame.size).filter(|&end| Some(end) > rsp)?;
+        // A fiber's first frame leads back to its caller's stack.
+        if let Some(fiber) = task.fibers.iter().find(|fiber| fibers::top(&fiber.stack) == end) {
+            let saved = |register: usize| word(fibers::Frame::Caller.on(&fiber.stack) + 8 * register as u64);
+            (rsp, rbp) = (saved(RSP).map(|entry| entry + 8), saved(RBP));
+            return fiber.caller.checked_sub(1);
+        }
         rsp = Some(end);
         rbp = frame.saved_rbp.map_or(rbp, |offset| word(end.wrapping_add_signed(offset)));
         word(end.checked_sub(8)?)?.checked_sub(1).filter(|&caller| objects.at(caller).is_some())

@@ -24,8 +24,8 @@ use summary::Suspension;
 use taint::regs::{RAX, RDI};
 
 pub use self::epoll::{forget_socket, line_for, step_aside};
-use self::stack::{CALLEE_SAVED, EVERY_REGISTER, Frame};
-use crate::guest::fibers::{Fate, Fiber, Mute, Pending, Stage, Suspended};
+use self::stack::{CALLEE_SAVED, EVERY_REGISTER};
+use crate::guest::fibers::{Fate, Fiber, Frame, Mute, Pending, Stage, Suspended, top};
 use crate::guest::{Action, Step, Task};
 use crate::platform::sys::Sys;
 use crate::platform::tricks::Trick;
@@ -115,8 +115,8 @@ fn start(task: &mut Task, connection: u64) -> Sys<()> {
         return Ok(());
     };
     stack::save(task, &stack, Frame::Caller)?;
-    let (top, function) = (stack::top(&stack), task.cpu.rip);
-    let awaited = (stack::call(task, top, function, function)?, Stage::Running);
+    let function = task.cpu.rip;
+    let awaited = (stack::call(task, top(&stack), function, function)?, Stage::Running);
     task.fibers.push(Fiber {
         connection,
         stack,
@@ -271,7 +271,7 @@ fn resume(task: &mut Task, connection: u64, prepare: impl FnOnce(&mut Fiber, Raw
 fn go_on(task: &mut Task, mut fiber: Fiber) -> Sys<()> {
     stack::load(task, &fiber.stack, Frame::Fiber, EVERY_REGISTER)?;
     task.cpu.rip = fiber.stopped.as_ref().expect("it has stopped").0;
-    fiber.awaited = (stack::top(&fiber.stack), Stage::Running);
+    fiber.awaited = (top(&fiber.stack), Stage::Running);
     task.fibers.push(fiber);
     Ok(())
 }

@@ -9,6 +9,7 @@ use taint::layout::PAGE;
 use taint::regs::{self, R12, R13, R14, R15, RAX, RBP, RBX, RDI, RDX, RSI, RSP};
 
 use crate::guest::Task;
+use crate::guest::fibers::{Frame, SAVED, top};
 use crate::memory::READ_WRITE;
 use crate::platform::sys::{Sys, extent};
 
@@ -16,17 +17,9 @@ use crate::platform::sys::{Sys, extent};
 const SIZE: u64 = 1 << 20;
 const GUARD: u64 = 16 * PAGE;
 const MOST_SPARE: usize = 64;
-const SAVED: u64 = regs::GPRS.end - regs::GPRS.start;
 
 pub const CALLEE_SAVED: &[usize] = &[RBX, RSP, RBP, R12, R13, R14, R15];
 pub const EVERY_REGISTER: &[usize] = &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
-
-/// Whose registers.
-#[derive(Clone, Copy)]
-pub enum Frame {
-    Caller = 1,
-    Fiber = 2,
-}
 
 pub fn take(task: &mut Task) -> Option<Range<u64>> {
     let process = &mut *task.process;
@@ -44,11 +37,6 @@ pub fn give_back(task: &mut Task, stack: Range<u64>) {
     }
 }
 
-/// Below both frames, and a byte for the probe to read into.
-pub fn top(stack: &Range<u64>) -> u64 {
-    stack.end - 2 * SAVED - 16
-}
-
 /// The source is the result of the call that has just returned.
 pub fn pass_probe_arguments(task: &mut Task, stack: &Range<u64>) {
     for (register, value) in [(RDI, task.cpu.gpr[RAX]), (RSI, top(stack)), (RDX, 1)] {
@@ -57,7 +45,7 @@ pub fn pass_probe_arguments(task: &mut Task, stack: &Range<u64>) {
 }
 
 pub fn save(task: &mut Task, stack: &Range<u64>, frame: Frame) -> Sys<()> {
-    let (at, memory) = (stack.end - frame as u64 * SAVED, &mut task.process.memory);
+    let (at, memory) = (frame.on(stack), &mut task.process.memory);
     if memory.labels().registers_clean() {
         return memory.store(at, task.cpu.gpr);
     }
@@ -66,7 +54,7 @@ pub fn save(task: &mut Task, stack: &Range<u64>, frame: Frame) -> Sys<()> {
 }
 
 pub fn load(task: &mut Task, stack: &Range<u64>, frame: Frame, registers: &[usize]) -> Sys<()> {
-    let at = stack.end - frame as u64 * SAVED;
+    let at = frame.on(stack);
     let values: [u64; 16] = task.process.memory.load(at)?;
     let has_labels = task.process.memory.is_guarded(&extent(at, SAVED));
     for &register in registers {
