@@ -40,7 +40,7 @@ def measure(report: Report) -> None:
         write_sites(lab, count)
         alternate(contenders, 1, partial(check, lab))
         compare(
-            f"`nginx -t` with {count} keys", alternate(contenders, report.size(7, 2), partial(check, lab))
+            f"`nginx -t` with {count} keys", alternate(contenders, report.size(11, 2), partial(check, lab))
         )
         for host, under in contenders.values():
             options = f"fork,nodelay,verify=0,cert={lab.directory}/0.crt,key=/run/customer/0.key"

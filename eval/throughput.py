@@ -17,10 +17,10 @@ from lab.nginx import CONFIGURATION
 KEEP_ALIVE = CONFIGURATION.replace("access_log off;", "access_log off; keepalive_requests 100000000;")
 
 
-def turn(scheme: str, server: Server) -> tuple[float, float]:
+def turn(scheme: str, server: Server, page: str = "/") -> tuple[float, float]:
     """Requests a second, and the server side's microseconds of CPU a request."""
     before = cpu_times(server.pids())
-    output = server.lab.cdn.run("wrk", "-t1", "-c8", "-d1s", f"{scheme}://127.0.0.1/").stdout
+    output = server.lab.cdn.run("wrk", "-t1", "-c8", "-d1s", f"{scheme}://127.0.0.1{page}").stdout
     result = re.search(r"(\d+) requests in.*Requests/sec: *([\d.]+)", output, re.DOTALL)
     if not result or "Non-2xx" in output or "Socket errors" in output:
         raise LabError(f"requests failed:\n{output}{server.site.process.output()}")

@@ -6,10 +6,12 @@ from functools import partial
 from operator import truediv
 from statistics import median
 
-from eval import handshake, throughput
+from eval import calls, handshake, throughput
 from eval.report import Report
-from eval.samples import alternate_afresh, spread
+from eval.samples import alternate, alternate_afresh, spread
 from eval.servers import Server, keyless
+from eval.tools import spin_with
+from lab import Lab
 
 ALL = "all"
 FOR_REQUESTS = ["stubs", "fast-path", "fast-names"]
@@ -32,6 +34,16 @@ def measure(report: Report) -> None:
     ]
     rows = []
     for work, tricks, rounds, cost in works:
-        costs = alternate_afresh(partial(servers, tricks), report.size(6, 1), rounds, cost)
+        costs = alternate_afresh(partial(servers, tricks), report.size(4, 1), rounds, cost)
         rows += [[f"`{name}`", work, spread([*map(truediv, costs[name], costs[ALL])])] for name in tricks]
+    with Lab() as lab:
+        *spin, _ = spin_with(lab, calls.RULES)
+        calls.write_sites(lab, report.size(50, 5))
+        options = {ALL: [], "busy-wait": ["--without", "busy-wait"]}
+        costs = alternate(
+            options, report.size(30, 2), lambda it: calls.check(lab, (lab.cdn, [*spin, *it, "--"]))
+        )
+    rows.append(
+        ["`busy-wait`", "`nginx -t` with many keys", spread([*map(truediv, costs["busy-wait"], costs[ALL])])]
+    )
     report.table(["Without", "Work", "× the cost with it"], rows)

@@ -45,6 +45,10 @@ def pair(name: str, labs: ExitStack) -> dict[str, Server]:
     return {NATIVE: start(labs, name, False), BY_CALLS: start(labs, name, True)}
 
 
+def page(name: str) -> str:
+    return "/index.html" if name == "apache" else "/"
+
+
 def measure(report: Report) -> None:
     far_away(report)
     beside_a_slow_tenant(report)
@@ -60,7 +64,7 @@ def far_away(report: Report) -> None:
             if name == "nginx":
                 servers[PKCS11] = pkcs11(labs, "P-256", over_tcp=True)
             for contender, server in servers.items():
-                server.options = ["-c", 4 if contender == PKCS11 else CLIENTS]
+                server.options = ["-g", page(name), "-c", 4 if contender == PKCS11 else CLIENTS]
                 if contender != NATIVE:
                     delay(server.lab.cdn, server.lab.customer, distance.ROUND_TRIP)
             alternate(servers, 1, distance.handshakes_a_second)
@@ -114,7 +118,7 @@ def redis_turn(server: Server) -> tuple[float, float]:
 def kept_alive(report: Report) -> None:
     rows: list[list[str | float]] = []
     for name, title in NAMES.items():
-        turn: Callable[[Server], tuple[float, float]] = partial(throughput.turn, "https")
+        turn: Callable[[Server], tuple[float, float]] = partial(throughput.turn, "https", page=page(name))
         turns = alternate_afresh(
             partial(pair, name), report.size(3, 1), 3, redis_turn if name == "redis" else turn
         )

@@ -45,7 +45,7 @@ static double now(void) {
 
 // With `kept`, it prints nothing, and puts the session there.
 static void request(const char *name, SSL_SESSION **kept) {
-    static const char ok[] = "HTTP/1.1 200";
+    static const char ok[] = " 200";
     char response[4096] = {0};
     int fd = socket(AF_INET, SOCK_STREAM, 0);
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
@@ -64,7 +64,7 @@ static void request(const char *name, SSL_SESSION **kept) {
     require(SSL_write(tls, get, strlen(get)) > 0, "the request");
     int length = SSL_read(tls, response, sizeof response - 1);
     double elapsed = now() - start;
-    require(memcmp(response, ok, strlen(ok)) == 0, "the response");
+    require(memcmp(response + strlen("HTTP/1.x"), ok, strlen(ok)) == 0, "the response");
     require(SSL_session_reused(tls) == !!session, "resuming");
 
     for (int more; (more = SSL_read(tls, response + length, sizeof response - 1 - length)) > 0;) length += more;

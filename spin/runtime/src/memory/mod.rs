@@ -33,6 +33,8 @@ pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
 /// How many times the process goes native between releases of unused label pages.
 const RETIRE_EVERY: u32 = 4096;
+/// So many are kept when labels go all at once, since the next key to be read will use most of them again.
+const MOST_IDLE: usize = 16;
 
 pub struct Memory {
     pub engine: Engine,
@@ -128,7 +130,17 @@ impl Memory {
         for page in locked.into_iter().filter(|&page| self.labels().page_is_clean(page)) {
             self.open(&extent(page, PAGE));
         }
-        self.retire_clean_pages();
+        if self.labels().admitted().len() > MOST_IDLE {
+            self.retire_clean_pages();
+        }
+    }
+
+    /// Whether no page can have a label until it is admitted again. Call it after `lock`.
+    pub fn retire_all(&mut self) -> bool {
+        if self.locked.get_mut().is_empty() {
+            self.retire_clean_pages();
+        }
+        self.labels().admitted().is_empty()
     }
 
     /// Each search for labels reads every admitted page, and many had a label only once.

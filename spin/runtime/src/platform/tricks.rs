@@ -14,6 +14,8 @@ pub enum Trick {
     FastPath,
     /// Also `open` and `stat`
     FastNames,
+    /// Not sleeping for an answer that home's Spry gives at once
+    BusyWait,
     /// Letting an event loop run during a call visit
     Suspension,
     /// Leaving a twin as soon as its work is predicted to be done

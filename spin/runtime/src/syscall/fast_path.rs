@@ -28,10 +28,10 @@ pub fn new_fast_path() -> FastPath {
 
 impl Process {
     /// No page has a label, none but a stand-in's can get one, and the process never moves.
-    fn holds_nothing(&self) -> bool {
-        self.memory.labels().admitted().is_empty()
-            && self.secrets.has_no_secret(self.secrets.label_of(|_| true))
+    fn holds_nothing(&mut self) -> bool {
+        self.secrets.has_no_secret(self.secrets.label_of(|_| true))
             && !self.can_move()
+            && self.memory.retire_all()
     }
 
     /// After a change that threads which are native now must not miss.

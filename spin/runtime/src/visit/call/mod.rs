@@ -116,8 +116,10 @@ fn learn(task: &mut Task, keys: &[StandIn]) {
 fn watch(task: &mut Task, algorithms: impl Iterator<Item = String>) {
     let has_planted = super::suspend::watch_suspendable(task);
     let process = &mut *task.process;
-    process.stand_ins.watched.algorithms.extend(algorithms);
-    if process.stand_ins.watched.plant(&mut process.memory) || has_planted {
+    let watched = &mut process.stand_ins.watched;
+    let known = watched.algorithms.len();
+    watched.algorithms.extend(algorithms);
+    if watched.algorithms.len() > known && watched.plant(&mut process.memory) || has_planted {
         note_breakpoints(process);
     }
 }
