@@ -211,8 +211,10 @@ class Host:
         self, argv: tuple[Word, ...], env: Mapping[str, str], stdin: int, output: int
     ) -> subprocess.Popen[str]:
         """With the PID namespace joined beforehand, nsenter does not fork, and our child is the program."""
-        kinds = [f"--{kind}" for kind in ("mount", "net", "time", "ipc", "uts", "cgroup")]
-        command = ["nsenter", f"--target={self.init}", *kinds, "--", *map(str, argv)]
+        # With --target, a newer nsenter would look the pid up in the host's namespace, where it is another's.
+        kinds = {"mount": "mnt"} | {kind: kind for kind in ("net", "time", "ipc", "uts", "cgroup")}
+        files = [f"--{option}=/proc/{self.init}/ns/{file}" for option, file in kinds.items()]
+        command = ["nsenter", *files, "--", *map(str, argv)]
         with self.joined("pid"):
             child = subprocess.Popen(
                 command,
