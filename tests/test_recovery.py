@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from guest import build
 from test_health import ONE_WORKER, diagnosis, peer
 from test_outages import kill, recovers, reload, serves, vault, workers
 from test_reloading import rewrite
@@ -142,6 +143,17 @@ def test_a_worker_that_may_not_fork_loses_only_its_handshakes(lab: Lab) -> None:
     assert not serves(site) and "raise `ulimit -u`" in site.process.output()
     allow(resource.getrlimit(resource.RLIMIT_NPROC)[0])
     assert serves(site) and workers(site) == {worker}
+
+
+def test_a_filter_that_kills_the_clone_fails_the_visit_with_the_remedy(lab: Lab) -> None:
+    rules = "resources: [{ path: /run/customer/file, owner: customer, access: migrate }]\n"
+    lab.customer.file("/run/customer/file").write_text("text")
+    deployment = Deployment(lab, policy(lab, rules))
+    deployment.serve()
+    command = [*deployment.spin(), "head", "/run/customer/file"]
+    assert lab.cdn.run(*command).stdout == "text"
+    outcome = lab.cdn.run(build("forbid"), "setresuid", "KILL", *command, check=False)
+    assert outcome.returncode == 1 and "SystemCallFilter" in outcome.stderr, outcome.stderr
 
 
 @pytest.mark.parametrize("how", ["reload", "restart"])

@@ -226,3 +226,30 @@ SCENARIO(all_memory_is_locked) {
     CHECK(mlockall(MCL_CURRENT | MCL_FUTURE) == 0);
     scenario_map_and_unmap();
 }
+
+static int is_locked(const void *place) {
+    FILE *maps = fopen("/proc/self/smaps", "r");
+    int is_there = 0, locked = 0;
+    uintptr_t start, end;
+    for (char line[512]; fgets(line, sizeof line, maps);)
+        if (sscanf(line, "%lx-%lx ", &start, &end) == 2) is_there = (uintptr_t)place - start < end - start;
+        else if (is_there && !strncmp(line, "VmFlags", 7)) locked = strstr(line, " lo ") != NULL;
+    fclose(maps);
+    return locked;
+}
+
+SCENARIO(later_memory_is_locked) {
+    char *before = map_pages(1, PROT_NONE, MAP_PRIVATE);
+    load();
+    CHECK(mlockall(MCL_FUTURE) == 0);
+    char *at_home = map_pages(1, READ_WRITE, MAP_SHARED), *heap = sbrk(2 * PAGE);
+    verify(secret);
+    char *abroad = map_pages(1, READ_WRITE, MAP_PRIVATE);
+    CHECK(!is_locked(before) && is_locked(at_home) && is_locked(heap + PAGE) && is_locked(abroad));
+    if (fork() == 0) _exit(is_locked(map_pages(1, READ_WRITE, MAP_PRIVATE)));
+    int status;
+    CHECK(wait(&status) > 0 && status == 0);
+    CHECK(mlockall(MCL_CURRENT) == 0 && is_locked(before) && !is_locked(map_pages(1, READ_WRITE, MAP_PRIVATE)));
+    CHECK(mlockall(MCL_FUTURE) == 0 && munlockall() == 0 && !is_locked(map_pages(1, READ_WRITE, MAP_PRIVATE)));
+    puts("locked");
+}

@@ -43,6 +43,7 @@ trait Part {
 impl Part for Memory {
     fn fit_to(&mut self, copy: Copied) -> Sys<()> {
         self.stop_watching();
+        self.pins_new_mappings = false;
         match copy {
             Copied::Fork => Vec::from_iter(self.mappings.iter()).into_iter().try_for_each(
                 |(range, mapping)| match mapping.on_fork {

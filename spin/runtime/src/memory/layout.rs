@@ -73,7 +73,9 @@ impl Memory {
                         0,
                     )?;
                     self.forget(&range);
-                    self.mappings.insert(range, new);
+                    self.mappings.insert(range.clone(), new);
+                    self.pin_new(&range)
+                        .context("cannot lock the memory that was mapped there; raise `ulimit -l`")?;
                 }
             }
         }

@@ -47,6 +47,8 @@ pub struct Memory {
     title: Option<Title>,
     /// What has changed and when, from the first move on.
     pub pages: Option<Pages>,
+    /// The program has called `mlockall` with `MCL_FUTURE`.
+    pub pins_new_mappings: bool,
     /// Shared mappings have been replaced by inaccessible placeholders.
     lacks_shared: bool,
     locked: RefCell<BTreeSet<u64>>,
@@ -68,6 +70,7 @@ impl Memory {
             first_stack: 0..0,
             title: None,
             pages: None,
+            pins_new_mappings: false,
             lacks_shared: false,
             locked: RefCell::default(),
             maybe_locked: fastpath::Pages::default(),
@@ -296,7 +299,16 @@ impl Memory {
             (libc::MAP_PRIVATE, _) => Kind::Anonymous,
             _ => Kind::Shared,
         };
-        self.record(range, kind, protection);
+        self.record(range.clone(), kind, protection);
+        self.pin_new(&range)
+    }
+
+    /// Does for a new mapping what `MCL_FUTURE` asks. One that cannot be kept out of swap is removed.
+    pub fn pin_new(&mut self, range: &Range<u64>) -> Sys<()> {
+        if self.pins_new_mappings && pin(range).is_err() {
+            self.unmap(range)?;
+            return Err(Errno::AGAIN);
+        }
         Ok(())
     }
 
@@ -378,6 +390,13 @@ fn set_protection(range: &Range<u64>, protection: i32) -> Sys<()> {
     assert!(range.end <= PROGRAM_END);
     // SAFETY: the range is the program's, which the runtime touches only through `switch::copy`.
     unsafe { keys::protect(range, protection) }
+}
+
+/// Keeps each page in memory from when it is first touched. Touching them all now would count as writing them.
+pub fn pin(range: &Range<u64>) -> Sys<()> {
+    // SAFETY: locking changes no contents.
+    unsafe { syscall!(libc::SYS_mlock2, range.start, range.end - range.start, libc::MLOCK_ONFAULT) }?;
+    Ok(())
 }
 
 /// Makes a new mapping one that native code may write to.

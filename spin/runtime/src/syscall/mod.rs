@@ -320,6 +320,10 @@ fn at_home(task: &mut Task, call: &Call) -> Outcome {
         SYS_shmat => emulated::attach_segment(task, arguments)?,
         SYS_shmdt => emulated::detach_segment(task, arguments)?,
         SYS_mlockall => emulated::lock_all(task, call.int(0))?,
+        SYS_munlockall => {
+            task.process.memory.pins_new_mappings = false;
+            kernel::pass(task, call)?
+        }
         SYS_mlock | SYS_mlock2 | SYS_munlock => {
             task.process.memory.open(&extent(arguments[0], arguments[1]));
             kernel::pass(task, call)?

@@ -7,9 +7,9 @@ use taint::layout::{PAGE, PROGRAM_END};
 
 use super::remap::remap;
 use crate::guest::Task;
-use crate::memory::READ_WRITE;
 use crate::memory::limits::is_data;
 use crate::memory::mappings::{Kind, OnFork, PROTECTIONS};
+use crate::memory::{READ_WRITE, pin};
 use crate::platform::descriptors;
 use crate::platform::sys::{Errno, Sys, extent, page_of, page_up, syscall};
 use crate::syscall::Call;
@@ -201,15 +201,19 @@ fn brk(task: &mut Task, wanted: u64) -> u64 {
     memory.mappings.heap.end
 }
 
-/// `mlockall` would take in the runtime's terabytes of shadow, so only what is mapped now is locked.
+/// `mlockall` would take in the runtime's terabytes of shadow, so the program's mappings are locked one by one.
 pub fn lock_all(task: &mut Task, flags: i32) -> Sys {
+    let memory = &mut task.process.memory;
     if flags & (MCL_CURRENT | MCL_FUTURE) == 0 {
         return Err(Errno::INVAL);
     }
-    for (range, _) in task.process.memory.mappings.iter().filter(|(_, mapping)| mapping.allows(PROT_READ)) {
-        // SAFETY: locking changes no contents.
-        unsafe { syscall!(SYS_mlock2, range.start, range.end - range.start, MLOCK_ONFAULT) }?;
+    // With no pages, this asks only whether the process may lock any.
+    pin(&(0..0))?;
+    if flags & MCL_CURRENT != 0 {
+        memory.open(&(0..PROGRAM_END));
+        memory.mappings.iter().try_for_each(|(range, _)| pin(&range))?;
     }
+    memory.pins_new_mappings = flags & MCL_FUTURE != 0;
     Ok(0)
 }
 
@@ -232,6 +236,7 @@ pub fn attach_segment(task: &mut Task, [id, address, flags, ..]: [u64; 6]) -> Sy
     let executable = if flags & SHM_EXEC != 0 { PROT_EXEC } else { 0 };
     task.process.memory.record(range.clone(), Kind::Shared, protection | executable);
     crate::memory::give_key(&range, protection | executable)?;
+    task.process.memory.pin_new(&range)?;
     Ok(range.start)
 }
 

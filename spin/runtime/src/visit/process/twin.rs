@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use rustix::process::Resource;
 use taint::Cpu;
 use wire::local::Plant;
@@ -59,12 +59,18 @@ fn wait_until_planted(clone: u64) -> Result<()> {
         let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WCLONE;
         // SAFETY: the kernel writes one `Info`.
         unsafe { syscall!(libc::SYS_waitid, libc::P_PID, clone, &raw mut info, options as u32, 0) }?;
-        // CRIU kills the clone that it has dumped. One that exits never asked Spry for anything.
-        anyhow::ensure!(
-            info.code != libc::CLD_EXITED,
-            "the process's clone failed; it may be out of descriptors or memory"
-        );
-        Ok(())
+        // A child's status follows its pid and its user.
+        match (info.code, info.rest[0] as i32) {
+            // CRIU kills the clone that it has dumped. One that ends in any other way never asked Spry for anything.
+            (0, _) | (libc::CLD_KILLED, libc::SIGKILL) => Ok(()),
+            (libc::CLD_EXITED, _) => {
+                bail!("the process's clone failed; it may be out of descriptors or memory")
+            }
+            (_, libc::SIGSYS) => bail!(
+                "a seccomp filter killed the process's clone; let the unit's SystemCallFilter allow @system-service, setresuid and setresgid"
+            ),
+            (_, signal) => bail!("signal {signal} killed the process's clone"),
+        }
     };
     spry::await_answer(Duration::from_millis(200), is_alive).map(drop)
 }
