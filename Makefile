@@ -36,6 +36,9 @@ build/emulator/kernel: scripts/provide-emulator
 build/debian-13:
 	@scripts/provide-debian-13
 
+build/debian-12:
+	@scripts/provide-debian-12
+
 # Checks the choice of CRIU again, after a change of kernel for example.
 criu:
 	@scripts/provide-criu $(OUT)/criu
@@ -107,7 +110,7 @@ test-rust: tools $(OUT)/criu
 	CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$(SUDO) env SPRY_CRIU=$(abspath $(OUT)/criu)" cargo test --workspace
 
 # For example: make test-python PYTEST="-x -k ed25519"
-test-python: all $(VENV)/requirements.txt
+test-python: all $(VENV)/requirements.txt build/debian-12
 	@scripts/install-tools test-python
 	cargo build --release -p spry -p spin-view --examples
 	@$(PYTHON_AS_ROOT) -m pytest -n $(WORKERS) --dist worksteal $(PYTEST)

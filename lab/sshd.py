@@ -11,6 +11,7 @@ from lab.hosts import Host, Word
 
 EXAMPLE = REPOSITORY / "examples/ssh-host-key"
 POLICY = (EXAMPLE / "policy.yaml").read_text()
+SYSTEMS = ("/usr/sbin/sshd",)
 USER, UID, HOME = "guest", 64000, Path("/run/guest")
 
 
@@ -39,7 +40,14 @@ class HostKey:
 class Sshd:
     """sshd on a host, run natively or `under` Spin. The one user who may log in exists only on that host."""
 
-    def __init__(self, host: Host, key: HostKey, under: Sequence[Word] = (), *options: Word) -> None:
+    def __init__(
+        self,
+        host: Host,
+        key: HostKey,
+        under: Sequence[Word] = (),
+        *options: Word,
+        program: Sequence[Word] = SYSTEMS,
+    ) -> None:
         self.host = host
         for directory in ("/run/sshd", HOME, HOME / ".ssh"):
             host.file(directory).mkdir(0o755)
@@ -52,7 +60,7 @@ class Sshd:
         self.identity, self._known_hosts = host.private / "identity", host.private / "known_hosts"
         host.file(HOME / ".ssh/authorized_keys").write_text(keygen(host, self.identity))
         host.file(self._known_hosts).write_text(f"127.0.0.1 {key.public}")
-        command: list[Word] = ["/usr/sbin/sshd", "-D", "-e", "-f", EXAMPLE / "sshd_config", *options]
+        command: list[Word] = [*program, "-D", "-e", "-f", EXAMPLE / "sshd_config", *options]
         self.process = host.spawn(*under, *command, name="sshd")
 
     def ready(self) -> "Sshd":

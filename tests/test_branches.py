@@ -200,6 +200,28 @@ def test_an_allowed_instruction_shows_only_the_flag_that_it_tests(trial):
     assert trial.spin("on-demand", *command).reports("stopped", "`jb ")
 
 
+def locate(trial, fields, *options):
+    entry = f"{{ object: 'located*', symbol: first, {fields} }}"
+    trial.file("first.yaml", f"version: 1\nwhy: One guess.\nfunctions: {entry}".encode())
+    path = trial.secret("data", HOME, SECRETS[0], release="./first.yaml")
+    return trial.spin("on-demand", build("located", libraries=("-lcrypto", "-s", *options)), path)
+
+
+@pytest.mark.parametrize("option", ["-O0", "-O2", "-fno-plt", "-fcf-protection", "-Wl,-z,ibtplt"])
+@pytest.mark.parametrize("effect", ["branches: true", "branch_after: CRYPTO_memcmp, public_input: flags"])
+def test_a_function_is_found_by_what_it_uses_however_it_is_built(trial, option, effect):
+    outcome = locate(trial, f'strings: "first says no\\n", calls: fsync, {effect}', option)
+    assert (outcome.status, outcome.stdout) == (STOPPED, b"first says no\n")
+
+
+@pytest.mark.parametrize("uses", ["calls: [CRYPTO_memcmp, fsync]", "strings: absent"], ids=["two", "none"])
+def test_a_secret_is_refused_unless_just_one_function_fits(trial, uses):
+    outcome = locate(trial, f"{uses}, branches: true")
+    assert (outcome.status, outcome.stdout) == (2, b"") and outcome.reports(
+        "matches nothing", "another build"
+    )
+
+
 def test_a_summary_allows_branches_only_on_the_secret_that_lists_it(trial):
     trial.file("verdict.yaml", VERDICT)
     trial.secret("other", PEER, SECRETS[1], release="./verdict.yaml")

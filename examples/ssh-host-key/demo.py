@@ -12,7 +12,7 @@ def demo() -> None:
         deployment = Deployment(lab, POLICY)
         deployment.serve()
         with step(deployment, "sshd starts on the CDN"):
-            sshd = Sshd(lab.cdn, key, deployment.spin(), "-r").ready()
+            sshd = Sshd(lab.cdn, key, deployment.spin()).ready()
         with step(deployment, "ssh guest@localhost id, with strict checking of the host key"):
             login = sshd.ssh("id")
             if login.returncode:

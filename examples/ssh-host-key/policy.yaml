@@ -8,8 +8,7 @@ domains:
 secrets:
   host-key:
     owner: customer
-    visits: process
-    release: [openssh/host-key]
+    release: [sign]
 resources:
   - path: /run/customer/ssh_host_key
     owner: customer

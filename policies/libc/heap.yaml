@@ -13,11 +13,11 @@ functions:
   - object: libc.so.6
     symbol: fclose
     scrub: true
-  # To catch a double free, glibc compares a block's second word with that tag. This is the branch in Debian 12's
-  # build, which a block reaches unerased from `realloc`, or from a `free` that began natively.
+  # To catch a double free, glibc compares a block's second word with that tag. A block reaches
+  # that branch unerased from `realloc`, or from a `free` that began natively.
   - object: libc.so.6
     symbol: _int_free
-    code: 0f84???????? 0fb73c48 4889fe 4c39c7 0f82???????? 4c3925???????? 0f82???????? 4e8d3423 498b4608
+    branch_to: "free(): double free detected in tcache 2"
     public_input: flags
   # Any allocator that has both can give a block pages of its own.
   - symbol: malloc

@@ -10,11 +10,12 @@ functions:
   # It finds the user's line, has the password hashed, and compares the two.
   - object: nginx
     symbol: ngx_http_auth_basic_handler
-    code: 4157 4156 4155 4154 55 53 4881ec58090000 64488b042528000000 4889842448090000
+    strings: 'user "%V" was not found in "%s"'
+    calls: [ngx_http_auth_basic_user, ngx_read_file]
     branches: true
 
   # Debian 12 compiles the parser to conditional moves, so where the hash starts comes out labelled. This
-  # is the instruction after the move that puts it in r9.
+  # is the instruction after the move that puts it in r9. A build that branches there, as Debian 13's does, needs none.
   - object: nginx
     symbol: ngx_http_auth_basic_handler
     code: 0f94c3 4883c501 4839ca 72?? 0f1f440000 4531ed 83fb01 0f84???????? 4d01f7

@@ -7,6 +7,7 @@ why: >
   the key's file branches on its characters, in frames and blocks that are then erased.
 keys: [ed25519]
 # sshd is stripped. These are the first instructions of three functions as Debian 12 compiles OpenSSH 9.2.
+# No other version is matched, on purpose: later ones send the key through a socket, and so can use it only by calls.
 functions:
   - object: sshd
     symbol: private2_uudecode

@@ -19,7 +19,7 @@ functions:
   # The length of the last block without its padding.
   - object: libcrypto.so.3
     symbol: ossl_cipher_unpadblock
-    code: 4883ec08 483916 75?? 440fb64417ff 498d48ff 4c89c0 4839d1 0f83???????? 4889d1 4c29c1
+    strings: ossl_cipher_unpadblock
     within: PKCS12_pbe_crypt_ex
     when: "i32(return) > 0"
     public: { at: arg1, size: 8 }

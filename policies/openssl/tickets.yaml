@@ -22,7 +22,7 @@ functions:
   # The length of the last block without its padding, which the released plaintext shows anyway.
   - object: libcrypto.so.3
     symbol: ossl_cipher_unpadblock
-    code: 4883ec08 483916 75?? 440fb64417ff 498d48ff 4c89c0 4839d1 0f83???????? 4889d1 4c29c1
+    strings: ossl_cipher_unpadblock
     within: EVP_DecryptFinal
     branches: true
     when: "i32(return) > 0"
@@ -31,7 +31,8 @@ functions:
   # The branch on whether a ticket's MAC is right.
   - object: libssl.so.3
     symbol: tls_decrypt_ticket
-    code: 0f85???????? 4c8b442428 4c634c2434 ba99070000 488d35???????? 488b442408 4c29c5 4a8d440810 4889ef
+    calls: [CRYPTO_memcmp, EVP_DecryptFinal]
+    branch_after: CRYPTO_memcmp
     public_input: flags
 
   # The MAC of a new ticket is written straight into the message, on the heap. The one that a client's

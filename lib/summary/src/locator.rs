@@ -12,10 +12,15 @@ pub enum Locator {
     Offset { build_id: Vec<u8>, offset: u64 },
     /// At the one place where these bytes start. `None` is any byte.
     Code(Vec<Option<u8>>),
+    /// At the one function that refers to all these C strings and calls all these symbols. With `branch_after`, at its
+    /// branch on the result of that symbol.
+    Uses { strings: Vec<String>, calls: Vec<String>, branch_after: Option<String> },
+    /// At each branch on whether a word of memory equals another that is the last such on the way to this C string.
+    BranchTo(String),
 }
 
 impl Locator {
-    /// The function's address in an object. `code` is the object's executable bytes from `address` on.
+    /// The address that its bytes or its build give. `code` is the object's executable bytes from `address` on.
     pub fn find(&self, build: &[u8], address: u64, code: &[u8]) -> Option<u64> {
         match self {
             Self::Offset { build_id, offset } => (build_id == build).then_some(*offset),
@@ -25,21 +30,42 @@ impl Locator {
                 let mut found = windows.filter(|(_, bytes)| fits(bytes)).map(|(at, _)| at);
                 found.next().filter(|_| found.next().is_none())
             }
+            Self::Uses { .. } | Self::BranchTo(_) => None,
         }
     }
 
     pub(crate) fn parse(fields: &Fields) -> Result<Option<Self>, Error> {
-        match (fields.get("code"), fields.get("build_id").or(fields.get("offset"))) {
-            (None, None) => Ok(None),
-            (Some(node), None) => code(node).map(Some),
-            (Some(_), Some(node)) => {
-                Err(node.error("this function is located twice", "keep `code`, or `build_id` and `offset`"))
-            }
-            (None, Some(_)) => Ok(Some(Self::Offset {
+        let ways =
+            [&["code"][..], &["build_id", "offset"], &["strings", "calls", "branch_after"], &["branch_to"]];
+        let mut given = ways.iter().filter_map(|way| way.iter().find_map(|&it| Some((it, fields.get(it)?))));
+        let Some((field, node)) = given.next() else { return Ok(None) };
+        if let Some((other, node)) = given.next() {
+            return Err(node.error("this function is located twice", format!("keep `{field}` or `{other}`")));
+        }
+        Ok(Some(match field {
+            "code" => code(node)?,
+            "build_id" | "offset" => Self::Offset {
                 build_id: build_id(fields.require("build_id", "what `readelf -n` prints for the object")?)?,
                 offset: offset(fields.require("offset", "the function's address in that build")?)?,
-            })),
-        }
+            },
+            "branch_to" => Self::BranchTo(name(node)?),
+            _ => {
+                let (strings, calls) = (fields.each("strings", name)?, fields.each("calls", name)?);
+                if strings.is_empty() && calls.is_empty() {
+                    return Err(
+                        node.error("nothing says which function this is", "give `strings` or `calls`")
+                    );
+                }
+                Self::Uses { strings, calls, branch_after: fields.optional("branch_after", name)? }
+            }
+        }))
+    }
+}
+
+fn name(node: &Node) -> Result<String, Error> {
+    match node.text()? {
+        "" => Err(node.error("an empty string locates nothing", "copy one from `strings` or `nm -D`")),
+        text => Ok(text.to_owned()),
     }
 }
 

@@ -14,6 +14,10 @@ const FUNCTION_FIELDS: &[&str] = &[
     "build_id",
     "offset",
     "code",
+    "strings",
+    "calls",
+    "branch_after",
+    "branch_to",
     "within",
     "when",
     "release",
@@ -153,8 +157,10 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
         && function.public_input.contains(&Input::Flags)
         && function.locator.is_none()
     {
-        return Err(inputs
-            .error("`flags` is for one instruction", "locate it with `code`, or `build_id` and `offset`"));
+        return Err(inputs.error(
+            "`flags` is for one instruction",
+            "locate it with `branch_after`, `branch_to`, `code`, or `build_id` and `offset`",
+        ));
     }
     function.branches |= function.derives.is_some() && !always;
     function.scrub |= !function.release.is_empty()

@@ -179,6 +179,8 @@ fn a_mistake_comes_back_with_its_line() {
         ("functions: { symbol: f, build_id: ab, offset: 10 }", "not in hex"),
         ("functions: { symbol: [f, g], build_id: ab, offset: 0x10 }", "has one name"),
         ("functions: { symbol: f, code: 55 53, offset: 0x10 }", "located twice"),
+        ("functions: { symbol: f, calls: g, branch_to: oops }", "located twice"),
+        ("functions: { symbol: f, branch_after: g }", "give `strings` or `calls`"),
         ("functions: { symbol: f, code: 55 53 }", "too short"),
         ("functions: { symbol: f, when: rax }", "bad expression \"rax\""),
         ("functions: { symbol: f, when: }", "`when` is empty"),

@@ -1,6 +1,7 @@
 //! The files that the program runs code from, and their symbols.
 
 mod go;
+mod uses;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -180,8 +181,8 @@ impl Object {
         table.functions.iter().map(entry).collect()
     }
 
-    /// The entry of a function that has no symbol, if this mapping holds it.
-    pub fn find(&self, file: BorrowedFd, locator: &Locator) -> Option<u64> {
+    /// The entry of a function that has no symbol, or the instructions meant, if this mapping holds them.
+    pub fn find(&self, file: BorrowedFd, locator: &Locator) -> Option<Vec<u64>> {
         let bytes = &*map(file)?;
         let segments = FileHeader64::<Le>::parse(bytes).ok()?.program_headers(Le, bytes).ok()?;
         let notes = segments.iter().filter_map(|segment| segment.notes(Le, bytes).ok()?).flatten();
@@ -190,7 +191,20 @@ impl Object {
             .find(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(Le) == elf::NT_GNU_BUILD_ID)
             .map_or(&[][..], |note| note.desc());
         segments.iter().filter(|segment| segment.p_flags(Le) & elf::PF_X != 0).find_map(|segment| {
-            self.mapped(segments, locator.find(build, segment.p_vaddr(Le), segment.data(Le, bytes).ok()?)?)
+            let (start, code) = (segment.p_vaddr(Le), segment.data(Le, bytes).ok()?);
+            let text = uses::Text { file: bytes, segments, start, code };
+            let found = match locator {
+                Locator::Uses { strings, calls, branch_after } => {
+                    vec![text.find(strings, calls, branch_after.as_deref())?]
+                }
+                Locator::BranchTo(string) => text.branches_to(string),
+                _ => vec![locator.find(build, start, code)?],
+            };
+            found
+                .iter()
+                .map(|&at| self.mapped(segments, at))
+                .collect::<Option<Vec<_>>>()
+                .filter(|it| !it.is_empty())
         })
     }
 

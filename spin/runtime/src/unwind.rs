@@ -1,11 +1,13 @@
 //! Finding a function's caller, from the tables that exceptions use.
 
+use std::ops::Range;
+
 use gimli::{
-    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, LittleEndian, Pointer, Register, RegisterRule,
-    UnwindContext, UnwindSection, X86_64,
+    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, LittleEndian, Pointer,
+    Register, RegisterRule, UnwindContext, UnwindSection, X86_64,
 };
 use object::LittleEndian as Le;
-use object::elf::{self, FileHeader64};
+use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::read::elf::{FileHeader, ProgramHeader};
 
 /// Where a frame ends at one instruction. The return address is its last word.
@@ -27,29 +29,16 @@ impl Frame {
     /// that takes other registers to find.
     pub fn at(file: &[u8], offset: u64) -> Option<Frame> {
         let segments = FileHeader64::<Le>::parse(file).ok()?.program_headers(Le, file).ok()?;
-        let Some(index) = segments.iter().find(|segment| segment.p_type(Le) == elf::PT_GNU_EH_FRAME) else {
+        let mut loads = segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD);
+        let code = loads.find(|load| offset.wrapping_sub(load.p_offset(Le)) < load.p_filesz(Le))?;
+        let address = code.p_vaddr(Le).wrapping_add(offset.wrapping_sub(code.p_offset(Le)));
+        let Some((tables, bases, entry)) = entry_for(file, segments, address) else {
             return Some(Frame::CHAINED);
         };
-        let loads = || segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD);
-        let code = loads().find(|load| offset.wrapping_sub(load.p_offset(Le)) < load.p_filesz(Le))?;
-        let address = code.p_vaddr(Le).wrapping_add(offset.wrapping_sub(code.p_offset(Le)));
-
-        let bases = BaseAddresses::default().set_eh_frame_hdr(index.p_vaddr(Le));
-        let index = EhFrameHdr::new(index.data(Le, file).ok()?, LittleEndian).parse(&bases, 8).ok()?;
-        let Pointer::Direct(start) = index.eh_frame_ptr() else { return None };
-        let tables = loads().find_map(|load| {
-            let rest = load.data(Le, file).ok()?.get(start.checked_sub(load.p_vaddr(Le))? as usize..)?;
-            (!rest.is_empty()).then(|| EhFrame::new(rest, LittleEndian))
-        })?;
-        let (bases, mut context) = (bases.set_eh_frame(start), UnwindContext::new());
-        let found = index.table()?.unwind_info_for_address(
-            &tables,
-            &bases,
-            &mut context,
-            address,
-            EhFrame::cie_from_offset,
-        );
-        let Ok(row) = found else { return Some(Frame::CHAINED) };
+        let mut context = UnwindContext::new();
+        let Ok(row) = entry.unwind_info_for_address(&tables, &bases, &mut context, address) else {
+            return Some(Frame::CHAINED);
+        };
 
         let CfaRule::RegisterAndOffset { register: base @ (X86_64::RSP | X86_64::RBP), offset: size } =
             *row.cfa()
@@ -62,4 +51,34 @@ impl Frame {
         };
         (saved(X86_64::RA) == Some(-8)).then(|| Frame { base, size, saved_rbp: saved(X86_64::RBP) })
     }
+}
+
+type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+
+fn entry_for<'a>(
+    file: &'a [u8],
+    segments: &[ProgramHeader64<Le>],
+    address: u64,
+) -> Option<(EhFrame<Bytes<'a>>, BaseAddresses, FrameDescriptionEntry<Bytes<'a>>)> {
+    let index = segments.iter().find(|segment| segment.p_type(Le) == elf::PT_GNU_EH_FRAME)?;
+    let bases = BaseAddresses::default().set_eh_frame_hdr(index.p_vaddr(Le));
+    let index = EhFrameHdr::new(index.data(Le, file).ok()?, LittleEndian).parse(&bases, 8).ok()?;
+    let Pointer::Direct(start) = index.eh_frame_ptr() else { return None };
+    let tables = segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD).find_map(|load| {
+        let rest = load.data(Le, file).ok()?.get(start.checked_sub(load.p_vaddr(Le))? as usize..)?;
+        (!rest.is_empty()).then(|| EhFrame::new(rest, LittleEndian))
+    })?;
+    let bases = bases.set_eh_frame(start);
+    let entry = index.table()?.fde_for_address(&tables, &bases, address, EhFrame::cie_from_offset).ok()?;
+    Some((tables, bases, entry))
+}
+
+/// The function around one of an ELF file's own addresses. There is none for a part that the compiler has moved out of
+/// line, such as `main.cold`, which starts with a frame already made.
+pub fn function_at(file: &[u8], segments: &[ProgramHeader64<Le>], address: u64) -> Option<Range<u64>> {
+    let (tables, bases, entry) = entry_for(file, segments, address)?;
+    let mut context = UnwindContext::new();
+    let first = entry.unwind_info_for_address(&tables, &bases, &mut context, entry.initial_address()).ok()?;
+    let is_entry = *first.cfa() == CfaRule::RegisterAndOffset { register: X86_64::RSP, offset: 8 };
+    is_entry.then(|| entry.initial_address()..entry.end_address())
 }

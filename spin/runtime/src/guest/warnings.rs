@@ -132,6 +132,7 @@ impl Process {
             for (index, function) in summary.functions.iter().enumerate() {
                 if !is_due(function)
                     || self.sites.has(function)
+                    || self.sites.is_for_another_build(function)
                     || !self.warnings.functions.insert((summary.name.clone(), index))
                 {
                     continue;

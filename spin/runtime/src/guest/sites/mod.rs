@@ -110,6 +110,12 @@ impl Sites {
         self.by_entry.values().any(|site| site.is_named_by(function))
     }
 
+    /// Whether an entry is located, and another entry has found a function of its name. A summary may have one for each build.
+    pub fn is_for_another_build(&self, function: &Function) -> bool {
+        function.locator.is_some()
+            && self.by_entry.values().any(|site| site.symbols.contains(&function.symbols[0]))
+    }
+
     /// Hooks the summarised functions of newly mapped code.
     pub fn find(&mut self, view: &View, object: &Object, file: BorrowedFd, memory: &mut Memory) {
         self.by_entry.retain(|entry, _| !object.range.contains(entry));
@@ -143,9 +149,8 @@ impl Sites {
             }
         });
         for Entry { function, .. } in rules.iter().filter(|rule| rule.function.matches_object(&name)) {
-            if let Some(locator) = &function.locator
-                && let Some(entry) = object.find(file, locator)
-            {
+            let Some(locator) = &function.locator else { continue };
+            for entry in object.find(file, locator).unwrap_or_default() {
                 let site =
                     found.entry(entry).or_insert(Site { object: Some(name.clone()), ..Site::default() });
                 site.symbols.extend_from_slice(&function.symbols);
@@ -214,11 +219,9 @@ impl Sites {
             !rule.always && rule.function.object.is_some() && rule.function.matches_object(object)
         };
         let mut unmatched = std::mem::take(&mut self.unmatched);
-        // A function that is located by its bytes is lost at a rebuild. A summary may list it once for each build.
-        let is_lost = |function: &Function| {
-            function.locator.is_some()
-                && self.by_entry.values().all(|site| !site.symbols.contains(&function.symbols[0]))
-        };
+        // A function that is located may be lost at a rebuild.
+        let is_lost =
+            |function: &Function| function.locator.is_some() && !self.is_for_another_build(function);
         let is_needed = |rule: &Entry| rule.function.protects() || is_lost(&rule.function);
         unmatched.extend(rules.into_iter().filter(|rule| is_due(rule) && is_needed(rule)));
         unmatched.retain(|rule| !self.has(&rule.function));
