@@ -60,7 +60,7 @@ disable_services() {
                     as_root find /etc/systemd -lname "*/lib/${file#*/lib/}" -delete
                 ;;
             esac
-        done < <(dpkg-query -L "$package")
+        done < <(dpkg-query -L "$package" | grep -E '^/etc/init.d/|/lib/systemd/')
     done
 }
 

@@ -3,6 +3,8 @@
 import re
 import shutil
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -147,3 +149,28 @@ def test_a_vendors_archive_is_not_taken_for_debians(shell):
     # Nothing here is signed by Debian, so each of its mirrors is tried for Debian 13, and refused.
     tried = re.findall(r"Debian 13 at file:/srv/(\w+)", shell(opening, check=False))
     assert tried == ["partial", "whole"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("release", ["bookworm", "trixie"])
+def test_a_user_with_sudo_runs_the_demo_and_the_tests_on_a_bare_debian(release):
+    """Everything is fetched and built afresh, so this takes an hour or more, and 15 GB."""
+    # /tmp may be in memory, or mounted so that sudo cannot work.
+    with tempfile.TemporaryDirectory(prefix="spin-bare-", dir="/var/tmp") as directory:
+        (tree := Path(directory, "tree")).mkdir()
+        copy = f"git -c safe.directory='*' ls-files -z | tar -c --null -T- | tar -xC {tree}"
+        subprocess.run(["bash", "-o", "pipefail", "-c", copy], cwd=REPOSITORY, check=True, timeout=60)
+
+        def run(*command):
+            bare = ["timeout", "--signal=KILL", "3h", "lab/bare", release, f"{directory}/root", tree]
+            outcome = subprocess.run([*bare, *command], cwd=REPOSITORY, capture_output=True, text=True)
+            assert outcome.returncode == 0, outcome.stdout[-9000:] + outcome.stderr[-3000:]
+            return outcome.stdout
+
+        run("sudo", "chown", "-R", "user:", ".")
+        facts = run(
+            "sh", "-c", ". /etc/os-release; echo $VERSION_CODENAME $(id -un) $(which cc python3 nginx)"
+        )
+        assert facts == f"{release} user\n"
+        assert "not found" in run("make", "demo")
+        assert re.search(r"\d{4} passed", run("make", "test"))

@@ -33,7 +33,8 @@ SITES = {
     ),
     "caddy": ("/etc/caddy/Caddyfile", f":443 {{\ntls {CERTIFICATE} {KEY}\nrespond ok\n}}"),
 }
-CASES = [(unit, visits) for visits in ("call", "process") for unit in SITES if unit != "caddy"]
+# Go signs only by calls.
+CASES = [(unit, "call") for unit in SITES] + [(unit, "process") for unit in SITES if unit != "caddy"]
 HARDENING = re.compile(
     r"(?m)^(?:Private|Protect|Restrict|NoNew|NoExec|Lock|Capability|User=|ReadWrite|Bind).*"
 )
@@ -98,8 +99,9 @@ def test_a_unit_serves_a_key_that_it_never_has(lab, package, unit, visits):  # n
     assert shell(lab, lab.cdn, f"systemctl show -P Result {unit}") == "success\n"
 
 
-def test_upgrading_nginx_executes_the_running_server_again(lab, package):  # noqa: F811
-    _, shakes_hands = deploy_site(lab, package, "nginx", "call")
+@pytest.mark.parametrize("visits", ["call", "process"])
+def test_upgrading_nginx_executes_the_running_server_again(lab, package, visits):  # noqa: F811
+    _, shakes_hands = deploy_site(lab, package, "nginx", visits)
 
     def show(field):
         return shell(lab, lab.cdn, f"systemctl show -P {field} nginx").strip()
