@@ -28,8 +28,8 @@ SECRETS = [b"Apple pie, 31 figs\nAnd cream  9\n", b"Bun:4.0+2\tx=7;rye_\nbbbbbbb
 TOOLS = {
     "grep": ["grep", "-c", "A", FILE],
     "sed": ["sed", "-n", "/figs/=", FILE],
-    "awk": ["mawk", "{ print NF }", FILE],
-    "wc": ["wc", "-w", FILE],
+    "awk": ["mawk", "-W", "random=1", "{ print NF }", FILE],
+    "unexpand": ["unexpand", "-a", FILE],
     "sort": ["sort", "-C", "-r", FILE],
     "uniq": ["uniq", "-w", "1", "-d", FILE],
     "cut": ["cut", "-s", "-d", ",", "-f", "9", FILE],
