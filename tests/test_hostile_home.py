@@ -194,8 +194,11 @@ def test_only_a_confined_executor_holds_the_key(lab):
     assert owner.search.in_memory([executor])
     assert not owner.search.in_memory(set(lab.customer.pids()) - {executor})
     assert "0" not in status(executor, "Uid") + status(executor, "Gid")
-    assert [status(executor, it)[0] for it in ("Seccomp", "NoNewPrivs", "CapPrm")] == ["2", "1", "0" * 16]
-    assert len(list(Path(f"/proc/{executor}/fd").iterdir())) == 3
+    threads = [int(it.name) for it in Path(f"/proc/{executor}/task").iterdir()]
+    assert (len(threads) > 1) == (len(os.sched_getaffinity(0)) > 1)
+    for thread in threads:
+        assert [status(thread, it)[0] for it in ("Seccomp", "NoNewPrivs", "CapPrm")] == ["2", "1", "0" * 16]
+    assert len(list(Path(f"/proc/{executor}/fd").iterdir())) == 3 + len(threads)
 
 
 def test_damaged_messages_harm_nothing(lab):

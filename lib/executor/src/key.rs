@@ -1,5 +1,7 @@
 //! One private key, and signing and decrypting with it. OpenSSL chooses every nonce, salt and blinding factor.
 
+use std::sync::OnceLock;
+
 use keyfile::Private;
 use openssl::bn::{BigNum, BigNumContext};
 use openssl::ec::{EcGroup, EcKey, EcPoint, PointConversionForm};
@@ -21,7 +23,7 @@ pub struct Key {
     private: Private,
     in_token: Option<TokenKey>,
     /// Made for the first signature. Decoding takes longer than all else, and a server may load many keys.
-    decoded: Option<Decoded>,
+    decoded: OnceLock<Result<Decoded, Error>>,
     pub fingerprint: Vec<u8>,
     /// For EdDSA the public key, and for ECDSA the point's x and y.
     pub derived: Vec<u8>,
@@ -37,7 +39,7 @@ enum Decoded {
 
 impl Key {
     pub fn new(private: Private, in_token: Option<TokenKey>) -> Result<Self, Error> {
-        let (mut decoded, mut derived) = (None, Vec::new());
+        let (mut decoded, mut derived) = (OnceLock::new(), Vec::new());
         // What names the key must not depend on how a file spells it.
         let (name, size) = match (private.algorithm, &private.public[..]) {
             ("rsa" | "rsa-pss", [modulus, _]) => {
@@ -55,7 +57,7 @@ impl Key {
                 let key = PKey::private_key_from_raw_bytes(&private.numbers[0], id)?;
                 derived =
                     in_token.as_ref().map_or_else(|| key.raw_public_key(), |it| Ok(it.point.clone()))?;
-                decoded = Some(Decoded::Eddsa(key));
+                decoded = Ok(Decoded::Eddsa(key)).into();
                 (derived.clone(), 2 * derived.len())
             }
             (other, _) => return Err(Error::Algorithm(other.to_uppercase())),
@@ -68,7 +70,7 @@ impl Key {
         self.private.algorithm
     }
 
-    pub fn compute(&mut self, scheme: Scheme, request: &Request) -> Result<Vec<u8>, Error> {
+    pub fn compute(&self, scheme: Scheme, request: &Request) -> Result<Vec<u8>, Error> {
         let (size, options) = (self.size, request.parameters.unwrap_or_default());
         let label = request.context.first().map_or(&[][..], |label| label);
         let bits = self
@@ -90,8 +92,7 @@ impl Key {
         if let Some(key) = &self.in_token {
             return key.compute(scheme, options, label, input, bits);
         }
-        let decoded = self.decoded.take().map_or_else(|| decode(&self.private), Ok)?;
-        match (&*self.decoded.insert(decoded), scheme) {
+        match (self.decoded.get_or_init(|| decode(&self.private)).as_ref().map_err(Error::clone)?, scheme) {
             (Decoded::Rsa(key, _), Scheme::RsaPss) => pss(key, options, input),
             (Decoded::Rsa(key, _), Scheme::RsaOaep) => oaep(key, options, label, input),
             (Decoded::Rsa(_, rsa), _) => {

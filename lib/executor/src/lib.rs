@@ -17,6 +17,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::sync::RwLock;
 
 use openssl::sha::sha256;
 use serde::{Deserialize, Serialize};
@@ -64,15 +65,30 @@ pub struct Executor {
     password: Option<OwnedFd>,
 }
 
-/// Does the jobs that come on a socket, until it closes.
-pub fn serve(mut executor: Executor, socket: BorrowedFd) -> io::Result<()> {
+impl Duty {
+    /// How many operations its executor does at once. Only its own code is known to be safe among threads.
+    pub fn threads(&self) -> usize {
+        if *self == Duty::Plain { std::thread::available_parallelism().map_or(1, usize::from) } else { 1 }
+    }
+}
+
+/// Does the jobs that come on a socket, until it closes. Threads with other sockets do operations meanwhile.
+pub fn serve(executor: &RwLock<Executor>, socket: BorrowedFd) -> io::Result<()> {
     loop {
-        match frame::receive(socket) {
-            Ok((job, file)) => frame::send(socket, &executor.perform(job, file), None)?,
+        let outcome = match frame::receive(socket) {
+            Ok((Job { kind: Some(Kind::Perform(request)) }, _)) => {
+                conclude(executor.read().expect("a panic aborts").compute(&request))
+            }
+            Ok((job, file)) => executor.write().expect("a panic aborts").perform(job, file),
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
             Err(error) => return Err(error),
-        }
+        };
+        frame::send(socket, &outcome, None)?;
     }
+}
+
+fn conclude(outcome: Result<Outcome, Error>) -> Outcome {
+    outcome.unwrap_or_else(|error| Outcome { refusal: error.to_string(), ..Outcome::default() })
 }
 
 impl Executor {
@@ -90,7 +106,7 @@ impl Executor {
     }
 
     pub fn perform(&mut self, job: Job, file: Option<OwnedFd>) -> Outcome {
-        let outcome = match job.kind {
+        conclude(match job.kind {
             _ if let Some(fault) = &self.fault => Err(fault.clone()),
             Some(Kind::Load(salt)) => self.load(file, &salt),
             Some(Kind::Mask(_)) => read(file).map(|text| outcome(keyfile::mask_passwords(&text))),
@@ -107,8 +123,7 @@ impl Executor {
                 Ok(Outcome::default())
             }
             None => Err(Error::Scheme),
-        };
-        outcome.unwrap_or_else(|error| Outcome { refusal: error.to_string(), ..Outcome::default() })
+        })
     }
 
     fn load(&mut self, file: Option<OwnedFd>, salt: &[u8]) -> Result<Outcome, Error> {
@@ -170,13 +185,12 @@ impl Executor {
         Ok(outcome)
     }
 
-    fn compute(&mut self, request: &Request) -> Result<Outcome, Error> {
+    fn compute(&self, request: &Request) -> Result<Outcome, Error> {
         if request.input.len() > LONGEST_INPUT {
             return Err(Error::TooLong);
         }
         let scheme = Scheme::try_from(request.scheme).map_err(|_| Error::Scheme)?;
-        let data = match (self.keys.get_mut(&request.fingerprint), self.credentials.get(&request.fingerprint))
-        {
+        let data = match (self.keys.get(&request.fingerprint), self.credentials.get(&request.fingerprint)) {
             (Some(key), _) => key.compute(scheme, request)?,
             (_, Some(credential)) if scheme == Scheme::Function => self.call(credential, request)?,
             (_, Some(credential)) => mac::compute(&credential.value, scheme, request)?,

@@ -31,7 +31,8 @@ pub fn confine(has_token: bool) -> Result<(), Box<dyn Error + Send + Sync>> {
     let mut rules: BTreeMap<_, _> = ALLOWED.iter().map(|&call| (call, Vec::new())).collect();
     let not_code =
         SeccompCondition::new(2, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(PROT_EXEC as u64), 0)?;
-    rules.insert(SYS_mmap, vec![SeccompRule::new(vec![not_code])?]);
+    let not_code = vec![SeccompRule::new(vec![not_code])?];
+    rules.extend([(SYS_mmap, not_code.clone()), (SYS_mprotect, not_code)]);
     let refusal = SeccompAction::Errno(EPERM as u32);
     let filter = if has_token {
         let denied = DENIED_TO_TOKENS.iter().map(|&call| (call, Vec::new())).collect();

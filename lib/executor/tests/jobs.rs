@@ -194,7 +194,7 @@ fn a_confined_executor_signs_but_reaches_nothing() {
         let before = attempt();
         executor::confine(false).unwrap();
         report.send([before, attempt()]).unwrap();
-        executor::serve(Executor::default(), theirs.as_fd()).unwrap();
+        executor::serve(&Default::default(), theirs.as_fd()).unwrap();
         // The filter would not let the thread end.
         loop {
             std::thread::park();

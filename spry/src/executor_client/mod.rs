@@ -26,8 +26,8 @@ use crate::controls::Controls;
 /// For each host. Beyond this, the half that has gone unused longest is forgotten.
 const MOST_ENTRIES: usize = 1 << 16;
 
-/// An executor is started when it is first needed, and again if it fails. The lock admits one job at a time.
-type Slot = Arc<tokio::sync::Mutex<Option<Executor>>>;
+/// An executor is started when it is first needed, and again if it fails. Any job but an operation holds the lock.
+type Slot = Arc<tokio::sync::Mutex<Option<Arc<Executor>>>>;
 
 pub struct Keys {
     executors: Mutex<Vec<(Duty, Slot)>>,
@@ -110,15 +110,23 @@ impl Keys {
 
     /// Gives the last job's outcome. An executor that has died since its last job is replaced unnoticed.
     async fn perform(&self, duty: &Duty, jobs: &[(Kind, Option<BorrowedFd<'_>>)]) -> Result<Outcome> {
-        let mut turn = self.slot(duty).lock_owned().await;
-        let mut attempt = async || {
-            let executor = turn.take().map_or_else(|| Executor::start(duty), Ok)?;
-            let mut outcome = Outcome::default();
+        let slot = self.slot(duty);
+        let attempt = async || {
+            let mut turn = slot.lock().await;
+            let executor = turn.take().map_or_else(|| Executor::start(duty).map(Arc::new), Ok)?;
+            *turn = Some(executor.clone());
+            let turn = (!matches!(jobs, [(Kind::Perform(_), _)])).then_some(turn);
+            let mut outcome = Ok(Outcome::default());
             for (job, file) in jobs {
-                outcome = executor.perform(job.clone(), *file).await?;
+                if outcome.is_ok() {
+                    outcome = executor.perform(job.clone(), *file).await;
+                }
             }
-            *turn = Some(executor);
-            anyhow::Ok(outcome)
+            drop(turn);
+            if outcome.is_err() {
+                slot.lock().await.take_if(|current| Arc::ptr_eq(current, &executor));
+            }
+            outcome
         };
         match attempt().await {
             Err(error) => {
