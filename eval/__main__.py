@@ -16,8 +16,10 @@ from eval import (
     moves,
     operations,
     patterns,
+    profile,
     public,
     reload,
+    scale,
     tenants,
     throughput,
     tricks,
@@ -34,6 +36,7 @@ PARTS = {
         handshake,
         waiting,
         calls,
+        scale,
         operations,
         audit,
         distance,
@@ -47,6 +50,7 @@ PARTS = {
         layers,
         patterns,
         tricks,
+        profile,
         viewer,
     )
 }

@@ -5,11 +5,10 @@ from contextlib import ExitStack
 from functools import partial
 from statistics import median
 
-from eval.reload import ANSWERING, CLIENTS, firsts, owners_memory
 from eval.report import Report
 from eval.samples import alternate, spread
-from eval.servers import BY_CALLS, NATIVE, client, keyless, requests
-from eval.tools import spin_with
+from eval.servers import ANSWERING, BY_CALLS, CLIENTS, NATIVE, client, firsts, keyless, requests
+from eval.tools import owners_memory, spin_with
 from lab import Key, Lab
 from lab.hosts import Host, Word
 from lab.nginx import CALLS, CONFIGURATION, HTTPS
@@ -42,12 +41,8 @@ def measure(report: Report) -> None:
         compare(
             f"`nginx -t` with {count} keys", alternate(contenders, report.size(11, 2), partial(check, lab))
         )
-        for host, under in contenders.values():
-            options = f"fork,nodelay,verify=0,cert={lab.directory}/0.crt,key=/run/customer/0.key"
-            answer = f"OPEN:{lab.directory}/answer,rdonly!!OPEN:/dev/null,wronly"
-            host.spawn(*under, "socat", f"OPENSSL-LISTEN:{HTTPS},{options}", answer)
-        (lab.directory / "answer").write_text("HTTP/1.0 200 OK\r\nContent-Length: 3\r\n\r\nok\n")
-        time.sleep(1)
+        for contender in contenders.values():
+            start_socat(lab, contender)
         turns = alternate(contenders, report.size(10, 2), lambda it: requests(it[0], *SOCAT_CLIENT))
         latencies = {name: [it.latency for turn in turns[name] for it in turn] for name in turns}
         compare("A handshake with socat, which forks for each", latencies)
@@ -67,6 +62,16 @@ def write_sites(lab: Lab, count: int) -> None:
         names = f"server_name s{number}; ssl_certificate {number}.crt; ssl_certificate_key {key.path};"
         sites += f"server {{ listen 443 ssl; {names} }}\n"
     (lab.directory / "nginx.conf").write_text(f"{CONFIGURATION.partition('    server {')[0]}{sites}}}\n")
+
+
+def start_socat(lab: Lab, contender: Contender) -> None:
+    """With the first site's key."""
+    (lab.directory / "answer").write_text("HTTP/1.0 200 OK\r\nContent-Length: 3\r\n\r\nok\n")
+    options = f"fork,backlog=128,nodelay,verify=0,cert={lab.directory}/0.crt,key=/run/customer/0.key"
+    answer = f"OPEN:{lab.directory}/answer,rdonly!!OPEN:/dev/null,wronly"
+    host, under = contender
+    socat = host.spawn(*under, "socat", f"OPENSSL-LISTEN:{HTTPS},{options}", answer)
+    socat.wait_until(lambda: f":{HTTPS} " in host.run("ss", "-Hltn").stdout, "its socket")
 
 
 def check(lab: Lab, contender: Contender) -> float:

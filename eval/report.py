@@ -85,10 +85,8 @@ def publish(reports: Sequence[Report]) -> None:
     for report in [summary(reports), *reports]:
         before, start, rest = page.partition(f"<!-- eval {report.name} -->\n")
         _, end, after = rest.partition("<!-- end -->")
-        if not end:
-            raise LabError(
-                f"{PAGE} has no place for {report.name}; add <!-- eval {report.name} --> and <!-- end -->"
-            )
-        page = before + start + report.text + end + after
+        if end:
+            page = before + start + report.text + end + after
     PAGE.write_text(page)
-    shutil.copytree(RESULTS / "plots", PAGE.with_name("plots"), dirs_exist_ok=True)
+    for plot in re.findall(r"\((plots/.*)\)", page):
+        shutil.copy(RESULTS / plot, PAGE.parent / plot)

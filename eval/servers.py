@@ -7,7 +7,7 @@ from pathlib import Path
 
 from eval.samples import alternate
 from eval.tools import compiled, cpu_times
-from lab import Deployment, Example, Host, Key, Lab, Site
+from lab import Deployment, Example, Host, Key, Lab, Process, Site
 from lab.hosts import Word
 from lab.nginx import CONFIGURATION, HTTPS, POLICY
 
@@ -15,6 +15,9 @@ NATIVE, SPIN, BY_CALLS, PKCS11 = "native", "Spin", "Spin, by calls", "PKCS#11"
 SOFTHSM = "/usr/lib/softhsm/libsofthsm2.so"
 P11_KIT_CLIENT = "/usr/lib/x86_64-linux-gnu/pkcs11/p11-kit-client.so"
 PIN = "1234"
+# Connections are spread evenly over the workers, and each says its pid.
+ANSWERING = CONFIGURATION.replace("443 ssl;", '443 ssl reuseport; if ($https) { return 200 "$pid"; }')
+CLIENTS = 8
 # nginx's own `ssl_engine` would send all cryptography through the engine, and not only the key's.
 OPENSSL_CONF = f"""
 openssl_conf = start
@@ -42,6 +45,11 @@ def client() -> Path:
 def parse(output: str) -> list[Request]:
     lines = (line.split(" ", 2) for line in output.split("\n")[:-1])
     return [Request(float(start), float(seconds) * 1e3, reply) for seconds, start, reply in lines]
+
+
+def firsts(load: Process) -> dict[str, Request]:
+    """The first request that each worker answered."""
+    return {request.reply: request for request in reversed(parse(load.output()))}
 
 
 def requests(host: Host, *options: Word, port: int = HTTPS) -> list[Request]:

@@ -1,5 +1,7 @@
 """The benchmarks' own programs, and what they do to a lab's links and processes."""
 
+import re
+import shutil
 import subprocess
 import time
 from collections.abc import Iterable
@@ -8,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from eval.report import RESULTS
+from eval.samples import MIB
 from lab import Deployment, Host, Lab, policy
 from lab.deployment import REPOSITORY
 from lab.hosts import Word
@@ -39,6 +42,21 @@ def cpu_times(pids: Iterable[int]) -> dict[int, int]:
         with suppress(OSError):  # It has just exited.
             times[pid] = time.clock_gettime_ns(~pid << 3 | 2)  # As clock_getcpuclockid names the clock.
     return times
+
+
+def host_memory(pids: Iterable[int]) -> float:
+    """In MiB: these processes' share of the pages that they map."""
+    total = 0
+    for pid in pids:
+        with suppress(OSError):  # It has just exited.
+            sizes = re.findall(r"Pss_(?:Anon|File): *(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())
+            total += 1024 * sum(map(int, sizes))
+    return total / MIB
+
+
+def owners_memory(host: Host) -> float:
+    """In MiB: its processes, and its files in memory."""
+    return host_memory(host.pids()) + shutil.disk_usage(host.file("/run")).used / MIB
 
 
 def spin_with(lab: Lab, rules: str) -> list[Word]:

@@ -14,7 +14,8 @@ from eval.tools import spin_with
 from lab import Lab
 
 ALL = "all"
-FOR_REQUESTS = ["stubs", "fast-path", "fast-names"]
+FOR_REQUESTS = ["stubs", "fast-path", "fast-names", "stat-cache"]
+FOR_KEYS = ["local-stand-ins", "busy-wait"]
 FOR_MOVES = ["early-return", "scan-skipping"]
 
 
@@ -29,7 +30,7 @@ def servers(tricks: list[str], labs: ExitStack) -> dict[str, Server]:
 
 def measure(report: Report) -> None:
     works: list[tuple[str, list[str], int, Callable[[Server], float]]] = [
-        ("Keep-alive HTTPS, CPU a request", FOR_REQUESTS, 2, lambda it: throughput.turn("https", it)[1]),
+        ("Keep-alive HTTP, CPU a request", FOR_REQUESTS, 2, lambda it: throughput.turn("http", it)[1]),
         ("A handshake by a process visit", FOR_MOVES, 5, lambda it: median(handshake.turn(it)[0])),
     ]
     rows = []
@@ -39,11 +40,12 @@ def measure(report: Report) -> None:
     with Lab() as lab:
         *spin, _ = spin_with(lab, calls.RULES)
         calls.write_sites(lab, report.size(50, 5))
-        options = {ALL: [], "busy-wait": ["--without", "busy-wait"]}
+        options = {name: ["--without", name] * (name != ALL) for name in [ALL, *FOR_KEYS]}
         costs = alternate(
             options, report.size(30, 2), lambda it: calls.check(lab, (lab.cdn, [*spin, *it, "--"]))
         )
-    rows.append(
-        ["`busy-wait`", "`nginx -t` with many keys", spread([*map(truediv, costs["busy-wait"], costs[ALL])])]
-    )
+    rows += [
+        [f"`{it}`", "`nginx -t` with many keys", spread([*map(truediv, costs[it], costs[ALL])])]
+        for it in FOR_KEYS
+    ]
     report.table(["Without", "Work", "× the cost with it"], rows)

@@ -85,7 +85,7 @@ def test_a_twin_of_roots_is_confined_and_is_stopped_while_idle(lab):
     assert not {"0", *status(deployment.sprys["customer"].pid, "Uid")} & {*status(twin, "Uid")}
     facts = [status(twin, field) for field in ("CapPrm", "NoNewPrivs", "Seccomp")]
     assert facts == [["0" * 16], ["1"], ["2"]]
-    assert re.search(r"Max processes +0 +0 ", Path(f"/proc/{twin}/limits").read_text())
+    assert re.search(r"Max open files +64 +64 ", Path(f"/proc/{twin}/limits").read_text())
     assert re.findall(r"(\S+):", Path(f"/proc/{twin}/net/dev").read_text())[0] == "lo"
     assert Path(f"/proc/{twin}/ns/net").readlink() != Path(f"/proc/{lab.customer.init}/ns/net").readlink()
 

@@ -17,6 +17,9 @@ from lab.deployment import SPRY
 from lab.hosts import PATIENCE, status
 from lab.nginx import HTTP, PAGE, POLICY, STOCK, get
 
+# A worker that forks its master's twin needs no descriptor or process for that.
+PLANTING = ["--without", "twin-forking"]
+
 
 def test_nginx_reloads_with_a_fallback_while_its_spry_is_down(lab: Lab) -> None:
     key, spare = Key(lab.customer, "RSA-2048"), Key(lab.cdn, "Ed25519")
@@ -103,7 +106,7 @@ def test_a_child_forked_while_spry_is_away_keeps_its_bytes_whatever_its_parent_d
 def test_a_worker_that_is_out_of_descriptors_loses_only_its_handshakes(lab: Lab) -> None:
     limit, key, deployment = 64, Key(lab.customer, "P-256"), Deployment(lab, POLICY)
     deployment.serve()
-    under = ["prlimit", f"--nofile={limit}", *deployment.spin()]
+    under = ["prlimit", f"--nofile={limit}", *deployment.spin(*PLANTING)]
     site = Site(lab, lab.cdn, key, under, ONE_WORKER).ready()
     (worker,) = workers(site)
 
@@ -113,9 +116,10 @@ def test_a_worker_that_is_out_of_descriptors_loses_only_its_handshakes(lab: Lab)
     kept = []
     with lab.cdn.connect(HTTP) as first:
         assert get(first) == PAGE
-        for left in range(free() - 1, 0, -1):
+        wait_until(lambda: status(worker, "State")[0] == "S", "nginx to close what it is done with")
+        while (before := free()) > 1:
             kept.append(lab.cdn.connect(HTTP))
-            wait_until(lambda left=left: free() == left, "nginx to accept a connection")
+            wait_until(lambda before=before: free() < before, "nginx to accept a connection")
         # The handshake's own connection takes the last. Then there is room for one more at each try.
         assert not serves(site)
         assert "raise `ulimit -n`" in site.process.output() and "raise `ulimit -n`" in diagnosis(lab.cdn)
@@ -131,7 +135,7 @@ def test_a_worker_that_is_out_of_descriptors_loses_only_its_handshakes(lab: Lab)
 def test_a_worker_that_may_not_fork_loses_only_its_handshakes(lab: Lab) -> None:
     key, deployment = Key(lab.customer, "P-256"), Deployment(lab, POLICY)
     deployment.serve()
-    site = Site(lab, lab.cdn, key, deployment.spin(), ONE_WORKER).ready()
+    site = Site(lab, lab.cdn, key, deployment.spin(*PLANTING), ONE_WORKER).ready()
     (worker,) = workers(site)
     user, group = (int(status(int(worker), field)[0]) for field in ("Uid", "Gid"))
 

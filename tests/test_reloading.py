@@ -109,7 +109,7 @@ def test_no_twin_goes_on_under_a_withdrawn_release(lab, keyless):
     wait_until(lambda: not twins & set(lab.customer.twins()), "the twins to go")
     assert site.curl().returncode != 0
     (peer,) = status(lab.customer)["peers"]
-    assert peer["links"] == 1 and peer["plantings"] > len(twins)
+    assert peer["links"] == 1 and peer["plantings"] > 1
 
 
 def test_a_withdrawn_rule_takes_the_key_out_of_the_vault(lab, keyless):

@@ -14,9 +14,8 @@ const FIRST_TO_BE_KILLED: i32 = 1000;
 
 /// Limits that are not here stay as Spry's are. None of the kernel's can bound memory, since the runtime
 /// reserves terabytes: Spry watches that.
-const LIMITS: [(u32, u64); 8] = [
+const LIMITS: [(u32, u64); 7] = [
     (libc::RLIMIT_CORE, 0),
-    (libc::RLIMIT_NPROC, 0),
     (libc::RLIMIT_NOFILE, 64),
     (libc::RLIMIT_MEMLOCK, 0),
     (libc::RLIMIT_SIGPENDING, 64),

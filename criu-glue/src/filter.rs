@@ -1,9 +1,10 @@
 //! The system calls that a twin may make: those that Spin's runtime needs abroad. The rest give EPERM.
 //!
 //! None opens a file, starts a process or a thread, changes a limit, or makes memory that the twin's own
-//! counters would miss.
+//! counters would miss. It can fork only while [its owner](crate::Twin::permit_fork) traces it.
 
 use std::collections::BTreeMap;
+use std::mem::offset_of;
 
 use libc::*;
 use seccompiler::{
@@ -18,13 +19,27 @@ const ALLOWED: &[i64] = &[
     // Its memory.
     SYS_brk, SYS_munmap, SYS_mprotect, SYS_mremap, SYS_msync, SYS_pkey_alloc, SYS_pkey_free, SYS_pkey_mprotect,
     SYS_getrusage,
-    // Its signals. No other process in its namespace has its uid.
-    SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_rt_sigtimedwait, SYS_rt_sigqueueinfo,
-    SYS_rt_tgsigqueueinfo, SYS_sigaltstack, SYS_kill, SYS_tgkill, SYS_restart_syscall,
+    // Its signals.
+    SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_rt_sigtimedwait, SYS_sigaltstack, SYS_restart_syscall,
     // Its thread.
     SYS_getpid, SYS_gettid, SYS_set_tid_address, SYS_arch_prctl, SYS_futex, SYS_sched_yield, SYS_exit,
     SYS_exit_group,
     SYS_clock_gettime, SYS_getrandom, SYS_uname,
+];
+
+/// These reach only twins of the same planting, which have its uid. With each is the argument that is the signal. That
+/// may not be SIGCONT, since Spry does not watch a twin that it has stopped.
+const SIGNALLING: [(i64, u8); 4] =
+    [(SYS_kill, 1), (SYS_tgkill, 2), (SYS_rt_sigqueueinfo, 1), (SYS_rt_tgsigqueueinfo, 2)];
+
+/// Comes first. It gives a `clone` with these flags to the tracer, and with no tracer that fails.
+#[rustfmt::skip]
+const TRACED_FORK: [(u32, u8, u32); 5] = [
+    (BPF_LD | BPF_ABS, 0, offset_of!(seccomp_data, nr) as u32),
+    (BPF_JMP | BPF_JEQ, 3, SYS_clone as u32),
+    (BPF_LD | BPF_ABS, 0, offset_of!(seccomp_data, args) as u32),
+    (BPF_JMP | BPF_JEQ, 1, (CLONE_PARENT | SIGCHLD) as u32),
+    (BPF_RET, 0, SECCOMP_RET_TRACE),
 ];
 
 const ALL: u32 = u32::MAX;
@@ -72,6 +87,11 @@ pub fn program() -> Result<Vec<u8>, seccompiler::BackendError> {
         };
         rules.insert(call, values.iter().map(rule).collect::<Result<_, _>>()?);
     }
+    for (call, argument) in SIGNALLING {
+        let is_other =
+            SeccompCondition::new(argument, SeccompCmpArgLen::Dword, SeccompCmpOp::Ne, SIGCONT as u64)?;
+        rules.insert(call, vec![SeccompRule::new(vec![is_other])?]);
+    }
     let filter = SeccompFilter::new(
         rules,
         SeccompAction::Errno(EPERM as u32),
@@ -81,5 +101,6 @@ pub fn program() -> Result<Vec<u8>, seccompiler::BackendError> {
     let encode = |step: seccompiler::sock_filter| {
         [&step.code.to_le_bytes()[..], &[step.jt, step.jf], &step.k.to_le_bytes()].concat()
     };
-    Ok(seccompiler::BpfProgram::try_from(filter)?.into_iter().flat_map(encode).collect())
+    let first = TRACED_FORK.map(|(code, jf, k)| seccompiler::sock_filter { code: code as u16, jt: 0, jf, k });
+    Ok(first.into_iter().chain(seccompiler::BpfProgram::try_from(filter)?).flat_map(encode).collect())
 }

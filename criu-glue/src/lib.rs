@@ -13,6 +13,7 @@ mod image;
 mod namespaces;
 mod restore;
 mod rpc;
+mod twin;
 
 use std::ffi::OsStr;
 use std::fmt::Display;
@@ -22,7 +23,7 @@ use std::process::Command;
 use std::{env, io};
 
 pub use check::{Checked, check, check_sizes};
-pub use restore::Twin;
+pub use twin::Twin;
 
 const OLDEST_VERSION: (u32, u32) = (4, 1);
 

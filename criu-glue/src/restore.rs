@@ -20,36 +20,16 @@ use rustix::mount::{
     MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount, mount_remount, move_mount, open_tree,
     unmount,
 };
-use rustix::process::{Pid, PidfdFlags, Signal, chdir, pidfd_open, pidfd_send_signal, pivot_root, umask};
+use rustix::process::{Pid, chdir, pivot_root, umask};
 
 use crate::check::{Process, under};
 use crate::namespaces::INERT;
 use crate::rpc::Job;
-use crate::{Criu, Doing, Image, Result, RootFile, confine, namespaces};
+use crate::{Criu, Doing, Image, Result, RootFile, Twin, confine, namespaces};
 
 const STAGE: &str = "/run";
 const ROOT: &str = "/run/twin";
 const SOCKET: &str = "/spry.sock";
-
-/// A restored process. It dies when this is dropped, or when the process that holds this dies.
-#[derive(Debug)]
-pub struct Twin {
-    pid: Pid,
-    process: OwnedFd,
-    _keeper: Keeper,
-}
-
-impl Twin {
-    /// Its pid in the caller's namespace. In its own, it has the pid that it was dumped with.
-    pub fn pid(&self) -> i32 {
-        self.pid.as_raw_pid()
-    }
-
-    pub fn signal(&self, signal: i32) -> Result<()> {
-        let signal = Signal::from_named_raw(signal).ok_or(rustix::io::Errno::INVAL);
-        signal.and_then(|signal| pidfd_send_signal(&self.process, signal)).to("signal the twin")
-    }
-}
 
 impl Criu {
     /// Restores a process in fresh PID, mount, network, IPC and UTS namespaces, as a user of its own, under a
@@ -79,9 +59,8 @@ impl Criu {
             Ok(keeper)
         })?;
         let pid = keeper.only_child().to("find the restored twin")?;
-        let process = pidfd_open(pid, PidfdFlags::empty()).to("find the restored twin")?;
         confine::confirm(pid, keeper.user())?;
-        Ok(Twin { pid, process, _keeper: keeper })
+        Twin::new(pid, keeper.into())
     }
 }
 
@@ -128,7 +107,7 @@ fn enter_root() -> rustix::io::Result<()> {
 }
 
 #[derive(Debug)]
-struct Keeper {
+pub(crate) struct Keeper {
     process: Child,
     lifeline: UnixStream,
 }
@@ -158,7 +137,7 @@ impl Keeper {
         Ok(keeper)
     }
 
-    /// A user that no other twin has, since none has this keeper.
+    /// A user that no twin of another planting has, since none has this keeper.
     fn user(&self) -> u32 {
         confine::FIRST_USER + self.process.id()
     }

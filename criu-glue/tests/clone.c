@@ -32,9 +32,10 @@ static void on_urgent(int signal) {
 
 #define TRY(call) dprintf(channel, #call ": %d\n", (long)(call) == -1 ? errno : 0)
 
-static long start_child(void) {
-    long child = syscall(SYS_fork);
+static long start_child(int flags) {
+    long child = syscall(SYS_clone, flags | SIGCHLD, 0);
     if (!child) _exit(0);
+    if (errno == ENOSYS) errno = EPERM;
     return child;
 }
 
@@ -45,7 +46,10 @@ static int try_everything(void) {
     TRY(socket(AF_NETLINK, SOCK_RAW, 0));
     TRY(socketpair(AF_UNIX, SOCK_STREAM, 0, (int[2]){}));
     TRY(pipe((int[2]){}));
-    TRY(start_child());
+    TRY(start_child(0));
+    /* This is how a twin forks when it is asked to. */
+    TRY(start_child(CLONE_PARENT));
+    TRY(kill(getpid(), SIGCONT));
     TRY(memfd_create("memory", 0));
     TRY(mmap(NULL, 4096, PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
     TRY(syscall(SYS_userfaultfd, 0));

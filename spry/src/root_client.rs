@@ -79,13 +79,9 @@ impl Root {
     }
 
     fn connect(&self) -> Result<Connection> {
-        let (ours, theirs) =
-            UnixStream::pair().context("cannot make a socket; raise Spry's limit on descriptors")?;
-        // Longer than any step there, so that its own report of one that is overdue comes first.
-        ours.set_read_timeout(Some(2 * STEP))?;
-        ours.set_write_timeout(Some(2 * STEP))?;
+        let (ours, theirs) = new_connection()?;
         self.control.send(DONE, Some(theirs.as_fd()))?;
-        Ok(Connection(ours))
+        Ok(ours)
     }
 
     pub fn calls(&self) -> Result<Calls> {
@@ -145,9 +141,18 @@ impl Root {
         let connection = self.connect()?;
         connection.send(Message::Restore(Empty {}), Some(socket.as_fd()))?;
         connection.send_checkpoint(images, &files)?;
-        let (Message::Restored(pid), _) = connection.receive()? else { return Err(unexpected_message()) };
-        Ok(TwinProcess { connection, pid })
+        TwinProcess::receive(connection)
     }
+}
+
+/// This process's end, and the root process's.
+fn new_connection() -> Result<(Connection, UnixStream)> {
+    let (ours, theirs) =
+        UnixStream::pair().context("cannot make a socket; raise Spry's limit on descriptors")?;
+    // Longer than any step there, so that its own report of one that is overdue comes first.
+    ours.set_read_timeout(Some(2 * STEP))?;
+    ours.set_write_timeout(Some(2 * STEP))?;
+    Ok((Connection(ours), theirs))
 }
 
 /// The connection for calls on resources. They wait only for the disk, so they are made on the event loop.
@@ -196,6 +201,20 @@ pub struct TwinProcess {
 }
 
 impl TwinProcess {
+    fn receive(connection: Connection) -> Result<Self> {
+        let (Message::Restored(pid), _) = connection.receive()? else { return Err(unexpected_message()) };
+        Ok(Self { connection, pid })
+    }
+
+    /// Lets the twin fork once. The result blocks until it has, and gives the child.
+    pub fn permit_fork(&self) -> Result<impl FnOnce() -> Result<Self> + use<>> {
+        let (ours, theirs) = new_connection()?;
+        self.connection.ask(Message::Fork(Empty {}), Some(theirs.as_fd()))?;
+        drop(theirs);
+        ours.receive()?;
+        Ok(|| Self::receive(ours))
+    }
+
     pub fn signal(&self, signal: i32) -> Result<()> {
         self.connection.ask(Message::Signal(signal), None).map(drop)
     }

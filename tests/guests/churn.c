@@ -59,7 +59,12 @@ static void change(struct area *area, size_t size) {
     case 8: case 9: sink = secrets[roll(3)][0] + 1; break;
     case 10: getppid(); break;
     case 11:
-        if (roll(60) == 0) {
+        /* With 8 in the seed, children often take over. */
+        if (atoi(arguments[3]) & 8 && roll(3) == 0) {
+            pid_t child = fork();
+            if (child != 0)
+                _exit(await(child));
+        } else if (roll(60) == 0) {
             pid_t child = fork();
             if (child == 0)
                 report(), _exit(0);

@@ -29,7 +29,7 @@ impl<S: Stream> Channel<S> {
         let (input, output) = tokio::io::split(stream);
         let noise = Arc::new(noise);
         Self {
-            sender: Sender { output, noise: noise.clone(), records: 0, buffer: vec![0; BUFFER] },
+            sender: Sender { output, noise: noise.clone(), records: 0, buffer: vec![0; BUFFER], filled: 0 },
             receiver: Receiver {
                 input,
                 noise,
@@ -48,28 +48,38 @@ pub struct Sender<S> {
     noise: Arc<StatelessTransportState>,
     records: u64,
     buffer: Vec<u8>,
+    filled: usize,
 }
 
 impl<S: Stream> Sender<S> {
     /// If this fails or is cancelled, the channel is of no more use.
     pub async fn send(&mut self, message: &[u8]) -> Result<(), Error> {
+        self.queue(message).await?;
+        self.flush().await
+    }
+
+    pub async fn flush(&mut self) -> Result<(), Error> {
+        Ok(self.output.write_all(&self.buffer[..std::mem::take(&mut self.filled)]).await?)
+    }
+
+    /// Like `send`, but the end of the message may stay here until the next `flush`.
+    pub async fn queue(&mut self, message: &[u8]) -> Result<(), Error> {
         if message.len() > wire::frame::MAX_LENGTH {
             return Err(Error::TooLong);
         }
         let (full, last) = message.split_at(message.len() / FULL * FULL);
-        let mut filled = 0;
+
         for plain in full.chunks(FULL).chain([last]) {
-            if filled == BUFFER {
-                self.output.write_all(&self.buffer).await?;
-                filled = 0;
+            if self.filled + HEADER + plain.len() + TAG > BUFFER {
+                self.flush().await?;
             }
-            let (header, sealed) = self.buffer[filled..].split_at_mut(HEADER);
+            let (header, sealed) = self.buffer[self.filled..].split_at_mut(HEADER);
             let length = self.noise.write_message(self.records, plain, sealed)?;
             header.copy_from_slice(&(length as u16).to_be_bytes());
             self.records += 1;
-            filled += HEADER + length;
+            self.filled += HEADER + length;
         }
-        Ok(self.output.write_all(&self.buffer[..filled]).await?)
+        Ok(())
     }
 }
 

@@ -64,6 +64,10 @@ pub struct FastPath {
     pub stays_on_root: Cell<bool>,
     /// The runtime wants to see each call that has found a file by name.
     pub shows_names: bool,
+    /// `stat` may go by the files that it has seen.
+    pub caches: bool,
+    /// The runtime must see each `epoll_ctl`.
+    pub shows_interests: bool,
     pub scanner: Option<ReadScanner>,
     /// When the fast path closes, on the coarse monotonic clock.
     pub until: u64,
@@ -134,6 +138,8 @@ impl FastPath {
             ruled: None,
             stays_on_root: Cell::new(false),
             shows_names: false,
+            caches: false,
+            shows_interests: true,
             scanner: None,
             until: 0,
             clock_floor: 0,
@@ -183,6 +189,7 @@ impl Ride<'_> {
             SYS_clock_gettime | SYS_gettimeofday => self.tell_time(),
             SYS_openat => self.open(),
             SYS_newfstatat => self.stat(),
+            SYS_epoll_ctl => self.is_plain_interest().then(|| self.call(self.number, &self.arguments)),
             SYS_futex => self.is_plain_futex().then(|| self.call(self.number, &self.arguments)),
             _ => (self.is_plain()? && !self.may_be_cut_short())
                 .then(|| self.call(self.number, &self.arguments)),
@@ -204,6 +211,15 @@ impl Ride<'_> {
             Reach::Vector => fast_path.are_open(value, arguments[index + 1]),
             Reach::Unknown => value == 0,
         }))
+    }
+
+    fn is_plain_interest(&self) -> bool {
+        let (fast_path, [epoll, operation, fd, event, ..]) = (self.fast_path, self.arguments);
+        !fast_path.shows_interests
+            && matches!(operation as i32, EPOLL_CTL_ADD | EPOLL_CTL_DEL | EPOLL_CTL_MOD)
+            && fast_path.is_kernels(epoll)
+            && fast_path.is_kernels(fd)
+            && fast_path.is_open(event, size_of::<epoll_event>() as u64)
     }
 
     /// Waiting and waking use only the word, and a timeout.

@@ -3,7 +3,9 @@
 //! The kernel is given the copy of the name that was judged, and is told to follow no link.
 
 use std::arch::asm;
+
 use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use libc::*;
 
@@ -18,6 +20,13 @@ const PIECE: u64 = 64;
 const INTERRUPTED: i32 = 512;
 
 type Room = MaybeUninit<[u8; LONGEST + PIECE as usize]>;
+
+/// The files that names with no rule and no link have led to: a hash of the name, and one of the file's status.
+static SEEN: [[AtomicU64; 2]; 256] = [const { [const { AtomicU64::new(0) }; 2] }; _];
+
+fn hash(start: u64, words: impl Iterator<Item = u64>) -> u64 {
+    words.fold(start, |hash, word| (hash.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+}
 
 impl Ride<'_> {
     pub(crate) fn open(&self) -> Option<i64> {
@@ -47,14 +56,41 @@ impl Ride<'_> {
         if flags & !AT_SYMLINK_NOFOLLOW != 0 || !self.is_unruled(name) {
             return None;
         }
-        // `stat` cannot be told to follow no link, so the file is opened first.
+        let mut status = MaybeUninit::<stat>::uninit();
+        let result = self.stat_directly(name, flags, &mut status)?;
+        // SAFETY: the buffer is the program's, and on success the kernel has filled the local one.
+        let store =
+            || unsafe { (self.fast_path.means.copy)(buffer as _, status.as_ptr().cast(), size_of::<stat>()) };
+        (result < 0 || store()).then_some(result)
+    }
+
+    /// `stat` cannot be told to follow no link, so the file is opened first. That is spared if the name leads to
+    /// a file that has been reached so since the fast path opened, and has not changed: its status is no news.
+    fn stat_directly(&self, name: &[u8], flags: i32, status: &mut MaybeUninit<stat>) -> Option<i64> {
+        let tag = hash(self.fast_path.until, name.iter().map(|&byte| byte.into()));
+        let ([seen_name, seen_file], place) = (&SEEN[(tag >> 56) as usize], status.as_mut_ptr());
+        let sighting = || {
+            // SAFETY: it is called only once the kernel has filled the status.
+            let file = unsafe { &*place };
+            hash(tag, [file.st_dev, file.st_ino, file.st_ctime as u64, file.st_ctime_nsec as u64].into_iter())
+        };
+        if self.fast_path.caches && seen_name.load(Relaxed) == tag {
+            let arguments = [AT_FDCWD as u64, name.as_ptr() as u64, place as u64, flags as u64, 0, 0];
+            if self.call(SYS_newfstatat, &arguments) == 0 && sighting() == seen_file.load(Relaxed) {
+                return Some(0);
+            }
+        }
         let last = if flags == 0 { 0 } else { O_NOFOLLOW };
         let fd = as_usual(self.open_directly(name, O_PATH | O_CLOEXEC | last, 0))?;
         if fd < 0 {
             return Some(fd);
         }
-        let result = quickly(SYS_fstat, fd, buffer);
+        let result = quickly(SYS_fstat, fd, place as u64);
         quickly(SYS_close, fd, 0);
+        if result == 0 {
+            seen_name.store(tag, Relaxed);
+            seen_file.store(sighting(), Relaxed);
+        }
         Some(result)
     }
 
@@ -78,9 +114,8 @@ impl Ride<'_> {
     }
 
     fn is_unruled(&self, name: &[u8]) -> bool {
-        let pairs = name.iter().zip(name.iter().skip(1));
         let is_odd =
-            pairs.fold(false, |odd, (&byte, &next)| odd | (byte == b'/') & matches!(next, b'.' | b'/'));
+            name.split(|&byte| byte == b'/').skip(1).any(|part| matches!(part, [] | [b'.'] | [b'.', b'.']));
         // `starts_with` would call the C library.
         let begins =
             |start: &Vec<u8>| start.len() <= name.len() && start.iter().zip(name).all(|(a, b)| a == b);

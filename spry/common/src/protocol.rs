@@ -61,6 +61,9 @@ pub enum Message {
     Restored(i32),
     #[prost(int32, tag = 15)]
     Signal(i32),
+    /// Carries a connection for the twin's child. On that, `Done` says that the twin may fork, and `Restored` that it has.
+    #[prost(message, tag = 20)]
+    Fork(Empty),
 
     /// An address for peers to dial. `Done` carries the listener.
     #[prost(string, tag = 16)]
@@ -80,7 +83,10 @@ pub enum Message {
 
 #[derive(prost::Message)]
 struct Frame {
-    #[prost(oneof = "Message", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19")]
+    #[prost(
+        oneof = "Message",
+        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20"
+    )]
     message: Option<Message>,
 }
 

@@ -1,4 +1,4 @@
-//! What root does for a twin: have its images checked, restore it, and pass on signals.
+//! What root does for a twin: have its images checked, restore it, pass on signals, and let it fork.
 //!
 //! Root never parses what a peer sent. A fresh process without privilege does, and writes the images anew.
 
@@ -8,12 +8,13 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use criu_glue::{Checkpoint, Image, MappedFile, RootFile};
+use criu_glue::{Checkpoint, Image, MappedFile, RootFile, Twin};
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::Uid;
-use spry_common::protocol::{Connection, DONE, Message, unexpected_message};
+use spry_common::protocol::{Connection, DONE, Message, carried, unexpected_message};
 use spry_common::{Account, Rules, STEP, fd_path};
 
 use crate::clones::pagemap;
@@ -32,9 +33,13 @@ pub fn handle(connection: &Connection, rules: &Rules, socket: OwnedFd) -> Result
     let socket = File::from(socket);
     let twin = criu.restore(check(images, &files, main)?, &root, &path_for_twin(&socket, main)?)?;
     drop((files, socket));
+    serve(connection, twin.into())
+}
 
+/// The twin dies when the connection closes, even if a fork is still waiting for it.
+fn serve(connection: &Connection, twin: Arc<Twin>) -> Result<()> {
     connection.send(Message::Restored(twin.pid()), None)?;
-    while let Ok((message, _)) = connection.receive() {
+    while let Ok((message, fd)) = connection.receive() {
         let done = match message {
             Message::Signal(signal) if SIGNALS.contains(&signal) => {
                 twin.signal(signal).map(|()| None).map_err(Into::into)
@@ -43,6 +48,7 @@ pub fn handle(connection: &Connection, rules: &Rules, socket: OwnedFd) -> Result
             Message::Pagemap(_) => {
                 pagemap(twin.pid()).and_then(|file| Ok(twin.signal(libc::SIGCONT).map(|()| Some(file))?))
             }
+            Message::Fork(_) => carried(fd).and_then(|fd| fork(twin.clone(), Connection(fd.into()))),
             _ => Err(unexpected_message()),
         };
         match done {
@@ -50,7 +56,18 @@ pub fn handle(connection: &Connection, rules: &Rules, socket: OwnedFd) -> Result
             Err(error) => connection.report(&error),
         }
     }
+    let _ = twin.signal(libc::SIGKILL);
     Ok(())
+}
+
+fn fork(parent: Arc<Twin>, connection: Connection) -> Result<Option<File>> {
+    std::thread::Builder::new().spawn(move || {
+        let child = parent.permit_fork(|| _ = connection.send(DONE, None));
+        drop(parent);
+        let served = child.map_err(Into::into).and_then(|child| serve(&connection, child.into()));
+        served.unwrap_or_else(|error| connection.report(&error));
+    })?;
+    Ok(None)
 }
 
 /// A name for a file that a twin is to see. The main process can show it only what is its own.

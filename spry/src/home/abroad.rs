@@ -4,10 +4,11 @@
 //! itself until the process consents, so until then a visit can be given up on, however the link behaves,
 //! and no second copy is left running to any effect.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use spry_common::Locked;
 use tokio::time::{Instant, sleep_until};
 use wire::local::request_error::Next;
 use wire::local::response::Kind as Response;
@@ -29,7 +30,7 @@ const PLANT_BACKOFF: Duration = Duration::from_secs(1);
 pub struct Abroad {
     pub host: Arc<Host>,
     /// Dropped before the slots, so that it writes to none that has been emptied.
-    twin: Option<Conversation>,
+    twin: IdleTwin,
     /// These are all at one host, which is not `host` if it is down or the policy has lost its key.
     pub slots: Vec<Arc<Slot>>,
     /// The process has given up the slots that it had at another host.
@@ -39,6 +40,26 @@ pub struct Abroad {
     failed_planting: Option<(Instant, String)>,
 }
 
+/// A twin between visits. The children that its process has forked since it last ran share it, and so keep it even if
+/// that process exits, as a daemon's first does. Each forks it on its first visit, unless it has run again.
+#[derive(Default)]
+struct IdleTwin {
+    shared: Arc<Mutex<Option<Conversation>>>,
+    is_inherited: bool,
+}
+
+impl IdleTwin {
+    fn new(twin: Conversation) -> Self {
+        Self { shared: Arc::new(Some(twin).into()), is_inherited: false }
+    }
+
+    fn take(&mut self) -> Option<Conversation> {
+        let Self { shared, is_inherited } = std::mem::take(self);
+        let mut twin = shared.locked();
+        if is_inherited { twin.as_ref().map(Conversation::fork) } else { twin.take() }
+    }
+}
+
 /// Counts no failure. A request that has failed at a host goes through [`Abroad::fail`] instead.
 pub fn request_error(next: Next, reason: String) -> Response {
     Response::RequestError(RequestError { next: next.into(), reason })
@@ -46,13 +67,27 @@ pub fn request_error(next: Next, reason: String) -> Response {
 
 impl Abroad {
     pub fn new(host: Arc<Host>, slots: Vec<Arc<Slot>>) -> Self {
-        Self { host, slots, has_changed_host: false, link: None, twin: None, failed_planting: None }
+        Self {
+            host,
+            slots,
+            has_changed_host: false,
+            link: None,
+            twin: IdleTwin::default(),
+            failed_planting: None,
+        }
+    }
+
+    /// What a forked child starts with.
+    pub fn inherit(&self) -> Self {
+        let twin = IdleTwin { shared: self.twin.shared.clone(), is_inherited: true };
+        Self { twin, ..Self::new(self.host.clone(), self.slots.clone()) }
     }
 
     /// Turns to another host, and keeps the slots for now.
     pub fn turn_to(&mut self, host: &Arc<Host>) {
         if !Arc::ptr_eq(host, &self.host) {
-            (self.host, self.twin, self.link, self.failed_planting) = (host.clone(), None, None, None);
+            self.drop_twin();
+            (self.host, self.link, self.failed_planting) = (host.clone(), None, None);
         }
     }
 
@@ -83,7 +118,7 @@ impl Abroad {
 
     /// Drops the twin, and keeps the snapshots.
     pub fn drop_twin(&mut self) {
-        self.twin = None;
+        self.twin = IdleTwin::default();
     }
 
     pub async fn link(&mut self, insist: bool) -> Result<Arc<Link>> {
@@ -109,7 +144,7 @@ impl Abroad {
     }
 
     pub async fn plant(&mut self, dump: impl Future<Output = Result<Dump>>) -> Response {
-        self.twin = None;
+        self.drop_twin();
         let planting = async {
             let link = self.link.clone().context("a planting must follow `reach`")?;
             let (dump, mut twin) = (dump.await?, Conversation::new(link));
@@ -118,7 +153,7 @@ impl Abroad {
         match planting.await {
             Ok(twin) => {
                 self.host.counters.plantings.add();
-                self.twin = Some(twin);
+                self.twin = IdleTwin::new(twin);
                 Response::Done(Empty {})
             }
             Err(error) => {
@@ -158,33 +193,33 @@ impl Abroad {
         twin.tell(Kind::Move(peer::Move { domain, delta, kept, next: Some(next), ..peer::Move::default() }));
         let error = loop {
             tokio::select! {
-                biased;
-                answer = twin.answer(deadline) => match answer {
-                    Ok(Kind::Move(peer::Move { domain, delta, saved, .. })) => {
-                        self.succeed();
-                        self.host.counters.visits.add();
-                        self.twin = Some(twin);
-                        let kept = saved.then_some(next);
-                        return Ok(Response::Move(Move { domain, delta, kept, snapshot: Vec::new() }));
-                    }
-                    Ok(Kind::NoTwin(_)) => return Ok(self.no_twin()),
-                    Ok(Kind::Forgotten(cause)) => return Ok(self.forgotten(&cause.message)),
-                    Ok(Kind::Acting(_)) => {
-                        requests.connection.send(Response::Acting(Empty {}), None).await?;
-                        while requests.out_of_band().await? != OutOfBand::Consent {}
-                        twin.tell(Kind::Consent(Empty {}));
-                        deadline = Instant::now() + timeout;
-                    }
-                    Ok(_) => break twin.unexpected_message(),
-                    Err(error) => break error,
-                },
-                out_of_band = requests.out_of_band() => {
-                    out_of_band?;
-                    twin.tell(Kind::Recall(Empty {}));
-                }
-                // A long stay is many short ones, so that a twin that is stuck can be told from one that is busy.
-                () = sleep_until(Instant::now() + timeout / 4) => twin.tell(Kind::Recall(Empty {})),
-            }
+                            biased;
+                            answer = twin.answer(deadline) => match answer {
+                                Ok(Kind::Move(peer::Move { domain, delta, saved, .. })) => {
+                                    self.succeed();
+                                    self.host.counters.visits.add();
+            self.twin = IdleTwin::new(twin);
+                                    let kept = saved.then_some(next);
+                                    return Ok(Response::Move(Move { domain, delta, kept, snapshot: Vec::new() }));
+                                }
+                                Ok(Kind::NoTwin(_)) => return Ok(self.no_twin()),
+                                Ok(Kind::Forgotten(cause)) => return Ok(self.forgotten(&cause.message)),
+                                Ok(Kind::Acting(_)) => {
+                                    requests.connection.send(Response::Acting(Empty {}), None).await?;
+                                    while requests.out_of_band().await? != OutOfBand::Consent {}
+                                    twin.tell(Kind::Consent(Empty {}));
+                                    deadline = Instant::now() + timeout;
+                                }
+                                Ok(_) => break twin.unexpected_message(),
+                                Err(error) => break error,
+                            },
+                            out_of_band = requests.out_of_band() => {
+                                out_of_band?;
+                                twin.tell(Kind::Recall(Empty {}));
+                            }
+                            // A long stay is many short ones, so that a twin that is stuck can be told from one that is busy.
+                            () = sleep_until(Instant::now() + timeout / 4) => twin.tell(Kind::Recall(Empty {})),
+                        }
         };
         twin.tell(Kind::Abandon(Empty {}));
         Ok(self.judge(error))

@@ -4,6 +4,7 @@
 //! lost on one is tried on the next.
 
 use std::collections::HashMap;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use anyhow::{Result, anyhow};
@@ -62,7 +63,13 @@ fn choose_stand_in(key: &mut StandIn, content: &mut [u8]) {
 }
 
 /// Serves, as `handle`, the stand-in that an owner has sent for a file.
-pub fn take_in(home: &Home, owner: &str, handle: u64, path: &[u8], mut file: keys::File) -> Reply {
+pub fn take_in(
+    home: &Home,
+    owner: &str,
+    handle: u64,
+    path: &[u8],
+    mut file: keys::File,
+) -> (Reply, Option<OwnedFd>) {
     for key in &mut file.keys {
         (key.owner, key.path) = (owner.to_owned(), path.to_owned());
         if key.algorithm == summary::CREDENTIAL {
@@ -78,7 +85,7 @@ pub fn take_in(home: &Home, owner: &str, handle: u64, path: &[u8], mut file: key
         Some(rule) if home.placeholders.bring_home(handle, owner, &home.handles) => {
             home.domain.resources.adopt_stand_in(handle, &home.handles, rule, file)
         }
-        _ => Reply { result: -i64::from(libc::ESTALE), ..Reply::default() },
+        _ => (Reply { result: -i64::from(libc::ESTALE), ..Reply::default() }, None),
     }
 }
 

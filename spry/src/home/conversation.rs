@@ -48,10 +48,17 @@ impl Conversation {
     }
 
     pub fn tell(&mut self, kind: Kind) {
-        if matches!(kind, Kind::Plant(_)) {
+        if matches!(kind, Kind::Plant(_) | Kind::Fork(_)) {
             self.twin = Some(self.link.twins.clone());
         }
         self.link.send(self.number, kind);
+    }
+
+    /// A conversation with a fork of this one's twin.
+    pub fn fork(&self) -> Self {
+        let mut child = Self::new(self.link.clone());
+        child.tell(Kind::Fork(self.number));
+        child
     }
 
     pub async fn send_piece(&self, piece: Vec<u8>) -> Result<(), PeerError> {

@@ -104,16 +104,13 @@ impl Placeholders {
         Ok((handle, theirs))
     }
 
-    /// Has this domain expect a handle that was reserved for a peer, and says whether there is such a one.
+    /// Has this domain expect a handle for which a peer has sent a stand-in, and says whether there is such a one.
     pub fn bring_home(&self, handle: u64, peer: &str, handles: &Arc<Handles>) -> bool {
         let mut all = self.all.locked();
         let Some(placeholder) = all.get_mut(&handle).filter(|held| held.holder.peer() == Some(peer)) else {
             return false;
         };
-        if let Holder::Peer(link) = std::mem::replace(&mut placeholder.holder, Holder::Here(handles.clone()))
-        {
-            link.send(0, Kind::Forget(handle));
-        }
+        placeholder.holder = Holder::Here(handles.clone());
         handles.expect(handle);
         true
     }

@@ -193,7 +193,7 @@ impl Process {
             Request::Release(release) => {
                 Response::Reply(domain.controls.release(&domain.who(), release).await)
             }
-            Request::Forward(forward) => self.forward(forward).await?,
+            Request::Forward(forward) => return self.forward(forward).await.map(Some),
             Request::Perform(call) => lines::perform(home, &self.launcher, call).await?,
             Request::Line(_) => {
                 let line =
@@ -241,7 +241,11 @@ impl Process {
             }
             // The process sent this before it got the answer to its move.
             Request::Recall(_) | Request::Consent(_) => return Ok(None),
-            Request::Stop(_) | Request::Seal(_) | Request::Unseal(_) | Request::Trace(_) => {
+            Request::Stop(_)
+            | Request::Resign(_)
+            | Request::Seal(_)
+            | Request::Unseal(_)
+            | Request::Trace(_) => {
                 bail!("only a twin may ask that of Spry")
             }
         };
@@ -296,11 +300,8 @@ impl Process {
 
     /// A process that shares this one's snapshots.
     fn child(&self) -> Result<Self> {
-        let shared = |(name, abroad): (&String, &Abroad)| {
-            (name.clone(), Abroad::new(abroad.host.clone(), abroad.slots.clone()))
-        };
         Ok(Self {
-            abroad: self.abroad.iter().map(shared).collect(),
+            abroad: self.abroad.iter().map(|(name, abroad)| (name.clone(), abroad.inherit())).collect(),
             degraded: self.home.notices.degrade((*self.degraded).clone()),
             ..Self::new(&self.home, self.launcher.another()?)
         })
@@ -335,14 +336,14 @@ impl Process {
     }
 
     /// The call may have been performed even if no answer comes, so it is never sent twice.
-    async fn forward(&mut self, Forward { domain, call }: Forward) -> Result<Response> {
+    async fn forward(&mut self, Forward { domain, call }: Forward) -> Result<Answer> {
         let (home, call) = (self.home.clone(), call.unwrap_or_default());
         let (rules, abroad) = (home.domain.rules.get(), self.choose(&domain, false)?);
         let (handle, expected) = (call.handle, Expected::of(&call, &rules.named));
         let mut conversation =
             match abroad.link(false).await.and_then(|link| abroad.host.probe().map(|()| link)) {
                 Ok(link) => Conversation::new(link),
-                Err(error) => return Ok(abroad.outage(&error)),
+                Err(error) => return Ok((abroad.outage(&error), None)),
             };
         conversation.tell(Kind::Call(call));
         let deadline = Instant::now() + abroad.host.timeout();
@@ -350,14 +351,15 @@ impl Process {
             true => conversation.answer(deadline).await,
             false => conversation.short_answer(deadline).await,
         };
-        Ok(match answer {
+        let mut position = None;
+        let response = match answer {
             Ok(Kind::Reply(reply)) => {
                 let Some(mut reply) = expected.vet(reply, &domain, &rules.named) else {
                     let reason = format!("{domain}'s reply does not fit the call; ask its owner");
-                    return Ok(abroad.fail(Next::Fail, reason));
+                    return Ok((abroad.fail(Next::Fail, reason), None));
                 };
                 if let Some((file, path)) = reply.stand_in.take().zip(expected.path) {
-                    reply = calls::take_in(&home, &domain, handle, &path, file);
+                    (reply, position) = calls::take_in(&home, &domain, handle, &path, file);
                 }
                 abroad.succeed();
                 if !reply.refusal.is_empty() {
@@ -368,7 +370,8 @@ impl Process {
             Ok(_) => abroad.judge(conversation.unexpected_message()),
             Err(PeerError::Lost(reason)) => abroad.fail(Next::Fail, reason),
             Err(error) => abroad.judge(error),
-        })
+        };
+        Ok((response, position))
     }
 
     async fn plant(&mut self, name: &str, clone: CloneProcess, requests: &mut Requests) -> Result<Response> {

@@ -16,7 +16,7 @@ use spry_common::{Hash, hash_of, hex};
 use wire::local::Reply;
 
 /// A twin's programs and libraries: the files that it has mapped as code, or could.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Code(pub BTreeMap<PathBuf, Hash>);
 
 impl Code {
@@ -38,6 +38,7 @@ pub fn split(kept: &[u8]) -> (&[u8], &[u8]) {
     kept.split_at(kept.iter().position(|&byte| byte == b'\n').map_or(0, |end| end + 1))
 }
 
+#[derive(Clone)]
 pub struct Clearance {
     pub code: Code,
     given: BTreeSet<String>,

@@ -26,7 +26,7 @@ const LONGEST_REPLY: usize = 1 << 20;
 /// The twins of one link, and the files that they have open. Dropping it ends them all.
 pub struct Dispatcher {
     session: Arc<Session>,
-    conversations: HashMap<u64, UnboundedSender<Kind>>,
+    conversations: HashMap<u64, Senders>,
     /// In bytes, for calls and replies that are under way.
     room: Arc<Semaphore>,
 }
@@ -50,17 +50,17 @@ impl Dispatcher {
                 bail!("it sent a process, which this domain's policy does not ask for")
             }
             Some(Kind::Plant(plant)) => {
-                let (sender, messages) = unbounded_channel();
-                self.conversations.insert(conversation, sender);
-                let mailbox = Mailbox { link: session.link.clone(), conversation, messages };
-                tokio::spawn(TwinTask::plant(session.clone(), mailbox, plant));
+                tokio::spawn(TwinTask::plant(session.clone(), self.start(conversation), plant));
+            }
+            Some(Kind::Fork(parent)) => {
+                let child = self.start(conversation);
+                if let Err(unsent) = self.senders(parent)?.children.send(child) {
+                    TwinTask::start(self.session.clone(), unsent.0, None, Default::default());
+                }
             }
             Some(message @ (Piece(_) | Move(_) | Recall(_) | Consent(_) | Abandon(_))) => {
-                let Some(sender) = self.conversations.get(&conversation) else {
-                    bail!("it spoke of a twin that it has not planted");
-                };
                 // Its task ends early only after it has reported a failure.
-                let _ = sender.send(message);
+                let _ = self.senders(conversation)?.messages.send(message);
             }
             Some(Kind::End(_)) => drop(self.conversations.remove(&conversation)),
             Some(Kind::Expect(handle)) => session.handles.expect(handle),
@@ -91,14 +91,29 @@ impl Dispatcher {
                 };
                 let (session, room) = (session.clone(), self.make_room(call.encoded_len() + reply_size)?);
                 tokio::spawn(async move {
+                    let handle = call.handle;
                     let reply =
                         session.domain.resources.call(&session.handles, &session.who_forwards(), call).await;
+                    if reply.stand_in.is_some() {
+                        // Home's Spry serves it from now on.
+                        session.handles.forget(handle);
+                    }
                     session.answer(conversation, reply, room);
                 });
             }
             _ => bail!("it sent a message that home may not send"),
         }
         Ok(())
+    }
+
+    fn start(&mut self, conversation: u64) -> Mailbox {
+        let ((to_messages, messages), (to_children, children)) = (unbounded_channel(), unbounded_channel());
+        self.conversations.insert(conversation, Senders { messages: to_messages, children: to_children });
+        Mailbox { link: self.session.link.clone(), conversation, messages, children }
+    }
+
+    fn senders(&self, conversation: u64) -> Result<&Senders> {
+        self.conversations.get(&conversation).context("it spoke of a twin that it has not planted")
     }
 
     /// A host that calls faster than it is answered, or takes no replies, loses its link before it fills memory.
@@ -125,12 +140,35 @@ pub struct Mailbox {
     link: Arc<Link>,
     conversation: u64,
     messages: UnboundedReceiver<Kind>,
+    /// The conversations that want a fork of this twin.
+    children: UnboundedReceiver<Mailbox>,
+}
+
+struct Senders {
+    messages: UnboundedSender<Kind>,
+    children: UnboundedSender<Mailbox>,
+}
+
+/// What an idle twin is asked.
+#[expect(clippy::large_enum_variant, reason = "it is not kept")]
+pub enum Mail {
+    Message(Kind),
+    Child(Mailbox),
 }
 
 impl Mailbox {
     /// `None` once the conversation has ended. Cancel-safe.
     pub async fn next(&mut self) -> Option<Kind> {
         self.messages.recv().await
+    }
+
+    /// The same, for an idle twin. A child comes first, since it needs the twin as it is before its next visit.
+    pub async fn next_mail(&mut self) -> Option<Mail> {
+        tokio::select! {
+            biased;
+            Some(child) = self.children.recv() => Some(Mail::Child(child)),
+            message = self.messages.recv() => message.map(Mail::Message),
+        }
     }
 
     /// Whether home has ended the conversation, though some of its messages may be unread.

@@ -1,9 +1,11 @@
 //! A restored twin and its connection.
 //!
-//! Each twin has a listening socket of its own in its root, so whoever connects there is that twin.
+//! Each planted twin has a listening socket of its own in its root, so whoever connects there is that twin. A forked twin is
+//! given its connection.
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,9 +15,9 @@ use spry_common::Rules;
 use tempfile::TempDir;
 use tokio::sync::watch;
 use tokio::time::timeout;
-use wire::local::Welcome;
 use wire::local::request::Kind as Request;
 use wire::local::response::Kind as Response;
+use wire::local::{Empty, Welcome};
 
 use super::Owner;
 use super::code::{Clearance, Code};
@@ -50,25 +52,51 @@ impl Twin {
         images: Vec<Image>,
         files: Vec<RootFile>,
         code: Code,
-        held: (Vec<Content>, TwinPermit),
+        (contents, permit): (Vec<Content>, TwinPermit),
     ) -> Result<Self> {
-        let domain = &owner.domain;
-        let (dir, rules) = (owner.twin_dir()?, (domain.rules.get(), domain.rules.subscribe()));
+        let (domain, dir) = (&owner.domain, owner.twin_dir()?);
+        let rules = (domain.rules.get(), domain.rules.subscribe());
         // The twin may run as any user. Only it can reach the socket, since the directory is private.
         let listener = state::listen(dir.path(), state::SOCKET).context("cannot make its socket")?;
         let root = domain.root.clone();
         let restore = move || {
             let process = root.restore(images, &files, &dir.path().join(state::SOCKET))?;
-            Ok(Restored(Some(Parts { process, _dir: dir, _held: held })))
+            Ok(Restored(Some(Parts { process, files: Arc::new((dir, contents)), _permit: permit })))
         };
         let restored = Arc::new(blocking("the restore", restore).await?);
-        let watched = restored.clone();
+        let wake = async {
+            restored.process().signal(libc::SIGUSR1).map_err(io::Error::other)?;
+            Connection::accept(&listener).await
+        };
+        Self::greet(owner, restored.clone(), wake, Clearance::new(code), rules).await
+    }
+
+    /// Has an idle twin make another, for a child of its process. After an error, this one is of no more use.
+    pub async fn fork(&mut self, owner: &Owner, permit: TwinPermit) -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        self.watchdog.set_visiting(true);
+        let (child, files) = (self.restored.process().permit_fork()?, self.restored.parts().files.clone());
+        self.send(Response::Fork(Empty {}), Some(theirs.into())).await?;
+        let restore = move || Ok(Restored(Some(Parts { process: child()?, files, _permit: permit })));
+        let restored = Arc::new(blocking("the fork", restore).await?);
+        self.watchdog.set_visiting(false);
+        let connection = async { Connection::new(ours.into()) };
+        Self::greet(owner, restored, connection, self.clearance.clone(), self.rules.clone()).await
+    }
+
+    /// Starts to watch a new twin, and welcomes it.
+    async fn greet(
+        owner: &Owner,
+        restored: Arc<Restored>,
+        connection: impl Future<Output = io::Result<Connection>>,
+        clearance: Clearance,
+        rules: (Arc<Rules>, watch::Receiver<Arc<Rules>>),
+    ) -> Result<Self> {
+        let (domain, watched) = (&owner.domain, restored.clone());
         let signal = move |signal| _ = watched.process().signal(signal);
         let watchdog = Watchdog::new(domain.settings().twins, restored.process().pid, signal)?;
-        restored.process().signal(libc::SIGUSR1).context("cannot wake it")?;
-
         let greeting = async {
-            let mut connection = Connection::accept(&listener).await?;
+            let mut connection = connection.await?;
             io::Result::Ok((connection.receive().await?, connection))
         };
         let (hello, connection) = match timeout(IO_TIMEOUT, greeting).await {
@@ -82,7 +110,7 @@ impl Twin {
             connection,
             restored,
             watchdog,
-            clearance: Clearance::new(code),
+            clearance,
             live_count: LiveCount::default(),
             rules,
         };
@@ -140,13 +168,18 @@ struct Restored(Option<Parts>);
 /// Dropped in this order.
 struct Parts {
     process: TwinProcess,
-    _dir: TempDir,
-    _held: (Vec<Content>, TwinPermit),
+    /// Its socket and its root's files, which a forked twin shares.
+    files: Arc<(TempDir, Vec<Content>)>,
+    _permit: TwinPermit,
 }
 
 impl Restored {
+    fn parts(&self) -> &Parts {
+        self.0.as_ref().expect("only `drop` takes the parts")
+    }
+
     fn process(&self) -> &TwinProcess {
-        &self.0.as_ref().expect("only `drop` takes the parts").process
+        &self.parts().process
     }
 }
 

@@ -1,4 +1,4 @@
-//! A visiting process: one task, which plants a twin and then does as home's messages say, in order.
+//! A visiting process: one task, which plants or forks a twin, and then does as home's messages say, in order.
 //!
 //! The task ends when home ends the conversation or the link closes, and the twin goes with it. The snapshot
 //! stays in the vault, for the next twin.
@@ -15,7 +15,7 @@ use wire::peer::envelope::Kind;
 use wire::peer::{Move, Plant};
 
 use super::effects::Effects;
-use super::mailbox::Mailbox;
+use super::mailbox::{Mail, Mailbox};
 use super::twin::Twin;
 use super::{Session, plant};
 use crate::tasks::failure;
@@ -24,7 +24,7 @@ pub struct TwinTask {
     session: Arc<Session>,
     mailbox: Mailbox,
     twin: Option<Twin>,
-    /// The twin has yet to run, so it has none of the snapshot.
+    /// The twin has yet to have a visit.
     is_new: bool,
     /// The secrets that its host could not have when the twin was planted.
     barred: BTreeSet<String>,
@@ -53,13 +53,11 @@ fn lost(error: anyhow::Error) -> VisitError {
 impl TwinTask {
     pub(super) async fn plant(session: Arc<Session>, mut mailbox: Mailbox, plant: Plant) {
         match plant::receive(&session.owner, &session.pool, &mut mailbox, plant).await {
-            Ok(mut twin) => {
-                twin.live_count = session.link.twins.clone();
+            Ok(twin) => {
                 session.link.counters.plantings.add();
                 tracing::debug!("planted a twin for {}", session.link.peer);
                 mailbox.answer(Kind::Planted(Empty {}));
-                let (barred, effects) = (session.barred(), Effects::default());
-                Self { session, mailbox, twin: Some(twin), is_new: true, barred, effects }.run().await;
+                Self::start(session.clone(), mailbox, Some(twin), session.barred());
             }
             Err(error) => {
                 let cause = failure(&error.context(format!("{} cannot plant a twin", session.domain.name)));
@@ -69,14 +67,49 @@ impl TwinTask {
         }
     }
 
+    /// With no twin, it tells home so at each visit.
+    pub(super) fn start(
+        session: Arc<Session>,
+        mailbox: Mailbox,
+        mut twin: Option<Twin>,
+        barred: BTreeSet<String>,
+    ) {
+        twin.iter_mut().for_each(|twin| twin.live_count = session.link.twins.clone());
+        tokio::spawn(
+            Self { session, mailbox, twin, is_new: true, barred, effects: Effects::default() }.run(),
+        );
+    }
+
+    /// If this fails, home plants a twin for the child.
+    async fn fork(&mut self) -> Option<Twin> {
+        let Session { domain, owner, pool, link, .. } = &*self.session;
+        let settings = domain.settings();
+        // This twin is not idle meanwhile, so it cannot be the one to make room.
+        let parent = self.twin.as_mut().filter(|_| settings.twins.most > 1)?;
+        let (_turn, permit) = pool.reserve(settings.timeout / 4).await.ok()?;
+        let child = parent.fork(owner, permit).await;
+        match &child {
+            Ok(_) => tracing::debug!("forked a twin for {}", link.peer),
+            Err(error) => {
+                tracing::warn!("cannot fork a twin for {}: {error:#}", link.peer);
+                self.twin = None;
+            }
+        }
+        child.ok()
+    }
+
     async fn run(mut self) {
-        while let Some(message) = self.idle().await {
+        while let Some(mail) = self.idle().await {
             let before = self.session.link.counters.failures.counter.count();
-            let outcome = match message {
-                Kind::Move(arrival) => self.visit(arrival).await,
-                Kind::Abandon(_) => Err(VisitError::Abandoned),
+            let outcome = match mail {
+                Mail::Message(Kind::Move(arrival)) => self.visit(arrival).await,
+                Mail::Message(Kind::Abandon(_)) => Err(VisitError::Abandoned),
                 // Home sent this before it got the answer that ended the visit.
-                _ => continue,
+                Mail::Message(_) => continue,
+                Mail::Child(mailbox) => {
+                    Self::start(self.session.clone(), mailbox, self.fork().await, self.barred.clone());
+                    continue;
+                }
             };
             let failures = &self.session.link.counters.failures;
             match &outcome {
@@ -89,7 +122,8 @@ impl TwinTask {
                 Err(VisitError::Report(Kind::Failure(cause) | Kind::Lost(cause) | Kind::Stop(cause))) => {
                     failures.record(&cause.message);
                 }
-                Err(_) => {
+                Err(VisitError::Report(_)) => {}
+                Err(VisitError::Abandoned) => {
                     failures.record("home gave up on a visit: it timed out, or its process or link ended")
                 }
                 Ok(_) => {}
@@ -104,7 +138,7 @@ impl TwinTask {
     }
 
     /// Waits for home. An idle twin must send nothing, so it is dropped if it does.
-    async fn idle(&mut self) -> Option<Kind> {
+    async fn idle(&mut self) -> Option<Mail> {
         if let Some(twin) = &mut self.twin {
             let (pool, settings) = (&self.session.pool, self.session.domain.settings());
             let eviction = async {
@@ -115,14 +149,14 @@ impl TwinTask {
                 pool.await_eviction(settings.twins.idle).await;
             };
             tokio::select! {
-                biased;
-                _ = twin.receive() => self.twin = None,
-                () = self.session.revocation(&self.barred) => self.twin = None,
-                () = eviction => self.twin = None,
-                message = self.mailbox.next() => return message,
+                           biased;
+                           _ = twin.receive() => self.twin = None,
+                           () = self.session.revocation(&self.barred) => self.twin = None,
+                           () = eviction => self.twin = None,
+                           mail = self.mailbox.next_mail() => return mail,
             }
         }
-        self.mailbox.next().await
+        self.mailbox.next_mail().await
     }
 
     /// Lets the twin run until it leaves.
@@ -183,6 +217,7 @@ impl TwinTask {
             };
             let response = match request {
                 Request::Move(departure) => return Ok(departure),
+                Request::Resign(_) => return Err(VisitError::Report(Kind::NoTwin(Empty {}))),
                 Request::Stop(failure) => return Err(VisitError::Report(Kind::Stop(failure))),
                 Request::Call(call) => {
                     if !self.effects.allow(domain, handles, &call).await {

@@ -171,7 +171,11 @@ async fn write<S: Stream>(
 ) -> Result<Infallible> {
     loop {
         let (envelope, turn) = queued.recv().await.context("nothing can use it")?;
-        sender.send(&envelope.encode_to_vec()).await?;
+        sender.queue(&envelope.encode_to_vec()).await?;
+        // Messages share a packet if they can. The call that uses a handle is about to follow its `expect`.
+        if queued.is_empty() && !matches!(envelope.kind, Some(Kind::Expect(_))) {
+            sender.flush().await?;
+        }
         drop(turn);
     }
 }

@@ -26,6 +26,9 @@ pub struct Files {
     /// What `/proc/self/exe` would be.
     pub executable: Vec<u8>,
     pub secret_input: Option<SecretInput>,
+    /// With its handle. `Own::StandIn` has its position.
+    #[serde(skip)]
+    pub latest_stand_in: Option<(u64, wire::keys::File)>,
 }
 
 pub fn control(epoll: RawFd, operation: i32, fd: RawFd, interest: Interest) -> Sys {

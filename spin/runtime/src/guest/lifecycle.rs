@@ -42,7 +42,6 @@ trait Part {
 
 impl Part for Memory {
     fn fit_to(&mut self, copy: Copied) -> Sys<()> {
-        self.stop_watching();
         self.pins_new_mappings = false;
         match copy {
             Copied::Fork => Vec::from_iter(self.mappings.iter()).into_iter().try_for_each(
@@ -54,6 +53,7 @@ impl Part for Memory {
             ),
             Copied::Vfork => Ok(()),
             Copied::Twin => {
+                self.stop_watching();
                 // The translator's scratch space may hold labelled values.
                 self.engine.flush();
                 self.open(&(0..PROGRAM_END));
@@ -73,7 +73,8 @@ impl Part for Secrets {
 impl Part for Migration {
     fn fit_to(&mut self, copy: Copied) -> Sys<()> {
         match copy {
-            Copied::Fork | Copied::Vfork => self.forget_twins(),
+            Copied::Fork => self.home().twins.values_mut().for_each(|twin| twin.is_inherited = true),
+            Copied::Vfork => self.forget_twins(),
             Copied::Twin => self.role = Role::Twin(Twin::default()),
         }
         Ok(())
@@ -187,12 +188,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_child_keeps_what_its_parent_left_abroad_and_a_twin_has_nothing_of_homes() {
+    fn a_child_inherits_what_its_parent_left_abroad_and_a_twin_has_nothing_of_homes() {
         let mut migration = Migration::at_home();
         migration.home().twins.insert("customer".to_owned(), Default::default());
         migration.home().receipts.insert("customer".to_owned(), Default::default());
         migration.fit_to(Copied::Fork).unwrap();
-        assert_eq!((migration.home().twins.len(), migration.home().receipts.len()), (0, 1));
+        assert!(migration.home().twins["customer"].is_inherited && migration.home().receipts.len() == 1);
         migration.fit_to(Copied::Twin).unwrap();
         assert!(migration.twin().is_some());
     }

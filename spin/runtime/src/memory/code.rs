@@ -12,7 +12,7 @@ use super::Memory;
 use super::mappings::{Kind, Mappings};
 use crate::platform::signal::Info;
 use crate::platform::switch;
-use crate::platform::sys::{Errno, Sys, page_of};
+use crate::platform::sys::{Errno, Sys, extent, page_of};
 
 const BREAKPOINT: u8 = 0xcc;
 
@@ -46,11 +46,14 @@ impl Memory {
         if self.patches.hooks.insert(address) {
             self.engine.hook(address);
         }
+        self.engine.set_idle(address, false);
     }
 
+    /// Lets tracked code run through a hook, though it may stop there all the same. To remove the hook would cost a new
+    /// translation each time that it came back, and leave an ever longer chain of jumps to that.
     pub fn unhook(&mut self, address: u64) {
-        if !self.patches.is_breakpoint(address) {
-            self.patches.hooks.remove(&address);
+        if self.patches.is_hooked(address) && !self.patches.is_breakpoint(address) {
+            self.engine.set_idle(address, true);
         }
     }
 
@@ -116,7 +119,9 @@ impl Memory {
     /// Turns a fault that a secret may have caused into a stop. One on a locked page is the runtime's own.
     fn screen_fault(&mut self, exit: Exit, cpu: &Cpu) -> Exit {
         let Exit::Fault { signal, info } = &exit else { return exit };
-        if *signal == libc::SIGSEGV && self.locked.borrow().contains(&page_of(Info::from(*info).address)) {
+        let address = Info::from(*info).address;
+        self.require_files(&extent(address, 1));
+        if *signal == libc::SIGSEGV && self.locked.borrow().contains(&page_of(address)) {
             return exit;
         }
         let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };

@@ -63,8 +63,8 @@ impl Memory {
                     self.mappings.update(&range, |mapping| mapping.birth = new.birth);
                 }
                 (_, Some(new)) => {
-                    let placeholder = new.kind == Kind::Shared && self.lacks_shared;
-                    ensure!(new.kind == Kind::Anonymous || placeholder, "only home can map a file");
+                    let placeholder = new.kind != Kind::Anonymous;
+                    ensure!(!placeholder || self.lacks_shared, "only home can map a file");
                     map_fixed(
                         &range,
                         if placeholder { libc::PROT_NONE } else { new.protection },
@@ -73,6 +73,7 @@ impl Memory {
                         0,
                     )?;
                     self.forget(&range);
+                    self.missing.extend((new.kind == Kind::File).then(|| range.clone()));
                     self.mappings.insert(range.clone(), new);
                     self.pin_new(&range)
                         .context("cannot lock the memory that was mapped there; raise `ulimit -l`")?;
@@ -87,10 +88,20 @@ impl Memory {
     fn adopt_protection(&mut self, range: &Range<u64>, old: Mapping, new: Mapping) -> Sys<()> {
         match old.kind {
             _ if old.protection == new.protection => {}
-            Kind::Shared => self.mappings.update(range, |mapping| mapping.protect(new.protection)),
+            kind if kind == Kind::Shared || self.missing.overlaps(range) => {
+                self.mappings.update(range, |mapping| mapping.protect(new.protection))
+            }
             _ => self.protect(range, new.protection)?,
         }
         Ok(())
+    }
+
+    /// A forked twin lacks the files that the child has mapped since, as a server's worker does to look up its user. If
+    /// it needs any byte of them, it resigns, and home makes the visit again with a twin that it plants.
+    pub fn require_files(&self, range: &Range<u64>) {
+        if !range.is_empty() && self.missing.overlaps(range) {
+            crate::spry::resign();
+        }
     }
 
     /// In the clone that will be a twin: shared memory stays at home, and so does what `/proc` shows.

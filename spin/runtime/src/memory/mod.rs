@@ -18,6 +18,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use bytemuck::Pod;
+use rangemap::RangeSet;
 use taint::layout::{PAGE, PROGRAM_END};
 use taint::{Engine, Labels};
 
@@ -34,7 +35,7 @@ pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 /// How many times the process goes native between releases of unused label pages.
 const RETIRE_EVERY: u32 = 4096;
 /// So many are kept when labels go all at once, since the next key to be read will use most of them again.
-const MOST_IDLE: usize = 16;
+const MOST_IDLE: usize = 24;
 
 pub struct Memory {
     pub engine: Engine,
@@ -51,6 +52,8 @@ pub struct Memory {
     pub pins_new_mappings: bool,
     /// Shared mappings have been replaced by inaccessible placeholders.
     lacks_shared: bool,
+    /// So have these mappings of files. See `require_files`.
+    missing: RangeSet<u64>,
     locked: RefCell<BTreeSet<u64>>,
     /// Has the number of every locked page.
     pub maybe_locked: fastpath::Pages,
@@ -72,6 +75,7 @@ impl Memory {
             pages: None,
             pins_new_mappings: false,
             lacks_shared: false,
+            missing: RangeSet::new(),
             locked: RefCell::default(),
             maybe_locked: fastpath::Pages::default(),
             all_locked: true.into(),
@@ -156,6 +160,7 @@ impl Memory {
 
     /// Opens the locked pages in a range, and says whether there were any.
     pub fn open(&self, range: &Range<u64>) -> bool {
+        self.require_files(range);
         let mut locked = self.locked.borrow_mut();
         if locked.is_empty() || !self.labels().admits(range.clone()) {
             return false;
@@ -374,6 +379,9 @@ impl Memory {
         }
         self.engine.invalidate(range.clone());
         self.patches.forget(range);
+        if !range.is_empty() {
+            self.missing.remove(range.clone());
+        }
         if let Some(pages) = &mut self.pages {
             pages.forget(range);
         }

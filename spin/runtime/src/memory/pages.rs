@@ -9,6 +9,7 @@
 
 use anyhow::{Context, Result, ensure};
 use prost::bytes::BytesMut;
+use rangemap::RangeSet;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use taint::layout::{PAGE, PROGRAM_END};
@@ -46,12 +47,17 @@ pub struct Pages {
     scanned_at: Option<[u64; 3]>,
     /// The version of the mappings when none was left to watch.
     watched_at: Option<u64>,
+    /// Pages that were found written at a fork, which the kernel may not report again.
+    pending: RangeSet<u64>,
 }
 
 impl Pages {
     pub fn forget(&mut self, range: &Range<u64>) {
         self.cached.extract_if(range.clone(), |_, _| true).for_each(drop);
         self.evicted.extract_if(range.clone(), |_, _| true).for_each(drop);
+        if !range.is_empty() {
+            self.pending.remove(range.clone());
+        }
     }
 
     /// At first it comes sooner, to leave out what was used only once.
@@ -103,12 +109,28 @@ impl Memory {
         Ok(())
     }
 
-    /// In a forked child, which the kernel does not watch.
-    pub fn stop_watching(&mut self) {
-        self.pages = None;
+    /// In a forked child, which the kernel does not watch. Gives the record so far.
+    pub fn stop_watching(&mut self) -> Option<Pages> {
         Own::WriteFaults.close();
         Own::Pagemap.close();
         self.change_watch(Watch::On, Watch::Wanted);
+        self.pages.take()
+    }
+
+    /// Before a fork whose child is to go on with the record. No other thread may write in between.
+    pub fn note_writes(&mut self) -> Result<()> {
+        let (mut pages, fresh) = self.take_pages()?;
+        let written = self.scan(&pages, false);
+        pages.pending.extend(fresh.into_iter().chain(written.iter().flatten().cloned()));
+        self.pages = Some(pages);
+        Ok(written.map(drop)?)
+    }
+
+    /// In that child, before anything has written to the program's memory. `Own::Pagemap` must be its own.
+    pub fn resume_watching(&mut self, pages: Pages) -> Result<()> {
+        self.watch_writes(None)?;
+        self.pages = Some(Pages { scanned_at: None, ..pages });
+        Ok(())
     }
 
     /// Before `mremap`. The kernel would join a watched range to its new neighbour, and then stop
@@ -153,6 +175,10 @@ impl Memory {
     pub fn collect_changes(&mut self, epoch: u64, busy: &[Range<u64>]) -> Result<()> {
         let (mut pages, mut written) = self.take_pages()?;
         written.extend(self.written(&mut pages)?);
+        if !pages.pending.is_empty() {
+            pages.pending.extend(written);
+            written = std::mem::take(&mut pages.pending).into_iter().collect();
+        }
         let parts = written.iter().flat_map(|range| self.mappings.parts(range));
         let each =
             parts.flat_map(|(part, mapping)| part.step_by(PAGE as usize).map(move |page| (page, mapping)));
@@ -270,6 +296,9 @@ impl Memory {
         let (mut pages, _) = self.take_pages()?;
         let (mut settled, mut scratch): (_, Lines) = (Vec::new(), [[0; _]; _]);
         for change in changes {
+            if self.missing.contains(&change.address) {
+                continue;
+            }
             let whole = extent(change.address, PAGE);
             let mapped = self.mappings.at(whole.start).filter(|_| change.address % PAGE == 0);
             let (_, mapping) = mapped.context("a changed page does not exist")?;

@@ -1,4 +1,5 @@
-//! The one lock of a process: first come, first served, so a tracked thread cannot starve the rest.
+//! The one lock of a process. A running thread may take it ahead of those that sleep, since handing it to a sleeper
+//! for each system call would have every thread queue. A tracked thread cannot starve the rest, since it gives way.
 //!
 //! All threads share the runtime's single block of thread-local storage and its single-threaded C
 //! heap. That is sound because a thread without the lock neither allocates nor touches `errno`.
@@ -11,10 +12,16 @@ use rustix::thread::futex;
 
 use super::sys::syscall;
 
-static NEXT: AtomicU32 = AtomicU32::new(1);
+/// One while a thread has the lock.
+static TAKEN: AtomicU32 = AtomicU32::new(1);
+static WAITERS: AtomicU32 = AtomicU32::new(0);
+/// How many times a waiter has got the lock, and how many threads wait for that to happen again.
+static TURNS: AtomicU32 = AtomicU32::new(0);
+static YIELDERS: AtomicU32 = AtomicU32::new(0);
+/// Most holders are done within so many checks.
+const SPINS: u32 = 200;
 /// The ID word of a thread that has released the lock but still needs it, until the kernel zeroes that.
 static ENDING: AtomicPtr<AtomicI32> = AtomicPtr::new(std::ptr::null_mut());
-static SERVING: AtomicU32 = AtomicU32::new(0);
 
 /// The right to use the process's shared state. The first thread starts out holding it.
 pub struct Held<T>(NonNull<T>);
@@ -43,6 +50,18 @@ impl<T> Held<T> {
         result
     }
 
+    /// If a thread is waiting: work for [`unlocked`](Self::unlocked) that lasts until one has had the lock.
+    pub fn turn_of_another(&self) -> Option<impl FnOnce() + use<T>> {
+        let turns = TURNS.load(SeqCst);
+        self.is_wanted().then_some(move || {
+            YIELDERS.fetch_add(1, SeqCst);
+            while TURNS.load(SeqCst) == turns {
+                let _ = futex::wait(&TURNS, futex::Flags::PRIVATE, turns, None);
+            }
+            YIELDERS.fetch_sub(1, SeqCst);
+        })
+    }
+
     /// Ends the thread. No other gets the lock until the kernel has done with it and zeroed `tid`.
     pub fn exit(&mut self, tid: &'static AtomicI32, status: i32) -> ! {
         ENDING.store(std::ptr::from_ref(tid).cast_mut(), SeqCst);
@@ -54,12 +73,13 @@ impl<T> Held<T> {
     }
 
     pub fn is_wanted(&self) -> bool {
-        NEXT.load(SeqCst).wrapping_sub(SERVING.load(SeqCst)) > 1
+        WAITERS.load(SeqCst) > 0
     }
 
     /// In a forked child: the threads that were queueing do not exist here.
     pub fn forget_waiters(&mut self) {
-        NEXT.store(SERVING.load(SeqCst).wrapping_add(1), SeqCst);
+        WAITERS.store(0, SeqCst);
+        YIELDERS.store(0, SeqCst);
     }
 }
 
@@ -77,15 +97,20 @@ impl<T> Claim<T> {
 }
 
 fn acquire() {
-    let ticket = NEXT.fetch_add(1, SeqCst);
-    loop {
-        let serving = SERVING.load(SeqCst);
-        if serving == ticket {
-            return outlast_ending_thread();
+    let try_once = || TAKEN.load(SeqCst) == 0 && TAKEN.swap(1, SeqCst) == 0;
+    if !(0..SPINS).inspect(|_| std::hint::spin_loop()).any(|_| try_once()) {
+        WAITERS.fetch_add(1, SeqCst);
+        while !try_once() {
+            // Any error means "look again".
+            let _ = futex::wait(&TAKEN, futex::Flags::PRIVATE, 1, None);
         }
-        // Any error means "look again".
-        let _ = futex::wait_bitset(&SERVING, futex::Flags::PRIVATE, serving, None, bell(ticket));
+        WAITERS.fetch_sub(1, SeqCst);
+        TURNS.fetch_add(1, SeqCst);
+        if YIELDERS.load(SeqCst) > 0 {
+            let _ = futex::wake(&TURNS, futex::Flags::PRIVATE, i32::MAX as u32);
+        }
     }
+    outlast_ending_thread()
 }
 
 fn outlast_ending_thread() {
@@ -101,15 +126,10 @@ fn outlast_ending_thread() {
 }
 
 fn release() {
-    let serving = SERVING.fetch_add(1, SeqCst).wrapping_add(1);
-    if NEXT.load(SeqCst) != serving {
-        let _ = futex::wake_bitset(&SERVING, futex::Flags::PRIVATE, i32::MAX as u32, bell(serving));
+    TAKEN.store(0, SeqCst);
+    if WAITERS.load(SeqCst) > 0 {
+        let _ = futex::wake(&TAKEN, futex::Flags::PRIVATE, 1);
     }
-}
-
-/// The futex bit that wakes a ticket's holder, and few others.
-fn bell(ticket: u32) -> std::num::NonZeroU32 {
-    std::num::NonZeroU32::new(1 << (ticket % 32)).expect("one bit is set")
 }
 
 impl<T> Deref for Held<T> {

@@ -14,8 +14,14 @@ pub enum Trick {
     FastPath,
     /// Also `open` and `stat`
     FastNames,
+    /// Not opening a file again to `stat` it, while it is unchanged
+    StatCache,
+    /// Reading a stand-in without asking home's Spry
+    LocalStandIns,
     /// Not sleeping for an answer that home's Spry gives at once
     BusyWait,
+    /// Forking a parent's twin, in place of planting one for its child
+    TwinForking,
     /// Letting an event loop run during a call visit
     Suspension,
     /// Leaving a twin as soon as its work is predicted to be done

@@ -212,10 +212,10 @@ fn allow_labels_on(task: &mut Task, page: u64) -> Step {
 
 /// Lets a waiting thread run.
 fn give_way(task: &mut Task) {
-    if task.process.is_wanted() && !task.is_scrubbing() {
+    if let Some(turn) = task.process.turn_of_another().filter(|_| !task.is_scrubbing()) {
         task.activity().tracking = task.needs_tracking();
-        // SAFETY: nothing is done meanwhile.
-        unsafe { task.unlocked(|| ()) };
+        // SAFETY: it only waits on a futex.
+        unsafe { task.unlocked(turn) };
         task.activity().tracking = false;
     }
 }

@@ -28,6 +28,7 @@ impl Side for Twin {
                 task.process.migration.need_shared_memory()
             }
             Action::Fault(info) => {
+                task.process.memory.require_files(&extent(info.address, 1));
                 let address = if signals::address_label(task, &info).is_public() { info.address } else { 0 };
                 report(task).fault = Some(Fault { signal: info.signal, code: info.code, address });
                 "fault".to_owned()

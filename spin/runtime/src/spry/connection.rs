@@ -124,9 +124,9 @@ pub(super) fn interpret((response, fd): (Response, Option<OwnedFd>)) -> Result<(
 }
 
 /// The same, for a twin. A thread that waited in `recvmsg` would be woken as Spry read what it had sent.
-pub fn await_visit() -> Result<Answer> {
+pub fn await_visit() -> Result<(Answer, Option<OwnedFd>)> {
     let _ = poll(&mut [PollFd::new(&socket(), PollFlags::IN)], None);
-    Ok(listen()?.0)
+    listen()
 }
 
 /// Like `listen`, for as long as Spry is alive. `meanwhile` runs after each `slice` of waiting, and each signal.

@@ -58,6 +58,12 @@ pub fn notify(kind: Incident, peer: &str, message: &str) {
     }
 }
 
+/// Ends a twin, and has its visit count for nothing.
+pub fn resign() -> ! {
+    let _ = tell(Ask::Resign(Empty {}), None);
+    crate::platform::sys::exit(0)
+}
+
 /// Gets `/proc/self/pagemap`, which a process that has changed its user may not open.
 pub fn fetch_pagemap() -> Result<()> {
     if Own::Pagemap.get().is_some() {

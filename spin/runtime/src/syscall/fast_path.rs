@@ -7,7 +7,7 @@ use fastpath::FastPath;
 use libc::*;
 use policy::Rule;
 
-use super::{call_number, checks, describe, end_call, kernel};
+use super::{call_number, checks, describe, end_call, kernel, remote};
 use crate::guest::{Process, Step, Task};
 use crate::platform::sys::Sys;
 use crate::platform::tricks::Trick;
@@ -19,7 +19,7 @@ const PLAIN: &[i64] = &[
     SYS_read, SYS_pread64, SYS_readv, SYS_preadv, SYS_recvfrom,
     SYS_write, SYS_pwrite64, SYS_writev, SYS_pwritev, SYS_sendto, SYS_sendfile,
     SYS_lseek, SYS_fstat, SYS_shutdown, SYS_close,
-    SYS_epoll_wait, SYS_epoll_pwait, SYS_getpid,
+    SYS_epoll_wait, SYS_epoll_pwait, SYS_getpid, SYS_times,
 ];
 
 pub fn new_fast_path() -> FastPath {
@@ -54,7 +54,8 @@ impl Process {
 
 /// The fast path for a thread that is going native, if it may use one.
 pub fn open_fast_path(task: &mut Task) -> Option<FastPath> {
-    let (is_muted, process) = (task.is_muted(), &mut *task.process);
+    let (is_muted, shows_interests) = (task.is_muted(), remote::notes_interests(task));
+    let process = &mut *task.process;
     process.publish_descriptors();
     let is_filtered = process.threads.values().any(|thread| !thread.filters.is_empty());
     if process.is_abroad() || is_filtered || is_muted || process.migration.resolution.is_some() {
@@ -67,7 +68,8 @@ pub fn open_fast_path(task: &mut Task) -> Option<FastPath> {
         return None;
     }
     let (has_threads, fast_path) = (process.is_threaded(), &mut process.fast_path);
-    fast_path.has_threads = has_threads;
+    (fast_path.has_threads, fast_path.caches) = (has_threads, Trick::StatCache.is_on());
+    fast_path.shows_interests = shows_interests;
     // A trace lists the names that are used.
     fast_path.shows_names = process.tracer.is_on;
     // A secret standard input is known by its inode.

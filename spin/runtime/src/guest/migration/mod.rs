@@ -64,6 +64,8 @@ pub struct Known {
     pub layout_version: u64,
     pub keys: usize,
     pub newest_file: u64,
+    /// At home: the twin is that of a process that this one was forked from.
+    pub is_inherited: bool,
 }
 
 impl Migration {

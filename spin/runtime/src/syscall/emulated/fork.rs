@@ -1,4 +1,4 @@
-//! New processes. A child has its parent's labels and snapshots, a connection of its own, and no twins.
+//! New processes. A child has its parent's labels and snapshots, and a connection of its own.
 //! If Spry is away, the child connects when it first needs to.
 
 use std::os::fd::OwnedFd;
@@ -13,6 +13,7 @@ use crate::events::{Event, announce};
 use crate::guest::Task;
 use crate::guest::lifecycle::Copied;
 use crate::memory::Memory;
+use crate::memory::pages::Pages;
 use crate::platform::descriptors::Own;
 use crate::platform::signal::{self, Set};
 use crate::platform::sys::{self, Errno, Sys, syscall};
@@ -96,12 +97,16 @@ fn fork(task: &mut Task, request: &Request) -> Outcome {
     })?;
     let flags = request.flags as u32 & !(EMULATED | CLONE_VM | CLONE_VFORK) as u32;
     let mut pidfd = 0i32;
+    let keeps_twins = connection.is_some() && !request.has(CLONE_VM) && visit::prepare_fork(task);
     signal::block(Set::ALL);
     task.signals.stale = true;
     // SAFETY: a fork; no other thread is inside the runtime's heap, since this one has the lock.
     let child = unsafe { syscall!(SYS_clone, flags, 0, &raw mut pidfd) }?;
     if child == 0 {
-        if let Err(errno) = become_child(task, request, connection, pipe.map(|(_, to_parent)| to_parent)) {
+        let pages = task.process.memory.stop_watching().filter(|_| keeps_twins);
+        if let Err(errno) =
+            become_child(task, request, (connection, pages), pipe.map(|(_, to_parent)| to_parent))
+        {
             visit::abandon(task, &anyhow!("cannot set up a forked child: {errno}"));
         }
         return Ok(0);
@@ -119,7 +124,7 @@ fn fork(task: &mut Task, request: &Request) -> Outcome {
 fn become_child(
     task: &mut Task,
     request: &Request,
-    connection: Option<OwnedFd>,
+    (connection, pages): (Option<OwnedFd>, Option<Pages>),
     parent: Option<OwnedFd>,
 ) -> Sys<()> {
     task.process.forget_waiters();
@@ -128,8 +133,10 @@ fn become_child(
     signals::take_all_caught(task);
     connection.map_or(Ok(()), spry::forked)?;
     Own::VforkParent.close();
+    visit::inherit_twins(task, pages);
     let parent_thread = std::mem::replace(&mut task.tid, sys::tid());
     task.process.fit_to(if request.has(CLONE_VM) { Copied::Vfork } else { Copied::Fork }, parent_thread)?;
+
     if request.flags & CLEAR_SIGHAND != 0 {
         task.process.handlers.reset_handled()?;
     }

@@ -9,6 +9,7 @@ mod placeholders;
 mod shared_buffers;
 mod sockets;
 mod splice;
+mod stand_in;
 mod stdin;
 mod transfer;
 
@@ -24,7 +25,7 @@ pub use self::blocking::{follow_up, resume_call};
 use self::departure::Departure;
 pub use self::outage::{OUTAGE, fall_back, note_reached, unanswered};
 use self::placeholders::copy_timeouts;
-pub use self::placeholders::{control_epoll, disarm, receive_messages};
+pub use self::placeholders::{control_epoll, disarm, notes_interests, receive_messages};
 pub use self::shared_buffers::is_out_of_reach;
 pub use self::sockets::{
     address_at, address_ranges, family, names_address, route_address, unix_address, unix_path,
@@ -34,7 +35,9 @@ pub use self::transfer::payload;
 use super::paths::Target;
 use super::{Call, Detour, Outcome, deny};
 use crate::guest::Task;
+use crate::platform::descriptors::Own;
 use crate::platform::sys::{self, Errno, syscall};
+use crate::platform::tricks::Trick;
 use crate::spry::{self, Ask};
 use crate::visit;
 
@@ -240,9 +243,17 @@ pub(super) fn request_to(task: &Task, domain: &str, handle: u64, op: Op) -> Ask 
 }
 
 fn ask_of(task: &mut Task, domain: String, call: &Call, handle: u64, op: Op) -> Outcome<Reply> {
+    // After a call that cannot be undone, it would be too late to resign.
+    task.process.memory.require_files(&(0..u64::MAX));
+    if let Some(reply) = stand_in::answer(&task.process.files, handle, &op) {
+        return Ok(reply);
+    }
     let request = request_to(task, &domain, handle, op);
-    let (mut reply, _) =
+    let (mut reply, position) =
         spry::reply_to(request, None).map_err(|error| outage::unanswered(task, &domain, &error))?;
+    if position.is_some_and(|position| Trick::LocalStandIns.is_on() && Own::StandIn.set(position).is_ok()) {
+        task.process.files.latest_stand_in = reply.stand_in.clone().map(|file| (handle, file));
+    }
     if !reply.refusal.is_empty() {
         visit::refuse(task, call.name(), std::mem::take(&mut reply.refusal));
     }

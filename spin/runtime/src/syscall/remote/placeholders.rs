@@ -70,6 +70,11 @@ fn replace(task: &mut Task, socket: RawFd, placeholder: RawFd) -> Sys<()> {
     held.into_iter().try_for_each(|(&(_, epoll), it)| control(epoll, EPOLL_CTL_ADD, socket, *it).map(drop))
 }
 
+/// Whether a placeholder or a line may have to take a socket's place in an epoll.
+pub fn notes_interests(task: &Task) -> bool {
+    sockets::has_socket_rules(task) || task.process.suspensions.summary.is_some()
+}
+
 pub fn control_epoll(task: &mut Task, call: &Call) -> Outcome {
     let (epoll, fd) = (call.int(0), call.int(2));
     if task.process.files.descriptors.get(&fd).is_some_and(|descriptor| !descriptor.pollable) {
@@ -84,7 +89,7 @@ pub fn control_epoll(task: &mut Task, call: &Call) -> Outcome {
     };
     if is_removal {
         task.process.files.interests.remove(&(fd, epoll));
-    } else if sockets::has_socket_rules(task) || task.process.suspensions.summary.is_some() {
+    } else if notes_interests(task) {
         task.process.files.interests.insert((fd, epoll), interest?);
     }
     Ok(0)

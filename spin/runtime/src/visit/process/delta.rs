@@ -63,6 +63,8 @@ pub(super) fn arrive(task: &mut Task, from: &str, mut delta: Delta) -> Result<()
     task.restore(thread, |process, registers| take_memory(process, &mut delta, registers))?;
 
     let process = &mut *task.process;
+    let memory = &process.memory;
+    memory.labels().admitted().iter().for_each(|&page| memory.require_files(&sys::extent(page, 1)));
     for key in delta.keys {
         process.secrets.keys.push(PublicKey::decode(&*key)?);
     }
@@ -86,6 +88,7 @@ pub(super) fn agree_with(task: &mut Task, other: &str) {
         layout_version: process.memory.mappings.version,
         keys: process.secrets.keys.len(),
         newest_file: process.memory.newest_file(),
+        is_inherited: false,
     };
     match &mut process.migration.role {
         Role::Home(home) => _ = home.twins.insert(other.to_owned(), known),

@@ -8,6 +8,7 @@
 mod delta;
 mod destination;
 mod failure;
+mod fork;
 mod redact;
 mod twin;
 mod vet;
@@ -16,11 +17,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use prost::Message;
-use wire::delta::{Delta, Report};
+use wire::delta::{Child, Delta, Report};
 use wire::local::{Empty, Failure, Move};
 
 pub use self::destination::{ask_home_for, check_exposure, fetch_for_reader, go_to_bytes, seek_bytes};
 pub use self::failure::{end_outage, miss_lost_bytes, report_outage};
+pub use self::fork::{inherit_twins, prepare_fork};
 use crate::events::{Event, announce};
 use crate::guest::Task;
 use crate::guest::action::{Missed, Visit};
@@ -72,7 +74,7 @@ fn there_and_back(task: &mut Task, visit: &mut Visit) -> Result<Report> {
     if home.mapped_files.have_changed() {
         home.twins.clear();
     }
-    let first = home.twins.get(to).is_none_or(|twin| twin.newest_file < newest_file);
+    let first = home.twins.get(to).is_none_or(|twin| twin.newest_file < newest_file && !twin.is_inherited);
     if first {
         spry::reach(to, visit.insist)?;
         home.mapped_files = MappedFiles::list().map_err(|error| failure::unfit(error.into()))?;
@@ -118,6 +120,8 @@ fn round_trip(task: &mut Task, to: &str, delta: &mut Delta, first: bool) -> Resu
     }
     let home = task.process.migration.home();
     let (known, kept) = (home.twins[to], home.receipts.get(to).copied());
+    let (pid, process) = (task.process.pid, &task.process.tracer.process);
+    delta.child = known.is_inherited.then(|| Child { pid, process: process.clone() });
     let bytes = delta::complete(task, delta, known)?;
     let length = bytes.len();
     spry::tell(Ask::Move(Move { domain: to.to_owned(), delta: bytes, kept, snapshot: Vec::new() }), None)?;
@@ -159,8 +163,19 @@ fn leave(task: &mut Task, cause: String, recipient: Option<&str>) -> Result<()> 
 /// Returns when there is a visit on which the program is to run.
 fn wait_for_visit(task: &mut Task) -> Result<()> {
     loop {
-        let Answer::Move(arrival) = spry::await_visit()? else { return Err(spry::unexpected()) };
+        let arrival = match spry::await_visit()? {
+            (Answer::Move(arrival), _) => arrival,
+            (Answer::Fork(_), connection) => {
+                fork::fork_twin(task, connection)?;
+                continue;
+            }
+            _ => return Err(spry::unexpected()),
+        };
         let (home, mut delta) = (task.process.view.home.clone(), Delta::decode(arrival.delta.clone())?);
+        if let Some(Child { pid, process }) = delta.child.take() {
+            (task.process.pid, task.process.tracer.process) = (pid, process);
+            announce(task, Event::Woken { is_traced: task.process.tracer.is_on });
+        }
         announce(task, Event::Received { from: &home, delta: &delta, bytes: arrival.delta.len() });
         let recipient = delta.recipient.take();
         delta::arrive(task, &home, delta)?;

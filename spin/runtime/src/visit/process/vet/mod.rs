@@ -52,7 +52,7 @@ impl Visit<'_> {
         let times = self.sent.monotonic..now + MOST_NANOSECONDS_AHEAD;
         ensure!(times.contains(&delta.monotonic), "its clock has jumped");
         ensure!(
-            delta.resolution.is_none() && delta.recipient.is_none(),
+            delta.resolution.is_none() && delta.recipient.is_none() && delta.child.is_none(),
             "it gives orders that only home gives"
         );
         let memory = &self.process.memory;
