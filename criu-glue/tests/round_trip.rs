@@ -145,7 +145,7 @@ fn a_twin_is_confined_whoever_it_was() {
             assert_eq!(words(&status, set), ["0000000000000000"]);
         }
         assert_eq!([words(&status, "NoNewPrivs:"), words(&status, "Seccomp:")], [["1"], ["2"]]);
-        for (limit, value) in [("0"), ("Max open files", "64"), ("Max core file size", "0")] {
+        for (limit, value) in [("Max open files", "64"), ("Max core file size", "0")] {
             assert_eq!(words(&limits, limit)[..2], [value, value]);
         }
         assert_eq!(words(&status, "THP_enabled:"), ["0"]);
