@@ -131,16 +131,21 @@ def caddy(owned, certificate, key):
 
 
 def dovecot(owned, certificate, key):
-    settings = f"""base_dir = /run/cdn/run
+    version = owned.native("dovecot", "--version")
+    changed = f"""dovecot_config_version = 2.4.0
+        dovecot_storage_version = 2.4.0
+        ssl_server_cert_file = {certificate}
+        ssl_server_key_file = {key}
+        passdb static {{
+        }}"""
+    if version.startswith("2.3."):
+        changed = f"ssl_cert = <{certificate}\nssl_key = <{key}\npassdb {{\ndriver = static\n}}"
+    settings = f"""{changed}
+        base_dir = /run/cdn/run
         state_dir = /run/cdn/state
         log_path = /dev/stderr
         protocols = imap
         listen = 127.0.0.1
-        ssl_cert = <{certificate}
-        ssl_key = <{key}
-        passdb {{
-            driver = static
-        }}
     """
     return ["dovecot", "-F", "-c", owned.share("dovecot.conf", settings)]
 
