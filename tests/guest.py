@@ -34,6 +34,8 @@ def build(name, linking="dynamic", libraries=()):
         "-mno-red-zone",
         "-pthread",
     ]
+    if linking != "dynamic" and "-lcrypto" in libraries:
+        libraries = (*libraries, "-lz", "-lzstd")  # Debian 13's needs them.
     command = ["cc", *options, *LINKINGS[linking], "-o", program, SOURCES / f"{name}.c", *libraries]
     subprocess.run(command, check=True, timeout=TIMEOUT)
     return program

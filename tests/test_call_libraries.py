@@ -307,7 +307,7 @@ def test_an_agent_is_not_given_a_stand_in(lab):
 
 
 @pytest.mark.long
-def test_a_summary_for_another_build_refuses_its_secret_with_the_remedy(tmp_path):
+def test_a_summary_finds_a_stripped_function_in_both_releases(tmp_path):
     trial, password = Trial(tmp_path), b"open sesame"
     command = ["openssl", "genpkey", "-algorithm", "ED25519", "-aes256", "-pass", "stdin"]
     key = trial.file("private/key", trial.native(*command, stdin=password).stdout)
@@ -326,4 +326,4 @@ def test_a_summary_for_another_build_refuses_its_secret_with_the_remedy(tmp_path
     ]
     assert len(trial.spin("on-demand", "openssl", *options).stdout) == 64
     outcome = trial.spin("on-demand", *debian_13(DEBIAN_13 / "usr/bin/openssl"), *options)
-    assert outcome.stdout == b"" and outcome.reports("is for another build", "use the secret by calls")
+    assert len(outcome.stdout) == 64

@@ -51,6 +51,10 @@ class Signer(Trial):
     def sign(self, *options, mode="on-demand"):
         return self.spin(mode, "openssl", "pkeyutl", "-sign", "-inkey", self.key, *self.hashing(), *options)
 
+    def is_signed(self, request):
+        verdict = self.native("openssl", "req", "-verify", "-noout", stdin=request)
+        return b"verify OK" in verdict.stdout + verdict.stderr
+
     def verify(self, outcome, *options):
         """The signature is the real key's, and one call made it."""
         assert outcome.status == 0 and outcome.stderr.count(b"\n") == 1  # That it is a trial.
@@ -86,7 +90,14 @@ def test_a_call_is_the_same_in_tracked_code(trial, kind):
 )
 def test_pss_keeps_its_parameters(trial, option):
     trial.give("RSA")
-    trial.verify(trial.sign(*PSS, "-pkeyopt", option), *PSS, "-pkeyopt", option)
+    outcome = trial.sign(*PSS, "-pkeyopt", option)
+    # These pad the block themselves, and the owner takes only a padding that it can tell from a ciphertext.
+    if tuple(map(int, openssl("version").split()[1].split(b".")[:2])) >= (3, 4) and option.endswith(
+        ("max", "sha512")
+    ):
+        assert outcome.status and outcome.stdout == b"" and outcome.reports("signing it could decrypt")
+    else:
+        trial.verify(outcome, *PSS, "-pkeyopt", option)
 
 
 @pytest.mark.parametrize("hash", ["sha1", "sha512", "sha3-384", ""])
@@ -160,7 +171,7 @@ def test_the_public_key_is_the_real_one(trial, kind):
         "pkey", "-pubout", stdin=pem(kind)
     )
     request = trial.run("openssl", "req", "-new", "-subj", "/CN=a", "-key", trial.key).stdout
-    assert b"verify OK" in trial.native("openssl", "req", "-verify", "-noout", stdin=request).stderr
+    assert trial.is_signed(request)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -206,7 +217,7 @@ def test_a_key_that_is_never_loaded_keeps_the_tripwire_to_itself(trial):
     request = trial.run(
         "openssl", "req", "-new", "-subj", "/CN=a", "-passin", f"file:{other}", "-key", trial.key
     )
-    assert b"verify OK" in trial.native("openssl", "req", "-verify", "-noout", stdin=request.stdout).stderr
+    assert trial.is_signed(request.stdout)
     certificate = trial.file("certificate", openssl("req", "-x509", "-subj", "/CN=a", "-key", trial.key))
     program = (
         "import ssl, sys; a = open(sys.argv[1]).read(); ssl.SSLContext(17).load_cert_chain(*sys.argv[2:])"
@@ -272,7 +283,7 @@ def test_certtool_signs_a_request_and_exports_no_key(trial, kind):
     request = trial.run(
         "certtool", "--generate-request", "--no-text", "--template", template, "--load-privkey", trial.key
     )
-    assert b"verify OK" in trial.native("openssl", "req", "-verify", "-noout", stdin=request.stdout).stderr
+    assert trial.is_signed(request.stdout)
     export = ["certtool", "--to-p8", "--password=", "--load-privkey", trial.key]
     outcome = trial.run(*export)
     assert (

@@ -20,8 +20,6 @@ CPUS = {"no-avx512": ":~0xc0230000", "no-adx": ":~0xc02b0100", "no-avx": "~0x100
 P256 = "EC -pkeyopt ec_paramgen_curve:P-256"
 P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
 SIGN = Path(__file__).parent.parent / "policies/openssl/sign.yaml"
-# A static program must name what libcrypto uses, which depends on how that was built.
-LIBCRYPTO = ("-lcrypto", "-lz", "-lzstd")
 
 
 @pytest.fixture
@@ -82,7 +80,7 @@ def release_without(trial, field):
 
 @pytest.mark.parametrize("algorithm", ["RSA", P256, "ED25519"], ids=["RSA", "P-256", "Ed25519"])
 def test_a_static_program_signs_with_openssl(trial, algorithm):
-    guest, key = build("nonces", "static", LIBCRYPTO), pin_key(trial, algorithm)
+    guest, key = build("nonces", "static", ("-lcrypto",)), pin_key(trial, algorithm)
     signing = trial.spin("on-demand", guest, "own_nonce", key)
     assert signing.status == 0 and signing.events("release")
     signature = trial.file("signature", bytes.fromhex(signing.stdout.decode()))
@@ -93,7 +91,7 @@ def test_a_static_program_signs_with_openssl(trial, algorithm):
 @pytest.mark.parametrize("linking", ["dynamic", "static"])
 def test_a_signature_whose_nonce_home_knows_is_not_released(trial, linking):
     trial.branches = "public"  # The guest takes the key apart.
-    guest, key = build("nonces", linking, LIBCRYPTO), pin_key(trial, P256)
+    guest, key = build("nonces", linking, ("-lcrypto",)), pin_key(trial, P256)
     refused = trial.spin("on-demand", guest, "random_nonce", key)
     assert refused.stdout.split()[1:] == [b"failed", b"0"] and not refused.events("release")
     assert refused.reports("EVP_DigestSignFinal", '"key"', "openssl/sign", "engine or provider")
