@@ -8,11 +8,11 @@ from functools import partial
 from operator import truediv
 from statistics import median
 
-from eval import distance, tenants, throughput
+from eval import calls, distance, tenants, throughput
 from eval.report import Report
 from eval.samples import alternate, alternate_afresh, percentile, spread
 from eval.servers import BY_CALLS, NATIVE, PKCS11, Server, client, keyless, native, pkcs11
-from eval.tools import cpu_times, delay
+from eval.tools import compiled, cpu_times, delay, spin_with
 from lab import Deployment, Example, Key, Lab
 from lab.nginx import CALLS
 
@@ -130,15 +130,17 @@ def kept_alive(report: Report) -> None:
 
 
 def owners_rate(report: Report) -> None:
+    """Handshakes would leave the owner idle between calls, so the load is threads that only sign."""
     rows: list[list[str | float]] = []
     for kind, test, target in (("RSA-2048", "rsa2048", 0.7), ("P-256", "ecdsap256", 0.3)):
-        with ExitStack() as labs:
-            server = keyless(labs, kind, policy=CALLS)
-            server.options = ["-c", CLIENTS]
-            before, count = cpu_times(server.lab.customer.pids()), report.size(3000, 300)
-            server.latencies(count)
-            rate = count / server.cpu_since(before) * 1e3
-            speed = server.lab.customer.run("openssl", "speed", "-mr", "-seconds", 1, test).stdout
+        with Lab() as lab:
+            key, under, each = Key(lab.customer, kind), spin_with(lab, calls.RULES), report.size(300, 10)
+            signers = [*under, compiled("eval/programs/signers.c", "-lcrypto"), key.path, str(CLIENTS)]
+            lab.cdn.run(*signers, 1)
+            before = cpu_times(lab.customer.pids())
+            lab.cdn.run(*signers, each)
+            rate = CLIENTS * each * 1e9 / (sum(cpu_times(before).values()) - sum(before.values()))
+            speed = lab.customer.run("openssl", "speed", "-mr", "-seconds", 1, test).stdout
         best = float(re.findall(r"(?m)^\+F\d+:\d+:\d+:([\d.]+)", speed)[0])
         rows.append([kind, rate, best])
         report.at_least(

@@ -20,6 +20,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::RwLock;
 
 use openssl::sha::sha256;
+use rustix::event::{PollFd, PollFlags, poll};
 use serde::{Deserialize, Serialize};
 use summary::Offer;
 use wire::frame;
@@ -75,6 +76,8 @@ impl Duty {
 /// Does the jobs that come on a socket, until it closes. Threads with other sockets do operations meanwhile.
 pub fn serve(executor: &RwLock<Executor>, socket: BorrowedFd) -> io::Result<()> {
     loop {
+        // A thread that waited in `recvmsg` would also be woken as Spry read its last outcome.
+        let _ = poll(&mut [PollFd::new(&socket, PollFlags::IN)], None);
         let outcome = match frame::receive(socket) {
             Ok((Job { kind: Some(Kind::Perform(request)) }, _)) => {
                 conclude(executor.read().expect("a panic aborts").compute(&request))

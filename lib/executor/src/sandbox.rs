@@ -11,7 +11,7 @@ use seccompiler::{
 
 #[rustfmt::skip]
 const ALLOWED: &[i64] = &[
-    SYS_recvmsg, SYS_sendmsg, SYS_pread64, SYS_close,
+    SYS_ppoll, SYS_recvmsg, SYS_sendmsg, SYS_pread64, SYS_close,
     SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise,
     // OpenSSL's random generator.
     SYS_getrandom, SYS_getpid, SYS_clock_gettime,
