@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from statistics import median
 
-from eval.handshake import LIMITS, REQUESTS
+from eval.handshake import KINDS, REQUESTS
 from eval.report import Report
 from eval.samples import spread
 from eval.servers import keyless, latencies
@@ -15,7 +15,7 @@ LIMIT = 1.1
 
 def measure(report: Report) -> None:
     rows: list[list[str | float]] = []
-    for kind in LIMITS:
+    for kind in KINDS:
         with ExitStack() as labs:
             servers = {mode: keyless(labs, kind, policy=audited(POLICY, mode)) for mode in ("off", "on")}
             times = latencies(servers, report.size(30, 6), REQUESTS)

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -14,7 +15,7 @@ from eval.samples import alternate, alternate_afresh, percentile, spread
 from eval.servers import BY_CALLS, NATIVE, PKCS11, Server, client, keyless, native, pkcs11
 from eval.tools import compiled, cpu_times, delay, spin_with
 from lab import Deployment, Example, Key, Lab
-from lab.nginx import CALLS
+from lab.nginx import CALLS, HTTP, get
 
 NAMES = {
     "nginx": "nginx, one worker",
@@ -83,10 +84,10 @@ def beside_a_slow_tenant(report: Report) -> None:
     rows: list[list[str | float]] = []
     with Lab("cdn", "near", "far", "frozen") as lab:
         site = tenants.populate(lab, exclusive=False, visits="call")
-        site.start(trace=False)
+        site.start(trace=False, more="server { listen 80; return 200 plain; }")
         delay(lab.cdn, lab.hosts[2], tenants.ROUND_TRIP)
 
-        def turn(slow: str) -> list[float]:
+        def turn(slow: str) -> tuple[list[float], list[float]]:
             with ExitStack() as stack:
                 if slow == "frozen":
                     site.deployment.sprys[slow].child.send_signal(signal.SIGSTOP)
@@ -95,17 +96,26 @@ def beside_a_slow_tenant(report: Report) -> None:
                     stack.callback(
                         lab.cdn.spawn(client(), "-s", f"{slow}.example", "-c", 2, "-t", 60, 443).stop
                     )
-                return tenants.latencies(site, ["near"], "-n", 300)
+                return tenants.latencies(site, ["near"], "-n", 300), [plain(lab) for _ in range(600)]
 
         others = {"None": "", f"{tenants.ROUND_TRIP} ms away": "far", "Frozen": "frozen"}
         turns = alternate(others, report.size(6, 1), turn)
-    times = {name: [time for some in turns[name] for time in some] for name in turns}
-    for name, samples in times.items():
-        rows.append([name, spread(samples), percentile(samples, 99)])
-        if others[name]:
-            ratio = percentile(samples, 99) / percentile(times["None"], 99)
-            report.at_most(f"A healthy tenant's p99 with another {name.lower()}, against alone", ratio, 1.5)
-    report.table(["The other busy tenant", "The healthy tenant's latency, ms", "p99"], rows)
+    for index, who in enumerate(["A healthy tenant", "Plain HTTP"]):
+        times = {name: [it for some in turns[name] for it in some[index]] for name in turns}
+        for name, samples in times.items():
+            rows.append([who, name, spread(samples), percentile(samples, 99)])
+            if others[name]:
+                ratio = percentile(samples, 99) / percentile(times["None"], 99)
+                report.at_most(f"{who}'s p99 with another tenant {name.lower()}, against alone", ratio, 1.5)
+    report.table(["Requests", "The other busy tenant", "Latency, ms", "p99"], rows)
+
+
+def plain(lab: Lab) -> float:
+    """The milliseconds that a request takes on a new connection."""
+    start = time.perf_counter()
+    with lab.cdn.connect(HTTP) as connection:
+        get(connection)
+    return (time.perf_counter() - start) * 1e3
 
 
 def redis_turn(server: Server) -> tuple[float, float]:

@@ -59,20 +59,23 @@ class Tenants:
         self.deployment.policy = POLICY
         self.deployment.serve(capture=capture)
 
-    def start(self, trace: bool = True) -> list[Process]:
+    def start(self, trace: bool = True, more: str = "") -> list[Process]:
         """Starts the layout's servers, and waits until each answers."""
         groups = [[name] for name in self.keys] if self.exclusive else [list(self.keys)]
-        servers = [self.nginx(names, trace) for names in groups]
+        servers = [self.nginx(names, trace, more=more) for names in groups]
         for server, names in zip(servers, groups, strict=True):
             self._await(server, names[0])
         return servers
 
-    def nginx(self, names: Sequence[str], trace: bool = True, master: bool = False) -> Process:
-        """Starts one nginx for these tenants, under Spin."""
+    def nginx(
+        self, names: Sequence[str], trace: bool = True, master: bool = False, more: str = ""
+    ) -> Process:
+        """Starts one nginx for these tenants, under Spin. `more` is further configuration."""
         directory = self.lab.directory / f"nginx-{names[0]}-{len(names)}"
         (directory / "sites").mkdir(parents=True)
         configuration = (EXAMPLE / "nginx.conf").read_text()
         (directory / "nginx.conf").write_text(configuration.replace("process off", "process on", master))
+        (directory / "sites/more.conf").write_text(more)
         site = Template((EXAMPLE / "site.conf").read_text())
         for name in names:
             (directory / f"{name}.crt").write_text(self.keys[name].certificate)

@@ -242,6 +242,29 @@ def test_a_proxy_suspends_the_calls_for_its_client_certificate(lab, deploy, name
         assert [it.result() for it in made] == [PAGE] * 4
 
 
+def test_a_redis_replica_suspends_the_call_for_its_client_certificate(lab, deploy):
+    key, primarys, deployment = Key(lab.customer, "P-256"), Key(lab.cdn, "P-256"), deploy(PATIENT)
+    certificates = {it: lab.directory / f"{it.owner.name}.crt" for it in (key, primarys)}
+    for it, path in certificates.items():
+        path.write_text(it.certificate)
+
+    def start_redis(under, own, other, *options):
+        files = ["--tls-cert-file", certificates[own], "--tls-key-file", own.path]
+        files += ["--tls-ca-cert-file", certificates[other], "--dir", lab.directory, "--save", ""]
+        server = lab.cdn.spawn(*under, "redis-server", "--bind", "127.0.0.1", *files, *options)
+        server.wait_for_output("Ready to accept")
+        return server
+
+    start_redis([], primarys, key, "--port", 0, "--tls-port", 6380, "--repl-diskless-sync-delay", 0)
+    replica = start_redis(deployment.spin(), key, primarys, "--tls-replication", "yes")
+    with frozen(deployment.sprys["customer"]):
+        lab.cdn.run("redis-cli", "replicaof", "127.0.0.1", 6380)
+        await_in_flight(deployment, 1)
+        assert "master_link_status:down" in lab.cdn.run("redis-cli", "info", "replication", timeout=20).stdout
+    replica.wait_for_output("sync: Finished with success")
+    assert "spin: " not in replica.output()
+
+
 WRITER = """import os, ssl, sys, threading
 reader, writer = os.pipe()
 for _ in range(40):
