@@ -223,3 +223,32 @@ def test_a_fault_fails_at_most_its_own_call(lab, fault, step):
             assert all(serves(site) for _ in range(3)) and test_workers.get(bystander) == PAGE
     finally:
         wire.close()
+
+
+SHARER = """import os, socket, sys
+def show(fd):
+    print(os.read(fd, 5).decode(), flush=True)
+fd = os.open(sys.argv[1], os.O_RDONLY)
+show(fd)
+if sys.argv[2] == "another":
+    os.open(sys.argv[1], os.O_RDONLY)
+elif sys.argv[2] == "fork":
+    os.wait() if os.fork() else (show(fd), os._exit(0))
+elif sys.argv[2] == "send":
+    ours, theirs = socket.socketpair()
+    socket.send_fds(ours, [b"x"], [fd])
+    show(socket.recv_fds(theirs, 1, 1)[1][0])
+elif sys.argv[2] == "exec":
+    os.dup2(fd, 0)
+    os.execv("/usr/bin/head", ["head", "-c5"])
+show(fd)
+print(os.lseek(fd, 0, os.SEEK_CUR), os.lseek(fd, 0, os.SEEK_END) == os.fstat(fd).st_size)
+"""
+
+
+@pytest.mark.parametrize("how", ["alone", "another", "fork", "send", "exec"])
+def test_a_stand_in_has_one_position_however_it_is_shared(lab, deploy, how):
+    key, deployment = Key(lab.customer, "P-256"), deploy(CALLS)
+    command = ["/usr/bin/python3", "-IS", "-c", SHARER, key.path, how]
+    native = lab.customer.run(*command).stdout
+    assert "BEGIN" in native and lab.cdn.run(*deployment.spin(trace=False), *command).stdout == native

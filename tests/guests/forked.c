@@ -100,6 +100,15 @@ SCENARIO(replants_to_open_a_file_when_it_lacks_one) {
     show(secret[1]);
 }
 
+SCENARIO(replants_for_the_zeroed_data_of_a_library) {
+    load();
+    become_child(NULL);
+    volatile char *data = map_pages(2, PROT_READ, MAP_PRIVATE);
+    CHECK(mmap((void *)data, PAGE, PROT_READ, MAP_PRIVATE | MAP_FIXED, open_to_read(arguments[1]), 0) == data);
+    CHECK(mmap((void *)data + PAGE, PAGE, PROT_READ, MAP_PRIVATE | MAP_FIXED | MAP_ANONYMOUS, -1, 0) == data + PAGE);
+    show(data[PAGE + secret[1]]);
+}
+
 SCENARIO(replants_once_its_parent_has_visited_again) {
     load();
     become_child(visit);

@@ -4,7 +4,6 @@
 //! lost on one is tried on the next.
 
 use std::collections::HashMap;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use anyhow::{Result, anyhow};
@@ -63,13 +62,7 @@ fn choose_stand_in(key: &mut StandIn, content: &mut [u8]) {
 }
 
 /// Serves, as `handle`, the stand-in that an owner has sent for a file.
-pub fn take_in(
-    home: &Home,
-    owner: &str,
-    handle: u64,
-    path: &[u8],
-    mut file: keys::File,
-) -> (Reply, Option<OwnedFd>) {
+pub fn take_in(home: &Home, owner: &str, handle: u64, path: &[u8], mut file: keys::File) -> Reply {
     for key in &mut file.keys {
         (key.owner, key.path) = (owner.to_owned(), path.to_owned());
         if key.algorithm == summary::CREDENTIAL {
@@ -85,7 +78,7 @@ pub fn take_in(
         Some(rule) if home.placeholders.bring_home(handle, owner, &home.handles) => {
             home.domain.resources.adopt_stand_in(handle, &home.handles, rule, file)
         }
-        _ => (Reply { result: -i64::from(libc::ESTALE), ..Reply::default() }, None),
+        _ => Reply { result: -i64::from(libc::ESTALE), ..Reply::default() },
     }
 }
 

@@ -193,7 +193,7 @@ impl Process {
             Request::Release(release) => {
                 Response::Reply(domain.controls.release(&domain.who(), release).await)
             }
-            Request::Forward(forward) => return self.forward(forward).await.map(Some),
+            Request::Forward(forward) => self.forward(forward).await?,
             Request::Perform(call) => lines::perform(home, &self.launcher, call).await?,
             Request::Line(_) => {
                 let line =
@@ -336,14 +336,14 @@ impl Process {
     }
 
     /// The call may have been performed even if no answer comes, so it is never sent twice.
-    async fn forward(&mut self, Forward { domain, call }: Forward) -> Result<Answer> {
+    async fn forward(&mut self, Forward { domain, call }: Forward) -> Result<Response> {
         let (home, call) = (self.home.clone(), call.unwrap_or_default());
         let (rules, abroad) = (home.domain.rules.get(), self.choose(&domain, false)?);
         let (handle, expected) = (call.handle, Expected::of(&call, &rules.named));
         let mut conversation =
             match abroad.link(false).await.and_then(|link| abroad.host.probe().map(|()| link)) {
                 Ok(link) => Conversation::new(link),
-                Err(error) => return Ok((abroad.outage(&error), None)),
+                Err(error) => return Ok(abroad.outage(&error)),
             };
         conversation.tell(Kind::Call(call));
         let deadline = Instant::now() + abroad.host.timeout();
@@ -351,15 +351,14 @@ impl Process {
             true => conversation.answer(deadline).await,
             false => conversation.short_answer(deadline).await,
         };
-        let mut position = None;
-        let response = match answer {
+        Ok(match answer {
             Ok(Kind::Reply(reply)) => {
                 let Some(mut reply) = expected.vet(reply, &domain, &rules.named) else {
                     let reason = format!("{domain}'s reply does not fit the call; ask its owner");
-                    return Ok((abroad.fail(Next::Fail, reason), None));
+                    return Ok(abroad.fail(Next::Fail, reason));
                 };
                 if let Some((file, path)) = reply.stand_in.take().zip(expected.path) {
-                    (reply, position) = calls::take_in(&home, &domain, handle, &path, file);
+                    reply = calls::take_in(&home, &domain, handle, &path, file);
                 }
                 abroad.succeed();
                 if !reply.refusal.is_empty() {
@@ -370,8 +369,7 @@ impl Process {
             Ok(_) => abroad.judge(conversation.unexpected_message()),
             Err(PeerError::Lost(reason)) => abroad.fail(Next::Fail, reason),
             Err(error) => abroad.judge(error),
-        };
-        Ok((response, position))
+        })
     }
 
     async fn plant(&mut self, name: &str, clone: CloneProcess, requests: &mut Requests) -> Result<Response> {

@@ -49,6 +49,11 @@ impl Clearance {
         Self { code, given: BTreeSet::new() }
     }
 
+    /// Whether the twin has been given a secret that only listed code may have.
+    pub fn is_bound(&self, policy: &Policy) -> bool {
+        self.given.iter().any(|name| policy.secrets.get(name).is_some_and(|secret| secret.code.is_some()))
+    }
+
     /// The reply itself, or a refusal in its place.
     pub fn reply(&mut self, policy: &Policy, reply: Reply) -> Reply {
         let secrets = reply.secrets.iter().chain(reply.labelled.iter().flat_map(|run| &run.secrets));

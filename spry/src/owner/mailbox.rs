@@ -53,8 +53,8 @@ impl Dispatcher {
                 tokio::spawn(TwinTask::plant(session.clone(), self.start(conversation), plant));
             }
             Some(Kind::Fork(parent)) => {
-                let child = self.start(conversation);
-                if let Err(unsent) = self.senders(parent)?.children.send(child) {
+                let children = self.senders(parent)?.children.clone();
+                if let Err(unsent) = children.send(self.start(conversation)) {
                     TwinTask::start(self.session.clone(), unsent.0, None, Default::default());
                 }
             }

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
 use wire::local::request::Kind as Request;
@@ -30,6 +31,8 @@ pub struct TwinTask {
     barred: BTreeSet<String>,
     /// What the latest visit has done.
     effects: Effects,
+    /// When there was last no room for a fork of the twin.
+    crowded: Option<Instant>,
 }
 
 /// How a visit ends if the twin does not leave. The twin is then killed.
@@ -76,7 +79,8 @@ impl TwinTask {
     ) {
         twin.iter_mut().for_each(|twin| twin.live_count = session.link.twins.clone());
         tokio::spawn(
-            Self { session, mailbox, twin, is_new: true, barred, effects: Effects::default() }.run(),
+            Self { session, mailbox, twin, is_new: true, barred, effects: Effects::default(), crowded: None }
+                .run(),
         );
     }
 
@@ -84,9 +88,14 @@ impl TwinTask {
     async fn fork(&mut self) -> Option<Twin> {
         let Session { domain, owner, pool, link, .. } = &*self.session;
         let settings = domain.settings();
-        // This twin is not idle meanwhile, so it cannot be the one to make room.
-        let parent = self.twin.as_mut().filter(|_| settings.twins.most > 1)?;
-        let (_turn, permit) = pool.reserve(settings.timeout / 4).await.ok()?;
+        // A list of code must be checked against all that the child has mapped.
+        let parent = self.twin.as_mut().filter(|it| !it.clearance.is_bound(&domain.rules.get().policy))?;
+        // This twin is not idle meanwhile, so it cannot be the one to make room, and its own visits must not wait long.
+        if settings.twins.most == 1 || self.crowded.is_some_and(|since| since.elapsed() < settings.timeout) {
+            return None;
+        }
+        let reserved = pool.reserve(settings.timeout / 4).await;
+        let (_turn, permit) = reserved.inspect_err(|_| self.crowded = Some(Instant::now())).ok()?;
         let child = parent.fork(owner, permit).await;
         match &child {
             Ok(_) => tracing::debug!("forked a twin for {}", link.peer),
@@ -106,6 +115,7 @@ impl TwinTask {
                 Mail::Message(Kind::Abandon(_)) => Err(VisitError::Abandoned),
                 // Home sent this before it got the answer that ended the visit.
                 Mail::Message(_) => continue,
+                Mail::Child(mailbox) if mailbox.is_over() => continue,
                 Mail::Child(mailbox) => {
                     Self::start(self.session.clone(), mailbox, self.fork().await, self.barred.clone());
                     continue;

@@ -169,11 +169,13 @@ async fn write<S: Stream>(
     sender: &mut Sender<S>,
     queued: &mut UnboundedReceiver<Queued>,
 ) -> Result<Infallible> {
+    let mut is_due = false;
     loop {
         let (envelope, turn) = queued.recv().await.context("nothing can use it")?;
         sender.queue(&envelope.encode_to_vec()).await?;
         // Messages share a packet if they can. The call that uses a handle is about to follow its `expect`.
-        if queued.is_empty() && !matches!(envelope.kind, Some(Kind::Expect(_))) {
+        is_due |= !matches!(envelope.kind, Some(Kind::Expect(_)));
+        if queued.is_empty() && std::mem::take(&mut is_due) {
             sender.flush().await?;
         }
         drop(turn);

@@ -150,21 +150,21 @@ impl Resources {
     }
 
     /// At home: serves a stand-in as `handle`. `rule` is the one for the name that was opened. The process is
-    /// given it too, with a descriptor that shares its position.
+    /// given all of it too.
     pub fn adopt_stand_in(
         &self,
         handle: u64,
         handles: &Handles,
         rule: &Rule,
         mut stand_in: keys::File,
-    ) -> (Reply, Option<OwnedFd>) {
-        let (mut table, mut position) = (handles.table(), None);
+    ) -> Reply {
+        let mut table = handles.table();
         let reply = table.add(handle, |_| -> Result<_> {
             let mut grant = Grant::new(rule.resource.to_string(), rule);
             grant.labels = [TRIPWIRE.to_owned()].into();
             grant.restrict_to_reading();
             let file = OpenFile::new(sealed(&stand_in.content)?, grant)?;
-            position = file.fd.try_clone().ok();
+
             // A key in a token has a file of another size.
             let size = (stand_in.content.len() as i64).to_le_bytes();
             stand_in.status[offset_of!(libc::stat, st_size)..][..size.len()].copy_from_slice(&size);
@@ -173,7 +173,7 @@ impl Resources {
         });
         table.announce(handle, PollFlags::empty(), false);
         // The tripwire's label is no reason to refuse a call on the file.
-        (reply.map_or_else(Reply::from, |reply| Reply { secrets: Vec::new(), ..reply }), position)
+        reply.map_or_else(Reply::from, |reply| Reply { secrets: Vec::new(), ..reply })
     }
 }
 

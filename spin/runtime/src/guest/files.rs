@@ -26,9 +26,15 @@ pub struct Files {
     /// What `/proc/self/exe` would be.
     pub executable: Vec<u8>,
     pub secret_input: Option<SecretInput>,
-    /// With its handle. `Own::StandIn` has its position.
     #[serde(skip)]
-    pub latest_stand_in: Option<(u64, wire::keys::File)>,
+    pub stand_in: Option<LocalStandIn>,
+}
+
+/// The stand-in that was opened last, while home reads it without Spry.
+pub struct LocalStandIn {
+    pub handle: u64,
+    pub file: wire::keys::File,
+    pub position: u64,
 }
 
 pub fn control(epoll: RawFd, operation: i32, fd: RawFd, interest: Interest) -> Sys {

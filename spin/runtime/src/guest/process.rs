@@ -145,7 +145,10 @@ impl Process {
     pub fn note_code(&mut self, file: BorrowedFd, range: Range<u64>, offset: u64) {
         if !self.view.secrets.is_empty() {
             let object = self.objects.add(file, range, offset);
-            self.stand_ins.watched.find(&self.view, object, file, &mut self.memory);
+            // A new library can call for a breakpoint in an old one, which a twin would not know.
+            if self.stand_ins.watched.find(&self.view, object, file, &mut self.memory) {
+                self.migration.forget_twins();
+            }
             self.sites.find(&self.view, object, file, &mut self.memory);
             self.suspensions.find(object, file);
             self.study.hook(object, file, &mut self.memory);

@@ -50,6 +50,17 @@ impl Memory {
             Vec::from_iter(both.flat_map(|(range, _)| [range.start, range.end]).collect::<BTreeSet<_>>());
         for range in edges.windows(2).map(|pair| pair[0]..pair[1]) {
             let find = |mappings: &Mappings| mappings.at(range.start).map(|(_, mapping)| mapping);
+            // A table may run on from a library's file into its zeroed data. If a twin had only that part, a secret
+            // index would decide whether it resigns.
+            let before = wanted
+                .at(range.start.wrapping_sub(1))
+                .filter(|_| self.missing.contains(&range.start.wrapping_sub(1)));
+            let is_missing = |new: Mapping| match new.kind {
+                Kind::Anonymous => {
+                    before.as_ref().is_some_and(|(_, it)| it.kind == Kind::File && it.birth < new.birth)
+                }
+                kind => kind == Kind::File,
+            };
             match (find(&self.mappings), find(&wanted)) {
                 (None, None) => {}
                 (Some(_), None) => self.unmap(&range)?,
@@ -57,13 +68,15 @@ impl Memory {
                     self.adopt_protection(&range, old, new)?
                 }
                 // Emptied in place, it stays one mapping to the kernel, as `mremap` needs.
-                (Some(old), Some(new)) if (old.kind, new.kind) == (Kind::Anonymous, Kind::Anonymous) => {
+                (Some(old), Some(new))
+                    if (old.kind, new.kind) == (Kind::Anonymous, Kind::Anonymous) && !is_missing(new) =>
+                {
                     self.discard(&range)?;
                     self.adopt_protection(&range, old, new)?;
                     self.mappings.update(&range, |mapping| mapping.birth = new.birth);
                 }
                 (_, Some(new)) => {
-                    let placeholder = new.kind != Kind::Anonymous;
+                    let placeholder = new.kind == Kind::Shared || is_missing(new);
                     ensure!(!placeholder || self.lacks_shared, "only home can map a file");
                     map_fixed(
                         &range,
@@ -73,7 +86,7 @@ impl Memory {
                         0,
                     )?;
                     self.forget(&range);
-                    self.missing.extend((new.kind == Kind::File).then(|| range.clone()));
+                    self.missing.extend(is_missing(new).then(|| range.clone()));
                     self.mappings.insert(range.clone(), new);
                     self.pin_new(&range)
                         .context("cannot lock the memory that was mapped there; raise `ulimit -l`")?;

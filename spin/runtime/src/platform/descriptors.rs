@@ -27,8 +27,7 @@ pub enum Own {
     Pagemap,
     /// The pipe on which a `vfork` child's parent waits.
     VforkParent,
-    /// The stand-in that was opened last.
-    StandIn,
+
     /// Holds a number for the runtime, should the program use up all the rest. See `keep_spare`.
     Spare,
     /// A connection to Spry for one call visit at a time, so that calls need not wait for each other.
@@ -37,7 +36,7 @@ pub enum Own {
 
 pub const MOST_LINES: u16 = 1024;
 
-const ALL: [Own; 12] = [
+const ALL: [Own; 11] = [
     Own::Spry,
     Own::State,
     Own::Lease,
@@ -48,7 +47,6 @@ const ALL: [Own; 12] = [
     Own::WriteFaults,
     Own::Pagemap,
     Own::VforkParent,
-    Own::StandIn,
     Own::Spare,
 ];
 const NONE: RawFd = -1;

@@ -1,5 +1,6 @@
 //! The one lock of a process. A running thread may take it ahead of those that sleep, since handing it to a sleeper
-//! for each system call would have every thread queue. A tracked thread cannot starve the rest, since it gives way.
+//! for each system call would have every thread queue. But none starves: a tracked thread gives way, and
+//! a sleeper is passed over only a few times.
 //!
 //! All threads share the runtime's single block of thread-local storage and its single-threaded C
 //! heap. That is sound because a thread without the lock neither allocates nor touches `errno`.
@@ -15,11 +16,15 @@ use super::sys::syscall;
 /// One while a thread has the lock.
 static TAKEN: AtomicU32 = AtomicU32::new(1);
 static WAITERS: AtomicU32 = AtomicU32::new(0);
+/// The waiters that others have got ahead of too often. While there is one, no thread does.
+static HUNGRY: AtomicU32 = AtomicU32::new(0);
 /// How many times a waiter has got the lock, and how many threads wait for that to happen again.
 static TURNS: AtomicU32 = AtomicU32::new(0);
 static YIELDERS: AtomicU32 = AtomicU32::new(0);
 /// Most holders are done within so many checks.
 const SPINS: u32 = 200;
+/// How often a waiter may be woken in vain before it is hungry.
+const PATIENCE: u32 = 4;
 /// The ID word of a thread that has released the lock but still needs it, until the kernel zeroes that.
 static ENDING: AtomicPtr<AtomicI32> = AtomicPtr::new(std::ptr::null_mut());
 
@@ -53,13 +58,7 @@ impl<T> Held<T> {
     /// If a thread is waiting: work for [`unlocked`](Self::unlocked) that lasts until one has had the lock.
     pub fn turn_of_another(&self) -> Option<impl FnOnce() + use<T>> {
         let turns = TURNS.load(SeqCst);
-        self.is_wanted().then_some(move || {
-            YIELDERS.fetch_add(1, SeqCst);
-            while TURNS.load(SeqCst) == turns {
-                let _ = futex::wait(&TURNS, futex::Flags::PRIVATE, turns, None);
-            }
-            YIELDERS.fetch_sub(1, SeqCst);
-        })
+        self.is_wanted().then_some(move || await_turn_after(turns))
     }
 
     /// Ends the thread. No other gets the lock until the kernel has done with it and zeroed `tid`.
@@ -78,8 +77,7 @@ impl<T> Held<T> {
 
     /// In a forked child: the threads that were queueing do not exist here.
     pub fn forget_waiters(&mut self) {
-        WAITERS.store(0, SeqCst);
-        YIELDERS.store(0, SeqCst);
+        [&WAITERS, &HUNGRY, &YIELDERS].into_iter().for_each(|count| count.store(0, SeqCst));
     }
 }
 
@@ -96,14 +94,30 @@ impl<T> Claim<T> {
     }
 }
 
+fn await_turn_after(turns: u32) {
+    YIELDERS.fetch_add(1, SeqCst);
+    while TURNS.load(SeqCst) == turns {
+        let _ = futex::wait(&TURNS, futex::Flags::PRIVATE, turns, None);
+    }
+    YIELDERS.fetch_sub(1, SeqCst);
+}
+
 fn acquire() {
+    let turns = TURNS.load(SeqCst);
+    if HUNGRY.load(SeqCst) > 0 {
+        await_turn_after(turns);
+    }
     let try_once = || TAKEN.load(SeqCst) == 0 && TAKEN.swap(1, SeqCst) == 0;
     if !(0..SPINS).inspect(|_| std::hint::spin_loop()).any(|_| try_once()) {
         WAITERS.fetch_add(1, SeqCst);
+        let mut losses = 0;
         while !try_once() {
+            losses += 1;
+            HUNGRY.fetch_add((losses == PATIENCE).into(), SeqCst);
             // Any error means "look again".
             let _ = futex::wait(&TAKEN, futex::Flags::PRIVATE, 1, None);
         }
+        HUNGRY.fetch_sub((losses >= PATIENCE).into(), SeqCst);
         WAITERS.fetch_sub(1, SeqCst);
         TURNS.fetch_add(1, SeqCst);
         if YIELDERS.load(SeqCst) > 0 {

@@ -198,6 +198,9 @@ fn dispatch(task: &mut Task) -> Outcome {
     call.keep_out_of_runtime()?;
     emulated::hide_own_descriptors(task, &call)?;
     checks::refuse_other_input(task, &call)?;
+    if !task.process.is_abroad() {
+        remote::before_sharing(task, call.number);
+    }
     if visit::mutes(task, call.number, call.int(0)) {
         return Err(Errno::AGAIN.into());
     }

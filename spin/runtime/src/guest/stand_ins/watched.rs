@@ -108,7 +108,7 @@ impl Watched {
     }
 
     /// Looks through newly mapped code.
-    pub fn find(&mut self, view: &View, object: &Object, file: BorrowedFd, memory: &mut Memory) {
+    pub fn find(&mut self, view: &View, object: &Object, file: BorrowedFd, memory: &mut Memory) -> bool {
         self.sites.retain(|entry, _| !object.range.contains(entry));
         self.scanners.retain(|code| !object.range.contains(&code.start));
         let survey = Survey::of(&view.summaries, object, file);
@@ -123,7 +123,7 @@ impl Watched {
             self.is_carrier |= library.carries;
         }
         self.sites.extend(found.into_iter().map(|(entry, sites)| (entry, sites.into())));
-        self.follow(view, memory);
+        self.follow(view, memory)
     }
 
     /// Goes by a policy from now on. True if that has planted a breakpoint.

@@ -30,12 +30,13 @@ pub use self::shared_buffers::is_out_of_reach;
 pub use self::sockets::{
     address_at, address_ranges, family, names_address, route_address, unix_address, unix_path,
 };
+pub use self::stand_in::before_sharing;
 pub use self::stdin::hand_over_stdin;
 pub use self::transfer::payload;
 use super::paths::Target;
 use super::{Call, Detour, Outcome, deny};
 use crate::guest::Task;
-use crate::platform::descriptors::Own;
+use crate::guest::files::LocalStandIn;
 use crate::platform::sys::{self, Errno, syscall};
 use crate::platform::tricks::Trick;
 use crate::spry::{self, Ask};
@@ -245,14 +246,18 @@ pub(super) fn request_to(task: &Task, domain: &str, handle: u64, op: Op) -> Ask 
 fn ask_of(task: &mut Task, domain: String, call: &Call, handle: u64, op: Op) -> Outcome<Reply> {
     // After a call that cannot be undone, it would be too late to resign.
     task.process.memory.require_files(&(0..u64::MAX));
-    if let Some(reply) = stand_in::answer(&task.process.files, handle, &op) {
+    if let Some(reply) = stand_in::answer(task, handle, &op) {
         return Ok(reply);
     }
+    let opens = matches!(op, Op::Open(_)) && Trick::LocalStandIns.is_on();
+    if !task.process.is_abroad() {
+        stand_in::hand_back(task);
+    }
     let request = request_to(task, &domain, handle, op);
-    let (mut reply, position) =
+    let (mut reply, _) =
         spry::reply_to(request, None).map_err(|error| outage::unanswered(task, &domain, &error))?;
-    if position.is_some_and(|position| Trick::LocalStandIns.is_on() && Own::StandIn.set(position).is_ok()) {
-        task.process.files.latest_stand_in = reply.stand_in.clone().map(|file| (handle, file));
+    if let Some(file) = reply.stand_in.as_ref().filter(|_| opens) {
+        task.process.files.stand_in = Some(LocalStandIn { handle, file: file.clone(), position: 0 });
     }
     if !reply.refusal.is_empty() {
         visit::refuse(task, call.name(), std::mem::take(&mut reply.refusal));

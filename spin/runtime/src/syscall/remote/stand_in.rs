@@ -1,35 +1,35 @@
 //! Reading the stand-in that was opened last, without asking Spry. A library makes some ten calls to load a key.
 //!
-//! Spry's reply to `open` brings the stand-in, and a duplicate of the descriptor that holds its position. So Spry can
-//! serve the same file to another process, or to this one once it has opened the next.
+//! Spry's reply to `open` brings the whole stand-in. The process keeps the file's position until Spry needs it: for
+//! any other request, or because another process may come to share the file.
 
-use rustix::fs::{SeekFrom, seek, tell};
+use libc::*;
 use wire::keys;
 use wire::local::call::Op;
 use wire::local::{Labelled, Read, Reply, Seek};
 
-use crate::guest::files::Files;
-use crate::platform::descriptors::Own;
+use super::request_to;
+use crate::guest::Task;
+use crate::guest::files::LocalStandIn;
+use crate::spry;
 
 /// What Spry would reply, if that is known here.
-pub(super) fn answer(files: &Files, handle: u64, op: &Op) -> Option<Reply> {
-    let (_, file) = files.latest_stand_in.as_ref().filter(|(latest, _)| *latest == handle)?;
-    let position = Own::StandIn.get()?;
+pub(super) fn answer(task: &mut Task, handle: u64, op: &Op) -> Option<Reply> {
+    let LocalStandIn { file, position, .. } =
+        task.process.files.stand_in.as_mut().filter(|it| it.handle == handle)?;
     let number = |result: u64| Reply { result: result as i64, ..Reply::default() };
     match *op {
         Op::Stat(_) => Some(Reply { data: file.status.clone(), ..number(0) }),
-        Op::Seek(Seek { offset, whence: libc::SEEK_SET }) => {
-            seek(position, SeekFrom::Start(offset as u64)).ok().map(number)
-        }
-        Op::Seek(Seek { offset, whence: libc::SEEK_CUR }) => {
-            seek(position, SeekFrom::Current(offset)).ok().map(number)
+        Op::Seek(Seek { offset, whence: whence @ (SEEK_SET | SEEK_CUR) }) => {
+            let to = if whence == SEEK_CUR { *position } else { 0 }.checked_add_signed(offset);
+            *position = to.filter(|&to| to <= file.content.len() as u64)?;
+            Some(number(*position))
         }
         Op::Read(Read { length, offset: None, .. }) => {
-            let start = tell(position).ok()?;
-            let rest = file.content.get(start as usize..)?;
+            let (start, rest) = (*position, &file.content[*position as usize..]);
             let data = rest[..rest.len().min(length as usize)].to_vec();
-            let end = seek(position, SeekFrom::Start(start + data.len() as u64)).ok()?;
-            let tripwire = Vec::from_iter(file.tripwire.iter().filter(|at| (start..end).contains(at)));
+            *position += data.len() as u64;
+            let tripwire = Vec::from_iter(file.tripwire.iter().filter(|at| (start..*position).contains(at)));
             let label = |run: &[&u64]| Labelled {
                 start: run[0] - start,
                 length: run.len() as u64,
@@ -38,8 +38,28 @@ pub(super) fn answer(files: &Files, handle: u64, op: &Op) -> Option<Reply> {
             };
             let labelled = tripwire.chunk_by(|&&one, &&next| one + 1 == next).map(label).collect();
             let stand_in = Some(keys::File { keys: file.keys.clone(), ..keys::File::default() });
-            Some(Reply { data, labelled, stand_in, ..number(end - start) })
+            Some(Reply { data, labelled, stand_in, ..number(*position - start) })
         }
         _ => None,
+    }
+}
+
+/// Before any system call.
+pub fn before_sharing(task: &mut Task, number: i64) {
+    let shares =
+        [SYS_clone, SYS_clone3, SYS_fork, SYS_vfork, SYS_execve, SYS_execveat, SYS_sendmsg, SYS_sendmmsg];
+    if task.process.files.stand_in.is_some() && shares.contains(&number) {
+        hand_back(task);
+    }
+}
+
+/// Leaves the stand-in to Spry from now on.
+pub(super) fn hand_back(task: &mut Task) {
+    if let Some(LocalStandIn { handle, position, .. }) = task.process.files.stand_in.take()
+        && task.process.files.descriptors.values().any(|it| it.handle == handle)
+    {
+        let seek = Op::Seek(Seek { offset: position as i64, whence: SEEK_SET });
+        // A Spry that has gone has taken the file with it.
+        let _ = spry::reply_to(request_to(task, &task.process.view.domain, handle, seek), None);
     }
 }

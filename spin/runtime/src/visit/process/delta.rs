@@ -64,7 +64,9 @@ pub(super) fn arrive(task: &mut Task, from: &str, mut delta: Delta) -> Result<()
 
     let process = &mut *task.process;
     let memory = &process.memory;
-    memory.labels().admitted().iter().for_each(|&page| memory.require_files(&sys::extent(page, 1)));
+    // An open call's summary came with its file.
+    let needed = memory.labels().admitted().iter().copied().chain(task.calls.iter().map(|call| call.entry));
+    needed.for_each(|address| memory.require_files(&sys::extent(address, 1)));
     for key in delta.keys {
         process.secrets.keys.push(PublicKey::decode(&*key)?);
     }
