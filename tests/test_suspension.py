@@ -5,7 +5,7 @@ import socket
 import ssl
 import struct
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -110,10 +110,16 @@ def test_clients_that_hang_up_or_chatter_meanwhile_harm_nothing(lab, deploy, nam
         resets.close()
         chatters.sendall(b"\x17\x03\x03\x00\x01x")
         # A socket that stayed in an epoll would make its loop spin.
-        watched = [path.read_text() for path in Path(f"/proc/{server.process.pid}/fdinfo").iterdir()]
         inode = f"ino:{peer_inode(lab, chatters):x} "
-        assert any("ino:" in text and "tfd:" in text for text in watched)
-        assert not any(inode in text for text in watched)
+
+        def is_unwatched():
+            with suppress(FileNotFoundError):  # It has just closed another.
+                watched = "".join(
+                    path.read_text() for path in Path(f"/proc/{server.process.pid}/fdinfo").iterdir()
+                )
+                return "tfd:" in watched and inode not in watched
+
+        server.process.wait_until(is_unwatched, "the socket to leave the epoll")
     await_in_flight(deployment, 0)
     assert shake_hands(lab, key, port) == "TLSv1.3" and "spin: " not in server.process.output()
 
