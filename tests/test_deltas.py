@@ -187,7 +187,7 @@ def test_ecdsa(lab, received, kind):
     *files, short = (with_numbers(key, priv=generator.getrandbits(n - 1) | 1 << n - 1) for n in lengths)
     assert_all_alike(received, files)
 
-    # OpenSSL 3.0 skips leading zero bytes by branching, so one byte fewer is labelled. With 3.5 nothing differs.
+    # OpenSSL 3.0 skips leading zero bytes by branching, so one byte fewer is labelled. 3.5 does not.
     found = differences(*(received("sign", "tls.key", file) for file in (files[0], short)))
     sizes = {line.strip() for lines in found.values() for line in lines}
     assert sizes in ({f"length: {bits // 8}", f"length: {bits // 8 - 1}"}, set())
