@@ -1,4 +1,4 @@
-//! The executor's jobs, with keys that OpenSSL makes and the vectors of RFC 8032.
+//! The executor's jobs, with keys that OpenSSL makes.
 
 use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use executor::Executor;
 use openssl::ec::{EcGroup, EcKey};
 use openssl::nid::Nid;
-use openssl::pkey::{Id, PKey, Private};
+use openssl::pkey::{PKey, Private};
 use openssl::rsa::Rsa;
 use openssl::symm::Cipher;
 use prost::Message;
@@ -64,20 +64,6 @@ fn secret_numbers(key: &PKey<Private>) -> Vec<Vec<u8>> {
 fn has_a_piece(bytes: &[u8], numbers: &[Vec<u8>]) -> bool {
     let pieces = std::collections::HashSet::<_>::from_iter(numbers.iter().flat_map(|it| it.windows(6)));
     bytes.windows(6).any(|window| pieces.contains(window))
-}
-
-#[test]
-fn ed25519_gives_the_signature_of_rfc_8032() {
-    let hex = |text: &str| openssl::bn::BigNum::from_hex_str(text).unwrap().to_vec();
-    let seed = hex("4ccd089b28ff96da9db6c346ec114e0f5b8a319f35aba624da8cf6ed4fb8a6fb");
-    let key = PKey::private_key_from_raw_bytes(&seed, Id::ED25519).unwrap();
-    let mut executor = Executor::default();
-    let loaded = load(&mut executor, &key.private_key_to_pem_pkcs8().unwrap());
-    let signature =
-        perform(&mut executor, Kind::Perform(request(&loaded, Scheme::Eddsa, &[0x72])), None).data;
-    let expected = "92a009a9f0d4cab8720e820b5f642540a2b27b5416503f8fb3762223ebdb69da\
-                    085ac1e43e15996e458f3613d0f11d8c387b2eaeb4302aeeb00d291612bb0c00";
-    assert_eq!(signature, hex(expected));
 }
 
 #[test]

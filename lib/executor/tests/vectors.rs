@@ -5,8 +5,13 @@ use std::io::Write;
 use executor::Executor;
 use openssl::base64::decode_block;
 use openssl::bn::{BigNum, BigNumContext};
+use openssl::ec::{EcGroup, EcKey};
+use openssl::ecdsa::EcdsaSig;
+use openssl::hash::MessageDigest;
 use openssl::nid::Nid;
+use openssl::pkey::{Id, PKey, Private};
 use openssl::rsa::{Padding, Rsa};
+use openssl::sign::{RsaPssSaltlen, Verifier};
 use wire::keys::job::Kind;
 use wire::keys::{Credentials, Encoding, Job, Outcome, Parameters, Request, Scheme, Spelling};
 
@@ -18,6 +23,10 @@ impl Holder {
         file.write_all(content).unwrap();
         let loaded = executor.perform(Job { kind: Some(job) }, Some(file.into()));
         Self(executor, loaded.keys[0].stand_in.clone().unwrap().fingerprint)
+    }
+
+    fn key(content: &[u8]) -> Self {
+        Self::new(Kind::Load(Vec::new()), content)
     }
 
     fn credential(content: &[u8]) -> Self {
@@ -41,12 +50,7 @@ fn hex(text: &str) -> Vec<u8> {
     BigNum::from_hex_str(text).unwrap().to_vec_padded(text.len() as i32 / 2).unwrap()
 }
 
-/// The first key of RSA Laboratories' `oaep-vect.txt`, for PKCS #1 v2.1.
-fn rsa() -> Rsa<openssl::pkey::Private> {
-    let p = "cc8853d1d54da630fac004f471f281c7b8982d8224a490edbeb33d3e3d5cc93c4765703d1dd791642f1f116a0dd852be\
-        2419b2af72bfe9a030e860b0288b5d77";
-    let q = "d32737e7267ffe1341b2d5c0d150a81b586fb3132bed2f8d5262864a9cb9f30af38be448598d413a172efb802c21acf1\
-        c11c520c2f26a471dcad212eac7ca39d";
+fn rsa_of(p: &str, q: &str) -> Rsa<Private> {
     let [p, q, e, one] = [p, q, "10001", "1"].map(|it| BigNum::from_hex_str(it).unwrap());
     let inverse = |number: &BigNum, modulus: &BigNum| {
         let mut inverse = BigNum::new().unwrap();
@@ -59,13 +63,114 @@ fn rsa() -> Rsa<openssl::pkey::Private> {
     Rsa::from_private_components(&p * &q, e, d, p, q, dp, dq, coefficient).unwrap()
 }
 
+/// The first key of RSA Laboratories' `oaep-vect.txt`, for PKCS #1 v2.1.
+fn rsa() -> Rsa<Private> {
+    rsa_of(
+        "cc8853d1d54da630fac004f471f281c7b8982d8224a490edbeb33d3e3d5cc93c4765703d1dd791642f1f116a0dd852be\
+        2419b2af72bfe9a030e860b0288b5d77",
+        "d32737e7267ffe1341b2d5c0d150a81b586fb3132bed2f8d5262864a9cb9f30af38be448598d413a172efb802c21acf1\
+        c11c520c2f26a471dcad212eac7ca39d",
+    )
+}
+
+/// Example 1.4 of `pkcs1v15sign-vectors.txt` and of `pss-vect.txt`, which have the same key and message.
+#[test]
+fn rsa_gives_the_signatures_of_pkcs1() {
+    let key = rsa_of(
+        "e7e8942720a877517273a356053ea2a1bc0c94aa72d55c6e86296b2dfc967948c0a72cbccca7eacb35706e09a1df55a1\
+        535bd9b3cc34160b3b6dcd3eda8e6443",
+        "b69dca1cf7d4d7ec81e75b90fcca874abcde123fd2700180aa90479b6e48de8d67ed24f9f19d85ba275874f542cd20dc\
+        723e6963364a1f9425452b269a6799fd",
+    );
+    let pkcs1 = hex(
+        "45607ad611cf5747a41ac94d0ffec878bdaf63f6b57a4b088bf36e34e109f840f24b742ada16102dabf951cbc44f8982\
+        e94ed4cd09448d20ec0efa73545f80b65406bed6194a61c340b4ad1568cbb75851049f11af1734964076e02029aee200\
+        e40e80be0f4361f69841c4f92a4450a2286d43289b405554c54d25c6ecb584f4",
+    );
+    let pss = hex(
+        "4609793b23e9d09362dc21bb47da0b4f3a7622649a47d464019b9aeafe53359c178c91cd58ba6bcb78be0346a7bc637f\
+        4b873d4bab38ee661f199634c547a1ad8442e03da015b136e543f7ab07c0c13e4225b8de8cce25d4f6eb8400f81f7e18\
+        33b7ee6e334d370964ca79fdb872b4d75223b5eeb08101591fb532d155a6de87",
+    );
+    let (mut holder, message) = (Holder::key(&key.private_key_to_der().unwrap()), hex("bc656747fa9eafb3f0"));
+    let digest = openssl::sha::sha1(&message);
+    assert_eq!(holder.ask(request(Scheme::RsaPkcs1, Nid::SHA1, &digest)).data, pkcs1);
+    for signature in [&pkcs1, &pss] {
+        let mut block = [0; 128];
+        key.public_decrypt(signature, &mut block, Padding::NONE).unwrap();
+        assert_eq!(holder.ask(request(Scheme::RsaPadded, Nid::UNDEF, &block)).data, *signature);
+    }
+
+    // The executor chooses its own salt, so its signature can only pass the check that the published one does.
+    let parameters = Some(Parameters { hash: Nid::SHA1.as_raw(), mask_hash: Nid::SHA1.as_raw(), salt: 20 });
+    let ours = holder.ask(Request { parameters, ..request(Scheme::RsaPss, Nid::SHA1, &digest) }).data;
+    let key = PKey::from_rsa(key).unwrap();
+    let is_pss = |signature: Vec<u8>| {
+        let mut verifier = Verifier::new(MessageDigest::sha1(), &key).unwrap();
+        verifier.set_rsa_padding(Padding::PKCS1_PSS).unwrap();
+        verifier.set_rsa_pss_saltlen(RsaPssSaltlen::custom(20)).unwrap();
+        verifier.verify_oneshot(&signature, &message).unwrap_or(false)
+    };
+    assert_eq!([ours, pss, pkcs1].map(is_pss), [true, true, false]);
+}
+
+/// Appendix A.2.5. The executor's nonce is random, so its signature can only pass the check that the published one does.
+#[test]
+fn ecdsa_signs_under_the_key_of_rfc_6979() {
+    let [secret, x, y] = [
+        "c9afa9d845ba75166b5c215767b1d6934e50c3db36e89b127b8a622b120f6721",
+        "60fed4ba255a9d31c961eb74c6356d68c049b8923b61fa6ce669622e60f29fb6",
+        "7903fe1008b8bc99a41ae9e95628bc64f2f1b20c2d7e9f5177a3c294d4462299",
+    ]
+    .map(|it| BigNum::from_hex_str(it).unwrap());
+    let published = hex("efd48b2aacb6a8fd1140dd9cd45e81d69d2c877b56aaf991c34d0ea84eaf3716\
+                         f7cb1c942d657c41d436c7a1b6e29f65f3e900dbb9aff4064dc4ab2f843acda8");
+    let curve = EcGroup::from_curve_name(Nid::X9_62_PRIME256V1).unwrap();
+    let public = EcKey::from_public_key_affine_coordinates(&curve, &x, &y).unwrap();
+    let private = EcKey::from_private_components(&curve, &secret, public.public_key()).unwrap();
+    let mut holder = Holder::key(&private.private_key_to_der().unwrap());
+    let [sample, other] = [&b"sample"[..], b"test"]
+        .map(|it| holder.ask(request(Scheme::Ecdsa, Nid::UNDEF, &openssl::sha::sha256(it))).data);
+    let signs_sample = |signature: Vec<u8>| {
+        let [r, s] = [&signature[..32], &signature[32..]].map(|it| BigNum::from_slice(it).unwrap());
+        let signature = EcdsaSig::from_private_components(r, s).unwrap();
+        signature.verify(&openssl::sha::sha256(b"sample"), &public).unwrap()
+    };
+    assert_eq!([sample, published, other].map(signs_sample), [true, true, false]);
+}
+
+/// The messages of one byte, in sections 7.1 and 7.4.
+#[test]
+fn eddsa_gives_the_signatures_of_rfc_8032() {
+    let sign = |id, seed, message| {
+        let key = PKey::private_key_from_raw_bytes(&hex(seed), id).unwrap();
+        let mut holder = Holder::key(&key.private_key_to_pem_pkcs8().unwrap());
+        holder.ask(request(Scheme::Eddsa, Nid::UNDEF, &[message])).data
+    };
+    assert_eq!(
+        sign(Id::ED25519, "4ccd089b28ff96da9db6c346ec114e0f5b8a319f35aba624da8cf6ed4fb8a6fb", 0x72),
+        hex("92a009a9f0d4cab8720e820b5f642540a2b27b5416503f8fb3762223ebdb69da\
+             085ac1e43e15996e458f3613d0f11d8c387b2eaeb4302aeeb00d291612bb0c00")
+    );
+    let seed = "c4eab05d357007c632f3dbb48489924d552b08fe0c353a0d4a1f00acda2c463a\
+                fbea67c5e8d2877c5e3bc397a659949ef8021e954e0a12274e";
+    assert_eq!(
+        sign(Id::ED448, seed, 3),
+        hex(
+            "26b8f91727bd62897af15e41eb43c377efb9c610d48f2335cb0bd0087810f4352541b143c4b981b7e18f62de8ccdf633\
+             fc1bf037ab7cd779805e0dbcc0aae1cbcee1afb2e027df36bc04dcecbf154336c19f0af7e0a6472905e799f1953d2a0f\
+             f3348ab21aa4adafd1d234441cf807c03a00"
+        )
+    );
+}
+
 #[test]
 fn oaep_decrypts_example_1_1_of_pkcs1_and_tells_no_bad_ciphertexts_apart() {
     let ciphertext = "354fe67b4a126d5d35fe36c777791a3f7ba13def484e2d3908aff722fad468fb21696de95d0be911c2d3174f8afcc201\
         035f7b6d8e69402de5451618c21a535fa9d7bfc5b8dd9fc243f8cf927db31322d6e881eaa91a996170e657a05a266426\
         d98c88003f8477c1227094a0d9fa1e8c4024309ce1ecccb5210035d47ac72e8a";
     let (key, decrypt) = (rsa(), |input: &[u8]| request(Scheme::RsaOaep, Nid::SHA1, input));
-    let mut holder = Holder::new(Kind::Load(Vec::new()), &key.private_key_to_der().unwrap());
+    let mut holder = Holder::key(&key.private_key_to_der().unwrap());
     assert_eq!(
         holder.ask(decrypt(&hex(ciphertext))).data,
         hex("6628194e12073db03ba94cda9ef9532397d50dba79b987004afefe34")
@@ -166,7 +271,7 @@ fn no_operation_yields_a_derived_key_or_does_anothers_work() {
         let outcome = holder.ask(request.clone());
         assert!(outcome.data.is_empty() && !outcome.refusal.is_empty(), "{request:?}");
     }
-    let mut holder = Holder::new(Kind::Load(Vec::new()), &rsa().private_key_to_der().unwrap());
+    let mut holder = Holder::key(&rsa().private_key_to_der().unwrap());
     assert!(
         [hmac(b"a"), vanilla("20150830"), login(4096)]
             .map(|it| holder.ask(it).data)
