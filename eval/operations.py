@@ -11,17 +11,20 @@ from eval.servers import BY_CALLS, NATIVE
 from eval.tools import spin_with
 from lab import Key, Lab
 from lab.hosts import Host, Word
+from lab.postgres import Postgres
 
 RULES = """
 secrets:
   keys: { owner: customer, release: [sign, decrypt] }
   text: { owner: customer, release: [hmac, aws/sigv4] }
+  login: { owner: customer, release: [scram] }
 resources:
+  - { path: /run/customer/pgpass, owner: customer, secret: login, format: pgpass }
   - { path: /run/customer/*.key, owner: customer, secret: keys, format: private-key }
   - { path: /run/customer/text, owner: customer, secret: text }
 """
 # It prints the median time of an operation, in milliseconds.
-TIMER = """import hmac, statistics, sys, timeit
+TIMER = """import ctypes, hmac, statistics, sys, timeit
 from functools import reduce
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, padding
@@ -31,6 +34,13 @@ mac = lambda key, text: hmac.digest(key, text, "sha256")
 oaep = padding.OAEP(padding.MGF1(hashes.SHA256()), hashes.SHA256(), None)
 exec(sys.argv[1])
 print(1e3 * statistics.median(timeit.repeat(sys.argv[2], number=1, repeat=200, globals=globals())))
+"""
+LOGIN = """libpq = ctypes.CDLL("libpq.so.5")
+libpq.PQconnectdb.restype = ctypes.c_void_p
+def log_in(server):
+    connection = ctypes.c_void_p(libpq.PQconnectdb(server.encode()))
+    assert libpq.PQstatus(connection) == 0
+    libpq.PQfinish(connection)
 """
 OPERATIONS = {
     "`sign`, P-256": ("key = load('ec.key')", "key.sign(b'a', ec.ECDSA(hashes.SHA256()))"),
@@ -74,11 +84,17 @@ def measure(report: Report) -> None:
         Key(lab.customer, "RSA-2048", "rsa.key")
         lab.customer.run("ssh-keygen", "-q", "-N", "", "-t", "ed25519", "-f", "/run/customer/ssh.key")
         lab.customer.file("/run/customer/text").write_text(os.urandom(20).hex())
+        postgres = Postgres(lab.customer, password := os.urandom(12).hex())
+        (passwords := lab.customer.file("/run/customer/pgpass")).write_text(f"*:*:*:*:{password}\n")
+        passwords.chmod(0o600)
+        server = f"host={lab.customer.address} user=postgres passfile=/run/customer/pgpass"
+        operations = OPERATIONS | {"`scram`, a whole login": (LOGIN, f"log_in({server!r})")}
+        psql: list[Word] = [postgres.programs / "psql", "-wc", "select 1", server]
         # The native programs run where the secrets are.
         contenders = {NATIVE: (lab.customer, []), BY_CALLS: (lab.cdn, spin_with(lab, RULES))}
-        for name, code in OPERATIONS.items():
+        for name, code in operations.items():
             compare(name, alternate(contenders, report.size(5, 1), partial(operation, code)), 1)
-        for name, command in JOBS.items():
+        for name, command in (JOBS | {"A login by `psql`": psql}).items():
             compare(name, alternate(contenders, report.size(15, 3), partial(job, command)), 50)
     report.table(["Measure", "Native, ms", "By calls, ms", "Added, ms"], rows)
 
