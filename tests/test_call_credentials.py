@@ -6,14 +6,16 @@ import hmac
 import json
 import os
 import re
-from pathlib import Path
 
+import pytest
 from guest import HOME, Trial
 from libraries import DEBIAN_13, USERS, debian_13
 from owned import Owned
-from test_call_libraries import MESSAGE, RELEASES, each_user
+from test_call_libraries import MESSAGE, RELEASES, each_user, serves
 
+from lab import Key
 from lab.audit import entries
+from lab.postgres import Postgres
 
 NO_HMAC = ("GnuTLS", "Debian 13's GnuTLS")
 PYTHON = ["/usr/bin/python3", "-I", "-c"]
@@ -27,7 +29,7 @@ def chain(secret, *parts):
     return keys[1:]
 
 
-@each_user(*NO_HMAC)
+@each_user(*NO_HMAC, shows="hmac")
 def test_a_library_makes_an_hmac_under_each_spelling(lab, user):
     owned, key, secrets = Owned(lab, "hmac"), os.urandom(80), {}
     hexadecimal, encoded = key.hex().encode(), base64.b64encode(key)
@@ -80,6 +82,63 @@ def test_using_one_field_leaves_the_tripwire_on_another(lab):
     assert "stand-in for the credential" in owned.refusal(*PYTHON, f"{program}; print(it['token'])")
 
 
+@each_user(*NO_HMAC)
+def test_a_credential_that_has_been_a_key_yields_nothing_else(lab, user):
+    owned = Owned(lab, ["hmac", "aws/sigv4"])
+    command = [*USERS[user](), "reuse", owned.give(os.urandom(20).hex())]
+    assert owned.run(*command, "key") == owned.native(*command, "key")
+    for way in ("copy", "hash", "day key"):
+        assert "stand-in for the credential" in owned.refusal(*command, way), way
+    assert "use the whole secret" in owned.refusal(*command, "hashed key")
+
+
+BESIDE_A_KEY = """import hashlib, hmac, sys
+from cryptography.hazmat.primitives import serialization as s
+secret, pem = (open(path, "rb").read() for path in sys.argv[1:3])
+digest = hashlib.sha256(secret).digest()
+key = s.load_pem_private_key(pem, None)
+public = key.public_key().public_bytes(s.Encoding.DER, s.PublicFormat.PKCS1)
+print(digest if sys.argv[3:] else hmac.digest(secret, public, "sha256"))"""
+
+
+def test_loading_a_private_key_lifts_only_its_own_tripwire(lab):
+    owned, key = Owned(lab, ["hmac", "sign"]), Key(lab.customer, "RSA-2048")
+    rule = {"path": str(key.path), "owner": "customer", "secret": "s", "format": "private-key"}
+    owned.policy = owned.policy.replace("resources: [", f"resources: [{json.dumps(rule)}, ")
+    command = [*PYTHON, BESIDE_A_KEY, owned.give(os.urandom(20).hex()), key.path]
+    assert owned.run(*command) == owned.native(*command)
+    assert "stand-in for the credential" in owned.refusal(*command, "digest")
+
+
+def test_a_program_that_ignores_a_refusal_fails_with_one_message(lab):
+    owned = Owned(lab, "hmac")
+    script = f"read -r KEY < {owned.give(os.urandom(9).hex())}; for _ in 1 2; do echo $KEY; done; true"
+    (said,) = owned.refusal("sh", "-c", script).splitlines()
+    assert "stand-in for the credential" in said
+
+
+@pytest.mark.parametrize("cut", ["strip()", "rstrip(b'\\n')", "split(b'\\n')[0]", "split(bytes(1))[0]"])
+def test_a_binary_key_is_not_taken_for_text(lab, cut):
+    owned = Owned(lab, "hmac")
+    program = f"import hmac; key = open('{owned.give(bytes(range(32)))}', 'rb').read().{cut}; "
+    assert "use the whole secret" in owned.refusal(*PYTHON, program + "hmac.digest(key, b'a', 'sha256')")
+
+
+def test_a_replaced_credential_is_kept_for_the_program_that_has_read_it(lab):
+    owned, values = Owned(lab, "hmac"), [os.urandom(20).hex() for _ in range(2)]
+    program = f"""import hmac, sys
+keys = []
+for _ in sys.stdin:
+    keys.append(open("{owned.give(values[0])}", "rb").read())
+    print(*(hmac.digest(key, b"a", "sha256").hex() for key in keys), flush=True)"""
+    guest, expected = lab.cdn.converse(*owned.deployment.spin(), *PYTHON, program), []
+    for value in [*values, values[0]]:
+        owned.give(value)
+        expected.append(hmac.digest(value.encode(), b"a", "sha256").hex())
+        print(file=guest.stdin, flush=True)
+        assert guest.stdout.readline().split() == expected
+
+
 def test_a_missing_field_refuses_the_file(lab):
     owned = Owned(lab, "hmac", format="ini", fields="secret")
     assert "has no field secret" in owned.refusal("cat", owned.give("[a]\nsecert = 12345678\n"))
@@ -95,7 +154,7 @@ def test_a_process_that_may_hold_a_secret_has_only_the_fields_labelled(tmp_path)
     assert outcome.stdout == b"" and outcome.reports('secret "own"')
 
 
-@each_user(*NO_HMAC)
+@each_user(*NO_HMAC, shows="aws/sigv4")
 def test_a_library_signs_for_aws_within_the_owners_limits(lab, user):
     owned, secret = (
         Owned(lab, "aws/sigv4", {"regions": "eu-west-1", "services": ["s3", "sqs"]}),
@@ -126,6 +185,7 @@ for n in range(3):
 """
 
 
+@serves("OpenSSL 3", "aws/sigv4", "botocore")
 def test_botocore_signs_with_one_of_several_profiles(lab):
     owned, secrets = (
         Owned(lab, "aws/sigv4", format="ini", fields="aws_secret_access_key"),
@@ -145,6 +205,7 @@ def test_botocore_signs_with_one_of_several_profiles(lab):
 
 
 @RELEASES
+@serves("libcurl", "aws/sigv4", "`curl --aws-sigv4`")
 def test_curl_signs_for_aws(lab, release):
     owned, secret = Owned(lab, "aws/sigv4", format="env", fields="SECRET"), base64.b64encode(os.urandom(30))
     curl = " ".join(map(str, debian_13(DEBIAN_13 / "usr/bin/curl"))) if release == 13 else "curl"
@@ -161,38 +222,12 @@ def test_curl_signs_for_aws(lab, release):
     owned.assert_hidden({"secret": secret}, day=chain(secret, b"20260101")[0])
 
 
-class Postgres:
-    """A server on the customer's host."""
-
-    def __init__(self, lab, password):
-        self.host, self.programs = lab.customer, max(Path("/usr/lib/postgresql").glob("*/bin"))
-        user, self.data = (
-            ["setpriv", "--reuid=postgres", "--regid=postgres", "--init-groups"],
-            "/run/postgres",
-        )
-        self.host.run("install", "-d", "-o", "postgres", self.data)
-        self.host.run(
-            *user, self.programs / "initdb", "-N", "-E", "UTF8", "--locale=C", "-A", "trust", self.data
-        )
-        rules = "local all all trust\nhost plain all all password\nhost all all all scram-sha-256\n"
-        self.host.file(f"{self.data}/pg_hba.conf").write_text(rules)
-        server = self.host.spawn(
-            *user, self.programs / "postgres", "-D", self.data, "-h", self.host.address, "-k", self.data
-        )
-        server.wait_for_output("ready to accept")
-        self.ask(f"alter role postgres password '{password}'")
-
-    def ask(self, query):
-        return self.host.run(
-            self.programs / "psql", "-At", "-h", self.data, "-U", "postgres", "-c", query
-        ).stdout
-
-
 @RELEASES
+@serves("libpq", "scram", "`psql`")
 def test_psql_logs_in_by_scram(lab, release):
     # SASLprep drops the soft hyphen, and the file escapes the colon.
     owned, password = Owned(lab, "scram", format="pgpass"), f"é\u00ad:{os.urandom(12).hex()}"
-    server, line = Postgres(lab, password), "*:*:*:postgres:" + password.replace(":", "\\:")
+    server, line = Postgres(lab.customer, password), "*:*:*:postgres:" + password.replace(":", "\\:")
     settings = {
         "PGPASSFILE": str(owned.give(f"# ours\r\nother:5432:*:me:{os.urandom(8).hex()}\r\n{line}\r\n"))
     }

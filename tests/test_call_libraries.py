@@ -1,12 +1,11 @@
 """Private keys by calls, in each library and in real programs that are built on it."""
 
-import base64
 import json
 import shutil
 import subprocess
 
 import pytest
-from guest import PEER, Trial
+from guest import PEER, SOURCES, Trial
 from libraries import DEBIAN_13, USERS, debian_13
 from owned import Owned
 
@@ -18,11 +17,19 @@ QUICK = ["Python", "Node", "GnuTLS", "Go"]
 OAEP = ["rsa_padding_mode:oaep", "rsa_oaep_md:sha256", f"rsa_oaep_label:{b'label'.hex()}"]
 
 
-def each_user(*left_out):
-    names = [name for name in USERS if name not in left_out]
-    return pytest.mark.parametrize(
-        "user", [it if it in QUICK else pytest.param(it, marks=pytest.mark.long) for it in names]
-    )
+serves = pytest.mark.serves
+
+
+def each_user(*left_out, shows=None):
+    """`shows` is the operation that the test shows to work."""
+
+    def case(user):
+        library = next((it for it in ("GnuTLS", "Go") if it in user), "OpenSSL 3")
+        program = {"Python": "Python and its `cryptography`", "Node": "Node"}.get(user)
+        marks = [serves(library, shows, program, only_on_13="13" in user)] * bool(shows)
+        return pytest.param(user, marks=marks + [pytest.mark.long] * (user not in QUICK))
+
+    return pytest.mark.parametrize("user", [case(user) for user in USERS if user not in left_out])
 
 
 def pkeyutl(key, *arguments, options=(), stdin=MESSAGE):
@@ -52,7 +59,7 @@ def keys(lab, release="sign"):
     return Owned(lab, release, format="private-key")
 
 
-@each_user()
+@each_user(shows="sign")
 def test_a_library_signs(lab, user):
     owned = keys(lab)
     for scheme, kind in [*SCHEMES.items(), ("ecdsa", "P-521")]:
@@ -62,7 +69,7 @@ def test_a_library_signs(lab, user):
     owned.assert_hidden(key.secret_numbers())
 
 
-@each_user("GnuTLS")  # Debian 12's has no OAEP.
+@each_user("GnuTLS", shows="decrypt")  # Debian 12's has no OAEP.
 def test_a_library_decrypts_by_oaep(lab, user):
     owned, key = keys(lab, "decrypt"), Key(lab.customer, "RSA-2048")
     command, ciphertext = (
@@ -92,6 +99,14 @@ def test_a_library_that_is_refused_fails_and_goes_on(lab, user):
         assert "lacks `sign`" in said and len(said.splitlines()) == 1
 
 
+@each_user()
+def test_a_keys_text_keeps_the_tripwire_once_a_library_has_loaded_it(lab, user):
+    owned, key = keys(lab), Key(lab.customer, "P-256")
+    command = [*USERS[user](), "keep", key.path, "ecdsa"]
+    assert bytes.fromhex(owned.native(*command)) == key.file.read_bytes()
+    assert "stand-in for the key" in owned.refusal(*command) and "sign" in owned.calls()
+
+
 @pytest.mark.parametrize("options", [[], ["rsa_oaep_md:sha512", "rsa_mgf1_md:sha1"], ["rsa_oaep_md:sha384"]])
 def test_openssl_decrypts_with_any_hashes(lab, options):
     owned, key, options = keys(lab, "decrypt"), Key(lab.customer, "RSA-2048"), [OAEP[0], *options]
@@ -108,6 +123,43 @@ def test_openssl_is_known_under_any_file_name(lab):
     assert any("libvendored" in event.get("function", "") for event in owned.deployment.trace.events())
 
 
+FIPS = """openssl_conf = start
+.include {checked}
+[start]
+providers = providers
+alg_section = algorithms
+[providers]
+fips = fips_sect
+base = base
+[base]
+activate = 1
+[algorithms]
+default_properties = fips=yes
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_provider_with_code_of_its_own_signs_rightly_or_not_at_all(lab, scheme):
+    owned, key = keys(lab), Key(lab.customer, SCHEMES[scheme])
+    modules, checked = DEBIAN_13 / "usr/lib/x86_64-linux-gnu/ossl-modules", lab.directory / "fipsmodule.cnf"
+    openssl = debian_13(DEBIAN_13 / "usr/bin/openssl")
+    lab.cdn.run(*openssl, "fipsinstall", "-module", modules / "fips.so", "-out", checked)
+    settings = owned.share("openssl.cnf", FIPS.format(checked=checked))
+    signature, message = lab.directory / "made", owned.share("message", MESSAGE)
+    command = ["env", f"OPENSSL_CONF={settings}", f"OPENSSL_MODULES={modules}", *openssl, "pkeyutl", "-sign"]
+    command += ["-rawin", "-in", message, "-inkey", key.path, "-out", signature]
+    command += ["-pkeyopt", "rsa_padding_mode:pss"] * (scheme == "pss")
+    owned.native(*command)
+    verify(owned, key, scheme, signature.read_bytes().hex())
+    signature.write_bytes(b"")
+    outcome = owned.attempt(*command)
+    if outcome.returncode == 0:
+        verify(owned, key, scheme, signature.read_bytes().hex())
+    else:
+        assert signature.read_bytes() == b"" and "stand-in for the key" in outcome.stderr
+
+
 @pytest.mark.parametrize("user", ["Go", pytest.param("Debian's Go", marks=pytest.mark.long)])
 def test_goroutines_sign_while_the_collector_runs_and_write_out_no_key(lab, user):
     owned = keys(lab)
@@ -116,6 +168,16 @@ def test_goroutines_sign_while_the_collector_runs_and_write_out_no_key(lab, user
         verify(owned, key, scheme, owned.run(*USERS[user](), "busy", key.path, scheme))
         outcome = owned.attempt(*USERS[user](), "export", key.path, scheme)
         assert outcome.stdout == "" and "stand-in for the key" in outcome.stderr
+
+
+@pytest.mark.long
+def test_java_gets_one_message_and_no_result(lab):
+    owned, key = keys(lab), Key(lab.customer, "RSA-2048")
+    lab.cdn.run("javac", "-d", lab.directory, SOURCES / "keys/User.java")
+    command = ["java", "-cp", lab.directory, "User", key.path]
+    verify(owned, key, "pkcs1", owned.native(*command))
+    (said,) = owned.refusal(*command).splitlines()
+    assert "calls do not serve Java" in said and "visits: process" in said
 
 
 def caddy(owned, certificate, key):
@@ -173,6 +235,9 @@ SERVERS = {
 @pytest.mark.parametrize(
     "kind", ["P-256", *(pytest.param(it, marks=pytest.mark.long) for it in ["RSA-2048", "Ed25519"])]
 )
+@serves("OpenSSL 3", "sign", "Dovecot")
+@serves("GnuTLS", "sign", "`gnutls-serv`")
+@serves("Go", "sign", "Caddy")
 @pytest.mark.parametrize("name", SERVERS)
 def test_a_server_is_keyless(lab, name, kind):
     owned, key = keys(lab), Key(lab.customer, kind)
@@ -192,6 +257,16 @@ def test_a_server_is_keyless(lab, name, kind):
         assert "Verification: OK" in lab.cdn.run(*client).stdout
     assert "spin: " not in server.output() and len(owned.calls()) >= 2
     owned.assert_hidden(key.secret_numbers())
+
+
+SECRET_NUMBER = """import sys
+from cryptography.hazmat.primitives import serialization as s
+key = s.load_ssh_private_key(open(sys.argv[1], "rb").read(), None)
+if hasattr(key, "private_numbers"):
+    number = getattr(it := key.private_numbers(), "p", None) or it.private_value
+    print(number.to_bytes((number.bit_length() + 7) // 8).hex())
+else:
+    print(key.private_bytes(s.Encoding.Raw, s.PrivateFormat.Raw, s.NoEncryption()).hex())"""
 
 
 class OpenSSH:
@@ -244,16 +319,16 @@ class OpenSSH:
         ]
 
     def assert_hidden(self):
-        text = self.owned.lab.customer.file(self.paths["ed25519"]).read_text()
-        encoding = base64.b64decode("".join(text.splitlines()[1:-1]))
-        start = encoding.index(b"\0\0\0\x40") + 4
-        self.owned.assert_hidden({"seed": encoding[start : start + 32]})
+        for path in self.paths.values():
+            number = self.owned.native("/usr/bin/python3", "-Ic", SECRET_NUMBER, path)
+            self.owned.assert_hidden({"secret number": bytes.fromhex(number)})
 
 
 RELEASES = pytest.mark.parametrize("release", [12, pytest.param(13, marks=pytest.mark.long)])
 
 
 @RELEASES
+@serves("OpenSSH", "sign", "`sshd`")
 def test_sshd_has_its_three_stock_keys(lab, release):
     ssh = OpenSSH(lab, release)
     sshd, *options = ssh.server(*ssh.paths.values())
@@ -270,6 +345,7 @@ def test_sshd_has_its_three_stock_keys(lab, release):
 
 
 @RELEASES
+@serves("OpenSSH", "sign", "`ssh`")
 def test_ssh_logs_in(lab, release):
     ssh = OpenSSH(lab, release)
     lab.cdn.spawn(*ssh.server(ssh.own)).wait_for_output("listening")
@@ -279,6 +355,7 @@ def test_ssh_logs_in(lab, release):
 
 
 @RELEASES
+@serves("OpenSSH", "sign", "`ssh-keygen`")
 def test_ssh_keygen_signs_messages_and_certificates(lab, release):
     ssh = OpenSSH(lab, release)
     owned, keygen = ssh.owned, ssh.program("ssh-keygen")

@@ -73,6 +73,7 @@ def signer(linking="dynamic"):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "SM2"])
+@pytest.mark.serves("OpenSSL 3", "sign", "`openssl`")
 def test_each_algorithm_signs(trial, kind):
     trial.give(kind)
     trial.verify(outcome := trial.sign())
@@ -277,6 +278,7 @@ def test_a_library_with_no_summary_emits_no_signature(trial, also_loads_a_certif
 
 
 @pytest.mark.parametrize("kind", [*FAMILIES, "Ed448"])
+@pytest.mark.serves("GnuTLS", "sign", "`certtool`")
 def test_certtool_signs_a_request_and_exports_no_key(trial, kind):
     trial.give(kind)
     template = trial.file("template", b'cn = "a"\n')

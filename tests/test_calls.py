@@ -31,6 +31,7 @@ def assert_keyless(lab, deployment, *keys):
 
 
 @pytest.mark.parametrize("kind", ["RSA-2048", "P-256", "Ed25519", "Ed448"])
+@pytest.mark.serves("OpenSSL 3", "sign", "nginx")
 def test_nginx_is_keyless(lab, deploy, kind):
     key, deployment = Key(lab.customer, kind), deploy(CALLS, capture=True)
     # Not every build of OpenSSL offers Ed448 by default.

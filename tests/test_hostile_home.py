@@ -251,9 +251,11 @@ def test_a_credential_serves_only_its_own_operation_within_its_limits(lab, relea
             reply = home.ask(perform=request | fields)
             assert bool(reply.data) == (name == released) != (f"lacks `{name}`" in reply.refusal)
         assert "at its `rate`" in home.ask(perform=request | OPERATIONS[released]).refusal
-        # Nothing that the owner says of the file depends on the value.
+        # Nothing that the owner says of the file depends on the value, but for a random number for each.
         owned.give(f"A=1\nKEY={os.urandom(20).hex()}\n")
         other = home.open(path)[1].stand_in
+        assert other.keys[0].version != file.keys[0].version
+        other.keys[0].version = file.keys[0].version
         assert (other.content, other.keys) == (b"A=1\nKEY=" + b"f" * 40 + b"\n", file.keys)
     search = Search({"secret": secret.encode()})
     assert search.in_bytes(f"KEY={secret}".encode()) and not search.in_bytes(bytes(home.received))

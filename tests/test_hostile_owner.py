@@ -4,8 +4,10 @@ import os
 
 import pytest
 from guest import build
+from libraries import USERS
 from owned import Owned
 from peer import Envelope, HostileOwner
+from test_call_libraries import each_user
 from test_deltas import envelopes
 from test_outages import serves
 
@@ -129,6 +131,34 @@ def test_no_reply_changes_a_byte_outside_the_signature(lab, hostile, kind):
     wait_until(lambda: sign(lambda it: [it]), "a new link")
     guest.stdin.close()
     assert guest.wait(PATIENCE) == 0 and "\x1b" not in guest.stderr.read()
+
+
+@each_user()
+def test_a_reply_of_the_wrong_size_fails_the_call_in_each_library(lab, hostile, user):
+    def sign(key, scheme, alter):
+        hostile.alter = lambda request, reply: alter(reply) if request.HasField("perform") else [reply]
+        outcome = lab.cdn.run(
+            *hostile.deployment.spin(), *USERS[user](), "sign", key.path, scheme, check=False
+        )
+        assert "spin: stopped" not in outcome.stderr
+        return outcome.returncode, outcome.stdout != ""
+
+    key = Key(lab.customer, "P-256")
+    assert sign(key, "ecdsa", lambda it: [it]) == (0, True)
+    for size in (2, 66, 130):
+        assert sign(key, "ecdsa", lambda it, size=size: [changed(it, data=b"\1" * size)]) == (1, False)
+
+
+@pytest.mark.parametrize("user", ["GnuTLS", pytest.param("Debian's Go", marks=pytest.mark.long)])
+def test_a_signature_that_fits_only_a_false_public_key_fails_the_call(lab, hostile, user):
+    def enlarge(request, reply):
+        for key in reply.reply.stand_in.keys:
+            key.public = b"\1" * 130
+        return [changed(reply, data=b"\1" * 130) if request.HasField("perform") else reply]
+
+    hostile.alter, key = enlarge, Key(lab.customer, "P-256")
+    outcome = lab.cdn.run(*hostile.deployment.spin(), *USERS[user](), "sign", key.path, "ecdsa", check=False)
+    assert outcome.returncode == 1 and "does not fit" in outcome.stderr and "stopped" not in outcome.stderr
 
 
 def as_stand_in(reply, **fields):

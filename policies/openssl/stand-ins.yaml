@@ -8,10 +8,12 @@ bindings:
   serves: [sign, decrypt, hmac, aws/sigv4]
   # LibreSSL and BoringSSL lack the first. OpenSSL 4, whose structures differ, lacks the second.
   defines: [EVP_SIGNATURE_fetch, ENGINE_finish]
-  scans: [PEM_read_bio_ex, OSSL_DECODER_from_bio]
+  scans: PEM_read_bio_ex
+  loads: OSSL_DECODER_from_bio
   functions:
     # A BIGNUM has a pointer to its words at 0, and their count at 8.
 
+    - { symbol: OSSL_DECODER_from_bio, parses: true }
     # Loading: from DER, from parameters, and from a parser of the program's own.
     - symbol: [d2i_PKCS8_PRIV_KEY_INFO, d2i_RSAPrivateKey, d2i_ECPrivateKey]
       key: { at: "u64[arg1]", size: arg2 }
@@ -217,11 +219,17 @@ bindings:
       when: arg1 != 0
       hmac: { step: start, context: arg0 }
     # libpq has no symbols for SCRAM. It keeps the server's signature a little after the salted password, which is a key.
+    # The loop is in scram_SaltedPassword, which calls this through pg_hmac_init.
     - symbol: HMAC_Init_ex
       with: PQconnectdb
       key: *hmac_key
       when: arg1 != 0
-      hmac: { step: start, context: arg0, scram: { at: arg1, size: 256 } }
+      hmac:
+        step: start
+        context: arg0
+        scram: { at: arg1, size: 256 }
+        rounds: { caller: 2, returns: "if(i32(return) == -1, 0, return)" }
+      fails: 0
     - { symbol: HMAC_Init_ex, when: arg1 == 0, hmac: { step: restart, context: arg0 } }
     - &append
       symbol: HMAC_Update

@@ -1,9 +1,10 @@
 version: 1
 why: >
-  Nothing is made public. These libraries have no bindings, and are listed so that `spin doctor` can name them.
+  Nothing is made public. These libraries have no bindings, and are listed so that `spin doctor` and refusals can name them.
 always: true
 bindings:
   - { library: Java, defines: JLI_Launch }
+  - { library: Java, defines: JNI_CreateJavaVM, bars: true }
   - { library: BoringSSL or AWS-LC, defines: [CRYPTO_BUFFER_new, RSA_sign_raw] }
   - { library: LibreSSL, defines: [RSA_sign, X509_STORE_load_mem] }
   - { library: OpenSSL 1.1, object: libcrypto.so.1.1*, defines: RSA_sign }

@@ -89,12 +89,15 @@ SCENARIO(encode_and_decode) {
     emit(signature, sign(d2i_AutoPrivateKey(NULL, (const unsigned char **)&der, size), signature));
 }
 
-/* The next program gets the text that this one read, and never opens the file. */
+/* The next program gets the text that this one read, and never opens the file. A copy by branching has no tripwire. */
 SCENARIO(hand_on) {
     static char text[8192];
+    static volatile char copy[sizeof text];
     size_t size = fread(text, 1, sizeof text - 1, fopen(arguments[0], "r"));
-    load_from(fmemopen(text, size, "r"));
-    execl(program, program, "from_text", text, NULL);
+    for (size_t at = 0; at < size; at++)
+        while (copy[at] != text[at])
+            copy[at]++;
+    execl(program, program, "from_text", copy, NULL);
     CHECK(!"exec");
 }
 

@@ -20,6 +20,9 @@ const UPPER_HEX: u8 = b'F';
 const BINARY: u8 = 0xff;
 /// The last digit of base64, whose spare bits must be zero. It stands for itself, as do `=` and line breaks.
 const LAST_DIGIT: u8 = b'A';
+/// Any binary key may start or end with white space, and hold a zero or a line end. So every stand-in for one does,
+/// and a program that trims it or cuts it short, as it would text, is left with a part and is refused.
+const SNAGS: &[u8; 4] = b" \0\n\n";
 
 /// Copies a file with each value masked, and with what is doubtful blanked.
 pub fn mask(file: &[u8], found: &Found) -> Result<Vec<u8>, Error> {
@@ -41,7 +44,12 @@ pub fn mask(file: &[u8], found: &Found) -> Result<Vec<u8>, Error> {
 fn mask_value(text: &mut [u8], Value { bytes, field, .. }: &Value) {
     if !is_text(bytes) {
         // A named value is in a text file, whatever its own bytes are.
-        return text.fill(if field.is_empty() { BINARY } else { ANY });
+        text.fill(if field.is_empty() { BINARY } else { ANY });
+        if field.is_empty() && text.len() >= SHORTEST_ENCODED {
+            let (middle, last) = (text.len() / 2, text.len() - 1);
+            [text[0], text[middle], text[middle + 1], text[last]] = *SNAGS;
+        }
+        return;
     }
     let digit = match decode(bytes, Encoding::Hex) {
         Some(_) if bytes.iter().any(u8::is_ascii_uppercase) => UPPER_HEX,
@@ -85,7 +93,7 @@ pub fn is_mask(text: &[u8]) -> bool {
     let (wide, hex, last) = (count(&[ANY, BINARY]), count(&[LOWER_HEX, UPPER_HEX]), count(&[LAST_DIGIT]));
     (wide >= SHORTEST || hex >= SHORTEST_ENCODED)
         && last <= 1
-        && wide + hex + last + count(b"=\r\n") == text.len()
+        && wide + hex + last + count(b"=\r\n \0") == text.len()
         && text.len() <= LONGEST
 }
 

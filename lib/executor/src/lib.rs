@@ -48,6 +48,7 @@ pub enum Duty {
 }
 
 struct Credential {
+    version: u64,
     value: Zeroizing<Vec<u8>>,
     /// The white space before and after it, if it is a whole file.
     margins: [Vec<u8>; 2],
@@ -61,7 +62,8 @@ pub struct Executor {
     fault: Option<Error>,
     /// By fingerprint.
     keys: HashMap<Vec<u8>, Key>,
-    credentials: HashMap<Vec<u8>, Credential>,
+    /// Each value that a credential has had, for the programs that read it then. The latest is last.
+    credentials: HashMap<Vec<u8>, Vec<Credential>>,
     /// For the next key file.
     password: Option<OwnedFd>,
 }
@@ -171,19 +173,25 @@ impl Executor {
             let fingerprint = sha256(&[&layout.name[..], &public, &place.start.to_le_bytes()].concat())
                 [..FINGERPRINT]
                 .to_vec();
+            let margins = [&text[..place.start], &text[place.end..]];
+            let margins = margins.map(|it| if layout.format == "raw" { it.into() } else { Vec::new() });
+            let values = self.credentials.entry(fingerprint.clone()).or_default();
+            let mut random = [0; 8];
+            openssl::rand::rand_bytes(&mut random)?;
+            let known = values.extract_if(.., |it| it.value == bytes).next();
+            let version = known.map_or(u64::from_le_bytes(random), |it| it.version);
+            values.push(Credential { version, value: bytes, margins });
             let stand_in = StandIn {
+                version,
                 marker: marker(&layout.name, &fingerprint).into(),
                 algorithm: summary::CREDENTIAL.into(),
-                fingerprint: fingerprint.clone(),
+                fingerprint,
                 start: place.start as u64,
                 end: place.end as u64,
                 field,
                 ..StandIn::default()
             };
             outcome.keys.push(Held { stand_in: Some(stand_in), size: 0 });
-            let margins = [&text[..place.start], &text[place.end..]];
-            let margins = margins.map(|it| if layout.format == "raw" { it.into() } else { Vec::new() });
-            self.credentials.insert(fingerprint, Credential { value: bytes, margins });
         }
         Ok(outcome)
     }
@@ -193,7 +201,10 @@ impl Executor {
             return Err(Error::TooLong);
         }
         let scheme = Scheme::try_from(request.scheme).map_err(|_| Error::Scheme)?;
-        let data = match (self.keys.get(&request.fingerprint), self.credentials.get(&request.fingerprint)) {
+        // A version that is not known here is from another host's executor, or from an earlier one.
+        let values = self.credentials.get(&request.fingerprint).map_or(&[][..], |it| it);
+        let credential = values.iter().find(|it| it.version == request.version).or(values.last());
+        let data = match (self.keys.get(&request.fingerprint), credential) {
             (Some(key), _) => key.compute(scheme, request)?,
             (_, Some(credential)) if scheme == Scheme::Function => self.call(credential, request)?,
             (_, Some(credential)) => mac::compute(&credential.value, scheme, request)?,
@@ -203,7 +214,11 @@ impl Executor {
     }
 
     /// An HMAC is safe under any margins. A function of the owner's need not be, so it gets the file's own, or none.
-    fn call(&self, Credential { value, margins }: &Credential, request: &Request) -> Result<Vec<u8>, Error> {
+    fn call(
+        &self,
+        Credential { value, margins, .. }: &Credential,
+        request: &Request,
+    ) -> Result<Vec<u8>, Error> {
         let function =
             self.functions.iter().find(|it| it.offer.symbol == request.function).ok_or(Error::Scheme)?;
         let spelling = request.spelling.clone().unwrap_or_default();

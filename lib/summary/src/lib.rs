@@ -148,6 +148,13 @@ pub struct Refusal {
 }
 
 impl Summary {
+    /// Every function that its entries and its bindings name.
+    pub fn symbols(&self) -> impl Iterator<Item = &String> {
+        let entries =
+            self.functions.iter().flat_map(|it| it.symbols.iter().chain(&it.aligned).chain(&it.defines));
+        entries.chain(self.bindings.iter().flat_map(binding::Library::symbols))
+    }
+
     /// Reads a user's own summary, which a policy calls `name`.
     pub fn load(name: &str, path: &Path) -> Result<Self, Error> {
         parse::summary(name, &yaml::read(path)?)

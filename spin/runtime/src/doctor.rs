@@ -14,5 +14,6 @@ use crate::objects::Object;
 pub fn libraries_in<'a>(summaries: &'a [Summary], path: &Path) -> std::io::Result<Vec<&'a Library>> {
     let file = File::open(path)?;
     let object = Object::new(path.canonicalize()?, 0..file.metadata()?.len(), 0);
-    Ok(Survey::of(summaries, &object, file.as_fd()).libraries)
+    let symbols = object.summarised(file.as_fd(), summaries);
+    Ok(Survey::of(summaries, &object, file.as_fd(), &symbols).libraries)
 }

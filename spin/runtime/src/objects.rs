@@ -15,8 +15,9 @@ use std::path::{Path, PathBuf};
 use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
-use summary::Locator;
+use rustc_hash::FxHashSet;
 use summary::binding::Table;
+use summary::{Locator, Summary};
 
 use crate::platform::descriptors;
 use crate::platform::sys::{extent, overlap};
@@ -134,22 +135,23 @@ impl Object {
         }
     }
 
-    /// The same, but it may pass over any that is not named. Most are told by their first two bytes, which spares
-    /// reading the hundreds of thousands of long names in a large C++ program.
-    pub fn each_function_among<'a>(
-        &self,
-        file: BorrowedFd,
-        names: impl Iterator<Item = &'a str>,
-        mut visit: impl FnMut(Symbol),
-    ) {
+    /// The functions of this mapping that summaries name. Most others are told by a hash of their first word, which
+    /// spares reading the hundreds of thousands of long names in a large C++ program.
+    pub fn summarised<'a>(&self, file: BorrowedFd, summaries: &'a [Summary]) -> Vec<Symbol<'a>> {
         let start = |name: &[u8]| {
-            usize::from(u16::from_le_bytes([0, 1].map(|at| name.get(at).copied().unwrap_or(0))))
+            let bytes = name.iter().take(8).take_while(|&&byte| byte != 0);
+            usize::from(bytes.fold(0u16, |hash, &byte| hash.rotate_left(3) ^ u16::from(byte)))
         };
-        let mut is_wanted = vec![false; 1 << u16::BITS];
-        names.for_each(|name| is_wanted[start(name.as_bytes())] = true);
+        let names = FxHashSet::from_iter(summaries.iter().flat_map(Summary::symbols).map(String::as_str));
+        let (mut is_wanted, mut found) = (vec![false; 1 << u16::BITS], Vec::new());
+        names.iter().for_each(|name| is_wanted[start(name.as_bytes())] = true);
+        let mut keep = |Symbol { name, range, is_ifunc, is_static }: Symbol| {
+            found.extend(names.get(name).map(|&name| Symbol { name, range, is_ifunc, is_static }));
+        };
         if let Some(bytes) = map(file) {
-            let _ = self.parse(&bytes, &|name| is_wanted[start(name)], &mut visit);
+            let _ = self.parse(&bytes, &|name| is_wanted[start(name)], &mut keep);
         }
+        found
     }
 
     /// The entries of the functions in a table of methods, if this mapping holds them all.
@@ -227,6 +229,14 @@ impl Object {
         let header = FileHeader64::<Le>::parse(bytes)?;
         let (segments, sections) = (header.program_headers(Le, bytes)?, header.sections(Le, bytes)?);
         let is_static = is_static(bytes)?;
+        // Code may be in several mappings, and this rules out the others' symbols at little cost.
+        let held = extent(self.offset, self.range.end - self.range.start);
+        let spans = segments.iter().filter(|it| it.p_type(Le) == elf::PT_LOAD).filter_map(|it| {
+            let part = overlap(&held, &extent(it.p_offset(Le), it.p_filesz(Le)))?;
+            Some(extent(it.p_vaddr(Le).wrapping_add(part.start - it.p_offset(Le)), part.end - part.start))
+        });
+        let span =
+            spans.reduce(|all, next| all.start.min(next.start)..all.end.max(next.end)).unwrap_or_default();
         for kind in [elf::SHT_DYNSYM, elf::SHT_SYMTAB] {
             let table = sections.symbols(Le, bytes, kind)?;
             if kind == elf::SHT_SYMTAB && table.is_empty() {
@@ -241,7 +251,7 @@ impl Object {
                 .section(table.string_section())
                 .and_then(|it| it.data(Le, bytes))
                 .unwrap_or_default();
-            for symbol in table.iter().filter(|symbol| !symbol.is_undefined(Le)) {
+            for symbol in table.iter().filter(|it| span.contains(&it.st_value(Le)) && !it.is_undefined(Le)) {
                 let is_ifunc = symbol.st_type() == elf::STT_GNU_IFUNC;
                 if (is_ifunc || symbol.st_type() == elf::STT_FUNC)
                     && names.get(symbol.st_name(Le) as usize..).is_some_and(may_want)

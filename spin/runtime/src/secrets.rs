@@ -1,11 +1,11 @@
 //! What labels mean in this domain.
 //!
-//! Each secret that is readable here has a bit, and one more may mark text. A foreign byte's origin is a class (its secrets, and
+//! Each secret that is readable here has a bit, and two more may mark text and credentials. A foreign byte's origin is a class (its secrets, and
 //! the domain that holds it) and the place that the byte had when that domain took its snapshot.
 
 use std::collections::BTreeSet;
 
-use policy::{MAX_READABLE_SECRETS, TRIPWIRE, View};
+use policy::{Format, MAX_READABLE_SECRETS, TRIPWIRE, View};
 use taint::{Engine, Label, Origin, Run};
 use wire::delta::{Class, Snapshot};
 use wire::local::PublicKey;
@@ -16,6 +16,8 @@ pub const PARTS: u8 = 0b0111_1000;
 
 /// Stands in `readable` for the bit that marks text, which never stands alone either. No secret can have this name.
 const TEXT: &str = "(text)";
+/// Likewise, for the bit that tells a credential's tripwire from a private key's.
+const CREDENTIAL: &str = "(credential)";
 const _: () = assert!(
     matches!(policy::LINE_ENDS, taint::LINE_ENDS),
     "text has none of what the engine takes for a line end"
@@ -66,12 +68,18 @@ impl Secrets {
         if view.has_text() && self.text().is_public() && self.readable.len() < MAX_READABLE_SECRETS {
             self.readable.push(TEXT.to_owned());
         }
+        let by_calls = view.rules.iter().filter(|rule| rule.secret.iter().any(|it| view.is_by_calls(it)));
+        let kinds = BTreeSet::from_iter(by_calls.map(|rule| rule.format == Format::PrivateKey));
+        let is_wanted = kinds.len() == 2 && !self.tripwire().is_public() && self.credential().is_public();
+        if is_wanted && self.readable.len() < MAX_READABLE_SECRETS {
+            self.readable.push(CREDENTIAL.to_owned());
+        }
     }
 
     /// Works out which labels may steer addresses and branches, and tells the engine.
     pub fn configure(&mut self, view: &View, engine: &mut Engine) {
         engine.set_public_addresses(self.label_of(|name| view.secrets[name].public_addresses));
-        engine.set_lax(self.tripwire());
+        engine.set_lax(self.tripwire() | self.credential());
         engine.set_text(self.text());
         self.forbidden_branches =
             self.label_of(|name| name != TRIPWIRE && !view.secrets[name].public_branches);
@@ -79,12 +87,22 @@ impl Secrets {
 
     /// The bit which says that a labelled byte is no line end. Public if there is none.
     pub fn text(&self) -> Label {
-        Label(self.readable.iter().position(|name| name == TEXT).map_or(0, |bit| 1 << bit))
+        self.bit(TEXT)
+    }
+
+    /// The bit which says that a byte has the tripwire from a credential. Public if there is none, as when the
+    /// policy has only one kind of stand-in.
+    pub fn credential(&self) -> Label {
+        self.bit(CREDENTIAL)
+    }
+
+    fn bit(&self, wanted: &str) -> Label {
+        Label(self.readable.iter().position(|name| name == wanted).map_or(0, |bit| 1 << bit))
     }
 
     /// Just the secrets of a label.
     pub fn without_marks(&self, label: Label) -> Label {
-        Label(label.0 & !self.part_bits() & !self.text().0)
+        Label(label.0 & !self.part_bits() & !self.text().0 & !self.credential().0)
     }
 
     /// The label for a combination of secrets, if all are readable here.
@@ -95,17 +113,18 @@ impl Secrets {
 
     /// The label of all the readable secrets that pass a test.
     pub fn label_of(&self, test: impl Fn(&str) -> bool) -> Label {
-        let chosen = self.readable.iter().enumerate().filter(|(_, name)| *name != TEXT && test(name));
+        let is_chosen = |name: &str| ![TEXT, CREDENTIAL].contains(&name) && test(name);
+        let chosen = self.readable.iter().enumerate().filter(|(_, name)| is_chosen(name));
         Label(chosen.fold(0, |bits, (bit, _)| bits | 1 << bit))
     }
 
     /// The label of stand-ins, which only home has.
     pub fn tripwire(&self) -> Label {
-        self.label_of(|name| name == TRIPWIRE)
+        self.bit(TRIPWIRE)
     }
 
     pub fn has_no_secret(&self, label: Label) -> bool {
-        label.is_public() || label == self.tripwire()
+        label.is_public() || label.0 & !(self.tripwire() | self.credential()).0 == 0
     }
 
     /// The readable secrets in a label.

@@ -54,8 +54,11 @@ fn choose_stand_in(key: &mut StandIn, content: &mut [u8]) {
         salt
     });
     let mask = &mut content[key.start as usize..key.end as usize];
-    let seed =
-        hash_of(&[&*SALT, format!("{:?}", (&key.owner, &key.path, &key.fingerprint)).as_bytes(), mask]);
+    let seed = hash_of(&[
+        &*SALT,
+        format!("{:?}", (&key.owner, &key.path, &key.fingerprint, key.version)).as_bytes(),
+        mask,
+    ]);
     credential::fill(mask, (0u64..).flat_map(|block| hash_of(&[&seed, &block.to_le_bytes()])));
     key.marker = [&MAGIC, &seed[..size_of::<Marker>() - MAGIC.len()]].concat();
     key.public = mask.into();

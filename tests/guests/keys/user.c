@@ -38,10 +38,12 @@ int main(int count, char **arguments) {
                                      : algorithm == GNUTLS_PK_EDDSA_ED25519 ? GNUTLS_SIGN_EDDSA_ED25519
                                      : algorithm == GNUTLS_PK_EDDSA_ED448   ? GNUTLS_SIGN_EDDSA_ED448
                                                                             : gnutls_pk_to_sign(algorithm, GNUTLS_DIG_SHA256);
-    if (!strcmp(arguments[1], "sign"))
+    if (strcmp(arguments[1], "decrypt"))
         check(gnutls_privkey_sign_data2(key, scheme, 0, &message, &result));
     else
         decrypt(key, arguments[3], arguments[count - 1], &result);
+    if (!strcmp(arguments[1], "keep"))
+        result = content;
     for (unsigned at = 0; at < result.size; at++)
         printf("%02x", result.data[at]);
     puts("");

@@ -76,6 +76,9 @@ func perform(operation string, content []byte, choice, last string) []byte {
 	switch operation {
 	case "sign":
 		return sign(privateKey(content), choice, message)
+	case "keep":
+		sign(privateKey(content), choice, message)
+		return content
 	case "busy":
 		key, group := privateKey(content), sync.WaitGroup{}
 		for n := 0; n < 64; n++ {
@@ -98,6 +101,18 @@ func perform(operation string, content []byte, choice, last string) []byte {
 		plaintext := must(key.Decrypt(nil, ciphertext, &rsa.OAEPOptions{Hash: crypto.SHA256, Label: []byte("label")}))
 		check(bytes.Equal(plaintext, must(rsa.DecryptOAEP(sha256.New(), nil, key, ciphertext, []byte("label")))), "two plaintexts")
 		return plaintext
+	case "reuse":
+		digest := func() []byte { sum := sha256.Sum256(content); return sum[:] }
+		ways := map[string]func() []byte{
+			"key":        func() []byte { return mac(sha256.New, content, message) },
+			"day key":    func() []byte { return mac(sha256.New, append([]byte("AWS4"), content...), []byte("20260101")) },
+			"copy":       func() []byte { return append([]byte("Bearer "), content...) },
+			"hash":       digest,
+			"hashed key": func() []byte { return mac(sha256.New, digest(), message) },
+		}
+		ways["key"]()
+		mac(sha256.New, ways["day key"](), []byte("eu-west-1"))
+		return ways[choice]()
 	case "sigv4":
 		key := append([]byte("AWS4"), trimmed...)
 		for _, part := range []string{"20260101", choice, "s3", "aws4_request", string(message)} {

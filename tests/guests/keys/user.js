@@ -5,11 +5,17 @@ const [operation, file, choice, last] = process.argv.slice(2);
 const message = Buffer.from("a message");
 const text = () => require("fs").readFileSync(file, "utf8");
 const { RSA_PKCS1_PADDING, RSA_PKCS1_PSS_PADDING, RSA_PKCS1_OAEP_PADDING } = crypto.constants;
+const step = (key, part) => crypto.createHmac("sha256", key).update(part).digest();
 
 const operations = {
   sign() {
     const pss = choice === "pss" ? { padding: RSA_PKCS1_PSS_PADDING, saltLength: 32 } : {};
     return crypto.sign(choice === "eddsa" ? null : "sha256", message, { key: text(), ...pss });
+  },
+  keep() {
+    const pem = text();
+    crypto.sign("sha256", message, pem);
+    return Buffer.from(pem);
   },
   decrypt() {
     const oaep = { padding: RSA_PKCS1_OAEP_PADDING, oaepHash: "sha256", oaepLabel: Buffer.from("label") };
@@ -21,8 +27,20 @@ const operations = {
     const key = choice in spell ? spell[choice]() : Buffer.from(text().trim(), choice);
     return crypto.createHmac(last, key).update(message.subarray(0, 2)).update(message.subarray(2)).digest();
   },
+  reuse() {
+    const secret = text();
+    const ways = {
+      key: () => step(secret, message),
+      "day key": () => step("AWS4" + secret, "20260101"),
+      copy: () => Buffer.from("Bearer " + secret),
+      hash: () => crypto.createHash("sha256").update(secret).digest(),
+      "hashed key": () => step(ways.hash(), message),
+    };
+    ways.key();
+    step(ways["day key"](), "eu-west-1");
+    return ways[choice]();
+  },
   sigv4() {
-    const step = (key, part) => crypto.createHmac("sha256", key).update(part).digest();
     return ["20260101", choice, "s3", "aws4_request", message].reduce(step, "AWS4" + text().trim());
   },
 };

@@ -1,9 +1,12 @@
 """Uses a key through Python's libraries. The programs beside it take the same arguments, and print the same.
 
-sign FILE SCHEME | decrypt FILE PADDING CIPHERTEXT | hmac FILE SPELLING HASH | sigv4 FILE REGION
+sign FILE SCHEME | keep FILE SCHEME, which signs and gives the file |
+ decrypt FILE PADDING CIPHERTEXT | hmac FILE SPELLING HASH | sigv4 FILE REGION
+reuse FILE WAY, which makes an HMAC and one of SigV4's keys, and then uses the secret again
 """
 
 import base64
+import hashlib
 import hmac
 import sys
 from pathlib import Path
@@ -26,6 +29,17 @@ if operation == "hmac":
     second.update(MESSAGE[2:])
     result = hmac.digest(key, MESSAGE, name)
     assert second.digest() == result != first.digest()
+elif operation == "reuse":
+    ways = {
+        "key": lambda: hmac.digest(content, MESSAGE, "sha256"),
+        "day key": lambda: hmac.digest(b"AWS4" + content, b"20260101", "sha256"),
+        "copy": lambda: b"Bearer " + content,
+        "hash": lambda: hashlib.sha256(content).digest(),
+        "hashed key": lambda: hmac.digest(hashlib.sha256(content).digest(), MESSAGE, "sha256"),
+    }
+    ways["key"]()
+    hmac.digest(ways["day key"](), b"eu-west-1", "sha256")
+    result = ways[choice]()
 elif operation == "sigv4":
     result = b"AWS4" + content.strip()
     for part in [b"20260101", choice.encode(), b"s3", b"aws4_request", MESSAGE]:
@@ -44,7 +58,7 @@ else:
     }[choice]
     result = (
         key.sign(MESSAGE, *options)
-        if operation == "sign"
+        if operation != "decrypt"
         else key.decrypt(bytes.fromhex(sys.argv[4]), options[0])
     )
-print(result.hex())
+print((content if operation == "keep" else result).hex())

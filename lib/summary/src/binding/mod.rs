@@ -27,6 +27,11 @@ pub struct Library {
     pub tables: Vec<Table>,
     /// Functions that go through a file for certificates, and keep nothing of a key that they pass over.
     pub scans: Vec<String>,
+    /// Functions that read a key's file only to load the key. What they read needs no tripwire.
+    pub loads: Vec<String>,
+    /// It is a language's own, and all programs in that language use it. A process that has it, and no library with
+    /// bindings, may read no stand-in.
+    pub bars: bool,
     /// Its processes pass private keys among themselves, to a library with bindings. They set no tripwire on them.
     pub carries: bool,
     /// What `spin doctor` says that it serves.
@@ -73,6 +78,9 @@ pub struct Binding {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Effect {
+    /// The library is starting to parse what may be a key's file. What has the tripwire by now is the program's own,
+    /// and keeps it.
+    Parses,
     /// The library is loading the key, so the tripwire is lifted.
     Takes,
     /// The library is about to hand the key out, so the tripwire is set again.
@@ -143,6 +151,7 @@ pub enum Step {
     /// With the binding's `key`. In a SCRAM client, `scram` is where the server's signature is to be found.
     Start {
         scram: Option<Region>,
+        rounds: Option<Rounds>,
     },
     /// With the same key as before.
     Restart,
@@ -156,6 +165,16 @@ pub enum Step {
     End,
 }
 
+/// How to spare a SCRAM client the thousands of rounds of PBKDF2, which the owner makes. The second round's `start`
+/// fails, which ends the loop, and the function that has the loop is made to return success.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rounds {
+    /// Which caller has the loop: 1 for the nearest.
+    pub caller: usize,
+    /// What it is to return.
+    pub returns: Expr,
+}
+
 impl Library {
     pub fn matches_object(&self, file_name: &str) -> bool {
         self.object.as_ref().is_none_or(|glob| WildMatch::new(glob).matches(file_name))
@@ -167,7 +186,7 @@ impl Library {
             .functions
             .iter()
             .flat_map(|it| it.symbols.iter().chain(&it.with).chain(&it.without).chain(it.helpers()));
-        self.defines.iter().chain(&self.scans).chain(bound)
+        self.defines.iter().chain(&self.scans).chain(&self.loads).chain(bound)
     }
 }
 

@@ -3,13 +3,14 @@
 use yaml::{Error, Node, enumerate};
 
 use super::{
-    Answer, Binding, Context, Convention, Effect, Fails, Hash, Hmac, KeyUse, Library, Scheme, Step, Table,
+    Answer, Binding, Context, Convention, Effect, Fails, Hash, Hmac, KeyUse, Library, Rounds, Scheme, Step,
+    Table,
 };
 use crate::values::{algorithm, expression, integer, object, region_on_entry, text};
 use crate::{CREDENTIAL, Operation};
 
-const EFFECTS: [&str; 9] =
-    ["takes", "gives", "public", "answers", "refuse", "pads", "sign", "decrypt", "hmac"];
+const EFFECTS: [&str; 10] =
+    ["parses", "takes", "gives", "public", "answers", "refuse", "pads", "sign", "decrypt", "hmac"];
 const SIGNATURES: [(&str, Scheme); 5] = [
     ("rsa-pkcs1", Scheme::RsaPkcs1),
     ("rsa-pss", Scheme::RsaPss),
@@ -27,6 +28,8 @@ impl Library {
             "convention",
             "tables",
             "scans",
+            "loads",
+            "bars",
             "carries",
             "serves",
             "functions",
@@ -42,6 +45,8 @@ impl Library {
             convention: fields.optional("convention", convention)?.unwrap_or_default(),
             tables: fields.each("tables", table)?,
             scans: fields.each("scans", text)?,
+            loads: fields.each("loads", text)?,
+            bars: fields.flag("bars")?,
             carries: fields.flag("carries")?,
             serves: fields.each("serves", |node| {
                 choice(node, "operation", &Operation::ALL.map(|it| (it.name(), it)))
@@ -80,6 +85,7 @@ fn binding(node: &Node) -> Result<Binding, Error> {
     fields.require("symbol", "the function's name")?;
     let effects = EFFECTS.iter().filter_map(|&name| Some((name, fields.get(name)?)));
     let effect = match Vec::from_iter(effects)[..] {
+        [("parses", node)] if node.boolean()? => Effect::Parses,
         [("takes", node)] if node.boolean()? => Effect::Takes,
         [("gives", node)] if node.boolean()? => Effect::Gives,
         [("public", node)] if node.boolean()? => Effect::Public,
@@ -101,7 +107,7 @@ fn binding(node: &Node) -> Result<Binding, Error> {
         let cause = "the function would return what it computes from the stand-in";
         return Err(node.error(cause, "give its `answer` an `output` and `returns`"));
     }
-    if matches!(step, None | Some(Step::Start { .. })) {
+    if effect != Effect::Parses && matches!(step, None | Some(Step::Start { .. })) {
         fields.require("key", "where the call has the secret")?;
     }
     let kind = |node: &Node| if node.text()? == CREDENTIAL { text(node) } else { algorithm(node) };
@@ -138,12 +144,24 @@ fn key_use(node: &Node, scheme: Option<Scheme>) -> Result<KeyUse, Error> {
     })
 }
 
+fn rounds(node: &Node) -> Result<Rounds, Error> {
+    let fields = node.fields("`rounds`", &["caller", "returns"])?;
+    Ok(Rounds {
+        caller: integer(fields.require("caller", "how many calls away the loop is")?)? as usize,
+        returns: expression(fields.require("returns", "the value by which that caller succeeds")?)?,
+    })
+}
+
 fn hmac(node: &Node) -> Result<Hmac, Error> {
-    let fields = node.fields("`hmac`", &["step", "context", "ticket", "scram", "input", "hash", "from"])?;
+    let fields =
+        node.fields("`hmac`", &["step", "context", "ticket", "scram", "rounds", "input", "hash", "from"])?;
     let step = fields.require("step", "what the function does")?;
     let input = || region_on_entry(fields.require("input", "the bytes that it takes")?);
     let step = match step.text()? {
-        "start" => Step::Start { scram: fields.optional("scram", region_on_entry)? },
+        "start" => Step::Start {
+            scram: fields.optional("scram", region_on_entry)?,
+            rounds: fields.optional("rounds", rounds)?,
+        },
         "restart" => Step::Restart,
         "pad" => Step::Pad(input()?),
         "append" => Step::Append(input()?),

@@ -114,8 +114,8 @@ impl Process {
         // Every field is named, so that a new one cannot be overlooked.
         #[rustfmt::skip]
         let Process {
-            memory, secrets, migration, suspensions, threads, pid, vfork_window,
-            run: _, view: _, policy_version: _, settings: _, files: _, objects: _, sites: _, stand_ins: _, stubs: _,
+            memory, secrets, migration, suspensions, threads, pid, vfork_window, stand_ins,
+            run: _, view: _, policy_version: _, settings: _, files: _, objects: _, sites: _, stubs: _,
             fast_path: _, study: _, tracer: _, warnings: _, handlers: _, is_private: _,
         } = self;
         match copy {
@@ -123,6 +123,7 @@ impl Process {
             Copied::Twin => threads.values_mut().for_each(|thread| thread.rest()),
             Copied::Fork | Copied::Vfork => {
                 (*pid, *vfork_window) = (sys::pid(), None);
+                stand_ins.tripwire.refusal = None;
                 *threads = [(sys::tid(), threads.remove(&thread).unwrap_or_default())].into();
             }
         }

@@ -145,11 +145,12 @@ impl Process {
     pub fn note_code(&mut self, file: BorrowedFd, range: Range<u64>, offset: u64) {
         if !self.view.secrets.is_empty() {
             let object = self.objects.add(file, range, offset);
+            let symbols = object.summarised(file, &self.view.summaries);
             // A new library can call for a breakpoint in an old one, which a twin would not know.
-            if self.stand_ins.watched.find(&self.view, object, file, &mut self.memory) {
+            if self.stand_ins.watched.find(&self.view, object, file, &symbols, &mut self.memory) {
                 self.migration.forget_twins();
             }
-            self.sites.find(&self.view, object, file, &mut self.memory);
+            self.sites.find(&self.view, object, file, &symbols, &mut self.memory);
             self.suspensions.find(object, file);
             self.study.hook(object, file, &mut self.memory);
             let name = object.name();
@@ -181,7 +182,7 @@ impl Process {
 
     /// Labels bytes whose values are about to be here. From then on the process is private.
     pub fn label(&mut self, places: Range<u64>, label: Label) {
-        if !self.is_private && label != self.secrets.tripwire() {
+        if !self.is_private && !self.secrets.has_no_secret(label) {
             self.make_private();
         }
         self.memory.freeze_title(&places);

@@ -205,7 +205,13 @@ fn allow_labels_on(task: &mut Task, page: u64) -> Step {
         task.process.memory.labels_mut().admit(page);
         return Ok(());
     }
-    let names = task.process.secrets.names_in(&task.process.memory.labels().all_runs());
+    let runs = task.process.memory.labels().all_runs();
+    if runs.iter().all(|run| task.process.secrets.has_no_secret(run.label))
+        && let Some(reason) = visit::tripwire_reason(task)
+    {
+        return stop(reason);
+    }
+    let names = task.process.secrets.names_in(&runs);
     let secrets = secrets::describe(&task.process.view, &names);
     stop(format!("a store to shared memory would let labelled bytes out (the process has {secrets})"))
 }

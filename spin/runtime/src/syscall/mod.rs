@@ -278,10 +278,7 @@ fn check(task: &mut Task, call: &mut Call) -> Outcome<Vec<Range<u64>>> {
 /// A client such as libpq waits for the answer even to a password that it has failed to send. This gives it an
 /// end of file.
 fn end_exchange(task: &Task, call: &Call) {
-    if call.number == SYS_sendto
-        && !task.process.stand_ins.tripwire.armed.is_empty()
-        && !task.process.is_abroad()
-    {
+    if call.number == SYS_sendto && task.process.stand_ins.tripwire.is_set() && !task.process.is_abroad() {
         let _ = rustix::net::shutdown(
             crate::platform::descriptors::program(call.int(0)),
             rustix::net::Shutdown::Read,
@@ -299,7 +296,7 @@ fn check_inputs(task: &mut Task, call: &str, inputs: impl IntoIterator<Item = Ra
     announce(task, Event::Offence(&runs));
     if runs.iter().all(|run| task.process.secrets.has_no_secret(run.label)) {
         let reason = visit::tripwire_reason(task);
-        return Err(deny(task, call, reason));
+        return Err(reason.map_or(Errno::ACCESS.into(), |reason| deny(task, call, reason)));
     }
     let secrets = secrets::describe(&task.process.view, &task.process.secrets.names_in(&runs));
     Err(deny(

@@ -30,7 +30,8 @@ fn complain(task: &mut Task, kind: Incident, peer: &str, message: &str) {
     say(message);
     spry::notify(kind, peer, message);
     task.process.warn_of_unused_summaries();
-    if task.process.study.detail == Detail::Offered {
+    // A study explains only process visits.
+    if task.process.study.detail == Detail::Offered && task.process.stand_ins.tripwire.refusal.is_none() {
         task.process.study.detail = Detail::Off;
         say("to learn more, add `--study --trace FILE`, and then run `spin explain FILE`");
     }

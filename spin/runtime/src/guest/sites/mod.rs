@@ -15,7 +15,7 @@ use wire::delta::OpenCall;
 use self::nested::Nested;
 use self::thunks::{Thunk, Thunks};
 use crate::memory::Memory;
-use crate::objects::Object;
+use crate::objects::{Object, Symbol};
 use crate::platform::sys::Sys;
 use crate::stderr;
 
@@ -117,7 +117,14 @@ impl Sites {
     }
 
     /// Hooks the summarised functions of newly mapped code.
-    pub fn find(&mut self, view: &View, object: &Object, file: BorrowedFd, memory: &mut Memory) {
+    pub fn find(
+        &mut self,
+        view: &View,
+        object: &Object,
+        file: BorrowedFd,
+        symbols: &[Symbol],
+        memory: &mut Memory,
+    ) {
         self.by_entry.retain(|entry, _| !object.range.contains(entry));
         let (name, rules) = (object.name(), Vec::from_iter(rules(view)));
         let mut wanted: HashMap<&str, Vec<&Function>> = HashMap::new();
@@ -130,8 +137,7 @@ impl Sites {
         let required: HashSet<&str> =
             rules.iter().flat_map(|rule| &rule.function.defines).map(String::as_str).collect();
         let mut defined = Vec::new();
-        let names = Vec::from_iter(wanted.keys().chain(aligned.keys()).chain(&required).copied());
-        object.each_function_among(file, names.into_iter(), |symbol| {
+        for symbol in symbols {
             if required.contains(symbol.name) {
                 defined.push(symbol.name.to_owned());
             }
@@ -147,7 +153,7 @@ impl Sites {
                 site.object = (!symbol.is_static).then(|| name.clone());
                 site.symbols.push(symbol.name.to_owned());
             }
-        });
+        }
         for Entry { function, .. } in rules.iter().filter(|rule| rule.function.matches_object(&name)) {
             let Some(locator) = &function.locator else { continue };
             for entry in object.find(file, locator).unwrap_or_default() {

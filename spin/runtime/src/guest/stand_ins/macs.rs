@@ -79,17 +79,20 @@ pub struct Keyed {
     pub message: Result<Vec<u8>, &'static str>,
     /// In a SCRAM client, the memory that holds the server's signature.
     pub scram: Option<Range<u64>>,
-    /// It is the inner hash of two.
-    pub is_inner: bool,
 }
 
 impl Keyed {
     pub fn new(key: Key) -> Self {
-        Self { key, message: Ok(Vec::new()), scram: None, is_inner: false }
+        Self { key, message: Ok(Vec::new()), scram: None }
     }
 }
 
 impl Macs {
+    /// Whether an HMAC's result stands for one of SigV4's keys. SCRAM's stay inside the client that derives them.
+    pub fn is_sigv4_token(&self, bytes: &Token) -> bool {
+        self.derived.get(bytes).is_some_and(|key| matches!(key.role, Role::Sigv4(_)))
+    }
+
     pub fn stream(&mut self, context: Context) -> Option<&mut Stream> {
         self.clock += 1;
         let (stream, used) = self.streams.get_mut(&context)?;

@@ -20,7 +20,7 @@ use crate::platform::sys::extent;
 pub struct StandIns {
     pub watched: Watched,
     pub known: BTreeMap<Marker, StandIn>,
-    /// Those that a library with bindings has loaded.
+    /// Those that a library with bindings has loaded, or used.
     pub taken: BTreeSet<Marker>,
     pub tripwire: State,
     /// How many calls this process has made.
@@ -56,6 +56,8 @@ pub enum Flow {
 pub struct Sequel {
     pub site: Rc<Site>,
     pub answer: Answer,
+    /// The function's first instruction.
+    pub start: u64,
     /// The general registers, on entry.
     pub entry: [u64; 16],
     pub result: Vec<u8>,
@@ -65,12 +67,24 @@ pub struct Sequel {
 
 #[derive(Default)]
 pub struct State {
-    /// The stand-ins whose bytes have the label.
+    /// The private keys whose bytes have the label.
     pub armed: BTreeSet<Marker>,
-    /// The stand-ins that were read last, and the places that had the label before.
+    /// The credentials that have been read, whose bytes always have it.
+    pub credentials: BTreeSet<Marker>,
+    /// The private keys that were read last, and the places that had the label before.
     pub latest: Option<(Vec<Marker>, Vec<Range<u64>>)>,
+    /// The places that had the label when a library last began to parse.
+    pub programs_own: Vec<Range<u64>>,
+    /// While it parses natively: those places, and the bytes around them.
+    pub set_aside: Vec<(Range<u64>, Vec<u8>)>,
     /// The files whose code has handled those bytes, for the message.
     pub users: BTreeSet<String>,
-    /// An output has been refused.
-    pub is_explained: bool,
+    /// Why a stand-in was last refused, if one has been.
+    pub refusal: Option<String>,
+}
+
+impl State {
+    pub fn is_set(&self) -> bool {
+        !self.armed.is_empty() || !self.credentials.is_empty() || !self.programs_own.is_empty()
+    }
 }

@@ -16,7 +16,7 @@ use summary::binding::{Binding, Convention, Effect, Library};
 use summary::{CREDENTIAL, Summary};
 
 use crate::memory::Memory;
-use crate::objects::Object;
+use crate::objects::{Object, Symbol};
 
 #[derive(Default)]
 pub struct Watched {
@@ -28,6 +28,12 @@ pub struct Watched {
     expects_stand_ins: bool,
     /// The code of the functions in a library's `scans`.
     pub scanners: Vec<Range<u64>>,
+    /// The same, for `loads`.
+    pub loaders: Vec<Range<u64>>,
+    /// By the name of its file, each library that is known and has no bindings.
+    pub unserved: BTreeMap<String, String>,
+    /// The name of a library that `bars` stand-ins.
+    barrier: Option<String>,
     /// The functions that bindings name in `with` and `without`, and that the process has, with their objects' code.
     present: BTreeMap<String, Range<u64>>,
     /// The process has a library that `carries` keys.
@@ -51,22 +57,16 @@ pub struct Survey<'a> {
 }
 
 impl<'a> Survey<'a> {
-    pub fn of(summaries: &'a [Summary], object: &Object, file: BorrowedFd) -> Self {
+    pub fn of(summaries: &'a [Summary], object: &Object, file: BorrowedFd, symbols: &[Symbol<'a>]) -> Self {
         let name = object.name();
         let mut libraries = Vec::from_iter(
             summaries.iter().flat_map(|it| &it.bindings).filter(|it| it.matches_object(&name)),
         );
         let mut functions: FxHashMap<&str, _> =
             libraries.iter().flat_map(|it| it.symbols()).map(|name| (&**name, None)).collect();
-        object.each_function_among(
-            file,
-            libraries.iter().flat_map(|it| it.symbols()).map(|name| &**name),
-            |symbol| {
-                if let Some(code) = functions.get_mut(symbol.name) {
-                    *code = Some(symbol.range);
-                }
-            },
-        );
+        for symbol in symbols {
+            functions.entry(symbol.name).and_modify(|code| *code = Some(symbol.range.clone()));
+        }
         let tables = libraries.iter().flat_map(|library| &library.tables);
         for (name, entry) in tables.filter_map(|table| object.find_table(file, table)).flatten() {
             functions.insert(name, Some(entry..entry));
@@ -97,6 +97,11 @@ impl Watched {
         sites.iter().filter(|site| self.suits(&site.binding)).cloned().collect()
     }
 
+    /// The library that would get any stand-in, and cannot be served.
+    pub fn barrier(&self) -> Option<&str> {
+        self.barrier.as_deref().filter(|_| self.sites.is_empty())
+    }
+
     /// Whether an address is in the object that defines one of a binding's `with`.
     pub fn is_companion(&self, binding: &Binding, address: u64) -> bool {
         binding.with.iter().filter_map(|name| self.present.get(name)).any(|code| code.contains(&address))
@@ -108,10 +113,18 @@ impl Watched {
     }
 
     /// Looks through newly mapped code.
-    pub fn find(&mut self, view: &View, object: &Object, file: BorrowedFd, memory: &mut Memory) -> bool {
+    pub fn find(
+        &mut self,
+        view: &View,
+        object: &Object,
+        file: BorrowedFd,
+        symbols: &[Symbol],
+        memory: &mut Memory,
+    ) -> bool {
         self.sites.retain(|entry, _| !object.range.contains(entry));
         self.scanners.retain(|code| !object.range.contains(&code.start));
-        let survey = Survey::of(&view.summaries, object, file);
+        self.loaders.retain(|code| !object.range.contains(&code.start));
+        let survey = Survey::of(&view.summaries, object, file, symbols);
         let defined = survey.functions.iter().filter(|(_, code)| code.is_some());
         self.present.extend(defined.map(|(&name, _)| (name.to_owned(), object.range.clone())));
         let mut found: BTreeMap<u64, Vec<Rc<Site>>> = BTreeMap::new();
@@ -120,7 +133,14 @@ impl Watched {
                 found.entry(entry).or_default().push(site);
             }
             self.scanners.extend(library.scans.iter().filter_map(|name| survey.code(name)));
+            self.loaders.extend(library.loads.iter().filter_map(|name| survey.code(name)));
             self.is_carrier |= library.carries;
+            if library.functions.is_empty() && !library.carries {
+                self.unserved.insert(object.name(), library.name.clone());
+            }
+            if library.bars {
+                self.barrier = Some(library.name.clone());
+            }
         }
         self.sites.extend(found.into_iter().map(|(entry, sites)| (entry, sites.into())));
         self.follow(view, memory)

@@ -126,6 +126,9 @@ pub fn exit_process(task: &mut Task, status: i32) -> ! {
     if status != 0 {
         visit::warn_of_stand_in(task);
     }
+    // Some programs ignore a write that fails, as Java's `System.out` does.
+    let lacks_output = task.process.stand_ins.tripwire.refusal.is_some();
+    let status = if status & 0xff == 0 && lacks_output { crate::FAILURE } else { status };
     announce(task, Event::Exit(status & 0xff));
     sys::exit(status)
 }

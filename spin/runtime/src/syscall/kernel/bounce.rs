@@ -119,7 +119,10 @@ fn blocks_for(buffers: &[Range<u64>]) -> Vec<Block> {
 
 fn differences(before: &[u8], after: &[u8]) -> Vec<Range<usize>> {
     let mut runs: Vec<Range<usize>> = Vec::new();
-    for index in (0..before.len()).filter(|&index| before[index] != after[index]) {
+    // Most of a large buffer is untouched, and whole pieces compare quicker.
+    let pieces = (0..before.len()).step_by(256).map(|start| start..before.len().min(start + 256));
+    let changed = pieces.filter(|piece| before[piece.clone()] != after[piece.clone()]);
+    for index in changed.flatten().filter(|&index| before[index] != after[index]) {
         match runs.last_mut() {
             Some(last) if last.end == index => last.end += 1,
             _ => runs.push(index..index + 1),

@@ -192,6 +192,7 @@ fn move_pieces(
             let mut reply = ask(task, call, file.handle, Op::Read(Read { length, offset, flags }))?;
             if let Some(stand_in) = reply.stand_in.as_ref().filter(|_| !reply.labelled.is_empty())
                 && !visit::arms_tripwire(task, &stand_in.keys)
+                    .map_err(|reason| deny(task, call.name(), reason))?
             {
                 reply.labelled.clear();
             }
@@ -248,7 +249,7 @@ fn store_piece(
     task: &mut Task,
     call: &Call,
     parts: &[Range<u64>],
-    Reply { data, labelled, .. }: &Reply,
+    Reply { data, labelled, stand_in, .. }: &Reply,
 ) -> Outcome<()> {
     let filled = slice(parts, 0..data.len() as u64);
     if !filled.iter().all(|part| task.process.memory.mappings.covers(part)) {
@@ -258,6 +259,9 @@ fn store_piece(
         shared_buffers::keep_out_of_shared_memory(task, call, &filled, &run.secrets)?;
         task.process.memory.exclude_native_threads();
     }
+    let has_credentials =
+        stand_in.iter().flat_map(|it| &it.keys).any(|key| key.algorithm == summary::CREDENTIAL);
+    let mark = if has_credentials { task.process.secrets.credential() } else { taint::Label::PUBLIC };
     let mut offset = 0;
     // Part by part, since parts may overlap; and zeroes first, so that no secret is ever unlabelled.
     for part in filled {
@@ -274,7 +278,7 @@ fn store_piece(
             let Some(label) = task.process.secrets.label(&run.secrets) else {
                 visit::abandon(task, &crate::spry::unexpected())
             };
-            let label = if run.text { label | task.process.secrets.text() } else { label };
+            let label = if run.text { label | task.process.secrets.text() } else { label | mark };
             task.process
                 .label(extent(part.start + common.start - within.start, common.end - common.start), label);
         }

@@ -6,7 +6,7 @@
 
 use std::rc::Rc;
 
-use summary::binding::{Answer, Convention, Fails, First, Number};
+use summary::binding::{Answer, Convention, Effect, Fails, First, Number};
 use summary::{Expr, Name};
 use taint::layout::PAGE;
 use taint::regs::{R14, RSP};
@@ -17,6 +17,7 @@ use crate::guest::stand_ins::watched::Site;
 use crate::guest::stand_ins::{Flow, Sequel};
 use crate::guest::{Step, Task};
 use crate::memory::READ_WRITE;
+use crate::platform::sys::extent;
 use crate::trace;
 use crate::visit::report;
 
@@ -76,13 +77,24 @@ pub fn fail(task: &mut Task, site: &Rc<Site>) -> Disposition {
 fn fail_caller(task: &mut Task, site: &Rc<Site>, returns: &Expr) -> Option<Disposition> {
     let [_, caller, next, ..] = trace::unwind(task)[..] else { return None };
     task.process.objects.at(caller).filter(|object| site.binding.fails.is_by_caller_in(&object.name()))?;
-    await_return(task, next + 1, sequel(task, site, &Answer::returning(returns.clone()), Vec::new()))?;
+    replace_result(task, site, next + 1, returns)?;
     leave(task)
+}
+
+/// Replaces the result of the open call that will return to an address.
+pub fn replace_result(task: &mut Task, site: &Rc<Site>, address: u64, returns: &Expr) -> Option<()> {
+    await_return(task, address, sequel(task, site, &Answer::returning(returns.clone()), Vec::new()))
+}
+
+/// Has `finish_deferred` see the return of a function that has only just been entered.
+pub fn await_own_return(task: &mut Task, site: &Rc<Site>) -> Option<()> {
+    let sequel = sequel(task, site, &Answer::default(), Vec::new());
+    await_return(task, task.process.memory.load(task.sp()).ok()?, sequel)
 }
 
 fn sequel(task: &Task, site: &Rc<Site>, answer: &Answer, result: Vec<u8>) -> Sequel {
     let entry = Operands::new(task).registers();
-    Sequel { site: site.clone(), answer: answer.clone(), entry, result, reply: None }
+    Sequel { site: site.clone(), answer: answer.clone(), start: task.cpu.rip, entry, result, reply: None }
 }
 
 /// `None` if the call's arguments do not fit the answer. The thread is then still at the function's entry.
@@ -156,18 +168,28 @@ fn await_return(task: &mut Task, address: u64, sequel: Sequel) -> Option<()> {
     Some(())
 }
 
-/// Finishes an answer, if the thread has just returned to where one waits.
-/// The function has run with the stand-in, so if the answer does not fit, the program must not go on.
-pub fn finish_deferred(task: &mut Task) -> Step {
+/// Finishes an answer, if the thread has just returned to where one waits. If the answer does not fit, the function
+/// is entered again, to fail.
+pub fn finish_deferred(task: &mut Task) -> Step<Disposition> {
     for convention in [Convention::C, Convention::Go] {
         let place = (flow(task, convention), task.cpu.rip);
-        if let Some(sequel) = task.process.stand_ins.sequels.remove(&place)
-            && conclude(task, &sequel, true).is_none()
-        {
+        let Some(sequel) = task.process.stand_ins.sequels.remove(&place) else { continue };
+        let binding = &sequel.site.binding;
+        if binding.effect == Effect::Parses {
+            super::tripwire::end_parsing(task);
+        }
+        // The owner chose a public key's size. One that does not fit spoils only that owner's key.
+        if conclude(task, &sequel, true).is_some() || binding.effect == Effect::Public {
+            continue;
+        }
+        let (sp, return_address) = (task.sp() - 8, task.cpu.rip);
+        if sequel.answer != binding.answer || task.process.memory.store(sp, return_address).is_err() {
             return stop(format!("{} cannot be given its result: {UNFIT}", sequel.site.symbol));
         }
+        (task.cpu.rip, task.cpu.gpr[RSP]) = (sequel.start, sp);
+        return Ok(refuse(task, &sequel.site, "its result does not fit; ask the key's owner".to_owned()));
     }
-    Ok(())
+    Ok(Disposition::Runs)
 }
 
 /// Writes the result and sets the registers. Nothing is written unless all of it fits.
@@ -177,8 +199,13 @@ fn conclude(task: &mut Task, sequel: &Sequel, has_returned: bool) -> Option<()> 
     if let Some(room) = &answer.room {
         room.eval(operands).filter(|&room| result.len() as u64 <= room)?;
     }
+    let mut token = None;
     if let Some(output) = answer.output.as_ref().filter(|_| !result.is_empty()) {
-        writes.push((output.eval(operands)?, result.clone()));
+        let output = output.eval(operands)?;
+        writes.push((output, result.clone()));
+        let parts =
+            result.split_last_chunk().filter(|(_, end)| task.process.stand_ins.macs.is_sigv4_token(end));
+        token = parts.map(|(prefix, end)| extent(output.wrapping_add(prefix.len() as u64), end.len() as u64));
     }
     if let Some(region) = &answer.length {
         writes.push(count(operands, region, result.len())?);
@@ -193,6 +220,7 @@ fn conclude(task: &mut Task, sequel: &Sequel, has_returned: bool) -> Option<()> 
     }
     let returns = evaluate(answer.returns.as_deref().unwrap_or_default(), operands)?;
     writes.iter().try_for_each(|(address, bytes)| task.process.memory.write(*address, bytes).ok())?;
+    token.into_iter().for_each(|places| super::tripwire::set_on_token(task, places));
     result_registers(sequel.site.convention)
         .iter()
         .zip(returns)

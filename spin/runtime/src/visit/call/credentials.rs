@@ -1,8 +1,12 @@
 //! Knowing a credential's stand-in when a program uses it as a key. It has no marker, so it is known by its value.
 
+use std::ops::Range;
+
 use memchr::memmem;
 use wire::keys::{Encoding, Marker, Spelling, StandIn};
 
+use super::tripwire;
+use crate::guest::Task;
 use crate::guest::stand_ins::macs::{Key, Macs, Role};
 
 /// What SigV4 puts before the secret, to make its first key.
@@ -38,11 +42,12 @@ pub fn usable(macs: &Macs, bytes: &[u8]) -> Option<Key> {
     whole(macs, bytes).or_else(derived).or_else(sigv4)
 }
 
-/// A part of a credential, or a credential with something added.
-pub fn altered(macs: &Macs, bytes: &[u8]) -> Option<Key> {
+/// A part of a credential, a credential with something added, or anything else that is computed from one.
+pub fn altered(task: &Task, places: Range<u64>, bytes: &[u8]) -> Option<Key> {
     let has_start_of =
         |whole: &[u8], part: &[u8]| part.get(..TELLING).is_some_and(|it| memmem::find(whole, it).is_some());
-    let mut known = macs.credentials.iter();
-    let (_, key) = known.find(|(value, _)| has_start_of(value, bytes) || has_start_of(bytes, value))?;
-    Some(Key { role: Role::Altered, ..key.clone() })
+    let mut known = task.process.stand_ins.macs.credentials.iter();
+    let alike = known.find(|(value, _)| has_start_of(value, bytes) || has_start_of(bytes, value));
+    let marker = alike.map(|(_, key)| key.marker).or_else(|| tripwire::source_of(task, places))?;
+    Some(Key { marker, spelling: Spelling::default(), role: Role::Altered })
 }

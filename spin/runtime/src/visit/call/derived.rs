@@ -12,11 +12,10 @@ use wire::keys::{FIRST_BLOCK, MAGIC, Parameters, Request, Scheme};
 
 use super::answer::{self, Disposition};
 use super::operands::Operands;
-use super::{describe, owner, tripwire};
+use super::{describe, owner};
 use crate::guest::Task;
 use crate::guest::stand_ins::macs::{Key, Keyed, Role, Token};
 use crate::guest::stand_ins::watched::Site;
-use crate::platform::sys::extent;
 
 /// No token can be forgotten, since the program may still have it.
 const MOST_TOKENS: usize = 1 << 18;
@@ -28,7 +27,7 @@ const LONGEST_SCOPE: usize = 64;
 
 /// `hash` is a NID and its size.
 pub fn finish(task: &mut Task, site: &Rc<Site>, keyed: Keyed, hash: (i32, usize)) -> Disposition {
-    let Keyed { key, message, scram, is_inner } = keyed;
+    let Keyed { key, message, scram } = keyed;
     let message = match message {
         Ok(message) => message,
         Err(reason) => return answer::refuse(task, site, reason.to_owned()),
@@ -86,13 +85,7 @@ pub fn finish(task: &mut Task, site: &Rc<Site>, keyed: Keyed, hash: (i32, usize)
         (Role::Sigv4(scope), part)
             if is_sha256 && part.len() <= LONGEST_SCOPE && (scope.len() < 3 || part == TERMINATOR) =>
         {
-            return extend_scope(
-                task,
-                site,
-                &key,
-                [&scope[..], std::slice::from_ref(&message)].concat(),
-                is_inner,
-            );
+            return extend_scope(task, site, &key, [&scope[..], std::slice::from_ref(&message)].concat());
         }
         _ => {
             let reason = format!(
@@ -123,14 +116,7 @@ fn issue(task: &mut Task, parent: &Key, role: Role) -> Token {
     token
 }
 
-/// A new token has the tripwire until it is used as a key, in case the program means to write it out.
-fn extend_scope(
-    task: &mut Task,
-    site: &Rc<Site>,
-    parent: &Key,
-    scope: Vec<Vec<u8>>,
-    is_inner: bool,
-) -> Disposition {
+fn extend_scope(task: &mut Task, site: &Rc<Site>, parent: &Key, scope: Vec<Vec<u8>>) -> Disposition {
     let (role, derived) = (Role::Sigv4(scope), &task.process.stand_ins.macs.derived);
     let is_new = !derived.contains_key(&token(parent, &role));
     if is_new && derived.len() >= MOST_TOKENS {
@@ -140,15 +126,8 @@ fn extend_scope(
             "the process has derived too many keys; start it again".to_owned(),
         );
     }
-    let answer = &site.binding.answer;
-    let output = answer.output.as_ref().filter(|_| answer.first.is_none() && is_new && !is_inner);
-    let output = output.and_then(|output| output.eval(&mut Operands::new(task)));
     let token = issue(task, parent, role);
-    let entry = answer::succeed(task, site, token.into());
-    if let Some(output) = output {
-        tripwire::reset_tripwire(task, parent.marker, extent(output, token.len() as u64));
-    }
-    entry
+    answer::succeed(task, site, token.into())
 }
 
 /// The owner releases only a hash of the signature that the server must send, or home could pose as the server. The

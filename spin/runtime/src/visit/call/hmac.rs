@@ -7,16 +7,17 @@
 use std::rc::Rc;
 
 use sha2::{Digest, Sha256};
-use summary::binding::{self, Hash, Hmac, Step};
+use summary::binding::{self, Hash, Hmac, Rounds, Step};
 use summary::{Machine, Region};
-use wire::keys::{LONGEST_INPUT, MAGIC};
+use wire::keys::{FIRST_BLOCK, LONGEST_INPUT, MAGIC};
 
 use super::answer::{self, Disposition};
 use super::operands::{Operands, TOO_LONG, UNFIT};
-use super::{credentials, derived, tripwire};
+use super::{credentials, derived};
 use crate::guest::Task;
 use crate::guest::stand_ins::macs::{Context, Key, Keyed, Role, Stream};
 use crate::guest::stand_ins::watched::Site;
+use crate::trace;
 
 /// RFC 2104's.
 const INNER_PAD: u8 = 0x36;
@@ -32,7 +33,10 @@ pub fn step(task: &mut Task, site: &Rc<Site>, Hmac { step, context }: &Hmac) -> 
     let stream = match step {
         Step::Append(input) => return append(task, site, context, input),
         Step::Finish(hash) => return finish(task, site, context, hash),
-        Step::Start { scram } => key_of_call(task, site).map(|key| {
+        Step::Start { rounds: Some(rounds), .. } if skips_rounds(task, site, context, rounds) => {
+            return answer::fail(task, site);
+        }
+        Step::Start { scram, .. } => key_of_call(task, site).map(|key| {
             // SCRAM's first results are made up here, so no other caller's HMAC may be taken for one of them.
             let caller = task.process.memory.load(task.sp());
             let is_client =
@@ -68,16 +72,28 @@ fn find_context(task: &Task, context: &binding::Context) -> Option<Context> {
 }
 
 fn key_of_call(task: &mut Task, site: &Site) -> Option<Key> {
-    let bytes = Operands::new(task).read(site.binding.key.as_ref()?, 2 * credential::LONGEST)?;
-    let macs = &task.process.stand_ins.macs;
-    let key = credentials::usable(macs, &bytes).or_else(|| credentials::altered(macs, &bytes))?;
-    take(task, &key);
+    let (operands, region) = (&mut Operands::new(task), site.binding.key.as_ref()?);
+    let (places, bytes) = (operands.region(region)?, operands.read(region, 2 * credential::LONGEST)?);
+    let usable = credentials::usable(&task.process.stand_ins.macs, &bytes);
+    let key = usable.or_else(|| credentials::altered(task, places, &bytes))?;
+    task.process.stand_ins.taken.insert(key.marker);
     Some(key)
 }
 
-fn take(task: &mut Task, key: &Key) {
-    if key.role != Role::Altered {
-        tripwire::lift_from_credential(task, key.marker);
+/// Whether this start is for the second round of a SCRAM client's PBKDF2, and is to fail.
+fn skips_rounds(task: &mut Task, site: &Rc<Site>, context: Context, rounds: &Rounds) -> bool {
+    let follows_first = matches!(
+        task.process.stand_ins.macs.stream(context),
+        Some(Stream::Keyed(Keyed { key: Key { role: Role::Whole, .. }, message: Ok(salt), scram: Some(_) }))
+            if salt.ends_with(&FIRST_BLOCK)
+    );
+    let stack = if follows_first { trace::unwind(task) } else { Vec::new() };
+    let is_client = |&it: &u64| task.process.stand_ins.watched.is_companion(&site.binding, it);
+    match stack.get(1..=rounds.caller.saturating_add(1)) {
+        Some(callers @ [.., outermost]) if callers.iter().all(is_client) => {
+            answer::replace_result(task, site, outermost + 1, &rounds.returns).is_some()
+        }
+        _ => false,
     }
 }
 
@@ -120,23 +136,22 @@ fn pad(task: &mut Task, context: Context, input: &Region) -> Option<Stream> {
         let shortest = key.iter().rposition(|&byte| byte != 0)? + 1;
         (shortest..=BLOCK).find_map(|length| credentials::usable(macs, &key[..length]))
     };
-    let (key, stream) = match (key_under(INNER_PAD), key_under(OUTER_PAD)) {
+    let (marker, stream) = match (key_under(INNER_PAD), key_under(OUTER_PAD)) {
         _ if block.len() > BLOCK => return None,
-        (Some(key), _) => (key.clone(), Stream::Keyed(Keyed { is_inner: true, ..Keyed::new(key) })),
-        (_, key) => (key?, Stream::Outer(Vec::new())),
+        (Some(key), _) => (key.marker, Stream::Keyed(Keyed::new(key))),
+        (_, key) => (key?.marker, Stream::Outer(Vec::new())),
     };
-    // The inner hash is keyed first, and the outer one still has bytes of the stand-in to read.
-    if let Stream::Outer(_) = stream {
-        take(task, &key);
-    }
+    task.process.stand_ins.taken.insert(marker);
     Some(stream)
 }
 
 fn append(task: &mut Task, site: &Rc<Site>, context: Context, input: &Region) -> Disposition {
-    if let None | Some(Stream::Padding(_)) = task.process.stand_ins.macs.stream(context) {
-        return Disposition::Runs;
-    }
-    let bytes = Operands::new(task).input(input);
+    let bytes = match task.process.stand_ins.macs.stream(context) {
+        None | Some(Stream::Padding(_)) => return Disposition::Runs,
+        // It may be a token, which has the tripwire.
+        Some(Stream::Outer(_)) => Operands::new(task).read(input, BLOCK).ok_or(UNFIT),
+        Some(Stream::Keyed(_)) => Operands::new(task).input(input),
+    };
     let macs = &mut task.process.stand_ins.macs;
     let size = bytes.as_ref().map_or(0, Vec::len);
     match (macs.stream(context), bytes) {

@@ -3,10 +3,10 @@
 //! A program that opens a key file reads a *stand-in*: the real public parts, and a marker in place of each secret
 //! number. A few of its bytes carry a label, the *tripwire*, so that nothing computed from it can be written out.
 //! A summary's *bindings* watch a library's functions for a marker. When the library loads the key, the tripwire
-//! is lifted. When it is about to sign, the input goes to the key's owner, and the function returns the reply.
+//! is lifted from the library's copy. When it is about to sign, the input goes to the key's owner, and the function returns the reply.
 //!
 //! A credential, such as a password, has no public part and no room for a marker. Its stand-in is random text, all of
-//! which has the tripwire, and it is known by its value.
+//! which has the tripwire for good, and it is known by its value.
 
 mod answer;
 mod credentials;
@@ -41,7 +41,9 @@ const LARGEST_KEY: u64 = 32 << 10;
 
 /// Applies the bindings of the function that the thread is about to enter. True if it is not to run.
 pub fn at_binding(task: &mut Task) -> Step<bool> {
-    answer::finish_deferred(task)?;
+    if answer::finish_deferred(task)? == Disposition::Skipped {
+        return Ok(true);
+    }
     for site in task.process.stand_ins.watched.at(task.cpu.rip) {
         let binding = &site.binding;
         if binding.when.as_ref().is_some_and(|it| it.eval(&mut Operands::new(task)).unwrap_or(0) == 0) {
@@ -56,6 +58,7 @@ pub fn at_binding(task: &mut Task) -> Step<bool> {
         let entry = match (&binding.effect, marked) {
             (Effect::Hmac(step), _) => hmac::step(task, &site, step),
             (Effect::Offered(offer), _) => offered::call(task, &site, offer),
+            (Effect::Parses, _) => tripwire::begin_parsing(task, &site),
             (_, None) => Disposition::Runs,
             (_, Some((marker, places))) => match identify(task, marker) {
                 Some(key) => apply(task, &site, &key, places),
@@ -132,7 +135,7 @@ fn note_breakpoints(process: &mut Process) {
 
 fn apply(task: &mut Task, site: &Rc<Site>, key: &StandIn, places: Range<u64>) -> Disposition {
     match &site.binding.effect {
-        Effect::Takes => tripwire::lift_tripwire(task, key),
+        Effect::Takes => tripwire::lift_tripwire(task, key, places),
         Effect::Gives if !task.process.stand_ins.watched.is_carrier => {
             let middle = places.start.midpoint(places.end);
             tripwire::reset_tripwire(task, tripwire::marker(key), middle..middle + 1);
@@ -152,7 +155,7 @@ fn apply(task: &mut Task, site: &Rc<Site>, key: &StandIn, places: Range<u64>) ->
         }
         Effect::Pads(usage) => return private_key::defer_padding(task, site, usage),
         Effect::Perform(usage) => return private_key::perform(task, site, usage, key),
-        Effect::Gives | Effect::Hmac(_) | Effect::Offered(_) => {}
+        Effect::Parses | Effect::Gives | Effect::Hmac(_) | Effect::Offered(_) => {}
     }
     Disposition::Runs
 }

@@ -9,24 +9,28 @@ use wire::keys::{LONGEST_INPUT, LONGEST_RESULT, Request, Scheme};
 
 use super::answer::{self, Disposition};
 use super::operands::{Operands, SECRET_INPUT, TOO_LONG, UNFIT};
-use super::{credentials, owner, tripwire};
+use super::{credentials, owner};
 use crate::guest::Task;
 use crate::guest::stand_ins::watched::Site;
 use crate::guest::task::ARGUMENTS;
 
 pub fn call(task: &mut Task, site: &Rc<Site>, offer: &Offer) -> Disposition {
-    let secret =
-        site.binding.key.as_ref().and_then(|it| Operands::new(task).read(it, 2 * credential::LONGEST));
-    let (macs, secret) = (&task.process.stand_ins.macs, secret.unwrap_or_default());
-    let Some(key) = credentials::whole(macs, &secret) else {
-        return match credentials::altered(macs, &secret) {
-            Some(_) => {
-                answer::refuse(task, site, "it is given only a part of its secret; pass all of it".to_owned())
-            }
+    let operands = &mut Operands::new(task);
+    let places = site.binding.key.as_ref().and_then(|it| operands.region(it));
+    let places = places.filter(|it| it.end - it.start <= 2 * credential::LONGEST as u64).unwrap_or_default();
+    let secret = operands.bytes(&places).unwrap_or_default();
+    let Some(key) = credentials::whole(&task.process.stand_ins.macs, &secret) else {
+        return match credentials::altered(task, places, &secret) {
+            Some(_) => answer::refuse(
+                task,
+                site,
+                "it is given a part of its secret, or something computed from that; pass all of it"
+                    .to_owned(),
+            ),
             None => Disposition::Runs,
         };
     };
-    tripwire::lift_from_credential(task, key.marker);
+    task.process.stand_ins.taken.insert(key.marker);
     let numbers = &mut offer.numbers(|position| Operands::new(task).argument(position));
     let size = offer.reply_size(numbers).filter(|&size| size <= LONGEST_RESULT as u64);
     let (context, size) = match (arguments(task, offer, &numbers.0), size) {

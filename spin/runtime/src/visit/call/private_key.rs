@@ -44,8 +44,12 @@ pub fn perform(task: &mut Task, site: &Rc<Site>, usage: &KeyUse, key: &StandIn) 
         return Disposition::Skipped;
     }
     let is_raw = !site.binding.answer.numbers.is_empty();
-    let vet =
-        |reply: Vec<u8>| shape(usage.scheme, reply.clone(), &bound).map(|it| if is_raw { reply } else { it });
+    let vet = |reply: Vec<u8>| {
+        // Not every binding has the order to go by, but r and s are as long as the point's x and y.
+        let result = shape(usage.scheme, reply.clone(), &bound)
+            .filter(|_| usage.scheme != Scheme::Ecdsa || reply.len() == key.public.len())?;
+        Some(if is_raw { reply } else { result })
+    };
     match owner::call(task, &site.symbol, key, request, vet) {
         Some(mut result) if usage.words => {
             result.reverse();

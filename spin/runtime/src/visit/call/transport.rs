@@ -56,7 +56,8 @@ pub fn exchange(task: &mut Task, key: &StandIn, request: Request) -> (Option<Val
 }
 
 fn begin(task: &mut Task, key: &StandIn, request: Request) -> Pending {
-    let request = Request { path: key.path.clone(), fingerprint: key.fingerprint.clone(), ..request };
+    let (path, fingerprint, version) = (key.path.clone(), key.fingerprint.clone(), key.version);
+    let request = Request { path, fingerprint, version, ..request };
     task.process.stand_ins.calls += 1;
     let traced = trace::call(task, task.process.stand_ins.calls, key, &request);
     let call = Call { domain: key.owner.clone(), request: Some(request) };

@@ -1,18 +1,25 @@
 //! The label on a stand-in: setting it, lifting it, and saying why it has refused an output.
 //!
-//! All stand-ins share one label. While another has it too, a key that is loaded is told apart by time: if it was the
-//! last to be read, whatever has gained the label since is its own.
+//! A credential never loses the label: a program may put it to any use at any time, and only the result of a call is
+//! sure to be right. A private key loses it when a library loads the key. All keys share one label, so a key is told
+//! from the others by time: if it was the last to be read, whatever has gained the label since is its own. The exception
+//! is what the program had before the library began to parse, such as the file's text.
 
 use std::ops::Range;
+use std::rc::Rc;
 
 use prost::Message;
+use rangemap::RangeSet;
 use summary::{CREDENTIAL, Operation};
 use taint::{Label, Run};
 use wire::keys::{Marker, StandIn};
 
+use super::answer::{self, Disposition};
+use super::operands::Operands;
 use super::{describe, learn};
 use crate::guest::Task;
-use crate::guest::stand_ins::State;
+use crate::guest::stand_ins::StandIns;
+use crate::guest::stand_ins::watched::Site;
 use crate::stderr::say;
 use crate::trace;
 
@@ -20,19 +27,32 @@ pub(super) fn marker(key: &StandIn) -> Marker {
     key.marker[..].try_into().unwrap_or_default()
 }
 
-/// Says whether what is being read from a stand-in file is to have the label. A library that has loaded these
-/// keys may read their file again, for the certificates beside them.
-pub fn arms_tripwire(task: &mut Task, keys: &[StandIn]) -> bool {
+/// Says whether what is being read from a stand-in file is to have the label, or why it may not be read. A library
+/// that has loaded these keys may read their file again, for the certificates beside them.
+pub fn arms_tripwire(task: &mut Task, keys: &[StandIn]) -> Result<bool, String> {
+    if let (Some(library), [key, ..]) = (task.process.stand_ins.watched.barrier(), keys) {
+        let (what, owner) = (describe(key), &key.owner);
+        let reason = format!(
+            "calls do not serve {library}, which would compute with a stand-in for {what}; ask {owner} for `visits: process`"
+        );
+        task.process.stand_ins.tripwire.refusal = Some(reason.clone());
+        return Err(reason);
+    }
     learn(task, keys);
-    let stand_ins = &task.process.stand_ins;
-    let is_scanning = |address: &u64| stand_ins.watched.scanners.iter().any(|code| code.contains(address));
-    let are_taken = !keys.is_empty() && keys.iter().all(|key| stand_ins.taken.contains(&marker(key)));
-    let is_carried = stand_ins.watched.is_carrier && keys.iter().all(|key| key.algorithm != CREDENTIAL);
-    if is_carried || are_taken && trace::unwind(task).iter().any(is_scanning) {
-        return false;
+    let StandIns { watched, taken, .. } = &task.process.stand_ins;
+    let has_credentials = keys.iter().any(|key| key.algorithm == CREDENTIAL);
+    let are_taken = keys.iter().all(|key| taken.contains(&marker(key)));
+    let is_for_library = |address: &u64| {
+        let mut readers = watched.loaders.iter().chain(watched.scanners.iter().filter(|_| are_taken));
+        readers.any(|code| code.contains(address))
+    };
+    if !has_credentials
+        && (watched.is_carrier || !keys.is_empty() && trace::unwind(task).iter().any(is_for_library))
+    {
+        return Ok(false);
     }
     arm(task, keys.iter().map(marker).collect());
-    true
+    Ok(true)
 }
 
 /// Sets the tripwire on the credentials that a new program has in its arguments and its environment.
@@ -44,16 +64,23 @@ pub fn inherit_credentials(task: &mut Task, encoded: &[Vec<u8>]) {
     learn(task, keys);
     arm(task, keys.iter().map(marker).collect());
     // Most programs that inherit one have no use for it, and fail for other reasons.
-    task.process.stand_ins.tripwire.is_explained = true;
+    task.process.stand_ins.taken.extend(keys.iter().map(marker));
     let (strings, label) =
-        (task.process.first_strings(task.sp()).unwrap_or_default(), task.process.secrets.tripwire());
+        (task.process.first_strings(task.sp()).unwrap_or_default(), credential_label(task));
     let copies = Vec::from_iter(
         strings.iter().flat_map(|(address, string)| task.process.stand_ins.copies(*address, string)),
     );
     copies.into_iter().map(|(_, places)| places).for_each(|places| task.process.label(places, label));
 }
 
-fn arm(task: &mut Task, markers: Vec<Marker>) {
+fn credential_label(task: &Task) -> Label {
+    task.process.secrets.tripwire() | task.process.secrets.credential()
+}
+
+fn arm(task: &mut Task, mut markers: Vec<Marker>) {
+    let StandIns { known, tripwire, .. } = &mut task.process.stand_ins;
+    let is_credential = |marker: &mut Marker| known.get(marker).is_some_and(|it| it.algorithm == CREDENTIAL);
+    tripwire.credentials.extend(markers.extract_if(.., is_credential));
     let latest = &task.process.stand_ins.tripwire.latest;
     if markers.is_empty() || latest.as_ref().is_some_and(|(latest, _)| *latest == markers) {
         return;
@@ -64,59 +91,88 @@ fn arm(task: &mut Task, markers: Vec<Marker>) {
     state.latest = Some((markers, earlier));
 }
 
+/// What has the label from private keys alone.
 fn tripwire_runs(task: &Task) -> Vec<Run> {
     let (tripwire, mut runs) = (task.process.secrets.tripwire(), task.process.memory.labels().all_runs());
-    runs.retain(|run| run.label.0 & tripwire.0 != 0);
+    let both = credential_label(task);
+    runs.retain(|run| run.label.0 & both.0 == tripwire.0);
     runs
 }
 
-/// A library is using a credential as a key.
-pub(super) fn lift_from_credential(task: &mut Task, marker: Marker) {
-    let stand_ins = &task.process.stand_ins;
-    if stand_ins.tripwire.armed.contains(&marker) {
-        lift_tripwire(task, &stand_ins.known[&marker].clone());
+/// A library is about to parse a file's text, which the program may go on to use in other ways. A function that `loads`
+/// makes nothing of the text but a key, so until it returns the label is set aside, and it runs natively.
+pub(super) fn begin_parsing(task: &mut Task, site: &Rc<Site>) -> Disposition {
+    let (runs, tripwire) = (tripwire_runs(task), task.process.secrets.tripwire());
+    let StandIns { watched, tripwire: state, .. } = &mut task.process.stand_ins;
+    if state.set_aside.is_empty() {
+        state.programs_own.clear();
+    }
+    state.programs_own.extend(runs.iter().map(Run::places));
+    let loads = watched.loaders.iter().any(|code| code.start == task.cpu.rip);
+    if runs.is_empty() || !loads || !can_lift(task) || answer::await_own_return(task, site).is_none() {
+        return Disposition::Runs;
+    }
+    for places in runs.iter().filter(|run| run.label == tripwire).map(Run::places) {
+        let bytes = surroundings(task, &places);
+        task.process.stand_ins.tripwire.set_aside.extend(bytes.map(|bytes| (places.clone(), bytes)));
+        task.process.memory.clear_labels(places);
+    }
+    task.process.memory.open_clean_pages();
+    Disposition::Runs
+}
+
+/// Puts the label back, except on memory that has been used for something else meanwhile.
+pub(super) fn end_parsing(task: &mut Task) {
+    let tripwire = task.process.secrets.tripwire();
+    for (places, bytes) in std::mem::take(&mut task.process.stand_ins.tripwire.set_aside) {
+        let is_public = task.process.memory.labels().union(places.clone()).is_public();
+        if is_public && surroundings(task, &places) == Some(bytes) {
+            task.process.label(places, tripwire);
+        }
     }
 }
 
-/// A library has loaded a key. The others in its file count as loaded too, since most programs use only one. But a
-/// credential in another field is for something else, so each exact copy of that keeps the label.
-pub(super) fn lift_tripwire(task: &mut Task, key: &StandIn) {
-    let stand_ins = &mut task.process.stand_ins;
-    let is_beside = |other: &Marker| {
-        stand_ins.known.get(other).is_some_and(|other| (&other.path, &other.field) == (&key.path, &key.field))
-    };
-    let lifted = Vec::from_iter(stand_ins.tripwire.armed.extract_if(.., is_beside));
-    stand_ins.taken.extend(lifted.into_iter().chain([marker(key)]));
-    let state = &mut stand_ins.tripwire;
+/// The bytes at some places, and around them to the next multiple of 16, unless any is a secret's.
+fn surroundings(task: &Task, places: &Range<u64>) -> Option<Vec<u8>> {
+    Operands::new(task).bytes(&(places.start & !15..places.end.next_multiple_of(16)))
+}
+
+/// Whether a private key's label can be told from a credential's.
+fn can_lift(task: &Task) -> bool {
+    task.process.stand_ins.tripwire.credentials.is_empty() || !task.process.secrets.credential().is_public()
+}
+
+/// A library is loading a key from `input`. The others in its file count as loaded too, since most programs use only one.
+pub(super) fn lift_tripwire(task: &mut Task, key: &StandIn, input: Range<u64>) {
+    let can_lift = can_lift(task);
+    let StandIns { known, taken, tripwire: state, .. } = &mut task.process.stand_ins;
+    let is_beside = |other: &Marker| known.get(other).is_some_and(|other| other.path == key.path);
+    taken.extend(state.armed.extract_if(.., is_beside).chain([marker(key)]));
     let kept = match state.latest.take_if(|(markers, _)| markers.contains(&marker(key))) {
+        _ if !can_lift => return,
         _ if state.armed.is_empty() => {
-            *state = State { is_explained: state.is_explained, ..State::default() };
+            state.latest = None;
+            state.users.clear();
             Vec::new()
         }
         Some((_, earlier)) => earlier,
         None => return,
     };
-    let is_kept = |run: &Run| {
-        let next = kept.get(kept.partition_point(|places| places.end <= run.start));
-        next.is_some_and(|places| places.start < run.places().end)
-    };
+    let mut kept = RangeSet::from_iter(kept.into_iter().chain(state.programs_own.iter().cloned()));
+    kept.remove(input);
     let runs = tripwire_runs(task);
     let process = &mut *task.process;
     let tripwire = process.secrets.tripwire();
-    for run in runs.into_iter().filter(|run| !is_kept(run)) {
-        let bytes = (run.label == tripwire).then(|| process.memory.bytes(&run.places()).ok()).flatten();
-        let mut copies = process.stand_ins.copies(run.start, &bytes.unwrap_or_default());
-        copies.retain(|(marker, _)| process.stand_ins.tripwire.armed.contains(marker));
+    for run in runs.into_iter().filter(|run| !kept.overlaps(&run.places())) {
         match Label(run.label.0 & !tripwire.0) {
             Label::PUBLIC => process.memory.clear_labels(run.places()),
             label => process.memory.labels_mut().set(Run { label, ..run }),
         }
-        copies.into_iter().for_each(|(_, places)| process.label(places, tripwire));
     }
     process.memory.open_clean_pages();
 }
 
-/// A library is about to copy a secret number out of a key, or has been given a stand-in for a derived key.
+/// A library is about to copy a secret number out of a key.
 pub(super) fn reset_tripwire(task: &mut Task, marker: Marker, places: Range<u64>) {
     arm(task, vec![marker]);
     let label = task.process.secrets.tripwire();
@@ -124,9 +180,22 @@ pub(super) fn reset_tripwire(task: &mut Task, marker: Marker, places: Range<u64>
     note_tripwire_users(task);
 }
 
+/// The program has been given a stand-in for a key that is derived from a credential.
+pub(super) fn set_on_token(task: &mut Task, places: Range<u64>) {
+    let label = credential_label(task);
+    task.process.label(places, label);
+}
+
+/// The credential that these bytes are likeliest to come from, if they have the label.
+pub(super) fn source_of(task: &Task, places: Range<u64>) -> Option<Marker> {
+    let (label, found) = (credential_label(task), task.process.memory.labels().union(places));
+    let StandIns { taken, tripwire, .. } = &task.process.stand_ins;
+    tripwire.credentials.iter().copied().filter(|_| found == label).min_by_key(|it| taken.contains(it))
+}
+
 /// The thread has labelled bytes in hand.
 pub fn note_tripwire_users(task: &mut Task) {
-    if !task.process.stand_ins.tripwire.armed.is_empty() {
+    if task.process.stand_ins.tripwire.is_set() {
         let stack = trace::unwind(task);
         let process = &mut *task.process;
         let objects = stack.iter().filter_map(|&address| process.objects.at(address));
@@ -134,28 +203,35 @@ pub fn note_tripwire_users(task: &mut Task) {
     }
 }
 
-/// Why bytes that have the label may not leave.
-pub fn tripwire_reason(task: &mut Task) -> String {
+/// Why bytes that have the label may not leave. `None` if that was the last refusal's reason too, which the user has.
+pub fn tripwire_reason(task: &mut Task) -> Option<String> {
     note_tripwire_users(task);
-    task.process.stand_ins.tripwire.is_explained = true;
-    let Some(key) = armed_key(task) else {
-        return "it would write out the stand-in for a key's password; give it only to a library that loads the key"
-            .to_owned();
+    let reason = match armed_key(task) {
+        Some(key) => {
+            let (key, advice) = (describe(key), advice(task, key));
+            format!("it would write out a copy of the stand-in for {key}, or something computed from it; {advice}")
+        }
+        None => "it would write out the stand-in for a key's password; give it only to a library that loads the key".to_owned(),
     };
-    let (key, advice) = (describe(key), advice(task, key));
-    format!("it would write out a copy of the stand-in for {key}, or something computed from it; {advice}")
+    let last = task.process.stand_ins.tripwire.refusal.replace(reason.clone());
+    (last.as_ref() != Some(&reason)).then_some(reason)
 }
 
 /// For a program that is failing. A library that checks keys calls a stand-in invalid, and writes none of it.
 pub fn warn_of_stand_in(task: &Task) {
-    if let Some(key) = armed_key(task).filter(|_| !task.process.stand_ins.tripwire.is_explained) {
+    let StandIns { taken, tripwire, .. } = &task.process.stand_ins;
+    let is_unused = |key: &&StandIn| tripwire.armed.contains(&marker(key)) || !taken.contains(&marker(key));
+    if let Some(key) = armed_key(task).filter(is_unused).filter(|_| tripwire.refusal.is_none()) {
         say(&format!("warning: the program read a stand-in for {}; {}", describe(key), advice(task, key)));
     }
 }
 
+/// The likeliest source of labelled bytes: a stand-in that no library has taken, if there is one.
 fn armed_key(task: &Task) -> Option<&StandIn> {
-    let stand_ins = &task.process.stand_ins;
-    stand_ins.tripwire.armed.iter().find_map(|marker| stand_ins.known.get(marker))
+    let StandIns { known, taken, tripwire, .. } = &task.process.stand_ins;
+    let credential = tripwire.credentials.iter().min_by_key(|it| taken.contains(*it));
+    let loaded = taken.iter().filter(|_| !tripwire.programs_own.is_empty());
+    tripwire.armed.iter().chain(credential).chain(loaded).find_map(|marker| known.get(marker))
 }
 
 fn advice(task: &Task, key: &StandIn) -> String {
@@ -164,7 +240,11 @@ fn advice(task: &Task, key: &StandIn) -> String {
     let plumbing = view.summaries.iter().filter(|it| it.stand_ins).flat_map(|it| &it.functions);
     let is_plumbing =
         |name: &&String| plumbing.clone().any(|it| it.object.is_some() && it.matches_object(name));
-    let users = Vec::from_iter(stand_ins.tripwire.users.iter().filter(|it| !is_plumbing(it)).cloned());
+    let name = |file: &String| match stand_ins.watched.unserved.get(file) {
+        Some(library) => format!("{library} ({file})"),
+        None => file.clone(),
+    };
+    let users = Vec::from_iter(stand_ins.tripwire.users.iter().filter(|it| !is_plumbing(it)).map(name));
     let users = if users.is_empty() { "the program".to_owned() } else { users.join(", ") };
     let is_apt = |operation: &Operation| operation.is_for_credentials() == (key.algorithm == CREDENTIAL);
     let libraries =
