@@ -70,30 +70,23 @@ def test_each_secret_of_the_customers_costs_one_trip_and_stays_with_its_owner(la
     ]
 
 
-def test_an_operator_that_would_give_its_phrases_away_does_not_load(serve):
-    shop, trace = serve(RULES + 'SecRule ARGS "@pm bilby dunnart" "id:1,phase:1,deny"\n')
-    assert shop.process.wait() == 1
-    assert any("Pm4init" in event["call"] for event in trace.events() if event["event"] == "refuse")
-    assert trace.moves() == []
-    assert "bilby" not in shop.process.output()
-
-
 @pytest.mark.parametrize("is_secret", [True, False], ids=["secret", "control"])
-def test_a_secret_file_of_phrases_does_not_reach_the_customer(lab, deploy, key, is_secret):
+def test_a_tree_of_phrases_does_not_reach_the_customer(lab, deploy, key, is_secret):
+    """It is built by branching. In the control no rule is secret, so the heap travels."""
     phrase = "bilby-4f7q"
     give(lab.cdn, "phrases", f"{phrase}\n")
     give(lab.cdn, "open.conf", 'SecRule ARGS "@pmFromFile /run/cdn/phrases" "id:1,phase:1,deny"\n')
-    give(lab.cdn, "rules.conf", RULES)
-    give(lab.customer, "shop.js", SCRIPT)
-    rule = "  - { path: /run/cdn/phrases, owner: cdn, secret: rules }\n"
+    give(lab.cdn, "rules.conf", RULES + 'SecRule ARGS "@pm dunnart bettong" "id:2,phase:1,deny"\n')
     directive = "modsecurity_rules_file /run/cdn/"
     configuration = CONFIGURATION.replace(directive, f"{directive}open.conf; {directive}")
-    spin = deploy(POLICY + is_secret * rule, capture=True).spin()
+    give(lab.customer, "shop.js", SCRIPT)
+    policy = POLICY + "  - { path: /run/cdn/phrases, owner: cdn, secret: rules }\n"
+    spin = deploy(policy if is_secret else policy.replace(", secret: rules", ""), capture=True).spin()
     shop = Shop(lab, lab.cdn, configuration, spin, key).ready()
     assert shop.get("/", scheme="https") == (200, PAGE)
 
-    # Each node of the trie starts with its letter, and has its depth at offset 32.
+    # Each node of the tree starts with its letter, and has its depth at offset 32.
     nodes = [struct.pack("<q24xi", ord(letter), depth) for depth, letter in enumerate(phrase)][1:-1]
     received = lab.customer.file(CAPTURE).read_bytes()
     assert {node in received for node in nodes} == {not is_secret}
-    assert ("refused acmp_add_pattern" in shop.process.output()) == is_secret
+    assert [shop.get(f"/?word={word}")[0] for word in (phrase, "BETTONG", "bilby")] == [403, 403, 200]

@@ -99,7 +99,7 @@ def test_every_way_to_branch_stops_alike(views, trial, way):
     assert first != second and first[0] == second[0] == 0
 
 
-@pytest.mark.parametrize("way", ["memchr", "strlen_of_what_is_computed"])
+@pytest.mark.parametrize("way", ["memchr", "strlen_of_what_is_computed", "line_end_by_address"])
 def test_public_line_ends_give_nothing_else_away(views, way):
     found, result = views("text", [build("branches"), way, FILE])
     assert (result.returncode, found) == (STOPPED, {})
@@ -181,12 +181,19 @@ functions: { symbol: verdict, branches: true }
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("owner", [PEER, HOME])
 @pytest.mark.parametrize(
-    ("scenario", "verdicts"), [("inside_then_outside", 3), ("handler_inside", 1), ("after_longjmp", 1)]
+    ("scenario", "verdicts"),
+    [
+        ("inside_then_outside", 3),
+        ("handler_inside", 1),
+        ("after_longjmp", 1),
+        ("after_swapcontext", 2),
+        ("while_unwinding", 1),
+    ],
 )
 def test_a_summary_allows_branches_during_its_call_alone(trial, mode, owner, scenario, verdicts):
     trial.file("verdict.yaml", VERDICT)
     path = trial.secret("data", owner, SECRETS[0], release="./verdict.yaml")
-    outcome = trial.spin(mode, build("branches"), scenario, path)
+    outcome = trial.spin(mode, build("branches", libraries=("-fexceptions",)), scenario, path)
     assert (outcome.status, outcome.stdout) == (STOPPED, b"1\n" * verdicts)
     assert outcome.reports("stopped in is_capital", "branches on a labelled value")
 

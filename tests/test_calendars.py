@@ -44,7 +44,7 @@ def test_the_answer_reaches_the_two_whose_calendars_made_it():
         assert holders(meeting.calendars["alice"]) == {"alice"}
         assert holders(meeting.calendars["bob"]) == {"bob"}
         assert holders(answer) == {"alice", "bob"}
-        # The control: what is not secret, such as the program's arguments, reaches every domain visited.
+        # The control: what is not secret, such as the paths in its arguments, reaches every domain visited.
         assert holders(b"/run/alice/calendar\0/run/bob/calendar") >= {"scheduler", *PEOPLE}
         visits = [move.destination for move in meeting.deployment.trace.moves() if move.source == "office"]
         assert visits.count("scheduler") == 2

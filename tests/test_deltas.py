@@ -11,6 +11,7 @@ import re
 import struct
 import subprocess
 import tempfile
+from collections import Counter
 
 import pytest
 from google.protobuf import descriptor_pb2, message_factory
@@ -77,6 +78,8 @@ def describe(envelope, public):
         for word, value in words(page)
         if page.address != SIGNATURE_PAGE
     ]
+    memory += [f"0xregister{word}: {value.hex()}" for word, value in words(delta.thread.registers)]
+    delta.thread.ClearField("registers")
     delta.ClearField("pages")
     delta.ClearField("monotonic")
     for release in delta.report.releases:
@@ -127,10 +130,11 @@ def received(lab, deploy):
 
 
 def differences(first, second):
-    """The lines that only one run has, by the number of their message."""
+    """The lines that one run has more of, by the number of their message."""
     assert len(first) == len(second)
     pairs = [(number, a, b) for number, (a, b) in enumerate(zip(first, second, strict=True)) if a != b]
-    return {number: sorted(set(a) ^ set(b)) for number, a, b in pairs}
+    counts = {number: (Counter(a), Counter(b)) for number, a, b in pairs}
+    return {number: sorted((a - b) + (b - a)) for number, (a, b) in counts.items()}
 
 
 @pytest.mark.parametrize(

@@ -52,9 +52,10 @@ def test_a_link_that_replaces_a_file_is_judged_by_where_it_leads(trial):
 
 
 @pytest.mark.parametrize("form", ["PEM", "DER"])
-def test_a_key_without_a_label_is_noticed(trial, form):
+@pytest.mark.parametrize("scenario", ["reads_a_file", "reads_in_pieces", "maps_a_file", "maps_a_copy"])
+def test_a_key_without_a_label_is_noticed(trial, scenario, form):
     command = "openssl", "genpkey", "-algorithm", "ed25519", "-outform", form
     key = trial.file("key", subprocess.run(command, check=True, capture_output=True, timeout=60).stdout)
     trial.secret("s", PEER, SECRET)
-    _, spun = both(trial, "reads_a_file", key)
+    _, spun = both(trial, scenario, key)
     assert spun.status == 0 and spun.reports("looks like a private key")

@@ -1,9 +1,12 @@
 """Debian's nginx runs an njs script that exists only on the customer's host. Only its responses leave."""
 
+import os
+import signal
+
 import pytest
 
 from lab import Search
-from lab.deployment import CAPTURE
+from lab.deployment import CAPTURE, STATE
 from lab.scripts import COUPON, PAGE, PRIVATE_SCRIPT, SCRIPT, Shop, give, held_by, names, script_secrets
 
 POLICY = (PRIVATE_SCRIPT / "policy.yaml").read_text()
@@ -55,7 +58,9 @@ def test_a_request_makes_one_trip_and_only_the_response_leaves(lab, serve, maste
 
 
 def test_without_the_release_there_is_no_response(lab, serve):
-    shop, _ = serve(policy=POLICY.replace("release: [njs/response]", "branches: public"))
+    shop, _ = serve(
+        policy=POLICY.replace("release: [njs/response]", "branches: public\n    addresses: public")
+    )
     assert shop.get("/quote?item=teapot") == (0, "")
     assert 'it would let out bytes of secret "script"' in shop.process.output()
     assert shop.get("/") == (200, PAGE)
@@ -74,16 +79,54 @@ def test_logs_errors_and_headers_are_not_released(lab, serve):
     assert not at_the_cdn(lab, Search(script_secrets()))
 
 
-def test_what_passes_through_a_table_reaches_the_cdn(lab, serve):
-    """The price of `addresses: public`, as the example's README states it."""
+def test_what_passes_through_a_table_stays_with_the_customer(lab, serve):
     texts = {"base64": "vicuna-31d7f0c2a9b4", "hex": "guanaco-6e58b2d4f1c7", "utf8": "alpaca-94a0c3e7b6d2"}
     lines = [f"const {form} = Buffer.from('{text}').toString('{form}');\n" for form, text in texts.items()]
-    shop, _ = serve("".join(lines) + SCRIPT)
+    logs = "".join(f"if (r.args.log) r.error({form});" for form in texts)
+    shop, _ = serve("".join(lines) + SCRIPT.replace("quote(r) {", "quote(r) {" + logs))
+    assert shop.get("/quote?item=teapot") == shop.get("/quote?item=teapot&log=1") == TEAPOT
+    search = Search({form: text.encode() for form, text in texts.items()})
+    assert names(search.in_memory(lab.customer.twins())) == set(texts)
+    assert not at_the_cdn(lab, search)
+
+
+@pytest.mark.long
+def test_a_script_of_the_cdns_can_be_loaded_beside_it(lab, serve):
+    """It is read at home, into a heap that is with the customer by then."""
+    give(lab.cdn, "tax.js", 'export default { rate: () => "20%" };')
+    directives = "js_import tax from /run/cdn/tax.js; js_set $tax tax.rate; js_set"
+    configuration = CONFIGURATION.replace("js_set", directives).replace("200 $quote", "200 $tax$quote")
+    assert serve(configuration=configuration)[0].get("/quote?item=teapot") == (200, "20%" + TEAPOT[1])
+
+
+@pytest.mark.long
+def test_the_customer_gets_only_the_variable_that_its_script_reads(lab, deploy):
+    values = {"ASKED": "okapi-5d1c07e9b3a8f264", "TOKEN": "gerenuk-b82f64a0d7c3e195"}
+    give(lab.customer, "shop.js", "export default { quote: () => process.env.ASKED.toUpperCase() };")
+    under = [
+        "env",
+        *(f"{name}={value}" for name, value in values.items()),
+        *deploy(POLICY, capture=True).spin(),
+    ]
+    shop = Shop(lab, lab.cdn, CONFIGURATION, under).ready()
+    search = Search({name: value.encode() for name, value in values.items()})
+    assert shop.get("/quote") == (200, values["ASKED"].upper())
+    assert names(search.in_files([lab.customer.file(CAPTURE)])) == {"ASKED"}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("event", ["nothing", "loss"])
+def test_a_reload_brings_a_new_script(lab, serve, event):
+    shop, _ = serve(configuration=CONFIGURATION.replace("master_process off", "master_process on"))
     assert shop.get("/quote?item=teapot") == TEAPOT
-    assert names(at_the_cdn(lab, Search({form: text.encode() for form, text in texts.items()}))) == {
-        "base64",
-        "hex",
-    }
+    give(lab.customer, "shop.js", 'export default { quote: () => "Closed." };')
+    if event == "loss":
+        for snapshot in lab.customer.file(STATE).glob("spry.vault/*/*"):
+            snapshot.unlink()
+        for twin in lab.customer.twins():
+            os.kill(twin, signal.SIGKILL)
+    os.kill(shop.process.pid, signal.SIGHUP)
+    shop.process.wait_until(lambda: shop.get("/quote?item=teapot") == (200, "Closed."), "the new script")
 
 
 def test_a_variable_in_a_header_of_the_response_is_released_too(serve):

@@ -190,3 +190,22 @@ def test_at_home_spry_allows_a_user_just_what_the_kernel_would(lab, deploy):
     assert home.run(*spin_as(lab, ALICE, STAFF), *script).stdout == native
     assert home.run(*deployment.spin(), *as_user(ALICE, STAFF), *script).stdout == native
     assert home.run(*deployment.spin(), "cat", *files).stdout == "text" * 3
+
+
+@pytest.mark.parametrize("mode", [0o755, 0o711], ids=oct)
+def test_a_user_sends_no_program_that_it_may_only_run(lab, deploy, mode):
+    """By the time of the visit its mount forbids running it, so the kernel would not call it a program."""
+    note = place(lab.customer, "note", "hello\n", mode=0o644)
+    deploy(for_alice(policy(lab, f"resources: [{{ path: {note}, owner: customer, access: migrate }}]")))
+    directory = lab.cdn.private / "bin"
+    lab.cdn.file(directory).mkdir()
+    lab.cdn.run("mount", "-t", "tmpfs", "tmpfs", directory)
+    spin = Path(shutil.copy(SPIN, lab.cdn.file(directory)))
+    spin.chmod(mode)
+    script = f"echo started; read go; read line < {note} && echo $line"
+    command = [directory / spin.name, "--spry", STATE / "spry.sock", "--", "sh", "-c", script]
+    with lab.cdn.converse(*as_user(ALICE), *command) as shell:
+        assert shell.stdout.readline() == "started\n"
+        lab.cdn.run("mount", "-o", "remount,bind,noexec", directory)
+        output, errors = shell.communicate("\n")
+    assert (output, "may not read" in errors) == (("hello\n", False) if mode == 0o755 else ("", True))

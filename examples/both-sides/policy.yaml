@@ -6,9 +6,8 @@ domains:
   cdn:      { address: "192.0.2.1:7401", key: "$cdn" }
   customer: { address: "192.0.2.2:7401", key: "$customer" }
 secrets:
-  # Parsers store through what they read. README.md says what `addresses: public` gives away.
-  rules:   { owner: cdn, addresses: public, release: [modsecurity/rules] }
-  script:  { owner: customer, visits: process, addresses: public, release: [njs/response] }
+  rules:   { owner: cdn, release: [modsecurity/rules] }
+  script:  { owner: customer, visits: process, release: [njs/response] }
   tls-key: { owner: customer, visits: process, release: [openssl/sign] }
 resources:
   - { path: /run/cdn/rules.conf, owner: cdn, secret: rules }

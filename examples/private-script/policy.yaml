@@ -9,7 +9,6 @@ secrets:
   script:
     owner: customer
     visits: process
-    addresses: public  # An interpreter keeps names in hash tables. README.md says what this gives away.
     release: [njs/response]
 resources:
   - path: /run/customer/shop.js

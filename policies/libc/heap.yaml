@@ -22,3 +22,6 @@ functions:
   # Any allocator that has both can give a block pages of its own.
   - symbol: malloc
     aligned: memalign
+  # A resident heap stands in for these.
+  - symbol: [malloc, calloc, realloc, memalign, aligned_alloc, posix_memalign, free, malloc_usable_size]
+    allocator: true

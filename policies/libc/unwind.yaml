@@ -6,8 +6,11 @@ always: true
 stand_ins: true
 functions:
   - object: libc.so.6
-    symbol: [longjmp, _longjmp, siglongjmp, __longjmp_chk, setcontext]
+    symbol: [longjmp, _longjmp, siglongjmp, __longjmp_chk, setcontext, swapcontext]
     unwinds: true
   - object: "libstdc++.so.*"
     symbol: __cxa_begin_catch
     unwinds: true
+  # An exception, a panic or a cancellation runs each frame's destructors before anything catches it.
+  - symbol: _Unwind_SetIP
+    lands_at: arg1

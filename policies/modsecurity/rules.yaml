@@ -1,11 +1,8 @@
 version: 1
 why: >
   Only the status code of a denial is released, which its client is sent anyway. The verdict is reached by
-  branching, and so has no label: loading and evaluating the rules may branch on them, which shows how
-  they are built. A rule set needs `addresses: public`, under which a table lookup drops the
-  label: the other entries erase such results where they are temporary, and refuse the two operators that
-  are known to keep them. Only the operators and actions that examples/both-sides names have been checked.
-# A static program in which the compiler has put this in line would escape its refusal below.
+  branching, and so has no label: loading and evaluating the rules may branch on them. All that ModSecurity
+  allocates stays with the rules' owner, so another domain sees their verdicts and how many rules there are.
 defines:
   "libmodsecurity.so.3*": acmp_add_pattern
 functions:
@@ -15,7 +12,7 @@ functions:
     when: i32(return) != 0
     release: { at: arg1, size: 4 }
 
-  # These parse and match by branching. Tables fold names to one case and write numbers in decimal, into strings that are soon freed.
+  # These parse and match by branching, and free by what they have parsed.
   - object: "libmodsecurity.so.3*"
     symbol:
       - msc_rules_add_file
@@ -27,22 +24,35 @@ functions:
       - msc_process_response_body
       - msc_process_logging
       - msc_transaction_cleanup
+      - msc_rules_merge
+      - msc_rules_cleanup
     branches: true
+    resident: true
+  # The rest of what nginx calls, so that all of a rule set and of a transaction is in one heap.
+  - object: "libmodsecurity.so.3*"
+    symbol:
+      - msc_init
+      - msc_cleanup
+      - msc_create_rules_set
+      - msc_rules_add
+      - msc_new_transaction
+      - msc_new_transaction_with_id
+      - msc_add_n_request_header
+      - msc_add_n_response_header
+      - msc_append_request_body
+      - msc_append_response_body
+      - msc_request_body_from_file
+      - msc_update_status_code
+    resident: true
   # It logs a denial, with the rule's id, from a buffer on the stack.
   - object: ngx_http_modsecurity_module.so
     symbol: ngx_http_modsecurity_process_intervention
     branches: true
-
-  # operators::Pm::init. `@pm` keeps each letter of its phrases as `tolower` gave it, so its rule fails to
-  # load. An operator's parameter is a std::string at offset 80.
-  - object: "libmodsecurity.so.3*"
-    symbol: _ZN11modsecurity9operators2Pm4initERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEEPS7_
-    refuse: { input: { at: "u64[arg0 + 80]", size: "u64[arg0 + 88]" }, return: 0 }
-
-  # `@pmFromFile` would do the same. Nothing checks this result, so its rule loads without that phrase.
-  - object: "libmodsecurity.so.3*"
-    symbol: acmp_add_pattern
-    refuse: { input: { at: arg1, size: arg4 }, return: -1 }
+    resident: true
+  # What nginx allocates is its own.
+  - object: nginx
+    symbol: [ngx_alloc, ngx_memalign]
+    resident: false
 
   # Machine code made from a pattern would be labelled, and could not run. Told that there is no JIT,
   # ModSecurity uses PCRE2's interpreter. A compiled pattern has its size at offset 72.

@@ -4,7 +4,8 @@ why: >
   carries out a `return` directive: the body or URL, and the values of `add_header` too, even in a location
   that no client can reach. Home's configuration chooses the variables, so a script must put nothing in any
   variable that it would keep from a client. What it logs, throws or puts in `headersOut` keeps its label.
-  Compiling and running the script may branch on it, which shows its logic.
+  Compiling and running the script may branch on it. All that njs allocates stays with the owner, so of the
+  script's logic home sees only what the script asks nginx to do.
 functions:
   # It only marks where the next entry applies.
   - object: nginx
@@ -19,14 +20,42 @@ functions:
     when: return == 0
     release: { at: "u64[arg2 + 8]", size: "u64[arg2]" }
 
-  # The length of a variable's text, labelled when it counts a number's digits. nginx allocates by it, so
-  # it shows in the addresses of what follows.
+  # The length of a variable's text, labelled when it counts a number's digits, and its address. nginx allocates by
+  # the length, so it shows in the addresses of what follows.
   - object: ngx_http_js_module.so
     symbol: ngx_js_retval
+    resident: true
     when: return == 0
-    public: { at: arg2, size: 8 }
+    public: { at: arg2, size: 16 }
 
-  # The parser's frames hold what it looked up by the script's characters.
+  # It makes the machine that each request copies, and compiles the script for it.
+  - object: ngx_http_js_module.so
+    symbol: ngx_js_init_conf_vm
+    resident: true
   - object: ngx_http_js_module.so
     symbol: njs_vm_compile
     branches: true
+
+  - object: ngx_http_js_module.so
+    symbol: [njs_vm_clone, njs_vm_bind, njs_vm_start, njs_vm_external_create, ngx_js_call]
+    resident: true
+
+  # nginx calls these when it has sent the response, which would take a second trip.
+  - object: ngx_http_js_module.so
+    symbol: [njs_vm_waiting, njs_vm_posted, njs_vm_destroy]
+    resident: true
+    postpone: true
+    branches: true
+  # A machine with a timer or a subrequest must be destroyed while its request still exists.
+  - object: ngx_http_js_module.so
+    symbol: njs_vm_add_event
+    resident: true
+    postpone: false
+
+  # What nginx and OpenSSL allocate is theirs, even if the script has called them.
+  - object: nginx
+    symbol: [ngx_alloc, ngx_memalign]
+    resident: false
+  - object: "libcrypto.so.3*"
+    symbol: [CRYPTO_malloc, CRYPTO_zalloc, CRYPTO_realloc]
+    resident: false

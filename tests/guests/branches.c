@@ -1,6 +1,8 @@
 /* Each scenario tries to learn something of the secret in the file that its argument names, and prints it. */
 #include "guest.h"
+#include <pthread.h>
 #include <setjmp.h>
+#include <ucontext.h>
 
 static unsigned char secret[SECRET_SIZE + 1];
 static volatile long sink;
@@ -98,6 +100,15 @@ LEAK(repeated_scan) {
     say(at - secret);
 }
 
+/* With `format: lines`, the address chooses between a line end and a byte that is known not to be one. */
+LEAK(line_end_by_address) {
+    unsigned char *volatile chosen = secret + 17 + (secret[0] & 1);
+    __asm__ goto("cmpb $10, (%0); je %l1" : : "r"(chosen) : "cc" : found);
+    return one();
+found:
+    two();
+}
+
 LEAK(memchr) { say(memchr(secret, 'A', SECRET_SIZE) != NULL); }
 LEAK(strcspn) { say(strcspn((char *)secret, "AZ")); }
 LEAK(strcmp) { say(strncmp((char *)secret, "A", 1) ? puts("differs") : 0); }
@@ -170,6 +181,39 @@ SCENARIO(after_longjmp) {
     if (!sigsetjmp(recovery, 0))
         verdict(jump_out);
     say(is_capital(secret));
+}
+
+static ucontext_t inside, outside;
+static void switch_away(void) { CHECK(swapcontext(&inside, &outside) == 0); }
+static void branch_outside(void) { say(is_capital(secret)); }
+
+/* The other stack is lower than the function's, as its own callees' frames are. */
+SCENARIO(after_swapcontext) {
+    static char stack[16 * PAGE];
+    read_secret(arguments[0], secret);
+    for (int turn = 0; turn < 3; turn++) {
+        getcontext(&outside);
+        outside.uc_stack = (stack_t){.ss_sp = stack, .ss_size = sizeof stack};
+        outside.uc_link = &inside;
+        makecontext(&outside, turn < 2 ? rest : branch_outside, 0);
+        say(verdict(switch_away));
+    }
+}
+
+static void end_thread(void) { pthread_exit(NULL); }
+
+static void destroy(int *) {
+    volatile char deep[PAGE];
+    deep[0] = 0;
+    say(is_capital(secret) + deep[0]);
+}
+
+/* Built with -fexceptions, this is unwound as by a C++ exception, and nothing catches it. */
+SCENARIO(while_unwinding) {
+    read_secret(arguments[0], secret);
+    say(verdict(rest));
+    __attribute__((cleanup(destroy))) int object = 0;
+    verdict(end_thread);
 }
 
 /* A summary locates the first branch, by the bytes that follow it. */

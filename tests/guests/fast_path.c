@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <sched.h>
 #include <sys/mount.h>
+#include <sys/sendfile.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/uio.h>
@@ -143,6 +144,24 @@ SCENARIO(reads_a_file) {
     char text[PAGE];
     warm_up();
     CHECK(read(open_to_read(arguments[1]), text, sizeof text) > 0);
+}
+
+/* The first piece ends inside a key's heading. The call is busy by the time that it reads the file. */
+SCENARIO(reads_in_pieces) {
+    char text[PAGE];
+    struct iovec pieces[] = {{text + PAGE - 20, 20}, {text, PAGE / 2}};
+    for (int turn = 0, zeroes = open_to_read("/dev/zero"); turn <= 1000; turn++)
+        CHECK(readv(turn < 1000 ? zeroes : open_to_read(arguments[1]), pieces, 2) > 0);
+}
+
+SCENARIO(maps_a_file) {
+    CHECK(mmap(NULL, PAGE, PROT_READ, MAP_PRIVATE, open_to_read(arguments[1]), 0) != MAP_FAILED);
+}
+
+SCENARIO(maps_a_copy) {
+    int copy = memfd_create("copy", 0);
+    CHECK(sendfile(copy, open_to_read(arguments[1]), NULL, PAGE) > 0);
+    CHECK(mmap(NULL, PAGE, PROT_READ, MAP_SHARED, copy, 0) != MAP_FAILED);
 }
 
 #define PARITY SCENARIO

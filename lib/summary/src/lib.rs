@@ -88,16 +88,59 @@ pub struct Function {
     pub fails: Option<Refusal>,
     /// A block that is erased on entry.
     pub frees: Option<Region>,
-    /// Erase dead stack, scratch registers and freed blocks. Implied by `release`, `branches`, `derives` and `withhold`.
+    /// Erase dead stack, scratch registers and freed blocks. Implied by `release`, `branches`, `resident`, `derives` and `withhold`.
     pub scrub: bool,
     /// The symbol is an IFUNC, and tracked mode runs this byte-exact routine in its place.
     pub exact: Option<String>,
     /// It abandons the calls that are open, as `longjmp` does.
     pub unwinds: bool,
+    /// An address at which the thread is about to go on, perhaps outside those calls.
+    pub lands_at: Option<Expr>,
     /// What it allocates will hold secrets for long, and gets pages of its own.
     pub isolates: bool,
     /// It is `malloc`, and this function of the same object is its `memalign`.
     pub aligned: Option<String>,
+    /// Whether what it allocates comes from the summary's resident heap. `None` leaves that to its caller.
+    pub resident: Option<bool>,
+    /// Whether it can wait until the process is next with that heap. After a call of one that cannot, none does.
+    pub postpone: Option<bool>,
+    /// Each of its symbols is the [`Allocator`] function of that name.
+    pub allocator: bool,
+}
+
+/// The functions that a resident heap stands in for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Allocator {
+    Malloc,
+    Calloc,
+    Realloc,
+    Memalign,
+    PosixMemalign,
+    Free,
+    UsableSize,
+}
+
+impl Allocator {
+    pub fn named(symbol: &str) -> Option<Self> {
+        Some(match symbol {
+            "malloc" => Self::Malloc,
+            "calloc" => Self::Calloc,
+            "realloc" => Self::Realloc,
+            "memalign" | "aligned_alloc" => Self::Memalign,
+            "posix_memalign" => Self::PosixMemalign,
+            "free" => Self::Free,
+            "malloc_usable_size" => Self::UsableSize,
+            _ => return None,
+        })
+    }
+
+    pub fn arity(self) -> usize {
+        match self {
+            Self::Malloc | Self::Free | Self::UsableSize => 1,
+            Self::Calloc | Self::Realloc | Self::Memalign => 2,
+            Self::PosixMemalign => 3,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -168,6 +211,10 @@ impl Summary {
     /// Whether it is a user's own, and not built in.
     pub fn is_users(&self) -> bool {
         SHIPPED.iter().all(|(name, _)| *name != self.name)
+    }
+
+    pub fn has_heap(&self) -> bool {
+        self.functions.iter().any(|function| function.resident == Some(true))
     }
 
     /// Every built-in summary.

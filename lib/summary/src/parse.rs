@@ -5,7 +5,8 @@ use yaml::{Entry, Error, Node};
 use crate::binding::Library;
 use crate::values::{algorithm, expression, failure, object, region, region_on_entry, text};
 use crate::{
-    ByCall, Derives, Expr, Function, Input, Locator, Offer, Refusal, Region, Summary, Target, Withhold,
+    Allocator, ByCall, Derives, Expr, Function, Input, Locator, Offer, Refusal, Region, Summary, Target,
+    Withhold,
 };
 
 const FUNCTION_FIELDS: &[&str] = &[
@@ -34,8 +35,12 @@ const FUNCTION_FIELDS: &[&str] = &[
     "scrub",
     "exact",
     "unwinds",
+    "lands_at",
     "isolates",
     "aligned",
+    "resident",
+    "postpone",
+    "allocator",
 ];
 const FAILURE: &str = "the value by which the function reports failure";
 
@@ -109,7 +114,8 @@ fn identify(entry: &Entry, functions: &mut [Function]) -> Result<(), Error> {
 
 fn function(node: &Node, always: bool) -> Result<Function, Error> {
     let fields = node.fields("a function", FUNCTION_FIELDS)?;
-    for (field, what) in [("release", "release"), ("branches", "allow branches")] {
+    for (field, what) in [("release", "release"), ("branches", "allow branches"), ("resident", "have a heap")]
+    {
         if let Some(node) = fields.get(field).filter(|_| always) {
             return Err(node.error(
                 format!("a summary with `always: true` may not {what}"),
@@ -138,8 +144,12 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
         frees: fields.optional("frees", region_on_entry)?,
         scrub: fields.flag("scrub")?,
         unwinds: fields.flag("unwinds")?,
+        lands_at: fields.optional("lands_at", expression)?,
         isolates: fields.flag("isolates")?,
         aligned: fields.optional("aligned", text)?,
+        resident: fields.optional("resident", Node::boolean)?,
+        postpone: fields.optional("postpone", Node::boolean)?,
+        allocator: fields.flag("allocator")?,
         exact: fields.optional("exact", text)?,
     };
     if function.symbols.is_empty() {
@@ -162,9 +172,20 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
             "locate it with `branch_after`, `branch_to`, `code`, or `build_id` and `offset`",
         ));
     }
+    if function.allocator && !function.symbols.iter().all(|name| Allocator::named(name).is_some()) {
+        return Err(
+            symbol.error("`allocator` is for `malloc`, `free` and their kin", "give them their usual names")
+        );
+    }
+    if let Some(postpone) = fields.get("postpone").filter(|_| function.resident != Some(true)) {
+        return Err(
+            postpone.error("`postpone` is for a function that uses a resident heap", "add `resident: true`")
+        );
+    }
     function.branches |= function.derives.is_some() && !always;
     function.scrub |= !function.release.is_empty()
         || function.branches
+        || function.resident == Some(true)
         || function.derives.is_some()
         || function.withhold.is_some();
     Ok(function)

@@ -105,6 +105,9 @@ functions:
     unwinds: true
     isolates: true
     aligned: memalign
+    lands_at: arg1
+    resident: true
+    postpone: false
   - symbol: other
     scrub: true"
     ))
@@ -136,6 +139,10 @@ functions:
         unwinds: true,
         isolates: true,
         aligned: Some("memalign".into()),
+        lands_at: Some(expr("arg1")),
+        resident: Some(true),
+        postpone: Some(false),
+        allocator: false,
     };
     let bare = Function { symbols: vec!["other".into()], scrub: true, ..Function::default() };
     assert!(full.matches_object("libcrypto.so.3") && !full.matches_object("libssl.so.3"));

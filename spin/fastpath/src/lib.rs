@@ -56,6 +56,8 @@ pub struct FastPath {
     /// By number, the calls that need no more than their row says. The others have none.
     rows: Rc<[Option<Vec<Reach>>]>,
     pub locked: Pages,
+    /// All of this may be locked too.
+    pub heaps: std::ops::Range<u64>,
     /// The runtime may interrupt a call here to stop the thread, so none may be one that an interruption cuts short.
     pub has_threads: bool,
     /// How each name that has a rule begins, or `None` if names need the usual road.
@@ -134,6 +136,7 @@ impl FastPath {
             means,
             rows: numbers.map(row).collect(),
             locked: Pages::default(),
+            heaps: 0..0,
             has_threads: false,
             ruled: None,
             stays_on_root: Cell::new(false),
@@ -151,6 +154,7 @@ impl FastPath {
     fn is_open(&self, start: u64, length: u64) -> bool {
         let Some(end) = start.checked_add(length).filter(|&end| end <= PROGRAM_END) else { return false };
         length <= MOST_PAGES * PAGE
+            && (end <= self.heaps.start || self.heaps.end <= start)
             && !(start / PAGE..end.div_ceil(PAGE)).any(|page| self.locked.may_have(page))
     }
 
@@ -263,6 +267,7 @@ impl Ride<'_> {
             SYS_read | SYS_pread64 => {
                 fast_path.scanner.as_ref().is_some_and(|it| it.sees(fast_path, buffer, result as u64))
             }
+            SYS_readv | SYS_preadv => fast_path.scanner.is_some(),
             _ => false,
         }
     }

@@ -29,6 +29,8 @@ pub struct Secrets {
     pub readable: Vec<String>,
     /// Those that control flow may depend on only where a summary allows it.
     pub forbidden_branches: Label,
+    /// Those that have been here.
+    pub met: Label,
     /// What the origins of foreign bytes refer to.
     pub classes: Vec<Class>,
     /// The labelled bytes that stay here while the process is away.
@@ -79,6 +81,7 @@ impl Secrets {
     /// Works out which labels may steer addresses and branches, and tells the engine.
     pub fn configure(&mut self, view: &View, engine: &mut Engine) {
         engine.set_public_addresses(self.label_of(|name| view.secrets[name].public_addresses));
+        engine.set_branching_addresses(self.label_of(|name| view.releases(name).any(|it| it.has_heap())));
         engine.set_lax(self.tripwire() | self.credential());
         engine.set_text(self.text());
         self.forbidden_branches =

@@ -165,6 +165,14 @@ impl Engine {
         }
     }
 
+    /// Wherever branches on these secrets are allowed, lets them steer stores and choose pointers too, which tells no
+    /// more than a branch would. Anything smaller than a pointer still gets the label of its address.
+    pub fn set_branching_addresses(&mut self, secrets: Label) {
+        if std::mem::replace(&mut self.labels.branching_addresses, secrets) != secrets {
+            self.cache.flush();
+        }
+    }
+
     /// Lets a label steer stores and the stack pointer. Unlike a public address, it still labels what is loaded,
     /// unless that has the size of a pointer. Nor does it pass from a flag or a search to a value.
     pub fn set_lax(&mut self, label: Label) {

@@ -56,7 +56,7 @@ impl Session {
 /// `None` if there is nothing to take out.
 fn purge(kept: &[u8], barred: &BTreeSet<String>) -> Option<Vec<u8>> {
     let (names, snapshot) = (!barred.is_empty()).then(|| split(kept))?;
-    let Snapshot { spans, labels, secrets, mut withdrawn } = Snapshot::decode(snapshot).ok()?;
+    let Snapshot { spans, labels, secrets, mut withdrawn, mut heaps } = Snapshot::decode(snapshot).ok()?;
     let present = labels.iter().fold(0, |all, label| all | label);
     let mut mask = 0;
     for (bit, secret) in (0..u8::BITS).map(|bit| 1 << bit).zip(&secrets) {
@@ -66,12 +66,17 @@ fn purge(kept: &[u8], barred: &BTreeSet<String>) -> Option<Vec<u8>> {
         }
     }
     let (spans, labels) = spans.into_iter().zip(labels).filter(|(_, label)| label & mask == 0).unzip();
-    (mask != 0).then(|| [names, &Snapshot { spans, labels, secrets, withdrawn }.encode_to_vec()].concat())
+    let dropped =
+        Vec::from_iter(heaps.extract_if(.., |heap| heap.secrets.iter().any(|it| barred.contains(it))));
+    withdrawn
+        .extend(dropped.iter().flat_map(|heap| &heap.secrets).filter(|it| barred.contains(*it)).cloned());
+    let rest = Snapshot { spans, labels, secrets, withdrawn, heaps };
+    (mask != 0 || !dropped.is_empty()).then(|| [names, &rest.encode_to_vec()].concat())
 }
 
 #[cfg(test)]
 mod tests {
-    use wire::delta::Span;
+    use wire::delta::{Heap, Span};
 
     use super::*;
 
@@ -79,7 +84,7 @@ mod tests {
     fn bytes_that_mix_a_revoked_secret_with_another_go_too() {
         let spans = Vec::from_iter((0..3).map(|start| Span { start, data: vec![7] }));
         let (labels, secrets) = (vec![0b01, 0b10, 0b11], ["a", "b", "c"].map(String::from).into());
-        let whole = Snapshot { spans: spans.clone(), labels, secrets, withdrawn: Vec::new() };
+        let whole = Snapshot { spans: spans.clone(), labels, secrets, ..Snapshot::default() };
         let without = |kept: &[u8], secret: &str| purge(kept, &[secret.to_owned()].into());
         let read = |kept: &[u8]| Snapshot::decode(kept.strip_prefix(b"a b\n").unwrap()).unwrap();
 
@@ -88,5 +93,15 @@ mod tests {
         assert_eq!((without(&rest, "a"), without(&rest, "c")), (None, None));
         let none = read(&without(&rest, "b").unwrap());
         assert!(none.spans.is_empty() && none.withdrawn == ["a", "b"]);
+    }
+
+    #[test]
+    fn a_resident_heap_goes_with_its_secret() {
+        let heaps =
+            ["a", "b"].map(|secret| Heap { secrets: vec![secret.into()], data: vec![7], ..Heap::default() });
+        let whole = Snapshot { heaps: heaps.to_vec(), ..Snapshot::default() };
+        let rest = purge(&[b"\n", &whole.encode_to_vec()[..]].concat(), &["a".to_owned()].into()).unwrap();
+        let rest = Snapshot::decode(&rest[1..]).unwrap();
+        assert!(rest.heaps == heaps[1..] && rest.withdrawn == ["a"]);
     }
 }

@@ -56,7 +56,9 @@ impl Part for Memory {
                 self.stop_watching();
                 // The translator's scratch space may hold labelled values.
                 self.engine.flush();
+                self.frozen_title = Vec::new();
                 self.open(&(0..PROGRAM_END));
+                self.drop_heaps()?;
                 self.drop_shared()
             }
         }
@@ -157,6 +159,7 @@ impl Task {
             gs_base,
             tid: self.tid,
             calls,
+            unwinding: self.unwinding,
             studied,
         }
     }
@@ -171,7 +174,7 @@ impl Task {
         refill(&mut self.process, &mut registers)?;
         self.cpu.unflatten(&registers);
         (self.cpu.rip, self.cpu.fs_base, self.cpu.gs_base) = (thread.rip, thread.fs_base, thread.gs_base);
-        (self.calls, self.studied) = (thread.calls, thread.studied);
+        (self.calls, self.studied, self.unwinding) = (thread.calls, thread.studied, thread.unwinding);
         if self.process.is_abroad() {
             self.tid = thread.tid;
         }

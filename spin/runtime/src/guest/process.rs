@@ -1,6 +1,6 @@
 //! What all the threads of a process share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -12,6 +12,7 @@ use taint::{Cpu, Label, Run, Tags};
 use super::fibers::Suspensions;
 use super::files::Files;
 use super::lifecycle::Inherited;
+use super::migration::withheld::Withheld;
 use super::migration::{Migration, Role};
 use super::policy_version::PolicyVersion;
 use super::seccomp::Filter;
@@ -25,6 +26,7 @@ use super::task::Task;
 use super::tracer::Tracer;
 use super::warnings::Warnings;
 use crate::loader::{self, Program};
+use crate::memory::heap::Place;
 use crate::memory::{Memory, watch};
 use crate::objects::Objects;
 use crate::platform::{descriptors, sys};
@@ -130,6 +132,9 @@ impl Process {
     pub fn load(&mut self, program: Program) -> Result<Cpu> {
         let name = String::from_utf8_lossy(&program.name).into_owned();
         let arguments = program.arguments.clone();
+        if self.can_move() {
+            self.migration.home().withheld = Withheld::of(&program, &self.view);
+        }
         let loaded = loader::load(&mut self.memory, program, &self.view)
             .with_context(|| format!("cannot load {name}"))?;
         self.files.executable = descriptors::path_of(loaded.code[0].file.as_fd())?;
@@ -150,11 +155,17 @@ impl Process {
             if self.stand_ins.watched.find(&self.view, object, file, &symbols, &mut self.memory) {
                 self.migration.forget_twins();
             }
+            let heaps = self.memory.heaps.len();
             self.sites.find(&self.view, object, file, &symbols, &mut self.memory);
+            if self.memory.heaps.len() > heaps {
+                // Not even a twin that a parent has left will do, since it knows nothing of the new heap.
+                self.migration.forget_twins();
+            }
             self.suspensions.find(object, file);
             self.study.hook(object, file, &mut self.memory);
             let name = object.name();
             self.warn_of_summaries(Some(&name));
+            self.claim_heaps(self.secrets.met);
         }
     }
 
@@ -185,6 +196,10 @@ impl Process {
         if !self.is_private && !self.secrets.has_no_secret(label) {
             self.make_private();
         }
+        if label.0 & !self.secrets.met.0 != 0 {
+            self.secrets.met |= label;
+            self.claim_heaps(label);
+        }
         self.memory.freeze_title(&places);
         self.memory.labels_mut().set(Run {
             start: places.start,
@@ -192,6 +207,21 @@ impl Process {
             label,
             origin: 0,
         });
+    }
+
+    /// From now on, the heaps of the summaries that these secrets list stay here, unless they stay elsewhere.
+    fn claim_heaps(&mut self, label: Label) {
+        for index in 0..self.memory.heaps.len() {
+            let heap = &self.memory.heaps[index];
+            let mut secrets = self.secrets.names(label);
+            secrets.retain(|secret| self.view.releases(secret).any(|summary| summary.name == heap.summary));
+            match &heap.place {
+                Place::Everywhere if !secrets.is_empty() => {}
+                Place::Here(earlier) => secrets.extend(earlier.iter().cloned()),
+                _ => continue,
+            }
+            self.memory.keep_heap(index, Vec::from_iter(BTreeSet::from_iter(secrets)));
+        }
     }
 
     /// Turns off core files, which would hold secrets, and huge pages, which would show where one was an index.

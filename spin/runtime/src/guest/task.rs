@@ -210,7 +210,9 @@ impl Task {
 
     pub fn hook_allocators(&mut self, hooked: bool) {
         let process = &mut *self.process;
-        for &entry in process.sites.allocators() {
+        let is_toggled = |entry: &&u64| process.sites.at(**entry).is_some_and(|site| site.aligned.is_some());
+        for &entry in process.sites.allocators().iter().filter(is_toggled) {
+            let hooked = hooked || !process.memory.heaps.is_empty();
             if hooked { process.memory.hook(entry) } else { process.memory.unhook(entry) }
         }
     }

@@ -1,10 +1,13 @@
 //! Warning of what a policy seems to have missed: a key with no label, or a summary with no function.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 use policy::{Access, Visits};
+use rustix::fs::FileType;
+use rustix::io::pread;
 use summary::Function;
 
 use super::process::Process;
@@ -82,22 +85,59 @@ impl Process {
         self.can_move().then(|| fastpath::ReadScanner::new(SMALLEST_KEY..SEARCHED, DER_SEQUENCE, HEADING))
     }
 
-    /// Looks at what `read` or `pread` has just given the program. Spry searches the resources that it serves.
-    pub fn warn_of_key(&mut self, fd: i32, address: u64, length: u64) {
-        let start = extent(address, length.min(SEARCHED));
-        if length < SMALLEST_KEY
-            || !self.can_move()
-            || self.is_abroad()
-            || self.files.descriptors.contains_key(&fd)
-            || !self.memory.labels().union(start.clone()).is_public()
+    /// Spry searches the resources that it serves.
+    fn is_searched(&self, fd: i32) -> bool {
+        self.can_move() && !self.is_abroad() && !self.files.descriptors.contains_key(&fd)
+    }
+
+    /// Looks at what `read` or one of its kin has just put in these buffers.
+    pub fn warn_of_key(&mut self, fd: i32, buffers: &[Range<u64>]) {
+        if buffers.iter().map(|buffer| buffer.end - buffer.start).sum::<u64>() < SMALLEST_KEY
+            || !self.is_searched(fd)
         {
             return;
         }
+        let (memory, bytes) = (&self.memory, &mut self.warnings.buffer);
+        for buffer in buffers {
+            let done = bytes.len();
+            let part = extent(buffer.start, (buffer.end - buffer.start).min(SEARCHED - done as u64));
+            if let Some(heap) = memory.absent_heap_at(&part) {
+                let write = memory.heaps[heap].writes.iter().rfind(|write| write.start == part.start);
+                bytes.extend(write.iter().flat_map(|write| &write.data).take(part.count()));
+            } else if memory.labels().union(part.clone()).is_public() {
+                bytes.resize(done + part.count(), 0);
+                let _ = memory.read(buffer.start, &mut bytes[done..]);
+            }
+        }
+        self.search_buffer(fd);
+    }
+
+    /// Looks at the start of a file that has been mapped, since a twin gets all of it, and at the start of the mapping.
+    /// A library's own test keys are no one's secret.
+    pub fn warn_of_mapped_key(&mut self, fd: i32, offset: u64) {
+        let file = descriptors::program(fd);
+        let is_file =
+            || rustix::fs::fstat(file).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file());
+        let mut magic = [0; 4];
+        if !self.is_searched(fd)
+            || !is_file()
+            || pread(file, &mut magic, 0).is_ok_and(|_| magic == *b"\x7fELF")
+        {
+            return;
+        }
+        for start in BTreeSet::from([0, offset]) {
+            self.warnings.buffer.resize(SEARCHED as usize, 0);
+            let _ = pread(file, &mut self.warnings.buffer[..], start);
+            self.search_buffer(fd);
+        }
+    }
+
+    fn search_buffer(&mut self, fd: i32) {
         let bytes = &mut self.warnings.buffer;
-        bytes.resize((start.end - address) as usize, 0);
-        let is_key = self.memory.read(address, bytes).is_ok() && (has_pem_key(bytes) || is_der_key(bytes));
+        let is_key = has_pem_key(bytes) || is_der_key(bytes);
         // The runtime's memory goes to every twin, even after the program has erased its own copy.
         bytes.fill(0);
+        bytes.clear();
         if !is_key {
             return;
         }
@@ -154,7 +194,7 @@ impl Process {
     /// At a refusal or the end, when a summary that has not matched is too late. A process that has had
     /// no secret, such as a shell that starts the program, needed none.
     pub fn warn_of_unused_summaries(&mut self) {
-        if self.is_private || !self.secrets.classes.is_empty() {
+        if self.is_private || self.secrets.classes.iter().any(|class| !class.secrets.is_empty()) {
             self.warn_of_summaries(None);
         }
     }

@@ -89,7 +89,7 @@ impl Memory {
     /// Runs translated code for about `budget` blocks.
     pub fn run_tracked(&mut self, cpu: &mut Cpu, budget: u32) -> Exit {
         // With no page that can have a label, native threads are in nobody's way.
-        if !self.labels().admitted().is_empty() {
+        if !self.labels().admitted().is_empty() || !self.heaps.is_empty() {
             self.exclude_native_threads();
         }
         let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };
@@ -121,7 +121,9 @@ impl Memory {
         let Exit::Fault { signal, info } = &exit else { return exit };
         let address = Info::from(*info).address;
         self.require_files(&extent(address, 1));
-        if *signal == libc::SIGSEGV && self.locked.borrow().contains(&page_of(address)) {
+        let page = page_of(address);
+        let is_in_heap = self.heaps.iter().any(|heap| !heap.is_away() && heap.range.contains(&page));
+        if *signal == libc::SIGSEGV && (is_in_heap || self.locked.borrow().contains(&page)) {
             return exit;
         }
         let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };

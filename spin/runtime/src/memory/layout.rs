@@ -12,7 +12,7 @@ use super::{Memory, give_key, map_fixed};
 use crate::platform::keys;
 use crate::platform::sys::Sys;
 
-const FRESH: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+pub(super) const FRESH: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 
 impl Memory {
     pub fn layout(&self) -> delta::Layout {

@@ -65,6 +65,10 @@ impl Cached {
         changed != 0
     }
 
+    pub fn lines(&self) -> &Lines {
+        &self.lines
+    }
+
     pub fn apply(&mut self, change: &Page, epoch: u64) {
         merge(change, &mut self.lines);
         members(change.lines).zip(&change.words).for_each(|(index, &words)| self.date(index, words, epoch));

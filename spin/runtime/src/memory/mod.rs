@@ -5,6 +5,7 @@
 //! runtime needs them, and opening one first stops the native threads.
 
 mod code;
+pub mod heap;
 mod layout;
 pub mod limits;
 pub mod lines;
@@ -23,11 +24,12 @@ use taint::layout::{PAGE, PROGRAM_END};
 use taint::{Engine, Labels};
 
 pub use self::code::Patches;
+use self::heap::Heap;
 use self::limits::Limits;
 use self::mappings::{Kind, Mapping, Mappings};
 use self::pages::Pages;
 use self::title::Title;
-use crate::platform::sys::{Errno, Sys, extent, page_of, syscall};
+use crate::platform::sys::{Errno, Sys, extent, overlap, page_of, syscall};
 use crate::platform::{keys, switch, tcb};
 
 pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
@@ -42,10 +44,13 @@ pub struct Memory {
     pub mappings: Mappings,
     pub patches: Patches,
     pub limits: Limits,
+    pub heaps: Vec<Heap>,
     /// With the gap below it.
     pub first_stack: Range<u64>,
     /// For as long as `/proc` shows the program's own strings.
     title: Option<Title>,
+    /// What it shows after that.
+    pub frozen_title: Vec<u8>,
     /// What has changed and when, from the first move on.
     pub pages: Option<Pages>,
     /// The program has called `mlockall` with `MCL_FUTURE`.
@@ -70,8 +75,10 @@ impl Memory {
             mappings: Mappings::default(),
             patches: Patches::default(),
             limits: Limits::default(),
+            heaps: Vec::new(),
             first_stack: 0..0,
             title: None,
+            frozen_title: Vec::new(),
             pages: None,
             pins_new_mappings: false,
             lacks_shared: false,
@@ -107,7 +114,7 @@ impl Memory {
     /// Whether any part of the range is on a guarded page.
     pub fn is_guarded(&self, range: &Range<u64>) -> bool {
         let mut admitted = self.labels().admitted().range(page_of(range.start)..range.end.max(range.start));
-        admitted.any(|&page| !self.labels().page_is_clean(page))
+        self.heap_at(range).is_some() || admitted.any(|&page| !self.labels().page_is_clean(page))
     }
 
     /// Locks every guarded page, so that a thread may go native.
@@ -116,7 +123,10 @@ impl Memory {
             return Ok(());
         }
         let (labels, locked) = (&self.engine.labels, self.locked.get_mut());
-        let open = labels.admitted().iter().copied().filter(|page| !locked.contains(page));
+        self.heaps.iter().try_for_each(Heap::lock)?;
+        let is_open =
+            |page: &u64| !self.heaps.iter().any(|heap| heap.range.contains(page)) && !locked.contains(page);
+        let open = labels.admitted().iter().copied().filter(is_open);
         let guarded = Vec::from_iter(open.filter(|&page| !labels.page_is_clean(page)));
         for run in guarded.chunk_by(|page, next| page + PAGE == *next) {
             set_protection(&extent(run[0], run.len() as u64 * PAGE), libc::PROT_NONE)?;
@@ -161,9 +171,17 @@ impl Memory {
     /// Opens the locked pages in a range, and says whether there were any.
     pub fn open(&self, range: &Range<u64>) -> bool {
         self.require_files(range);
+        let mut had_heap = false;
+        for heap in self.heaps.iter().filter(|heap| heap.is_locked() && !heap.is_away()) {
+            if overlap(&heap.range, range).is_some() {
+                self.exclude_native_threads();
+                heap.open();
+                had_heap = true;
+            }
+        }
         let mut locked = self.locked.borrow_mut();
         if locked.is_empty() || !self.labels().admits(range.clone()) {
-            return false;
+            return had_heap;
         }
         let pages: Vec<u64> =
             locked.range(page_of(range.start)..range.end.max(range.start)).copied().collect();
@@ -174,7 +192,7 @@ impl Memory {
             }
         }
         pages.iter().for_each(|page| _ = locked.remove(page));
-        !pages.is_empty()
+        had_heap || !pages.is_empty()
     }
 
     fn reach(&self, address: u64, length: usize) -> Sys<()> {
@@ -202,10 +220,21 @@ impl Memory {
         unsafe { switch::copy(address as _, bytes.as_ptr(), bytes.len()) }.then_some(()).ok_or(Errno::FAULT)
     }
 
-    /// Writes public bytes.
+    /// Writes public bytes. Those for a resident heap that is away go there with the process.
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Sys<()> {
+        if let Some(heap) = self.absent_heap_at(&extent(address, bytes.len() as u64)) {
+            self.heaps[heap].writes.push(wire::delta::Span { start: address, data: bytes.to_vec() });
+            return Ok(());
+        }
         self.overwrite(address, bytes)?;
         self.clear_labels(extent(address, bytes.len() as u64));
+        Ok(())
+    }
+
+    /// Copies bytes with their labels, as `memmove` would.
+    pub fn copy(&mut self, from: u64, to: u64, length: u64) -> Sys<()> {
+        self.overwrite(to, &self.bytes(&extent(from, length))?)?;
+        self.labels_mut().copy(from, to, length);
         Ok(())
     }
 
@@ -282,7 +311,7 @@ impl Memory {
 
     fn unprotected(&self, range: &Range<u64>, access: impl FnOnce() -> Sys<()>) -> Sys<()> {
         let parts = self.mappings.within(&(page_of(range.start)..range.end.next_multiple_of(PAGE)));
-        if parts.iter().any(|(_, mapping)| mapping.kind == Kind::Shared) {
+        if parts.iter().any(|(_, mapping)| mapping.kind == Kind::Shared) || self.heap_at(range).is_some() {
             return Err(Errno::FAULT);
         }
         self.open(range);

@@ -16,6 +16,7 @@ use taint::layout::{PAGE, PROGRAM_END};
 use wire::delta::Page;
 
 use super::Memory;
+use super::heap::Place;
 use super::lines::{self, Cached, LINE, Lines};
 use super::mappings::{Kind, Watch};
 use super::watch;
@@ -96,17 +97,18 @@ impl Pages {
 impl Memory {
     /// Starts recording writes. `Own::Pagemap` must be this process's. A debugger's write is no fault of the
     /// process's, so it is found only by a scan, of which there is one in each `scan_period` nanoseconds with a move.
-    pub fn watch_writes(&mut self, scan_period: Option<u64>) -> Result<()> {
+    /// Gives the pages that have been written so far.
+    pub fn watch_writes(&mut self, scan_period: Option<u64>) -> Result<Vec<Range<u64>>> {
         let start = |memory: &mut Memory| {
             watch::open()?;
-            memory.watch_new_mappings()?;
-            watch::written(true)
+            Sys::Ok((memory.watch_new_mappings()?, watch::written(true)?))
         };
-        let scan = start(self)
+        let (of_files, scan) = start(self)
             .context("cannot watch for written pages; Spin needs userfaultfd and Linux 6.7 or later")?;
         let (first_pages, first_births) = (scan.written, self.mappings.births);
+        let written = [&of_files[..], &first_pages].concat();
         self.pages = Some(Pages { first_pages, first_births, scan_period, ..Pages::default() });
-        Ok(())
+        Ok(written)
     }
 
     /// In a forked child, which the kernel does not watch. Gives the record so far.
@@ -171,22 +173,65 @@ impl Memory {
         }
     }
 
-    /// Dates everything written since the last call to `epoch`. The kernel may be filling the `busy` buffers.
-    pub fn collect_changes(&mut self, epoch: u64, busy: &[Range<u64>]) -> Result<()> {
+    /// The pages that may have been written since the last call.
+    pub fn written_pages(&mut self) -> Result<Vec<Range<u64>>> {
         let (mut pages, mut written) = self.take_pages()?;
         written.extend(self.written(&mut pages)?);
         if !pages.pending.is_empty() {
             pages.pending.extend(written);
             written = std::mem::take(&mut pages.pending).into_iter().collect();
         }
-        let parts = written.iter().flat_map(|range| self.mappings.parts(range));
+        self.pages = Some(pages);
+        Ok(written)
+    }
+
+    /// Dates the changes in those pages to `epoch`. The kernel may be filling the `busy` buffers.
+    pub fn collect_changes(&mut self, written: &[Range<u64>], epoch: u64, busy: &[Range<u64>]) -> Result<()> {
+        let mut pages = self.pages.take().context("writes are not watched")?;
+        self.look_at(written, busy, |page, lines, next| pages.observe(page, lines, epoch, next))?;
+        self.pages = Some(pages);
+        Ok(())
+    }
+
+    /// The place and value of each word in those pages that is in a range, and is not known to be unchanged. Ascending.
+    pub fn new_words_within(
+        &self,
+        range: &Range<u64>,
+        written: &[Range<u64>],
+        busy: &[Range<u64>],
+    ) -> Sys<Vec<(u64, u64)>> {
+        let mut found = Vec::new();
+        self.look_at(written, busy, |page, lines, _| {
+            let old = || self.pages.as_ref()?.cached.get(&page).map(|(_, it)| it.lines().as_flattened());
+            for (index, &word) in lines.as_flattened().iter().enumerate() {
+                if word.wrapping_sub(range.start) < range.end - range.start
+                    && old().is_none_or(|old| old[index] != word)
+                {
+                    found.push((page + 8 * index as u64, word));
+                }
+            }
+        })?;
+        found.retain(|&(place, _)| busy.iter().all(|buffer| overlap(buffer, &extent(place, 8)).is_none()));
+        found.sort_unstable();
+        found.dedup();
+        Ok(found)
+    }
+
+    /// Shows `look` each page that travels: its address, its contents, and the address of the next.
+    fn look_at(
+        &self,
+        ranges: &[Range<u64>],
+        busy: &[Range<u64>],
+        mut look: impl FnMut(u64, &Lines, u64),
+    ) -> Sys<()> {
+        let parts = ranges.iter().flat_map(|range| self.mappings.parts(range));
+        let parts = parts.filter(|(_, mapping)| mapping.watch != Watch::NeverWritable);
         let each =
             parts.flat_map(|(part, mapping)| part.step_by(PAGE as usize).map(move |page| (page, mapping)));
         let mut each = each.peekable();
         while let Some((page, mapping)) = each.next() {
             let next = each.peek().map_or(page, |&(next, _)| next);
-            let (whole, mut observe) =
-                (extent(page, PAGE), |lines: &Lines| pages.observe(page, lines, epoch, next));
+            let (whole, mut observe) = (extent(page, PAGE), |lines: &Lines| look(page, lines, next));
             let is_plain = mapping.kind == Kind::Anonymous && mapping.allows(libc::PROT_READ);
             if is_plain && busy.iter().all(|buffer| overlap(buffer, &whole).is_none()) {
                 self.open(&whole);
@@ -197,7 +242,6 @@ impl Memory {
                 self.with_lines(page, observe)?;
             }
         }
-        self.pages = Some(pages);
         Ok(())
     }
 
@@ -303,6 +347,8 @@ impl Memory {
             let mapped = self.mappings.at(whole.start).filter(|_| change.address % PAGE == 0);
             let (_, mapping) = mapped.context("a changed page does not exist")?;
             ensure!(mapping.kind != Kind::Shared, "a change is outside private memory");
+            let heap = self.heap_at(&whole).map(|heap| &self.heaps[heap].place);
+            ensure!(heap.is_none_or(|place| *place == Place::Everywhere), "it changes a resident heap");
             let busy = Vec::from_iter(busy.iter().filter_map(|buffer| overlap(buffer, &whole)));
             // A busy page may hold bytes that no other copy has seen, so it cannot be what to compare with.
             if busy.is_empty() {

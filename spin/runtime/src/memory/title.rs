@@ -51,7 +51,8 @@ impl Memory {
         let mut copy = vec![0; (title.strings.end - title.strings.start) as usize];
         // If the program has unmapped the strings, zeroes are shown.
         let _ = self.peek(title.strings.start, &mut copy);
-        let start = copy.leak().as_ptr() as u64;
+        self.frozen_title = copy;
+        let start = self.frozen_title.as_ptr() as u64;
         let moved = |address: u64| address - title.strings.start + start;
         let (strings, environment) = (start..moved(title.strings.end), moved(title.environment));
         if let Err(errno) = (Title { strings, environment, ..title }).tell_kernel() {

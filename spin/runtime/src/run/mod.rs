@@ -79,6 +79,7 @@ fn run_native(task: &mut Task) -> Step {
         return stop(format!("cannot lock pages that hold secrets ({errno}); raise vm.max_map_count"));
     }
     task.was_tracked = false;
+    task.process.migration.note_progress();
     announce(task, Event::Native);
     let fast_path = task.process.stubs.any().then(|| syscall::open_fast_path(task));
     task.tcb.going_native();
@@ -109,6 +110,13 @@ fn run_native(task: &mut Task) -> Step {
             task.cpu.rip -= 1;
             summaries::at_hook(task)
         }
+        (libc::SIGSEGV, _) if memory.heap_at(&extent(trap.address, 1)).is_some() => {
+            memory.open(&extent(trap.address, 1));
+            summaries::restart_allocator(task, trap.address);
+            summaries::restart_string_function(task);
+            task.linger.touched();
+            Ok(())
+        }
         // Another thread may have opened the page since. Tracked, the fault comes again if it is real.
         (libc::SIGSEGV, SEGV_ACCERR) if memory.labels().has_admitted() => {
             memory.open(&extent(trap.address, 1));
@@ -130,7 +138,7 @@ fn run_tracked(task: &mut Task) -> Exit {
         task.process.publish_descriptors();
     }
     let budget = budget(task);
-    let (stepping, sp) = (summaries::is_stepping(task), task.sp());
+    let (stepping, rip, sp) = (summaries::is_stepping(task), task.cpu.rip, task.sp());
     let forbidden = summaries::forbidden_branches(task);
     let Process { memory, sites, study, .. } = &mut *task.process;
     memory.engine.forbid_branches(forbidden);
@@ -148,7 +156,7 @@ fn run_tracked(task: &mut Task) -> Exit {
     };
     stderr::note_place(task.cpu.rip);
     print_listings(&mut task.process);
-    summaries::update_calls(task, written);
+    summaries::update_calls(task, (rip, sp), written);
     if let Exit::Budget = exit {
         task.linger.spent(if stepping { 1 } else { budget });
     }
@@ -181,9 +189,13 @@ fn handle_exit(task: &mut Task, exit: Exit) -> Step {
         Exit::FirstLabel { page } => allow_labels_on(task, page),
         Exit::Fault { info, .. } => {
             let info = Info::from(info);
-            let was_locked =
-                info.signal == libc::SIGSEGV && task.process.memory.open(&extent(info.address, 1));
-            if was_locked { Ok(()) } else { Err(Action::Fault(info.into())) }
+            let (memory, place) = (&task.process.memory, extent(info.address, 1));
+            match memory.absent_heap_at(&place) {
+                _ if info.signal != libc::SIGSEGV => Err(Action::Fault(info.into())),
+                Some(heap) => Err(visit::go_to_heap(task, heap)),
+                _ if memory.open(&place) => Ok(()),
+                _ => Err(Action::Fault(info.into())),
+            }
         }
         // A move would rely on the labels, which may be what it hit.
         Exit::Strayed => visit::abandon(task, &anyhow::anyhow!("the program wrote to Spin's own memory")),

@@ -22,6 +22,8 @@ use crate::visit;
 const SCRATCH: [usize; 8] = [RCX, RDX, RSI, RDI, R8, R9, R10, R11];
 /// The red zone, and the slack in the engine's low-water mark.
 const BELOW_LOWEST: u64 = 128 + 256;
+/// Beside a resident heap, at least so much stack is erased. How much has been would show how deep a call went.
+const SHALLOWEST: u64 = 64 << 10;
 
 /// Where a rule's targets are in one call.
 #[derive(Default)]
@@ -180,7 +182,8 @@ fn release(
     outputs: &[Range<u64>],
     chosen: Label,
 ) -> bool {
-    let outputs = outputs.iter().filter(|_| call.noted_stale);
+    // What was labelled in a resident heap has not been noted.
+    let outputs = outputs.iter().filter(|it| call.noted_stale && task.process.memory.heap_at(it).is_none());
     let written = outputs.flat_map(|output| subtract(output.clone(), call.stale.iter().map(range)));
     let runs: Vec<Run> = written.flat_map(|places| task.process.memory.labels().runs(places)).collect();
     let (mut released, mut changes, mut bytes) = (BTreeSet::new(), Vec::new(), 0);
@@ -303,7 +306,21 @@ fn scrub(task: &mut Task, call: &OpenCall) {
     }
     task.cpu.unflatten(&flat);
     if let Some((stack, _)) = memory.mappings.at(call.sp) {
-        let _ = memory.erase(call.lowest_sp.saturating_sub(BELOW_LOWEST).max(stack.start)..call.sp + 8);
+        let mut depth = call.sp - call.lowest_sp + BELOW_LOWEST;
+        if !memory.heaps.is_empty()
+            && memory.first_stack.contains(&call.sp)
+            && !task.signals.on_alternate_stack(call.sp)
+        {
+            depth = depth.next_power_of_two().max(SHALLOWEST);
+        }
+        let erased = call.sp.saturating_sub(depth).max(stack.start)..call.sp + 8;
+        // The calls around it travel, and need not say how deep it went.
+        for outer in
+            task.calls.iter_mut().filter(|it| erased.contains(&it.lowest_sp.saturating_sub(BELOW_LOWEST)))
+        {
+            outer.lowest_sp = outer.sp.min(call.sp);
+        }
+        let _ = memory.erase(erased);
     }
 }
 

@@ -4,24 +4,30 @@
 //! records an open call, hooks the return address, and stays tracked until it gets there. Open calls
 //! travel with the thread, but what they may release is looked up in the domain where they return.
 
+mod allocator;
 mod branches;
 mod derive;
 mod effects;
 mod isolate;
 mod operands;
+mod resident;
 mod strings;
 
 use std::ops::Range;
 
+use iced_x86::{Decoder, DecoderOptions, Mnemonic, Register};
 use smallvec::SmallVec;
 use taint::Run;
 use taint::layout::PROGRAM_END;
 use wire::delta::{Extent, OpenCall};
 
+pub use self::allocator::restart_allocator;
 pub use self::branches::forbidden_branches;
 use self::operands::{Arguments, Operands};
+pub use self::resident::current_heap;
 pub use self::strings::restart_string_function;
 use crate::events::{Event, announce};
+use crate::guest::action::stop;
 use crate::guest::sites::{Entry, Site};
 use crate::guest::{Action, Step, Task};
 use crate::platform::sys::{extent, overlap, subtract};
@@ -48,6 +54,10 @@ fn extents(ranges: impl IntoIterator<Item = Range<u64>>) -> Vec<Extent> {
 pub fn at_hook(task: &mut Task) -> Step {
     let (rip, sp) = (task.cpu.rip, task.sp());
     let was_inside = !task.calls.is_empty();
+    let has_heap = !task.process.memory.heaps.is_empty();
+    if has_heap && resident::catch_up(task).or_else(|_| stop("a postponed call has no stack to run on"))? {
+        return Ok(());
+    }
     while let Some(call) = task.calls.pop_if(|call| (call.return_address, call.sp + 8) == (rip, sp)) {
         if let step @ Err(_) = effects::finish(task, &call) {
             task.calls.push(call);
@@ -64,6 +74,13 @@ pub fn at_hook(task: &mut Task) -> Step {
         return Ok(());
     }
     let runs = match task.process.sites.at(rip).cloned() {
+        Some(site)
+            if let Some(function) = site.allocator
+                && has_heap
+                && allocator::answer(task, function)? =>
+        {
+            false
+        }
         Some(site) if let Some(memalign) = site.aligned.filter(|_| task.is_isolating()) => {
             !isolate::allocate_whole_pages(task, memalign)
         }
@@ -118,11 +135,22 @@ fn enter(task: &mut Task, site: &Site) -> Step<bool> {
         };
         return Err(visit::seek_bytes(task, &needs, false, fail));
     }
-    let opens = rules.iter().any(|rule| rule.function.acts_on_return());
+    if !resident::enter(task, &rules)? {
+        task.turn_away(return_address, 0);
+        return Ok(false);
+    }
+    let leaves_heap = |rule: &Entry| rule.function.resident == Some(false) && current_heap(task).is_some();
+    let opens = rules.iter().any(|rule| rule.function.acts_on_return() || leaves_heap(rule));
     let call = opens.then(|| open_call(task, &rules, arguments, return_address)).transpose()?;
     effects::erase_freed(task, &rules, arguments);
     if rules.iter().any(|rule| rule.function.unwinds) && !task.calls.is_empty() {
         task.unwinding = UNWINDING_STEPS;
+    }
+    for landing in
+        rules.iter().filter_map(|rule| rule.function.lands_at.as_ref()).filter(|_| !task.calls.is_empty())
+    {
+        let memory = &mut task.process.memory;
+        landing.eval(&mut Operands::on_entry(memory, arguments)).into_iter().for_each(|it| memory.hook(it));
     }
     if let Some(call) = call {
         task.process.memory.hook(return_address);
@@ -145,7 +173,7 @@ fn open_call(task: &mut Task, rules: &[&Entry], arguments: Arguments, return_add
     // The owner's policy may release what this domain's would only withhold.
     let noted_stale =
         rules.iter().any(|rule| !rule.function.release.is_empty() || rule.function.withhold.is_some());
-    let stale = if noted_stale { memory.labels().runs(0..PROGRAM_END) } else { Vec::new() };
+    let stale = if noted_stale { memory.runs_outside(0..PROGRAM_END, |_| true) } else { Vec::new() };
     Ok(OpenCall {
         entry,
         sp,
@@ -159,6 +187,7 @@ fn open_call(task: &mut Task, rules: &[&Entry], arguments: Arguments, return_add
         sources,
         derived,
         handlers: 0,
+        left_at: 0,
     })
 }
 
@@ -169,15 +198,27 @@ pub fn is_stepping(task: &Task) -> bool {
     task.unwinding > 0 || task.calls.iter().any(watches)
 }
 
-/// After any stretch of tracked code: notes the stack it used, and drops the calls it abandoned.
-pub fn update_calls(task: &mut Task, written: Option<Range<u64>>) {
+/// Whether the instruction at an address gives the stack pointer a new value, as opposed to adjusting it.
+fn loads_stack_pointer(task: &Task, address: u64) -> bool {
+    let code = task.process.memory.load::<[u8; 8]>(address).unwrap_or_default();
+    let instruction = Decoder::new(64, &code, DecoderOptions::NONE).decode();
+    (instruction.mnemonic(), instruction.op0_register()) == (Mnemonic::Mov, Register::RSP)
+}
+
+/// After any stretch of tracked code, which began with these `rip` and stack pointer: notes the stack it used, and the
+/// calls it abandoned, left for a lower stack, or came back to.
+pub fn update_calls(task: &mut Task, (from, old_sp): (u64, u64), written: Option<Range<u64>>) {
+    let has_jumped = task.unwinding > 0 && loads_stack_pointer(task, from);
     task.unwinding = task.unwinding.saturating_sub(1);
     let (rip, sp, lowest) = (task.cpu.rip, task.sp(), task.process.memory.engine.lowest_sp());
     let signals = &task.signals;
     task.calls.retain_mut(|call| {
         let same_stack = |sp| signals.on_alternate_stack(sp) == signals.on_alternate_stack(call.sp);
-        if same_stack(lowest) {
-            call.lowest_sp = call.lowest_sp.min(lowest);
+        match call.left_at {
+            0 if has_jumped && sp < old_sp && call.handlers == 0 => call.left_at = old_sp,
+            0 if same_stack(lowest) => call.lowest_sp = call.lowest_sp.min(lowest),
+            left_at if has_jumped && sp >= left_at => call.left_at = 0,
+            _ => {}
         }
         sp <= call.sp
             || (rip, sp) == (call.return_address, call.sp + 8)

@@ -31,6 +31,7 @@ impl Process {
     fn holds_nothing(&mut self) -> bool {
         self.secrets.has_no_secret(self.secrets.label_of(|_| true))
             && !self.can_move()
+            && self.memory.heaps.is_empty()
             && self.memory.retire_all()
     }
 
@@ -70,6 +71,8 @@ pub fn open_fast_path(task: &mut Task) -> Option<FastPath> {
     let (has_threads, fast_path) = (process.is_threaded(), &mut process.fast_path);
     (fast_path.has_threads, fast_path.caches) = (has_threads, Trick::StatCache.is_on());
     fast_path.shows_interests = shows_interests;
+    let heaps = process.memory.heaps.iter().map(|heap| heap.range.clone());
+    fast_path.heaps = heaps.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default();
     // A trace lists the names that are used.
     fast_path.shows_names = process.tracer.is_on;
     // A secret standard input is known by its inode.

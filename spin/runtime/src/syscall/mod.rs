@@ -24,8 +24,8 @@ use std::ops::Range;
 use fastpath::ARGUMENTS;
 use libc::*;
 use syscalls::Effects;
-use taint::regs::{self, RAX, RDI, RSI};
-use wire::delta::{Forwarding, Resolution, Stall};
+use taint::regs::{self, RAX};
+use wire::delta::{Class, Forwarding, Resolution, Stall};
 
 pub use self::checks::check_inherited_descriptors;
 pub use self::emulated::{Handover, RESUME, erase_first_stack};
@@ -146,8 +146,19 @@ pub fn call_name(task: &Task) -> &'static str {
 }
 
 fn end_call(task: &mut Task, outcome: Outcome) -> Step {
-    if let (SYS_read | SYS_pread64, Ok(length)) = (call_number(task), &outcome) {
-        task.process.warn_of_key(task.cpu.gpr[RDI] as i32, task.cpu.gpr[RSI], *length);
+    let [fd, buffer, _, flags, mapped, offset] = ARGUMENTS.map(|register| task.cpu.gpr[register]);
+    match (call_number(task), &outcome) {
+        (SYS_read | SYS_pread64, &Ok(length)) => {
+            task.process.warn_of_key(fd as i32, &[extent(buffer, length)])
+        }
+        (SYS_readv | SYS_preadv | SYS_preadv2 | SYS_vmsplice, &Ok(length)) if task.process.can_move() => {
+            let buffers = describe(task).0.effects.written(length as i64, &task.process.memory);
+            task.process.warn_of_key(fd as i32, &buffers);
+        }
+        (SYS_mmap, Ok(_)) if flags as i32 & MAP_ANONYMOUS == 0 => {
+            task.process.warn_of_mapped_key(mapped as i32, offset)
+        }
+        _ => {}
     }
     conclude(task, outcome)
 }
@@ -169,6 +180,7 @@ fn conclude(task: &mut Task, outcome: Outcome) -> Step {
 }
 
 fn give_result(task: &mut Task, result: Sys) -> Step {
+    task.process.migration.note_progress();
     task.set_register(RAX, sys::encode(result) as u64);
     Ok(())
 }
@@ -188,10 +200,12 @@ fn dispatch(task: &mut Task) -> Outcome {
     check_inputs(task, "a system call", [extent(regs::gpr(RAX).start, 4)])?;
     let (mut call, refusal) = describe(task);
     call.resolution = resolution;
+    gather_inputs(task, &call)?;
     let buffers = || call.effects.reads.iter().chain(&call.effects.writes);
     if call.resolution.is_none() && buffers().any(|buffer| remote::is_out_of_reach(task, buffer)) {
         return Err(Detour::Home(task.process.migration.need_shared_memory()));
     }
+    checks::refuse_resident_input(task, &call)?;
     let payload = check(task, &mut call)?;
     checks::filter(task, &call)?;
     refusal.map_or(Ok(()), Err)?;
@@ -225,6 +239,26 @@ fn dispatch(task: &mut Task) -> Outcome {
         Ok(outcome) => finish(task, outcome),
         Err(departure) => departure.then(task, finish),
     }
+}
+
+/// Goes to whichever domain has kept back an unlabelled input of a call. That domain then meets the same call, and sends it.
+fn gather_inputs(task: &mut Task, call: &Call) -> Outcome<()> {
+    let process = &mut *task.process;
+    let registers = ARGUMENTS.into_iter().zip(call.effects.widths);
+    let registers = registers.map(|(register, width)| extent(regs::gpr(register).start, width.into()));
+    let inputs = &mut process.migration.call_inputs;
+    inputs.clear();
+    inputs.extend(registers.chain(call.effects.reads.iter().cloned()));
+    let is_kept_back = |class: &Class| class.is_unlabelled() && class.holder != process.view.domain;
+    if !process.secrets.classes.iter().any(is_kept_back) {
+        return Ok(());
+    }
+    let mut runs = inputs.iter().flat_map(|places| process.memory.labels().runs(places.clone()));
+    let Some(run) = runs.find(|run| process.secrets.class(run).is_some_and(is_kept_back)) else {
+        return Ok(());
+    };
+    task.cpu.rip -= SYSCALL_LENGTH;
+    Err(Detour::Ended(visit::go_to_bytes(task, &[run])))
 }
 
 /// Steps 5 and 6. `confine` has the last word before the call is made at home.

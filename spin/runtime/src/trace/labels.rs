@@ -1,7 +1,7 @@
 //! Tracing how much of the process each secret has labelled, holes included.
 
 use serde_json::json;
-use wire::delta::Labelling;
+use wire::delta::{Labelling, Run};
 
 use super::{add_line, now};
 use crate::guest::Task;
@@ -11,9 +11,16 @@ use crate::platform::sys::extent;
 /// Between moves, counting takes no more than one part in this many of the time.
 const THRIFT: u64 = 100;
 
+/// Those that are not just withheld arguments and variables.
+pub(super) fn secret_runs(labelling: &Labelling) -> impl Iterator<Item = &Run> {
+    let is_secret =
+        |run: &&Run| labelling.classes.get(run.class as usize).is_none_or(|it| !it.secrets.is_empty());
+    labelling.runs.iter().filter(is_secret)
+}
+
 pub(super) fn count_labels(task: &mut Task, time: u64, labelling: &Labelling) {
     let mut tally = Tally::default();
-    for run in &labelling.runs {
+    for run in secret_runs(labelling) {
         let secrets = labelling.classes.get(run.class as usize).map_or(&[][..], |class| &class.secrets);
         tally.add(secrets, extent(run.place, run.length));
     }

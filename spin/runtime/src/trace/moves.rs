@@ -54,7 +54,7 @@ pub fn received(task: &mut Task, from: &str, delta: &Delta, bytes: usize) {
 
 /// What both ends say of a move, and how long it is since its last step.
 fn describe(task: &mut Task, time: u64, delta: &Delta, bytes: usize, first: bool) -> (Value, u64) {
-    let runs = delta.labelling.iter().flat_map(|labelling| &labelling.runs);
+    let runs = delta.labelling.iter().flat_map(labels::secret_runs);
     let labelled = runs.fold(0u64, |sum, run| sum.saturating_add(run.length));
     let function = delta.thread.as_ref().map(|thread| task.process.objects.describe(&[thread.rip]));
     let line = json!({

@@ -9,7 +9,7 @@ pub use self::call::{
     arms_tripwire, at_binding, inherit_credentials, note_tripwire_users, tripwire_reason, warn_of_stand_in,
 };
 pub use self::process::{
-    abandon, ask_home_for, check_exposure, fetch_for_reader, go_home, go_to_bytes, inherit_twins,
+    abandon, ask_home_for, check_exposure, fetch_for_reader, go_home, go_to_bytes, go_to_heap, inherit_twins,
     miss_lost_bytes, prepare_fork, report_outage, seek_bytes, visit_peer,
 };
 pub use self::report::{clear_release, die, refuse, stop, tell_of_report};

@@ -102,6 +102,8 @@ pub struct Labels {
     pub(crate) shapes: Shapes,
     /// Secrets that addresses, masks and counts may reveal.
     pub(crate) public_addresses: Label,
+    /// Secrets for which a store's address, or that of a pointer that is loaded, counts as a branch.
+    pub(crate) branching_addresses: Label,
     /// A label that guards no secret. It follows loads as usual, and never stops a store.
     pub(crate) lax: Label,
     /// Secrets that control flow may not depend on just now.
@@ -123,6 +125,7 @@ impl Labels {
             origins: Origins::default(),
             shapes: Shapes::new()?,
             public_addresses: Label::PUBLIC,
+            branching_addresses: Label::PUBLIC,
             lax: Label::PUBLIC,
             forbidden_branches: Label::PUBLIC,
             text: Label::PUBLIC,
@@ -280,7 +283,12 @@ impl Labels {
 
     /// The same, for deciding whether an instruction may run.
     pub(crate) fn as_obstacle(&self, label: Label) -> Label {
-        Label(self.as_address(label).0 & !self.lax.0)
+        Label(self.as_choice(label).0 & !self.lax.0)
+    }
+
+    /// What counts of a label on the address of a store, or of a pointer that is loaded.
+    pub(crate) fn as_choice(&self, label: Label) -> Label {
+        Label(self.as_address(label).0 & !(self.branching_addresses.0 & !self.forbidden_branches.0))
     }
 
     /// The labels of memory at `address`, which may be any number at all.

@@ -6,7 +6,7 @@ use crate::exit::{fault, stop};
 use crate::labels::shapes::{self, each};
 use crate::layout::{PROGRAM_END, page_of};
 use crate::operand::address_of;
-use crate::rules::{Flow, How, Propagation, SPACE, Span};
+use crate::rules::{Access, Flow, How, Propagation, SPACE, Span};
 use crate::{Cpu, Exit, Label, Labels, Run, Tag, Tags, regs};
 use iced_x86::{Instruction, OpAccess, Register};
 use std::ops::Range;
@@ -90,6 +90,9 @@ impl Effect {
         }
         self.decision = self.union(rule.branches_on.iter().copied());
         control::check(instruction, control::decision(instruction), self.decision, labels)?;
+        let chooses = |access: &&Access| access.stores || access.window.len() == size_of::<u64>();
+        let choices = self.union(rule.accesses.iter().filter(chooses).flat_map(|access| access.steering));
+        self.decision.0 |= choices.0 & labels.branching_addresses.0;
         for slot in each(rule.writes) {
             let offsets = regs::offsets(shapes::places(slot));
             self.after[offsets.clone()].copy_from_slice(&self.before[offsets]);
@@ -107,7 +110,10 @@ impl Effect {
         rule.flows.iter().for_each(|flow| self.after[flow.to.range()].fill(0));
         for flow in &rule.flows {
             let load = rule.accesses.iter().find(|access| access.window.overlaps(flow.from));
-            let address = load.map_or(Label::PUBLIC, |access| labels.as_address(self.union(access.steering)));
+            let address = load.map_or(Label::PUBLIC, |access| match self.union(access.steering) {
+                steering if access.window.len() == size_of::<u64>() => labels.as_choice(steering),
+                steering => labels.as_address(steering),
+            });
             self.apply(flow, address);
             let is_alone = || rule.flows.iter().filter(|other| other.to.overlaps(flow.to)).count() == 1;
             let is_plain_copy = || flow.how == How::Copy && address.is_public() && is_alone();
@@ -118,6 +124,9 @@ impl Effect {
 
         let stack_pointer = &mut self.after[Span::of(Register::RSP).range()];
         let label = labels.as_obstacle(Label::of(stack_pointer));
+        if rule.writes >> regs::RSP & 1 != 0 {
+            self.decision.0 |= Label::of(stack_pointer).0 & labels.branching_addresses.0;
+        }
         stack_pointer.fill(0);
         if rule.writes >> regs::RSP & 1 != 0 && !label.is_public() {
             return Err(match label.is_foreign() {

@@ -3,8 +3,10 @@
 pub mod degraded;
 pub mod early_return;
 pub mod mapped_files;
+pub mod withheld;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use wire::delta::{Deferred, Report, Resolution};
 use wire::local::Receipt;
@@ -17,6 +19,8 @@ pub struct Migration {
     pub epoch: u64,
     /// What is known of the system call at the instruction pointer, which the process has moved or waited for.
     pub resolution: Option<Resolution>,
+    /// The registers and memory that an unfinished system call reads. They travel unless they have a label.
+    pub call_inputs: Vec<Range<u64>>,
     /// What home has yet to do about calls on a Spry's resources.
     pub deferred: Deferred,
     /// What to add to this host's monotonic clock, and the latest time that the program may have seen.
@@ -45,6 +49,7 @@ pub struct Home {
     pub degradations: degraded::Degradations,
     /// Every domain that this memory has been in, a parent's visits included.
     pub visited: BTreeSet<String>,
+    pub withheld: withheld::Withheld,
 }
 
 /// A copy in a peer's domain, with one thread and no descriptor of the program's.
@@ -71,7 +76,15 @@ pub struct Known {
 impl Migration {
     pub fn at_home() -> Migration {
         let (role, deferred) = (Role::Home(Home::default()), Deferred::default());
-        Migration { role, epoch: 0, resolution: None, deferred, clock_offset: 0, clock_floor: 0 }
+        Migration {
+            role,
+            epoch: 0,
+            resolution: None,
+            call_inputs: Vec::new(),
+            deferred,
+            clock_offset: 0,
+            clock_floor: 0,
+        }
     }
 
     /// For code that only home's run loop leads to.
@@ -92,6 +105,14 @@ impl Migration {
     /// The program has used a labelled byte or a resource of this domain's.
     pub fn needed_here(&mut self) {
         self.twin().into_iter().for_each(|twin| twin.predictor.needed_here());
+    }
+
+    /// The program has finished a system call, or gone native.
+    pub fn note_progress(&mut self) {
+        self.call_inputs.clear();
+        if let Role::Home(home) = &mut self.role {
+            home.withheld.note_progress();
+        }
     }
 
     /// Notes that the twin is going home to touch a shared mapping, and gives the cause for the trace.

@@ -3,13 +3,13 @@
 pub mod nested;
 pub mod thunks;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 
 use policy::View;
 use rustc_hash::FxHashMap;
-use summary::{Function, Locator};
+use summary::{Allocator, Function, Locator};
 use wire::delta::OpenCall;
 
 use self::nested::Nested;
@@ -49,6 +49,7 @@ pub struct Site {
     pub thunk: Option<Thunk>,
     /// For `malloc`, its `memalign`.
     pub aligned: Option<u64>,
+    pub allocator: Option<Allocator>,
 }
 
 /// One function of one summary.
@@ -168,6 +169,9 @@ impl Sites {
             self.note_lookalike(&site, &rules, &name);
             site.rules = rules.iter().filter(|rule| site.is_named_by(&rule.function)).cloned().collect();
             site.aligned = site.rules.iter().find_map(|rule| aligned[rule.function.aligned.as_deref()?]);
+            if site.rules.iter().any(|rule| rule.function.allocator) {
+                site.allocator = site.symbols.iter().find_map(|symbol| Allocator::named(symbol));
+            }
             match self.hook(entry, &mut site, memory) {
                 Ok(()) => _ = self.by_entry.insert(entry, Rc::new(site)),
                 Err(errno) => stderr::say(&format!(
@@ -177,7 +181,21 @@ impl Sites {
             }
         }
         self.note_unmatched(rules, &name);
+        self.add_heaps(memory);
         self.relate(memory);
+    }
+
+    /// Gives a heap to each summary that has come to need one. Without it, its functions stop the process.
+    fn add_heaps(&self, memory: &mut Memory) {
+        let rules = self.by_entry.values().flat_map(|site| &site.rules);
+        let resident = rules.filter(|rule| rule.function.resident == Some(true));
+        for summary in BTreeSet::from_iter(resident.map(|rule| &rule.summary)) {
+            if memory.heap_of(summary).is_none()
+                && let Err(errno) = memory.add_heap(summary.clone())
+            {
+                stderr::say(&format!("cannot make the heap of {summary}: {errno}"));
+            }
+        }
     }
 
     /// Works out what follows from the sites together.
@@ -196,9 +214,12 @@ impl Sites {
         self.allocators = self
             .by_entry
             .iter()
-            .filter(|(_, site)| site.aligned.is_some())
+            .filter(|(_, site)| site.aligned.is_some() || site.allocator.is_some())
             .map(|(&entry, _)| entry)
             .collect();
+        if !memory.heaps.is_empty() {
+            self.allocators.iter().for_each(|&entry| memory.hook(entry));
+        }
     }
 
     /// Lets tracked code run through the sites that do not apply while just these calls are open.
@@ -241,13 +262,13 @@ impl Sites {
         if site.rules.iter().any(|rule| rule.function.needs_breakpoint()) {
             return memory.plant_breakpoint(entry);
         }
-        if site.aligned.is_none() {
+        if site.aligned.is_none() && !site.rules.iter().all(|rule| rule.function.allocator) {
             memory.hook(entry);
         }
         Ok(())
     }
 
-    /// Allocators are hooked only while they may have to isolate, since they are called so often.
+    /// Allocators are hooked only while they may have to isolate, or if there is a resident heap, since they are called so often.
     pub fn allocators(&self) -> &[u64] {
         &self.allocators
     }

@@ -4,6 +4,7 @@ mod aliases;
 mod bounds;
 mod closed_world;
 mod other_inputs;
+mod resident;
 mod seccomp;
 
 pub use self::aliases::{
@@ -12,4 +13,5 @@ pub use self::aliases::{
 };
 pub use self::closed_world::{confine, use_of};
 pub use self::other_inputs::refuse_other_input;
+pub use self::resident::refuse_resident_input;
 pub use self::seccomp::{filter, seccomp, seccomp_prctl};

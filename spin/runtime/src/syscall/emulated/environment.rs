@@ -116,14 +116,11 @@ impl Process {
 }
 
 /// Erases secret values from the stack that the kernel started `spin` on, which every checkpoint includes:
-/// from its environment, and from the frames that handled them.
+/// from its environment, and from the frames that handled them and the program's other strings.
 ///
 /// # Safety
 /// The runtime has one thread, which has left that stack and needs nothing in its frames.
 pub unsafe fn erase_first_stack(view: &View) {
-    if view.secret_variables().next().is_none() {
-        return;
-    }
     // SAFETY: the kernel's list ends with a null, and its strings are writable. The frames are the caller's
     // to give up, and `madvise` passes over what is not mapped below them.
     unsafe {

@@ -5,7 +5,8 @@
 //! would lose its label when the call returns. So where secrets can be read, the kernel gets copies:
 //! inputs are taken along with the check, and outputs are put back along with their labels' removal.
 //!
-//! The same goes for an output among holes, which a move would refill over what the kernel had written.
+//! The same goes for an output among holes, which a move would refill over what the kernel had written, and for
+//! one in a resident heap that is away.
 
 use std::ops::Range;
 
@@ -45,7 +46,7 @@ impl BounceBuffers {
         }
         let mut staged =
             BounceBuffers { arguments: call.arguments, blocks: blocks_for(&buffers), before: Vec::new() };
-        for buffer in &buffers {
+        for buffer in buffers.iter().filter(|buffer| memory.absent_heap_at(buffer).is_none()) {
             memory.read(buffer.start, staged.part(buffer))?;
             memory.labels().runs(buffer.clone()).iter().for_each(|run| staged.part(&run.places()).fill(0));
         }

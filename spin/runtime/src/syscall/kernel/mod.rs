@@ -30,7 +30,8 @@ impl Call {
 pub(super) fn pass(task: &mut Task, call: &Call) -> Outcome {
     let waiting_mask = signals::waiting_mask(task, call.number, &call.arguments);
     let among_threads = call.effects.blocks && task.process.is_threaded();
-    let result = if among_threads && needs_copies(task, call) {
+    let is_absent = |buffer| task.process.memory.absent_heap_at(buffer).is_some();
+    let result = if among_threads && needs_copies(task, call) || call.effects.writes.iter().any(is_absent) {
         call_on_copies(task, call)
     } else {
         call_in_place(task, call, among_threads)

@@ -6,6 +6,7 @@ use prost::bytes::Bytes;
 use wire::delta::Delta;
 use wire::local::PublicKey;
 
+use super::resident;
 use crate::events::{Event, announce};
 use crate::guest::migration::{Known, Role};
 use crate::guest::{Process, Task};
@@ -21,14 +22,17 @@ pub(super) fn depart(task: &mut Task, to: &str, cause: String, recipient: Option
     task.process.memory.tidy();
     announce(task, Event::Departing);
     let mut registers = task.cpu.flatten();
-    let labelling = task.process.redact(to, recipient, &mut registers)?;
+    let heaps = resident::pack(&mut task.process)?;
+    let mut labelling = task.process.redact(to, recipient, &mut registers)?;
     let threaded = task.process.is_threaded();
     let process = &mut *task.process;
     process.migration.epoch += 1;
-    if process.memory.pages.is_some() {
-        process.memory.collect_changes(process.migration.epoch, &process.busy_buffers())?;
-    } else {
-        process.memory.watch_writes(Some(SCAN_PERIOD))?;
+    let (is_first, memory) = (process.memory.pages.is_none(), &mut process.memory);
+    let written = if is_first { memory.watch_writes(Some(SCAN_PERIOD))? } else { memory.written_pages()? };
+    resident::leave(process, heaps, &written, &mut labelling, &mut registers)?;
+    process.migration.call_inputs.clear();
+    if !is_first {
+        process.memory.collect_changes(&written, process.migration.epoch, &process.busy_buffers())?;
     }
     Ok(Delta {
         epoch: process.migration.epoch,

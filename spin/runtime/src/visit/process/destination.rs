@@ -9,11 +9,40 @@ use wire::delta::Wanted;
 use super::abandon;
 use crate::guest::action::{Missed, Visit, stop};
 use crate::guest::{Action, Step, Task};
-use crate::secrets::{describe, may_read};
+use crate::memory::heap::{Heap, Place};
+use crate::secrets::{describe, may_read, origin_place};
 
 /// Asks for a move to where an instruction's inputs can all be read. Without one, the process ends.
-pub fn go_to_bytes<T>(task: &Task, needs: &[Run]) -> Step<T> {
+pub fn go_to_bytes<T>(task: &mut Task, needs: &[Run]) -> Step<T> {
     Err(seek_bytes(task, needs, true, give_up))
+}
+
+/// Asks for a move to a resident heap that is away. Without one, the process ends.
+pub fn go_to_heap(task: &mut Task, heap: usize) -> Action {
+    let Heap { summary, place: Place::Away(class), .. } = &task.process.memory.heaps[heap] else {
+        unreachable!("the heap is here")
+    };
+    let (cause, class) = (format!("the heap of {summary}"), &task.process.secrets.classes[*class as usize]);
+    if task.process.is_abroad() {
+        if class.is_held_by(&task.process.view.home) {
+            task.process.migration.need_shared_memory();
+        }
+        return Action::GoHome(cause);
+    }
+    let (holder, started) = (class.holder.clone(), (task.cpu.rip, task.cpu.gpr));
+    let stuck =
+        format!("an instruction needs both {cause}, which stays in {holder}, and bytes that do not go there");
+    let Visit { then, .. } = visit(holder.clone(), String::new(), give_up);
+    let then = move |task: &mut Task, outcome: Result<(), Missed>| match outcome {
+        Ok(())
+            if (task.cpu.rip, task.cpu.gpr) == started
+                && !task.process.migration.home().withheld.was_needed =>
+        {
+            stop(stuck)
+        }
+        outcome => then(task, outcome),
+    };
+    Visit { insist: true, is_futile: class.lost, ..Visit::new(holder, cause, then) }.into()
 }
 
 fn give_up(task: &mut Task, peer: &str, reason: String) {
@@ -22,11 +51,18 @@ fn give_up(task: &mut Task, peer: &str, reason: String) {
 
 /// The same, but `fail` decides what comes of an outage. If the visit is only to be tried again, so is the instruction.
 pub fn seek_bytes(
-    task: &Task,
+    task: &mut Task,
     needs: &[Run],
     insist: bool,
     fail: impl FnOnce(&mut Task, &str, String) + 'static,
 ) -> Action {
+    let withheld =
+        needs.iter().filter(|run| task.process.secrets.class(run).is_some_and(|it| it.secrets.is_empty()));
+    let withheld = Vec::from_iter(withheld.map(|run| origin_place(run.origin)));
+    if let Some(twin) = task.process.migration.twin().filter(|_| !withheld.is_empty()) {
+        twin.report.needs_withheld = withheld;
+        return Action::GoHome("an argument or a variable".to_owned());
+    }
     let (view, names, holders) =
         (&task.process.view, task.process.secrets.names_in(needs), holders(task, needs));
     let place = task.process.objects.at(task.cpu.rip).map(|object| object.locate(task.cpu.rip));

@@ -10,6 +10,7 @@ mod destination;
 mod failure;
 mod fork;
 mod redact;
+mod resident;
 mod twin;
 mod vet;
 
@@ -20,7 +21,9 @@ use prost::Message;
 use wire::delta::{Child, Delta, Report};
 use wire::local::{Empty, Failure, Move};
 
-pub use self::destination::{ask_home_for, check_exposure, fetch_for_reader, go_to_bytes, seek_bytes};
+pub use self::destination::{
+    ask_home_for, check_exposure, fetch_for_reader, go_to_bytes, go_to_heap, seek_bytes,
+};
 pub use self::failure::{end_outage, miss_lost_bytes, report_outage};
 pub use self::fork::{inherit_twins, prepare_fork};
 use crate::events::{Event, announce};
@@ -79,6 +82,8 @@ fn there_and_back(task: &mut Task, visit: &mut Visit) -> Result<Report> {
         spry::reach(to, visit.insist)?;
         home.mapped_files = MappedFiles::list().map_err(|error| failure::unfit(error.into()))?;
         equip().map_err(failure::unfit)?;
+        let process = &mut *task.process;
+        process.migration.home().withheld.search(&process.memory);
     }
     let mut delta = delta::depart(task, to, visit.cause.clone(), None)?;
     (delta.resolution, delta.recipient) = (visit.resolution.take(), visit.recipient.take());
@@ -95,9 +100,10 @@ fn there_and_back(task: &mut Task, visit: &mut Visit) -> Result<Report> {
     announce(task, Event::Received { from: to, delta: &delta, bytes: arrival.delta.len() });
     let mut report = delta.report.take().unwrap_or_default();
     delta::arrive(task, to, delta).with_context(|| format!("refused the process's state from {to}"))?;
+    task.process.migration.home().withheld.note_needs(&report.needs_withheld);
     if report.needs_shared_memory && (task.cpu.rip, task.cpu.gpr) == started {
         report.stop = format!(
-            "an instruction needs both shared memory, which stays at home, and bytes that stay in {to}"
+            "an instruction needs both shared memory or a resident heap, which stays at home, and bytes that stay in {to}"
         );
     }
     Ok(report)

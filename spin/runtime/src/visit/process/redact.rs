@@ -14,12 +14,15 @@ use prost::Message;
 use taint::{Label, Run, regs};
 use wire::delta::{self, Class, Labelling, Snapshot, Span};
 
+use super::resident;
 use crate::guest::Process;
+use crate::guest::migration::Role;
+use crate::memory::heap::{Heap, Place};
 use crate::platform::sys::extent;
-use crate::secrets::{class_of, may_read, origin, origin_place};
+use crate::secrets::{Secrets, class_of, may_read, origin, origin_place};
 use crate::spry;
 
-type Registers = [u8; regs::BYTES];
+pub(super) type Registers = [u8; regs::BYTES];
 
 impl Process {
     /// Leaves memory and `registers` with zeroes for labelled bytes, and with no labels. Bytes go to the
@@ -33,7 +36,15 @@ impl Process {
         let (mut labelling, mut held) = (Labelling::default(), Snapshot::default());
         // By label and old class: the new class, and its parcel if it changes hands.
         let mut classes: BTreeMap<(u8, u32), (u32, Option<Snapshot>)> = BTreeMap::new();
-        for run in self.memory.labels().all_runs() {
+        for heap in &mut self.memory.heaps {
+            if let Place::Away(class) = heap.place {
+                classes.insert((Label::FOREIGN.0, class), (labelling.classes.len() as u32, None));
+                let mut class = self.secrets.classes[class as usize].clone();
+                class.writes.append(&mut heap.writes);
+                labelling.classes.push(class);
+            }
+        }
+        for run in self.runs_to_redact() {
             let (class, parcel) = classes.entry((run.label.0, class_of(run.origin))).or_insert_with(|| {
                 let (class, changes_hands) = self.classify(&run, to, recipient);
                 labelling.classes.push(class);
@@ -47,7 +58,21 @@ impl Process {
                 held.labels.extend(parcel.is_none().then_some(run.label.0));
                 parcel.as_mut().unwrap_or(&mut held).spans.push(span);
             }
-            labelling.runs.push(delta::Run { place: run.start, length: run.length, class: *class, shift });
+            match labelling.runs.last_mut() {
+                // The receiver would join them, and home checks each run that comes back against one that it sent.
+                Some(last)
+                    if (last.place + last.length, last.class, last.shift) == (run.start, *class, shift)
+                        && run.label.is_public() =>
+                {
+                    last.length += run.length
+                }
+                _ => labelling.runs.push(delta::Run {
+                    place: run.start,
+                    length: run.length,
+                    class: *class,
+                    shift,
+                }),
+            }
             self.memory.clear_labels(run.places());
         }
         for (index, parcel) in classes.into_values().filter_map(|(index, parcel)| Some((index, parcel?))) {
@@ -65,23 +90,46 @@ impl Process {
         Ok(labelling)
     }
 
+    /// Ascending. A public one is a copy of an argument or a variable that home withholds.
+    fn runs_to_redact(&self) -> Vec<Run> {
+        let mut runs = self.memory.runs_outside(0..regs::ALL.end, Heap::is_here);
+        if let Role::Home(home) = &self.migration.role {
+            let busy = self.threads.values().flat_map(|thread| thread.reads.iter().chain(&thread.writes));
+            let busy = Vec::from_iter(busy.chain(&self.migration.call_inputs).cloned());
+            let public =
+                |Range { start, end }| Run { start, length: end - start, label: Label::PUBLIC, origin: 0 };
+            runs.extend(home.withheld.intact(&self.memory, &busy).into_iter().map(public));
+            runs.sort_by_key(|run| run.start);
+        }
+        runs
+    }
+
     /// A run's class from now on, and whether this domain gives its bytes away.
     fn classify(&self, run: &Run, to: &str, recipient: Option<&str>) -> (Class, bool) {
-        if let Some(class) = self.secrets.class(run) {
-            return (class.clone(), false);
+        let class = self.class_here(run);
+        let takes = |domain: &&str| {
+            !run.label.is_foreign() && !class.is_unlabelled() && may_read(&self.view, domain, &class.secrets)
+        };
+        match [to].into_iter().chain(recipient).find(takes) {
+            Some(taker) => (Class { holder: taker.to_owned(), ..class }, true),
+            None => (class, false),
         }
-        let secrets = self.secrets.names(run.label);
-        let taker = [to].into_iter().chain(recipient).find(|domain| may_read(&self.view, domain, &secrets));
-        let holder = taker.unwrap_or(&self.view.domain).to_owned();
-        let text = run.label.0 & self.secrets.text().0 != 0;
-        (
-            Class { secrets, holder, text, parts: self.secrets.parts(run).into(), ..Class::default() },
-            taker.is_some(),
-        )
+    }
+
+    /// A run's class if it does not change hands.
+    pub(super) fn class_here(&self, run: &Run) -> Class {
+        self.secrets.class(run).cloned().unwrap_or_else(|| Class {
+            secrets: self.secrets.names(run.label),
+            holder: self.view.domain.clone(),
+            text: run.label.0 & self.secrets.text().0 != 0,
+            parts: self.secrets.parts(run).into(),
+            ..Class::default()
+        })
     }
 
     pub(super) fn refill(&mut self, mut labelling: Labelling, registers: &mut Registers) -> Result<()> {
         let held = self.recover(&mut labelling.classes)?;
+        resident::arrive(self, &mut labelling.classes, &held)?;
         let parcels =
             labelling.classes.iter_mut().map(|class| self.open_parcel(class)).collect::<Result<Vec<_>>>()?;
         if let Some(tags) = &mut self.memory.engine.labels.tags {
@@ -89,6 +137,19 @@ impl Process {
             let moved =
                 |run: &delta::Run| (extent(run.place.wrapping_add_signed(run.shift), run.length), run.place);
             tags.relocate(&Vec::from_iter(labelling.runs.iter().filter(stayed).map(moved)));
+        }
+        if let Role::Home(home) = &mut self.migration.role {
+            let is_withheld = |run: &&delta::Run| {
+                labelling.classes.get(run.class as usize).is_some_and(|it| it.secrets.is_empty())
+            };
+            let copies = labelling
+                .runs
+                .iter()
+                .filter(|run| run.shift != 0 && run.place < regs::ALL.start)
+                .filter(is_withheld);
+            home.withheld.follow(
+                copies.map(|run| (run.place.wrapping_add_signed(run.shift), extent(run.place, run.length))),
+            );
         }
         for run in labelling.runs {
             let class = labelling.classes.get(run.class as usize).context("a label has no class")?;
@@ -98,6 +159,7 @@ impl Process {
             } else {
                 self.memory.mappings.covers(&places)
             };
+            let exists = exists && self.memory.absent_heap_at(&places).is_none();
             ensure!(exists && source == origin_place(source), "a label is on memory that does not exist");
             if !class.is_held_by(&self.view.domain) {
                 let origin = origin(run.class, source);
@@ -110,19 +172,22 @@ impl Process {
                 });
                 continue;
             }
-            let snapshot = parcels[run.class as usize].as_ref().unwrap_or(&held);
-            let label = self.secrets.label(&class.secrets).filter(|label| !label.is_public());
-            let text = if class.text { self.secrets.text() } else { Label::PUBLIC };
-            let label =
-                label.map(|label| Label(label.0 | text.0 | class.parts as u8 & self.secrets.part_bits()));
-            self.label(places.clone(), label.context("it brings a secret that this domain may not read")?);
-            let bytes = gather(snapshot, extent(source, run.length))
+            let spans = match held.heaps.iter().find(|heap| heap.start == class.heap) {
+                Some(heap) => &heap.pointers,
+                None if class.is_unlabelled() => &held.spans,
+                None => {
+                    self.label(places.clone(), label_of(&self.secrets, class)?);
+                    &parcels[run.class as usize].as_ref().unwrap_or(&held).spans
+                }
+            };
+            let bytes = gather(spans, extent(source, run.length))
                 .context("the vault lacks bytes that it should hold")?;
             match is_register(&places) {
                 true => registers[regs::offsets(places)].copy_from_slice(&bytes),
                 false => self.memory.poke(places.start, &bytes)?,
             }
         }
+        resident::unpack(&mut self.memory, &mut labelling.classes, &held)?;
         self.secrets.classes = labelling.classes;
         Ok(())
     }
@@ -165,15 +230,23 @@ impl Process {
     }
 }
 
+/// The label that a class's bytes have here.
+pub(super) fn label_of(secrets: &Secrets, class: &Class) -> Result<Label> {
+    let label = secrets.label(&class.secrets).filter(|label| !label.is_public());
+    let label = label.context("it brings a secret that this domain may not read")?;
+    let text = if class.text { secrets.text() } else { Label::PUBLIC };
+    Ok(Label(label.0 | text.0 | class.parts as u8 & secrets.part_bits()))
+}
+
 fn is_register(places: &Range<u64>) -> bool {
     places.start >= regs::ALL.start
 }
 
-/// The bytes that a snapshot has for a range, if it has them all.
-fn gather(snapshot: &Snapshot, wanted: Range<u64>) -> Option<Vec<u8>> {
-    let first = snapshot.spans.partition_point(|span| span.start <= wanted.start).checked_sub(1)?;
+/// The bytes that ascending spans have for a range, if they have them all.
+fn gather(spans: &[Span], wanted: Range<u64>) -> Option<Vec<u8>> {
+    let first = spans.partition_point(|span| span.start <= wanted.start).checked_sub(1)?;
     let (mut bytes, length) = (Vec::new(), (wanted.end - wanted.start) as usize);
-    for span in &snapshot.spans[first..] {
+    for span in &spans[first..] {
         let skipped = (wanted.start + bytes.len() as u64).checked_sub(span.start)?;
         let rest = span.data.get(skipped as usize..)?;
         bytes.extend_from_slice(&rest[..rest.len().min(length - bytes.len())]);

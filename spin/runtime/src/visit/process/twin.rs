@@ -87,7 +87,7 @@ fn become_twin(task: &mut Task, domain: String) -> ! {
         let Ok(mut task) = fitted.and_then(|()| shed(&domain)).and_then(|()| wake(process, tcb)) else {
             sys::exit(crate::FAILURE)
         };
-        let started = task.process.memory.watch_writes(None).and_then(|()| wait_for_visit(&mut task));
+        let started = task.process.memory.watch_writes(None).and_then(|_| wait_for_visit(&mut task));
         started.unwrap_or_else(|error| abandon(&mut task, &error));
         (task.process.run)(&mut task)
     })
@@ -96,6 +96,8 @@ fn become_twin(task: &mut Task, domain: String) -> ! {
 /// Drops what the kernel holds that cannot travel, and tells Spry that the clone may be dumped.
 fn shed(domain: &str) -> Result<()> {
     crate::platform::keys::stop();
+    // SAFETY: the clone has one thread, and a twin looks at neither its arguments nor its environment.
+    unsafe { erase_own_strings() };
     // CRIU can read the limits only of a process that has one user and one group.
     let (user, group) = (rustix::process::geteuid(), rustix::process::getegid());
     rustix::thread::set_thread_res_gid(group, group, group)?;
@@ -118,6 +120,24 @@ fn shed(domain: &str) -> Result<()> {
     Own::Spry.close();
     drop(ready);
     Ok(())
+}
+
+/// Erases the arguments and environment that the kernel started `spin` with, which include the program's.
+///
+/// # Safety
+/// Nothing else is using them.
+unsafe fn erase_own_strings() {
+    // SAFETY: the kernel put the count of arguments and then their list just before the environment's. Each list
+    // ends with a null, and the strings are writable.
+    unsafe {
+        let variables = (0..).map(|index| *libc::environ.add(index)).take_while(|string| !string.is_null());
+        let earlier = (0..).map(|passed| (passed, *libc::environ.sub(passed + 2)));
+        let arguments =
+            earlier.take_while(|&(passed, word)| word as usize != passed).map(|(_, string)| string);
+        variables
+            .chain(arguments)
+            .for_each(|string| libc::explicit_bzero(string.cast(), libc::strlen(string)));
+    }
 }
 
 fn close_all_but(kept: BorrowedFd) -> sys::Sys<()> {

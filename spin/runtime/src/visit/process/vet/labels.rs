@@ -23,7 +23,8 @@ impl Visit<'_> {
                 || !lost && (holder == home || self.sent.recipient.as_ref() == Some(holder))
                 || sent.classes.iter().any(|class| class.holder == *holder && class.lost == *lost)
         };
-        let is_sound = |class: &Class| !class.secrets.is_empty() && may_hold(class);
+        let is_sound =
+            |class: &Class| may_hold(class) && (!class.secrets.is_empty() || sent.classes.contains(class));
         ensure!(classes.iter().all(is_sound), "a label names no secret, or a holder that has had none");
         let (mut end, mut total) = (0, 0);
         for run in runs {
@@ -36,10 +37,11 @@ impl Visit<'_> {
             (end, total) = (places.end, total + run.length);
             ensure!(total <= MOST_LABELLED, "more than {MOST_LABELLED} bytes are labelled");
             self.labelled_places(&places, sent)?;
-            if class.is_held_by(home) && class.parcel.is_empty() {
+            if class.is_held_by(home) && (class.parcel.is_empty() || class.is_unlabelled()) {
                 let kept = around(sent, &source).map(|run| &sent.classes[run.class as usize]);
                 ensure!(
-                    kept.is_some_and(|kept| kept.is_held_by(home) && kept.secrets == class.secrets),
+                    kept.is_some_and(|kept| kept.is_held_by(home)
+                        && (&kept.secrets, kept.heap) == (&class.secrets, class.heap)),
                     "it gives another label to bytes that stayed at home"
                 );
             }

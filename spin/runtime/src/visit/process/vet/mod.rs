@@ -148,7 +148,9 @@ impl Visit<'_> {
             let mut classes = delta.labelling.iter().flat_map(|labelling| &labelling.classes);
             ensure!(
                 wanted.reader == self.peer
-                    && classes.any(|class| class.holder == wanted.holder && class.lost == wanted.lost),
+                    && classes.any(|class| !class.is_unlabelled()
+                        && class.holder == wanted.holder
+                        && class.lost == wanted.lost),
                 "it asks for bytes that no one holds, or for another reader"
             );
         }

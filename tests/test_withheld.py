@@ -1,0 +1,66 @@
+"""A twin gets only the arguments and variables that it needs. The control is `TZ`, which always travels."""
+
+import secrets
+
+import pytest
+from guest import build
+
+from lab import Search, policy
+from lab.deployment import CAPTURE
+from lab.scripts import names
+
+RULES = """
+secrets:
+  data: { owner: customer, visits: process }
+resources:
+  - { path: /run/customer/data, owner: customer, secret: data }
+  - { path: /run/customer/saved, owner: customer, accepts: data, write: true }
+"""
+DATA = bytes(range(32))
+FILES = ["/run/customer/data", "/run/customer/saved"]
+VALUES = {name: secrets.token_hex(16) for name in ("TOKEN", "TZ", "password", "salt")}
+ENVIRONMENT = {name: VALUES[name] for name in ("TOKEN", "TZ")}
+ARGUMENTS = [*FILES, VALUES["password"], VALUES["salt"]]
+SEARCH = Search({name: value.encode() for name, value in VALUES.items()})
+
+
+@pytest.fixture
+def spin(lab, deploy):
+    for path, content in zip(FILES, (DATA, b""), strict=True):
+        lab.customer.file(path).write_bytes(content)
+    return deploy(policy(lab, RULES), capture=True).spin()
+
+
+def received(lab):
+    """Its capture has every checkpoint and delta."""
+    return names(SEARCH.in_files([lab.customer.file(CAPTURE)]))
+
+
+def test_a_program_still_has_what_its_twin_does_not(lab, spin):
+    printed = lab.cdn.run(*spin, build("credentials"), "print", *ARGUMENTS, env=ENVIRONMENT).stdout
+    assert printed == "{TOKEN}{password}{TOKEN}".format(**VALUES) * 3
+    assert received(lab) == {"TZ"}
+
+
+@pytest.mark.parametrize("scenario", ["mix", "save_salt"])
+def test_a_string_that_is_needed_at_the_peer_goes_alone(lab, spin, scenario):
+    lab.cdn.run(*spin, build("credentials"), scenario, *ARGUMENTS, env=ENVIRONMENT)
+    salt = VALUES["salt"].encode()
+    mixed = bytes(a ^ b for a, b in zip(DATA, salt, strict=True))
+    assert lab.customer.file(FILES[1]).read_bytes() == (mixed if scenario == "mix" else salt)
+    assert received(lab) == {"TZ", "salt"}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["bash", "-c", 'exec 3<"$0"; echo "$TOKEN $2"'],
+        ["perl", "-e", 'open my $file, "<", $ARGV[0] or die; print "$ENV{TOKEN} $ARGV[2]\\n"'],
+        ["env", "perl", "-e", 'open my $file, "<", $ARGV[0] or die; print "$ENV{TOKEN} $ARGV[2]\\n"'],
+    ],
+    ids=["bash", "perl", "after-execve"],
+)
+def test_an_interpreters_own_copies_stay_at_home(lab, spin, command):
+    printed = lab.cdn.run(*spin, *command, *ARGUMENTS, env=ENVIRONMENT).stdout
+    assert printed == "{TOKEN} {password}\n".format(**VALUES)
+    assert received(lab) == {"TZ"}
