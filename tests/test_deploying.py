@@ -106,7 +106,7 @@ def test_the_guide(lab, package):
         shell(lab, machine, f"dpkg -i {package}")
     assert main_pid(lab.customer, "spry") != spry and main_pid(lab.cdn, "nginx") == nginx
     wait_until(lambda: serves_the_customers_site(lab), "the site, from the nginx of before the upgrade")
-    assert headings[6:] == ["Upgrade"]
+    assert headings[6] == "Upgrade"
     follow(lab, "Upgrade")
     assert serves_the_customers_site(lab)
 

@@ -1,4 +1,4 @@
-"""docs/kubernetes.md, with the image and the manifests' pods run by a real OCI runtime."""
+"""Kubernetes in docs/deploying.md, with the image and the manifests' pods run by a real OCI runtime."""
 
 import re
 import shutil
@@ -33,7 +33,8 @@ def manifests(lab, key):
     (directory / "owner/site").mkdir()
     (directory / "owner/site/tls.key").write_text(key.pem())
     (directory / "owner/site/tls.crt").write_text(key.certificate)
-    script = re.findall(r"(?s)```sh\n(.*?)```", (REPOSITORY / "docs/kubernetes.md").read_text())[1]
+    guide = (REPOSITORY / "docs/deploying.md").read_text().split("\n## Kubernetes\n")[1]
+    script = re.findall(r"(?s)```sh\n(.*?)```", guide)[1]
     lab.customer.run("bash", "-ec", f"cd /run/kubernetes; PATH={SPRY.parent}:$PATH\n{script}")
     return {
         half: lab.customer.run("kubectl", "kustomize", f"/run/kubernetes/{half}").stdout

@@ -1,4 +1,4 @@
-//! What all that write or read a trace agree on. `docs/commands.md` lists its events.
+//! What all that write or read a trace agree on. `docs/reference.md` lists its events.
 
 use std::os::fd::BorrowedFd;
 
