@@ -30,11 +30,13 @@ def run(tmp_path):
     trial = Trial(tmp_path)
     trial.branches = "secret"
 
-    def run(scenario, owner, mode="on-demand", summary=SUMMARY):
+    def run(
+        scenario, owner, mode="on-demand", summary=SUMMARY, second=lambda trial: trial.file("number", b"42\n")
+    ):
         trial.file("toy.yaml", summary.encode())
         trial.secrets, trial.rules = {}, []
         path = trial.secret("program", owner, SECRETS[0], release="./toy.yaml")
-        command = [build("resident"), scenario, path, trial.file("number", b"42\n")]
+        command = [build("resident"), scenario, path, second(trial)]
         return trial.native(*command), trial.spin(mode, *command)
 
     return run
@@ -42,7 +44,9 @@ def run(tmp_path):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("owner", [PEER, HOME])
-@pytest.mark.parametrize("scenario", ["walk", "postpone", "read_at_home", "free_outside"])
+@pytest.mark.parametrize(
+    "scenario", ["walk", "postpone", "read_at_home", "free_outside", "overwritten_pointer"]
+)
 def test_the_program_behaves_as_natively(run, scenario, owner, mode):
     native, spun = run(scenario, owner, mode)
     assert native.status == 0 and spun.behaviour == native.behaviour
@@ -59,6 +63,33 @@ def test_a_system_call_lets_none_of_it_out(run, owner):
     spun = run("print", owner)[1]
     assert (spun.status, spun.stdout) == (errno.EACCES, b"parsed\n") and spun.reports("resident heap")
     assert run("print", owner, summary=CONTROL)[1].stdout == b"parsed\n" + SECRETS[0]
+
+
+@pytest.mark.parametrize("owner", [PEER, HOME])
+def test_its_pages_cannot_be_remapped(run, owner):
+    native, spun = run("protect", owner)
+    assert (native.status, spun.status) == (0, errno.EACCES) and spun.reports("mprotect", "resident heap")
+
+
+@pytest.mark.parametrize(("first", "other"), [(HOME, PEER), (PEER, HOME), (PEER, PEER)])
+def test_it_takes_the_secrets_of_one_owner(run, first, other):
+    def second(trial):
+        return trial.secret("other", other, SECRETS[1], release="./toy.yaml")
+
+    native, spun = run("two_owners", first, second=second)
+    if first == other:
+        assert spun.behaviour == native.behaviour
+    else:
+        assert spun.status == errno.EACCES and spun.reports("a process of its own")
+
+
+def test_a_file_that_a_rule_names_can_be_read_into_it_from_afar(run):
+    def second(trial):
+        trial.rule(path=(path := trial.file("number", b"42\n")), owner=HOME)
+        return path
+
+    native, spun = run("read_at_home", PEER, second=second)
+    assert native.status == 0 and spun.behaviour == native.behaviour
 
 
 @pytest.mark.parametrize("summary", [SUMMARY, CONTROL], ids=["resident", "control"])

@@ -42,6 +42,13 @@ def test_a_program_still_has_what_its_twin_does_not(lab, spin):
     assert received(lab) == {"TZ"}
 
 
+def test_the_rest_of_a_string_stays_when_a_part_is_changed(lab, spin):
+    printed = lab.cdn.run(*spin, build("credentials"), "change", *ARGUMENTS, env=ENVIRONMENT).stdout
+    assert printed == VALUES["TOKEN"][1:]
+    ends = Search({name: value[8:].encode() for name, value in VALUES.items()})
+    assert names(ends.in_files([lab.customer.file(CAPTURE)])) == {"TZ"}
+
+
 @pytest.mark.parametrize("scenario", ["mix", "save_salt"])
 def test_a_string_that_is_needed_at_the_peer_goes_alone(lab, spin, scenario):
     lab.cdn.run(*spin, build("credentials"), scenario, *ARGUMENTS, env=ENVIRONMENT)

@@ -26,6 +26,16 @@ SCENARIO(print) {
     }
 }
 
+/* Each change to a copy comes between two visits. */
+SCENARIO(change) {
+    char *copy = duplicate(getenv("TOKEN"));
+    read_secret(arguments[0], secret);
+    getppid();
+    *(volatile char *)copy = *(volatile char *)arguments[2] = 0;
+    read_secret(arguments[0], secret);
+    emit(copy + 1, SECRET_SIZE - 1);
+}
+
 SCENARIO(mix) {
     read_secret(arguments[0], secret);
     for (int i = 0; i < SECRET_SIZE; i++)

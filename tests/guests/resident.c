@@ -97,3 +97,26 @@ SCENARIO(print) {
     start();
     emit(tree->text, SECRET_SIZE);
 }
+
+SCENARIO(protect) {
+    start();
+    CHECK(mprotect((void *)((uintptr_t)tree & -PAGE), PAGE, PROT_READ | PROT_WRITE) == 0);
+}
+
+/* The second file is a secret too. */
+SCENARIO(two_owners) {
+    start();
+    read_secret(arguments[1], secret);
+    printf("%d\n", count(parse()));
+}
+
+/* A labelled byte lands on the end of a pointer into the heap. */
+SCENARIO(overwritten_pointer) {
+    static volatile union { struct node *pointer; unsigned char byte; } word;
+    read_secret(arguments[0], secret);
+    word.pointer = parse();
+    word.byte = secret[0] + 1;
+    getppid();
+    secret[0] = word.byte - 1;
+    printf("%d\n", count(parse()));
+}

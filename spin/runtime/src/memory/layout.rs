@@ -37,6 +37,13 @@ impl Memory {
             backed(layout)? == backed(&self.layout())?,
             "it changes a mapping of a file or of shared memory"
         );
+        let (table, shape) =
+            (table_of(layout)?, |(part, it): (Range<u64>, Mapping)| (part, it.protection, it.birth));
+        let is_kept = |range| table.parts(range).map(shape).eq(self.mappings.parts(range).map(shape));
+        ensure!(
+            self.heaps.iter().all(|heap| is_kept(&heap.range)),
+            "it changes the mapping of a resident heap"
+        );
         ensure!((self.mappings.heap.start..=PROGRAM_END).contains(&layout.brk), "the break is out of range");
         ensure!((self.mappings.births..1 << 63).contains(&layout.births), "its count of mappings is wrong");
         Ok(())

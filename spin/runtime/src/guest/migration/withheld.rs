@@ -1,7 +1,7 @@
 //! Keeping a program's arguments and environment, which often hold credentials, from its twins.
 //!
 //! They have no label, so at home they cost nothing and may go anywhere. Programs copy them as they start, so before
-//! planting a twin, home searches its memory for them. At each move the copies that are still intact become holes,
+//! planting a twin, home searches its memory for them. At each move what is left of the copies becomes holes,
 //! like a secret of home's. A twin that computes with one goes home. If it keeps having to go straight back, the
 //! program is using the string together with a peer's secret, and that one string travels from then on.
 
@@ -15,12 +15,14 @@ use taint::layout::PAGE;
 use crate::loader::Program;
 use crate::memory::mappings::Watch;
 use crate::memory::{Memory, READ_WRITE};
-use crate::platform::sys::{extent, overlap, syscall};
+use crate::platform::sys::{extent, overlap, subtract, syscall};
 
 /// How often a twin comes home for one string, with no system call or native code in between.
 const MOST_TRIPS: u32 = 4;
 /// A copy is found by so many bytes at its end, since freeing a block overwrites its start. Shorter strings travel.
 const TAIL: usize = 8;
+/// What is left of a copy travels if it is shorter.
+const LEAST_KEPT: usize = 4;
 /// For one string. Any more are likely to be data that it happens to match.
 const MOST_COPIES: usize = 64;
 /// How much memory is searched at once.
@@ -28,12 +30,21 @@ const STRIDE: u64 = 1 << 20;
 /// Settings that libraries read wherever they run, and that hold no credential. A final `_` marks a prefix.
 const SETTINGS: &str = "PATH HOME PWD SHELL TERM TMPDIR TZ LANG LANGUAGE LC_ LD_ OPENSSL_ GLIBC_TUNABLES";
 
+/// Memory that held a part of a string, when it was found.
+#[derive(Clone)]
+struct Copy {
+    places: Range<u64>,
+    /// Which string, and where its first byte is or would be.
+    index: usize,
+    base: u64,
+}
+
 #[derive(Default)]
 pub struct Withheld {
     /// One that is to travel after all is empty.
     strings: Vec<Vec<u8>>,
-    /// Ascending and disjoint. Each held a part of the string with this index, when it was found.
-    copies: Vec<(Range<u64>, usize)>,
+    /// Ascending and disjoint.
+    copies: Vec<Copy>,
     /// By string.
     trips: BTreeMap<usize, u32>,
     /// The latest visit ended for want of one.
@@ -95,47 +106,68 @@ impl Withheld {
                 copies.extend(matches.filter(is_copy).take(MOST_COPIES - copies.len()));
             }
         }
+        let copy = |index: usize, places: Range<u64>| Copy {
+            index,
+            base: places.end.wrapping_sub(self.strings[index].len() as u64),
+            places,
+        };
         let numbered = found.into_iter().enumerate();
         self.copies =
-            numbered.flat_map(|(index, copies)| copies.into_iter().map(move |it| (it, index))).collect();
+            numbered.flat_map(|(index, all)| all.into_iter().map(move |it| copy(index, it))).collect();
         // Where one string ends another, the longer match is kept.
-        self.copies.sort_by_key(|(copy, _)| (copy.start, std::cmp::Reverse(copy.end)));
-        self.copies.dedup_by(|(next, _), (last, _)| {
-            next.start = next.start.max(last.end);
-            next.is_empty()
+        self.copies.sort_by_key(|copy| (copy.places.start, std::cmp::Reverse(copy.places.end)));
+        self.copies.dedup_by(|next, last| {
+            next.places.start = next.places.start.max(last.places.end);
+            next.places.is_empty()
         });
     }
 
-    /// The copies that are as they were found, ascending, but for those that a system call is using.
+    /// What is left of the copies, ascending, but for those that a system call is using. A program changes a part of
+    /// one when it frees it or splits it into words.
     pub fn intact(&self, memory: &Memory, busy: &[Range<u64>]) -> Vec<Range<u64>> {
-        let is_intact = |(copy, index): &&(Range<u64>, usize)| {
-            let bytes = public_bytes(memory, copy);
-            !bytes.is_empty()
-                && memchr::memmem::find(&self.strings[*index], &bytes).is_some()
-                && !memory.is_shared(copy)
-                && memory.heap_at(copy).is_none_or(|heap| !memory.heaps[heap].is_here())
-                && busy.iter().all(|buffer| overlap(buffer, copy).is_none())
+        let is_free = |Copy { places, .. }: &&Copy| {
+            !memory.is_shared(places)
+                && memory.heap_at(places).is_none_or(|heap| !memory.heaps[heap].is_here())
+                && busy.iter().all(|buffer| overlap(buffer, places).is_none())
         };
-        self.copies.iter().filter(is_intact).map(|(copy, _)| copy.clone()).collect()
+        let remains = |Copy { places, index, base }: &Copy| {
+            let string = self.strings[*index].iter().skip(places.start.wrapping_sub(*base) as usize);
+            let pairs = places.clone().zip(public_bytes(memory, places).into_iter().zip(string));
+            let same = Vec::from_iter(pairs.filter(|(_, (now, then))| now == *then).map(|(place, _)| place));
+            let stretches = same.chunk_by(|place, next| place + 1 == *next);
+            // Other data often matches a few bytes.
+            let stretches = stretches.filter(|it| it.len() >= LEAST_KEPT.min(places.clone().count()));
+            Vec::from_iter(stretches.map(|it| extent(it[0], it.len() as u64)))
+        };
+        self.copies.iter().filter(is_free).flat_map(remains).collect()
     }
 
     /// Adds the copies that a twin has made of holes, each given by its source and its new places.
     pub fn follow(&mut self, moved: impl Iterator<Item = (u64, Range<u64>)>) {
-        let index_at = |source| self.copies.iter().find(|(copy, _)| copy.contains(&source)).map(|it| it.1);
-        let new = moved.filter_map(|(source, places)| Some((places, index_at(source)?)));
+        let new = moved.filter_map(|(source, places)| {
+            let old = self.copies.iter().find(|copy| copy.places.contains(&source))?;
+            Some(Copy {
+                index: old.index,
+                base: old.base.wrapping_add(places.start).wrapping_sub(source),
+                places,
+            })
+        });
         let new =
             Vec::from_iter(new.take((MOST_COPIES * self.strings.len()).saturating_sub(self.copies.len())));
         if !new.is_empty() {
-            self.copies.retain(|(old, _)| new.iter().all(|(places, _)| overlap(old, places).is_none()));
-            self.copies.extend(new);
-            self.copies.sort_by_key(|(copy, _)| copy.start);
+            let rest = |old: &Copy| {
+                let parts = subtract(old.places.clone(), new.iter().map(|copy| copy.places.clone()));
+                Vec::from_iter(parts.into_iter().map(|places| Copy { places, ..*old }))
+            };
+            self.copies = self.copies.iter().flat_map(rest).chain(new.iter().cloned()).collect();
+            self.copies.sort_by_key(|copy| copy.places.start);
         }
     }
 
-    /// A twin has come home for the holes from these places, if any. A string travels once that has become a habit.
+    /// A twin has come home for the holes from these places, if any. A string travels once that keeps happening.
     pub fn note_needs(&mut self, places: &[u64]) {
-        let has_one = |(copy, _): &&(Range<u64>, usize)| places.iter().any(|place| copy.contains(place));
-        let needed = BTreeSet::from_iter(self.copies.iter().filter(has_one).map(|&(_, index)| index));
+        let has_one = |copy: &&Copy| places.iter().any(|place| copy.places.contains(place));
+        let needed = BTreeSet::from_iter(self.copies.iter().filter(has_one).map(|copy| copy.index));
         self.was_needed = !needed.is_empty();
         for index in needed {
             let trips = self.trips.entry(index).or_default();

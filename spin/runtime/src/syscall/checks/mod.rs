@@ -13,5 +13,5 @@ pub use self::aliases::{
 };
 pub use self::closed_world::{confine, use_of};
 pub use self::other_inputs::refuse_other_input;
-pub use self::resident::refuse_resident_input;
+pub use self::resident::{heap_objection, refuse_resident_input};
 pub use self::seccomp::{filter, seccomp, seccomp_prctl};

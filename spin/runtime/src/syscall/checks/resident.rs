@@ -1,13 +1,33 @@
-//! Keeping what is in a resident heap, labelled or not, out of system calls.
+//! Keeping what is in a resident heap, labelled or not, out of system calls, and other domains' secrets out of it.
+
+use libc::*;
+use wire::delta::Class;
 
 use crate::guest::Task;
 use crate::memory::heap::Place;
+use crate::platform::sys::extent;
 use crate::summaries::current_heap;
 use crate::syscall::{Call, Outcome, deny};
 
 /// Only the functions that allocate from such a heap may pass its bytes on, and only where it is.
 pub fn refuse_resident_input(task: &mut Task, call: &Call) -> Outcome<()> {
-    let memory = &task.process.memory;
+    let (memory, [address, length, new_length, _, new_address, _]) = (&task.process.memory, call.arguments);
+    let remapped = match call.number {
+        SYS_munmap | SYS_mprotect | SYS_madvise => vec![extent(address, length)],
+        SYS_mmap if call.int(3) & MAP_FIXED != 0 => vec![extent(address, length)],
+        SYS_mremap if call.int(3) & MREMAP_FIXED != 0 => {
+            vec![extent(address, length), extent(new_address, new_length)]
+        }
+        SYS_mremap => vec![extent(address, length)],
+        _ => Vec::new(),
+    };
+    if let Some(heap) = remapped.iter().find_map(|pages| memory.heap_at(pages)) {
+        let summary = &memory.heaps[heap].summary;
+        let reason = format!(
+            "it would change pages of the resident heap of {summary}; give the function that allocates them `resident: false`"
+        );
+        return Err(deny(task, call.name(), reason));
+    }
     let is_closed = |&heap: &usize| match memory.heaps[heap].place {
         Place::Everywhere => false,
         Place::Here(_) => current_heap(task) != Some(heap),
@@ -20,4 +40,19 @@ pub fn refuse_resident_input(task: &mut Task, call: &Call) -> Outcome<()> {
         "it would let out bytes of the resident heap of {summary}; copy them out, and release the copy"
     );
     Err(deny(task, call.name(), reason))
+}
+
+/// Why the process may not have a secret here: a library would copy it by branching to a heap that is not its readers'.
+pub fn heap_objection(task: &Task, secret: &str) -> Option<String> {
+    let (memory, view) = (&task.process.memory, &task.process.view);
+    view.releases(secret).find_map(|summary| {
+        let Place::Away(class) = memory.heaps[memory.heap_of(&summary.name)?].place else { return None };
+        let Class { holder, lost, .. } = &task.process.secrets.classes[class as usize];
+        (!lost && !view.secrets.get(secret)?.readers.contains(holder)).then(|| {
+            format!(
+                "secret \"{secret}\" lists {}, whose resident heap this process keeps with {holder}; give each owner a process of its own",
+                summary.name
+            )
+        })
+    })
 }

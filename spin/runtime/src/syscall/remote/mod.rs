@@ -263,7 +263,13 @@ fn ask_of(task: &mut Task, domain: String, call: &Call, handle: u64, op: Op) -> 
         visit::refuse(task, call.name(), std::mem::take(&mut reply.refusal));
     }
     let mut secrets = reply.secrets.iter().chain(reply.labelled.iter().flat_map(|run| &run.secrets));
-    if let Some(reason) = secrets.find_map(|it| task.process.sites.objection(it, &task.process.view)) {
+    let objection = |it: &String| {
+        task.process
+            .sites
+            .objection(it, &task.process.view)
+            .or_else(|| super::checks::heap_objection(task, it))
+    };
+    if let Some(reason) = secrets.find_map(objection) {
         return Err(deny(task, call.name(), reason));
     }
     match (sys::decode(reply.result), reply.wait) {

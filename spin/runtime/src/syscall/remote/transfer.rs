@@ -272,6 +272,14 @@ fn store_piece(
             task.process.migration.deferred.shared.push(Span { start: part.start, data: bytes.to_vec() });
             continue;
         }
+        if task.process.memory.absent_heap_at(&part).is_some() {
+            if !labelled.is_empty() {
+                let reason = "it would read a secret into a resident heap that is in another domain; read it before the call";
+                return Err(deny(task, call.name(), reason.to_owned()));
+            }
+            task.process.memory.write(part.start, bytes)?;
+            continue;
+        }
         task.process.memory.erase(part.clone())?;
         for run in labelled {
             let Some(common) = overlap(&extent(run.start, run.length), &within) else { continue };

@@ -15,7 +15,7 @@ use super::redact::{Registers, label_of};
 use crate::guest::Process;
 use crate::memory::Memory;
 use crate::memory::heap::{Blocks, Place};
-use crate::platform::sys::{extent, overlap};
+use crate::platform::sys::{extent, overlap, subtract};
 
 const SMALLEST: u64 = 1 << 20;
 
@@ -78,7 +78,8 @@ pub(super) fn leave(
         // A word that only looks like a pointer shows whether it is below the end, so that is rounded.
         let used = Blocks::of(&mut process.memory, index).used()?;
         let reach = extent(used.start, (used.end - used.start + 1).next_power_of_two().max(SMALLEST));
-        kept.pointers = take_pointers(process, &reach, written, registers)?;
+        let pointers = take_pointers(process, &reach, written, registers)?;
+        kept.pointers = pointers.iter().flat_map(|span| outside(span, &labelling.runs)).collect();
         let class = labelling.classes.len() as u32;
         let hole =
             |span: &Span| delta::Run { place: span.start, length: span.data.len() as u64, class, shift: 0 };
@@ -89,6 +90,19 @@ pub(super) fn leave(
         process.secrets.held.get_or_insert_default().heaps.push(kept);
     }
     Ok(())
+}
+
+/// The parts of a span that are in none of these runs, which ascend. A labelled byte may have replaced part of a pointer.
+fn outside(span: &Span, runs: &[delta::Run]) -> Vec<Span> {
+    let whole = extent(span.start, span.data.len() as u64);
+    let later = &runs[runs.partition_point(|run| run.place + run.length <= whole.start)..];
+    let holes = later.iter().map_while(|run| overlap(&extent(run.place, run.length), &whole));
+    let bytes =
+        |part: &Range<u64>| &span.data[(part.start - span.start) as usize..(part.end - span.start) as usize];
+    subtract(whole.clone(), holes)
+        .into_iter()
+        .map(|part| Span { start: part.start, data: bytes(&part).into() })
+        .collect()
 }
 
 /// Replaces with zeroes the words that point into a heap, unless another copy has them already or a system call is about
