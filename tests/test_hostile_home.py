@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import hmac
 import os
 import random
 import subprocess
@@ -260,3 +261,16 @@ def test_a_credential_serves_only_its_own_operation_within_its_limits(lab, relea
     search = Search({"secret": secret.encode()})
     assert search.in_bytes(f"KEY={secret}".encode()) and not search.in_bytes(bytes(home.received))
     assert [it.function for it in entries(lab.customer, "release")] == [released] * 2
+
+
+def test_a_version_from_another_host_gets_the_value_that_the_file_has_now(lab):
+    owned, old, new = Owned(lab, "hmac"), os.urandom(20).hex(), os.urandom(20).hex()
+    path, deployment = owned.give(old), Deployment(lab, owned.policy)
+    deployment.serve(lab.customer)
+    with HostileHome(deployment) as home:
+        (key,) = home.open(path)[1].stand_in.keys
+        owned.give(new)
+        request = {"path": bytes(path), "fingerprint": key.fingerprint} | OPERATIONS["hmac"]
+        for version, value in {key.version: old, key.version ^ 1: new}.items():
+            expected = hmac.digest(value.encode(), request["input"], "sha256")
+            assert home.ask(perform=request | {"version": version}).data == expected

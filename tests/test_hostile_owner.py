@@ -1,5 +1,6 @@
 """An owner learns a call's input and nothing else, and whatever it replies can only fail that call."""
 
+import hmac
 import os
 
 import pytest
@@ -242,6 +243,18 @@ def test_a_false_signature_costs_nginx_one_handshake(lab, hostile):
 
 
 MAC = "import hmac, sys; print(hmac.digest(open(sys.argv[1], 'rb').read(), b'a', 'sha256').hex())"
+
+
+@pytest.mark.parametrize("hostile", ["hmac"], indirect=True)
+def test_an_owners_mask_cannot_claim_a_key_of_homes(lab, hostile):
+    """TLS derives its secrets by an HMAC under zeroes."""
+    (lab.customer.file(path := lab.customer.private / "secret")).write_bytes(os.urandom(32))
+    mask = {"content": bytes(24) + b"x" * 8}
+    hostile.alter = lambda _, it: [changed(it, stand_in=mask) if it.reply.HasField("stand_in") else it]
+    program = "import hmac, sys; open(sys.argv[1], 'rb').read(); "
+    program += "print(hmac.digest(bytes(32), b'a', 'sha256').hex())"
+    printed = lab.cdn.run(*hostile.deployment.spin(), "/usr/bin/python3", "-Ic", program, path).stdout
+    assert printed == hmac.digest(bytes(32), b"a", "sha256").hex() + "\n"
 
 
 @pytest.mark.parametrize("hostile", ["hmac"], indirect=True)

@@ -21,5 +21,6 @@ functions:
     symbol: ossl_cipher_unpadblock
     strings: ossl_cipher_unpadblock
     within: PKCS12_pbe_crypt_ex
-    when: "i32(return) > 0"
+    # A caller that it had been inlined in would have the string too, but a pointer for the block size.
+    when: "i32(return) > 0 && arg2 <= 32"
     public: { at: arg1, size: 8 }

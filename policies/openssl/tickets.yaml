@@ -25,7 +25,8 @@ functions:
     strings: ossl_cipher_unpadblock
     within: EVP_DecryptFinal
     branches: true
-    when: "i32(return) > 0"
+    # A caller that it had been inlined in would have the string too, but a pointer for the block size.
+    when: "i32(return) > 0 && arg2 <= 32"
     public: { at: arg1, size: 8 }
 
   # The branch on whether a ticket's MAC is right.

@@ -29,7 +29,7 @@ pub enum Error {
     #[error("line {0} repeats a secret value outside the secret fields; list that field too, or remove it")]
     Repeated(usize),
     #[error(
-        "the secret on line {0} has under 6 characters, so one call would let home guess it; use a longer one"
+        "the secret on line {0} has under 6 characters, or 10 bytes if binary, so one call would let home guess it; use a longer one"
     )]
     TooShort(usize),
     #[error("the secret on line {0} is over 256 KiB; use `visits: process` for one so large")]

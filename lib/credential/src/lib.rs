@@ -13,5 +13,5 @@ mod spelling;
 
 pub use error::Error;
 pub use file::{Found, Value, find};
-pub use mask::{LONGEST, fill, is_mask, mask};
+pub use mask::{LONGEST, fill, is_mask, is_telling, mask};
 pub use spelling::{spell, split_margins};

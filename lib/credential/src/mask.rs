@@ -24,6 +24,9 @@ const LAST_DIGIT: u8 = b'A';
 /// and a program that trims it or cuts it short, as it would text, is left with a part and is refused.
 const SNAGS: &[u8; 4] = b" \0\n\n";
 
+/// What a mask may have as it is, and so all that an owner can choose.
+const LITERAL: &[u8] = b"=\r\n \0";
+
 /// Copies a file with each value masked, and with what is doubtful blanked.
 pub fn mask(file: &[u8], found: &Found) -> Result<Vec<u8>, Error> {
     let mut masked = Zeroizing::new(file.to_vec());
@@ -45,7 +48,7 @@ fn mask_value(text: &mut [u8], Value { bytes, field, .. }: &Value) {
     if !is_text(bytes) {
         // A named value is in a text file, whatever its own bytes are.
         text.fill(if field.is_empty() { BINARY } else { ANY });
-        if field.is_empty() && text.len() >= SHORTEST_ENCODED {
+        if field.is_empty() && text.len() >= SHORTEST {
             let (middle, last) = (text.len() / 2, text.len() - 1);
             [text[0], text[middle], text[middle + 1], text[last]] = *SNAGS;
         }
@@ -93,8 +96,13 @@ pub fn is_mask(text: &[u8]) -> bool {
     let (wide, hex, last) = (count(&[ANY, BINARY]), count(&[LOWER_HEX, UPPER_HEX]), count(&[LAST_DIGIT]));
     (wide >= SHORTEST || hex >= SHORTEST_ENCODED)
         && last <= 1
-        && wide + hex + last + count(b"=\r\n \0") == text.len()
+        && wide + hex + last + count(LITERAL) == text.len()
         && text.len() <= LONGEST
+}
+
+/// Whether a piece of a stand-in has so many random bytes that no other key would share it.
+pub fn is_telling(piece: &[u8]) -> bool {
+    piece.iter().filter(|byte| !LITERAL.contains(byte)).count() > SHORTEST
 }
 
 /// Makes a stand-in of a mask.

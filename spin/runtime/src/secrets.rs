@@ -72,7 +72,9 @@ impl Secrets {
         }
         let by_calls = view.rules.iter().filter(|rule| rule.secret.iter().any(|it| view.is_by_calls(it)));
         let kinds = BTreeSet::from_iter(by_calls.map(|rule| rule.format == Format::PrivateKey));
-        let is_wanted = kinds.len() == 2 && !self.tripwire().is_public() && self.credential().is_public();
+        // Credentials that were read before a reload would lack the bit, and so count as keys.
+        let is_wanted =
+            !keep && kinds.len() == 2 && !self.tripwire().is_public() && self.credential().is_public();
         if is_wanted && self.readable.len() < MAX_READABLE_SECRETS {
             self.readable.push(CREDENTIAL.to_owned());
         }

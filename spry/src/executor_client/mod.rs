@@ -6,7 +6,7 @@
 
 mod process;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -40,8 +40,19 @@ pub struct Keys {
 #[derive(Default)]
 struct Host {
     entries: HashMap<Name, (Arc<Permit>, Instant)>,
+    /// The versions of credentials for which the file has been read here. Another host may have seen a newer value.
+    versions: HashSet<u64>,
     /// Loading an encrypted key is slow, so a host has one file at a time in the executor's queue.
     loading: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Host {
+    fn note_version(&mut self, version: u64) {
+        if self.versions.len() == MOST_ENTRIES {
+            self.versions.clear();
+        }
+        self.versions.insert(version);
+    }
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -170,7 +181,9 @@ impl Keys {
         let _turn = loading.lock().await;
         let outcome = self.perform(&permit.duty(), &jobs[usize::from(password.is_none())..]).await?;
         let mut hosts = self.hosts.locked();
-        let entries = &mut hosts.entry(host.into()).or_default().entries;
+        let share = hosts.entry(host.into()).or_default();
+        outcome.keys.iter().flat_map(|held| &held.stand_in).for_each(|it| share.note_version(it.version));
+        let entries = &mut share.entries;
         for held in &outcome.keys {
             let StandIn { fingerprint, .. } = held.stand_in.clone().unwrap_or_default();
             let name = Name::new(path, fingerprint);
@@ -184,10 +197,22 @@ impl Keys {
         Ok(outcome)
     }
 
-    /// The terms on which a host opened the key that it asks for, if they still hold.
-    pub fn permit(&self, host: &[u8], request: &Request, rules: &Arc<Rules>) -> Option<Arc<Permit>> {
+    /// The terms on which a host opened the key that it asks for, if they still hold. `is_fresh` says that the file has
+    /// just been read for this request.
+    pub fn permit(
+        &self,
+        host: &[u8],
+        request: &Request,
+        rules: &Arc<Rules>,
+        is_fresh: bool,
+    ) -> Option<Arc<Permit>> {
         let (name, mut hosts) = (Name::new(&request.path, request.fingerprint.clone()), self.hosts.locked());
-        let (permit, used) = hosts.get_mut(host)?.entries.get_mut(&name)?;
+        let share =
+            hosts.get_mut(host).filter(|share| is_fresh || share.versions.contains(&request.version))?;
+        if is_fresh {
+            share.note_version(request.version);
+        }
+        let (permit, used) = share.entries.get_mut(&name)?;
         *used = Instant::now();
         permit.holds_under(rules).then(|| permit.clone())
     }

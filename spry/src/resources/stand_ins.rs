@@ -101,7 +101,7 @@ impl Resources {
 
     async fn try_to_perform(&self, handles: &Handles, who: &Who, request: Request) -> Result<Reply, Reply> {
         let refused = |error: anyhow::Error| Reply::from(Failure::Refused(format!("{error:#}")));
-        let permit = match self.keys.permit(&who.host, &request, &self.rules.get()) {
+        let permit = match self.keys.permit(&who.host, &request, &self.rules.get(), false) {
             Some(permit) => permit,
             None => self.reopen(handles, who, &request).await?,
         };
@@ -132,7 +132,7 @@ impl Resources {
         let name = String::from_utf8_lossy(&request.path[..request.path.len().min(libc::PATH_MAX as usize)]);
         let name = name.escape_debug().to_string();
         match reply {
-            Reply { result: 0.., .. } => (self.keys.permit(&who.host, request, &self.rules.get()))
+            Reply { result: 0.., .. } => (self.keys.permit(&who.host, request, &self.rules.get(), true))
                 .ok_or_else(|| self.lacks_key(&name, "it has another key now")),
             Reply { result, refusal, .. } if refusal.is_empty() => {
                 Err(self.lacks_key(&name, std::io::Error::from_raw_os_error(-result as i32)))

@@ -44,8 +44,9 @@ pub fn usable(macs: &Macs, bytes: &[u8]) -> Option<Key> {
 
 /// A part of a credential, a credential with something added, or anything else that is computed from one.
 pub fn altered(task: &Task, places: Range<u64>, bytes: &[u8]) -> Option<Key> {
-    let has_start_of =
-        |whole: &[u8], part: &[u8]| part.get(..TELLING).is_some_and(|it| memmem::find(whole, it).is_some());
+    let has_start_of = |whole: &[u8], part: &[u8]| {
+        part.get(..TELLING).is_some_and(|it| credential::is_telling(it) && memmem::find(whole, it).is_some())
+    };
     let mut known = task.process.stand_ins.macs.credentials.iter();
     let alike = known.find(|(value, _)| has_start_of(value, bytes) || has_start_of(bytes, value));
     let marker = alike.map(|(_, key)| key.marker).or_else(|| tripwire::source_of(task, places))?;

@@ -113,9 +113,10 @@ pub(super) fn begin_parsing(task: &mut Task, site: &Rc<Site>) -> Disposition {
         return Disposition::Runs;
     }
     for places in runs.iter().filter(|run| run.label == tripwire).map(Run::places) {
-        let bytes = surroundings(task, &places);
-        task.process.stand_ins.tripwire.set_aside.extend(bytes.map(|bytes| (places.clone(), bytes)));
-        task.process.memory.clear_labels(places);
+        if let Some(bytes) = surroundings(task, &places) {
+            task.process.stand_ins.tripwire.set_aside.push((places.clone(), bytes));
+            task.process.memory.clear_labels(places);
+        }
     }
     task.process.memory.open_clean_pages();
     Disposition::Runs
@@ -132,9 +133,10 @@ pub(super) fn end_parsing(task: &mut Task) {
     }
 }
 
-/// The bytes at some places, and around them to the next multiple of 16, unless any is a secret's.
+/// Enough bytes to tell that some places are unchanged, unless any is a secret's. A few alone might match by chance.
 fn surroundings(task: &Task, places: &Range<u64>) -> Option<Vec<u8>> {
-    Operands::new(task).bytes(&(places.start & !15..places.end.next_multiple_of(16)))
+    let around = places.start & !15..places.end.next_multiple_of(16);
+    Operands::new(task).bytes(if places.end - places.start < 8 { &around } else { places })
 }
 
 /// Whether a private key's label can be told from a credential's.
@@ -144,12 +146,15 @@ fn can_lift(task: &Task) -> bool {
 
 /// A library is loading a key from `input`. The others in its file count as loaded too, since most programs use only one.
 pub(super) fn lift_tripwire(task: &mut Task, key: &StandIn, input: Range<u64>) {
-    let can_lift = can_lift(task);
+    let (can_lift, is_labelled) =
+        (can_lift(task), !task.process.memory.labels().union(input.clone()).is_public());
     let StandIns { known, taken, tripwire: state, .. } = &mut task.process.stand_ins;
     let is_beside = |other: &Marker| known.get(other).is_some_and(|other| other.path == key.path);
+    // Otherwise the library is only copying a key that it has already.
+    let is_news = is_labelled || state.armed.iter().any(is_beside);
     taken.extend(state.armed.extract_if(.., is_beside).chain([marker(key)]));
     let kept = match state.latest.take_if(|(markers, _)| markers.contains(&marker(key))) {
-        _ if !can_lift => return,
+        _ if !can_lift || !is_news => return,
         _ if state.armed.is_empty() => {
             state.latest = None;
             state.users.clear();
@@ -174,6 +179,11 @@ pub(super) fn lift_tripwire(task: &mut Task, key: &StandIn, input: Range<u64>) {
 
 /// A library is about to copy a secret number out of a key.
 pub(super) fn reset_tripwire(task: &mut Task, marker: Marker, places: Range<u64>) {
+    // A library may load the copy at once. What has the label already is no part of that.
+    if task.process.stand_ins.tripwire.armed.is_empty() {
+        let runs = tripwire_runs(task);
+        task.process.stand_ins.tripwire.programs_own.extend(runs.iter().map(Run::places));
+    }
     arm(task, vec![marker]);
     let label = task.process.secrets.tripwire();
     task.process.label(places, label);
