@@ -3,10 +3,11 @@
 
 use std::fs;
 
+use anyhow::{Result, ensure};
 use rustix::process::{Pid, getpriority_process};
 
 use crate::image::{Core, Credentials, Filter, Limit, Seccomp};
-use crate::{Doing, Error, Image, Result, filter};
+use crate::{Doing, Image, filter};
 
 /// Twins' users and groups are numbered from here, in a range that neither distributions nor systemd use.
 pub const FIRST_USER: u32 = 2_000_000_000;
@@ -68,9 +69,9 @@ fn limit(resource: u32) -> Limit {
 pub fn confirm(twin: Pid, user: u32) -> Result<()> {
     let status = fs::read_to_string(format!("/proc/{}/status", twin.as_raw_pid())).to("inspect the twin")?;
     let ids = format!("Uid:\t{user}\t{user}\t{user}\t{user}");
-    let wanted = [&ids, "CapPrm:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"];
-    match wanted.iter().find(|&wanted| !status.lines().any(|line| line == *wanted)) {
-        Some(line) => Err(Error::Criu { action: "confine", cause: format!("its status lacks {line:?}") }),
-        None => Ok(()),
+    for wanted in [&ids, "CapPrm:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"] {
+        let is_there = status.lines().any(|line| line == wanted);
+        ensure!(is_there, "CRIU could not confine the process: its status lacks {wanted:?}");
     }
+    Ok(())
 }

@@ -12,6 +12,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Component, Path, PathBuf};
 use std::{io, process::Command};
 
+use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{AtFlags, CWD, FileType, Gid, Statx, StatxFlags, Uid, statx};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
@@ -21,16 +22,17 @@ use crate::check::regular;
 use crate::image::{self, MemfdInode, Memory};
 use crate::namespaces::unattached_tmpfs;
 use crate::rpc::Job;
-use crate::{Checkpoint, Criu, Doing, Error, Image, MappedFile, Result, disguise};
+use crate::{Checkpoint, Criu, Doing, Image, MappedFile, disguise};
 
 /// Marks a mapping of a memfd.
 const MEMFD: u32 = 1 << 14;
+const UNFIT: &str = "cannot dump the process";
 
 impl Criu {
     /// Dumps a process that leads its own session and has no descriptors, in any namespaces that the caller can see.
     /// The process is killed, whether or not the dump succeeds.
     pub fn dump(&self, pid: i32) -> Result<Checkpoint> {
-        let id = Pid::from_raw(pid.max(0)).ok_or_else(|| Error::Unfit(format!("{pid} is not a pid")))?;
+        let id = Pid::from_raw(pid.max(0)).context(format!("{UNFIT}: {pid} is not a pid"))?;
         let process = pidfd_open(id, PidfdFlags::empty()).to(format_args!("find process {pid}"))?;
         let checkpoint = self.take_checkpoint(pid, &process);
         // After a good dump CRIU has killed it already.
@@ -51,9 +53,7 @@ impl Criu {
             disguise::prepare(&proc).to(format_args!("prepare to dump process {pid} in its namespaces"))?;
         // Its user can make the steps above slow, and have another process take the pid meanwhile.
         let ended = poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&Timespec::default()));
-        if ended != Ok(0) {
-            return Err(Error::Unfit(format!("process {pid} has ended")));
-        }
+        ensure!(ended == Ok(0), "{UNFIT}: process {pid} has ended");
         self.run(Job::Dump { pid, external }, &dir, |criu| {
             disguise.into_iter().for_each(|disguise| disguise.put_on(criu));
             owner.into_iter().for_each(|owner| imitate(criu, owner));
@@ -156,10 +156,8 @@ fn tidy(
     };
     for image in &mut images {
         if image.name == "files.img" {
-            *image = Image::of(
-                &image.name,
-                &image.all()?.into_iter().map(&mut place).collect::<Result<Vec<_>>>()?,
-            );
+            let placed = image.all()?.into_iter().map(&mut place).collect::<Result<Vec<_>>>()?;
+            *image = Image::of(&image.name, &placed);
         } else if image::kind(&image.name) == Some("mm") {
             let mut memory: Memory = image.only()?;
             memory.mappings.iter_mut().for_each(|mapping| mapping.kind &= !MEMFD);
@@ -175,8 +173,8 @@ fn adopt(
     mapped: &mut BTreeMap<String, MappedFile>,
     files: &mut Vec<MappedFile>,
 ) -> Result<PathBuf> {
-    let unmapped = || Error::Unfit(format!("it uses {name}, which is not a mapped regular file"));
-    let mut file = mapped.remove(name).ok_or_else(unmapped)?;
+    let unmapped = || format!("{UNFIT}: it uses {name}, which is not a mapped regular file");
+    let mut file = mapped.remove(name).with_context(unmapped)?;
     while files.iter().any(|other| other.path == file.path) {
         file.path.as_mut_os_string().push("~");
     }

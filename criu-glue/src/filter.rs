@@ -7,6 +7,11 @@ use std::collections::BTreeMap;
 use std::mem::offset_of;
 
 use libc::*;
+use linux_raw_sys::general::{
+    F_DUPFD_CLOEXEC, F_GETFD, F_SETFD, MADV_DONTDUMP, MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_HUGEPAGE,
+    MADV_NOHUGEPAGE, MAP_HUGETLB, MAP_PRIVATE, MAP_TYPE, UFFD_USER_MODE_ONLY,
+};
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
 use seccompiler::{
     SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule, TargetArch,
 };
@@ -43,61 +48,39 @@ const TRACED_FORK: [(u32, u8, u32); 5] = [
 ];
 
 const ALL: u32 = u32::MAX;
-const SET_SYSCALL_USER_DISPATCH: i32 = 59;
-const USER_MODE_ONLY: i32 = 1;
-/// UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT and PAGEMAP_SCAN.
-const WRITE_TRACKING: [i32; 5] = [
-    0xc018_aa3f_u32 as _,
-    0xc020_aa00_u32 as _,
-    0x8010_aa01_u32 as _,
-    0xc018_aa06_u32 as _,
-    0xc060_6610_u32 as _,
-];
+const PAGEMAP_SCAN: u32 = 0xc060_6610;
+const WRITE_TRACKING: &[u32] =
+    &[UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT, PAGEMAP_SCAN];
+const ADVICE: &[u32] = &[MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_DONTDUMP, MADV_HUGEPAGE, MADV_NOHUGEPAGE];
 
 /// A call, one of its arguments, the bits of it that matter, and the values that they may have.
-const NARROWED: &[(i64, u8, u32, &[i32])] = &[
-    (SYS_socket, 0, ALL, &[AF_UNIX]),
+const NARROWED: &[(i64, u8, u32, &[u32])] = &[
+    (SYS_socket, 0, ALL, &[AF_UNIX as u32]),
     (SYS_fcntl, 1, ALL, &[F_DUPFD_CLOEXEC, F_GETFD, F_SETFD]),
-    (SYS_mmap, 3, (MAP_TYPE | MAP_HUGETLB) as u32, &[MAP_PRIVATE]),
-    (
-        SYS_madvise,
-        2,
-        ALL,
-        &[MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_DONTDUMP, MADV_HUGEPAGE, MADV_NOHUGEPAGE],
-    ),
-    (SYS_userfaultfd, 0, USER_MODE_ONLY as u32, &[USER_MODE_ONLY]),
-    (SYS_ioctl, 1, ALL, &WRITE_TRACKING),
-    (SYS_prctl, 0, ALL, &[SET_SYSCALL_USER_DISPATCH]),
+    (SYS_mmap, 3, MAP_TYPE | MAP_HUGETLB, &[MAP_PRIVATE]),
+    (SYS_madvise, 2, ALL, ADVICE),
+    (SYS_userfaultfd, 0, UFFD_USER_MODE_ONLY, &[UFFD_USER_MODE_ONLY]),
+    (SYS_ioctl, 1, ALL, WRITE_TRACKING),
+    (SYS_prctl, 0, ALL, &[linux_raw_sys::prctl::PR_SET_SYSCALL_USER_DISPATCH]),
     // Every hard limit is also the soft one.
-    (SYS_prlimit64, 1, ALL, &[RLIMIT_NOFILE as i32]),
+    (SYS_prlimit64, 1, ALL, &[RLIMIT_NOFILE]),
 ];
 
 /// The filter, as the kernel takes it. A call in another architecture's convention kills the twin.
 pub fn program() -> Result<Vec<u8>, seccompiler::BackendError> {
     let mut rules: BTreeMap<_, _> = ALLOWED.iter().map(|&call| (call, Vec::new())).collect();
+    let rule = |argument, test, value: u32| {
+        SeccompRule::new(vec![SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value.into())?])
+    };
     for &(call, argument, mask, values) in NARROWED {
-        let rule = |&value: &i32| {
-            let test = SeccompCmpOp::MaskedEq(mask.into());
-            SeccompRule::new(vec![SeccompCondition::new(
-                argument,
-                SeccompCmpArgLen::Dword,
-                test,
-                value as u32 as u64,
-            )?])
-        };
-        rules.insert(call, values.iter().map(rule).collect::<Result<_, _>>()?);
+        let each = values.iter().map(|&value| rule(argument, SeccompCmpOp::MaskedEq(mask.into()), value));
+        rules.insert(call, each.collect::<Result<_, _>>()?);
     }
     for (call, argument) in SIGNALLING {
-        let is_other =
-            SeccompCondition::new(argument, SeccompCmpArgLen::Dword, SeccompCmpOp::Ne, SIGCONT as u64)?;
-        rules.insert(call, vec![SeccompRule::new(vec![is_other])?]);
+        rules.insert(call, vec![rule(argument, SeccompCmpOp::Ne, SIGCONT as u32)?]);
     }
-    let filter = SeccompFilter::new(
-        rules,
-        SeccompAction::Errno(EPERM as u32),
-        SeccompAction::Allow,
-        TargetArch::x86_64,
-    )?;
+    let otherwise = SeccompAction::Errno(EPERM as u32);
+    let filter = SeccompFilter::new(rules, otherwise, SeccompAction::Allow, TargetArch::x86_64)?;
     let encode = |step: seccompiler::sock_filter| {
         [&step.code.to_le_bytes()[..], &[step.jt, step.jf], &step.k.to_le_bytes()].concat()
     };

@@ -3,9 +3,10 @@
 //! An image is two magic numbers and then entries, each a little-endian u32 length and a protobuf message.
 //! The inventory has only the second number, and the pages have neither.
 
+use anyhow::{Context, Error, Result, anyhow};
 use prost::Message;
 
-use crate::{Error, Image, Result};
+use crate::Image;
 
 include!(concat!(env!("OUT_DIR"), "/criu.rs"));
 
@@ -35,7 +36,7 @@ pub fn kind(name: &str) -> Option<&str> {
 /// How an image of this name starts. Any kind that is not listed is refused.
 pub fn magic(name: &str) -> Result<Vec<u8>> {
     let known = MAGIC.iter().find(|(known, _)| kind(name) == Some(known));
-    let (_, magic) = known.ok_or_else(|| Error::BadCheckpoint(format!("unexpected image {name:?}")))?;
+    let (_, magic) = known.with_context(|| format!("bad checkpoint: unexpected image {name:?}"))?;
     Ok(magic.iter().flat_map(|number| number.to_le_bytes()).collect())
 }
 
@@ -92,6 +93,6 @@ impl Image {
     }
 
     fn fault(&self, what: &str) -> Error {
-        Error::BadCheckpoint(format!("{} {what}", self.name))
+        anyhow!("bad checkpoint: {} {what}", self.name)
     }
 }

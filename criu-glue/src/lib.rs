@@ -22,6 +22,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, io};
 
+use anyhow::{Result, anyhow, ensure};
+
 pub use check::{Checked, check, check_sizes};
 pub use twin::Twin;
 
@@ -30,32 +32,17 @@ const OLDEST_VERSION: (u32, u32) = (4, 1);
 /// The file in which CRIU keeps what it has learnt about the kernel.
 const KERNEL_FACTS: &str = "criu.kdat";
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("CRIU needs root, and this is uid {0}; run Spry as root, for example with sudo")]
-    NotRoot(u32),
-    #[error("{0}; run `make criu` to build one that works, or set SPRY_CRIU to its path")]
-    Unusable(String),
-    #[error("CRIU could not {action} the process: {cause}")]
-    Criu { action: &'static str, cause: String },
-    #[error("cannot dump the process: {0}")]
-    Unfit(String),
-    #[error("bad checkpoint: {0}")]
-    BadCheckpoint(String),
-    #[error("cannot {action}: {cause}")]
-    System { action: String, cause: io::Error },
-}
-
-pub type Result<T> = std::result::Result<T, Error>;
+/// The remedy for a CRIU that is missing or does not work.
+const BUILD_ONE: &str = "run `make criu` to build one that works, or set SPRY_CRIU to its path";
 
 /// Says what a failed system call was for.
 trait Doing<T> {
     fn to(self, action: impl Display) -> Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for std::result::Result<T, E> {
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
     fn to(self, action: impl Display) -> Result<T> {
-        self.map_err(|cause| Error::System { action: action.to_string(), cause: cause.into() })
+        self.map_err(|cause| anyhow!("cannot {action}: {}", cause.into()))
     }
 }
 
@@ -104,10 +91,11 @@ impl Criu {
     /// Takes `$SPRY_CRIU` if it is set. Otherwise takes the first `criu` that works, looking beside the
     /// running executable, then in `$PATH`, then in the `sbin` directories.
     pub fn find() -> Result<Criu> {
-        let user = rustix::process::geteuid();
-        if !user.is_root() {
-            return Err(Error::NotRoot(user.as_raw()));
-        }
+        let user = rustix::process::geteuid().as_raw();
+        ensure!(
+            user == 0,
+            "CRIU needs root, and this is uid {user}; run Spry as root, for example with sudo"
+        );
         if let Some(program) = env::var_os("SPRY_CRIU") {
             return Criu::at(program.as_ref());
         }
@@ -122,12 +110,12 @@ impl Criu {
                 Err(error) => first_error.get_or_insert(error),
             };
         }
-        Err(first_error.unwrap_or_else(|| Error::Unusable("CRIU is not installed".into())))
+        Err(first_error.unwrap_or_else(|| anyhow!("CRIU is not installed; {BUILD_ONE}")))
     }
 
     /// Takes `program`, if it is recent enough and passes `criu check`.
     pub fn at(program: &Path) -> Result<Criu> {
-        let unusable = |why: String| Error::Unusable(format!("the CRIU at {} {why}", program.display()));
+        let unusable = |why: String| anyhow!("the CRIU at {} {why}; {BUILD_ONE}", program.display());
         let program = std::path::absolute(program).map_err(|e| unusable(format!("cannot run: {e}")))?;
         let run = |argument| {
             criu_command(&program).arg(argument).output().map_err(|e| unusable(format!("cannot run: {e}")))

@@ -4,6 +4,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 use std::{io, panic, thread};
 
+use anyhow::Result;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, fsconfig_create, fsmount,
     fsopen, mount, mount_change,
@@ -11,7 +12,7 @@ use rustix::mount::{
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
-use crate::{Doing, Result};
+use crate::Doing;
 
 /// For a mount on which set-user-ID bits and device files have no effect.
 pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
@@ -31,14 +32,11 @@ pub fn isolated<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     })
 }
 
-/// Makes this thread's next child the first process of a new PID namespace, which later children join.
-pub fn unshare_pids() -> Result<()> {
-    unshare(UnshareFlags::NEWPID)
-}
-
-fn unshare(namespaces: UnshareFlags) -> Result<()> {
-    // SAFETY: only `FILES` could invalidate a descriptor, and both callers pass namespace flags alone.
-    unsafe { unshare_unsafe(namespaces) }.to("make namespaces, which needs CAP_SYS_ADMIN")
+/// With `NEWPID`, this thread's next child is the first process of a new PID namespace, which later children join.
+pub fn unshare(namespaces: UnshareFlags) -> Result<()> {
+    // SAFETY: only `FILES` could invalidate a descriptor.
+    unsafe { unshare_unsafe(namespaces - UnshareFlags::FILES) }
+        .to("make namespaces, which needs CAP_SYS_ADMIN")
 }
 
 pub fn mount_tmpfs(at: impl AsRef<Path>) -> Result<()> {
@@ -61,8 +59,6 @@ fn raise_loopback() -> io::Result<()> {
         ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short },
     };
     // SAFETY: SIOCSIFFLAGS takes one `ifreq`, and `request` outlives the call.
-    match unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &mut request) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    nix::Error::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &mut request) })?;
+    Ok(())
 }

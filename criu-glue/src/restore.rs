@@ -15,17 +15,19 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 
+use anyhow::Result;
 use rustix::fs::{CWD, FileType, Mode, OFlags, mknodat};
 use rustix::mount::{
     MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount, mount_remount, move_mount, open_tree,
     unmount,
 };
 use rustix::process::{Pid, chdir, pivot_root, umask};
+use rustix::thread::UnshareFlags;
 
 use crate::check::{Process, under};
 use crate::namespaces::INERT;
 use crate::rpc::Job;
-use crate::{Criu, Doing, Image, Result, RootFile, Twin, confine, namespaces};
+use crate::{Criu, Doing, Image, RootFile, Twin, confine, namespaces};
 
 const STAGE: &str = "/run";
 const ROOT: &str = "/run/twin";
@@ -48,7 +50,7 @@ impl Criu {
             umask(Mode::from_raw_mode(0o022));
             namespaces::mount_tmpfs(STAGE)?;
             build_root(mounts)?;
-            namespaces::unshare_pids()?;
+            namespaces::unshare(UnshareFlags::NEWPID)?;
             let keeper = Keeper::start(process.pid).to("start the twin's PID namespace")?;
             let filter = confine::impose(&mut process.core, keeper.user())?;
             for Image { name, bytes } in process.write(ROOT.as_ref()).into_iter().chain([filter]) {
@@ -144,12 +146,8 @@ impl Keeper {
 
     fn only_child(&self) -> io::Result<Pid> {
         let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.process.id()))?;
-        children
-            .trim()
-            .parse()
-            .ok()
-            .and_then(Pid::from_raw)
-            .ok_or_else(|| io::Error::other("it exited at once"))
+        let pid = children.trim().parse().ok().and_then(Pid::from_raw);
+        pid.ok_or_else(|| io::Error::other("it exited at once"))
     }
 }
 

@@ -8,10 +8,11 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use anyhow::{Result, bail};
 use prost::Message;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
-use crate::{Criu, Doing, Error, KERNEL_FACTS, Result};
+use crate::{Criu, Doing, KERNEL_FACTS};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 const LOG: &str = "criu.log";
@@ -101,7 +102,7 @@ impl Criu {
             _ => status.to_string(),
         };
         let cause = fs::read(dir.join(LOG)).ok().and_then(|log| cause(&log)).unwrap_or(fallback);
-        Err(Error::Criu { action, cause })
+        bail!("CRIU could not {action} the process: {cause}")
     }
 }
 

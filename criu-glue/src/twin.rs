@@ -3,14 +3,15 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use anyhow::Result;
 use nix::sys::ptrace::{self, Event, Options};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
+use crate::Doing;
 use crate::restore::Keeper;
-use crate::{Doing, Result};
 
 const TRACED: Options =
     Options::PTRACE_O_TRACESECCOMP.union(Options::PTRACE_O_TRACEFORK).union(Options::PTRACE_O_TRACECLONE);

@@ -1,15 +1,14 @@
 //! Spry's end of one process's connection: `wire::frame` without blocking.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::io::{self, IoSliceMut};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 use nix::sys::socket::sockopt::PeerCredentials;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, UnixCredentials, getsockopt, recvmsg};
 use prost::Message;
 use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, sendmsg, sockopt};
+use rustix::net::{SendFlags, Shutdown, sockopt};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixListener;
@@ -137,7 +136,8 @@ impl Connection {
         let bytes = frame::encode(&Response { kind: Some(kind) })?;
         let mut rest = &bytes[..];
         while !rest.is_empty() {
-            match self.write(rest, descriptor.as_ref().map(AsFd::as_fd)) {
+            let carried = descriptor.as_ref().map(AsFd::as_fd);
+            match frame::send_some(self.socket.as_fd(), rest, carried, SendFlags::DONTWAIT) {
                 Ok(count) => (rest, descriptor) = (&rest[count..], None),
                 Err(Errno::AGAIN) => {
                     let watched = self.socket.get_ref().try_clone()?;
@@ -147,16 +147,6 @@ impl Connection {
             }
         }
         Ok(())
-    }
-
-    fn write(&self, bytes: &[u8], descriptor: Option<BorrowedFd>) -> Result<usize, Errno> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if descriptor.is_some() {
-            control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
-        }
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        sendmsg(self.socket.get_ref(), &[IoSlice::new(bytes)], &mut control, flags)
     }
 }
 

@@ -12,7 +12,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::task::AbortHandle;
+use tokio::task::JoinSet;
 
 use crate::connection::watch;
 
@@ -20,7 +20,7 @@ const BATCH: usize = 256;
 
 pub struct Edges {
     epoll: Arc<AsyncFd<OwnedFd>>,
-    task: AbortHandle,
+    _task: JoinSet<()>,
 }
 
 impl Edges {
@@ -28,14 +28,14 @@ impl Edges {
     pub fn new(epoll: OwnedFd, on_change: impl Fn() + Send + 'static) -> Self {
         let epoll = Arc::new(watch(epoll, Interest::READABLE).expect("an epoll can be watched"));
         let watched = epoll.clone();
-        let task = tokio::spawn(async move {
+        let task = async move {
             while let Ok(mut guard) = watched.readable().await {
                 guard.clear_ready();
                 on_change();
                 tokio::task::yield_now().await;
             }
-        });
-        Self { epoll, task: task.abort_handle() }
+        };
+        Self { epoll, _task: JoinSet::from_iter([task]) }
     }
 
     pub fn epoll() -> io::Result<OwnedFd> {
@@ -65,11 +65,5 @@ impl Edges {
                 return keys;
             }
         }
-    }
-}
-
-impl Drop for Edges {
-    fn drop(&mut self) {
-        self.task.abort();
     }
 }

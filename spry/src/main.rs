@@ -100,7 +100,7 @@ enum Command {
     Trial(daemon::Trial),
     /// Check the images on standard input, for the root process
     #[command(hide = true)]
-    CheckImages(spry_root::Checker),
+    CheckImages { user: Option<String> },
     /// Hold keys and sign with them, for the Spry on standard input
     #[command(hide = true)]
     Executor { duty: String },
@@ -150,7 +150,7 @@ fn run(command: Command) -> Result<()> {
         Command::Schema { included } => Ok(io::stdout().write_all(policy::json_schema(included).as_bytes())?),
         Command::Doctor(options) => doctor::examine(options),
         Command::Trial(options) => daemon::trial(options),
-        Command::CheckImages(checker) => checker.run(),
+        Command::CheckImages { user } => spry_root::check_images(user.as_deref()),
         Command::Executor { duty } => executor_client::run_executor(&duty),
     }
 }

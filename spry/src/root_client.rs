@@ -15,12 +15,11 @@ use policy::Sources;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
-use spry_common::protocol::{
-    Connection, DONE, Message, Outcome, Request, Sender, carried, unexpected_message,
-};
+use serde::de::DeserializeOwned;
+use spry_common::protocol::{Connection, Job, Outcome, ResourceRequest, TwinRequest, carried};
 use spry_common::{Account, Current, Locked, Origin, STEP, Who, poll_one};
 use tokio::io::Interest;
-use wire::local::{Call, Empty};
+use wire::local::call::Op;
 
 use crate::identity::read_key;
 use crate::tasks::blocking;
@@ -80,51 +79,47 @@ impl Root {
 
     fn connect(&self) -> Result<Connection> {
         let (ours, theirs) = new_connection()?;
-        self.control.send(DONE, Some(theirs.as_fd()))?;
+        self.control.send((), Some(theirs.as_fd()))?;
         Ok(ours)
     }
 
     pub fn calls(&self) -> Result<Calls> {
         let connection = self.connect()?;
-        connection.send(Message::Calls(Empty {}), None)?;
+        connection.send(Job::Resources, None)?;
         Ok(Calls { connection: Mutex::new(connection), control: self.control.clone() })
     }
 
     pub async fn check_criu(self) -> Result<()> {
-        blocking("checking CRIU", move || self.connect()?.ask(Message::Criu(Empty {}), None).map(drop)).await
+        blocking("checking CRIU", move || self.connect()?.ask(Job::Criu, None)).await
     }
 
     /// Listens at one of this domain's addresses in the policy, whose port may be a privileged one.
     pub fn listen(&self, address: &str) -> Result<TcpListener> {
-        Ok(carried(self.connect()?.ask(Message::Listen(address.to_owned()), None)?.1)?.into())
+        Ok(self.connect()?.ask_for_descriptor(Job::Listen(address.to_owned()), None)?.into())
     }
 
     /// Blocks.
     pub fn propose(&self, origin: &Origin) -> Result<(Proposal, policy::Policy, SecretKey)> {
         let connection = self.connect()?;
-        let (Message::Sources(sources), key) = connection.ask(Message::Reload(Empty {}), None)? else {
-            return Err(unexpected_message());
-        };
+        connection.send(Job::Reload, None)?;
+        let (sources, key) = connection.receive::<String>()?;
         let key = read_key(File::from(carried(key)?)).with_context(|| origin.key.display().to_string())?;
         Ok((Proposal(connection), serde_json::from_str::<Sources>(&sources)?.load()?, key))
     }
 
     /// What an attestation says of a file. Blocks.
     pub fn facts(&self, path: &str) -> Result<serde_json::Value> {
-        let (Message::Facts(facts), _) = self.connect()?.ask(Message::Facts(path.to_owned()), None)? else {
-            return Err(unexpected_message());
-        };
-        Ok(serde_json::from_str(&facts)?)
+        Ok(serde_json::from_str(&self.connect()?.ask::<String>(Job::Facts(path.to_owned()), None)?)?)
     }
 
     /// The page map of whoever made `proof`: a process that has changed its user cannot open its own. Blocks.
     pub fn pagemap(&self, proof: Option<OwnedFd>, user: Option<Account>) -> Result<OwnedFd> {
-        carried(self.connect()?.ask(Message::Pagemap(Sender { user }), proof.as_ref().map(AsFd::as_fd))?.1)
+        self.connect()?.ask_for_descriptor(Job::Pagemap(user), proof.as_ref().map(AsFd::as_fd))
     }
 
     pub fn take_clone(&self, proof: Option<BorrowedFd>, user: Option<Account>) -> Result<CloneProcess> {
         let connection = self.connect()?;
-        connection.send(Message::Clone(Sender { user }), proof)?;
+        connection.send(Job::Clone(user), proof)?;
         Ok(CloneProcess(connection))
     }
 
@@ -139,7 +134,7 @@ impl Root {
         };
         let (files, socket) = (files.iter().map(opened).collect::<Result<Vec<_>>>()?, open(socket)?);
         let connection = self.connect()?;
-        connection.send(Message::Restore(Empty {}), Some(socket.as_fd()))?;
+        connection.send(Job::Restore, Some(socket.as_fd()))?;
         connection.send_checkpoint(images, &files)?;
         TwinProcess::receive(connection)
     }
@@ -149,7 +144,7 @@ impl Root {
 fn new_connection() -> Result<(Connection, UnixStream)> {
     let (ours, theirs) =
         UnixStream::pair().context("cannot make a socket; raise Spry's limit on descriptors")?;
-    // Longer than any step there, so that its own report of one that is overdue comes first.
+    // Longer than any step in the root process, so that its own report of an overdue step comes first.
     ours.set_read_timeout(Some(2 * STEP))?;
     ours.set_write_timeout(Some(2 * STEP))?;
     Ok((Connection(ours), theirs))
@@ -162,23 +157,20 @@ pub struct Calls {
 }
 
 impl Calls {
-    pub fn call(&self, who: &Who, call: Call) -> Result<(Outcome, Option<OwnedFd>), Errno> {
-        match self.ask(Message::Call(Request { who: who.clone(), call })) {
-            Some((Message::Outcome(outcome), fd)) => Ok((outcome, fd)),
-            _ => Err(Errno::IO),
-        }
+    pub fn call(&self, who: &Who, handle: u64, op: Op) -> Result<(Outcome, Option<OwnedFd>), Errno> {
+        self.ask(ResourceRequest::Call(Box::new((who.clone(), handle, op)))).ok_or(Errno::IO)
     }
 
     pub fn forget(&self, number: u64) {
-        self.ask(Message::Forget(number));
+        self.ask::<()>(ResourceRequest::Forget(number));
     }
 
     /// After a failure, answers might not match their questions, so the root process is given up.
-    fn ask(&self, message: Message) -> Option<(Message, Option<OwnedFd>)> {
+    fn ask<T: DeserializeOwned>(&self, request: ResourceRequest) -> Option<(T, Option<OwnedFd>)> {
         let connection = self.connection.locked();
         let give_up =
             |_: &_| [&*connection, &self.control].iter().for_each(|it| _ = it.0.shutdown(Shutdown::Both));
-        connection.ask(message, None).inspect_err(give_up).ok()
+        connection.send(request, None).and_then(|()| connection.receive()).inspect_err(give_up).ok()
     }
 }
 
@@ -189,7 +181,7 @@ impl CloneProcess {
     /// Blocks.
     pub fn dump(self) -> Result<Checkpoint> {
         // If the proof was refused, the connection is closed already and the reason is waiting.
-        let _ = self.0.send(Message::Dump(Empty {}), None);
+        let _ = self.0.send((), None);
         self.0.receive_checkpoint()
     }
 }
@@ -202,32 +194,31 @@ pub struct TwinProcess {
 
 impl TwinProcess {
     fn receive(connection: Connection) -> Result<Self> {
-        let (Message::Restored(pid), _) = connection.receive()? else { return Err(unexpected_message()) };
-        Ok(Self { connection, pid })
+        Ok(Self { pid: connection.receive()?.0, connection })
     }
 
     /// Lets the twin fork once. The result blocks until it has, and gives the child.
     pub fn permit_fork(&self) -> Result<impl FnOnce() -> Result<Self> + use<>> {
         let (ours, theirs) = new_connection()?;
-        self.connection.ask(Message::Fork(Empty {}), Some(theirs.as_fd()))?;
+        self.connection.ask::<()>(TwinRequest::Fork, Some(theirs.as_fd()))?;
         drop(theirs);
-        ours.receive()?;
+        ours.receive::<()>()?;
         Ok(|| Self::receive(ours))
     }
 
     pub fn signal(&self, signal: i32) -> Result<()> {
-        self.connection.ask(Message::Signal(signal), None).map(drop)
+        self.connection.ask(TwinRequest::Signal(signal), None)
     }
 
     pub fn pagemap(&self) -> Result<OwnedFd> {
-        carried(self.connection.ask(Message::Pagemap(Sender::default()), None)?.1)
+        self.connection.ask_for_descriptor(TwinRequest::Pagemap, None)
     }
 }
 
 impl Drop for TwinProcess {
     fn drop(&mut self) {
         let _ = self.connection.0.shutdown(Shutdown::Write);
-        let _ = self.connection.receive();
+        let _ = self.connection.receive::<()>();
     }
 }
 
@@ -236,10 +227,10 @@ pub struct Proposal(Connection);
 
 impl Proposal {
     pub fn listen(&self, address: &str) -> Result<TcpListener> {
-        Ok(carried(self.0.ask(Message::Listen(address.to_owned()), None)?.1)?.into())
+        Ok(self.0.ask_for_descriptor(Some(address), None)?.into())
     }
 
     pub fn accept(self) -> Result<()> {
-        self.0.ask(DONE, None).map(drop)
+        self.0.ask(None::<String>, None)
     }
 }

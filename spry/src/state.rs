@@ -51,11 +51,10 @@ impl State {
             dir.display()
         );
         match lock.try_lock() {
-            Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
                 bail!("another Spry is using {}; stop it, or choose another --state", dir.display())
             }
-            Err(TryLockError::Error(error)) => return Err(error).with_context(unusable),
+            locked => locked.map_err(io::Error::from).with_context(unusable)?,
         }
         let state = Self { dir: dir.canonicalize()?, lock };
         state.clear();

@@ -6,10 +6,10 @@
 //! It would also parse the peer's vDSO, and write wherever the symbols there pointed. So the vDSO and its data
 //! become plain memory. With its data zero, the vDSO asks the kernel for every clock but the coarse ones.
 
+use anyhow::Result;
 use libc::{MAP_ANONYMOUS, MAP_GROWSDOWN, MAP_NORESERVE, MAP_PRIVATE};
 
 use super::{Files, require};
-use crate::Result;
 use crate::image::{Mapping, Memory, Run};
 
 const PAGE: u64 = 4096;

@@ -15,9 +15,11 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result, bail};
+
 pub use self::sizes::check_sizes;
+use crate::Image;
 use crate::image::*;
-use crate::{Error, Image, Result};
 
 const X86_64: u32 = 1;
 const ALIVE: u32 = 1;
@@ -33,9 +35,7 @@ const ARITHMETIC_FLAGS: u64 = 0xcd5;
 /// Refuses the checkpoint unless the condition holds.
 macro_rules! require {
     ($condition:expr, $($message:tt)+) => {
-        if !$condition {
-            return Err($crate::Error::BadCheckpoint(format!($($message)+)));
-        }
+        anyhow::ensure!($condition, "bad checkpoint: {}", format_args!($($message)+))
     };
 }
 use require;
@@ -76,9 +76,8 @@ impl Process {
         check_sizes(sizes, paths.iter().map(|path| (&**path, 0)), u64::MAX)?;
         let mut images: BTreeMap<_, _> =
             images.into_iter().map(|image| (image.name.clone(), image)).collect();
-        let mut take = |name: String| {
-            images.remove(&name).ok_or_else(|| Error::BadCheckpoint(format!("{name} is missing")))
-        };
+        let mut take =
+            |name: String| images.remove(&name).context(format!("bad checkpoint: {name} is missing"));
 
         let pid = lone_pid(take("pstree.img".into())?.all()?)?;
         share_namespaces(take("inventory.img".into())?.only()?, take(format!("ids-{pid}.img"))?.only()?)?;
@@ -178,7 +177,7 @@ fn listed_files(entries: Vec<File>, paths: &[PathBuf]) -> Result<Files> {
     let mut files = Files::new();
     for File { kind, id, regular, .. } in entries {
         let Some(Regular { path, size, .. }) = regular.filter(|_| kind == REGULAR_FILE) else {
-            return Err(Error::BadCheckpoint("it uses a socket, pipe or other special file".into()));
+            bail!("bad checkpoint: it uses a socket, pipe or other special file");
         };
         let path = Path::new(OsStr::from_bytes(&path));
         require!(

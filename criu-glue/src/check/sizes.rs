@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use anyhow::Result;
+
 use super::require;
-use crate::{Result, image};
+use crate::image;
 
 const MIB: u64 = 1 << 20;
 const MOST_IMAGES: usize = 16;

@@ -1,7 +1,7 @@
 //! A signed line: a JSON object whose last field is the signature of all the text before it.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use channel::{Blake2b, PublicKey, SecretKey};
+use channel::{PublicKey, SecretKey, hash_of};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -26,7 +26,5 @@ pub trait Signed: Serialize + DeserializeOwned {
 }
 
 pub fn hash(line: &[u8]) -> String {
-    let mut hasher = Blake2b::<32>::default();
-    hasher.update(line);
-    BASE64_STANDARD.encode(hasher.finish())
+    BASE64_STANDARD.encode(hash_of(&[line]))
 }

@@ -44,7 +44,7 @@ struct Files {
 pub struct Written(Arc<Files>);
 
 impl Written {
-    /// Blocks until it is.
+    /// Blocks until the entry is on the disk.
     pub fn sync(&self) -> Result<()> {
         self.0.sync()
     }
@@ -81,7 +81,7 @@ impl Log {
                 ensure!(found.len() == open.length, "something else has changed it; {REMEDY}");
                 return work(open);
             }
-            // Its directory may be gone.
+            // The log has been moved away, or the key has changed. Settling fails if the old directory is gone.
             (Some(open), _) => _ = open.files.settle(&open.tip),
             (None, _) => {}
         }
@@ -92,7 +92,7 @@ impl Log {
 
 impl Drop for Log {
     fn drop(&mut self) {
-        // The head only lags.
+        // If this fails, the head names an earlier entry, and the log is still valid.
         let _ = self.settle();
     }
 }
@@ -149,7 +149,7 @@ impl Open {
         let line =
             Entry { number, time: now(), event, previous: self.tip.hash.clone() }.sign(&self.files.key);
         let mut log = &self.files.log;
-        // If part of it stays, the length shows that next time.
+        // If part of the line cannot be removed, the next append finds the wrong length.
         log.write_all(&line).inspect_err(|_| _ = log.set_len(self.length))?;
         self.tip = Head { entries: number, hash: hash(&line) };
         self.length += line.len() as u64;

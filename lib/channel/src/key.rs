@@ -77,10 +77,6 @@ fn statement(purpose: &str, message: &[u8]) -> Vec<u8> {
 #[error("not a key, which is 32 bytes as one line of base64; make one with `spry keygen`")]
 pub struct NotAKey;
 
-#[derive(Debug, thiserror::Error)]
-#[error("not a signature, which is 64 bytes in base64")]
-pub struct NotASignature;
-
 fn decode<const N: usize>(line: &str) -> Option<Zeroizing<[u8; N]>> {
     let mut bytes = Zeroizing::new([0; N]);
     (BASE64_STANDARD.decode_slice(line.trim(), &mut *bytes) == Ok(N)).then_some(bytes)
@@ -103,9 +99,9 @@ impl FromStr for PublicKey {
 }
 
 impl FromStr for Signature {
-    type Err = NotASignature;
+    type Err = ();
 
-    fn from_str(line: &str) -> Result<Self, NotASignature> {
-        decode(line).map(|bytes| Self(*bytes)).ok_or(NotASignature)
+    fn from_str(line: &str) -> Result<Self, ()> {
+        decode(line).map(|bytes| Self(*bytes)).ok_or(())
     }
 }

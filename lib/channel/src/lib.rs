@@ -17,8 +17,8 @@ use std::io;
 use snow::HandshakeState;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-pub use key::{NotAKey, NotASignature, PublicKey, SecretKey, Signature};
-pub use sodium::Blake2b;
+pub use key::{NotAKey, PublicKey, SecretKey, Signature};
+pub use sodium::{Blake2b, hash_of, random};
 pub use transport::{Channel, Receiver, Sender};
 
 const PROTOCOL: &str = "Noise_XX_25519_ChaChaPoly_BLAKE2b";

@@ -3,7 +3,7 @@
 use zeroize::Zeroizing;
 
 use crate::sodium::{self, TAG};
-use crate::{Blake2b, SecretKey};
+use crate::{SecretKey, hash_of};
 
 const SALT: usize = 24;
 
@@ -32,8 +32,5 @@ impl Key {
 }
 
 fn mix(key: &[u8; 32], with: &[u8]) -> Zeroizing<[u8; 32]> {
-    let mut hasher = Blake2b::default();
-    hasher.update(key);
-    hasher.update(with);
-    Zeroizing::new(hasher.finish())
+    Zeroizing::new(hash_of(&[key, with]))
 }

@@ -1,7 +1,7 @@
 //! Safe forms of the libsodium functions that Spry uses.
 //!
 //! The declarations follow `sodium.h` 1.0.18, and always link to the system's library, which gets the
-//! distribution's security updates.
+//! distribution's security updates. Those that take only arrays of the sizes that it requires are `safe`.
 
 use std::ffi::{c_int, c_ulonglong};
 use std::ptr::{null, null_mut};
@@ -17,15 +17,19 @@ struct Blake2bState([u8; 384]);
 unsafe extern "C" {
     safe fn sodium_init() -> c_int;
     fn randombytes_buf(buffer: *mut u8, length: usize);
-    fn crypto_scalarmult_curve25519_base(public: &mut [u8; 32], secret: &[u8; 32]) -> c_int;
-    fn crypto_scalarmult_curve25519(shared: &mut [u8; 32], secret: &[u8; 32], public: &[u8; 32]) -> c_int;
-    fn crypto_sign_ed25519_seed_keypair(
+    safe fn crypto_scalarmult_curve25519_base(public: &mut [u8; 32], secret: &[u8; 32]) -> c_int;
+    safe fn crypto_scalarmult_curve25519(
+        shared: &mut [u8; 32],
+        secret: &[u8; 32],
+        public: &[u8; 32],
+    ) -> c_int;
+    safe fn crypto_sign_ed25519_seed_keypair(
         public: &mut [u8; 32],
         secret: &mut [u8; 64],
         seed: &[u8; 32],
     ) -> c_int;
-    fn crypto_sign_ed25519_sk_to_curve25519(converted: &mut [u8; 32], secret: &[u8; 64]) -> c_int;
-    fn crypto_sign_ed25519_pk_to_curve25519(converted: &mut [u8; 32], public: &[u8; 32]) -> c_int;
+    safe fn crypto_sign_ed25519_sk_to_curve25519(converted: &mut [u8; 32], secret: &[u8; 64]) -> c_int;
+    safe fn crypto_sign_ed25519_pk_to_curve25519(converted: &mut [u8; 32], public: &[u8; 32]) -> c_int;
     fn crypto_sign_ed25519_detached(
         signature: &mut [u8; 64],
         signature_length: *mut c_ulonglong,
@@ -86,11 +90,16 @@ pub fn randomise(buffer: &mut [u8]) {
     unsafe { randombytes_buf(buffer.as_mut_ptr(), buffer.len()) }
 }
 
+pub fn random() -> [u8; 32] {
+    let mut bytes = [0; 32];
+    randomise(&mut bytes);
+    bytes
+}
+
 pub fn x25519_public(secret: &[u8; 32]) -> [u8; 32] {
     init();
     let mut public = [0; 32];
-    // SAFETY: both arrays have the 32 bytes that the function requires.
-    unsafe { crypto_scalarmult_curve25519_base(&mut public, secret) };
+    crypto_scalarmult_curve25519_base(&mut public, secret);
     public
 }
 
@@ -98,27 +107,22 @@ pub fn x25519_public(secret: &[u8; 32]) -> [u8; 32] {
 #[must_use]
 pub fn x25519(shared: &mut [u8; 32], secret: &[u8; 32], public: &[u8; 32]) -> bool {
     init();
-    // SAFETY: all three arrays have the 32 bytes that the function requires.
-    unsafe { crypto_scalarmult_curve25519(shared, secret, public) == 0 }
+    crypto_scalarmult_curve25519(shared, secret, public) == 0
 }
 
 /// Makes a seed's Ed25519 and X25519 secret keys, and returns the Ed25519 public key.
 pub fn expand(seed: &[u8; 32], ed25519: &mut [u8; 64], x25519: &mut [u8; 32]) -> [u8; 32] {
     init();
     let mut public = [0; 32];
-    // SAFETY: every array has the size that the functions require.
-    unsafe {
-        crypto_sign_ed25519_seed_keypair(&mut public, ed25519, seed);
-        crypto_sign_ed25519_sk_to_curve25519(x25519, ed25519);
-    }
+    crypto_sign_ed25519_seed_keypair(&mut public, ed25519, seed);
+    crypto_sign_ed25519_sk_to_curve25519(x25519, ed25519);
     public
 }
 
 pub fn x25519_of_public(ed25519: &[u8; 32]) -> Option<[u8; 32]> {
     init();
     let mut converted = [0; 32];
-    // SAFETY: both arrays have the 32 bytes that the function requires.
-    (unsafe { crypto_sign_ed25519_pk_to_curve25519(&mut converted, ed25519) } == 0).then_some(converted)
+    (crypto_sign_ed25519_pk_to_curve25519(&mut converted, ed25519) == 0).then_some(converted)
 }
 
 pub fn sign(message: &[u8], secret: &[u8; 64]) -> [u8; 64] {
@@ -205,4 +209,11 @@ impl<const N: usize> Blake2b<N> {
         unsafe { crypto_generichash_blake2b_final(&mut self.0, digest.as_mut_ptr(), N) };
         digest
     }
+}
+
+/// The BLAKE2b-256 of the parts, one after another.
+pub fn hash_of(parts: &[&[u8]]) -> [u8; 32] {
+    let mut hasher = Blake2b::default();
+    parts.iter().for_each(|part| hasher.update(part));
+    hasher.finish()
 }

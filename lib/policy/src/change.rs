@@ -64,13 +64,8 @@ impl View {
         let readers = |view: &Self, secret| view.secrets.get(secret).map(|secret| secret.readers.clone());
         let mut changed =
             self.rules.iter().chain(&new.rules).filter(|it| !is_in(self, it) || !is_in(new, it));
-        is_in(new, rule)
-            && !changed.any(covers)
-            && rule
-                .secret
-                .iter()
-                .chain(&rule.accepts)
-                .all(|secret| readers(self, secret) == readers(new, secret))
+        let keeps_readers = |secret| readers(self, secret) == readers(new, secret);
+        is_in(new, rule) && !changed.any(covers) && rule.secret.iter().chain(&rule.accepts).all(keeps_readers)
     }
 
     /// The summaries that must be applied to a program's code for it to use a secret.

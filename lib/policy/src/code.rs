@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use yaml::{Error, Node};
+use yaml::{Node, Result};
 
 use crate::Secret;
 
 /// Each is BLAKE2b-256, in lower-case hexadecimal.
 pub type Digests = BTreeSet<String>;
 
-pub(crate) fn parse(node: &Node) -> Result<Digests, Error> {
+pub(crate) fn parse(node: &Node) -> Result<Digests> {
     let remedy = "paste what `spry digest PROGRAM` prints";
     let digest = |node: &Node| match node.text()? {
         text if text.len() == 64 && text.bytes().all(|digit| digit.is_ascii_hexdigit()) => {

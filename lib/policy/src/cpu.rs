@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
-use yaml::{Error, Node, enumerate};
+use yaml::{Node, Result, enumerate};
 
 /// One instruction set, as /proc/cpuinfo and each library name it. An empty name means that it has none.
 #[derive(derive_more::Constructor)]
@@ -73,7 +73,7 @@ pub struct Baseline {
 
 impl Baseline {
     /// Reads a level, or a list of a level and further instruction sets.
-    pub(crate) fn parse(node: &Node) -> Result<Self, Error> {
+    pub(crate) fn parse(node: &Node) -> Result<Self> {
         let (first, rest) = node.list().split_first().unwrap_or((node, &[]));
         let name = first.text()?;
         let Some(&(_, level)) = LEVELS.iter().find(|(level, _)| *level == name) else {
@@ -178,7 +178,7 @@ fn c_number(text: &str) -> u64 {
 mod tests {
     use super::*;
 
-    fn baseline(text: &str) -> Result<Baseline, Error> {
+    fn baseline(text: &str) -> Result<Baseline> {
         Baseline::parse(&yaml::parse("cpu", text)?)
     }
 

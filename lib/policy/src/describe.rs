@@ -1,8 +1,9 @@
 //! A policy in plain words, for whoever must agree to it.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
-use summary::Summary;
+use summary::{Function, Summary};
 use yaml::enumerate;
 
 use crate::{Access, Allowance, CREATOR, Format, Policy, Rule, Secret};
@@ -102,12 +103,9 @@ impl Policy {
         lines.extend(self.visit_lines(secret));
         lines.extend(secret.inputs.describe());
         lines.extend(secret.limits.describe());
-        lines.extend(
-            secret
-                .code
-                .iter()
-                .map(|code| format!("  given only to twins whose code is among {} listed files", code.len())),
-        );
+        if let Some(code) = &secret.code {
+            lines.push(format!("  given only to twins whose code is among {} listed files", code.len()));
+        }
         if secret.public_addresses {
             lines.push("  its addresses are public: whatever is looked up or stored by its bytes, such as a hash table or a base64 decoding, is not secret, and can give it away".into());
         }
@@ -120,34 +118,23 @@ impl Policy {
             lines.push("  nothing computed from it is released".into());
         }
         for summary in self.releases(secret) {
-            let releasing = summary.functions.iter().filter(|function| !function.release.is_empty());
-            let symbols: Vec<_> = releasing.flat_map(|function| &function.symbols).collect();
-            if !symbols.is_empty() {
-                let audience = secret
-                    .released_as
-                    .get(&summary.name)
-                    .map_or("everyone".into(), |other| enumerate(&self.secrets[other].readers));
-                lines.push(format!(
-                    "  {} shows {audience} the output of {}",
-                    summary.name,
-                    enumerate(symbols)
-                ));
+            let name = &summary.name;
+            let symbols = |has: fn(&Function) -> bool| {
+                summary.functions.iter().filter(move |it| has(it)).flat_map(|it| &it.symbols)
+            };
+            let releasing = Vec::from_iter(symbols(|it| !it.release.is_empty()));
+            if !releasing.is_empty() {
+                let readers = secret.released_as.get(name).map(|other| &self.secrets[other].readers);
+                let audience = readers.map_or("everyone".into(), enumerate);
+                lines.push(format!("  {name} shows {audience} the output of {}", enumerate(releasing)));
             }
-            let lengths = summary.functions.iter().filter(|function| !function.public.is_empty());
-            let lengths: std::collections::BTreeSet<_> =
-                lengths.flat_map(|function| &function.symbols).collect();
+            let lengths = BTreeSet::from_iter(symbols(|it| !it.public.is_empty()));
             if !lengths.is_empty() {
-                lines.push(format!(
-                    "  {} lets everyone see lengths from {}",
-                    summary.name,
-                    enumerate(lengths)
-                ));
+                lines.push(format!("  {name} lets everyone see lengths from {}", enumerate(lengths)));
             }
-            let branching = summary.functions.iter().filter(|function| function.allows_branches());
-            let branching =
-                std::collections::BTreeSet::from_iter(branching.flat_map(|function| &function.symbols));
+            let branching = BTreeSet::from_iter(symbols(Function::allows_branches));
             if !branching.is_empty() {
-                lines.push(format!("  {} lets {} branch on it", summary.name, enumerate(branching)));
+                lines.push(format!("  {name} lets {} branch on it", enumerate(branching)));
             }
             if !summary.keys.is_empty() {
                 lines.push(format!("  {} allows only {} keys", summary.name, enumerate(&summary.keys)));
@@ -168,14 +155,10 @@ impl Policy {
         let sources: Vec<_> = self.rules.iter().filter(|rule| rule.secret.as_deref() == Some(name)).collect();
         let is_output =
             self.secrets.values().any(|other| other.released_as.values().any(|output| output == name));
-        for output in secret
-            .released_as
-            .values()
-            .filter(|&output| self.secrets[output].readers.is_disjoint(&secret.readers))
-        {
-            warnings
-                .push(format!("no reader of {name} may read {output}, so nowhere can one become the other"));
-        }
+        let is_apart = |output: &&String| self.secrets[*output].readers.is_disjoint(&secret.readers);
+        warnings.extend(secret.released_as.values().filter(is_apart).map(|output| {
+            format!("no reader of {name} may read {output}, so nowhere can one become the other")
+        }));
         if sources.is_empty() && secret.inputs.is_empty() && !is_output {
             warnings.push(format!("no rule has `secret: {name}`, so it protects nothing"));
         } else {
@@ -212,11 +195,8 @@ impl Policy {
                 "{resource} accepts secrets, but visitors cannot write to it; add `write: true`"
             ));
         }
-        if rule.write
-            && rule.path().is_some()
-            && rule.secret.is_some()
-            && !rule.accepts.iter().any(|a| Some(a) == rule.secret.as_ref())
-        {
+        let is_unaccepted = rule.secret.as_ref().is_some_and(|secret| !rule.accepts.contains(secret));
+        if rule.write && rule.path().is_some() && is_unaccepted {
             warnings.push(format!("visitors may overwrite the secret in {resource}"));
         }
         warnings

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use yaml::{Entry, Error, Fields, Node, Place, enumerate};
+use yaml::{Entry, Fields, Node, Place, Result, enumerate};
 
 use crate::fields::{DOMAIN, HOST};
 use crate::names::new_name;
@@ -51,12 +51,11 @@ impl Domain {
 }
 
 impl Policy {
-    pub(crate) fn add_domain(&mut self, entry: &Entry) -> Result<(), Error> {
+    pub(crate) fn add_domain(&mut self, entry: &Entry) -> Result<()> {
         let name = new_name(entry)?;
         if name == CREATOR {
-            return Err(entry
-                .place
-                .error("`creator` has a meaning of its own in rules", "choose another name"));
+            let cause = "`creator` has a meaning of its own in rules";
+            return Err(entry.place.error(cause, "choose another name"));
         }
         let fields = DOMAIN.read(&entry.value)?;
         let domain = Domain {
@@ -83,7 +82,7 @@ impl Policy {
         }
     }
 
-    fn add_host(&mut self, name: &str, fields: &Fields, place: &Place) -> Result<(), Error> {
+    fn add_host(&mut self, name: &str, fields: &Fields, place: &Place) -> Result<()> {
         // In a template, `$NAME` stands for a key that has yet to be made.
         let given = fields.get("key").filter(|node| !node.text().is_ok_and(|text| text.starts_with('$')));
         let (address, key) = (fields.optional("address", address)?, given.map(key).transpose()?);
@@ -106,7 +105,7 @@ impl Policy {
     }
 
     /// Checks what daemons on separate machines need: every key, and a way for each host to meet home's.
-    pub fn require_keys(&self) -> Result<(), Error> {
+    pub fn require_keys(&self) -> Result<()> {
         let home = &self.home;
         let home_listens = self.domains[home].hosts.iter().all(|host| host.address.is_some());
         for (name, domain) in &self.domains {
@@ -140,9 +139,8 @@ impl Policy {
                 }
                 if name != home && host.address.is_none() && !home_listens {
                     let remedy = "add `address: HOST:PORT` to the one that the other can reach";
-                    return Err(host
-                        .place
-                        .error(format!("neither {name} nor {home} has an address"), remedy));
+                    let cause = format!("neither {name} nor {home} has an address");
+                    return Err(host.place.error(cause, remedy));
                 }
             }
         }
@@ -150,19 +148,19 @@ impl Policy {
     }
 }
 
-fn timeout(node: &Node) -> Result<Duration, Error> {
+fn timeout(node: &Node) -> Result<Duration> {
     match node.duration()? {
         timeout if (SHORTEST_TIMEOUT..=LONGEST_TIMEOUT).contains(&timeout) => Ok(timeout),
         _ => Err(node.error("`timeout` is out of range", "give from 50ms to 1h")),
     }
 }
 
-fn replicas(node: &Node) -> Result<usize, Error> {
+fn replicas(node: &Node) -> Result<usize> {
     let count = node.text()?.parse().ok().filter(|count| (1..=MOST_REPLICAS).contains(count));
     count.ok_or_else(|| node.error("`replicas` is out of range", format!("give from 1 to {MOST_REPLICAS}")))
 }
 
-fn address(node: &Node) -> Result<String, Error> {
+fn address(node: &Node) -> Result<String> {
     let text = node.text()?;
     let is_name =
         |host: &str| !host.is_empty() && host.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
@@ -172,20 +170,14 @@ fn address(node: &Node) -> Result<String, Error> {
             text.split_once(':').filter(|(host, _)| is_name(host)).and_then(|(_, port)| port.parse().ok())
         }
     };
-    match port {
-        Some(1..) => Ok(text.to_owned()),
-        _ => {
-            Err(node.error(format!("bad address {text:?}"), "write HOST:PORT, with an IPv6 host in brackets"))
-        }
-    }
+    let bad =
+        || node.error(format!("bad address {text:?}"), "write HOST:PORT, with an IPv6 host in brackets");
+    port.filter(|&port| port > 0).map(|_| text.to_owned()).ok_or_else(bad)
 }
 
-pub(crate) fn key(node: &Node) -> Result<[u8; 32], Error> {
+pub(crate) fn key(node: &Node) -> Result<[u8; 32]> {
     let bytes = BASE64_STANDARD.decode(node.text()?.trim()).ok();
-    bytes.and_then(|bytes| bytes.try_into().ok()).ok_or_else(|| {
-        node.error(
-            "bad key: it is not 32 bytes in base64",
-            "paste the 44 characters that `spry pubkey` prints",
-        )
-    })
+    let remedy = "paste the 44 characters that `spry pubkey` prints";
+    let bad = || node.error("bad key: it is not 32 bytes in base64", remedy);
+    bytes.and_then(|bytes| bytes.try_into().ok()).ok_or_else(bad)
 }

@@ -9,8 +9,8 @@ const PATH: Type = Pattern("^/");
 pub const POLICY: Record = Record(
     "a policy",
     &[
-        Field("version", Integer, "Required. The version of the policy language, which is 1."),
-        Field("home", Text, "Required. The domain where programs start. It owns whatever no rule names."),
+        Field("version", Required(&Integer), "The version of the policy language, which is 1."),
+        Field("home", Required(&Text), "The domain where programs start. It owns whatever no rule names."),
         Field(
             "cpu",
             NAMES,
@@ -80,7 +80,7 @@ pub const TWINS: Record = Record(
 pub const SECRET: Record = Record(
     "a secret",
     &[
-        Field("owner", Text, "Required. The domain that it belongs to."),
+        Field("owner", Required(&Text), "The domain that it belongs to."),
         Field("readers", NAMES, "Other domains that may hold its bytes."),
         Field(
             "visits",
@@ -122,7 +122,7 @@ pub const SECRET: Record = Record(
 pub const RELEASE: Record = Record(
     "a release",
     &[
-        Field("summary", SummaryName, "Required. A shipped summary's name, or the path of your own."),
+        Field("summary", Required(&SummaryName), "A shipped summary's name, or the path of your own."),
         Field("as", Text, "The secret that the output becomes, if it is not for everyone."),
     ],
 );
@@ -133,7 +133,7 @@ pub const RULE: Record = Record(
         FILES,
         LISTEN,
         CONNECT,
-        Field("owner", Text, "Required. The domain whose Spry performs the calls, or `creator`."),
+        Field("owner", Required(&Text), "The domain whose Spry performs the calls, or `creator`."),
         Field(
             "secret",
             Text,

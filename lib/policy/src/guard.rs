@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
-use yaml::{Error, Node, enumerate};
+use yaml::{Node, Result, enumerate};
 
 use crate::code::{self, Digests};
 use crate::domains::key;
@@ -99,15 +99,11 @@ impl fmt::Display for Guard {
 
 impl Condition {
     fn unlisted(&self, party: &Party) -> Option<String> {
-        if self
-            .peers
-            .as_ref()
-            .is_some_and(|peers| !peers.iter().any(|peer| peer.is(party.domain, party.host)))
-        {
+        if !Peer::admits(&self.peers, party.domain, party.host) {
             return Some(format!("this host of {}", party.domain));
         }
         let programs = self.programs.as_ref()?;
-        let digest = String::from_iter(party.program.iter().map(|byte| format!("{byte:02x}")));
+        let digest = hex::encode(party.program);
         (!programs.contains(&digest))
             .then(|| format!("program {}", if digest.is_empty() { "(unknown)" } else { &digest }))
     }
@@ -116,10 +112,7 @@ impl Condition {
         if self.peers.as_ref().is_some_and(Vec::is_empty) {
             return Some(format!("never {done}"));
         }
-        let peers = self
-            .peers
-            .as_ref()
-            .map(|peers| format!(" from {}", enumerate(peers.iter().map(Peer::to_string))));
+        let peers = self.peers.as_ref().map(|peers| format!(" from {}", enumerate(peers)));
         let programs = self.programs.as_ref().map(|programs| format!(" by {}", enumerate(programs)));
         (*self != Self::default())
             .then(|| format!("{done} only{}", String::from_iter(peers.into_iter().chain(programs))))
@@ -127,7 +120,7 @@ impl Condition {
 }
 
 impl Policy {
-    pub(crate) fn guard(&self, node: &Node, rule: &Rule) -> Result<Guard, Error> {
+    pub(crate) fn guard(&self, node: &Node, rule: &Rule) -> Result<Guard> {
         if rule.path().is_none() {
             return Err(node.error("`guard` is for files", "remove it"));
         }
@@ -151,7 +144,7 @@ impl Policy {
         Ok(guard)
     }
 
-    fn condition(&self, node: &Node, rule: &Rule) -> Result<Condition, Error> {
+    fn condition(&self, node: &Node, rule: &Rule) -> Result<Condition> {
         if node.is_text() {
             return match node.text()? {
                 "never" => Ok(Condition { peers: Some(Vec::new()), programs: None }),

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use yaml::{Error, Fields, Node};
+use yaml::{Fields, Node, Result};
 
 use crate::{Glob, Sources};
 
@@ -15,7 +15,7 @@ pub struct Part {
 }
 
 /// Reads every file that a policy includes.
-pub fn parts(policy: &Fields, sources: &Sources) -> Result<Vec<Part>, Error> {
+pub fn parts(policy: &Fields, sources: &Sources) -> Result<Vec<Part>> {
     let (mut parts, mut seen) = (Vec::new(), BTreeSet::new());
     for node in policy.get("include").map_or(&[][..], Node::list) {
         for name in names(node, sources)? {
@@ -35,7 +35,7 @@ pub fn parts(policy: &Fields, sources: &Sources) -> Result<Vec<Part>, Error> {
 }
 
 /// The files that one item stands for, in order. As in a shell, `*` passes over hidden ones.
-fn names(node: &Node, sources: &Sources) -> Result<Vec<PathBuf>, Error> {
+fn names(node: &Node, sources: &Sources) -> Result<Vec<PathBuf>> {
     let text = node.text()?.trim_start_matches("./");
     if !text.contains('*') {
         return Ok(vec![text.into()]);

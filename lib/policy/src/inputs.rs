@@ -1,10 +1,10 @@
 //! Secrets that a program is started with: environment variables and standard input.
 
 use serde::{Deserialize, Serialize};
-use yaml::{Error, Fields, Node};
+use yaml::{Fields, Node, Result};
 
 use crate::glob::path_pattern;
-use crate::{Access, Format, Policy, Resource, Rule, View};
+use crate::{Policy, Resource, Rule, View};
 
 /// Where a secret comes from, besides the resources whose rules name it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,12 +25,7 @@ impl Inputs {
     }
 
     /// Reads `env` and `stdin` of a secret that is not yet among the policy's.
-    pub(crate) fn parse(
-        name: &str,
-        fields: &Fields,
-        policy: &Policy,
-        home_reads: bool,
-    ) -> Result<Self, Error> {
+    pub(crate) fn parse(name: &str, fields: &Fields, policy: &Policy, home_reads: bool) -> Result<Self> {
         let home = &policy.home;
         let claim = |node: &Node, what: &str, has: &dyn Fn(&Inputs) -> bool| {
             if !home_reads {
@@ -59,10 +54,10 @@ impl Inputs {
     }
 }
 
-fn variable(node: &Node) -> Result<String, Error> {
+fn variable(node: &Node) -> Result<String> {
     let name = node.text()?;
     if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
-        // It is not shown, in case it has the value too.
+        // The text is not quoted, in case it is `NAME=value`.
         let remedy =
             "write the name alone, in ASCII letters, digits and `-_.`, with no `$`, value or wildcard";
         return Err(node.error("bad name of an environment variable", remedy));
@@ -87,23 +82,8 @@ impl View {
     /// What home's Spry serves standard input under, if that is a secret. No name is matched against it.
     pub fn rule_for_stdin(&self) -> Option<Rule> {
         let (name, _) = self.secrets.iter().find(|(_, secret)| secret.inputs.stdin)?;
-        Some(Rule {
-            resource: Resource::Path(path_pattern("/dev/stdin").expect("it is absolute")),
-            owner: self.home.clone(),
-            secret: Some(name.clone()),
-            format: Format::Raw,
-            fields: Vec::new(),
-            password: None,
-            token: None,
-            accepts: Vec::new(),
-            write: false,
-            user: None,
-            access: Access::default(),
-            at: None,
-            fallback: None,
-            guard: None,
-            expose_private_keys: false,
-        })
+        let resource = Resource::Path(path_pattern("/dev/stdin").expect("it is absolute"));
+        Some(Rule { secret: Some(name.clone()), ..Rule::new(resource, self.home.clone()) })
     }
 
     /// Whether no call can concern a Spry or a secret.

@@ -32,7 +32,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use summary::Summary;
-use yaml::enumerate;
+use yaml::{Result, enumerate};
 
 pub use cpu::Baseline;
 pub use domains::{Domain, Host};
@@ -74,7 +74,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    pub fn load(path: &Path) -> Result<Self, Error> {
+    pub fn load(path: &Path) -> Result<Self> {
         Sources::new(path).load()
     }
 
@@ -137,20 +137,14 @@ impl Policy {
         if secrets.values().any(Secret::is_by_calls) {
             secrets.insert(TRIPWIRE.to_owned(), Secret::tripwire(&self.home));
         }
+        let exclusive = self.domains.iter().filter(|(_, domain)| domain.exclusive);
+        let watched = self.secrets.iter().filter(|(_, secret)| self.watches(domain, secret));
         View {
             domain: domain.to_owned(),
             home: self.home.clone(),
             cpu: self.cpu.clone(),
-            exclusive: self
-                .domains
-                .iter()
-                .filter(|(_, domain)| domain.exclusive)
-                .map(|(name, _)| name.clone())
-                .collect(),
-            watched: (self.secrets.iter())
-                .filter(|(_, secret)| self.watches(domain, secret))
-                .map(|(name, _)| name.clone())
-                .collect(),
+            exclusive: exclusive.map(|(name, _)| name.clone()).collect(),
+            watched: watched.map(|(name, _)| name.clone()).collect(),
             secrets,
             rules: self.rules.clone(),
             summaries: self.summaries.clone(),

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use derive_more::Display;
 use serde::{Deserialize, Serialize};
-use yaml::{Error, Fields, Node, enumerate};
+use yaml::{Fields, Node, Result, enumerate};
 
 use crate::domains::key;
 use crate::{Policy, Secret};
@@ -53,7 +53,7 @@ pub struct Rate {
 }
 
 impl Audit {
-    pub(crate) fn parse(node: &Node) -> Result<Self, Error> {
+    pub(crate) fn parse(node: &Node) -> Result<Self> {
         match (node.text()?, node.boolean()) {
             ("sync", _) => Ok(Self::Sync),
             (_, Ok(true)) => Ok(Self::On),
@@ -75,16 +75,18 @@ impl Audit {
 }
 
 impl Peer {
-    pub fn is(&self, domain: &str, host: &[u8]) -> bool {
-        match self {
+    /// Whether a list has a host or its domain. `None` stands for all peers.
+    pub(crate) fn admits(list: &Option<Vec<Self>>, domain: &str, host: &[u8]) -> bool {
+        let is_it = |peer: &Self| match peer {
             Self::Domain(name) => name == domain,
             Self::Host(key) => key == host,
-        }
+        };
+        list.as_ref().is_none_or(|peers| peers.iter().any(is_it))
     }
 }
 
 impl Limits {
-    /// Why not, if a host's processes may not have the secret at all. It follows the secret's name.
+    /// Why a host's processes may not have the secret at all, if they may not, in words that follow its name.
     pub fn bar(&self, domain: &str, host: &[u8], now: SystemTime) -> Option<String> {
         if self.revoked {
             return Some("has been revoked".into());
@@ -92,8 +94,7 @@ impl Limits {
         if let Some(end) = self.expires.filter(|&end| end <= now) {
             return Some(format!("expired at {}", humantime::format_rfc3339_seconds(end)));
         }
-        let is_listed =
-            self.peers.as_ref().is_none_or(|peers| peers.iter().any(|peer| peer.is(domain, host)));
+        let is_listed = Peer::admits(&self.peers, domain, host);
         (!is_listed).then(|| format!("does not list this host of {domain} among its `peers`"))
     }
 
@@ -112,9 +113,7 @@ impl Limits {
         let lines = [
             self.revoked.then(|| "revoked: no process may use it, and what twins kept of it is wiped".into()),
             self.expires.map(|end| format!("usable until {}, and then as if revoked", date(end))),
-            self.peers.as_ref().map(|peers| {
-                format!("used only by processes from {}", enumerate(peers.iter().map(Peer::to_string)))
-            }),
+            self.peers.as_ref().map(|peers| format!("used only by processes from {}", enumerate(peers))),
             self.rate.map(|rate| format!("releases are limited to {rate}, for all peers together")),
             self.max_output.map(|most| format!("no release may have more than {most} bytes")),
             self.regions.as_ref().map(|regions| format!("signs only for the regions {}", enumerate(regions))),
@@ -127,7 +126,7 @@ impl Limits {
 }
 
 impl Policy {
-    pub(crate) fn limits(&self, fields: &Fields) -> Result<Limits, Error> {
+    pub(crate) fn limits(&self, fields: &Fields) -> Result<Limits> {
         let peers = |list: &Node| match list.list() {
             [] => Err(list.error("`peers` is empty", "list some, or write `revoked: true`")),
             peers => peers.iter().map(|peer| self.peer(peer)).collect(),
@@ -147,7 +146,7 @@ impl Policy {
         })
     }
 
-    pub(crate) fn peer(&self, node: &Node) -> Result<Peer, Error> {
+    pub(crate) fn peer(&self, node: &Node) -> Result<Peer> {
         let mut hosts = self.domains.values().flat_map(|domain| &domain.hosts);
         match key(node) {
             Ok(key) if hosts.any(|host| host.key == Some(key)) => Ok(Peer::Host(key)),
@@ -182,7 +181,7 @@ impl Policy {
     }
 }
 
-fn rate(node: &Node) -> Result<Rate, Error> {
+fn rate(node: &Node) -> Result<Rate> {
     let read = |(count, period): (&str, &str)| {
         let (count, period) = (count.trim().parse().ok()?, period.trim());
         let one = if period.starts_with(char::is_alphabetic) { "1" } else { "" };
@@ -193,6 +192,6 @@ fn rate(node: &Node) -> Result<Rate, Error> {
     node.value(&remedy, |text| text.split_once('/').and_then(read).filter(is_sound))
 }
 
-fn max_output(node: &Node) -> Result<u64, Error> {
+fn max_output(node: &Node) -> Result<u64> {
     node.value("write a number of bytes, such as 512", |text| text.parse().ok().filter(|&most| most > 0))
 }

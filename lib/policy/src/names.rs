@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use yaml::{Entry, Error, Node, enumerate};
+use yaml::{Entry, Node, Result, enumerate};
 
 /// Names end up in messages, traces and file names.
-pub fn new_name(Entry { name, place, .. }: &Entry) -> Result<String, Error> {
+pub fn new_name(Entry { name, place, .. }: &Entry) -> Result<String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     if name.len() > 64 || name.starts_with(['.', '-']) || !name.chars().all(allowed) {
         return Err(place.error(
@@ -16,15 +16,12 @@ pub fn new_name(Entry { name, place, .. }: &Entry) -> Result<String, Error> {
     Ok(name.to_string())
 }
 
-pub fn declared<T>(node: &Node, kind: &str, known: &BTreeMap<String, T>) -> Result<String, Error> {
-    match node.text()? {
-        name if known.contains_key(name) => Ok(name.to_owned()),
-        name if known.is_empty() => {
-            Err(node.error(format!("unknown {kind} {name:?}"), format!("declare it under `{kind}s:`")))
-        }
-        name => Err(node.error(
-            format!("unknown {kind} {name:?}"),
-            format!("this policy has {}", enumerate(known.keys())),
-        )),
-    }
+pub fn declared<T>(node: &Node, kind: &str, known: &BTreeMap<String, T>) -> Result<String> {
+    let name = node.text()?;
+    let remedy = match known.is_empty() {
+        _ if known.contains_key(name) => return Ok(name.to_owned()),
+        true => format!("declare it under `{kind}s:`"),
+        false => format!("this policy has {}", enumerate(known.keys())),
+    };
+    Err(node.error(format!("unknown {kind} {name:?}"), remedy))
 }

@@ -1,11 +1,11 @@
 //! From YAML to a checked [`Policy`].
 
 use std::collections::{BTreeMap, BTreeSet};
-
 use std::path::Path;
 
+use strum::VariantNames;
 use summary::{Operation, Summary};
-use yaml::{Entry, Error, Fields, Node, Place, enumerate};
+use yaml::{Entry, Fields, Node, Place, Result, enumerate};
 
 use crate::fields::{INCLUDED, POLICY, RELEASE, RULE, SECRET};
 use crate::glob::path_pattern;
@@ -18,7 +18,7 @@ use crate::{
     Visits,
 };
 
-pub fn policy(root: &Node, sources: &Sources) -> Result<Policy, Error> {
+pub fn policy(root: &Node, sources: &Sources) -> Result<Policy> {
     let fields = POLICY.read(root)?;
     fields.version(1)?;
     let mut policy = Policy {
@@ -51,10 +51,7 @@ pub fn policy(root: &Node, sources: &Sources) -> Result<Policy, Error> {
     for (fields, _) in &files {
         rules.extend(fields.each("resources", |node| Ok((node.place.clone(), policy.rule(node)?)))?);
     }
-    policy.check_calls(
-        &Vec::from_iter(secrets.iter().map(|(entry, _)| (&entry.place, &*entry.name))),
-        &rules,
-    )?;
+    policy.check_calls(&Vec::from_iter(secrets.iter().map(|&(entry, _)| entry)), &rules)?;
     policy.check_key_sources(&rules)?;
     check_fallbacks(&rules)?;
     policy.rules = by_precedence(rules)?;
@@ -62,10 +59,7 @@ pub fn policy(root: &Node, sources: &Sources) -> Result<Policy, Error> {
 }
 
 /// The entries under one heading in all the files, each with its file's folder. No name may repeat.
-fn declarations<'a>(
-    files: &[(Fields<'a>, &'a Path)],
-    heading: &str,
-) -> Result<Vec<(&'a Entry, &'a Path)>, Error> {
+fn declarations<'a>(files: &[(Fields<'a>, &'a Path)], heading: &str) -> Result<Vec<(&'a Entry, &'a Path)>> {
     let mut all: Vec<(&Entry, &Path)> = Vec::new();
     for (fields, folder) in files {
         for entry @ Entry { name, place, .. } in fields.optional(heading, Node::entries)?.unwrap_or_default()
@@ -87,7 +81,7 @@ impl Policy {
         all: &BTreeMap<String, ()>,
         sources: &Sources,
         folder: &Path,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let name = new_name(entry)?;
         let fields = SECRET.read(&entry.value)?;
         let owner = self.domain(fields.require("owner", "the domain that it belongs to")?)?;
@@ -123,25 +117,20 @@ impl Policy {
             None => vec![name],
         };
         let release = Vec::from_iter(BTreeSet::from_iter(listed.into_iter().flat_map(summaries)));
-        let visits = Visits::parse(&fields, &self.home, readers.contains(&self.home))?;
-        let public_addresses = is_public(&fields, "addresses")?;
-        let public_branches = is_public(&fields, "branches")?;
-        let inputs = Inputs::parse(&name, &fields, self, readers.contains(&self.home))?;
-        let limits = self.limits(&fields)?;
-        let code = fields.optional("code", crate::code::parse)?;
+        let home_reads = readers.contains(&self.home);
         let mut secret = Secret {
             owner,
             readers,
-            visits,
+            visits: Visits::parse(&fields, &self.home, home_reads)?,
             operations,
             offers: Vec::new(),
             release,
             released_as,
-            public_addresses,
-            public_branches,
-            inputs,
-            code,
-            limits,
+            public_addresses: is_public(&fields, "addresses")?,
+            public_branches: is_public(&fields, "branches")?,
+            inputs: Inputs::parse(&name, &fields, self, home_reads)?,
+            limits: self.limits(&fields)?,
+            code: fields.optional("code", crate::code::parse)?,
         };
         self.settle_visits(&name, &fields, &mut secret)?;
         self.secrets.insert(name, secret);
@@ -149,7 +138,7 @@ impl Policy {
     }
 
     /// A user's summary goes by its path from the policy's directory, so two folders may use one file name.
-    fn add_summary(&mut self, node: &Node, sources: &Sources, folder: &Path) -> Result<String, Error> {
+    fn add_summary(&mut self, node: &Node, sources: &Sources, folder: &Path) -> Result<String> {
         let written = node.text()?;
         let is_path =
             written.starts_with(['.', '/']) || written.ends_with(".yaml") || written.ends_with(".yml");
@@ -179,35 +168,21 @@ impl Policy {
         Ok(name.to_owned())
     }
 
-    fn rule(&self, node: &Node) -> Result<Rule, Error> {
+    fn rule(&self, node: &Node) -> Result<Rule> {
         let fields = RULE.read(node)?;
         let resource = Resource::parse(node, &fields)?;
         let owner = match fields.require("owner", "the domain that holds the resource")? {
             node if node.text()? == CREATOR => CREATOR.to_owned(),
             node => self.domain(node)?,
         };
-        let secret = fields.optional("secret", |node| self.secret_read_by(&owner, node))?;
-        let mut accepts = distinct(&fields, "accepts", |node| self.secret_read_by(&owner, node))?;
-        accepts.sort();
         // A socket that cannot send is of little use, and its rule already lets visitors reach the other end.
         let is_socket = matches!(resource, Resource::Socket(..));
-        let mut rule = Rule {
-            resource,
-            owner,
-            secret,
-            format: Format::Raw,
-            fields: Vec::new(),
-            password: None,
-            token: None,
-            accepts,
-            write: fields.optional("write", Node::boolean)?.unwrap_or(is_socket),
-            user: fields.optional("user", Node::text)?.map(str::to_owned),
-            access: Access::default(),
-            at: None,
-            fallback: None,
-            guard: None,
-            expose_private_keys: false,
-        };
+        let mut rule = Rule::new(resource, owner);
+        rule.secret = fields.optional("secret", |node| self.secret_read_by(&rule.owner, node))?;
+        rule.accepts = distinct(&fields, "accepts", |node| self.secret_read_by(&rule.owner, node))?;
+        rule.accepts.sort();
+        rule.write = fields.optional("write", Node::boolean)?.unwrap_or(is_socket);
+        rule.user = fields.optional("user", Node::text)?.map(str::to_owned);
         rule.access =
             fields.optional("access", |node| self.access(node, &rule))?.unwrap_or(self.default_access(&rule));
         rule.at = fields.optional("at", |node| self.at(node, &rule))?;
@@ -222,7 +197,7 @@ impl Policy {
         Ok(rule)
     }
 
-    fn token(&self, node: &Node, rule: &Rule) -> Result<String, Error> {
+    fn token(&self, node: &Node, rule: &Rule) -> Result<String> {
         match node.text()? {
             _ if rule.format != Format::PrivateKey || rule.password.is_some() => Err(node.error(
                 "`token` is for a key that has no file",
@@ -242,10 +217,9 @@ impl Policy {
     }
 
     /// A release that is safe only for some algorithms needs every key to be looked at.
-    fn check_key_sources(&self, rules: &[(Place, Rule)]) -> Result<(), Error> {
-        for (place, rule) in
-            rules.iter().filter(|(_, rule)| rule.format != Format::PrivateKey && !is_password(rule, rules))
-        {
+    fn check_key_sources(&self, rules: &[(Place, Rule)]) -> Result<()> {
+        let is_unchecked = |rule: &Rule| rule.format != Format::PrivateKey && !is_password(rule, rules);
+        for (place, rule) in rules.iter().filter(|(_, rule)| is_unchecked(rule)) {
             let mut releases = rule.secret.iter().flat_map(|name| self.releases(&self.secrets[name]));
             if let Some(summary) = releases.find(|summary| !summary.keys.is_empty()) {
                 let cause = format!(
@@ -258,34 +232,30 @@ impl Policy {
         Ok(())
     }
 
-    fn access(&self, node: &Node, rule: &Rule) -> Result<Access, Error> {
+    fn access(&self, node: &Node, rule: &Rule) -> Result<Access> {
         let home = &self.home;
         let hidden = rule.accepts.iter().find(|&secret| !self.secrets[secret].readers.contains(home));
         let stays_away =
             |name: &String| !self.secrets[name].is_by_calls() && !self.secrets[name].readers.contains(home);
-        match node.text()? {
-            "migrate" => Ok(Access::Migrate),
-            "deny" => Ok(Access::Deny),
-            "forward" if rule.secret.as_ref().is_some_and(stays_away) => {
-                Err(node
-                    .error("`access: forward` would send the secret to home", "remove `access` or `secret`"))
+        let choices = [("migrate", Access::Migrate), ("forward", Access::Forward), ("deny", Access::Deny)];
+        match node.choice("access", &choices)? {
+            Access::Forward if rule.secret.as_ref().is_some_and(stays_away) => {
+                let cause = "`access: forward` would send the secret to home";
+                Err(node.error(cause, "remove `access` or `secret`"))
             }
-            "forward" if rule.owner == CREATOR => {
+            Access::Forward if rule.owner == CREATOR => {
                 Err(node.error("`access: forward` needs to know where to", "name a domain as the owner"))
             }
-            "forward" if let Some(secret) = hidden => Err(node.error(
+            Access::Forward if let Some(secret) = hidden => Err(node.error(
                 format!("`access: forward` passes all data through {home}, which may not read {secret}"),
                 "remove `access`, or take that secret out of `accepts`",
             )),
-            "forward" => Ok(Access::Forward),
-            other => {
-                Err(node.error(format!("unknown access {other:?}"), "there are migrate, forward and deny"))
-            }
+            access => Ok(access),
         }
     }
 
     /// The rule's pattern, with the given path in place of its part before any wildcard.
-    fn at(&self, node: &Node, rule: &Rule) -> Result<Glob, Error> {
+    fn at(&self, node: &Node, rule: &Rule) -> Result<Glob> {
         let Some(named) = rule.path() else {
             return Err(node.error("`at` is for files", "remove it"));
         };
@@ -302,7 +272,7 @@ impl Policy {
         path_pattern(&format!("{fixed}{wild}")).map_err(bad)
     }
 
-    fn fallback(&self, node: &Node, rule: &Rule) -> Result<String, Error> {
+    fn fallback(&self, node: &Node, rule: &Rule) -> Result<String> {
         match node.text()? {
             _ if rule.path().is_none() || rule.owner == self.home => {
                 Err(node.error("`fallback` is for a peer's files", "remove it"))
@@ -312,11 +282,11 @@ impl Policy {
         }
     }
 
-    pub(crate) fn domain(&self, node: &Node) -> Result<String, Error> {
+    pub(crate) fn domain(&self, node: &Node) -> Result<String> {
         declared(node, "domain", &self.domains)
     }
 
-    fn secret_read_by(&self, domain: &str, node: &Node) -> Result<String, Error> {
+    fn secret_read_by(&self, domain: &str, node: &Node) -> Result<String> {
         let name = declared(node, "secret", &self.secrets)?;
         // Whether a creator may read it is judged when it opens the resource.
         if domain != CREATOR && !self.secrets[&name].readers.contains(domain) {
@@ -330,7 +300,7 @@ impl Policy {
 }
 
 /// A fallback is opened as an ordinary file of home's.
-fn check_fallbacks(rules: &[(Place, Rule)]) -> Result<(), Error> {
+fn check_fallbacks(rules: &[(Place, Rule)]) -> Result<()> {
     for (place, fallback) in rules.iter().filter_map(|(place, rule)| Some((place, rule.fallback.as_ref()?))) {
         let path = crate::normalise(fallback.as_bytes());
         if let Some(glob) = rules.iter().filter_map(|(_, rule)| rule.path()).find(|glob| glob.matches(&path))
@@ -346,8 +316,8 @@ fn check_fallbacks(rules: &[(Place, Rule)]) -> Result<(), Error> {
 fn distinct(
     fields: &Fields,
     field: &str,
-    mut read: impl FnMut(&Node) -> Result<String, Error>,
-) -> Result<Vec<String>, Error> {
+    mut read: impl FnMut(&Node) -> Result<String>,
+) -> Result<Vec<String>> {
     let mut seen = BTreeSet::new();
     fields.each(field, |node| match read(node)? {
         name if seen.insert(name.clone()) => Ok(name),
@@ -355,7 +325,7 @@ fn distinct(
     })
 }
 
-fn is_public(fields: &Fields, field: &str) -> Result<bool, Error> {
+fn is_public(fields: &Fields, field: &str) -> Result<bool> {
     let Some(node) = fields.get(field) else { return Ok(false) };
     match node.text()? {
         "public" => Ok(true),
@@ -366,7 +336,7 @@ fn is_public(fields: &Fields, field: &str) -> Result<bool, Error> {
     }
 }
 
-fn exposes_keys(node: &Node, rule: &Rule) -> Result<bool, Error> {
+fn exposes_keys(node: &Node, rule: &Rule) -> Result<bool> {
     match node.boolean()? {
         true if rule.path().is_none() => Err(node.error("`expose_private_keys` is for files", "remove it")),
         true if rule.secret.is_some() => Err(node
@@ -375,7 +345,7 @@ fn exposes_keys(node: &Node, rule: &Rule) -> Result<bool, Error> {
     }
 }
 
-fn password(node: &Node, rule: &Rule) -> Result<String, Error> {
+fn password(node: &Node, rule: &Rule) -> Result<String> {
     // It is not shown, in case it is the password itself.
     match node.text()? {
         _ if rule.format != Format::PrivateKey => {
@@ -386,11 +356,11 @@ fn password(node: &Node, rule: &Rule) -> Result<String, Error> {
     }
 }
 
-fn format(node: &Node, rule: &Rule) -> Result<Format, Error> {
+fn format(node: &Node, rule: &Rule) -> Result<Format> {
     let name = node.text()?;
-    match Format::ALL.into_iter().find(|format| format.name() == name) {
+    match name.parse().ok() {
         None => {
-            let known = enumerate(Format::ALL.map(Format::name));
+            let known = enumerate(Format::VARIANTS);
             Err(node.error(format!("unknown format {name:?}"), format!("there are {known}")))
         }
         _ if rule.secret.is_none() => {
@@ -412,7 +382,7 @@ fn format(node: &Node, rule: &Rule) -> Result<Format, Error> {
     }
 }
 
-fn secret_fields(rule: &Fields, format: Format) -> Result<Vec<String>, Error> {
+fn secret_fields(rule: &Fields, format: Format) -> Result<Vec<String>> {
     let names = distinct(rule, "fields", |node| match node.text()?.trim() {
         "" => Err(node.error("a field has no name", "give the name whose value is secret")),
         name => Ok(name.to_owned()),
@@ -420,7 +390,7 @@ fn secret_fields(rule: &Fields, format: Format) -> Result<Vec<String>, Error> {
     match (matches!(format, Format::Ini | Format::Env | Format::Json), rule.get("fields"), rule.get("format"))
     {
         (true, _, Some(node)) if names.is_empty() => Err(node.error(
-            format!("`format: {}` does not say which values are secret", format.name()),
+            format!("`format: {format}` does not say which values are secret"),
             "list their names in `fields:`",
         )),
         (false, Some(node), _) => Err(node.error(

@@ -2,11 +2,11 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
-use std::fmt;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use yaml::{Error, Fields, Node, Place};
+use strum::{EnumString, IntoStaticStr, VariantNames};
+use yaml::{Fields, Node, Place, Result};
 
 use crate::glob::path_pattern;
 use crate::overlap::Overlap;
@@ -23,12 +23,10 @@ pub struct Rule {
     pub secret: Option<String>,
     pub format: Format,
     /// The names whose values are secret, in a format that has names.
-    #[serde(default)]
     pub fields: Vec<String>,
     /// The file that holds the password of an encrypted private key.
     pub password: Option<String>,
     /// The PKCS#11 module that has the keys which its files name.
-    #[serde(default)]
     pub token: Option<String>,
     /// The secrets whose bytes may be written here, in order.
     pub accepts: Vec<String>,
@@ -43,7 +41,6 @@ pub struct Rule {
     pub fallback: Option<String>,
     pub guard: Option<Box<Guard>>,
     /// Whether a private key in one of its files may be read, though it gets no label.
-    #[serde(default)]
     pub expose_private_keys: bool,
 }
 
@@ -59,14 +56,31 @@ pub enum Access {
     Deny,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, derive_more::Display, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Resource {
     Path(Glob),
+    #[display("{_0} {_1}")]
     Socket(Role, Endpoint),
 }
 
 /// Which bytes of a secret resource are labelled.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    EnumString,
+    IntoStaticStr,
+    VariantNames,
+)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Format {
     /// All of them.
     #[default]
@@ -81,23 +95,6 @@ pub enum Format {
     Json,
     /// The password on each line.
     Pgpass,
-}
-
-impl Format {
-    pub(crate) const ALL: [Self; 7] =
-        [Self::Raw, Self::Lines, Self::PrivateKey, Self::Ini, Self::Env, Self::Json, Self::Pgpass];
-
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Raw => "raw",
-            Self::Lines => "lines",
-            Self::PrivateKey => "private-key",
-            Self::Ini => "ini",
-            Self::Env => "env",
-            Self::Json => "json",
-            Self::Pgpass => "pgpass",
-        }
-    }
 }
 
 /// What [`Format::Lines`] leaves public.
@@ -115,6 +112,27 @@ pub fn lines(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
 }
 
 impl Rule {
+    /// A rule that only gives a resource to its owner.
+    pub(crate) fn new(resource: Resource, owner: String) -> Self {
+        Self {
+            resource,
+            owner,
+            secret: None,
+            format: Format::Raw,
+            fields: Vec::new(),
+            password: None,
+            token: None,
+            accepts: Vec::new(),
+            write: false,
+            user: None,
+            access: Access::default(),
+            at: None,
+            fallback: None,
+            guard: None,
+            expose_private_keys: false,
+        }
+    }
+
     /// The secrets that the resource may hold: its own, and for a file, whatever may have been written to it.
     pub fn labels(&self) -> BTreeSet<String> {
         let stored = self.accepts.iter().filter(|_| self.path().is_some());
@@ -171,7 +189,7 @@ impl Rule {
 }
 
 impl Resource {
-    pub(crate) fn parse(rule: &Node, fields: &Fields) -> Result<Self, Error> {
+    pub(crate) fn parse(rule: &Node, fields: &Fields) -> Result<Self> {
         let (node, role) = match (fields.get("path"), fields.get("listen"), fields.get("connect")) {
             (Some(node), None, None) => (node, None),
             (None, Some(node), None) => (node, Some(Role::Listen)),
@@ -199,19 +217,9 @@ impl Resource {
     }
 }
 
-impl fmt::Display for Resource {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Path(glob) => write!(f, "{glob}"),
-            Self::Socket(Role::Listen, endpoint) => write!(f, "listen {endpoint}"),
-            Self::Socket(Role::Connect, endpoint) => write!(f, "connect {endpoint}"),
-        }
-    }
-}
-
 /// Sorts rules so that the first match applies: secret rules first, then each before any that contains it.
 /// Fails if the order in the file would decide anything.
-pub(crate) fn by_precedence(rules: Vec<(Place, Rule)>) -> Result<Vec<Rule>, Error> {
+pub(crate) fn by_precedence(rules: Vec<(Place, Rule)>) -> Result<Vec<Rule>> {
     if let Some((place, _)) = rules.get(MAX_RULES) {
         let cause = format!("the policy has more than {MAX_RULES} rules");
         return Err(place.error(cause, "let one pattern cover many files"));

@@ -5,12 +5,12 @@
 
 use serde_json::{Map, Value, json};
 use summary::{Operation, Summary};
-use yaml::{Error, Fields, Node};
+use yaml::{Fields, Node, Result};
 
 /// A mapping with fixed names: what messages call it, and its fields.
 pub struct Record(pub &'static str, pub &'static [Field]);
 
-/// Name, shape and description. A description that starts with `Required.` makes it so in the schema.
+/// Name, shape and description.
 pub struct Field(pub &'static str, pub Type, pub &'static str);
 
 pub enum Type {
@@ -29,10 +29,11 @@ pub enum Type {
     Named(&'static Record),
     Of(&'static Record),
     Either(&'static Type, &'static Type),
+    Required(&'static Type),
 }
 
 impl Record {
-    pub fn read<'a>(&self, node: &'a Node) -> Result<Fields<'a>, Error> {
+    pub fn read<'a>(&self, node: &'a Node) -> Result<Fields<'a>> {
         #[expect(clippy::disallowed_methods, reason = "this is the one way to it")]
         node.fields(self.0, &Vec::from_iter(self.1.iter().map(|field| field.0)))
     }
@@ -48,11 +49,12 @@ impl Record {
     fn schema(&self) -> Value {
         let property = |Field(name, shape, description): &Field| {
             let mut schema = shape.schema();
-            schema["description"] = json!(description);
+            let note = if matches!(shape, Type::Required(_)) { "Required. " } else { "" };
+            schema["description"] = json!(format!("{note}{description}"));
             ((*name).to_owned(), schema)
         };
         let required =
-            Vec::from_iter(self.1.iter().filter(|it| it.2.starts_with("Required.")).map(|it| it.0));
+            Vec::from_iter(self.1.iter().filter(|it| matches!(it.1, Type::Required(_))).map(|it| it.0));
         json!({
             "type": if required.is_empty() { json!(["object", "null"]) } else { json!("object") },
             "properties": Map::from_iter(self.1.iter().map(property)),
@@ -74,12 +76,8 @@ impl Type {
             Self::Choice(choices) => json!({ "enum": choices }),
             Self::SummaryName => {
                 let shipped = Summary::shipped().unwrap_or_default().into_iter().filter(|it| !it.always);
-                let names = Vec::from_iter(
-                    Operation::ALL
-                        .map(|it| it.name().to_owned())
-                        .into_iter()
-                        .chain(shipped.map(|it| it.name)),
-                );
+                let operations = Operation::ALL.map(|it| it.name().to_owned());
+                let names = Vec::from_iter(operations.into_iter().chain(shipped.map(|it| it.name)));
                 json!({ "anyOf": [{ "enum": names }, Self::Pattern(r"^[./]|\.ya?ml$").schema()] })
             }
             Self::List(item) => {
@@ -89,6 +87,7 @@ impl Type {
                 json!({ "type": ["object", "null"], "additionalProperties": record.schema() })
             }
             Self::Of(record) => record.schema(),
+            Self::Required(shape) => shape.schema(),
             Self::Either(one, other) => json!({ "anyOf": [one.schema(), other.schema()] }),
         }
     }

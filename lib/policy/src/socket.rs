@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::glob::{Glob, normalise, path_pattern};
 use crate::overlap::Overlap;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, strum::Display, PartialEq, Eq, Serialize, Deserialize)]
+#[strum(serialize_all = "lowercase")]
 pub enum Role {
     Listen,
     Connect,
@@ -29,7 +30,8 @@ pub enum Endpoint {
 
 /// The address in one call.
 pub(crate) enum Address {
-    Inet { udp: bool, ip: IpAddr, port: u16 },
+    /// An [`Endpoint::Inet`] with no wildcard.
+    Inet(Endpoint),
     Unix(Vec<u8>),
 }
 
@@ -51,7 +53,8 @@ impl Address {
             libc::SOCK_DGRAM => true,
             _ => return None,
         };
-        Some(Self::Inet { udp, ip: canonical(role, ip), port: u16::from_be_bytes(*body.first_chunk()?) })
+        let port = Some(u16::from_be_bytes(*body.first_chunk()?));
+        Some(Self::Inet(Endpoint::Inet { udp, ip: Some(canonical(role, ip)), port }))
     }
 }
 
@@ -92,9 +95,7 @@ impl Endpoint {
 
     pub(crate) fn matches(&self, address: &Address) -> bool {
         match (self, address) {
-            (Self::Inet { udp, ip, port }, Address::Inet { udp: is_udp, ip: host, port: number }) => {
-                udp == is_udp && ip.is_none_or(|ip| ip == *host) && port.is_none_or(|port| port == *number)
-            }
+            (_, Address::Inet(point)) => self.compare(point).both,
             (Self::Unix(glob), Address::Unix(name)) => glob.matches(name),
             _ => false,
         }

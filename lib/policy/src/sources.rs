@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use yaml::{Error, Node};
+use yaml::{Node, Result};
 
 use crate::Policy;
 
@@ -27,7 +27,7 @@ impl Sources {
         Self { path: path.to_owned(), texts, real_paths, listings }
     }
 
-    pub fn load(&self) -> Result<Policy, Error> {
+    pub fn load(&self) -> Result<Policy> {
         crate::parse::policy(&self.yaml(&self.path)?, self)
     }
 
@@ -36,11 +36,11 @@ impl Sources {
         self.path.parent().unwrap_or(Path::new(""))
     }
 
-    pub(crate) fn text(&self, path: &Path) -> Result<String, Error> {
+    pub(crate) fn text(&self, path: &Path) -> Result<String> {
         recall(&self.texts, path, || yaml::read_text(path))
     }
 
-    pub(crate) fn yaml(&self, path: &Path) -> Result<Node, Error> {
+    pub(crate) fn yaml(&self, path: &Path) -> Result<Node> {
         yaml::parse(&path.to_string_lossy(), &self.text(path)?)
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use yaml::{Error, Node};
+use yaml::{Node, Result};
 
 use crate::fields::TWINS;
 
@@ -27,7 +27,7 @@ impl Default for Twins {
 }
 
 impl Twins {
-    pub(crate) fn parse(node: &Node) -> Result<Self, Error> {
+    pub(crate) fn parse(node: &Node) -> Result<Self> {
         let (fields, default) = (TWINS.read(node)?, Self::default());
         Ok(Self {
             most: fields.optional("most", most)?.unwrap_or(default.most),
@@ -38,23 +38,22 @@ impl Twins {
     }
 }
 
-fn most(node: &Node) -> Result<usize, Error> {
+fn most(node: &Node) -> Result<usize> {
     let most = node.text()?.parse::<u16>().ok().filter(|&most| most > 0);
     most.map(usize::from).ok_or_else(|| node.error("`most` is out of range", "give from 1 to 65535"))
 }
 
-fn stay(node: &Node) -> Result<Duration, Error> {
+fn stay(node: &Node) -> Result<Duration> {
     match node.duration()? {
         Duration::ZERO => Err(node.error("`stay` leaves no time for a visit", "give a time such as 60s")),
         stay => Ok(stay),
     }
 }
 
-fn memory(node: &Node) -> Result<u64, Error> {
-    let text = node.text()?;
-    let size = |&(unit, shift): &(&str, u32)| {
-        text.strip_suffix(unit)?.trim_end().parse::<u64>().ok()?.checked_mul(1 << shift)
-    };
-    (UNITS.iter().find_map(size).filter(|&size| size > 0))
-        .ok_or_else(|| node.error(format!("`memory` is {text:?}"), "write a size such as 512MiB or 2GiB"))
+fn memory(node: &Node) -> Result<u64> {
+    node.value("write a size such as 512MiB or 2GiB", |text| {
+        let (digits, shift) =
+            UNITS.iter().find_map(|(unit, shift)| Some((text.strip_suffix(unit)?, shift)))?;
+        digits.trim_end().parse::<u64>().ok()?.checked_mul(1 << shift).filter(|&size| size > 0)
+    })
 }

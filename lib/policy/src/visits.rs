@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use summary::{ByCall, Operation, Summary};
-use yaml::{Error, Fields, Node, Place};
+use yaml::{Entry, Error, Fields, Node, Place, Result};
 
 use crate::{Access, CREATOR, Format, MAX_READABLE_SECRETS, Policy, Rule, Secret};
 
@@ -21,17 +21,14 @@ pub enum Visits {
 }
 
 impl Visits {
-    pub(crate) fn parse(fields: &Fields, home: &str, home_reads: bool) -> Result<Self, Error> {
-        let chosen = fields.optional("visits", |node| match node.text()? {
-            "process" => Ok(Self::Process),
-            "call" if home_reads => Err(node.error(
+    pub(crate) fn parse(fields: &Fields, home: &str, home_reads: bool) -> Result<Self> {
+        let choices = [("call", Self::Call), ("process", Self::Process)];
+        let chosen = fields.optional("visits", |node| match node.choice("kind of visit", &choices)? {
+            Self::Call if home_reads => Err(node.error(
                 format!("calls keep a secret from {home}, which may read this one"),
                 "remove `visits`, or give the secret to another domain",
             )),
-            "call" => Ok(Self::Call),
-            other => {
-                Err(node.error(format!("unknown kind of visit {other:?}"), "there are call and process"))
-            }
+            chosen => Ok(chosen),
         })?;
         Ok(chosen.unwrap_or(if home_reads { Self::Needless } else { Self::Call }))
     }
@@ -71,23 +68,13 @@ impl Policy {
     }
 
     /// Turns the summaries that a secret lists into operations, if it is used by calls.
-    pub(crate) fn settle_visits(
-        &self,
-        name: &str,
-        fields: &Fields,
-        secret: &mut Secret,
-    ) -> Result<(), Error> {
+    pub(crate) fn settle_visits(&self, name: &str, fields: &Fields, secret: &mut Secret) -> Result<()> {
         if !secret.is_by_calls() {
             let operations = std::mem::take(&mut secret.operations).into_iter();
-            let unserved =
-                operations.filter(|&it| self.summaries_of(it).next().is_none()).map(Operation::name);
+            let unserved = operations.filter(|&it| self.summaries_of(it).next().is_none());
             let offering = self.releases(secret).filter(|it| !it.offers.is_empty()).map(|it| &*it.name);
-            return match unserved
-                .map(str::to_owned)
-                .chain(offering.map(str::to_owned))
-                .next()
-                .zip(fields.get("release"))
-            {
+            let mut by_calls_only = unserved.map(|operation| operation.name()).chain(offering);
+            return match by_calls_only.next().zip(fields.get("release")) {
                 None => Ok(()),
                 Some((listed, node)) => Err(node.error(
                     format!("only a call serves {listed}, and secret {name} is not used by calls"),
@@ -148,27 +135,19 @@ impl Policy {
         }
     }
 
-    /// Refuses each use of a secret that calls cannot serve. `secrets` has where each one is declared.
-    pub(crate) fn check_calls(
-        &self,
-        secrets: &[(&Place, &str)],
-        rules: &[(Place, Rule)],
-    ) -> Result<(), Error> {
+    /// Refuses each use of a secret that calls cannot serve. `secrets` has their declarations.
+    pub(crate) fn check_calls(&self, secrets: &[&Entry], rules: &[(Place, Rule)]) -> Result<()> {
         let by_calls = |name: &String| self.secrets.get_key_value(name).filter(|(_, it)| it.is_by_calls());
-        for &(place, source) in secrets {
-            if let Some((name, secret)) = self.secrets[source].released_as.values().find_map(by_calls) {
+        for Entry { place, name: source, .. } in secrets {
+            if let Some((name, secret)) = self.secrets[&**source].released_as.values().find_map(by_calls) {
                 return Err(self.needs_process(place, &format!("making {source} into {name}"), name, secret));
             }
         }
         for (place, rule) in rules.iter().filter(|(_, rule)| rule.access != Access::Deny) {
             let resource = &rule.resource;
             if let Some((name, secret)) = rule.accepts.iter().find_map(by_calls) {
-                return Err(self.needs_process(
-                    place,
-                    &format!("writing {name} to {resource}"),
-                    name,
-                    secret,
-                ));
+                let what = format!("writing {name} to {resource}");
+                return Err(self.needs_process(place, &what, name, secret));
             }
             let Some((name, secret)) = rule.secret.as_ref().and_then(by_calls) else { continue };
             let has_passwords =
@@ -195,8 +174,8 @@ impl Policy {
             return Err(self.needs_process(place, &what, name, secret));
         }
         let at_home = self.secrets.values().filter(|secret| secret.readers.contains(&self.home)).count();
-        match secrets.iter().find(|(_, name)| self.secrets[*name].is_by_calls()) {
-            Some((place, name)) if at_home == MAX_READABLE_SECRETS => Err(place.error(
+        match secrets.iter().find(|entry| self.secrets[&*entry.name].is_by_calls()) {
+            Some(Entry { place, name, .. }) if at_home == MAX_READABLE_SECRETS => Err(place.error(
                 format!("{name}'s stand-in needs a label, and {} reads {at_home} secrets already", self.home),
                 "let resources with the same readers and releases share one secret",
             )),

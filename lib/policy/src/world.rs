@@ -1,7 +1,7 @@
 //! `default: deny`, and the `allow` list of what a process may still use at home without a rule.
 
 use serde::{Deserialize, Serialize};
-use yaml::{Error, Fields, Node};
+use yaml::{Fields, Node, Result};
 
 use crate::fields::ALLOWANCE;
 use crate::socket::Address;
@@ -24,12 +24,9 @@ pub enum Use {
 }
 
 /// `None` if the world is open.
-pub(crate) fn parse(policy: &Fields) -> Result<Option<Vec<Allowance>>, Error> {
-    let is_closed = policy.optional("default", |node| match node.text()? {
-        "deny" => Ok(true),
-        "allow" => Ok(false),
-        other => Err(node.error(format!("unknown default {other:?}"), "there are allow and deny")),
-    })?;
+pub(crate) fn parse(policy: &Fields) -> Result<Option<Vec<Allowance>>> {
+    let is_closed =
+        policy.optional("default", |node| node.choice("default", &[("allow", false), ("deny", true)]))?;
     match (is_closed, policy.get("allow")) {
         (Some(true), _) => policy.each("allow", allowance).map(Some),
         (None, Some(list)) => Err(list.error("`allow` confines nothing by itself", "add `default: deny`")),
@@ -37,7 +34,7 @@ pub(crate) fn parse(policy: &Fields) -> Result<Option<Vec<Allowance>>, Error> {
     }
 }
 
-fn allowance(node: &Node) -> Result<Allowance, Error> {
+fn allowance(node: &Node) -> Result<Allowance> {
     let fields = ALLOWANCE.read(node)?;
     match (Resource::parse(node, &fields)?, fields.get("write")) {
         (Resource::Socket(..), Some(write)) => Err(write.error("here `write` is for files", "remove it")),
@@ -64,9 +61,7 @@ impl View {
         let address = Address::decode(role, socket_type, sockaddr)?;
         let allows = |Allowance { resource, .. }: &Allowance| matches!(resource, Resource::Socket(its, endpoint) if *its == role && endpoint.matches(&address));
         let spelling = match &address {
-            Address::Inet { udp, ip, port } => {
-                crate::Endpoint::Inet { udp: *udp, ip: Some(*ip), port: Some(*port) }.to_string()
-            }
+            Address::Inet(point) => point.to_string(),
             Address::Unix(name) => format!("unix:{}", String::from_utf8_lossy(name)),
         };
         Some((spelling, self.allowed.as_ref().is_none_or(|allowed| allowed.iter().any(allows))))

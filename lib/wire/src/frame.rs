@@ -6,7 +6,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use prost::Message;
 use prost::bytes::Bytes;
-use rustix::io::retry_on_intr;
+use rustix::io::{Result, retry_on_intr};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags, recvmsg, sendmsg,
@@ -38,21 +38,29 @@ fn checked(length: usize) -> io::Result<usize> {
     Ok(length)
 }
 
-pub fn send(socket: BorrowedFd, message: &impl Message, fd: Option<BorrowedFd>) -> io::Result<()> {
+pub fn send(socket: BorrowedFd, message: &impl Message, mut fd: Option<BorrowedFd>) -> io::Result<()> {
     let bytes = encode(message)?;
+    let mut rest = &bytes[..];
+    while !rest.is_empty() {
+        let sent = retry_on_intr(|| send_some(socket, rest, fd, SendFlags::empty()))?;
+        (rest, fd) = (&rest[sent..], None);
+    }
+    Ok(())
+}
+
+/// One `sendmsg`, which raises no SIGPIPE. Gives the count of bytes sent.
+pub fn send_some(
+    socket: BorrowedFd,
+    bytes: &[u8],
+    fd: Option<BorrowedFd>,
+    flags: SendFlags,
+) -> Result<usize> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if fd.is_some() {
         control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
     }
-    let mut rest = &bytes[..];
-    while !rest.is_empty() {
-        let sent =
-            retry_on_intr(|| sendmsg(socket, &[IoSlice::new(rest)], &mut control, SendFlags::NOSIGNAL))?;
-        control.clear();
-        rest = &rest[sent..];
-    }
-    Ok(())
+    sendmsg(socket, &[IoSlice::new(bytes)], &mut control, flags | SendFlags::NOSIGNAL)
 }
 
 /// Fails with `UnexpectedEof` once the other end has closed.

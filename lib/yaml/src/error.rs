@@ -25,6 +25,8 @@ impl Place {
 #[error("{0}")]
 pub struct Error(pub(crate) String);
 
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// A key pasted in the wrong place must not come back in a message, so long base64 words are left out.
 fn hide_keys(message: &str) -> String {
     let outside_base64 = |c: char| !c.is_ascii_alphanumeric() && c != '+' && c != '/';
@@ -35,8 +37,8 @@ fn hide_keys(message: &str) -> String {
 }
 
 /// Joins words as a sentence does: "a, b and c".
-pub fn enumerate(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let words: Vec<String> = words.into_iter().map(|word| word.as_ref().to_owned()).collect();
+pub fn enumerate(words: impl IntoIterator<Item = impl fmt::Display>) -> String {
+    let words: Vec<String> = words.into_iter().map(|word| word.to_string()).collect();
     match words.as_slice() {
         [] => "none".into(),
         [only] => only.clone(),

@@ -10,7 +10,7 @@ mod load;
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
-pub use error::{Error, Place, enumerate};
+pub use error::{Error, Place, Result, enumerate};
 pub use load::{parse, read, read_text};
 
 #[derive(Clone, Debug)]
@@ -50,7 +50,7 @@ impl Node {
         self.place.error(cause, remedy)
     }
 
-    pub fn text(&self) -> Result<&str, Error> {
+    pub fn text(&self) -> Result<&str> {
         match &self.value {
             Value::Text(text) if !text.trim().is_empty() => Ok(text),
             Value::Text(_) | Value::Empty => {
@@ -63,7 +63,7 @@ impl Node {
         }
     }
 
-    pub fn boolean(&self) -> Result<bool, Error> {
+    pub fn boolean(&self) -> Result<bool> {
         match self.text()?.to_ascii_lowercase().as_str() {
             "true" | "yes" | "on" => Ok(true),
             "false" | "no" | "off" => Ok(false),
@@ -72,17 +72,24 @@ impl Node {
     }
 
     /// What `read` makes of the text. If it makes nothing, the error quotes the text.
-    pub fn value<T>(&self, remedy: &str, read: impl FnOnce(&str) -> Option<T>) -> Result<T, Error> {
+    pub fn value<T>(&self, remedy: &str, read: impl FnOnce(&str) -> Option<T>) -> Result<T> {
         let text = self.text()?;
         read(text).ok_or_else(|| self.error(format!("`{}` is {text:?}", self.field), remedy))
     }
 
-    pub fn duration(&self) -> Result<Duration, Error> {
+    /// The value of the choice that the text names. `what` completes "unknown ...".
+    pub fn choice<T: Copy>(&self, what: &str, choices: &[(&str, T)]) -> Result<T> {
+        let (text, names) = (self.text()?, enumerate(choices.iter().map(|(name, _)| name)));
+        let chosen = choices.iter().find(|(name, _)| *name == text).map(|&(_, value)| value);
+        chosen.ok_or_else(|| self.error(format!("unknown {what} {text:?}"), format!("there are {names}")))
+    }
+
+    pub fn duration(&self) -> Result<Duration> {
         self.value("write a time such as 500ms, 2s or 10m", |text| humantime::parse_duration(text).ok())
     }
 
     /// A moment in UTC. A day stands for its start.
-    pub fn date(&self) -> Result<SystemTime, Error> {
+    pub fn date(&self) -> Result<SystemTime> {
         self.value("write a day or a moment in UTC, such as 2030-01-31 or 2030-01-31T12:00:00Z", |text| {
             let midnight = if text.contains(':') { "" } else { "T00:00:00Z" };
             humantime::parse_rfc3339(&format!("{text}{midnight}")).ok()
@@ -103,7 +110,7 @@ impl Node {
     }
 
     /// The entries of a mapping whose names the author chooses.
-    pub fn entries(&self) -> Result<&[Entry], Error> {
+    pub fn entries(&self) -> Result<&[Entry]> {
         match &self.value {
             Value::Empty => Ok(&[]),
             Value::Map(entries) => Ok(entries),
@@ -114,7 +121,7 @@ impl Node {
     }
 
     /// The fields of `what` ("a rule"), which must all be `known`.
-    pub fn fields(&self, what: &'static str, known: &[&str]) -> Result<Fields<'_>, Error> {
+    pub fn fields(&self, what: &'static str, known: &[&str]) -> Result<Fields<'_>> {
         let entries = self.entries().map_err(|_| {
             let remedy = format!("write `field: value` pairs, from {}", enumerate(known));
             self.error(format!("this is not {what}"), remedy)
@@ -135,37 +142,29 @@ impl<'a> Fields<'a> {
     }
 
     /// A field that must be there; `meaning` completes "add `name:` with ...".
-    pub fn require(&self, name: &str, meaning: &str) -> Result<&'a Node, Error> {
+    pub fn require(&self, name: &str, meaning: &str) -> Result<&'a Node> {
         self.get(name).ok_or_else(|| {
             self.node.error(format!("{} needs `{name}`", self.what), format!("add `{name}:` with {meaning}"))
         })
     }
 
     /// Reads a field if it is there.
-    pub fn optional<T>(
-        &self,
-        name: &str,
-        read: impl FnOnce(&'a Node) -> Result<T, Error>,
-    ) -> Result<Option<T>, Error> {
+    pub fn optional<T>(&self, name: &str, read: impl FnOnce(&'a Node) -> Result<T>) -> Result<Option<T>> {
         self.get(name).map(read).transpose()
     }
 
     /// Reads each item of a list, which may be absent.
-    pub fn each<T>(
-        &self,
-        name: &str,
-        read: impl FnMut(&'a Node) -> Result<T, Error>,
-    ) -> Result<Vec<T>, Error> {
+    pub fn each<T>(&self, name: &str, read: impl FnMut(&'a Node) -> Result<T>) -> Result<Vec<T>> {
         self.get(name).map_or(&[][..], Node::list).iter().map(read).collect()
     }
 
     /// A switch that is off unless given.
-    pub fn flag(&self, name: &str) -> Result<bool, Error> {
+    pub fn flag(&self, name: &str) -> Result<bool> {
         Ok(self.optional(name, Node::boolean)?.unwrap_or(false))
     }
 
     /// Checks that `version` is there, and is the one that this software reads.
-    pub fn version(&self, supported: u32) -> Result<(), Error> {
+    pub fn version(&self, supported: u32) -> Result<()> {
         let node = self.require("version", &format!("the value {supported}"))?;
         match node.text()? {
             text if text.parse() == Ok(f64::from(supported)) => Ok(()),

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
 
-use crate::{Entry, Error, Node, Place, Value};
+use crate::{Entry, Error, Node, Place, Result, Value};
 
 const MAX_DEPTH: usize = 32;
 const MAX_BYTES: u64 = 16 << 20;
@@ -17,11 +17,11 @@ const MAX_BYTES: u64 = 16 << 20;
 const MAX_VALUES: usize = 200_000;
 
 /// Loads the one document in a file.
-pub fn read(path: &Path) -> Result<Node, Error> {
+pub fn read(path: &Path) -> Result<Node> {
     parse(&path.to_string_lossy(), &read_text(path)?)
 }
 
-pub fn read_text(path: &Path) -> Result<String, Error> {
+pub fn read_text(path: &Path) -> Result<String> {
     let file = path.display().to_string();
     let mut bytes = Vec::new();
     File::open(path)
@@ -30,17 +30,15 @@ pub fn read_text(path: &Path) -> Result<String, Error> {
     if bytes.len() as u64 > MAX_BYTES {
         return Err(Error(format!("{file}: larger than 16 MiB; check that this is the right file")));
     }
-    match str::from_utf8(&bytes) {
-        Ok(text) => Ok(text.to_owned()),
-        Err(error) => {
-            let line = 1 + bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
-            Err(Place { file: file.into(), line }.error("this is not UTF-8 text", "save the file as UTF-8"))
-        }
-    }
+    String::from_utf8(bytes).map_err(|error| {
+        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        let line = valid.split(|&byte| byte == b'\n').count();
+        Place { file: file.into(), line }.error("this is not UTF-8 text", "save the file as UTF-8")
+    })
 }
 
 /// Loads the one document in `text`. Messages call it `file`.
-pub fn parse(file: &str, text: &str) -> Result<Node, Error> {
+pub fn parse(file: &str, text: &str) -> Result<Node> {
     let file: Arc<str> = file.into();
     // The parser takes a NUL for the end of its input, and would drop the rest in silence.
     if let Some(index) = text.lines().position(|line| line.contains('\0')) {
@@ -74,7 +72,7 @@ struct Loader<'a> {
 }
 
 impl<'a> Loader<'a> {
-    fn next(&mut self) -> Result<(Event<'a>, Place), Error> {
+    fn next(&mut self) -> Result<(Event<'a>, Place)> {
         let place = |line| Place { file: self.file.clone(), line };
         match self.parser.next_event() {
             Some(Ok((event, span))) => Ok((event, place(span.start.line()))),
@@ -86,7 +84,7 @@ impl<'a> Loader<'a> {
         }
     }
 
-    fn node(&mut self, (event, place): (Event, Place), field: &Rc<str>, depth: usize) -> Result<Node, Error> {
+    fn node(&mut self, (event, place): (Event, Place), field: &Rc<str>, depth: usize) -> Result<Node> {
         if depth > MAX_DEPTH {
             return Err(
                 place.error("values are nested too deeply", format!("use at most {MAX_DEPTH} levels"))
@@ -120,7 +118,7 @@ impl<'a> Loader<'a> {
         Ok(Node { place, field: field.clone(), value })
     }
 
-    fn list(&mut self, field: &Rc<str>, depth: usize) -> Result<Value, Error> {
+    fn list(&mut self, field: &Rc<str>, depth: usize) -> Result<Value> {
         let mut items = Vec::new();
         loop {
             match self.next()? {
@@ -130,7 +128,7 @@ impl<'a> Loader<'a> {
         }
     }
 
-    fn map(&mut self, depth: usize) -> Result<Value, Error> {
+    fn map(&mut self, depth: usize) -> Result<Value> {
         let mut entries: Vec<Entry> = Vec::new();
         let (mut merged, mut lines) = (Vec::new(), HashMap::new());
         loop {

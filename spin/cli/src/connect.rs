@@ -6,15 +6,13 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use policy::Policy;
 
 pub fn local(socket: &Path) -> Result<OwnedFd> {
     let remedy = "start `spry serve`, name its socket with --spry, or try a policy with --policy";
-    let stream = UnixStream::connect(socket);
-    Ok(stream
-        .map_err(|error| anyhow::anyhow!("cannot reach Spry at {}: {error}; {remedy}", socket.display()))?
-        .into())
+    let unreachable = |error| anyhow!("cannot reach Spry at {}: {error}; {remedy}", socket.display());
+    Ok(UnixStream::connect(socket).map_err(unreachable)?.into())
 }
 
 /// The directory in which a restarted Spry would make its socket.

@@ -137,7 +137,7 @@ fn hand_over(name: &str, arguments: impl IntoIterator<Item = OsString>) -> Resul
 fn execute(arguments: Arguments) -> Result<i32> {
     if let Some(command) = arguments.command {
         let text = match command {
-            Command::Check { policy } => Policy::load(&policy)?.describe().to_string(),
+            Command::Check { policy } => Policy::load(&policy)?.describe(),
             Command::Explain { trace, yaml: true, .. } => read_trace(&trace)?.suggestion()?,
             Command::Explain { trace, allow: true, .. } => read_trace(&trace)?.allowances()?,
             Command::Explain { trace, .. } => read_trace(&trace)?.to_string(),

@@ -38,13 +38,10 @@ struct Arguments {
 
 fn main() -> ExitCode {
     manual::offer(Arguments::command);
-    match Arguments::try_parse().map_or_else(usage, view) {
-        Ok(status) => status,
-        Err(error) => {
-            eprintln!("spin: {error:#}");
-            FAILURE.into()
-        }
-    }
+    Arguments::try_parse().map_or_else(usage, view).unwrap_or_else(|error| {
+        eprintln!("spin: {error:#}");
+        FAILURE.into()
+    })
 }
 
 fn usage(error: clap::Error) -> Result<ExitCode> {

@@ -10,17 +10,15 @@ use rustix::thread::{
     CapabilitySet, CapabilitySets, remove_capability_from_bounding_set, set_capabilities, set_no_new_privs,
     set_thread_groups, set_thread_res_gid, set_thread_res_uid,
 };
+use serde::{Deserialize, Serialize};
 
 /// The main process's user where there is no `spry` account. Debian and systemd both leave it unassigned.
 const SPARE: &str = "65521";
 
-#[derive(Clone, PartialEq, prost::Message)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Account {
-    #[prost(uint32, tag = 1)]
     pub uid: u32,
-    #[prost(uint32, tag = 2)]
     pub gid: u32,
-    #[prost(uint32, repeated, tag = 3)]
     pub groups: Vec<u32>,
 }
 
@@ -99,20 +97,15 @@ impl Account {
 }
 
 /// Who makes a call.
-#[derive(Clone, PartialEq, prost::Message)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Who {
     /// The calling process stayed at home, so the reply goes back to it unchanged.
-    #[prost(bool, tag = 1)]
     pub forwarded: bool,
     /// At home, the calling process's user, unless that is root or the user who started Spry.
-    #[prost(message, optional, tag = 2)]
     pub user: Option<Account>,
     /// The key of the host that it comes from, and for a twin, its program's digest.
-    #[prost(bytes, tag = 3)]
     pub host: Vec<u8>,
-    #[prost(bytes, tag = 4)]
     pub program: Vec<u8>,
     /// The files for which the call is in the audit log.
-    #[prost(string, repeated, tag = 5)]
     pub logged: Vec<String>,
 }

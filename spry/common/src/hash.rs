@@ -13,17 +13,6 @@ use crate::Locked;
 /// BLAKE2b-256.
 pub type Hash = [u8; 32];
 
-/// The hash of the parts, one after another.
-pub fn hash_of(parts: &[&[u8]]) -> Hash {
-    let mut hasher = Blake2b::default();
-    parts.iter().for_each(|part| hasher.update(part));
-    hasher.finish()
-}
-
-pub fn hex(hash: &Hash) -> String {
-    hash.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 /// More files than programs map between two upgrades. When it is reached the cache starts afresh.
 const MAX_FILES: usize = 4096;
 

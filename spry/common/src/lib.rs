@@ -12,10 +12,11 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+pub use channel::hash_of;
 use rustix::event::{PollFd, PollFlags, poll};
 
 pub use self::account::{Account, Who};
-pub use self::hash::{Hash, Hashes, hash_of, hex};
+pub use self::hash::{Hash, Hashes};
 pub use self::rules::{Current, Origin, Rules};
 
 /// The longest that one step of planting may take: a dump, a restore, or the wait for a piece.

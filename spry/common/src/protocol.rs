@@ -1,199 +1,128 @@
-//! The protocol between the main process and the root process: `wire::frame`, on a socket pair for each job.
+//! The protocol between the main process and the root process, on a socket pair for each job.
+//!
+//! Both run the same binary, so a message is any Rust value, in `postcard`'s encoding and a `wire::frame`. It may
+//! carry one descriptor. A request is answered by `()` unless its comment says otherwise, or else by an error's text.
 
 use std::ffi::OsString;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 
-use anyhow::{Context, Result, anyhow, bail};
-use criu_glue::{Checkpoint, MappedFile};
-use prost::Oneof;
-use wire::local::{Call, Empty, Reply};
+use anyhow::{Context, Result, anyhow};
+use criu_glue::{Checkpoint, Image, MappedFile};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use wire::local::{Reply, call::Op};
 
-use crate::resources::Failure;
+use crate::resources::{Failure, Grant};
 use crate::{Account, Who};
 
-pub const DONE: Message = Message::Done(Empty {});
+pub const OUT_OF_TURN: &str = "one of Spry's processes spoke out of turn; start Spry again";
 
-#[derive(Oneof)]
-pub enum Message {
-    /// Any request may be answered by this.
-    #[prost(string, tag = 1)]
-    Failure(String),
-    #[prost(message, tag = 2)]
-    Done(Empty),
-
-    /// Starts a conversation of `Call`s, each answered by its `Outcome`, and `Forget`s.
-    #[prost(message, tag = 3)]
-    Calls(Empty),
-    #[prost(message, tag = 4)]
-    Call(Request),
-    #[prost(message, tag = 5)]
-    Outcome(Outcome),
-    #[prost(uint64, tag = 6)]
-    Forget(u64),
-
+/// The first message on a connection. An account is the sender's of a proof, unless Spry trusts that user.
+#[derive(Serialize, Deserialize)]
+pub enum Job {
+    /// Not answered. Any number of [`ResourceRequest`]s follow.
+    Resources,
     /// Asks whether there is a CRIU that works.
-    #[prost(message, tag = 7)]
-    Criu(Empty),
-    /// Carries a proof, unless it is about a twin. `Done` carries the page map.
-    #[prost(message, tag = 8)]
-    Pagemap(Sender),
-
-    /// Carries a clone's proof, and is not answered. The clone dies with the conversation.
-    #[prost(message, tag = 9)]
-    Clone(Sender),
-    /// Answered by a checkpoint.
-    #[prost(message, tag = 10)]
-    Dump(Empty),
-    /// A checkpoint is any number of these two, and then `Done`. Each `File` carries its descriptor.
-    #[prost(message, tag = 11)]
-    Image(Image),
-    #[prost(message, tag = 12)]
-    File(File),
-
-    /// Carries the twin's socket, and is followed by a checkpoint. The twin dies with the conversation.
-    #[prost(message, tag = 13)]
-    Restore(Empty),
-    /// The twin's pid.
-    #[prost(int32, tag = 14)]
-    Restored(i32),
-    #[prost(int32, tag = 15)]
-    Signal(i32),
-    /// Carries a connection for the twin's child. On that, `Done` says that the twin may fork, and `Restored` that it has.
-    #[prost(message, tag = 20)]
-    Fork(Empty),
-
-    /// An address for peers to dial. `Done` carries the listener.
-    #[prost(string, tag = 16)]
+    Criu,
+    /// An address for peers to dial. The answer carries the listener.
     Listen(String),
-
-    /// Answered by `Sources`, which carries the key's file. After any `Listen`, `Done` puts it into force.
-    #[prost(message, tag = 17)]
-    Reload(Empty),
-    /// `policy::Sources`, as JSON.
-    #[prost(string, tag = 18)]
-    Sources(String),
-
-    /// A path, answered by `Facts` with JSON.
-    #[prost(string, tag = 19)]
+    /// Answered by `policy::Sources` as JSON, which carries the key's file. Then each `Some(address)` is answered
+    /// like `Listen`, and `None` puts the policy into force.
+    Reload,
+    /// A path, answered by JSON.
     Facts(String),
+    /// Carries a proof. The answer carries the page map.
+    Pagemap(Option<Account>),
+    /// Carries a clone's proof. A later `()` is answered by a checkpoint. The clone dies with the connection.
+    Clone(Option<Account>),
+    /// Carries the twin's socket, and is followed by a checkpoint. It is answered by the twin's pid, and any number
+    /// of [`TwinRequest`]s follow. The twin dies with the connection.
+    Restore,
 }
 
-#[derive(prost::Message)]
-struct Frame {
-    #[prost(
-        oneof = "Message",
-        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20"
-    )]
-    message: Option<Message>,
+#[derive(Serialize, Deserialize)]
+pub enum ResourceRequest {
+    /// Answered by an [`Outcome`]. The number is an open file's, or 0 for a call that names its resource.
+    Call(Box<(Who, u64, Op)>),
+    Forget(u64),
 }
 
-/// The handle in the call is the number from an earlier `Outcome`, or 0.
-#[derive(prost::Message)]
-pub struct Request {
-    #[prost(message, required, tag = 1)]
-    pub who: Who,
-    #[prost(message, required, tag = 2)]
-    pub call: Call,
+#[derive(Serialize, Deserialize)]
+pub enum TwinRequest {
+    Signal(i32),
+    /// The answer carries the page map.
+    Pagemap,
+    /// Carries a connection for the twin's child. On that, `()` says that the twin may fork, and a pid that it has.
+    Fork,
 }
 
-#[derive(prost::Message)]
-pub struct Outcome {
-    #[prost(message, required, tag = 1)]
-    pub reply: Reply,
-    /// Of a file that is new, or whose grant may have narrowed.
-    #[prost(string, optional, tag = 2)]
-    pub grant: Option<String>,
-    /// Of a new file, whose descriptor this carries.
-    #[prost(uint64, tag = 3)]
-    pub number: u64,
-    /// The name of a file whose guard wants the call logged first.
-    #[prost(string, optional, tag = 4)]
-    pub unlogged: Option<String>,
-}
-
-/// Who sent a proof, unless it was root or the user who started Spry.
-#[derive(prost::Message)]
-pub struct Sender {
-    #[prost(message, optional, tag = 1)]
-    pub user: Option<Account>,
-}
-
-/// The bytes of the image follow unframed, since they may be more than any message holds.
-#[derive(prost::Message)]
-pub struct Image {
-    #[prost(string, tag = 1)]
-    name: String,
-    #[prost(uint64, tag = 2)]
-    size: u64,
-}
-
-#[derive(prost::Message)]
-pub struct File {
-    #[prost(bytes, tag = 1)]
-    path: Vec<u8>,
-    #[prost(uint32, tag = 2)]
-    mode: u32,
+#[derive(Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "it is not kept")]
+pub enum Outcome {
+    /// A new file's number and grant. The message carries its descriptor.
+    Opened(u64, Grant),
+    /// What came of any other call, or of one that opened nothing. A socket's grant comes too, as it may have narrowed.
+    Performed(Result<Reply, Failure>, Option<Grant>),
 }
 
 pub struct Connection(pub UnixStream);
 
 impl Connection {
-    pub fn send(&self, message: Message, fd: Option<BorrowedFd>) -> Result<()> {
-        wire::frame::send(self.0.as_fd(), &Frame { message: Some(message) }, fd).map_err(lost)
-    }
-
-    /// A failure that the other end reports is the error.
-    pub fn receive(&self) -> Result<(Message, Option<OwnedFd>)> {
-        match wire::frame::receive(self.0.as_fd()).map_err(lost)? {
-            (Frame { message: Some(Message::Failure(reason)) }, _) => bail!(reason),
-            (Frame { message }, fd) => Ok((message.ok_or_else(unexpected_message)?, fd)),
-        }
-    }
-
-    pub fn ask(&self, message: Message, fd: Option<BorrowedFd>) -> Result<(Message, Option<OwnedFd>)> {
-        self.send(message, fd)?;
-        self.receive()
+    pub fn send(&self, message: impl Serialize, fd: Option<BorrowedFd>) -> Result<()> {
+        wire::frame::send(self.0.as_fd(), &postcard::to_stdvec(&Ok::<_, String>(message))?, fd).map_err(lost)
     }
 
     pub fn report(&self, error: &anyhow::Error) {
+        let message = postcard::to_stdvec(&Err::<(), _>(format!("{error:#}")));
         // If this fails, nobody is left to tell.
-        let _ = self.send(Message::Failure(format!("{error:#}")), None);
+        let _ = message.map(|bytes| wire::frame::send(self.0.as_fd(), &bytes, None));
     }
 
-    pub fn send_checkpoint(&self, images: Vec<criu_glue::Image>, files: &[MappedFile]) -> Result<()> {
-        for criu_glue::Image { name, bytes } in images {
-            self.send(Message::Image(Image { name, size: bytes.len() as u64 }), None)?;
+    /// An error that the other end reports is this function's error.
+    pub fn receive<T: DeserializeOwned>(&self) -> Result<(T, Option<OwnedFd>)> {
+        let (bytes, fd) = wire::frame::receive::<Vec<u8>>(self.0.as_fd()).map_err(lost)?;
+        let message: Result<T, String> = postcard::from_bytes(&bytes).ok().context(OUT_OF_TURN)?;
+        Ok((message.map_err(anyhow::Error::msg)?, fd))
+    }
+
+    pub fn ask<T: DeserializeOwned>(&self, request: impl Serialize, fd: Option<BorrowedFd>) -> Result<T> {
+        self.send(request, fd)?;
+        Ok(self.receive()?.0)
+    }
+
+    pub fn ask_for_descriptor(&self, request: impl Serialize, fd: Option<BorrowedFd>) -> Result<OwnedFd> {
+        self.send(request, fd)?;
+        carried(self.receive::<()>()?.1)
+    }
+
+    /// Sends two lists, each of which `None` ends. An image's bytes follow it unframed, since no frame may hold them.
+    pub fn send_checkpoint(&self, images: Vec<Image>, files: &[MappedFile]) -> Result<()> {
+        for Image { name, bytes } in images {
+            self.send(Some((name, bytes.len())), None)?;
             (&self.0).write_all(&bytes).map_err(lost)?;
         }
+        self.send(None::<()>, None)?;
         for MappedFile { path, mode, file } in files {
-            let path = path.clone().into_os_string().into_vec();
-            self.send(Message::File(File { path, mode: *mode }), Some(file.as_fd()))?;
+            self.send(Some((path.as_os_str(), mode)), Some(file.as_fd()))?;
         }
-        self.send(DONE, None)
+        self.send(None::<()>, None)
     }
 
     pub fn receive_checkpoint(&self) -> Result<Checkpoint> {
         let (mut images, mut files) = (Vec::new(), Vec::new());
-        loop {
-            match self.receive()? {
-                (Message::Image(Image { name, size }), _) => {
-                    let mut bytes = Vec::new();
-                    bytes.try_reserve_exact(size as usize).context("there is no memory for the images")?;
-                    // If it is cut short, so is the next message.
-                    (&self.0).take(size).read_to_end(&mut bytes).map_err(lost)?;
-                    images.push(criu_glue::Image { name, bytes });
-                }
-                (Message::File(File { path, mode }), fd) => {
-                    let path = OsString::from_vec(path).into();
-                    files.push(MappedFile { path, mode, file: carried(fd)?.into() });
-                }
-                (Message::Done(_), _) => return Ok(Checkpoint { images, files }),
-                _ => return Err(unexpected_message()),
-            }
+        while let (Some((name, size)), _) = self.receive()? {
+            let mut bytes = Vec::new();
+            bytes.try_reserve_exact(size).context("there is no memory for the images")?;
+            // If it is cut short, so is the next message.
+            (&self.0).take(size as u64).read_to_end(&mut bytes).map_err(lost)?;
+            images.push(Image { name, bytes });
         }
+        while let (Some((path, mode)), fd) = self.receive::<Option<(OsString, _)>>()? {
+            files.push(MappedFile { path: path.into(), mode, file: carried(fd)?.into() });
+        }
+        Ok(Checkpoint { images, files })
     }
 }
 
@@ -202,19 +131,6 @@ pub fn carried(fd: Option<OwnedFd>) -> Result<OwnedFd> {
     fd.context("Spry has run out of descriptors; raise its limit")
 }
 
-pub fn unexpected_message() -> anyhow::Error {
-    anyhow!("one of Spry's processes spoke out of turn; start Spry again")
-}
-
 fn lost(error: std::io::Error) -> anyhow::Error {
     anyhow!("Spry lost touch with one of its processes: {error}")
-}
-
-impl From<Failure> for Outcome {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Unlogged(name) => Self { unlogged: Some(name), ..Self::default() },
-            failure => Self { reply: failure.into(), ..Self::default() },
-        }
-    }
 }

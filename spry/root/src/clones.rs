@@ -17,7 +17,7 @@ use rustix::event::PollFlags;
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::process::{Signal, pidfd_send_signal};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
-use spry_common::protocol::{Connection, DONE, Message, unexpected_message};
+use spry_common::protocol::Connection;
 use spry_common::{Account, STEP, fd_path, poll_one};
 
 use crate::criu;
@@ -87,7 +87,7 @@ pub fn send_pagemap(connection: &Connection, proof: Option<OwnedFd>, user: Optio
     let proof = Proof::new(connection, proof, user)?;
     let pagemap = pagemap(proof.pid)?;
     proof.confirm()?;
-    connection.send(DONE, Some(pagemap.as_fd()))
+    connection.send((), Some(pagemap.as_fd()))
 }
 
 /// Opens it without `CAP_SYS_ADMIN`, which would make it show physical addresses.
@@ -103,7 +103,7 @@ pub fn pagemap(pid: i32) -> Result<File> {
 
 pub fn handle(connection: &Connection, proof: Option<OwnedFd>, user: Option<Account>) -> Result<()> {
     let clone = Proof::new(connection, proof, user)?.into_clone()?;
-    let (Message::Dump(_), _) = connection.receive()? else { return Err(unexpected_message()) };
+    connection.receive::<()>()?;
     let criu = criu()?;
     clone.0.confirm()?;
     let checkpoint = criu.dump(clone.0.pid)?;

@@ -22,11 +22,11 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use criu_glue::Criu;
 use rustix::thread::{UnshareFlags, unshare_unsafe};
-use spry_common::protocol::{Connection, DONE, Message, Request, carried, unexpected_message};
+use spry_common::protocol::{Connection, Job, ResourceRequest, carried};
 use spry_common::{Current, Locked, Origin, Rules};
 
 use self::resources::{Opener, facts};
-pub use self::twins::Checker;
+pub use self::twins::check_images;
 
 /// How long jobs may take to wind up once the main process has gone. Twins die with this process anyway.
 pub const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
@@ -45,8 +45,8 @@ pub fn run(socket: UnixStream, rules: Current, origin: Origin) -> ! {
 /// Returns when the main process has gone.
 pub fn serve(control: &Connection, rules: Current, origin: Option<Origin>) {
     let (rules, (busy, idle)) = (Arc::new(rules), mpsc::channel());
-    while let Ok((_, fd)) = control.receive() {
-        // A line that cannot be taken or given a thread closes, which fails its job alone.
+    while let Ok(((), fd)) = control.receive() {
+        // If a connection gets no descriptor or no thread, it closes, and only its job fails.
         let Some(connection) = fd.map(|fd| Connection(fd.into())) else { continue };
         let (rules, origin, busy): (_, _, Sender<()>) = (rules.clone(), origin.clone(), busy.clone());
         let _ = std::thread::Builder::new().spawn(move || {
@@ -60,17 +60,14 @@ pub fn serve(control: &Connection, rules: Current, origin: Option<Origin>) {
 
 fn handle(connection: &Connection, rules: &Arc<Current>, origin: Option<&Origin>) -> Result<()> {
     match connection.receive()? {
-        (Message::Calls(_), _) => perform_calls(connection, rules),
-        (Message::Criu(_), _) => criu().and_then(|_| connection.send(DONE, None)),
-        (Message::Listen(address), _) => connection.send(DONE, Some(listen(&rules.get(), &address)?.as_fd())),
-        (Message::Reload(_), _) => reload::handle(connection, rules, origin),
-        (Message::Facts(path), _) => {
-            connection.send(Message::Facts(facts(&rules.get(), &path)?.to_string()), None)
-        }
-        (Message::Pagemap(sender), proof) => clones::send_pagemap(connection, proof, sender.user),
-        (Message::Clone(sender), proof) => clones::handle(connection, proof, sender.user),
-        (Message::Restore(_), socket) => twins::handle(connection, &rules.get(), carried(socket)?),
-        _ => Err(unexpected_message()),
+        (Job::Resources, _) => perform_calls(connection, rules),
+        (Job::Criu, _) => criu().and_then(|_| connection.send((), None)),
+        (Job::Listen(address), _) => connection.send((), Some(listen(&rules.get(), &address)?.as_fd())),
+        (Job::Reload, _) => reload::handle(connection, rules, origin),
+        (Job::Facts(path), _) => connection.send(facts(&rules.get(), &path)?.to_string(), None),
+        (Job::Pagemap(user), proof) => clones::send_pagemap(connection, proof, user),
+        (Job::Clone(user), proof) => clones::handle(connection, proof, user),
+        (Job::Restore, socket) => twins::handle(connection, &rules.get(), carried(socket)?),
     }
 }
 
@@ -80,15 +77,14 @@ fn perform_calls(connection: &Connection, rules: &Arc<Current>) -> Result<()> {
     let mut opener = Opener::new(rules.clone())?;
     loop {
         match connection.receive()?.0 {
-            Message::Call(Request { who, call }) => {
-                let (outcome, fd) = opener.call(&who, call);
-                connection.send(Message::Outcome(outcome), fd.as_ref().map(AsFd::as_fd))?;
+            ResourceRequest::Call(request) => {
+                let (outcome, fd) = opener.call(&request.0, request.1, request.2);
+                connection.send(outcome, fd.as_ref().map(AsFd::as_fd))?;
             }
-            Message::Forget(number) => {
+            ResourceRequest::Forget(number) => {
                 opener.forget(number);
-                connection.send(DONE, None)?;
+                connection.send((), None)?;
             }
-            _ => return Err(unexpected_message()),
         }
     }
 }

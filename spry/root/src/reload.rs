@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, ensure};
 use policy::Sources;
-use spry_common::protocol::{Connection, DONE, Message, unexpected_message};
+use spry_common::protocol::Connection;
 use spry_common::{Current, Origin, Rules};
 
 use crate::listen;
@@ -21,13 +21,10 @@ pub fn handle(connection: &Connection, current: &Current, origin: Option<&Origin
     ensure!(policy.home == old.policy.home, "the policy has another home; restart Spry to take it");
     ensure!(policy.domains.contains_key(name), "the policy no longer has {name}; restore it, or stop Spry");
     let rules = Rules::new(policy, name);
-    connection.send(Message::Sources(serde_json::to_string(&sources)?), Some(origin.open_key()?.as_fd()))?;
-    loop {
-        match connection.receive()?.0 {
-            Message::Listen(address) => connection.send(DONE, Some(listen(&rules, &address)?.as_fd()))?,
-            Message::Done(_) => break current.replace(rules),
-            _ => return Err(unexpected_message()),
-        }
+    connection.send(serde_json::to_string(&sources)?, Some(origin.open_key()?.as_fd()))?;
+    while let (Some(address), _) = connection.receive::<Option<String>>()? {
+        connection.send((), Some(listen(&rules, &address)?.as_fd()))?;
     }
-    connection.send(DONE, None)
+    current.replace(rules);
+    connection.send((), None)
 }

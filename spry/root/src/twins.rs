@@ -10,11 +10,11 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use criu_glue::{Checkpoint, Image, MappedFile, RootFile, Twin};
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::Uid;
-use spry_common::protocol::{Connection, DONE, Message, carried, unexpected_message};
+use spry_common::protocol::{Connection, OUT_OF_TURN, TwinRequest, carried};
 use spry_common::{Account, Rules, STEP, fd_path};
 
 use crate::clones::pagemap;
@@ -38,21 +38,19 @@ pub fn handle(connection: &Connection, rules: &Rules, socket: OwnedFd) -> Result
 
 /// The twin dies when the connection closes, even if a fork is still waiting for it.
 fn serve(connection: &Connection, twin: Arc<Twin>) -> Result<()> {
-    connection.send(Message::Restored(twin.pid()), None)?;
+    connection.send(twin.pid(), None)?;
     while let Ok((message, fd)) = connection.receive() {
         let done = match message {
-            Message::Signal(signal) if SIGNALS.contains(&signal) => {
-                twin.signal(signal).map(|()| None).map_err(Into::into)
-            }
+            TwinRequest::Signal(signal) if SIGNALS.contains(&signal) => twin.signal(signal).map(|()| None),
+            TwinRequest::Signal(_) => Err(anyhow!(OUT_OF_TURN)),
             // A twin that can be signalled still has its pid.
-            Message::Pagemap(_) => {
-                pagemap(twin.pid()).and_then(|file| Ok(twin.signal(libc::SIGCONT).map(|()| Some(file))?))
+            TwinRequest::Pagemap => {
+                pagemap(twin.pid()).and_then(|file| twin.signal(libc::SIGCONT).map(|()| Some(file)))
             }
-            Message::Fork(_) => carried(fd).and_then(|fd| fork(twin.clone(), Connection(fd.into()))),
-            _ => Err(unexpected_message()),
+            TwinRequest::Fork => carried(fd).and_then(|fd| fork(twin.clone(), Connection(fd.into()))),
         };
         match done {
-            Ok(file) => connection.send(DONE, file.as_ref().map(AsFd::as_fd))?,
+            Ok(file) => connection.send((), file.as_ref().map(AsFd::as_fd))?,
             Err(error) => connection.report(&error),
         }
     }
@@ -62,9 +60,9 @@ fn serve(connection: &Connection, twin: Arc<Twin>) -> Result<()> {
 
 fn fork(parent: Arc<Twin>, connection: Connection) -> Result<Option<File>> {
     std::thread::Builder::new().spawn(move || {
-        let child = parent.permit_fork(|| _ = connection.send(DONE, None));
+        let child = parent.permit_fork(|| _ = connection.send((), None));
         drop(parent);
-        let served = child.map_err(Into::into).and_then(|child| serve(&connection, child.into()));
+        let served = child.and_then(|child| serve(&connection, child.into()));
         served.unwrap_or_else(|error| connection.report(&error));
     })?;
     Ok(None)
@@ -94,29 +92,22 @@ fn check(images: Vec<Image>, files: &[MappedFile], main: Uid) -> Result<Vec<Imag
         .spawn()
         .context("cannot start a process to check the images")?;
     let connection = Connection(ours);
-    // If it has failed already, its reason is waiting.
+    // If the checker has failed already, the next read gives its reason.
     let _ = connection.send_checkpoint(images, files);
     let checked = connection.receive_checkpoint().map(|checked| checked.images);
     checker.kill().and_then(|()| checker.wait())?;
     checked
 }
 
-/// It starts as root and changes user itself, so that there is no moment at which that user could trace it.
-#[derive(clap::Args)]
-pub struct Checker {
-    user: Option<String>,
-}
-
-impl Checker {
-    pub fn run(self) -> Result<()> {
-        let connection = Connection(std::io::stdin().as_fd().try_clone_to_owned()?.into());
-        let check = || {
-            Account::for_main_process(self.user.as_deref())?.as_ref().map(Account::assume).transpose()?;
-            let Checkpoint { images, files } = connection.receive_checkpoint()?;
-            let paths = Vec::from_iter(files.into_iter().map(|file| file.path));
-            connection.send_checkpoint(criu_glue::check(images, &paths)?.images, &[])
-        };
-        check().unwrap_or_else(|error| connection.report(&error));
-        Ok(())
-    }
+/// `spry check-images`. It starts as root and becomes `user` itself, so that this user can never trace it.
+pub fn check_images(user: Option<&str>) -> Result<()> {
+    let connection = Connection(std::io::stdin().as_fd().try_clone_to_owned()?.into());
+    let check = || {
+        Account::for_main_process(user)?.as_ref().map(Account::assume).transpose()?;
+        let Checkpoint { images, files } = connection.receive_checkpoint()?;
+        let paths = Vec::from_iter(files.into_iter().map(|file| file.path));
+        connection.send_checkpoint(criu_glue::check(images, &paths)?.images, &[])
+    };
+    check().unwrap_or_else(|error| connection.report(&error));
+    Ok(())
 }

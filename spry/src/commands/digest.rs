@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
-use spry_common::{Hashes, hex};
+use spry_common::Hashes;
+use spry_common::resources::shown;
 
 use crate::owner::{Code, is_elf};
 
@@ -34,9 +35,9 @@ impl Digest {
             code.0.extend([digest().with_context(|| format!("cannot read {}", file.display()))?]);
         }
         let mut output = io::stdout().lock();
-        writeln!(output, "code:  # together, {}", hex(&code.digest()))?;
+        writeln!(output, "code:  # together, {}", hex::encode(code.digest()))?;
         for (path, hash) in &code.0 {
-            writeln!(output, "  - {}  # {}", hex(hash), path.display().to_string().escape_debug())?;
+            writeln!(output, "  - {}  # {}", hex::encode(hash), shown(path))?;
         }
         Ok(())
     }

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use criu_glue::Criu;
+use linux_raw_sys::general::{UFFD_API, UFFD_FEATURE_WP_ASYNC, UFFD_USER_MODE_ONLY};
+use linux_raw_sys::{ioctl::UFFDIO_API, prctl::PR_SET_SYSCALL_USER_DISPATCH};
 use policy::{Baseline, Policy};
 use rustix::thread::{CapabilitySet, capabilities};
 use wire::places::Places;
@@ -16,10 +18,6 @@ use crate::peers;
 
 const OLDEST_KERNEL: [u32; 2] = [6, 1];
 const OLDEST_KERNEL_FOR_MOVING: [u32; 2] = [6, 7];
-const PR_SET_SYSCALL_USER_DISPATCH: i32 = 59;
-const UFFD_USER_MODE_ONLY: i32 = 1;
-const UFFDIO_API: u64 = 0xc018_aa3f;
-const UFFD_FEATURE_WP_ASYNC: u64 = 1 << 15;
 
 /// For namespaces, CRIU, and acting as other users.
 const CAPABILITIES: CapabilitySet = (CapabilitySet::SYS_ADMIN.union(CapabilitySet::SYS_PTRACE))
@@ -63,7 +61,7 @@ pub fn examine(Doctor { target, policy }: Doctor) -> Result<()> {
     if moves {
         report("finding written pages", write_protection())?;
         report("privileges", privileges())?;
-        report("CRIU", Criu::find().map(|criu| criu.path().display().to_string()).map_err(Into::into))?;
+        report("CRIU", Criu::find().map(|criu| criu.path().display().to_string()))?;
     }
     match status {
         Err(error) => report("Spry", Err(error))?,
@@ -97,20 +95,20 @@ fn kernel(oldest @ [major, minor]: [u32; 2]) -> Result<String> {
 
 fn dispatch() -> Result<String> {
     // SAFETY: this turns off what is not on.
-    let result = unsafe { libc::prctl(PR_SET_SYSCALL_USER_DISPATCH, 0_u64, 0_u64, 0_u64, 0_u64) };
+    let result = unsafe { libc::prctl(PR_SET_SYSCALL_USER_DISPATCH as i32, 0_u64, 0_u64, 0_u64, 0_u64) };
     needs("Syscall User Dispatch", "prctl", "CONFIG_GENERIC_ENTRY", result.into())
 }
 
 fn write_protection() -> Result<String> {
     let needs = |result| needs("asynchronous write-protection", "userfaultfd", "CONFIG_USERFAULTFD", result);
     // SAFETY: the call takes only flags.
-    let fd = unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | UFFD_USER_MODE_ONLY) };
+    let fd = unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | UFFD_USER_MODE_ONLY as i32) };
     needs(fd)?;
     // SAFETY: the descriptor is new.
     let fd = unsafe { OwnedFd::from_raw_fd(fd as i32) };
-    let mut api = [0xaa, UFFD_FEATURE_WP_ASYNC, 0];
+    let mut api = [UFFD_API, UFFD_FEATURE_WP_ASYNC, 0].map(u64::from);
     // SAFETY: the request takes these three words.
-    needs(unsafe { libc::ioctl(fd.as_raw_fd(), UFFDIO_API, api.as_mut_ptr()) }.into())
+    needs(unsafe { libc::ioctl(fd.as_raw_fd(), UFFDIO_API.into(), api.as_mut_ptr()) }.into())
 }
 
 /// Judges the result of the system call that has just been made.

@@ -6,7 +6,6 @@
 //! bind a hostile peer too.
 
 mod journal;
-
 mod rate;
 
 use std::collections::BTreeSet;
@@ -19,7 +18,7 @@ use audit::Event;
 use channel::{PublicKey, SecretKey};
 use policy::{Audit, Limits};
 use spry_common::resources::Failure;
-use spry_common::{Current, Rules, Who, hex};
+use spry_common::{Current, Rules, Who};
 use tokio::time::timeout;
 use wire::local::{Release, Reply};
 
@@ -70,7 +69,7 @@ impl Controls {
             let (event, resource) = ("read".into(), resource());
             self.record(who, Event { event, secrets, resource, bytes, ..Event::default() }).await
         };
-        judge.await.map_or_else(|error| Failure::Refused(error.to_string()).into(), |()| reply)
+        judge.await.map_or_else(|error| Failure::from(error).into(), |()| reply)
     }
 
     /// Says whether a process may make a release, which counts as made if so.
@@ -80,7 +79,7 @@ impl Controls {
             self.count(who, &BTreeSet::from_iter(secrets), bytes, || Event { function, ..Event::default() })
                 .await
         };
-        judge.await.map_or_else(|error| Failure::Refused(error.to_string()).into(), |()| Reply::default())
+        judge.await.map_or_else(|error| Failure::from(error).into(), |()| Reply::default())
     }
 
     /// Holds one release of so many bytes to the limits, and logs it. It counts as made unless this fails.
@@ -119,7 +118,7 @@ impl Controls {
     pub async fn record(&self, who: &Who, event: Event) -> Result<()> {
         let rules = self.rules.get();
         let host = who.host[..].try_into().map(|key| PublicKey(key).to_string()).unwrap_or_default();
-        let program = who.program[..].try_into().map(hex).unwrap_or_default();
+        let program = hex::encode(&who.program);
         let event = Event { peer: rules.named.home.clone(), host, program, ..event };
         let written = self.journal.write(event, audit(&rules) == Audit::Sync).await;
         let domain = &rules.named.domain;

@@ -13,10 +13,6 @@ use crate::peers::{Host, cpu, decode};
 /// The longest message on a link that no process crosses. A call carries up to 1 MiB of data.
 const LONGEST_CALL: usize = 4 << 20;
 
-fn moves(policy: &Policy, one: &str, other: &str) -> bool {
-    policy.moves_to(one) || policy.moves_to(other)
-}
-
 pub async fn reach<S: Stream>(
     domain: &Domain,
     policy: &Policy,
@@ -24,7 +20,7 @@ pub async fn reach<S: Stream>(
     channel: &mut Channel<S>,
 ) -> Result<()> {
     // A call runs none of the program's code at the owner, so any two CPUs will do.
-    let cpu_features = match moves(policy, &domain.name, &peer.name) {
+    let cpu_features = match policy.moves_to(&domain.name) || policy.moves_to(&peer.name) {
         true => cpu::features(policy.cpu.as_ref().filter(|_| domain.is_home()))?,
         false => Vec::new(),
     };

@@ -14,7 +14,6 @@ use policy::Policy;
 use spry_common::{Locked, Rules};
 use tokio::net::{TcpListener, TcpStream, UnixStream, lookup_host};
 use tokio::sync::Semaphore;
-use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::agreement;
@@ -53,11 +52,7 @@ pub fn pair(home: &Role, visited: &Role) -> io::Result<()> {
 }
 
 /// Dials a host whenever the policy says to, for as long as it has the host.
-pub fn dial(role: &Role, host: &Arc<Host>) {
-    tokio::spawn(keep_dialling(role.clone(), host.clone()));
-}
-
-async fn keep_dialling(role: Role, host: Arc<Host>) {
+pub async fn dial(role: Role, host: Arc<Host>) {
     let domain = role.domain();
     let (mut pause, mut reloads) = (FIRST_PAUSE, domain.rules.subscribe());
     while !host.is_retired() {
@@ -106,11 +101,7 @@ async fn connect(domain: &Domain, host: &Host, name: &str) -> io::Result<TcpStre
     TcpStream::connect(address).await
 }
 
-pub fn listen(role: &Role, listener: TcpListener) -> AbortHandle {
-    tokio::spawn(keep_listening(role.clone(), listener)).abort_handle()
-}
-
-async fn keep_listening(role: Role, listener: TcpListener) {
+pub async fn listen(role: Role, listener: TcpListener) {
     let (domain, handshakes) = (role.domain(), Arc::new(Semaphore::new(MAX_UNAUTHENTICATED)));
     while let Ok(permit) = handshakes.clone().acquire_owned().await {
         let (stream, _) = accepted(|| listener.accept()).await;
@@ -197,5 +188,7 @@ pub fn change(role: &Role, old: &Rules, key: SecretKey) {
             host.renew(new.policy.domains[&host.name].timeout);
         }
     }
-    after.values().flatten().filter(|host| !has(&before, host)).for_each(|host| dial(role, host));
+    for host in after.values().flatten().filter(|host| !has(&before, host)) {
+        tokio::spawn(dial(role.clone(), host.clone()));
+    }
 }

@@ -16,7 +16,7 @@ use policy::View;
 use spry_common::{Locked, Origin, Rules};
 use tempfile::NamedTempFile;
 use tokio::signal::unix::Signal;
-use tokio::task::AbortHandle;
+use tokio::task::JoinHandle;
 
 use super::role::Role;
 use super::{links, privilege};
@@ -31,7 +31,7 @@ pub struct Reloader {
     /// Root started Spry, under a policy that needed no root process.
     has_given_up_root: bool,
     /// Where peers dial, and the task that listens there. Its lock also serialises reloads.
-    listening: tokio::sync::Mutex<Option<(String, AbortHandle)>>,
+    listening: tokio::sync::Mutex<Option<(String, JoinHandle<()>)>>,
     error: Mutex<Option<String>>,
 }
 
@@ -44,9 +44,12 @@ impl Reloader {
         this.publish(&rules.named)?;
         if let Some(address) = peers::listen_address(&rules, &domain.key()) {
             let listener = this.adopt_listener(&address, domain.root.listen(&address))?;
-            *this.listening.get_mut() = Some((address, links::listen(&this.role, listener)));
+            *this.listening.get_mut() =
+                Some((address, tokio::spawn(links::listen(this.role.clone(), listener))));
         }
-        domain.peers().values().flatten().for_each(|host| links::dial(&this.role, host));
+        for host in domain.peers().values().flatten() {
+            tokio::spawn(links::dial(this.role.clone(), host.clone()));
+        }
         Ok(Arc::new(this))
     }
 
@@ -111,7 +114,7 @@ impl Reloader {
         self.apply(rules, key);
         if moves {
             listening.take().inspect(|(_, task)| task.abort());
-            *listening = address.zip(listener.map(|listener| links::listen(&self.role, listener)));
+            *listening = address.zip(listener.map(|it| tokio::spawn(links::listen(self.role.clone(), it))));
         }
         Ok(())
     }

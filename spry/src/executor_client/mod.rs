@@ -23,7 +23,7 @@ use self::process::Executor;
 pub use self::process::run as run_executor;
 use crate::controls::Controls;
 
-/// For each host. Beyond this, the half that has gone unused longest is forgotten.
+/// How many keys one host may have open. Beyond this, the half that has gone unused longest is forgotten.
 const MOST_ENTRIES: usize = 1 << 16;
 
 /// An executor is started when it is first needed, and again if it fails. Any job but an operation holds the lock.
@@ -82,7 +82,7 @@ pub struct Permit {
     pub real: String,
     pub rule: Rule,
     pub rules: Arc<Rules>,
-    /// Of each signature.
+    /// The size of each signature, in bytes.
     pub size: u64,
 }
 
@@ -105,9 +105,7 @@ impl Permit {
 
 impl Keys {
     pub fn new() -> Self {
-        let mut salt = [0; 32];
-        rustix::rand::getrandom(&mut salt, rustix::rand::GetRandomFlags::empty()).expect("Linux has it");
-        Self { executors: Mutex::default(), hosts: Mutex::default(), salt }
+        Self { executors: Mutex::default(), hosts: Mutex::default(), salt: channel::random() }
     }
 
     fn slot(&self, duty: &Duty) -> Slot {
@@ -166,14 +164,8 @@ impl Keys {
             Content::Credentials(format, fields) => {
                 // With its secrets in its name, no credential can be reached under another secret's terms.
                 let name = hash_of(&[format!("{:?}", permit.secrets).as_bytes(), path]).into();
-                (
-                    Kind::Credentials(Credentials {
-                        format: format.name().into(),
-                        fields: fields.into(),
-                        name,
-                    }),
-                    None,
-                )
+                let credentials = Credentials { format: format.to_string(), fields: fields.into(), name };
+                (Kind::Credentials(credentials), None)
             }
         };
         let jobs = [(Kind::Password(true), password), (job, Some(file))];

@@ -29,7 +29,7 @@ const MOST_THREADS: usize = 64;
 
 /// Dropping it kills the process, and so wipes its keys.
 pub struct Executor {
-    /// One for each thread that is free, and a permit for each of those.
+    /// The sockets of the executor's idle threads. `free` has a permit for each.
     sockets: Mutex<Vec<AsyncFd<OwnedFd>>>,
     free: Semaphore,
     _child: Child,

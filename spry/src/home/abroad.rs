@@ -31,7 +31,7 @@ pub struct Abroad {
     pub host: Arc<Host>,
     /// Dropped before the slots, so that it writes to none that has been emptied.
     twin: IdleTwin,
-    /// These are all at one host, which is not `host` if it is down or the policy has lost its key.
+    /// The slots are all at one host. That differs from `host` if their host is down, or has left the policy.
     pub slots: Vec<Arc<Slot>>,
     /// The process has given up the slots that it had at another host.
     has_changed_host: bool,
@@ -60,8 +60,14 @@ impl IdleTwin {
     }
 }
 
-/// Counts no failure. A request that has failed at a host goes through [`Abroad::fail`] instead.
-pub fn request_error(next: Next, reason: String) -> Response {
+/// Counts a request that came to nothing at a host, and gives the answer for the process.
+pub fn fail(host: &Host, next: Next, reason: String) -> Response {
+    host.counters.failures.record(&reason);
+    request_error(next, reason)
+}
+
+/// The same answer, for what counts as no failure.
+fn request_error(next: Next, reason: String) -> Response {
     Response::RequestError(RequestError { next: next.into(), reason })
 }
 
@@ -113,7 +119,7 @@ impl Abroad {
              reload the program",
             self.host.name, slot.host
         );
-        Some(self.fail(Next::Fail, reason))
+        Some(fail(&self.host, Next::Fail, reason))
     }
 
     /// Drops the twin, and keeps the snapshots.
@@ -129,7 +135,7 @@ impl Abroad {
     /// Whether a twin could be planted now. It spares the process a clone that would come to nothing.
     pub async fn reach(&mut self, insist: bool) -> Result<(), Response> {
         self.refuse_if_stranded().map_or(Ok(()), Err)?;
-        // What the call has reserved went with that link.
+        // The handle that the call has reserved was lost with that link, so the call must start again.
         if let Some(closed) = self.link.take_if(|link| link.is_closed()) {
             return Err(request_error(Next::Retry, closed.loss()));
         }
@@ -137,7 +143,7 @@ impl Abroad {
         match &self.failed_planting {
             _ if insist => Ok(()),
             Some((when, reason)) if when.elapsed() < PLANT_BACKOFF => {
-                Err(self.fail(Next::Fail, reason.clone()))
+                Err(fail(&self.host, Next::Fail, reason.clone()))
             }
             _ => self.host.probe().map_err(|error| self.outage(&error)),
         }
@@ -193,33 +199,33 @@ impl Abroad {
         twin.tell(Kind::Move(peer::Move { domain, delta, kept, next: Some(next), ..peer::Move::default() }));
         let error = loop {
             tokio::select! {
-                            biased;
-                            answer = twin.answer(deadline) => match answer {
-                                Ok(Kind::Move(peer::Move { domain, delta, saved, .. })) => {
-                                    self.succeed();
-                                    self.host.counters.visits.add();
-            self.twin = IdleTwin::new(twin);
-                                    let kept = saved.then_some(next);
-                                    return Ok(Response::Move(Move { domain, delta, kept, snapshot: Vec::new() }));
-                                }
-                                Ok(Kind::NoTwin(_)) => return Ok(self.no_twin()),
-                                Ok(Kind::Forgotten(cause)) => return Ok(self.forgotten(&cause.message)),
-                                Ok(Kind::Acting(_)) => {
-                                    requests.connection.send(Response::Acting(Empty {}), None).await?;
-                                    while requests.out_of_band().await? != OutOfBand::Consent {}
-                                    twin.tell(Kind::Consent(Empty {}));
-                                    deadline = Instant::now() + timeout;
-                                }
-                                Ok(_) => break twin.unexpected_message(),
-                                Err(error) => break error,
-                            },
-                            out_of_band = requests.out_of_band() => {
-                                out_of_band?;
-                                twin.tell(Kind::Recall(Empty {}));
-                            }
-                            // A long stay is many short ones, so that a twin that is stuck can be told from one that is busy.
-                            () = sleep_until(Instant::now() + timeout / 4) => twin.tell(Kind::Recall(Empty {})),
-                        }
+                biased;
+                answer = twin.answer(deadline) => match answer {
+                    Ok(Kind::Move(peer::Move { domain, delta, saved, .. })) => {
+                        self.succeed();
+                        self.host.counters.visits.add();
+                        self.twin = IdleTwin::new(twin);
+                        let kept = saved.then_some(next);
+                        return Ok(Response::Move(Move { domain, delta, kept, snapshot: Vec::new() }));
+                    }
+                    Ok(Kind::NoTwin(_)) => return Ok(self.no_twin()),
+                    Ok(Kind::Forgotten(cause)) => return Ok(self.forgotten(&cause.message)),
+                    Ok(Kind::Acting(_)) => {
+                        requests.connection.send(Response::Acting(Empty {}), None).await?;
+                        while requests.out_of_band().await? != OutOfBand::Consent {}
+                        twin.tell(Kind::Consent(Empty {}));
+                        deadline = Instant::now() + timeout;
+                    }
+                    Ok(_) => break twin.unexpected_message(),
+                    Err(error) => break error,
+                },
+                out_of_band = requests.out_of_band() => {
+                    out_of_band?;
+                    twin.tell(Kind::Recall(Empty {}));
+                }
+                // A long stay is many short ones, so that a twin that is stuck can be told from one that is busy.
+                () = sleep_until(Instant::now() + timeout / 4) => twin.tell(Kind::Recall(Empty {})),
+            }
         };
         twin.tell(Kind::Abandon(Empty {}));
         Ok(self.judge(error))
@@ -227,26 +233,12 @@ impl Abroad {
 
     /// What the process is to do about a request that came to nothing.
     pub fn judge(&self, error: PeerError) -> Response {
-        let (next, reason) = match error {
-            PeerError::Lost(reason) => (Next::Retry, reason),
-            PeerError::Refused(error) => (Next::Fail, failure(&error).message),
-            PeerError::Stopped(reason) => (Next::Stop, reason),
-            PeerError::TimedOut(reason) => {
-                self.host.strike();
-                (Next::Fail, reason)
-            }
-        };
-        self.fail(next, reason)
-    }
-
-    /// Counts a request that came to nothing, and gives the answer for the process.
-    pub fn fail(&self, next: Next, reason: String) -> Response {
-        self.host.counters.failures.record(&reason);
-        request_error(next, reason)
+        let (next, reason) = error.judge(&self.host);
+        fail(&self.host, next, reason)
     }
 
     pub fn outage(&self, error: &anyhow::Error) -> Response {
-        self.fail(Next::Fail, failure(error).message)
+        fail(&self.host, Next::Fail, failure(error).message)
     }
 
     /// The host has done as it was asked.
@@ -264,7 +256,7 @@ impl Abroad {
     /// The host has lost the snapshot that the process named.
     fn forgotten(&self, cause: &str) -> Response {
         let peer = &self.host.name;
-        self.fail(Next::Forget, format!("{peer} no longer has what this process left there: {cause}"))
+        fail(&self.host, Next::Forget, format!("{peer} no longer has what this process left there: {cause}"))
     }
 
     /// The process has named a snapshot that home does not hold for it.
@@ -279,6 +271,6 @@ impl Abroad {
                  before Spry restarted"
             ),
         };
-        self.fail(Next::Forget, reason)
+        fail(&self.host, Next::Forget, reason)
     }
 }

@@ -6,7 +6,6 @@
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex};
 
-use anyhow::{Result, anyhow};
 use spry_common::{Locked, hash_of};
 use tokio::time::Instant;
 use wire::keys::{self, LONGEST_RESULT, MAGIC, Marker, Request, StandIn};
@@ -16,13 +15,12 @@ use wire::local::response::Kind as Response;
 use wire::peer::envelope::Kind;
 
 use super::Home;
-use super::abroad::request_error;
+use super::abroad::fail;
 use super::conversation::{Conversation, PeerError};
 use super::notices::clip;
 use crate::peers::Host;
-use crate::tasks::failure;
 
-/// Of one owner's. Beyond it they are forgotten, and only the processes that have read them know them.
+/// How many stand-ins are remembered for one owner. Then all are forgotten, except by the processes that read them.
 const MOST_STAND_INS: usize = 1 << 16;
 
 /// The stand-ins that have been read here, by owner and marker, for a process that has been given a copy of one.
@@ -48,11 +46,7 @@ impl StandIns {
 /// Fills in a credential's mask, which has been vetted, and gives it a marker that its owner does not know. Both
 /// stay the same for as long as this Spry runs.
 fn choose_stand_in(key: &mut StandIn, content: &mut [u8]) {
-    static SALT: LazyLock<[u8; 32]> = LazyLock::new(|| {
-        let mut salt = [0; 32];
-        rustix::rand::getrandom(&mut salt, rustix::rand::GetRandomFlags::empty()).expect("Linux has it");
-        salt
-    });
+    static SALT: LazyLock<[u8; 32]> = LazyLock::new(channel::random);
     let mask = &mut content[key.start as usize..key.end as usize];
     let seed = hash_of(&[
         &*SALT,
@@ -94,10 +88,10 @@ pub async fn perform(hosts: &[Arc<Host>], request: Request) -> Response {
     order.sort_by_key(|host| (host.link().is_err(), host.counters.failures.is_failing()));
     // The first host to fail was the likeliest to work, so its failure says most.
     let mut first_failure = None;
-    for host in order.into_iter().take_while({
-        let mut is_first = true;
-        move |host| std::mem::take(&mut is_first) || host.link().is_ok()
-    }) {
+    for (index, host) in order.into_iter().enumerate() {
+        if index > 0 && host.link().is_err() {
+            break;
+        }
         match ask(host, &request).await {
             Ok(reply) if reply.result >= 0 => {
                 host.counters.failures.succeeded();
@@ -111,11 +105,7 @@ pub async fn perform(hosts: &[Arc<Host>], request: Request) -> Response {
                 }
                 first_failure.get_or_insert(Response::Reply(reply));
             }
-            Err(error) => {
-                let reason = failure(&error).message;
-                host.counters.failures.record(&reason);
-                first_failure.get_or_insert(request_error(Next::Fail, reason));
-            }
+            Err(error) => _ = first_failure.get_or_insert(fail(host, Next::Fail, error.judge(host).1)),
         }
     }
     first_failure.expect("the first host is always asked")
@@ -130,25 +120,16 @@ async fn await_any(hosts: &[Arc<Host>]) {
     while let Some(Ok(false)) = waits.join_next().await {}
 }
 
-async fn ask(host: &Host, request: &Request) -> Result<Reply> {
+async fn ask(host: &Host, request: &Request) -> Result<Reply, PeerError> {
     let mut conversation = Conversation::new(host.link()?);
     host.probe()?;
     conversation.tell(Kind::Perform(request.clone()));
-    let error = match conversation.short_answer(Instant::now() + host.timeout()).await {
-        Ok(Kind::Reply(Reply { result, data, refusal, .. })) if data.len() <= LONGEST_RESULT => {
+    match conversation.short_answer(Instant::now() + host.timeout()).await? {
+        Kind::Reply(Reply { result, data, refusal, .. }) if data.len() <= LONGEST_RESULT => {
             host.answered();
             let refusal = if result < 0 && refusal.is_empty() { "it gave no reason" } else { &refusal };
-            return Ok(Reply { result, data, refusal: clip(refusal), ..Reply::default() });
+            Ok(Reply { result, data, refusal: clip(refusal), ..Reply::default() })
         }
-        Ok(_) => conversation.unexpected_message(),
-        Err(error) => error,
-    };
-    Err(match error {
-        PeerError::TimedOut(reason) => {
-            host.strike();
-            anyhow!(reason)
-        }
-        PeerError::Refused(error) => error,
-        PeerError::Lost(reason) | PeerError::Stopped(reason) => anyhow!(reason),
-    })
+        _ => Err(conversation.unexpected_message()),
+    }
 }

@@ -7,10 +7,12 @@ use anyhow::anyhow;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, timeout_at};
 use wire::local::Empty;
+use wire::local::request_error::Next;
 use wire::peer::envelope::Kind;
 
 use super::notices::clip;
-use crate::peers::{Link, LiveCount};
+use crate::peers::{Host, Link, LiveCount};
+use crate::tasks::failure;
 
 /// The slowest that a peer may be at taking in memory, in bytes a second.
 const SLOWEST: f64 = (4 << 20) as f64;
@@ -24,20 +26,31 @@ pub struct Conversation {
 }
 
 /// Why there is no answer, with the remedy.
+#[derive(derive_more::From)]
 pub enum PeerError {
     /// The link or the twin has gone. Another may do better.
     Lost(String),
     /// The peer's `timeout` has passed.
     TimedOut(String),
-    /// It would go the same way again.
+    /// Another try would fail in the same way.
+    #[from]
     Refused(anyhow::Error),
     /// The twin says that the process cannot go on.
     Stopped(String),
 }
 
-impl From<anyhow::Error> for PeerError {
-    fn from(error: anyhow::Error) -> Self {
-        Self::Refused(error)
+impl PeerError {
+    /// What the process is to do next, and why. A timeout counts against the host.
+    pub fn judge(self, host: &Host) -> (Next, String) {
+        match self {
+            Self::Lost(reason) => (Next::Retry, reason),
+            Self::Refused(error) => (Next::Fail, failure(&error).message),
+            Self::Stopped(reason) => (Next::Stop, reason),
+            Self::TimedOut(reason) => {
+                host.strike();
+                (Next::Fail, reason)
+            }
+        }
     }
 }
 
@@ -94,7 +107,7 @@ impl Conversation {
                 Ok(Some(Kind::Stop(failure))) => return Err(PeerError::Stopped(clip(&failure.message))),
                 Ok(Some(kind)) => return Ok(kind),
                 Ok(None) => return Err(self.cut_off()),
-                // That may be the answer, or be in its way.
+                // A long message is arriving, which may be the answer or be ahead of it.
                 Err(_) if self.link.is_receiving() && latest.is_none_or(|latest| deadline < latest) => {
                     deadline = Instant::now() + self.link.timeout / 4
                 }

@@ -35,7 +35,7 @@ type Identity = (u64, u64);
 
 /// A process that has come back with a lease.
 pub enum Return {
-    /// It has been welcomed.
+    /// The process that the lease was made for, which has been welcomed.
     Holder(Connection),
     /// It shares the lease with others, and is to be welcomed as a new process.
     Forked(Connection, Welcome),
@@ -54,7 +54,7 @@ pub struct Ledger {
     returning: Mutex<HashMap<Identity, Sender<Return>>>,
 }
 
-/// One process's. It outlasts Spry unless it is closed.
+/// One process's files in the ledger. They outlast Spry unless this is closed.
 pub struct Entry {
     ledger: Arc<Ledger>,
     pub launcher: u32,
@@ -146,7 +146,7 @@ impl Entry {
     pub async fn await_return(&mut self) -> Option<Return> {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         loop {
-            // Even so, a process that is splicing into its lease holds up whoever opens, reads or closes it.
+            // Despite `NONBLOCK`, a process that is splicing into its lease holds up whoever opens, reads or closes it.
             let (path, launcher) = (self.path.clone(), self.launcher);
             let look = move || {
                 let lease = rustix::fs::open(path, flags, Mode::empty())?;

@@ -69,8 +69,7 @@ struct Placeholder {
 
 impl Placeholders {
     pub fn new() -> io::Result<Arc<Self>> {
-        let (epoll, mut salt) = (Edges::epoll()?, [0; 32]);
-        rustix::rand::getrandom(&mut salt, rustix::rand::GetRandomFlags::empty())?;
+        let (epoll, salt) = (Edges::epoll()?, channel::random());
         Ok(Arc::new_cyclic(|this: &Weak<Self>| {
             let this = this.clone();
             let edges = Edges::new(epoll, move || this.upgrade().iter().for_each(|this| this.sweep()));

@@ -60,9 +60,11 @@ impl Dump {
             let (description, file) =
                 self.files.get(index as usize).ok_or_else(|| twin.unexpected_message())?;
             for offset in (0..description.size).step_by(PIECE) {
-                let piece = read(file.clone(), offset, PIECE.min((description.size - offset) as usize)).await;
+                let (file, length) = (file.clone(), PIECE.min((description.size - offset) as usize));
+                let mut piece = vec![0; length];
+                let read = move || Ok(file.read_exact_at(&mut piece, offset).map(|()| piece)?);
                 let path = || format!("cannot read {}", String::from_utf8_lossy(&description.path));
-                twin.send_piece(piece.with_context(path)?).await?;
+                twin.send_piece(blocking("reading", read).await.with_context(path)?).await?;
             }
         }
         let size = self.images.iter().map(|image| image.bytes.len() as u64).sum();
@@ -71,13 +73,4 @@ impl Dump {
         };
         Ok(())
     }
-}
-
-async fn read(file: Arc<File>, offset: u64, length: usize) -> Result<Vec<u8>> {
-    blocking("reading", move || {
-        let mut piece = vec![0; length];
-        file.read_exact_at(&mut piece, offset)?;
-        Ok(piece)
-    })
-    .await
 }

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail};
 use channel::PublicKey;
 use nix::sys::socket::UnixCredentials;
 use spry_common::Who;
+use spry_common::resources::{Failure, number};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use wire::keys;
@@ -18,7 +19,7 @@ use wire::local::response::Kind as Response;
 use wire::local::{Empty, Forward, Holding, Move, Notice, Record, Reply, notice};
 use wire::peer::envelope::Kind;
 
-use super::abroad::Abroad;
+use super::abroad::{Abroad, fail};
 use super::conversation::{Conversation, PeerError};
 use super::ledger::{Entry, Return};
 use super::notices::{Degradations, clip};
@@ -42,7 +43,7 @@ type Answer = (Response, Option<OwnedFd>);
 pub struct Process {
     home: Arc<Home>,
     launcher: Charge,
-    /// `None` if it cannot outlast this Spry.
+    /// `None` if the ledger has no entry for the process, which then cannot outlast this Spry.
     entry: Option<Entry>,
     abroad: BTreeMap<String, Abroad>,
     degraded: Degradations,
@@ -68,7 +69,7 @@ impl Process {
         if !self.abroad.is_empty() || !self.degraded.is_empty() {
             self.record();
         }
-        // If it has gone, serving it finds that out.
+        // If the process has gone, the first read of its connection fails too.
         let _ = connection.send(greeting, lease).await;
         self.run(connection);
     }
@@ -176,7 +177,7 @@ impl Process {
             Request::Reach(reach) if !domain.rules.get().policy.moves_to(&reach.domain) => {
                 let (home, peer) = (&domain.name, &reach.domain);
                 let reason = format!("{home}'s policy moves no process to {peer}; start the program again");
-                self.choose(peer, false)?.fail(Next::Fail, reason)
+                fail(&self.choose(peer, false)?.host, Next::Fail, reason)
             }
             Request::Reach(reach) => {
                 self.choose(&reach.domain, false)?.reach(reach.insist).await.err().unwrap_or(DONE)
@@ -328,9 +329,7 @@ impl Process {
             Holder::Peer(link)
         };
         Ok(match self.home.placeholders.reserve(holder, self.launcher.another().ok()) {
-            Ok((handle, fd)) => {
-                (Response::Reply(Reply { result: handle as i64, ..Reply::default() }), Some(fd))
-            }
+            Ok((handle, fd)) => (Response::Reply(number(handle as i64)), Some(fd)),
             Err(errno) => (reply(Err(errno)), None),
         })
     }
@@ -355,7 +354,7 @@ impl Process {
             Ok(Kind::Reply(reply)) => {
                 let Some(mut reply) = expected.vet(reply, &domain, &rules.named) else {
                     let reason = format!("{domain}'s reply does not fit the call; ask its owner");
-                    return Ok(abroad.fail(Next::Fail, reason));
+                    return Ok(fail(&abroad.host, Next::Fail, reason));
                 };
                 if let Some((file, path)) = reply.stand_in.take().zip(expected.path) {
                     reply = calls::take_in(&home, &domain, handle, &path, file);
@@ -367,7 +366,7 @@ impl Process {
                 Response::Reply(reply)
             }
             Ok(_) => abroad.judge(conversation.unexpected_message()),
-            Err(PeerError::Lost(reason)) => abroad.fail(Next::Fail, reason),
+            Err(PeerError::Lost(reason)) => fail(&abroad.host, Next::Fail, reason),
             Err(error) => abroad.judge(error),
         })
     }
@@ -404,6 +403,6 @@ impl Process {
 fn reply(data: rustix::io::Result<Vec<u8>>) -> Response {
     Response::Reply(match data {
         Ok(data) => Reply { data, ..Reply::default() },
-        Err(errno) => Reply { result: -i64::from(errno.raw_os_error()), ..Reply::default() },
+        Err(errno) => Failure::from(errno).into(),
     })
 }

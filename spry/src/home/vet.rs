@@ -25,7 +25,7 @@ const LONGEST_FIELD: usize = 1024;
 pub struct Expected {
     data: usize,
     result: Outcome,
-    /// For an `open`.
+    /// The path, if the call is an `open`.
     pub path: Option<Vec<u8>>,
     /// The call opens a file whose secret is used by calls.
     needs_stand_in: bool,

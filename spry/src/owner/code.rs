@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use policy::Policy;
 use spry_common::resources::Failure;
-use spry_common::{Hash, hash_of, hex};
+use spry_common::{Hash, hash_of};
 use wire::local::Reply;
 
 /// A twin's programs and libraries: the files that it has mapped as code, or could.
@@ -57,10 +57,8 @@ impl Clearance {
     /// The reply itself, or a refusal in its place.
     pub fn reply(&mut self, policy: &Policy, reply: Reply) -> Reply {
         let secrets = reply.secrets.iter().chain(reply.labelled.iter().flat_map(|run| &run.secrets));
-        match self.give(policy, secrets.map(String::as_str)) {
-            Ok(()) => reply,
-            Err(why) => Failure::Refused(why.to_string()).into(),
-        }
+        self.give(policy, secrets.map(String::as_str))
+            .map_or_else(|why| Failure::from(why).into(), |()| reply)
     }
 
     pub fn allow_parcel(&mut self, policy: &Policy, sender: &str, recipient: &str) -> Result<()> {
@@ -88,11 +86,13 @@ impl Clearance {
             let Some(listed) = policy.secrets.get(name).and_then(|secret| secret.code.as_ref()) else {
                 continue;
             };
-            if let Some((path, hash)) = self.code.0.iter().find(|(_, hash)| !listed.contains(&hex(hash))) {
+            if let Some((path, hash)) =
+                self.code.0.iter().find(|(_, hash)| !listed.contains(&hex::encode(hash)))
+            {
                 bail!(
                     "{} may not read secret {name}; if its owner trusts that file, it can add {} to the secret's `code`",
                     path.display().to_string().escape_debug(),
-                    hex(hash)
+                    hex::encode(hash)
                 );
             }
         }
@@ -110,7 +110,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let secrets = format!(
             "{{ pin: {{ owner: bank, visits: process, readers: shop, code: '{}' }}, log: {{ owner: post, visits: process, readers: shop }} }}",
-            hex(&[1; 32])
+            hex::encode([1; 32])
         );
         let domains = "{ cdn: {}, shop: {}, bank: {}, post: {} }";
         std::fs::write(&file, format!("{{ version: 1, home: cdn, domains: {domains}, secrets: {secrets} }}"))

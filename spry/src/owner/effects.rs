@@ -14,7 +14,7 @@ use crate::resources::Handles;
 pub struct Effects {
     /// Home knows that the visit cannot be undone.
     pub consented: bool,
-    /// Where each file that it has read was, before.
+    /// By handle, the offset that each file had before the visit first moved it.
     offsets: BTreeMap<u64, i64>,
 }
 
@@ -27,7 +27,7 @@ impl Effects {
             Some(Op::Unread(_) | Op::Address(_) | Op::Sync(_) | Op::Read(Read { offset: Some(_), .. })) => {
                 true
             }
-            // What it opens closes with the placeholder that home drops.
+            // If home gives the visit up, it drops the placeholder, and that closes the file.
             Some(Op::Open(open)) => open.flags & (libc::O_CREAT | libc::O_TRUNC) == 0,
             Some(Op::Read(_) | Op::Seek(_) | Op::ReadDir(_)) if self.offsets.contains_key(handle) => true,
             Some(Op::Read(_) | Op::Seek(_) | Op::ReadDir(_)) => {

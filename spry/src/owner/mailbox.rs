@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use prost::Message;
 use spry_common::Who;
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, error::SendError, unbounded_channel};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use wire::local::call::Op;
 use wire::local::{Read, Reply};
@@ -18,7 +18,7 @@ use super::{Owner, Pool, Session, Vault};
 use crate::peers::Link;
 use crate::resources::Handles;
 
-/// For one link's unanswered calls. Each counts its request, the most that it can bring back, and [`OVERHEAD`].
+/// Bytes for one link's unanswered calls. Each counts its request, its longest reply, and [`OVERHEAD`].
 const ROOM: usize = 1 << 30;
 const OVERHEAD: usize = 16 << 10;
 const LONGEST_REPLY: usize = 1 << 20;
@@ -26,7 +26,7 @@ const LONGEST_REPLY: usize = 1 << 20;
 /// The twins of one link, and the files that they have open. Dropping it ends them all.
 pub struct Dispatcher {
     session: Arc<Session>,
-    conversations: HashMap<u64, Senders>,
+    conversations: HashMap<u64, UnboundedSender<Mail>>,
     /// In bytes, for calls and replies that are under way.
     room: Arc<Semaphore>,
 }
@@ -53,25 +53,23 @@ impl Dispatcher {
                 tokio::spawn(TwinTask::plant(session.clone(), self.start(conversation), plant));
             }
             Some(Kind::Fork(parent)) => {
-                let children = self.senders(parent)?.children.clone();
-                if let Err(unsent) = children.send(self.start(conversation)) {
-                    TwinTask::start(self.session.clone(), unsent.0, None, Default::default());
+                let parent = self.sender(parent)?.clone();
+                if let Err(SendError(Mail::Child(child))) = parent.send(Mail::Child(self.start(conversation)))
+                {
+                    TwinTask::start(self.session.clone(), child, None, Default::default());
                 }
             }
             Some(message @ (Piece(_) | Move(_) | Recall(_) | Consent(_) | Abandon(_))) => {
-                // Its task ends early only after it has reported a failure.
-                let _ = self.senders(conversation)?.messages.send(message);
+                // If the twin's task has ended, it has told home why.
+                let _ = self.sender(conversation)?.send(Mail::Message(message));
             }
             Some(Kind::End(_)) => drop(self.conversations.remove(&conversation)),
             Some(Kind::Expect(handle)) => session.handles.expect(handle),
             Some(Kind::Perform(request)) => {
                 let (session, room) = (session.clone(), self.make_room(request.encoded_len())?);
                 tokio::spawn(async move {
-                    let reply = session
-                        .domain
-                        .resources
-                        .perform(&session.handles, &session.who_forwards(), request)
-                        .await;
+                    let Session { domain, handles, .. } = &*session;
+                    let reply = domain.resources.perform(handles, &session.who_forwards(), request).await;
                     if reply.result >= 0 {
                         session.link.counters.calls.add();
                     }
@@ -107,12 +105,12 @@ impl Dispatcher {
     }
 
     fn start(&mut self, conversation: u64) -> Mailbox {
-        let ((to_messages, messages), (to_children, children)) = (unbounded_channel(), unbounded_channel());
-        self.conversations.insert(conversation, Senders { messages: to_messages, children: to_children });
-        Mailbox { link: self.session.link.clone(), conversation, messages, children }
+        let (sender, queue) = unbounded_channel();
+        self.conversations.insert(conversation, sender);
+        Mailbox { link: self.session.link.clone(), conversation, queue }
     }
 
-    fn senders(&self, conversation: u64) -> Result<&Senders> {
+    fn sender(&self, conversation: u64) -> Result<&UnboundedSender<Mail>> {
         self.conversations.get(&conversation).context("it spoke of a twin that it has not planted")
     }
 
@@ -124,14 +122,14 @@ impl Dispatcher {
 }
 
 impl Session {
-    /// A process that stays at home.
+    /// Who a call is from, if its process has stayed at home.
     fn who_forwards(&self) -> Who {
         Who { forwarded: true, ..self.who() }
     }
 
     fn answer(&self, conversation: u64, reply: Reply, room: OwnedSemaphorePermit) {
         self.link.counters.failures.succeeded();
-        self.link.send_holding(conversation, Kind::Reply(self.noting_refusal(reply)), room);
+        self.link.send_holding(conversation, Kind::Reply(self.noting_refusal(reply)), Some(room));
     }
 }
 
@@ -139,41 +137,30 @@ impl Session {
 pub struct Mailbox {
     link: Arc<Link>,
     conversation: u64,
-    messages: UnboundedReceiver<Kind>,
-    /// The conversations that want a fork of this twin.
-    children: UnboundedReceiver<Mailbox>,
+    queue: UnboundedReceiver<Mail>,
 }
 
-struct Senders {
-    messages: UnboundedSender<Kind>,
-    children: UnboundedSender<Mailbox>,
-}
-
-/// What an idle twin is asked.
-#[expect(clippy::large_enum_variant, reason = "it is not kept")]
+#[expect(clippy::large_enum_variant, reason = "most are messages")]
 pub enum Mail {
     Message(Kind),
+    /// A conversation that wants a fork of this twin. Home asks for one only between visits.
     Child(Mailbox),
 }
 
 impl Mailbox {
     /// `None` once the conversation has ended. Cancel-safe.
-    pub async fn next(&mut self) -> Option<Kind> {
-        self.messages.recv().await
+    pub async fn next_mail(&mut self) -> Option<Mail> {
+        self.queue.recv().await
     }
 
-    /// The same, for an idle twin. A child comes first, since it needs the twin as it is before its next visit.
-    pub async fn next_mail(&mut self) -> Option<Mail> {
-        tokio::select! {
-            biased;
-            Some(child) = self.children.recv() => Some(Mail::Child(child)),
-            message = self.messages.recv() => message.map(Mail::Message),
-        }
+    /// The same, during a planting or a visit, which a request for a fork ends.
+    pub async fn next(&mut self) -> Option<Kind> {
+        if let Mail::Message(message) = self.next_mail().await? { Some(message) } else { None }
     }
 
     /// Whether home has ended the conversation, though some of its messages may be unread.
     pub fn is_over(&self) -> bool {
-        self.messages.is_closed() || self.link.is_closed()
+        self.queue.is_closed() || self.link.is_closed()
     }
 
     pub fn answer(&self, kind: Kind) {

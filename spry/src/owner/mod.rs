@@ -79,15 +79,10 @@ impl Session {
         Who { host: self.link.key.0.into(), ..Who::default() }
     }
 
-    /// Counts a request of home's that came to nothing.
-    fn fail(&self, cause: &str) {
-        self.link.counters.failures.record(cause);
-    }
-
     /// Counts a reply that is a refusal.
     fn noting_refusal(&self, reply: Reply) -> Reply {
         if !reply.refusal.is_empty() {
-            self.fail(&reply.refusal);
+            self.link.counters.failures.record(&reply.refusal);
         }
         reply
     }

@@ -51,7 +51,7 @@ pub async fn receive(owner: &Owner, pool: &Pool, mailbox: &mut Mailbox, plant: P
     for image in plant.images {
         images.push(receive_image(mailbox, image).await?);
     }
-    let check = move || Ok(criu_glue::check(images, &paths)?);
+    let check = move || criu_glue::check(images, &paths);
     let Checked { images, executable } = blocking("checking the images", check).await?;
     for index in wanted {
         let file = &plant.files[index];

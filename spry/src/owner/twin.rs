@@ -35,7 +35,6 @@ const IO_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Dropping it kills the twin and removes its files.
 pub struct Twin {
-    domain: String,
     connection: Connection,
     restored: Arc<Restored>,
     pub watchdog: Watchdog,
@@ -105,15 +104,8 @@ impl Twin {
             _ if let Some(verdict) = watchdog.verdict() => bail!("it {verdict}"),
             _ => bail!("it was restored but did not say hello; check that both hosts have the same release"),
         };
-        let mut twin = Self {
-            domain: domain.name.clone(),
-            connection,
-            restored,
-            watchdog,
-            clearance,
-            live_count: LiveCount::default(),
-            rules,
-        };
+        let live_count = LiveCount::default();
+        let mut twin = Self { connection, restored, watchdog, clearance, live_count, rules };
         let welcome = Welcome { tracing: owner.trace.is_some(), ..domain.welcome(hello)? };
         twin.send_pagemap(Response::Welcome(welcome)).await?;
         Ok(twin)
@@ -121,7 +113,8 @@ impl Twin {
 
     /// Cancel-safe. Nothing more is heard of a twin once the policy that it goes by has changed.
     pub async fn receive(&mut self) -> Result<Request> {
-        let ((own, current), domain) = (&mut self.rules, &self.domain);
+        let (own, current) = &mut self.rules;
+        let domain = &own.named.domain;
         let outdated = async {
             while current.changed().await.is_ok() && own.policy.keeps_twins(&current.borrow().policy, domain)
             {
@@ -152,7 +145,7 @@ impl Twin {
 
     fn lost(&self, error: &io::Error) -> anyhow::Error {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-        let domain = &self.domain;
+        let domain = &self.rules.0.named.domain;
         match error.kind() {
             BrokenPipe | ConnectionReset | UnexpectedEof => {
                 anyhow!("the twin in {domain} died during its visit; ask that host's owner what killed it")

@@ -14,7 +14,8 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use channel::{PublicKey, SecretKey, rest};
-use spry_common::{Locked, hex};
+use hex::FromHex;
+use spry_common::Locked;
 use wire::local::Receipt;
 
 use crate::state::{self, files};
@@ -39,25 +40,19 @@ pub struct Vault {
 
 impl Vault {
     pub fn open(root: &Path, own: &SecretKey, home: PublicKey) -> Result<Self> {
-        let dir = root.join(hex(&home.0));
+        let dir = root.join(hex::encode(home.0));
         state::ensure_private(&dir)?;
         Ok(Self { dir, key: rest::Key::derive(own, &[HEADING, &home.0].concat()), open: Mutex::default() })
     }
 
     /// The keys of the hosts that have snapshots here.
     pub fn homes(root: &Path) -> impl Iterator<Item = PublicKey> {
-        files(root).filter_map(|dir| {
-            let (name, mut key) = (dir.file_name()?.to_str()?, [0; 32]);
-            for (index, byte) in key.iter_mut().enumerate() {
-                *byte = u8::from_str_radix(name.get(2 * index..2 * index + 2)?, 16).ok()?;
-            }
-            Some(PublicKey(key))
-        })
+        files(root).filter_map(|dir| FromHex::from_hex(dir.file_name()?.to_str()?).ok()).map(PublicKey)
     }
 
     /// Removes the snapshots of hosts that the policy has been without for `GRACE`.
     pub fn prune(root: &Path, homes: impl Iterator<Item = PublicKey>) {
-        let known: BTreeSet<_> = homes.map(|home| root.join(hex(&home.0))).collect();
+        let known: BTreeSet<_> = homes.map(|home| root.join(hex::encode(home.0))).collect();
         for dir in files(root) {
             let mark = dir.join(DEPARTED);
             let _ = match mark.metadata().and_then(|mark| mark.modified()) {

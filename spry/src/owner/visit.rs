@@ -64,13 +64,13 @@ impl TwinTask {
             }
             Err(error) => {
                 let cause = failure(&error.context(format!("{} cannot plant a twin", session.domain.name)));
-                session.fail(&cause.message);
+                session.link.counters.failures.record(&cause.message);
                 mailbox.answer(Kind::Failure(cause));
             }
         }
     }
 
-    /// With no twin, it tells home so at each visit.
+    /// Starts the task. One that has no twin answers each visit with `NoTwin`.
     pub(super) fn start(
         session: Arc<Session>,
         mailbox: Mailbox,
@@ -132,11 +132,10 @@ impl TwinTask {
                 Err(VisitError::Report(Kind::Failure(cause) | Kind::Lost(cause) | Kind::Stop(cause))) => {
                     failures.record(&cause.message);
                 }
-                Err(VisitError::Report(_)) => {}
                 Err(VisitError::Abandoned) => {
                     failures.record("home gave up on a visit: it timed out, or its process or link ended")
                 }
-                Ok(_) => {}
+                Ok(_) | Err(VisitError::Report(_)) => {}
             }
             if outcome.is_err() {
                 std::mem::take(&mut self.effects).undo(&self.session.domain, &self.session.handles).await;
@@ -159,11 +158,11 @@ impl TwinTask {
                 pool.await_eviction(settings.twins.idle).await;
             };
             tokio::select! {
-                           biased;
-                           _ = twin.receive() => self.twin = None,
-                           () = self.session.revocation(&self.barred) => self.twin = None,
-                           () = eviction => self.twin = None,
-                           mail = self.mailbox.next_mail() => return mail,
+                biased;
+                _ = twin.receive() => self.twin = None,
+                () = self.session.revocation(&self.barred) => self.twin = None,
+                () = eviction => self.twin = None,
+                mail = self.mailbox.next_mail() => return mail,
             }
         }
         self.mailbox.next_mail().await
@@ -284,7 +283,7 @@ impl TwinTask {
         while !self.effects.consented {
             match self.mailbox.next().await {
                 Some(Kind::Consent(_)) => self.effects.consented = true,
-                // Home asks again.
+                // Home repeats its recalls, so this one can be dropped.
                 Some(Kind::Recall(_)) => {}
                 _ => return Err(VisitError::Abandoned),
             }

@@ -11,6 +11,7 @@ use spry_common::Locked;
 use super::failures::Failures;
 
 /// Since Spry started, or the host joined the policy.
+#[derive(Default)]
 pub struct Counters {
     /// Each is a move there and a move back.
     pub visits: Count,
@@ -19,13 +20,6 @@ pub struct Counters {
     pub calls: Count,
     pub failures: Failures,
     pub links: Count,
-}
-
-impl Counters {
-    pub fn new(peer: &str) -> Self {
-        let (visits, plantings, calls, links) = Default::default();
-        Self { visits, plantings, calls, failures: Failures::new(peer), links }
-    }
 }
 
 #[derive(Default)]

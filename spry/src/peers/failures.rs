@@ -13,6 +13,7 @@ use crate::logging::Throttle;
 /// A cause that repeats is logged again only after it has been absent for this long.
 const QUIET: Duration = Duration::from_secs(60);
 
+#[derive(Default)]
 pub struct Failures {
     peer: String,
     pub counter: ErrorCounter,
@@ -22,8 +23,7 @@ pub struct Failures {
 
 impl Failures {
     pub fn new(peer: &str) -> Self {
-        let (counter, is_failing, log) = Default::default();
-        Self { peer: peer.to_owned(), counter, is_failing, log }
+        Self { peer: peer.to_owned(), ..Self::default() }
     }
 
     /// `cause` is one line for a person, with the remedy, and holds no secret.

@@ -8,18 +8,16 @@
 //! owner asks nothing of home, so it has one `Host` for all of home's, with a link to each.
 
 use std::net::SocketAddr;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use channel::PublicKey;
 use spry_common::Locked;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-use super::{Counters, Link};
+use super::{Counters, Failures, Link};
 
 /// How long a call that may fail waits for a link, unless the timeout is shorter.
 const MAX_WAIT: Duration = Duration::from_secs(2);
@@ -33,11 +31,8 @@ pub struct Host {
     pub replica: Option<usize>,
     pub dialled: Mutex<Option<SocketAddr>>,
     pub counters: Arc<Counters>,
-    timeout: Mutex<Duration>,
-    /// The policy no longer has it.
-    retired: AtomicBool,
     status: watch::Sender<Status>,
-    strikes: Mutex<Strikes>,
+    standing: Mutex<Standing>,
 }
 
 struct Status {
@@ -47,61 +42,59 @@ struct Status {
     reason: String,
 }
 
-struct Strikes {
-    count: u32,
-    /// When the last one was, or the last probe began.
+/// How long to wait for a host, and whether to wait at all.
+struct Standing {
+    timeout: Duration,
+    /// The policy no longer has the host.
+    is_retired: bool,
+    strikes: u32,
+    /// When the last strike was, or the last probe began.
     latest: Instant,
 }
 
 impl Host {
-    pub fn new(name: &str, key: PublicKey, timeout: Duration) -> Self {
+    pub fn new(name: &str, key: PublicKey, replica: Option<usize>, timeout: Duration) -> Self {
         let absent = format!("{name} has not connected; start its Spry, and check the policy's addresses");
         Self {
             name: name.to_owned(),
             key,
-            replica: None,
+            replica,
             dialled: Mutex::default(),
-            counters: Arc::new(Counters::new(name)),
-            timeout: timeout.into(),
-            retired: AtomicBool::default(),
+            counters: Arc::new(Counters { failures: Failures::new(name), ..Counters::default() }),
             status: watch::Sender::new(Status { links: Vec::new(), reason: absent }),
-            strikes: Mutex::new(Strikes { count: 0, latest: Instant::now() }),
+            standing: Standing { timeout, is_retired: false, strikes: 0, latest: Instant::now() }.into(),
         }
-    }
-
-    pub fn replica(self, replica: Option<usize>) -> Self {
-        Self { replica, ..self }
     }
 
     /// A host that the policy had under an earlier Spry.
     pub fn former(name: &str, key: PublicKey) -> Self {
-        let host = Self::new(name, key, Duration::ZERO);
+        let host = Self::new(name, key, None, Duration::ZERO);
         host.retire();
         host
     }
 
     pub fn timeout(&self) -> Duration {
-        *self.timeout.locked()
+        self.standing.locked().timeout
     }
 
     pub fn is_given_up(&self) -> bool {
-        self.strikes.locked().count >= STRIKES
+        self.standing.locked().strikes >= STRIKES
     }
 
     pub fn is_retired(&self) -> bool {
-        self.retired.load(Relaxed)
+        self.standing.locked().is_retired
     }
 
     /// Ends the link, so that the next is made under the new policy. The slots stay.
     pub fn renew(&self, timeout: Duration) {
-        *self.timeout.locked() = timeout;
+        self.standing.locked().timeout = timeout;
         self.links().iter().for_each(|link| link.close("the policy has changed"));
     }
 
     pub fn retire(&self) {
         self.links().iter().for_each(|link| link.close("the policy no longer has it"));
-        self.retired.store(true, Relaxed);
-        self.strikes.locked().count = STRIKES;
+        let mut standing = self.standing.locked();
+        (standing.is_retired, standing.strikes) = (true, STRIKES);
     }
 
     pub fn links(&self) -> Vec<Arc<Link>> {
@@ -133,23 +126,25 @@ impl Host {
 
     /// Fails if visits have been timing out, unless it is time for another to try.
     pub fn probe(&self) -> Result<()> {
-        let mut strikes = self.strikes.locked();
-        if strikes.count >= STRIKES {
-            if strikes.latest.elapsed() < self.timeout() {
-                bail!("{} has timed out repeatedly; ask its owner why", self.name);
-            }
-            strikes.latest = Instant::now();
+        let Standing { timeout, strikes, latest, .. } = &mut *self.standing.locked();
+        if *strikes >= STRIKES {
+            ensure!(
+                latest.elapsed() >= *timeout,
+                "{} has timed out repeatedly; ask its owner why",
+                self.name
+            );
+            *latest = Instant::now();
         }
         Ok(())
     }
 
     pub fn strike(&self) {
-        let mut strikes = self.strikes.locked();
-        *strikes = Strikes { count: strikes.count.saturating_add(1), latest: Instant::now() };
+        let Standing { strikes, latest, .. } = &mut *self.standing.locked();
+        (*strikes, *latest) = (strikes.saturating_add(1), Instant::now());
     }
 
     pub fn answered(&self) {
-        self.strikes.locked().count = 0;
+        self.standing.locked().strikes = 0;
     }
 
     /// Beyond `most` links, the oldest goes: its other end may have died without a word.
@@ -193,7 +188,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_host_is_given_up_after_two_waits_and_probed_once_in_each_timeout() {
-        let host = Host::new("shop", PublicKey([1; 32]), Duration::from_millis(1));
+        let host = Host::new("shop", PublicKey([1; 32]), None, Duration::from_millis(1));
         for _ in 0..STRIKES {
             assert!(!host.is_given_up());
             assert!(host.await_link(false).await.is_err());

@@ -76,18 +76,17 @@ impl Link {
 
     /// Queues a message. On a closed link it is dropped: the sender finds out when it waits for an answer.
     pub fn send(&self, conversation: u64, kind: Kind) {
-        let _ = self.queue.send((Envelope { conversation, kind: Some(kind) }, None));
+        self.send_holding(conversation, kind, None);
     }
 
-    /// Like `send`, and keeps a permit until the message has gone.
-    pub fn send_holding(&self, conversation: u64, kind: Kind, permit: OwnedSemaphorePermit) {
-        let _ = self.queue.send((Envelope { conversation, kind: Some(kind) }, Some(permit)));
+    /// Like `send`, and keeps any permit until the message has gone.
+    pub fn send_holding(&self, conversation: u64, kind: Kind, permit: Option<OwnedSemaphorePermit>) {
+        let _ = self.queue.send((Envelope { conversation, kind: Some(kind) }, permit));
     }
 
     /// Like `send`, once the bulk data before it has gone.
     pub async fn send_bulk(&self, conversation: u64, kind: Kind) {
-        let permit = self.bulk.clone().acquire_owned().await.ok();
-        let _ = self.queue.send((Envelope { conversation, kind: Some(kind) }, permit));
+        self.send_holding(conversation, kind, self.bulk.clone().acquire_owned().await.ok());
     }
 
     /// A new conversation's number, and the peer's messages in it. They end when the link closes.

@@ -19,7 +19,7 @@ pub fn of(policy: &Policy, own: &str, known: &Peers) -> Peers {
             let key = PublicKey(entry.key.expect("a policy that is served has every key"));
             let same =
                 known.get(name).into_iter().flatten().find(|host| (host.key, host.replica) == (key, replica));
-            same.cloned().unwrap_or_else(|| Arc::new(Host::new(name, key, domain.timeout).replica(replica)))
+            same.cloned().unwrap_or_else(|| Arc::new(Host::new(name, key, replica, domain.timeout)))
         };
         let count = if own == policy.home { domain.replicas } else { 1 };
         let replicas = |entry| (0..count).map(move |number| host(entry, (count > 1).then_some(number)));

@@ -29,8 +29,6 @@ pub struct Handles(Mutex<Table>);
 pub struct Table {
     /// `None` while a handle is only expected.
     files: BTreeMap<u64, Option<Served>>,
-    /// For each file that is a standard input. Such a file is closed off the event loop.
-    inputs: BTreeMap<u64, Input>,
     /// The rules that the files were last judged by.
     rules: Option<Arc<Rules>>,
     edges: Edges,
@@ -45,8 +43,8 @@ impl Handles {
             let this = this.clone();
             let on_change = move || this.upgrade().iter().for_each(|this| this.table().announce_edges());
             let edges = Edges::new(epoll, on_change);
-            let (files, inputs, rules) = Default::default();
-            Self(Mutex::new(Table { files, inputs, rules, edges, announce: Box::new(announce) }))
+            let (files, rules) = Default::default();
+            Self(Mutex::new(Table { files, rules, edges, announce: Box::new(announce) }))
         }))
     }
 
@@ -69,7 +67,7 @@ impl Handles {
     pub fn forget(&self, handle: u64) {
         let mut table = self.table();
         if let Some(Some(file)) = table.files.remove(&handle) {
-            table.close(handle, file);
+            table.close(file);
         }
     }
 
@@ -86,20 +84,15 @@ impl Table {
             let real = std::fs::read_link(fd_path(&file.fd)).unwrap_or_default();
             !old.named.keeps_open(&new.named, &file.grant.rule, real.as_os_str().as_bytes())
         };
-        let outdated =
-            self.files.iter_mut().filter_map(|(&handle, file)| Some((handle, file.take_if(is_outdated)?)));
-        Vec::from_iter(outdated).into_iter().for_each(|(handle, file)| self.close(handle, file));
+        let outdated = Vec::from_iter(self.files.values_mut().filter_map(|file| file.take_if(is_outdated)));
+        outdated.into_iter().for_each(|file| self.close(file));
     }
 
-    fn close(&mut self, handle: u64, served: Served) {
+    fn close(&self, served: Served) {
         self.edges.remove(&served.file.fd);
-        if let Some(input) = self.inputs.remove(&handle) {
+        if let Some(input) = &served.input {
             drop(Untrusted::new(input.user, served));
         }
-    }
-
-    pub(super) fn input(&self, handle: u64) -> Option<Input> {
-        self.inputs.get(&handle).cloned()
     }
 
     pub(super) fn get(&mut self, handle: u64) -> Result<&mut Served> {
@@ -130,8 +123,9 @@ impl Table {
         // To poll a file on FUSE is to wait for its server.
         let is_stream = matches!(file.kind, FileType::Fifo | FileType::Socket | FileType::CharacterDevice);
         let pollable = is_stream && self.watch(handle, &file)?;
-        self.inputs.insert(handle, input);
-        Ok(self.insert(handle, OpenFile { pollable, ..file.into_inner() }.into(), Reply::default()))
+        let mut served = Served::from(OpenFile { pollable, ..file.into_inner() });
+        served.input = Some(input);
+        Ok(self.insert(handle, served, Reply::default()))
     }
 
     fn check_expected(&self, handle: u64) -> Result<()> {

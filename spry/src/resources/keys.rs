@@ -2,7 +2,7 @@
 
 use policy::Format;
 use rustix::fs::FileType;
-use spry_common::resources::{Failure, Grant, KeyText, OpenFile, Result};
+use spry_common::resources::{Failure, Grant, KeyText, OpenFile, Result, read_up_to};
 use wire::keys;
 use wire::local::call::Op;
 use wire::local::{Open, PublicKey};
@@ -55,13 +55,13 @@ fn with_secret_values(
     format: Format,
     fields: &[String],
 ) -> Result<KeyText> {
-    let found = credential::find(&bytes, format.name(), fields).map_err(|error| grant.refuse(error))?;
+    let found = credential::find(&bytes, format.into(), fields).map_err(|error| grant.refuse(error))?;
     let secret = if grant.raw { std::iter::once(0..bytes.len()).collect() } else { found.secret() };
     let mut public = bytes.clone();
     secret.iter().for_each(|place| public[place.clone()].fill(0));
     if keyfile::find_key(&public).is_some() {
-        return Err(grant
-            .refuse("it has a private key outside its secret fields; list that field too, or move the key"));
+        let why = "it has a private key outside its secret fields; list that field too, or move the key";
+        return Err(grant.refuse(why));
     }
     Ok(KeyText { bytes, secret, stand_in: None })
 }
@@ -89,11 +89,5 @@ fn read_whole(file: &OpenFile) -> Result<Zeroizing<Vec<u8>>> {
         let why = "its `format` needs a regular file of up to 1 MiB; check the path";
         return Err(file.grant.refuse(why));
     }
-    let mut bytes = Zeroizing::new(vec![0; size]);
-    let mut length = 0;
-    while let count @ 1.. = rustix::io::pread(&file.fd, &mut bytes[length..], length as u64)? {
-        length += count;
-    }
-    bytes.truncate(length);
-    Ok(bytes)
+    Ok(read_up_to(&file.fd, 0, size)?.into())
 }

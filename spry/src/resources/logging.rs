@@ -30,8 +30,7 @@ impl Resources {
         loop {
             match self.attempt(handles, &who, handle, op.clone()).await {
                 Err(Failed(Failure::Unlogged(resource))) if who.logged.len() < MOST_FILES => {
-                    let recorded = self.controls.record(&who, event("access", &resource)).await;
-                    recorded.map_err(|error| Failure::Refused(error.to_string()))?;
+                    self.controls.record(&who, event("access", &resource)).await?;
                     who.logged.push(resource);
                 }
                 refused @ Err(Failed(Failure::Refused(_))) => {

@@ -21,8 +21,8 @@ use wire::local::call::Op;
 use wire::local::{Call, Reply};
 
 pub use self::handles::Handles;
+use self::relay::Relay;
 pub use self::relay::is_by_name;
-use self::relay::{Relay, Unprivileged};
 use crate::controls::Controls;
 use crate::executor_client::Keys;
 use crate::root_client::Calls;
@@ -76,7 +76,7 @@ impl Resources {
     }
 
     fn relay<'a>(&'a self, rules: &'a Rules, who: &'a Who) -> Relay<'a> {
-        Relay { caller: Caller::new(rules, who, &Unprivileged), root: &self.root }
+        Relay { caller: Caller::new(rules, who, None), root: &self.root }
     }
 }
 

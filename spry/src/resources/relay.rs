@@ -1,20 +1,19 @@
 //! Which calls go to the root process, and what comes of them.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use policy::Rule;
 use rustix::event::PollFlags;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 use spry_common::protocol::Outcome;
-use spry_common::resources::{Caller, Failure, Grant, OpenFile, Privilege, Result, Socket, is_unix};
+use spry_common::resources::{Caller, Failure, Grant, OpenFile, Result, Socket, is_unix};
 use wire::local::call::Op;
-use wire::local::{Call, Change, Inode, Name, Reply};
+use wire::local::{Change, Name, Reply};
 
 use super::Unanswered::Failed;
 use super::handles::Table;
 use super::stand_ins::withhold;
+use super::stdin::Input;
 use super::{Attempt, keys};
 use crate::root_client::Calls;
 
@@ -23,11 +22,13 @@ pub struct Served {
     pub file: OpenFile,
     /// Present if the root process opened the file.
     original: Option<Original>,
+    /// Present for a standard input, which is closed off the event loop.
+    pub input: Option<Input>,
 }
 
 impl From<OpenFile> for Served {
     fn from(file: OpenFile) -> Self {
-        Self { file, original: None }
+        Self { file, original: None, input: None }
     }
 }
 
@@ -64,20 +65,6 @@ fn needs_root(file: &OpenFile, op: &Op) -> bool {
         // Root must see for itself who may be answered.
         Op::Read(_) => file.socket.as_ref().is_some_and(Socket::answers_paths),
         _ => false,
-    }
-}
-
-/// The main process acts as its own user, and knows no file by inode.
-pub struct Unprivileged;
-
-impl Privilege for Unprivileged {
-    fn act_for(&self, _: Caller, _: &Rule, work: &mut (dyn FnMut() + Send)) -> Result<()> {
-        work();
-        Ok(())
-    }
-
-    fn protected_names(&self, _: &Inode) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
-        Ok(Default::default())
     }
 }
 
@@ -125,34 +112,38 @@ impl Relay<'_> {
             Op::Open(open) => table.add(handle, |_| self.obtain_file(open)),
             Op::Socket(_) => table.add(handle, |_| Ok((self.obtain(op)?, Reply::default()))),
             Op::Accept(accepted) => table.add(accepted, |table| Ok(table.get(handle)?.file.accept()?)),
-            op if is_by_name(&op) => {
-                Ok(outcome(self.root.call(self.caller.who, Call { handle: 0, op: Some(op) })?.0)?)
-            }
+            op if is_by_name(&op) => Ok(self.relay(0, op, None)?),
             op => Ok(self.relay_or_perform(table.get(handle)?, op)?),
         }
     }
 
     /// What has no original, such as an accepted connection, needs no privilege and gets none.
-    fn relay_or_perform(self, Served { file, original }: &mut Served, op: Op) -> Result<Reply> {
+    fn relay_or_perform(self, Served { file, original, .. }: &mut Served, op: Op) -> Result<Reply> {
         let Some(Original { number, .. }) = original.as_ref().filter(|_| needs_root(file, &op)) else {
             return self.caller.on_file(file, op);
         };
-        let (answer, _) = self.root.call(self.caller.who, Call { handle: *number, op: Some(op) })?;
-        if let Some(grant) = &answer.grant {
-            file.grant.narrow(&Grant::decode(grant)?);
-        }
-        outcome(answer)
+        self.relay(*number, op, Some(&mut file.grant))
+    }
+
+    /// Has root perform a call that opens nothing. `grant` is that of the open file, which the call may narrow.
+    fn relay(self, handle: u64, op: Op, grant: Option<&mut Grant>) -> Result<Reply> {
+        let (Outcome::Performed(result, narrowed), _) = self.root.call(self.caller.who, handle, op)? else {
+            return Err(Errno::IO.into());
+        };
+        grant.into_iter().zip(narrowed).for_each(|(grant, narrowed)| grant.narrow(&narrowed));
+        result
     }
 
     /// Has root perform an `open` or a `socket`.
     pub(super) fn obtain(self, op: Op) -> Result<Served> {
-        let (answer, fd) = self.root.call(self.caller.who, Call { handle: 0, op: Some(op.clone()) })?;
-        let (number, grant) = (answer.number, answer.grant.clone());
-        outcome(answer)?;
+        let (number, grant, fd) = match self.root.call(self.caller.who, 0, op.clone())? {
+            (Outcome::Opened(number, grant), fd) => (number, grant, fd),
+            (Outcome::Performed(result, _), _) => return result.and(Err(Errno::IO.into())),
+        };
         let original = Some(Original { root: self.root.clone(), number });
-        let grant = Grant::decode(&grant.ok_or(Errno::IO)?)?;
         let socket = if let Op::Socket(asked) = &op { Some(Socket::asked_for(asked)?) } else { None };
-        Ok(Served { file: OpenFile { socket, ..OpenFile::new(fd.ok_or(Errno::NFILE)?, grant)? }, original })
+        let file = OpenFile { socket, ..OpenFile::new(fd.ok_or(Errno::NFILE)?, grant)? };
+        Ok(Served { file, original, input: None })
     }
 
     /// Key files are parsed here, without privilege.
@@ -174,18 +165,4 @@ impl Relay<'_> {
         file.key_text = Some(text);
         Ok((served, Reply { keys, ..Reply::default() }))
     }
-}
-
-/// The root process's answer, as a result.
-fn outcome(Outcome { reply, unlogged, .. }: Outcome) -> Result<Reply> {
-    if let Some(name) = unlogged {
-        return Err(Failure::Unlogged(name));
-    }
-    let errno = match reply.result {
-        0.. => return Ok(reply),
-        _ if !reply.refusal.is_empty() => return Err(Failure::Refused(reply.refusal)),
-        result => Errno::from_raw_os_error(-result as i32),
-    };
-    let blocked = |events| Failure::Blocked(errno, PollFlags::from_bits_truncate(events as u16));
-    Err(reply.wait.map_or(errno.into(), blocked))
 }

@@ -9,14 +9,14 @@ use std::mem::offset_of;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use audit::Event;
 use policy::{Format, Rule, TRIPWIRE};
 use rustix::event::PollFlags;
 use rustix::fs::{self, FileType, MemfdFlags, OFlags, SealFlags};
 use rustix::io::Errno;
 use spry_common::resources::{Caller, Failure, Grant, KeyText, OpenFile, Result, bytes};
-use spry_common::{Rules, Who, hash_of, hex};
+use spry_common::{Rules, Who, hash_of};
 use summary::Argument;
 use summary::binding::digest_size;
 use wire::keys::{self, Outcome, Request, Scheme};
@@ -53,9 +53,8 @@ pub(super) fn withhold(caller: Caller, mut served: Served, open: &Open) -> Attem
         return Err(grant.refuse("rules of different kinds lead to it; give it one rule").into());
     }
     if file.kind != FileType::RegularFile {
-        return Err(grant
-            .refuse("a secret that is used by calls must be in a regular file; check the path")
-            .into());
+        let why = "a secret that is used by calls must be in a regular file; check the path";
+        return Err(grant.refuse(why).into());
     }
     Err(Unanswered::Withheld(Withheld { served, path: open.path.clone() }.into()))
 }
@@ -64,26 +63,22 @@ impl Resources {
     /// At the owner: the answer to opening a withheld file.
     pub(super) async fn stand_in(&self, who: &Who, Withheld { served, path }: Withheld) -> Result<Reply> {
         let (rules, file, grant) = (self.rules.get(), &served.file, &served.file.grant);
-        let refused = |error: anyhow::Error| Failure::Refused(format!("{error:#}"));
-        self.controls.check_secrets(who, &grant.labels).map_err(refused)?;
+        self.controls.check_secrets(who, &grant.labels)?;
         let (secrets, real, rule) = (grant.labels.clone(), grant.real.clone(), grant.rule.clone());
         let permit = Permit { secrets, real, rule, rules: rules.clone(), size: 0 };
+        let load = |content| self.keys.load((&who.host, &path), permit, file.fd.as_fd(), content);
+        let password;
         let outcome = match grant.layout()? {
             (Format::PrivateKey, _) => {
-                let password = open_passwords(self.relay(&rules, who), grant)?;
-                let content = Content::Keys { password: password.as_ref().map(|it| it.file.fd.as_fd()) };
-                self.keys.load((&who.host, &path), permit, file.fd.as_fd(), content).await
+                password = open_passwords(self.relay(&rules, who), grant)?;
+                load(Content::Keys { password: password.as_ref().map(|it| it.file.fd.as_fd()) }).await
             }
             (Format::Raw, _) if grant.labels.iter().any(|secret| rules.named.has_key_passwords(secret)) => {
                 self.keys.mask(file.fd.as_fd()).await
             }
-            (format, fields) => {
-                self.keys
-                    .load((&who.host, &path), permit, file.fd.as_fd(), Content::Credentials(format, fields))
-                    .await
-            }
+            (format, fields) => load(Content::Credentials(format, fields)).await,
         };
-        let Outcome { refusal, data, tripwire, keys, .. } = outcome.map_err(refused)?;
+        let Outcome { refusal, data, tripwire, keys, .. } = outcome?;
         if !refusal.is_empty() {
             return Err(grant.refuse(refusal));
         }
@@ -100,14 +95,14 @@ impl Resources {
     }
 
     async fn try_to_perform(&self, handles: &Handles, who: &Who, request: Request) -> Result<Reply, Reply> {
-        let refused = |error: anyhow::Error| Reply::from(Failure::Refused(format!("{error:#}")));
+        let refused = |error: anyhow::Error| Reply::from(Failure::from(error));
         let permit = match self.keys.permit(&who.host, &request, &self.rules.get(), false) {
             Some(permit) => permit,
             None => self.reopen(handles, who, &request).await?,
         };
         let size = judge(&self.rules.get(), &permit, &request).map_err(refused)?;
         let (function, resource) = (request.operation().into(), permit.real.clone());
-        let input = || hex(&hash_of(&[&logged(&request)]));
+        let input = || hex::encode(hash_of(&[&logged(&request)]));
         let details = || Event { function, resource, input: input(), ..Event::default() };
         self.controls.count(who, &permit.secrets, size, details).await.map_err(refused)?;
         let mut outcome = self.keys.call(&permit, request.clone()).await.map_err(refused)?;
@@ -179,6 +174,7 @@ impl Resources {
 
 /// Fails unless each of the key's secrets releases what is asked for. Gives the most bytes that the result can have.
 fn judge(rules: &Rules, permit: &Permit, request: &Request) -> anyhow::Result<u64> {
+    const NOT_OFFERED: &str = "its arguments are not those that are offered";
     let (owner, scheme) =
         (&rules.named.domain, Scheme::try_from(request.scheme).context("the operation is unknown")?);
     let mut size = match scheme {
@@ -194,7 +190,7 @@ fn judge(rules: &Rules, permit: &Permit, request: &Request) -> anyhow::Result<u6
         Scheme::RsaOaep => request.context.len() <= 1,
         _ => request.context.is_empty(),
     };
-    anyhow::ensure!(is_all_used, "the request has an input that its operation does not take");
+    ensure!(is_all_used, "the request has an input that its operation does not take");
     for name in &permit.secrets {
         let secret =
             rules.policy.secrets.get(name).with_context(|| format!("{owner}'s policy has no such secret"))?;
@@ -205,17 +201,9 @@ fn judge(rules: &Rules, permit: &Permit, request: &Request) -> anyhow::Result<u6
             })?;
             let is_ignored = |it: &Argument| matches!(it, Argument::Out(_) | Argument::Secret(_));
             let mut sent = offer.arguments.iter().zip(&request.context);
-            anyhow::ensure!(
-                !sent.any(|(argument, bytes)| is_ignored(argument) && !bytes.is_empty()),
-                "its arguments are not those that are offered"
-            );
-            let word = |position: usize| {
-                Some(u64::from_le_bytes(request.context.get(position)?[..].try_into().ok()?))
-            };
-            size = offer
-                .reply_size(&mut offer.numbers(word))
-                .context("its arguments are not those that are offered")?
-                - 8;
+            ensure!(!sent.any(|(argument, bytes)| is_ignored(argument) && !bytes.is_empty()), NOT_OFFERED);
+            let word = |at: usize| Some(u64::from_le_bytes(request.context.get(at)?[..].try_into().ok()?));
+            size = offer.reply_size(&mut offer.numbers(word)).context(NOT_OFFERED)? - 8;
         } else if !secret.releases(request.operation()) {
             bail!(
                 "the `release:` list of secret {name} lacks `{}`; only {owner} can add it",

@@ -13,7 +13,6 @@ use spry_common::resources::{Caller, Failure, Grant, OpenFile, Result, Socket};
 use spry_common::{Locked, Rules, Who};
 use wire::local::{Call, Reply};
 
-use super::relay::Unprivileged;
 use super::{Handles, Resources};
 use crate::untrusted::{self, Untrusted};
 
@@ -41,13 +40,13 @@ impl Resources {
     pub async fn call_at_home(&self, handles: &Handles, who: &Who, call: Call) -> Reply {
         let (rules, handle) = (self.rules.get(), call.handle);
         handles.table().follow(&rules);
-        let input = handles.table().input(handle);
+        let input = handles.table().get(handle).ok().and_then(|served| served.input.clone());
         let Some(input) = input else { return self.call(handles, who, call).await };
 
         let (user, caller) = (input.user, who.clone());
         let perform = move || {
             let mut file = input.locked();
-            Caller::new(&rules, &caller, &Unprivileged).on_file(&mut file, call.op.ok_or(Errno::NOSYS)?)
+            Caller::new(&rules, &caller, None).on_file(&mut file, call.op.ok_or(Errno::NOSYS)?)
         };
         let result = untrusted::run(user, perform).await;
         if let Err(Failure::Blocked(_, lacked)) = result {

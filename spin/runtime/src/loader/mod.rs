@@ -9,14 +9,15 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Result;
+use nix::sys::personality::{self, Persona};
 use policy::View;
+use rustix::rand::{GetRandomFlags, getrandom};
 use taint::Cpu;
 use taint::layout::{PAGE, PROGRAM_END};
 use taint::regs::RSP;
 
 pub use self::program::Program;
 use crate::memory::Memory;
-use crate::platform::sys::syscall;
 
 /// Where a position-independent executable goes, with the whole range above it for its heap.
 const EXECUTABLE_BASE: u64 = 0x555_0000_0000;
@@ -55,14 +56,9 @@ pub fn load(memory: &mut Memory, program: Program, view: &View) -> Result<Loaded
 
 /// Zero under `setarch -R`, as with the kernel's own placement.
 fn random_offset(pages: u64) -> u64 {
-    let mut random = 0u64;
-    // SAFETY: the first call only asks, and the second fills `random`.
-    unsafe {
-        if syscall!(libc::SYS_personality, u32::MAX)
-            .is_ok_and(|flags| flags as i32 & libc::ADDR_NO_RANDOMIZE == 0)
-        {
-            let _ = syscall!(libc::SYS_getrandom, &raw mut random, 8, 0);
-        }
+    let mut random = [0; 8];
+    if personality::get().is_ok_and(|persona| !persona.contains(Persona::ADDR_NO_RANDOMIZE)) {
+        let _ = getrandom(&mut random, GetRandomFlags::empty());
     }
-    random % pages * PAGE
+    u64::from_ne_bytes(random) % pages * PAGE
 }

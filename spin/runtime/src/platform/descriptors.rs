@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicI32, AtomicU16, Ordering::Relaxed};
 use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
+use strum::{EnumCount, EnumIter, IntoEnumIterator};
 
 use super::sys::Sys;
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, EnumCount, EnumIter)]
 pub enum Own {
     Spry,
     /// Spry's state directory, and the process's proof of who it is, for connecting again.
@@ -31,27 +32,16 @@ pub enum Own {
     /// Holds a number for the runtime, should the program use up all the rest. See `keep_spare`.
     Spare,
     /// A connection to Spry for one call visit at a time, so that calls need not wait for each other.
+    #[strum(disabled)]
     Line(u16),
 }
 
 pub const MOST_LINES: u16 = 1024;
 
-const ALL: [Own; 11] = [
-    Own::Spry,
-    Own::State,
-    Own::Lease,
-    Own::SharedLease,
-    Own::Trace,
-    Own::Binary,
-    Own::Proc,
-    Own::WriteFaults,
-    Own::Pagemap,
-    Own::VforkParent,
-    Own::Spare,
-];
 const NONE: RawFd = -1;
 
-static NUMBERS: [AtomicI32; ALL.len() + MOST_LINES as usize] = [const { AtomicI32::new(NONE) }; _];
+/// By role. `Own::COUNT` and `Own::iter` leave out the lines, which come last.
+static NUMBERS: [AtomicI32; Own::COUNT + MOST_LINES as usize] = [const { AtomicI32::new(NONE) }; _];
 /// No line from this one on is open.
 static LINES: AtomicU16 = AtomicU16::new(0);
 
@@ -71,8 +61,8 @@ impl AsRawFd for Own {
 impl Own {
     fn number(self) -> &'static AtomicI32 {
         &NUMBERS[match self {
-            Own::Line(line) => ALL.len() + usize::from(line),
-            _ => ALL.iter().position(|&role| role == self).expect("`ALL` has every other role"),
+            Own::Line(line) => Own::COUNT + usize::from(line),
+            _ => Own::iter().position(|role| role == self).expect("only lines are left out"),
         }]
     }
 
@@ -94,7 +84,7 @@ impl Own {
 
     pub fn set(self, fd: impl AsFd) -> Sys<()> {
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1024);
-        let floor = (limit as RawFd - 2 * ALL.len() as RawFd).max(3);
+        let floor = (limit as RawFd - 2 * Own::COUNT as RawFd).max(3);
         let high = fcntl_dupfd_cloexec(&fd, floor).or_else(|_| fcntl_dupfd_cloexec(&fd, 3))?;
         self.close();
         self.number().store(high.into_raw_fd(), Relaxed);
@@ -125,7 +115,7 @@ impl Own {
 
     pub fn open() -> impl Iterator<Item = (Own, RawFd)> {
         let numbers = NUMBERS.iter().map(|number| number.load(Relaxed));
-        ALL.into_iter().chain(Own::lines()).zip(numbers).filter(|&(_, number)| number != NONE)
+        Own::iter().chain(Own::lines()).zip(numbers).filter(|&(_, number)| number != NONE)
     }
 
     /// Frees this descriptor's number for the program.

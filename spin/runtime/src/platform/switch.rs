@@ -16,10 +16,10 @@ use libc::{REG_EFL, REG_RAX, REG_RCX, REG_RIP};
 use taint::layout::PROGRAM_END;
 use taint::{Cpu, Xsave};
 
-use super::keys;
 use super::signal::{Info, Set};
-use super::sys::{self, Errno, Sys, syscall};
+use super::sys::{self, Errno, Sys};
 use super::tcb::Tcb;
+use super::{descriptors, keys};
 
 /// A signal came before the call had begun.
 pub const NOT_STARTED: Errno = Errno::from_raw_os_error(513);
@@ -273,7 +273,6 @@ fn crash(signal: i32, rip: u64) -> ! {
     let mut line = std::io::Cursor::new([0; 128]);
     let offset = rip.wrapping_sub(at(spin_signal_entry)) as i64;
     let _ = writeln!(line, "spin: internal error: signal {signal}, {offset} bytes from spin_signal_entry");
-    // SAFETY: writes part of a local buffer.
-    let _ = unsafe { syscall!(libc::SYS_write, 2, line.get_ref().as_ptr(), line.position()) };
+    let _ = rustix::io::write(descriptors::program(2), &line.get_ref()[..line.position() as usize]);
     sys::exit(crate::FAILURE)
 }

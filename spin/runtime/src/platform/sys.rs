@@ -3,6 +3,7 @@
 use std::arch::asm;
 use std::ops::Range;
 
+use rangemap::RangeSet;
 pub use rustix::io::Errno;
 use taint::layout::PAGE;
 
@@ -89,15 +90,7 @@ pub fn overlap(a: &Range<u64>, b: &Range<u64>) -> Option<Range<u64>> {
 
 /// The parts of `range` that none of `holes` covers.
 pub fn subtract(range: Range<u64>, holes: impl IntoIterator<Item = Range<u64>>) -> Vec<Range<u64>> {
-    let mut parts = vec![range];
-    for hole in holes {
-        parts = parts
-            .into_iter()
-            .flat_map(|part| [part.start..part.end.min(hole.start), part.start.max(hole.end)..part.end])
-            .filter(|part| !part.is_empty())
-            .collect();
-    }
-    parts
+    RangeSet::from_iter(holes.into_iter().filter(|hole| !hole.is_empty())).gaps(&range).collect()
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, Ordering::SeqCst};
 
+use linux_raw_sys::prctl::{PR_SET_SYSCALL_USER_DISPATCH as DISPATCH, PR_SYS_DISPATCH_ON};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
 use taint::Cpu;
 use taint::layout::{PAGE, PROGRAM_END};
@@ -21,8 +22,6 @@ const BLOCK: u64 = 1 << 20;
 /// A page with the program's protection key, where a stub puts two registers until it has opened the rest.
 pub(super) const SPILL: Range<u64> = 12 << 10..16 << 10;
 pub(super) const SIGNAL_STACK: Range<u64> = 16 << 10..256 << 10;
-
-const PR_SET_SYSCALL_USER_DISPATCH: u64 = 59;
 
 /// Used only under the process lock, so never contended, not even at `fork`.
 static TCBS: Mutex<Vec<&'static Tcb>> = Mutex::new(Vec::new());
@@ -130,14 +129,7 @@ impl Tcb {
             }
             syscall!(libc::SYS_set_tid_address, self.tid.as_ptr())?;
             syscall!(libc::SYS_sigaltstack, stack.as_ptr(), 0)?;
-            syscall!(
-                libc::SYS_prctl,
-                PR_SET_SYSCALL_USER_DISPATCH,
-                1,
-                PROGRAM_END,
-                u64::MAX - PROGRAM_END,
-                0
-            )?;
+            syscall!(libc::SYS_prctl, DISPATCH, PR_SYS_DISPATCH_ON, PROGRAM_END, u64::MAX - PROGRAM_END, 0)?;
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ pub struct Subject {
     pub grant: Grant,
     /// It was named, and `fd` is only a path.
     pub named: bool,
-    /// Of a private-key file, as it was when opened.
+    /// For a file that is served from a [`KeyText`], the size of that.
     pub size: Option<i64>,
 }
 
@@ -39,7 +39,9 @@ impl Caller<'_> {
             Ok(fs::ftruncate(fd, length)?)
         };
         let change = || match attribute {
-            Attribute::Mode(_) if subject.file_type()? == FileType::Symlink => Err(Errno::OPNOTSUPP.into()),
+            Attribute::Mode(_) if FileType::from_raw_mode(fs::fstat(fd)?.st_mode).is_symlink() => {
+                Err(Errno::OPNOTSUPP.into())
+            }
             Attribute::Mode(mode) => Ok(fs::chmod(fd_path(fd), self.mode(mode))?),
             Attribute::Owner(owner) => Ok(self.change_owner(fd, owner)?),
             Attribute::Times(times) => Ok(fs::utimensat(fd, "", &timestamps(times), AtFlags::EMPTY_PATH)?),
@@ -92,10 +94,6 @@ impl Subject {
         // SAFETY: the same holds of `StatFs` and `struct statfs`.
         let data: [u8; 120] = unsafe { std::mem::transmute(fs::fstatfs(&self.fd)?) };
         Ok(Reply { data: data.into(), ..done(()) })
-    }
-
-    fn file_type(&self) -> rustix::io::Result<FileType> {
-        Ok(FileType::from_raw_mode(fs::fstat(&self.fd)?.st_mode))
     }
 }
 

@@ -11,13 +11,15 @@ use wire::local::{Inode, Reply, Write};
 use super::{Failure, Grant, KeyText, OpenFile, Result, awaiting, done, number};
 use crate::{Rules, Who};
 
-/// What differs between the root process and the main process when they make the same call.
+/// What only the root process can do in a call.
 pub trait Privilege: Sync {
     /// Runs `work` once, as the user that the call is for, unless that is refused.
     fn act_for(&self, caller: Caller, rule: &Rule, work: &mut (dyn FnMut() + Send)) -> Result<()>;
-    /// The secret, guarded or denied names that a file has now, and those that it has lost.
-    fn protected_names(&self, file: &Inode) -> Result<(Vec<PathBuf>, Vec<PathBuf>)>;
+    fn protected_names(&self, file: &Inode) -> Result<ProtectedNames>;
 }
+
+/// The secret, guarded or denied names that a file has now, and those that it has lost.
+pub type ProtectedNames = (Vec<PathBuf>, Vec<PathBuf>);
 
 #[derive(Clone, Copy)]
 pub struct Caller<'a> {
@@ -28,18 +30,26 @@ pub struct Caller<'a> {
     pub who: &'a Who,
     /// The calling process started in another domain.
     pub visitor: bool,
-    pub privilege: &'a dyn Privilege,
+    /// `None` in the main process, which acts as its own user, and knows no file by inode.
+    privilege: Option<&'a dyn Privilege>,
 }
 
 impl<'a> Caller<'a> {
-    pub fn new(Rules { named, on_host, .. }: &'a Rules, who: &'a Who, privilege: &'a dyn Privilege) -> Self {
+    pub fn new(rules: &'a Rules, who: &'a Who, privilege: Option<&'a dyn Privilege>) -> Self {
+        let Rules { named, on_host, .. } = rules;
         Self { named, view: on_host, who, visitor: named.domain != named.home, privilege }
+    }
+
+    pub fn protected_names(self, file: &Inode) -> Result<ProtectedNames> {
+        let privilege = self.privilege.filter(|_| file.is_regular());
+        privilege.map_or(Ok(Default::default()), |privilege| privilege.protected_names(file))
     }
 
     /// Runs `work`, which must not wait, with the permissions that the call has under `rule`.
     pub fn act_for<T: Send>(self, rule: &Rule, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let Some(privilege) = self.privilege else { return work() };
         let (mut work, mut result) = (Some(work), None);
-        self.privilege.act_for(self, rule, &mut || result = work.take().map(|work| work()))?;
+        privilege.act_for(self, rule, &mut || result = work.take().map(|work| work()))?;
         result.expect("the work has run")
     }
 
@@ -67,21 +77,22 @@ impl<'a> Caller<'a> {
     /// Lets through only a rule that this domain owns, or may take as a creator.
     pub fn own(self, name: &str, rule: Option<&'a Rule>) -> Result<&'a Rule> {
         let domain = &self.view.domain;
-        match rule {
-            Some(rule) if self.view.serves(rule) => {
-                let is_hidden = |secret: &&String| !self.view.secrets[*secret].readers.contains(domain);
-                match rule.secret.iter().chain(&rule.accepts).find(is_hidden) {
-                    None => self.allow_access(name, rule).map(|()| rule),
-                    Some(secret) => Err(Failure::Refused(format!(
-                        "{name}: {domain} would be its owner, but may not read secret {secret}; \
-                         open it in a domain that may"
-                    ))),
-                }
-            }
-            Some(Rule { owner, .. }) => Err(Failure::Refused(format!(
-                "{name}: it belongs to {owner}, not {domain}; make the two domains' policies agree"
-            ))),
-            None => Err(Failure::Refused(format!("{name}: no rule gives it; add one to {domain}'s policy"))),
+        let refuse = |why: String| Err(Failure::Refused(format!("{name}: {why}")));
+        let Some(rule) = rule else {
+            return refuse(format!("no rule gives it; add one to {domain}'s policy"));
+        };
+        let owner = &rule.owner;
+        if !self.view.serves(rule) {
+            return refuse(format!(
+                "it belongs to {owner}, not {domain}; make the two domains' policies agree"
+            ));
+        }
+        let is_hidden = |secret: &&String| !self.view.secrets[*secret].readers.contains(domain);
+        match rule.secret.iter().chain(&rule.accepts).find(is_hidden) {
+            None => self.allow_access(name, rule).map(|()| rule),
+            Some(secret) => refuse(format!(
+                "{domain} would be its owner, but may not read secret {secret}; open it in a domain that may"
+            )),
         }
     }
 

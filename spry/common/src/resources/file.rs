@@ -67,8 +67,8 @@ impl OpenFile {
         poll_one(&self.fd, PollFlags::IN | PollFlags::OUT | PollFlags::RDHUP, Duration::ZERO)
     }
 
-    /// The readiness for its placeholder at home to show. A placeholder cannot show an error, nor take back a hang-up, so whatever
-    /// makes a call return at once counts as ready, and only the end of a connection counts as a hang-up.
+    /// The readiness for its placeholder at home to show. A placeholder cannot show an error, nor take back a hang-up.
+    /// So whatever makes a call return at once counts as ready, and only the end of a connection as a hang-up.
     pub fn readiness(&mut self) -> PollFlags {
         if !self.pollable {
             return PollFlags::IN | PollFlags::OUT | PollFlags::RDHUP;
@@ -176,4 +176,16 @@ impl OpenFile {
     pub fn unread(&self) -> Result<Reply> {
         Ok(number(io::ioctl_fionread(&self.fd)?.cast_signed()))
     }
+}
+
+/// Reads `length` bytes from `offset`, or as many as the file has.
+pub fn read_up_to(fd: &OwnedFd, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+    let (mut bytes, mut filled) = (vec![0; length], 0);
+    while filled < length
+        && let count @ 1.. = io::pread(fd, &mut bytes[filled..], offset + filled as u64)?
+    {
+        filled += count;
+    }
+    bytes.truncate(filled);
+    Ok(bytes)
 }

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use policy::{Format, Guard, Rule};
 use rustix::fs::Mode;
-use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::{Failure, Result};
@@ -77,14 +76,6 @@ impl Grant {
     /// What a new file may not allow: others who could write to it would bypass its guard.
     pub fn closed_modes(&self) -> Mode {
         if self.guards.is_empty() { Mode::empty() } else { Mode::WGRP | Mode::WOTH }
-    }
-
-    pub fn encode(&self) -> String {
-        serde_json::to_string(self).expect("a grant has no maps")
-    }
-
-    pub fn decode(encoded: &str) -> Result<Self> {
-        Ok(serde_json::from_str(encoded).map_err(|_| Errno::IO)?)
     }
 
     /// Adds the rule for another name of the same resource.

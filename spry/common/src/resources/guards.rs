@@ -40,8 +40,7 @@ impl<'a> Caller<'a> {
     /// A guard knows its files by inode too, so under a hard link or a bind mount.
     pub fn guards_of(self, names: &[PathBuf], file: Option<&Inode>) -> Result<Vec<Guard>> {
         let file = file.filter(|_| self.guards().next().is_some());
-        let (others, _) =
-            file.map(|file| self.privilege.protected_names(file)).transpose()?.unwrap_or_default();
+        let (others, _) = file.map(|file| self.protected_names(file)).transpose()?.unwrap_or_default();
         let is_this =
             |other: Inode| file.is_some_and(|it| (it.device, it.number) == (other.device, other.number));
         let applies = |glob: &Glob| {

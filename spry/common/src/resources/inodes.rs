@@ -15,7 +15,7 @@ pub type Identity = (u64, u64, i64);
 impl<'a> Caller<'a> {
     /// Adds to a grant the secret and denying rules of the file's other names, past and present.
     pub fn restrict_by_inode(self, grant: &mut Grant, file: &Inode) -> Result<()> {
-        let (present, lost) = self.privilege.protected_names(file)?;
+        let (present, lost) = self.protected_names(file)?;
         for (name, rule) in self.hiding_rules(&present) {
             self.allow_access(&format!("{}, which is also {}", grant.name, shown(name)), rule)?;
             grant.restrict(rule);

@@ -21,25 +21,40 @@ mod streams;
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 use wire::local::Reply;
 
 pub use self::{attributes::*, caller::*, file::*, grant::*, inodes::*, key_text::*, locate::*, sockets::*};
 
+#[derive(derive_more::From, Serialize, Deserialize)]
 pub enum Failure {
-    Os(Errno),
+    #[from]
+    Os(#[serde(with = "errno")] Errno),
     /// `EACCES`, with the cause and remedy.
     Refused(String),
     /// The error for a caller that does not block, and the events for one that does to wait for.
-    Blocked(Errno, PollFlags),
+    Blocked(#[serde(with = "errno")] Errno, #[serde(with = "bitflags::serde")] PollFlags),
     /// Nothing was done, since a guard wants each access to this file logged first.
     Unlogged(String),
 }
 
+mod errno {
+    use super::{Deserialize, Errno};
+
+    pub fn serialize<S: serde::Serializer>(errno: &Errno, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_i32(errno.raw_os_error())
+    }
+
+    pub fn deserialize<'a, D: serde::Deserializer<'a>>(from: D) -> Result<Errno, D::Error> {
+        i32::deserialize(from).map(Errno::from_raw_os_error)
+    }
+}
+
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
-impl From<Errno> for Failure {
-    fn from(errno: Errno) -> Self {
-        Self::Os(errno)
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Refused(format!("{error:#}"))
     }
 }
 

@@ -12,7 +12,7 @@ use rustix::io::{self, Errno};
 use wire::local::Inode;
 
 use super::streams::{Stream, fifo_passes};
-use super::{Caller, Failure, Grant, Identity, OpenFile, Result, identity};
+use super::{Caller, Failure, Grant, Identity, OpenFile, Result, identity, read_up_to};
 
 /// `/proc`, `/sys`, debugfs and tracefs make up their files as they are read, and a read may consume.
 const GENERATED: [libc::c_long; 4] =
@@ -120,15 +120,7 @@ fn is_stored(fd: &OwnedFd, kind: FileType) -> bool {
 fn window(fd: &OwnedFd, offset: u64, before: usize, after: usize) -> io::Result<(Vec<u8>, usize)> {
     i64::try_from(offset).map_err(|_| Errno::INVAL)?;
     let before = offset.min(before as u64) as usize;
-    let (mut window, mut filled) = (vec![0; before + after], 0);
-    while filled < window.len() {
-        match io::pread(fd, &mut window[filled..], offset - before as u64 + filled as u64)? {
-            0 => break,
-            count => filled += count,
-        }
-    }
-    window.truncate(filled);
-    Ok((window, before))
+    Ok((read_up_to(fd, offset - before as u64, before + after)?, before))
 }
 
 /// Refuses if a key starts shortly before `offset`, or within `length` bytes after it.

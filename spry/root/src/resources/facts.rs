@@ -7,7 +7,7 @@ use anyhow::{anyhow, ensure};
 use rustix::fs::{Mode, OFlags};
 use serde_json::{Value, json};
 use spry_common::resources::{Failure, Kind};
-use spry_common::{Hashes, Rules, Who, hex};
+use spry_common::{Hashes, Rules, Who};
 use wire::local::Reply;
 
 use super::privilege::Privileged;
@@ -40,7 +40,7 @@ pub fn facts(rules: &Arc<Rules>, path: &str) -> anyhow::Result<Value> {
     Ok(json!({
         "path": path,
         "size": size,
-        "blake2b_256": hex(&hash),
+        "blake2b_256": hex::encode(hash),
         "update": updates::version(&file).map_err(explain)?,
         "rule": { "path": rule.resource.to_string(), "owner": rule.owner, "write": rule.write, "guards": guards },
     }))

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use policy::{Access, Glob, View};
 use rustix::time::{ClockId, clock_gettime};
-use spry_common::resources::{Failure, Identity, Result, bytes, identity, inode, moved, raw};
+use spry_common::resources::{Failure, Identity, ProtectedNames, Result, bytes, identity, inode, moved, raw};
 use spry_common::{Current, Locked, Rules};
 use wire::local::{Inode, Reply};
 
@@ -109,8 +109,7 @@ impl Inodes {
         is_whole
     }
 
-    /// The protected names that a file has, and then those that it has lost.
-    pub fn names_of(&self, rules: &Arc<Rules>, file: &Inode) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+    pub fn names_of(&self, rules: &Arc<Rules>, file: &Inode) -> Result<ProtectedNames> {
         let is_large = Some(self.0.locked()).is_some_and(|known| known.is_for(rules) && known.is_large);
         if (is_large || !self.list(rules, |entries| entries <= FEW)) && self.0.locked().may_lack(file) {
             let deadline = Instant::now() + MAX_WAIT;
@@ -196,7 +195,7 @@ impl RootCaller<'_> {
         if self.visitor {
             return Err(rustix::io::Errno::NOSYS.into());
         }
-        let (present, lost) = self.privilege.protected_names(file)?;
+        let (present, lost) = self.protected_names(file)?;
         let is_guarded = |name: &&PathBuf| self.guards().any(|(glob, _)| glob.matches(raw(name)));
         let hidden = self.hiding_rules(&present).next().map(|(name, _)| name);
         if let (None, Some((name, rule))) = (hidden, self.hiding_rules(&lost).next()) {

@@ -18,10 +18,10 @@ use std::sync::Arc;
 use rustix::fs::{Mode, OFlags, open};
 use rustix::io::Errno;
 use spry_common::protocol::Outcome;
-use spry_common::resources::{Grant, OpenFile, Result, done};
+use spry_common::resources::{OpenFile, Result};
 use spry_common::{Current, Who, fd_path};
+use wire::local::Reply;
 use wire::local::call::Op;
-use wire::local::{Call, Reply};
 
 pub use self::facts::facts;
 use self::inodes::Inodes;
@@ -43,27 +43,27 @@ impl Opener {
         Ok(Self { inodes: Inodes::watch(rules.clone())?, rules, files: HashMap::new(), issued: 0 })
     }
 
-    pub fn call(&mut self, who: &Who, call: Call) -> Answer {
+    pub fn call(&mut self, who: &Who, handle: u64, op: Op) -> Answer {
         let privileged = Privileged { rules: self.rules.get(), inodes: self.inodes.clone() };
-        self.perform(privileged.caller(who), call).unwrap_or_else(|failure| (failure.into(), None))
+        self.perform(privileged.caller(who), handle, op)
+            .unwrap_or_else(|failure| (Outcome::Performed(Err(failure), None), None))
     }
 
     pub fn forget(&mut self, number: u64) {
         self.files.remove(&number);
     }
 
-    fn perform(&mut self, caller: RootCaller, Call { handle, op }: Call) -> Result<Answer> {
-        let (reply, grant) = match op.ok_or(Errno::NOSYS)? {
+    fn perform(&mut self, caller: RootCaller, handle: u64, op: Op) -> Result<Answer> {
+        let (reply, grant) = match op {
             Op::Open(open) => return self.keep(caller.open(&open)?),
             Op::Socket(socket) => return self.keep(caller.socket(&socket)?),
             op if handle == 0 => (caller.on_name(op), None),
             op => {
                 let file = self.files.get_mut(&handle).ok_or(Errno::BADF)?;
-                (caller.on_file(file, op), file.socket.is_some().then_some(&file.grant))
+                (caller.on_file(file, op), file.socket.is_some().then(|| file.grant.clone()))
             }
         };
-        let outcome = reply.map_or_else(Outcome::from, |reply| Outcome { reply, ..Outcome::default() });
-        Ok((Outcome { grant: grant.map(Grant::encode), ..outcome }, None))
+        Ok((Outcome::Performed(reply, grant), None))
     }
 
     fn keep(&mut self, file: OpenFile) -> Result<Answer> {
@@ -71,10 +71,10 @@ impl Opener {
             true => open(fd_path(&file.fd), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?,
             false => file.fd.try_clone()?,
         };
-        let grant = Some(file.grant.encode());
+        let grant = file.grant.clone();
         self.issued += 1;
         self.files.insert(self.issued, file);
-        Ok((Outcome { reply: done(()), grant, number: self.issued, unlogged: None }, Some(fd)))
+        Ok((Outcome::Opened(self.issued, grant), Some(fd)))
     }
 }
 

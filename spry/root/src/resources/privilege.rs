@@ -1,11 +1,9 @@
 //! What only the root process can do in a call: act as another user, and know a file's other names.
 
-use std::ops::Deref;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use policy::Rule;
-use spry_common::resources::{Caller, Failure, Privilege, Result};
+use spry_common::resources::{Caller, Failure, Privilege, ProtectedNames, Result};
 use spry_common::{Account, Rules, Who};
 use wire::local::Inode;
 
@@ -17,12 +15,12 @@ pub struct Privileged {
 }
 
 /// A caller in the root process. Calls that name a resource are methods of this type alone.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_more::Deref)]
 pub struct RootCaller<'a>(Caller<'a>);
 
 impl Privileged {
     pub fn caller<'a>(&'a self, who: &'a Who) -> RootCaller<'a> {
-        RootCaller(Caller::new(&self.rules, who, self))
+        RootCaller(Caller::new(&self.rules, who, Some(self)))
     }
 }
 
@@ -44,15 +42,7 @@ impl Privilege for Privileged {
         account.act(work).map_err(|_| refuse(&name, "Spry lacks the privilege; start it as root"))
     }
 
-    fn protected_names(&self, file: &Inode) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
-        if file.is_regular() { self.inodes.names_of(&self.rules, file) } else { Ok(Default::default()) }
-    }
-}
-
-impl<'a> Deref for RootCaller<'a> {
-    type Target = Caller<'a>;
-
-    fn deref(&self) -> &Caller<'a> {
-        &self.0
+    fn protected_names(&self, file: &Inode) -> Result<ProtectedNames> {
+        self.inodes.names_of(&self.rules, file)
     }
 }

@@ -215,21 +215,16 @@ fn grants(own: &Card, peer: &Card, users: &[String]) -> String {
     let (name, place) = (&peer.name, peer.address.as_ref().map_or(String::new(), |it| format!(" at {it}")));
     let mut lines = vec![format!("Pairing with {name}{place}, whose key is {}, means:", peer.key)];
     let hides = |path: &String| if Path::new(path).exists() { ", in place of this host's file" } else { "" };
-    lines.extend(
-        own.signs
-            .iter()
-            .map(|path| format!("{name} can have anything signed with {path}, but never sees that key")),
-    );
+    let signed = |path| format!("{name} can have anything signed with {path}, but never sees that key");
+    lines.extend(own.signs.iter().map(signed));
     lines.extend(own.shares.iter().map(|path| format!("{name} can read {path}")));
-    lines.extend(
-        peer.signs.iter().map(|path| format!("programs under Spin sign with {name}'s {path}{}", hides(path))),
-    );
-    lines.extend(
-        peer.shares.iter().map(|path| format!("programs under Spin read {name}'s {path}{}", hides(path))),
-    );
-    lines.extend(
-        (peer.replicas > 1).then(|| format!("up to {} hosts may use {name}'s key at once", peer.replicas)),
-    );
+    for (verb, paths) in [("sign with", &peer.signs), ("read", &peer.shares)] {
+        let line = |path| format!("programs under Spin {verb} {name}'s {path}{}", hides(path));
+        lines.extend(paths.iter().map(line));
+    }
+    if peer.replicas > 1 {
+        lines.push(format!("up to {} hosts may use {name}'s key at once", peer.replicas));
+    }
     lines.extend(users.iter().map(|user| format!("user {user} may use {name}")));
     lines.push(match own.name == own.home {
         true => format!("{name} sees what it is asked to sign, and which of its files are read"),

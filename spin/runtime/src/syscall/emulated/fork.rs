@@ -89,7 +89,7 @@ pub fn clone_task(task: &mut Task, call: &Call) -> Outcome {
 fn fork(task: &mut Task, request: &Request) -> Outcome {
     let new_pipe = || pipe_with(PipeFlags::CLOEXEC).map_err(|_| Errno::AGAIN);
     let pipe = request.has(CLONE_VFORK).then(new_pipe).transpose()?;
-    // The child's connection takes two descriptors for a moment. Without them, it is the call that fails.
+    // The child's connection takes two descriptors for a moment. If there are none, `fork` must fail here.
     drop(new_pipe()?);
     let connection = spry::fork().map_err(|error| {
         visit::refuse(task, call_name(task), format!("{error:#}"));

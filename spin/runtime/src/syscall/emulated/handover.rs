@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsRawFd, RawFd};
 
+use nix::{fcntl::AtFlags, unistd::execveat};
 use rustix::fs::MemfdFlags;
 use rustix::process::Resource;
 use serde::{Deserialize, Serialize};
@@ -14,7 +15,7 @@ use crate::guest::seccomp::Filter;
 use crate::loader::Program;
 use crate::platform::descriptors::Own;
 use crate::platform::signal::Set;
-use crate::platform::sys::{Errno, Sys, syscall};
+use crate::platform::sys::{Errno, Sys};
 
 /// The hidden option with which `spin` runs itself for `execve`. Its value is a descriptor.
 pub const RESUME: &str = "--resume";
@@ -59,26 +60,13 @@ impl Handover {
             .limits
             .lifted(Resource::Fsize, || file.write_all(&json))
             .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
-        // The runtime's own C library travels too.
+        // The runtime's own C library moves with the process, so it too must keep to the policy's `cpu`.
         let mut settings = Vec::new();
         self.process.view.cpu.iter().for_each(|baseline| baseline.impose(&mut settings));
         let words = ["spin", RESUME, &file.as_raw_fd().to_string()].map(Vec::from).to_vec();
-        let strings = [words, settings].map(|list| Vec::from_iter(list.into_iter().flat_map(CString::new)));
-        let [arguments, environment] = strings
-            .each_ref()
-            .map(|list| Vec::from_iter(list.iter().map(|string| string.as_ptr()).chain([std::ptr::null()])));
-        let (binary, flags) = (Own::Binary.get().ok_or(Errno::BADF)?.as_raw_fd(), libc::AT_EMPTY_PATH);
-        // SAFETY: the strings and both lists end as they must. On success nothing here is left.
-        let result = unsafe {
-            syscall!(
-                libc::SYS_execveat,
-                binary,
-                c"".as_ptr(),
-                arguments.as_ptr(),
-                environment.as_ptr(),
-                flags
-            )
-        };
-        Err(result.err().unwrap_or(Errno::INVAL))
+        let [arguments, environment] =
+            [words, settings].map(|list| Vec::from_iter(list.into_iter().flat_map(CString::new)));
+        execveat(Own::Binary.get().ok_or(Errno::BADF)?, c"", &arguments, &environment, AtFlags::AT_EMPTY_PATH)
+            .map_err(|errno| Errno::from_raw_os_error(errno as i32))
     }
 }

@@ -14,7 +14,7 @@ use crate::syscall::{Call, Outcome, kernel};
 /// `PROC_USER_INIT_INO`: the inode number of the first user namespace.
 const FIRST_USER_NAMESPACE: u64 = 0xefff_fffd;
 
-/// It takes a capability in the first user namespace.
+/// Raising a hard limit needs `CAP_SYS_RESOURCE` in the first user namespace.
 fn may_raise_hard_limits() -> bool {
     let namespace = Own::Proc.get().map(|proc| rustix::fs::statat(proc, "self/ns/user", AtFlags::empty()));
     capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_RESOURCE))

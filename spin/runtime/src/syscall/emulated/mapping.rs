@@ -53,7 +53,7 @@ fn kernel_flags(flags: i32, fd: i32) -> Sys<i32> {
         // Such memory cannot be locked or watched a page at a time. This is the error for an empty pool.
         _ if is_hugetlb || flags & MAP_HUGETLB != 0 => Err(Errno::NOMEM),
         MAP_SHARED_VALIDATE if flags & !(PLACING_FLAGS | KERNEL_FLAGS) != 0 => Err(Errno::OPNOTSUPP),
-        // It is anonymous memory, and as that it can travel.
+        // A private mapping of `/dev/zero` is anonymous memory, and can move only if it is mapped as such.
         MAP_PRIVATE if is_dev_zero => Ok(flags & KERNEL_FLAGS | MAP_ANONYMOUS),
         MAP_PRIVATE | MAP_SHARED | MAP_SHARED_VALIDATE => Ok(flags & KERNEL_FLAGS),
         _ => Err(Errno::INVAL),

@@ -99,8 +99,8 @@ pub fn exit_thread(task: &mut Task, status: i32) -> ! {
     let for_anyone = signals::take_all_caught(task).into_iter().filter(|info| info.code != SI_TKILL);
     for_anyone.for_each(|info| signal::queue_for_process(&info));
     if task.tid == task.process.pid {
-        // It is needed for a first visit, and can be opened only while the first thread lives.
-        // If Spry is away, it is that visit that fails.
+        // A first visit needs the page map, which can be opened only while the first thread lives.
+        // If Spry cannot be reached now, that visit will fail.
         let _ = spry::fetch_pagemap();
     }
     task.open_robust_locks();

@@ -124,8 +124,12 @@ pub(super) fn await_input(fd: i32, done: u64) -> Outcome<()> {
     let placeholder = program(fd);
     let is_empty = poll(&mut [PollFd::new(&placeholder, PollFlags::IN)], Some(&Timespec::default())) == Ok(0);
     if is_empty && !is_nonblocking(fd) {
-        let stall = Stall { fd: Some(fd), events: POLLIN as u32, errno: EAGAIN, done, ..Stall::default() };
-        return Err(Detour::Stall(stall));
+        return Err(Detour::Stall(Stall { done, ..awaiting(fd, POLLIN) }));
     }
     Ok(())
+}
+
+/// The stall of a call that would block until `fd` has one of these events.
+pub(super) fn awaiting(fd: i32, events: i16) -> Stall {
+    Stall { fd: Some(fd), events: events as u32, errno: EAGAIN, ..Stall::default() }
 }

@@ -16,6 +16,7 @@ mod transfer;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 
 use libc::*;
+use rustix::fs::Mode;
 use wire::delta::{Descriptor, Resolution, Stall};
 use wire::local::call::Op;
 use wire::local::{self, Forward, Reply};
@@ -37,7 +38,7 @@ use super::paths::Target;
 use super::{Call, Detour, Outcome, deny};
 use crate::guest::Task;
 use crate::guest::files::LocalStandIn;
-use crate::platform::sys::{self, Errno, syscall};
+use crate::platform::sys::{self, Errno};
 use crate::platform::tricks::Trick;
 use crate::spry::{self, Ask};
 use crate::visit;
@@ -244,7 +245,7 @@ pub(super) fn request_to(task: &Task, domain: &str, handle: u64, op: Op) -> Ask 
 }
 
 fn ask_of(task: &mut Task, domain: String, call: &Call, handle: u64, op: Op) -> Outcome<Reply> {
-    // After a call that cannot be undone, it would be too late to resign.
+    // A forked twin that lacks a mapped file must give the visit up now, before a call has a lasting effect.
     task.process.memory.require_files(&(0..u64::MAX));
     if let Some(reply) = stand_in::answer(task, handle, &op) {
         return Ok(reply);
@@ -315,8 +316,8 @@ fn cause(call: &Call, target: &Target) -> String {
 }
 
 fn umask() -> u32 {
-    // SAFETY: the mask is put back. Other threads' calls wait for the process lock meanwhile.
-    unsafe {
-        syscall!(SYS_umask, 0o077).inspect(|&mask| _ = syscall!(SYS_umask, mask)).unwrap_or(0o077) as u32
-    }
+    // Reading the mask changes it for a moment, while other threads' calls wait for the process lock.
+    let mask = rustix::process::umask(Mode::from_raw_mode(0o077));
+    rustix::process::umask(mask);
+    mask.bits()
 }

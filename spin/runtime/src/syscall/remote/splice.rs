@@ -52,12 +52,7 @@ impl End {
     /// Says what an attempt that would block is waiting for.
     fn awaiting<T>(&self, events: i16, attempt: Sys<T>) -> Outcome<T> {
         attempt.map_err(|errno| match errno {
-            Errno::AGAIN => Detour::Stall(Stall {
-                fd: Some(self.fd),
-                events: events as u32,
-                errno: EAGAIN,
-                ..Stall::default()
-            }),
+            Errno::AGAIN => Detour::Stall(blocking::awaiting(self.fd, events)),
             other => other.into(),
         })
     }

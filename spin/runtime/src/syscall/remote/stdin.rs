@@ -1,7 +1,7 @@
 //! A secret standard input. Home's Spry takes the file and leaves a placeholder at 0, so from the program's
 //! first instruction it is like any other secret resource.
 
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result, bail, ensure};
 use policy::Rule;
@@ -69,8 +69,7 @@ fn for_spry(stat: &Stat, flags: OFlags) -> Result<OwnedFd> {
         );
     }
     if !matches!(kind, FileType::Fifo | FileType::CharacterDevice) {
-        // SAFETY: the call only makes a new descriptor, which nothing else owns.
-        return Ok(unsafe { OwnedFd::from_raw_fd(syscall!(libc::SYS_dup, 0)? as i32) });
+        return Ok(rustix::io::dup(program(0))?);
     }
     let file = reopen(flags & OFlags::ACCMODE).context(
         "cannot open standard input again for Spry; give it as a file, or as a pipe of this user's",
