@@ -18,6 +18,11 @@ PAGE = "Hello from the CDN.\n"
 COUPON = "kestrel-9f27c1d04be6"
 
 
+def has_old_njs() -> bool:
+    """Whether it is 0.7. With 0.8, nginx reads the script's heap as a request ends, in a second trip."""
+    return b"ngx_js_retval" in Path("/usr/lib/nginx/modules/ngx_http_js_module.so").read_bytes()
+
+
 def quoted(source: str, *parts: str) -> dict[str, bytes]:
     """Parts of a file, for a `Search`. The whole of it has words that every program has too."""
     if missing := [part for part in parts if part not in source]:

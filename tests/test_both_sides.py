@@ -7,7 +7,7 @@ import pytest
 from lab import Key, Search
 from lab.deployment import CAPTURE
 from lab.rules import ATTACKS, BOTH_SIDES, RULES, annotations, signatures
-from lab.scripts import COUPON, PAGE, SCRIPT, Shop, give, held_by, names, script_secrets
+from lab.scripts import COUPON, PAGE, SCRIPT, Shop, give, has_old_njs, held_by, names, script_secrets
 
 POLICY = (BOTH_SIDES / "policy.yaml").read_text()
 CONFIGURATION = (BOTH_SIDES / "nginx.conf").read_text()
@@ -36,15 +36,16 @@ def serve(lab, deploy, key):
 def test_each_secret_of_the_customers_costs_one_trip_and_stays_with_its_owner(lab, serve, key):
     shop, trace = serve()
     shop.ready()
+    script = 1 if has_old_njs() else 2
     requests = [
         ("http", "/", (200, PAGE), 0),
         ("https", "/", (200, PAGE), 1),
-        ("http", "/quote?item=teapot", TEAPOT, 1),
-        ("https", "/quote?item=teapot", TEAPOT, 2),
+        ("http", "/quote?item=teapot", TEAPOT, script),
+        ("https", "/quote?item=teapot", TEAPOT, 1 + script),
     ]
     for scheme, target, response, trips in requests * 3:
         with trace.recording() as moves:
-            assert shop.get(target, scheme=scheme) == response
+            assert shop.get(target, scheme=scheme) == response and shop.get("/") == (200, PAGE)
         assert [move.destination for move in moves] == ONE_TRIP * trips
 
     assert all(host.file(CAPTURE) in host.own_files() for host in lab.hosts)

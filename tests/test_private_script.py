@@ -7,7 +7,18 @@ import pytest
 
 from lab import Search
 from lab.deployment import CAPTURE, STATE
-from lab.scripts import COUPON, PAGE, PRIVATE_SCRIPT, SCRIPT, Shop, give, held_by, names, script_secrets
+from lab.scripts import (
+    COUPON,
+    PAGE,
+    PRIVATE_SCRIPT,
+    SCRIPT,
+    Shop,
+    give,
+    has_old_njs,
+    held_by,
+    names,
+    script_secrets,
+)
 
 POLICY = (PRIVATE_SCRIPT / "policy.yaml").read_text()
 CONFIGURATION = (PRIVATE_SCRIPT / "nginx.conf").read_text()
@@ -37,12 +48,12 @@ def at_the_cdn(lab, search):
 def test_a_request_makes_one_trip_and_only_the_response_leaves(lab, serve, master):
     shop, trace = serve(configuration=CONFIGURATION.replace("master_process off", f"master_process {master}"))
     native = Shop(lab, lab.customer, CONFIGURATION).ready()
-    assert shop.get("/quote?item=teapot") == TEAPOT
+    assert shop.get("/quote?item=teapot") == TEAPOT and shop.get("/") == (200, PAGE)
     for query in ["item=teapot", "item=samovar", "item=samovar&coupon=guess", "item=kettle", ""] * 2:
         with trace.recording() as moves:
             assert shop.get(f"/quote?{query}") == native.get(f"/quote?{query}")
             assert shop.get("/") == (200, PAGE)
-        assert [move.destination for move in moves] == ONE_TRIP
+        assert [move.destination for move in moves] == ONE_TRIP * (1 if has_old_njs() else 2)
 
     secrets = script_secrets()
     search = Search(secrets)
@@ -108,10 +119,14 @@ def test_the_customer_gets_only_the_variable_that_its_script_reads(lab, deploy):
         *(f"{name}={value}" for name, value in values.items()),
         *deploy(POLICY, capture=True).spin(),
     ]
-    shop = Shop(lab, lab.cdn, CONFIGURATION, under).ready()
+    # njs 0.8 has only the variables that nginx is told to keep, and nginx reads them all to find those.
+    configuration = CONFIGURATION if has_old_njs() else f"env ASKED;\n{CONFIGURATION}"
+    shop = Shop(lab, lab.cdn, configuration, under).ready()
     search = Search({name: value.encode() for name, value in values.items()})
     assert shop.get("/quote") == (200, values["ASKED"].upper())
-    assert names(search.in_files([lab.customer.file(CAPTURE)])) == {"ASKED"}
+    assert names(search.in_files([lab.customer.file(CAPTURE)])) == (
+        {"ASKED"} if has_old_njs() else set(values)
+    )
 
 
 @pytest.mark.long
@@ -126,6 +141,9 @@ def test_a_reload_brings_a_new_script(lab, serve, event):
         for twin in lab.customer.twins():
             os.kill(twin, signal.SIGKILL)
     os.kill(shop.process.pid, signal.SIGHUP)
+    if event == "loss" and not has_old_njs():  # nginx reads the old script's heap to free it.
+        assert shop.process.wait() == 125 and "restart the program" in shop.process.output()
+        return
     shop.process.wait_until(lambda: shop.get("/quote?item=teapot") == (200, "Closed."), "the new script")
 
 

@@ -78,7 +78,7 @@ def watch(lab, deployment, host, configuration, requests, key=None):
     clock = build("stopped_clock", libraries=("-shared", "-fPIC"))
     under = ["env", "LD_BIND_NOW=1", f"LD_PRELOAD={clock}", build("repeatable"), *deployment.spin()]
     shop = Shop(lab, lab.cdn, configuration, under, key).ready()
-    responses = [shop.get(target) for target in requests]
+    responses = [shop.get(target) for target in [*requests, "/"]]  # The last waits out any clean-up.
     moves = [message for message in envelopes(capture.read_bytes()[start:]) if message.HasField("move")]
     for move in moves:
         for receipt in ("kept", "next"):  # Home's own numbers for snapshots.

@@ -23,10 +23,11 @@ functions:
   # The length of a variable's text, labelled when it counts a number's digits, and its address. nginx allocates by
   # the length, so it shows in the addresses of what follows.
   - object: ngx_http_js_module.so
-    symbol: ngx_js_retval
+    symbol: ngx_http_js_variable_set
+    strings: 'async operation inside "%V" variable handler'
     resident: true
     when: return == 0
-    public: { at: arg2, size: 16 }
+    public: [{ at: arg1, size: 4 }, { at: arg1 + 8, size: 8 }]
 
   # It makes the machine that each request copies, and compiles the script for it.
   - object: ngx_http_js_module.so
@@ -36,19 +37,29 @@ functions:
     symbol: njs_vm_compile
     branches: true
 
+  # Each list here has the names of njs 0.7 and of 0.8.
   - object: ngx_http_js_module.so
-    symbol: [njs_vm_clone, njs_vm_bind, njs_vm_start, njs_vm_external_create, ngx_js_call]
+    symbol:
+      - njs_vm_clone
+      - njs_vm_bind
+      - njs_vm_start
+      - njs_vm_external_create
+      - njs_vm_invoke
+      - njs_vm_execute_pending_job
+      - ngx_njs_clone
+      - ngx_js_call
+      - ngx_js_retval
     resident: true
 
   # nginx calls these when it has sent the response, which would take a second trip.
   - object: ngx_http_js_module.so
-    symbol: [njs_vm_waiting, njs_vm_posted, njs_vm_destroy]
+    symbol: [njs_vm_waiting, njs_vm_posted, njs_vm_pending, njs_vm_destroy]
     resident: true
     postpone: true
     branches: true
   # A machine with a timer or a subrequest must be destroyed while its request still exists.
   - object: ngx_http_js_module.so
-    symbol: njs_vm_add_event
+    symbol: [njs_vm_add_event, njs_vm_enqueue_job]
     resident: true
     postpone: false
 
