@@ -4,10 +4,13 @@
 //! `syscall` itself stays, for whatever jumps to it or restarts it, and the call then takes the usual road.
 //! As with a breakpoint, only native code sees the patch, and no delta carries it.
 //!
+//! From glibc 2.41, calls that can be cancelled share two `syscall`s, and the instruction before each moves a word of
+//! the stack. Those are patched in the same way.
+//!
 //! `xor eax, eax` is too short for a jump, so the three bytes after it serve as the top of the distance.
 //! That leaves 256 addresses for the stub. They are usually 1.1 GiB up, above all that Spin places.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use iced_x86::Decoder;
@@ -35,6 +38,8 @@ pub struct Stubs {
     traps: BTreeMap<u64, u32>,
     /// By stub: the place of the instruction that it stands for.
     stubs: BTreeMap<u64, Range<u64>>,
+    /// The stubs whose instruction stores `r11`. They go on to change it, and so cannot be started again.
+    storing: BTreeSet<u64>,
     /// With the mapping that each was given.
     pages: BTreeMap<u64, Mapping>,
 }
@@ -49,7 +54,9 @@ impl Stubs {
         if self.stubs.first_key_value().is_none_or(|(&first, _)| rip < first) {
             return rip;
         }
-        self.stubs.get(&(rip - rip % STUB_SIZE)).map_or(rip, |load| load.start)
+        let stub = rip - rip % STUB_SIZE;
+        let has_stored = rip != stub && self.storing.contains(&stub);
+        self.stubs.get(&stub).map_or(rip, |load| if has_stored { load.end } else { load.start })
     }
 
     /// Notes that the `syscall` at an address has trapped, with this in `rax`.
@@ -69,6 +76,10 @@ impl Stubs {
                 (&code[1..6], USUAL_DISTANCE)
             }
             [.., 0x31, 0xc0, 0x0f, 0x05, next] if number == 0 => (&code[4..6], [0x0f, 0x05, next]),
+            // `mov rax, [rsp + N]` and `mov [rsp + N], r11`.
+            [_, 0x48, 0x8b, 0x44, 0x24, _, 0x0f, 0x05, _] | [_, 0x4c, 0x89, 0x5c, 0x24, _, 0x0f, 0x05, _] => {
+                (&code[1..6], USUAL_DISTANCE)
+            }
             _ => return Err(Errno::INVAL),
         };
         let place = syscall - load.len() as u64..syscall;
@@ -94,6 +105,7 @@ impl Stubs {
         memory.overlay(place.start, load);
         memory.poke(place.start, &[JUMP, (stub - nearest) as u8, low, middle, high][..load.len()])?;
         self.stubs.insert(stub, place);
+        self.storing.extend(load.starts_with(&[0x4c, 0x89]).then_some(stub));
         Ok(())
     }
 
@@ -118,7 +130,8 @@ impl Stubs {
         let affected = |stub: &u64, load: &mut Range<u64>| {
             pages.contains(stub) || overlap(&pages, &(load.start..load.end + 3)).is_some()
         };
-        for (_, load) in self.stubs.extract_if(.., affected) {
+        for (stub, load) in self.stubs.extract_if(.., affected) {
+            self.storing.remove(&stub);
             self.traps.remove(&load.end);
             memory.exclude_native_threads();
             memory.remove_patch(load);
