@@ -83,7 +83,9 @@ def test_anonymous_memory_is_managed_abroad(trial, scenario):
 def test_each_child_has_a_twin_of_its_own(trial):
     outcome = agree(trial, "on-demand", *command(trial, PEER, "processes", "children_visit_side_by_side"))
     planters = [move["pid"] for move in outcome.events("migrate") if move["first"]]
-    assert len(planters) == len(set(planters)) == 4
+    # A child that comes before its parent's next visit forks that twin, and plants none.
+    assert len(planters) == len(set(planters))
+    assert len({move["pid"] for move in outcome.events("migrate")}) == 4
 
 
 @each_setting
