@@ -53,7 +53,9 @@ def without_heap(lab, policy, name):
     shipped = (REPOSITORY / "policies" / f"{name}.yaml").read_text()
     (lab.directory / "control.yaml").write_text(re.sub(r" *(resident|postpone): .*\n", "", shipped))
     separator = ", " if f"[{name}] }}" in policy else "\n    "
-    return policy.replace(f"[{name}]", f"[./control.yaml]{separator}addresses: public")
+    return policy.replace(
+        f"[{name}]", f"[./control.yaml]{separator}addresses: public{separator}branches: public"
+    )
 
 
 def memory_of(pid):
