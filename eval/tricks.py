@@ -12,6 +12,7 @@ from eval.samples import alternate, alternate_afresh, spread
 from eval.servers import Server, keyless
 from eval.tools import spin_with
 from lab import Lab
+from lab.nginx import CALLS, POLICY
 
 ALL = "all"
 FOR_REQUESTS = ["stubs", "fast-path", "fast-names", "stat-cache"]
@@ -19,23 +20,32 @@ FOR_KEYS = ["local-stand-ins", "busy-wait"]
 FOR_MOVES = ["early-return", "scan-skipping"]
 
 
-def servers(tricks: list[str], labs: ExitStack) -> dict[str, Server]:
+def servers(tricks: list[str], policy: str, labs: ExitStack) -> dict[str, Server]:
     started = {}
     for name in [ALL, *tricks]:
         options = [] if name == ALL else ["--without", name]
-        started[name] = keyless(labs, "P-256", configuration=throughput.KEEP_ALIVE, options=options)
+        started[name] = keyless(
+            labs, "P-256", configuration=throughput.KEEP_ALIVE, policy=policy, options=options
+        )
         started[name].latencies(60)
     return started
 
 
 def measure(report: Report) -> None:
-    works: list[tuple[str, list[str], int, Callable[[Server], float]]] = [
-        ("Keep-alive HTTP, CPU a request", FOR_REQUESTS, 2, lambda it: throughput.turn("http", it)[1]),
-        ("A handshake by a process visit", FOR_MOVES, 5, lambda it: median(handshake.turn(it)[0])),
+    works: list[tuple[str, list[str], str, int, Callable[[Server], float]]] = [
+        (
+            "Keep-alive HTTP, CPU a request",
+            FOR_REQUESTS,
+            POLICY,
+            2,
+            lambda it: throughput.turn("http", it)[1],
+        ),
+        ("A handshake by a process visit", FOR_MOVES, POLICY, 5, lambda it: median(handshake.turn(it)[0])),
+        ("A handshake by a call", ["idle-wait"], CALLS, 5, lambda it: median(handshake.turn(it)[0])),
     ]
     rows = []
-    for work, tricks, rounds, cost in works:
-        costs = alternate_afresh(partial(servers, tricks), report.size(4, 1), rounds, cost)
+    for work, tricks, policy, rounds, cost in works:
+        costs = alternate_afresh(partial(servers, tricks, policy), report.size(4, 1), rounds, cost)
         rows += [[f"`{name}`", work, spread([*map(truediv, costs[name], costs[ALL])])] for name in tricks]
     with Lab() as lab:
         *spin, _ = spin_with(lab, calls.RULES)

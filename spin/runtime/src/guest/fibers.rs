@@ -1,6 +1,6 @@
 //! The state of suspended calls. [`visit::suspend`](crate::visit) says how they work.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, RawFd};
 
@@ -13,6 +13,7 @@ use crate::spry::{Line, Lines};
 
 /// A call visit that has been sent, or has failed on the way.
 pub struct Pending {
+    pub sent: std::time::Instant,
     pub call: Call,
     /// `Ok(None)` if it has no line, and so is yet to go by the process's main connection.
     pub line: anyhow::Result<Option<Line>>,
@@ -102,6 +103,8 @@ pub struct Suspensions {
     pub suspended: BTreeMap<u64, Suspended>,
     pub spare_stacks: Vec<Range<u64>>,
     pub lines: Lines,
+    /// Those whose latest reply came at once.
+    pub quick_owners: BTreeSet<String>,
 }
 
 impl Suspensions {

@@ -22,6 +22,8 @@ pub enum Trick {
     BusyWait,
     /// Forking a parent's twin, in place of planting one for its child
     TwinForking,
+    /// Not suspending a call to a quick owner while the event loop is idle
+    IdleWait,
     /// Letting an event loop run during a call visit
     Suspension,
     /// Leaving a twin as soon as its work is predicted to be done

@@ -4,6 +4,7 @@
 //! descriptor that an event loop can wait for.
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -68,6 +69,13 @@ impl Lines {
 impl Line {
     pub fn is_answered(&self) -> bool {
         is_readable(self.as_raw_fd(), Timespec::default())
+    }
+
+    /// Waits until it is answered, `other` is readable, or the time is up.
+    pub fn is_answered_before(&self, other: RawFd, patience: Duration) -> bool {
+        let other = program(other);
+        let mut both = [PollFd::new(&self.0, PollFlags::IN), PollFd::new(&other, PollFlags::IN)];
+        poll(&mut both, patience.try_into().ok().as_ref()).is_ok() && both[0].revents() == PollFlags::IN
     }
 
     /// Whether Spry has closed it with no answer.

@@ -2,9 +2,11 @@
 //!
 //! | The thread | The call goes by | Meanwhile |
 //! | --- | --- | --- |
-//! | is in a suspendable function | a line | it runs the event loop |
+//! | is in a suspendable function | a line | it runs the event loop, unless that is idle and the reply comes at once |
 //! | is one of several | a line | it waits, and the others run |
 //! | is the only one, or no line can be had | the main connection | it waits |
+
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use serde_json::Value;
@@ -12,14 +14,17 @@ use wire::keys::{Call, Request, StandIn};
 use wire::local::Reply;
 use wire::local::request_error::Next;
 
-use crate::guest::Task;
 use crate::guest::fibers::Pending;
+use crate::guest::{Process, Task};
+use crate::platform::tricks::Trick;
 use crate::spry::{self, Ask, Line, RequestError};
 use crate::trace;
 use crate::visit::suspend;
 
 /// Of one process's calls to one owner. Any more fail at once, so that the lines last for other owners.
 const MOST_SUSPENDED: usize = 512;
+/// An idle event loop may wait this long for a reply, which is cheaper than suspending the call.
+const QUICK: Duration = Duration::from_millis(1);
 
 /// Sends a call and suspends the thread's fiber, if it can. If so, the bound function's entry is reached again later.
 pub fn suspends(task: &mut Task, key: &StandIn, request: &Request) -> bool {
@@ -28,18 +33,30 @@ pub fn suspends(task: &mut Task, key: &StandIn, request: &Request) -> bool {
         None if suspend::may_suspend(task) => begin(task, key, request.clone()),
         None => return false,
     };
-    let has_line = matches!(pending.line, Ok(Some(_)));
-    if has_line {
+    let must_suspend = matches!(&pending.line, Ok(Some(line)) if !is_answered_while_idle(task, key, line));
+    if must_suspend {
         suspend::suspend(task, pending)
     } else {
         suspend::keep_pending(task, pending)
     }
-    has_line
+    must_suspend
+}
+
+/// Waits a moment for an owner that has been quick, unless the event loop has anything else to do.
+fn is_answered_while_idle(task: &Task, key: &StandIn, line: &Line) -> bool {
+    let Process { suspensions, files, .. } = &*task.process;
+    let is_worthwhile = suspensions.quick_owners.contains(&key.owner)
+        && suspensions.suspended.is_empty()
+        && !task.process.is_threaded()
+        && Trick::IdleWait.is_on();
+    // With one thread, the program has one loop.
+    let epoll = files.interests.keys().next().map(|&(_, epoll)| epoll);
+    is_worthwhile && epoll.is_some_and(|epoll| line.is_answered_before(epoll, QUICK))
 }
 
 /// Gives the call's line in the trace, and its reply. There is none if the program has given up on the call.
 pub fn exchange(task: &mut Task, key: &StandIn, request: Request) -> (Option<Value>, Option<Result<Reply>>) {
-    let Pending { call, line, traced } =
+    let Pending { call, line, traced, sent } =
         suspend::take_pending(task).unwrap_or_else(|| begin(task, key, request));
     if suspend::is_cancelled(task) {
         return (traced, None);
@@ -52,6 +69,12 @@ pub fn exchange(task: &mut Task, key: &StandIn, request: Request) -> (Option<Val
         }
         reply => reply,
     };
+    let quick_owners = &mut task.process.suspensions.quick_owners;
+    if sent.elapsed() < QUICK {
+        quick_owners.insert(call.domain)
+    } else {
+        quick_owners.remove(&call.domain)
+    };
     (traced, Some(reply))
 }
 
@@ -61,7 +84,7 @@ fn begin(task: &mut Task, key: &StandIn, request: Request) -> Pending {
     task.process.stand_ins.calls += 1;
     let traced = trace::call(task, task.process.stand_ins.calls, key, &request);
     let call = Call { domain: key.owner.clone(), request: Some(request) };
-    Pending { line: send(task, &call), call, traced }
+    Pending { sent: Instant::now(), line: send(task, &call), call, traced }
 }
 
 fn send(task: &mut Task, call: &Call) -> Result<Option<Line>> {
