@@ -22,6 +22,7 @@ from lab.scripts import PRIVATE_SCRIPT, SCRIPT, Shop, give
 pytestmark = pytest.mark.long
 
 PROGRAM_END = 1 << 44
+NUMBER_OF_MOVES = "the number of moves"
 REQUESTS = ["/quote?item=teapot", "/", "/quote?item=kettle", "/quote?item=teapot"]
 OTHER_SCRIPT = """
 const stock = new Array(40).fill(0).map((_, n) => Buffer.from("lot " + n).toString("base64"));
@@ -97,8 +98,10 @@ def compare(observe, texts):
     first, second = of_one_length(*texts)
     (responses, sent), (others, other), (_, again) = map(observe, [first, second, first])
     assert responses == others and {status for status, _ in responses} == {200}
-    found = without_noise(differences(sent, other), differences(sent, again))
-    return {line.split(":")[0] for lines in found.values() for line in lines}
+    both = min(len(sent), len(other))
+    found = without_noise(differences(sent[:both], other[:both]), differences(sent, again))
+    fields = {line.split(":")[0] for lines in found.values() for line in lines}
+    return fields if len(sent) == len(other) else fields | {NUMBER_OF_MOVES}
 
 
 @pytest.mark.parametrize("has_heap", [True, False], ids=["resident", "control"])
@@ -129,4 +132,4 @@ def test_two_rule_sets(lab, deploy, has_heap):
         return watch(lab, deployment, lab.customer, configuration, REQUESTS, key)
 
     found = compare(observe, [RULES, OTHER_RULES])
-    assert len(found) <= 3 if has_heap else len(found) > 100
+    assert len(found) <= 3 and NUMBER_OF_MOVES not in found if has_heap else len(found) > 100
