@@ -17,7 +17,7 @@ from lab.nginx import CALLS, POLICY
 ALL = "all"
 FOR_REQUESTS = ["stubs", "fast-path", "fast-names", "stat-cache"]
 FOR_KEYS = ["local-stand-ins", "busy-wait"]
-FOR_MOVES = ["early-return", "scan-skipping"]
+FOR_MOVES = ["scan-skipping"]
 
 
 def servers(tricks: list[str], policy: str, labs: ExitStack) -> dict[str, Server]:

@@ -23,7 +23,7 @@ def test_translations_are_listed_for_the_function_that_is_named_alone(trial):
 
 
 @pytest.mark.parametrize(
-    "trick", ["stubs", "fast-path", "fast-names", "stat-cache", "busy-wait", "early-return", "scan-skipping"]
+    "trick", ["stubs", "fast-path", "fast-names", "stat-cache", "busy-wait", "scan-skipping"]
 )
 def test_a_program_behaves_the_same_without_a_trick(trial, trick):
     command = ["sh", "-c", "for _ in $(seq 40); do read line < /etc/passwd; echo $line; done"]

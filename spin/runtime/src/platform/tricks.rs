@@ -26,8 +26,6 @@ pub enum Trick {
     IdleWait,
     /// Letting an event loop run during a call visit
     Suspension,
-    /// Leaving a twin as soon as its work is predicted to be done
-    EarlyReturn,
     /// Not asking the kernel for written pages while there has been no fault
     ScanSkipping,
 }

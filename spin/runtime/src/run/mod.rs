@@ -131,7 +131,6 @@ fn run_native(task: &mut Task) -> Step {
 fn run_tracked(task: &mut Task) -> Exit {
     if !std::mem::replace(&mut task.was_tracked, true) {
         task.process.tracer.tracked_stretches += 1;
-        task.process.migration.needed_here();
     }
     announce(task, Event::Tracked);
     if task.process.is_threaded() {

@@ -29,7 +29,7 @@ pub use self::strings::restart_string_function;
 use crate::events::{Event, announce};
 use crate::guest::action::stop;
 use crate::guest::sites::{Entry, Site};
-use crate::guest::{Action, Step, Task};
+use crate::guest::{Step, Task};
 use crate::platform::sys::{extent, overlap, subtract};
 use crate::visit;
 
@@ -53,7 +53,6 @@ fn extents(ranges: impl IntoIterator<Item = Range<u64>>) -> Vec<Extent> {
 /// The thread is at a function's entry, at a return address, or both.
 pub fn at_hook(task: &mut Task) -> Step {
     let (rip, sp) = (task.cpu.rip, task.sp());
-    let was_inside = !task.calls.is_empty();
     let has_heap = !task.process.memory.heaps.is_empty();
     if has_heap && resident::catch_up(task).or_else(|_| stop("a postponed call has no stack to run on"))? {
         return Ok(());
@@ -63,11 +62,6 @@ pub fn at_hook(task: &mut Task) -> Step {
             task.calls.push(call);
             return step;
         }
-    }
-    // Where the process is decides who owns what it creates, so that must not depend on a prediction.
-    let is_done = was_inside && !task.needs_tracking() && !task.process.view.has_creator_rules();
-    if is_done && task.process.migration.twin().is_some_and(|twin| twin.predictor.leaves_at(rip)) {
-        return Err(Action::GoHome("work done".to_owned()));
     }
     announce(task, Event::Hook);
     if visit::at_suspendable(task)? || visit::at_binding(task)? {

@@ -169,10 +169,7 @@ fn conclude(task: &mut Task, outcome: Outcome) -> Step {
         Err(Detour::Failed(errno)) => return give_result(task, Err(errno)),
         Err(Detour::Ended(step)) => return step,
         Err(Detour::Again) => Ok(()),
-        Err(Detour::Home(cause)) => {
-            task.process.migration.twin().into_iter().for_each(|twin| twin.predictor.leaving(true));
-            Err(Action::GoHome(cause))
-        }
+        Err(Detour::Home(cause)) => Err(Action::GoHome(cause)),
         Err(Detour::Stall(stall)) => Err(Action::Block(stall)),
     };
     task.cpu.rip -= SYSCALL_LENGTH;
@@ -221,7 +218,6 @@ fn dispatch(task: &mut Task) -> Outcome {
     let Some(target) = paths::route(task, &mut call)? else {
         return without_spry(task, &call, payload, checks::confine);
     };
-    task.process.migration.needed_here();
     let name = target.resolution.paths.first().filter(|_| !task.process.is_abroad()).cloned();
     let served = remote::serve(task, &call, target);
     let finish = move |task: &mut Task, outcome| match outcome {

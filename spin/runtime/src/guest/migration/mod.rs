@@ -1,7 +1,6 @@
 //! What one copy of a process knows of its other copies, and of the moves between them.
 
 pub mod degraded;
-pub mod early_return;
 pub mod mapped_files;
 pub mod withheld;
 
@@ -59,7 +58,6 @@ pub struct Twin {
     pub home_has_threads: bool,
     /// What home will be told when this visit ends.
     pub report: Report,
-    pub predictor: early_return::ReturnPredictor,
 }
 
 /// What another copy had when it last ran.
@@ -100,11 +98,6 @@ impl Migration {
     /// A reading of this host's monotonic clock, as the program is to see it.
     pub fn monotonic(&self, reading: u64) -> u64 {
         reading.wrapping_add(self.clock_offset).max(self.clock_floor)
-    }
-
-    /// The program has used a labelled byte or a resource of this domain's.
-    pub fn needed_here(&mut self) {
-        self.twin().into_iter().for_each(|twin| twin.predictor.needed_here());
     }
 
     /// The program has finished a system call, or gone native.

@@ -41,7 +41,6 @@ const TIME_SLICE: Duration = Duration::from_millis(10);
 /// In a twin. Returns when the process is next in this domain.
 pub fn go_home(task: &mut Task, cause: String) {
     task.passed_hook = None;
-    task.process.migration.twin().into_iter().for_each(|twin| twin.predictor.leaving(false));
     announce(task, Event::Leaving { to: &task.process.view.home.clone(), cause: &cause });
     leave(task, cause, None)
         .and_then(|()| wait_for_visit(task))
