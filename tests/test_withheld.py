@@ -1,6 +1,7 @@
 """A twin gets only the arguments and variables that it needs. The control is `TZ`, which always travels."""
 
 import secrets
+import string
 
 import pytest
 from guest import build
@@ -18,7 +19,7 @@ resources:
 """
 DATA = bytes(range(32))
 FILES = ["/run/customer/data", "/run/customer/saved"]
-VALUES = {name: secrets.token_hex(16) for name in ("TOKEN", "TZ", "password", "salt")}
+VALUES = {name: "".join(map(secrets.choice, [string.ascii_letters] * 32)) for name in ("TOKEN", "TZ", "password", "salt")}
 ENVIRONMENT = {name: VALUES[name] for name in ("TOKEN", "TZ")}
 ARGUMENTS = [*FILES, VALUES["password"], VALUES["salt"]]
 SEARCH = Search({name: value.encode() for name, value in VALUES.items()})
@@ -36,9 +37,18 @@ def received(lab):
     return names(SEARCH.in_files([lab.customer.file(CAPTURE)]))
 
 
-def test_a_program_still_has_what_its_twin_does_not(lab, spin):
-    printed = lab.cdn.run(*spin, build("credentials"), "print", *ARGUMENTS, env=ENVIRONMENT).stdout
-    assert printed == "{TOKEN}{password}{TOKEN}".format(**VALUES) * 3
+@pytest.mark.parametrize(
+    ("scenario", "expected"),
+    [
+        ("print", "{TOKEN}{password}{TOKEN}".format(**VALUES) * 3),
+        ("pieces", VALUES["TOKEN"][3:19] + VALUES["password"][3:19]),
+        ("later", "{TOKEN}{password}".format(**VALUES) * 2),
+    ],
+    ids=["copies", "pieces-in-registers-and-frames", "copies-made-later"],
+)
+def test_a_program_still_has_what_its_twin_does_not(lab, spin, scenario, expected):
+    printed = lab.cdn.run(*spin, build("credentials"), scenario, *ARGUMENTS, env=ENVIRONMENT).stdout
+    assert printed == expected
     assert received(lab) == {"TZ"}
 
 

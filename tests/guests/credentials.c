@@ -8,18 +8,10 @@ static void save(const void *bytes, size_t size) {
     CHECK(fd >= 0 && write(fd, bytes, size) == (ssize_t)size);
 }
 
-/* It leaves no part of the string in a vector register. */
-static char *duplicate(const volatile char *string) {
-    char *copy = malloc(SECRET_SIZE + 1);
-    for (int i = 0; i <= SECRET_SIZE; i++)
-        copy[i] = string[i];
-    return copy;
-}
-
 /* Each print follows a visit, and so begins in the twin. */
 SCENARIO(print) {
-    const char *strings[] = {getenv("TOKEN"), arguments[2], duplicate(getenv("TOKEN"))};
-    free(duplicate(arguments[2]));
+    const char *strings[] = {getenv("TOKEN"), arguments[2], strdup(getenv("TOKEN"))};
+    free(strdup(arguments[2]));
     for (int turn = 0; turn < 9; turn++) {
         read_secret(arguments[0], secret);
         emit(strings[turn % 3], SECRET_SIZE);
@@ -28,12 +20,41 @@ SCENARIO(print) {
 
 /* Each change to a copy comes between two visits. */
 SCENARIO(change) {
-    char *copy = duplicate(getenv("TOKEN"));
+    char *copy = strdup(getenv("TOKEN"));
     read_secret(arguments[0], secret);
     getppid();
     *(volatile char *)copy = *(volatile char *)arguments[2] = 0;
     read_secret(arguments[0], secret);
     emit(copy + 1, SECRET_SIZE - 1);
+}
+
+/* As string functions do, it leaves a piece in a register that nothing else uses, and a spill of it on the stack. */
+static __attribute__((noinline)) void spill(const char *piece) {
+    volatile char frame[3 * PAGE];
+    __asm__ volatile("movdqu %1, %%xmm15; movdqu %%xmm15, %0" : "=m"(frame[5]) : "m"(*piece) : "xmm15", "memory");
+}
+
+/* Before the twin is planted, and between visits. Each piece is printed from its register. */
+SCENARIO(pieces) {
+    const char *strings[] = {getenv("TOKEN"), arguments[2]};
+    for (int turn = 0; turn < 2; turn++) {
+        char piece[16];
+        spill(strings[turn] + 3);
+        read_secret(arguments[0], secret);
+        __asm__ volatile("movdqu %%xmm15, %0" : "=m"(piece));
+        emit(piece, sizeof piece);
+    }
+}
+
+/* The copies are made once there is a twin: on a page that it has, and in a new mapping. */
+SCENARIO(later) {
+    read_secret(arguments[0], secret);
+    getppid();
+    char *copies[] = {strdup(getenv("TOKEN")), strcpy(map_pages(1, PROT_READ | PROT_WRITE, MAP_PRIVATE), arguments[2])};
+    for (int turn = 0; turn < 4; turn++) {
+        read_secret(arguments[0], secret);
+        emit(copies[turn % 2], SECRET_SIZE);
+    }
 }
 
 SCENARIO(mix) {

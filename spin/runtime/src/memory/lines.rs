@@ -42,9 +42,9 @@ impl Cached {
         })
     }
 
-    /// Takes the page's present contents, and says whether they are news. Waiting for memory is most of the
-    /// work, so it also starts to fetch the two pages at `ahead`, which need not be valid.
-    pub fn observe(&mut self, present: &Lines, epoch: u64, ahead: [u64; 2]) -> bool {
+    /// A bit for each line that has changed. Waiting for memory is most of the work, so it also starts to fetch the
+    /// two pages at `ahead`, which need not be valid.
+    pub fn differing(&self, present: &Lines, ahead: [u64; 2]) -> u64 {
         let mut changed = 0;
         for (index, (old, new)) in self.lines.iter().zip(present).enumerate() {
             // SAFETY: a prefetch is only a hint, and every x86-64 CPU has it.
@@ -54,6 +54,12 @@ impl Cached {
             changed |=
                 u64::from(old.iter().zip(new).fold(0, |all, (old, new)| all | old ^ new) != 0) << index;
         }
+        changed
+    }
+
+    /// Takes the page's present contents, and says whether they are news.
+    pub fn observe(&mut self, present: &Lines, epoch: u64, ahead: [u64; 2]) -> bool {
+        let changed = self.differing(present, ahead);
         for index in members(changed) {
             // SAFETY: it is a reference. The kernel may be writing there, and the mask must match the copy.
             let (old, new) = (&mut self.lines[index], unsafe { std::ptr::read_volatile(&present[index]) });
@@ -95,6 +101,11 @@ impl Cached {
         let words = |index: usize| if self.dates[index][1] > base { !0 } else { self.words[index] };
         select(address, &self.lines, lines, words, room)
     }
+}
+
+/// Where some lines of a page are.
+pub fn places(page: u64, lines: &Range<usize>) -> Range<u64> {
+    page + (lines.start * LINE) as u64..page + (lines.end * LINE) as u64
 }
 
 pub fn whole(address: u64, contents: &Lines, room: &mut BytesMut) -> Page {

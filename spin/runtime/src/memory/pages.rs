@@ -17,7 +17,7 @@ use wire::delta::Page;
 
 use super::Memory;
 use super::heap::Place;
-use super::lines::{self, Cached, LINE, Lines};
+use super::lines::{self, Cached, Lines};
 use super::mappings::{Kind, Watch};
 use super::watch;
 use crate::platform::descriptors::Own;
@@ -66,12 +66,17 @@ impl Pages {
         self.departures.is_multiple_of(RENEW_EVERY) || matches!(self.departures, 4 | 32)
     }
 
+    /// The addresses of a page and of its cached copy.
+    fn ahead(&self, page: u64) -> [u64; 2] {
+        [page, self.cached.get(&page).map_or(page, |(_, cached)| std::ptr::from_ref(&**cached) as u64)]
+    }
+
     /// Notes a page's present contents. `next` is the one that will follow.
     fn observe(&mut self, page: u64, lines: &Lines, epoch: u64, next: u64) {
-        let copy = self.cached.get(&next).map_or(next, |(_, cached)| std::ptr::from_ref(&**cached) as u64);
+        let ahead = self.ahead(next);
         match self.cached.get_mut(&page) {
             Some((changed, cached)) => {
-                *changed = if cached.observe(lines, epoch, [next, copy]) { epoch } else { *changed }
+                *changed = if cached.observe(lines, epoch, ahead) { epoch } else { *changed }
             }
             None => self.remember(page, lines, epoch),
         }
@@ -185,6 +190,25 @@ impl Memory {
         Ok(written)
     }
 
+    /// The lines that a move would find changed if nothing were redacted.
+    pub fn changed_lines(&mut self, busy: &[Range<u64>]) -> Result<Vec<Range<u64>>> {
+        let (mut pages, fresh) = self.take_pages()?;
+        pages.pending.extend(fresh);
+        let mut changed = Vec::new();
+        let looked = self.list_unprotected(&mut pages).and_then(|()| {
+            let written = Vec::from_iter(pages.unprotected.iter().chain(pages.pending.iter()).cloned());
+            self.look_at(&written, busy, |page, lines, next| {
+                let differing = pages
+                    .cached
+                    .get(&page)
+                    .map_or(!0, |(_, cached)| cached.differing(lines, pages.ahead(next)));
+                changed.extend(lines::runs(differing).map(|run| lines::places(page, &run)));
+            })
+        });
+        self.pages = Some(pages);
+        Ok(looked.map(|()| changed)?)
+    }
+
     /// Dates the changes in those pages to `epoch`. The kernel may be filling the `busy` buffers.
     pub fn collect_changes(&mut self, written: &[Range<u64>], epoch: u64, busy: &[Range<u64>]) -> Result<()> {
         let mut pages = self.pages.take().context("writes are not watched")?;
@@ -254,8 +278,7 @@ impl Memory {
         Ok((pages, written))
     }
 
-    /// The pages that may have been written since the last call.
-    fn written(&self, pages: &mut Pages) -> Sys<Vec<Range<u64>>> {
+    fn list_unprotected(&self, pages: &mut Pages) -> Sys<()> {
         let period = pages.scan_period.map_or(0, |period| sys::now(libc::CLOCK_MONOTONIC_COARSE) / period);
         let now = watch::faults()
             .ok()
@@ -264,6 +287,12 @@ impl Memory {
         if std::mem::replace(&mut pages.scanned_at, now) != now || now.is_none() {
             pages.unprotected = self.scan(pages, false)?;
         }
+        Ok(())
+    }
+
+    /// The pages that may have been written since the last call.
+    fn written(&self, pages: &mut Pages) -> Sys<Vec<Range<u64>>> {
+        self.list_unprotected(pages)?;
         pages.departures += 1;
         let count: u64 = pages.unprotected.iter().map(|range| (range.end - range.start) / PAGE).sum();
         if count > MOST_UNPROTECTED || pages.is_due_for_renewal() {
@@ -389,9 +418,7 @@ impl Memory {
     }
 
     fn apply_page(&self, change: &Page, scratch: &mut Lines, busy: &[Range<u64>]) -> Sys<()> {
-        let place = |run: &Range<usize>| {
-            extent(change.address + (run.start * LINE) as u64, (run.len() * LINE) as u64)
-        };
+        let place = |run: &Range<usize>| lines::places(change.address, run);
         for run in lines::runs(change.lines) {
             self.peek(place(&run).start, bytemuck::cast_slice_mut(&mut scratch[run]))?;
         }

@@ -8,7 +8,8 @@ use wire::local::PublicKey;
 
 use super::resident;
 use crate::events::{Event, announce};
-use crate::guest::migration::{Known, Role};
+use crate::guest::migration::withheld::Public;
+use crate::guest::migration::{Home, Known, Role};
 use crate::guest::{Process, Task};
 use crate::platform::{sys, tcb};
 
@@ -16,12 +17,19 @@ use crate::platform::{sys, tcb};
 const SCAN_PERIOD: u64 = 50_000_000;
 
 /// Redacts the process, and begins a delta with all that does not depend on what the receiver has.
-pub(super) fn depart(task: &mut Task, to: &str, cause: String, recipient: Option<&str>) -> Result<Delta> {
+pub(super) fn depart(
+    task: &mut Task,
+    to: &str,
+    cause: String,
+    recipient: Option<&str>,
+    plants: bool,
+) -> Result<Delta> {
     tcb::prepare_to_move();
     task.process.memory.exclude_native_threads();
     task.process.memory.tidy();
     announce(task, Event::Departing);
     let mut registers = task.cpu.flatten();
+    find_withheld(&mut task.process, &registers, plants)?;
     let heaps = resident::pack(&mut task.process)?;
     let mut labelling = task.process.redact(to, recipient, &mut registers)?;
     let threaded = task.process.is_threaded();
@@ -43,6 +51,20 @@ pub(super) fn depart(task: &mut Task, to: &str, cause: String, recipient: Option
         threaded,
         ..Delta::default()
     })
+}
+
+/// At home: looks for the program's arguments and variables in all that the move will send.
+fn find_withheld(process: &mut Process, registers: &[u8; taint::regs::BYTES], plants: bool) -> Result<()> {
+    let busy = process.busy_buffers();
+    let Process { memory, migration, .. } = process;
+    if let Role::Home(Home { withheld, .. }) = &mut migration.role
+        && !withheld.is_empty()
+    {
+        let is_whole = plants || memory.pages.is_none();
+        let stretches = if is_whole { withheld.all_memory(memory) } else { memory.changed_lines(&busy)? };
+        withheld.search(&Public { memory, registers }, stretches);
+    }
+    Ok(())
 }
 
 /// Adds what has changed since the receiver last ran, and encodes the delta.

@@ -81,10 +81,8 @@ fn there_and_back(task: &mut Task, visit: &mut Visit) -> Result<Report> {
         spry::reach(to, visit.insist)?;
         home.mapped_files = MappedFiles::list().map_err(|error| failure::unfit(error.into()))?;
         equip().map_err(failure::unfit)?;
-        let process = &mut *task.process;
-        process.migration.home().withheld.search(&process.memory);
     }
-    let mut delta = delta::depart(task, to, visit.cause.clone(), None)?;
+    let mut delta = delta::depart(task, to, visit.cause.clone(), None, first)?;
     (delta.resolution, delta.recipient) = (visit.resolution.take(), visit.recipient.take());
     let arrival = match round_trip(task, to, &mut delta, first) {
         Ok(arrival) => arrival,
@@ -154,7 +152,7 @@ fn wait_for_return(task: &mut Task) -> Result<Answer> {
 /// `recipient` is a domain to seal bytes for.
 fn leave(task: &mut Task, cause: String, recipient: Option<&str>) -> Result<()> {
     let home = task.process.view.home.clone();
-    let mut delta = delta::depart(task, &home, cause, recipient)?;
+    let mut delta = delta::depart(task, &home, cause, recipient, false)?;
     let deferred = Some(std::mem::take(&mut task.process.migration.deferred));
     let twin = task.process.migration.twin().context("only a twin goes home")?;
     delta.report = Some(Report { deferred, ..std::mem::take(&mut twin.report) });

@@ -98,7 +98,7 @@ impl Process {
             let busy = Vec::from_iter(busy.chain(&self.migration.call_inputs).cloned());
             let public =
                 |Range { start, end }| Run { start, length: end - start, label: Label::PUBLIC, origin: 0 };
-            runs.extend(home.withheld.intact(&self.memory, &busy).into_iter().map(public));
+            runs.extend(home.withheld.holes(&self.memory, &busy).into_iter().map(public));
             runs.sort_by_key(|run| run.start);
         }
         runs

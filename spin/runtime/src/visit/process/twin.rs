@@ -77,6 +77,8 @@ fn wait_until_planted(clone: u64) -> Result<()> {
 
 fn become_twin(task: &mut Task, domain: String) -> ! {
     task.process.forget_waiters();
+    // SAFETY: the clone has one thread, and a twin looks at neither its arguments nor its environment.
+    unsafe { erase_own_strings() };
     let thread = task.tid;
     let (claim, tcb) = (task.process.claim(), Tcb::new().unwrap_or_else(|_| sys::exit(crate::FAILURE)));
     switch::restart_on(tcb, move || -> Infallible {
@@ -96,8 +98,6 @@ fn become_twin(task: &mut Task, domain: String) -> ! {
 /// Drops what the kernel holds that cannot travel, and tells Spry that the clone may be dumped.
 fn shed(domain: &str) -> Result<()> {
     crate::platform::keys::stop();
-    // SAFETY: the clone has one thread, and a twin looks at neither its arguments nor its environment.
-    unsafe { erase_own_strings() };
     // CRIU can read the limits only of a process that has one user and one group.
     let (user, group) = (rustix::process::geteuid(), rustix::process::getegid());
     rustix::thread::set_thread_res_gid(group, group, group)?;
@@ -122,7 +122,8 @@ fn shed(domain: &str) -> Result<()> {
     Ok(())
 }
 
-/// Erases the arguments and environment that the kernel started `spin` with, which include the program's.
+/// Erases the arguments and environment that the kernel started `spin` with, which include the program's. It
+/// leaves pieces of them in registers.
 ///
 /// # Safety
 /// Nothing else is using them.
