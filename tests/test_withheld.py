@@ -68,6 +68,14 @@ def test_a_string_that_is_needed_at_the_peer_goes_alone(lab, spin, scenario):
     assert received(lab) == {"TZ", "salt"}
 
 
+def test_an_argument_that_names_an_opened_file_travels(lab, spin):
+    """Its copies would guard pages that the program keeps using."""
+    directory, script = lab.cdn.private, 'exec 4<"$1/$3" 3<"$0"'
+    lab.cdn.file(directory / VALUES["salt"]).touch()
+    lab.cdn.run(*spin, "bash", "-c", script, FILES[0], directory, *ARGUMENTS[2:], env=ENVIRONMENT)
+    assert received(lab) == {"TZ", "salt"}
+
+
 @pytest.mark.parametrize(
     "command",
     [

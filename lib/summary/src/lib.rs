@@ -237,6 +237,13 @@ impl Function {
         self.branches || self.public_input.contains(&Input::Flags)
     }
 
+    /// Whether all that it does is to allow one conditional jump. Nothing need look at it until that jump is stopped.
+    pub fn is_one_branch(&self) -> bool {
+        matches!(self.locator, Some(Locator::BranchTo(_) | Locator::Uses { branch_after: Some(_), .. }))
+            && self.public_input == [Input::Flags]
+            && !(self.needs_breakpoint() || self.protects() || self.acts_on_return())
+    }
+
     /// Whether a secret is less safe if it is not applied. One that releases would then release nothing.
     pub fn protects(&self) -> bool {
         self.release.is_empty() && (self.scrub || self.refuse.is_some() || self.frees.is_some())

@@ -200,7 +200,8 @@ impl Memory {
 
     fn reach(&self, address: u64, length: usize) -> Sys<()> {
         let range = extent(address, length as u64);
-        if range.end > PROGRAM_END {
+        // Summaries often follow a null pointer, and a real fault is slow.
+        if range.end > PROGRAM_END || address < PAGE && !self.mappings.covers(&range) {
             return Err(Errno::FAULT);
         }
         self.open(&range);

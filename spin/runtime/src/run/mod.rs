@@ -198,6 +198,7 @@ fn handle_exit(task: &mut Task, exit: Exit) -> Step {
         }
         // A move would rely on the labels, which may be what it hit.
         Exit::Strayed => visit::abandon(task, &anyhow::anyhow!("the program wrote to Spin's own memory")),
+        Exit::Stop { .. } if summaries::allow_branch(task)? => Ok(()),
         Exit::Stop { reason, label } => match task.process.secrets.names(label).as_slice() {
             [] => stop(reason),
             names => {

@@ -87,6 +87,16 @@ pub fn at_hook(task: &mut Task) -> Step {
     Ok(())
 }
 
+/// The instruction has been stopped. If it is a branch that a summary allows, its flags become public, and it can run.
+pub fn allow_branch(task: &mut Task) -> Step<bool> {
+    let Some(site) = task.process.sites.at(task.cpu.rip).cloned() else { return Ok(false) };
+    let flags = |task: &Task| task.process.memory.labels().runs(taint::regs::STATUS_FLAGS);
+    let (before, mut rules) = (flags(task), applicable(task, &site));
+    rules.retain(|rule| rule.function.is_one_branch());
+    effects::publish_inputs(task, &rules)?;
+    Ok(flags(task) != before)
+}
+
 /// The functions of a site that apply, given which calls are open around it.
 fn applicable<'a>(task: &Task, site: &'a Site) -> SmallVec<[&'a Entry; 8]> {
     site.rules.iter().filter(|rule| rule.applies_inside(&task.calls)).collect()

@@ -33,7 +33,7 @@ pub use self::fast_path::{new_fast_path, open_fast_path};
 pub use self::remote::{follow_up, hand_over_stdin, resume_call};
 use crate::events::{Event, announce};
 use crate::guest::action::stop;
-use crate::guest::{Action, Step, Task};
+use crate::guest::{Action, Process, Step, Task};
 use crate::platform::signal::Info;
 use crate::platform::stub::{self, AUDIT_ARCH_X86_64};
 use crate::platform::sys::{self, Errno, Sys, extent, subtract};
@@ -395,7 +395,13 @@ fn at_home(task: &mut Task, call: &Call) -> Outcome {
         }
         SYS_chroot => paths::chroot(task, call)?,
         SYS_open | SYS_openat | SYS_openat2 | SYS_creat => {
-            kernel::pass(task, call).and_then(|fd| checks::screen_opened(task, fd))?
+            let fd = kernel::pass(task, call).and_then(|fd| checks::screen_opened(task, fd))?;
+            let Process { memory, migration, .. } = &mut *task.process;
+            let withheld = &mut migration.home().withheld;
+            if let Some(path) = call.effects.paths.first().filter(|_| !withheld.is_empty()) {
+                memory.string(path.address).iter().for_each(|path| withheld.note_opened(path));
+            }
+            fd
         }
         SYS_pivot_root if checks::has_secret_files(task) => {
             return Err(deny(

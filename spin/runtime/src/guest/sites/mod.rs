@@ -262,7 +262,8 @@ impl Sites {
         if site.rules.iter().any(|rule| rule.function.needs_breakpoint()) {
             return memory.plant_breakpoint(entry);
         }
-        if site.aligned.is_none() && !site.rules.iter().all(|rule| rule.function.allocator) {
+        let can_wait = |rule: &Entry| rule.function.allocator || rule.function.is_one_branch();
+        if site.aligned.is_none() && !site.rules.iter().all(can_wait) {
             memory.hook(entry);
         }
         Ok(())

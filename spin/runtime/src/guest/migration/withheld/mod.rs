@@ -31,7 +31,9 @@ const SETTINGS: &str = "PATH HOME PWD SHELL TERM TMPDIR TZ LANG LANGUAGE LC_ LD_
 
 #[derive(Default)]
 pub struct Withheld {
+    /// The variables' values, and from `first_argument` on the arguments.
     strings: Strings,
+    first_argument: usize,
     /// Ascending and disjoint.
     copies: Vec<Copy>,
     /// By string, and by whether they were for a piece of it.
@@ -60,10 +62,18 @@ impl Withheld {
                 && *text != program.name
                 && !(text.starts_with(b"/") && view.rule_for_path(text).is_some())
         };
-        Withheld {
-            strings: Strings::new(values.chain(arguments).filter(is_kept).map(Vec::from).collect()),
-            ..Withheld::default()
-        }
+        let mut texts = Vec::from_iter(values.filter(is_kept).map(Vec::from));
+        let first_argument = texts.len();
+        texts.extend(arguments.filter(is_kept).map(Vec::from));
+        Withheld { strings: Strings::new(texts), first_argument, ..Withheld::default() }
+    }
+
+    /// An argument that is the end of this path is a file's name, and no credential.
+    pub fn note_opened(&mut self, path: &[u8]) {
+        let names_it = |text: &&mut Vec<u8>| {
+            path.strip_suffix(&text[..]).is_some_and(|start| matches!(start.last(), None | Some(b'/')))
+        };
+        self.strings.texts[self.first_argument..].iter_mut().filter(names_it).for_each(Vec::clear);
     }
 
     pub fn is_empty(&self) -> bool {

@@ -92,17 +92,21 @@ impl Strings {
     pub fn find(&self, public: &Public, stretch: &Range<u64>, mut found: impl FnMut(Copy)) {
         let margin = WINDOW as u64 - 1;
         let start = stretch.start.saturating_sub(margin);
-        let mut passed = 0;
-        for (place, window) in (start..).zip(public.bytes(&(start..stretch.end + margin)).windows(WINDOW)) {
-            let (word, bit) = (word(window), hash(word(window)));
-            if self.filter[bit / 64] & 1 << (bit % 64) == 0 || word == 0 || place + WINDOW as u64 <= passed {
+        let (bytes, mut at) = (public.bytes(&(start..stretch.end + margin)), 0);
+        while let Some(word) = bytes.get(at..at + WINDOW).map(word) {
+            let (place, bit) = (start + at as u64, hash(word));
+            // No window with a zero can match, and most have one.
+            const LOW: u64 = 0x7f7f_7f7f_7f7f_7f7f;
+            let zeroes = !(((word & LOW) + LOW) | word | LOW);
+            at += zeroes.checked_ilog2().map_or(1, |bit| bit as usize / 8 + 1);
+            if zeroes != 0 || self.filter[bit / 64] & 1 << (bit % 64) == 0 {
                 continue;
             }
             let first = self.windows.partition_point(|it| it.0 < word);
             let same = self.windows[first..].iter().take_while(|it| it.0 == word);
             for copy in same.filter_map(|&(_, index, offset)| self.copy_around(public, place, index, offset))
             {
-                passed = passed.max(copy.places.end);
+                at = at.max((copy.places.end - start).saturating_sub(margin) as usize);
                 found(copy);
             }
         }
