@@ -20,12 +20,15 @@ FOR_KEYS = ["local-stand-ins", "busy-wait"]
 FOR_MOVES = ["scan-skipping"]
 
 
+def without(name: str) -> list[str]:
+    return [] if name == ALL else ["--without", name]
+
+
 def servers(tricks: list[str], policy: str, labs: ExitStack) -> dict[str, Server]:
     started = {}
     for name in [ALL, *tricks]:
-        options = [] if name == ALL else ["--without", name]
         started[name] = keyless(
-            labs, "P-256", configuration=throughput.KEEP_ALIVE, policy=policy, options=options
+            labs, "P-256", configuration=throughput.KEEP_ALIVE, policy=policy, options=without(name)
         )
         started[name].latencies(60)
     return started
@@ -50,7 +53,7 @@ def measure(report: Report) -> None:
     with Lab() as lab:
         *spin, _ = spin_with(lab, calls.RULES)
         calls.write_sites(lab, report.size(50, 5))
-        options = {name: ["--without", name] * (name != ALL) for name in [ALL, *FOR_KEYS]}
+        options = {name: without(name) for name in [ALL, *FOR_KEYS]}
         costs = alternate(
             options, report.size(30, 2), lambda it: calls.check(lab, (lab.cdn, [*spin, *it, "--"]))
         )

@@ -139,17 +139,28 @@ def kept_alive(report: Report) -> None:
     report.table(["Server", "Keep-alive requests a second, native", "By calls", "× native"], rows)
 
 
+def signing(lab: Lab, kind: str) -> Callable[[int], float]:
+    """Handshakes would leave the owner idle between calls, so the load is threads that only sign.
+
+    The result has each thread sign so many times, and gives the owner's microseconds of CPU a signature.
+    """
+    key, under = Key(lab.customer, kind), spin_with(lab, calls.RULES)
+    signers = [*under, compiled("eval/programs/signers.c", "-lcrypto"), key.path, str(CLIENTS)]
+
+    def sign(each: int) -> float:
+        before = cpu_times(lab.customer.pids())
+        lab.cdn.run(*signers, each)
+        return (sum(cpu_times(before).values()) - sum(before.values())) / 1e3 / (CLIENTS * each)
+
+    sign(1)
+    return sign
+
+
 def owners_rate(report: Report) -> None:
-    """Handshakes would leave the owner idle between calls, so the load is threads that only sign."""
     rows: list[list[str | float]] = []
     for kind, test, target in (("RSA-2048", "rsa2048", 0.7), ("P-256", "ecdsap256", 0.3)):
         with Lab() as lab:
-            key, under, each = Key(lab.customer, kind), spin_with(lab, calls.RULES), report.size(300, 10)
-            signers = [*under, compiled("eval/programs/signers.c", "-lcrypto"), key.path, str(CLIENTS)]
-            lab.cdn.run(*signers, 1)
-            before = cpu_times(lab.customer.pids())
-            lab.cdn.run(*signers, each)
-            rate = CLIENTS * each * 1e9 / (sum(cpu_times(before).values()) - sum(before.values()))
+            rate = 1e6 / signing(lab, kind)(report.size(300, 10))
             speed = lab.customer.run("openssl", "speed", "-mr", "-seconds", 1, test).stdout
         best = float(re.findall(r"(?m)^\+F\d+:\d+:\d+:([\d.]+)", speed)[0])
         rows.append([kind, rate, best])

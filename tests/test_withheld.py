@@ -19,7 +19,10 @@ resources:
 """
 DATA = bytes(range(32))
 FILES = ["/run/customer/data", "/run/customer/saved"]
-VALUES = {name: "".join(map(secrets.choice, [string.ascii_letters] * 32)) for name in ("TOKEN", "TZ", "password", "salt")}
+VALUES = {
+    name: "".join(map(secrets.choice, [string.ascii_letters] * 32))
+    for name in ("TOKEN", "TZ", "password", "salt")
+}
 ENVIRONMENT = {name: VALUES[name] for name in ("TOKEN", "TZ")}
 ARGUMENTS = [*FILES, VALUES["password"], VALUES["salt"]]
 SEARCH = Search({name: value.encode() for name, value in VALUES.items()})
