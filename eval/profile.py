@@ -103,7 +103,7 @@ def first_visits(count: int) -> Parts:
 
 
 def sample(hosts: list[Host], work: Callable[[], object]) -> list[tuple[float, str]]:
-    """The time and column of each sample of these hosts' processes, and their children. The last is the owner."""
+    """The time and column of each sample of these hosts' processes. The last host is the owner."""
     data, owner = RESULTS / "perf.data", hosts[-1]
     daemons = {pid: OWNER if host is owner else HOME for host in hosts for pid in host.pids()}
     daemons |= dict.fromkeys(owner.executors(), EXECUTOR)
