@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -149,7 +150,7 @@ def test_a_worker_that_may_not_fork_loses_only_its_handshakes(lab: Lab) -> None:
     assert serves(site) and workers(site) == {worker}
 
 
-def test_a_filter_that_kills_the_clone_fails_the_visit_with_the_remedy(lab: Lab) -> None:
+def test_a_clone_that_is_killed_fails_the_visit_with_the_cause(lab: Lab) -> None:
     rules = "resources: [{ path: /run/customer/file, owner: customer, access: migrate }]\n"
     lab.customer.file("/run/customer/file").write_text("text")
     deployment = Deployment(lab, policy(lab, rules))
@@ -158,6 +159,21 @@ def test_a_filter_that_kills_the_clone_fails_the_visit_with_the_remedy(lab: Lab)
     assert lab.cdn.run(*command).stdout == "text"
     outcome = lab.cdn.run(build("forbid"), "setresuid", "KILL", *command, check=False)
     assert outcome.returncode == 1 and "SystemCallFilter" in outcome.stderr, outcome.stderr
+
+    # As the kernel does when it is out of memory.
+    process = lab.cdn.spawn(build("forbid"), "setresuid", "HANG", *command)
+
+    def clones() -> list[int]:
+        parents = {}
+        for pid in lab.cdn.pids():
+            with suppress(OSError):  # It has just exited.
+                if status(pid, "Name") == ["head"]:
+                    parents[pid] = int(status(pid, "PPid")[0])
+        return [pid for pid, parent in parents.items() if parent in parents]
+
+    process.wait_until(clones, "its clone")
+    os.kill(clones()[0], signal.SIGKILL)
+    assert process.wait() == 1 and "signal 9 killed the process's clone" in process.output()
 
 
 @pytest.mark.parametrize("how", ["reload", "restart"])

@@ -46,6 +46,11 @@ __attribute__((noipa)) int prune(struct node *list) {
 /* The file is home's. */
 __attribute__((noipa)) int load(struct node *list, const char *path) {
     char *text = calloc(1, PAGE);
+    volatile size_t huge = (size_t)1 << 60;
+    CHECK((errno = 0, !malloc(huge)) && errno == ENOMEM);
+    CHECK((errno = 0, !calloc(huge, 2)) && errno == ENOMEM);
+    CHECK((errno = 0, !memalign(64, huge)) && errno == ENOMEM);
+    CHECK((errno = 0, !realloc(calloc(1, 1), huge)) && errno == ENOMEM);
     int fd = open_to_read(path);
     CHECK(read(fd, text, PAGE) > 0);
     return list ? atoi(text) : 0;

@@ -12,6 +12,11 @@ use crate::usage::{Arg, Row, Usage};
 const INTRODUCTION: &str = "\
 # System calls
 
+```console
+$ spin --policy policy.yaml -- perl -e 'syscall(425, 1, 0); print \"$!\\n\"'    # io_uring_setup
+Function not implemented
+```
+
 Spin looks up every system call in one table, in `spin/syscalls`, which says what memory the kernel reads
 and writes and which files and descriptors the call names. A call or operation that is not on this page fails
 as it would on a kernel that lacks it, and so does the x32 ABI. A flag that Spin does not know never reaches the

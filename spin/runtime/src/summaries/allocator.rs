@@ -59,7 +59,16 @@ pub(super) fn answer(task: &mut Task, function: Allocator) -> Step<bool> {
         Realloc | Free => Blocks::of(memory, heap).free(first).map(|()| 0),
         UsableSize => Blocks::of(memory, heap).around(first).map(|block| block.end - first),
     };
-    let result = result.or_else(|errno| if errno == Errno::NOMEM { Ok(0) } else { Err(errno) });
+    if result == Err(Errno::NOMEM) {
+        // Asked for the impossible, the library's own function fails too, and sets `errno`.
+        let request = match function {
+            Realloc => [0, u64::MAX],
+            Memalign => [16, u64::MAX],
+            _ => [u64::MAX; 2],
+        };
+        ARGUMENTS.into_iter().zip(request).for_each(|(register, value)| task.set_register(register, value));
+        return Ok(false);
+    }
     let (Ok(result), Ok(return_address)) = (result, memory.load(sp)) else {
         return stop("it gives the allocator an address that is no block of its resident heap");
     };

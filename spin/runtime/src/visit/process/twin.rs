@@ -54,6 +54,9 @@ pub(super) fn plant(task: &mut Task, to: &str) -> Result<()> {
 }
 
 fn wait_until_planted(clone: u64) -> Result<()> {
+    // SAFETY: it takes no pointer.
+    let has_asked = || unsafe { syscall!(libc::SYS_getsid, clone) } == Ok(clone);
+    let mut was_lost = false;
     let is_alive = || {
         let mut info = signal::Info::new(0, 0, 0);
         let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WCLONE;
@@ -61,8 +64,11 @@ fn wait_until_planted(clone: u64) -> Result<()> {
         unsafe { syscall!(libc::SYS_waitid, libc::P_PID, clone, &raw mut info, options as u32, 0) }?;
         // A child's status follows its pid and its user.
         match (info.code, info.rest[0] as i32) {
-            // CRIU kills the clone that it has dumped. One that ends in any other way never asked Spry for anything.
-            (0, _) | (libc::CLD_KILLED, libc::SIGKILL) => Ok(()),
+            (0, _) => Ok(()),
+            // CRIU kills the clone that it has dumped. If it was killed just as it asked, Spry answers by the next look.
+            (libc::CLD_KILLED, libc::SIGKILL) if has_asked() || !std::mem::replace(&mut was_lost, true) => {
+                Ok(())
+            }
             (libc::CLD_EXITED, _) => {
                 bail!("the process's clone failed; it may be out of descriptors or memory")
             }
@@ -104,10 +110,6 @@ fn shed(domain: &str) -> Result<()> {
     rustix::thread::set_thread_res_uid(user, user, user)?;
     // Spry dumps an ordinary user's process only if it cannot turn into a privileged one meanwhile.
     rustix::thread::set_no_new_privs(true)?;
-    rustix::process::setsid()?;
-    // One sent to the program's process group must not wake the clone. Ignoring a signal discards it.
-    signal::mirror(WAKE, &Action { handler: Action::IGNORE, ..Action::default() })?;
-    signal::mirror(WAKE, &Action::default())?;
     // CRIU cannot dump a directory that has been removed. A jail's root may be closed to its prisoner.
     let _ = rustix::process::chdir("/");
     // The program may have left no descriptor free.
@@ -117,6 +119,11 @@ fn shed(domain: &str) -> Result<()> {
     let (proof, ready) = UnixStream::pair()?;
     spry::tell(Ask::Plant(Plant { domain: domain.to_owned() }), Some(proof.as_fd()))?;
     drop(proof);
+    // This also shows the parent that Spry has been asked.
+    rustix::process::setsid()?;
+    // One sent to the program's process group must not wake the clone. Ignoring a signal discards it.
+    signal::mirror(WAKE, &Action { handler: Action::IGNORE, ..Action::default() })?;
+    signal::mirror(WAKE, &Action::default())?;
     Own::Spry.close();
     drop(ready);
     Ok(())
