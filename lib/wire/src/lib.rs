@@ -31,13 +31,6 @@ pub mod local {
 pub mod delta {
     include!(concat!(env!("OUT_DIR"), "/spin.delta.rs"));
 
-    impl OpenCall {
-        /// Whether the thread is in the function itself or in what that has called.
-        pub fn is_running(&self) -> bool {
-            self.handlers == 0 && self.left_at == 0
-        }
-    }
-
     impl Class {
         /// Whether `domain` has the values of these bytes.
         pub fn is_held_by(&self, domain: &str) -> bool {

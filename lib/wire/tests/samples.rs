@@ -52,7 +52,7 @@ fn the_stored_conversation_means_what_it_did() {
     );
     assert_eq!(thread.registers.unwrap().data, &b"register"[..]);
     assert_eq!((&*labelling.classes[0].holder, labelling.runs[0].shift), ("shop", -4));
-    assert_eq!((delta.descriptors[&3].handle, &*delta.report.unwrap().stop), (11, "why"));
+    assert_eq!((delta.descriptors[&3].handle, delta.report.unwrap().stop()), (11, "why"));
 }
 
 #[test]

@@ -158,7 +158,7 @@ impl Task {
             fs_base,
             gs_base,
             tid: self.tid,
-            calls,
+            calls: calls.into_iter().map(Into::into).collect(),
             unwinding: self.unwinding,
             studied,
         }
@@ -174,7 +174,8 @@ impl Task {
         refill(&mut self.process, &mut registers)?;
         self.cpu.unflatten(&registers);
         (self.cpu.rip, self.cpu.fs_base, self.cpu.gs_base) = (thread.rip, thread.fs_base, thread.gs_base);
-        (self.calls, self.studied, self.unwinding) = (thread.calls, thread.studied, thread.unwinding);
+        self.calls = thread.calls.into_iter().map(TryInto::try_into).collect::<Result<_>>()?;
+        (self.studied, self.unwinding) = (thread.studied, thread.unwinding);
         if self.process.is_abroad() {
             self.tid = thread.tid;
         }

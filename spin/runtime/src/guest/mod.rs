@@ -7,6 +7,7 @@ pub mod fibers;
 pub mod files;
 pub mod lifecycle;
 pub mod migration;
+pub mod open_call;
 pub mod policy_version;
 pub mod process;
 pub mod seccomp;

@@ -44,8 +44,8 @@ fn make_visit(task: &mut Task, mut visit: Visit) -> Step {
 fn follow_report(task: &mut Task, peer: &str, mut report: Report) -> Step {
     let unfinished_call = report.deferred.take().map_or(Ok(()), |it| syscall::follow_up(task, it));
     visit::tell_of_report(task, peer, &report);
-    if !report.stop.is_empty() {
-        return stop(report.stop);
+    if let Some(reason) = report.stop {
+        return stop(reason);
     }
     if report.sent == libc::SIGPIPE {
         signals::send_at_home(task, report.sent);

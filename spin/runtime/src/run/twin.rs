@@ -34,7 +34,7 @@ impl Side for Twin {
                 "fault".to_owned()
             }
             Action::Stop(reason) => {
-                report(task).stop = reason;
+                report(task).stop = Some(reason);
                 visit::go_home(task, "stop".to_owned());
                 // Home has sent the process back, where it should have ended it.
                 sys::exit(crate::FAILURE)

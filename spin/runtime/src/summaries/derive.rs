@@ -4,13 +4,13 @@
 //! only where its whole input can be read, and whatever cannot be worked out stops the process.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use taint::{Label, Run};
-use wire::delta::{Extent, OpenCall};
 
-use super::operands::{Arguments, Operands};
-use super::{extents, range};
+use super::operands::Operands;
 use crate::guest::action::stop;
+use crate::guest::open_call::{Arguments, OpenCall};
 use crate::guest::sites::Entry;
 use crate::guest::{Step, Task};
 use crate::platform::sys::subtract;
@@ -21,7 +21,7 @@ pub(super) fn derivation(
     task: &mut Task,
     rules: &[&Entry],
     arguments: Arguments,
-) -> Step<(Vec<String>, Vec<Extent>)> {
+) -> Step<(Vec<String>, Vec<Range<u64>>)> {
     let (memory, known) = (&task.process.memory, &task.process.secrets);
     let mut operands = Operands::for_input(memory, arguments);
     let (mut sources, mut outputs, mut is_known) = (BTreeSet::new(), Vec::new(), true);
@@ -46,7 +46,7 @@ pub(super) fn derivation(
     if !is_known {
         return stop("a summary's `derives` names memory that is unmapped, shared or at a secret address");
     }
-    Ok((Vec::from_iter(sources), extents(outputs)))
+    Ok((Vec::from_iter(sources), outputs))
 }
 
 /// On return: adds those secrets to the outputs' labels.
@@ -55,7 +55,7 @@ pub(super) fn label_derived(task: &mut Task, call: &OpenCall) -> Step {
         let secrets = secrets::describe(&task.process.view, &call.sources);
         return stop(format!("a function that copies {secrets} by branching moved before it returned"));
     };
-    for output in call.derived.iter().map(range) {
+    for output in call.derived.iter().cloned() {
         let runs = task.process.memory.labels().runs(output.clone());
         let unlabelled = subtract(output, runs.iter().map(Run::places));
         unlabelled.into_iter().for_each(|places| task.process.label(places, label));

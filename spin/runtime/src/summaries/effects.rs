@@ -7,11 +7,11 @@ use smallvec::SmallVec;
 use summary::{Input, Refusal};
 use taint::regs::{self, R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI};
 use taint::{Cpu, Label, Run};
-use wire::delta::OpenCall;
 use wire::local::Release;
 
-use super::operands::{Arguments, Lack, Needs, Operands};
-use super::{applicable, arguments, derive, has_stale, note_written, range};
+use super::operands::{Lack, Needs, Operands};
+use super::{applicable, arguments, derive, note_written};
+use crate::guest::open_call::{Arguments, OpenCall};
 use crate::guest::sites::Entry;
 use crate::guest::task::ARGUMENTS;
 use crate::guest::{Step, Task};
@@ -151,7 +151,7 @@ fn is_labelled_enough(
     }
     let labels = task.process.memory.labels();
     let released = plan.release.iter().fold(0, |bits, output| bits | labels.union(output.clone()).0);
-    let written = plan.labelled.clone().filter(|places| !places.is_empty() && !has_stale(call, places));
+    let written = plan.labelled.clone().filter(|places| !places.is_empty() && !call.has_stale(places));
     let on_all = written.map_or(0, |places| {
         let runs = labels.runs(places.clone());
         let is_covered = runs.iter().map(|run| run.length).sum::<u64>() == places.end - places.start;
@@ -183,8 +183,9 @@ fn release(
     chosen: Label,
 ) -> bool {
     // What was labelled in a resident heap has not been noted.
-    let outputs = outputs.iter().filter(|it| call.noted_stale && task.process.memory.heap_at(it).is_none());
-    let written = outputs.flat_map(|output| subtract(output.clone(), call.stale.iter().map(range)));
+    let outputs =
+        outputs.iter().filter(|it| call.stale.is_some() && task.process.memory.heap_at(it).is_none());
+    let written = outputs.flat_map(|output| subtract(output.clone(), call.stale.iter().flatten().cloned()));
     let runs: Vec<Run> = written.flat_map(|places| task.process.memory.labels().runs(places)).collect();
     let (mut released, mut changes, mut bytes) = (BTreeSet::new(), Vec::new(), 0);
     for run in runs {
@@ -358,7 +359,7 @@ fn plan(rule: &Entry, call: &OpenCall, operands: &mut Operands) -> Plan {
             summary::Target::Memory { at, .. } => at.eval(operands),
             summary::Target::Return(_) => None,
         };
-        let room = call.room.iter().find(|room| Some(room.start) == start).map(range);
+        let room = call.room.iter().find(|room| Some(room.start) == start).cloned();
         plan.withhold.extend(room.or_else(|| operands.places(target)));
     }
     operands.lack = None;

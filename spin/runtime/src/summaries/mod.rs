@@ -19,36 +19,23 @@ use iced_x86::{Decoder, DecoderOptions, Mnemonic, Register};
 use smallvec::SmallVec;
 use taint::Run;
 use taint::layout::PROGRAM_END;
-use wire::delta::{Extent, OpenCall};
 
 pub use self::allocator::restart_allocator;
 pub use self::branches::forbidden_branches;
-use self::operands::{Arguments, Operands};
+use self::operands::Operands;
 pub use self::resident::current_heap;
 pub use self::strings::restart_string_function;
 use crate::events::{Event, announce};
 use crate::guest::action::stop;
+use crate::guest::open_call::{Arguments, OpenCall};
 use crate::guest::sites::{Entry, Site};
+use crate::guest::task::ARGUMENTS;
 use crate::guest::{Step, Task};
-use crate::platform::sys::{extent, overlap, subtract};
+use crate::platform::sys::{extent, subtract};
 use crate::visit;
 
 /// More instructions than any `longjmp` takes to load its stack pointer.
 const UNWINDING_STEPS: u32 = 512;
-
-fn range(extent: &Extent) -> Range<u64> {
-    extent.start..extent.end
-}
-
-/// Whether any of these places still has a label from before the call. The list is ascending.
-fn has_stale(call: &OpenCall, places: &Range<u64>) -> bool {
-    let first = call.stale.partition_point(|stale| stale.end <= places.start);
-    call.stale.get(first).is_some_and(|stale| overlap(&range(stale), places).is_some())
-}
-
-fn extents(ranges: impl IntoIterator<Item = Range<u64>>) -> Vec<Extent> {
-    ranges.into_iter().map(|range| Extent { start: range.start, end: range.end }).collect()
-}
 
 /// The thread is at a function's entry, at a return address, or both.
 pub fn at_hook(task: &mut Task) -> Step {
@@ -103,7 +90,11 @@ fn applicable<'a>(task: &Task, site: &'a Site) -> SmallVec<[&'a Entry; 8]> {
 }
 
 fn arguments(task: &Task) -> Arguments {
-    Arguments::in_registers(&task.cpu, task.process.memory.labels())
+    let is_public = ARGUMENTS.map(|register| task.process.memory.labels().gpr_is_public(register));
+    Arguments {
+        values: std::array::from_fn(|n| if is_public[n] { task.cpu.gpr[ARGUMENTS[n]] } else { 0 }),
+        hidden: (0..ARGUMENTS.len()).fold(0, |hidden, n| hidden | u32::from(!is_public[n]) << n),
+    }
 }
 
 /// Says whether the function is to run. If not, it has returned already.
@@ -175,30 +166,28 @@ fn open_call(task: &mut Task, rules: &[&Entry], arguments: Arguments, return_add
         function.release.iter().chain(function.withhold.iter().flat_map(|withhold| &withhold.output))
     });
     // The owner's policy may release what this domain's would only withhold.
-    let noted_stale =
+    let may_release =
         rules.iter().any(|rule| !rule.function.release.is_empty() || rule.function.withhold.is_some());
-    let stale = if noted_stale { memory.runs_outside(0..PROGRAM_END, |_| true) } else { Vec::new() };
     Ok(OpenCall {
         entry,
         sp,
         return_address,
         lowest_sp: sp,
-        arguments: arguments.values.into(),
-        hidden: arguments.hidden,
-        room: extents(outputs.filter_map(|target| operands.places(target))),
-        stale: extents(stale.iter().map(Run::places)),
-        noted_stale,
+        arguments,
+        room: outputs.filter_map(|target| operands.places(target)).collect(),
+        stale: may_release
+            .then(|| memory.runs_outside(0..PROGRAM_END, |_| true).iter().map(Run::places).collect()),
         sources,
         derived,
         handlers: 0,
-        left_at: 0,
+        left_at: None,
     })
 }
 
 /// Whether instructions must run one at a time: to see a `longjmp` land, or to see which of an
 /// output's old labelled bytes the call overwrites.
 pub fn is_stepping(task: &Task) -> bool {
-    let watches = |call: &OpenCall| call.room.iter().any(|room| has_stale(call, &range(room)));
+    let watches = |call: &OpenCall| call.room.iter().any(|room| call.has_stale(room));
     task.unwinding > 0 || task.calls.iter().any(watches)
 }
 
@@ -219,9 +208,9 @@ pub fn update_calls(task: &mut Task, (from, old_sp): (u64, u64), written: Option
     task.calls.retain_mut(|call| {
         let same_stack = |sp| signals.on_alternate_stack(sp) == signals.on_alternate_stack(call.sp);
         match call.left_at {
-            0 if has_jumped && sp < old_sp && call.handlers == 0 => call.left_at = old_sp,
-            0 if same_stack(lowest) => call.lowest_sp = call.lowest_sp.min(lowest),
-            left_at if has_jumped && sp >= left_at => call.left_at = 0,
+            None if has_jumped && sp < old_sp && call.handlers == 0 => call.left_at = Some(old_sp),
+            None if same_stack(lowest) => call.lowest_sp = call.lowest_sp.min(lowest),
+            Some(left_at) if has_jumped && sp >= left_at => call.left_at = None,
             _ => {}
         }
         sp <= call.sp
@@ -232,10 +221,8 @@ pub fn update_calls(task: &mut Task, (from, old_sp): (u64, u64), written: Option
 }
 
 fn note_written(task: &mut Task, written: &Range<u64>) {
-    for call in &mut task.calls {
-        if has_stale(call, written) {
-            call.stale =
-                extents(call.stale.iter().flat_map(|stale| subtract(range(stale), [written.clone()])));
-        }
+    for stale in task.calls.iter_mut().filter(|call| call.has_stale(written)).flat_map(|call| &mut call.stale)
+    {
+        *stale = stale.drain(..).flat_map(|places| subtract(places, [written.clone()])).collect();
     }
 }

@@ -4,40 +4,15 @@ use std::fmt;
 use std::ops::Range;
 
 use summary::{Function, Machine, Region, Target};
+use taint::Run;
 use taint::regs::{self, RAX};
-use taint::{Cpu, Labels, Run};
-use wire::delta::OpenCall;
 
-use crate::guest::task::ARGUMENTS;
+use crate::guest::open_call::{Arguments, OpenCall};
 use crate::memory::Memory;
 use crate::platform::sys::extent;
 
 /// The foreign bytes that must be readable before a hook can be dealt with.
 pub type Needs = Vec<Run>;
-
-/// As they were on entry. A labelled one is zero, and has its bit set in `hidden`.
-#[derive(Clone, Copy)]
-pub struct Arguments {
-    pub values: [u64; ARGUMENTS.len()],
-    pub hidden: u32,
-}
-
-impl Arguments {
-    pub fn in_registers(cpu: &Cpu, labels: &Labels) -> Self {
-        let is_public = ARGUMENTS.map(|register| labels.gpr_is_public(register));
-        Self {
-            values: std::array::from_fn(|n| if is_public[n] { cpu.gpr[ARGUMENTS[n]] } else { 0 }),
-            hidden: (0..ARGUMENTS.len()).fold(0, |hidden, n| hidden | u32::from(!is_public[n]) << n),
-        }
-    }
-
-    pub fn of(call: &OpenCall) -> Self {
-        match call.arguments[..].try_into() {
-            Ok(values) => Self { values, hidden: call.hidden },
-            Err(_) => Self { values: [0; _], hidden: !0 },
-        }
-    }
-}
 
 pub struct Operands<'a> {
     memory: &'a Memory,
@@ -89,7 +64,7 @@ impl<'a> Operands<'a> {
     }
 
     pub fn on_return(memory: &'a Memory, call: &OpenCall, result: u64) -> Self {
-        Operands { result: Some(result), ..Self::for_input(memory, Arguments::of(call)) }
+        Operands { result: Some(result), ..Self::for_input(memory, call.arguments) }
     }
 
     /// Whether these places can be read here. If not, they are needed.

@@ -10,10 +10,10 @@ use std::rc::Rc;
 use policy::View;
 use rustc_hash::FxHashMap;
 use summary::{Allocator, Function, Locator};
-use wire::delta::OpenCall;
 
 use self::nested::Nested;
 use self::thunks::{Thunk, Thunks};
+use crate::guest::open_call::OpenCall;
 use crate::memory::Memory;
 use crate::objects::{Object, Symbol};
 use crate::platform::sys::Sys;

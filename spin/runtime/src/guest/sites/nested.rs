@@ -4,9 +4,9 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 use taint::Engine;
-use wire::delta::OpenCall;
 
 use super::Site;
+use crate::guest::open_call::OpenCall;
 use crate::memory::Memory;
 
 /// One bit for each site. Any more than fit are never idle.

@@ -61,7 +61,8 @@ pub(super) fn turn_back(task: &mut Task, to: &str, delta: Delta, error: &anyhow:
     // The thread's own registers were never redacted: the delta has a copy.
     process.refill(labelling, &mut task.cpu.flatten())?;
     let thread = delta.thread.context("the registers are missing")?;
-    (task.calls, task.studied) = (thread.calls, thread.studied);
+    task.calls = thread.calls.into_iter().map(TryInto::try_into).collect::<Result<_>>()?;
+    task.studied = thread.studied;
     Ok(())
 }
 

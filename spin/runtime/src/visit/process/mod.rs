@@ -99,9 +99,9 @@ fn there_and_back(task: &mut Task, visit: &mut Visit) -> Result<Report> {
     delta::arrive(task, to, delta).with_context(|| format!("refused the process's state from {to}"))?;
     task.process.migration.home().withheld.note_needs(&report.needs_withheld);
     if report.needs_shared_memory && (task.cpu.rip, task.cpu.gpr) == started {
-        report.stop = format!(
+        report.stop = Some(format!(
             "an instruction needs both shared memory or a resident heap, which stays at home, and bytes that stay in {to}"
-        );
+        ));
     }
     Ok(report)
 }

@@ -14,10 +14,11 @@ use prost::Message;
 use prost::bytes::Bytes;
 use taint::layout::PROGRAM_END;
 use wire::delta::stall::Next;
-use wire::delta::{Deferred, Delta, Descriptor, Extent, Report, Thread};
+use wire::delta::{Deferred, Delta, Descriptor, Report, Thread};
 use wire::local::PublicKey;
 
 use crate::guest::Process;
+use crate::guest::open_call::OpenCall;
 use crate::guest::task::ARGUMENTS;
 use crate::memory::lines;
 use crate::platform::descriptors::Own;
@@ -85,15 +86,9 @@ impl Visit<'_> {
         let is_canonical = |base: u64| matches!(base as i64 >> 47, 0 | -1);
         ensure!(is_canonical(thread.fs_base) && is_canonical(thread.gs_base), "a segment base is invalid");
         for call in &thread.calls {
-            let inside = |&Extent { start, end }| start == end || start < end && end <= PROGRAM_END;
-            let mut derived = call.derived.iter().map(|extent| extent.end - extent.start);
-            ensure!(
-                is_frame(call.entry, call.sp, &call.arguments)
-                    && call.lowest_sp <= call.sp
-                    && [&call.stale, &call.room, &call.derived].into_iter().flatten().all(inside)
-                    && derived.all(|length| length <= labels::MOST_LABELLED),
-                "an open call is malformed"
-            );
+            let derived = OpenCall::try_from(call.clone())?.derived;
+            let is_short = |output: &Range<u64>| output.end - output.start <= labels::MOST_LABELLED;
+            ensure!(derived.iter().all(is_short), "an open call is malformed");
         }
         let mut studied = thread.studied.iter();
         ensure!(
@@ -193,5 +188,5 @@ fn is_path(path: &[u8]) -> bool {
 /// These go to the program's standard error, where they must not pass for other lines.
 fn make_printable(report: &mut Report) {
     let refusals = report.refusals.iter_mut().flat_map(|refusal| [&mut refusal.call, &mut refusal.reason]);
-    refusals.chain([&mut report.stop]).for_each(|text| *text = text.replace(char::is_control, "?"));
+    refusals.chain(&mut report.stop).for_each(|text| *text = text.replace(char::is_control, "?"));
 }

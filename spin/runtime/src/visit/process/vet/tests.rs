@@ -10,7 +10,7 @@ use proptest::prelude::any;
 use proptest::sample::Index;
 use taint::layout::PAGE;
 use taint::{Cpu, Label, regs};
-use wire::delta::{Class, Fault, OpenCall, Page, Run, Snapshot, Span, Stall};
+use wire::delta::{Class, Extent, Fault, OpenCall, Page, Run, Snapshot, Span, Stall};
 
 #[path = "../../../../../../tests/faults.rs"]
 mod faults;
