@@ -207,6 +207,12 @@ def test_an_allowed_instruction_shows_only_the_flag_that_it_tests(trial):
     assert trial.spin("on-demand", *command).reports("stopped", "`jb ")
 
 
+def test_an_instruction_under_a_breakpoint_may_touch_a_guarded_page(trial):
+    trial.file("peek.yaml", b"version: 1\nwhy: A count.\nfunctions: { symbol: peek, public_input: arg1 }")
+    path = trial.secret("data", HOME, SECRETS[0], release="./peek.yaml")
+    assert trial.spin("on-demand", build("neighbour"), path).behaviour == (0, b"7\n", [])
+
+
 def locate(trial, fields, *options):
     entry = f"{{ object: 'located*', symbol: first, {fields} }}"
     trial.file("first.yaml", f"version: 1\nwhy: One guess.\nfunctions: {entry}".encode())

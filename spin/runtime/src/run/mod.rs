@@ -193,7 +193,13 @@ fn handle_exit(task: &mut Task, exit: Exit) -> Step {
             match memory.absent_heap_at(&place) {
                 _ if info.signal != libc::SIGSEGV => Err(Action::Fault(info.into())),
                 Some(heap) => Err(visit::go_to_heap(task, heap)),
-                _ if memory.open(&place) => Ok(()),
+                _ if memory.open(&place) => {
+                    // Going native would lock the page again, and an instruction under a breakpoint would never run.
+                    if !task.needs_tracking() {
+                        task.linger.remaining = 1;
+                    }
+                    Ok(())
+                }
                 _ => Err(Action::Fault(info.into())),
             }
         }
