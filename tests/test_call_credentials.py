@@ -8,7 +8,7 @@ import os
 import re
 
 import pytest
-from guest import HOME, Trial
+from guest import HOME, Trial, build
 from libraries import DEBIAN_13, USERS, debian_13
 from owned import Owned
 from test_call_libraries import MESSAGE, RELEASES, each_user, serves
@@ -65,6 +65,15 @@ def test_a_shell_passes_a_credential_to_openssl_and_to_nothing_else(lab):
         for words in ("echo $KEY", "/bin/echo a$KEY", "printenv KEY"):
             assert "stand-in for the credential" in owned.refusal(shell, "-c", f". {path}; {words}")
     owned.assert_hidden({"secret": secret.encode()})
+
+
+def test_a_copy_of_a_credential_has_its_own_page_and_the_tripwire(lab):
+    owned, secret = Owned(lab, "hmac"), os.urandom(20).hex()
+    command = [build("copier"), owned.give(secret)]
+    assert owned.native(*command) == "shared shared shared shared\n"
+    assert owned.run(*command) == "alone shared alone shared\n"
+    assert owned.native(*command, "print") == secret + "\n"
+    assert "stand-in for the credential" in owned.refusal(*command, "print")
 
 
 def test_using_one_field_leaves_the_tripwire_on_another(lab):

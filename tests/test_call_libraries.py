@@ -1,5 +1,6 @@
 """Private keys by calls, in each library and in real programs that are built on it."""
 
+import base64
 import json
 import shutil
 import subprocess
@@ -105,6 +106,37 @@ def test_a_keys_text_keeps_the_tripwire_once_a_library_has_loaded_it(lab, user):
     command = [*USERS[user](), "keep", key.path, "ecdsa"]
     assert bytes.fromhex(owned.native(*command)) == key.file.read_bytes()
     assert "stand-in for the key" in owned.refusal(*command) and "sign" in owned.calls()
+
+
+def assert_signs_and_keeps_no_copy(owned, user, operation, path, scheme, copy):
+    assert owned.run(*USERS[user](), "sign", path, scheme)
+    command = [*USERS[user](), operation, path, scheme]
+    assert bytes.fromhex(owned.native(*command)) == copy
+    assert "stand-in for the key" in owned.refusal(*command) and "sign" in owned.calls()
+
+
+def unwrapped(text):
+    return base64.b64decode(b"".join(text.splitlines()[1:-1]))
+
+
+@each_user()
+def test_a_keys_der_keeps_the_tripwire_once_a_library_has_loaded_it(lab, user):
+    owned = keys(lab)
+    for scheme in ("pkcs1", "ecdsa", "eddsa"):
+        key = Key(lab.customer, SCHEMES[scheme], scheme)
+        der = unwrapped(key.file.read_bytes())
+        assert_signs_and_keeps_no_copy(owned, user, "keep", owned.give(der, f"{scheme}.der"), scheme, der)
+        if user in ("Python", "Go"):
+            assert_signs_and_keeps_no_copy(owned, user, "unwrap", key.path, scheme, der)
+
+
+def test_a_file_that_the_program_parses_itself_keeps_the_tripwire(lab):
+    """Python reads OpenSSH's format, and gives OpenSSL only the seed."""
+    owned, path = keys(lab), lab.customer.private / "key"
+    lab.customer.run("ssh-keygen", "-q", "-N", "", "-t", "ed25519", "-f", path)
+    text = lab.customer.file(path).read_bytes()
+    assert_signs_and_keeps_no_copy(owned, "Python", "keep", path, "eddsa", text)
+    assert_signs_and_keeps_no_copy(owned, "Python", "unwrap", path, "eddsa", unwrapped(text))
 
 
 @pytest.mark.parametrize("options", [[], ["rsa_oaep_md:sha512", "rsa_mgf1_md:sha1"], ["rsa_oaep_md:sha384"]])

@@ -92,7 +92,12 @@ bindings:
     defines: gnutls_x509_privkey_import2
     scans: gnutls_certificate_set_x509_trust_file
     functions:
-      - { symbol: [gnutls_x509_privkey_import2, gnutls_privkey_import_x509_raw], parses: true }
+      - symbol:
+          - gnutls_privkey_import_x509_raw
+          - gnutls_x509_privkey_import
+          - gnutls_x509_privkey_import2
+          - gnutls_x509_privkey_import_pkcs8
+        parses: true
       - &exports
         symbol:
           - gnutls_x509_privkey_export

@@ -8,13 +8,13 @@ bindings:
   serves: [sign, decrypt, hmac, aws/sigv4]
   defines: [runtime.mallocgc, runtime.gopanic]
   convention: go
+  loads: &loaders [crypto/x509.ParsePKCS8PrivateKey, crypto/x509.ParsePKCS1PrivateKey, crypto/x509.ParseECPrivateKey]
   functions:
     # A slice takes three registers, and an interface two. An argument that does not fit goes on the stack.
     # A big.Int has a pointer to its words at 8, their count at 16, and the room for them at 24.
     - { symbol: encoding/pem.Decode, parses: true }
-    - symbol: [crypto/x509.ParsePKCS8PrivateKey, crypto/x509.ParsePKCS1PrivateKey, crypto/x509.ParseECPrivateKey]
-      key: { at: go0, size: go1 }
-      takes: true
+    - { symbol: *loaders, parses: true }
+    - { symbol: *loaders, key: { at: go0, size: go1 }, takes: true }
 
     # An rsa.PrivateKey points to its modulus from 0, and to its secret exponent from 16.
     - symbol: crypto/rsa.(*PrivateKey).Validate

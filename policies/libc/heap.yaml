@@ -19,9 +19,6 @@ functions:
     symbol: _int_free
     branch_to: "free(): double free detected in tcache 2"
     public_input: flags
-  # Any allocator that has both can give a block pages of its own.
-  - symbol: malloc
-    aligned: memalign
   # A resident heap stands in for these.
   - symbol: [malloc, calloc, realloc, memalign, aligned_alloc, posix_memalign, free, malloc_usable_size]
     allocator: true

@@ -9,11 +9,11 @@ bindings:
   # LibreSSL and BoringSSL lack the first. OpenSSL 4, whose structures differ, lacks the second.
   defines: [EVP_SIGNATURE_fetch, ENGINE_finish]
   scans: PEM_read_bio_ex
-  loads: OSSL_DECODER_from_bio
+  loads: &loaders [OSSL_DECODER_from_bio, d2i_PKCS8_PRIV_KEY_INFO, d2i_RSAPrivateKey, d2i_ECPrivateKey]
   functions:
     # A BIGNUM has a pointer to its words at 0, and their count at 8.
 
-    - { symbol: OSSL_DECODER_from_bio, parses: true }
+    - { symbol: *loaders, parses: true }
     # Loading: from DER, from parameters, and from a parser of the program's own.
     - symbol: [d2i_PKCS8_PRIV_KEY_INFO, d2i_RSAPrivateKey, d2i_ECPrivateKey]
       key: { at: "u64[arg1]", size: arg2 }
@@ -219,7 +219,8 @@ bindings:
       when: arg1 != 0
       hmac: { step: start, context: arg0 }
     # libpq has no symbols for SCRAM. It keeps the server's signature a little after the salted password, which is a key.
-    # The loop is in scram_SaltedPassword, which calls this through pg_hmac_init.
+    # The loop is in scram_SaltedPassword, which calls this through pg_hmac_init. No result of libpq's comes from
+    # OpenSSL's state, so that gets an empty key. The first call loads a provider, which is slow beside a labelled pad.
     - symbol: HMAC_Init_ex
       with: PQconnectdb
       key: *hmac_key
@@ -229,6 +230,7 @@ bindings:
         context: arg0
         scram: { at: arg1, size: 256 }
         rounds: { caller: 2, returns: "if(i32(return) == -1, 0, return)" }
+      answer: { runs: true, arguments: [arg0, arg1, 0] }
       fails: 0
     - { symbol: HMAC_Init_ex, when: arg1 == 0, hmac: { step: restart, context: arg0 } }
     - &append

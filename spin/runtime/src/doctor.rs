@@ -15,5 +15,7 @@ pub fn libraries_in<'a>(summaries: &'a [Summary], path: &Path) -> std::io::Resul
     let file = File::open(path)?;
     let object = Object::new(path.canonicalize()?, 0..file.metadata()?.len(), 0);
     let symbols = object.summarised(file.as_fd(), summaries);
-    Ok(Survey::of(summaries, &object, file.as_fd(), &symbols).libraries)
+    let mut libraries = Survey::of(summaries, &object, file.as_fd(), &symbols).libraries;
+    libraries.retain(|library| !library.only_copies());
+    Ok(libraries)
 }

@@ -32,7 +32,8 @@ int main(int count, char **arguments) {
     gnutls_privkey_t key;
     check(gnutls_load_file(arguments[2], &content));
     check(gnutls_privkey_init(&key));
-    check(gnutls_privkey_import_x509_raw(key, &content, GNUTLS_X509_FMT_PEM, NULL, 0));
+    gnutls_x509_crt_fmt_t form = content.data[0] == 0x30 ? GNUTLS_X509_FMT_DER : GNUTLS_X509_FMT_PEM;
+    check(gnutls_privkey_import_x509_raw(key, &content, form, NULL, 0));
     gnutls_pk_algorithm_t algorithm = gnutls_privkey_get_pk_algorithm(key, NULL);
     gnutls_sign_algorithm_t scheme = !strcmp(arguments[3], "pss")         ? GNUTLS_SIGN_RSA_PSS_RSAE_SHA256
                                      : algorithm == GNUTLS_PK_EDDSA_ED25519 ? GNUTLS_SIGN_EDDSA_ED25519

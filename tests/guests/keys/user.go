@@ -40,8 +40,11 @@ func check(holds bool, what string) {
 }
 
 func privateKey(content []byte) crypto.Signer {
-	block, _ := pem.Decode(content)
-	return must(x509.ParsePKCS8PrivateKey(block.Bytes)).(crypto.Signer)
+	if content[0] != 0x30 {
+		block, _ := pem.Decode(content)
+		content = block.Bytes
+	}
+	return must(x509.ParsePKCS8PrivateKey(content)).(crypto.Signer)
 }
 
 // It checks each signature against the key's public half, which parsing may have derived.
@@ -79,6 +82,10 @@ func perform(operation string, content []byte, choice, last string) []byte {
 	case "keep":
 		sign(privateKey(content), choice, message)
 		return content
+	case "unwrap":
+		block, _ := pem.Decode(content)
+		sign(privateKey(block.Bytes), choice, message)
+		return block.Bytes
 	case "busy":
 		key, group := privateKey(content), sync.WaitGroup{}
 		for n := 0; n < 64; n++ {

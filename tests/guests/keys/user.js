@@ -4,18 +4,20 @@ const crypto = require("crypto");
 const [operation, file, choice, last] = process.argv.slice(2);
 const message = Buffer.from("a message");
 const text = () => require("fs").readFileSync(file, "utf8");
+const privateKey = () =>
+  file.endsWith(".der") ? { key: require("fs").readFileSync(file), format: "der", type: "pkcs8" } : { key: text() };
 const { RSA_PKCS1_PADDING, RSA_PKCS1_PSS_PADDING, RSA_PKCS1_OAEP_PADDING } = crypto.constants;
 const step = (key, part) => crypto.createHmac("sha256", key).update(part).digest();
 
 const operations = {
   sign() {
     const pss = choice === "pss" ? { padding: RSA_PKCS1_PSS_PADDING, saltLength: 32 } : {};
-    return crypto.sign(choice === "eddsa" ? null : "sha256", message, { key: text(), ...pss });
+    return crypto.sign(choice === "eddsa" ? null : "sha256", message, { ...privateKey(), ...pss });
   },
   keep() {
-    const pem = text();
-    crypto.sign("sha256", message, pem);
-    return Buffer.from(pem);
+    const key = privateKey();
+    crypto.sign(choice === "eddsa" ? null : "sha256", message, key);
+    return Buffer.from(key.key);
   },
   decrypt() {
     const oaep = { padding: RSA_PKCS1_OAEP_PADDING, oaepHash: "sha256", oaepLabel: Buffer.from("label") };

@@ -1,6 +1,7 @@
 """Uses a key through Python's libraries. The programs beside it take the same arguments, and print the same.
 
-sign FILE SCHEME | keep FILE SCHEME, which signs and gives the file |
+sign FILE SCHEME | keep FILE SCHEME, which signs and gives the file, in PEM, DER or OpenSSH's format |
+ unwrap FILE SCHEME, which signs and gives what the file's base64 decodes to (Python and Go) |
  decrypt FILE PADDING CIPHERTEXT | hmac FILE SPELLING HASH | sigv4 FILE REGION
 reuse FILE WAY, which makes an HMAC and one of SigV4's keys, and then uses the secret again
 """
@@ -48,7 +49,10 @@ else:
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec, padding
 
-    key, sha256 = serialization.load_pem_private_key(content, None), hashes.SHA256()
+    form = "der" if content[0] == 0x30 else "ssh" if b"OPENSSH" in content else "pem"
+    if operation == "unwrap":
+        decoded = base64.b64decode(b"".join(content.splitlines()[1:-1]))
+    key, sha256 = getattr(serialization, f"load_{form}_private_key")(content, None), hashes.SHA256()
     options = {
         "pkcs1": [padding.PKCS1v15(), sha256],
         "pss": [padding.PSS(padding.MGF1(sha256), 32), sha256],
@@ -61,4 +65,4 @@ else:
         if operation != "decrypt"
         else key.decrypt(bytes.fromhex(sys.argv[4]), options[0])
     )
-print((content if operation == "keep" else result).hex())
+print((content if operation == "keep" else decoded if operation == "unwrap" else result).hex())

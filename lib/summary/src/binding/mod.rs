@@ -85,6 +85,8 @@ pub enum Effect {
     Takes,
     /// The library is about to hand the key out, so the tripwire is set again.
     Gives,
+    /// The function is about to copy bytes that have the tripwire, so the block that it allocates gets pages of its own.
+    Isolates,
     /// Yields the real public key, where the library would derive one from the stand-in.
     Public,
     /// Yields nothing. The answer is one that holds for the real key, such as that it is valid.
@@ -178,6 +180,11 @@ pub struct Rounds {
 impl Library {
     pub fn matches_object(&self, file_name: &str) -> bool {
         self.object.as_ref().is_none_or(|glob| WildMatch::new(glob).matches(file_name))
+    }
+
+    /// Whether its bindings are all for speed, as the C library's are. It is then no cryptographic library.
+    pub fn only_copies(&self) -> bool {
+        !self.functions.is_empty() && self.functions.iter().all(|it| it.effect == Effect::Isolates)
     }
 
     /// Every function that it names, and whose address is needed.

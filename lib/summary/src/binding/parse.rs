@@ -9,8 +9,9 @@ use super::{
 use crate::values::{algorithm, expression, integer, object, region_on_entry, text};
 use crate::{CREDENTIAL, Operation};
 
-const EFFECTS: [&str; 10] =
-    ["parses", "takes", "gives", "public", "answers", "refuse", "pads", "sign", "decrypt", "hmac"];
+const EFFECTS: [&str; 11] = [
+    "parses", "takes", "gives", "isolates", "public", "answers", "refuse", "pads", "sign", "decrypt", "hmac",
+];
 const SIGNATURES: [(&str, Scheme); 5] = [
     ("rsa-pkcs1", Scheme::RsaPkcs1),
     ("rsa-pss", Scheme::RsaPss),
@@ -88,6 +89,7 @@ fn binding(node: &Node) -> Result<Binding, Error> {
         [("parses", node)] if node.boolean()? => Effect::Parses,
         [("takes", node)] if node.boolean()? => Effect::Takes,
         [("gives", node)] if node.boolean()? => Effect::Gives,
+        [("isolates", node)] if node.boolean()? => Effect::Isolates,
         [("public", node)] if node.boolean()? => Effect::Public,
         [("answers", node)] if node.boolean()? => Effect::Answers,
         [("refuse", node)] => Effect::Refuse(text(node)?),

@@ -43,6 +43,8 @@ pub struct Task {
     pub reply_page: Option<u64>,
     /// The calls that it runs on stacks of their own, outermost first.
     pub fibers: Vec<Fiber>,
+    /// A binding has asked that the next `malloc` be isolated. It lapses when the thread goes native.
+    pub isolates_next: bool,
     pub linger: Linger,
     pub was_tracked: bool,
 }
@@ -95,6 +97,7 @@ impl Task {
             parking: None,
             reply_page: None,
             fibers: Vec::new(),
+            isolates_next: false,
             linger: Linger { remaining: 0, stay: Linger::SHORTEST },
             was_tracked: false,
         })
@@ -205,7 +208,21 @@ impl Task {
     }
 
     pub fn is_isolating(&self) -> bool {
-        self.is_inside(|rule| rule.function.isolates)
+        self.isolates_next || self.is_inside(|rule| rule.function.isolates)
+    }
+
+    /// Only tracked code stops at `malloc`, so the thread stays tracked for long enough to get there.
+    pub fn isolate_next_block(&mut self) {
+        (self.isolates_next, self.linger.remaining) = (true, 4 * SLICE);
+        self.hook_allocators(true);
+    }
+
+    /// That block has been asked for, or never will be.
+    pub fn end_isolating_next(&mut self) {
+        if std::mem::take(&mut self.isolates_next) {
+            self.linger.remaining = 0;
+            self.hook_allocators(self.is_isolating());
+        }
     }
 
     pub fn hook_allocators(&mut self, hooked: bool) {

@@ -79,6 +79,7 @@ fn run_native(task: &mut Task) -> Step {
         return stop(format!("cannot lock pages that hold secrets ({errno}); raise vm.max_map_count"));
     }
     task.was_tracked = false;
+    task.end_isolating_next();
     task.process.migration.note_progress();
     announce(task, Event::Native);
     let fast_path = task.process.stubs.any().then(|| syscall::open_fast_path(task));

@@ -82,6 +82,7 @@ pub fn at_hook(task: &mut Task) -> Step {
             false
         }
         Some(site) if let Some(memalign) = site.aligned.filter(|_| task.is_isolating()) => {
+            task.end_isolating_next();
             !isolate::allocate_whole_pages(task, memalign)
         }
         Some(site) => enter(task, &site)?,

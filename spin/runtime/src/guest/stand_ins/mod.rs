@@ -1,5 +1,6 @@
 //! The stand-in keys that the process has read, and which of them have the tripwire.
 
+mod excerpts;
 pub mod macs;
 pub mod watched;
 
@@ -12,6 +13,7 @@ use summary::CREDENTIAL;
 use summary::binding::Answer;
 use wire::keys::{Marker, StandIn};
 
+use self::excerpts::Excerpts;
 use self::macs::Macs;
 use self::watched::{Site, Watched};
 use crate::platform::sys::extent;
@@ -75,6 +77,10 @@ pub struct State {
     pub latest: Option<(Vec<Marker>, Vec<Range<u64>>)>,
     /// The places that had the label when a library last began to parse.
     pub programs_own: Vec<Range<u64>>,
+    /// It has begun to, and has not taken a key since.
+    pub is_parsing: bool,
+    /// Of the private keys' files that the program has read with the label.
+    pub excerpts: Excerpts,
     /// While it parses natively: those places, and the bytes around them.
     pub set_aside: Vec<(Range<u64>, Vec<u8>)>,
     /// The files whose code has handled those bytes, for the message.

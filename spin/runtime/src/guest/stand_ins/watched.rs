@@ -99,7 +99,8 @@ impl Watched {
 
     /// The library that would get any stand-in, and cannot be served.
     pub fn barrier(&self) -> Option<&str> {
-        self.barrier.as_deref().filter(|_| self.sites.is_empty())
+        let mut sites = self.sites.values().flat_map(|sites| sites.iter());
+        self.barrier.as_deref().filter(|_| sites.all(|site| site.binding.effect == Effect::Isolates))
     }
 
     /// Whether an address is in the object that defines one of a binding's `with`.

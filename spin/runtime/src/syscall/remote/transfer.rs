@@ -191,7 +191,7 @@ fn move_pieces(
         } else {
             let mut reply = ask(task, call, file.handle, Op::Read(Read { length, offset, flags }))?;
             if let Some(stand_in) = reply.stand_in.as_ref().filter(|_| !reply.labelled.is_empty())
-                && !visit::arms_tripwire(task, &stand_in.keys)
+                && !visit::arms_tripwire(task, &stand_in.keys, &reply)
                     .map_err(|reason| deny(task, call.name(), reason))?
             {
                 reply.labelled.clear();

@@ -51,9 +51,13 @@ pub fn step(task: &mut Task, site: &Rc<Site>, Hmac { step, context }: &Hmac) -> 
             .and_then(|from| task.process.stand_ins.macs.stream(Context::Address(from)).cloned()),
         Step::End => None,
     };
-    let is_followed = stream.is_some();
+    // Only the client is sure to finish through a binding. Any other caller's state must get the key, and so the tripwire.
+    let is_answered = match (step, &stream) {
+        (Step::Start { scram: Some(_), .. }, Some(Stream::Keyed(keyed))) => keyed.scram.is_some(),
+        _ => stream.is_some(),
+    };
     task.process.stand_ins.macs.set(context, stream);
-    if is_followed { answer::succeed(task, site, Vec::new()) } else { Disposition::Runs }
+    if is_answered { answer::succeed(task, site, Vec::new()) } else { Disposition::Runs }
 }
 
 fn find_context(task: &Task, context: &binding::Context) -> Option<Context> {

@@ -49,6 +49,10 @@ pub fn at_binding(task: &mut Task) -> Step<bool> {
         if binding.when.as_ref().is_some_and(|it| it.eval(&mut Operands::new(task)).unwrap_or(0) == 0) {
             continue;
         }
+        if binding.effect == Effect::Isolates {
+            tripwire::isolate_copy(task, binding);
+            continue;
+        }
         let is_by_value = matches!(binding.effect, Effect::Hmac(_) | Effect::Offered(_));
         let marked = if is_by_value { None } else { marker_for(task, binding) };
         // A twin follows nothing, since what it noted would not travel home.
@@ -155,7 +159,7 @@ fn apply(task: &mut Task, site: &Rc<Site>, key: &StandIn, places: Range<u64>) ->
         }
         Effect::Pads(usage) => return private_key::defer_padding(task, site, usage),
         Effect::Perform(usage) => return private_key::perform(task, site, usage, key),
-        Effect::Parses | Effect::Gives | Effect::Hmac(_) | Effect::Offered(_) => {}
+        Effect::Parses | Effect::Gives | Effect::Isolates | Effect::Hmac(_) | Effect::Offered(_) => {}
     }
     Disposition::Runs
 }

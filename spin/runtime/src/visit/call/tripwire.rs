@@ -3,16 +3,19 @@
 //! A credential never loses the label: a program may put it to any use at any time, and only the result of a call is
 //! sure to be right. A private key loses it when a library loads the key. All keys share one label, so a key is told
 //! from the others by time: if it was the last to be read, whatever has gained the label since is its own. The exception
-//! is what the program had before the library began to parse, such as the file's text.
+//! is what the program had before the library began to parse, such as the file's text. A program that parses the file
+//! itself gives the library only numbers, so there the exception is whatever is still a copy of the file.
 
 use std::ops::Range;
 use std::rc::Rc;
 
 use prost::Message;
 use rangemap::RangeSet;
+use summary::binding::{Binding, Effect};
 use summary::{CREDENTIAL, Operation};
 use taint::{Label, Run};
 use wire::keys::{Marker, StandIn};
+use wire::local::Reply;
 
 use super::answer::{self, Disposition};
 use super::operands::Operands;
@@ -29,7 +32,7 @@ pub(super) fn marker(key: &StandIn) -> Marker {
 
 /// Says whether what is being read from a stand-in file is to have the label, or why it may not be read. A library
 /// that has loaded these keys may read their file again, for the certificates beside them.
-pub fn arms_tripwire(task: &mut Task, keys: &[StandIn]) -> Result<bool, String> {
+pub fn arms_tripwire(task: &mut Task, keys: &[StandIn], read: &Reply) -> Result<bool, String> {
     if let (Some(library), [key, ..]) = (task.process.stand_ins.watched.barrier(), keys) {
         let (what, owner) = (describe(key), &key.owner);
         let reason = format!(
@@ -52,6 +55,11 @@ pub fn arms_tripwire(task: &mut Task, keys: &[StandIn]) -> Result<bool, String> 
         return Ok(false);
     }
     arm(task, keys.iter().map(marker).collect());
+    if !has_credentials && !keys.is_empty() {
+        let state = &mut task.process.stand_ins.tripwire;
+        read.labelled.iter().for_each(|run| state.excerpts.add(&read.data, run.start as usize));
+        state.is_parsing = false;
+    }
     Ok(true)
 }
 
@@ -108,8 +116,10 @@ pub(super) fn begin_parsing(task: &mut Task, site: &Rc<Site>) -> Disposition {
         state.programs_own.clear();
     }
     state.programs_own.extend(runs.iter().map(Run::places));
+    let is_labelled = !runs.is_empty() || !state.set_aside.is_empty();
+    state.is_parsing = is_labelled;
     let loads = watched.loaders.iter().any(|code| code.start == task.cpu.rip);
-    if runs.is_empty() || !loads || !can_lift(task) || answer::await_own_return(task, site).is_none() {
+    if !is_labelled || !loads || !can_lift(task) || answer::await_own_return(task, site).is_none() {
         return Disposition::Runs;
     }
     for places in runs.iter().filter(|run| run.label == tripwire).map(Run::places) {
@@ -122,8 +132,11 @@ pub(super) fn begin_parsing(task: &mut Task, site: &Rc<Site>) -> Disposition {
     Disposition::Runs
 }
 
-/// Puts the label back, except on memory that has been used for something else meanwhile.
+/// Puts the label back once no thread is in such a function, except on memory that has been used for something else.
 pub(super) fn end_parsing(task: &mut Task) {
+    if task.process.stand_ins.sequels.values().any(|it| it.site.binding.effect == Effect::Parses) {
+        return;
+    }
     let tripwire = task.process.secrets.tripwire();
     for (places, bytes) in std::mem::take(&mut task.process.stand_ins.tripwire.set_aside) {
         let is_public = task.process.memory.labels().union(places.clone()).is_public();
@@ -163,10 +176,18 @@ pub(super) fn lift_tripwire(task: &mut Task, key: &StandIn, input: Range<u64>) {
         Some((_, earlier)) => earlier,
         None => return,
     };
-    let mut kept = RangeSet::from_iter(kept.into_iter().chain(state.programs_own.iter().cloned()));
-    kept.remove(input);
+    let has_own_parser = !std::mem::take(&mut state.is_parsing);
     let runs = tripwire_runs(task);
     let process = &mut *task.process;
+    let state = &mut process.stand_ins.tripwire;
+    if has_own_parser {
+        let places = runs.iter().filter(|run| run.label == process.secrets.tripwire()).map(Run::places);
+        let places = places.filter(|it| !state.programs_own.contains(it));
+        let copies = Vec::from_iter(places.filter(|it| state.excerpts.surround(it, &process.memory)));
+        state.programs_own.extend(copies);
+    }
+    let mut kept = RangeSet::from_iter(kept.into_iter().chain(state.programs_own.iter().cloned()));
+    kept.remove(input);
     let tripwire = process.secrets.tripwire();
     for run in runs.into_iter().filter(|run| !kept.overlaps(&run.places())) {
         match Label(run.label.0 & !tripwire.0) {
@@ -188,6 +209,16 @@ pub(super) fn reset_tripwire(task: &mut Task, marker: Marker, places: Range<u64>
     let label = task.process.secrets.tripwire();
     task.process.label(places, label);
     note_tripwire_users(task);
+}
+
+/// A function is about to allocate a block, and to copy the binding's `key` into it.
+pub(super) fn isolate_copy(task: &mut Task, binding: &Binding) {
+    let places = binding.key.as_ref().and_then(|key| Operands::new(task).region(key));
+    if places.is_some_and(|it| task.process.memory.labels().union(it) == credential_label(task))
+        && !credential_label(task).is_public()
+    {
+        task.isolate_next_block();
+    }
 }
 
 /// The program has been given a stand-in for a key that is derived from a credential.
