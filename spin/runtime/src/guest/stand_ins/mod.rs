@@ -81,7 +81,9 @@ pub struct State {
     pub is_parsing: bool,
     /// Of the private keys' files that the program has read with the label.
     pub excerpts: Excerpts,
-    /// While it parses natively: those places, and the bytes around them.
+    /// Copies that were known by those have kept the label.
+    pub has_copies: bool,
+    /// While a library parses natively: `programs_own`, and the bytes around them.
     pub set_aside: Vec<(Range<u64>, Vec<u8>)>,
     /// The files whose code has handled those bytes, for the message.
     pub users: BTreeSet<String>,
@@ -91,6 +93,11 @@ pub struct State {
 
 impl State {
     pub fn is_set(&self) -> bool {
-        !self.armed.is_empty() || !self.credentials.is_empty() || !self.programs_own.is_empty()
+        !self.armed.is_empty() || !self.credentials.is_empty() || self.outlives_loading()
+    }
+
+    /// Whether something of a key that has been loaded may still have the label.
+    pub fn outlives_loading(&self) -> bool {
+        self.has_copies || !self.programs_own.is_empty()
     }
 }

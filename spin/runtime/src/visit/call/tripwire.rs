@@ -14,7 +14,7 @@ use rangemap::RangeSet;
 use summary::binding::{Binding, Effect};
 use summary::{CREDENTIAL, Operation};
 use taint::{Label, Run};
-use wire::keys::{Marker, StandIn};
+use wire::keys::{Marker, StandIn, find_marker};
 use wire::local::Reply;
 
 use super::answer::{self, Disposition};
@@ -176,17 +176,17 @@ pub(super) fn lift_tripwire(task: &mut Task, key: &StandIn, input: Range<u64>) {
         Some((_, earlier)) => earlier,
         None => return,
     };
-    let has_own_parser = !std::mem::take(&mut state.is_parsing);
+    let has_own_parser = !std::mem::take(&mut state.is_parsing) && is_number(task, &input);
     let runs = tripwire_runs(task);
     let process = &mut *task.process;
     let state = &mut process.stand_ins.tripwire;
+    let mut kept = RangeSet::from_iter(kept.into_iter().chain(state.programs_own.iter().cloned()));
     if has_own_parser {
         let places = runs.iter().filter(|run| run.label == process.secrets.tripwire()).map(Run::places);
-        let places = places.filter(|it| !state.programs_own.contains(it));
         let copies = Vec::from_iter(places.filter(|it| state.excerpts.surround(it, &process.memory)));
-        state.programs_own.extend(copies);
+        state.has_copies |= !copies.is_empty();
+        kept.extend(copies);
     }
-    let mut kept = RangeSet::from_iter(kept.into_iter().chain(state.programs_own.iter().cloned()));
     kept.remove(input);
     let tripwire = process.secrets.tripwire();
     for run in runs.into_iter().filter(|run| !kept.overlaps(&run.places())) {
@@ -196,6 +196,14 @@ pub(super) fn lift_tripwire(task: &mut Task, key: &StandIn, input: Range<u64>) {
         }
     }
     process.memory.open_clean_pages();
+}
+
+/// Whether a library is being given one secret number, and not an encoding, in which the public key comes first.
+fn is_number(task: &Task, input: &Range<u64>) -> bool {
+    /// Two bytes for a sign, most of a marker, and a whole one.
+    const START: u64 = 2 + 24 + 24;
+    let start = Operands::new(task).bytes(&(input.start..input.end.min(input.start + START)));
+    start.is_some_and(|start| find_marker(&start).is_some())
 }
 
 /// A library is about to copy a secret number out of a key.
@@ -271,7 +279,7 @@ pub fn warn_of_stand_in(task: &Task) {
 fn armed_key(task: &Task) -> Option<&StandIn> {
     let StandIns { known, taken, tripwire, .. } = &task.process.stand_ins;
     let credential = tripwire.credentials.iter().min_by_key(|it| taken.contains(*it));
-    let loaded = taken.iter().filter(|_| !tripwire.programs_own.is_empty());
+    let loaded = taken.iter().filter(|_| tripwire.outlives_loading());
     tripwire.armed.iter().chain(credential).chain(loaded).find_map(|marker| known.get(marker))
 }
 
