@@ -79,6 +79,7 @@ fn run_native(task: &mut Task) -> Step {
         return stop(format!("cannot lock pages that hold secrets ({errno}); raise vm.max_map_count"));
     }
     task.was_tracked = false;
+    task.end_isolating_next();
     task.process.migration.note_progress();
     announce(task, Event::Native);
     let fast_path = task.process.stubs.any().then(|| syscall::open_fast_path(task));
@@ -192,7 +193,13 @@ fn handle_exit(task: &mut Task, exit: Exit) -> Step {
             match memory.absent_heap_at(&place) {
                 _ if info.signal != libc::SIGSEGV => Err(Action::Fault(info.into())),
                 Some(heap) => Err(visit::go_to_heap(task, heap)),
-                _ if memory.open(&place) => Ok(()),
+                _ if memory.open(&place) => {
+                    // Going native would lock the page again, and an instruction under a breakpoint would never run.
+                    if !task.needs_tracking() {
+                        task.linger.remaining = 1;
+                    }
+                    Ok(())
+                }
                 _ => Err(Action::Fault(info.into())),
             }
         }

@@ -1,5 +1,6 @@
 //! The stand-in keys that the process has read, and which of them have the tripwire.
 
+mod excerpts;
 pub mod macs;
 pub mod watched;
 
@@ -12,6 +13,7 @@ use summary::CREDENTIAL;
 use summary::binding::Answer;
 use wire::keys::{Marker, StandIn};
 
+use self::excerpts::Excerpts;
 use self::macs::Macs;
 use self::watched::{Site, Watched};
 use crate::platform::sys::extent;
@@ -75,7 +77,13 @@ pub struct State {
     pub latest: Option<(Vec<Marker>, Vec<Range<u64>>)>,
     /// The places that had the label when a library last began to parse.
     pub programs_own: Vec<Range<u64>>,
-    /// While it parses natively: those places, and the bytes around them.
+    /// It has begun to, and has not taken a key since.
+    pub is_parsing: bool,
+    /// Of the private keys' files that the program has read with the label.
+    pub excerpts: Excerpts,
+    /// Copies that were known by those have kept the label.
+    pub has_copies: bool,
+    /// While a library parses natively: `programs_own`, and the bytes around them.
     pub set_aside: Vec<(Range<u64>, Vec<u8>)>,
     /// The files whose code has handled those bytes, for the message.
     pub users: BTreeSet<String>,
@@ -85,6 +93,11 @@ pub struct State {
 
 impl State {
     pub fn is_set(&self) -> bool {
-        !self.armed.is_empty() || !self.credentials.is_empty() || !self.programs_own.is_empty()
+        !self.armed.is_empty() || !self.credentials.is_empty() || self.outlives_loading()
+    }
+
+    /// Whether something of a key that has been loaded may still have the label.
+    pub fn outlives_loading(&self) -> bool {
+        self.has_copies || !self.programs_own.is_empty()
     }
 }
