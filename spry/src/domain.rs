@@ -51,7 +51,7 @@ impl Domain {
             home: policy.home.clone(),
             roster: watch::Sender::new((Arc::new(key), Arc::new(peers))),
             capture,
-            resources: Resources::new(rules.clone(), controls.clone(), root.calls()?),
+            resources: Resources::new(rules.clone(), controls.clone(), root.calls(dir)?),
             controls,
             users: Users::new(root.user),
             rules,

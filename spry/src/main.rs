@@ -20,6 +20,7 @@ mod edges;
 mod executor_client;
 mod home;
 mod identity;
+mod inode_list;
 mod logging;
 mod owner;
 mod peers;
@@ -101,6 +102,9 @@ enum Command {
     /// Check the images on standard input, for the root process
     #[command(hide = true)]
     CheckImages { user: Option<String> },
+    /// Search the archive on standard input for private keys, for Spry
+    #[command(hide = true)]
+    SearchArchive { name: String },
     /// Hold keys and sign with them, for the Spry on standard input
     #[command(hide = true)]
     Executor { duty: String },
@@ -151,6 +155,7 @@ fn run(command: Command) -> Result<()> {
         Command::Doctor(options) => doctor::examine(options),
         Command::Trial(options) => daemon::trial(options),
         Command::CheckImages { user } => spry_root::check_images(user.as_deref()),
+        Command::SearchArchive { name } => resources::run_search(&name),
         Command::Executor { duty } => executor_client::run_executor(&duty),
     }
 }

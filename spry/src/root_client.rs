@@ -22,6 +22,7 @@ use tokio::io::Interest;
 use wire::local::call::Op;
 
 use crate::identity::read_key;
+use crate::inode_list::InodeList;
 use crate::tasks::blocking;
 
 #[derive(Clone)]
@@ -83,10 +84,11 @@ impl Root {
         Ok(ours)
     }
 
-    pub fn calls(&self) -> Result<Calls> {
-        let connection = self.connect()?;
-        connection.send(Job::Resources, None)?;
-        Ok(Calls { connection: Mutex::new(connection), control: self.control.clone() })
+    /// `dir` is the state directory.
+    pub fn calls(&self, dir: &Path) -> Result<Calls> {
+        let (connection, (inodes, store)) = (self.connect()?, InodeList::keep(dir)?);
+        connection.send(Job::Resources, Some(store.as_fd()))?;
+        Ok(Calls { connection: Mutex::new(connection), control: self.control.clone(), inodes })
     }
 
     pub async fn check_criu(self) -> Result<()> {
@@ -154,9 +156,15 @@ fn new_connection() -> Result<(Connection, UnixStream)> {
 pub struct Calls {
     connection: Mutex<Connection>,
     control: Arc<Connection>,
+    pub inodes: Arc<InodeList>,
 }
 
 impl Calls {
+    /// Has the protected files listed now, and the list stored.
+    pub fn remember(&self) {
+        self.ask::<()>(ResourceRequest::Remember);
+    }
+
     pub fn call(&self, who: &Who, handle: u64, op: Op) -> Result<(Outcome, Option<OwnedFd>), Errno> {
         self.ask(ResourceRequest::Call(Box::new((who.clone(), handle, op)))).ok_or(Errno::IO)
     }

@@ -1,5 +1,5 @@
 //! The state directory: the socket and working files, which last as long as the daemon, and the vault, the
-//! ledger and the audit log, which outlast it.
+//! ledger, the list of inodes and the audit log, which outlast it.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io;
@@ -17,6 +17,7 @@ pub const WORK: &str = "spry.work";
 pub const FILES: &str = "spry.work/files";
 pub const VAULT: &str = "spry.vault";
 pub const AUDIT: &str = "spry.audit";
+pub const INODES: &str = "spry.inodes";
 pub const LEDGER: &str = "spry.ledger";
 
 /// With less room than this, a snapshot or a program's files may well not fit.

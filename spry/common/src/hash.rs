@@ -1,14 +1,14 @@
 //! Content hashes of mapped files, each worked out once.
 
 use std::collections::HashMap;
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
 
 use channel::Blake2b;
 
-use crate::Locked;
+use crate::{Locked, Version};
 
 /// BLAKE2b-256.
 pub type Hash = [u8; 32];
@@ -16,17 +16,14 @@ pub type Hash = [u8; 32];
 /// More files than programs map between two upgrades. When it is reached the cache starts afresh.
 const MAX_FILES: usize = 4096;
 
-/// Device, inode, size, and the times of the last modification and change.
-type Version = (u64, u64, u64, [i64; 4]);
-
 #[derive(Default)]
 pub struct Hashes(Mutex<HashMap<Version, Hash>>);
 
 impl Hashes {
     /// The file's size and hash. Blocks.
     pub fn of(&self, file: &File) -> io::Result<(u64, Hash)> {
-        let metadata = file.metadata()?;
-        let (size, version) = (metadata.len(), version(&metadata));
+        let version = Version::of(file)?;
+        let size = version.size;
         if let Some(&hash) = self.0.locked().get(&version) {
             return Ok((size, hash));
         }
@@ -45,8 +42,4 @@ impl Hashes {
         known.insert(version, hash);
         Ok((size, hash))
     }
-}
-
-fn version(file: &Metadata) -> Version {
-    (file.dev(), file.ino(), file.len(), [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()])
 }

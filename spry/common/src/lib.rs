@@ -6,6 +6,7 @@ pub mod protocol;
 pub mod resources;
 mod rules;
 pub mod update;
+mod version;
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
@@ -18,6 +19,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 pub use self::account::{Account, Who};
 pub use self::hash::{Hash, Hashes};
 pub use self::rules::{Current, Origin, Rules};
+pub use self::version::Version;
 
 /// The longest that one step of planting may take: a dump, a restore, or the wait for a piece.
 pub const STEP: Duration = Duration::from_secs(60);

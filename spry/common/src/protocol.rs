@@ -22,7 +22,8 @@ pub const OUT_OF_TURN: &str = "one of Spry's processes spoke out of turn; start 
 /// The first message on a connection. An account is the sender's of a proof, unless Spry trusts that user.
 #[derive(Serialize, Deserialize)]
 pub enum Job {
-    /// Not answered. Any number of [`ResourceRequest`]s follow.
+    /// Not answered. Any number of [`ResourceRequest`]s follow. It carries a connection on which the main process
+    /// sends the stored list of [`Remembered`] files, and then stores each list that it is sent.
     Resources,
     /// Asks whether there is a CRIU that works.
     Criu,
@@ -47,6 +48,18 @@ pub enum ResourceRequest {
     /// Answered by an [`Outcome`]. The number is an open file's, or 0 for a call that names its resource.
     Call(Box<(Who, u64, Op)>),
     Forget(u64),
+    /// Lists the protected files, and has the list stored.
+    Remember,
+}
+
+/// A name that a protected file has had. Its device is left out, since a reboot may give that another number.
+#[derive(Serialize, Deserialize)]
+pub struct Remembered {
+    pub number: u64,
+    pub born: i64,
+    /// When the last listing to find it began.
+    pub seen: i64,
+    pub name: Vec<u8>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -23,7 +23,7 @@ use anyhow::{Result, ensure};
 use criu_glue::Criu;
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use spry_common::protocol::{Connection, Job, ResourceRequest, carried};
-use spry_common::{Current, Locked, Origin, Rules};
+use spry_common::{Current, Locked, Origin, Rules, STEP};
 
 use self::resources::{Opener, facts};
 pub use self::twins::check_images;
@@ -60,7 +60,8 @@ pub fn serve(control: &Connection, rules: Current, origin: Option<Origin>) {
 
 fn handle(connection: &Connection, rules: &Arc<Current>, origin: Option<&Origin>) -> Result<()> {
     match connection.receive()? {
-        (Job::Resources, _) => perform_calls(connection, rules),
+        // A trial has no next Spry to store anything for.
+        (Job::Resources, store) => perform_calls(connection, rules, origin.and(Some(carried(store)?.into()))),
         (Job::Criu, _) => criu().and_then(|_| connection.send((), None)),
         (Job::Listen(address), _) => connection.send((), Some(listen(&rules.get(), &address)?.as_fd())),
         (Job::Reload, _) => reload::handle(connection, rules, origin),
@@ -71,15 +72,22 @@ fn handle(connection: &Connection, rules: &Arc<Current>, origin: Option<&Origin>
     }
 }
 
-fn perform_calls(connection: &Connection, rules: &Arc<Current>) -> Result<()> {
+fn perform_calls(connection: &Connection, rules: &Arc<Current>, store: Option<UnixStream>) -> Result<()> {
     // SAFETY: this affects no descriptor. It gives the thread its own umask, where the kernel allows.
     let _ = unsafe { unshare_unsafe(UnshareFlags::FS) };
-    let mut opener = Opener::new(rules.clone())?;
+    if let Some(store) = &store {
+        store.set_read_timeout(Some(STEP)).and_then(|()| store.set_write_timeout(Some(STEP)))?;
+    }
+    let mut opener = Opener::new(rules.clone(), store.map(Connection))?;
     loop {
         match connection.receive()?.0 {
             ResourceRequest::Call(request) => {
                 let (outcome, fd) = opener.call(&request.0, request.1, request.2);
                 connection.send(outcome, fd.as_ref().map(AsFd::as_fd))?;
+            }
+            ResourceRequest::Remember => {
+                opener.remember();
+                connection.send((), None)?;
             }
             ResourceRequest::Forget(number) => {
                 opener.forget(number);

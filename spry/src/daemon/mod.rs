@@ -131,6 +131,7 @@ fn serve_as(
         if old_view.is_some_and(|old| Some(old) != published()) {
             tokio::time::sleep(2 * wire::VIEW_LAG).await;
         }
+        domain.resources.root.remember();
         let listener = state.listen(state::SOCKET)?;
         tokio::spawn(admin::serve(state.listen(state::CONTROL)?, reloader.clone()));
         if let Some(listener) = metrics {
@@ -151,7 +152,10 @@ fn serve_as(
         }
         tokio::select! {
             biased;
-            () = stop => Ok(()),
+            () = stop => {
+                domain.resources.root.remember();
+                Ok(())
+            }
             error = root.lost() => Err(error),
         }
     })

@@ -49,7 +49,8 @@ impl Role {
         let lasting =
             home.map_or_else(|| state::files(&domain.vault()).collect(), |it| vec![it.ledger.dir().into()]);
         let mut dirs = lasting.into_iter().filter(|dir| dir.exists()).chain([domain.dir.join(state::WORK)]);
-        dirs.find_map(|dir| state::fault(&dir)).or_else(|| home?.notices.stray())
+        let fault = dirs.find_map(|dir| state::fault(&dir)).or_else(|| domain.resources.root.inodes.fault());
+        fault.or_else(|| home?.notices.stray())
     }
 
     /// Serves a connection that Spin dialled, or says why not.

@@ -3,6 +3,7 @@
 //! The root process makes the calls that name a resource, and passes descriptors to this process (`relay`), which
 //! makes nearly all the rest. Disk files are read and written in place, on the event loop.
 
+mod archives;
 mod handles;
 mod keys;
 mod logging;
@@ -20,6 +21,8 @@ use spry_common::{Current, Rules, Who};
 use wire::local::call::Op;
 use wire::local::{Call, Reply};
 
+use self::archives::Archives;
+pub use self::archives::run_search;
 pub use self::handles::Handles;
 use self::relay::Relay;
 pub use self::relay::is_by_name;
@@ -30,7 +33,8 @@ use crate::root_client::Calls;
 pub struct Resources {
     rules: Arc<Current>,
     controls: Arc<Controls>,
-    root: Arc<Calls>,
+    pub root: Arc<Calls>,
+    archives: Arc<Archives>,
     pub keys: Keys,
 }
 
@@ -51,7 +55,7 @@ impl<E: Into<Failure>> From<E> for Unanswered {
 
 impl Resources {
     pub fn new(rules: Arc<Current>, controls: Arc<Controls>, root: Calls) -> Self {
-        Self { rules, controls, root: Arc::new(root), keys: Keys::new() }
+        Self { rules, controls, root: Arc::new(root), archives: Archives::new(), keys: Keys::new() }
     }
 
     /// Whatever the call does to the readiness of any file is announced before it returns.
@@ -70,13 +74,43 @@ impl Resources {
         if matches!(op, Op::Sync(_)) && !handles.table().get(handle)?.file.is_guarded_for_writing() {
             return Ok(sync(handles, handle).await?);
         }
-        let (rules, mut table) = (self.rules.get(), handles.table());
-        table.follow(&rules);
-        self.relay(&rules, who).perform_and_announce(&mut table, handle, op)
+        if needs_verdict(handles, handle, &op) {
+            self.judge_archive(handles, handle).await?;
+        }
+        let opens = matches!(op, Op::Open(_));
+        let reply = {
+            let (rules, mut table) = (self.rules.get(), handles.table());
+            table.follow(&rules);
+            self.relay(&rules, who).perform_and_announce(&mut table, handle, op)?
+        };
+        // Programs explain a failure to open better than one to read.
+        if opens && !handles.table().get(handle)?.file.only_writes {
+            let judged = self.judge_archive(handles, handle).await;
+            let allowed = judged.and_then(|()| handles.table().get(handle)?.file.allow_packed());
+            allowed.inspect_err(|_| handles.forget(handle))?;
+        }
+        Ok(reply)
+    }
+
+    /// Answers well within the time after which home would take this host to be down.
+    async fn judge_archive(&self, handles: &Handles, handle: u64) -> Result<()> {
+        let rules = self.rules.get();
+        self.archives.judge(handles, handle, rules.policy.domains[&rules.named.domain].timeout * 3 / 4).await
     }
 
     fn relay<'a>(&'a self, rules: &'a Rules, who: &'a Who) -> Relay<'a> {
         Relay { caller: Caller::new(rules, who, None), root: &self.root }
+    }
+}
+
+/// Whether a call reads or overwrites a file, which for an archive depends on what is packed in it.
+fn needs_verdict(handles: &Handles, handle: u64, op: &Op) -> bool {
+    match op {
+        Op::Read(_) => true,
+        Op::Write(write) => handles.table().get(handle).is_ok_and(|served| {
+            matches!(served.file.place_of_write(write.offset), Ok(Some((start, size))) if start < size)
+        }),
+        _ => false,
     }
 }
 

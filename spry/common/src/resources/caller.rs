@@ -138,11 +138,15 @@ impl<'a> Caller<'a> {
         }
         // A guard that allows only this has seen to it that the file has `O_APPEND`, which overrides any offset.
         self.allow(&file.grant, Act::Append, &write.secrets)?;
-        file.screen_write(write.offset, &write.data)?;
+        let readable = file.screen_write(write.offset, &write.data)?;
         let written = match write.offset {
             Some(offset) => io::pwrite(&file.fd, &write.data, offset),
             None => io::write(&file.fd, &write.data),
         };
-        Ok(number(awaiting(PollFlags::OUT, written)? as i64))
+        let written = awaiting(PollFlags::OUT, written)?;
+        if let Some((start, size)) = readable {
+            file.clear_own_write(size.max(start + written as u64));
+        }
+        Ok(number(written as i64))
     }
 }

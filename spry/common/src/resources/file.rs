@@ -10,8 +10,8 @@ use rustix::io::{self, Errno};
 use wire::local::{Labelled, Read, Reply};
 
 use super::screen::Screen;
-use super::{Failure, Grant, KeyText, Result, Socket, awaiting, bytes, done, number};
-use crate::poll_one;
+use super::{Failure, Grant, KeyText, Result, Socket, Verdict, awaiting, bytes, done, number};
+use crate::{Version, poll_one};
 
 /// The most that one read returns.
 const MAX_READ: u64 = 1 << 20;
@@ -24,6 +24,8 @@ pub struct OpenFile {
     pub key_text: Option<KeyText>,
     /// If what is read must be searched for private keys.
     pub screen: Option<Screen>,
+    /// If it is an archive, what the search of one version of it came to.
+    pub verdict: Option<(Version, Verdict)>,
     /// The program opened it for writing alone, though the descriptor may let the search read.
     pub only_writes: bool,
     /// It is a directory or a mere path, under a secret that is used by calls. Names are public.
@@ -46,6 +48,7 @@ impl OpenFile {
             grant,
             key_text: None,
             screen: None,
+            verdict: None,
             only_writes: false,
             socket: None,
             shows_no_secret: false,
@@ -99,6 +102,7 @@ impl OpenFile {
                 Some(text) => text.read(start, length),
                 None => {
                     let data = self.read_screened(start, length)?;
+                    self.allow_packed()?;
                     let whole = Vec::from_iter(std::iter::once(0..data.len()));
                     (data, whole)
                 }

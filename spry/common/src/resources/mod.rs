@@ -15,6 +15,7 @@ mod inodes;
 mod key_text;
 mod locate;
 mod locks;
+mod packed;
 mod screen;
 mod sockets;
 mod streams;
@@ -24,7 +25,9 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use wire::local::Reply;
 
-pub use self::{attributes::*, caller::*, file::*, grant::*, inodes::*, key_text::*, locate::*, sockets::*};
+pub use self::{
+    attributes::*, caller::*, file::*, grant::*, inodes::*, key_text::*, locate::*, packed::*, sockets::*,
+};
 
 #[derive(derive_more::From, Serialize, Deserialize)]
 pub enum Failure {

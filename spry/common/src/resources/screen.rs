@@ -3,6 +3,7 @@
 //! Every read of an unlabelled file is searched, together with as much of the file before it as a key could span.
 //! What is returned comes from the very bytes that were searched, so a file that changes gains nothing.
 //! A key is known by its start, so nothing may be written, or cut off, where that would leave the rest unknown.
+//! Keys that are compressed are left to `packed`.
 
 use std::os::fd::OwnedFd;
 
@@ -11,8 +12,8 @@ use rustix::fs::{self, AtFlags, FileType, OFlags};
 use rustix::io::{self, Errno};
 use wire::local::Inode;
 
-use super::streams::{Stream, fifo_passes};
-use super::{Caller, Failure, Grant, Identity, OpenFile, Result, identity, read_up_to};
+use super::streams::{Stop, Stream, check_fifo};
+use super::{Caller, Failure, Grant, Identity, OpenFile, Result, identity, read_up_to, refuse_packed};
 
 /// `/proc`, `/sys`, debugfs and tracefs make up their files as they are read, and a read may consume.
 const GENERATED: [libc::c_long; 4] =
@@ -67,6 +68,25 @@ impl Caller<'_> {
 }
 
 impl OpenFile {
+    pub(super) fn is_screened_in_place(&self) -> bool {
+        matches!(self.screen, Some(Screen::Stored { .. }))
+    }
+
+    /// Where a write would start, and the file's size, if writes to it are screened and it is open for them.
+    pub fn place_of_write(&self, offset: Option<u64>) -> io::Result<Option<(u64, u64)>> {
+        let flags = if self.is_screened_in_place() { fs::fcntl_getfl(&self.fd)? } else { OFlags::RDONLY };
+        if flags & OFlags::ACCMODE == OFlags::RDONLY {
+            return Ok(None);
+        }
+        let size = fs::fstat(&self.fd)?.st_size.cast_unsigned();
+        let start = if flags.contains(OFlags::APPEND) {
+            size
+        } else {
+            offset.map_or_else(|| fs::tell(&self.fd), Ok)?
+        };
+        Ok(Some((start, size)))
+    }
+
     /// Reads a stored file, unless a key starts in those bytes or shortly before them.
     pub fn read_screened(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
         let (mut window, before) = window(&self.fd, offset, LONGEST_KEY, length + LOOKAHEAD)?;
@@ -81,32 +101,38 @@ impl OpenFile {
 
     /// Checks the bytes that have just been taken from a stream.
     pub fn screen_stream(&mut self, data: &[u8]) -> Result<()> {
-        let passes = match &mut self.screen {
-            Some(Screen::Generated(stream)) => stream.passes(data),
-            Some(Screen::Fifo(fifo)) => fifo_passes(*fifo, data, io::ioctl_fionread(&self.fd) == Ok(0)),
-            _ => true,
+        let stop = match &mut self.screen {
+            Some(Screen::Generated(stream)) => stream.check(data),
+            Some(Screen::Fifo(fifo)) => check_fifo(*fifo, data, io::ioctl_fionread(&self.fd) == Ok(0)),
+            _ => Ok(()),
         };
-        if passes { Ok(()) } else { Err(holds_a_key(&self.grant)) }
+        stop.map_err(|stop| match stop {
+            Stop::Key => holds_a_key(&self.grant),
+            Stop::Packed => refuse_packed(
+                &self.grant,
+                "it is a stream of compressed data, which cannot be searched for private keys",
+            ),
+        })
     }
 
     /// Checks a write that is about to be made. A handle that goes on adding to a file needs no search.
-    pub(super) fn screen_write(&mut self, offset: Option<u64>, data: &[u8]) -> Result<()> {
-        let (Some(Screen::Stored { own_end }), [_, ..]) = (&mut self.screen, data) else { return Ok(()) };
-        let (fd, grant, flags) = (&self.fd, &self.grant, fs::fcntl_getfl(&self.fd)?);
-        if flags & OFlags::ACCMODE == OFlags::RDONLY {
-            return Ok(());
-        }
-        let size = fs::fstat(fd)?.st_size.cast_unsigned();
-        let start =
-            if flags.contains(OFlags::APPEND) { size } else { offset.map_or_else(|| fs::tell(fd), Ok)? };
+    ///
+    /// The result is [`Self::place_of_write`], unless the file is an archive that is held back.
+    pub(super) fn screen_write(&mut self, offset: Option<u64>, data: &[u8]) -> Result<Option<(u64, u64)>> {
+        let (Some((start, size)), [_, ..]) = (self.place_of_write(offset)?, data) else { return Ok(None) };
+        let (fd, grant, packed) = (&self.fd, &self.grant, self.allow_packed());
+        let readable = packed.is_ok().then_some((start, size));
         if start < size || self.kind == FileType::BlockDevice {
+            // An archive that had lost its signature would be read as any other file.
+            packed?;
             // What comes just before a key also decides whether it is found.
-            return allow_change(fd, grant, start, data.len() + LOOKAHEAD);
+            allow_change(fd, grant, start, data.len() + LOOKAHEAD)?;
+        } else if let Some(Screen::Stored { own_end }) = &mut self.screen {
+            let added = if start > size { &[0] } else { data };
+            let is_clear = own_end.take() == Some(size) || allow_addition(fd, grant, size, added)?;
+            *own_end = start.checked_add(data.len() as u64).filter(|_| is_clear);
         }
-        let added = if start > size { &[0] } else { data };
-        let is_clear = own_end.take() == Some(size) || allow_addition(fd, grant, size, added)?;
-        *own_end = start.checked_add(data.len() as u64).filter(|_| is_clear);
-        Ok(())
+        Ok(readable)
     }
 }
 

@@ -17,20 +17,29 @@ static FIFOS: Mutex<Fifos> = Mutex::new(Fifos { streams: BTreeMap::new(), reads:
 pub enum Stream {
     /// The last bytes that were read, in which a key may yet turn out to start.
     Open(Vec<u8>),
-    /// A key has started, and nothing says where it ends.
-    Shut,
+    /// Something has started that may not be read, and nothing says where it ends.
+    Shut(Stop),
+}
+
+#[derive(Clone, Copy)]
+pub enum Stop {
+    Key,
+    /// Compressed data, which could be searched only by holding all of it back.
+    Packed,
 }
 
 impl Stream {
     /// Whether the bytes that have just been read may be given out.
-    pub fn passes(&mut self, data: &[u8]) -> bool {
-        let Self::Open(last) = self else { return false };
-        let window = [&last[..], data].concat();
-        *self = match find_key(&window) {
-            None => Self::Open(window[window.len().saturating_sub(LOOKAHEAD)..].to_vec()),
-            Some(_) => Self::Shut,
-        };
-        matches!(self, Self::Open(_))
+    pub fn check(&mut self, data: &[u8]) -> Result<(), Stop> {
+        if let Self::Open(last) = self {
+            let window = [&last[..], data].concat();
+            *self = match find_key(&window) {
+                Some(_) => Self::Shut(Stop::Key),
+                None if archive::starts_in_stream(&window, last.len()) => Self::Shut(Stop::Packed),
+                None => Self::Open(window[window.len().saturating_sub(LOOKAHEAD)..].to_vec()),
+            };
+        }
+        if let Self::Shut(stop) = self { Err(*stop) } else { Ok(()) }
     }
 }
 
@@ -47,15 +56,15 @@ struct Fifos {
 }
 
 impl Fifos {
-    fn passes(&mut self, this: Identity, data: &[u8], is_drained: bool) -> bool {
+    fn check(&mut self, this: Identity, data: &[u8], is_drained: bool) -> Result<(), Stop> {
         let mut stream = self.streams.remove(&this).map_or(Stream::Open(Vec::new()), |fifo| fifo.stream);
-        let passes = stream.passes(data);
+        let result = stream.check(data);
         if self.streams.len() >= MOST_FIFOS {
             self.make_room();
         }
         self.reads += 1;
         self.streams.insert(this, Fifo { stream, last_read: self.reads, is_drained });
-        passes
+        result
     }
 
     /// Forgets the last bytes of the FIFO that has gone unread for longest. What it still holds could be the rest of
@@ -66,15 +75,15 @@ impl Fifos {
         let is_full = open.len() >= MOST_FIFOS;
         match open.into_iter().min_by_key(|(_, fifo)| fifo.last_read).filter(|_| is_full) {
             Some((&oldest, Fifo { is_drained: true, .. })) => drop(self.streams.remove(&oldest)),
-            Some((_, fifo)) => fifo.stream = Stream::Shut,
+            Some((_, fifo)) => fifo.stream = Stream::Shut(Stop::Key),
             None => {}
         }
     }
 }
 
-/// [`Stream::passes`] for a FIFO.
-pub fn fifo_passes(fifo: Identity, data: &[u8], is_drained: bool) -> bool {
-    FIFOS.locked().passes(fifo, data, is_drained)
+/// [`Stream::check`] for a FIFO.
+pub fn check_fifo(fifo: Identity, data: &[u8], is_drained: bool) -> Result<(), Stop> {
+    FIFOS.locked().check(fifo, data, is_drained)
 }
 
 #[cfg(test)]
@@ -85,15 +94,15 @@ mod tests {
     fn a_fifo_is_forgotten_only_if_it_was_empty_and_held_no_key() {
         let mut fifos = Fifos { streams: BTreeMap::new(), reads: 0 };
         let [with_key, half_read, empty] = [1, 2, 3].map(|device| (device, 0, 0));
-        assert!(fifos.passes(with_key, b"-----BEGIN PRIV", true));
-        assert!(!fifos.passes(with_key, b"ATE KEY-----\nMC4C", true));
-        assert!(fifos.passes(half_read, b"text", false) && fifos.passes(empty, b"text", true));
+        assert!(fifos.check(with_key, b"-----BEGIN PRIV", true).is_ok());
+        assert!(!fifos.check(with_key, b"ATE KEY-----\nMC4C", true).is_ok());
+        assert!(fifos.check(half_read, b"text", false).is_ok() && fifos.check(empty, b"text", true).is_ok());
         for number in 0..MOST_FIFOS as u64 {
-            assert!(fifos.passes((0, number, 0), b"text", true));
+            assert!(fifos.check((0, number, 0), b"text", true).is_ok());
         }
         assert_eq!(fifos.streams.len(), MOST_FIFOS + 2);
         assert_eq!(
-            [with_key, half_read, empty].map(|it| fifos.passes(it, b"more", true)),
+            [with_key, half_read, empty].map(|it| fifos.check(it, b"more", true).is_ok()),
             [false, false, true]
         );
     }

@@ -4,20 +4,24 @@
 //! keeps the list fresh, and a question waits for a new one only if its file may just have gained a name. The list
 //! also keeps the names that files have lost, since to rename a secret file is not to publish it. A denied name
 //! that a file had only while it was being written is not kept.
+//!
+//! The main process stores the list for the next Spry. Take `store` before `known`.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use policy::{Access, Glob, View};
+use policy::{Access, Rule, View};
 use rustix::time::{ClockId, clock_gettime};
+use spry_common::protocol::{Connection, Remembered};
 use spry_common::resources::{Failure, Identity, ProtectedNames, Result, bytes, identity, inode, moved, raw};
 use spry_common::{Current, Locked, Rules};
 use wire::local::{Inode, Reply};
 
+use super::copies;
 use super::privilege::RootCaller;
 
 /// Up to this many directory entries are listed for each question.
@@ -28,9 +32,15 @@ const MAX_WAIT: Duration = Duration::from_secs(3);
 const REST: (Duration, u32) = (Duration::from_secs(1), 100);
 /// How many lost names are kept. The oldest go first.
 const MOST_LOST: usize = 1 << 16;
+/// The device of a file that only an earlier Spry has listed. Its number and time of birth tell it well enough.
+const ANY_DEVICE: u64 = u64::MAX;
 
 #[derive(Default)]
-pub struct Inodes(Mutex<Known>);
+pub struct Inodes {
+    known: Mutex<Known>,
+    /// Absent in a trial, and if the stored list could not be read, so that it is not replaced.
+    store: Option<Mutex<Connection>>,
+}
 
 #[derive(Default)]
 struct Known {
@@ -43,6 +53,12 @@ struct Known {
     is_large: bool,
     /// When the last whole listing under those rules began.
     listed: Option<i64>,
+    /// The secret files whose copies are looked for, by size.
+    sizes: HashMap<u64, Vec<PathBuf>>,
+    /// A name has come or gone since the list was stored.
+    is_unstored: bool,
+    /// Why the list could not be read or stored.
+    fault: Option<String>,
 }
 
 /// One pass over the protected files.
@@ -50,20 +66,22 @@ struct Known {
 struct Listing {
     names: Vec<(Identity, PathBuf)>,
     mounts: HashSet<(u64, u64)>,
+    sizes: HashMap<u64, Vec<PathBuf>>,
     entries: usize,
 }
 
 impl Inodes {
     /// Keeps listing, so that a file is known before it is moved, until the result is dropped.
-    pub fn watch(rules: Arc<Current>) -> std::io::Result<Arc<Self>> {
-        let inodes = Arc::new(Self::default());
+    pub fn watch(rules: Arc<Current>, store: Option<Connection>) -> std::io::Result<Arc<Self>> {
+        let inodes = Arc::new(store.map(Self::load).unwrap_or_default());
         let watched = Arc::downgrade(&inodes);
         std::thread::Builder::new().spawn(move || {
             while let Some(inodes) = watched.upgrade() {
                 let (start, listed) = (Instant::now(), rules.get());
                 inodes.list(&listed, |_| true);
-                drop(inodes);
                 let end = Instant::now() + start.elapsed() * REST.1;
+                inodes.save();
+                drop(inodes);
                 std::thread::sleep(REST.0);
                 while Instant::now() < end && Arc::ptr_eq(&listed, &rules.get()) {
                     std::thread::sleep(REST.0);
@@ -71,6 +89,55 @@ impl Inodes {
             }
         })?;
         Ok(inodes)
+    }
+
+    fn load(store: Connection) -> Self {
+        let entry = |Remembered { number, born, seen, name }| {
+            (((ANY_DEVICE, number, born), OsStr::from_bytes(&name).into()), seen)
+        };
+        let (known, store) = match store.receive::<Vec<_>>() {
+            Ok((names, _)) => (
+                Known { names: names.into_iter().map(entry).collect(), ..Known::default() },
+                Some(store.into()),
+            ),
+            Err(error) => (Known { fault: Some(error.to_string()), ..Known::default() }, None),
+        };
+        Self { known: known.into(), store }
+    }
+
+    /// Stores the list if it has changed, or could not be stored before.
+    fn save(&self) {
+        let Some(store) = self.store.as_ref().map(Locked::locked) else { return };
+        let mut known = self.known.locked();
+        if !std::mem::take(&mut known.is_unstored) && known.fault.is_none() {
+            return;
+        }
+        let names = Vec::from_iter(known.names.iter().map(|(&((_, number, born), ref name), &seen)| {
+            Remembered { number, born, seen, name: raw(name).into() }
+        }));
+        drop(known);
+        let fault = store.ask::<()>(names, None).err().map(|error| error.to_string());
+        self.known.locked().fault = fault;
+    }
+
+    /// Brings the stored list up to date, as far as there is time.
+    pub fn remember(&self, rules: &Arc<Rules>) {
+        let deadline = Instant::now() + MAX_WAIT;
+        self.list(rules, |_| Instant::now() < deadline);
+        self.save();
+    }
+
+    /// Refuses while the stored list is at fault, since any file may then be, or become, a secret one that is forgotten.
+    pub fn check_store(&self, view: &View) -> Result<()> {
+        let hides = || view.rules.iter().any(|rule| view.serves(rule) && rule.protects());
+        match self.known.locked().fault.as_ref().filter(|_| hides()) {
+            Some(fault) => Err(Failure::Refused(format!("{}'s Spry {fault}", view.domain))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn secrets_of_size(&self, size: u64, most: usize) -> Vec<PathBuf> {
+        self.known.locked().sizes.get(&size).into_iter().flatten().take(most).cloned().collect()
     }
 
     /// Lists for as long as `may_go_on` allows, given the count of entries. Says whether that was to the end.
@@ -81,7 +148,7 @@ impl Inodes {
         let mut listing = Listing::default();
         let is_whole = listing.add_rules(&rules.on_host, &may_go_on).is_some();
 
-        let mut known = self.0.locked();
+        let mut known = self.known.locked();
         if !known.is_for(rules) {
             (known.rules, known.listed) = (Arc::downgrade(rules), None);
         }
@@ -89,11 +156,18 @@ impl Inodes {
         if is_whole {
             known.listed = Some(began);
             known.mounts.clear();
+            known.sizes = listing.sizes;
         }
         known.is_large = listing.entries > FEW;
         known.mounts.extend(listing.mounts);
         let found = listing.names.len();
-        known.names.extend(listing.names.into_iter().map(|name| (name, began)));
+        for ((device, number, born), name) in listing.names {
+            let mut key = ((ANY_DEVICE, number, born), name);
+            let was_stored = known.names.remove(&key).is_some();
+            key.0.0 = device;
+            known.is_unstored |= known.names.insert(key, began).is_none() && !was_stored;
+        }
+        let count = known.names.len();
         if is_whole && previous != Some(began) {
             // A name that has just been lost is judged now, since the file may be renamed again.
             known.names.retain(|(file, name), time| {
@@ -106,12 +180,13 @@ impl Inodes {
             let oldest = *times.select_nth_unstable(cut).1;
             known.names.retain(|_, time| *time >= oldest);
         }
+        known.is_unstored |= known.names.len() != count;
         is_whole
     }
 
     pub fn names_of(&self, rules: &Arc<Rules>, file: &Inode) -> Result<ProtectedNames> {
-        let is_large = Some(self.0.locked()).is_some_and(|known| known.is_for(rules) && known.is_large);
-        if (is_large || !self.list(rules, |entries| entries <= FEW)) && self.0.locked().may_lack(file) {
+        let is_large = Some(self.known.locked()).is_some_and(|known| known.is_for(rules) && known.is_large);
+        if (is_large || !self.list(rules, |entries| entries <= FEW)) && self.known.locked().may_lack(file) {
             let deadline = Instant::now() + MAX_WAIT;
             if !self.list(rules, |_| Instant::now() < deadline) {
                 return Err(Failure::Refused(format!(
@@ -122,9 +197,11 @@ impl Inodes {
             }
         }
         let this = identity(file);
-        let known = self.0.locked();
-        let from_here = known.names.range((this, PathBuf::new())..).map(|(key, _)| key);
-        let names = Vec::from_iter(from_here.take_while(|key| key.0 == this).map(|key| key.1.clone()));
+        let known = self.known.locked();
+        let names = Vec::from_iter([this, (ANY_DEVICE, this.1, this.2)].into_iter().flat_map(|file| {
+            let from_here = known.names.range((file, PathBuf::new())..).map(|(key, _)| key);
+            from_here.take_while(move |key| key.0 == file).map(|key| key.1.clone())
+        }));
         drop(known);
         let (present, mut lost): (Vec<_>, Vec<_>) = names.into_iter().partition(|name| leads_to(name, this));
         lost.retain(|name| !was_temporary(&rules.on_host, name, this));
@@ -152,7 +229,7 @@ impl Listing {
         for (rule, glob) in protected.filter_map(|rule| Some((rule, rule.path()?))) {
             let start = PathBuf::from(if glob.fixed_part().is_empty() { "/" } else { glob.fixed_part() });
             self.entries += 1;
-            directories.extend(self.add(glob, start, true).map(|directory| (rule, glob, directory)));
+            directories.extend(self.add(view, rule, start, true).map(|directory| (rule, glob, directory)));
         }
         while let Some((rule, glob, directory)) = directories.pop() {
             for entry in std::fs::read_dir(directory).into_iter().flatten().map_while(std::io::Result::ok) {
@@ -165,15 +242,16 @@ impl Listing {
                 // A secret rule gives whatever its names lead to. Under `**`, links could lead round in circles.
                 let is_endless = || glob.as_str().contains("**") && path.is_dir();
                 let follow = kind.is_symlink() && !rule.labels().is_empty() && !is_endless();
-                directories.extend(self.add(glob, path, follow).map(|directory| (rule, glob, directory)));
+                directories
+                    .extend(self.add(view, rule, path, follow).map(|directory| (rule, glob, directory)));
             }
         }
         Some(())
     }
 
     /// Notes a file that the pattern matches, or returns a directory in which it may match some.
-    fn add(&mut self, glob: &Glob, path: PathBuf, follow: bool) -> Option<PathBuf> {
-        let file = inode(&path, follow)?;
+    fn add(&mut self, view: &View, rule: &Rule, path: PathBuf, follow: bool) -> Option<PathBuf> {
+        let (glob, file) = (rule.path()?, inode(&path, follow)?);
         let is_match = file.is_regular() && glob.matches(raw(&path));
         let is_kernels = path == Path::new("/proc") || path == Path::new("/sys");
         let is_way =
@@ -182,6 +260,12 @@ impl Listing {
             self.mounts.insert((file.device, file.mount));
         }
         if is_match {
+            if copies::is_sought(view, rule)
+                && let Some(size) =
+                    path.metadata().ok().map(|it| it.len()).filter(|it| copies::SIZES.contains(it))
+            {
+                self.sizes.entry(size).or_default().push(path.clone());
+            }
             self.names.push((identity(&file), path));
             return None;
         }

@@ -3,6 +3,7 @@
 //! It keeps each file that it opens, with the grant that it gave, so the main process cannot pass one file
 //! off as another.
 
+mod copies;
 mod directories;
 mod facts;
 mod inodes;
@@ -15,13 +16,13 @@ use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use rustix::fs::{Mode, OFlags, open};
+use rustix::fs::{FileType, Mode, OFlags, open};
 use rustix::io::Errno;
-use spry_common::protocol::Outcome;
+use spry_common::protocol::{Connection, Outcome};
 use spry_common::resources::{OpenFile, Result};
 use spry_common::{Current, Who, fd_path};
-use wire::local::Reply;
 use wire::local::call::Op;
+use wire::local::{Open, Reply};
 
 pub use self::facts::facts;
 use self::inodes::Inodes;
@@ -39,8 +40,8 @@ pub struct Opener {
 }
 
 impl Opener {
-    pub fn new(rules: Arc<Current>) -> std::io::Result<Self> {
-        Ok(Self { inodes: Inodes::watch(rules.clone())?, rules, files: HashMap::new(), issued: 0 })
+    pub fn new(rules: Arc<Current>, store: Option<Connection>) -> std::io::Result<Self> {
+        Ok(Self { inodes: Inodes::watch(rules.clone(), store)?, rules, files: HashMap::new(), issued: 0 })
     }
 
     pub fn call(&mut self, who: &Who, handle: u64, op: Op) -> Answer {
@@ -53,10 +54,17 @@ impl Opener {
         self.files.remove(&number);
     }
 
+    pub fn remember(&self) {
+        self.inodes.remember(&self.rules.get());
+    }
+
     fn perform(&mut self, caller: RootCaller, handle: u64, op: Op) -> Result<Answer> {
         let (reply, grant) = match op {
-            Op::Open(open) => return self.keep(caller.open(&open)?),
+            Op::Open(open) => return self.keep(self.open(caller, &open)?),
             Op::Socket(socket) => return self.keep(caller.socket(&socket)?),
+            Op::Identify(file) => {
+                (self.inodes.check_store(caller.view).and_then(|()| caller.identify(&file)), None)
+            }
             op if handle == 0 => (caller.on_name(op), None),
             op => {
                 let file = self.files.get_mut(&handle).ok_or(Errno::BADF)?;
@@ -64,6 +72,18 @@ impl Opener {
             }
         };
         Ok((Outcome::Performed(reply, grant), None))
+    }
+
+    /// Opens a file, unless what it has to read may be a secret that its rule does not label.
+    fn open(&self, caller: RootCaller, open: &Open) -> Result<OpenFile> {
+        let (file, flags) = (caller.open(open)?, OFlags::from_bits_retain(open.flags.cast_unsigned()));
+        let reads = flags & OFlags::ACCMODE != OFlags::WRONLY && !flags.contains(OFlags::PATH);
+        let is_new = flags.contains(OFlags::TRUNC) || flags.contains(OFlags::CREATE | OFlags::EXCL);
+        if reads && !is_new && file.kind == FileType::RegularFile && !file.grant.has_secret_rule {
+            self.inodes.check_store(caller.view)?;
+            caller.refuse_copy(&self.inodes, &file, &open.path)?;
+        }
+        Ok(file)
     }
 
     fn keep(&mut self, file: OpenFile) -> Result<Answer> {
@@ -89,7 +109,6 @@ impl RootCaller<'_> {
             Op::Enter(name) => self.enter(&self.subject(&name)?),
             Op::Access(access) => self.access(&access),
             Op::Parent(path) => self.parent(&path),
-            Op::Identify(file) => self.identify(&file),
             Op::ReadLink(path) => self.read_link(&path),
             Op::Remove(remove) => self.remove(&remove),
             Op::Make(make) => self.make(&make),

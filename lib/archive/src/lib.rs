@@ -1,0 +1,48 @@
+//! Searches compressed files and archives for private keys.
+//!
+//! `format` knows them by their first bytes, which is safe in any process. `search` runs decoders on untrusted data,
+//! so it belongs in a process that has no privilege, has limits on its time and memory, and may crash.
+
+mod format;
+mod frames;
+mod search;
+
+pub use self::format::{Format, HEAD, starts_in_stream};
+pub use self::search::search;
+
+/// The most that one file may unpack to, counting every layer.
+pub const MOST_BYTES: u64 = 1 << 30;
+/// The most formats inside one another. A `.tar.gz` has two.
+pub const MOST_LAYERS: usize = 8;
+/// The most processor time for one file.
+pub const MOST_SECONDS: u64 = 60;
+/// The most memory for one file.
+pub const MOST_MEMORY: u64 = 512 << 20;
+
+/// Why a file is not shown to be free of keys. The number is the searching process's exit status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr, thiserror::Error)]
+#[repr(i32)]
+pub enum Finding {
+    #[error("it holds a private key")]
+    Key = 10,
+    #[error("it is damaged or unfinished, or holds an archive that is")]
+    Damaged,
+    #[error("it is encrypted, or packed by a method that Spry lacks")]
+    Unsupported,
+    #[error("it unpacks to more than {} GiB", MOST_BYTES >> 30)]
+    TooLarge,
+    #[error("it has more than {MOST_LAYERS} layers of packing")]
+    TooDeep,
+    #[error("it takes more than {MOST_SECONDS} seconds or {} MiB of memory to unpack", MOST_MEMORY >> 20)]
+    TooCostly,
+}
+
+impl From<std::io::Error> for Finding {
+    fn from(error: std::io::Error) -> Self {
+        match error.kind() {
+            std::io::ErrorKind::OutOfMemory => Self::TooCostly,
+            std::io::ErrorKind::Unsupported => Self::Unsupported,
+            _ => Self::Damaged,
+        }
+    }
+}

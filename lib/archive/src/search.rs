@@ -1,0 +1,234 @@
+//! Unpacks a file layer by layer, and searches what is inside. What cannot be read in order, such as a zip file,
+//! is held in memory if it is inside another.
+
+use std::cell::Cell;
+use std::io::{self, BufReader, Cursor, Read};
+
+use keyfile::{LOOKAHEAD, find_key};
+use lzma_rust2::{LzipReader, LzmaReader, XzReader};
+use memchr::{memchr_iter, memmem};
+use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
+use sevenz_rust2::{ArchiveReader, Password};
+use zip::result::ZipError;
+
+use crate::frames::{Frames, Input};
+use crate::{Finding, Format, HEAD, MOST_BYTES, MOST_LAYERS, MOST_MEMORY};
+
+type Result<T = ()> = std::result::Result<T, Finding>;
+
+/// How much is searched at a time.
+const CHUNK: usize = 256 << 10;
+
+/// Succeeds if no key is packed in `file`. Bytes that it holds as they are, as a tar file does, are the caller's to search.
+pub fn search(file: &[u8], name: &[u8]) -> Result {
+    let Some(format) = Format::of(file, name) else { return Ok(()) };
+    let unpacked = Cell::new(0);
+    let result = Layer { unpacked: &unpacked, depth: 1, is_packed: false }.in_memory(format, file);
+    // A decoder may have reported the limit as damage, or not at all.
+    if unpacked.get() > MOST_BYTES { Err(Finding::TooLarge) } else { result }
+}
+
+#[derive(Clone, Copy)]
+struct Layer<'a> {
+    /// How many bytes all the decoders have given.
+    unpacked: &'a Cell<u64>,
+    depth: usize,
+    /// Some layer around this one is compressed.
+    is_packed: bool,
+}
+
+impl Layer<'_> {
+    fn in_memory(self, format: Format, mut bytes: &[u8]) -> Result {
+        match format {
+            Format::Zip => self.zip(bytes),
+            Format::SevenZip => self.seven_zip(bytes),
+            Format::GitPack => self.git_pack(bytes),
+            _ => self.streamed(format, &mut bytes),
+        }
+    }
+
+    fn streamed(self, format: Format, input: Input) -> Result {
+        let mut decoder: Box<dyn Read> = match format {
+            Format::Gzip => Box::new(Frames::new(
+                input,
+                |it| Ok(flate2::bufread::GzDecoder::new(it)),
+                |it| Ok(it.into_inner()),
+            )),
+            Format::Bzip2 => Box::new(Frames::new(
+                input,
+                |it| Ok(bzip2::bufread::BzDecoder::new(it)),
+                |it| Ok(it.into_inner()),
+            )),
+            Format::Lz4 => Box::new(Frames::new(
+                input,
+                |it| Ok(lz4_flex::frame::FrameDecoder::new(it)),
+                |it| Ok(it.into_inner()),
+            )),
+            Format::Zstd => Box::new(Frames::new(
+                input,
+                |it| StreamingDecoder::new(it).map_err(io::Error::other),
+                finish_zstd,
+            )),
+            Format::Xz => Box::new(XzReader::new(input, true)),
+            Format::Lzip => Box::new(LzipReader::new(input)),
+            Format::Zlib => Box::new(UntilError(flate2::bufread::ZlibDecoder::new(input))),
+            Format::Brotli => Box::new(UntilError(brotli_decompressor::Decompressor::new(input, 4096))),
+            Format::Lzma => match LzmaReader::new_mem_limit(input, (MOST_MEMORY >> 11) as u32, None) {
+                Ok(decoder) => Box::new(UntilError(decoder)),
+                Err(_) => return Ok(()),
+            },
+            Format::Tar => return self.tar(input),
+            Format::Ar => return self.ar(input),
+            Format::Zip | Format::SevenZip | Format::GitPack => {
+                return self.in_memory(format, &whole(input)?);
+            }
+            Format::Unsupported => return Err(Finding::Unsupported),
+        };
+        self.decoded(&mut decoder, b"")
+    }
+
+    /// Searches what a decoder gives.
+    fn decoded(self, decoder: &mut dyn Read, name: &[u8]) -> Result {
+        Self { is_packed: true, ..self }.member(&mut Counted(decoder, self.unpacked), name)
+    }
+
+    /// Searches a file that is inside this layer.
+    fn member(self, content: &mut dyn Read, name: &[u8]) -> Result {
+        let head = whole(&mut content.take(HEAD as u64))?;
+        let (inner, mut content) = (Self { depth: self.depth + 1, ..self }, head.chain(content));
+        match Format::of(&head, name) {
+            None => self.plain(&mut content),
+            Some(_) if inner.depth > MOST_LAYERS => Err(Finding::TooDeep),
+            Some(format) if format.is_guess() => {
+                let bytes = whole(&mut content)?;
+                self.plain(&mut &bytes[..]).and_then(|()| inner.in_memory(format, &bytes))
+            }
+            Some(format) => inner.streamed(format, &mut BufReader::new(content)),
+        }
+    }
+
+    fn plain(self, content: &mut dyn Read) -> Result {
+        if !self.is_packed {
+            return Ok(());
+        }
+        let mut window = Vec::new();
+        loop {
+            let is_last = content.take(CHUNK as u64).read_to_end(&mut window)? < CHUNK;
+            // What starts near the window's end is judged in the next, which has the rest of it.
+            match find_key(&window) {
+                Some(start) if is_last || start < window.len() - LOOKAHEAD => return Err(Finding::Key),
+                _ if is_last => return Ok(()),
+                _ => drop(window.drain(..window.len() - 2 * LOOKAHEAD)),
+            }
+        }
+    }
+
+    fn tar(self, input: Input) -> Result {
+        let mut archive = tar::Archive::new(input);
+        // Another archive may follow the end of this one.
+        archive.set_ignore_zeros(true);
+        archive.entries()?.try_for_each(|entry| {
+            let mut entry = entry?;
+            let name = entry.path_bytes().into_owned();
+            self.member(&mut entry, &name)
+        })
+    }
+
+    fn ar(self, input: Input) -> Result {
+        let mut archive = ar::Archive::new(input);
+        while let Some(entry) = archive.next_entry() {
+            self.member(&mut entry?, b"")?;
+        }
+        Ok(())
+    }
+
+    /// Each object is a zlib stream, so whatever looks like the start of one is tried.
+    fn git_pack(self, bytes: &[u8]) -> Result {
+        let mut starts =
+            memchr_iter(0x78, bytes).filter(|&at| Format::signed(&bytes[at..]) == Some(Format::Zlib));
+        starts.try_for_each(|at| self.in_memory(Format::Zlib, &bytes[at..]))
+    }
+
+    fn zip(self, bytes: &[u8]) -> Result {
+        let finding = |error| match error {
+            ZipError::Io(error) => error.into(),
+            ZipError::InvalidArchive(_) => Finding::Damaged,
+            _ => Finding::Unsupported,
+        };
+        let mut archive = zip::ZipArchive::new(Cursor::new(bytes)).map_err(finding)?;
+        let mut searched = Vec::new();
+        for index in 0..archive.len() {
+            let mut entry = archive.by_index(index).map_err(finding)?;
+            let name = entry.name_raw().to_vec();
+            self.decoded(&mut entry, &name)?;
+            let end = entry.data_start().ok_or(Finding::Damaged)? + entry.compressed_size();
+            searched.push((entry.header_start() as usize, end as usize));
+        }
+        // The directory may leave a member out, as when two archives are joined or two members have one name.
+        searched.sort_unstable();
+        searched.push((archive.central_directory_start() as usize, bytes.len()));
+        let mut covered = 0;
+        for (start, end) in searched {
+            if bytes.get(covered..start).is_some_and(|gap| memmem::find(gap, b"PK\x03\x04").is_some()) {
+                return Err(Finding::Damaged);
+            }
+            covered = covered.max(end);
+        }
+        Ok(())
+    }
+
+    fn seven_zip(self, bytes: &[u8]) -> Result {
+        use sevenz_rust2::Error;
+        let finding = |error| match error {
+            Error::UnsupportedCompressionMethod(_) | Error::Unsupported(_) | Error::PasswordRequired => {
+                Finding::Unsupported
+            }
+            _ => Finding::Damaged,
+        };
+        let mut archive = ArchiveReader::new(Cursor::new(bytes), Password::empty()).map_err(finding)?;
+        archive.set_thread_count(1);
+        let mut result = Ok(());
+        let walked = archive.for_each_entries(|entry, content| {
+            result = self.decoded(content, entry.name().as_bytes());
+            result.map(|()| true).map_err(|_| Error::FileNotFound)
+        });
+        result.and(walked.map_err(finding))
+    }
+}
+
+fn whole(input: &mut dyn Read) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    input.read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// The decoder leaves the checksum to its caller.
+fn finish_zstd<'a>(decoder: StreamingDecoder<Input<'a>, FrameDecoder>) -> io::Result<Input<'a>> {
+    let (input, frame) = decoder.into_parts();
+    match frame.get_checksum_from_data() {
+        Some(stored) if Some(stored) != frame.get_calculated_checksum() => {
+            Err(io::ErrorKind::InvalidData.into())
+        }
+        _ => Ok(input),
+    }
+}
+
+/// Adds what is read to a total, and fails once that is past the limit.
+struct Counted<'a>(&'a mut dyn Read, &'a Cell<u64>);
+
+impl Read for Counted<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.0.read(buffer)?;
+        self.1.update(|total| total + count as u64);
+        if self.1.get() > MOST_BYTES { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(count) }
+    }
+}
+
+/// Ends where its decoder fails.
+struct UntilError<D>(D);
+
+impl<D: Read> Read for UntilError<D> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).or(Ok(0))
+    }
+}

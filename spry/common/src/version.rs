@@ -1,0 +1,39 @@
+//! Tells whether a file has changed, without reading it.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+/// The kernel stamps files by a clock that ticks at least every 10 ms. Some file systems round that to two seconds.
+const TICK: Duration = Duration::from_millis(20);
+const COARSEST_TICK: Duration = Duration::from_millis(2020);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Version {
+    device: u64,
+    number: u64,
+    pub size: u64,
+    /// In seconds and nanoseconds.
+    modified: (i64, u64),
+    changed: (i64, u64),
+}
+
+impl Version {
+    pub fn of(file: impl AsFd) -> rustix::io::Result<Self> {
+        let stat = rustix::fs::fstat(file)?;
+        Ok(Self {
+            device: stat.st_dev,
+            number: stat.st_ino,
+            size: stat.st_size.cast_unsigned(),
+            modified: (stat.st_mtime, stat.st_mtime_nsec),
+            changed: (stat.st_ctime, stat.st_ctime_nsec),
+        })
+    }
+
+    /// How long a further write could still leave the file's times as they are.
+    pub fn time_to_settle(self) -> Duration {
+        let (seconds, nanoseconds) = self.changed;
+        let changed = Duration::new(seconds.max(0).cast_unsigned(), nanoseconds as u32);
+        let age = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().saturating_sub(changed);
+        if nanoseconds == 0 { COARSEST_TICK } else { TICK }.saturating_sub(age)
+    }
+}

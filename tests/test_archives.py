@@ -1,0 +1,235 @@
+"""An owner's Spry gives out no private key that is compressed, and gives out clean archives as they are."""
+
+import gzip
+import io
+import os
+import signal
+import subprocess
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+from guest import HOME, PEER, TIMEOUT, Trial
+from test_access import PYTHON
+from test_resources import ON_DEMAND
+from test_stray_keys import FILLER, PRELUDE, READERS, change, key, refused_unless_exposed, trial
+
+from lab import Deployment, Key, Lab, policy, wait_until
+from lab.deployment import CAPTURE
+from lab.hosts import status
+
+__all__ = ["key", "trial"]
+
+Packer = Callable[[bytes], bytes]
+
+
+def tool(*command: str) -> Packer:
+    return lambda data: (
+        subprocess.run(command, input=data, capture_output=True, check=True, timeout=TIMEOUT).stdout
+    )
+
+
+def tarred(data: bytes, name: str = "file") -> bytes:
+    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w") as archive:
+        for member, content in (("first", FILLER), (name, data)):
+            (entry := tarfile.TarInfo(member)).size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    return out.getvalue()
+
+
+def zipped(data: bytes, method: int = zipfile.ZIP_DEFLATED) -> bytes:
+    with zipfile.ZipFile(out := io.BytesIO(), "w", method) as archive:
+        archive.writestr("first", FILLER)
+        archive.writestr("file", data)
+    return out.getvalue()
+
+
+def packaged(data: bytes) -> bytes:
+    """As a Debian package is."""
+    member = tool("xz")(tarred(data))
+    header = f"{'data.tar.xz':16}{0:<12}{0:<6}{0:<6}{644:<8}{len(member):<10}`\n"
+    return b"!<arch>\n" + header.encode() + member
+
+
+def in_git_pack(data: bytes) -> bytes:
+    script = 'cd "$0" && git init -q . && git hash-object -w --stdin | git pack-objects -q --stdout'
+    with tempfile.TemporaryDirectory() as directory:
+        return tool("sh", "-c", script, directory)(data)
+
+
+def twice(pack: Packer) -> Packer:
+    return lambda data: pack(FILLER) + pack(data)
+
+
+def layered(data: bytes, layers: int) -> bytes:
+    return layered(gzip.compress(data), layers - 1) if layers else data
+
+
+brotli = tool("node", "-e", "fs.writeFileSync(1, zlib.brotliCompressSync(fs.readFileSync(0)))")
+PACKERS: dict[str, Packer] = {
+    "gz": gzip.compress,
+    "padded.gz": lambda data: gzip.compress(data) + bytes(999),
+    **{f"twice.{name}": twice(tool(name)) for name in ("gzip", "bzip2", "xz", "zstd", "lz4")},
+    "pzstd": tool("pzstd", "-c"),
+    "lzma": tool("xz", "--format=lzma"),
+    "zlib": zlib.compress,
+    "br": brotli,
+    "br.tar": lambda data: tarred(brotli(data), "file.br"),
+    "gz.tar": lambda data: tarred(gzip.compress(data)),
+    "tgz": lambda data: gzip.compress(tarred(data)),
+    "deb": packaged,
+    "pack": in_git_pack,
+    "zip": zipped,
+    "piped.zip": tool("zip", "-q"),
+    "bzip2.zip": lambda data: zipped(data, zipfile.ZIP_BZIP2),
+    "lzma.zip": lambda data: zipped(data, zipfile.ZIP_LZMA),
+    "jar.war.tgz": lambda data: gzip.compress(tarred(zipped(zipped(data)))),
+    "deepest": lambda data: layered(data, 8),
+}
+
+
+@pytest.mark.parametrize("form", PACKERS)
+def test_a_packed_key_is_refused_and_anything_else_is_not(trial: Trial, key: bytes, form: str) -> None:
+    clean, packed = PACKERS[form](FILLER), PACKERS[form](FILLER + key)
+    assert trial.spin(ON_DEMAND, "cat", trial.file(f"site/clean.{form}", clean)).stdout == clean
+    refused_unless_exposed(trial, packed, "cat", trial.file(f"site/backup.{form}", packed))
+
+
+@pytest.mark.parametrize("owner", [PEER, HOME])
+def test_so_it_is_where_the_process_moves(trial: Trial, key: bytes, owner: str) -> None:
+    trial.rules[0] |= {"owner": owner, "access": "migrate"}
+    packed = gzip.compress(key)
+    refused_unless_exposed(trial, packed, "cat", trial.file("site/backup", packed))
+
+
+UNSEARCHABLE: dict[str, tuple[Packer, str]] = {
+    "cut short": (lambda data: gzip.compress(data)[:-20], "damaged"),
+    "trailing bytes": (lambda data: gzip.compress(data) + b"what is this?", "damaged"),
+    "damaged inside": (lambda data: tarred(tool("xz")(data)[:-20]), "damaged"),
+    "joined zips": (twice(zipped), "damaged"),
+    "encrypted": (tool("zip", "-q", "-P", "password"), "encrypted"),
+    "rar": (lambda data: b"Rar!\x1a\x07\x01\x00" + data, "method that Spry lacks"),
+    "too deep": (lambda data: layered(data, 9), "more than 8 layers"),
+    "bomb": (lambda _: gzip.compress(bytes(16 << 20)) * 65, "more than 1 GiB"),
+    "too much to hold": (
+        lambda _: gzip.compress(b"PK\3\4") + gzip.compress(bytes(16 << 20)) * 40,
+        "512 MiB of memory",
+    ),
+}
+
+
+@pytest.mark.parametrize("form", UNSEARCHABLE)
+def test_an_archive_that_cannot_be_searched_is_refused(trial: Trial, form: str) -> None:
+    pack, cause = UNSEARCHABLE[form]
+    trial.domains[PEER]["timeout"] = "1m"
+    path = trial.file("site/archive", pack(FILLER))
+    outcome = trial.spin(ON_DEMAND, "cat", path)
+    assert outcome.stdout == b"" and outcome.reports("cannot be searched", cause, "expose_private_keys")
+    trial.rules[0]["expose_private_keys"] = True
+    assert trial.spin(ON_DEMAND, "cat", path).stdout == path.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["x^2", "index.html.br"])
+def test_a_file_that_only_looks_compressed_is_given_out(trial: Trial, name: str) -> None:
+    text = name.encode() + FILLER
+    assert trial.spin(ON_DEMAND, "cat", trial.file(f"site/{name}", text)).stdout == text
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("mode", ["ab", "r+b"])
+def test_a_key_that_is_packed_after_opening_is_refused(
+    trial: Trial, key: bytes, reader: str, mode: str
+) -> None:
+    packed = gzip.compress(key)
+    clean = gzip.compress(b"clean").ljust(len(packed), b"\0")
+    archive, source = trial.file("site/archive", clean), trial.file("source", packed)
+    # A second name of the file stands in for its owner's program.
+    os.link(archive, editor := trial.directory / "editor")
+    script = f"""{PRELUDE}
+with open(sys.argv[2], "{mode}") as editor:
+    at = editor.tell() + 200
+    editor.write(open(sys.argv[3], "rb").read())
+{READERS[reader]}
+"""
+    command = [*PYTHON, "-c", script, archive, editor, source]
+    outcome = trial.spin(ON_DEMAND, *command)
+    assert outcome.stdout == b"" and outcome.reports("holds a private key")
+    archive.write_bytes(clean)
+    trial.rules[0]["expose_private_keys"] = True
+    assert trial.spin(ON_DEMAND, *command).stdout == packed[200:260]
+
+
+def test_compressed_data_in_a_fifo_is_refused(trial: Trial, key: bytes) -> None:
+    fifo, packed = trial.file("site/empty", b"").with_name("fifo"), gzip.compress(key)
+    os.mkfifo(fifo)
+    with fifo.open("r+b", buffering=0) as writer:
+        writer.write(2 * packed)
+        outcome = trial.spin(ON_DEMAND, "head", "-c", len(packed), fifo)
+        assert outcome.stdout == b"" and outcome.reports("compressed data", "expose_private_keys")
+        trial.rules[0]["expose_private_keys"] = True
+        assert trial.spin(ON_DEMAND, "head", "-c", len(packed), fifo).stdout == packed
+
+
+@pytest.mark.parametrize("first", ["", "os.pwrite(f, bytes(1), os.fstat(f).st_size); "])
+def test_an_archive_with_a_key_keeps_its_signature(trial: Trial, key: bytes, first: str) -> None:
+    script = f"f = os.open(path, os.O_WRONLY); {first}os.pwrite(f, b'..', 0)"
+    outcome, after = change(trial, script, packed := gzip.compress(key))
+    assert after.startswith(packed) and outcome.reports("holds a private key")
+    assert change(trial, script, gzip.compress(FILLER))[1].startswith(b"..")
+    assert change(trial, "open(path, 'wb', 0).write(b'new')", packed)[1] == b"new"
+
+
+def test_a_program_can_make_and_change_archives(trial: Trial) -> None:
+    trial.rules[0]["write"] = True
+    site = trial.file("site/one", FILLER).parent
+    script = f"""cd {site} && cp one two && zip -q all one && zip -qg all two && gzip < one > log.gz &&
+        gzip < two >> log.gz && tar czf all.tgz log.gz all.zip && tar xzOf all.tgz log.gz | gunzip"""
+    outcome = trial.spin(ON_DEMAND, "sh", "-c", script)
+    assert outcome.stdout == 2 * FILLER and not outcome.reports("refused")
+    with zipfile.ZipFile(site / "all.zip") as archive:
+        assert archive.read("one") == archive.read("two") == FILLER
+
+
+def test_the_root_process_gives_out_no_archive(trial: Trial, key: bytes) -> None:
+    trial.rules[0] |= {"write": True, "guard": {"append_only": True}}
+    script = "import os, sys; os.write(1, os.read(os.open(sys.argv[1], os.O_RDWR | os.O_APPEND), 9999))"
+    command = [*PYTHON, "-c", script, trial.file("site/log", packed := gzip.compress(key))]
+    outcome = trial.spin(ON_DEMAND, *command)
+    assert outcome.stdout == b"" and outcome.reports("open it one way only")
+    trial.rules[0]["expose_private_keys"] = True
+    assert trial.spin(ON_DEMAND, *command).stdout == packed
+
+
+def test_no_packed_key_reaches_home_and_the_search_is_confined_and_holds_up_nothing(lab: Lab) -> None:
+    directory, owner = lab.customer.private, lab.customer
+    packed, clean = gzip.compress(Key(owner, "RSA-2048").pem().encode()), gzip.compress(os.urandom(999))
+    for name, content in {"key": packed, "clean": clean, "slow": tool("bzip2")(FILLER) * 400}.items():
+        owner.file(directory / f"{name}.gz").write_bytes(content)
+    deployment = Deployment(lab, policy(lab, f"resources: [{{ path: {directory}/**, owner: customer }}]\n"))
+    deployment.serve(capture=True)
+    lab.cdn.run(*deployment.spin(), "cksum", directory / "key.gz", directory / "clean.gz", check=False)
+    received = lab.cdn.file(CAPTURE).read_bytes()
+    assert clean in received and packed[20:60] not in received
+
+    def is_confined(pid: int) -> bool:
+        try:
+            is_search = b"search-archive" in Path(f"/proc/{pid}/cmdline").read_bytes()
+            return is_search and status(pid, "Seccomp") == ["2"] and "0" not in status(pid, "Uid")
+        except OSError:
+            return False
+
+    def read(name: str) -> str:
+        return lab.cdn.run(*deployment.spin(), "head", "-c", "2", directory / name, check=False).stdout
+
+    owner.file(directory / "page").write_text("ok")
+    reader = lab.cdn.spawn(*deployment.spin(), "cksum", directory / "slow.gz")
+    reader.wait_until(lambda: any(map(is_confined, owner.pids())), "a confined search")
+    os.kill(search := next(filter(is_confined, owner.pids())), signal.SIGSTOP)
+    assert read("page") == "ok"
+    assert reader.wait() != 0 and "still being searched" in reader.output()
+    os.kill(search, signal.SIGCONT)
+    wait_until(lambda: read("slow.gz") == "BZ", "the verdict", TIMEOUT)
