@@ -94,7 +94,9 @@ PACKERS: dict[str, Packer] = {
 
 @pytest.mark.parametrize("form", PACKERS)
 def test_a_packed_key_is_refused_and_anything_else_is_not(trial: Trial, key: bytes, form: str) -> None:
-    clean, packed = PACKERS[form](FILLER), PACKERS[form](FILLER + key)
+    # The noise keeps the key far from the start, even where it is stored nearly as it is.
+    text = FILLER + os.urandom(50_000).hex().encode() + b"\n"
+    clean, packed = PACKERS[form](text), PACKERS[form](text + key)
     assert trial.spin(ON_DEMAND, "cat", trial.file(f"site/clean.{form}", clean)).stdout == clean
     refused_unless_exposed(trial, packed, "cat", trial.file(f"site/backup.{form}", packed))
 

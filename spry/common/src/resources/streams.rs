@@ -95,7 +95,7 @@ mod tests {
         let mut fifos = Fifos { streams: BTreeMap::new(), reads: 0 };
         let [with_key, half_read, empty] = [1, 2, 3].map(|device| (device, 0, 0));
         assert!(fifos.check(with_key, b"-----BEGIN PRIV", true).is_ok());
-        assert!(!fifos.check(with_key, b"ATE KEY-----\nMC4C", true).is_ok());
+        assert!(fifos.check(with_key, b"ATE KEY-----\nMC4C", true).is_err());
         assert!(fifos.check(half_read, b"text", false).is_ok() && fifos.check(empty, b"text", true).is_ok());
         for number in 0..MOST_FIFOS as u64 {
             assert!(fifos.check((0, number, 0), b"text", true).is_ok());
