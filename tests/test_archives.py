@@ -2,8 +2,10 @@
 
 import gzip
 import io
+import lzma
 import os
 import signal
+import struct
 import subprocess
 import tarfile
 import tempfile
@@ -61,6 +63,32 @@ def in_git_pack(data: bytes) -> bytes:
         return tool("sh", "-c", script, directory)(data)
 
 
+def lzipped(data: bytes) -> bytes:
+    """Put together here, since `xz` reads this format but does not write it."""
+    stream = lzma.compress(data, lzma.FORMAT_RAW, filters=[{"id": lzma.FILTER_LZMA1, "dict_size": 1 << 23}])
+    return b"LZIP\1\x17" + stream + struct.pack("<IQQ", zlib.crc32(data), len(data), len(stream) + 26)
+
+
+def in_cpio(data: bytes, layout: str = "newc") -> bytes:
+    archive = b""
+    for name, content in ((b"first\0", b"odd"), (b"file\0", data), (b"TRAILER!!!\0", b"")):
+        n, size = len(name), len(content)
+        header, unit = {
+            "newc": (b"070701" + b"%08X" * 13 % (1, 0o100644, 0, 0, 1, 0, size, 0, 0, 0, 0, n, 0), 4),
+            "odc": (
+                b"070707" + b"%06o" * 7 % (0, 1, 0o100644, 0, 0, 1, 0) + b"%011o%06o%011o" % (0, n, size),
+                1,
+            ),
+            "bin": (
+                struct.pack("<13H", 0o70707, 0, 1, 0o100644, 0, 0, 1, 0, 0, 0, n, *divmod(size, 65536)),
+                2,
+            ),
+        }[layout]
+        for part in (header + name, content):
+            archive += part + bytes(-len(part) % unit)
+    return archive + bytes(-len(archive) % 512)
+
+
 def twice(pack: Packer) -> Packer:
     return lambda data: pack(FILLER) + pack(data)
 
@@ -76,6 +104,11 @@ PACKERS: dict[str, Packer] = {
     **{f"twice.{name}": twice(tool(name)) for name in ("gzip", "bzip2", "xz", "zstd", "lz4")},
     "pzstd": tool("pzstd", "-c"),
     "lzma": tool("xz", "--format=lzma"),
+    "twice.lz": twice(lzipped),
+    "newc.cpio": lambda data: in_cpio(gzip.compress(data)),
+    "odc.cpio": lambda data: in_cpio(gzip.compress(data), "odc"),
+    "bin.cpio.gz": lambda data: gzip.compress(in_cpio(gzip.compress(data), "bin")),
+    "initramfs": lambda data: in_cpio(FILLER) + gzip.compress(in_cpio(data)),
     "zlib": zlib.compress,
     "br": brotli,
     "br.tar": lambda data: tarred(brotli(data), "file.br"),
@@ -84,6 +117,7 @@ PACKERS: dict[str, Packer] = {
     "deb": packaged,
     "pack": in_git_pack,
     "zip": zipped,
+    "unlisted.zip": lambda data: zipped(data) + zipped(FILLER),
     "piped.zip": tool("zip", "-q"),
     "bzip2.zip": lambda data: zipped(data, zipfile.ZIP_BZIP2),
     "lzma.zip": lambda data: zipped(data, zipfile.ZIP_LZMA),
@@ -110,9 +144,10 @@ def test_so_it_is_where_the_process_moves(trial: Trial, key: bytes, owner: str) 
 
 UNSEARCHABLE: dict[str, tuple[Packer, str]] = {
     "cut short": (lambda data: gzip.compress(data)[:-20], "damaged"),
+    "lzip cut short": (lambda data: lzipped(data)[:-30], "damaged"),
     "trailing bytes": (lambda data: gzip.compress(data) + b"what is this?", "damaged"),
     "damaged inside": (lambda data: tarred(tool("xz")(data)[:-20]), "damaged"),
-    "joined zips": (twice(zipped), "damaged"),
+    "unlisted and cut short": (lambda data: zipped(data)[:200] + zipped(data), "damaged"),
     "encrypted": (tool("zip", "-q", "-P", "password"), "encrypted"),
     "rar": (lambda data: b"Rar!\x1a\x07\x01\x00" + data, "method that Spry lacks"),
     "too deep": (lambda data: layered(data, 9), "more than 8 layers"),
@@ -135,7 +170,7 @@ def test_an_archive_that_cannot_be_searched_is_refused(trial: Trial, form: str) 
     assert trial.spin(ON_DEMAND, "cat", path).stdout == path.read_bytes()
 
 
-@pytest.mark.parametrize("name", ["x^2", "index.html.br"])
+@pytest.mark.parametrize("name", ["x^2", "index.html.br", "070707" * 20])
 def test_a_file_that_only_looks_compressed_is_given_out(trial: Trial, name: str) -> None:
     text = name.encode() + FILLER
     assert trial.spin(ON_DEMAND, "cat", trial.file(f"site/{name}", text)).stdout == text
@@ -194,6 +229,20 @@ def test_a_program_can_make_and_change_archives(trial: Trial) -> None:
     assert outcome.stdout == 2 * FILLER and not outcome.reports("refused")
     with zipfile.ZipFile(site / "all.zip") as archive:
         assert archive.read("one") == archive.read("two") == FILLER
+
+
+def test_a_brotli_file_is_searched_before_it_loses_its_suffix(trial: Trial, key: bytes) -> None:
+    trial.rules[0]["write"] = True
+    clean, packed = brotli(FILLER), brotli(FILLER + key)
+    site = trial.file("site/clean.br", clean).parent
+    trial.file("site/key.br", packed)
+    script = f"""cd {site}; mv clean.br clean; mv key.br key2.br
+        ln key2.br link; mv key2.br key; cat clean link key"""
+    outcome = trial.spin(ON_DEMAND, "sh", "-c", script)
+    assert outcome.stdout == clean and outcome.reports("holds a private key")
+    assert (site / "key2.br").read_bytes() == packed
+    trial.rules[0]["expose_private_keys"] = True
+    assert trial.spin(ON_DEMAND, "sh", "-c", script).stdout == clean + 2 * packed
 
 
 def test_the_root_process_gives_out_no_archive(trial: Trial, key: bytes) -> None:

@@ -1,15 +1,18 @@
 """A secret that is no key stays hidden when its owner copies it, or renames it around a restart of Spry."""
 
+import os
+import shutil
 from pathlib import Path
 
 import pytest
 from guest import PEER, Trial
 from test_health import diagnosis
 from test_outages import kill
+from test_privilege import ALICE, as_user, public
 from test_resources import ON_DEMAND
 
 from lab import Deployment, Lab, policy, wait_until
-from lab.deployment import STATE
+from lab.deployment import IDENTITY, SPRY, STATE
 
 TOKEN, PAGE = "correct horse battery staple\n", "Nothing to hide on this page\n"
 LIST = STATE / "spry.inodes"
@@ -37,12 +40,28 @@ def test_a_copy_is_refused_under_any_name(tmp_path: Path) -> None:
     assert_refused_unless_exposed(trial, trial.file("site/notes", token.read_bytes()), "is a copy")
 
 
-@pytest.mark.parametrize("name", ["token~", "token.bak", ".token.swp", "#token#", "token.dpkg-old"])
+@pytest.mark.parametrize(
+    "name",
+    ["token~", ".token.un~", "#token#", "token.dpkg-old", "token.~2~", "token.1.gz", "token.bak.2026-01-31"],
+)
 def test_a_backup_is_refused_after_the_secret_has_changed(tmp_path: Path, name: str) -> None:
     trial, token = forwarding(tmp_path, write=True)
     backup = trial.file(f"site/{name}", token.read_bytes())
     token.write_text("another token altogether\n")
     assert_refused_unless_exposed(trial, backup, "backup")
+
+
+def test_a_program_cannot_give_a_backup_an_ordinary_name(tmp_path: Path) -> None:
+    trial, token = forwarding(tmp_path, write=True)
+    trial.file("site/token~", TOKEN.encode())
+    trial.file("site/page~", PAGE.encode())
+    script = (
+        f"cd {token.parent}; mv token~ token.old; ln token.old a; mv token.old b; mv page~ page; cat a b page"
+    )
+    outcome = trial.spin(ON_DEMAND, "sh", "-c", script)
+    assert outcome.stdout == PAGE.encode() and outcome.reports("only its owner can rename it")
+    trial.rules[0]["expose_private_keys"] = True
+    assert trial.spin(ON_DEMAND, "sh", "-c", script).stdout.decode() == 2 * TOKEN + PAGE
 
 
 def test_a_visitor_cannot_test_a_guess_by_writing_it(tmp_path: Path) -> None:
@@ -103,6 +122,65 @@ def test_a_rename_is_known_after_a_restart(lab: Lab, when: str) -> None:
     assert site.read("notes") == TOKEN
 
 
+def serve_by_default(site: Site, user: int = 0) -> None:
+    """Starts the owner's Spry with no `--state`, on a host whose /var/lib and home are its own."""
+    lab, sprys, owner = site.lab, site.deployment.sprys, site.lab.customer
+    if not owner.file("/var/lib/is-the-tests").exists():
+        owner.run("sh", "-c", "mount -t tmpfs -o mode=1777 disk /var/lib && touch /var/lib/is-the-tests")
+    if user:
+        owner.file(STATE).mkdir(exist_ok=True)
+        for path in (STATE, IDENTITY):
+            os.chown(owner.file(path), user, user)
+    command = [
+        *as_user(user),
+        public(lab, SPRY),
+        "serve",
+        "--policy",
+        site.deployment.policy,
+        "--key",
+        IDENTITY,
+    ]
+    places = {"HOME": "/var/lib/home", "XDG_STATE_HOME": "", "XDG_CONFIG_HOME": ""}
+    sprys["customer"] = owner.spawn(*command, env=places)
+    sprys["customer"].wait_for_output("ready")
+    sprys["cdn"].stop()
+    site.deployment.serve(lab.cdn)
+
+
+@pytest.mark.parametrize(("user", "place"), [(0, "spry"), (ALICE, "home/.local/state/spry")])
+def test_by_default_a_rename_is_known_after_a_reboot(lab: Lab, user: int, place: str) -> None:
+    def reboot() -> None:
+        site.stop()
+        shutil.rmtree(lab.customer.file(STATE))
+        serve_by_default(site, user)
+
+    site = Site(lab)
+    reboot()
+    (site.directory / "token").rename(site.directory / "notes")
+    reboot()
+    assert "secret file that was" in site.read("notes") and site.read("page") == PAGE
+    site.stop()
+    lab.customer.file(f"/var/lib/{place}/spry.inodes").unlink()
+    reboot()
+    assert site.read("notes") == TOKEN
+
+
+def test_the_list_goes_to_disk_when_a_directory_is_first_forwarded(lab: Lab) -> None:
+    site, owner = Site(lab), lab.customer
+    whole = site.deployment.policy.read_text()
+    site.stop()
+    site.deployment.policy.write_text("".join(line for line in whole.splitlines(True) if "/**" not in line))
+    serve_by_default(site)
+    assert not owner.file("/var/lib/spry").exists()
+    (site.directory / "token").rename(site.directory / "notes")
+    site.deployment.policy.write_text(whole)
+    assert "to be on disk; restart Spry" in owner.run(SPRY, "reload", check=False).stderr
+    site.stop()
+    serve_by_default(site)
+    assert "secret file that was" in site.read("notes") and site.read("page") == PAGE
+    assert owner.file("/var/lib/spry/spry.inodes").exists()
+
+
 def test_a_secret_that_appears_just_before_the_stop_is_known_and_a_later_file_is_not(lab: Lab) -> None:
     site = Site(lab)
     (site.directory / "token2").write_text("the second token\n")
@@ -148,12 +226,13 @@ def test_a_damaged_list_is_named_and_nothing_unlabelled_is_given_out(lab: Lab) -
     assert site.read("page") == PAGE
 
 
-def test_nor_is_anything_while_the_list_cannot_be_written(lab: Lab) -> None:
+def test_a_list_that_cannot_be_written_is_named_and_is_stored_later(lab: Lab) -> None:
     site = Site(lab)
     (obstacle := lab.customer.file(f"{LIST}.new")).mkdir()
     (site.directory / "token2").write_text("the second token\n")
     site.deployment.sprys["customer"].wait_for_output(f"cannot write the list of secret files, {LIST}")
-    wait_until(lambda: "cannot write" in site.read("page"), "a refusal")
+    (site.directory / "token2").rename(site.directory / "notes")
+    assert "secret file that was" in site.read("notes") and site.read("page") == PAGE
     assert str(LIST) in diagnosis(lab.customer)
     obstacle.rmdir()
-    wait_until(lambda: site.read("page") == PAGE, "the page")
+    wait_until(lambda: b"token2" in lab.customer.file(LIST).read_bytes(), "the list")

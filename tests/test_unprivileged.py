@@ -69,6 +69,8 @@ def test_a_laptop_with_no_address_serves_its_key_and_files_to_an_ordinary_user(l
 
 
 def serve(host, deployment):
+    if host.name == "customer":  # By default an owner's list of secret files goes there.
+        host.run("mount", "-t", "tmpfs", "disk", "/var/lib")
     os.chown(host.file(IDENTITY), SERVICE, SERVICE)
     spry = host.spawn(SPRY, "serve", "--policy", deployment.policy, "--key", IDENTITY, "--user", SERVICE)
     spry.wait_for_output("ready")

@@ -34,12 +34,14 @@ pub struct Domain {
 }
 
 impl Domain {
+    /// `list_dir` is for the list of secret files.
     pub fn new(
         policy: &Policy,
         name: &str,
         key: SecretKey,
         root: Root,
         dir: &Path,
+        list_dir: &Path,
         capture: Option<Capture>,
     ) -> Result<Arc<Self>> {
         state::ensure_private(&dir.join(state::FILES))?;
@@ -51,7 +53,7 @@ impl Domain {
             home: policy.home.clone(),
             roster: watch::Sender::new((Arc::new(key), Arc::new(peers))),
             capture,
-            resources: Resources::new(rules.clone(), controls.clone(), root.calls(dir)?),
+            resources: Resources::new(rules.clone(), controls.clone(), root.calls(list_dir)?),
             controls,
             users: Users::new(root.user),
             rules,

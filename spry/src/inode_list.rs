@@ -1,4 +1,5 @@
 //! Keeps the root process's list of protected files in the state directory, so that it outlasts a restart.
+//! The machine's default one is in memory, so a policy that depends on the list has it kept on disk instead.
 //!
 //! This process does the reading and writing, since root must not write where another user can. The file is `VERSION`,
 //! a hash, and the list. A damaged one is left as it is, so that only its owner's decision puts an end to the refusals.
@@ -11,12 +12,44 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, anyhow};
+use policy::{Access, View};
 use spry_common::protocol::{Connection, Remembered};
-use spry_common::{Locked, hash_of};
+use spry_common::{Account, Locked, hash_of};
+use wire::places::Places;
 
-use crate::state;
+use crate::state::{self, State};
 
 const VERSION: &[u8] = b"spry inodes 1\n";
+
+/// The packaged unit's state directory, so that the list is the same however Spry is started.
+const ROOTS_DIR: &str = "/var/lib/spry";
+
+/// Whether a file that this domain hides could be read with no label after a rename, but for the list.
+pub fn is_needed(view: &View) -> bool {
+    let own = || view.rules.iter().filter(|rule| view.serves(rule) && rule.path().is_some());
+    own().any(|rule| rule.access == Access::Deny || !rule.labels().is_empty())
+        && (view.domain == view.home
+            || own().any(|rule| rule.access != Access::Deny && rule.secret.is_none()))
+}
+
+/// A directory on disk for the list. `user` is whom Spry is about to become.
+pub fn claim_lasting(user: Option<&Account>) -> Result<State> {
+    let dir = match rustix::process::geteuid().is_root() {
+        true => ROOTS_DIR.into(),
+        false => Places::personal().context("there is no $HOME; give --state a directory on disk")?.state,
+    };
+    State::claim(&dir, user).context("the list of secret files must outlast a reboot")
+}
+
+/// Brings along the list that was kept under an earlier policy, unless there is one on disk already.
+pub fn carry_over(from: &State, to: &State) -> Result<()> {
+    let [old, new] = [from, to].map(|state| state.dir().join(state::INODES));
+    if old.exists() && !new.exists() {
+        let copied = fs::read(old).map_err(anyhow::Error::from).and_then(|list| replace(&new, &list));
+        copied.with_context(|| format!("cannot write {}; make room there", new.display()))?;
+    }
+    Ok(())
+}
 
 pub struct InodeList {
     path: PathBuf,
@@ -40,21 +73,21 @@ impl InodeList {
 
     fn serve(&self, root: &Connection) {
         let path = self.path.display();
-        self.answer(root, self.load().map_err(|error| anyhow!(
+        self.answer(root, "files that are not secret are refused", self.load().map_err(|error| anyhow!(
             "cannot read the list of secret files, {path}: {error}; restore it, or else remove it once sure that \
              no secret file has been renamed to a public name, and restart Spry"
         )));
         while let Ok((names, _)) = root.receive::<Vec<Remembered>>() {
-            self.answer(root, self.save(&names).map_err(|error| anyhow!(
+            self.answer(root, "a restart would forget renamed secret files", self.save(&names).map_err(|error| anyhow!(
                 "cannot write the list of secret files, {path}: {error}; make room there, or mend the directory"
             )));
         }
     }
 
-    fn answer(&self, root: &Connection, result: Result<impl serde::Serialize>) {
+    fn answer(&self, root: &Connection, effect: &str, result: Result<impl serde::Serialize>) {
         let fault = result.as_ref().err().map(ToString::to_string);
         match (std::mem::replace(&mut *self.fault.locked(), fault.clone()), fault) {
-            (None, Some(fault)) => tracing::error!("files that are not secret are refused: {fault}"),
+            (None, Some(fault)) => tracing::error!("{effect}: {fault}"),
             (Some(_), None) => tracing::info!("{} can be written again", self.path.display()),
             _ => {}
         }
@@ -73,13 +106,18 @@ impl InodeList {
     }
 
     fn save(&self, names: &[Remembered]) -> Result<()> {
-        let (list, next) = (postcard::to_stdvec(names)?, self.path.with_added_extension("new"));
-        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&next)?;
-        file.write_all(&[VERSION, &hash_of(&[&list]), &list].concat())?;
-        file.sync_all()?;
-        fs::rename(next, &self.path)?;
-        Ok(File::open(self.path.parent().context("it is in no directory")?)?.sync_all()?)
+        let list = postcard::to_stdvec(names)?;
+        replace(&self.path, &[VERSION, &hash_of(&[&list]), &list].concat())
     }
+}
+
+fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    let next = path.with_added_extension("new");
+    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&next)?;
+    file.write_all(bytes)?;
+    file.sync_all()?;
+    fs::rename(next, path)?;
+    Ok(File::open(path.parent().context("it is in no directory")?)?.sync_all()?)
 }
 
 fn decode(bytes: &[u8]) -> Option<Vec<Remembered>> {

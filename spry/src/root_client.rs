@@ -84,7 +84,7 @@ impl Root {
         Ok(ours)
     }
 
-    /// `dir` is the state directory.
+    /// `dir` is for the list of secret files.
     pub fn calls(&self, dir: &Path) -> Result<Calls> {
         let (connection, (inodes, store)) = (self.connect()?, InodeList::keep(dir)?);
         connection.send(Job::Resources, Some(store.as_fd()))?;

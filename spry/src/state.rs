@@ -27,6 +27,12 @@ pub fn default_dir() -> PathBuf {
     wire::places::Places::in_use().state
 }
 
+/// Whether a reboot empties the default directory. The packaged unit makes the machine's a link to one on disk.
+pub fn default_is_in_memory() -> bool {
+    let dir = default_dir();
+    dir == wire::places::Places::system().state && !dir.is_symlink()
+}
+
 /// A state directory that no other Spry is using. Dropping it removes the socket and the working files.
 pub struct State {
     dir: PathBuf,

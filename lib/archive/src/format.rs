@@ -1,5 +1,7 @@
 //! Knows a compressed file or an archive by its signature.
 
+use crate::cpio;
+
 /// How many of a file's first bytes [`Format::of`] needs.
 pub const HEAD: usize = 265;
 /// The longest signature that begins at a file's first byte.
@@ -23,6 +25,7 @@ pub enum Format {
     Zlib,
     Lzma,
     Brotli,
+    Cpio,
 }
 
 impl Format {
@@ -57,13 +60,14 @@ impl Format {
             | [b'M', b'S', b'C', b'F', 0, 0, 0, 0, ..] => Self::Unsupported,
             [0x78, 1 | 0x5e | 0x9c | 0xda, ..] => Self::Zlib,
             [0x5d, 0, 0, ..] => Self::Lzma,
+            [0xc7 | b'0', ..] if cpio::layout(head).is_some() => Self::Cpio,
             _ => return None,
         })
     }
 
     /// Whether ordinary files often look like this, so that one which does not unpack is no cause for refusal.
     pub(crate) fn is_guess(self) -> bool {
-        matches!(self, Self::Zlib | Self::Lzma | Self::Brotli)
+        matches!(self, Self::Zlib | Self::Lzma | Self::Brotli | Self::Cpio)
     }
 }
 

@@ -3,6 +3,7 @@
 //! `format` knows them by their first bytes, which is safe in any process. `search` runs decoders on untrusted data,
 //! so it belongs in a process that has no privilege, has limits on its time and memory, and may crash.
 
+mod cpio;
 mod format;
 mod frames;
 mod search;

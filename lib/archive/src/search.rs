@@ -9,10 +9,11 @@ use lzma_rust2::{LzipReader, LzmaReader, XzReader};
 use memchr::{memchr_iter, memmem};
 use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 use sevenz_rust2::{ArchiveReader, Password};
+use zip::read::read_zipfile_from_stream;
 use zip::result::ZipError;
 
 use crate::frames::{Frames, Input};
-use crate::{Finding, Format, HEAD, MOST_BYTES, MOST_LAYERS, MOST_MEMORY};
+use crate::{Finding, Format, HEAD, MOST_BYTES, MOST_LAYERS, MOST_MEMORY, cpio};
 
 type Result<T = ()> = std::result::Result<T, Finding>;
 
@@ -43,6 +44,7 @@ impl Layer<'_> {
             Format::Zip => self.zip(bytes),
             Format::SevenZip => self.seven_zip(bytes),
             Format::GitPack => self.git_pack(bytes),
+            Format::Cpio => self.cpio(bytes),
             _ => self.streamed(format, &mut bytes),
         }
     }
@@ -79,7 +81,7 @@ impl Layer<'_> {
             },
             Format::Tar => return self.tar(input),
             Format::Ar => return self.ar(input),
-            Format::Zip | Format::SevenZip | Format::GitPack => {
+            Format::Zip | Format::SevenZip | Format::GitPack | Format::Cpio => {
                 return self.in_memory(format, &whole(input)?);
             }
             Format::Unsupported => return Err(Finding::Unsupported),
@@ -142,6 +144,14 @@ impl Layer<'_> {
         Ok(())
     }
 
+    fn cpio(self, mut bytes: &[u8]) -> Result {
+        while let Some((name, mut content)) = cpio::take(&mut bytes) {
+            self.member(&mut content, name)?;
+        }
+        // In an initramfs a compressed archive follows.
+        if cpio::layout(bytes).is_some() { Ok(()) } else { self.member(&mut bytes, b"") }
+    }
+
     /// Each object is a zlib stream, so whatever looks like the start of one is tried.
     fn git_pack(self, bytes: &[u8]) -> Result {
         let mut starts =
@@ -164,13 +174,17 @@ impl Layer<'_> {
             let end = entry.data_start().ok_or(Finding::Damaged)? + entry.compressed_size();
             searched.push((entry.header_start() as usize, end as usize));
         }
-        // The directory may leave a member out, as when two archives are joined or two members have one name.
+        // The directory may leave a member out, as when two archives are joined or one was replaced, as in pip's wheel.
         searched.sort_unstable();
         searched.push((archive.central_directory_start() as usize, bytes.len()));
         let mut covered = 0;
         for (start, end) in searched {
-            if bytes.get(covered..start).is_some_and(|gap| memmem::find(gap, b"PK\x03\x04").is_some()) {
-                return Err(Finding::Damaged);
+            let gap = bytes.get(covered..start).unwrap_or_default();
+            for at in memmem::find_iter(gap, b"PK\x03\x04") {
+                let mut rest = &gap[at..];
+                let mut entry = read_zipfile_from_stream(&mut rest).ok().flatten().ok_or(Finding::Damaged)?;
+                let name = entry.name_raw().to_vec();
+                self.decoded(&mut entry, &name)?;
             }
             covered = covered.max(end);
         }

@@ -24,11 +24,12 @@ use spry_common::{Account, Current, Origin, Rules};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::reload::Reloader;
+use self::reload::{Lacks, Reloader};
 use self::role::Role;
 use crate::connection::Connection;
 use crate::domain::Domain;
 use crate::identity::{check_key, own_entry, own_key, own_name};
+use crate::inode_list;
 use crate::owner::{Trace, enforce_revocations};
 use crate::peers::Capture;
 use crate::root_client::Root;
@@ -45,9 +46,9 @@ pub struct Serve {
     /// Which of the policy's domains this is [default: the one that has this key]
     #[arg(long, value_name = "NAME")]
     domain: Option<String>,
-    /// Where to keep the socket, spry.sock, and working files
-    #[arg(long, value_name = "DIR", default_value_os_t = state::default_dir())]
-    state: PathBuf,
+    /// Where to keep the socket, spry.sock, and working files [default: /run/spry, or ~/.local/state/spry]
+    #[arg(long, value_name = "DIR")]
+    state: Option<PathBuf>,
     /// Whom to run as, if started by root [default: spry, or else uid 65521]
     #[arg(long, value_name = "USER")]
     user: Option<String>,
@@ -109,24 +110,30 @@ fn serve_as(
 ) -> Result<()> {
     let key = own_key(&options.origin)?;
     check_key(&options.origin, policy, name, &key)?;
-    let state = State::claim(&options.state, user.as_ref())?;
+    let state = State::claim(&options.state.clone().unwrap_or_else(state::default_dir), user.as_ref())?;
+    let is_in_memory = options.state.is_none() && state::default_is_in_memory();
+    let needs_disk = is_in_memory && inode_list::is_needed(&Rules::new(policy.clone(), name).on_host);
+    let lasting = needs_disk.then(|| inode_list::claim_lasting(user.as_ref())).transpose()?;
     let capture = open_log(options.capture.as_deref())?.map(Capture);
     let trace = open_log(options.trace.as_deref())?.map(Trace);
     let metrics = options.metrics.map(listen_for_metrics).transpose()?;
     let (starter, has_given_up_root) = (geteuid().as_raw(), user.is_some() && forked.is_none());
     user.as_ref().map(Account::assume).transpose()?;
+    lasting.as_ref().map(|lasting| inode_list::carry_over(&state, lasting)).transpose()?;
     let within = || Root::within(Current::new(policy, name), Some(options.origin.clone()));
     let mut root = forked.map_or_else(within, |(root, _)| Ok(root.clone()))?;
     root.user = starter;
     run(async {
         let (stop, hangups) = (stop_signal()?, signal(SignalKind::hangup())?);
-        let domain = Domain::new(policy, name, key, root.clone(), &state.dir(), capture)?;
+        let list_dir = lasting.as_ref().unwrap_or(&state).dir();
+        let domain = Domain::new(policy, name, key, root.clone(), &state.dir(), &list_dir, capture)?;
         let role = Role::new(domain.clone(), trace)?;
         tokio::spawn(enforce_revocations(domain.clone()));
 
         let published = || std::fs::read(state.path(wire::VIEW_NAME)).ok();
         let old_view = published();
-        let reloader = Reloader::start(role.clone(), options.origin.clone(), has_given_up_root)?;
+        let lacks = Lacks { root: has_given_up_root, disk: is_in_memory && !needs_disk };
+        let reloader = Reloader::start(role.clone(), options.origin.clone(), lacks)?;
         // As after a reload, no running process may still go by the old policy once Spry is ready.
         if old_view.is_some_and(|old| Some(old) != published()) {
             tokio::time::sleep(2 * wire::VIEW_LAG).await;
@@ -184,7 +191,7 @@ pub fn trial(options: Trial) -> Result<()> {
             let key = keys.remove(name).expect("each domain starts once");
             let root = Root::within(Current::new(&policy, name), None)?;
             let dir = work.path().join(number.to_string());
-            Role::new(Domain::new(&policy, name, key, root, &dir, capture)?, None)
+            Role::new(Domain::new(&policy, name, key, root, &dir, &dir, capture)?, None)
         };
         let role = start(&policy.home, 0, capture)?;
         let home = role.home().expect("it has the name of home");

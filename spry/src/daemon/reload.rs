@@ -22,14 +22,21 @@ use super::role::Role;
 use super::{links, privilege};
 use crate::identity::check_key;
 use crate::owner::Vault;
-use crate::peers;
 use crate::tasks::{blocking, failure};
+use crate::{inode_list, peers};
+
+/// What Spry did without since its first policy had no need of it, and cannot get later.
+pub struct Lacks {
+    /// Root started Spry, and there is no root process.
+    pub root: bool,
+    /// The list of secret files is in memory, by default.
+    pub disk: bool,
+}
 
 pub struct Reloader {
     pub role: Role,
     origin: Origin,
-    /// Root started Spry, under a policy that needed no root process.
-    has_given_up_root: bool,
+    lacks: Lacks,
     /// Where peers dial, and the task that listens there. Its lock also serialises reloads.
     listening: tokio::sync::Mutex<Option<(String, JoinHandle<()>)>>,
     error: Mutex<Option<String>>,
@@ -37,8 +44,8 @@ pub struct Reloader {
 
 impl Reloader {
     /// Starts meeting peers under the domain's first policy.
-    pub fn start(role: Role, origin: Origin, has_given_up_root: bool) -> Result<Arc<Self>> {
-        let mut this = Self { role, origin, has_given_up_root, listening: None.into(), error: None.into() };
+    pub fn start(role: Role, origin: Origin, lacks: Lacks) -> Result<Arc<Self>> {
+        let mut this = Self { role, origin, lacks, listening: None.into(), error: None.into() };
         this.prune();
         let (domain, rules) = (this.role.domain(), this.role.domain().rules.get());
         this.publish(&rules.named)?;
@@ -98,10 +105,15 @@ impl Reloader {
         let (proposal, policy, key) = blocking("reading the policy", move || root.propose(&origin)).await?;
         check_key(&self.origin, &policy, &domain.name, &key)?;
         let rules = Rules::new(policy, &domain.name);
-        if self.has_given_up_root
+        if self.lacks.root
             && let Err(reason) = privilege::do_without_root(&self.origin, &rules)
         {
             bail!("Spry has given up root, and would need it since {reason}; change that, or restart Spry");
+        }
+        if self.lacks.disk && inode_list::is_needed(&rules.on_host) {
+            bail!(
+                "this policy needs the list of secret files to be on disk; restart Spry, which puts it there"
+            );
         }
         let address = peers::listen_address(&rules, &key);
         let moves = address.as_ref() != listening.as_ref().map(|(address, _)| address);

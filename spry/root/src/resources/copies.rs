@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 
 use policy::{Format, Rule, View};
 use rustix::fs::{self, Mode, OFlags};
-use spry_common::resources::{OpenFile, Result, normal, placed, raw, resolve, shown};
+use spry_common::resources::{Located, OpenFile, Result, normal, placed, raw, resolve, shown};
 use spry_common::{Hashes, fd_path};
 
 use super::inodes::Inodes;
@@ -22,12 +22,13 @@ pub const SIZES: std::ops::RangeInclusive<u64> = 8..=1 << 20;
 /// How many secret files of one size a file is compared with.
 const MOST_COMPARED: usize = 256;
 
-/// What editors, package managers and people put before and after a name.
+/// What editors, package managers, compressors and people put before and after a name. The first that fits counts.
 #[rustfmt::skip]
-const BACKUPS: [(&str, &str); 18] = [
-    ("", "~"), ("", ".~1~"), ("#", "#"), (".", ".swp"), (".", ".swo"), (".", ".un~"), ("", ".save"),
+const BACKUPS: [(&str, &str); 26] = [
+    ("#", "#"), (".", ".swp"), (".", ".swo"), (".", ".un~"), ("", "~"), ("", ".save"),
     ("", ".bak"), ("", ".backup"), ("", ".old"), ("", ".orig"), ("", ".new"), ("", ".tmp"), ("", ".copy"),
     ("", ".dpkg-old"), ("", ".dpkg-bak"), ("", ".ucf-old"), ("", ".rpmsave"),
+    ("", ".gz"), ("", ".bz2"), ("", ".xz"), ("", ".zst"), ("", ".lz4"), ("", ".br"), ("", ".zip"), ("", ".tar"), ("", ".tgz"),
 ];
 
 static HASHES: LazyLock<Hashes> = LazyLock::new(Hashes::default);
@@ -35,6 +36,18 @@ static HASHES: LazyLock<Hashes> = LazyLock::new(Hashes::default);
 /// Whether copies of a rule's files are looked for.
 pub fn is_sought(view: &View, rule: &Rule) -> bool {
     view.serves(rule) && rule.secret.is_some() && rule.format != Format::PrivateKey
+}
+
+/// A name without its outermost mark of a backup, which may be a number or a date, as in `.1`, `.~2~` or `.2026-01-31`.
+fn stem(name: &[u8]) -> Option<&[u8]> {
+    let mut marked = BACKUPS
+        .iter()
+        .filter_map(|(before, after)| name.strip_prefix(before.as_bytes())?.strip_suffix(after.as_bytes()));
+    let numbered = || {
+        let (stem, extension) = name.split_at(name.iter().rposition(|&byte| byte == b'.')?);
+        extension[1..].iter().all(|byte| matches!(byte, b'0'..=b'9' | b'-' | b'_' | b'~')).then_some(stem)
+    };
+    marked.next().or_else(numbered).filter(|stem| !matches!(*stem, b"" | b"." | b".."))
 }
 
 impl RootCaller<'_> {
@@ -57,15 +70,24 @@ impl RootCaller<'_> {
         )))
     }
 
+    /// Checks a rename or a link. A backup is known only by its name, so it may not get another kind.
+    pub(super) fn keep_backup_known(self, from: &Located, to: &Located) -> Result<()> {
+        match self.backed_up(&from.target).filter(|_| self.screens(&from.grant)) {
+            Some(original) if self.backed_up(&to.target).is_none() => Err(from.grant.refuse(format!(
+                "it is named as a backup of the secret file {}, which {} is not; only its owner can rename it",
+                shown(&original),
+                to.grant.name
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     fn has_sought_rule(self, name: &Path) -> bool {
         self.view.rule_for_path(raw(name)).is_some_and(|rule| is_sought(self.view, rule))
     }
 
     fn backed_up(self, name: &Path) -> Option<PathBuf> {
-        let last = name.file_name()?.as_bytes();
-        let stems = BACKUPS.iter().filter_map(|(before, after)| {
-            last.strip_prefix(before.as_bytes())?.strip_suffix(after.as_bytes())
-        });
+        let stems = std::iter::successors(stem(name.file_name()?.as_bytes()), |last| stem(last));
         stems.map(|stem| name.with_file_name(OsStr::from_bytes(stem))).find(|it| self.has_sought_rule(it))
     }
 

@@ -40,6 +40,8 @@ pub struct Inodes {
     known: Mutex<Known>,
     /// Absent in a trial, and if the stored list could not be read, so that it is not replaced.
     store: Option<Mutex<Connection>>,
+    /// Why it could not be read.
+    fault: Option<String>,
 }
 
 #[derive(Default)]
@@ -57,8 +59,6 @@ struct Known {
     sizes: HashMap<u64, Vec<PathBuf>>,
     /// A name has come or gone since the list was stored.
     is_unstored: bool,
-    /// Why the list could not be read or stored.
-    fault: Option<String>,
 }
 
 /// One pass over the protected files.
@@ -95,29 +95,30 @@ impl Inodes {
         let entry = |Remembered { number, born, seen, name }| {
             (((ANY_DEVICE, number, born), OsStr::from_bytes(&name).into()), seen)
         };
-        let (known, store) = match store.receive::<Vec<_>>() {
-            Ok((names, _)) => (
-                Known { names: names.into_iter().map(entry).collect(), ..Known::default() },
-                Some(store.into()),
-            ),
-            Err(error) => (Known { fault: Some(error.to_string()), ..Known::default() }, None),
-        };
-        Self { known: known.into(), store }
+        match store.receive::<Vec<_>>() {
+            Ok((names, _)) => {
+                let known = Known { names: names.into_iter().map(entry).collect(), ..Known::default() };
+                Self { known: known.into(), store: Some(store.into()), fault: None }
+            }
+            Err(error) => Self { fault: Some(error.to_string()), ..Self::default() },
+        }
     }
 
     /// Stores the list if it has changed, or could not be stored before.
     fn save(&self) {
         let Some(store) = self.store.as_ref().map(Locked::locked) else { return };
         let mut known = self.known.locked();
-        if !std::mem::take(&mut known.is_unstored) && known.fault.is_none() {
+        if !std::mem::take(&mut known.is_unstored) {
             return;
         }
         let names = Vec::from_iter(known.names.iter().map(|(&((_, number, born), ref name), &seen)| {
             Remembered { number, born, seen, name: raw(name).into() }
         }));
         drop(known);
-        let fault = store.ask::<()>(names, None).err().map(|error| error.to_string());
-        self.known.locked().fault = fault;
+        // The main process reports a failure. Nothing is refused for it, since the list in memory is whole.
+        if store.ask::<()>(names, None).is_err() {
+            self.known.locked().is_unstored = true;
+        }
     }
 
     /// Brings the stored list up to date, as far as there is time.
@@ -127,10 +128,10 @@ impl Inodes {
         self.save();
     }
 
-    /// Refuses while the stored list is at fault, since any file may then be, or become, a secret one that is forgotten.
+    /// Refuses if the stored list could not be read, since any file may then be a secret one that is forgotten.
     pub fn check_store(&self, view: &View) -> Result<()> {
         let hides = || view.rules.iter().any(|rule| view.serves(rule) && rule.protects());
-        match self.known.locked().fault.as_ref().filter(|_| hides()) {
+        match self.fault.as_ref().filter(|_| hides()) {
             Some(fault) => Err(Failure::Refused(format!("{}'s Spry {fault}", view.domain))),
             None => Ok(()),
         }

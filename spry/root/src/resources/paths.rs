@@ -183,7 +183,14 @@ impl<'a> RootCaller<'a> {
             return Err(from.grant.refuse(why));
         }
         self.keep_screened(from, to)?;
-        if from.rule.user != to.rule.user {
+        let is_file = from.file_type()? == FileType::RegularFile;
+        if is_file {
+            self.keep_backup_known(from, to)?;
+        }
+        // Brotli is known only by its name. A copy is made by reading, and so is searched.
+        let is_brotli = |file: &Located| raw(&file.target).ends_with(b".br");
+        let hides_brotli = is_file && self.screens(&from.grant) && is_brotli(from) && !is_brotli(to);
+        if from.rule.user != to.rule.user || hides_brotli {
             // As between file systems, so that `mv` falls back to copying.
             return Err(Errno::XDEV.into());
         }
