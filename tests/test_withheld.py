@@ -55,9 +55,10 @@ def test_a_program_still_has_what_its_twin_does_not(lab, spin, scenario, expecte
     assert received(lab) == {"TZ"}
 
 
-def test_the_rest_of_a_string_stays_when_a_part_is_changed(lab, spin):
-    printed = lab.cdn.run(*spin, build("credentials"), "change", *ARGUMENTS, env=ENVIRONMENT).stdout
-    assert printed == VALUES["TOKEN"][1:]
+@pytest.mark.parametrize("scenario", ["change", "crowd"])
+def test_the_rest_of_a_string_stays_whatever_becomes_of_its_start(lab, spin, scenario):
+    printed = lab.cdn.run(*spin, build("credentials"), scenario, *ARGUMENTS, env=ENVIRONMENT).stdout
+    assert printed == (VALUES["TOKEN"][1:] if scenario == "change" else VALUES["password"])
     ends = Search({name: value[8:].encode() for name, value in VALUES.items()})
     assert names(ends.in_files([lab.customer.file(CAPTURE)])) == {"TZ"}
 

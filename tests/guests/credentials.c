@@ -46,6 +46,16 @@ SCENARIO(pieces) {
     }
 }
 
+/* More pieces of a string's start than are withheld, and then a whole copy. */
+SCENARIO(crowd) {
+    volatile char pieces[100][16] = {0};
+    for (int i = 0; i < 100 * 8; i++)
+        pieces[i / 8][i % 8] = arguments[2][i % 8];
+    char *copy = strdup(arguments[2]);
+    read_secret(arguments[0], secret);
+    emit(copy, SECRET_SIZE + pieces[0][8]);
+}
+
 /* The copies are made once there is a twin: on a page that it has, and in a new mapping. */
 SCENARIO(later) {
     read_secret(arguments[0], secret);

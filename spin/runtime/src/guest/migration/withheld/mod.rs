@@ -24,7 +24,7 @@ use crate::platform::sys::{extent, overlap, subtract};
 const MOST_TRIPS: u32 = 4;
 /// What is left of a copy travels if it is shorter.
 const LEAST_KEPT: usize = 4;
-/// For one string. Any more are likely to be data that it happens to match.
+/// For one string, and as many pieces. Any more are likely to be data that it happens to match.
 const MOST_COPIES: usize = 64;
 /// Settings that libraries read wherever they run, and that hold no credential. A final `_` marks a prefix.
 const SETTINGS: &str = "PATH HOME PWD SHELL TERM TMPDIR TZ LANG LANGUAGE LC_ LD_ OPENSSL_ GLIBC_TUNABLES";
@@ -86,6 +86,7 @@ impl Withheld {
         let is_file =
             |string: &&mut Vec<u8>| string.starts_with(b"/") && rustix::fs::lstat(&***string).is_ok();
         self.strings.texts.iter_mut().filter(is_file).for_each(Vec::clear);
+        self.strings.index();
         let mut mappings = Vec::from_iter(memory.mappings.iter());
         mappings.retain(|(_, mapping)| mapping.watch != Watch::NeverWritable && mapping.allows(READ_WRITE));
         mappings.sort_by_key(|(range, _)| overlap(range, &memory.first_stack).is_none());
@@ -95,18 +96,19 @@ impl Withheld {
     /// Keeps what is left of the known copies, and adds those in the registers and in some stretches of memory.
     pub fn search(&mut self, public: &Public, stretches: Vec<Range<u64>>) {
         let mut copies = Vec::from_iter(self.copies.iter().flat_map(|copy| self.remains(public, copy)));
-        let mut counts = vec![0; self.strings.texts.len()];
-        copies.iter().for_each(|copy| counts[copy.index] += 1);
+        let mut bases = vec![[BTreeSet::new(), BTreeSet::new()]; self.strings.texts.len()];
+        let mut has_room = |copy: &Copy| {
+            let bases = &mut bases[copy.index][usize::from(copy.is_piece)];
+            bases.contains(&copy.base) || bases.len() < MOST_COPIES && bases.insert(copy.base)
+        };
+        copies.iter().for_each(|copy| _ = has_room(copy));
         let is_whole = |it: &&Copy| it.places == extent(it.base, self.strings.texts[it.index].len() as u64);
         let whole = Vec::from_iter(copies.iter().filter(is_whole).map(|copy| copy.places.clone()));
         for stretch in [regs::GPRS, regs::VECTORS].into_iter().chain(stretches) {
             let passed = whole.partition_point(|copy| copy.end <= stretch.start);
             let known = whole[passed..].iter().map_while(|copy| overlap(copy, &stretch));
             for part in subtract(stretch.clone(), known) {
-                self.strings.find(public, &part, |copy| {
-                    counts[copy.index] += 1;
-                    copies.extend((counts[copy.index] <= MOST_COPIES).then_some(copy));
-                });
+                self.strings.find(public, &part, |copy| copies.extend(Some(copy).filter(&mut has_room)));
             }
         }
         // Where two overlap, the longer is kept.
@@ -141,7 +143,13 @@ impl Withheld {
                 && busy.iter().all(|buffer| overlap(buffer, places).is_none())
                 && self.trips.get(&(*index, *is_piece)).is_none_or(|&trips| trips < MOST_TRIPS)
         };
-        self.copies.iter().filter(is_free).map(|copy| copy.places.clone()).collect()
+        // Once every string travels, nothing is searched, and the copies are out of date.
+        self.copies
+            .iter()
+            .filter(|_| !self.is_empty())
+            .filter(is_free)
+            .map(|copy| copy.places.clone())
+            .collect()
     }
 
     /// Adds the copies that a twin has made of holes, each given by its source and its new places.

@@ -69,7 +69,12 @@ pub struct Strings {
 
 impl Strings {
     pub fn new(texts: Vec<Vec<u8>>) -> Strings {
-        let each = texts.iter().enumerate().flat_map(|(index, text)| {
+        Strings { texts, ..Strings::default() }
+    }
+
+    /// Must come before `find`. Many a process never moves, so it waits until one does.
+    pub fn index(&mut self) {
+        let each = self.texts.iter().enumerate().flat_map(|(index, text)| {
             text.windows(WINDOW).enumerate().map(move |(offset, it)| (word(it), index, offset))
         });
         let mut windows = Vec::from_iter(each);
@@ -80,7 +85,7 @@ impl Strings {
         windows.dedup();
         let mut filter = vec![0; (1 << FILTER_BITS) / 64];
         windows.iter().for_each(|&(word, ..)| filter[hash(word) / 64] |= 1 << (hash(word) % 64));
-        Strings { texts, windows, filter }
+        (self.windows, self.filter) = (windows, filter);
     }
 
     pub fn is_empty(&self) -> bool {
