@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import pytest
-from guest import PEER, SOURCES, Trial
+from guest import PEER, SOURCES, Trial, build
 from libraries import DEBIAN_13, USERS, debian_13
 from owned import Owned
 
@@ -436,3 +436,10 @@ def test_a_summary_finds_a_stripped_function_in_both_releases(tmp_path):
     assert len(trial.spin("on-demand", "openssl", *options).stdout) == 64
     outcome = trial.spin("on-demand", *debian_13(DEBIAN_13 / "usr/bin/openssl"), *options)
     assert len(outcome.stdout) == 64
+
+
+def test_the_tripwire_does_not_pass_to_a_texts_length_in_utf_8(lab):
+    owned, key = keys(lab, "sign"), Key(lab.customer, "P-256")
+    for way in ("byte", "word", "vector"):
+        assert owned.run(build("top_bits"), way, key.path) == "\0" * 4
+    assert "copy of the stand-in" in owned.attempt(build("top_bits"), "control", key.path).stderr

@@ -50,7 +50,8 @@ def test_a_move_has_its_cause_and_its_callers(trial):
     outcome = trial.spin("on-demand", build("traced"), "compute", path)
     opening, _, computing, _ = outcome.events("migrate")
     assert (opening["cause"], opening["instruction"]) == (f"openat {path}", "syscall")
-    assert stack(outcome, opening)[1:3] == ["load", "main"]
+    # From glibc 2.41 on, `open` makes its call through two functions that have no symbol.
+    assert [name for name in stack(outcome, opening) if "+0x" not in name][1:3] == ["load", "main"]
     assert (computing["cause"].startswith("bytes of key in traced"), computing["instruction"]) == (
         True,
         "imul",

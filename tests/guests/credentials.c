@@ -56,11 +56,12 @@ SCENARIO(crowd) {
     emit(copy, SECRET_SIZE + pieces[0][8]);
 }
 
-/* The copies are made once there is a twin: on a page that it has, and in a new mapping. */
+/* The copies are made once there is a twin: on a page that it has, and across two pages of a new mapping. */
 SCENARIO(later) {
     read_secret(arguments[0], secret);
     getppid();
-    char *copies[] = {strdup(getenv("TOKEN")), strcpy(map_pages(1, PROT_READ | PROT_WRITE, MAP_PRIVATE), arguments[2])};
+    char *pages = map_pages(2, PROT_READ | PROT_WRITE, MAP_PRIVATE);
+    char *copies[] = {strdup(getenv("TOKEN")), strcpy(pages + PAGE - SECRET_SIZE + 3, arguments[2])};
     for (int turn = 0; turn < 4; turn++) {
         read_secret(arguments[0], secret);
         emit(copies[turn % 2], SECRET_SIZE);

@@ -371,8 +371,9 @@ def locks():
     first, second = [os.open(DIRECTORY / "poem", os.O_RDWR) for _ in range(2)]
     fcntl.flock(first, fcntl.LOCK_EX)
     print(attempt(fcntl.flock, second, fcntl.LOCK_SH | fcntl.LOCK_NB))
-    threading.Timer(0.05, os.close, [first]).start()
+    (closer := threading.Timer(0.05, os.close, [first])).start()
     fcntl.flock(second, fcntl.LOCK_SH)
+    closer.join()
     fcntl.lockf(second, fcntl.LOCK_EX, 4)
     if os.fork() == 0:
         own, mode = os.open(DIRECTORY / "poem", os.O_RDWR), fcntl.LOCK_EX | fcntl.LOCK_NB

@@ -177,7 +177,9 @@ def test_the_calls_of_a_real_run(lab, deploy, page, show):
 
     assert "1 process  ·  4 call visits" in text(page, "#summary")
     assert text(page, "#notices") == ""
-    assert re.search(rf"customer\s+{sum(request['bytes'] for request in requests)} B", text(page, "#details"))
+    number, unit = re.search(r"customer\s+([\d.]+) (B|KiB)", text(page, "#details")).groups()
+    sent = sum(request["bytes"] for request in requests)
+    assert int(number) == sent if unit == "B" else float(number) == pytest.approx(sent / 1024, abs=0.05)
     waits = [reply["time"] - request["time"] for request, reply in zip(requests, replies, strict=True)]
     assert [seconds(row[-1]) for row in rows(page)] == pytest.approx(sorted(waits, reverse=True), rel=0.01)
     assert [row[:4] for row in table(page, "Latency")] == [["customer", "call", "4", "1"]]

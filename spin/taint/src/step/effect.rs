@@ -209,7 +209,12 @@ impl Effect {
         let tables = rule.accesses.iter().filter(|access| access.window.len() != size_of::<u64>());
         let sources = rule.flows.iter().map(|flow| flow.from).filter(|span| !is_flag(span));
         let count = |operand| Some(instruction.op_register(operand)).filter(|it| it.is_gpr()).map(Span::of);
+        let is_by_seven = || instruction.try_immediate(instruction.op_count() - 1).is_ok_and(|by| by == 7);
+        let is_one_byte = |span: Span| !has_it(Label::of(&self.before[span.range()][1..]));
         let is_search = match instruction.mnemonic() {
+            // It takes each byte's top bit, as for counting the length of text in UTF-8.
+            Psrlw | Vpsrlw => is_by_seven(),
+            Shr if is_by_seven() => count(0).is_some_and(is_one_byte),
             Pmovmskb | Vpmovmskb | Pcmpestri | Pcmpistri | Kmovd | Kmovq => true,
             // It tests a bit of a set, as for a class of characters.
             Shr | Shrx => has_it(self.union(count(instruction.op_count() - 1))),

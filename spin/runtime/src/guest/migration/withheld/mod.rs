@@ -104,7 +104,12 @@ impl Withheld {
         copies.iter().for_each(|copy| _ = has_room(copy));
         let is_whole = |it: &&Copy| it.places == extent(it.base, self.strings.texts[it.index].len() as u64);
         let whole = Vec::from_iter(copies.iter().filter(is_whole).map(|copy| copy.places.clone()));
-        for stretch in [regs::GPRS, regs::VECTORS].into_iter().chain(stretches) {
+        let mut searched = 0;
+        for mut stretch in [regs::GPRS, regs::VECTORS].into_iter().chain(stretches) {
+            // A window may begin in the stretch before.
+            if std::mem::replace(&mut searched, stretch.end) == stretch.start {
+                stretch.start -= WINDOW as u64;
+            }
             let passed = whole.partition_point(|copy| copy.end <= stretch.start);
             let known = whole[passed..].iter().map_while(|copy| overlap(copy, &stretch));
             for part in subtract(stretch.clone(), known) {

@@ -6,7 +6,7 @@ use taint::layout::PAGE;
 use taint::regs;
 
 use crate::memory::Memory;
-use crate::platform::sys::{extent, overlap, syscall};
+use crate::platform::sys::{extent, overlap, page_of, page_up, syscall};
 
 /// A copy is found by so many bytes.
 pub const WINDOW: usize = 8;
@@ -96,8 +96,10 @@ impl Strings {
     /// block overwrites its start.
     pub fn find(&self, public: &Public, stretch: &Range<u64>, mut found: impl FnMut(Copy)) {
         let margin = WINDOW as u64 - 1;
-        let start = stretch.start.saturating_sub(margin);
-        let (bytes, mut at) = (public.bytes(&(start..stretch.end + margin)), 0);
+        // Reading the next page could bring it into memory.
+        let start = stretch.start.saturating_sub(margin).max(page_of(stretch.start));
+        let end = (stretch.end + margin).min(page_up(stretch.end));
+        let (bytes, mut at) = (public.bytes(&(start..end)), 0);
         while let Some(word) = bytes.get(at..at + WINDOW).map(word) {
             let (place, bit) = (start + at as u64, hash(word));
             // No window with a zero can match, and most have one.
