@@ -38,7 +38,7 @@ def measure(report: Report) -> None:
         add("by calls", serving(partial(keyless, kind=kind, policy=CALLS), handshake))
         add("by process visits", serving(partial(keyless, kind=kind, policy=POLICY), handshake))
     add("A forked worker's first P-256 handshake, by a process visit", first_visits(report.size(20, 2)))
-    for name in ("nginx", "apache"):
+    for name in ("nginx", "haproxy", "apache"):
         for title, by_calls in {
             f"Keep-alive, {waiting.NAMES[name]}, native": False,
             "by calls": True,

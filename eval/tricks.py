@@ -16,7 +16,7 @@ from lab.nginx import CALLS, POLICY
 
 ALL = "all"
 FOR_REQUESTS = ["stubs", "fast-path", "fast-names", "stat-cache"]
-FOR_KEYS = ["local-stand-ins", "busy-wait"]
+FOR_KEYS = ["local-stand-ins"]
 FOR_MOVES = ["scan-skipping"]
 
 

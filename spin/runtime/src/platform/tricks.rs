@@ -18,8 +18,6 @@ pub enum Trick {
     StatCache,
     /// Reading a stand-in without asking home's Spry
     LocalStandIns,
-    /// Not sleeping for an answer that home's Spry gives at once
-    BusyWait,
     /// Forking a parent's twin, in place of planting one for its child
     TwinForking,
     /// Not suspending a call to a quick owner while the event loop is idle

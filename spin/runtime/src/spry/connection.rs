@@ -19,7 +19,6 @@ use super::{Answer, Ask, RequestError, unexpected};
 use crate::platform::descriptors::{self, Own};
 use crate::platform::signal::{self, Set};
 use crate::platform::sys::{self, syscall};
-use crate::platform::tricks::Trick;
 
 /// How long Spry may be silent before the process checks on it, and how long it has to answer the check.
 pub(super) const STALL: Duration = Duration::from_secs(5);
@@ -29,9 +28,6 @@ const MOST_UNCHECKED: u32 = 11;
 const RESTART: Duration = Duration::from_secs(2);
 /// How long a Spry that was away has to answer a caller that can do without it.
 const GLANCE: Duration = Duration::from_millis(250);
-
-/// Spry answers most requests that need no peer in this time, which is about what it takes to sleep and be woken.
-const BUSY_WAIT: Duration = Duration::from_micros(80);
 
 /// The last attempt to reconnect failed, so the next does not wait.
 static MISSED: AtomicBool = AtomicBool::new(false);
@@ -74,15 +70,7 @@ pub fn tell(kind: Ask, fd: Option<BorrowedFd>) -> Result<()> {
 
 /// Makes a request, on a new connection if the old one has closed. No Spry has seen it twice.
 pub fn ask(kind: Ask, fd: Option<BorrowedFd>) -> Result<(Answer, Option<OwnedFd>)> {
-    let is_quick = matches!(kind, Ask::Call(_) | Ask::Reserve(_) | Ask::Settle(_)) && Trick::BusyWait.is_on();
     send(kind, fd, await_restart)?;
-    let (sent, at_once) = (Instant::now(), Some(&Default::default()));
-    while is_quick && sent.elapsed() < BUSY_WAIT {
-        if poll(&mut [PollFd::new(&socket(), PollFlags::IN)], at_once) == Ok(1) {
-            return listen();
-        }
-        rustix::thread::sched_yield();
-    }
     await_answer(STALL, || Ok(()))
 }
 
