@@ -138,7 +138,8 @@ def test_a_full_state_directory_is_named(lab: Lab, name: str) -> None:
     assert re.search(rf"state directory: {STATE}/.* make room", diagnosis(host))
     host.file(STATE / "filler").unlink()
     recovers(site)
-    assert diagnosis(host) == ""
+    # The list of secret files is written again at the next listing.
+    wait_until(lambda: diagnosis(host) == "", "a clean diagnosis")
 
 
 SECRET = "secrets:\n  pin: { owner: cdn }\nresources:\n- { path: /run/cdn/pin, owner: cdn, secret: pin }\n"
