@@ -29,9 +29,13 @@ SEARCH = Search({name: value.encode() for name, value in VALUES.items()})
 
 
 @pytest.fixture
-def spin(lab, deploy):
+def files(lab):
     for path, content in zip(FILES, (DATA, b""), strict=True):
         lab.customer.file(path).write_bytes(content)
+
+
+@pytest.fixture
+def spin(lab, deploy, files):
     return deploy(policy(lab, RULES), capture=True).spin()
 
 
@@ -45,9 +49,10 @@ def received(lab):
     [
         ("print", "{TOKEN}{password}{TOKEN}".format(**VALUES) * 3),
         ("pieces", VALUES["TOKEN"][3:19] + VALUES["password"][3:19]),
+        ("cut", VALUES["TOKEN"][3:19] + VALUES["password"][3:19]),
         ("later", "{TOKEN}{password}".format(**VALUES) * 2),
     ],
-    ids=["copies", "pieces-in-registers-and-frames", "copies-made-later"],
+    ids=["copies", "pieces-in-registers-and-frames", "pieces-on-the-heap", "copies-made-later"],
 )
 def test_a_program_still_has_what_its_twin_does_not(lab, spin, scenario, expected):
     printed = lab.cdn.run(*spin, build("credentials"), scenario, *ARGUMENTS, env=ENVIRONMENT).stdout
@@ -70,6 +75,21 @@ def test_a_string_that_is_needed_at_the_peer_goes_alone(lab, spin, scenario):
     mixed = bytes(a ^ b for a, b in zip(DATA, salt, strict=True))
     assert lab.customer.file(FILES[1]).read_bytes() == (mixed if scenario == "mix" else salt)
     assert received(lab) == {"TZ", "salt"}
+
+
+@pytest.mark.parametrize("summarised", [True, False], ids=["summarised", "control"])
+def test_a_function_that_may_branch_is_sent_the_string_that_it_reads(lab, deploy, files, summarised):
+    """A trip home would show its frames."""
+    summary = lab.directory / "compare.yaml"
+    summary.write_text("version: 1\nwhy: It is a test.\nfunctions: { symbol: compare, branches: true }\n")
+    allowance = f"release: [{summary}]" if summarised else "branches: public"
+    deployment = deploy(policy(lab, RULES.replace("process", f"process, {allowance}")), capture=True)
+    salt = "".join(chr(64 + index) if index % 2 else letter for index, letter in enumerate(VALUES["salt"]))
+    command = [*deployment.spin(), build("credentials"), "inside", *ARGUMENTS[:-1], salt]
+    same = "".join(letter if ord(letter) % 32 == index else "\0" for index, letter in enumerate(salt))
+    assert lab.cdn.run(*command, env=ENVIRONMENT).stdout == same * 2
+    assert received(lab) - {"salt"} == {"TZ"}
+    assert any(move.cause == "an argument or a variable" for move in deployment.trace.moves()) != summarised
 
 
 def test_an_argument_that_names_an_opened_file_travels(lab, spin):

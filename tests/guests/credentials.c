@@ -68,6 +68,32 @@ SCENARIO(later) {
     }
 }
 
+/* As a parser of URLs does, it cuts the middle out of each string. One cut has a terminator, and one a length. */
+SCENARIO(cut) {
+    char *cuts[2];
+    for (int turn = 0; turn < 2; turn++) {
+        cuts[turn] = turn ? memcpy(memset(malloc(32), '-', 32), arguments[2] + 3, 16) : strndup(getenv("TOKEN") + 3, 16);
+        read_secret(arguments[0], secret);
+        emit(cuts[turn], 16);
+    }
+}
+
+__attribute__((noipa)) void compare(const char *text, char *same) {
+    for (int i = 0; i < SECRET_SIZE; i++)
+        if (same[i] = 0, secret[i] == text[i] % SECRET_SIZE)
+            *(volatile char *)&same[i] = text[i];
+}
+
+/* A summary lets `compare` branch. */
+SCENARIO(inside) {
+    char same[SECRET_SIZE], *copy = strdup(arguments[3]);
+    for (int turn = 0; turn < 2; turn++) {
+        read_secret(arguments[0], secret);
+        compare(turn ? copy : arguments[3], same);
+        emit(same, SECRET_SIZE);
+    }
+}
+
 SCENARIO(mix) {
     read_secret(arguments[0], secret);
     for (int i = 0; i < SECRET_SIZE; i++)

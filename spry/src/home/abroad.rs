@@ -216,13 +216,14 @@ impl Abroad {
                         twin.tell(Kind::Consent(Empty {}));
                         deadline = Instant::now() + timeout;
                     }
+                    Ok(Kind::Need(need)) => requests.connection.send(Response::Need(need), None).await?,
                     Ok(_) => break twin.unexpected_message(),
                     Err(error) => break error,
                 },
-                out_of_band = requests.out_of_band() => {
-                    out_of_band?;
-                    twin.tell(Kind::Recall(Empty {}));
-                }
+                out_of_band = requests.out_of_band() => match out_of_band? {
+                    OutOfBand::Supply(bytes) => twin.tell(Kind::Supply(bytes)),
+                    _ => twin.tell(Kind::Recall(Empty {})),
+                },
                 // A long stay is many short ones, so that a twin that is stuck can be told from one that is busy.
                 () = sleep_until(Instant::now() + timeout / 4) => twin.tell(Kind::Recall(Empty {})),
             }

@@ -241,9 +241,10 @@ impl Process {
                 return Ok(None);
             }
             // The process sent this before it got the answer to its move.
-            Request::Recall(_) | Request::Consent(_) => return Ok(None),
+            Request::Recall(_) | Request::Consent(_) | Request::Supply(_) => return Ok(None),
             Request::Stop(_)
             | Request::Resign(_)
+            | Request::Need(_)
             | Request::Seal(_)
             | Request::Unseal(_)
             | Request::Trace(_) => {

@@ -16,6 +16,7 @@ const MAX_WAITING: usize = 4096;
 pub enum OutOfBand {
     Recall,
     Consent,
+    Supply(Vec<u8>),
 }
 
 pub struct Requests {
@@ -47,6 +48,7 @@ impl Requests {
             match self.connection.receive().await? {
                 Request::Recall(_) => return Ok(OutOfBand::Recall),
                 Request::Consent(_) => return Ok(OutOfBand::Consent),
+                Request::Supply(bytes) => return Ok(OutOfBand::Supply(bytes)),
                 request => self.waiting.push_back((request, self.connection.sender)),
             }
             ensure!(self.waiting.len() < MAX_WAITING, "the process sent too many requests at once");

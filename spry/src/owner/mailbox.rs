@@ -43,7 +43,7 @@ impl Dispatcher {
 
     /// Never waits. An error closes the link.
     pub fn deliver(&mut self, Envelope { conversation, kind }: Envelope) -> Result<()> {
-        use Kind::{Abandon, Consent, Move, Piece, Recall};
+        use Kind::{Abandon, Consent, Move, Piece, Recall, Supply};
         let session = &self.session;
         match kind {
             Some(Kind::Plant(_)) if !session.domain.rules.get().policy.moves_to(&session.domain.name) => {
@@ -59,7 +59,7 @@ impl Dispatcher {
                     TwinTask::start(self.session.clone(), child, None, Default::default());
                 }
             }
-            Some(message @ (Piece(_) | Move(_) | Recall(_) | Consent(_) | Abandon(_))) => {
+            Some(message @ (Piece(_) | Move(_) | Recall(_) | Consent(_) | Supply(_) | Abandon(_))) => {
                 // If the twin's task has ended, it has told home why.
                 let _ = self.sender(conversation)?.send(Mail::Message(message));
             }

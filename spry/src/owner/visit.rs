@@ -230,12 +230,19 @@ impl TwinTask {
                 Request::Stop(failure) => return Err(VisitError::Report(Kind::Stop(failure))),
                 Request::Call(call) => {
                     if !self.effects.allow(domain, handles, &call).await {
-                        self.await_consent().await?;
+                        let Kind::Consent(_) = self.ask_home(Kind::Acting(Empty {})).await? else {
+                            return Err(VisitError::Abandoned);
+                        };
+                        self.effects.consented = true;
                     }
                     let reply = domain.resources.call(handles, &session.who_is(twin), call).await;
                     let reply = twin.clearance.reply(&domain.rules.get().policy, reply);
                     Response::Reply(session.noting_refusal(reply))
                 }
+                Request::Need(need) => match self.ask_home(Kind::Need(need)).await? {
+                    Kind::Supply(bytes) => Response::Snapshot(bytes),
+                    _ => return Err(VisitError::Abandoned),
+                },
                 Request::Release(release) => {
                     let reply = domain.controls.release(&session.who_is(twin), release).await;
                     Response::Reply(session.noting_refusal(reply))
@@ -278,16 +285,14 @@ impl TwinTask {
         }
     }
 
-    async fn await_consent(&mut self) -> Result<(), VisitError> {
-        self.mailbox.answer(Kind::Acting(Empty {}));
-        while !self.effects.consented {
-            match self.mailbox.next().await {
-                Some(Kind::Consent(_)) => self.effects.consented = true,
+    async fn ask_home(&mut self, question: Kind) -> Result<Kind, VisitError> {
+        self.mailbox.answer(question);
+        loop {
+            match self.mailbox.next().await.ok_or(VisitError::Abandoned)? {
                 // Home repeats its recalls, so this one can be dropped.
-                Some(Kind::Recall(_)) => {}
-                _ => return Err(VisitError::Abandoned),
+                Kind::Recall(_) => {}
+                answer => return Ok(answer),
             }
         }
-        Ok(())
     }
 }

@@ -19,6 +19,8 @@ pub enum Action {
     Visit(Box<Visit>),
     /// Go on at home, for this cause.
     GoHome(String),
+    /// Ask home, without moving, for the arguments or variables that it has withheld from these places.
+    Fetch(Vec<u64>),
     /// Deliver a signal that the program's own instruction has raised.
     Fault(Box<Info>),
     /// End the process, since going on might leak. The reason holds no value from the program's memory.

@@ -108,8 +108,7 @@ impl Memory {
             watch::open()?;
             Sys::Ok((memory.watch_new_mappings()?, watch::written(true)?))
         };
-        let (of_files, scan) = start(self)
-            .context("cannot watch for written pages; Spin needs userfaultfd and Linux 6.7 or later")?;
+        let (of_files, scan) = start(self).context(watch::NEEDS)?;
         let (first_pages, first_births) = (scan.written, self.mappings.births);
         let written = [&of_files[..], &first_pages].concat();
         self.pages = Some(Pages { first_pages, first_births, scan_period, ..Pages::default() });

@@ -23,6 +23,9 @@ use crate::platform::sys::{Errno, Sys, syscall};
 const PAGEMAP_SCAN: u32 = rustix::ioctl::opcode::read_write::<pm_scan_arg>(b'f', 16);
 const UFFDIO_WRITEPROTECT_MODE_WP: u64 = 1;
 
+pub const NEEDS: &str = "cannot watch for written pages; Spin needs userfaultfd and Linux 6.7 or later";
+const WRITTEN: u32 = PAGE_IS_WPALLOWED | PAGE_IS_WRITTEN;
+
 /// Pages that are present and not protected. Each list is ascending.
 #[derive(Default)]
 pub struct Scan {
@@ -82,7 +85,7 @@ pub fn remove(range: &Range<u64>) -> Sys<()> {
 /// Protects every page of a file's mapping, present or not, and gives those written so far. Telling a
 /// file's clean pages apart at each scan instead would cost a cache miss a page.
 pub fn protect_file(range: &Range<u64>) -> Sys<Vec<Range<u64>>> {
-    let written = scan(range.clone(), PAGE_IS_FILE, false)?.written;
+    let written = scan(range.clone(), WRITTEN, PAGE_IS_FILE, false)?.written;
     protect(range).map(|()| written)
 }
 
@@ -102,10 +105,15 @@ pub fn faults() -> Sys {
 
 /// The pages written since they were last protected; protects them if asked.
 pub fn written(protect: bool) -> Sys<Scan> {
-    scan(0..PROGRAM_END, 0, protect)
+    scan(0..PROGRAM_END, WRITTEN, 0, protect)
 }
 
-fn scan(Range { start, end }: Range<u64>, none_of: u32, protect: bool) -> Sys<Scan> {
+/// The pages of a range that have contents of their own, in memory or in swap. They need not be watched.
+pub fn populated(range: Range<u64>) -> Sys<Vec<Range<u64>>> {
+    Ok(scan(range, 0, PAGE_IS_FILE, false)?.written)
+}
+
+fn scan(Range { start, end }: Range<u64>, all_of: u32, none_of: u32, protect: bool) -> Sys<Scan> {
     let (mut regions, mut scan) = ([page_region { start: 0, end: 0, categories: 0 }; 256], Scan::default());
     let mut request = pm_scan_arg {
         size: size_of::<pm_scan_arg>() as u64,
@@ -117,7 +125,7 @@ fn scan(Range { start, end }: Range<u64>, none_of: u32, protect: bool) -> Sys<Sc
         vec_len: regions.len() as u64,
         max_pages: 0,
         category_inverted: none_of.into(),
-        category_mask: (PAGE_IS_WPALLOWED | PAGE_IS_WRITTEN | none_of).into(),
+        category_mask: (all_of | none_of).into(),
         category_anyof_mask: (PAGE_IS_PRESENT | PAGE_IS_SWAPPED).into(),
         return_mask: PAGE_IS_PFNZERO.into(),
     };

@@ -18,7 +18,7 @@ impl Side for Home {
         match action {
             Action::Block(stall) => syscall::resume_call(task, stall),
             Action::Visit(visit) => make_visit(task, *visit),
-            Action::GoHome(_) => Ok(()),
+            Action::GoHome(_) | Action::Fetch(_) => Ok(()),
             Action::Fault(info) => signals::deliver_fault(task, *info),
             Action::Stop(reason) => visit::stop(task, &reason),
         }

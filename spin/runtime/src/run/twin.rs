@@ -21,6 +21,7 @@ impl Side for Twin {
             }
             Action::Visit(visit) => visit.cause,
             Action::GoHome(cause) => cause,
+            Action::Fetch(places) => return visit::fetch_withheld(task, places),
             Action::Fault(info)
                 if info.signal == libc::SIGSEGV
                     && task.process.memory.is_shared(&extent(info.address, 1)) =>

@@ -11,7 +11,7 @@ use policy::View;
 pub use wire::local::notice::Kind as Incident;
 pub use wire::local::request::Kind as Ask;
 pub use wire::local::response::Kind as Answer;
-use wire::local::{Empty, Hello, Notice, Parcel, Reach, Reply, request_error::Next};
+use wire::local::{Empty, Hello, Need, Notice, Parcel, Reach, Reply, request_error::Next};
 
 use self::connection::{ask, ask_if_up, hang_up, listen};
 pub use self::connection::{await_answer, await_visit, take_up, tell, tell_if_up};
@@ -96,6 +96,11 @@ pub fn reply_if_up(kind: Ask) -> Result<Reply> {
 /// The labelled bytes that this process last left in this domain.
 pub fn fetch_snapshot() -> Result<Vec<u8>> {
     bytes(Ask::Fetch(Empty {}))
+}
+
+/// In a twin: a `Snapshot` of what home has withheld from these places.
+pub fn fetch_withheld(places: Vec<u64>) -> Result<Vec<u8>> {
+    bytes(Ask::Need(Need { places }))
 }
 
 pub fn seal(recipient: &str, data: Vec<u8>) -> Result<Vec<u8>> {

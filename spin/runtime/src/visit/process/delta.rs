@@ -11,6 +11,7 @@ use crate::events::{Event, announce};
 use crate::guest::migration::withheld::Public;
 use crate::guest::migration::{Home, Known, Role};
 use crate::guest::{Process, Task};
+use crate::memory::watch;
 use crate::platform::{sys, tcb};
 
 /// In nanoseconds: how often home looks for a debugger's writes. A twin cannot be debugged.
@@ -57,11 +58,14 @@ pub(super) fn depart(
 fn find_withheld(process: &mut Process, registers: &[u8; taint::regs::BYTES], plants: bool) -> Result<()> {
     let busy = process.busy_buffers();
     let Process { memory, migration, .. } = process;
-    if let Role::Home(Home { withheld, .. }) = &mut migration.role
-        && !withheld.is_empty()
-    {
-        let is_whole = plants || memory.pages.is_none();
-        let stretches = if is_whole { withheld.all_memory(memory) } else { memory.changed_lines(&busy)? };
+    if let Role::Home(Home { withheld, .. }) = &mut migration.role {
+        let stretches = if plants || memory.pages.is_none() {
+            withheld.all_memory(memory).context(watch::NEEDS)?
+        } else if withheld.is_searching() {
+            memory.changed_lines(&busy)?
+        } else {
+            Vec::new()
+        };
         withheld.search(&Public { memory, registers }, stretches);
     }
     Ok(())

@@ -59,7 +59,11 @@ pub fn seek_bytes(
     let withheld =
         needs.iter().filter(|run| task.process.secrets.class(run).is_some_and(|it| it.secrets.is_empty()));
     let withheld = Vec::from_iter(withheld.map(|run| origin_place(run.origin)));
+    let may_leave = withheld.is_empty() || super::withheld::may_leave(task);
     if let Some(twin) = task.process.migration.twin().filter(|_| !withheld.is_empty()) {
+        if !may_leave {
+            return Action::Fetch(withheld);
+        }
         twin.report.needs_withheld = withheld;
         return Action::GoHome("an argument or a variable".to_owned());
     }

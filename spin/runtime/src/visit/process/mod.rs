@@ -13,6 +13,7 @@ mod redact;
 mod resident;
 mod twin;
 mod vet;
+mod withheld;
 
 use std::time::Duration;
 
@@ -26,6 +27,7 @@ pub use self::destination::{
 };
 pub use self::failure::{end_outage, miss_lost_bytes, report_outage};
 pub use self::fork::{inherit_twins, prepare_fork};
+pub use self::withheld::fetch_withheld;
 use crate::events::{Event, announce};
 use crate::guest::Task;
 use crate::guest::action::{Missed, Visit};
@@ -142,11 +144,16 @@ fn round_trip(task: &mut Task, to: &str, delta: &mut Delta, first: bool) -> Resu
 }
 
 fn wait_for_return(task: &mut Task) -> Result<Answer> {
-    let recall = || match task.next_handler().is_some() || task.process.is_wanted() {
-        true => spry::tell(Ask::Recall(Empty {}), None),
-        false => Ok(()),
-    };
-    Ok(spry::await_answer(TIME_SLICE, recall)?.0)
+    loop {
+        let recall = || match task.next_handler().is_some() || task.process.is_wanted() {
+            true => spry::tell(Ask::Recall(Empty {}), None),
+            false => Ok(()),
+        };
+        match spry::await_answer(TIME_SLICE, recall)?.0 {
+            Answer::Need(need) => withheld::supply(task, &need.places)?,
+            answer => return Ok(answer),
+        }
+    }
 }
 
 /// `recipient` is a domain to seal bytes for.

@@ -2,17 +2,14 @@
 
 use std::ops::Range;
 
-use taint::layout::PAGE;
 use taint::regs;
 
 use crate::memory::Memory;
-use crate::platform::sys::{extent, overlap, page_of, page_up, syscall};
+use crate::platform::sys::{extent, overlap, page_of, page_up};
 
 /// A copy is found by so many bytes.
 pub const WINDOW: usize = 8;
 const FILTER_BITS: u32 = 16;
-/// How much memory is searched at once.
-const STRIDE: u64 = 1 << 20;
 
 /// Places that held a part of a string, when it was found.
 #[derive(Clone)]
@@ -21,8 +18,16 @@ pub struct Copy {
     /// Which string, and where its first byte is or would be.
     pub index: usize,
     pub base: u64,
-    /// It lacks the string's end, so it may be other text that has a word in common with the string.
-    pub is_piece: bool,
+}
+
+/// Which string, and the offsets of the first byte and of the end.
+pub type Part = (usize, usize, usize);
+
+impl Copy {
+    pub fn part(&self) -> Part {
+        let offset = |place: u64| place.wrapping_sub(self.base) as usize;
+        (self.index, offset(self.places.start), offset(self.places.end))
+    }
 }
 
 /// A thread's view of the program, with zeroes, which no string has, for labelled bytes. So no match depends on a secret.
@@ -50,16 +55,9 @@ impl Public<'_> {
         }
         bytes
     }
-
-    /// String functions leave pieces of what they read in registers, and those are spilled to the stack.
-    fn may_have_pieces_at(&self, place: u64) -> bool {
-        place >= regs::ALL.start || self.memory.first_frames.contains(&place)
-    }
 }
 
-#[derive(Default)]
 pub struct Strings {
-    /// One that is no longer sought is empty.
     pub texts: Vec<Vec<u8>>,
     /// Sorted: each window's bytes, its string, and its offset there.
     windows: Vec<(u64, usize, usize)>,
@@ -69,12 +67,7 @@ pub struct Strings {
 
 impl Strings {
     pub fn new(texts: Vec<Vec<u8>>) -> Strings {
-        Strings { texts, ..Strings::default() }
-    }
-
-    /// Must come before `find`. Many a process never moves, so it waits until one does.
-    pub fn index(&mut self) {
-        let each = self.texts.iter().enumerate().flat_map(|(index, text)| {
+        let each = texts.iter().enumerate().flat_map(|(index, text)| {
             text.windows(WINDOW).enumerate().map(move |(offset, it)| (word(it), index, offset))
         });
         let mut windows = Vec::from_iter(each);
@@ -85,15 +78,10 @@ impl Strings {
         windows.dedup();
         let mut filter = vec![0; (1 << FILTER_BITS) / 64];
         windows.iter().for_each(|&(word, ..)| filter[hash(word) / 64] |= 1 << (hash(word) % 64));
-        (self.windows, self.filter) = (windows, filter);
+        Strings { texts, windows, filter }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.texts.iter().all(Vec::is_empty)
-    }
-
-    /// The copies that reach into a stretch. Outside stacks and registers a copy is known by its end, since freeing a
-    /// block overwrites its start.
+    /// The copies of any part of a string that reach into a stretch.
     pub fn find(&self, public: &Public, stretch: &Range<u64>, mut found: impl FnMut(Copy)) {
         let margin = WINDOW as u64 - 1;
         // Reading the next page could bring it into memory.
@@ -122,16 +110,10 @@ impl Strings {
     /// The copy, if it is one, that has a string's window from `offset` at `place`.
     fn copy_around(&self, public: &Public, place: u64, index: usize, offset: usize) -> Option<Copy> {
         let (text, base) = (&self.texts[index], place.checked_sub(offset as u64)?);
-        let may_be_piece = public.may_have_pieces_at(place);
-        if text.is_empty() || !may_be_piece && offset + WINDOW != text.len() {
-            return None;
-        }
-        let bytes = public.bytes(&extent(base, text.len() as u64 + 1));
+        let bytes = public.bytes(&extent(base, text.len() as u64));
         let start = (0..offset).rfind(|&at| bytes[at] != text[at]).map_or(0, |at| at + 1);
         let end = (offset..text.len()).find(|&at| bytes[at] != text[at]).unwrap_or(text.len());
-        let is_piece = end < text.len() || start > 0 && bytes[end] != 0;
-        let places = base + start as u64..base + end as u64;
-        (end > offset && (may_be_piece || !is_piece)).then_some(Copy { places, index, base, is_piece })
+        (end > offset).then_some(Copy { places: base + start as u64..base + end as u64, index, base })
     }
 }
 
@@ -141,18 +123,4 @@ fn word(window: &[u8]) -> u64 {
 
 fn hash(word: u64) -> usize {
     (word.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - FILTER_BITS)) as usize
-}
-
-/// The parts of a mapping that are in memory, none longer than [`STRIDE`].
-pub fn resident(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-    range.clone().step_by(STRIDE as usize).flat_map(move |start| {
-        let length = STRIDE.min(range.end - start);
-        // If the kernel cannot say, all of them are searched.
-        let mut pages = vec![1u8; (length / PAGE) as usize];
-        // SAFETY: the kernel writes one byte for each page.
-        let _ = unsafe { syscall!(libc::SYS_mincore, start, length, pages.as_mut_ptr()) };
-        let present = Vec::from_iter((0..pages.len()).filter(|&page| pages[page] & 1 != 0));
-        let stretch = |run: &[usize]| extent(start + run[0] as u64 * PAGE, run.len() as u64 * PAGE);
-        Vec::from_iter(present.chunk_by(|page, next| page + 1 == *next).map(stretch))
-    })
 }

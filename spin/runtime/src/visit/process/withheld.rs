@@ -1,0 +1,60 @@
+//! Giving a twin a [withheld](crate::guest::migration::withheld) argument or variable in the middle of a visit.
+//!
+//! A twin that needs one usually goes home. From inside a function that may branch on a secret, that would show what the
+//! function had copied by branching. So there it asks for the bytes, and stays.
+
+use anyhow::{Result, ensure};
+use prost::Message;
+use taint::regs;
+use wire::delta::{Snapshot, Span};
+
+use super::abandon;
+use crate::guest::{Step, Task};
+use crate::platform::sys::{extent, overlap};
+use crate::secrets::origin_place;
+use crate::spry::{self, Ask};
+
+/// The shipped summaries name functions such as `strlen`, which a twin may run on any string after its work is done.
+pub(super) fn may_leave(task: &Task) -> bool {
+    let is_users = |name: &str| task.process.view.summaries.iter().any(|it| it.name == name && it.is_users());
+    let sites = task.calls.iter().filter_map(|call| task.process.sites.at(call.entry));
+    !sites.flat_map(|site| &site.rules).any(|rule| rule.function.branches && is_users(&rule.summary))
+}
+
+/// At home, while the process is abroad.
+pub(super) fn supply(task: &mut Task, places: &[u64]) -> Result<()> {
+    let given = task.process.migration.home().withheld.give(places);
+    let spans = given.map(|(start, bytes)| Span { start, data: bytes.into() }).collect();
+    spry::tell(Ask::Supply(Snapshot { spans, ..Snapshot::default() }.encode_to_vec()), None)
+}
+
+/// In a twin. Afterwards the instruction that needed the bytes can run.
+pub fn fetch_withheld(task: &mut Task, places: Vec<u64>) -> Step {
+    task.passed_hook = None;
+    fill_holes(task, places).or_else(|error| abandon(task, &error))
+}
+
+fn fill_holes(task: &mut Task, places: Vec<u64>) -> Result<()> {
+    let Snapshot { spans, .. } = Snapshot::decode(&*spry::fetch_withheld(places.clone())?)?;
+    let sources = Vec::from_iter(spans.iter().map(|span| extent(span.start, span.data.len() as u64)));
+    let is_given = |place| sources.iter().any(|source| source.contains(place));
+    ensure!(places.iter().all(is_given), "home has not sent an argument or a variable that its twin needs");
+    let (process, mut registers) = (&mut *task.process, task.cpu.flatten());
+    let mut holes = process.memory.labels().all_runs();
+    holes.retain(|run| process.secrets.class(run).is_some_and(|class| class.secrets.is_empty()));
+    for hole in holes {
+        let wanted = extent(origin_place(hole.origin), hole.length);
+        for (span, source) in spans.iter().zip(&sources) {
+            let Some(part) = overlap(source, &wanted) else { continue };
+            let bytes = &span.data[(part.start - span.start) as usize..(part.end - span.start) as usize];
+            let places = extent(hole.start + (part.start - wanted.start), bytes.len() as u64);
+            match places.start >= regs::ALL.start {
+                true => registers[regs::offsets(places.clone())].copy_from_slice(bytes),
+                false => process.memory.poke(places.start, bytes)?,
+            }
+            process.memory.clear_labels(places);
+        }
+    }
+    task.cpu.unflatten(&registers);
+    Ok(())
+}
