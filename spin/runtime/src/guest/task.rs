@@ -56,22 +56,41 @@ pub struct Task {
 pub struct Linger {
     pub remaining: u32,
     stay: u32,
+    /// What is left of a twin's stay, which no system call ends.
+    grace: u32,
+    visits: u32,
 }
 
 impl Linger {
     pub const SHORTEST: u32 = 256;
 
+    const NONE: Linger = Linger { remaining: 0, stay: Self::SHORTEST, grace: 0, visits: 0 };
+
+    /// In a twin. To go native it must lock each guarded page, and to leave, open each again, so a short visit is cheaper
+    /// tracked. That takes translation, which pays only if the twin is used again, so the stay grows with each visit.
+    pub fn arrived(&mut self) {
+        self.grace = self.visits * (SLICE / 4);
+        (self.remaining, self.visits) = (self.remaining.max(self.grace), (self.visits + 1).min(16));
+    }
+
     pub fn touched(&mut self) {
-        self.remaining = self.stay;
+        self.remaining = self.stay.max(self.grace);
         self.stay = (self.stay * 2).min(SLICE);
     }
 
     pub fn spent(&mut self, blocks: u32) {
         self.remaining = self.remaining.saturating_sub(blocks);
+        self.grace = self.grace.saturating_sub(blocks);
+    }
+
+    /// The same inside a summarised call, which is tracked in any case.
+    pub fn spent_in_call(&mut self, blocks: u32) {
+        self.remaining = self.remaining.saturating_sub(blocks).max(self.grace);
     }
 
     pub fn paused(&mut self) {
-        *self = Linger { remaining: 0, stay: (self.stay / 2).max(Self::SHORTEST) };
+        self.grace = self.grace.saturating_sub(Self::SHORTEST);
+        (self.remaining, self.stay) = (self.grace, (self.stay / 2).max(Self::SHORTEST));
     }
 }
 
@@ -99,7 +118,7 @@ impl Task {
             reply_page: None,
             fibers: Vec::new(),
             isolates_next: false,
-            linger: Linger { remaining: 0, stay: Linger::SHORTEST },
+            linger: Linger::NONE,
             was_tracked: false,
         })
     }
@@ -257,7 +276,7 @@ mod tests {
 
     #[test]
     fn faults_lengthen_a_tracked_stay_and_system_calls_shorten_it() {
-        let mut linger = Linger { remaining: 0, stay: Linger::SHORTEST };
+        let mut linger = Linger::NONE;
         (0..20).for_each(|_| linger.touched());
         assert_eq!(linger.remaining, SLICE);
         (0..20).for_each(|_| linger.paused());

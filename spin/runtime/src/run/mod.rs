@@ -70,8 +70,12 @@ fn budget(task: &Task) -> u32 {
         _ if task.process.settings.always_track || !task.calls.is_empty() => SLICE,
         0 if task.passed_hook.is_some() => 1,
         0 => SLICE / 16,
-        remaining => remaining,
+        remaining => remaining.min(SLICE),
     }
+}
+
+fn spend(task: &mut Task, blocks: u32) {
+    if task.calls.is_empty() { task.linger.spent(blocks) } else { task.linger.spent_in_call(blocks) }
 }
 
 fn run_native(task: &mut Task) -> Step {
@@ -158,7 +162,7 @@ fn run_tracked(task: &mut Task) -> Exit {
     print_listings(&mut task.process);
     summaries::update_calls(task, (rip, sp), written);
     if let Exit::Budget = exit {
-        task.linger.spent(if stepping { 1 } else { budget });
+        spend(task, if stepping { 1 } else { budget });
     }
     exit
 }
@@ -182,7 +186,7 @@ fn handle_exit(task: &mut Task, exit: Exit) -> Step {
             syscall::handle(task)
         }
         Exit::Hook => {
-            task.linger.spent(Linger::SHORTEST / 4);
+            spend(task, Linger::SHORTEST / 4);
             summaries::at_hook(task)
         }
         Exit::Foreign { needs } => visit::go_to_bytes(task, &needs),

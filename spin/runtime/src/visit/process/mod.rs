@@ -189,6 +189,7 @@ fn wait_for_visit(task: &mut Task) -> Result<()> {
         announce(task, Event::Received { from: &home, delta: &delta, bytes: arrival.delta.len() });
         let recipient = delta.recipient.take();
         delta::arrive(task, &home, delta)?;
+        task.linger.arrived();
         // The program gets to run before a recall counts, however long arriving took. Home asks again.
         task.tcb.caught().iter().for_each(|signal| _ = task.tcb.take_caught(signal));
         let Some(recipient) = recipient else { return Ok(()) };

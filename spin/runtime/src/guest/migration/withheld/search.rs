@@ -10,6 +10,7 @@ use crate::platform::sys::{extent, overlap, page_of, page_up};
 /// A copy is found by so many bytes.
 pub const WINDOW: usize = 8;
 const FILTER_BITS: u32 = 16;
+const LOW: u64 = 0x7f7f_7f7f_7f7f_7f7f;
 
 /// Places that held a part of a string, when it was found.
 #[derive(Clone)]
@@ -63,6 +64,8 @@ pub struct Strings {
     windows: Vec<(u64, usize, usize)>,
     /// A bit for each window's hash, which spares most words a look at `windows`.
     filter: Vec<u64>,
+    /// The top bit of each byte, if every string is ASCII.
+    absent_bits: u64,
 }
 
 impl Strings {
@@ -78,7 +81,8 @@ impl Strings {
         windows.dedup();
         let mut filter = vec![0; (1 << FILTER_BITS) / 64];
         windows.iter().for_each(|&(word, ..)| filter[hash(word) / 64] |= 1 << (hash(word) % 64));
-        Strings { texts, windows, filter }
+        let absent_bits = if texts.iter().all(|text| text.is_ascii()) { !LOW } else { 0 };
+        Strings { texts, windows, filter, absent_bits }
     }
 
     /// The copies of any part of a string that reach into a stretch.
@@ -90,11 +94,10 @@ impl Strings {
         let (bytes, mut at) = (public.bytes(&(start..end)), 0);
         while let Some(word) = bytes.get(at..at + WINDOW).map(word) {
             let (place, bit) = (start + at as u64, hash(word));
-            // No window with a zero can match, and most have one.
-            const LOW: u64 = 0x7f7f_7f7f_7f7f_7f7f;
-            let zeroes = !(((word & LOW) + LOW) | word | LOW);
-            at += zeroes.checked_ilog2().map_or(1, |bit| bit as usize / 8 + 1);
-            if zeroes != 0 || self.filter[bit / 64] & 1 << (bit % 64) == 0 {
+            // Most windows have a byte that no string has, such as a zero.
+            let misfits = !(((word & LOW) + LOW) | word | LOW) | word & self.absent_bits;
+            at += misfits.checked_ilog2().map_or(1, |bit| bit as usize / 8 + 1);
+            if misfits != 0 || self.filter[bit / 64] & 1 << (bit % 64) == 0 {
                 continue;
             }
             let first = self.windows.partition_point(|it| it.0 < word);
