@@ -24,7 +24,7 @@ def both(trial, scenario, *arguments):
     return trial.native(*command()), trial.spin("on-demand", *command(), traced=False)
 
 
-def test_the_lane_is_taken(trial):
+def test_the_fast_path_is_taken(trial):
     trial.secret("s", PEER, SECRET)
     assert [outcome.stdout for outcome in both(trial, "waits_in")] == [b"openat\n", b"openat2\n"]
 
@@ -42,6 +42,11 @@ def test_no_secret_gets_out(trial, scenario, owner):
     native, spun = both(trial, scenario, trial.secret("s", owner, SECRET))
     assert SECRET in native.stdout
     assert (spun.status, spun.stdout) == (errno.EACCES, b"") and spun.reports("refused")
+
+
+def test_a_connection_is_accepted_over_a_secret_and_takes_no_option_from_one(trial):
+    native, spun = both(trial, "accepts", trial.secret("s", HOME, SECRET))
+    assert (native.stdout, spun.stdout) == (b"7f000001 0\n", b"7f000001 %d\n" % -errno.EACCES)
 
 
 def test_a_link_that_replaces_a_file_is_judged_by_where_it_leads(trial):

@@ -143,6 +143,12 @@ def test_a_timeout_cancels_a_call_and_frees_all_that_it_held(lab, deploy):
             site.process.wait_until(lambda: serves(site), "a handshake")
         return memory(site.process.pid), len([*Path(f"/proc/{site.process.pid}/fd").iterdir()])
 
+    # After so many handshakes that make no call, Spin has stopped watching for the ends of connections.
+    for _ in range(64):
+        with lab.cdn.connect(HTTPS) as connection:
+            connection.sendall(b"\x16")
+            connection.shutdown(socket.SHUT_WR)
+            connection.recv(1)
     before, after = footprint_after(2), footprint_after(4)
     # A handshake that was left half done would keep some 50 KiB.
     assert after[0] - before[0] < 2 << 20 and after[1] <= before[1] + 1

@@ -2,9 +2,12 @@
 #include "guest.h"
 #include <cpuid.h>
 #include <limits.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/sendfile.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/uio.h>
@@ -162,6 +165,29 @@ SCENARIO(maps_a_copy) {
     int copy = memfd_create("copy", 0);
     CHECK(sendfile(copy, open_to_read(arguments[1]), NULL, PAGE) > 0);
     CHECK(mmap(NULL, PAGE, PROT_READ, MAP_SHARED, copy, 0) != MAP_FAILED);
+}
+
+/* Accepts a connection from itself, and sets an option on it. Gives the outcome of the first that fails. */
+static long accept_and_set(struct sockaddr_in *peer, const void *value) {
+    struct sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {0}};
+    socklen_t length = sizeof address;
+    int listener = socket(AF_INET, SOCK_STREAM, 0), client = socket(AF_INET, SOCK_STREAM, 0);
+    CHECK(bind(listener, &address, length) == 0 && listen(listener, 1) == 0);
+    CHECK(getsockname(listener, &address, &length) == 0 && connect(client, &address, length) == 0);
+    long server = outcome(accept4(listener, peer, &length, 0));
+    long result = server < 0 ? server : outcome(setsockopt(server, IPPROTO_TCP, TCP_NODELAY, value, sizeof(int)));
+    close(server), close(client), close(listener);
+    return result;
+}
+
+/* The address replaces a secret's first bytes, and the option's value is the secret's last. */
+SCENARIO(accepts) {
+    struct sockaddr_in peer, *over = (void *)secret;
+    read_secret(arguments[1], secret);
+    for (int round = 0; round < OFTEN; round++)
+        CHECK(accept_and_set(&peer, &round) == 0);
+    long result = accept_and_set(over, secret + SECRET_SIZE - sizeof(int));
+    printf("%x %ld\n", ntohl(over->sin_addr.s_addr), result);
 }
 
 #define PARITY SCENARIO

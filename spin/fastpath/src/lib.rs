@@ -194,6 +194,8 @@ impl Ride<'_> {
             SYS_openat => self.open(),
             SYS_newfstatat => self.stat(),
             SYS_epoll_ctl => self.is_plain_interest().then(|| self.call(self.number, &self.arguments)),
+            SYS_accept4 => self.is_plain_accept().then(|| self.call(self.number, &self.arguments)),
+            SYS_setsockopt => self.is_plain_option().then(|| self.call(self.number, &self.arguments)),
             SYS_futex => self.is_plain_futex().then(|| self.call(self.number, &self.arguments)),
             _ => (self.is_plain()? && !self.may_be_cut_short())
                 .then(|| self.call(self.number, &self.arguments)),
@@ -224,6 +226,22 @@ impl Ride<'_> {
             && fast_path.is_kernels(epoll)
             && fast_path.is_kernels(fd)
             && fast_path.is_open(event, size_of::<epoll_event>() as u64)
+    }
+
+    /// The kernel writes no more than the largest address, whatever length it is given.
+    fn is_plain_accept(&self) -> bool {
+        let (fast_path, [fd, address, length, ..]) = (self.fast_path, self.arguments);
+        fast_path.is_kernels(fd)
+            && fast_path.is_open(address, size_of::<sockaddr_storage>() as u64)
+            && fast_path.is_open(length, size_of::<socklen_t>() as u64)
+    }
+
+    /// The two options that servers set on each connection.
+    fn is_plain_option(&self) -> bool {
+        let (fast_path, [fd, level, option, value, length, _]) = (self.fast_path, self.arguments);
+        matches!((level as i32, option as i32), (IPPROTO_TCP, TCP_NODELAY | TCP_CORK))
+            && fast_path.is_kernels(fd)
+            && fast_path.is_open(value, length)
     }
 
     /// Waiting and waking use only the word, and a timeout.

@@ -101,6 +101,8 @@ pub struct Suspensions {
     pub is_ready: bool,
     /// By connection.
     pub suspended: BTreeMap<u64, Suspended>,
+    /// How many times in a row a function that ends a connection has found none suspended.
+    pub calm_ends: u32,
     pub spare_stacks: Vec<Range<u64>>,
     pub lines: Lines,
     /// Those whose latest reply came at once.

@@ -64,7 +64,7 @@ impl Memory {
             self.poke(address, &[BREAKPOINT])?;
             self.hook(address);
         }
-        Ok(())
+        self.arm_breakpoint(address, true)
     }
 
     /// Lets native code run through a breakpoint, or stops it there again. The breakpoint stays the runtime's.

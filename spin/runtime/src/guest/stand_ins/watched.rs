@@ -97,6 +97,10 @@ impl Watched {
         sites.iter().filter(|site| self.suits(&site.binding)).cloned().collect()
     }
 
+    pub fn has(&self, entry: u64) -> bool {
+        self.sites.contains_key(&entry)
+    }
+
     /// The library that would get any stand-in, and cannot be served.
     pub fn barrier(&self) -> Option<&str> {
         let mut sites = self.sites.values().flat_map(|sites| sites.iter());

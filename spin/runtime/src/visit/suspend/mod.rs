@@ -26,15 +26,18 @@ use taint::regs::{RAX, RDI};
 pub use self::epoll::{forget_socket, line_for, step_aside};
 use self::stack::{CALLEE_SAVED, EVERY_REGISTER};
 use crate::guest::fibers::{Fate, Fiber, Frame, Mute, Pending, Stage, Suspended, top};
-use crate::guest::{Action, Step, Task};
+use crate::guest::{Action, Process, Step, Task};
 use crate::platform::sys::Sys;
 use crate::platform::tricks::Trick;
 use crate::stderr;
 
+/// The functions that end a connection lose their breakpoints after so many calls with nothing suspended.
+const CALM_ENDS: u32 = 64;
+
 /// Starts to watch the suspendable function, now that the process has a stand-in. True if that has planted breakpoints.
 pub fn watch_suspendable(task: &mut Task) -> bool {
     let process = &mut *task.process;
-    let state = &mut process.suspensions;
+    let state = &process.suspensions;
     let Some(summary) = state.summary.as_ref().filter(|_| !state.is_ready && Trick::Suspension.is_on())
     else {
         return false;
@@ -42,10 +45,10 @@ pub fn watch_suspendable(task: &mut Task) -> bool {
     if !summary.symbols().all(|name| state.entries.contains_key(name)) {
         return false;
     }
-    let mut watched = summary.ends.iter().chain([&summary.reason, &summary.function]);
-    let planted = watched.try_for_each(|name| process.memory.plant_breakpoint(state.entries[name]));
-    state.is_ready =
-        planted.and_then(|()| process.memory.arm_breakpoint(state.entries[&summary.reason], false)).is_ok();
+    let planted = (summary.ends.iter().chain([&summary.reason, &summary.function]))
+        .try_for_each(|name| process.memory.plant_breakpoint(state.entries[name]));
+    let reason = state.entries[&summary.reason];
+    process.suspensions.is_ready = planted.and_then(|()| arm(process, reason, false)).is_ok();
     true
 }
 
@@ -218,6 +221,9 @@ fn park(task: &mut Task, mut fiber: Fiber, socket: RawFd) -> Sys<()> {
     let mut suspended = Suspended { fiber, socket, is_swapped: false, owes_reason: false };
     epoll::swap_in_line(&task.process.files, &mut suspended);
     task.process.suspensions.suspended.insert(connection, suspended);
+    if std::mem::take(&mut task.process.suspensions.calm_ends) >= CALM_ENDS {
+        arm_ends(task, true)?;
+    }
     would_block(task, connection, caller)
 }
 
@@ -235,7 +241,7 @@ fn give_reason(task: &mut Task) -> Sys<bool> {
     let suspended = &mut process.suspensions.suspended;
     let Some(asked) = suspended.get_mut(&task.cpu.gpr[RDI]) else {
         if !suspended.values().any(|it| it.owes_reason) && !process.is_abroad() {
-            process.memory.arm_breakpoint(rip, false)?;
+            arm(process, rip, false)?;
         }
         return Ok(false);
     };
@@ -245,10 +251,28 @@ fn give_reason(task: &mut Task) -> Sys<bool> {
     Ok(true)
 }
 
+fn arm_ends(task: &mut Task, is_armed: bool) -> Sys<()> {
+    let ends = Vec::from_iter(summary(task).ends.iter().map(|name| task.process.suspensions.entries[name]));
+    ends.into_iter().try_for_each(|end| arm(&mut task.process, end, is_armed))
+}
+
+/// A function that a summary or a binding also names keeps its breakpoint.
+fn arm(process: &mut Process, entry: u64, is_armed: bool) -> Sys<()> {
+    let is_shared = process.sites.at(entry).is_some() || process.stand_ins.watched.has(entry);
+    process.memory.arm_breakpoint(entry, is_armed || is_shared)
+}
+
 /// At the entry of a function that ends a connection.
 fn cancel(task: &mut Task) -> Sys<bool> {
     let (connection, rip) = (task.cpu.gpr[RDI], task.cpu.rip);
-    if !task.process.suspensions.suspended.contains_key(&connection) {
+    let state = &mut task.process.suspensions;
+    if !state.suspended.contains_key(&connection) {
+        if state.suspended.is_empty() && state.calm_ends < CALM_ENDS {
+            state.calm_ends += 1;
+            if state.calm_ends == CALM_ENDS {
+                arm_ends(task, false)?;
+            }
+        }
         return Ok(false);
     }
     let doom = |fiber: &mut Fiber, socket| {
