@@ -92,7 +92,10 @@ eval: all $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet -c scripts/requirements.txt numpy playwright -r eval/requirements.txt
 	@$(PYTHON_AS_ROOT) -m eval $(EVAL)
 
-test: lint test-rust test-python
+# The programs are built beside the first checks, since neither keeps every core busy.
+test: tools build/viewer/main.js
+	$(MAKE) programs & $(MAKE) lint test-rust; checks=$$?; wait $$! && exit $$checks
+	$(MAKE) test-python
 
 lint: tools $(VENV)/requirements.txt build/viewer/main.js
 	cargo fmt --all --check

@@ -3,6 +3,7 @@
 import shutil
 import signal
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,16 @@ def pytest_configure():
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    counts = Counter()
+    for item in items:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("long"):
+            if counts[item.function] % 3:
+                item.add_marker("long")
+            counts[item.function] += 1
 
 
 @pytest.fixture

@@ -106,6 +106,7 @@ def test_public_line_ends_give_nothing_else_away(views, way):
 
 
 @pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.sampled
 def test_a_text_tool_shows_home_nothing(views, tool):
     assert not views("data", TOOLS[tool])[0]
     assert views("open", TOOLS[tool])[0]

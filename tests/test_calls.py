@@ -32,6 +32,7 @@ def assert_keyless(lab, deployment, *keys):
 
 @pytest.mark.parametrize("kind", ["RSA-2048", "P-256", "Ed25519", "Ed448"])
 @pytest.mark.serves("OpenSSL 3", "sign", "nginx")
+@pytest.mark.sampled
 def test_nginx_is_keyless(lab, deploy, kind):
     key, deployment = Key(lab.customer, kind), deploy(CALLS, capture=True)
     # Not every build of OpenSSL offers Ed448 by default.
@@ -64,6 +65,7 @@ def test_no_criu_runs_unless_a_process_is_to_move(lab, deploy, text, runs):
 
 @pytest.mark.parametrize("kind", ["RSA-2048", "P-256"])
 @pytest.mark.parametrize("name", Example.NAMES)
+@pytest.mark.sampled
 def test_a_server_is_keyless(lab, deploy, name, kind):
     key, deployment = Key(lab.customer, kind), deploy(CALLS, capture=True)
     example = Example(lab, lab.cdn, name, key, deployment.spin()).ready()

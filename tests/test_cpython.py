@@ -42,6 +42,7 @@ def run_suite(trial, run, suite):
 
 
 @pytest.mark.parametrize(("suite", "mode", "owner"), RUNS)
+@pytest.mark.sampled
 def test_suite(tmp_path, suite, mode, owner):
     trial = Trial(tmp_path, wrapper=WRAPPER, timeout=900)
     trial.secret("key", owner, b"not read by any test")

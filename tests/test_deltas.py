@@ -184,6 +184,7 @@ def assert_all_alike(received, files):
 
 
 @pytest.mark.parametrize("kind", ["P-256", "P-384"])
+@pytest.mark.sampled
 def test_ecdsa(lab, received, kind):
     """OpenSSL does not check a scalar against its public point. Each scalar brings other nonces too."""
     key, bits, generator = Key(lab.customer, kind), int(kind[2:]), random.Random(2)

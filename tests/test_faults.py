@@ -92,6 +92,7 @@ class Rig:
 
 @pytest.mark.parametrize("stride", [pytest.param(1, marks=pytest.mark.long), 3])
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.sampled
 def test_a_fault_at_every_step(lab, fault, stride):
     with closing(Tripwire(lab.cdn, lab.customer)) as wire:
         rig = Rig(lab, wire, "500ms" if fault == "stall" else "10s")

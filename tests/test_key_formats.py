@@ -66,6 +66,7 @@ UNTIDY = {
 
 
 @pytest.mark.parametrize("layout", UNTIDY)
+@pytest.mark.sampled
 def test_an_untidy_key_file_that_native_nginx_loads_works(lab, deploy, layout):
     kind, content = UNTIDY[layout]
     key, deployment = Key(lab.customer, kind), deploy(POLICY, capture=True)

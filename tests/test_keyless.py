@@ -57,6 +57,7 @@ def assert_only_the_customer_has(lab, key):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled
 def test_clients_verify_the_site_and_the_key_stays_with_the_customer(lab, serve, kind):
     key = Key(lab.customer, kind)
     site = serve(key).ready()
@@ -84,6 +85,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("kind", ["RSA-2048", "P-256"])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.sampled
 def test_key_file_layouts(lab, serve, layout, kind):
     key = Key(lab.customer, kind)
     key.file.write_text(LAYOUTS[layout](key))
@@ -150,6 +152,7 @@ def test_only_a_full_handshake_moves_and_it_makes_one_trip(lab, deployment, serv
 
 
 @pytest.mark.parametrize("kind", ["RSA-2048", "P-256"])
+@pytest.mark.sampled
 def test_labels_and_memory_stay_level_over_a_thousand_handshakes(lab, deployment, serve, kind):
     key = Key(lab.customer, kind)
     site = serve(key).ready()

@@ -70,6 +70,7 @@ def shows_secret(trial, outcome):
 
 @each_owner
 @pytest.mark.parametrize("route", [route for route in scenarios("leaks") if route != "exit_status"])
+@pytest.mark.sampled
 def test_a_route_is_closed_to_secrets_alone(trial, mode, owner, route):
     if route in FEATURES and route not in Path("/proc/cpuinfo").read_text().split():
         pytest.skip(f"this CPU lacks {route}")
@@ -141,11 +142,13 @@ def test_copying_a_peers_bytes_takes_none(trial, mode, idle_visits, scenario):
 
 
 @pytest.mark.parametrize("function", scenarios("holes", "BESIDE"))
+@pytest.mark.sampled
 def test_a_peers_bytes_beside_a_string_take_none(trial, mode, idle_visits, function):
     assert handle_secret(trial, mode, f"beside_{function}") == idle_visits(mode)
 
 
 @pytest.mark.parametrize("function", scenarios("holes", "BESIDE"))
+@pytest.mark.sampled
 def test_a_secret_beside_a_string_does_not_label_the_answer(trial, mode, function):
     assert handle_secret(trial, mode, f"beside_{function}", owner=HOME) == 0
 

@@ -59,6 +59,7 @@ def vault(host):
 
 
 @pytest.mark.parametrize("kind", ["RSA-2048", "P-256", "P-384", "Ed25519"])
+@pytest.mark.sampled
 def test_handshakes_fail_while_the_customer_is_down_and_succeed_once_it_is_back(lab, deploy, kind):
     key, deployment = (
         Key(lab.customer, kind),

@@ -178,6 +178,7 @@ def test_a_clone_that_is_killed_fails_the_visit_with_the_cause(lab: Lab) -> None
 
 @pytest.mark.parametrize("how", ["reload", "restart"])
 @pytest.mark.parametrize(("name", "other"), [("cdn", "customer"), ("customer", "cdn")])
+@pytest.mark.sampled
 def test_a_key_that_is_mistyped_and_put_back_loses_nothing(lab: Lab, name: str, other: str, how: str) -> None:
     host, key, deployment = getattr(lab, name), Key(lab.customer, "P-256"), Deployment(lab, POLICY)
     deployment.serve()

@@ -137,6 +137,7 @@ def test_a_peers_socket(trial, mode, role):
 
 @pytest.mark.parametrize("owner", [PEER, HOME])
 @pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.sampled
 def test_descriptors_of_mixed_owners(trial, scenario, owner):
     agree_in_library(trial, ON_DEMAND, *MIXED, scenario, owner=owner)
 

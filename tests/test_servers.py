@@ -12,6 +12,7 @@ CLIENTS, REQUESTS = 4, 24
 
 @pytest.mark.parametrize("kind", ["RSA-2048", "P-256"])
 @pytest.mark.parametrize("name", Example.NAMES)
+@pytest.mark.sampled
 def test_a_server_is_keyless(lab, deploy, name, kind):
     key, deployment = Key(lab.customer, kind), deploy(POLICY, capture=True)
     assert not lab.cdn.file(key.path).exists()

@@ -50,6 +50,7 @@ def assert_signs(trial, algorithm):
 
 
 @pytest.mark.parametrize("kind", KEYS)
+@pytest.mark.sampled
 def test_other_keys(trial, kind):
     assert_signs(trial, KEYS[kind])
 

@@ -57,6 +57,7 @@ def agree(trial, mode, *words):
 
 @each_setting
 @each_scenario("processes", "threads", "signals", "memory")
+@pytest.mark.sampled
 def test_behaves_natively(trial, guest, scenario, owner, mode):
     outcome = agree(trial, mode, *command(trial, owner, guest, scenario))
     assert (outcome.visits(PEER) > 0) == (owner == PEER)

@@ -35,6 +35,7 @@ def assert_only_the_customer_has(lab, secrets):
     assert not search.in_files(lab.cdn.own_files() + lab.shared_files())
 
 
+@pytest.mark.sampled
 def test_every_method_works_on_the_customers_tree(lab, deployment, dav):
     def status(method, *rest):
         with deployment.trace.recording() as moves:

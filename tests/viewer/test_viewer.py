@@ -312,6 +312,7 @@ def test_terms_and_marks_are_explained_where_they_appear(page, show):
         assert page.get_by_role("tooltip").is_visible() and len(page.inner_text("#tip")) > 40
 
 
+@pytest.mark.long
 def test_a_million_events_open(page, show, tmp_path):
     trace = tmp_path / "large.jsonl"
     moves = generate_trace(trace, 1_000_000)

@@ -6,6 +6,7 @@ import re
 import threading
 from contextlib import contextmanager
 
+import pytest
 from guest import SPIN
 from playwright.sync_api import expect
 from synthetic import Program
@@ -73,6 +74,7 @@ def test_the_served_page_follows_a_trace_that_grows_or_is_replaced(page, trial):
         assert text(page, "#notices") == ""
 
 
+@pytest.mark.long
 def test_every_click_counts_while_a_trace_grows(page, trial):
     def click(target, hold):
         """Returns the words that were under the pointer while its button was down."""
@@ -106,6 +108,7 @@ def test_every_click_counts_while_a_trace_grows(page, trial):
         grows(page)
 
 
+@pytest.mark.long
 def test_selected_text_the_focus_and_the_view_outlast_updates(page, trial):
     trace = trial.file("growing.jsonl", b"")
     with growing(trace), following(page, trace):
@@ -126,6 +129,7 @@ def test_selected_text_the_focus_and_the_view_outlast_updates(page, trial):
         assert text(page, "#details") == chosen
 
 
+@pytest.mark.long
 def test_a_trace_that_is_renamed_over_or_deleted(page, trial):
     lines = HOME_TRACE.read_bytes().splitlines(keepends=True)
     trace, owners = trial.file("cdn.jsonl", b"".join(lines[:30])), trial.file("customer.jsonl", b"")
