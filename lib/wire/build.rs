@@ -3,7 +3,7 @@ fn main() -> std::io::Result<()> {
     let sources: Vec<_> =
         std::fs::read_dir("proto")?.map(|entry| entry.map(|e| e.path())).collect::<Result<_, _>>()?;
     let mut config = prost_build::Config::new();
-    for path in [".spin.local", ".spin.keys", ".spin.delta.Descriptor", ".spin.delta.Forwarding"] {
+    for path in [".spin.local", ".spin.keys"] {
         config.type_attribute(path, "#[derive(serde::Serialize, serde::Deserialize)]");
     }
     config

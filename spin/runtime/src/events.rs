@@ -6,10 +6,11 @@ use std::ops::Range;
 
 use serde_json::json;
 use taint::{Label, Run};
-use wire::delta::{Delta, Note, Refusal};
+use wire::delta::Delta;
 use wire::local::Release;
 
 use crate::guest::Task;
+use crate::guest::migration::report::{Note, Refusal};
 use crate::{study, trace};
 
 pub enum Event<'a> {

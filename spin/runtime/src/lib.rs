@@ -15,9 +15,10 @@
 //! | `events` | Announces what happens, to `study` and `trace`, which record it |
 //! | `guest` | The state of a thread and of the process |
 //! | `loader`, `memory`, `objects`, `unwind`, `secrets` | The address space, the code in it, and what labels mean |
-//! | `stderr`, `spry` | Messages to the user, and requests to the daemon |
+//! | `stderr`, `spry`, `codec` | Messages to the user, requests to the daemon, and converting to and from a delta's messages |
 //! | `platform` | Raw system calls, signal entry, and the switch between runtime and program |
 
+mod codec;
 mod doctor;
 mod events;
 mod guest;

@@ -3,9 +3,8 @@
 //! No handler moves the process, waits for a Spry's resource or stops the program. It returns an [`Action`], with the
 //! thread's registers as they are to be when the program next runs, and the loop of home or of a twin carries it out.
 
-use wire::delta::{Resolution, Stall};
-
 use super::Task;
+use super::served_call::{Resolution, Stall};
 use crate::platform::signal::Info;
 use crate::platform::sys::Errno;
 

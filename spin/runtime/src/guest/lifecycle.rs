@@ -16,8 +16,11 @@ use wire::delta::Thread;
 use super::fibers::Suspensions;
 use super::files::Files;
 use super::migration::{Migration, Role, Twin};
+use super::open_call::OpenCall;
 use super::settings::Settings;
+use super::study::StudiedCall;
 use super::{Process, Task};
+use crate::codec::Wire;
 use crate::memory::limits::Limits;
 use crate::memory::mappings::OnFork;
 use crate::memory::{Memory, lines};
@@ -148,19 +151,18 @@ impl Process {
 }
 
 impl Task {
-    /// Gives up the thread for a move. `registers` are its own, redacted.
-    pub fn save(&mut self, registers: &[u8; BYTES]) -> Thread {
+    /// The thread, for a move. `registers` are its own, redacted.
+    pub fn save(&self, registers: &[u8; BYTES]) -> Thread {
         let taint::Cpu { rip, fs_base, gs_base, .. } = self.cpu;
-        let (calls, studied) = (std::mem::take(&mut self.calls), std::mem::take(&mut self.studied));
         Thread {
             registers: Some(lines::pack(registers)),
             rip,
             fs_base,
             gs_base,
             tid: self.tid,
-            calls: calls.into_iter().map(Into::into).collect(),
+            calls: self.calls.to_wire(),
             unwinding: self.unwinding,
-            studied,
+            studied: self.studied.to_wire(),
         }
     }
 
@@ -168,14 +170,14 @@ impl Task {
     pub fn restore(
         &mut self,
         thread: Thread,
+        calls: (Vec<OpenCall>, Vec<StudiedCall>),
         refill: impl FnOnce(&mut Process, &mut [u8; BYTES]) -> Result<()>,
     ) -> Result<()> {
         let mut registers = lines::unpack(&thread.registers.context("the registers are missing")?);
         refill(&mut self.process, &mut registers)?;
         self.cpu.unflatten(&registers);
         (self.cpu.rip, self.cpu.fs_base, self.cpu.gs_base) = (thread.rip, thread.fs_base, thread.gs_base);
-        self.calls = thread.calls.into_iter().map(TryInto::try_into).collect::<Result<_>>()?;
-        (self.studied, self.unwinding) = (thread.studied, thread.unwinding);
+        ((self.calls, self.studied), self.unwinding) = (calls, thread.unwinding);
         if self.process.is_abroad() {
             self.tid = thread.tid;
         }

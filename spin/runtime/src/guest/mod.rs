@@ -12,6 +12,7 @@ pub mod policy_version;
 pub mod process;
 pub mod seccomp;
 pub mod secret_input;
+pub mod served_call;
 pub mod settings;
 pub mod signals;
 pub mod sites;

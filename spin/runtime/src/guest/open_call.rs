@@ -2,10 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
-use taint::layout::PROGRAM_END;
-use wire::delta::{self, Extent};
-
+use crate::codec::{Wire, fields};
 use crate::platform::sys::overlap;
 
 /// The six in registers. A labelled one is zero, and has its bit set in `hidden`.
@@ -51,47 +48,16 @@ impl OpenCall {
     }
 }
 
-impl From<OpenCall> for delta::OpenCall {
-    fn from(call: OpenCall) -> Self {
-        let OpenCall { entry, sp, return_address, lowest_sp, sources, handlers, left_at, .. } = call;
-        let (arguments, hidden) = (call.arguments.values.into(), call.arguments.hidden);
-        let noted_stale = call.stale.is_some();
-        let [stale, room, derived] = [call.stale.unwrap_or_default(), call.room, call.derived]
-            .map(|all| all.into_iter().map(|Range { start, end }| Extent { start, end }).collect());
-        #[rustfmt::skip]
-        return Self {
-            entry, sp, return_address, lowest_sp, arguments, hidden, stale, noted_stale, room, derived, sources,
-            handlers, left_at,
-        };
+fields! {
+    OpenCall { entry, sp, return_address, lowest_sp, sources, handlers, left_at; room, derived }
+    to_wire(it) {
+        arguments: it.arguments.values.into(),
+        hidden: it.arguments.hidden,
+        stale: it.stale.to_wire().unwrap_or_default(),
+        noted_stale: it.stale.is_some(),
     }
-}
-
-impl TryFrom<delta::OpenCall> for OpenCall {
-    type Error = anyhow::Error;
-
-    fn try_from(call: delta::OpenCall) -> Result<Self> {
-        const MALFORMED: &str = "an open call is malformed";
-        let delta::OpenCall { entry, sp, return_address, lowest_sp, sources, handlers, left_at, .. } = call;
-        let [stale, room, derived] = [call.stale, call.room, call.derived]
-            .map(|all| Vec::from_iter(all.into_iter().map(|Extent { start, end }| start..end)));
-        let inside = |it: &Range<u64>| it.start == it.end || it.start < it.end && it.end <= PROGRAM_END;
-        let is_frame = entry < PROGRAM_END && sp < PROGRAM_END && lowest_sp <= sp;
-        ensure!(is_frame && [&stale, &room, &derived].into_iter().flatten().all(inside), MALFORMED);
-        let arguments =
-            Arguments { values: call.arguments.try_into().ok().context(MALFORMED)?, hidden: call.hidden };
-        let stale = call.noted_stale.then_some(stale);
-        Ok(Self {
-            entry,
-            sp,
-            return_address,
-            lowest_sp,
-            arguments,
-            stale,
-            room,
-            derived,
-            sources,
-            handlers,
-            left_at,
-        })
+    from_wire(it) {
+        arguments: Arguments { values: it.arguments[..].try_into()?, hidden: it.hidden },
+        stale: it.noted_stale.then_some(Wire::from_wire(it.stale)?),
     }
 }

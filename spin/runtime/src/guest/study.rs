@@ -7,6 +7,7 @@ use std::os::fd::BorrowedFd;
 use explain::Passage;
 use serde::{Deserialize, Serialize};
 
+use crate::codec::{Wire, fields};
 use crate::memory::Memory;
 use crate::objects::Object;
 
@@ -32,6 +33,27 @@ pub struct Function {
     pub symbol: String,
     pub object: String,
     pub code: Range<u64>,
+}
+
+/// Any function that has been entered and has not returned.
+#[derive(Default)]
+pub struct StudiedCall {
+    pub entry: u64,
+    pub sp: u64,
+    pub return_address: u64,
+    /// Zero for an argument that was labelled, or pointed to labelled bytes.
+    pub arguments: [u64; 6],
+    /// The secrets of those bytes, and whether any of them depended on every part of one.
+    pub secrets: Vec<String>,
+    pub mixed_input: bool,
+    /// When it began, on the clock of the engine's tags.
+    pub since: u64,
+}
+
+fields! {
+    StudiedCall { entry, sp, return_address, secrets, mixed_input, since; }
+    to_wire(it) { arguments: it.arguments.into() }
+    from_wire(it) { arguments: it.arguments[..].try_into()? }
 }
 
 impl Study {

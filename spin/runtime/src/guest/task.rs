@@ -4,12 +4,12 @@ use libc::{SA_RESTART, SYS_get_robust_list};
 use taint::Cpu;
 use taint::layout::{PROGRAM_END, REGISTERS};
 use taint::regs::{self, R8, R9, RAX, RCX, RDI, RDX, RSI, RSP};
-use wire::delta::StudiedCall;
 
 use super::fibers::{Fiber, Mute};
 use super::process::{Activity, Process};
 use super::signals::Signals;
 use super::sites::{Entry, Site};
+use super::study::StudiedCall;
 use crate::guest::open_call::OpenCall;
 use crate::memory::READ_WRITE;
 use crate::platform::lock::Held;

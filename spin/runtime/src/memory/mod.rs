@@ -29,6 +29,7 @@ use self::limits::Limits;
 use self::mappings::{Kind, Mapping, Mappings};
 use self::pages::Pages;
 use self::title::Title;
+use crate::codec::{Wire, fields};
 use crate::platform::sys::{Errno, Sys, extent, overlap, page_of, syscall};
 use crate::platform::{keys, switch, tcb};
 
@@ -38,6 +39,15 @@ pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 const RETIRE_EVERY: u32 = 4096;
 /// So many are kept when labels go all at once, since the next key to be read will use most of them again.
 const MOST_IDLE: usize = 24;
+
+/// Bytes that belong at an address.
+#[derive(Clone)]
+pub struct Span {
+    pub start: u64,
+    pub data: Vec<u8>,
+}
+
+fields! { Span { start, data } }
 
 pub struct Memory {
     pub engine: Engine,

@@ -1,12 +1,10 @@
 //! How the process at home carries out actions: it has the threads, the signals and the user's terminal.
 
-use wire::delta::Report;
-
 use super::Side;
 use crate::guest::action::{Missed, Visit, stop};
 use crate::guest::migration::Home;
+use crate::guest::migration::report::Report;
 use crate::guest::{Action, Step, Task};
-use crate::platform::signal::Info;
 use crate::{signals, syscall, visit};
 
 impl Side for Home {
@@ -42,19 +40,16 @@ fn make_visit(task: &mut Task, mut visit: Visit) -> Step {
 
 /// Does what a twin has left for home to do, before any thread runs again.
 fn follow_report(task: &mut Task, peer: &str, mut report: Report) -> Step {
-    let unfinished_call = report.deferred.take().map_or(Ok(()), |it| syscall::follow_up(task, it));
+    let unfinished_call = syscall::follow_up(task, std::mem::take(&mut report.deferred));
     visit::tell_of_report(task, peer, &report);
     if let Some(reason) = report.stop {
         return stop(reason);
     }
-    if report.sent == libc::SIGPIPE {
-        signals::send_at_home(task, report.sent);
+    if report.broke_pipe {
+        signals::raise_sigpipe(task);
     }
     if let Some(wanted) = report.wanted {
         return visit::fetch_for_reader(wanted);
     }
-    match report.fault.filter(|fault| (1..=64).contains(&fault.signal)) {
-        Some(fault) => Err(Action::Fault(Info::new(fault.signal, fault.code, fault.address).into())),
-        None => unfinished_call,
-    }
+    report.fault.map_or(unfinished_call, |fault| Err(Action::Fault(fault.into())))
 }

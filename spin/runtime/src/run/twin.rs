@@ -1,10 +1,10 @@
 //! How a twin carries out actions: it can do none of them itself, so it notes each in its report and goes home.
 
-use wire::delta::Fault;
-
 use super::Side;
 use crate::guest::migration::Twin;
+use crate::guest::migration::report::Report;
 use crate::guest::{Action, Step, Task};
+use crate::platform::signal::Info;
 use crate::platform::sys::{self, extent};
 use crate::{signals, syscall, visit};
 
@@ -31,7 +31,7 @@ impl Side for Twin {
             Action::Fault(info) => {
                 task.process.memory.require_files(&extent(info.address, 1));
                 let address = if signals::address_label(task, &info).is_public() { info.address } else { 0 };
-                report(task).fault = Some(Fault { signal: info.signal, code: info.code, address });
+                report(task).fault = Some(Info::new(info.signal, info.code, address));
                 "fault".to_owned()
             }
             Action::Stop(reason) => {
@@ -46,6 +46,6 @@ impl Side for Twin {
     }
 }
 
-fn report(task: &mut Task) -> &mut wire::delta::Report {
+fn report(task: &mut Task) -> &mut Report {
     &mut task.process.migration.twin().expect("only a twin runs this loop").report
 }

@@ -60,7 +60,7 @@ pub fn heed_recall(task: &mut Task) -> Step {
         signal::block(!(Set::RESERVED | Set::of(RECALL)));
         // The call that the process came for never blocks here, and a signal must find it begun.
         let is_free = !task.is_scrubbing() && task.process.migration.resolution.is_none();
-        let has_signal = task.process.migration.twin().is_some_and(|twin| twin.report.sent != 0);
+        let has_signal = task.process.migration.twin().is_some_and(|twin| twin.report.broke_pipe);
         if task.tcb.caught().contains(RECALL) && is_free || has_signal {
             return Err(guest::Action::GoHome("recall".to_owned()));
         }
@@ -78,13 +78,13 @@ pub fn deliver_fault(task: &mut Task, info: Info) -> Step {
     deliver(task, info)
 }
 
-/// Sends the thread a signal, as the kernel does along with an error.
-pub fn send_at_home(task: &mut Task, signal: i32) {
+/// Sends the thread SIGPIPE, as the kernel does along with EPIPE.
+pub fn raise_sigpipe(task: &mut Task) {
     if let Some(twin) = task.process.migration.twin() {
-        twin.report.sent = signal;
+        twin.report.broke_pipe = true;
         task.signals.stale = true;
     } else {
-        signal::queue(task.tid, &Info::new(signal, libc::SI_USER, 0));
+        signal::queue(task.tid, &Info::new(libc::SIGPIPE, libc::SI_USER, 0));
     }
 }
 

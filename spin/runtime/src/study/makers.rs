@@ -10,10 +10,10 @@ use explain::{Cause, Name, Passage};
 use taint::layout::PROGRAM_END;
 use taint::regs::{self, RAX};
 use taint::{Label, Tag};
-use wire::delta::StudiedCall;
 
 use super::is_dead_stack;
 use crate::guest::Task;
+use crate::guest::study::StudiedCall;
 use crate::guest::task::ARGUMENTS;
 use crate::platform::sys::extent;
 

@@ -19,10 +19,10 @@ use serde_json::{Map, Value, json};
 use taint::layout::PROGRAM_END;
 use taint::regs::{self, RAX};
 use taint::{Label, Run};
-use wire::delta::{Note, StudiedCall};
 
 use crate::guest::Task;
-use crate::guest::study::Function;
+use crate::guest::migration::report::Note;
+use crate::guest::study::{Function, StudiedCall};
 use crate::guest::task::ARGUMENTS;
 use crate::platform::sys::extent;
 use crate::secrets::PARTS;
@@ -110,8 +110,8 @@ pub fn on_hook(task: &mut Task) {
     for (position, register) in ARGUMENTS.into_iter().enumerate() {
         let argument = if is_public(regs::gpr(register)) { task.cpu.gpr[register] } else { 0 };
         let input = live_runs(task, argument, 1);
-        call.arguments.push(if input.is_empty() { argument } else { 0 });
         if input.is_empty() {
+            call.arguments[position] = argument;
             continue;
         }
         let code = memory.bytes(&function.code).ok().filter(|_| is_public(function.code.clone()));

@@ -25,7 +25,7 @@ use fastpath::ARGUMENTS;
 use libc::*;
 use syscalls::Effects;
 use taint::regs::{self, RAX};
-use wire::delta::{Class, Forwarding, Resolution, Stall};
+use wire::delta::Class;
 
 pub use self::checks::check_inherited_descriptors;
 pub use self::emulated::{Handover, RESUME, erase_first_stack};
@@ -33,6 +33,8 @@ pub use self::fast_path::{new_fast_path, open_fast_path};
 pub use self::remote::{follow_up, hand_over_stdin, resume_call};
 use crate::events::{Event, announce};
 use crate::guest::action::stop;
+use crate::guest::files::Forwarding;
+use crate::guest::served_call::{Next, Resolution, Stall};
 use crate::guest::{Action, Process, Step, Task};
 use crate::platform::signal::Info;
 use crate::platform::stub::{self, AUDIT_ARCH_X86_64};
@@ -103,6 +105,12 @@ pub enum Detour {
 impl From<Errno> for Detour {
     fn from(errno: Errno) -> Detour {
         Detour::Failed(errno)
+    }
+}
+
+impl From<Next> for Detour {
+    fn from(next: Next) -> Detour {
+        Detour::Stall(Stall { done: 0, next })
     }
 }
 

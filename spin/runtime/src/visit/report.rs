@@ -1,13 +1,12 @@
 //! Refusals, releases and stops. They are told and traced at home: a twin's travel back in its report.
 //! They name secrets, calls and code, and never hold a value from the program's memory.
 
-use wire::delta::{Refusal, Report};
 use wire::local::Release;
 
 use super::process;
 use crate::events::{Event, announce};
 use crate::guest::Task;
-use crate::guest::migration::Twin;
+use crate::guest::migration::report::{Refusal, Report};
 use crate::guest::study::Detail;
 use crate::platform::{signal, sys};
 use crate::spry::{self, Ask, Incident};
@@ -41,7 +40,7 @@ fn complain(task: &mut Task, kind: Incident, peer: &str, message: &str) {
 pub fn refuse(task: &mut Task, call: &str, reason: String) {
     let refusal = Refusal { call: call.to_owned(), reason, stack: trace::backtrace(task) };
     tell_of_refusal(task, &refusal, "", None);
-    keep(task, Report { refusals: vec![refusal], ..Report::default() });
+    keep(task, refusal, |report| &mut report.refusals);
 }
 
 /// Says whether a release may be made, and reports it either way. Spry has logged it by now, if it is to.
@@ -58,7 +57,7 @@ pub fn clear_release(task: &mut Task, release: Release) -> bool {
         }
     }
     announce(task, Event::Release { release: &release, epoch: None });
-    keep(task, Report { releases: vec![release], ..Report::default() });
+    keep(task, release, |report| &mut report.releases);
     true
 }
 
@@ -73,10 +72,10 @@ fn tell_of_refusal(task: &mut Task, refusal: &Refusal, peer: &str, epoch: Option
 }
 
 /// In a twin, adds to what home will be told.
-fn keep(task: &mut Task, report: Report) {
-    if let Some(Twin { report: kept, .. }) = task.process.migration.twin() {
-        kept.refusals.extend(report.refusals.into_iter().take(MOST_REPORTED - kept.refusals.len()));
-        kept.releases.extend(report.releases.into_iter().take(MOST_REPORTED - kept.releases.len()));
+fn keep<T>(task: &mut Task, item: T, list: fn(&mut Report) -> &mut Vec<T>) {
+    let kept = task.process.migration.twin().map(|twin| list(&mut twin.report));
+    if let Some(kept) = kept.filter(|kept| kept.len() < MOST_REPORTED) {
+        kept.push(item);
     }
 }
 

@@ -2,15 +2,17 @@
 
 pub mod degraded;
 pub mod mapped_files;
+pub mod report;
 pub mod withheld;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use wire::delta::{Deferred, Report, Resolution};
 use wire::local::Receipt;
 
 use self::mapped_files::MappedFiles;
+use self::report::Report;
+use super::served_call::{Deferred, Resolution};
 
 pub struct Migration {
     pub role: Role,

@@ -7,9 +7,9 @@ use std::os::fd::RawFd;
 
 use libc::*;
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
-use wire::delta::Descriptor;
 
 use crate::guest::Task;
+use crate::guest::files::Descriptor;
 use crate::platform::descriptors::{Own, program};
 use crate::platform::sys::{Errno, Sys, subtract, syscall};
 use crate::syscall::paths::Target;
@@ -22,7 +22,7 @@ pub fn is_for_placeholder(call: &Call, descriptor: &Descriptor) -> bool {
         SYS_close | SYS_dup | SYS_dup2 | SYS_dup3 | SYS_epoll_ctl => true,
         SYS_fcntl => matches!(call.int(1), F_DUPFD | F_DUPFD_CLOEXEC | F_GETFD | F_SETFD | F_GETFL | F_SETFL),
         SYS_ioctl => matches!(call.arguments[1], FIOCLEX | FIONCLEX | FIONBIO),
-        SYS_setsockopt | SYS_getsockopt if descriptor.socket_type != 0 => {
+        SYS_setsockopt | SYS_getsockopt if descriptor.kind.socket_type().is_some() => {
             matches!((call.int(1), call.int(2)), (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO))
         }
         _ => false,

@@ -8,19 +8,19 @@ use std::os::fd::RawFd;
 use libc::*;
 use policy::{Access, CREATOR, Rule, Use, normalise};
 use rustix::fs::CWD;
-use wire::delta::stall::Next;
-use wire::delta::{Descriptor, Forwarding, Resolution, Stall};
 use wire::local::Claim;
 use wire::local::claim::Intent;
 
 use super::names::{self, LINK_LIMIT};
 use super::parents::{self, Obstacle, Settled, ending, has_parent};
 use crate::guest::Task;
+use crate::guest::files::{Descriptor, Forwarding};
+use crate::guest::served_call::{Next, Resolution};
 use crate::platform::sys::Errno;
 use crate::spry::Ask;
 use crate::syscall::checks::{self, use_of};
 use crate::syscall::emulated::is_for_placeholder;
-use crate::syscall::{Call, Detour, Outcome, deny, reload, remote};
+use crate::syscall::{Call, Outcome, deny, reload, remote};
 
 #[rustfmt::skip]
 const ON_ENTRIES: &[i64] = &[
@@ -68,8 +68,7 @@ pub fn route(task: &mut Task, call: &mut Call) -> Outcome<Option<Target>> {
         return if has_address { remote::route_address(task, call) } else { route_paths(task, call) };
     }
     if process.view.has_creator_rules() {
-        let origin = process.view.domain.clone();
-        return Err(Detour::Stall(Stall { next: Next::Repeat.into(), origin, ..Stall::default() }));
+        return Err(Next::Repeat { origin: Some(process.view.domain.clone()) }.into());
     }
     Ok(None)
 }
@@ -179,8 +178,7 @@ fn protected_name(task: &Task, call: &Call, path: &[u8], follow: bool) -> Result
 
 /// The domain where the program made the call, though it has had to come home for the name.
 pub fn origin(task: &Task, call: &Call) -> String {
-    let abroad =
-        call.resolution.as_ref().map(|resolution| &resolution.origin).filter(|origin| !origin.is_empty());
+    let abroad = call.resolution.as_ref().and_then(|resolution| resolution.origin.as_ref());
     abroad.unwrap_or(&task.process.view.domain).clone()
 }
 

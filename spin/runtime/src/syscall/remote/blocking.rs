@@ -11,10 +11,9 @@ use libc::*;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::net::sockopt::{self, Timeout};
-use wire::delta::stall::Next;
-use wire::delta::{Deferred, Resolution, Stall};
 
 use super::placeholders;
+use crate::guest::served_call::{Deferred, Next, Resolution, Stall};
 use crate::guest::{Action, Step, Task};
 use crate::platform::descriptors::program;
 use crate::platform::signal::{self, Set};
@@ -38,43 +37,45 @@ pub fn follow_up(task: &mut Task, Deferred { touched, directory, shared, stall }
         task.process.files.directory = directory;
     }
     let stored = shared.iter().try_for_each(|span| task.process.memory.write(span.start, &span.data));
-    stored.map_or(Some(failure(Errno::FAULT)), |()| stall).map_or(Ok(()), |stall| Err(Action::Block(stall)))
+    let stall = stored.map_or(Some(Stall { done: 0, next: Next::Return(Some(Errno::FAULT)) }), |()| stall);
+    stall.map_or(Ok(()), |stall| Err(Action::Block(stall)))
 }
 
 /// Waits until a stalled call can go on, and makes it again. It may stall once more.
-pub fn resume_call(task: &mut Task, stall: Stall) -> Step {
+pub fn resume_call(task: &mut Task, Stall { done, next }: Stall) -> Step {
     task.cpu.rip += SYSCALL_LENGTH;
-    let outcome = match wait_out(task, &stall) {
-        Ok(()) => {
-            let Stall { done, origin, .. } = stall;
+    let ready = match next {
+        Next::Wait { fd, events, errno } => wait_out(task, fd, events, errno).map(|()| None),
+        Next::Repeat { origin } => Ok(origin),
+        Next::Return(None) => return conclude(task, Ok(done)),
+        Next::Return(Some(errno)) => Err(errno.into()),
+    };
+    let outcome = match ready {
+        Ok(origin) => {
             task.process.migration.resolution = Some(Resolution { done, origin, ..Resolution::default() });
             dispatch(task)
         }
-        Err(_) if stall.done > 0 => Ok(stall.done),
+        Err(_) if done > 0 => Ok(done),
         Err(detour) => Err(detour),
     };
     conclude(task, outcome)
 }
 
 /// Returns when the call is worth making again, or else says how it ends if it has done nothing yet.
-fn wait_out(task: &mut Task, stall: &Stall) -> Outcome<()> {
-    let would_block = || Detour::Failed(Errno::from_raw_os_error(stall.errno.clamp(1, 4095)));
-    match stall.next() {
-        Next::Repeat => return Ok(()),
-        Next::Return => return Err(would_block()),
-        Next::Wait if stall.fd.is_some_and(is_nonblocking) => return Err(would_block()),
-        Next::Wait => {}
+fn wait_out(task: &mut Task, fd: Option<i32>, events: u32, would_block: Errno) -> Outcome<()> {
+    if fd.is_some_and(is_nonblocking) {
+        return Err(would_block.into());
     }
-    let handle = |task: &Task| stall.fd.and_then(|fd| Some(task.process.files.descriptors.get(&fd)?.handle));
-    let which = if stall.events & POLLIN as u32 != 0 { Timeout::Recv } else { Timeout::Send };
-    let timeout = stall.fd.and_then(|fd| sockopt::socket_timeout(program(fd), which).ok()?);
+    let handle = |task: &Task| fd.and_then(|fd| Some(task.process.files.descriptors.get(&fd)?.handle));
+    let which = if events & POLLIN as u32 != 0 { Timeout::Recv } else { Timeout::Send };
+    let timeout = fd.and_then(|fd| sockopt::socket_timeout(program(fd), which).ok()?);
     let awaited = handle(task);
-    let wake = match stall.fd.filter(|_| stall.events != 0) {
-        Some(fd) => wait_for(task, fd, stall.events as i16, timeout),
+    let wake = match fd.filter(|_| events != 0) {
+        Some(fd) => wait_for(task, fd, events as i16, timeout),
         None => wait_for(task, -1, 0, Some(PAUSE)),
     };
     match wake {
-        Wake::TimedOut if stall.events != 0 => Err(would_block()),
+        Wake::TimedOut if events != 0 => Err(would_block.into()),
         Wake::Signal if task.next_handler().is_none() || task.restarts() && timeout.is_none() => {
             Err(Detour::Again)
         }
@@ -111,10 +112,6 @@ fn wait_for(task: &mut Task, fd: i32, events: i16, timeout: Option<Duration>) ->
     }
 }
 
-fn failure(errno: Errno) -> Stall {
-    Stall { next: Next::Return.into(), errno: errno.raw_os_error(), ..Stall::default() }
-}
-
 fn is_nonblocking(fd: i32) -> bool {
     rustix::fs::fcntl_getfl(program(fd)).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK))
 }
@@ -124,12 +121,12 @@ pub(super) fn await_input(fd: i32, done: u64) -> Outcome<()> {
     let placeholder = program(fd);
     let is_empty = poll(&mut [PollFd::new(&placeholder, PollFlags::IN)], Some(&Timespec::default())) == Ok(0);
     if is_empty && !is_nonblocking(fd) {
-        return Err(Detour::Stall(Stall { done, ..awaiting(fd, POLLIN) }));
+        return Err(Detour::Stall(Stall { done, next: awaiting(fd, POLLIN) }));
     }
     Ok(())
 }
 
-/// The stall of a call that would block until `fd` has one of these events.
-pub(super) fn awaiting(fd: i32, events: i16) -> Stall {
-    Stall { fd: Some(fd), events: events as u32, errno: EAGAIN, ..Stall::default() }
+/// For a call that would block until `fd` has one of these events.
+pub(super) fn awaiting(fd: i32, events: i16) -> Next {
+    Next::Wait { fd: Some(fd), events: events as u32, errno: Errno::AGAIN }
 }

@@ -1,10 +1,8 @@
 //! Moving to where a call is to be made again, and ending the call if that fails.
 
-use wire::delta::Stall;
-use wire::delta::stall::Next;
-
 use super::{OUTAGE, placeholders};
 use crate::guest::action::{Missed, Visit};
+use crate::guest::served_call::{Next, Stall};
 use crate::guest::{Action, Task};
 use crate::platform::sys::Errno;
 use crate::syscall::paths::Target;
@@ -35,9 +33,7 @@ impl Departure {
             };
             let outcome = match moved {
                 Ok(()) => Err(Detour::Ended(Ok(()))),
-                Err(Missed::Again) => {
-                    Err(Detour::Stall(Stall { next: Next::Repeat.into(), done, origin, ..Stall::default() }))
-                }
+                Err(Missed::Again) => Err(Detour::Stall(Stall { done, next: Next::Repeat { origin } })),
                 Err(Missed::Down(reason)) => fail(OUTAGE, reason),
                 Err(Missed::Unfit(errno, reason)) => fail(errno, reason),
             };

@@ -3,7 +3,6 @@
 use std::os::fd::RawFd;
 
 use libc::*;
-use wire::delta::{Descriptor, Resolution};
 use wire::local::call::Op;
 use wire::local::change::Attribute;
 use wire::local::{
@@ -12,6 +11,8 @@ use wire::local::{
 
 use super::{adopt, ask, impatient, opening_flags, simple, transfer};
 use crate::guest::Task;
+use crate::guest::files::Descriptor;
+use crate::guest::served_call::Resolution;
 use crate::platform::sys::{Errno, Sys, extent};
 use crate::syscall::{Call, Outcome, emulated};
 

@@ -17,7 +17,6 @@ use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 
 use libc::*;
 use rustix::fs::Mode;
-use wire::delta::{Descriptor, Resolution, Stall};
 use wire::local::call::Op;
 use wire::local::{self, Forward, Reply};
 
@@ -37,7 +36,8 @@ pub use self::transfer::payload;
 use super::paths::Target;
 use super::{Call, Detour, Outcome, deny};
 use crate::guest::Task;
-use crate::guest::files::LocalStandIn;
+use crate::guest::files::{Descriptor, Kind, LocalStandIn};
+use crate::guest::served_call::{Next, Resolution, Stall};
 use crate::platform::sys::{self, Errno};
 use crate::platform::tricks::Trick;
 use crate::spry::{self, Ask};
@@ -122,11 +122,13 @@ fn prepare(task: &mut Task, call: &Call, Target { owner, open, resolution }: &mu
 
 /// Whether only input can end the call, as opposed to an error that the owner would give at once.
 fn is_sure_to_read(task: &Task, call: &Call, descriptor: &Descriptor) -> bool {
-    if descriptor.listening {
-        return matches!(call.number, SYS_accept | SYS_accept4);
+    match descriptor.kind {
+        Kind::Listener(_) => matches!(call.number, SYS_accept | SYS_accept4),
+        Kind::Socket(_) => {
+            matches!(transfer::transfer(task, call), Some(Ok(transfer)) if transfer.awaits_input())
+        }
+        Kind::File | Kind::Stream => false,
     }
-    descriptor.socket_type != 0
-        && matches!(transfer::transfer(task, call), Some(Ok(transfer)) if transfer.awaits_input())
 }
 
 /// The flags of a call that makes a new descriptor.
@@ -170,7 +172,7 @@ fn on_descriptor(
     descriptor: &Descriptor,
     resolution: &Resolution,
 ) -> Outcome {
-    if descriptor.pollable {
+    if descriptor.kind != Kind::File {
         touch(task, fd);
     }
     let is_directory =
@@ -184,16 +186,19 @@ fn on_descriptor(
             None => files::on_file(task, call, fd, descriptor),
         },
     };
-    match outcome {
-        // A lock is waited for even through a descriptor that does not block.
-        Err(Detour::Stall(stall)) if !matches!(call.number, SYS_flock | SYS_fcntl) => {
-            Err(Detour::Stall(Stall { fd: Some(fd), ..stall }))
-        }
-        other => other,
-    }
+    // A lock is waited for even through a descriptor that does not block.
+    if matches!(call.number, SYS_flock | SYS_fcntl) { outcome } else { waiting_on(fd, outcome) }
 }
 
-/// Makes `fd` stand for the file that a reply says is open.
+/// If a call is to wait, it does so on this placeholder, whose `O_NONBLOCK` and timeouts then apply.
+fn waiting_on<T>(placeholder: RawFd, mut outcome: Outcome<T>) -> Outcome<T> {
+    if let Err(Detour::Stall(Stall { next: Next::Wait { fd, .. }, .. })) = &mut outcome {
+        *fd = Some(placeholder);
+    }
+    outcome
+}
+
+/// Makes `fd` stand for the file that a reply says is open. A socket is not yet listening, even if `known` is.
 fn adopt(task: &mut Task, call: &Call, fd: RawFd, reply: Reply, known: Descriptor) -> Descriptor {
     let keys = &mut task.process.secrets.keys;
     let new: Vec<_> = reply.keys.into_iter().filter(|key| !keys.contains(key)).collect();
@@ -204,7 +209,7 @@ fn adopt(task: &mut Task, call: &Call, fd: RawFd, reply: Reply, known: Descripto
         owner: forwarding.as_ref().map_or(&task.process.view.domain, |to| &to.owner).clone(),
         forwarding,
         handle: reply.result as u64,
-        pollable: reply.pollable,
+        kind: Kind::new(reply.pollable, known.kind.socket_type()),
         secrets: reply.secrets,
         ..known
     };
@@ -276,9 +281,7 @@ fn ask_of(task: &mut Task, domain: String, call: &Call, handle: u64, op: Op) -> 
     match (sys::decode(reply.result), reply.wait) {
         (Ok(_), _) => Ok(reply),
         (Err(errno), None) => Err(errno.into()),
-        (Err(errno), Some(events)) => {
-            Err(Detour::Stall(Stall { events, errno: errno.raw_os_error(), ..Stall::default() }))
-        }
+        (Err(errno), Some(events)) => Err(Next::Wait { fd: None, events, errno }.into()),
     }
 }
 
@@ -302,7 +305,8 @@ pub(super) fn consult(
 /// For a call that has asked not to wait: a stall is its error.
 fn impatient(detour: Detour) -> Detour {
     match detour {
-        Detour::Stall(stall) => Errno::from_raw_os_error(stall.errno).into(),
+        Detour::Stall(Stall { next: Next::Wait { errno, .. }, .. }) => errno.into(),
+        Detour::Stall(_) => Errno::AGAIN.into(),
         other => other,
     }
 }

@@ -5,11 +5,11 @@ use std::os::fd::RawFd;
 use libc::*;
 use policy::Rule;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use wire::delta::Descriptor;
 use wire::local::Open;
 use wire::local::call::Op;
 
 use super::{adopt, ask, opening_flags};
+use crate::guest::files::{Descriptor, Kind};
 use crate::guest::{Process, Task};
 use crate::platform::descriptors::program;
 use crate::platform::sys::Errno;
@@ -22,7 +22,7 @@ pub const OUTAGE: Errno = Errno::HOSTDOWN;
 impl Call {
     /// Whether it appends to a file that went with a link or a Spry. Only such a file has no position to lose.
     pub(super) fn reopens(&self, fd: RawFd, file: &Descriptor) -> bool {
-        let is_log = !file.pollable && file.flags & (O_ACCMODE | O_APPEND) == O_WRONLY | O_APPEND;
+        let is_log = file.kind == Kind::File && file.flags & (O_ACCMODE | O_APPEND) == O_WRONLY | O_APPEND;
         let is_cut_off = || {
             let placeholder = program(fd);
             poll(&mut [PollFd::new(&placeholder, PollFlags::empty())], Some(&Timespec::default())) == Ok(1)

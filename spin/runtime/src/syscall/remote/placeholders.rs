@@ -11,12 +11,14 @@ use prost::Message;
 use rustix::fs::OFlags;
 use rustix::io::FdFlags;
 use rustix::net::sockopt::{self, Timeout};
-use wire::delta::{Descriptor, Reservation};
+use wire::delta;
 use wire::local::Empty;
 
 use super::{consult, sockets};
+use crate::codec::{Wire, given};
 use crate::guest::Task;
-use crate::guest::files::control;
+use crate::guest::files::{Kind, control};
+use crate::guest::served_call::Reservation;
 use crate::platform::descriptors::{Own, program};
 use crate::platform::sys::{Errno, Sys, extent, syscall};
 use crate::spry::Ask;
@@ -77,7 +79,7 @@ pub fn notes_interests(task: &Task) -> bool {
 
 pub fn control_epoll(task: &mut Task, call: &Call) -> Outcome {
     let (epoll, fd) = (call.int(0), call.int(2));
-    if task.process.files.descriptors.get(&fd).is_some_and(|descriptor| !descriptor.pollable) {
+    if task.process.files.descriptors.get(&fd).is_some_and(|descriptor| descriptor.kind == Kind::File) {
         return Err(Errno::PERM.into());
     }
     let is_removal = call.int(1) == EPOLL_CTL_DEL;
@@ -97,7 +99,8 @@ pub fn control_epoll(task: &mut Task, call: &Call) -> Outcome {
 
 /// Has Spry bring a placeholder up to date with what calls have done to its file.
 pub(super) fn settle(task: &mut Task, fd: RawFd) {
-    if let Some(description) = task.process.files.descriptors.get(&fd).map(Message::encode_to_vec) {
+    if let Some(description) = task.process.files.descriptors.get(&fd).map(|it| it.to_wire().encode_to_vec())
+    {
         let _ = consult(task, Ask::Settle(description), Some(program(fd)));
     }
 }
@@ -135,7 +138,9 @@ fn rights(task: &Task, header: u64) -> Sys<Vec<RawFd>> {
 fn recognise(task: &mut Task, call: &Call, fd: RawFd) -> Outcome<()> {
     if sockopt::socket_type(program(fd)) == Ok(rustix::net::SocketType::SEQPACKET) {
         let (reply, _) = consult(task, Ask::Identify(Empty {}), Some(program(fd)))?;
-        if let Some(descriptor) = Descriptor::decode(&*reply.data).ok().filter(|_| !reply.data.is_empty()) {
+        if let Some(Ok(message)) = given(&*reply.data).map(delta::Descriptor::decode)
+            && let Ok(descriptor) = Wire::from_wire(message)
+        {
             task.process.files.descriptors.insert(fd, descriptor);
         }
     } else {

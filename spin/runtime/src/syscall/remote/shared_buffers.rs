@@ -3,10 +3,11 @@
 
 use std::ops::Range;
 
-use wire::delta::{Descriptor, Resolution, Span};
-
 use super::transfer;
 use crate::guest::Task;
+use crate::guest::files::Descriptor;
+use crate::guest::served_call::Resolution;
+use crate::memory::Span;
 use crate::platform::sys::{Errno, Sys, subtract};
 use crate::syscall::{Call, Outcome, deny};
 use crate::visit;

@@ -10,13 +10,14 @@ use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use libc::*;
 use policy::{CREATOR, Resource, Role, Rule};
 use rustix::net::{self, sockopt};
-use wire::delta::{Descriptor, Resolution};
 use wire::local::call::Op;
 use wire::local::{Socket, SocketOption};
 use wire::sockets::{self, LONGEST_VALUE, SETTINGS};
 
 use super::{adopt, ask, on_descriptor, simple};
 use crate::guest::Task;
+use crate::guest::files::{Descriptor, Kind};
+use crate::guest::served_call::Resolution;
 use crate::platform::descriptors::program;
 use crate::platform::sys::{Errno, Sys, extent};
 use crate::syscall::paths::{self, Target};
@@ -167,7 +168,7 @@ pub(super) fn on_new_socket(
 ) -> Outcome {
     let (fd, handle) = (call.int(0), resolution.reserved.ok_or(Errno::INVAL)?.handle);
     let reply = ask(task, call, handle, Op::Socket(Socket { umask: resolution.umask, ..socket.clone() }))?;
-    let known = Descriptor { socket_type: socket.r#type, flags: O_RDWR, ..Descriptor::default() };
+    let known = Descriptor { kind: Kind::Socket(socket.r#type), flags: O_RDWR, ..Descriptor::default() };
     let descriptor = adopt(task, call, fd, reply, known);
     let outcome = if socket.bind { Ok(0) } else { on_descriptor(task, call, fd, &descriptor, resolution) };
     if let Err(Detour::Failed(_)) = outcome {
@@ -191,13 +192,15 @@ pub(super) fn on_socket(
 ) -> Option<Outcome> {
     let handle = socket.handle;
     Some(match call.number {
-        SYS_bind => Err(if socket.socket_type == 0 { Errno::NOTSOCK } else { Errno::INVAL }.into()),
+        SYS_bind => {
+            Err(if socket.kind.socket_type().is_none() { Errno::NOTSOCK } else { Errno::INVAL }.into())
+        }
         SYS_connect => match destination(task, call, resolution) {
             Ok(address) => simple(task, call, handle, Op::Connect(address)),
             Err(errno) => Err(errno.into()),
         },
         SYS_listen => (simple(task, call, handle, Op::Listen(call.int(1))))
-            .inspect(|_| emulated::update(task, fd, |socket| socket.listening = true)),
+            .inspect(|_| emulated::update(task, fd, |socket| socket.kind = socket.kind.listening())),
         SYS_accept | SYS_accept4 => accept(task, call, socket, resolution),
         SYS_shutdown => simple(task, call, handle, Op::Shutdown(call.int(1))),
         SYS_getsockname | SYS_getpeername => socket_address(task, call, handle),
@@ -213,7 +216,7 @@ fn accept(task: &mut Task, call: &Call, listener: &Descriptor, resolution: &Reso
     if call.arguments[1] != 0 {
         store_cut(task, call.arguments[1], call.arguments[2], &reply.address)?;
     }
-    adopt(task, call, reserved.fd, reply, Descriptor { listening: false, ..listener.clone() });
+    adopt(task, call, reserved.fd, reply, listener.clone());
     Ok(reserved.fd as u64)
 }
 

@@ -11,13 +11,13 @@ use rustix::fs::{self, FileType, OFlags, SeekFrom};
 use rustix::io;
 use rustix::net::{self, RecvFlags, SendFlags};
 use rustix::pipe::{self, PipeFlags, SpliceFlags};
-use wire::delta::{Descriptor, Stall};
 use wire::local::call::Op;
 use wire::local::{Read, Reply, Seek, Write};
 
 use super::transfer::PIECE;
-use super::{ask_of, blocking, impatient, touch};
+use super::{ask_of, blocking, impatient, touch, waiting_on};
 use crate::guest::Task;
+use crate::guest::files::{self, Descriptor};
 use crate::platform::descriptors::program;
 use crate::platform::sys::{Errno, Sys};
 use crate::signals;
@@ -52,7 +52,7 @@ impl End {
     /// Says what an attempt that would block is waiting for.
     fn awaiting<T>(&self, events: i16, attempt: Sys<T>) -> Outcome<T> {
         attempt.map_err(|errno| match errno {
-            Errno::AGAIN => Detour::Stall(blocking::awaiting(self.fd, events)),
+            Errno::AGAIN => blocking::awaiting(self.fd, events).into(),
             other => other.into(),
         })
     }
@@ -99,8 +99,9 @@ fn end(task: &Task, (fd, pointer): (u64, u64)) -> Sys<End> {
     let fd = fd as RawFd;
     let served = task.process.files.descriptors.get(&fd).cloned();
     let (kind, appends) = match &served {
-        Some(Descriptor { socket_type: 1.., .. }) => (Kind::Socket, false),
-        Some(file) => (if file.pollable { Kind::Pipe } else { Kind::File }, file.flags & O_APPEND != 0),
+        Some(Descriptor { kind: files::Kind::File, flags, .. }) => (Kind::File, flags & O_APPEND != 0),
+        Some(Descriptor { kind: files::Kind::Stream, flags, .. }) => (Kind::Pipe, flags & O_APPEND != 0),
+        Some(_) => (Kind::Socket, false),
         None if fd < 0 => return Err(Errno::BADF),
         None => {
             let kind = match FileType::from_raw_mode(fs::fstat(program(fd))?.st_mode) {
@@ -162,7 +163,7 @@ fn give(task: &mut Task, call: &Call, to: &End, data: Vec<u8>) -> Outcome {
         let write = Write { data, offset: to.at(), ..Write::default() };
         let written = ask_end(task, call, to.fd, served, Op::Write(write));
         if let Err(Detour::Failed(Errno::PIPE)) = written {
-            signals::send_at_home(task, SIGPIPE);
+            signals::raise_sigpipe(task);
         }
         return Ok(written?.result as u64);
     }
@@ -211,13 +212,10 @@ fn advance(task: &mut Task, call: &Call, file: &End, by: u64) -> Outcome {
 }
 
 fn ask_end(task: &mut Task, call: &Call, fd: RawFd, served: &Descriptor, op: Op) -> Outcome<Reply> {
-    if served.pollable {
+    if served.kind != files::Kind::File {
         touch(task, fd);
     }
-    ask_of(task, served.owner.clone(), call, served.handle, op).map_err(|detour| match detour {
-        Detour::Stall(stall) => Detour::Stall(Stall { fd: Some(fd), ..stall }),
-        other => other,
-    })
+    waiting_on(fd, ask_of(task, served.owner.clone(), call, served.handle, op))
 }
 
 /// Fails as the kernel would for such ends, and for a source whose bytes cannot be looked at.

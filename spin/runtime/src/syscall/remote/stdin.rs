@@ -7,11 +7,10 @@ use anyhow::{Context, Result, bail, ensure};
 use policy::Rule;
 use rustix::fs::{FileType, Mode, OFlags, Stat, fcntl_getfl, fcntl_setfl, fstat};
 use rustix::net::{getpeername, sockopt};
-use wire::delta::Descriptor;
-use wire::local::Reply;
 
 use super::placeholders;
 use crate::guest::Task;
+use crate::guest::files::{Descriptor, Kind};
 use crate::guest::secret_input::SecretInput;
 use crate::platform::descriptors::{Own, program};
 use crate::platform::sys::{self, Errno, Sys, syscall};
@@ -28,7 +27,7 @@ pub fn hand_over_stdin(task: &mut Task) -> Result<()> {
     task.process.files.secret_input.iter().try_for_each(refuse_copies)?;
     let flags = fcntl_getfl(program(0))?;
     let file = for_spry(&stat, flags)?;
-    let socket_type = sockopt::socket_type(&file).map_or(0, |kind| kind.as_raw() as i32);
+    let socket_type = sockopt::socket_type(&file).ok().map(|kind| kind.as_raw() as i32);
 
     let (reserved, placeholder) = spry::reply_to(Ask::Reserve(owner.clone()), None)?;
     let placeholder = placeholder.context("no descriptor is free for standard input; raise `ulimit -n`")?;
@@ -40,8 +39,8 @@ pub fn hand_over_stdin(task: &mut Task) -> Result<()> {
     unsafe { syscall!(libc::SYS_dup3, placeholder.as_raw_fd(), 0, 0) }?;
 
     let flags = (flags - OFlags::NONBLOCK).bits() as i32;
-    let Reply { pollable, secrets, .. } = reply;
-    let known = Descriptor { owner, handle, flags, pollable, socket_type, secrets, ..Descriptor::default() };
+    let (kind, secrets) = (Kind::new(reply.pollable, socket_type), reply.secrets);
+    let known = Descriptor { owner, handle, kind, flags, secrets, ..Descriptor::default() };
     emulated::assign(task, 0, Some(known));
     placeholders::settle(task, 0);
     Ok(())

@@ -4,17 +4,17 @@ use std::mem::offset_of;
 use std::ops::Range;
 
 use libc::*;
-use wire::delta::stall::Next;
-use wire::delta::{Descriptor, Resolution, Span, Stall};
 use wire::local::call::Op;
 use wire::local::{Read, Reply, Write};
 
 use super::{ask, impatient, shared_buffers, simple, sockets};
 use crate::events::{Event, announce};
 use crate::guest::Task;
-use crate::memory::READ_WRITE;
+use crate::guest::files::{Descriptor, Kind};
+use crate::guest::served_call::{Next, Resolution, Stall};
 use crate::memory::limits::is_data;
 use crate::memory::mappings::PROTECTIONS;
+use crate::memory::{READ_WRITE, Span};
 use crate::platform::sys::{Errno, Sys, extent, overlap, subtract};
 use crate::syscall::{Call, Detour, Outcome, check_inputs, deny, emulated};
 use crate::{signals, visit};
@@ -136,7 +136,7 @@ pub(super) fn carry_out(
     transfer: Transfer,
 ) -> Outcome {
     let is_socket_call = transfer.header.is_some() || matches!(call.number, SYS_sendto | SYS_recvfrom);
-    if is_socket_call && file.socket_type == 0 {
+    if is_socket_call && file.kind.socket_type().is_none() {
         return Err(Errno::NOTSOCK.into());
     }
     if transfer.writes && transfer.has_control {
@@ -148,7 +148,7 @@ pub(super) fn carry_out(
     {
         Err(Detour::Stall(stall)) => return Err(Detour::Stall(Stall { done, ..stall })),
         Err(Detour::Failed(Errno::PIPE)) if done == 0 && transfer.flags & MSG_NOSIGNAL == 0 => {
-            signals::send_at_home(task, SIGPIPE);
+            signals::raise_sigpipe(task);
             return Err(Errno::PIPE.into());
         }
         Err(detour) if done == 0 => return Err(detour),
@@ -162,7 +162,7 @@ pub(super) fn carry_out(
         return Ok(done);
     }
     // The program must not go on until home has stored those bytes.
-    Err(Detour::Stall(Stall { next: Next::Return.into(), done, ..Stall::default() }))
+    Err(Detour::Stall(Stall { done, next: Next::Return(None) }))
 }
 
 /// Adds to `done` for as long as the kernel would go on.
@@ -175,7 +175,7 @@ fn move_pieces(
     done: &mut u64,
 ) -> Outcome<()> {
     let total = transfer.total();
-    let is_stream = matches!(file.socket_type, 0 | SOCK_STREAM);
+    let is_stream = matches!(file.kind.socket_type(), None | Some(SOCK_STREAM));
     let insists = transfer.writes || transfer.flags & (MSG_WAITALL | MSG_PEEK) == MSG_WAITALL;
     loop {
         let (parts, length) = (transfer.piece(*done), (total - *done).min(PIECE));
@@ -203,17 +203,13 @@ fn move_pieces(
             reply.result as u64
         };
         *done += moved;
-        let has_more = insists || moved == length && !file.pollable;
+        let has_more = insists || moved == length && file.kind == Kind::File;
         if *done >= total || moved == 0 || !(is_stream && has_more) {
             return Ok(());
         }
         if transfer.buffers.iter().any(|buffer| shared_buffers::is_out_of_reach(task, buffer)) {
             // Home stages or stores one piece at a time.
-            return Err(Detour::Stall(Stall {
-                next: Next::Repeat.into(),
-                errno: EAGAIN,
-                ..Stall::default()
-            }));
+            return Err(Next::Repeat { origin: None }.into());
         }
     }
 }
@@ -313,7 +309,7 @@ fn store_sender(task: &mut Task, call: &Call, transfer: &Transfer, reply: &Reply
 /// `mmap` of a Spry's file gives a labelled copy. It would follow no later write, so it must be private.
 pub(super) fn map_copy(task: &mut Task, call: &Call, descriptor: &Descriptor) -> Outcome {
     let ([hint, length, .., offset], protection, flags) = (call.arguments, call.int(2), call.int(3));
-    if descriptor.pollable {
+    if descriptor.kind != Kind::File {
         return Err(Errno::NODEV.into());
     }
     if flags & MAP_TYPE != MAP_PRIVATE {

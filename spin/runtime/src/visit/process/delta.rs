@@ -1,15 +1,22 @@
 //! Making a delta of the process's state, and applying one.
 
+use std::mem::take;
+
 use anyhow::{Context, Result, ensure};
 use prost::Message;
 use prost::bytes::Bytes;
+use taint::layout::PROGRAM_END;
 use wire::delta::Delta;
 use wire::local::PublicKey;
 
 use super::resident;
+use crate::codec::Wire;
 use crate::events::{Event, announce};
+use crate::guest::migration::report::Report;
 use crate::guest::migration::withheld::Public;
 use crate::guest::migration::{Home, Known, Role};
+use crate::guest::open_call::OpenCall;
+use crate::guest::study::StudiedCall;
 use crate::guest::{Process, Task};
 use crate::memory::watch;
 use crate::platform::{sys, tcb};
@@ -45,7 +52,7 @@ pub(super) fn depart(
     }
     Ok(Delta {
         epoch: process.migration.epoch,
-        descriptors: process.files.descriptors.clone(),
+        descriptors: process.files.descriptors.iter().map(|(&fd, file)| (fd, file.to_wire())).collect(),
         cause,
         thread: Some(task.save(&registers)),
         labelling: Some(labelling),
@@ -82,15 +89,38 @@ pub(super) fn complete(task: &Task, delta: &mut Delta, known: Known) -> Result<B
     Ok(delta.encode_to_vec().into())
 }
 
+/// A delta that has been received. The calls and the report, which home vets as values, have been taken out of it.
+pub(super) struct Arrival {
+    pub delta: Delta,
+    pub calls: Vec<OpenCall>,
+    pub studied: Vec<StudiedCall>,
+    pub report: Report,
+}
+
+impl Arrival {
+    pub fn new(mut delta: Delta) -> Result<Arrival> {
+        let thread = delta.thread.as_mut().context("the registers are missing")?;
+        let is_frame = |call: &OpenCall| call.entry.max(call.sp) < PROGRAM_END && call.lowest_sp <= call.sp;
+        let calls = Vec::from_wire(take(&mut thread.calls)).ok().filter(|calls| calls.iter().all(is_frame));
+        Ok(Arrival {
+            calls: calls.context("an open call is malformed")?,
+            studied: Wire::from_wire(take(&mut thread.studied)).context("a studied call is malformed")?,
+            report: Wire::from_wire(delta.report.take().unwrap_or_default())?,
+            delta,
+        })
+    }
+}
+
 /// Takes the process over. Any error is fatal, so half a delta never runs.
-pub(super) fn arrive(task: &mut Task, from: &str, mut delta: Delta) -> Result<()> {
+pub(super) fn arrive(task: &mut Task, from: &str, arrival: Arrival) -> Result<Report> {
+    let Arrival { mut delta, calls, studied, report } = arrival;
     let process = &mut *task.process;
     let epoch = process.migration.epoch;
     // Home has run since its twin did, and only a new twin has seen the epoch that it arrives at.
     let fresh = delta.epoch > epoch || process.is_abroad() && delta.epoch == epoch && delta.pages.is_empty();
     ensure!(delta.base == epoch && fresh, "move {} follows {}, not {epoch}", delta.epoch, delta.base);
     let thread = delta.thread.take().context("the registers are missing")?;
-    task.restore(thread, |process, registers| take_memory(process, &mut delta, registers))?;
+    task.restore(thread, (calls, studied), |process, registers| take_memory(process, &mut delta, registers))?;
 
     let process = &mut *task.process;
     let memory = &process.memory;
@@ -100,16 +130,17 @@ pub(super) fn arrive(task: &mut Task, from: &str, mut delta: Delta) -> Result<()
     for key in delta.keys {
         process.secrets.keys.push(PublicKey::decode(&*key)?);
     }
-    process.files.descriptors = delta.descriptors;
+    let descriptors = delta.descriptors.into_iter().map(|(fd, file)| Ok((fd, Wire::from_wire(file)?)));
+    process.files.descriptors = descriptors.collect::<Result<_>>()?;
     let migration = &mut process.migration;
     (migration.epoch, migration.clock_floor) = (delta.epoch, delta.monotonic);
     if let Role::Twin(twin) = &mut migration.role {
-        (migration.resolution, twin.home_has_threads) = (delta.resolution, delta.threaded);
+        (migration.resolution, twin.home_has_threads) = (Wire::from_wire(delta.resolution)?, delta.threaded);
         migration.clock_offset = delta.monotonic.wrapping_sub(sys::now(libc::CLOCK_MONOTONIC));
     }
     agree_with(task, from);
     announce(task, Event::Arrived);
-    Ok(())
+    Ok(report)
 }
 
 /// Notes that another copy now has all that this one has.

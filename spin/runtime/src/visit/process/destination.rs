@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use anyhow::anyhow;
 use taint::Run;
-use wire::delta::Wanted;
 
 use super::abandon;
 use crate::guest::action::{Missed, Visit, stop};
+use crate::guest::migration::report::Wanted;
 use crate::guest::{Action, Step, Task};
 use crate::memory::heap::{Heap, Place};
 use crate::secrets::{describe, may_read, origin_place};

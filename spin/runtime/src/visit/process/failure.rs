@@ -3,7 +3,7 @@
 //! A visit counts only once its result has arrived. Until then home can take back what it redacted and stand
 //! where it stood, unless it has consented to something that cannot be undone.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use wire::delta::Delta;
 use wire::local::request_error::Next;
 
@@ -59,11 +59,7 @@ pub(super) fn turn_back(task: &mut Task, to: &str, delta: Delta, error: &anyhow:
     }
     process.migration.home().twins.remove(to);
     // The thread's own registers were never redacted: the delta has a copy.
-    process.refill(labelling, &mut task.cpu.flatten())?;
-    let thread = delta.thread.context("the registers are missing")?;
-    task.calls = thread.calls.into_iter().map(TryInto::try_into).collect::<Result<_>>()?;
-    task.studied = thread.studied;
-    Ok(())
+    process.refill(labelling, &mut task.cpu.flatten())
 }
 
 /// Decides what comes of an error on the way to a peer. Any but a `RequestError` or `Unfit` ends the process.

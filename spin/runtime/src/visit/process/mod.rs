@@ -19,19 +19,22 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use prost::Message;
-use wire::delta::{Child, Delta, Report};
+use wire::delta::{Child, Delta};
 use wire::local::{Empty, Failure, Move};
 
+use self::delta::Arrival;
 pub use self::destination::{
     ask_home_for, check_exposure, fetch_for_reader, go_to_bytes, go_to_heap, seek_bytes,
 };
 pub use self::failure::{end_outage, miss_lost_bytes, report_outage};
 pub use self::fork::{inherit_twins, prepare_fork};
 pub use self::withheld::fetch_withheld;
+use crate::codec::Wire;
 use crate::events::{Event, announce};
 use crate::guest::Task;
 use crate::guest::action::{Missed, Visit};
 use crate::guest::migration::mapped_files::MappedFiles;
+use crate::guest::migration::report::Report;
 use crate::memory::watch;
 use crate::platform::sys::{self, Errno};
 use crate::spry::{self, Answer, Ask};
@@ -85,7 +88,7 @@ fn there_and_back(task: &mut Task, visit: &mut Visit) -> Result<Report> {
         equip().map_err(failure::unfit)?;
     }
     let mut delta = delta::depart(task, to, visit.cause.clone(), None, first)?;
-    (delta.resolution, delta.recipient) = (visit.resolution.take(), visit.recipient.take());
+    (delta.resolution, delta.recipient) = (visit.resolution.to_wire(), visit.recipient.take());
     let arrival = match round_trip(task, to, &mut delta, first) {
         Ok(arrival) => arrival,
         Err(error) => return failure::turn_back(task, to, delta, &error).and(Err(error)),
@@ -95,10 +98,10 @@ fn there_and_back(task: &mut Task, visit: &mut Visit) -> Result<Report> {
         Some(receipt) => receipts.insert(to.to_owned(), receipt),
         None => receipts.remove(to),
     };
-    let mut delta = task.process.vet(to, &delta, &arrival.delta)?;
-    announce(task, Event::Received { from: to, delta: &delta, bytes: arrival.delta.len() });
-    let mut report = delta.report.take().unwrap_or_default();
-    delta::arrive(task, to, delta).with_context(|| format!("refused the process's state from {to}"))?;
+    let refused = || format!("refused the process's state from {to}");
+    let vetted = task.process.vet(to, &delta, &arrival.delta).with_context(refused)?;
+    announce(task, Event::Received { from: to, delta: &vetted.delta, bytes: arrival.delta.len() });
+    let mut report = delta::arrive(task, to, vetted).with_context(refused)?;
     task.process.migration.home().withheld.note_needs(&report.needs_withheld);
     if report.needs_shared_memory && (task.cpu.rip, task.cpu.gpr) == started {
         report.stop = Some(format!(
@@ -160,9 +163,9 @@ fn wait_for_return(task: &mut Task) -> Result<Answer> {
 fn leave(task: &mut Task, cause: String, recipient: Option<&str>) -> Result<()> {
     let home = task.process.view.home.clone();
     let mut delta = delta::depart(task, &home, cause, recipient, false)?;
-    let deferred = Some(std::mem::take(&mut task.process.migration.deferred));
+    let deferred = std::mem::take(&mut task.process.migration.deferred);
     let twin = task.process.migration.twin().context("only a twin goes home")?;
-    delta.report = Some(Report { deferred, ..std::mem::take(&mut twin.report) });
+    delta.report = Some(Report { deferred, ..std::mem::take(&mut twin.report) }.to_wire());
     let known = twin.home;
     let snapshot = task.process.secrets.held.as_ref().map(Message::encode_to_vec).unwrap_or_default();
     let bytes = delta::complete(task, &mut delta, known)?;
@@ -188,7 +191,7 @@ fn wait_for_visit(task: &mut Task) -> Result<()> {
         }
         announce(task, Event::Received { from: &home, delta: &delta, bytes: arrival.delta.len() });
         let recipient = delta.recipient.take();
-        delta::arrive(task, &home, delta)?;
+        delta::arrive(task, &home, Arrival::new(delta)?)?;
         task.linger.arrived();
         // The program gets to run before a recall counts, however long arriving took. Home asks again.
         task.tcb.caught().iter().for_each(|signal| _ = task.tcb.take_caught(signal));

@@ -13,16 +13,14 @@ use anyhow::{Context, Result, ensure};
 use prost::Message;
 use prost::bytes::Bytes;
 use taint::layout::PROGRAM_END;
-use wire::delta::stall::Next;
-use wire::delta::{Deferred, Delta, Descriptor, Report, Thread};
+use wire::delta::{Delta, Descriptor, Thread};
 use wire::local::PublicKey;
 
+use super::delta::Arrival;
 use crate::guest::Process;
-use crate::guest::open_call::OpenCall;
-use crate::guest::task::ARGUMENTS;
+use crate::guest::migration::report::Report;
+use crate::guest::served_call::Deferred;
 use crate::memory::lines;
-use crate::platform::descriptors::Own;
-use crate::platform::signal::Set;
 use crate::platform::sys::{self, extent};
 
 /// A twin's clock is set from home's, so only drift can put it ahead.
@@ -37,15 +35,14 @@ struct Visit<'a> {
 
 impl Process {
     /// Decodes the delta with which `peer` answers `sent`.
-    pub(super) fn vet(&self, peer: &str, sent: &Delta, bytes: &Bytes) -> Result<Delta> {
-        let visit = Visit { process: self, peer, sent };
-        visit.decode(bytes).with_context(|| format!("refused the process's state from {peer}"))
+    pub(super) fn vet(&self, peer: &str, sent: &Delta, bytes: &Bytes) -> Result<Arrival> {
+        Visit { process: self, peer, sent }.decode(bytes)
     }
 }
 
 impl Visit<'_> {
-    fn decode(&self, bytes: &Bytes) -> Result<Delta> {
-        let mut delta = Delta::decode(bytes.clone()).context("it is not a delta")?;
+    fn decode(&self, bytes: &Bytes) -> Result<Arrival> {
+        let delta = Delta::decode(bytes.clone()).context("it is not a delta")?;
         ensure!(delta.encoded_len() == bytes.len(), "it has fields that no delta has");
         let (base, epoch) = (self.sent.epoch, delta.epoch);
         ensure!((delta.base, epoch) == (base, base + 1), "move {epoch} does not follow move {base}");
@@ -60,17 +57,16 @@ impl Visit<'_> {
         delta.layout.as_ref().map(|layout| memory.vet_layout(layout)).transpose()?;
         memory.vet_changes(&delta.pages)?;
         self.labelling(delta.labelling.as_ref().context("the labels are missing")?)?;
-        self.thread(&delta)?;
         self.descriptors(&delta)?;
         delta.keys.iter().try_for_each(|key| self.key(key))?;
-        if let Some(report) = &delta.report {
-            self.report(report, &delta)?;
-        }
-        delta.report.iter_mut().for_each(make_printable);
-        Ok(delta)
+        let mut arrival = Arrival::new(delta)?;
+        self.thread(&arrival)?;
+        self.report(&arrival)?;
+        make_printable(&mut arrival.report);
+        Ok(arrival)
     }
 
-    fn thread(&self, delta: &Delta) -> Result<()> {
+    fn thread(&self, Arrival { delta, calls, studied, report }: &Arrival) -> Result<()> {
         let thread: &Thread = delta.thread.as_ref().context("the registers are missing")?;
         ensure!(
             thread.registers.as_ref().is_some_and(|it| lines::is_packed(it, taint::regs::BYTES)),
@@ -81,18 +77,14 @@ impl Visit<'_> {
             "it changes the thread's identity"
         );
         // The program's own wild jump comes home as a fault.
-        let faults = delta.report.as_ref().is_some_and(|report| report.fault.is_some());
+        let faults = report.fault.is_some();
         ensure!(thread.rip < PROGRAM_END || faults, "it would resume outside the program's memory");
         let is_canonical = |base: u64| matches!(base as i64 >> 47, 0 | -1);
         ensure!(is_canonical(thread.fs_base) && is_canonical(thread.gs_base), "a segment base is invalid");
-        for call in &thread.calls {
-            let derived = OpenCall::try_from(call.clone())?.derived;
-            let is_short = |output: &Range<u64>| output.end - output.start <= labels::MOST_LABELLED;
-            ensure!(derived.iter().all(is_short), "an open call is malformed");
-        }
-        let mut studied = thread.studied.iter();
+        let is_short = |output: &Range<u64>| output.end - output.start <= labels::MOST_LABELLED;
+        ensure!(calls.iter().flat_map(|call| &call.derived).all(is_short), "an open call is malformed");
         ensure!(
-            studied.all(|call| self.process.study.is_on() && is_frame(call.entry, call.sp, &call.arguments)),
+            studied.iter().all(|call| self.process.study.is_on() && call.entry.max(call.sp) < PROGRAM_END),
             "a studied call is malformed"
         );
         Ok(())
@@ -133,12 +125,7 @@ impl Visit<'_> {
         Ok(())
     }
 
-    fn report(&self, report: &Report, delta: &Delta) -> Result<()> {
-        let is_fault = |signal| Set::FAULTS.iter().any(|fault| fault == signal);
-        ensure!(
-            matches!(report.sent, 0 | libc::SIGPIPE) && report.fault.is_none_or(|it| is_fault(it.signal)),
-            "it raises a signal that no twin can"
-        );
+    fn report(&self, Arrival { delta, report, .. }: &Arrival) -> Result<()> {
         if let Some(wanted) = &report.wanted {
             let mut classes = delta.labelling.iter().flat_map(|labelling| &labelling.classes);
             ensure!(
@@ -149,14 +136,7 @@ impl Visit<'_> {
                 "it asks for bytes that no one holds, or for another reader"
             );
         }
-        report.deferred.as_ref().map_or(Ok(()), |deferred| self.deferred(deferred, delta))
-    }
-
-    fn deferred(
-        &self,
-        Deferred { touched, directory, shared, stall }: &Deferred,
-        delta: &Delta,
-    ) -> Result<()> {
+        let Deferred { touched, directory, shared, stall: _ } = &report.deferred;
         let is_its_own = |fd| delta.descriptors.get(fd).is_none_or(|file| file.owner == self.peer);
         ensure!(touched.iter().all(is_its_own), "it has used a descriptor that is not its own");
         ensure!(directory.as_deref().is_none_or(is_path), "the working directory is not an absolute path");
@@ -165,20 +145,8 @@ impl Visit<'_> {
             shared.iter().all(|span| is_shared(extent(span.start, span.data.len() as u64))),
             "what it read into shared memory is not there"
         );
-        ensure!(
-            stall.as_ref().is_none_or(|stall| {
-                Next::try_from(stall.next).is_ok()
-                    && (0..4096).contains(&stall.errno)
-                    && stall.fd.is_none_or(|fd| fd >= 0 && Own::numbered(fd).is_none())
-            }),
-            "an unfinished system call is malformed"
-        );
         Ok(())
     }
-}
-
-fn is_frame(entry: u64, sp: u64, arguments: &[u64]) -> bool {
-    entry < PROGRAM_END && sp < PROGRAM_END && arguments.len() == ARGUMENTS.len()
 }
 
 fn is_path(path: &[u8]) -> bool {

@@ -10,7 +10,7 @@ use proptest::prelude::any;
 use proptest::sample::Index;
 use taint::layout::PAGE;
 use taint::{Cpu, Label, regs};
-use wire::delta::{Class, Extent, Fault, OpenCall, Page, Run, Snapshot, Span, Stall};
+use wire::delta::{Class, Deferred, Extent, Fault, OpenCall, Page, Report, Run, Snapshot, Span, Stall};
 
 #[path = "../../../../../../tests/faults.rs"]
 mod faults;
@@ -20,6 +20,7 @@ use super::*;
 use crate::guest::lifecycle::Inherited;
 use crate::guest::settings::Settings;
 use crate::memory::READ_WRITE;
+use crate::platform::descriptors::Own;
 
 const POLICY: &str = "{version: 1, home: cdn, domains: {cdn: {}, customer: {}},
     secrets: {ours: {owner: cdn}, theirs: {owner: customer}, both: {owner: customer, readers: [cdn]}}}";
@@ -121,7 +122,7 @@ fn a_damaged_delta_is_refused_or_applied_and_never_touches_code() {
         };
         let mut registers = Cpu::new().flatten();
         let vetted = process.vet("customer", &sent, &bytes.clone().into());
-        let applied = vetted.and_then(|mut delta| {
+        let applied = vetted.and_then(|Arrival { mut delta, .. }| {
             crate::visit::process::delta::take_memory(&mut process, &mut delta, &mut registers)
         });
         outcomes[usize::from(applied.is_ok())] += 1;
