@@ -15,7 +15,7 @@ pub trait Wire: Sized {
 }
 
 /// Implements [`Wire`] for a struct and the message of the same name. Fields before the semicolon are copied, and those
-/// after it are converted. Any others are spelled out, once for each direction.
+/// after it are converted. Any others are spelled out for each direction, each with a comma after it.
 macro_rules! fields {
     ($name:ident { $($copied:ident),* $(; $($converted:ident),*)? }) => {
         fields!($name { $($copied),* ; $($($converted),*)? } to_wire(it) {} from_wire(it) {});
@@ -26,10 +26,10 @@ macro_rules! fields {
             type Message = wire::delta::$name;
             fn to_wire(&self) -> Self::Message {
                 let $ours = self;
-                Self::Message { $($copied: $ours.$copied.clone(),)* $($converted: $ours.$converted.to_wire(),)* $($sent)* }
+                Self::Message { $($sent)* $($copied: $ours.$copied.clone(),)* $($converted: $ours.$converted.to_wire(),)* }
             }
             fn from_wire($theirs: Self::Message) -> anyhow::Result<Self> {
-                Ok(Self { $($copied: $theirs.$copied,)* $($converted: Wire::from_wire($theirs.$converted)?,)* $($kept)* })
+                Ok(Self { $($kept)* $($copied: $theirs.$copied,)* $($converted: Wire::from_wire($theirs.$converted)?,)* })
             }
         }
     };

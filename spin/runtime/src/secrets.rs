@@ -7,8 +7,11 @@ use std::collections::BTreeSet;
 
 use policy::{Format, MAX_READABLE_SECRETS, TRIPWIRE, View};
 use taint::{Engine, Label, Origin, Run};
-use wire::delta::{Class, Snapshot};
+use wire::delta::Snapshot;
 use wire::local::PublicKey;
+
+use crate::codec::{Wire, fields};
+use crate::memory::Span;
 
 const PLACE_BITS: u32 = 48;
 /// The label bits with which `--study` marks the parts of a secret. They never stand alone.
@@ -33,10 +36,51 @@ pub struct Secrets {
     pub met: Label,
     /// What the origins of foreign bytes refer to.
     pub classes: Vec<Class>,
-    /// The labelled bytes that stay here while the process is away.
+    /// The labelled bytes that stay here while the process is away, as the message that a vault keeps.
     pub held: Option<Snapshot>,
     /// What is public about each private key that has been opened.
     pub keys: Vec<PublicKey>,
+}
+
+/// Whose some holes are, and what they stand for.
+#[derive(Clone, Default)]
+pub struct Class {
+    pub secrets: Vec<String>,
+    /// The domain whose snapshot has the values, unless it has lost them.
+    pub holder: String,
+    pub lost: bool,
+    pub content: Content,
+    /// Values that are on their way to the holder, and who sealed them. They are passed on unread.
+    parcel: Vec<u8>,
+    sealer: String,
+}
+
+#[derive(Clone, Default)]
+pub enum Content {
+    /// Bytes of the secrets, with the marks that their label had.
+    Labelled { text: bool, parts: u8 },
+    /// Arguments and variables that home withholds.
+    #[default]
+    Withheld,
+    /// Pointers into the resident heap at this address, and what system calls in other domains have written to it.
+    Pointers { heap: u64, writes: Vec<Span> },
+}
+
+fields! {
+    Class { secrets, holder, lost, parcel, sealer; }
+    to_wire(it) {
+        text: matches!(it.content, Content::Labelled { text: true, .. }),
+        parts: if let Content::Labelled { parts, .. } = it.content { parts.into() } else { 0 },
+        heap: if let Content::Pointers { heap, .. } = it.content { heap } else { 0 },
+        writes: if let Content::Pointers { writes, .. } = &it.content { writes.to_wire() } else { Vec::new() },
+    }
+    from_wire(it) {
+        content: match it.heap {
+            0 if it.secrets.is_empty() => Content::Withheld,
+            0 => Content::Labelled { text: it.text, parts: it.parts as u8 },
+            heap => Content::Pointers { heap, writes: Wire::from_wire(it.writes)? },
+        },
+    }
 }
 
 pub fn origin(class: u32, place: u64) -> Origin {
@@ -145,7 +189,11 @@ impl Secrets {
     }
 
     pub fn parts(&self, run: &Run) -> u8 {
-        self.class(run).map_or(run.label.0 & self.part_bits(), |class| class.parts as u8)
+        match self.class(run).map(|class| &class.content) {
+            None => run.label.0 & self.part_bits(),
+            Some(&Content::Labelled { parts, .. }) => parts,
+            Some(_) => 0,
+        }
     }
 
     /// For a foreign run, whose it is.
@@ -190,5 +238,17 @@ mod tests {
         let run = |label| Run { start: 0, length: 1, label, origin: origin(0, 77) };
         assert_eq!(secrets.names_in(&[run(label), run(Label::FOREIGN)]), [b, far.clone()].into());
         assert!(secrets.label(&[far]).is_none());
+    }
+
+    #[test]
+    fn a_class_is_passed_on_as_it_came() {
+        use wire::delta::{Class as Message, Span};
+        let withheld = Message { holder: "cdn".into(), ..Message::default() };
+        let secret = Message { secrets: vec!["a".into()], lost: true, ..withheld.clone() };
+        let sealed = Message { parcel: vec![1], sealer: "b".into(), text: true, parts: 8, ..secret.clone() };
+        let pointers = Message { heap: 4096, writes: vec![Span { start: 4100, data: vec![2] }], ..secret };
+        for class in [withheld, sealed, pointers] {
+            assert_eq!(Class::from_wire(class.clone()).unwrap().to_wire(), class);
+        }
     }
 }

@@ -102,3 +102,18 @@ pub fn control(epoll: RawFd, operation: i32, fd: RawFd, interest: Interest) -> S
     // SAFETY: the kernel reads one `epoll_event`.
     unsafe { syscall!(libc::SYS_epoll_ctl, epoll, operation, fd, interest.as_ptr()) }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_kind_of_descriptor_survives_a_move() {
+        for kind in
+            [Kind::File, Kind::Stream, Kind::Socket(libc::SOCK_DGRAM), Kind::Listener(libc::SOCK_STREAM)]
+        {
+            let sent = Descriptor { kind, ..Descriptor::default() }.to_wire();
+            assert!(Descriptor::from_wire(sent).unwrap().kind == kind);
+        }
+    }
+}

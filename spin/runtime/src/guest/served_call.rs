@@ -66,8 +66,8 @@ pub enum Next {
 
 fields! {
     Resolution { paths, socket, umask, done; reserved, staged }
-    to_wire(it) { origin: it.origin.clone().unwrap_or_default() }
-    from_wire(it) { origin: given(it.origin) }
+    to_wire(it) { origin: it.origin.clone().unwrap_or_default(), }
+    from_wire(it) { origin: given(it.origin), }
 }
 fields! { Reservation { fd, handle, replaces } }
 fields! { Deferred { touched, directory; shared, stall } }
@@ -94,5 +94,25 @@ impl Wire for Stall {
             stall::Next::Return => Next::Return(errno()),
         };
         Ok(Stall { done, next })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stall_survives_a_move_unless_it_is_malformed() {
+        let blank = delta::Stall { done: 5, ..delta::Stall::default() };
+        let wait = delta::Stall { fd: Some(0), events: 1, errno: libc::EAGAIN, ..blank.clone() };
+        let repeat = delta::Stall { next: stall::Next::Repeat.into(), origin: "cdn".into(), ..blank.clone() };
+        for stall in
+            [wait.clone(), repeat.clone(), delta::Stall { next: stall::Next::Return.into(), ..blank }]
+        {
+            assert_eq!(Stall::from_wire(stall.clone()).unwrap().to_wire(), stall);
+        }
+        assert!(Stall::from_wire(delta::Stall { next: 3, ..wait.clone() }).is_err());
+        assert!(Stall::from_wire(delta::Stall { errno: 4096, ..wait }).is_err());
+        assert!(Stall::from_wire(delta::Stall { fd: Some(-1), ..repeat }).is_err());
     }
 }

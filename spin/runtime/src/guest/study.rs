@@ -52,8 +52,8 @@ pub struct StudiedCall {
 
 fields! {
     StudiedCall { entry, sp, return_address, secrets, mixed_input, since; }
-    to_wire(it) { arguments: it.arguments.into() }
-    from_wire(it) { arguments: it.arguments[..].try_into()? }
+    to_wire(it) { arguments: it.arguments.into(), }
+    from_wire(it) { arguments: it.arguments[..].try_into()?, }
 }
 
 impl Study {

@@ -20,7 +20,7 @@ impl Memory {
             start: range.start,
             end: range.end,
             protection: mapping.protection,
-            kind: mapping.kind.into(),
+            kind: mapping.kind as i32,
             birth: mapping.birth,
         };
         let mappings = self.mappings.iter().map(describe).collect();
@@ -151,7 +151,7 @@ fn table_of(layout: &delta::Layout) -> Result<Mappings> {
         ensure!(end <= PROGRAM_END, "a mapping is outside the program's memory");
         let is_sound = floor <= start && start < end && (start | end) % PAGE == 0;
         let is_sound = is_sound && protection & !PROTECTIONS == 0 && birth <= layout.births;
-        let kind = Kind::try_from(kind).ok().filter(|_| is_sound).context("a mapping is malformed")?;
+        let kind = Kind::from_repr(kind).filter(|_| is_sound).context("a mapping is malformed")?;
         table.insert(start..end, Mapping::new(kind, protection, birth));
         floor = end;
     }

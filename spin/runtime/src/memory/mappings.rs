@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use rangemap::RangeMap;
-pub use wire::delta::mapping::Kind;
+use wire::delta::mapping;
 
 use crate::platform::sys::{Errno, Sys, overlap};
 
@@ -20,6 +20,14 @@ pub struct Mapping {
     pub birth: u64,
     pub watch: Watch,
     pub on_fork: OnFork,
+}
+
+#[derive(Clone, Copy, PartialEq, strum::FromRepr)]
+#[repr(i32)]
+pub enum Kind {
+    Anonymous = mapping::Kind::Anonymous as i32,
+    File = mapping::Kind::File as i32,
+    Shared = mapping::Kind::Shared as i32,
 }
 
 /// Whether the kernel is to record writes to a private mapping.

@@ -234,7 +234,7 @@ impl Memory {
     /// Writes public bytes. Those for a resident heap that is away go there with the process.
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Sys<()> {
         if let Some(heap) = self.absent_heap_at(&extent(address, bytes.len() as u64)) {
-            self.heaps[heap].writes.push(wire::delta::Span { start: address, data: bytes.to_vec() });
+            self.heaps[heap].writes.push(Span { start: address, data: bytes.to_vec() });
             return Ok(());
         }
         self.overwrite(address, bytes)?;

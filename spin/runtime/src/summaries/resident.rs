@@ -8,6 +8,7 @@ use crate::guest::sites::Entry;
 use crate::guest::{Step, Task};
 use crate::memory::heap::Place;
 use crate::platform::sys::{Sys, extent};
+use crate::secrets::Content;
 use crate::visit;
 
 /// A heap's queue starts with its length, and whether it is closed. Then each call has its function and argument.
@@ -70,7 +71,9 @@ pub(super) fn enter(task: &mut Task, rules: &[&Entry]) -> Step<bool> {
 fn is_about_lost_heap(task: &Task) -> bool {
     let (memory, secrets) = (&task.process.memory, &task.process.secrets);
     match memory.labels().runs(regs::gpr(RDI)).first() {
-        Some(run) => secrets.class(run).is_some_and(|class| class.lost && class.heap != 0),
+        Some(run) => secrets
+            .class(run)
+            .is_some_and(|class| class.lost && matches!(class.content, Content::Pointers { .. })),
         None => memory.heap_at(&extent(task.cpu.gpr[RDI], 1)).is_some_and(|heap| is_lost(task, heap)),
     }
 }

@@ -25,7 +25,6 @@ use fastpath::ARGUMENTS;
 use libc::*;
 use syscalls::Effects;
 use taint::regs::{self, RAX};
-use wire::delta::Class;
 
 pub use self::checks::check_inherited_descriptors;
 pub use self::emulated::{Handover, RESUME, erase_first_stack};
@@ -39,6 +38,7 @@ use crate::guest::{Action, Process, Step, Task};
 use crate::platform::signal::Info;
 use crate::platform::stub::{self, AUDIT_ARCH_X86_64};
 use crate::platform::sys::{self, Errno, Sys, extent, subtract};
+use crate::secrets::{Class, Content};
 use crate::{secrets, signals, visit};
 
 const SYSCALL_LENGTH: u64 = 2;
@@ -253,7 +253,9 @@ fn gather_inputs(task: &mut Task, call: &Call) -> Outcome<()> {
     let inputs = &mut process.migration.call_inputs;
     inputs.clear();
     inputs.extend(registers.chain(call.effects.reads.iter().cloned()));
-    let is_kept_back = |class: &Class| class.is_unlabelled() && class.holder != process.view.domain;
+    let is_kept_back = |class: &Class| {
+        !matches!(class.content, Content::Labelled { .. }) && class.holder != process.view.domain
+    };
     if !process.secrets.classes.iter().any(is_kept_back) {
         return Ok(());
     }

@@ -52,7 +52,7 @@ pub struct Wanted {
 
 fields! {
     Report { releases, stop, needs_shared_memory, needs_withheld; refusals, notes, fault, wanted }
-    to_wire(it) { deferred: Some(it.deferred.to_wire()), sent: if it.broke_pipe { libc::SIGPIPE } else { 0 } }
+    to_wire(it) { deferred: Some(it.deferred.to_wire()), sent: if it.broke_pipe { libc::SIGPIPE } else { 0 }, }
     from_wire(it) {
         deferred: Wire::from_wire(it.deferred.unwrap_or_default())?,
         broke_pipe: matches!(it.sent, 0 | libc::SIGPIPE).then_some(it.sent != 0).context(IMPOSSIBLE_SIGNAL)?,

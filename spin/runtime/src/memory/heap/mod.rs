@@ -13,11 +13,10 @@ use std::ops::Range;
 
 use taint::Run;
 use taint::layout::PAGE;
-use wire::delta::Span;
 
 pub use self::blocks::Blocks;
 use super::mappings::Watch;
-use super::{Memory, READ_WRITE, layout, map_fixed, set_protection};
+use super::{Memory, READ_WRITE, Span, layout, map_fixed, set_protection};
 use crate::platform::sys::{Sys, extent, overlap, subtract};
 
 const SIZE: u64 = 256 << 20;

@@ -1,11 +1,11 @@
 //! Keeping what is in a resident heap, labelled or not, out of system calls, and other domains' secrets out of it.
 
 use libc::*;
-use wire::delta::Class;
 
 use crate::guest::Task;
 use crate::memory::heap::Place;
 use crate::platform::sys::extent;
+use crate::secrets::Class;
 use crate::summaries::current_heap;
 use crate::syscall::{Call, Outcome, deny};
 

@@ -10,7 +10,7 @@ use crate::guest::action::{Missed, Visit, stop};
 use crate::guest::migration::report::Wanted;
 use crate::guest::{Action, Step, Task};
 use crate::memory::heap::{Heap, Place};
-use crate::secrets::{describe, may_read, origin_place};
+use crate::secrets::{Content, describe, may_read, origin_place};
 
 /// Asks for a move to where an instruction's inputs can all be read. Without one, the process ends.
 pub fn go_to_bytes<T>(task: &mut Task, needs: &[Run]) -> Step<T> {
@@ -24,7 +24,7 @@ pub fn go_to_heap(task: &mut Task, heap: usize) -> Action {
     };
     let (cause, class) = (format!("the heap of {summary}"), &task.process.secrets.classes[*class as usize]);
     if task.process.is_abroad() {
-        if class.is_held_by(&task.process.view.home) {
+        if class.holder == task.process.view.home && !class.lost {
             task.process.migration.need_shared_memory();
         }
         return Action::GoHome(cause);
@@ -56,8 +56,9 @@ pub fn seek_bytes(
     insist: bool,
     fail: impl FnOnce(&mut Task, &str, String) + 'static,
 ) -> Action {
-    let withheld =
-        needs.iter().filter(|run| task.process.secrets.class(run).is_some_and(|it| it.secrets.is_empty()));
+    let withheld = needs.iter().filter(|run| {
+        task.process.secrets.class(run).is_some_and(|it| matches!(it.content, Content::Withheld))
+    });
     let withheld = Vec::from_iter(withheld.map(|run| origin_place(run.origin)));
     let may_leave = withheld.is_empty() || super::withheld::may_leave(task);
     if let Some(twin) = task.process.migration.twin().filter(|_| !withheld.is_empty()) {

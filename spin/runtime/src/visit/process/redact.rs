@@ -15,6 +15,7 @@ use taint::{Label, Run, regs};
 use wire::delta::{self, Class, Labelling, Snapshot, Span};
 
 use super::resident;
+use crate::codec::Wire;
 use crate::guest::Process;
 use crate::guest::migration::Role;
 use crate::memory::heap::{Heap, Place};
@@ -39,8 +40,8 @@ impl Process {
         for heap in &mut self.memory.heaps {
             if let Place::Away(class) = heap.place {
                 classes.insert((Label::FOREIGN.0, class), (labelling.classes.len() as u32, None));
-                let mut class = self.secrets.classes[class as usize].clone();
-                class.writes.append(&mut heap.writes);
+                let mut class = self.secrets.classes[class as usize].to_wire();
+                class.writes.extend(std::mem::take(&mut heap.writes).to_wire());
                 labelling.classes.push(class);
             }
         }
@@ -118,7 +119,7 @@ impl Process {
 
     /// A run's class if it does not change hands.
     pub(super) fn class_here(&self, run: &Run) -> Class {
-        self.secrets.class(run).cloned().unwrap_or_else(|| Class {
+        self.secrets.class(run).map(Wire::to_wire).unwrap_or_else(|| Class {
             secrets: self.secrets.names(run.label),
             holder: self.view.domain.clone(),
             text: run.label.0 & self.secrets.text().0 != 0,
@@ -188,7 +189,7 @@ impl Process {
             }
         }
         resident::unpack(&mut self.memory, &mut labelling.classes, &held)?;
-        self.secrets.classes = labelling.classes;
+        self.secrets.classes = Wire::from_wire(labelling.classes)?;
         Ok(())
     }
 
