@@ -3,6 +3,8 @@
 //! `format` knows them by their first bytes, which is safe in any process. `search` runs decoders on untrusted data,
 //! so it belongs in a process that has no privilege, has limits on its time and memory, and may crash.
 
+#![forbid(unsafe_code)]
+
 mod cpio;
 mod format;
 mod frames;

@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 
+use policy::Use;
 use serde_json::json;
 use taint::{Label, Run};
 use wire::delta::Delta;
@@ -36,6 +37,16 @@ pub enum Event<'a> {
         call: &'a str,
         path: &'a [u8],
         buffers: &'a [Range<u64>],
+    },
+    /// For the first time, the program has used a file or an address that no rule names.
+    FileUse {
+        path: &'a str,
+        what: Use,
+        is_new: bool,
+    },
+    AddressUse {
+        field: &'a str,
+        address: &'a str,
     },
     /// A system call is about to be refused for these labelled bytes.
     Offence(&'a [Run]),
@@ -100,6 +111,11 @@ pub fn announce(task: &mut Task, event: Event) {
         Event::Tracked => trace::mode(task, true),
         Event::Hook => study::on_hook(task),
         Event::Read { call, path, buffers } => study::on_read(task, call, path, buffers),
+        Event::FileUse { path, what, is_new } => {
+            let (look, write) = (what == Use::Look, what == Use::Write);
+            trace::event(task, "use", || json!({ "path": path, "look": look, "write": write, "new": is_new }))
+        }
+        Event::AddressUse { field, address } => trace::event(task, "use", || json!({ field: address })),
         Event::Offence(runs) => study::on_offence(task, runs),
         Event::Obstacle(label) => study::on_obstacle(task, label),
         Event::Refusal { refusal: Refusal { call, reason, stack }, epoch } => trace::event(

@@ -2,6 +2,7 @@
 //!
 //! No handler moves the process, waits for a Spry's resource or stops the program. It returns an [`Action`], with the
 //! thread's registers as they are to be when the program next runs, and the loop of home or of a twin carries it out.
+//! Only a fatal signal (`visit::die`) or a failure of Spin's own (`visit::abandon`) ends the process on the spot.
 
 use super::Task;
 use super::served_call::{Resolution, Stall};

@@ -7,15 +7,14 @@ use std::net::SocketAddr;
 use libc::*;
 use policy::{Role, Use};
 use rustix::net::{getsockname, sockopt};
-use serde_json::json;
 use syscalls::PathArgument;
 
+use crate::events::{Event, announce};
 use crate::guest::Task;
 use crate::platform::descriptors::program;
 use crate::platform::sys::Errno;
 use crate::syscall::remote::{self, family, unix_address, unix_path};
 use crate::syscall::{Call, Detour, Outcome, deny, paths};
-use crate::trace;
 
 /// How many uses a process remembers having traced. Beyond that it may trace one again.
 const MOST_REMEMBERED: usize = 4096;
@@ -83,8 +82,7 @@ fn confine_path(task: &mut Task, call: &Call, argument: &PathArgument, is_closed
     let path = String::from_utf8_lossy(&path);
     if remember_use(task, name, what) {
         let is_new = flags.is_some_and(|flags| flags & O_EXCL != 0);
-        let (look, write) = (what == Use::Look, what == Use::Write);
-        trace::event(task, "use", || json!({ "path": path, "look": look, "write": write, "new": is_new }));
+        announce(task, Event::FileUse { path: &path, what, is_new });
     }
     let write = if what == Use::Write { ", write: true" } else { "" };
     if is_allowed { Ok(()) } else { Err(unlisted(task, call, &format!("path: {path:?}{write}"))) }
@@ -114,7 +112,7 @@ fn confine_address(task: &mut Task, call: &Call, role: Role, mut address: Vec<u8
     };
     let (field, what) = if role == Role::Listen { ("listen", Use::Read) } else { ("connect", Use::Write) };
     if remember_use(task, spelling.clone().into_bytes(), what) {
-        trace::event(task, "use", || json!({ field: spelling }));
+        announce(task, Event::AddressUse { field, address: &spelling });
     }
     if is_allowed { Ok(()) } else { Err(unlisted(task, call, &format!("{field}: {spelling:?}"))) }
 }
