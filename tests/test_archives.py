@@ -1,5 +1,6 @@
 """An owner's Spry gives out no private key that is compressed, and gives out clean archives as they are."""
 
+import base64
 import gzip
 import io
 import lzma
@@ -142,6 +143,67 @@ def test_so_it_is_where_the_process_moves(trial: Trial, key: bytes, owner: str) 
     refused_unless_exposed(trial, packed, "cat", trial.file("site/backup", packed))
 
 
+def in_pdf(data: bytes) -> bytes:
+    stream = b"stream\r\n" + zlib.compress(data) + b"\nendstream\n"
+    return b"%PDF-1.7\n1 0 obj\n<< /Type /EmbeddedFile /Filter /FlateDecode >>\n" + stream
+
+
+def in_script(pack: Packer) -> Packer:
+    return lambda data: b"#!/bin/sh\nexit\n" + pack(data) + b"and more"
+
+
+def in_yaml(pack: Packer) -> Packer:
+    return lambda data: (
+        b"content: |\n  " + base64.encodebytes(pack(data)).replace(b"\n", b"\n  ") + b"\nnext: 1\n"
+    )
+
+
+EMBEDDERS: dict[str, Packer] = {
+    **{f"{name}.sh": in_script(tool(name)) for name in ("gzip", "bzip2", "xz", "zstd", "lz4")},
+    **{f"{name}.yaml": in_yaml(tool(name)) for name in ("gzip", "bzip2", "xz", "zstd")},
+    "lzip.sh": in_script(lzipped),
+    "zip.sh": in_script(tool("zip", "-q")),
+    "lzma.zip.sh": in_script(PACKERS["lzma.zip"]),
+    "makeself": in_script(PACKERS["tgz"]),
+    "bundle": in_script(in_git_pack),
+    "zip.yaml": in_yaml(zipped),
+    "helm": in_yaml(lambda data: base64.b64encode(gzip.compress(base64.b64encode(data)))),
+    "yaml.tgz": lambda data: gzip.compress(tarred(in_yaml(gzip.compress)(data))),
+    "pdf": in_pdf,
+    "pdf.tar": lambda data: tarred(in_pdf(data)),
+    "image": lambda data: bytes(1 << 20) + gzip.compress(FILLER)[:99] + zipped(data) + bytes(1 << 20),
+    "br.old": brotli,
+}
+
+
+def test_a_key_that_is_packed_among_other_bytes_is_refused(trial: Trial, key: bytes) -> None:
+    text = FILLER[:9000]
+    clean = [trial.file(f"site/clean.{name}", pack(text)) for name, pack in EMBEDDERS.items()]
+    packed = [trial.file(f"site/backup.{name}", pack(text + key)) for name, pack in EMBEDDERS.items()]
+    outcome = trial.spin(ON_DEMAND, "md5sum", *clean, *packed)
+    assert outcome.stdout == trial.native("md5sum", *clean).stdout
+    assert all(outcome.reports(f"{path}: it holds a private key") for path in packed)
+    trial.rules[0]["expose_private_keys"] = True
+    assert trial.spin(ON_DEMAND, "md5sum", *packed).stdout == trial.native("md5sum", *packed).stdout
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "os.pwrite(os.open(path, os.O_WRONLY), b'..', at)",
+        "os.ftruncate(os.open(path, os.O_WRONLY), at + 99)",
+        # A frame that decoders pass over, with the whole file in it.
+        "size = os.path.getsize(path) - 8; "
+        "os.pwrite(os.open(path, os.O_WRONLY), b'P*M\\x18' + size.to_bytes(4, 'little'), 0)",
+    ],
+)
+def test_nor_can_it_be_disguised(trial: Trial, key: bytes, script: str) -> None:
+    packed, clean = (FILLER + tool("zstd")(data) for data in (key, os.urandom(999)))
+    outcome, after = change(trial, script, packed, len(FILLER))
+    assert after == packed and outcome.reports("holds a private key")
+    assert change(trial, script, clean, len(FILLER))[1] != clean
+
+
 UNSEARCHABLE: dict[str, tuple[Packer, str]] = {
     "cut short": (lambda data: gzip.compress(data)[:-20], "damaged"),
     "lzip cut short": (lambda data: lzipped(data)[:-30], "damaged"),
@@ -150,6 +212,7 @@ UNSEARCHABLE: dict[str, tuple[Packer, str]] = {
     "unlisted and cut short": (lambda data: zipped(data)[:200] + zipped(data), "damaged"),
     "encrypted": (tool("zip", "-q", "-P", "password"), "encrypted"),
     "rar": (lambda data: b"Rar!\x1a\x07\x01\x00" + data, "method that Spry lacks"),
+    "qcow2": (lambda data: b"QFI\xfb\0\0\0\3" + data, "method that Spry lacks"),
     "too deep": (lambda data: layered(data, 9), "more than 8 layers"),
     "bomb": (lambda _: gzip.compress(bytes(16 << 20)) * 65, "more than 1 GiB"),
     "too much to hold": (

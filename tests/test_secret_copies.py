@@ -1,15 +1,21 @@
 """A secret that is no key stays hidden when its owner copies it, or renames it around a restart of Spry."""
 
+import base64
+import gzip
 import os
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
 from guest import PEER, Trial
+from test_access import PYTHON
+from test_archives import Packer, tarred, zipped
 from test_health import diagnosis
 from test_outages import kill
 from test_privilege import ALICE, as_user, public
 from test_resources import ON_DEMAND
+from test_stray_keys import FILLER
 
 from lab import Deployment, Lab, policy, wait_until
 from lab.deployment import IDENTITY, SPRY, STATE
@@ -32,12 +38,144 @@ def assert_refused_unless_exposed(trial: Trial, path: Path, cause: str) -> None:
     outcome = trial.spin(ON_DEMAND, "head", "-q", path, page)
     assert outcome.stdout == PAGE.encode() and outcome.reports(cause, "site/token", "expose_private_keys")
     trial.rules[0]["expose_private_keys"] = True
-    assert trial.spin(ON_DEMAND, "head", path).stdout == TOKEN.encode()
+    assert trial.spin(ON_DEMAND, "head", path).stdout == path.read_bytes()
 
 
-def test_a_copy_is_refused_under_any_name(tmp_path: Path) -> None:
+FORMS: dict[str, Packer] = {
+    "exact": lambda data: data,
+    "edited": lambda data: b"export TOKEN='" + data.strip() + b"'",
+    "deep": lambda data: FILLER + data + FILLER,
+    "kubernetes": lambda data: b"kind: Secret\ndata:\n  token: " + base64.b64encode(data),
+    "tar": tarred,
+    "tgz": lambda data: gzip.compress(tarred(data)),
+    "zip": zipped,
+    "zlib": zlib.compress,
+    "cloud-init": lambda data: b"content: " + base64.b64encode(gzip.compress(FILLER + data)),
+}
+
+
+@pytest.mark.parametrize("write", [False, True])
+def test_a_copy_is_refused_in_any_form_and_other_text_is_not(tmp_path: Path, write: bool) -> None:
+    trial, _ = forwarding(tmp_path, write)
+    copies = [trial.file(f"site/{name}", form(TOKEN.encode())) for name, form in FORMS.items()]
+    others = [trial.file(f"site/other-{name}", form(PAGE.encode())) for name, form in FORMS.items()]
+    script = 'for file; do cat "$file" > got && cmp -s got "$file" && echo "$file"; done'
+
+    def readable() -> list[Path]:
+        outcome = trial.spin(ON_DEMAND, "sh", "-c", script, "sh", *copies, *others, traced=False)
+        assert TOKEN.strip().encode() not in outcome.stderr
+        assert trial.rules[0].get("expose_private_keys") or all(
+            outcome.reports(f"{it}: it holds a copy") for it in copies
+        )
+        return [Path(line) for line in outcome.stdout.decode().split()]
+
+    assert readable() == others
+    trial.rules[0]["expose_private_keys"] = True
+    assert readable() == copies + others
+
+
+def test_only_the_secret_fields_of_a_file_are_sought(tmp_path: Path) -> None:
     trial, token = forwarding(tmp_path)
-    assert_refused_unless_exposed(trial, trial.file("site/notes", token.read_bytes()), "is a copy")
+    trial.rules[1] |= {"format": "ini", "fields": ["password"]}
+    token.write_bytes(
+        (template := b"[client]\nhost = db.example.com\nuser = shop\npassword = ") + b"hunter22"
+    )
+    assert trial.spin(ON_DEMAND, "cat", trial.file("site/template", template)).stdout == template
+    assert_refused_unless_exposed(trial, trial.file("site/url", b"mysql://shop:hunter22@db"), "holds a copy")
+
+
+def run(trial: Trial, script: str) -> list[str]:
+    """Runs Python in the site. `owner` opens a file of it outside Spry, and `show` prints if a call works."""
+    (trial.directory / "outside").mkdir(exist_ok=True)
+    (file := trial.directory / "site/file").touch()
+    (other := trial.directory / "outside/file").unlink(missing_ok=True)
+    os.link(file, other)
+    prelude = f"""import gzip, os
+os.chdir("{file.parent}")
+TOKEN, owner = {TOKEN.encode()}, lambda mode: open("{other}", mode, 0)
+def show(call):
+    try: call(); print("works")
+    except PermissionError: print("refused")
+def read(name="file"): show(lambda: open(name, "rb").read())
+def write(data, mode="ab"): open("file", mode, 0).write(data)
+"""
+    outcome = trial.spin(ON_DEMAND, *PYTHON, "-c", prelude + script, traced=False)
+    assert outcome.status == 0
+    return outcome.stdout.decode().split()
+
+
+# What a visitor, or the owner's routine, may do to a file that has a right guess in it.
+AFTER_A_GUESS = """write(b"." * 9000 + TOKEN + b"." * 9000); read()
+write(b"more"); read()
+write(b"over", "r+b"); read()
+os.truncate("file", 15000); read()
+os.ftruncate(os.open("file", os.O_WRONLY), 20000); read()
+os.utime("file", (1, 1)); read()
+os.utime(os.open("file", os.O_RDONLY), (2, 2)); read()
+os.chmod("file", 0o444); os.link("file", "link"); os.rename("link", "moved"); read("moved")
+owner("ab").write(b"a line of the owner's"); read(); write(b"more"); read()
+write(gzip.compress(TOKEN), "wb"); read()
+owner("ab").write(gzip.compress(b"more")); read()
+write(TOKEN[:9], "wb"); owner("ab").write(TOKEN[9:]); read()
+owner("wb").write(TOKEN[:9]); write(TOKEN[9:]); read()
+"""
+
+
+def test_no_change_makes_a_guess_count_as_a_copy(tmp_path: Path) -> None:
+    trial, _ = forwarding(tmp_path, write=True)
+    assert run(trial, AFTER_A_GUESS) == ["works"] * AFTER_A_GUESS.count("read(")
+    # Another Spry knows the same, and the same bytes from the owner are a copy.
+    assert run(trial, "read(); owner('wb').write(b'.' + TOKEN); read()") == ["works", "refused"]
+
+
+def test_a_guess_is_no_copy_where_files_have_no_extended_attributes(tmp_path: Path) -> None:
+    trial, token = forwarding(tmp_path, write=True)
+    mount = (
+        f'mount -t ramfs site {token.parent} && printf "{TOKEN}" | tee {token} > {token.parent}/copy && "$@"'
+    )
+    trial.wrapper = ["unshare", "--mount", "sh", "-c", mount, "sh"]
+    outcome = trial.spin(
+        ON_DEMAND, "sh", "-c", f'cd {token.parent}; printf "$0" > guess; cat guess copy', TOKEN
+    )
+    assert outcome.stdout == TOKEN.encode() and outcome.reports("copy: it holds a copy")
+
+
+def test_a_copy_that_the_owner_puts_in_a_visitors_file_is_refused(tmp_path: Path) -> None:
+    trial, _ = forwarding(tmp_path, write=True)
+    script = """held = os.open("file", os.O_RDWR)
+for mode in "ab", "r+b", "wb":
+    write(b"." * 9000, "wb"); os.pread(held, 9, 0); then = os.stat("file").st_mtime_ns
+    time.sleep(0.02); owner(mode).write(TOKEN); os.utime("file", ns=(then, then))
+    read(); show(lambda: os.pread(held, 9999, 0))
+write(gzip.compress(b"mine"), "wb"); owner("ab").write(gzip.compress(9 * TOKEN)); read()
+"""
+    assert run(trial, "import time; " + script) == ["refused"] * 7
+    trial.rules[0]["expose_private_keys"] = True
+    assert run(trial, "import time; " + script) == ["works"] * 7
+
+
+@pytest.mark.parametrize("form", ["deep", "tgz", "cloud-init"])
+def test_a_visitor_cannot_make_a_copy_its_own_or_break_it_up(tmp_path: Path, form: str) -> None:
+    trial, _ = forwarding(tmp_path, write=True)
+    script = """more = gzip.compress(b"more")
+show(lambda: write(more))
+show(lambda: os.ftruncate(os.open("file", os.O_WRONLY), os.path.getsize("file") - 1))
+show(lambda: write(b"#", "r+b"))
+"""
+    file = trial.file("site/file", copy := FORMS[form](TOKEN.encode()))
+    assert run(trial, script + "show(lambda: os.truncate('file', 99))") == ["refused"] * 4
+    assert file.read_bytes() == copy
+    assert run(trial, "write(b'new', 'wb'); read()") == ["works"]
+    file.write_bytes(FORMS[form](PAGE.encode()))
+    assert run(trial, script)[:2] == ["works"] * 2
+
+
+def test_a_guarded_file_is_searched_and_marked_too(tmp_path: Path) -> None:
+    trial, _ = forwarding(tmp_path, write=True)
+    trial.rules[0]["guard"] = {"append_only": True}
+    script = """held = os.open("file", os.O_RDWR | os.O_APPEND); look = lambda: os.pread(held, 999, 0)
+os.write(held, TOKEN); show(look); read(); owner("ab").write(TOKEN); show(look); read()"""
+    assert run(trial, script) == ["works", "works", "refused", "refused"]
 
 
 @pytest.mark.parametrize(
@@ -99,6 +237,17 @@ resources:
         """The file's text, or what Spin says in its place."""
         outcome = self.lab.cdn.run(*self.deployment.spin(), "head", self.path / name, check=False)
         return outcome.stdout + outcome.stderr
+
+
+def test_an_earlier_value_is_refused_until_spry_stops(lab: Lab) -> None:
+    site = Site(lab)
+    (site.directory / "notes").write_text(f"It was {TOKEN}")
+    (site.directory / "token").write_text(later := "another token altogether\n")
+    (site.directory / "news").write_text(f"It is {later}")
+    assert "holds a copy" in site.read("notes") and "holds a copy" in site.read("news")
+    site.stop()
+    site.start()
+    assert "holds a copy" in site.read("news") and TOKEN in site.read("notes")
 
 
 @pytest.mark.parametrize("when", ["before the stop", "while down", "after a crash"])

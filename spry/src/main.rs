@@ -102,7 +102,7 @@ enum Command {
     /// Check the images on standard input, for the root process
     #[command(hide = true)]
     CheckImages { user: Option<String> },
-    /// Search the archive on standard input for private keys, for Spry
+    /// Search an archive for secrets, for the Spry on standard input
     #[command(hide = true)]
     SearchArchive { name: String },
     /// Hold keys and sign with them, for the Spry on standard input

@@ -16,7 +16,10 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
 use serde::de::DeserializeOwned;
-use spry_common::protocol::{Connection, Job, Outcome, ResourceRequest, TwinRequest, carried};
+use spry_common::protocol::{
+    Connection, CopyAnswer, CopyQuestion, Job, Outcome, ResourceRequest, TwinRequest, carried,
+};
+use spry_common::resources::Failure;
 use spry_common::{Account, Current, Locked, Origin, STEP, Who, poll_one};
 use tokio::io::Interest;
 use wire::local::call::Op;
@@ -167,6 +170,15 @@ impl Calls {
 
     pub fn call(&self, who: &Who, handle: u64, op: Op) -> Result<(Outcome, Option<OwnedFd>), Errno> {
         self.ask(ResourceRequest::Call(Box::new((who.clone(), handle, op)))).ok_or(Errno::IO)
+    }
+
+    pub fn ask_of_copies(
+        &self,
+        who: &Who,
+        handle: u64,
+        question: CopyQuestion,
+    ) -> Result<CopyAnswer, Failure> {
+        self.ask(ResourceRequest::Copies(Box::new((who.clone(), handle, question)))).ok_or(Errno::IO)?.0
     }
 
     pub fn forget(&self, number: u64) {

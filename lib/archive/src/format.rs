@@ -7,6 +7,29 @@ pub const HEAD: usize = 265;
 /// The longest signature that begins at a file's first byte.
 const LONGEST_SIGNATURE: usize = 10;
 
+/// What is packed, or kept out of order, in a way that no decoder here undoes.
+const UNSUPPORTED: [&[u8]; 19] = [
+    b"Rar!\x1a\x07",
+    b"\xed\xab\xee\xdb", // RPM
+    b"\x1f\x9d\x90",     // compress
+    b"\x89LZO\0",
+    b"MSCF\0\0\0\0", // A cabinet
+    b"MSWIM\0\0\0",
+    b"xar!\0\x1c",
+    b"LRZI\0",
+    b"7kSt\xa0\x31\x83\xd3", // zpaq
+    b"\xff\x06\0\0sNaPpY",
+    b"PGDMP\x01",        // pg_dump's own format
+    b"\x45\x3d\xcd\x28", // cramfs
+    b"\x3a\xff\x26\xed", // Android's sparse image
+    b"QFI\xfb",          // qcow
+    b"KDMV",             // VMDK
+    b"COWD\x01\0",       // VMDK, as ESXi has it
+    b"conectix\0",       // VHD
+    b"vhdxfile",
+    b"<<< Oracle", // VDI
+];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     Gzip,
@@ -20,7 +43,7 @@ pub enum Format {
     Tar,
     Ar,
     GitPack,
-    /// RAR, `compress`, `lzop`, a cabinet, an RPM package or SquashFS.
+    /// One of [`UNSUPPORTED`], or SquashFS.
     Unsupported,
     Zlib,
     Lzma,
@@ -31,11 +54,14 @@ pub enum Format {
 impl Format {
     /// Brotli has no signature, so it is known by the file's name.
     pub fn of(head: &[u8], name: &[u8]) -> Option<Self> {
+        if UNSUPPORTED.iter().any(|signature| head.starts_with(signature)) {
+            return Some(Self::Unsupported);
+        }
         let signed = Self::signed(head);
         match head.get(257..HEAD) {
             _ if signed.is_some_and(|format| !format.is_guess()) => signed,
             Some(b"ustar\x0000" | b"ustar  \0") => Some(Self::Tar),
-            _ if name.ends_with(b".br") && !head.is_empty() => Some(Self::Brotli),
+            _ if is_brotli_name(name) && !head.is_empty() => Some(Self::Brotli),
             _ => signed,
         }
     }
@@ -52,12 +78,7 @@ impl Format {
             [b'7', b'z', 0xbc, 0xaf, 0x27, 0x1c, ..] => Self::SevenZip,
             [b'!', b'<', b'a', b'r', b'c', b'h', b'>', b'\n', ..] => Self::Ar,
             [b'P', b'A', b'C', b'K', 0, 0, 0, 2 | 3, ..] => Self::GitPack,
-            [b'R', b'a', b'r', b'!', 0x1a, 7, ..]
-            | [0xed, 0xab, 0xee, 0xdb, ..]
-            | [b'h', b's', b'q', b's', _, _, _, 0, ..]
-            | [0x1f, 0x9d, 0x90, ..]
-            | [0x89, b'L', b'Z', b'O', 0, ..]
-            | [b'M', b'S', b'C', b'F', 0, 0, 0, 0, ..] => Self::Unsupported,
+            [b'h', b's', b'q', b's', _, _, _, 0, ..] => Self::Unsupported,
             [0x78, 1 | 0x5e | 0x9c | 0xda, ..] => Self::Zlib,
             [0x5d, 0, 0, ..] => Self::Lzma,
             [0xc7 | b'0', ..] if cpio::layout(head).is_some() => Self::Cpio,
@@ -69,19 +90,41 @@ impl Format {
     pub(crate) fn is_guess(self) -> bool {
         matches!(self, Self::Zlib | Self::Lzma | Self::Brotli | Self::Cpio)
     }
+
+    /// Whether so much of the header that begins `bytes` is right that it is not there by chance.
+    pub(crate) fn is_certain(self, bytes: &[u8]) -> bool {
+        match self {
+            // The flags, and the writer's effort and system: RFC 1952, section 2.3.1.
+            Self::Gzip => matches!(bytes[3..], [..32, _, _, _, _, 0 | 2 | 4, ..20 | 255, ..]),
+            // The version that is needed to unpack it.
+            Self::Zip => matches!(bytes[4..], [..64, 0, ..]),
+            // No dictionary, and no reserved bit: RFC 8878, section 3.1.1.1.1.
+            Self::Zstd => matches!(bytes, [0x28, _, _, _, flags, ..] if flags & 0x1b == 0),
+            // The version, and the size of a block.
+            Self::Lz4 => matches!(bytes[4..], [0x40..0x80, 0x40 | 0x50 | 0x60 | 0x70, ..]),
+            _ => matches!(self, Self::Bzip2 | Self::Xz | Self::Lzip | Self::SevenZip | Self::GitPack),
+        }
+    }
+}
+
+/// Whether a path's last name has Brotli's suffix, perhaps before those of a backup, as `app.js.br.old` does.
+pub fn is_brotli_name(path: &[u8]) -> bool {
+    let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    let mut suffixes = name.split(|&byte| byte == b'.').skip(1);
+    suffixes.any(|it| {
+        matches!(it.split(|byte| !byte.is_ascii_alphabetic()).next(), Some(b"br" | b"tbr" | b"brotli"))
+    })
 }
 
 /// Whether compressed data starts in the latest read from a stream, which is `window` from `latest` on.
 ///
 /// A short signature counts only where a read begins, since elsewhere it would turn up by chance.
 pub fn starts_in_stream(window: &[u8], latest: usize) -> bool {
+    let is_unsupported = |at| UNSUPPORTED.iter().any(|signature| window[at..].starts_with(signature));
     (latest.saturating_sub(LONGEST_SIGNATURE)..window.len()).any(|at| match Format::signed(&window[at..]) {
-        None | Some(Format::Ar) => false,
+        None => at <= latest && is_unsupported(at),
+        Some(Format::Ar) => false,
         Some(format) if at <= latest => !format.is_guess(),
-        // The flags, and the writer's effort and system: RFC 1952, section 2.3.1.
-        Some(Format::Gzip) => matches!(window[at + 3..], [..32, _, _, _, _, 0 | 2 | 4, ..20 | 255, ..]),
-        // The version that is needed to unpack it.
-        Some(Format::Zip) => matches!(window[at + 4..], [..64, 0, ..]),
-        Some(format) => matches!(format, Format::Bzip2 | Format::Xz | Format::SevenZip),
+        Some(format) => format.is_certain(&window[at..]),
     })
 }

@@ -10,15 +10,18 @@ pub struct Frames<'a, D> {
     decoder: Option<D>,
     start: fn(Input<'a>) -> io::Result<D>,
     finish: fn(D) -> io::Result<Input<'a>>,
+    /// Whether to go on after the first.
+    are_several: bool,
 }
 
 impl<'a, D> Frames<'a, D> {
     pub fn new(
         input: Input<'a>,
+        are_several: bool,
         start: fn(Input<'a>) -> io::Result<D>,
         finish: fn(D) -> io::Result<Input<'a>>,
     ) -> Self {
-        Self { input: Some(input), decoder: None, start, finish }
+        Self { input: Some(input), decoder: None, start, finish, are_several }
     }
 }
 
@@ -32,6 +35,7 @@ impl<D: Read> Read for Frames<'_, D> {
             }
             let Some(decoder) = &mut self.decoder else { return Ok(0) };
             match decoder.read(buffer)? {
+                0 if !self.are_several => return Ok(0),
                 0 if !buffer.is_empty() => self.input = self.decoder.take().map(self.finish).transpose()?,
                 count => return Ok(count),
             }

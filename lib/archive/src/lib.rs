@@ -1,15 +1,18 @@
-//! Searches compressed files and archives for private keys.
+//! Searches compressed files and archives for private keys, and for copies of other secrets.
 //!
-//! `format` knows them by their first bytes, which is safe in any process. `search` runs decoders on untrusted data,
-//! so it belongs in a process that has no privilege, has limits on its time and memory, and may crash.
+//! `format` knows them by their first bytes, and `embedded` among other bytes, which is safe in any process. `search` runs
+//! decoders on untrusted data, so it belongs in a process that has no privilege, has limits on its time and memory, and
+//! may crash.
 
 mod cpio;
+mod embedded;
 mod format;
 mod frames;
 mod search;
 
-pub use self::format::{Format, HEAD, starts_in_stream};
-pub use self::search::search;
+pub use self::embedded::has_embedded;
+pub use self::format::{Format, HEAD, is_brotli_name, starts_in_stream};
+pub use self::search::{Sought, search};
 
 /// The most that one file may unpack to, counting every layer.
 pub const MOST_BYTES: u64 = 1 << 30;
@@ -20,12 +23,14 @@ pub const MOST_SECONDS: u64 = 60;
 /// The most memory for one file.
 pub const MOST_MEMORY: u64 = 512 << 20;
 
-/// Why a file is not shown to be free of keys. The number is the searching process's exit status.
+/// Why a file is not shown to be free of secrets. The number is the searching process's exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr, thiserror::Error)]
 #[repr(i32)]
 pub enum Finding {
     #[error("it holds a private key")]
     Key = 10,
+    #[error("it holds a copy of a secret file")]
+    Copy,
     #[error("it is damaged or unfinished, or holds an archive that is")]
     Damaged,
     #[error("it is encrypted, or packed by a method that Spry lacks")]

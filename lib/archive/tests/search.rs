@@ -2,7 +2,10 @@
 
 use std::io::{Cursor, Write};
 
-use archive::{Finding, search, starts_in_stream};
+use archive::{Finding, Sought, has_embedded, starts_in_stream};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use fingerprint::{Fingerprint, Index};
 use flate2::{Compression, write::GzEncoder};
 use sevenz_rust2::{ArchiveEntry, ArchiveWriter};
 
@@ -10,6 +13,10 @@ const KEY: &[u8] = b"-----BEGIN PRIVATE KEY-----
 MC4CAQAwBQYDK2VwBCIEIAbCdEfGhIjKlMnOpQrStUvWxYz0123456789aBcDeFg
 -----END PRIVATE KEY-----
 ";
+
+fn search(file: &[u8], name: &[u8]) -> Result<(), Finding> {
+    archive::search(file, name, None)
+}
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
@@ -64,5 +71,27 @@ fn compressed_data_is_noticed_in_a_stream_however_that_is_divided() {
         let stop = reads.find(|&at| starts_in_stream(&stream[..stream.len().min(at + size)], at));
         assert!(stop.is_some_and(|at| at <= 27 + 10));
     }
-    assert!(!starts_in_stream(b"text, and by chance \x28\xb5\x2f\xfd and \x1f\x8b\x08 too, and more", 0));
+    assert!(!starts_in_stream(b"text, and by chance \x28\xb5\x2f\xfd, and \x1f\x8b\x08 too, and more", 0));
+}
+
+#[test]
+fn an_embedded_archive_is_searched_as_far_as_it_goes() {
+    let within = |packed: &[u8]| [b"#!/bin/sh\n", packed, b"and more"].concat();
+    let cut = &gzip(&[KEY, &[b' '; 999]].concat());
+    for packed in [&seven_zip(&[KEY]), &cut[..cut.len() - 9], STANDARD.encode(seven_zip(&[KEY])).as_bytes()] {
+        assert_eq!(search(&within(packed), b""), Err(Finding::Key));
+        assert_eq!(search(&within(&packed[..30]), b""), Ok(()));
+    }
+    assert!(!has_embedded(b"H4sI, BZh and /EmbeddedFile are only mentioned in this stream of words"));
+}
+
+#[test]
+fn only_what_is_asked_is_compared_with_a_secret() {
+    let index = Index::new([Fingerprint::of(b"hunter22", "raw", &[], 9)].iter());
+    let (copy, clean) = (gzip(b"It is hunter22."), gzip(b"It is not."));
+    let search =
+        |file: [&[u8]; 2], from| archive::search(&file.concat(), b"", Some(Sought { index: &index, from }));
+    assert_eq!(search([&copy, &clean], 0), Err(Finding::Copy));
+    assert_eq!(search([&copy, &clean], copy.len()), Ok(()));
+    assert_eq!(search([&clean, &copy], clean.len()), Err(Finding::Copy));
 }

@@ -22,7 +22,7 @@ use std::ops::Range;
 
 use found::Fault;
 use pem::{Block, Kind};
-pub use search::{LONGEST_KEY, LOOKAHEAD, find_key};
+pub use search::{LONGEST_KEY, LOOKAHEAD, base64_run, decode_base64, find_key};
 pub use stand_in::{Private, StandIn, mask_passwords, stand_in};
 
 #[derive(Clone, Debug, PartialEq, Eq)]

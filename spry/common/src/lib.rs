@@ -18,7 +18,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 pub use self::account::{Account, Who};
 pub use self::hash::{Hash, Hashes};
-pub use self::rules::{Current, Origin, Rules};
+pub use self::rules::{Current, Origin, Rules, is_plain_secret};
 pub use self::version::Version;
 
 /// The longest that one step of planting may take: a dump, a restore, or the wait for a piece.

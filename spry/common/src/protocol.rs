@@ -5,17 +5,19 @@
 
 use std::ffi::OsString;
 use std::io::{Read, Write};
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, anyhow};
 use criu_glue::{Checkpoint, Image, MappedFile};
+use fingerprint::Fingerprint;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use wire::local::{Reply, call::Op};
 
-use crate::resources::{Failure, Grant};
-use crate::{Account, Who};
+use crate::resources::{Cleared, Failure, Grant};
+use crate::{Account, Version, Who};
 
 pub const OUT_OF_TURN: &str = "one of Spry's processes spoke out of turn; start Spry again";
 
@@ -50,6 +52,34 @@ pub enum ResourceRequest {
     Forget(u64),
     /// Lists the protected files, and has the list stored.
     Remember,
+    /// About an open file. It is answered by a [`CopyAnswer`] or a [`Failure`].
+    Copies(Box<(Who, u64, CopyQuestion)>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum CopyQuestion {
+    /// Whether these bytes may be read.
+    Read(Range<u64>),
+    /// Whether a visitor may change the file. It has the version, if any, in which nothing secret is packed.
+    Claim(Option<Version>),
+    /// Follows a claim, and the write that it was for.
+    Wrote { claimed: u64, offset: Option<u64>, count: u64 },
+    /// What to search an archive for.
+    Sought { with_prints: bool },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum CopyAnswer {
+    Cleared(Cleared),
+    /// The file's size.
+    Claimed(u64),
+    Done,
+    /// The generation changes with the fingerprints. The bytes before `from` are a visitor's.
+    Sought {
+        generation: u64,
+        from: u64,
+        prints: Vec<Fingerprint>,
+    },
 }
 
 /// A name that a protected file has had. Its device is left out, since a reboot may give that another number.
@@ -72,10 +102,9 @@ pub enum TwinRequest {
 }
 
 #[derive(Serialize, Deserialize)]
-#[expect(clippy::large_enum_variant, reason = "it is not kept")]
 pub enum Outcome {
-    /// A new file's number and grant. The message carries its descriptor.
-    Opened(u64, Grant),
+    /// A new file's number and grant, and if it is searched for copies, how far. The message carries its descriptor.
+    Opened(u64, Grant, Option<Cleared>),
     /// What came of any other call, or of one that opened nothing. A socket's grant comes too, as it may have narrowed.
     Performed(Result<Reply, Failure>, Option<Grant>),
 }

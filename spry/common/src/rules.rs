@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use policy::{Policy, View};
+use policy::{Access, Format, Policy, Rule, View};
 use tokio::sync::watch;
 use wire::places::Places;
 
@@ -18,14 +18,29 @@ pub struct Rules {
     pub on_host: View,
     /// Whether any guard has `log`.
     pub logs_access: bool,
+    /// Whether visitors could be given a copy of a secret file that is no private key.
+    pub seeks_copies: bool,
 }
 
 impl Rules {
     pub fn new(policy: Policy, domain: &str) -> Self {
         let named = policy.view(domain);
         let logs_access = named.rules.iter().filter_map(|rule| rule.guard.as_ref()).any(|guard| guard.log);
-        Self { policy, on_host: named.on_host(), named, logs_access }
+        let is_open = |rule: &Rule| rule.secret.is_none() && rule.access != Access::Deny;
+        let files = || named.rules.iter().filter(|rule| named.serves(rule) && rule.path().is_some());
+        let seeks_copies = named.domain != named.home && files().any(is_open) && files().any(is_plain_secret);
+        Self { policy, on_host: named.on_host(), named, logs_access, seeks_copies }
     }
+
+    /// Whether copies of a rule's files are looked for.
+    pub fn is_sought(&self, rule: &Rule) -> bool {
+        self.seeks_copies && self.named.serves(rule) && is_plain_secret(rule)
+    }
+}
+
+/// Whether a rule's files are secret, and cannot be known by their looks as private keys can.
+pub fn is_plain_secret(rule: &Rule) -> bool {
+    rule.secret.is_some() && rule.format != Format::PrivateKey
 }
 
 /// Whoever uses the rules takes them afresh for each request, or subscribes.

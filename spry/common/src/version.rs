@@ -7,26 +7,29 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 const TICK: Duration = Duration::from_millis(20);
 const COARSEST_TICK: Duration = Duration::from_millis(2020);
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Version {
     device: u64,
     number: u64,
     pub size: u64,
     /// In seconds and nanoseconds.
-    modified: (i64, u64),
+    pub modified: (i64, u64),
     changed: (i64, u64),
 }
 
 impl Version {
     pub fn of(file: impl AsFd) -> rustix::io::Result<Self> {
-        let stat = rustix::fs::fstat(file)?;
-        Ok(Self {
+        Ok(Self::from_stat(&rustix::fs::fstat(file)?))
+    }
+
+    pub fn from_stat(stat: &rustix::fs::Stat) -> Self {
+        Self {
             device: stat.st_dev,
             number: stat.st_ino,
             size: stat.st_size.cast_unsigned(),
             modified: (stat.st_mtime, stat.st_mtime_nsec),
             changed: (stat.st_ctime, stat.st_ctime_nsec),
-        })
+        }
     }
 
     /// How long a further write could still leave the file's times as they are.

@@ -85,6 +85,9 @@ fn perform_calls(connection: &Connection, rules: &Arc<Current>, store: Option<Un
                 let (outcome, fd) = opener.call(&request.0, request.1, request.2);
                 connection.send(outcome, fd.as_ref().map(AsFd::as_fd))?;
             }
+            ResourceRequest::Copies(request) => {
+                connection.send(opener.answer(&request.0, request.1, request.2), None)?;
+            }
             ResourceRequest::Remember => {
                 opener.remember();
                 connection.send((), None)?;

@@ -1,23 +1,28 @@
-//! Has compressed files and archives searched for private keys, each by a confined process, and remembers the verdicts.
+//! Has compressed files and archives searched for secrets, each by a confined process, and remembers the verdicts.
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use archive::{Finding, MOST_MEMORY, MOST_SECONDS};
+use fingerprint::Index;
 use rustix::process::{Resource, Rlimit, setrlimit};
+use spry_common::protocol::{Connection, carried};
 use spry_common::resources::{Result, Verdict};
 use spry_common::{Account, Locked, Version};
-use tokio::process::Command;
+use tokio::process::{Child, Command};
 use tokio::sync::{Semaphore, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::{interval, sleep, timeout};
 
 use super::Handles;
+use super::copies::Sought;
+use super::relay::{Relay, Served};
 
 /// How many searches run at once, and how many may be unfinished. Each of those holds a descriptor.
 const TURNS: usize = 4;
@@ -26,9 +31,11 @@ const MOST_UNFINISHED: usize = 256;
 const MOST_VERDICTS: usize = 1 << 16;
 /// How long a search may take by the clock, on a busy host.
 const MAX_TIME: Duration = Duration::from_secs(10 * MOST_SECONDS);
+/// How often a file is checked for a change while it is searched.
+const WATCH: Duration = Duration::from_millis(10);
 
-/// A file's version, and the part of its name that bears on its format.
-type Key = (Version, &'static str);
+/// A file's version, the part of its name that bears on its format, and the generation of the secrets.
+type Key = (Version, &'static str, u64);
 /// `None` until the search ends. If it could not be made, the sender is dropped.
 type Pending = watch::Receiver<Option<Verdict>>;
 
@@ -45,13 +52,20 @@ impl Archives {
     }
 
     /// Gives an open file its verdict, if it needs one. A search that outlasts `patience` goes on for the next call.
-    pub async fn judge(self: &Arc<Self>, handles: &Handles, handle: u64, patience: Duration) -> Result<()> {
+    pub async fn judge(
+        self: &Arc<Self>,
+        handles: &Handles,
+        relay: Relay<'_>,
+        handle: u64,
+        patience: Duration,
+    ) -> Result<()> {
         let (version, pending) = {
             let mut table = handles.table();
             let Ok(served) = table.get(handle) else { return Ok(()) };
             let Some(version) = served.file.unsearched()? else { return Ok(()) };
-            let suffix = if served.file.grant.real.ends_with(".br") { ".br" } else { "" };
-            (version, self.pending((version, suffix), &served.file.fd)?)
+            let suffix = if archive::is_brotli_name(served.file.grant.real.as_bytes()) { ".br" } else { "" };
+            let key = (version, suffix, relay.sought(served, false)?.generation);
+            (version, self.pending(key, relay, served)?)
         };
         let verdict = async { Some(pending?.wait_for(Option::is_some).await.ok().and_then(|it| it.clone())) };
         let verdict = timeout(patience, verdict).await.ok().flatten();
@@ -69,13 +83,14 @@ impl Archives {
     }
 
     /// `None` if too many searches are unfinished.
-    fn pending(self: &Arc<Self>, key: Key, file: &OwnedFd) -> io::Result<Option<Pending>> {
+    fn pending(self: &Arc<Self>, key: Key, relay: Relay, served: &Served) -> Result<Option<Pending>> {
         let mut verdicts = self.verdicts.locked();
         if let Some(pending) = verdicts.get(&key) {
             return Ok(Some(pending.clone()));
         }
         let Ok(place) = self.unfinished.clone().try_acquire_owned() else { return Ok(None) };
-        let (this, file, (sender, pending)) = (self.clone(), file.try_clone()?, watch::channel(None));
+        let (file, sought) = (served.file.fd.try_clone()?, relay.sought(served, true)?);
+        let (this, (sender, pending)) = (self.clone(), watch::channel(None));
         if verdicts.len() == MOST_VERDICTS {
             verdicts.clear();
         }
@@ -83,8 +98,8 @@ impl Archives {
         tokio::spawn(async move {
             sleep(key.0.time_to_settle()).await;
             let _held = (place, this.turns.acquire().await);
-            match search(file, key.1).await {
-                Ok(finding) => drop(sender.send(Some(finding.map_or(Ok(()), |it| Err(explain(it)))))),
+            match search(file, key, sought).await {
+                Ok(verdict) => drop(sender.send(Some(verdict))),
                 Err(error) => {
                     tracing::warn!("cannot search an archive for private keys: {error:#}");
                     this.verdicts.locked().remove(&key);
@@ -97,34 +112,68 @@ impl Archives {
 
 fn explain(finding: Finding) -> String {
     match finding {
-        Finding::Key => finding.to_string(),
+        Finding::Key | Finding::Copy => finding.to_string(),
         _ => format!("this archive cannot be searched for private keys, since {finding}"),
     }
 }
 
 /// The process runs this program afresh, so it has none of Spry's memory.
-async fn search(file: OwnedFd, name: &str) -> anyhow::Result<Option<Finding>> {
+async fn search(file: OwnedFd, (version, name, _): Key, sought: Sought) -> anyhow::Result<Verdict> {
+    let (ours, theirs) = UnixStream::pair()?;
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("spry").args(["search-archive", name]).env_clear().current_dir("/").stdin(file);
+    command
+        .arg0("spry")
+        .args(["search-archive", name])
+        .env_clear()
+        .current_dir("/")
+        .stdin(OwnedFd::from(theirs));
     // The terminal's signals are for the main process.
     let mut child = command.stdout(Stdio::null()).process_group(0).kill_on_drop(true).spawn()?;
-    let status =
-        timeout(MAX_TIME, child.wait()).await.context("it took too long; check the host's load")??;
+    // If the process ends early, sending must fail, and its status says why.
+    drop(command);
+    let sent = file.try_clone()?;
+    tokio::task::spawn_blocking(move || Connection(ours).send(sought, Some(sent.as_fd())));
+    let ended = timeout(MAX_TIME, wait(&mut child, || Version::of(&file) == Ok(version))).await;
+    let Some(status) = ended.context("it took too long; check the host's load")?? else {
+        return Ok(Err("it changed while it was searched".into()));
+    };
     match (status.code().map(|code| (code, Finding::from_repr(code))), status.signal()) {
-        (Some((0, _)), _) => Ok(None),
-        (Some((_, finding @ Some(_))), _) => Ok(finding),
+        (Some((0, _)), _) => Ok(Ok(())),
+        (Some((_, Some(finding))), _) => Ok(Err(explain(finding))),
         // A failed allocation aborts, which the sandbox turns into a fault.
-        (_, Some(libc::SIGXCPU | libc::SIGABRT | libc::SIGSEGV)) => Ok(Some(Finding::TooCostly)),
+        (_, Some(libc::SIGXCPU | libc::SIGABRT | libc::SIGSEGV)) => Ok(Err(explain(Finding::TooCostly))),
         _ => bail!("its process ended with {status}"),
     }
 }
 
-/// `spry search-archive`: searches standard input, and exits with the finding's number.
+/// `None` at the first tick after the file has changed. A visitor may have put a guess in it, so the time at which the
+/// search then ends must not show.
+async fn wait(child: &mut Child, is_unchanged: impl Fn() -> bool) -> io::Result<Option<ExitStatus>> {
+    let mut ticks = interval(WATCH);
+    loop {
+        tokio::select! {
+            status = child.wait() => {
+                if is_unchanged() {
+                    return status.map(Some);
+                }
+                ticks.tick().await;
+                return Ok(None);
+            }
+            _ = ticks.tick() => if !is_unchanged() {
+                return Ok(None);
+            },
+        }
+    }
+}
+
+/// `spry search-archive`: searches the file that is sent on standard input, and exits with the finding's number.
 pub fn run_search(name: &str) -> anyhow::Result<()> {
     // Only a trial's Spry is still root.
     Account::for_main_process(None)?.as_ref().map(Account::assume).transpose()?;
+    let (sought, file) = Connection(io::stdin().as_fd().try_clone_to_owned()?.into()).receive::<Sought>()?;
+    let file = carried(file)?;
     // SAFETY: the bytes may change, or go and raise SIGBUS. Then the file has a new version, so the verdict is not used.
-    let file = unsafe { memmap2::MmapOptions::new().map_copy_read_only(&io::stdin()) }?;
+    let file = unsafe { memmap2::MmapOptions::new().map_copy_read_only(&file) }?;
     for (resource, most) in [(Resource::Cpu, MOST_SECONDS), (Resource::Data, MOST_MEMORY)] {
         // This fails only where the limit is lower already.
         let _ = setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most + 1) });
@@ -132,5 +181,9 @@ pub fn run_search(name: &str) -> anyhow::Result<()> {
     std::panic::set_hook(Box::new(|_| std::process::exit(Finding::Damaged as i32)));
     executor::confine(false)
         .map_err(|error| anyhow!(error).context("the search cannot enter its sandbox"))?;
-    std::process::exit(archive::search(&file, name.as_bytes()).map_or_else(|finding| finding as i32, |()| 0))
+    let index = (!sought.prints.is_empty()).then(|| Index::new(sought.prints.iter()));
+    let sought = index.as_ref().map(|index| archive::Sought { index, from: sought.from as usize });
+    std::process::exit(
+        archive::search(&file, name.as_bytes(), sought).map_or_else(|finding| finding as i32, |()| 0),
+    )
 }

@@ -4,6 +4,7 @@
 //! makes nearly all the rest. Disk files are read and written in place, on the event loop.
 
 mod archives;
+mod copies;
 mod handles;
 mod keys;
 mod logging;
@@ -19,7 +20,8 @@ use rustix::io::Errno;
 use spry_common::resources::{Caller, Failure, Result, done};
 use spry_common::{Current, Rules, Who};
 use wire::local::call::Op;
-use wire::local::{Call, Reply};
+use wire::local::change::Attribute;
+use wire::local::{Call, Change, Reply};
 
 use self::archives::Archives;
 pub use self::archives::run_search;
@@ -75,17 +77,26 @@ impl Resources {
             return Ok(sync(handles, handle).await?);
         }
         if needs_verdict(handles, handle, &op) {
-            self.judge_archive(handles, handle).await?;
+            self.judge_archive(handles, who, handle).await?;
         }
         let opens = matches!(op, Op::Open(_));
-        let reply = {
+        let perform = |op| {
             let (rules, mut table) = (self.rules.get(), handles.table());
             table.follow(&rules);
-            self.relay(&rules, who).perform_and_announce(&mut table, handle, op)?
+            self.relay(&rules, who).perform_and_announce(&mut table, handle, op)
+        };
+        let again = matches!(op, Op::Read(_) | Op::Write(_) | Op::Change(_)).then(|| op.clone());
+        let reply = match (perform(op), again.filter(|op| !is_by_name(op))) {
+            (Err(Unanswered::Failed(Failure::Unsearched(_))), Some(op)) => {
+                handles.table().get(handle)?.file.note_embedded();
+                self.judge_archive(handles, who, handle).await?;
+                perform(op)?
+            }
+            (result, _) => result?,
         };
         // Programs explain a failure to open better than one to read.
         if opens && !handles.table().get(handle)?.file.only_writes {
-            let judged = self.judge_archive(handles, handle).await;
+            let judged = self.judge_archive(handles, who, handle).await;
             let allowed = judged.and_then(|()| handles.table().get(handle)?.file.allow_packed());
             allowed.inspect_err(|_| handles.forget(handle))?;
         }
@@ -93,9 +104,10 @@ impl Resources {
     }
 
     /// Answers well within the time after which home would take this host to be down.
-    async fn judge_archive(&self, handles: &Handles, handle: u64) -> Result<()> {
+    async fn judge_archive(&self, handles: &Handles, who: &Who, handle: u64) -> Result<()> {
         let rules = self.rules.get();
-        self.archives.judge(handles, handle, rules.policy.domains[&rules.named.domain].timeout * 3 / 4).await
+        let patience = rules.policy.domains[&rules.named.domain].timeout * 3 / 4;
+        self.archives.judge(handles, self.relay(&rules, who), handle, patience).await
     }
 
     fn relay<'a>(&'a self, rules: &'a Rules, who: &'a Who) -> Relay<'a> {
@@ -103,10 +115,13 @@ impl Resources {
     }
 }
 
-/// Whether a call reads or overwrites a file, which for an archive depends on what is packed in it.
+/// Whether a call reads, overwrites or cuts a file, which for an archive depends on what is packed in it.
 fn needs_verdict(handles: &Handles, handle: u64, op: &Op) -> bool {
     match op {
         Op::Read(_) => true,
+        Op::Change(Change { attribute: Some(Attribute::Length(1..)), .. }) => {
+            handles.table().get(handle).is_ok_and(|served| served.file.has_embedded)
+        }
         Op::Write(write) => handles.table().get(handle).is_ok_and(|served| {
             matches!(served.file.place_of_write(write.offset), Ok(Some((start, size))) if start < size)
         }),

@@ -11,6 +11,7 @@ use wire::local::call::Op;
 use wire::local::{Change, Name, Reply};
 
 use super::Unanswered::Failed;
+use super::copies::{Copies, Sought};
 use super::handles::Table;
 use super::stand_ins::withhold;
 use super::stdin::Input;
@@ -119,10 +120,20 @@ impl Relay<'_> {
 
     /// What has no original, such as an accepted connection, needs no privilege and gets none.
     fn relay_or_perform(self, Served { file, original, .. }: &mut Served, op: Op) -> Result<Reply> {
-        let Some(Original { number, .. }) = original.as_ref().filter(|_| needs_root(file, &op)) else {
-            return self.caller.on_file(file, op);
-        };
-        self.relay(*number, op, Some(&mut file.grant))
+        let &mut Some(Original { number, .. }) = original else { return self.caller.on_file(file, op) };
+        self.copies(number).around(file, op, |file, op| match needs_root(file, &op) {
+            true => self.relay(number, op, Some(&mut file.grant)),
+            false => self.caller.on_file(file, op),
+        })
+    }
+
+    /// What to search an archive for, besides keys.
+    pub(super) fn sought(self, Served { file, original, .. }: &Served, with_prints: bool) -> Result<Sought> {
+        original.as_ref().map_or(Ok(Sought::default()), |it| self.copies(it.number).sought(file, with_prints))
+    }
+
+    fn copies(&self, number: u64) -> Copies<'_> {
+        Copies { caller: self.caller, root: self.root, number }
     }
 
     /// Has root perform a call that opens nothing. `grant` is that of the open file, which the call may narrow.
@@ -136,13 +147,13 @@ impl Relay<'_> {
 
     /// Has root perform an `open` or a `socket`.
     pub(super) fn obtain(self, op: Op) -> Result<Served> {
-        let (number, grant, fd) = match self.root.call(self.caller.who, 0, op.clone())? {
-            (Outcome::Opened(number, grant), fd) => (number, grant, fd),
+        let (number, grant, cleared, fd) = match self.root.call(self.caller.who, 0, op.clone())? {
+            (Outcome::Opened(number, grant, cleared), fd) => (number, grant, cleared, fd),
             (Outcome::Performed(result, _), _) => return result.and(Err(Errno::IO.into())),
         };
         let original = Some(Original { root: self.root.clone(), number });
         let socket = if let Op::Socket(asked) = &op { Some(Socket::asked_for(asked)?) } else { None };
-        let file = OpenFile { socket, ..OpenFile::new(fd.ok_or(Errno::NFILE)?, grant)? };
+        let file = OpenFile { socket, cleared, ..OpenFile::new(fd.ok_or(Errno::NFILE)?, grant)? };
         Ok(Served { file, original, input: None })
     }
 

@@ -9,7 +9,7 @@ mod encodings;
 
 use memchr::{memchr_iter, memmem};
 
-use self::encodings::{base64_run, decode_base64};
+pub use self::encodings::{base64_run, decode_base64};
 use crate::pem::is_base64;
 
 /// No key is longer in any spelling, so no byte of one lies further than this from its start.

@@ -35,7 +35,7 @@ impl Caller<'_> {
         self.restrict_by_inode(&mut grant, &Inode::at(fd, "", AtFlags::EMPTY_PATH)?)?;
         self.allow(&grant, Act::Change, &[])?;
         let resize = |fd: &OwnedFd, length| -> Result<()> {
-            self.screen_length(fd, &grant, length)?;
+            self.screen_length(fd, &grant, length, !subject.named)?;
             Ok(fs::ftruncate(fd, length)?)
         };
         let change = || match attribute {

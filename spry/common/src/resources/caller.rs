@@ -30,14 +30,23 @@ pub struct Caller<'a> {
     pub who: &'a Who,
     /// The calling process started in another domain.
     pub visitor: bool,
+    /// As the [`Rules`] have it.
+    pub seeks_copies: bool,
     /// `None` in the main process, which acts as its own user, and knows no file by inode.
     privilege: Option<&'a dyn Privilege>,
 }
 
 impl<'a> Caller<'a> {
     pub fn new(rules: &'a Rules, who: &'a Who, privilege: Option<&'a dyn Privilege>) -> Self {
-        let Rules { named, on_host, .. } = rules;
-        Self { named, view: on_host, who, visitor: named.domain != named.home, privilege }
+        let Rules { named, on_host, seeks_copies, .. } = rules;
+        Self {
+            named,
+            view: on_host,
+            who,
+            visitor: named.domain != named.home,
+            seeks_copies: *seeks_copies,
+            privilege,
+        }
     }
 
     pub fn protected_names(self, file: &Inode) -> Result<ProtectedNames> {

@@ -14,7 +14,15 @@ use super::{Failure, Grant, KeyText, Result, Socket, Verdict, awaiting, bytes, d
 use crate::{Version, poll_one};
 
 /// The most that one read returns.
-const MAX_READ: u64 = 1 << 20;
+pub const MAX_READ: u64 = 1 << 20;
+
+/// A stretch of a file that holds no copy of a secret.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct Cleared {
+    /// Absent if the file could yet change and keep its version.
+    pub version: Option<Version>,
+    pub range: Range<u64>,
+}
 
 pub struct OpenFile {
     pub fd: OwnedFd,
@@ -26,6 +34,10 @@ pub struct OpenFile {
     pub screen: Option<Screen>,
     /// If it is an archive, what the search of one version of it came to.
     pub verdict: Option<(Version, Verdict)>,
+    /// Packed data has been seen among its bytes, so it counts as an archive.
+    pub has_embedded: bool,
+    /// The latest stretch of it that was searched for copies of secrets.
+    pub cleared: Option<Cleared>,
     /// The program opened it for writing alone, though the descriptor may let the search read.
     pub only_writes: bool,
     /// It is a directory or a mere path, under a secret that is used by calls. Names are public.
@@ -49,6 +61,8 @@ impl OpenFile {
             key_text: None,
             screen: None,
             verdict: None,
+            has_embedded: false,
+            cleared: None,
             only_writes: false,
             socket: None,
             shows_no_secret: false,

@@ -38,10 +38,13 @@ impl<'a> Caller<'a> {
 }
 
 pub fn moved(name: &Path, rule: &Rule) -> String {
-    let what = if rule.access == Access::Deny { "denied" } else { "secret" };
+    let (what, place) = match rule.access {
+        Access::Deny => ("denied", "in its place"),
+        _ => ("secret", "under a rule with `expose_private_keys: true`"),
+    };
     format!(
         "it is the {what} file that was {}; its owner can give it a rule with `secret:`, \
-         or publish it by putting a copy in its place",
+         or publish it by putting a copy {place}",
         shown(name)
     )
 }

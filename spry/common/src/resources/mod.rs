@@ -39,6 +39,8 @@ pub enum Failure {
     Blocked(#[serde(with = "errno")] Errno, #[serde(with = "bitflags::serde")] PollFlags),
     /// Nothing was done, since a guard wants each access to this file logged first.
     Unlogged(String),
+    /// Nothing was done, since the file has packed data that must be searched first. It has the refusal, if that cannot be.
+    Unsearched(String),
 }
 
 mod errno {
@@ -73,7 +75,9 @@ impl From<Failure> for Reply {
         match failure {
             Failure::Os(errno) => failed(errno),
             Failure::Unlogged(_) => failed(Errno::ACCESS),
-            Failure::Refused(refusal) => Reply { refusal, ..failed(Errno::ACCESS) },
+            Failure::Refused(refusal) | Failure::Unsearched(refusal) => {
+                Reply { refusal, ..failed(Errno::ACCESS) }
+            }
             Failure::Blocked(errno, events) => Reply { wait: Some(events.bits().into()), ..failed(errno) },
         }
     }

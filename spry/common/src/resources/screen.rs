@@ -7,13 +7,16 @@
 
 use std::os::fd::OwnedFd;
 
+use archive::has_embedded;
 use keyfile::{LONGEST_KEY, LOOKAHEAD, find_key};
 use rustix::fs::{self, AtFlags, FileType, OFlags};
 use rustix::io::{self, Errno};
 use wire::local::Inode;
 
 use super::streams::{Stop, Stream, check_fifo};
-use super::{Caller, Failure, Grant, Identity, OpenFile, Result, identity, read_up_to, refuse_packed};
+use super::{
+    Caller, Failure, Grant, Identity, OpenFile, Result, identity, read_up_to, refuse_packed, unsearched,
+};
 
 /// `/proc`, `/sys`, debugfs and tracefs make up their files as they are read, and a read may consume.
 const GENERATED: [libc::c_long; 4] =
@@ -37,6 +40,14 @@ impl Caller<'_> {
         !(grant.has_secret_rule || grant.exposes_keys || is_hidden)
     }
 
+    /// Whether what a visitor writes to a file is marked as its own. One that is exposed now may be renamed and searched.
+    pub fn marks(self, fd: &OwnedFd, grant: &Grant) -> bool {
+        self.seeks_copies
+            && (self.screens(grant) || grant.exposes_keys)
+            && fs::fstat(fd).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file())
+            && !is_generated(fd)
+    }
+
     /// Sets up the search of a file that has just been opened with `flags`, unless its rule has no need of one.
     pub fn screen(self, file: &mut OpenFile, flags: OFlags) -> Result<()> {
         file.only_writes = flags & (OFlags::ACCMODE | OFlags::PATH) == OFlags::WRONLY;
@@ -51,17 +62,21 @@ impl Caller<'_> {
         let is_read = matches!(file.screen, Some(Screen::Stored { .. })) && !file.only_writes;
         match is_read.then(|| file.read_screened(0, LONGEST_KEY)) {
             Some(Err(refusal @ Failure::Refused(_))) => Err(refusal),
+            Some(Err(Failure::Unsearched(_))) => {
+                file.note_embedded();
+                Ok(())
+            }
             _ => Ok(()),
         }
     }
 
-    /// Checks a change of a file's length.
-    pub(super) fn screen_length(self, fd: &OwnedFd, grant: &Grant, length: u64) -> Result<()> {
+    /// Checks a change of a file's length. Packed data in a file that is open has been left to [`OpenFile::screen_cut`].
+    pub(super) fn screen_length(self, fd: &OwnedFd, grant: &Grant, length: u64, is_open: bool) -> Result<()> {
         let stat = fs::fstat(fd)?;
         match stat.st_size.cast_unsigned() {
             _ if !self.screens(grant) || !is_stored(fd, FileType::from_raw_mode(stat.st_mode)) => Ok(()),
             size if length > size => allow_addition(fd, grant, size, &[0]).map(drop),
-            size if length < size && length > 0 => allow_change(fd, grant, length, 0),
+            size if length < size && length > 0 => allow_change(fd, grant, length, 0, is_open),
             _ => Ok(()),
         }
     }
@@ -70,6 +85,11 @@ impl Caller<'_> {
 impl OpenFile {
     pub(super) fn is_screened_in_place(&self) -> bool {
         matches!(self.screen, Some(Screen::Stored { .. }))
+    }
+
+    /// Whether it is a regular file whose reads are searched.
+    pub fn is_read_in_place(&self) -> bool {
+        self.is_screened_in_place() && self.kind == FileType::RegularFile && !self.only_writes
     }
 
     /// Where a write would start, and the file's size, if writes to it are screened and it is open for them.
@@ -94,9 +114,23 @@ impl OpenFile {
         if !asked.is_empty() && find_key(&window).is_some_and(|start| start < asked.end) {
             return Err(holds_a_key(&self.grant));
         }
+        if !asked.is_empty() && has_embedded(&window) && !self.is_archive()? {
+            return Err(unsearched(&self.grant));
+        }
         window.truncate(asked.end);
         window.drain(..asked.start);
         Ok(window)
+    }
+
+    /// Checks a truncation. Packed data among other bytes would pass for clean if it no longer unpacked.
+    pub fn screen_cut(&self, length: u64) -> Result<()> {
+        let shortens = self.is_screened_in_place()
+            && (1..fs::fstat(&self.fd)?.st_size.cast_unsigned()).contains(&length);
+        if !shortens {
+            return Ok(());
+        }
+        allow_change(&self.fd, &self.grant, length, 0, self.is_archive()?)?;
+        if self.has_embedded { self.allow_packed() } else { Ok(()) }
     }
 
     /// Checks the bytes that have just been taken from a stream.
@@ -126,7 +160,10 @@ impl OpenFile {
             // An archive that had lost its signature would be read as any other file.
             packed?;
             // What comes just before a key also decides whether it is found.
-            allow_change(fd, grant, start, data.len() + LOOKAHEAD)?;
+            allow_change(fd, grant, start, data.len() + LOOKAHEAD, self.is_archive()?)?;
+            if self.would_be_archive(start, data)? {
+                return Err(unsearched(grant));
+            }
         } else if let Some(Screen::Stored { own_end }) = &mut self.screen {
             let added = if start > size { &[0] } else { data };
             let is_clear = own_end.take() == Some(size) || allow_addition(fd, grant, size, added)?;
@@ -137,9 +174,11 @@ impl OpenFile {
 }
 
 fn is_stored(fd: &OwnedFd, kind: FileType) -> bool {
-    matches!(kind, FileType::RegularFile | FileType::BlockDevice)
-        && fs::tell(fd).is_ok()
-        && fs::fstatfs(fd).is_ok_and(|it| !GENERATED.contains(&it.f_type))
+    matches!(kind, FileType::RegularFile | FileType::BlockDevice) && fs::tell(fd).is_ok() && !is_generated(fd)
+}
+
+fn is_generated(fd: &OwnedFd) -> bool {
+    fs::fstatfs(fd).ok().is_none_or(|it| GENERATED.contains(&it.f_type))
 }
 
 /// The bytes on both sides of `offset`, as far as the file has them, and where `offset` is among them.
@@ -149,8 +188,9 @@ fn window(fd: &OwnedFd, offset: u64, before: usize, after: usize) -> io::Result<
     Ok((read_up_to(fd, offset - before as u64, before + after)?, before))
 }
 
-/// Refuses if a key starts shortly before `offset`, or within `length` bytes after it.
-fn allow_change(fd: &OwnedFd, grant: &Grant, offset: u64, length: usize) -> Result<()> {
+/// Refuses if a key starts shortly before `offset`, or within `length` bytes after it. So does packed data, unless the
+/// caller `judges_packed`.
+fn allow_change(fd: &OwnedFd, grant: &Grant, offset: u64, length: usize, judges_packed: bool) -> Result<()> {
     match window(fd, offset, LONGEST_KEY, length + LOOKAHEAD) {
         Err(Errno::BADF) => Err(grant.refuse(
             "it cannot be read to search it for private keys, so it may only be added to or replaced; \
@@ -160,6 +200,7 @@ fn allow_change(fd: &OwnedFd, grant: &Grant, offset: u64, length: usize) -> Resu
         Ok((window, before)) if find_key(&window).is_some_and(|start| start < before + length) => {
             Err(would_hide_a_key(grant))
         }
+        Ok((window, _)) if !judges_packed && has_embedded(&window) => Err(unsearched(grant)),
         Ok(_) => Ok(()),
     }
 }

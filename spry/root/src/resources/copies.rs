@@ -1,118 +1,223 @@
-//! Refuses a copy of a secret file that its owner has left under a rule with no secret.
+//! Refuses a file that holds a copy of a secret, under a rule with no secret.
 //!
-//! A backup is known by its name, and so even after the secret has changed. Any other copy is known by its content.
-//! Files with `format: private-key` are left out: their keys are found by search, and their certificates are public.
+//! A refusal must not answer a visitor's guess, and nor must the time that a search takes. So what a visitor writes is
+//! marked, and never searched. A mark must not hide a copy either, so a file is searched to its end before a visitor changes it.
+//! A file is judged in whole chunks, so a refusal does not tell just where a copy is.
 
-use std::ffi::OsStr;
-use std::fs::File;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::collections::HashSet;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use policy::{Format, Rule, View};
-use rustix::fs::{self, Mode, OFlags};
-use spry_common::resources::{Located, OpenFile, Result, normal, placed, raw, resolve, shown};
-use spry_common::{Hashes, fd_path};
+use archive::{Format, HEAD, has_embedded};
+use rustix::fs::{self, Mode, OFlags, SeekFrom};
+use rustix::io::Errno;
+use spry_common::protocol::{CopyAnswer, CopyQuestion};
+use spry_common::resources::{
+    Caller, Cleared, Grant, OpenFile, Result, Subject, read_up_to, shown, unsearched,
+};
+use spry_common::{Current, Version, fd_path};
+use wire::local::change::Attribute;
 
 use super::inodes::Inodes;
-use super::privilege::RootCaller;
+use super::marks::{MOST_IN_MEMORY, Marks};
+use super::secrets::Sought;
 
-/// The sizes of the files that are compared. A shorter secret could equal a public file by chance, which would show it.
-pub const SIZES: std::ops::RangeInclusive<u64> = 8..=1 << 20;
-/// How many secret files of one size a file is compared with.
-const MOST_COMPARED: usize = 256;
+const CHUNK: u64 = 256 << 10;
+/// A chunk is searched with this much on each side, which has room for all that makes a copy.
+const MARGIN: u64 = 32 << 10;
+/// When so many chunks are known to be clean, that starts afresh.
+const MOST_CLEAN: usize = 1 << 16;
+/// The longest that one call may search before a change. Spry serves nothing else meanwhile.
+const MAX_WAIT: Duration = Duration::from_secs(2);
 
-/// What editors, package managers, compressors and people put before and after a name. The first that fits counts.
-#[rustfmt::skip]
-const BACKUPS: [(&str, &str); 26] = [
-    ("#", "#"), (".", ".swp"), (".", ".swo"), (".", ".un~"), ("", "~"), ("", ".save"),
-    ("", ".bak"), ("", ".backup"), ("", ".old"), ("", ".orig"), ("", ".new"), ("", ".tmp"), ("", ".copy"),
-    ("", ".dpkg-old"), ("", ".dpkg-bak"), ("", ".ucf-old"), ("", ".rpmsave"),
-    ("", ".gz"), ("", ".bz2"), ("", ".xz"), ("", ".zst"), ("", ".lz4"), ("", ".br"), ("", ".zip"), ("", ".tar"), ("", ".tgz"),
-];
-
-static HASHES: LazyLock<Hashes> = LazyLock::new(Hashes::default);
-
-/// Whether copies of a rule's files are looked for.
-pub fn is_sought(view: &View, rule: &Rule) -> bool {
-    view.serves(rule) && rule.secret.is_some() && rule.format != Format::PrivateKey
+pub struct Copies {
+    rules: Arc<Current>,
+    inodes: Arc<Inodes>,
+    marks: Marks,
+    /// Each has the generation of the secrets, the file, and the chunk's offset.
+    clean: HashSet<(u64, Version, u64)>,
 }
 
-/// A name without its outermost mark of a backup, which may be a number or a date, as in `.1`, `.~2~` or `.2026-01-31`.
-fn stem(name: &[u8]) -> Option<&[u8]> {
-    let mut marked = BACKUPS
-        .iter()
-        .filter_map(|(before, after)| name.strip_prefix(before.as_bytes())?.strip_suffix(after.as_bytes()));
-    let numbered = || {
-        let (stem, extension) = name.split_at(name.iter().rposition(|&byte| byte == b'.')?);
-        extension[1..].iter().all(|byte| matches!(byte, b'0'..=b'9' | b'-' | b'_' | b'~')).then_some(stem)
-    };
-    marked.next().or_else(numbered).filter(|stem| !matches!(*stem, b"" | b"." | b".."))
-}
-
-impl RootCaller<'_> {
-    /// Checks a regular file that has been opened for reading, as `name`.
-    pub(super) fn refuse_copy(self, inodes: &Inodes, file: &OpenFile, name: &[u8]) -> Result<()> {
-        if !self.screens(&file.grant) {
-            return Ok(());
-        }
-        let real = std::fs::read_link(fd_path(&file.fd))?;
-        let given = placed(&file.grant.rule, &normal(Path::new(OsStr::from_bytes(name))));
-        let (what, original) = match [&real, &given].into_iter().find_map(|name| self.backed_up(name)) {
-            Some(original) => ("is named as a backup", Some(original)),
-            None => ("is a copy", self.copied(inodes, file, &real)?),
-        };
-        let Some(original) = original else { return Ok(()) };
-        Err(file.grant.refuse(format!(
-            "it {what} of the secret file {}; its owner can remove it, give it a rule with `secret:`, \
-             or let it out with `expose_private_keys: true`",
-            shown(&original)
-        )))
+impl Copies {
+    pub fn new(rules: Arc<Current>, inodes: Arc<Inodes>) -> Self {
+        Self { rules, inodes, marks: Marks::default(), clean: HashSet::new() }
     }
 
-    /// Checks a rename or a link. A backup is known only by its name, so it may not get another kind.
-    pub(super) fn keep_backup_known(self, from: &Located, to: &Located) -> Result<()> {
-        match self.backed_up(&from.target).filter(|_| self.screens(&from.grant)) {
-            Some(original) if self.backed_up(&to.target).is_none() => Err(from.grant.refuse(format!(
-                "it is named as a backup of the secret file {}, which {} is not; only its owner can rename it",
-                shown(&original),
-                to.grant.name
-            ))),
-            _ => Ok(()),
-        }
-    }
-
-    fn has_sought_rule(self, name: &Path) -> bool {
-        self.view.rule_for_path(raw(name)).is_some_and(|rule| is_sought(self.view, rule))
-    }
-
-    fn backed_up(self, name: &Path) -> Option<PathBuf> {
-        let stems = std::iter::successors(stem(name.file_name()?.as_bytes()), |last| stem(last));
-        stems.map(|stem| name.with_file_name(OsStr::from_bytes(stem))).find(|it| self.has_sought_rule(it))
-    }
-
-    fn copied(self, inodes: &Inodes, file: &OpenFile, real: &Path) -> Result<Option<PathBuf>> {
-        let originals = inodes.secrets_of_size(fs::fstat(&file.fd)?.st_size.cast_unsigned(), MOST_COMPARED);
-        // Whoever could write the file could test guesses at a secret by which of them are refused.
-        if originals.is_empty() || !self.visitor || self.visitors_write_around(real) {
-            return Ok(None);
-        }
-        let content = HASHES.of(&file.fd.try_clone()?.into())?;
-        let is_same = |name: &PathBuf| {
-            let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-            let Ok(original) = fs::open(name, flags, Mode::empty()).map(File::from) else { return false };
-            original.metadata().is_ok_and(|it| it.len() == content.0)
-                && HASHES.of(&original).ok() == Some(content)
-        };
-        Ok(originals.into_iter().find(|name| self.has_sought_rule(name) && is_same(name)))
-    }
-
-    /// The file's own grant will not do, since a link from a read-only name narrows that.
-    fn visitors_write_around(self, real: &Path) -> bool {
-        let writable = self.view.rules.iter().filter(|rule| rule.write && self.view.serves(rule));
-        writable.filter_map(Rule::path).any(|glob| {
-            resolve(glob.fixed_part().as_ref(), true, &mut Vec::new())
-                .is_ok_and(|start| real.starts_with(start))
+    pub fn answer(&mut self, caller: Caller, file: &OpenFile, question: CopyQuestion) -> Result<CopyAnswer> {
+        let OpenFile { fd, grant, .. } = file;
+        Ok(match question {
+            CopyQuestion::Read(range) => CopyAnswer::Cleared(self.allow_read(file, range)?),
+            _ if !caller.marks(fd, grant) => return Err(Errno::INVAL.into()),
+            CopyQuestion::Claim(unpacked) => {
+                CopyAnswer::Claimed(self.claim(caller, &reopen(fd, grant)?, grant, unpacked)?)
+            }
+            CopyQuestion::Wrote { claimed, offset, count } => {
+                let end = match offset {
+                    None => fs::tell(fd)?,
+                    Some(_) if fs::fcntl_getfl(fd)?.contains(OFlags::APPEND) => claimed.saturating_add(count),
+                    Some(offset) => offset.saturating_add(count),
+                };
+                // Someone else may have added to the file since the claim.
+                let (file, between) = (reopen(fd, grant)?, claimed..end.saturating_sub(count));
+                let is_clean = between.is_empty() || self.search_between(&file, grant, between);
+                self.marks.set(&file, if is_clean { end.max(claimed) } else { claimed })?;
+                CopyAnswer::Done
+            }
+            CopyQuestion::Sought { with_prints } => {
+                let (sought, from) = (self.sought(), self.marks.end(&reopen(fd, grant)?)?);
+                let is_needed = with_prints && from < Version::of(fd)?.size;
+                let prints = if is_needed { sought.prints.clone() } else { Vec::new() };
+                CopyAnswer::Sought { generation: sought.generation, from, prints }
+            }
         })
     }
+
+    /// Searches the chunks that have some of `range`.
+    pub fn allow_read(&mut self, file: &OpenFile, range: Range<u64>) -> Result<Cleared> {
+        let version = Version::of(&file.fd)?;
+        let is_settled = version.time_to_settle().is_zero();
+        let range = range.start / CHUNK * CHUNK..range.end.min(version.size).next_multiple_of(CHUNK);
+        let generation = self.inodes.sought().generation;
+        let is_known = |at: &u64| self.clean.contains(&(generation, version, *at));
+        let unknown = Vec::from_iter(range.clone().step_by(CHUNK as usize).filter(|at| !is_known(at)));
+        if !unknown.is_empty() {
+            let (sought, readable) = (self.sought(), reopen(&file.fd, &file.grant)?);
+            let from = self.marks.end(&readable)?;
+            for at in unknown {
+                self.judge(&sought, &file.grant, &window(&readable, at, from..version.size)?)?;
+                if self.clean.len() == MOST_CLEAN {
+                    self.clean.clear();
+                }
+                self.clean.extend(is_settled.then_some((sought.generation, version, at)));
+            }
+        }
+        Ok(Cleared { version: is_settled.then_some(version), range })
+    }
+
+    /// Makes a visitor's change to a file's length or times, after which its mark still holds.
+    pub fn around_change<T>(
+        &mut self,
+        caller: Caller,
+        Subject { fd, grant, .. }: &Subject,
+        attribute: Option<Attribute>,
+        change: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        if !matches!(attribute, Some(Attribute::Length(1..) | Attribute::Times(_)))
+            || !caller.marks(fd, grant)
+        {
+            return change();
+        }
+        caller.allow(grant, policy::Act::Change, &[])?;
+        let file = reopen(fd, grant)?;
+        let end = match attribute {
+            Some(Attribute::Length(_)) => self.claim(caller, &file, grant, None)?,
+            _ => self.mark_to_renew(&file, grant)?,
+        };
+        let changed = change()?;
+        // One that has lapsed is replaced too, or the old times would bring it back.
+        self.marks.set(&file, end)?;
+        Ok(changed)
+    }
+
+    /// Extends a file's mark to its end, which is returned, unless that would cover a copy.
+    ///
+    /// Only the main process can have packed data searched. `unpacked` is a version in which it found nothing.
+    fn claim(
+        &mut self,
+        caller: Caller,
+        file: &OwnedFd,
+        grant: &Grant,
+        unpacked: Option<Version>,
+    ) -> Result<u64> {
+        let (version, from) = (Version::of(file)?, self.mark_to_renew(file, grant)?);
+        if from == version.size || !caller.screens(grant) {
+            return Ok(version.size);
+        }
+        let may_be_packed = unpacked != Some(version);
+        if may_be_packed
+            && from == 0
+            && Format::of(&read_up_to(file, 0, HEAD)?, grant.real.as_bytes()).is_some()
+        {
+            return Err(unsearched(grant));
+        }
+        let (sought, deadline) = (self.sought(), Instant::now() + MAX_WAIT);
+        for at in chunks(file, from..version.size) {
+            if Instant::now() > deadline {
+                self.marks.set(file, at.max(from))?;
+                return Err(grant.refuse("it is still being searched for secrets; try again"));
+            }
+            let window = window(file, at, from..version.size)?;
+            self.judge(&sought, grant, &window)?;
+            if may_be_packed && has_embedded(&window) {
+                return Err(unsearched(grant));
+            }
+        }
+        self.marks.set(file, version.size)?;
+        Ok(version.size)
+    }
+
+    fn mark_to_renew(&self, file: &OwnedFd, grant: &Grant) -> Result<u64> {
+        if !self.marks.has_room(file)? {
+            return Err(grant.refuse(format!(
+                "visitors have changed {MOST_IN_MEMORY} files that can have no extended attribute; its owner can \
+                 restart Spry, and use a file system that has them"
+            )));
+        }
+        Ok(self.marks.end(file)?)
+    }
+
+    /// Whether a stretch of a file is seen to hold no copy, packed or not.
+    fn search_between(&self, file: &OwnedFd, grant: &Grant, range: Range<u64>) -> bool {
+        let sought = self.sought();
+        let is_clean = |bytes: Vec<u8>| self.judge(&sought, grant, &bytes).is_ok() && !has_embedded(&bytes);
+        chunks(file, range.clone()).all(|at| window(file, at, range.clone()).is_ok_and(is_clean))
+    }
+
+    /// A secret may have been written just now, with its copy.
+    fn sought(&self) -> Arc<Sought> {
+        self.inodes.refresh(&self.rules.get());
+        self.inodes.sought()
+    }
+
+    fn judge(&self, sought: &Sought, grant: &Grant, bytes: &[u8]) -> Result<()> {
+        let Some(found) = sought.index.find(bytes) else { return Ok(()) };
+        // A visitor that could put a guess in a secret file would learn from the name whether this file has it too.
+        let rules = self.rules.get();
+        let what = match rules.on_host.rules.iter().any(|rule| rule.write && rules.is_sought(rule)) {
+            true => "a secret file".to_owned(),
+            false => format!("the secret file {}", shown(&sought.names[found])),
+        };
+        Err(grant.refuse(format!(
+            "it holds a copy of {what}; its owner can remove it, give it a rule with `secret:`, \
+             or let it out with `expose_private_keys: true`"
+        )))
+    }
+}
+
+/// A descriptor that reads, whatever the program's does, and has a position of its own.
+fn reopen(fd: &OwnedFd, grant: &Grant) -> Result<OwnedFd> {
+    fs::open(fd_path(fd), OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).map_err(
+        |errno| {
+            grant.refuse(format!(
+                "Spry cannot read it to search it for secrets: {errno}; its owner can make it readable"
+            ))
+        },
+    )
+}
+
+/// The offsets of the chunks that have some of `range`, but for holes.
+fn chunks(file: &OwnedFd, range: Range<u64>) -> impl Iterator<Item = u64> {
+    let with_data = move |from| match fs::seek(file, SeekFrom::Data(from)) {
+        Err(Errno::NXIO) => None,
+        found => Some(found.unwrap_or(from)).filter(|&at| at < range.end).map(|at| at / CHUNK * CHUNK),
+    };
+    std::iter::successors(with_data(range.start), move |last| with_data(last + CHUNK))
+}
+
+/// As much of a chunk and its margins as is `within` a range.
+fn window(file: &OwnedFd, chunk: u64, within: Range<u64>) -> rustix::io::Result<Vec<u8>> {
+    let start = chunk.saturating_sub(MARGIN).max(within.start);
+    read_up_to(file, start, within.end.min(chunk + CHUNK + MARGIN).saturating_sub(start) as usize)
 }

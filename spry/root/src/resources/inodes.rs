@@ -7,7 +7,7 @@
 //!
 //! The main process stores the list for the next Spry. Take `store` before `known`.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -18,11 +18,11 @@ use policy::{Access, Rule, View};
 use rustix::time::{ClockId, clock_gettime};
 use spry_common::protocol::{Connection, Remembered};
 use spry_common::resources::{Failure, Identity, ProtectedNames, Result, bytes, identity, inode, moved, raw};
-use spry_common::{Current, Locked, Rules};
+use spry_common::{Current, Locked, Rules, Version};
 use wire::local::{Inode, Reply};
 
-use super::copies;
 use super::privilege::RootCaller;
+use super::secrets::{Secrets, Sought};
 
 /// Up to this many directory entries are listed for each question.
 const FEW: usize = 128;
@@ -38,6 +38,7 @@ const ANY_DEVICE: u64 = u64::MAX;
 #[derive(Default)]
 pub struct Inodes {
     known: Mutex<Known>,
+    secrets: Mutex<Secrets>,
     /// Absent in a trial, and if the stored list could not be read, so that it is not replaced.
     store: Option<Mutex<Connection>>,
     /// Why it could not be read.
@@ -55,8 +56,6 @@ struct Known {
     is_large: bool,
     /// When the last whole listing under those rules began.
     listed: Option<i64>,
-    /// The secret files whose copies are looked for, by size.
-    sizes: HashMap<u64, Vec<PathBuf>>,
     /// A name has come or gone since the list was stored.
     is_unstored: bool,
 }
@@ -66,7 +65,8 @@ struct Known {
 struct Listing {
     names: Vec<(Identity, PathBuf)>,
     mounts: HashSet<(u64, u64)>,
-    sizes: HashMap<u64, Vec<PathBuf>>,
+    /// Those whose copies are looked for.
+    sought: Vec<(PathBuf, Version)>,
     entries: usize,
 }
 
@@ -98,7 +98,7 @@ impl Inodes {
         match store.receive::<Vec<_>>() {
             Ok((names, _)) => {
                 let known = Known { names: names.into_iter().map(entry).collect(), ..Known::default() };
-                Self { known: known.into(), store: Some(store.into()), fault: None }
+                Self { known: known.into(), store: Some(store.into()), ..Self::default() }
             }
             Err(error) => Self { fault: Some(error.to_string()), ..Self::default() },
         }
@@ -137,8 +137,22 @@ impl Inodes {
         }
     }
 
-    pub fn secrets_of_size(&self, size: u64, most: usize) -> Vec<PathBuf> {
-        self.known.locked().sizes.get(&size).into_iter().flatten().take(most).cloned().collect()
+    pub fn sought(&self) -> Arc<Sought> {
+        self.secrets.locked().sought()
+    }
+
+    /// Lists the files if they are few, or have not been listed under these rules yet.
+    pub fn refresh(&self, rules: &Arc<Rules>) {
+        if !self.list_if_few(rules) && self.known.locked().listed.is_none() {
+            let deadline = Instant::now() + MAX_WAIT;
+            self.list(rules, |_| Instant::now() < deadline);
+        }
+    }
+
+    /// Says whether the files were few enough to list.
+    fn list_if_few(&self, rules: &Arc<Rules>) -> bool {
+        let is_large = Some(self.known.locked()).is_some_and(|known| known.is_for(rules) && known.is_large);
+        !is_large && self.list(rules, |entries| entries <= FEW)
     }
 
     /// Lists for as long as `may_go_on` allows, given the count of entries. Says whether that was to the end.
@@ -147,7 +161,10 @@ impl Inodes {
         let now = clock_gettime(ClockId::RealtimeCoarse);
         let began = now.tv_sec * 1_000_000_000 + now.tv_nsec;
         let mut listing = Listing::default();
-        let is_whole = listing.add_rules(&rules.on_host, &may_go_on).is_some();
+        let is_whole = listing.add_rules(rules, &may_go_on).is_some();
+        if is_whole {
+            self.secrets.locked().learn(rules, listing.sought);
+        }
 
         let mut known = self.known.locked();
         if !known.is_for(rules) {
@@ -157,7 +174,6 @@ impl Inodes {
         if is_whole {
             known.listed = Some(began);
             known.mounts.clear();
-            known.sizes = listing.sizes;
         }
         known.is_large = listing.entries > FEW;
         known.mounts.extend(listing.mounts);
@@ -186,8 +202,7 @@ impl Inodes {
     }
 
     pub fn names_of(&self, rules: &Arc<Rules>, file: &Inode) -> Result<ProtectedNames> {
-        let is_large = Some(self.known.locked()).is_some_and(|known| known.is_for(rules) && known.is_large);
-        if (is_large || !self.list(rules, |entries| entries <= FEW)) && self.known.locked().may_lack(file) {
+        if !self.list_if_few(rules) && self.known.locked().may_lack(file) {
             let deadline = Instant::now() + MAX_WAIT;
             if !self.list(rules, |_| Instant::now() < deadline) {
                 return Err(Failure::Refused(format!(
@@ -224,13 +239,14 @@ impl Known {
 }
 
 impl Listing {
-    fn add_rules(&mut self, view: &View, may_go_on: &dyn Fn(usize) -> bool) -> Option<()> {
+    fn add_rules(&mut self, rules: &Rules, may_go_on: &dyn Fn(usize) -> bool) -> Option<()> {
+        let view = &rules.on_host;
         let protected = view.rules.iter().filter(|rule| view.serves(rule) && rule.protects());
         let mut directories = Vec::new();
         for (rule, glob) in protected.filter_map(|rule| Some((rule, rule.path()?))) {
             let start = PathBuf::from(if glob.fixed_part().is_empty() { "/" } else { glob.fixed_part() });
             self.entries += 1;
-            directories.extend(self.add(view, rule, start, true).map(|directory| (rule, glob, directory)));
+            directories.extend(self.add(rules, rule, start, true).map(|directory| (rule, glob, directory)));
         }
         while let Some((rule, glob, directory)) = directories.pop() {
             for entry in std::fs::read_dir(directory).into_iter().flatten().map_while(std::io::Result::ok) {
@@ -244,14 +260,14 @@ impl Listing {
                 let is_endless = || glob.as_str().contains("**") && path.is_dir();
                 let follow = kind.is_symlink() && !rule.labels().is_empty() && !is_endless();
                 directories
-                    .extend(self.add(view, rule, path, follow).map(|directory| (rule, glob, directory)));
+                    .extend(self.add(rules, rule, path, follow).map(|directory| (rule, glob, directory)));
             }
         }
         Some(())
     }
 
     /// Notes a file that the pattern matches, or returns a directory in which it may match some.
-    fn add(&mut self, view: &View, rule: &Rule, path: PathBuf, follow: bool) -> Option<PathBuf> {
+    fn add(&mut self, rules: &Rules, rule: &Rule, path: PathBuf, follow: bool) -> Option<PathBuf> {
         let (glob, file) = (rule.path()?, inode(&path, follow)?);
         let is_match = file.is_regular() && glob.matches(raw(&path));
         let is_kernels = path == Path::new("/proc") || path == Path::new("/sys");
@@ -261,12 +277,8 @@ impl Listing {
             self.mounts.insert((file.device, file.mount));
         }
         if is_match {
-            if copies::is_sought(view, rule)
-                && let Some(size) =
-                    path.metadata().ok().map(|it| it.len()).filter(|it| copies::SIZES.contains(it))
-            {
-                self.sizes.entry(size).or_default().push(path.clone());
-            }
+            let stat = rules.is_sought(rule).then(|| rustix::fs::stat(&path).ok()).flatten();
+            self.sought.extend(stat.map(|stat| (path.clone(), Version::from_stat(&stat))));
             self.names.push((identity(&file), path));
             return None;
         }

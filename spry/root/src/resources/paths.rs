@@ -188,7 +188,7 @@ impl<'a> RootCaller<'a> {
             self.keep_backup_known(from, to)?;
         }
         // Brotli is known only by its name. A copy is made by reading, and so is searched.
-        let is_brotli = |file: &Located| raw(&file.target).ends_with(b".br");
+        let is_brotli = |file: &Located| archive::is_brotli_name(raw(&file.target));
         let hides_brotli = is_file && self.screens(&from.grant) && is_brotli(from) && !is_brotli(to);
         if from.rule.user != to.rule.user || hides_brotli {
             // As between file systems, so that `mv` falls back to copying.
