@@ -70,7 +70,9 @@ def test_a_second_name_of_an_ordinary_file_works(tmp_path, way, layout):
 @pytest.mark.parametrize("way", MOVES)
 @pytest.mark.parametrize("layout", ["home", "forwarded"])
 @pytest.mark.parametrize("hiding", HIDING)
-def test_a_file_that_is_moved_away_stays_hidden_and_a_copy_does_not(tmp_path, way, layout, hiding):
+def test_a_file_that_is_moved_away_stays_hidden_and_so_does_a_copy_of_a_peers_secret(
+    tmp_path, way, layout, hiding
+):
     trial, owner = arrange(tmp_path, layout)
     trial.rule(path=trial.directory / "private/**", owner=owner, **HIDING[hiding])
     script = """
@@ -86,7 +88,10 @@ def test_a_file_that_is_moved_away_stays_hidden_and_a_copy_does_not(tmp_path, wa
             "sh", "-c", f"cd {tmp_path} && {MOVES[way]} && cp public/sub/file public/copy && touch moved"
         )
         outcome = running.result()
-    assert outcome.stdout == SECRET and outcome.reports("public/sub/file", "that was", "private/sub/file")
+    assert outcome.reports("public/sub/file", "that was", "private/sub/file")
+    is_sought = (layout, hiding) == ("forwarded", "secret")
+    assert outcome.stdout == (b"" if is_sought else SECRET)
+    assert outcome.reports("public/copy", "holds a copy") == is_sought
 
 
 @pytest.mark.parametrize("layout", ["home", "forwarded"])
