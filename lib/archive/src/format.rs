@@ -43,7 +43,7 @@ pub enum Format {
     Tar,
     Ar,
     GitPack,
-    /// One of [`UNSUPPORTED`], or SquashFS.
+    /// RAR, an RPM package, SquashFS, a virtual disk or the like.
     Unsupported,
     Zlib,
     Lzma,
