@@ -4,9 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from guest import HOME, PEER, TIMEOUT, Trial
+from test_outages import kill
 from test_resources import ON_DEMAND, POEM, SECRET
 
-from lab import wait_until
+from lab import policy, wait_until
 
 # Each gives `private/sub/file` the name `public/sub/file`.
 SECOND_NAMES = {
@@ -155,3 +156,20 @@ def test_the_directory_above_a_denied_file_cannot_be_renamed(tmp_path):
     trial.rule(path=trial.directory / "private/sub/file", owner=owner, access="deny")
     assert trial.spin(ON_DEMAND, "mv", "private", "open").reports("denied files")
     assert (tmp_path / "private/sub/file").exists()
+
+
+def test_homes_renamed_secret_stays_hidden_while_its_spry_is_down(lab, deploy):
+    token, notes, page, go = (lab.cdn.private / name for name in ("token", "notes", "page", "go"))
+    for path in (token, page):
+        lab.cdn.file(path).write_text(f"the {path.name}\n")
+    rules = f"secrets: {{ token: {{ owner: cdn }} }}\nresources: [{{ path: {token}, owner: cdn, secret: token }}]\n"
+    deployment = deploy(policy(lab, rules))
+    script = 'echo up; until [ -e "$0" ]; do :; done; for file; do read line < "$file" && echo "$line"; done; echo end'
+    shell = lab.cdn.spawn(*deployment.spin(trace=False), "bash", "-c", script, go, notes, page)
+    shell.wait_for_output("up")
+    kill(deployment.sprys["cdn"])
+    lab.cdn.file(token).rename(lab.cdn.file(notes))
+    lab.cdn.file(go).touch()
+    shell.wait_for_output("end")
+    assert "the page" in shell.output() and "the token" not in shell.output()
+    assert lab.cdn.run("cat", notes).stdout == "the token\n"

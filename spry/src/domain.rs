@@ -53,7 +53,11 @@ impl Domain {
             home: policy.home.clone(),
             roster: watch::Sender::new((Arc::new(key), Arc::new(peers))),
             capture,
-            resources: Resources::new(rules.clone(), controls.clone(), root.calls(list_dir)?),
+            resources: Resources::new(
+                rules.clone(),
+                controls.clone(),
+                root.calls(list_dir, (name == policy.home).then_some(dir))?,
+            ),
             controls,
             users: Users::new(root.user),
             rules,

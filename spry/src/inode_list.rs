@@ -4,9 +4,9 @@
 //! This process does the reading and writing, since root must not write where another user can. The file is `VERSION`,
 //! a hash, and the list. A damaged one is left as it is, so that only its owner's decision puts an end to the refusals.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -15,6 +15,7 @@ use anyhow::{Context, Result, anyhow};
 use policy::{Access, View};
 use spry_common::protocol::{Connection, Remembered};
 use spry_common::{Account, Locked, hash_of};
+use wire::local::Inode;
 use wire::places::Places;
 
 use crate::state::{self, State};
@@ -53,14 +54,17 @@ pub fn carry_over(from: &State, to: &State) -> Result<()> {
 
 pub struct InodeList {
     path: PathBuf,
+    /// At home: where processes find the list, without its names, while Spry is down.
+    published: Option<PathBuf>,
     fault: Mutex<Option<String>>,
 }
 
 impl InodeList {
     /// Starts a thread that serves the socket which is returned, until that closes.
-    pub fn keep(dir: &Path) -> Result<(Arc<Self>, UnixStream)> {
+    pub fn keep(dir: &Path, public_dir: Option<&Path>) -> Result<(Arc<Self>, UnixStream)> {
         let (ours, theirs) = UnixStream::pair()?;
-        let list = Arc::new(Self { path: dir.join(state::INODES), fault: Mutex::default() });
+        let published = public_dir.map(|dir| dir.join(wire::PROTECTED_NAME));
+        let list = Arc::new(Self { path: dir.join(state::INODES), published, fault: Mutex::default() });
         let served = list.clone();
         std::thread::Builder::new().spawn(move || served.serve(&Connection(ours)))?;
         Ok((list, theirs))
@@ -72,15 +76,31 @@ impl InodeList {
     }
 
     fn serve(&self, root: &Connection) {
-        let path = self.path.display();
-        self.answer(root, "files that are not secret are refused", self.load().map_err(|error| anyhow!(
+        let (path, loaded) = (self.path.display(), self.load());
+        self.publish(loaded.as_deref().ok());
+        self.answer(root, "files that are not secret are refused", loaded.map_err(|error| anyhow!(
             "cannot read the list of secret files, {path}: {error}; restore it, or else remove it once sure that \
              no secret file has been renamed to a public name, and restart Spry"
         )));
         while let Ok((names, _)) = root.receive::<Vec<Remembered>>() {
+            self.publish(Some(&names));
             self.answer(root, "a restart would forget renamed secret files", self.save(&names).map_err(|error| anyhow!(
                 "cannot write the list of secret files, {path}: {error}; make room there, or mend the directory"
             )));
+        }
+    }
+
+    /// With no such file, processes refuse whatever they cannot ask about. So one that is out of date is removed.
+    fn publish(&self, names: Option<&[Remembered]>) {
+        let Some(path) = &self.published else { return };
+        let write = |names: &[Remembered]| {
+            let next = path.with_added_extension("new");
+            fs::write(&next, Vec::from_iter(names.iter().flat_map(|it| Inode::listed(it.number, it.born))))?;
+            fs::set_permissions(&next, Permissions::from_mode(0o644))?;
+            fs::rename(next, path)
+        };
+        if names.is_none_or(|names| write(names).is_err()) {
+            let _ = fs::remove_file(path);
         }
     }
 

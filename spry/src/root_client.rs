@@ -87,9 +87,9 @@ impl Root {
         Ok(ours)
     }
 
-    /// `dir` is for the list of secret files.
-    pub fn calls(&self, dir: &Path) -> Result<Calls> {
-        let (connection, (inodes, store)) = (self.connect()?, InodeList::keep(dir)?);
+    /// The directories are for the [`InodeList`].
+    pub fn calls(&self, dir: &Path, public_dir: Option<&Path>) -> Result<Calls> {
+        let (connection, (inodes, store)) = (self.connect()?, InodeList::keep(dir, public_dir)?);
         connection.send(Job::Resources, Some(store.as_fd()))?;
         Ok(Calls { connection: Mutex::new(connection), control: self.control.clone(), inodes })
     }

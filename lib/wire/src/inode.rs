@@ -28,6 +28,11 @@ impl Inode {
         })
     }
 
+    /// The device is left out, since a reboot may give it another number.
+    pub fn listed(number: u64, born: i64) -> [u8; 16] {
+        (u128::from(number) << 64 | u128::from(born.cast_unsigned())).to_le_bytes()
+    }
+
     pub fn is_regular(&self) -> bool {
         FileType::from_raw_mode(self.mode) == FileType::RegularFile
     }

@@ -16,6 +16,9 @@ pub const SOCKET_NAME: &str = "spry.sock";
 /// The file there that holds home's view of the policy in force, as JSON.
 pub const VIEW_NAME: &str = "spry.view";
 
+/// The file there that lists home's secret, guarded and denied files, each by its [`local::Inode::listed`].
+pub const PROTECTED_NAME: &str = "spry.protected";
+
 /// How long a process goes without looking at that file again.
 pub const VIEW_LAG: std::time::Duration = std::time::Duration::from_millis(50);
 

@@ -133,7 +133,7 @@ fn resources(policy: &Policy, state: &std::path::Path) -> Resources {
     let rules = Arc::new(Current::new(policy, "owner"));
     let controls =
         crate::controls::Controls::new(rules.clone(), "/dev/null".into(), channel::SecretKey::generate());
-    Resources::new(rules, Arc::new(controls), root.calls(state).unwrap())
+    Resources::new(rules, Arc::new(controls), root.calls(state, None).unwrap())
 }
 
 fn read(handle: u64, length: u64) -> (u64, Op) {

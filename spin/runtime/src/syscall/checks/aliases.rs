@@ -1,13 +1,15 @@
 //! Ways to a secret, guarded or denied file on home's own host that do not go through the name in its rule.
 
+use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Read;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::*;
 use policy::Rule;
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat};
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat};
 use wire::local::call::Op;
 use wire::local::{self, Inode};
 
@@ -49,8 +51,8 @@ pub fn name_by_inode(
     match read_answer(&view.domain, spry::reply_if_up(question)) {
         Ok(reply) if !reply.data.is_empty() => return Ok(Some(reply.data)),
         Ok(_) => {}
-        // A program keeps the use of its own files while Spry is down, unless they have another name.
-        Err(Obstacle::Unanswered(..)) if file.links <= 1 => {}
+        // A program keeps the use of its own files while Spry is down, unless they have or had another name.
+        Err(Obstacle::Unanswered(..)) if file.links <= 1 && was_never_protected(&file) => {}
         Err(Obstacle::Refused(why)) => {
             return Err(Obstacle::Refused(format!(
                 "{}: {why}",
@@ -61,6 +63,15 @@ pub fn name_by_inode(
     }
     slot.store(hash, Relaxed);
     Ok(None)
+}
+
+/// By the list that Spry has left, if it can be read.
+fn was_never_protected(file: &Inode) -> bool {
+    let (flags, mut list) = (OFlags::CLOEXEC, Vec::new());
+    let opened =
+        Own::State.get().and_then(|state| openat(state, wire::PROTECTED_NAME, flags, Mode::empty()).ok());
+    opened.is_some_and(|fd| File::from(fd).read_to_end(&mut list).is_ok())
+        && !list.as_chunks().0.contains(&Inode::listed(file.number, file.born))
 }
 
 /// The name that one of the `chosen` secret rules has for a file, which is at `path` with no links.
@@ -183,7 +194,7 @@ pub fn check_inherited_descriptors(task: &Task) {
 
 pub fn open_descriptors() -> Sys<Vec<RawFd>> {
     let proc = Own::Proc.get().ok_or(rustix::io::Errno::NOENT)?;
-    let listing = rustix::fs::openat(proc, "self/fd", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+    let listing = openat(proc, "self/fd", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
     let entries = Dir::new(listing)?.collect::<Sys<Vec<_>>>()?;
     Ok(entries.iter().filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok()).collect())
 }
