@@ -138,9 +138,14 @@ impl Assembler {
         self.written(skip.0 - 1)[0] = distance as u8;
     }
 
+    /// `mov dword [side_exit], N` and `jmp [leave]`. Every step and side exit has them, so they skip the encoder.
     pub fn leave(&mut self, side_exit: u32) {
-        self.op(Instruction::with2(Code::Mov_rm32_imm32, at(field!(side_exit)), side_exit));
-        self.op(Instruction::with1(Code::Jmp_rm64, at(field!(leave))));
+        let distance = |target: u64, next: u64| (target.wrapping_sub(self.here + next) as u32).to_le_bytes();
+        let mut code = [0xc7, 0x05, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0x25, 0, 0, 0, 0];
+        code[2..6].copy_from_slice(&distance(field!(side_exit), 10));
+        code[6..10].copy_from_slice(&side_exit.to_le_bytes());
+        code[12..].copy_from_slice(&distance(field!(leave), 16));
+        self.bytes(&code);
     }
 
     pub fn spill(&mut self, register: usize) {

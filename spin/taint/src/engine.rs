@@ -11,9 +11,9 @@ use crate::step::effect::memory;
 use crate::step::{Stepped, Stepper, fetch};
 use crate::translate::cache::{Cache, Doing, Reason, SideExitId};
 use crate::translate::idle::IdleHooks;
-use crate::translate::{TARGET, Trace, landing_pad, translate};
+use crate::translate::{TARGET, Trace, falls_through, landing_pad, translate};
 use crate::{Code, Cpu, Culprit, Exit, Label, Labels, regs};
-use iced_x86::{Decoder, Mnemonic, OpKind, Register};
+use iced_x86::{Decoder, Instruction, Mnemonic, OpKind, Register};
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -30,8 +30,9 @@ const LENGTHS: [usize; 48] = {
     }
     lengths
 };
-/// What translating an instruction takes from the budget. Code that runs only once is better run natively.
-const TRANSLATING: u32 = 128;
+/// What stepping an instruction, to translate it or not, takes from the budget. Code that runs only once is better run
+/// natively.
+const STEPPING: u32 = 128;
 const MOST_SHAPES: usize = 1 << 14;
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
@@ -46,6 +47,8 @@ pub struct Engine {
     pub labels: Labels,
     /// If it is `Some`, it gets the address and the disassembly of each new translation.
     pub listings: Option<Vec<(u64, String)>>,
+    /// Whether a block is only stepped the first time that it runs. Many never run again.
+    pub steps_cold_blocks: bool,
     stepper: Stepper,
     cache: Cache,
     idle: IdleHooks,
@@ -78,6 +81,7 @@ impl Engine {
             stepper: Stepper::new()?,
             labels: Labels::new()?,
             listings: None,
+            steps_cold_blocks: false,
             cache: Cache::new()?,
             idle: IdleHooks::new()?,
             pass: Pass::None,
@@ -377,6 +381,9 @@ impl Engine {
         }
         let versions = self.cache.block(cpu.rip).map_or(0, |block| block.versions);
         let mut source = Source::new(code);
+        if self.steps_cold_blocks && self.cache.seen.insert(cpu.rip) {
+            return self.step_through(cpu, &mut source);
+        }
         let (mut trace, start) = (Trace::new(&self.labels), cpu.rip);
         let limit = LENGTHS.get(versions as usize).copied();
         let result = self.extend(&mut trace, limit.unwrap_or(1), cpu, &mut source);
@@ -385,9 +392,35 @@ impl Engine {
             if let Some((listings, entry)) = self.listings.as_mut().zip(entry) {
                 listings.push((start, self.cache.listing(entry)));
             }
-            self.budget = self.budget.saturating_sub(TRANSLATING * trace.len() as u32);
+            self.budget = self.budget.saturating_sub(STEPPING * trace.len() as u32);
         }
         result
+    }
+
+    /// Steps through a cold block. It ends where a trace would, unless its code may change.
+    fn step_through(&mut self, cpu: &mut Cpu, source: &mut Source<impl Code>) -> Result<(), Exit> {
+        for _ in 0..LENGTHS[0] {
+            let instruction = fetch(source, cpu.rip, &self.labels)?;
+            let volatile = self.is_volatile(&instruction, source);
+            let stepped = self.stepper.step(&instruction, false, cpu, &mut self.labels)?;
+            self.budget = self.budget.saturating_sub(STEPPING);
+            if volatile
+                || matches!(stepped, Stepped::Once { .. })
+                || !falls_through(&instruction)
+                || cpu.rip != instruction.next_ip()
+                || source.code.is_hooked(cpu.rip)
+            {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether an instruction's bytes may change, or come to be labelled, with no word from the runtime.
+    fn is_volatile(&self, instruction: &Instruction, source: &mut Source<impl Code>) -> bool {
+        let may_be_labelled = |address| self.labels.admits(memory(address, 1));
+        source.is_volatile(instruction)
+            || [instruction.ip(), instruction.next_ip() - 1].into_iter().any(may_be_labelled)
     }
 
     fn extend(
@@ -403,9 +436,7 @@ impl Engine {
             // Copied now, since the instruction may overwrite itself.
             let mut bytes = [0; crate::LONGEST_INSTRUCTION];
             bytes[..instruction.len()].copy_from_slice(&source.bytes(cpu.rip)[..instruction.len()]);
-            let may_be_labelled = |address| self.labels.admits(memory(address, 1));
-            let volatile = source.is_volatile(&instruction)
-                || [instruction.ip(), instruction.next_ip() - 1].into_iter().any(may_be_labelled);
+            let volatile = self.is_volatile(&instruction, source);
             let is_repeated = instruction.is_string_instruction() && instruction.has_rep_prefix();
             if !volatile && (is_repeated || instruction.mnemonic() == Mnemonic::Syscall) {
                 self.cache.depend_on(instruction.ip()..instruction.next_ip());

@@ -21,6 +21,8 @@ pub struct Effect {
     copied: Vec<Run>,
     /// Of what decides where the program goes next.
     decision: Label,
+    /// Whether the rule's part of `before` has any label.
+    is_labelled: bool,
 }
 
 impl Effect {
@@ -31,18 +33,22 @@ impl Effect {
             addresses: Vec::new(),
             copied: Vec::new(),
             decision: Label::PUBLIC,
+            is_labelled: false,
         }
     }
 
     /// Reads the labels that the rule uses.
     pub fn load(&mut self, rule: &Propagation, cpu: &Cpu, labels: &Labels) {
+        self.is_labelled = false;
         for slot in each(rule.reads | rule.writes) {
+            self.is_labelled |= labels.shapes.current()[slot] != 0;
             self.before[regs::offsets(shapes::places(slot))].copy_from_slice(labels.shapes.get(slot));
         }
         self.addresses.clear();
         for access in &rule.accesses {
             let address = address_of(cpu, &access.operand);
             labels.read_memory(address, &mut self.before[access.window.range()]);
+            self.is_labelled |= !Label::of(self.before(access.window)).is_public();
             self.addresses.push(address);
         }
     }
@@ -61,6 +67,10 @@ impl Effect {
 
     pub fn addresses(&self) -> &[u64] {
         &self.addresses
+    }
+
+    pub fn is_labelled(&self) -> bool {
+        self.is_labelled
     }
 
     pub fn copies_foreign_bytes(&self) -> bool {
@@ -84,7 +94,11 @@ impl Effect {
         labels: &Labels,
     ) -> Result<(), Exit> {
         self.copied.clear();
-        if self.union(rule.inputs()).is_foreign() {
+        if !self.is_labelled {
+            return self.stay_public(rule);
+        }
+        let inputs = self.union(rule.inputs());
+        if inputs.is_foreign() {
             self.check_foreign_loads(instruction, rule, labels)?;
             self.carry_foreign_bytes(rule, labels)?;
         }
@@ -136,8 +150,21 @@ impl Effect {
                 }
             });
         }
-        self.confine_lax_label(instruction, rule, labels.lax);
+        if inputs.0 & labels.lax.0 != 0 {
+            self.confine_lax_label(instruction, rule, labels.lax);
+        }
         self.check_pages(instruction, rule, labels)
+    }
+
+    /// What any rule comes to where there is no label, as for most tracked instructions.
+    fn stay_public(&mut self, rule: &Propagation) -> Result<(), Exit> {
+        self.decision = Label::PUBLIC;
+        each(rule.writes).for_each(|slot| self.after[regs::offsets(shapes::places(slot))].fill(0));
+        for (access, &address) in rule.accesses.iter().zip(&self.addresses).filter(|(it, _)| it.stores) {
+            self.after[access.window.range()].fill(0);
+            check_store(address)?;
+        }
+        Ok(())
     }
 
     fn apply(&mut self, flow: &Flow, address: Label) {
@@ -202,9 +229,6 @@ impl Effect {
     fn confine_lax_label(&mut self, instruction: &Instruction, rule: &Propagation, lax: Label) {
         use iced_x86::Mnemonic::*;
         let has_it = |label: Label| label.0 & lax.0 != 0;
-        if !has_it(self.union(rule.inputs())) {
-            return;
-        }
         let is_flag = |span: &Span| span.register_places().is_some_and(|it| regs::FLAGS.contains(&it.start));
         let tables = rule.accesses.iter().filter(|access| access.window.len() != size_of::<u64>());
         let sources = rule.flows.iter().map(|flow| flow.from).filter(|span| !is_flag(span));

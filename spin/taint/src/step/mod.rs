@@ -16,7 +16,7 @@ use crate::source::{Source, Undecodable};
 use crate::{Code, Cpu, Exit, Label, Labels, regs};
 use bare::Bare;
 use effect::{Effect, memory, needs};
-use iced_x86::{Instruction, InstructionInfoFactory};
+use iced_x86::{Instruction, InstructionInfoFactory, OpKind};
 use rustc_hash::FxHashMap;
 use std::io;
 use std::ops::Range;
@@ -79,7 +79,12 @@ impl Stepper {
         }
         let derive =
             || Arc::new(Builder::new(instruction, self.info.info(instruction)).fixed(&mut self.bare));
-        self.rules.entry(*instruction).or_insert_with(derive).clone()
+        // Where a branch goes is no part of its rule.
+        let mut key = *instruction;
+        if key.op0_kind() == OpKind::NearBranch64 {
+            key.set_near_branch64(0);
+        }
+        self.rules.entry(key).or_insert_with(derive).clone()
     }
 
     /// Runs the instruction at `cpu.rip`. If `exact`, a masked store is followed byte by byte even when

@@ -20,7 +20,9 @@ impl Stepper {
         cpu: &mut Cpu,
         labels: &Labels,
     ) -> Result<bool, Exit> {
-        let Some((whole, right)) = rule.compares else { return Ok(false) };
+        let Some((whole, right)) = rule.compares.filter(|_| self.effect.is_labelled()) else {
+            return Ok(false);
+        };
         // The address would choose between text and a line end.
         let steering = self.effect.union(rule.accesses.iter().flat_map(|access| access.steering));
         if !labels.as_address(steering).is_public() {

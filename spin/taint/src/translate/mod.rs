@@ -1,7 +1,7 @@
 //! The translator: code that is specialised to the labels that it meets.
 //!
-//! Values change all the time, but the *labels* at a given instruction hardly do. So the first time that
-//! a block runs, it is stepped, and each step's effect is recorded in a [`Trace`]. Its translation never
+//! Values change all the time, but the *labels* at a given instruction hardly do. So a block that is to be
+//! translated is stepped, and each step's effect is recorded in a [`Trace`]. Its translation never
 //! propagates a label. It checks that the labels that it reads are those that were recorded, runs the
 //! program's instructions, and writes the recorded labels as constants where they differ:
 //!
@@ -149,7 +149,7 @@ impl Trace {
 }
 
 /// Whether a trace may go on after this instruction. A loop's branch ends it even if not taken.
-fn falls_through(instruction: &Instruction) -> bool {
+pub fn falls_through(instruction: &Instruction) -> bool {
     instruction.flow_control() == FlowControl::Next
         || instruction.is_jcc_short_or_near() && instruction.near_branch_target() > instruction.ip()
 }
