@@ -223,6 +223,12 @@ impl Summary {
     }
 }
 
+/// Most globs are plain names, and each is tried on every object that a program loads.
+fn matches(glob: &str, file_name: &str) -> bool {
+    let fixed = glob.split(['*', '?']).next().unwrap_or_default();
+    glob == file_name || file_name.starts_with(fixed) && WildMatch::new(glob).matches(file_name)
+}
+
 impl Function {
     pub fn acts_on_return(&self) -> bool {
         self.scrub
@@ -259,6 +265,6 @@ impl Function {
     }
 
     pub fn matches_object(&self, file_name: &str) -> bool {
-        self.object.as_ref().is_none_or(|glob| WildMatch::new(glob).matches(file_name))
+        self.object.as_ref().is_none_or(|glob| matches(glob, file_name))
     }
 }

@@ -3,7 +3,7 @@
 mod go;
 mod uses;
 
-use std::cell::RefCell;
+use std::cell::{LazyCell, RefCell};
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
@@ -60,6 +60,19 @@ impl Objects {
             .filter(|object| address < object.range.end)
     }
 
+    /// Gives the frame at any address. It keeps each file mapped until it is dropped, so use it for one stack.
+    pub fn frames(&self) -> impl FnMut(u64) -> Option<Frame> {
+        let mut files = BTreeMap::new();
+        move |address| {
+            let Some(object) = self.at(address) else { return Some(Frame::CHAINED) };
+            *object.frames.borrow_mut().entry(address).or_insert_with(|| {
+                let open = || map(File::open(&object.path).ok()?.as_fd());
+                let bytes = files.entry(object.range.start).or_insert_with(open).as_ref()?;
+                Frame::at(bytes, address - object.range.start + object.offset)
+            })
+        }
+    }
+
     /// Names the innermost function of a stack, and its first caller in another object.
     pub fn describe(&self, stack: &[u64]) -> String {
         let Some((&rip, object)) = stack.first().and_then(|rip| Some((rip, self.at(*rip)?))) else {
@@ -78,6 +91,16 @@ impl Objects {
 fn map(file: BorrowedFd) -> Option<memmap2::Mmap> {
     // SAFETY: the bytes are only parsed, with bounds checks, and the program maps the file too.
     unsafe { memmap2::Mmap::map(&file) }.ok()
+}
+
+/// Sixteen bits from a C string's first word. It has no branch on the bytes, so that their cache misses can overlap.
+fn hash_of_start(name: &[u8]) -> usize {
+    const ONES: u64 = u64::MAX / 0xff;
+    let short = || name.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+    let word = name.first_chunk().map_or_else(short, |&bytes| u64::from_le_bytes(bytes));
+    // The lowest bit of this is the top bit of the first zero byte.
+    let zeros = word.wrapping_sub(ONES) & !word & ONES << 7;
+    ((word & (zeros ^ zeros.wrapping_sub(1))).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) as usize
 }
 
 fn is_static(bytes: &[u8]) -> object::Result<bool> {
@@ -102,13 +125,6 @@ impl Object {
         format!("{}+{:#x}", self.name(), address - self.range.start + self.offset)
     }
 
-    pub fn frame(&self, address: u64) -> Option<Frame> {
-        *self.frames.borrow_mut().entry(address).or_insert_with(|| {
-            let bytes = map(File::open(&self.path).ok()?.as_fd())?;
-            Frame::at(&bytes, address - self.range.start + self.offset)
-        })
-    }
-
     fn describe(&self, address: u64) -> String {
         self.described.borrow_mut().entry(address).or_insert_with(|| self.look_up(address)).clone()
     }
@@ -131,25 +147,26 @@ impl Object {
     /// Visits the functions that this mapping holds. A file that is not ELF has none.
     pub fn each_function(&self, file: BorrowedFd, mut visit: impl FnMut(Symbol)) {
         if let Some(bytes) = map(file) {
-            let _ = self.parse(&bytes, &|_| true, &mut visit);
+            let _ = self.parse(&bytes, |_| true, &mut visit);
         }
     }
 
     /// The functions of this mapping that summaries name. Most others are told by a hash of their first word, which
     /// spares reading the hundreds of thousands of long names in a large C++ program.
     pub fn summarised<'a>(&self, file: BorrowedFd, summaries: &'a [Summary]) -> Vec<Symbol<'a>> {
-        let start = |name: &[u8]| {
-            let bytes = name.iter().take(8).take_while(|&&byte| byte != 0);
-            usize::from(bytes.fold(0u16, |hash, &byte| hash.rotate_left(3) ^ u16::from(byte)))
+        let all = || summaries.iter().flat_map(Summary::symbols).map(String::as_str);
+        let (mut is_wanted, mut found) = ([0u64; (1 << u16::BITS) / 64], Vec::new());
+        all().map(|name| hash_of_start(name.as_bytes())).for_each(|it| is_wanted[it / 64] |= 1 << (it % 64));
+        let names = LazyCell::new(|| FxHashSet::from_iter(all()));
+        let may_want = |name: &[u8]| {
+            let hash = hash_of_start(name);
+            is_wanted[hash / 64] >> (hash % 64) & 1 != 0
         };
-        let names = FxHashSet::from_iter(summaries.iter().flat_map(Summary::symbols).map(String::as_str));
-        let (mut is_wanted, mut found) = (vec![false; 1 << u16::BITS], Vec::new());
-        names.iter().for_each(|name| is_wanted[start(name.as_bytes())] = true);
         let mut keep = |Symbol { name, range, is_ifunc, is_static }: Symbol| {
             found.extend(names.get(name).map(|&name| Symbol { name, range, is_ifunc, is_static }));
         };
         if let Some(bytes) = map(file) {
-            let _ = self.parse(&bytes, &|name| is_wanted[start(name)], &mut keep);
+            let _ = self.parse(&bytes, may_want, &mut keep);
         }
         found
     }
@@ -223,7 +240,7 @@ impl Object {
     fn parse(
         &self,
         bytes: &[u8],
-        may_want: &dyn Fn(&[u8]) -> bool,
+        may_want: impl Fn(&[u8]) -> bool,
         visit: &mut dyn FnMut(Symbol),
     ) -> object::Result<()> {
         let header = FileHeader64::<Le>::parse(bytes)?;
@@ -254,7 +271,7 @@ impl Object {
             for symbol in table.iter().filter(|it| span.contains(&it.st_value(Le)) && !it.is_undefined(Le)) {
                 let is_ifunc = symbol.st_type() == elf::STT_GNU_IFUNC;
                 if (is_ifunc || symbol.st_type() == elf::STT_FUNC)
-                    && names.get(symbol.st_name(Le) as usize..).is_some_and(may_want)
+                    && names.get(symbol.st_name(Le) as usize..).is_some_and(&may_want)
                     && let Some(start) = self.mapped(segments, symbol.st_value(Le))
                     && let Ok(name) = str::from_utf8(table.symbol_name(Le, symbol)?)
                 {

@@ -1,7 +1,7 @@
 //! Starting a program: the first one from the command line, and each later one from `execve`.
 
 use std::fs::File;
-use std::io::{BufReader, Seek};
+use std::io::{Seek, read_to_string};
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 
@@ -56,7 +56,7 @@ pub fn resume(handover: RawFd) -> Result<std::convert::Infallible> {
     // SAFETY: the previous runtime left this descriptor for us alone.
     let mut file = unsafe { File::from_raw_fd(handover) };
     file.rewind().with_context(|| format!("{RESUME} is for Spin's own use"))?;
-    let handover: Handover = serde_json::from_reader(BufReader::new(file))?;
+    let handover: Handover = serde_json::from_str(&read_to_string(file)?)?;
     handover.own.iter().try_for_each(|&(role, number)| role.inherit(number))?;
     spry::exec();
     begin(handover)

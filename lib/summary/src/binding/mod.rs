@@ -8,7 +8,6 @@ mod hash;
 mod parse;
 
 use serde::{Deserialize, Serialize};
-use wildmatch::WildMatch;
 
 pub use self::answer::{Answer, Fails, First, Number};
 pub use self::hash::{Hash, SHA256, digest_size};
@@ -179,7 +178,7 @@ pub struct Rounds {
 
 impl Library {
     pub fn matches_object(&self, file_name: &str) -> bool {
-        self.object.as_ref().is_none_or(|glob| WildMatch::new(glob).matches(file_name))
+        self.object.as_ref().is_none_or(|glob| crate::matches(glob, file_name))
     }
 
     /// Whether its bindings are all for speed, as the C library's are. It is then no cryptographic library.

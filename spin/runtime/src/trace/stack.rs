@@ -9,7 +9,6 @@ use taint::regs::{self, RBP, RSP};
 use super::{add_line, fingerprint};
 use crate::guest::{Task, fibers};
 use crate::platform::sys::extent;
-use crate::unwind::Frame;
 
 const MOST_FRAMES: usize = 64;
 /// Of a frame's name. C++ has longer ones.
@@ -41,8 +40,9 @@ pub fn unwind(task: &Task) -> Vec<u64> {
     let word = |at| (at < PROGRAM_END && is_public(extent(at, 8))).then(|| memory.load::<u64>(at).ok())?;
 
     let (mut rsp, mut rbp) = (register(RSP), register(RBP));
+    let mut frame_at = objects.frames();
     let callers = std::iter::successors(Some(task.cpu.rip), |&at| {
-        let frame = objects.at(at).map_or(Some(Frame::CHAINED), |object| object.frame(at))?;
+        let frame = frame_at(at)?;
         let base = if frame.base == gimli::X86_64::RSP { rsp } else { rbp };
         let end = base?.checked_add_signed(frame.size).filter(|&end| Some(end) > rsp)?;
         // A fiber's first frame leads back to its caller's stack.

@@ -62,6 +62,8 @@ impl<'a> Survey<'a> {
         let mut libraries = Vec::from_iter(
             summaries.iter().flat_map(|it| &it.bindings).filter(|it| it.matches_object(&name)),
         );
+        // Most objects have none of the functions.
+        libraries.retain(|it| !symbols.is_empty() || !it.tables.is_empty() || it.defines.is_empty());
         let mut functions: FxHashMap<&str, _> =
             libraries.iter().flat_map(|it| it.symbols()).map(|name| (&**name, None)).collect();
         for symbol in symbols {
