@@ -126,8 +126,16 @@ impl Sites {
         symbols: &[Symbol],
         memory: &mut Memory,
     ) {
+        let (name, known) = (object.name(), self.by_entry.len());
         self.by_entry.retain(|entry, _| !object.range.contains(entry));
-        let (name, rules) = (object.name(), Vec::from_iter(rules(view)));
+        let mut functions = view.summaries.iter().flat_map(|summary| &summary.functions);
+        let names_it =
+            |it: &Function| (it.object.is_some() || it.locator.is_some()) && it.matches_object(&name);
+        // Most objects are nothing to any summary.
+        if symbols.is_empty() && self.by_entry.len() == known && !functions.any(names_it) {
+            return;
+        }
+        let rules = Vec::from_iter(rules(view));
         let mut wanted: HashMap<&str, Vec<&Function>> = HashMap::new();
         for Entry { function, .. } in rules.iter().filter(|rule| rule.function.locator.is_none()) {
             function.symbols.iter().for_each(|symbol| wanted.entry(symbol).or_default().push(function));

@@ -71,9 +71,6 @@ impl Thunks {
             return Ok(Thunk { entry: exact, cell });
         }
         let relative = |target: u64, next: u64| (target.wrapping_sub(entry + next) as u32).to_le_bytes();
-        let mut code = TEMPLATE;
-        code[JUMP as usize - 4..JUMP as usize].copy_from_slice(&relative(cell, JUMP));
-        memory.poke(entry, &code)?;
         memory.overlay(entry, &[0xeb, INNER as u8 - 2]);
         memory.overlay(entry + JUMP, &[&[0xe9], &relative(exact, JUMP + 5)[..]].concat());
         Ok(*self.by_return.entry(entry + RETURN).or_insert(Thunk { entry, cell }))
@@ -83,6 +80,13 @@ impl Thunks {
         let area =
             memory.allocate(2 * PAGE + exact::code().len() as u64, libc::PROT_READ | libc::PROT_EXEC)?.start;
         memory.protect(&(area + PAGE..area + 2 * PAGE), READ_WRITE)?;
+        let thunk = |slot: u64| {
+            let (mut code, to_cell) = ([0; SLOT as usize], PAGE + slot * 8 - (slot * SLOT + JUMP));
+            code[..TEMPLATE.len()].copy_from_slice(&TEMPLATE);
+            code[JUMP as usize - 4..JUMP as usize].copy_from_slice(&(to_cell as u32).to_le_bytes());
+            code
+        };
+        memory.poke(area, &Vec::from_iter((0..SLOTS).flat_map(thunk)))?;
         memory.poke(area + 2 * PAGE, exact::code())?;
         Ok(area)
     }
