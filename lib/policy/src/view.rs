@@ -1,6 +1,7 @@
 //! What one domain needs of a policy while programs run.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 
 use serde::{Deserialize, Serialize};
 use summary::{Offer, Operation, Summary};
@@ -56,6 +57,20 @@ pub struct Secret {
     pub code: Option<crate::code::Digests>,
 }
 
+/// Takes only the bytes that it has left.
+struct Expected<'a>(&'a [u8]);
+
+impl io::Write for Expected<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0 = self.0.strip_prefix(bytes).ok_or(io::ErrorKind::InvalidData)?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 impl View {
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).expect("every map in a view has string keys")
@@ -63,6 +78,12 @@ impl View {
 
     pub fn from_json(json: &str) -> Result<Self, serde_json::Error> {
         serde_json::from_str(json)
+    }
+
+    /// Whether `to_json` would give just this text. That is much quicker to tell than the text is to parse.
+    pub fn has_json(&self, json: &str) -> bool {
+        let mut rest = Expected(json.as_bytes());
+        serde_json::to_writer(&mut rest, self).is_ok() && rest.0.is_empty()
     }
 
     /// The rule for an absolute, normalised path: a secret rule if one matches, otherwise the most specific.

@@ -51,7 +51,10 @@ fn with_rules(rules: &[&str]) -> String {
 
 fn view(rules: &[&str]) -> View {
     let view = load(with_rules(rules)).unwrap().view("cdn");
-    let travelled = View::from_json(&view.to_json()).unwrap();
+    let json = view.to_json();
+    assert!(view.has_json(&json) && !view.has_json(&json[..json.len() - 1]));
+    assert!(!view.has_json(&format!("{json} ")) && !view.has_json(&json.replace("home", "hone")));
+    let travelled = View::from_json(&json).unwrap();
     assert_eq!(travelled, view);
     travelled
 }

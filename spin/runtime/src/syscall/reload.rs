@@ -91,7 +91,11 @@ impl Process {
         }
         // Following the policy takes one descriptor at a time, and cannot wait until the program has one free.
         Own::Spare.close();
-        let view = View::from_json(&read(Own::State, wire::VIEW_NAME).context("it cannot be read")?);
+        let json = read(Own::State, wire::VIEW_NAME).context("it cannot be read")?;
+        if self.view.has_json(&json) {
+            return Ok(None);
+        }
+        let view = View::from_json(&json);
         Ok(Some(view.ok().context("it comes from another release of Spry")?)
             .filter(|view| *view != self.view))
     }
