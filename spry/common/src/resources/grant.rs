@@ -108,7 +108,11 @@ impl Grant {
     /// Checks any change to the resource. `secrets` label the bytes to be written.
     pub fn allow_write(&self, visitor: bool, secrets: &[String]) -> Result<()> {
         if visitor && !self.visitors_write {
-            return Err(self.refuse("visitors may only read it; its owner can add `write: true` to its rule"));
+            let remedy = match self.rule.format {
+                Format::PrivateKey => "change the key on its owner's host",
+                _ => "its owner can add `write: true` to its rule",
+            };
+            return Err(self.refuse(format!("visitors may only read it; {remedy}")));
         }
         match secrets.iter().find(|secret| !self.accepts.contains(*secret)) {
             None => Ok(()),
