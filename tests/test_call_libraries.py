@@ -4,6 +4,7 @@ import base64
 import json
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 from guest import PEER, SOURCES, Trial, build
@@ -130,13 +131,54 @@ def test_a_keys_der_keeps_the_tripwire_once_a_library_has_loaded_it(lab, user):
             assert_signs_and_keeps_no_copy(owned, user, "unwrap", key.path, scheme, der)
 
 
-def test_a_file_that_the_program_parses_itself_keeps_the_tripwire(lab):
-    """Python reads OpenSSH's format, and gives OpenSSL only the seed."""
-    owned, path = keys(lab), lab.customer.private / "key"
-    lab.customer.run("ssh-keygen", "-q", "-N", "", "-t", "ed25519", "-f", path)
+def in_opensshs_format(lab, kind, *options):
+    path = lab.customer.private / "-".join([kind, *options])
+    lab.customer.run("ssh-keygen", "-q", "-N", "", "-t", kind, *options, "-f", path)
+    return path
+
+
+@pytest.mark.parametrize(("kind", "scheme"), [("ed25519", "eddsa"), ("ecdsa", "ecdsa")])
+def test_a_file_that_the_program_parses_itself_keeps_the_tripwire(lab, kind, scheme):
+    """Python reads OpenSSH's format, and gives OpenSSL only the secret number."""
+    owned, path = keys(lab), in_opensshs_format(lab, kind)
     text = lab.customer.file(path).read_bytes()
-    assert_signs_and_keeps_no_copy(owned, "Python", "keep", path, "eddsa", text)
-    assert_signs_and_keeps_no_copy(owned, "Python", "unwrap", path, "eddsa", unwrapped(text))
+    assert_signs_and_keeps_no_copy(owned, "Python", "keep", path, scheme, text)
+    assert_signs_and_keeps_no_copy(owned, "Python", "unwrap", path, scheme, unwrapped(text))
+
+
+PYTHONS = pytest.mark.parametrize(
+    "user", ["Python", pytest.param("Debian 13's Python", marks=pytest.mark.long)]
+)
+PUBLIC_KEY = """import sys
+from cryptography.hazmat.primitives import serialization as s
+key = s.load_ssh_private_key(open(sys.argv[1], "rb").read(), None)
+print(key.public_key().public_bytes(s.Encoding.OpenSSH, s.PublicFormat.OpenSSH).decode())"""
+
+
+def converted(lab, path):
+    """The owner rewrites a key in PEM, which `openssl` reads."""
+    lab.customer.run("ssh-keygen", "-p", "-N", "", "-m", "PEM", "-f", path)
+    return SimpleNamespace(file=lab.customer.file(path))
+
+
+@PYTHONS
+def test_python_derives_the_real_point_from_an_ecdsa_key_in_opensshs_format(lab, user):
+    owned, python = keys(lab), USERS[user]()
+    for bits in ("256", "521"):
+        path = in_opensshs_format(lab, "ecdsa", "-b", bits)
+        public = owned.native("ssh-keygen", "-y", "-f", path)
+        assert owned.run(*python[:-1], "-c", PUBLIC_KEY, path).split() == public.split()[:2]
+        signature = owned.run(*python, "sign", path, "ecdsa")
+        verify(owned, converted(lab, path), "ecdsa", signature)
+
+
+@PYTHONS
+def test_an_rsa_key_in_opensshs_format_gets_one_message_whose_remedy_works(lab, user):
+    owned, path = keys(lab), in_opensshs_format(lab, "rsa", "-b", "2048")
+    command = [*USERS[user](), "sign", path, "pkcs1"]
+    (said,) = owned.refusal(*command).splitlines()
+    assert "ssh-keygen -p -N '' -m PEM" in said
+    verify(owned, converted(lab, path), "pkcs1", owned.run(*command))
 
 
 @pytest.mark.parametrize("options", [[], ["rsa_oaep_md:sha512", "rsa_mgf1_md:sha1"], ["rsa_oaep_md:sha384"]])
@@ -404,6 +446,22 @@ def test_ssh_keygen_signs_messages_and_certificates(lab, release):
         authority = owned.native("ssh-keygen", "-l", "-f", path).split()[1]
         assert authority in owned.native("ssh-keygen", "-L", "-f", f"{ssh.own}-cert.pub")
     ssh.assert_hidden()
+
+
+@RELEASES
+def test_ssh_keygen_exports_the_public_key_and_rewrites_no_private_one(lab, release):
+    ssh = OpenSSH(lab, release)
+    owned, keygen = ssh.owned, ssh.program("ssh-keygen")
+    for kind, path in ssh.paths.items():
+        for options in ["-y", "-e", *["-e -m PKCS8"] * (kind != "ed25519")]:
+            command = [*keygen, *options.split(), "-f", path]
+            assert owned.run(*command) == owned.native(*command)
+        text = lab.customer.file(path).read_bytes()
+        for options in (["-p", "-N", "a passphrase"], ["-p", "-N", "", "-m", "PEM"], ["-c", "-C", "new"]):
+            outcome = owned.attempt(*keygen, *options, "-f", path)
+            (said,) = (line for line in outcome.stderr.splitlines() if line.startswith("spin: "))
+            assert outcome.returncode != 0 and "change the key on its owner's host" in said
+            assert "PRIVATE" not in outcome.stdout and lab.customer.file(path).read_bytes() == text
 
 
 def test_an_agent_is_not_given_a_stand_in(lab):

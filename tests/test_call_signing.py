@@ -302,7 +302,7 @@ def test_certtool_signs_a_request_and_exports_no_key(trial, kind):
         ("RSA", "rsautl -sign -raw -in {block} -inkey", "could decrypt"),
         ("RSA", "dgst -sigopt rsa_padding_mode:x931 -sign", "X9.31"),
         ("P-256", "pkeyutl -derive -peerkey {public} -inkey", "agree on a key"),
-        *((kind, "pkey -check -noout -in", "check") for kind in FAMILIES),
+        *((kind, "pkey -check -noout -in", "check") for kind in ("RSA", "Ed25519")),
         ("SM2", "pkey -pubout -in", "does not cover SM2"),
     ],
 )
@@ -314,6 +314,12 @@ def test_what_is_no_signature_fails_by_name(trial, kind, command, message):
     assert trial.native("openssl", *words, trial.key).status == 0
     outcome = trial.run("openssl", *words, trial.key)
     assert outcome.status and outcome.stdout == b"" and outcome.reports(message)
+
+
+def test_an_ec_key_passes_its_check_as_the_real_one_does(trial):
+    trial.give("P-256")
+    outcome = trial.run("openssl", "pkey", "-check", "-noout", "-in", trial.key)
+    assert (outcome.status, outcome.stdout) == (0, b"Key is valid\n")
 
 
 def test_without_a_release_nothing_is_signed(trial):

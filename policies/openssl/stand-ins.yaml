@@ -151,9 +151,20 @@ bindings:
       key: { at: "u64[arg4]", size: "8 * i32[arg4 + 8]" }
       refuse: agree on a key
       fails: 0
+    # The scalar times the generator is the public point. Its encoding starts with a 4, which the group has at 44 as
+    # the form that it prefers.
     - symbol: EC_POINT_mul
       keys: *ec
-      key: { at: "u64[arg2]", size: "8 * i32[arg2 + 8]" }
+      key: &scalar2 { at: "u64[arg2]", size: "8 * i32[arg2 + 8]" }
+      when: arg3 == 0 && i32[arg0 + 44] == 4
+      public: true
+      answer:
+        prefix: { at: arg0 + 44, size: 1 }
+        call: EC_POINT_oct2point
+        arguments: [arg0, arg1, reply, length, arg5]
+    - symbol: EC_POINT_mul
+      keys: *ec
+      key: *scalar2
       refuse: compute or check the public point
       fails: 0
 

@@ -29,6 +29,7 @@ pub fn stop(task: &mut Task, reason: &str) -> ! {
 fn complain(task: &mut Task, kind: Incident, peer: &str, message: &str) {
     say(message);
     spry::notify(kind, peer, message);
+    task.process.stand_ins.tripwire.has_other_cause = true;
     task.process.warn_of_unused_summaries();
     // A study explains only process visits.
     if task.process.study.detail == Detail::Offered && task.process.stand_ins.tripwire.refusal.is_none() {

@@ -81,6 +81,8 @@ pub struct State {
     pub is_parsing: bool,
     /// Of the private keys' files that the program has read with the label.
     pub excerpts: Excerpts,
+    /// Those of them that are in OpenSSH's format, which most libraries leave to the program to parse.
+    pub in_openssh_format: BTreeSet<Marker>,
     /// Copies that were known by those have kept the label.
     pub has_copies: bool,
     /// While a library parses natively: `programs_own`, and the bytes around them.
@@ -89,6 +91,8 @@ pub struct State {
     pub users: BTreeSet<String>,
     /// Why a stand-in was last refused, if one has been.
     pub refusal: Option<String>,
+    /// The user has been told of a refusal of any kind.
+    pub has_other_cause: bool,
 }
 
 impl State {

@@ -9,6 +9,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
+use memchr::memmem;
 use prost::Message;
 use rangemap::RangeSet;
 use summary::binding::{Binding, Effect};
@@ -59,6 +60,9 @@ pub fn arms_tripwire(task: &mut Task, keys: &[StandIn], read: &Reply) -> Result<
         let state = &mut task.process.stand_ins.tripwire;
         read.labelled.iter().for_each(|run| state.excerpts.add(&read.data, run.start as usize));
         state.is_parsing = false;
+        if memmem::find(&read.data, b"BEGIN OPENSSH PRIVATE KEY").is_some() {
+            state.in_openssh_format.extend(keys.iter().map(marker));
+        }
     }
     Ok(true)
 }
@@ -269,9 +273,23 @@ pub fn tripwire_reason(task: &mut Task) -> Option<String> {
 /// For a program that is failing. A library that checks keys calls a stand-in invalid, and writes none of it.
 pub fn warn_of_stand_in(task: &Task) {
     let StandIns { taken, tripwire, .. } = &task.process.stand_ins;
-    let is_unused = |key: &&StandIn| tripwire.armed.contains(&marker(key)) || !taken.contains(&marker(key));
+    let is_taken = |key: &StandIn| taken.contains(&marker(key));
+    // A program that has loaded the key is likelier to be failing for what it was refused.
+    let is_unused =
+        |key: &&StandIn| !is_taken(key) || tripwire.armed.contains(&marker(key)) && !tripwire.has_other_cause;
     if let Some(key) = armed_key(task).filter(is_unused).filter(|_| tripwire.refusal.is_none()) {
-        say(&format!("warning: the program read a stand-in for {}; {}", describe(key), advice(task, key)));
+        let is_unparsed = !is_taken(key) && tripwire.in_openssh_format.contains(&marker(key));
+        let advice = match is_unparsed && key.algorithm == "rsa" {
+            // No stand-in can pass such a check, since only the real primes give the real modulus.
+            true => format!(
+                "a program that parses OpenSSH's format and checks an RSA key's primes, as Python's `cryptography` \
+                 does, cannot load it; ask {} for an ECDSA key, or to convert this one with \
+                 `ssh-keygen -p -N '' -m PEM` so that it can be loaded as PEM",
+                key.owner
+            ),
+            false => advice(task, key),
+        };
+        say(&format!("warning: the program read a stand-in for {}; {advice}", describe(key)));
     }
 }
 
