@@ -94,7 +94,7 @@ def visit(directory, alteration):
         return delta.SerializeToString()
 
     with altering(trial, alter) as socket:
-        return trial.native(SPIN, "--spry", socket, "--", build("errand", "static"), "visit", secret)
+        return trial.native(SPIN, "--spry", socket, "--", build("mapped", "static"), "visit", secret)
 
 
 def test_an_unaltered_delta_is_applied(tmp_path):

@@ -49,7 +49,7 @@ def test_a_peer_needs_only_what_is_in_use(lab, cpu):
     lab.customer.file("/run/customer/data").write_bytes(bytes(32))
     deployment = Deployment(lab, policy(lab, RULES + (f"cpu: {cpu}\n" if cpu else "")))
     deployment.serve()
-    visit = lab.cdn.run(*deployment.spin(), build("errand"), "visit", "/run/customer/data", check=False)
+    visit = lab.cdn.run(*deployment.spin(), build("mapped"), "visit", "/run/customer/data", check=False)
     if cpu == "x86-64-v2":
         assert visit.stdout == "home again\n" and deployment.trace.moves()
     else:

@@ -79,7 +79,7 @@ class Rig:
         self.log.write_text("")
         self.process = None
         self.wire.arm(step, lambda: self.bring_about(fault))
-        command = [build("faults"), "errands", "/run/customer/token", "/run/customer/log"]
+        command = [build("faults"), "read_and_log", "/run/customer/token", "/run/customer/log"]
         self.process = process = self.lab.cdn.spawn(*self.deployment.spin(), *command)
         wait_until(lambda: self.wire.tripped.is_set() or not process.running(), "the fault")
         self.revive()

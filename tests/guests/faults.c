@@ -3,7 +3,7 @@
 
 static void go_home(void) { getppid(); }
 
-SCENARIO(errands) {
+SCENARIO(read_and_log) {
     unsigned char secret[SECRET_SIZE];
     int fd = open_to_read(arguments[0]);
     CHECK(read(fd, secret, 4) == 4);

@@ -231,12 +231,12 @@ pub fn reply(answer: &Answer) -> &Reply {
 pub fn assert_fails(answer: Answer, words: &str) {
     match answer {
         Answer::Failure(failure) => assert!(failure.message.contains(words), "{failure:?}"),
-        answer => assert_setback(answer, Next::Fail, words),
+        answer => assert_request_error(answer, Next::Fail, words),
     }
 }
 
 #[track_caller]
-pub fn assert_setback(answer: Answer, next: Next, words: &str) {
+pub fn assert_request_error(answer: Answer, next: Next, words: &str) {
     let is_it = matches!(&answer, Answer::RequestError(it) if it.next() == next && it.reason.contains(words));
     assert!(is_it, "{answer:?}");
 }

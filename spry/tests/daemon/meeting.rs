@@ -87,5 +87,5 @@ fn a_peer_that_falls_silent_fails_the_move() {
     assert_fails(process.answer(), "3s");
     eventually("the link closes", || cdn.log().contains("lost the link to customer: it has been silent"));
     bystander.depart(&[], b"");
-    assert_setback(bystander.answer(), Next::Retry, "twin");
+    assert_request_error(bystander.answer(), Next::Retry, "twin");
 }

@@ -29,7 +29,7 @@ fn a_twin_uses_its_owners_files_and_each_departure_replaces_the_snapshot() {
     let (world, cdn, _customer) = start();
     let process = cdn.process();
     process.depart(&[], b"");
-    assert_setback(process.answer(), Next::Retry, "twin");
+    assert_request_error(process.answer(), Next::Retry, "twin");
     assert_fails(process.ask(Ask::Move(Move { domain: "cdn".into(), ..Move::default() })), "no such peer");
     assert_eq!(process.plant(), DONE);
     let (token, _placeholder) = process.open_abroad(&world.path("token"), b"first");
@@ -74,7 +74,7 @@ fn a_child_keeps_the_snapshot_and_handles_of_a_parent_that_exits_at_once() {
     parent.visit(&[read(token, 4)], b"the parent's next");
     drop(parent);
     child.depart(&[], b"");
-    assert_setback(child.answer(), Next::Retry, "twin");
+    assert_request_error(child.answer(), Next::Retry, "twin");
     assert_eq!(child.plant(), DONE);
     let answers = child.visit(&[FETCH, read(token, 4)], b"");
     assert_eq!(answers[..1], vault(SECRET));
@@ -90,7 +90,7 @@ fn exec_drops_the_twin_and_the_snapshot_but_not_the_handles() {
     customer.await_no_twins();
     eventually("the vault is empty", || customer.vault().is_empty());
     process.depart(&[], b"");
-    assert_setback(process.answer(), Next::Forget, "no longer has");
+    assert_request_error(process.answer(), Next::Forget, "no longer has");
     process.forget();
     assert_eq!(process.plant(), DONE);
     let answers = process.visit(&[FETCH, read(token, 4)], b"");
@@ -168,7 +168,7 @@ fn a_peer_that_restarts_has_its_snapshots_but_not_its_twins() {
     process.depart(&[AWAIT_SIGNAL], b"");
     let twin = customer.twins()[0];
     customer.signal(Signal::TERM);
-    assert_setback(process.answer(), Next::Retry, "lost the link to customer");
+    assert_request_error(process.answer(), Next::Retry, "lost the link to customer");
     let patience = PATIENCE.try_into().unwrap();
     assert_eq!(
         poll(&mut [PollFd::new(&placeholder, PollFlags::IN)], Some(&patience)),
@@ -192,7 +192,7 @@ fn a_twin_that_dies_idle_can_be_replanted_with_its_snapshot() {
     kill_process(customer.twins()[0], Signal::KILL).unwrap();
     customer.await_no_twins();
     process.depart(&[], b"");
-    assert_setback(process.answer(), Next::Retry, "twin");
+    assert_request_error(process.answer(), Next::Retry, "twin");
     assert_eq!(process.plant(), DONE);
     assert_eq!(process.visit(&[FETCH], b""), vault(SECRET));
 }
@@ -209,7 +209,7 @@ fn a_twin_that_dies_stops_or_oversteps_fails_the_move() {
     ] {
         let process = cdn.planted();
         process.depart(&[step], b"");
-        assert_setback(process.answer(), next, words);
+        assert_request_error(process.answer(), next, words);
         customer.await_no_twins();
     }
 }

@@ -191,13 +191,13 @@ fn release(
     for run in runs {
         let (view, secrets) = (&task.process.view, &task.process.secrets);
         let names = secrets.names(Label(run.label.0 & chosen.0));
-        let heirs: Vec<String> = names
+        let released_as: Vec<String> = names
             .iter()
             .filter_map(|name| view.secrets[name].released_as.get(&rule.summary))
             .cloned()
             .collect();
         // An output that this domain may not read keeps the label that it has.
-        let Some(gained) = secrets.label(&heirs).filter(|_| !names.is_empty()) else { continue };
+        let Some(gained) = secrets.label(&released_as).filter(|_| !names.is_empty()) else { continue };
         changes.push((run.places(), Label(run.label.0 & !chosen.0 | gained.0)));
         released.extend(names);
         bytes += run.length;
