@@ -1,4 +1,4 @@
-//! One request to `criu swrk`. The messages are the parts of CRIU's `rpc.proto` that we use.
+//! One request to `criu swrk`. Its messages are in `proto/rpc.proto`.
 
 use std::fs;
 use std::io::{self, Read, Write};
@@ -14,6 +14,8 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use crate::{Criu, Doing, KERNEL_FACTS};
 
+include!(concat!(env!("OUT_DIR"), "/criu_rpc.rs"));
+
 const PATIENCE: Duration = Duration::from_secs(60);
 const LOG: &str = "criu.log";
 const IGNORE_CGROUPS: i32 = 0;
@@ -26,40 +28,6 @@ pub enum Job {
         external: Vec<String>,
     },
     Restore,
-}
-
-#[derive(Message)]
-struct Request {
-    #[prost(int32, required, tag = 1)]
-    kind: i32,
-    #[prost(message, required, tag = 2)]
-    options: Options,
-}
-
-#[derive(Message)]
-struct Options {
-    #[prost(int32, required, tag = 1)]
-    images_dir_fd: i32,
-    #[prost(int32, optional, tag = 2)]
-    pid: Option<i32>,
-    #[prost(string, required, tag = 10)]
-    log_file: String,
-    #[prost(int32, required, tag = 34)]
-    manage_cgroups_mode: i32,
-    #[prost(string, repeated, tag = 37)]
-    external: Vec<String>,
-    #[prost(int32, required, tag = 64)]
-    network_lock: i32,
-    #[prost(bool, required, tag = 67)]
-    unprivileged: bool,
-    #[prost(string, required, tag = 68)]
-    images_dir: String,
-}
-
-#[derive(Message)]
-struct Response {
-    #[prost(bool, required, tag = 2)]
-    success: bool,
 }
 
 impl Criu {
