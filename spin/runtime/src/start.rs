@@ -42,9 +42,10 @@ pub fn run(program: Program, options: Options) -> Result<std::convert::Infallibl
     spry::take_up(options.spry)?;
     options.trace.map(|file| Own::Trace.set(file)).transpose()?;
     let (view, _) = spry::hello(Own::Lease)?;
-    let process = Inherited::first(view, options.settings, limits);
-    let handover =
-        Handover { is_first: true, ..Handover::new(program, process, signal::block(Set::ALL), Vec::new()) };
+    let (files, ignored, own, filters, credentials) = Default::default();
+    let process = Inherited { view, settings: options.settings, files, ignored, limits };
+    let mask = signal::block(Set::ALL);
+    let handover = Handover { program, process, is_first: true, own, mask, filters, credentials };
     if handover.process.view.cpu.is_some() {
         return Handover::file().and_then(|file| handover.restart(&file)).context("cannot run spin again");
     }

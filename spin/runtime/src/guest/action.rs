@@ -12,10 +12,12 @@ use crate::platform::sys::Errno;
 /// `Ok` lets the program run on.
 pub type Step<T = ()> = Result<T, Action>;
 
+#[derive(derive_more::From)]
 pub enum Action {
     /// Wait until the unfinished system call at the instruction pointer can go on, and make it again.
     Block(Stall),
     /// Move to a peer. Every move starts or ends at home, so a twin goes there instead.
+    #[from(Visit)]
     Visit(Box<Visit>),
     /// Go on at home, for this cause.
     GoHome(String),
@@ -70,12 +72,6 @@ impl Visit {
             is_futile: false,
             then: Box::new(then),
         }
-    }
-}
-
-impl From<Visit> for Action {
-    fn from(visit: Visit) -> Action {
-        Action::Visit(Box::new(visit))
     }
 }
 

@@ -106,13 +106,6 @@ pub struct Inherited {
     pub limits: Limits,
 }
 
-impl Inherited {
-    /// What the program on the command line starts with.
-    pub fn first(view: View, settings: Settings, limits: Limits) -> Inherited {
-        Inherited { view, settings, files: Files::default(), ignored: Set::default(), limits }
-    }
-}
-
 impl Process {
     /// In a copy that `thread` has just made, which is its only thread.
     pub fn fit_to(&mut self, copy: Copied, thread: i32) -> Sys<()> {
@@ -196,7 +189,7 @@ mod tests {
 
     #[test]
     fn a_child_inherits_what_its_parent_left_abroad_and_a_twin_has_nothing_of_homes() {
-        let mut migration = Migration::at_home();
+        let mut migration = Migration::default();
         migration.home().twins.insert("customer".to_owned(), Default::default());
         migration.home().receipts.insert("customer".to_owned(), Default::default());
         migration.fit_to(Copied::Fork).unwrap();

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::{Context, Result};
 use policy::View;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
-use taint::{Cpu, Label, Run, Tags};
+use taint::{Cpu, Label, Tags};
 
 use super::fibers::Suspensions;
 use super::files::Files;
@@ -92,8 +92,6 @@ impl Process {
         memory.engine.listings = settings.listed.as_ref().map(|_| Vec::new());
         settings.without.iter().for_each(|trick| trick.turn_off());
         memory.engine.steps_cold_blocks = Trick::ColdSteps.is_on() && settings.listed.is_none();
-        let mut handlers = Handlers::default();
-        handlers.inherit(ignored)?;
         Ok(Process {
             run,
             policy_version: PolicyVersion::default(),
@@ -109,8 +107,8 @@ impl Process {
             study: Study { detail: settings.detail, ..Study::default() },
             tracer: Tracer::default(),
             warnings: Warnings::default(),
-            handlers,
-            migration: Migration::at_home(),
+            handlers: Handlers::inherit(ignored)?,
+            migration: Migration::default(),
             files,
             threads: BTreeMap::new(),
             vfork_window: None,
@@ -202,13 +200,7 @@ impl Process {
             self.secrets.met |= label;
             self.claim_heaps(label);
         }
-        self.memory.freeze_title(&places);
-        self.memory.labels_mut().set(Run {
-            start: places.start,
-            length: places.end - places.start,
-            label,
-            origin: 0,
-        });
+        self.memory.set_label(places, label, 0);
     }
 
     /// From now on, the heaps of the summaries that these secrets list stay here, unless they stay elsewhere.

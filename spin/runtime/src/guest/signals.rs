@@ -48,13 +48,20 @@ pub const RECALL: i32 = libc::SIGURG;
 
 pub struct Handlers([Action; 64]);
 
-impl Default for Handlers {
-    fn default() -> Handlers {
-        Handlers([Action::default(); 64])
-    }
-}
-
 impl Handlers {
+    /// Starts from what `execve` keeps: which signals are ignored.
+    pub fn inherit(also_ignored: Set) -> Sys<Handlers> {
+        let mut actions = [Action::default(); 64];
+        for (signal, action) in (1..).zip(&mut actions).filter(|&(it, _)| !Set::UNBLOCKABLE.contains(it)) {
+            action.handler =
+                if also_ignored.contains(signal) { Action::IGNORE } else { signal::action(signal).handler };
+            if Set::RESERVED.contains(signal) {
+                signal::mirror(signal, action)?;
+            }
+        }
+        Ok(Handlers(actions))
+    }
+
     pub fn get(&self, signal: i32) -> Action {
         self.0[signal as usize - 1]
     }
@@ -63,16 +70,6 @@ impl Handlers {
         signal::mirror(signal, &action)?;
         self.0[signal as usize - 1] = action;
         Ok(())
-    }
-
-    /// Starts from what `execve` keeps: which signals are ignored.
-    pub fn inherit(&mut self, also_ignored: Set) -> Sys<()> {
-        (!Set::UNBLOCKABLE).iter().try_for_each(|signal| {
-            let handler =
-                if also_ignored.contains(signal) { Action::IGNORE } else { signal::action(signal).handler };
-            self.0[signal as usize - 1].handler = handler;
-            if Set::RESERVED.contains(signal) { signal::mirror(signal, &self.get(signal)) } else { Ok(()) }
-        })
     }
 
     pub fn ignored(&self) -> Set {

@@ -78,14 +78,10 @@ impl Linger {
         self.stay = (self.stay * 2).min(SLICE);
     }
 
-    pub fn spent(&mut self, blocks: u32) {
-        self.remaining = self.remaining.saturating_sub(blocks);
-        self.grace = self.grace.saturating_sub(blocks);
-    }
-
-    /// The same inside a summarised call, which is tracked in any case.
-    pub fn spent_in_call(&mut self, blocks: u32) {
-        self.remaining = self.remaining.saturating_sub(blocks).max(self.grace);
+    /// A summarised call is tracked in any case, so its blocks cost a twin none of its stay.
+    pub fn spent(&mut self, blocks: u32, is_in_call: bool) {
+        self.grace = self.grace.saturating_sub(if is_in_call { 0 } else { blocks });
+        self.remaining = self.remaining.saturating_sub(blocks).max(if is_in_call { self.grace } else { 0 });
     }
 
     pub fn paused(&mut self) {

@@ -9,13 +9,6 @@ use serde_json::Value;
 use taint::layout::{PAGE, PROGRAM_END};
 
 #[derive(Default)]
-pub struct Census {
-    pub latest: Tally,
-    /// When the next count between moves may be taken.
-    pub due: u64,
-}
-
-#[derive(Default)]
 pub struct Tally(pub BTreeMap<String, Amount>);
 
 #[derive(Default, Serialize)]
@@ -61,7 +54,9 @@ pub struct Tracer {
     pub lines: RefCell<Vec<u8>>,
     /// Those that have been written out.
     pub stacks: BTreeSet<u64>,
-    pub census: Census,
+    /// The labels as they were last written, and when the next count between moves may be taken.
+    pub tally: Tally,
+    pub tally_due: u64,
     pub moving: Moving,
     pub stretches: Stretches,
     pub tracked_stretches: u64,
@@ -95,12 +90,6 @@ pub struct Sum {
     pub length: u64,
     pub tracked: u64,
     pub count: u64,
-}
-
-impl Stretches {
-    pub fn starting(since: u64) -> Stretches {
-        Stretches { since, ..Stretches::default() }
-    }
 }
 
 #[cfg(test)]

@@ -21,7 +21,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 use rangemap::RangeSet;
 use taint::layout::{PAGE, PROGRAM_END};
-use taint::{Engine, Labels};
+use taint::{Engine, Label, Labels, Origin, Run};
 
 pub use self::code::Patches;
 use self::heap::Heap;
@@ -110,6 +110,12 @@ impl Memory {
         &mut self.engine.labels
     }
 
+    /// Gives places a label, once `/proc` has stopped showing them. `origin` is for a foreign one.
+    pub fn set_label(&mut self, places: Range<u64>, label: Label, origin: Origin) {
+        self.freeze_title(&places);
+        self.labels_mut().set(Run { start: places.start, length: places.end - places.start, label, origin });
+    }
+
     /// Needs no such care: a page that loses its last label just stays locked until it is touched.
     pub fn clear_labels(&mut self, places: Range<u64>) {
         self.engine.labels.clear(places);
@@ -182,7 +188,7 @@ impl Memory {
     pub fn open(&self, range: &Range<u64>) -> bool {
         self.require_files(range);
         let mut had_heap = false;
-        for heap in self.heaps.iter().filter(|heap| heap.is_locked() && !heap.is_away()) {
+        for heap in self.heaps.iter().filter(|heap| heap.is_locked.get() && !heap.is_away()) {
             if overlap(&heap.range, range).is_some() {
                 self.exclude_native_threads();
                 heap.open();

@@ -1,10 +1,12 @@
 //! The runtime's own descriptors. They share the program's table, so they keep to high numbers,
 //! look closed to the program, and step aside when it asks for their number.
 
+use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicI32, AtomicU16, Ordering::Relaxed};
 
-use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
+use rustix::fs::{Mode, OFlags, fcntl_getfl, openat};
+use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 use strum::{EnumCount, EnumIter, IntoEnumIterator};
@@ -118,6 +120,11 @@ impl Own {
         Own::iter().chain(Own::lines()).zip(numbers).filter(|&(_, number)| number != NONE)
     }
 
+    /// Opens a file in this directory.
+    pub fn open_file(self, name: &str, flags: OFlags) -> Sys<File> {
+        openat(self.get().ok_or(Errno::NOENT)?, name, flags | OFlags::CLOEXEC, Mode::empty()).map(File::from)
+    }
+
     /// Frees this descriptor's number for the program.
     pub fn step_aside(self) -> Sys<()> {
         self.get().map_or(Ok(()), |fd| self.set(fd))
@@ -153,9 +160,13 @@ pub fn program(number: RawFd) -> BorrowedFd<'static> {
     unsafe { BorrowedFd::borrow_raw(if number == -1 { -2 } else { number }) }
 }
 
+pub fn is_nonblocking(fd: RawFd) -> bool {
+    fcntl_getfl(program(fd)).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK))
+}
+
 /// What `/proc/self/fd/N` points to.
 pub fn path_of(fd: impl AsFd) -> Sys<Vec<u8>> {
-    let proc = Own::Proc.get().ok_or(super::sys::Errno::NOENT)?;
+    let proc = Own::Proc.get().ok_or(Errno::NOENT)?;
     Ok(rustix::fs::readlinkat(proc, format!("thread-self/fd/{}", fd.as_fd().as_raw_fd()), Vec::new())?
         .into_bytes())
 }

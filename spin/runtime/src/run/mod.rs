@@ -74,10 +74,6 @@ fn budget(task: &Task) -> u32 {
     }
 }
 
-fn spend(task: &mut Task, blocks: u32) {
-    if task.calls.is_empty() { task.linger.spent(blocks) } else { task.linger.spent_in_call(blocks) }
-}
-
 fn run_native(task: &mut Task) -> Step {
     if let Err(errno) = task.process.memory.lock() {
         return stop(format!("cannot lock pages that hold secrets ({errno}); raise vm.max_map_count"));
@@ -162,7 +158,7 @@ fn run_tracked(task: &mut Task) -> Exit {
     print_listings(&mut task.process);
     summaries::update_calls(task, (rip, sp), written);
     if let Exit::Budget = exit {
-        spend(task, if stepping { 1 } else { budget });
+        task.linger.spent(if stepping { 1 } else { budget }, !task.calls.is_empty());
     }
     exit
 }
@@ -186,7 +182,7 @@ fn handle_exit(task: &mut Task, exit: Exit) -> Step {
             syscall::handle(task)
         }
         Exit::Hook => {
-            spend(task, Linger::SHORTEST / 4);
+            task.linger.spent(Linger::SHORTEST / 4, !task.calls.is_empty());
             summaries::at_hook(task)
         }
         Exit::Foreign { needs } => visit::go_to_bytes(task, &needs),

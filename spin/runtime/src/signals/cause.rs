@@ -40,3 +40,15 @@ fn places(register: Register) -> Option<std::ops::Range<u64>> {
         _ => None,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn part_of_a_register_stands_for_all_of_it() {
+        assert_eq!([Register::AH, Register::R9D].map(places), [regs::RAX, regs::R9].map(regs::gpr).map(Some));
+        assert_eq!([Register::XMM17, Register::K3].map(places), [regs::vector(17), regs::mask(3)].map(Some));
+        assert_eq!(places(Register::FS), None);
+    }
+}

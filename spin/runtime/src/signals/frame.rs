@@ -207,3 +207,28 @@ fn describe(xsave: &Xsave) -> Vec<u8> {
     image[XSAVE_NOTE..][..size_of_val(&note)].copy_from_slice(bytemuck::cast_slice(&note));
     image
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_handler_finds_its_context_where_the_c_library_expects_it() {
+        let context = offset_of!(Frame, context_flags);
+        assert_eq!(offset_of!(Frame, stack) - context, offset_of!(libc::ucontext_t, uc_stack));
+        assert_eq!(offset_of!(Frame, xsave) - context, offset_of!(libc::ucontext_t, uc_mcontext.fpregs));
+        assert_eq!(offset_of!(Frame, mask) - context, offset_of!(libc::ucontext_t, uc_sigmask));
+        assert_eq!(slot(0, 0).start as usize - context, offset_of!(libc::ucontext_t, uc_mcontext.gregs));
+    }
+
+    #[test]
+    fn each_register_has_a_place_of_its_own_and_vectors_only_with_an_image() {
+        let mut saved =
+            Vec::from_iter(saved_places(0x1000, 0x2000).map(|(it, at)| extent(at, it.end - it.start)));
+        saved.sort_by_key(|places| places.start);
+        assert!(saved.windows(2).all(|pair| pair[0].end <= pair[1].start));
+        let has_vectors =
+            |xsave| saved_places(0x1000, xsave).any(|(it, _)| regs::VECTORS.contains(&it.start));
+        assert!(has_vectors(0x2000) && !has_vectors(0));
+    }
+}

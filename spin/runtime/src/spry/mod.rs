@@ -11,7 +11,7 @@ use policy::View;
 pub use wire::local::notice::Kind as Incident;
 pub use wire::local::request::Kind as Ask;
 pub use wire::local::response::Kind as Answer;
-use wire::local::{Empty, Hello, Need, Notice, Parcel, Reach, Reply, request_error::Next};
+use wire::local::{Empty, Hello, Notice, Reach, Reply, request_error::Next};
 
 use self::connection::{ask, ask_if_up, hang_up, listen};
 pub use self::connection::{await_answer, await_visit, take_up, tell, tell_if_up};
@@ -93,25 +93,8 @@ pub fn reply_if_up(kind: Ask) -> Result<Reply> {
     }
 }
 
-/// The labelled bytes that this process last left in this domain.
-pub fn fetch_snapshot() -> Result<Vec<u8>> {
-    bytes(Ask::Fetch(Empty {}))
-}
-
-/// In a twin: a `Snapshot` of what home has withheld from these places.
-pub fn fetch_withheld(places: Vec<u64>) -> Result<Vec<u8>> {
-    bytes(Ask::Need(Need { places }))
-}
-
-pub fn seal(recipient: &str, data: Vec<u8>) -> Result<Vec<u8>> {
-    bytes(Ask::Seal(Parcel { domain: recipient.to_owned(), data }))
-}
-
-pub fn unseal(sender: &str, data: Vec<u8>) -> Result<Vec<u8>> {
-    bytes(Ask::Unseal(Parcel { domain: sender.to_owned(), data }))
-}
-
-fn bytes(request: Ask) -> Result<Vec<u8>> {
+/// For the requests that are answered by bytes: a snapshot, or a parcel that has been sealed or opened.
+pub fn bytes(request: Ask) -> Result<Vec<u8>> {
     match ask(request, None)? {
         (Answer::Snapshot(snapshot), _) => Ok(snapshot),
         _ => Err(unexpected()),

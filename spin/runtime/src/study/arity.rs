@@ -21,3 +21,17 @@ pub(super) fn guess(code: &[u8]) -> usize {
     }
     arity
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_argument_is_a_register_that_is_read_before_it_is_written_and_before_any_call() {
+        // `mov rax, rdx`, `mov edx, edi` and `call rbx`.
+        let (reads, writes, calls) = (&[0x48, 0x89, 0xd0][..], &[0x89, 0xfa][..], &[0xff, 0xd3][..]);
+        assert_eq!(guess(&[reads, writes].concat()), 3);
+        assert_eq!(guess(&[writes, reads].concat()), 1);
+        assert_eq!(guess(&[calls, reads].concat()), 1);
+    }
+}

@@ -74,3 +74,30 @@ fn traces(bytes: &[u8]) -> HashSet<Vec<u8>> {
 fn resembles(traces: &HashSet<Vec<u8>>, bytes: &[u8]) -> bool {
     bytes.windows(WINDOW).flat_map(differences).any(|window| traces.contains(&window))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn digest(text: &str) -> Vec<u8> {
+        <sha2::Sha256 as sha2::Digest>::digest(text).to_vec()
+    }
+
+    #[test]
+    fn text_and_repetition_are_no_digest() {
+        assert!(looks_random(&digest("a")));
+        assert!(
+            !looks_random(b"abcdefghijklmnopqrstuvwxyz012345") && !looks_random(&[0xfe, 0x81].repeat(16))
+        );
+    }
+
+    #[test]
+    fn a_copy_is_recognised_reversed_or_under_a_constant() {
+        let known = traces(&digest("a"));
+        let changed = |change: fn(u8) -> u8| Vec::from_iter(digest("a").into_iter().map(change));
+        assert!(resembles(&known, &changed(|byte| byte ^ 0x5c)[9..]));
+        assert!(resembles(&known, &changed(|byte| byte.wrapping_add(77))));
+        assert!(resembles(&known, &Vec::from_iter(digest("a").into_iter().rev())));
+        assert!(!resembles(&known, &digest("b")));
+    }
+}

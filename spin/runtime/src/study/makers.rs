@@ -93,11 +93,7 @@ fn blame(task: &mut Task, places: Range<u64>, maker: u64, passage: Passage) {
     let (makers, new) = (&mut task.process.study.makers, (maker, passage));
     let number = makers.iter().position(|known| *known == new).unwrap_or(makers.len());
     makers.extend((number == makers.len()).then_some(new));
-    task.process
-        .memory
-        .engine
-        .labels
-        .tags
-        .iter_mut()
-        .for_each(|tags| tags.set(places.clone(), Tag::Named(number)));
+    if let Some(tags) = &mut task.process.memory.engine.labels.tags {
+        tags.set(places, Tag::Named(number));
+    }
 }

@@ -12,6 +12,8 @@ mod isolate;
 mod operands;
 mod resident;
 mod strings;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 

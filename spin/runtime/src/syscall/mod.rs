@@ -90,7 +90,9 @@ impl Call {
 }
 
 /// Every way for a call to end, other than with a result.
+#[derive(derive_more::From)]
 pub enum Detour {
+    #[from]
     Failed(Errno),
     /// Make it again, once signals have been dealt with.
     Again,
@@ -100,12 +102,6 @@ pub enum Detour {
     Stall(Stall),
     /// The registers are as they should be, and the run loop may have something to do.
     Ended(Step),
-}
-
-impl From<Errno> for Detour {
-    fn from(errno: Errno) -> Detour {
-        Detour::Failed(errno)
-    }
 }
 
 impl From<Next> for Detour {
@@ -308,11 +304,11 @@ fn check(task: &mut Task, call: &mut Call) -> Outcome<Vec<Range<u64>>> {
     let reads = exec_inputs.as_deref().unwrap_or(&call.effects.reads);
     let memory = reads.iter().flat_map(|buffer| subtract(buffer.clone(), payload.iter().cloned()));
     let in_memory = |buffer: Range<u64>| buffer.start.min(regs::ALL.start)..buffer.end.min(regs::ALL.start);
-    let admitted = check_inputs(task, call.name(), registers.chain(memory.map(in_memory)));
-    if admitted.is_err() && matches!(call.number, SYS_exit | SYS_exit_group) {
+    let checked = check_inputs(task, call.name(), registers.chain(memory.map(in_memory)));
+    if checked.is_err() && matches!(call.number, SYS_exit | SYS_exit_group) {
         stop("its exit status is labelled")?;
     }
-    admitted.map(|()| payload.into_iter().map(in_memory).collect())
+    checked.map(|()| payload.into_iter().map(in_memory).collect())
 }
 
 /// A client such as libpq waits for the answer even to a password that it has failed to send. This gives it an
@@ -346,8 +342,8 @@ fn check_inputs(task: &mut Task, call: &str, inputs: impl IntoIterator<Item = Ra
     ))
 }
 
-fn deny(task: &mut Task, call: &str, reason: String) -> Detour {
-    visit::refuse(task, call, reason);
+fn deny(task: &mut Task, call: &str, reason: impl Into<String>) -> Detour {
+    visit::refuse(task, call, reason.into());
     Errno::ACCESS.into()
 }
 
@@ -414,11 +410,7 @@ fn at_home(task: &mut Task, call: &Call) -> Outcome {
             fd
         }
         SYS_pivot_root if checks::has_secret_files(task) => {
-            return Err(deny(
-                task,
-                call.name(),
-                "it would give every secret file a name that has no rule".to_owned(),
-            ));
+            return Err(deny(task, call.name(), "it would give every secret file a name that has no rule"));
         }
         SYS_pivot_root | SYS_setns => {
             task.process.distrust_fast_path();

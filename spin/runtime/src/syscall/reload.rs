@@ -6,12 +6,11 @@
 //! - Summaries are applied as code is loaded. A secret that needs others is *barred*: its resources are refused.
 //! - If the process has mapped or been given what is now secret, or its labels would change meaning, it stops.
 
-use std::fs::File;
 use std::io::read_to_string;
 
 use anyhow::{Context, Result, ensure};
 use policy::{MAX_READABLE_SECRETS, Rule, TRIPWIRE, View};
-use rustix::fs::{AtFlags, Mode, OFlags, openat, statat};
+use rustix::fs::{AtFlags, OFlags, statat};
 
 use super::checks::{self, open_descriptors};
 use super::{Call, Outcome, deny, remote};
@@ -150,6 +149,5 @@ impl Process {
 }
 
 fn read(directory: Own, name: &str) -> std::io::Result<String> {
-    let directory = directory.get().ok_or(Errno::NOENT)?;
-    read_to_string(File::from(openat(directory, name, OFlags::CLOEXEC, Mode::empty())?))
+    read_to_string(directory.open_file(name, OFlags::RDONLY)?)
 }

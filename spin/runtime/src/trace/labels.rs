@@ -27,24 +27,31 @@ pub(super) fn count_labels(task: &mut Task, time: u64, labelling: &Labelling) {
     add_tally(task, time, tally);
 }
 
-pub(super) fn sample_labels(task: &mut Task, time: u64) {
-    if time >= task.process.tracer.census.due {
-        count_labels_here(task, time);
-    }
-}
-
 pub(super) fn count_labels_here(task: &mut Task, time: u64) {
     let mut tally = Tally::default();
     for run in task.process.memory.labels().all_runs() {
         tally.add(&Vec::from_iter(task.process.secrets.names_in(std::slice::from_ref(&run))), run.places());
     }
     add_tally(task, time, tally);
-    task.process.tracer.census.due = time + THRIFT * (now() - time);
+    task.process.tracer.tally_due = time + THRIFT * (now() - time);
 }
 
 fn add_tally(task: &mut Task, time: u64, tally: Tally) {
-    if !tally.amounts().eq(task.process.tracer.census.latest.amounts()) {
+    if !tally.amounts().eq(task.process.tracer.tally.amounts()) {
         add_line(task, "labels", time, json!({ "secrets": tally.0 }));
-        task.process.tracer.census.latest = tally;
+        task.process.tracer.tally = tally;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn withheld_arguments_are_not_counted_as_secrets() {
+        use wire::delta::Class;
+        let classes = vec![Class::default(), Class { secrets: vec!["a".into()], ..Class::default() }];
+        let runs = [0, 1, 2].map(|class| Run { class, ..Run::default() }).into();
+        assert!(secret_runs(&Labelling { classes, runs }).map(|run| run.class).eq([1, 2]));
     }
 }

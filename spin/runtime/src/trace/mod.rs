@@ -22,7 +22,7 @@ pub use self::moves::{arrival, departure, planting, received, sent};
 pub use self::stack::{backtrace, unwind};
 pub use self::stretches::{mode, pause};
 use crate::guest::Task;
-use crate::guest::tracer::{self, Tracer};
+use crate::guest::tracer::{Stretches, Tracer};
 use crate::platform::descriptors::Own;
 use crate::platform::sys;
 use crate::spry::{self, Ask};
@@ -68,7 +68,7 @@ pub fn birth(task: &mut Task) {
 
 pub fn start(task: &mut Task, is_on: bool, parent: Option<String>) {
     let Tracer { process, program, .. } = std::mem::take(&mut task.process.tracer);
-    let stretches = tracer::Stretches::starting(now());
+    let stretches = Stretches { since: now(), ..Stretches::default() };
     task.process.tracer = Tracer { is_on, process, program, stretches, ..Tracer::default() };
     let (view, program) = (&task.process.view, &task.process.tracer.program);
     event(task, "start", || {
@@ -117,5 +117,17 @@ fn flush_lines(task: &Task) {
         }
         // If Spry has gone, the next request finds out.
         None => _ = spry::tell(Ask::Trace(lines), None),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fingerprints_stay_apart_in_a_reader_that_has_only_doubles() {
+        let prints = std::collections::BTreeSet::from_iter((0..1000).map(fingerprint));
+        assert_eq!(prints.len(), 1000);
+        assert!(prints.iter().all(|&print| print as f64 as u64 == print));
     }
 }

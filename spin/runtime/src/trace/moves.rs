@@ -70,7 +70,7 @@ pub fn arrival(task: &mut Task) {
     if let Some(mut line) = moving.arrival.take() {
         let (received, time) = (moving.since, now());
         line["arriving"] = seconds(time - received).into();
-        task.process.tracer.stretches = Stretches::starting(time);
+        task.process.tracer.stretches = Stretches { since: time, ..Stretches::default() };
         add_move(task, received, line, &stack::unwind(task), stack::instruction(task));
         write_lines(task);
     }

@@ -19,7 +19,9 @@ pub fn mode(task: &mut Task, is_tracked: bool) {
         end_stretch(task, time);
         task.process.tracer.stretches.is_tracked = is_tracked;
         if task.process.tracer.lines.borrow().len() > waiting {
-            labels::sample_labels(task, time);
+            if time >= task.process.tracer.tally_due {
+                labels::count_labels_here(task, time);
+            }
             write_lines(task);
         }
     }

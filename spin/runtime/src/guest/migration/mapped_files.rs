@@ -5,14 +5,12 @@
 //! and libraries are left out, so most processes have no file to look at.
 
 use std::collections::BTreeSet;
-use std::fs::File;
 use std::io::{self, Read};
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::OFlags;
 use taint::layout::PROGRAM_END;
 
 use crate::platform::descriptors::Own;
-use crate::platform::sys::Errno;
 
 /// The files that were mapped at the last planting, by path.
 #[derive(Default)]
@@ -37,9 +35,8 @@ impl Stamp {
 
 impl MappedFiles {
     pub fn list() -> io::Result<MappedFiles> {
-        let (proc, mut maps) = (Own::Proc.get().ok_or(Errno::NOENT)?, Vec::new());
-        File::from(rustix::fs::openat(proc, "thread-self/maps", OFlags::CLOEXEC, Mode::empty())?)
-            .read_to_end(&mut maps)?;
+        let mut maps = Vec::new();
+        Own::Proc.open_file("thread-self/maps", OFlags::RDONLY)?.read_to_end(&mut maps)?;
         let (mut data, mut code) = (BTreeSet::new(), BTreeSet::new());
         for (path, is_executable) in maps.split(|&byte| byte == b'\n').filter_map(private_file) {
             if is_executable { &mut code } else { &mut data }.insert(path);

@@ -14,6 +14,7 @@ use self::mapped_files::MappedFiles;
 use self::report::Report;
 use super::served_call::{Deferred, Resolution};
 
+#[derive(Default)]
 pub struct Migration {
     pub role: Role,
     /// Raised by every move.
@@ -32,6 +33,12 @@ pub struct Migration {
 pub enum Role {
     Home(Home),
     Twin(Twin),
+}
+
+impl Default for Role {
+    fn default() -> Role {
+        Role::Home(Home::default())
+    }
 }
 
 /// The process that was started, which has the descriptors, the threads and the signals. Each map is by domain.
@@ -74,19 +81,6 @@ pub struct Known {
 }
 
 impl Migration {
-    pub fn at_home() -> Migration {
-        let (role, deferred) = (Role::Home(Home::default()), Deferred::default());
-        Migration {
-            role,
-            epoch: 0,
-            resolution: None,
-            call_inputs: Vec::new(),
-            deferred,
-            clock_offset: 0,
-            clock_floor: 0,
-        }
-    }
-
     /// For code that only home's run loop leads to.
     pub fn home(&mut self) -> &mut Home {
         let Role::Home(home) = &mut self.role else { unreachable!("a twin acts as home") };
@@ -131,7 +125,7 @@ mod tests {
     #[test]
     fn the_programs_clock_never_runs_backwards_on_a_host_that_is_behind() {
         let migration =
-            Migration { clock_offset: 0u64.wrapping_sub(500), clock_floor: 1000, ..Migration::at_home() };
+            Migration { clock_offset: 0u64.wrapping_sub(500), clock_floor: 1000, ..Migration::default() };
         assert_eq!([1400, 1600].map(|reading| migration.monotonic(reading)), [1000, 1100]);
     }
 }

@@ -32,7 +32,7 @@ pub struct Heap {
     pub place: Place,
     /// While it is away, what system calls have written to it since the last move.
     pub writes: Vec<Span>,
-    is_locked: Cell<bool>,
+    pub(super) is_locked: Cell<bool>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -72,10 +72,6 @@ impl Heap {
 
     pub fn is_here(&self) -> bool {
         matches!(self.place, Place::Here(_))
-    }
-
-    pub(super) fn is_locked(&self) -> bool {
-        self.is_locked.get()
     }
 
     pub(super) fn lock(&self) -> Sys<()> {

@@ -1,6 +1,5 @@
 //! Ways to a secret, guarded or denied file on home's own host that do not go through the name in its rule.
 
-use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Read;
 use std::os::fd::{BorrowedFd, RawFd};
@@ -9,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::*;
 use policy::Rule;
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, openat};
+use rustix::fs::{AtFlags, Dir, FileType, OFlags, Stat};
 use wire::local::call::Op;
 use wire::local::{self, Inode};
 
@@ -67,10 +66,8 @@ pub fn name_by_inode(
 
 /// By the list that Spry has left, if it can be read.
 fn was_never_protected(file: &Inode) -> bool {
-    let (flags, mut list) = (OFlags::CLOEXEC, Vec::new());
-    let opened =
-        Own::State.get().and_then(|state| openat(state, wire::PROTECTED_NAME, flags, Mode::empty()).ok());
-    opened.is_some_and(|fd| File::from(fd).read_to_end(&mut list).is_ok())
+    let (opened, mut list) = (Own::State.open_file(wire::PROTECTED_NAME, OFlags::RDONLY), Vec::new());
+    opened.is_ok_and(|mut file| file.read_to_end(&mut list).is_ok())
         && !list.as_chunks().0.contains(&Inode::listed(file.number, file.born))
 }
 
@@ -193,8 +190,6 @@ pub fn check_inherited_descriptors(task: &Task) {
 }
 
 pub fn open_descriptors() -> Sys<Vec<RawFd>> {
-    let proc = Own::Proc.get().ok_or(rustix::io::Errno::NOENT)?;
-    let listing = openat(proc, "self/fd", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-    let entries = Dir::new(listing)?.collect::<Sys<Vec<_>>>()?;
+    let entries = Dir::new(Own::Proc.open_file("self/fd", OFlags::DIRECTORY)?)?.collect::<Sys<Vec<_>>>()?;
     Ok(entries.iter().filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok()).collect())
 }

@@ -140,7 +140,7 @@ fn unlisted(task: &mut Task, call: &Call, entry: &str) -> Detour {
 
 fn unlistable(task: &mut Task, call: &Call) -> Detour {
     let reason = "`default: deny` allows only files by name, and TCP, UDP, Unix and netlink sockets";
-    deny(task, call.name(), reason.to_owned())
+    deny(task, call.name(), reason)
 }
 
 /// A call that is not known to leave a file as it is counts as writing.

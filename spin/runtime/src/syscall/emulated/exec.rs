@@ -99,7 +99,8 @@ fn hand_over(task: &mut Task, program: Program, file: &File) -> Sys<Infallible> 
     let passed =
         BTreeSet::from_iter(strings.flat_map(|it| stand_ins.copies(0, it)).map(|(marker, _)| marker));
     let credentials = passed.iter().map(|marker| stand_ins.known[marker].encode_to_vec()).collect();
-    Handover { credentials, ..Handover::new(program, task.process.bequeath(), mask, filters) }.restart(file)
+    let process = task.process.bequeath();
+    Handover { program, process, is_first: false, own: Vec::new(), mask, filters, credentials }.restart(file)
 }
 
 fn open_by_descriptor(fd: i32) -> Sys<(Vec<u8>, File)> {

@@ -35,18 +35,6 @@ pub struct Handover {
 }
 
 impl Handover {
-    pub fn new(program: Program, process: Inherited, mask: Set, filters: Vec<Filter>) -> Handover {
-        Handover {
-            program,
-            process,
-            is_first: false,
-            own: Vec::new(),
-            credentials: Vec::new(),
-            mask,
-            filters,
-        }
-    }
-
     pub fn file() -> Sys<File> {
         rustix::fs::memfd_create("spin-handover", MemfdFlags::empty()).map(File::from)
     }

@@ -131,3 +131,22 @@ fn differences(before: &[u8], after: &[u8]) -> Vec<Range<usize>> {
     }
     runs
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_changed_bytes_are_given_back_even_across_pieces() {
+        let mut after = [0; 600];
+        [0, 255, 256, 599].into_iter().for_each(|index| after[index] = 1);
+        assert_eq!(differences(&[0; 600], &after), [0..1, 255..257, 599..600]);
+    }
+
+    #[test]
+    fn buffers_that_lie_close_share_a_block() {
+        let blocks = blocks_for(&[5000..5008, 1000..1004, 1016..1024]);
+        let ranges = Vec::from_iter(blocks.into_iter().map(|block| block.range));
+        assert_eq!(ranges, [1000..1024 + PADDING, 5000..5008 + PADDING]);
+    }
+}

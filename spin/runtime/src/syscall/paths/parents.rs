@@ -144,3 +144,15 @@ pub(super) fn ending(name: &[u8]) -> &'static [u8] {
         b""
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dots_count_only_as_whole_components() {
+        assert!(has_parent(b"/a/../b") && has_parent(b"/a/..") && !has_parent(b"/a/..b/c.."));
+        let endings = ["/a", "/a.", "/a//", "/a/.", "/a/.//"].map(|name| ending(name.as_bytes()));
+        assert_eq!(endings, ["", "", "/", "/.", "/."].map(str::as_bytes));
+    }
+}

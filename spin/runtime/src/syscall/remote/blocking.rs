@@ -9,13 +9,12 @@ use std::time::Duration;
 
 use libc::*;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::OFlags;
 use rustix::net::sockopt::{self, Timeout};
 
 use super::placeholders;
 use crate::guest::served_call::{Deferred, Next, Resolution, Stall};
 use crate::guest::{Action, Step, Task};
-use crate::platform::descriptors::program;
+use crate::platform::descriptors::{is_nonblocking, program};
 use crate::platform::signal::{self, Set};
 use crate::platform::switch;
 use crate::platform::sys::Errno;
@@ -110,10 +109,6 @@ fn wait_for(task: &mut Task, fd: i32, events: i16, timeout: Option<Duration>) ->
             _ => return Wake::Ready,
         }
     }
-}
-
-fn is_nonblocking(fd: i32) -> bool {
-    rustix::fs::fcntl_getfl(program(fd)).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK))
 }
 
 /// Stalls a call that is sure to block, which saves it a trip to be told so.

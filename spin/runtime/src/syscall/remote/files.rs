@@ -82,7 +82,7 @@ fn open(task: &mut Task, call: &Call, path: Vec<u8>, resolution: &Resolution) ->
 pub(super) fn on_file(task: &mut Task, call: &Call, fd: RawFd, descriptor: &Descriptor) -> Outcome {
     let (handle, [_, first, second, ..]) = (descriptor.handle, call.arguments);
     match (call.number, call.int(1)) {
-        (SYS_mmap, _) => transfer::map_copy(task, call, descriptor),
+        (SYS_mmap, _) => transfer::map_copy(task, call, fd, descriptor),
         (SYS_lseek, _) => {
             simple(task, call, handle, Op::Seek(Seek { offset: first as i64, whence: call.int(2) }))
         }

@@ -43,6 +43,14 @@ use crate::platform::tricks::Trick;
 use crate::spry::{self, Ask};
 use crate::visit;
 
+/// The open resource that a call is on, with what home has worked out for the call.
+#[derive(Clone, Copy)]
+struct Served<'a> {
+    fd: RawFd,
+    file: &'a Descriptor,
+    resolution: &'a Resolution,
+}
+
 /// The error says that the process must first move to the resource's owner.
 pub(super) fn serve(task: &mut Task, call: &Call, mut target: Target) -> Result<Outcome, Departure> {
     if let Some(outcome) = answer_without_owner(task, call) {
@@ -81,9 +89,7 @@ fn answer_without_owner(task: &mut Task, call: &Call) -> Option<Outcome> {
         SYS_tee => splice::refuse_relay(task, call, call.int(0), call.int(1)),
         SYS_ioctl if call.arguments[1] != FIONREAD => Errno::NOTTY.into(),
         SYS_setxattr..=SYS_fremovexattr | SYS_fallocate => Errno::OPNOTSUPP.into(),
-        SYS_execve | SYS_execveat => {
-            deny(task, call.name(), "a file that a rule names cannot be run".to_owned())
-        }
+        SYS_execve | SYS_execveat => deny(task, call.name(), "a file that a rule names cannot be run"),
         _ => return None,
     }))
 }
@@ -157,34 +163,26 @@ fn perform(task: &mut Task, call: &Call, Target { open, resolution, .. }: &Targe
             if let Some(reserved) = resolution.reserved.filter(|it| it.replaces == Some(*fd)) =>
         {
             let file = outage::reopen(task, call, *fd, file, reserved.handle)?;
-            on_descriptor(task, call, *fd, &file, resolution)
+            on_descriptor(task, call, Served { fd: *fd, file: &file, resolution })
         }
-        (Some((fd, descriptor)), _) => on_descriptor(task, call, *fd, descriptor, resolution),
+        (Some((fd, file)), _) => on_descriptor(task, call, Served { fd: *fd, file, resolution }),
         (None, Some(socket)) => sockets::on_new_socket(task, call, socket, resolution),
         (None, None) => files::on_name(task, call, resolution),
     }
 }
 
-fn on_descriptor(
-    task: &mut Task,
-    call: &Call,
-    fd: RawFd,
-    descriptor: &Descriptor,
-    resolution: &Resolution,
-) -> Outcome {
-    if descriptor.kind != Kind::File {
+fn on_descriptor(task: &mut Task, call: &Call, served @ Served { fd, file, .. }: Served) -> Outcome {
+    if file.kind != Kind::File {
         touch(task, fd);
     }
-    let is_directory =
-        descriptor.flags & (libc::O_DIRECTORY | libc::O_PATH | libc::O_ACCMODE) == libc::O_DIRECTORY;
+    let is_directory = file.flags & (O_DIRECTORY | O_PATH | O_ACCMODE) == O_DIRECTORY;
     let outcome = match transfer::transfer(task, call) {
         // Its owner is not asked, since it may have called a key's file a directory.
         Some(Ok(transfer)) if is_directory && !transfer.writes => Err(Errno::ISDIR.into()),
-        Some(transfer) => transfer::carry_out(task, call, descriptor, resolution, transfer?),
-        None => match sockets::on_socket(task, call, fd, descriptor, resolution) {
-            Some(outcome) => outcome,
-            None => files::on_file(task, call, fd, descriptor),
-        },
+        Some(transfer) => transfer::carry_out(task, call, served, transfer?),
+        None => {
+            sockets::on_socket(task, call, served).unwrap_or_else(|| files::on_file(task, call, fd, file))
+        }
     };
     // A lock is waited for even through a descriptor that does not block.
     if matches!(call.number, SYS_flock | SYS_fcntl) { outcome } else { waiting_on(fd, outcome) }

@@ -5,7 +5,7 @@
 
 use std::mem::offset_of;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use libc::*;
 use policy::{CREATOR, Resource, Role, Rule};
@@ -14,7 +14,7 @@ use wire::local::call::Op;
 use wire::local::{Socket, SocketOption};
 use wire::sockets::{self, LONGEST_VALUE, SETTINGS};
 
-use super::{adopt, ask, on_descriptor, simple};
+use super::{Served, adopt, ask, on_descriptor, simple};
 use crate::guest::Task;
 use crate::guest::files::{Descriptor, Kind};
 use crate::guest::served_call::Resolution;
@@ -152,8 +152,7 @@ fn check_unused(task: &mut Task, call: &Call, socket: BorrowedFd, kind: i32, sen
         _ if sends && is_bound => Err(deny(
             task,
             call.name(),
-            "a rule names the address, but the socket is already bound at home; use a socket of its own"
-                .to_owned(),
+            "a rule names the address, but the socket is already bound at home; use a socket of its own",
         )),
         _ => Ok(()),
     }
@@ -169,8 +168,9 @@ pub(super) fn on_new_socket(
     let (fd, handle) = (call.int(0), resolution.reserved.ok_or(Errno::INVAL)?.handle);
     let reply = ask(task, call, handle, Op::Socket(Socket { umask: resolution.umask, ..socket.clone() }))?;
     let known = Descriptor { kind: Kind::Socket(socket.r#type), flags: O_RDWR, ..Descriptor::default() };
-    let descriptor = adopt(task, call, fd, reply, known);
-    let outcome = if socket.bind { Ok(0) } else { on_descriptor(task, call, fd, &descriptor, resolution) };
+    let file = &adopt(task, call, fd, reply, known);
+    let outcome =
+        if socket.bind { Ok(0) } else { on_descriptor(task, call, Served { fd, file, resolution }) };
     if let Err(Detour::Failed(_)) = outcome {
         task.process.files.descriptors.remove(&fd);
     }
@@ -183,14 +183,8 @@ pub(super) fn destination(task: &Task, call: &Call, resolution: &Resolution) -> 
 }
 
 /// `None` for a call that files have too.
-pub(super) fn on_socket(
-    task: &mut Task,
-    call: &Call,
-    fd: RawFd,
-    socket: &Descriptor,
-    resolution: &Resolution,
-) -> Option<Outcome> {
-    let handle = socket.handle;
+pub(super) fn on_socket(task: &mut Task, call: &Call, served: Served) -> Option<Outcome> {
+    let Served { fd, file: socket @ &Descriptor { handle, .. }, resolution } = served;
     Some(match call.number {
         SYS_bind => {
             Err(if socket.kind.socket_type().is_none() { Errno::NOTSOCK } else { Errno::INVAL }.into())
@@ -278,4 +272,17 @@ fn changed_options(socket: BorrowedFd) -> Sys<Vec<SocketOption>> {
         Some(SocketOption { level, name, value, room: 0 })
     });
     Ok(changed.collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_unix_address_in_the_file_system_has_a_path() {
+        assert_eq!(unix_path(&unix_address(b"/run/a\0left over")), Some(&b"/run/a"[..]));
+        assert_eq!(unix_path(&unix_address(b"\0abstract")), None);
+        assert_eq!(unix_path(&[AF_INET as u8, 0, b'/', b'a']), None);
+        assert_eq!(unix_path(&[AF_UNIX as u8]), None);
+    }
 }

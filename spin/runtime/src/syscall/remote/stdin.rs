@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result, bail, ensure};
 use policy::Rule;
-use rustix::fs::{FileType, Mode, OFlags, Stat, fcntl_getfl, fcntl_setfl, fstat};
+use rustix::fs::{FileType, OFlags, Stat, fcntl_getfl, fcntl_setfl, fstat};
 use rustix::net::{getpeername, sockopt};
 
 use super::placeholders;
@@ -13,7 +13,7 @@ use crate::guest::Task;
 use crate::guest::files::{Descriptor, Kind};
 use crate::guest::secret_input::SecretInput;
 use crate::platform::descriptors::{Own, program};
-use crate::platform::sys::{self, Errno, Sys, syscall};
+use crate::platform::sys::{self, syscall};
 use crate::spry::{self, Ask};
 use crate::syscall::checks::open_descriptors;
 use crate::syscall::emulated;
@@ -70,6 +70,7 @@ fn for_spry(stat: &Stat, flags: OFlags) -> Result<OwnedFd> {
     if !matches!(kind, FileType::Fifo | FileType::CharacterDevice) {
         return Ok(rustix::io::dup(program(0))?);
     }
+    let reopen = |access| Own::Proc.open_file("self/fd/0", access | OFlags::NONBLOCK | OFlags::NOCTTY);
     let file = reopen(flags & OFlags::ACCMODE).context(
         "cannot open standard input again for Spry; give it as a file, or as a pipe of this user's",
     )?;
@@ -77,10 +78,5 @@ fn for_spry(stat: &Stat, flags: OFlags) -> Result<OwnedFd> {
         // A FIFO shows its end only to a reader that has seen a writer, and the real one may have gone.
         let _ = reopen(OFlags::WRONLY);
     }
-    Ok(file)
-}
-
-fn reopen(access: OFlags) -> Sys<OwnedFd> {
-    let flags = access | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    rustix::fs::openat(Own::Proc.get().ok_or(Errno::NOENT)?, "self/fd/0", flags, Mode::empty())
+    Ok(file.into())
 }

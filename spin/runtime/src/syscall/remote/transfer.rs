@@ -2,12 +2,13 @@
 
 use std::mem::offset_of;
 use std::ops::Range;
+use std::os::fd::RawFd;
 
 use libc::*;
 use wire::local::call::Op;
 use wire::local::{Read, Reply, Write};
 
-use super::{ask, impatient, shared_buffers, simple, sockets};
+use super::{Served, ask, impatient, shared_buffers, simple, sockets};
 use crate::events::{Event, announce};
 use crate::guest::Task;
 use crate::guest::files::{Descriptor, Kind};
@@ -21,6 +22,8 @@ use crate::{signals, visit};
 
 /// The most that one message to or from Spry carries.
 pub(super) const PIECE: u64 = 1 << 20;
+const WRITING: [i64; 8] =
+    [SYS_write, SYS_pwrite64, SYS_writev, SYS_pwritev, SYS_pwritev2, SYS_sendto, SYS_sendmsg, SYS_sendmmsg];
 
 /// Any of the calls that read or write, in one shape. Of a batch of messages, it is the first.
 #[derive(Default)]
@@ -66,20 +69,6 @@ fn slice(buffers: &[Range<u64>], wanted: Range<u64>) -> Vec<Range<u64>> {
     buffers.iter().filter_map(part).collect()
 }
 
-fn writes(call: &Call) -> bool {
-    matches!(
-        call.number,
-        SYS_write
-            | SYS_pwrite64
-            | SYS_writev
-            | SYS_pwritev
-            | SYS_pwritev2
-            | SYS_sendto
-            | SYS_sendmsg
-            | SYS_sendmmsg
-    )
-}
-
 pub(super) fn transfer(task: &Task, call: &Call) -> Option<Sys<Transfer>> {
     let [_, address, count, fourth, ..] = call.arguments;
     let single = || Ok(Transfer { buffers: vec![extent(address, count)], ..Transfer::default() });
@@ -97,7 +86,7 @@ pub(super) fn transfer(task: &Task, call: &Call) -> Option<Sys<Transfer>> {
     };
     Some(transfer.map(|mut transfer| {
         transfer.describing.push(sockets::address_range(task, call));
-        Transfer { writes: writes(call), offset, flags, ..transfer }
+        Transfer { writes: WRITING.contains(&call.number), offset, flags, ..transfer }
     }))
 }
 
@@ -121,29 +110,23 @@ fn message(task: &Task, header: u64) -> Sys<Transfer> {
 
 /// The bytes that a call writes, and that play no other part in it. Only these may reach a Spry labelled.
 pub fn payload(task: &Task, call: &Call) -> Vec<Range<u64>> {
-    let Some(Ok(transfer)) = writes(call).then(|| transfer(task, call)).flatten() else {
+    let Some(Ok(transfer)) = WRITING.contains(&call.number).then(|| transfer(task, call)).flatten() else {
         return Vec::new();
     };
     let describing = transfer.describing.iter().filter(|range| !range.is_empty());
     transfer.buffers.iter().flat_map(|buffer| subtract(buffer.clone(), describing.clone().cloned())).collect()
 }
 
-pub(super) fn carry_out(
-    task: &mut Task,
-    call: &Call,
-    file: &Descriptor,
-    resolution: &Resolution,
-    transfer: Transfer,
-) -> Outcome {
+pub(super) fn carry_out(task: &mut Task, call: &Call, served: Served, transfer: Transfer) -> Outcome {
     let is_socket_call = transfer.header.is_some() || matches!(call.number, SYS_sendto | SYS_recvfrom);
-    if is_socket_call && file.kind.socket_type().is_none() {
+    if is_socket_call && served.file.kind.socket_type().is_none() {
         return Err(Errno::NOTSOCK.into());
     }
     if transfer.writes && transfer.has_control {
         return Err(Errno::OPNOTSUPP.into());
     }
-    let mut done = resolution.done;
-    let ended = move_pieces(task, call, file, resolution, &transfer, &mut done);
+    let mut done = served.resolution.done;
+    let ended = move_pieces(task, call, served, &transfer, &mut done);
     match ended.map_err(|detour| if transfer.flags & MSG_DONTWAIT == 0 { detour } else { impatient(detour) })
     {
         Err(Detour::Stall(stall)) => return Err(Detour::Stall(Stall { done, ..stall })),
@@ -166,28 +149,16 @@ pub(super) fn carry_out(
 }
 
 /// Adds to `done` for as long as the kernel would go on.
-fn move_pieces(
-    task: &mut Task,
-    call: &Call,
-    file: &Descriptor,
-    resolution: &Resolution,
-    transfer: &Transfer,
-    done: &mut u64,
-) -> Outcome<()> {
-    let total = transfer.total();
+fn move_pieces(task: &mut Task, call: &Call, on: Served, transfer: &Transfer, done: &mut u64) -> Outcome<()> {
+    let (total, file) = (transfer.total(), on.file);
     let is_stream = matches!(file.kind.socket_type(), None | Some(SOCK_STREAM));
     let insists = transfer.writes || transfer.flags & (MSG_WAITALL | MSG_PEEK) == MSG_WAITALL;
     loop {
         let (parts, length) = (transfer.piece(*done), (total - *done).min(PIECE));
         let (offset, flags) = (transfer.offset.map(|start| start.wrapping_add(*done)), transfer.flags);
         let moved = if transfer.writes {
-            let write = Write {
-                offset,
-                flags,
-                address: sockets::destination(task, call, resolution)?,
-                ..Write::default()
-            };
-            write_piece(task, call, file.handle, &parts, resolution, write)?
+            let address = sockets::destination(task, call, on.resolution)?;
+            write_piece(task, call, on, &parts, Write { offset, flags, address, ..Write::default() })?
         } else {
             let mut reply = ask(task, call, file.handle, Op::Read(Read { length, offset, flags }))?;
             if let Some(stand_in) = reply.stand_in.as_ref().filter(|_| !reply.labelled.is_empty())
@@ -214,17 +185,10 @@ fn move_pieces(
     }
 }
 
-fn write_piece(
-    task: &mut Task,
-    call: &Call,
-    handle: u64,
-    parts: &[Range<u64>],
-    resolution: &Resolution,
-    mut write: Write,
-) -> Outcome {
+fn write_piece(task: &mut Task, call: &Call, to: Served, parts: &[Range<u64>], mut write: Write) -> Outcome {
     let mut runs = Vec::new();
     for part in parts {
-        write.data.extend(shared_buffers::bytes_or_staged(task, part, resolution)?);
+        write.data.extend(shared_buffers::bytes_or_staged(task, part, to.resolution)?);
         runs.extend(task.process.memory.labels().runs(part.clone()));
     }
     if visit::ask_home_for(task, &runs) {
@@ -238,7 +202,7 @@ fn write_piece(
         runs.iter().filter(|run| run.label.0 & barred.0 != 0).map(taint::Run::places),
     )?;
     write.secrets = task.process.secrets.names_in(&runs).into_iter().collect();
-    simple(task, call, handle, Op::Write(write))
+    simple(task, call, to.file.handle, Op::Write(write))
 }
 
 fn store_piece(
@@ -271,7 +235,7 @@ fn store_piece(
         if task.process.memory.absent_heap_at(&part).is_some() {
             if !labelled.is_empty() {
                 let reason = "it would read a secret into a resident heap that is in another domain; read it before the call";
-                return Err(deny(task, call.name(), reason.to_owned()));
+                return Err(deny(task, call.name(), reason));
             }
             task.process.memory.write(part.start, bytes)?;
             continue;
@@ -307,24 +271,40 @@ fn store_sender(task: &mut Task, call: &Call, transfer: &Transfer, reply: &Reply
 }
 
 /// `mmap` of a Spry's file gives a labelled copy. It would follow no later write, so it must be private.
-pub(super) fn map_copy(task: &mut Task, call: &Call, descriptor: &Descriptor) -> Outcome {
+pub(super) fn map_copy(task: &mut Task, call: &Call, fd: RawFd, file: &Descriptor) -> Outcome {
     let ([hint, length, .., offset], protection, flags) = (call.arguments, call.int(2), call.int(3));
-    if descriptor.kind != Kind::File {
+    if file.kind != Kind::File {
         return Err(Errno::NODEV.into());
     }
     if flags & MAP_TYPE != MAP_PRIVATE {
         let reason = "a file that a rule names cannot be mapped shared, since the mapping would not follow the file; \
             have the program read it, or map it with MAP_PRIVATE";
-        return Err(deny(task, call.name(), reason.to_owned()));
+        return Err(deny(task, call.name(), reason));
     }
     let range = emulated::choose(task, hint, length, flags)?;
     task.process.memory.check_limits(&range, is_data(true, protection), &(0..0))?;
     task.process.memory.map_anonymous(range.clone(), READ_WRITE)?;
     let transfer = Transfer { buffers: vec![range.clone()], offset: Some(offset), ..Transfer::default() };
-    if let Err(detour) = carry_out(task, call, descriptor, &Resolution::default(), transfer) {
+    if let Err(detour) =
+        carry_out(task, call, Served { fd, file, resolution: &Resolution::default() }, transfer)
+    {
         task.process.memory.unmap(&range)?;
         return Err(detour);
     }
     task.process.memory.protect(&range, protection & PROTECTIONS)?;
     Ok(range.start)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_piece_takes_up_the_buffers_where_the_last_ended() {
+        let buffers = vec![100..110, 500..500, 50..60, 1000..1000 + PIECE];
+        assert_eq!(slice(&buffers, 5..12), [105..110, 50..52]);
+        let transfer = Transfer { buffers, ..Transfer::default() };
+        assert_eq!(transfer.piece(15), [55..60, 1000..995 + PIECE]);
+        assert!(transfer.piece(transfer.total()).is_empty());
+    }
 }

@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use prost::Message;
 use taint::{Label, Run, regs};
 use wire::delta::{self, Class, Labelling, Snapshot, Span};
+use wire::local::{Empty, Parcel};
 
 use super::resident;
 use crate::codec::Wire;
@@ -21,7 +22,7 @@ use crate::guest::migration::Role;
 use crate::memory::heap::{Heap, Place};
 use crate::platform::sys::extent;
 use crate::secrets::{Secrets, class_of, may_read, origin, origin_place};
-use crate::spry;
+use crate::spry::{self, Ask};
 
 pub(super) type Registers = [u8; regs::BYTES];
 
@@ -67,12 +68,7 @@ impl Process {
                 {
                     last.length += run.length
                 }
-                _ => labelling.runs.push(delta::Run {
-                    place: run.start,
-                    length: run.length,
-                    class: *class,
-                    shift,
-                }),
+                _ => labelling.runs.push(delta::Run { shift, ..in_class(&run, *class) }),
             }
             self.memory.clear_labels(run.places());
         }
@@ -80,7 +76,8 @@ impl Process {
             let class = &mut labelling.classes[index as usize];
             class.parcel = parcel.encode_to_vec();
             if class.holder != to {
-                class.parcel = spry::seal(&class.holder, std::mem::take(&mut class.parcel))?;
+                let data = std::mem::take(&mut class.parcel);
+                class.parcel = spry::bytes(Ask::Seal(Parcel { domain: class.holder.clone(), data }))?;
                 class.sealer = self.view.domain.clone();
             }
         }
@@ -163,14 +160,7 @@ impl Process {
             let exists = exists && self.memory.absent_heap_at(&places).is_none();
             ensure!(exists && source == origin_place(source), "a label is on memory that does not exist");
             if !class.is_held_by(&self.view.domain) {
-                let origin = origin(run.class, source);
-                self.memory.freeze_title(&places);
-                self.memory.labels_mut().set(Run {
-                    start: run.place,
-                    length: run.length,
-                    label: Label::FOREIGN,
-                    origin,
-                });
+                self.memory.set_label(places, Label::FOREIGN, origin(run.class, source));
                 continue;
             }
             let spans = match held.heaps.iter().find(|heap| heap.start == class.heap) {
@@ -199,7 +189,7 @@ impl Process {
         let mut kept =
             classes.iter_mut().filter(|class| class.is_held_by(domain) && class.parcel.is_empty()).peekable();
         let held = match self.secrets.held.take() {
-            None if kept.peek().is_some() => Snapshot::decode(&*spry::fetch_snapshot()?)?,
+            None if kept.peek().is_some() => Snapshot::decode(&*spry::bytes(Ask::Fetch(Empty {}))?)?,
             held => held.unwrap_or_default(),
         };
         for class in kept.filter(|class| class.secrets.iter().any(|secret| held.withdrawn.contains(secret))) {
@@ -213,8 +203,8 @@ impl Process {
         if !class.is_held_by(&self.view.domain) || class.parcel.is_empty() {
             return Ok(None);
         }
-        let parcel = std::mem::take(&mut class.parcel);
-        let parcel = if class.sealer.is_empty() { parcel } else { spry::unseal(&class.sealer, parcel)? };
+        let parcel = Parcel { domain: class.sealer.clone(), data: std::mem::take(&mut class.parcel) };
+        let parcel = if class.sealer.is_empty() { parcel.data } else { spry::bytes(Ask::Unseal(parcel))? };
         Ok(Some(Snapshot::decode(&*parcel)?))
     }
 
@@ -237,6 +227,11 @@ pub(super) fn label_of(secrets: &Secrets, class: &Class) -> Result<Label> {
     let label = label.context("it brings a secret that this domain may not read")?;
     let text = if class.text { secrets.text() } else { Label::PUBLIC };
     Ok(Label(label.0 | text.0 | class.parts as u8 & secrets.part_bits()))
+}
+
+/// A run as a labelling has it, if its bytes have not moved.
+pub(super) fn in_class(run: &Run, class: u32) -> delta::Run {
+    delta::Run { place: run.start, length: run.length, class, shift: 0 }
 }
 
 fn is_register(places: &Range<u64>) -> bool {

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use taint::regs;
 use wire::delta::{self, Class, Extent, Labelling, Snapshot, Span};
 
-use super::redact::{Registers, label_of};
+use super::redact::{Registers, in_class, label_of};
 use crate::guest::Process;
 use crate::memory::Memory;
 use crate::memory::heap::{Blocks, Place};
@@ -49,12 +49,7 @@ fn pack_one(process: &mut Process, index: usize) -> Result<delta::Heap> {
                 labelling.classes.push(process.class_here(&run));
                 labels.len() - 1
             });
-            labelling.runs.push(delta::Run {
-                place: run.start,
-                length: run.length,
-                class: class as u32,
-                shift: 0,
-            });
+            labelling.runs.push(in_class(&run, class as u32));
         }
     }
     if process.is_abroad() {

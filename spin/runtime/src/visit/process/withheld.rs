@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use prost::Message;
 use taint::regs;
 use wire::delta::{Snapshot, Span};
+use wire::local::Need;
 
 use super::abandon;
 use crate::guest::{Step, Task};
@@ -35,7 +36,7 @@ pub fn fetch_withheld(task: &mut Task, places: Vec<u64>) -> Step {
 }
 
 fn fill_holes(task: &mut Task, places: Vec<u64>) -> Result<()> {
-    let Snapshot { spans, .. } = Snapshot::decode(&*spry::fetch_withheld(places.clone())?)?;
+    let spans = Snapshot::decode(&*spry::bytes(Ask::Need(Need { places: places.clone() }))?)?.spans;
     let sources = Vec::from_iter(spans.iter().map(|span| extent(span.start, span.data.len() as u64)));
     let is_given = |place| sources.iter().any(|source| source.contains(place));
     ensure!(places.iter().all(is_given), "home has not sent an argument or a variable that its twin needs");

@@ -6,17 +6,16 @@
 use std::os::fd::{AsRawFd, RawFd};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLET, EPOLLIN, EPOLLONESHOT, EPOLLOUT};
-use rustix::fs::{OFlags, fcntl_getfl};
 
 use crate::guest::Task;
 use crate::guest::fibers::Suspended;
 use crate::guest::files::{Files, Interest, control};
-use crate::platform::descriptors::{Own, program};
+use crate::platform::descriptors::{Own, is_nonblocking};
 use crate::platform::sys::Sys;
 
 /// A program that would block on the socket expects no "nothing to read yet".
 pub fn can_wait_for(task: &Task, socket: RawFd) -> bool {
-    fcntl_getfl(program(socket)).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK))
+    is_nonblocking(socket)
         && !task.process.files.descriptors.contains_key(&socket)
         && !task.process.suspensions.sockets().any(|other| other == socket)
 }

@@ -31,12 +31,10 @@ const SHARED: u64 = DATA + 2 * PAGE;
 fn process() -> Process {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     write!(file, "{POLICY}{:1$}", "", PAGE as usize).unwrap();
+    let view = Policy::load(file.path()).unwrap().view("cdn");
+    let (files, ignored, limits) = Default::default();
     let mut process = Process::new(
-        Inherited::first(
-            Policy::load(file.path()).unwrap().view("cdn"),
-            Settings::default(),
-            Default::default(),
-        ),
+        Inherited { view, settings: Settings::default(), files, ignored, limits },
         |_| unreachable!(),
         fastpath::FastPath::new(crate::platform::switch::MEANS, &[]),
     )
