@@ -15,7 +15,7 @@ from test_health import diagnosis
 from test_outages import kill
 from test_privilege import ALICE, as_user, public
 from test_resources import ON_DEMAND
-from test_stray_keys import FILLER
+from test_stray_keys import FILLER, openssl
 
 from lab import Deployment, Lab, policy, wait_until
 from lab.deployment import IDENTITY, SPRY, STATE
@@ -134,10 +134,34 @@ def test_a_guess_is_no_copy_where_files_have_no_extended_attributes(tmp_path: Pa
         f'mount -t ramfs site {token.parent} && printf "{TOKEN}" | tee {token} > {token.parent}/copy && "$@"'
     )
     trial.wrapper = ["unshare", "--mount", "sh", "-c", mount, "sh"]
-    outcome = trial.spin(
-        ON_DEMAND, "sh", "-c", f'cd {token.parent}; printf "$0" > guess; cat guess copy', TOKEN
-    )
-    assert outcome.stdout == TOKEN.encode() and outcome.reports("copy: it holds a copy")
+    # This file system cannot skip a hole either.
+    script = f"""cd {token.parent}; printf "$0" > guess; cat guess copy
+truncate -s 1G far; printf "$0" | dd of=far bs=64 seek=32M conv=notrunc; tail -c {len(TOKEN)} far"""
+    outcome = trial.spin(ON_DEMAND, "sh", "-c", script, TOKEN)
+    assert outcome.stdout == 2 * TOKEN.encode() and outcome.reports("copy: it holds a copy")
+
+
+def test_nor_is_one_that_is_added_at_an_offset_while_the_owner_appends(tmp_path: Path) -> None:
+    trial, _ = forwarding(tmp_path, write=True)
+    script = """import time
+held, log = os.open("file", os.O_RDWR | os.O_APPEND), owner("ab")
+if (child := os.fork()) == 0:
+    for _ in range(3000): log.write(b"." * 99); time.sleep(0.0001)
+    os._exit(0)
+while os.waitpid(child, os.WNOHANG)[0] == 0:
+    os.pwrite(held, TOKEN, 0); os.pread(held, 1, os.fstat(held).st_size - 1)
+print(os.lseek(held, 0, os.SEEK_CUR)); read(); log.write(TOKEN); read()"""
+    assert run(trial, script) == ["0", "works", "refused"]
+
+
+def test_a_visitor_cannot_spell_out_a_refused_file_by_writing_a_secret_one(tmp_path: Path) -> None:
+    trial, token = forwarding(tmp_path, write=True)
+    stray = trial.file("site/stray", key := openssl("genpkey", "-algorithm", "ed25519"))
+    token.write_bytes(key.splitlines()[1][-24:])
+    assert trial.spin(ON_DEMAND, "cat", stray).reports("holds a copy")
+    trial.rules[1]["write"] = True
+    outcome = trial.spin(ON_DEMAND, "cat", stray, trial.file("site/exact", token.read_bytes()))
+    assert outcome.reports("stray: it holds a private key") and outcome.reports("exact: it holds a copy")
 
 
 def test_a_copy_that_the_owner_puts_in_a_visitors_file_is_refused(tmp_path: Path) -> None:

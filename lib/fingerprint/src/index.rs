@@ -59,16 +59,17 @@ impl Index {
             return same.copied();
         }
         let (text, shift) = (squeezed(bytes), self.shift());
-        let (mut seen, mut weights) = (HashSet::new(), HashMap::new());
+        let (mut met, mut seen, mut weights) = (HashSet::new(), HashSet::new(), HashMap::new());
         for (at, first) in text.array_windows().enumerate() {
             let anchor = anchor(first) as usize;
             let mut lengths = self.lengths[anchor >> shift];
             while lengths != 0 && self.anchors[anchor / 64] & 1 << (anchor % 64) != 0 {
                 let candidate = text.get(at..=at + lengths.trailing_zeros() as usize);
                 lengths &= lengths - 1;
-                for &(file, piece, weight) in
-                    candidate.and_then(|it| self.pieces.get(&hash(it))).into_iter().flatten()
-                {
+                // Thousands of files may have a piece that the bytes have thousands of times.
+                let holders =
+                    candidate.map(hash).and_then(|it| self.pieces.get(&it).filter(|_| met.insert(it)));
+                for &(file, piece, weight) in holders.into_iter().flatten() {
                     let total = weights.entry(file).or_insert(0);
                     *total += if seen.insert((file, piece)) { weight as usize } else { 0 };
                     if *total >= self.enough[file] {

@@ -55,6 +55,11 @@ impl Fingerprint {
         Self { whole: whole.map(|it| (it.len(), hash(it))), spellings, enough }
     }
 
+    /// Leaves out the pieces, so that only the same content is a copy.
+    pub fn whole_only(self) -> Self {
+        Self { spellings: Vec::new(), ..self }
+    }
+
     /// How many hashes it has.
     pub fn size(&self) -> usize {
         1 + self.spellings.len()

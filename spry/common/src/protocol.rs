@@ -63,7 +63,7 @@ pub enum CopyQuestion {
     /// Whether a visitor may change the file. It has the version, if any, in which nothing secret is packed.
     Claim(Option<Version>),
     /// Follows a claim, and the write that it was for.
-    Wrote { claimed: u64, offset: Option<u64>, count: u64 },
+    Wrote { claimed: u64, written: Range<u64> },
     /// What to search an archive for.
     Sought { with_prints: bool },
 }

@@ -18,7 +18,7 @@ use spry_common::resources::{Result, Verdict};
 use spry_common::{Account, Locked, Version};
 use tokio::process::{Child, Command};
 use tokio::sync::{Semaphore, watch};
-use tokio::time::{interval, sleep, timeout};
+use tokio::time::{Instant, interval, sleep, timeout, timeout_at};
 
 use super::Handles;
 use super::copies::Sought;
@@ -59,16 +59,27 @@ impl Archives {
         handle: u64,
         patience: Duration,
     ) -> Result<()> {
-        let (version, pending) = {
+        let deadline = Instant::now() + patience;
+        let unsearched = handles.table().get(handle).map_or(Ok(None), |served| served.file.unsearched());
+        let Some(version) = unsearched? else { return Ok(()) };
+        // Until it has settled, a visitor could put a guess in the file after its mark is read, and keep its version.
+        let wait = version.time_to_settle();
+        if !wait.is_zero() {
+            sleep(wait.min(patience)).await;
+        }
+        let pending = {
             let mut table = handles.table();
-            let Ok(served) = table.get(handle) else { return Ok(()) };
-            let Some(version) = served.file.unsearched()? else { return Ok(()) };
+            let served = table.get(handle)?;
+            if Version::of(&served.file.fd)? != version {
+                // The call is refused for want of a verdict.
+                return Ok(());
+            }
             let suffix = if archive::is_brotli_name(served.file.grant.real.as_bytes()) { ".br" } else { "" };
             let key = (version, suffix, relay.sought(served, false)?.generation);
-            (version, self.pending(key, relay, served)?)
+            if wait > patience { None } else { self.pending(key, relay, served)? }
         };
         let verdict = async { Some(pending?.wait_for(Option::is_some).await.ok().and_then(|it| it.clone())) };
-        let verdict = timeout(patience, verdict).await.ok().flatten();
+        let verdict = timeout_at(deadline, verdict).await.ok().flatten();
         let mut table = handles.table();
         let file = &mut table.get(handle)?.file;
         let why = match verdict {
@@ -96,7 +107,6 @@ impl Archives {
         }
         verdicts.insert(key, pending.clone());
         tokio::spawn(async move {
-            sleep(key.0.time_to_settle()).await;
             let _held = (place, this.turns.acquire().await);
             match search(file, key, sought).await {
                 Ok(verdict) => drop(sender.send(Some(verdict))),

@@ -52,12 +52,11 @@ impl Copies<'_> {
             }
             Op::Write(write) if !write.data.is_empty() && self.marks(file) => {
                 self.caller.allow(&file.grant, Act::Append, &write.secrets)?;
-                let (claimed, offset) = (self.claim(file)?, write.offset);
+                let claimed = self.claim(file)?;
                 let result = perform(file, op);
                 // Even a write that fails may change the file's times.
-                let (offset, count) =
-                    result.as_ref().map_or((Some(0), 0), |it| (offset, it.result.cast_unsigned()));
-                file.keeping_verdict(|| self.ask(CopyQuestion::Wrote { claimed, offset, count })).and(result)
+                let wrote = CopyQuestion::Wrote { claimed, written: file.written.clone() };
+                file.keeping_verdict(|| self.ask(wrote)).and(result)
             }
             &Op::Change(Change { attribute: Some(Attribute::Length(length @ 1..)), .. }) => {
                 self.caller.allow(&file.grant, Act::Change, &[])?;

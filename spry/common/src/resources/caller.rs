@@ -145,10 +145,12 @@ impl<'a> Caller<'a> {
         if file.socket.is_some() && write.offset.is_none() {
             return self.send(file, write);
         }
+        file.written = 0..0;
         // A guard that allows only this has seen to it that the file has `O_APPEND`, which overrides any offset.
         self.allow(&file.grant, Act::Append, &write.secrets)?;
         let readable = file.screen_write(write.offset, &write.data)?;
         let written = match write.offset {
+            offset if self.marks(&file.fd, &file.grant) => file.write_and_note(offset, &write.data),
             Some(offset) => io::pwrite(&file.fd, &write.data, offset),
             None => io::write(&file.fd, &write.data),
         };

@@ -38,6 +38,8 @@ pub struct OpenFile {
     pub has_embedded: bool,
     /// The latest stretch of it that was searched for copies of secrets.
     pub cleared: Option<Cleared>,
+    /// Where the latest write went, if what visitors write to it is marked.
+    pub written: Range<u64>,
     /// The program opened it for writing alone, though the descriptor may let the search read.
     pub only_writes: bool,
     /// It is a directory or a mere path, under a secret that is used by calls. Names are public.
@@ -63,6 +65,7 @@ impl OpenFile {
             verdict: None,
             has_embedded: false,
             cleared: None,
+            written: 0..0,
             only_writes: false,
             socket: None,
             shows_no_secret: false,
@@ -138,6 +141,26 @@ impl OpenFile {
         self.screen_stream(&buffer)?;
         let whole = 0..buffer.len();
         Ok(self.labelled(Reply { data: buffer, ..reply }, [whole]))
+    }
+
+    /// Writes to a regular file, and sets `written`. With `O_APPEND` only the position shows that, as others may append too.
+    pub(super) fn write_and_note(&mut self, offset: Option<u64>, data: &[u8]) -> io::Result<usize> {
+        let (count, end) = match offset {
+            None => (io::write(&self.fd, data)?, fs::tell(&self.fd)?),
+            Some(offset)
+                if offset.cast_signed() < 0 || !fs::fcntl_getfl(&self.fd)?.contains(OFlags::APPEND) =>
+            {
+                io::pwrite(&self.fd, data, offset).map(|count| (count, offset + count as u64))?
+            }
+            Some(_) => {
+                let position = fs::tell(&self.fd)?;
+                let outcome = (io::write(&self.fd, data)?, fs::tell(&self.fd)?);
+                fs::seek(&self.fd, SeekFrom::Start(position))?;
+                outcome
+            }
+        };
+        self.written = end.saturating_sub(count as u64)..end;
+        Ok(count)
     }
 
     fn read_in_order(&self, buffer: &mut [u8]) -> Result<usize> {

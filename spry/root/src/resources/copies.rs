@@ -53,16 +53,10 @@ impl Copies {
             CopyQuestion::Claim(unpacked) => {
                 CopyAnswer::Claimed(self.claim(caller, &reopen(fd, grant)?, grant, unpacked)?)
             }
-            CopyQuestion::Wrote { claimed, offset, count } => {
-                let end = match offset {
-                    None => fs::tell(fd)?,
-                    Some(_) if fs::fcntl_getfl(fd)?.contains(OFlags::APPEND) => claimed.saturating_add(count),
-                    Some(offset) => offset.saturating_add(count),
-                };
-                // Someone else may have added to the file since the claim.
-                let (file, between) = (reopen(fd, grant)?, claimed..end.saturating_sub(count));
-                let is_clean = between.is_empty() || self.search_between(&file, grant, between);
-                self.marks.set(&file, if is_clean { end.max(claimed) } else { claimed })?;
+            CopyQuestion::Wrote { claimed, written } => {
+                let written = if file.is_guarded_for_writing() { file.written.clone() } else { written };
+                let appends = fs::fcntl_getfl(fd)?.contains(OFlags::APPEND);
+                self.extend_mark(&reopen(fd, grant)?, claimed, written, appends)?;
                 CopyAnswer::Done
             }
             CopyQuestion::Sought { with_prints } => {
@@ -111,13 +105,13 @@ impl Copies {
         }
         caller.allow(grant, policy::Act::Change, &[])?;
         let file = reopen(fd, grant)?;
-        let end = match attribute {
-            Some(Attribute::Length(_)) => self.claim(caller, &file, grant, None)?,
-            _ => self.mark_to_renew(&file, grant)?,
+        let (claimed, end) = match attribute {
+            Some(Attribute::Length(length)) => (self.claim(caller, &file, grant, None)?, length),
+            _ => (self.mark_to_renew(&file, grant)?, 0),
         };
         let changed = change()?;
         // One that has lapsed is replaced too, or the old times would bring it back.
-        self.marks.set(&file, end)?;
+        self.extend_mark(&file, claimed, end..end, false)?;
         Ok(changed)
     }
 
@@ -168,11 +162,23 @@ impl Copies {
         Ok(self.marks.end(file)?)
     }
 
-    /// Whether a stretch of a file is seen to hold no copy, packed or not.
-    fn search_between(&self, file: &OwnedFd, grant: &Grant, range: Range<u64>) -> bool {
-        let sought = self.sought();
-        let is_clean = |bytes: Vec<u8>| self.judge(&sought, grant, &bytes).is_ok() && !has_embedded(&bytes);
-        chunks(file, range.clone()).all(|at| window(file, at, range.clone()).is_ok_and(is_clean))
+    /// Marks a file to the end of what a visitor has `written`, unless someone else has added a copy since the claim.
+    fn extend_mark(
+        &mut self,
+        file: &OwnedFd,
+        claimed: u64,
+        written: Range<u64>,
+        appends: bool,
+    ) -> Result<()> {
+        // Otherwise the visitor chooses the size of the gap, and not every file system can skip a hole.
+        let gap =
+            claimed..if appends { written.start } else { written.start.min(claimed.saturating_add(CHUNK)) };
+        let is_clean = gap.is_empty() || {
+            let sought = self.sought();
+            let is_clean = |bytes: Vec<u8>| sought.index.find(&bytes).is_none() && !has_embedded(&bytes);
+            chunks(file, gap.clone()).all(|at| window(file, at, gap.clone()).is_ok_and(is_clean))
+        };
+        Ok(self.marks.set(file, if is_clean { written.end.max(claimed) } else { claimed })?)
     }
 
     /// A secret may have been written just now, with its copy.

@@ -39,8 +39,8 @@ impl Marks {
         let stored =
             fs::fgetxattr(file, ATTRIBUTE, &mut stored).ok().and_then(|_| postcard::from_bytes(&stored).ok());
         let Some(mark) = self.0.get(&key(file)?).copied().or(stored) else { return Ok(0) };
-        let Version { size, modified, .. } = Version::of(file)?;
-        let is_kept = size > mark.size || (size, modified) == (mark.size, mark.modified) || mark.end <= TAIL;
+        let fits = |it: Version| it.size > mark.size || (it.size, it.modified) == (mark.size, mark.modified);
+        let is_kept = mark.end <= TAIL || fits(Version::of(file)?) || fits(version_after_writes(file)?);
         Ok(if is_kept && tail(file, mark.end)? == mark.tail { mark.end } else { 0 })
     }
 
@@ -59,6 +59,13 @@ impl Marks {
     pub fn has_room(&self, file: &OwnedFd) -> Result<bool> {
         Ok(self.0.len() < MOST_IN_MEMORY || self.0.contains_key(&key(file)?))
     }
+}
+
+/// An addition changes a file's time before its size, and in between looks like an edit.
+fn version_after_writes(file: &OwnedFd) -> Result<Version> {
+    // This fails, but first waits for the inode's lock, which a write holds.
+    let _ = fs::fremovexattr(file, "user.spry.absent");
+    Version::of(file)
 }
 
 /// The time of birth is left out, since without one it is that of the last change. `tail` tells a later file apart.

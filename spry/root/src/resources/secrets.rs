@@ -34,7 +34,7 @@ pub struct Secrets {
 struct Present {
     print: Fingerprint,
     /// What that was made from. It is absent while a write could leave the version as it is.
-    source: Option<(Version, Format, Vec<String>)>,
+    source: Option<(Version, Format, Vec<String>, bool)>,
 }
 
 /// All the fingerprints, as they were at one time.
@@ -55,7 +55,7 @@ impl Secrets {
         let (mut last, mut has_changed) = (std::mem::take(&mut self.present), false);
         for (name, version) in files {
             let Some(rule) = rule_of(&name) else { continue };
-            let source = Some((version, rule.format, rule.fields.clone()));
+            let source = Some((version, rule.format, rule.fields.clone(), rule.write));
             if last.get(&name).is_some_and(|it| it.source == source) {
                 self.present.extend(last.remove_entry(&name));
                 continue;
@@ -98,5 +98,7 @@ fn fingerprint(name: &Path, rule: &Rule, version: Version, most: usize) -> Optio
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let file = fs::open(name, flags, Mode::empty()).ok()?;
     let bytes = read_up_to(&file, 0, (version.size as usize).min(most * BYTES_FOR_A_PIECE)).ok()?;
-    Some(Fingerprint::of(&bytes, rule.format.into(), &rule.fields, most))
+    let print = Fingerprint::of(&bytes, rule.format.into(), &rule.fields, most);
+    // A visitor that chose the pieces could spell out a file that it may not read, such as a stray key, from the refusals.
+    Some(if rule.write { print.whole_only() } else { print })
 }
