@@ -99,7 +99,7 @@ impl fmt::Display for Guard {
 
 impl Condition {
     fn unlisted(&self, party: &Party) -> Option<String> {
-        if !Peer::admits(&self.peers, party.domain, party.host) {
+        if !Peer::is_listed(&self.peers, party.domain, party.host) {
             return Some(format!("this host of {}", party.domain));
         }
         let programs = self.programs.as_ref()?;

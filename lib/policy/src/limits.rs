@@ -76,7 +76,7 @@ impl Audit {
 
 impl Peer {
     /// Whether a list has a host or its domain. `None` stands for all peers.
-    pub(crate) fn admits(list: &Option<Vec<Self>>, domain: &str, host: &[u8]) -> bool {
+    pub(crate) fn is_listed(list: &Option<Vec<Self>>, domain: &str, host: &[u8]) -> bool {
         let is_it = |peer: &Self| match peer {
             Self::Domain(name) => name == domain,
             Self::Host(key) => key == host,
@@ -94,7 +94,7 @@ impl Limits {
         if let Some(end) = self.expires.filter(|&end| end <= now) {
             return Some(format!("expired at {}", humantime::format_rfc3339_seconds(end)));
         }
-        let is_listed = Peer::admits(&self.peers, domain, host);
+        let is_listed = Peer::is_listed(&self.peers, domain, host);
         (!is_listed).then(|| format!("does not list this host of {domain} among its `peers`"))
     }
 

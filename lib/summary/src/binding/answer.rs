@@ -86,14 +86,14 @@ impl Answer {
     }
 
     /// Whether there is anything to do after `first`.
-    pub fn has_sequel(&self) -> bool {
+    pub fn has_epilogue(&self) -> bool {
         self.output.is_some() || !self.numbers.is_empty() || self.returns.is_some()
     }
 
     /// Whether the function's own result never reaches its caller.
     pub(super) fn is_final(&self) -> bool {
         self.returns.is_some()
-            || self.first.as_ref().is_some_and(|it| !it.call.is_empty() || self.has_sequel())
+            || self.first.as_ref().is_some_and(|it| !it.call.is_empty() || self.has_epilogue())
     }
 }
 

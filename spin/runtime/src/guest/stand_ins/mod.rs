@@ -29,7 +29,7 @@ pub struct StandIns {
     pub calls: u64,
     pub macs: Macs,
     /// By flow, and the address that is to be returned to.
-    pub sequels: BTreeMap<(Flow, u64), Sequel>,
+    pub epilogues: BTreeMap<(Flow, u64), Epilogue>,
     /// By goroutine, what a thread's `reply_page` is for C. Go reuses goroutines, so these do not pile up.
     pub reply_pages: BTreeMap<u64, u64>,
 }
@@ -55,7 +55,7 @@ pub enum Flow {
 }
 
 /// What is left of a binding's answer, for when a function returns.
-pub struct Sequel {
+pub struct Epilogue {
     pub site: Rc<Site>,
     pub answer: Answer,
     /// The function's first instruction.

@@ -1,7 +1,7 @@
 //! Making a bound function give a result to its caller, or fail.
 //!
 //! The runtime cannot allocate as a library does. So an answer may first make a tail call to the library's allocator,
-//! or let the function itself run and make room. The rest of the answer, its *sequel*, is then done at a breakpoint on
+//! or let the function itself run and make room. The rest of the answer, its *epilogue*, is then done at a breakpoint on
 //! the caller's return address. No frame is added, which Go's collector would not understand.
 
 use std::rc::Rc;
@@ -14,7 +14,7 @@ use taint::regs::{R14, RSP};
 use super::operands::{Operands, UNFIT, argument_registers, result_registers};
 use crate::guest::action::stop;
 use crate::guest::stand_ins::watched::Site;
-use crate::guest::stand_ins::{Flow, Sequel};
+use crate::guest::stand_ins::{Epilogue, Flow};
 use crate::guest::{Step, Task};
 use crate::memory::READ_WRITE;
 use crate::platform::sys::extent;
@@ -41,14 +41,14 @@ fn flow(task: &Task, convention: Convention) -> Flow {
 
 /// Whether this call has had its answer. A Go function is entered a second time if it has had to grow its stack.
 pub fn is_under_way(task: &Task, site: &Rc<Site>) -> bool {
-    let sequel = |address| task.process.stand_ins.sequels.get(&(flow(task, site.convention), address));
+    let epilogue = |address| task.process.stand_ins.epilogues.get(&(flow(task, site.convention), address));
     site.convention == Convention::Go
         && task
             .process
             .memory
             .load(task.sp())
             .ok()
-            .and_then(sequel)
+            .and_then(epilogue)
             .is_some_and(|it| Rc::ptr_eq(&it.site, site))
 }
 
@@ -83,43 +83,43 @@ fn fail_caller(task: &mut Task, site: &Rc<Site>, returns: &Expr) -> Option<Dispo
 
 /// Replaces the result of the open call that will return to an address.
 pub fn replace_result(task: &mut Task, site: &Rc<Site>, address: u64, returns: &Expr) -> Option<()> {
-    await_return(task, address, sequel(task, site, &Answer::returning(returns.clone()), Vec::new()))
+    await_return(task, address, epilogue(task, site, &Answer::returning(returns.clone()), Vec::new()))
 }
 
 /// Has `finish_deferred` see the return of a function that has only just been entered.
 pub fn await_own_return(task: &mut Task, site: &Rc<Site>) -> Option<()> {
-    let sequel = sequel(task, site, &Answer::default(), Vec::new());
-    await_return(task, task.process.memory.load(task.sp()).ok()?, sequel)
+    let epilogue = epilogue(task, site, &Answer::default(), Vec::new());
+    await_return(task, task.process.memory.load(task.sp()).ok()?, epilogue)
 }
 
-fn sequel(task: &Task, site: &Rc<Site>, answer: &Answer, result: Vec<u8>) -> Sequel {
+fn epilogue(task: &Task, site: &Rc<Site>, answer: &Answer, result: Vec<u8>) -> Epilogue {
     let entry = Operands::new(task).registers();
-    Sequel { site: site.clone(), answer: answer.clone(), start: task.cpu.rip, entry, result, reply: None }
+    Epilogue { site: site.clone(), answer: answer.clone(), start: task.cpu.rip, entry, result, reply: None }
 }
 
 /// `None` if the call's arguments do not fit the answer. The thread is then still at the function's entry.
 pub fn give(task: &mut Task, site: &Rc<Site>, answer: &Answer, result: Vec<u8>) -> Option<Disposition> {
     let prefix =
         answer.prefix.as_ref().map_or(Some(Vec::new()), |it| Operands::new(task).read(it, usize::MAX))?;
-    let mut sequel = sequel(task, site, answer, [prefix, result].concat());
+    let mut epilogue = epilogue(task, site, answer, [prefix, result].concat());
     let is_due = |first: &&First| {
         first
             .unless
             .as_ref()
-            .is_none_or(|it| it.eval(&mut Operands::answering(task, &sequel, false)) == Some(0))
+            .is_none_or(|it| it.eval(&mut Operands::answering(task, &epilogue, false)) == Some(0))
     };
     let Some(First { call, arguments, .. }) = answer.first.as_ref().filter(is_due) else {
-        conclude(task, &sequel, false)?;
+        conclude(task, &epilogue, false)?;
         return if answer.returns.is_some() { leave(task) } else { Some(Disposition::Runs) };
     };
     if arguments.iter().any(|argument| argument.contains(&Expr::Named(Name::Reply))) {
-        sequel.reply = Some(stage(task, site.convention, &sequel.result)?);
+        epilogue.reply = Some(stage(task, site.convention, &epilogue.result)?);
     }
     let helper =
         if call.is_empty() { None } else { Some(*call.iter().find_map(|name| site.helpers.get(name))?) };
-    let arguments = evaluate(arguments, &mut Operands::answering(task, &sequel, false))?;
-    if answer.has_sequel() {
-        await_return(task, task.process.memory.load(task.sp()).ok()?, sequel)?;
+    let arguments = evaluate(arguments, &mut Operands::answering(task, &epilogue, false))?;
+    if answer.has_epilogue() {
+        await_return(task, task.process.memory.load(task.sp()).ok()?, epilogue)?;
     }
     argument_registers(site.convention)
         .iter()
@@ -158,13 +158,13 @@ fn stage(task: &mut Task, convention: Convention, result: &[u8]) -> Option<u64> 
     process.memory.write(page, &content).ok().map(|()| page + 8)
 }
 
-fn await_return(task: &mut Task, address: u64, sequel: Sequel) -> Option<()> {
-    let (flow, process) = (flow(task, sequel.site.convention), &mut *task.process);
+fn await_return(task: &mut Task, address: u64, epilogue: Epilogue) -> Option<()> {
+    let (flow, process) = (flow(task, epilogue.site.convention), &mut *task.process);
     if !process.memory.patches.is_breakpoint(address) {
         process.memory.plant_breakpoint(address).ok()?;
         super::note_breakpoints(process);
     }
-    process.stand_ins.sequels.insert((flow, address), sequel);
+    process.stand_ins.epilogues.insert((flow, address), epilogue);
     Some(())
 }
 
@@ -173,29 +173,29 @@ fn await_return(task: &mut Task, address: u64, sequel: Sequel) -> Option<()> {
 pub fn finish_deferred(task: &mut Task) -> Step<Disposition> {
     for convention in [Convention::C, Convention::Go] {
         let place = (flow(task, convention), task.cpu.rip);
-        let Some(sequel) = task.process.stand_ins.sequels.remove(&place) else { continue };
-        let binding = &sequel.site.binding;
+        let Some(epilogue) = task.process.stand_ins.epilogues.remove(&place) else { continue };
+        let binding = &epilogue.site.binding;
         if binding.effect == Effect::Parses {
             super::tripwire::end_parsing(task);
         }
         // The owner chose a public key's size. One that does not fit spoils only that owner's key.
-        if conclude(task, &sequel, true).is_some() || binding.effect == Effect::Public {
+        if conclude(task, &epilogue, true).is_some() || binding.effect == Effect::Public {
             continue;
         }
         let (sp, return_address) = (task.sp() - 8, task.cpu.rip);
-        if sequel.answer != binding.answer || task.process.memory.store(sp, return_address).is_err() {
-            return stop(format!("{} cannot be given its result: {UNFIT}", sequel.site.symbol));
+        if epilogue.answer != binding.answer || task.process.memory.store(sp, return_address).is_err() {
+            return stop(format!("{} cannot be given its result: {UNFIT}", epilogue.site.symbol));
         }
-        (task.cpu.rip, task.cpu.gpr[RSP]) = (sequel.start, sp);
-        return Ok(refuse(task, &sequel.site, "its result does not fit; ask the key's owner".to_owned()));
+        (task.cpu.rip, task.cpu.gpr[RSP]) = (epilogue.start, sp);
+        return Ok(refuse(task, &epilogue.site, "its result does not fit; ask the key's owner".to_owned()));
     }
     Ok(Disposition::Runs)
 }
 
 /// Writes the result and sets the registers. Nothing is written unless all of it fits.
-fn conclude(task: &mut Task, sequel: &Sequel, has_returned: bool) -> Option<()> {
-    let (Sequel { answer, result, .. }, mut writes) = (sequel, Vec::new());
-    let operands = &mut Operands::answering(task, sequel, has_returned);
+fn conclude(task: &mut Task, epilogue: &Epilogue, has_returned: bool) -> Option<()> {
+    let (Epilogue { answer, result, .. }, mut writes) = (epilogue, Vec::new());
+    let operands = &mut Operands::answering(task, epilogue, has_returned);
     if let Some(room) = &answer.room {
         room.eval(operands).filter(|&room| result.len() as u64 <= room)?;
     }
@@ -221,7 +221,7 @@ fn conclude(task: &mut Task, sequel: &Sequel, has_returned: bool) -> Option<()> 
     let returns = evaluate(answer.returns.as_deref().unwrap_or_default(), operands)?;
     writes.iter().try_for_each(|(address, bytes)| task.process.memory.write(*address, bytes).ok())?;
     token.into_iter().for_each(|places| super::tripwire::set_on_token(task, places));
-    result_registers(sequel.site.convention)
+    result_registers(epilogue.site.convention)
         .iter()
         .zip(returns)
         .for_each(|(&it, value)| task.set_register(it, value));

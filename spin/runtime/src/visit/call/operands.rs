@@ -9,7 +9,7 @@ use summary::{Machine, Name, Region};
 use taint::regs::{self, R8, R9, R10, R11, RAX, RBX, RCX, RDI, RDX, RSI};
 
 use crate::guest::Task;
-use crate::guest::stand_ins::Sequel;
+use crate::guest::stand_ins::Epilogue;
 use crate::guest::task::ARGUMENTS;
 use crate::platform::sys::extent;
 
@@ -31,7 +31,7 @@ pub fn result_registers(convention: Convention) -> &'static [usize] {
 pub struct Operands<'a> {
     task: &'a Task,
     /// Once there is a result to answer with.
-    sequel: Option<&'a Sequel>,
+    epilogue: Option<&'a Epilogue>,
     /// The registers are no longer those of the function's entry.
     has_returned: bool,
 }
@@ -39,11 +39,11 @@ pub struct Operands<'a> {
 impl<'a> Operands<'a> {
     /// At a function's entry.
     pub fn new(task: &'a Task) -> Self {
-        Self { task, sequel: None, has_returned: false }
+        Self { task, epilogue: None, has_returned: false }
     }
 
-    pub fn answering(task: &'a Task, sequel: &'a Sequel, has_returned: bool) -> Self {
-        Self { task, sequel: Some(sequel), has_returned }
+    pub fn answering(task: &'a Task, epilogue: &'a Epilogue, has_returned: bool) -> Self {
+        Self { task, epilogue: Some(epilogue), has_returned }
     }
 
     fn is_readable(&self, places: Range<u64>) -> bool {
@@ -55,7 +55,7 @@ impl<'a> Operands<'a> {
     }
 
     fn on_entry(&self, register: usize) -> Option<u64> {
-        self.sequel.map_or_else(|| self.register(register), |sequel| Some(sequel.entry[register]))
+        self.epilogue.map_or_else(|| self.register(register), |epilogue| Some(epilogue.entry[register]))
     }
 
     /// The general registers, with zero for each that holds a secret.
@@ -120,11 +120,11 @@ impl Machine for Operands<'_> {
     fn named(&mut self, name: Name) -> Option<u64> {
         match name {
             Name::Go(position) => self.on_entry(*GO.get(position)?),
-            Name::SecondResult => {
-                self.register(result_registers(self.sequel?.site.convention)[1]).filter(|_| self.has_returned)
-            }
-            Name::Reply => self.sequel?.reply,
-            Name::Length => Some(self.sequel?.result.len() as u64),
+            Name::SecondResult => self
+                .register(result_registers(self.epilogue?.site.convention)[1])
+                .filter(|_| self.has_returned),
+            Name::Reply => self.epilogue?.reply,
+            Name::Length => Some(self.epilogue?.result.len() as u64),
         }
     }
 

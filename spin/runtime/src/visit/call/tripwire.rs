@@ -138,7 +138,7 @@ pub(super) fn begin_parsing(task: &mut Task, site: &Rc<Site>) -> Disposition {
 
 /// Puts the label back once no thread is in such a function, except on memory that has been used for something else.
 pub(super) fn end_parsing(task: &mut Task) {
-    if task.process.stand_ins.sequels.values().any(|it| it.site.binding.effect == Effect::Parses) {
+    if task.process.stand_ins.epilogues.values().any(|it| it.site.binding.effect == Effect::Parses) {
         return;
     }
     let tripwire = task.process.secrets.tripwire();
