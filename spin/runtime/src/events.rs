@@ -8,6 +8,7 @@ use policy::Use;
 use serde_json::json;
 use taint::{Label, Run};
 use wire::delta::Delta;
+use wire::keys::{Request, StandIn};
 use wire::local::Release;
 
 use crate::guest::Task;
@@ -72,6 +73,19 @@ pub enum Event<'a> {
         reason: &'a str,
         function: Option<&'a str>,
     },
+    /// A call visit is about to be sent.
+    Call {
+        number: u64,
+        key: &'a StandIn,
+        request: &'a Request,
+    },
+    /// The call visit of this number has ended.
+    Reply {
+        number: u64,
+        function: &'a str,
+        bytes: usize,
+        failure: Option<&'a str>,
+    },
     // The steps of a move, in order.
     Leaving {
         to: &'a str,
@@ -134,6 +148,10 @@ pub fn announce(task: &mut Task, event: Event) {
         }
         Event::Stop { reason, function } => {
             trace::event(task, "stop", || json!({ "reason": reason, "function": function }))
+        }
+        Event::Call { number, key, request } => trace::call(task, number, key, request),
+        Event::Reply { number, function, bytes, failure } => {
+            trace::reply(task, number, function, bytes, failure)
         }
         Event::Leaving { to, cause } => study::on_move(task, to, cause),
         Event::Departing => trace::departure(task),

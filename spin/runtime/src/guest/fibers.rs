@@ -17,8 +17,8 @@ pub struct Pending {
     pub call: Call,
     /// `Ok(None)` if it has no line, and so is yet to go by the process's main connection.
     pub line: anyhow::Result<Option<Line>>,
-    /// Its line in the trace.
-    pub traced: Option<serde_json::Value>,
+    /// Its place among the process's calls, from 1.
+    pub number: u64,
 }
 
 /// One call of a suspendable function, on a stack of its own.

@@ -16,6 +16,7 @@ pub mod served_call;
 pub mod settings;
 pub mod signals;
 pub mod sites;
+pub mod stack;
 pub mod stand_ins;
 pub mod stubs;
 pub mod study;

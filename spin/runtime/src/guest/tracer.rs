@@ -52,6 +52,8 @@ pub struct Tracer {
     pub program: String,
     /// Lines that wait to be written together.
     pub lines: RefCell<Vec<u8>>,
+    /// The lines of the call visits that have no reply yet, by number.
+    pub calls: BTreeMap<u64, Value>,
     /// Those that have been written out.
     pub stacks: BTreeSet<u64>,
     /// The labels as they were last written, and when the next count between moves may be taken.

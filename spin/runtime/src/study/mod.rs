@@ -20,10 +20,10 @@ use taint::layout::PROGRAM_END;
 use taint::regs::{self, RAX};
 use taint::{Label, Run};
 
-use crate::guest::Task;
 use crate::guest::migration::report::Note;
 use crate::guest::study::{Function, StudiedCall};
 use crate::guest::task::ARGUMENTS;
+use crate::guest::{Task, stack};
 use crate::platform::sys::extent;
 use crate::secrets::PARTS;
 use crate::trace;
@@ -196,7 +196,7 @@ fn note_once(task: &mut Task, event: &str, fields: Value, with_stack: bool) {
 
 fn note(task: &mut Task, event: &str, mut fields: Value, with_stack: bool) {
     fields["domain"] = json!(task.process.view.domain);
-    let stack = if with_stack { trace::backtrace(task) } else { Vec::new() };
+    let stack = if with_stack { stack::backtrace(task) } else { Vec::new() };
     let note = Note { event: event.to_owned(), fields: fields.to_string(), stack };
     match task.process.migration.twin() {
         None => trace_note(task, &note),

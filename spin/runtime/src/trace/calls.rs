@@ -1,18 +1,18 @@
 //! Tracing call visits: a `migrate` event each way, though the process stays at home.
 
 use prost::Message;
-use serde_json::{Value, json};
+use serde_json::json;
 use wire::keys::{Request, StandIn};
 
 use super::{event, now, stack};
 use crate::guest::Task;
+use crate::guest::stack::unwind;
 
-/// Gives the line, for [`reply`].
-pub fn call(task: &mut Task, number: u64, key: &StandIn, request: &Request) -> Option<Value> {
+pub fn call(task: &mut Task, number: u64, key: &StandIn, request: &Request) {
     if !task.process.tracer.is_on {
-        return None;
+        return;
     }
-    let stack = stack::unwind(task);
+    let stack = unwind(task);
     let stack = stack::add_stack(task, now(), &stack);
     let fingerprint = String::from_iter(key.fingerprint.iter().take(4).map(|byte| format!("{byte:02x}")));
     let (operation, bytes) = (request.operation(), request.encoded_len());
@@ -23,11 +23,11 @@ pub fn call(task: &mut Task, number: u64, key: &StandIn, request: &Request) -> O
         "bytes": bytes, "pages": 0, "first": false, "labelled": 0,
     });
     event(task, "migrate", || line.clone());
-    Some(line)
+    task.process.tracer.calls.insert(number, line);
 }
 
-pub fn reply(task: &mut Task, call: Option<Value>, function: &str, bytes: usize, failure: Option<&str>) {
-    let Some(mut line) = call else { return };
+pub fn reply(task: &mut Task, number: u64, function: &str, bytes: usize, failure: Option<&str>) {
+    let Some(mut line) = task.process.tracer.calls.remove(&number) else { return };
     (line["from"], line["to"]) = (line["to"].take(), line["from"].take());
     (line["bytes"], line["failed"]) = (bytes.into(), failure.into());
     let secrets = [line["secret"].clone()];

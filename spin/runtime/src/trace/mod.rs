@@ -19,7 +19,6 @@ use wire::trace::{LONGEST_LINE, VERSION};
 
 pub use self::calls::{call, reply};
 pub use self::moves::{arrival, departure, planting, received, sent};
-pub use self::stack::{backtrace, unwind};
 pub use self::stretches::{mode, pause};
 use crate::guest::Task;
 use crate::guest::tracer::{Stretches, Tracer};

@@ -5,13 +5,14 @@ use wire::delta::Delta;
 
 use super::{add_line, flush_lines, labels, now, seconds, stack, stretches, write_lines};
 use crate::guest::Task;
+use crate::guest::stack::unwind;
 use crate::guest::tracer::{Moving, Stretches};
 
 pub fn departure(task: &mut Task) {
     if task.process.tracer.is_on {
         let since = now();
         stretches::end_stretches(task, since);
-        let (stack, instruction) = (stack::unwind(task), stack::instruction(task));
+        let (stack, instruction) = (unwind(task), stack::instruction(task));
         task.process.tracer.moving = Moving { since, stack, instruction, ..Moving::default() };
     }
 }
@@ -71,7 +72,7 @@ pub fn arrival(task: &mut Task) {
         let (received, time) = (moving.since, now());
         line["arriving"] = seconds(time - received).into();
         task.process.tracer.stretches = Stretches { since: time, ..Stretches::default() };
-        add_move(task, received, line, &stack::unwind(task), stack::instruction(task));
+        add_move(task, received, line, &unwind(task), stack::instruction(task));
         write_lines(task);
     }
 }

@@ -5,20 +5,19 @@ use wire::local::Release;
 
 use super::process;
 use crate::events::{Event, announce};
-use crate::guest::Task;
 use crate::guest::migration::report::{Refusal, Report};
 use crate::guest::study::Detail;
+use crate::guest::{Task, stack};
 use crate::platform::{signal, sys};
 use crate::spry::{self, Ask, Incident};
 use crate::stderr::say;
-use crate::trace;
 
 /// How many refusals and releases a twin keeps for home's trace during one visit.
 const MOST_REPORTED: usize = 1024;
 
 /// At home: ends the process, because going on might leak.
 pub fn stop(task: &mut Task, reason: &str) -> ! {
-    let function = task.process.objects.describe(&trace::backtrace(task));
+    let function = task.process.objects.describe(&stack::backtrace(task));
     announce(task, Event::Stop { reason, function: Some(&function) });
     complain(task, Incident::Stop, "", &format!("stopped in {function}: {reason}"));
     sys::exit(crate::FAILURE)
@@ -39,7 +38,7 @@ fn complain(task: &mut Task, kind: Incident, peer: &str, message: &str) {
 
 /// Tells the user why a system call failed.
 pub fn refuse(task: &mut Task, call: &str, reason: String) {
-    let refusal = Refusal { call: call.to_owned(), reason, stack: trace::backtrace(task) };
+    let refusal = Refusal { call: call.to_owned(), reason, stack: stack::backtrace(task) };
     tell_of_refusal(task, &refusal, "", None);
     keep(task, refusal, |report| &mut report.refusals);
 }

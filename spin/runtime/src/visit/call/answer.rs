@@ -1,8 +1,8 @@
 //! Making a bound function give a result to its caller, or fail.
 //!
 //! The runtime cannot allocate as a library does. So an answer may first make a tail call to the library's allocator,
-//! or let the function itself run and make room. The rest of the answer, its *epilogue*, is then done at a breakpoint on
-//! the caller's return address. No frame is added, which Go's collector would not understand.
+//! or let the function itself run and make room. The rest of the answer, its *epilogue*, is then done at a breakpoint
+//! on the caller's return address. No frame is added, which Go's collector would not understand.
 
 use std::rc::Rc;
 
@@ -15,10 +15,9 @@ use super::operands::{Operands, UNFIT, argument_registers, result_registers};
 use crate::guest::action::stop;
 use crate::guest::stand_ins::watched::Site;
 use crate::guest::stand_ins::{Epilogue, Flow};
-use crate::guest::{Step, Task};
+use crate::guest::{Step, Task, stack};
 use crate::memory::READ_WRITE;
 use crate::platform::sys::extent;
-use crate::trace;
 use crate::visit::report;
 
 /// Zeroes after the copy of a result. To Go, they are an empty value of type `any`.
@@ -75,7 +74,7 @@ pub fn fail(task: &mut Task, site: &Rc<Site>) -> Disposition {
 }
 
 fn fail_caller(task: &mut Task, site: &Rc<Site>, returns: &Expr) -> Option<Disposition> {
-    let [_, caller, next, ..] = trace::unwind(task)[..] else { return None };
+    let [_, caller, next, ..] = stack::unwind(task)[..] else { return None };
     task.process.objects.at(caller).filter(|object| site.binding.fails.is_by_caller_in(&object.name()))?;
     replace_result(task, site, next + 1, returns)?;
     leave(task)

@@ -14,10 +14,9 @@ use wire::keys::{FIRST_BLOCK, LONGEST_INPUT, MAGIC};
 use super::answer::{self, Disposition};
 use super::operands::{Operands, TOO_LONG, UNFIT};
 use super::{credentials, derived};
-use crate::guest::Task;
 use crate::guest::stand_ins::macs::{Context, Key, Keyed, Role, Stream};
 use crate::guest::stand_ins::watched::Site;
-use crate::trace;
+use crate::guest::{Task, stack};
 
 /// RFC 2104's.
 const INNER_PAD: u8 = 0x36;
@@ -91,7 +90,7 @@ fn skips_rounds(task: &mut Task, site: &Rc<Site>, context: Context, rounds: &Rou
         Some(Stream::Keyed(Keyed { key: Key { role: Role::Whole, .. }, message: Ok(salt), scram: Some(_) }))
             if salt.ends_with(&FIRST_BLOCK)
     );
-    let stack = if follows_first { trace::unwind(task) } else { Vec::new() };
+    let stack = if follows_first { stack::unwind(task) } else { Vec::new() };
     let is_client = |&it: &u64| task.process.stand_ins.watched.is_companion(&site.binding, it);
     match stack.get(1..=rounds.caller.saturating_add(1)) {
         Some(callers @ [.., outermost]) if callers.iter().all(is_client) => {

@@ -3,8 +3,8 @@
 use wire::keys::{Request, StandIn};
 
 use super::transport;
+use crate::events::{Event, announce};
 use crate::guest::Task;
-use crate::trace;
 use crate::visit::{process, report};
 
 /// Why a call has no result, and the remedy.
@@ -25,14 +25,14 @@ pub fn call<T>(
     request: Request,
     shape: impl FnOnce(Vec<u8>) -> Option<T>,
 ) -> Option<T> {
-    let (call, reply) = transport::exchange(task, key, request);
+    let (number, reply) = transport::exchange(task, key, request);
     let reply = match reply {
         Some(Ok(reply)) if reply.result >= 0 => Ok(reply.data),
         Some(Ok(reply)) => Err(Failure::Refused(reply.refusal)),
         Some(Err(error)) => Err(Failure::Outage(format!("{error:#}"))),
         None => Err(Failure::Cancelled),
     };
-    let size = reply.as_ref().map_or(0, Vec::len);
+    let bytes = reply.as_ref().map_or(0, Vec::len);
     let result = reply.and_then(|reply| {
         let reason =
             format!("{} replied with something that this call cannot give; ask its owner", key.owner);
@@ -42,7 +42,7 @@ pub fn call<T>(
         Failure::Refused(why) | Failure::Outage(why) => why,
         Failure::Cancelled => "the program has ended the connection",
     });
-    trace::reply(task, call, function, size, failure);
+    announce(task, Event::Reply { number, function, bytes, failure });
     match &result {
         Ok(_) => process::end_outage(task, &key.owner),
         Err(Failure::Refused(reason)) => report::refuse(task, function, reason.clone()),

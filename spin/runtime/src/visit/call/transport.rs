@@ -9,16 +9,15 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use serde_json::Value;
 use wire::keys::{Call, Request, StandIn};
 use wire::local::Reply;
 use wire::local::request_error::Next;
 
+use crate::events::{Event, announce};
 use crate::guest::fibers::Pending;
 use crate::guest::{Process, Task};
 use crate::platform::tricks::Trick;
 use crate::spry::{self, Ask, Line, RequestError};
-use crate::trace;
 use crate::visit::suspend;
 
 /// Of one process's calls to one owner. Any more fail at once, so that the lines last for other owners.
@@ -54,12 +53,12 @@ fn is_answered_while_idle(task: &Task, key: &StandIn, line: &Line) -> bool {
     is_worthwhile && epoll.is_some_and(|epoll| line.is_answered_before(epoll, QUICK))
 }
 
-/// Gives the call's line in the trace, and its reply. There is none if the program has given up on the call.
-pub fn exchange(task: &mut Task, key: &StandIn, request: Request) -> (Option<Value>, Option<Result<Reply>>) {
-    let Pending { call, line, traced, sent } =
+/// Gives the call's number, and its reply. There is no reply if the program has given up on the call.
+pub fn exchange(task: &mut Task, key: &StandIn, request: Request) -> (u64, Option<Result<Reply>>) {
+    let Pending { call, line, number, sent } =
         suspend::take_pending(task).unwrap_or_else(|| begin(task, key, request));
     if suspend::is_cancelled(task) {
-        return (traced, None);
+        return (number, None);
     }
     let reply = match finish(task, &call, line) {
         // A call that home's Spry lost on its way is made once more, through the next Spry.
@@ -75,16 +74,17 @@ pub fn exchange(task: &mut Task, key: &StandIn, request: Request) -> (Option<Val
     } else {
         quick_owners.remove(&call.domain)
     };
-    (traced, Some(reply))
+    (number, Some(reply))
 }
 
 fn begin(task: &mut Task, key: &StandIn, request: Request) -> Pending {
     let (path, fingerprint, version) = (key.path.clone(), key.fingerprint.clone(), key.version);
     let request = Request { path, fingerprint, version, ..request };
     task.process.stand_ins.calls += 1;
-    let traced = trace::call(task, task.process.stand_ins.calls, key, &request);
+    let number = task.process.stand_ins.calls;
+    announce(task, Event::Call { number, key, request: &request });
     let call = Call { domain: key.owner.clone(), request: Some(request) };
-    Pending { sent: Instant::now(), line: send(task, &call), call, traced }
+    Pending { sent: Instant::now(), line: send(task, &call), call, number }
 }
 
 fn send(task: &mut Task, call: &Call) -> Result<Option<Line>> {

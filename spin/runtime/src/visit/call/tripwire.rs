@@ -21,11 +21,10 @@ use wire::local::Reply;
 use super::answer::{self, Disposition};
 use super::operands::Operands;
 use super::{describe, learn};
-use crate::guest::Task;
 use crate::guest::stand_ins::StandIns;
 use crate::guest::stand_ins::watched::Site;
+use crate::guest::{Task, stack};
 use crate::stderr::say;
-use crate::trace;
 
 pub(super) fn marker(key: &StandIn) -> Marker {
     key.marker[..].try_into().unwrap_or_default()
@@ -51,7 +50,7 @@ pub fn arms_tripwire(task: &mut Task, keys: &[StandIn], read: &Reply) -> Result<
         readers.any(|code| code.contains(address))
     };
     if !has_credentials
-        && (watched.is_carrier || !keys.is_empty() && trace::unwind(task).iter().any(is_for_library))
+        && (watched.is_carrier || !keys.is_empty() && stack::unwind(task).iter().any(is_for_library))
     {
         return Ok(false);
     }
@@ -249,7 +248,7 @@ pub(super) fn source_of(task: &Task, places: Range<u64>) -> Option<Marker> {
 /// The thread has labelled bytes in hand.
 pub fn note_tripwire_users(task: &mut Task) {
     if task.process.stand_ins.tripwire.is_set() {
-        let stack = trace::unwind(task);
+        let stack = stack::unwind(task);
         let process = &mut *task.process;
         let objects = stack.iter().filter_map(|&address| process.objects.at(address));
         process.stand_ins.tripwire.users.extend(objects.map(|object| object.name()));
