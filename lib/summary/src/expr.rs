@@ -56,7 +56,8 @@ pub enum Name {
     Length,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum Width {
     U8,
     U16,
@@ -257,11 +258,7 @@ impl Parser<'_> {
                 Ok(Expr::If([self.closed_by(",")?, self.closed_by(",")?, self.closed_by(")")?].into()))
             }
             "strlen" if self.eat("(") => Ok(Expr::Length(self.closed_by(")")?.into())),
-            "u8" => self.cast_or_load(Width::U8),
-            "u16" => self.cast_or_load(Width::U16),
-            "u32" => self.cast_or_load(Width::U32),
-            "i32" => self.cast_or_load(Width::I32),
-            "u64" => self.cast_or_load(Width::U64),
+            _ if let Ok(width) = word.parse() => self.cast_or_load(width),
             _ if let [b'a', b'r', b'g', n @ b'0'..=b'5'] = word.as_bytes() => {
                 Ok(Expr::Argument(usize::from(n - b'0')))
             }

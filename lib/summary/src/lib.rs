@@ -14,8 +14,6 @@ mod parse;
 mod suspension;
 mod values;
 
-use std::path::Path;
-
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
@@ -30,7 +28,7 @@ pub use yaml::Error;
 const SHIPPED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/shipped.rs"));
 
 /// What `keys` may list.
-pub const KEY_ALGORITHMS: &[&str] = &["rsa", "rsa-pss", "ec", "brainpool", "ed25519", "ed448", "sm2"];
+pub const KEY_ALGORITHMS: [&str; 7] = ["rsa", "rsa-pss", "ec", "brainpool", "ed25519", "ed448", "sm2"];
 
 /// What a binding's `keys` calls a secret that is no private key, such as a password.
 pub const CREDENTIAL: &str = "credential";
@@ -109,31 +107,21 @@ pub struct Function {
 }
 
 /// The functions that a resident heap stands in for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString)]
+#[strum(serialize_all = "snake_case")]
 pub enum Allocator {
     Malloc,
     Calloc,
     Realloc,
+    #[strum(serialize = "memalign", serialize = "aligned_alloc")]
     Memalign,
     PosixMemalign,
     Free,
+    #[strum(serialize = "malloc_usable_size")]
     UsableSize,
 }
 
 impl Allocator {
-    pub fn named(symbol: &str) -> Option<Self> {
-        Some(match symbol {
-            "malloc" => Self::Malloc,
-            "calloc" => Self::Calloc,
-            "realloc" => Self::Realloc,
-            "memalign" | "aligned_alloc" => Self::Memalign,
-            "posix_memalign" => Self::PosixMemalign,
-            "free" => Self::Free,
-            "malloc_usable_size" => Self::UsableSize,
-            _ => return None,
-        })
-    }
-
     pub fn arity(self) -> usize {
         match self {
             Self::Malloc | Self::Free | Self::UsableSize => 1,
@@ -147,10 +135,7 @@ impl Allocator {
 pub enum Target {
     /// So many bytes of `rax`. A function leaves in the others whatever was there.
     Return(u64),
-    Memory {
-        at: Expr,
-        size: Expr,
-    },
+    Memory(Region),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -196,11 +181,6 @@ impl Summary {
         let entries =
             self.functions.iter().flat_map(|it| it.symbols.iter().chain(&it.aligned).chain(&it.defines));
         entries.chain(self.bindings.iter().flat_map(binding::Library::symbols))
-    }
-
-    /// Reads a user's own summary, which a policy calls `name`.
-    pub fn load(name: &str, path: &Path) -> Result<Self, Error> {
-        parse::summary(name, &yaml::read(path)?)
     }
 
     /// Reads a summary from text. Messages call it `file`.

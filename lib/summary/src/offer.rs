@@ -120,14 +120,9 @@ impl Offer {
 }
 
 fn width(node: &Node) -> Result<Width, Error> {
-    match node.text()? {
-        "u8" => Ok(Width::U8),
-        "u16" => Ok(Width::U16),
-        "u32" => Ok(Width::U32),
-        "i32" => Ok(Width::I32),
-        "u64" => Ok(Width::U64),
-        other => Err(node.error(format!("unknown type {other:?}"), "numbers are u8, u16, u32, i32 and u64")),
-    }
+    let name = node.text()?;
+    name.parse()
+        .map_err(|_| node.error(format!("unknown type {name:?}"), "numbers are u8, u16, u32, i32 and u64"))
 }
 
 fn argument(node: &Node) -> Result<Argument, Error> {

@@ -1,13 +1,16 @@
 //! What an owner can release by calls, whatever library home uses.
 
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 use yaml::{Error, Node};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Operation {
     Sign,
     Decrypt,
     Hmac,
+    #[strum(serialize = "aws/sigv4")]
     Sigv4,
     Scram,
 }
@@ -24,13 +27,7 @@ impl Operation {
     pub const ALL: [Self; 5] = [Self::Sign, Self::Decrypt, Self::Hmac, Self::Sigv4, Self::Scram];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Sign => "sign",
-            Self::Decrypt => "decrypt",
-            Self::Hmac => "hmac",
-            Self::Sigv4 => "aws/sigv4",
-            Self::Scram => "scram",
-        }
+        self.into()
     }
 
     pub fn named(name: &str) -> Option<Self> {
@@ -45,13 +42,7 @@ impl Operation {
 
 impl ByCall {
     pub(crate) fn parse(node: &Node) -> Result<Self, Error> {
-        match node.text()? {
-            "nothing" => Ok(Self::Nothing),
-            name => (Operation::named(name).map(Self::Operation)).ok_or_else(|| {
-                let known =
-                    yaml::enumerate(Operation::ALL.map(Operation::name).into_iter().chain(["nothing"]));
-                node.error(format!("unknown operation {name:?}"), format!("there are {known}"))
-            }),
-        }
+        let operations = Operation::ALL.map(|it| (it.name(), Self::Operation(it)));
+        node.choice("operation", &[&operations[..], &[("nothing", Self::Nothing)]].concat())
     }
 }

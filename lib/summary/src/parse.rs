@@ -5,8 +5,7 @@ use yaml::{Entry, Error, Node};
 use crate::binding::Library;
 use crate::values::{algorithm, expression, failure, object, region, region_on_entry, text};
 use crate::{
-    Allocator, ByCall, Derives, Expr, Function, Input, Locator, Offer, Refusal, Region, Summary, Target,
-    Withhold,
+    Allocator, ByCall, Derives, Expr, Function, Input, Locator, Offer, Refusal, Summary, Target, Withhold,
 };
 
 const FUNCTION_FIELDS: &[&str] = &[
@@ -172,7 +171,7 @@ fn function(node: &Node, always: bool) -> Result<Function, Error> {
             "locate it with `branch_after`, `branch_to`, `code`, or `build_id` and `offset`",
         ));
     }
-    if function.allocator && !function.symbols.iter().all(|name| Allocator::named(name).is_some()) {
+    if function.allocator && !function.symbols.iter().all(|name| name.parse::<Allocator>().is_ok()) {
         return Err(
             symbol.error("`allocator` is for `malloc`, `free` and their kin", "give them their usual names")
         );
@@ -209,7 +208,7 @@ fn input(node: &Node) -> Result<Input, Error> {
 
 fn target(node: &Node) -> Result<Target, Error> {
     if !node.is_text() {
-        return region(node).map(|Region { at, size }| Target::Memory { at, size });
+        return region(node).map(Target::Memory);
     }
     match node.text()? {
         "u8(return)" => Ok(Target::Return(1)),

@@ -1,6 +1,6 @@
 //! Readers of the values that both functions and bindings have.
 
-use yaml::{Error, Node, enumerate};
+use yaml::{Error, Node};
 
 use crate::{Expr, KEY_ALGORITHMS, Region};
 
@@ -9,13 +9,7 @@ pub fn text(node: &Node) -> Result<String, Error> {
 }
 
 pub fn algorithm(node: &Node) -> Result<String, Error> {
-    match node.text()? {
-        name if KEY_ALGORITHMS.contains(&name) => Ok(name.to_owned()),
-        name => Err(node.error(
-            format!("unknown key algorithm {name:?}"),
-            format!("there are {}", enumerate(KEY_ALGORITHMS)),
-        )),
-    }
+    node.choice("key algorithm", &KEY_ALGORITHMS.map(|name| (name, name))).map(str::to_owned)
 }
 
 pub fn object(node: &Node) -> Result<String, Error> {

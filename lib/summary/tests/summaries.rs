@@ -112,7 +112,7 @@ functions:
     scrub: true"
     ))
     .unwrap();
-    let memory = |at, size| Target::Memory { at: expr(at), size: expr(size) };
+    let memory = |at, size| Target::Memory(summary::Region { at: expr(at), size: expr(size) });
     let full = Function {
         branches: true,
         object: Some("libcrypto.so*".into()),

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 pub use error::{Error, Place, Result, enumerate};
-pub use load::{parse, read, read_text};
+pub use load::{parse, read_text};
 
 #[derive(Clone, Debug)]
 pub struct Node {
@@ -79,9 +79,9 @@ impl Node {
 
     /// The value of the choice that the text names. `what` completes "unknown ...".
     pub fn choice<T: Copy>(&self, what: &str, choices: &[(&str, T)]) -> Result<T> {
-        let (text, names) = (self.text()?, enumerate(choices.iter().map(|(name, _)| name)));
+        let (text, names) = (self.text()?, || enumerate(choices.iter().map(|(name, _)| name)));
         let chosen = choices.iter().find(|(name, _)| *name == text).map(|&(_, value)| value);
-        chosen.ok_or_else(|| self.error(format!("unknown {what} {text:?}"), format!("there are {names}")))
+        chosen.ok_or_else(|| self.error(format!("unknown {what} {text:?}"), format!("there are {}", names())))
     }
 
     pub fn duration(&self) -> Result<Duration> {

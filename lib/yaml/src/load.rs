@@ -16,11 +16,6 @@ const MAX_BYTES: u64 = 16 << 20;
 /// An alias counts as all that it stands for.
 const MAX_VALUES: usize = 200_000;
 
-/// Loads the one document in a file.
-pub fn read(path: &Path) -> Result<Node> {
-    parse(&path.to_string_lossy(), &read_text(path)?)
-}
-
 pub fn read_text(path: &Path) -> Result<String> {
     let file = path.display().to_string();
     let mut bytes = Vec::new();

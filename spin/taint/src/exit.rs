@@ -2,7 +2,6 @@
 
 use crate::{Label, Run};
 use iced_x86::{Formatter, Instruction, IntelFormatter};
-use std::fmt;
 
 /// The program's code, as the runtime knows it.
 pub trait Code {
@@ -15,6 +14,7 @@ pub trait Code {
 
 /// Registers and labels are exact at an instruction boundary. Unless a variant says otherwise, `rip` is
 /// at an instruction that has not run.
+#[derive(derive_more::Debug)]
 pub enum Exit {
     /// The budget is spent, or [`interrupt`](crate::interrupt) was called.
     Budget,
@@ -24,30 +24,19 @@ pub enum Exit {
     Hook,
     /// The instruction computes with, branches on or addresses through foreign bytes. These are all its
     /// labelled inputs, foreign or not.
+    #[debug("Foreign({needs:x?})")]
     Foreign { needs: Vec<Run> },
     /// The instruction would store a labelled or foreign byte in a page that is not admitted.
+    #[debug("FirstLabel({page:#x})")]
     FirstLabel { page: u64 },
     /// The instruction faulted, as it would natively. After a trap, `rip` is past it.
+    #[debug("Fault({signal})")]
     Fault { signal: i32, info: libc::siginfo_t },
     /// The instruction may not run. The reason holds no data.
+    #[debug("Stop({reason})")]
     Stop { reason: String, label: Label },
     /// Translated code has just stored above the program's memory. Nothing is exact any more.
     Strayed,
-}
-
-impl fmt::Debug for Exit {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Budget => write!(f, "Budget"),
-            Self::Syscall => write!(f, "Syscall"),
-            Self::Strayed => write!(f, "Strayed"),
-            Self::Hook => write!(f, "Hook"),
-            Self::Foreign { needs } => write!(f, "Foreign({needs:x?})"),
-            Self::FirstLabel { page } => write!(f, "FirstLabel({page:#x})"),
-            Self::Fault { signal, .. } => write!(f, "Fault({signal})"),
-            Self::Stop { reason, .. } => write!(f, "Stop({reason})"),
-        }
-    }
 }
 
 /// A fault that the engine raises itself.

@@ -38,7 +38,7 @@ impl Library {
         let fields = node.fields("`bindings`", &known)?;
         fields.require("defines", "functions that tell the library from any other")?;
         let convention =
-            |node: &Node| choice(node, "convention", &[("c", Convention::C), ("go", Convention::Go)]);
+            |node: &Node| node.choice("convention", &[("c", Convention::C), ("go", Convention::Go)]);
         Ok(Self {
             name: text(fields.require("library", "the library's name, for messages")?)?,
             object: fields.optional("object", object)?,
@@ -49,22 +49,11 @@ impl Library {
             loads: fields.each("loads", text)?,
             bars: fields.flag("bars")?,
             carries: fields.flag("carries")?,
-            serves: fields.each("serves", |node| {
-                choice(node, "operation", &Operation::ALL.map(|it| (it.name(), it)))
-            })?,
+            serves: fields
+                .each("serves", |node| node.choice("operation", &Operation::ALL.map(|it| (it.name(), it))))?,
             functions: fields.each("functions", binding)?,
         })
     }
-}
-
-fn choice<T: Copy>(node: &Node, what: &str, choices: &[(&str, T)]) -> Result<T, Error> {
-    let name = node.text()?;
-    choices.iter().find(|it| it.0 == name).map(|it| it.1).ok_or_else(|| {
-        node.error(
-            format!("unknown {what} {name:?}"),
-            format!("there are {}", enumerate(choices.iter().map(|it| it.0))),
-        )
-    })
 }
 
 fn table(node: &Node) -> Result<Table, Error> {
@@ -129,7 +118,7 @@ fn binding(node: &Node) -> Result<Binding, Error> {
 fn key_use(node: &Node, scheme: Option<Scheme>) -> Result<KeyUse, Error> {
     let known = ["scheme", "input", "bound", "hash", "mask_hash", "salt", "label", "words"];
     let fields = node.fields("an operation", &known[usize::from(scheme.is_some())..])?;
-    let named = || choice(fields.require("scheme", "the kind of signature")?, "scheme", &SIGNATURES);
+    let named = || fields.require("scheme", "the kind of signature")?.choice("scheme", &SIGNATURES);
     let scheme = scheme.map_or_else(named, Ok)?;
     if scheme != Scheme::Ecdsa {
         fields.require("bound", "where the key has its modulus or public key")?;

@@ -356,7 +356,7 @@ fn plan(rule: &Entry, call: &OpenCall, operands: &mut Operands) -> Plan {
     // As sized on entry if possible: on return, the size may itself be what is withheld.
     for target in function.withhold.iter().flat_map(|withhold| &withhold.output) {
         let start = match target {
-            summary::Target::Memory { at, .. } => at.eval(operands),
+            summary::Target::Memory(region) => region.at.eval(operands),
             summary::Target::Return(_) => None,
         };
         let room = call.room.iter().find(|room| Some(room.start) == start).cloned();

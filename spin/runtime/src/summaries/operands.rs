@@ -1,6 +1,5 @@
 //! Evaluating a summary's expressions for one call.
 
-use std::fmt;
 use std::ops::Range;
 
 use summary::{Function, Machine, Region, Target};
@@ -26,21 +25,12 @@ pub struct Operands<'a> {
     pub lack: Option<Lack>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_more::Display)]
 pub enum Lack {
+    #[display("arg{_0} was labelled; make it public first, with `public_input`")]
     Argument(usize),
+    #[display("it names memory that is not mapped; correct it, or add a `when`")]
     Mapping,
-}
-
-impl fmt::Display for Lack {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Argument(position) => {
-                write!(f, "arg{position} was labelled; make it public first, with `public_input`")
-            }
-            Self::Mapping => write!(f, "it names memory that is not mapped; correct it, or add a `when`"),
-        }
-    }
 }
 
 impl<'a> Operands<'a> {
@@ -84,15 +74,11 @@ impl<'a> Operands<'a> {
     pub fn places(&mut self, target: &Target) -> Option<Range<u64>> {
         match target {
             Target::Return(size) => self.result.map(|_| extent(regs::gpr(RAX).start, *size)),
-            Target::Memory { at, size } => self.extent(at, size),
+            Target::Memory(region) => self.region(region),
         }
     }
 
-    pub fn region(&mut self, region: &Region) -> Option<Range<u64>> {
-        self.extent(&region.at, &region.size)
-    }
-
-    fn extent(&mut self, at: &summary::Expr, size: &summary::Expr) -> Option<Range<u64>> {
+    pub fn region(&mut self, Region { at, size }: &Region) -> Option<Range<u64>> {
         let range = extent(at.eval(self)?, size.eval(self)?);
         if !self.memory.mappings.covers(&range) {
             return self.lacking(Lack::Mapping);

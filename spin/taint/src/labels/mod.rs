@@ -10,16 +10,17 @@ pub(crate) mod tags;
 
 use crate::layout::{Mapping, PAGE, PROGRAM_END, SHADOW, page_of};
 use crate::regs;
+use derive_more::{BitOr, BitOrAssign};
 use origins::Origins;
 use rustc_hash::FxHashSet;
 use shapes::Shapes;
 use std::collections::BTreeSet;
 use std::io;
-use std::ops::{BitOr, BitOrAssign, Range};
+use std::ops::Range;
 use tags::Tags;
 
 /// Zero is public. Bits 0 to 6 are secrets that may be read here. [`Label::FOREIGN`] stands alone.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, BitOr, BitOrAssign)]
 pub struct Label(pub u8);
 
 impl Label {
@@ -38,20 +39,6 @@ impl Label {
 
     pub(crate) fn of(labels: &[u8]) -> Self {
         Self(labels.iter().fold(0, |union, label| union | label))
-    }
-}
-
-impl BitOr for Label {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-}
-
-impl BitOrAssign for Label {
-    fn bitor_assign(&mut self, other: Self) {
-        self.0 |= other.0;
     }
 }
 

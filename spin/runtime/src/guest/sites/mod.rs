@@ -178,7 +178,7 @@ impl Sites {
             site.rules = rules.iter().filter(|rule| site.is_named_by(&rule.function)).cloned().collect();
             site.aligned = site.rules.iter().find_map(|rule| aligned[rule.function.aligned.as_deref()?]);
             if site.rules.iter().any(|rule| rule.function.allocator) {
-                site.allocator = site.symbols.iter().find_map(|symbol| Allocator::named(symbol));
+                site.allocator = site.symbols.iter().find_map(|symbol| symbol.parse().ok());
             }
             match self.hook(entry, &mut site, memory) {
                 Ok(()) => _ = self.by_entry.insert(entry, Rc::new(site)),

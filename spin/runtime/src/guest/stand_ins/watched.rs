@@ -21,7 +21,7 @@ use crate::objects::{Object, Symbol};
 #[derive(Default)]
 pub struct Watched {
     /// By entry.
-    sites: BTreeMap<u64, Rc<[Rc<Site>]>>,
+    sites: BTreeMap<u64, Vec<Rc<Site>>>,
     /// Of the stand-ins that the process has met.
     pub algorithms: BTreeSet<String>,
     /// The policy has a secret that is used by calls.
@@ -105,7 +105,7 @@ impl Watched {
 
     /// The library that would get any stand-in, and cannot be served.
     pub fn barrier(&self) -> Option<&str> {
-        let mut sites = self.sites.values().flat_map(|sites| sites.iter());
+        let mut sites = self.sites.values().flatten();
         self.barrier.as_deref().filter(|_| sites.all(|site| site.binding.effect == Effect::Isolates))
     }
 
@@ -134,10 +134,9 @@ impl Watched {
         let survey = Survey::of(&view.summaries, object, file, symbols);
         let defined = survey.functions.iter().filter(|(_, code)| code.is_some());
         self.present.extend(defined.map(|(&name, _)| (name.to_owned(), object.range.clone())));
-        let mut found: BTreeMap<u64, Vec<Rc<Site>>> = BTreeMap::new();
         for library in &survey.libraries {
             for (entry, site) in library.functions.iter().flat_map(|it| survey.sites(library, it)) {
-                found.entry(entry).or_default().push(site);
+                self.sites.entry(entry).or_default().push(site);
             }
             self.scanners.extend(library.scans.iter().filter_map(|name| survey.code(name)));
             self.loaders.extend(library.loads.iter().filter_map(|name| survey.code(name)));
@@ -149,7 +148,6 @@ impl Watched {
                 self.barrier = Some(library.name.clone());
             }
         }
-        self.sites.extend(found.into_iter().map(|(entry, sites)| (entry, sites.into())));
         self.follow(view, memory)
     }
 

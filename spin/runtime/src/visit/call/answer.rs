@@ -15,7 +15,7 @@ use super::operands::{Operands, UNFIT, argument_registers, result_registers};
 use crate::guest::action::stop;
 use crate::guest::stand_ins::watched::Site;
 use crate::guest::stand_ins::{Epilogue, Flow};
-use crate::guest::{Step, Task, stack};
+use crate::guest::{Process, Step, Task, stack};
 use crate::memory::READ_WRITE;
 use crate::platform::sys::extent;
 use crate::visit::report;
@@ -40,24 +40,19 @@ fn flow(task: &Task, convention: Convention) -> Flow {
 
 /// Whether this call has had its answer. A Go function is entered a second time if it has had to grow its stack.
 pub fn is_under_way(task: &Task, site: &Rc<Site>) -> bool {
-    let epilogue = |address| task.process.stand_ins.epilogues.get(&(flow(task, site.convention), address));
+    let Process { memory, stand_ins, .. } = &*task.process;
+    let epilogue = |address| stand_ins.epilogues.get(&(flow(task, site.convention), address));
     site.convention == Convention::Go
-        && task
-            .process
-            .memory
-            .load(task.sp())
-            .ok()
-            .and_then(epilogue)
-            .is_some_and(|it| Rc::ptr_eq(&it.site, site))
+        && memory.load(task.sp()).ok().and_then(epilogue).is_some_and(|it| Rc::ptr_eq(&it.site, site))
 }
 
 /// Answers as the binding says, or fails if that cannot be done.
 pub fn succeed(task: &mut Task, site: &Rc<Site>, result: Vec<u8>) -> Disposition {
-    give(task, site, &site.binding.answer, result).unwrap_or_else(|| refuse(task, site, UNFIT.to_owned()))
+    give(task, site, &site.binding.answer, result).unwrap_or_else(|| refuse(task, site, UNFIT))
 }
 
-pub fn refuse(task: &mut Task, site: &Rc<Site>, reason: String) -> Disposition {
-    report::refuse(task, &site.symbol, reason);
+pub fn refuse(task: &mut Task, site: &Rc<Site>, reason: impl Into<String>) -> Disposition {
+    report::refuse(task, &site.symbol, reason.into());
     fail(task, site)
 }
 
@@ -120,16 +115,17 @@ pub fn give(task: &mut Task, site: &Rc<Site>, answer: &Answer, result: Vec<u8>) 
     if answer.has_epilogue() {
         await_return(task, task.process.memory.load(task.sp()).ok()?, epilogue)?;
     }
-    argument_registers(site.convention)
-        .iter()
-        .zip(arguments)
-        .for_each(|(&it, value)| task.set_register(it, value));
+    set_registers(task, argument_registers(site.convention), arguments);
     task.cpu.rip = helper.unwrap_or(task.cpu.rip);
     Some(if helper.is_some() { Disposition::Skipped } else { Disposition::Runs })
 }
 
 fn evaluate(expressions: &[Expr], operands: &mut Operands) -> Option<Vec<u64>> {
     expressions.iter().map(|expression| expression.eval(operands)).collect()
+}
+
+fn set_registers(task: &mut Task, registers: &[usize], values: Vec<u64>) {
+    registers.iter().zip(values).for_each(|(&register, value)| task.set_register(register, value));
 }
 
 /// Returns from a function that has only just been entered.
@@ -186,7 +182,7 @@ pub fn finish_deferred(task: &mut Task) -> Step<Disposition> {
             return stop(format!("{} cannot be given its result: {UNFIT}", epilogue.site.symbol));
         }
         (task.cpu.rip, task.cpu.gpr[RSP]) = (epilogue.start, sp);
-        return Ok(refuse(task, &epilogue.site, "its result does not fit; ask the key's owner".to_owned()));
+        return Ok(refuse(task, &epilogue.site, "its result does not fit; ask the key's owner"));
     }
     Ok(Disposition::Runs)
 }
@@ -220,10 +216,7 @@ fn conclude(task: &mut Task, epilogue: &Epilogue, has_returned: bool) -> Option<
     let returns = evaluate(answer.returns.as_deref().unwrap_or_default(), operands)?;
     writes.iter().try_for_each(|(address, bytes)| task.process.memory.write(*address, bytes).ok())?;
     token.into_iter().for_each(|places| super::tripwire::set_on_token(task, places));
-    result_registers(epilogue.site.convention)
-        .iter()
-        .zip(returns)
-        .for_each(|(&it, value)| task.set_register(it, value));
+    set_registers(task, result_registers(epilogue.site.convention), returns);
     Some(())
 }
 

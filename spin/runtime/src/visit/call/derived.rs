@@ -30,7 +30,7 @@ pub fn finish(task: &mut Task, site: &Rc<Site>, keyed: Keyed, hash: (i32, usize)
     let Keyed { key, message, scram } = keyed;
     let message = match message {
         Ok(message) => message,
-        Err(reason) => return answer::refuse(task, site, reason.to_owned()),
+        Err(reason) => return answer::refuse(task, site, reason),
     };
     let (is_sha256, is_scram) = (hash.0 == SHA256, hash.0 == SHA256 && scram.is_some());
     let stand_in = task.process.stand_ins.known[&key.marker].clone();
@@ -76,7 +76,7 @@ pub fn finish(task: &mut Task, site: &Rc<Site>, keyed: Keyed, hash: (i32, usize)
             None => {
                 let reason =
                     "the server has not proved that it knows the password; check which server this is";
-                return answer::refuse(task, site, reason.to_owned());
+                return answer::refuse(task, site, reason);
             }
         },
         (Role::Sigv4(scope), _) if is_sha256 && scope.len() == 4 => {
@@ -120,11 +120,7 @@ fn extend_scope(task: &mut Task, site: &Rc<Site>, parent: &Key, scope: Vec<Vec<u
     let (role, derived) = (Role::Sigv4(scope), &task.process.stand_ins.macs.derived);
     let is_new = !derived.contains_key(&token(parent, &role));
     if is_new && derived.len() >= MOST_TOKENS {
-        return answer::refuse(
-            task,
-            site,
-            "the process has derived too many keys; start it again".to_owned(),
-        );
+        return answer::refuse(task, site, "the process has derived too many keys; start it again");
     }
     let token = issue(task, parent, role);
     answer::succeed(task, site, token.into())

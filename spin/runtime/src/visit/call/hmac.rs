@@ -178,16 +178,16 @@ fn finish(task: &mut Task, site: &Rc<Site>, context: Context, hash: &Hash) -> Di
         (None, Context::Ticket(..)) => {
             let reason =
                 "its input has been forgotten, since thousands of other HMACs have begun; finish each sooner";
-            return answer::refuse(task, site, reason.to_owned());
+            return answer::refuse(task, site, reason);
         }
         (None | Some(Stream::Padding(_)), _) => return Disposition::Runs,
         (Some(stream), _) => stream,
     };
     let hash = hash.eval(&mut Operands::new(task)).and_then(|nid| Some((nid, binding::digest_size(nid)?)));
     match (stream, hash) {
-        (_, None) => answer::refuse(task, site, "its hash is not one that calls serve; use SHA-2".to_owned()),
+        (_, None) => answer::refuse(task, site, "its hash is not one that calls serve; use SHA-2"),
         (Stream::Outer(mac), Some((_, size))) if mac.len() == size => answer::succeed(task, site, mac),
         (Stream::Keyed(keyed), Some(hash)) => derived::finish(task, site, keyed, hash),
-        _ => answer::refuse(task, site, UNFIT.to_owned()),
+        _ => answer::refuse(task, site, UNFIT),
     }
 }

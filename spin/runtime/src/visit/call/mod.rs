@@ -84,7 +84,7 @@ fn apply_to_unknown(task: &mut Task, site: &Rc<Site>) -> Disposition {
         Effect::Gives | Effect::Public | Effect::Answers => {}
         _ => {
             let reason = "it would use a copy of a stand-in key that Spry does not know; have it read the key's own file";
-            return answer::refuse(task, site, reason.to_owned());
+            return answer::refuse(task, site, reason);
         }
     }
     Disposition::Runs

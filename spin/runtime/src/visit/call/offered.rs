@@ -24,8 +24,7 @@ pub fn call(task: &mut Task, site: &Rc<Site>, offer: &Offer) -> Disposition {
             Some(_) => answer::refuse(
                 task,
                 site,
-                "it is given a part of its secret, or something computed from that; pass all of it"
-                    .to_owned(),
+                "it is given a part of its secret, or something computed from that; pass all of it",
             ),
             None => Disposition::Runs,
         };
@@ -35,8 +34,8 @@ pub fn call(task: &mut Task, site: &Rc<Site>, offer: &Offer) -> Disposition {
     let size = offer.reply_size(numbers).filter(|&size| size <= LONGEST_RESULT as u64);
     let (context, size) = match (arguments(task, offer, &numbers.0), size) {
         (Ok(context), Some(size)) => (context, size),
-        (Err(reason), _) => return answer::refuse(task, site, reason.to_owned()),
-        (_, None) => return answer::refuse(task, site, "its output is over 64 KiB; ask for less".to_owned()),
+        (Err(reason), _) => return answer::refuse(task, site, reason),
+        (_, None) => return answer::refuse(task, site, "its output is over 64 KiB; ask for less"),
     };
     let (function, spelling) = (offer.symbol.clone(), Some(key.spelling));
     let request =
@@ -47,7 +46,7 @@ pub fn call(task: &mut Task, site: &Rc<Site>, offer: &Offer) -> Disposition {
         return answer::fail(task, site);
     };
     let outputs = offer.outputs(numbers).unwrap_or_default();
-    deliver(task, site, &outputs, &reply).unwrap_or_else(|| answer::refuse(task, site, UNFIT.to_owned()))
+    deliver(task, site, &outputs, &reply).unwrap_or_else(|| answer::refuse(task, site, UNFIT))
 }
 
 /// What the owner is sent of each argument.

@@ -27,7 +27,7 @@ pub fn defer_padding(task: &mut Task, site: &Rc<Site>, usage: &KeyUse) -> Dispos
     });
     match block {
         Ok(block) => answer::succeed(task, site, block),
-        Err(reason) => answer::refuse(task, site, reason.to_owned()),
+        Err(reason) => answer::refuse(task, site, reason),
     }
 }
 
@@ -38,7 +38,7 @@ pub fn perform(task: &mut Task, site: &Rc<Site>, usage: &KeyUse, key: &StandIn) 
     }
     let (request, bound) = match request(task, usage) {
         Ok(parts) => parts,
-        Err(reason) => return answer::refuse(task, site, reason.to_owned()),
+        Err(reason) => return answer::refuse(task, site, reason),
     };
     if super::transport::suspends(task, key, &request) {
         return Disposition::Skipped;
