@@ -69,6 +69,11 @@ impl Effect {
         &self.addresses
     }
 
+    /// Each access that stores, with its address.
+    pub fn stores<'a>(&'a self, rule: &'a Propagation) -> impl Iterator<Item = (&'a Access, u64)> {
+        rule.accesses.iter().zip(self.addresses.iter().copied()).filter(|(access, _)| access.stores)
+    }
+
     pub fn is_labelled(&self) -> bool {
         self.is_labelled
     }
@@ -258,9 +263,7 @@ impl Effect {
         rule: &Propagation,
         labels: &Labels,
     ) -> Result<(), Exit> {
-        for (access, &address) in
-            rule.accesses.iter().zip(&self.addresses).filter(|(access, _)| access.stores)
-        {
+        for (access, address) in self.stores(rule) {
             let stored = self.after(access.window);
             let ends =
                 [stored.iter().position(|&label| label != 0), stored.iter().rposition(|&label| label != 0)];
@@ -282,9 +285,7 @@ impl Effect {
                 labels.shapes.set(slot, &self.after[offsets]);
             }
         }
-        for (access, &address) in
-            rule.accesses.iter().zip(&self.addresses).filter(|(access, _)| access.stores)
-        {
+        for (access, address) in self.stores(rule) {
             labels.write_memory(address, self.after(access.window));
         }
         self.copied.iter().for_each(|&run| labels.set(run));

@@ -34,6 +34,14 @@ pub struct Stepper {
     steered: FxHashMap<(Instruction, Controls), Option<Arc<Propagation>>>,
 }
 
+/// One instruction on its way through the stepper, with the state that it acts on.
+struct Step<'a> {
+    stepper: &'a mut Stepper,
+    instruction: &'a Instruction,
+    cpu: &'a mut Cpu,
+    labels: &'a mut Labels,
+}
+
 /// How a step went.
 pub enum Stepped {
     /// [`Stepper::effect`] would be the same for the same input labels, and values of the controls.
@@ -97,9 +105,10 @@ impl Stepper {
         labels: &mut Labels,
     ) -> Result<Stepped, Exit> {
         let rule = &self.rule(instruction);
+        let mut step = Step { stepper: self, instruction, cpu, labels };
         let stepped = match rule.special {
-            None => self.plain(instruction, rule, cpu, labels),
-            Some(special) => self.special(special, instruction, rule, exact, cpu, labels),
+            None => step.plain(rule),
+            Some(special) => step.special(special, rule, exact),
         };
         let is_tagged = labels.tags.is_some() && !self.effect.union(rule.inputs()).is_public();
         let stepped = stepped.map(|stepped| match stepped {
@@ -113,42 +122,41 @@ impl Stepper {
         stepped
     }
 
-    fn plain(
-        &mut self,
-        instruction: &Instruction,
-        rule: &Arc<Propagation>,
-        cpu: &mut Cpu,
-        labels: &mut Labels,
-    ) -> Result<Stepped, Exit> {
-        self.evaluate(instruction, rule, cpu, labels)?;
-        let by_value = self.compare_text(rule, cpu, labels)?;
-        self.bare.execute(instruction, rule.gprs, rule.vectors, cpu)?;
-        self.effect.commit(rule, labels);
+    fn builder<'a>(&'a mut self, instruction: &'a Instruction) -> Builder<'a> {
+        Builder::new(instruction, self.info.info(instruction))
+    }
+}
+
+impl Step<'_> {
+    fn plain(&mut self, rule: &Arc<Propagation>) -> Result<Stepped, Exit> {
+        self.evaluate(rule)?;
+        let by_value = self.compare_text(rule)?;
+        self.stepper.bare.execute(self.instruction, rule.gprs, rule.vectors, self.cpu)?;
+        self.stepper.effect.commit(rule, self.labels);
         Ok(if by_value { Stepped::Once { written: None } } else { Stepped::fixed(rule) })
     }
 
-    fn apply(
-        &mut self,
-        instruction: &Instruction,
-        rule: &Propagation,
-        cpu: &mut Cpu,
-        labels: &mut Labels,
-    ) -> Result<(), Exit> {
-        self.evaluate(instruction, rule, cpu, labels)?;
-        self.bare.execute(instruction, rule.gprs, rule.vectors, cpu)?;
-        self.effect.commit(rule, labels);
+    fn apply(&mut self, rule: &Propagation) -> Result<(), Exit> {
+        self.evaluate(rule)?;
+        self.stepper.bare.execute(self.instruction, rule.gprs, rule.vectors, self.cpu)?;
+        self.stepper.effect.commit(rule, self.labels);
         Ok(())
     }
 
-    fn evaluate(
-        &mut self,
-        instruction: &Instruction,
-        rule: &Propagation,
-        cpu: &Cpu,
-        labels: &Labels,
-    ) -> Result<(), Exit> {
-        self.effect.load(rule, cpu, labels);
-        self.effect.evaluate(instruction, rule, labels)
+    fn evaluate(&mut self, rule: &Propagation) -> Result<(), Exit> {
+        self.stepper.effect.load(rule, self.cpu, self.labels);
+        self.stepper.effect.evaluate(self.instruction, rule, self.labels)
+    }
+
+    /// Lets an instruction go on only if these places, which steer it, are public.
+    fn require_public(&self, places: &[Range<u64>], problem: &str) -> Result<(), Exit> {
+        let label =
+            places.iter().fold(Label::PUBLIC, |union, range| union | self.labels.union(range.clone()));
+        match self.labels.as_obstacle(label) {
+            label if label.is_public() => Ok(()),
+            label if label.is_foreign() => Err(needs(places.iter().cloned(), self.labels)),
+            label => Err(stop(self.instruction, problem, label)),
+        }
     }
 }
 
@@ -164,20 +172,5 @@ pub fn fetch(source: &mut Source<impl Code>, rip: u64, labels: &Labels) -> Resul
         label if label.is_public() => decoded.map_err(|undecodable| undecodable.exit(rip)),
         label if label.is_foreign() => Err(needs([bytes], labels)),
         label => Err(Exit::Stop { reason: "the program runs labelled bytes as code".into(), label }),
-    }
-}
-
-/// Lets an instruction go on only if these places, which steer it, are public.
-fn require_public(
-    instruction: &Instruction,
-    places: &[Range<u64>],
-    problem: &str,
-    labels: &Labels,
-) -> Result<(), Exit> {
-    let label = places.iter().fold(Label::PUBLIC, |union, range| union | labels.union(range.clone()));
-    match labels.as_obstacle(label) {
-        label if label.is_public() => Ok(()),
-        label if label.is_foreign() => Err(needs(places.iter().cloned(), labels)),
-        label => Err(stop(instruction, problem, label)),
     }
 }

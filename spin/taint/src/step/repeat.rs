@@ -1,11 +1,11 @@
 //! Repeated string instructions. A step does a part of one, and leaves `rip` on it until it is finished.
 
 use super::effect::{check_page, check_store, memory, needs};
-use super::{Stepper, control, require_public};
+use super::{Step, control};
 use crate::layout::PAGE;
 use crate::rules::{Propagation, Span};
-use crate::{Cpu, Exit, Label, Labels, Run, regs};
-use iced_x86::{Instruction, OpKind, Register};
+use crate::{Exit, Label, Run, regs};
+use iced_x86::{OpKind, Register};
 use std::ops::Range;
 
 /// The most bytes that one step moves.
@@ -46,100 +46,76 @@ impl Walk {
     }
 }
 
-impl Stepper {
+impl Step<'_> {
     /// Gives the memory that was written.
-    pub(super) fn repeat(
-        &mut self,
-        instruction: &Instruction,
-        element: &Propagation,
-        cpu: &mut Cpu,
-        labels: &mut Labels,
-    ) -> Result<Option<Range<u64>>, Exit> {
+    pub(super) fn repeat(&mut self, element: &Propagation) -> Result<Option<Range<u64>>, Exit> {
         let stores = element.accesses.iter().any(|access| access.stores);
+        let count = regs::gpr(regs::RCX);
+        let label = self.labels.union(count.clone());
         if stores {
-            require_public(instruction, &[regs::gpr(regs::RCX)], "stores with a labelled count", labels)?;
-        } else if labels.union(regs::gpr(regs::RCX)).is_foreign() {
-            return Err(needs([regs::gpr(regs::RCX)], labels));
+            self.require_public(&[count], "stores with a labelled count")?;
+        } else if label.is_foreign() {
+            return Err(needs([count], self.labels));
         } else {
-            control::check(
-                instruction,
-                "repeats by a labelled count",
-                labels.union(regs::gpr(regs::RCX)),
-                labels,
-            )?;
+            control::check(self.instruction, "repeats by a labelled count", label, self.labels)?;
         }
-        let mut written = None;
-        let mut finished = cpu.gpr[regs::RCX] == 0;
-        if !finished {
-            if stores {
-                written = Some(self.store_many(instruction, element, cpu, labels)?);
-            } else {
-                finished = self.read_one(instruction, element, cpu, labels)?;
-            }
-        }
-        cpu.rip = if finished || cpu.gpr[regs::RCX] == 0 { instruction.next_ip() } else { instruction.ip() };
+        let (written, finished) = match self.cpu.gpr[regs::RCX] {
+            0 => (None, true),
+            _ if stores => (Some(self.store_many(element)?), false),
+            _ => (None, self.read_one(element)?),
+        };
+        self.cpu.rip = if finished || self.cpu.gpr[regs::RCX] == 0 {
+            self.instruction.next_ip()
+        } else {
+            self.instruction.ip()
+        };
         Ok(written)
     }
 
     /// `lods`, `scas` and `cmps`, as the loop that they stand for. Says whether the comparison ends it.
-    fn read_one(
-        &mut self,
-        instruction: &Instruction,
-        element: &Propagation,
-        cpu: &mut Cpu,
-        labels: &mut Labels,
-    ) -> Result<bool, Exit> {
-        if instruction.rflags_modified() != 0 {
-            self.evaluate(instruction, element, cpu, labels)?;
-            let equal = Label::of(self.effect.after(Span::of_places(regs::ZERO_FLAG)));
-            control::check(instruction, "repeats until it meets a labelled value", equal, labels)?;
+    fn read_one(&mut self, element: &Propagation) -> Result<bool, Exit> {
+        if self.instruction.rflags_modified() != 0 {
+            self.evaluate(element)?;
+            let equal = Label::of(self.stepper.effect.after(Span::of_places(regs::ZERO_FLAG)));
+            control::check(self.instruction, "repeats until it meets a labelled value", equal, self.labels)?;
         }
-        let mut once = *instruction;
+        let mut once = *self.instruction;
         once.set_has_repe_prefix(false);
         once.set_has_repne_prefix(false);
-        self.apply(&once, element, cpu, labels)?;
-        cpu.gpr[regs::RCX] -= 1;
+        Step { instruction: &once, stepper: self.stepper, cpu: self.cpu, labels: self.labels }
+            .apply(element)?;
+        self.cpu.gpr[regs::RCX] -= 1;
         let count = regs::gpr(regs::RCX);
-        labels.set(Run {
+        self.labels.set(Run {
             start: count.start,
             length: 8,
-            label: labels.computed(labels.union(count)),
+            label: self.labels.computed(self.labels.union(count)),
             origin: 0,
         });
-        Ok(instruction.rflags_modified() != 0
-            && (cpu.rflags & ZERO_FLAG != 0) == instruction.has_repne_prefix())
+        Ok(self.instruction.rflags_modified() != 0
+            && (self.cpu.rflags & ZERO_FLAG != 0) == self.instruction.has_repne_prefix())
     }
 
     /// `movs` and `stos`. Where there are labels, a step stays within a page, so that it faults at once or
     /// not at all, and never reads what it has written.
-    fn store_many(
-        &mut self,
-        instruction: &Instruction,
-        element: &Propagation,
-        cpu: &mut Cpu,
-        labels: &mut Labels,
-    ) -> Result<Range<u64>, Exit> {
-        require_public(
-            instruction,
-            &[regs::gpr(regs::RDI), DIRECTION],
-            "stores through a labelled address",
-            labels,
-        )?;
-        let (size, backward) = (instruction.memory_size().size() as u64, cpu.rflags & DIRECTION_FLAG != 0);
-        let to = Walk { pointer: cpu.gpr[regs::RDI], size, backward };
-        let from = (instruction.op1_kind() != OpKind::Register)
-            .then_some(Walk { pointer: cpu.gpr[regs::RSI], ..to });
+    fn store_many(&mut self, element: &Propagation) -> Result<Range<u64>, Exit> {
+        self.require_public(&[regs::gpr(regs::RDI), DIRECTION], "stores through a labelled address")?;
+        let (size, backward) =
+            (self.instruction.memory_size().size() as u64, self.cpu.rflags & DIRECTION_FLAG != 0);
+        let to = Walk { pointer: self.cpu.gpr[regs::RDI], size, backward };
+        let from = (self.instruction.op1_kind() != OpKind::Register)
+            .then_some(Walk { pointer: self.cpu.gpr[regs::RSI], ..to });
         let value = Span::of(Register::RAX).first(size as usize).register_places().unwrap_or_default();
         let source = |count| from.map_or(value.clone(), |from| from.places(count));
-        if from.is_some() && !labels.as_address(labels.union(regs::gpr(regs::RSI))).is_public() {
+        if from.is_some() && !self.labels.as_address(self.labels.union(regs::gpr(regs::RSI))).is_public() {
             // A labelled address labels each element, as the element's own rule says.
-            self.read_one(instruction, element, cpu, labels)?;
+            self.read_one(element)?;
             return Ok(to.places(1));
         }
 
-        let total = cpu.gpr[regs::RCX];
+        let total = self.cpu.gpr[regs::RCX];
         let mut count = total.min(STRIDE / size);
-        if !(labels.union(source(count)) | labels.union(to.places(count))).is_public() {
+        if !(self.labels.union(source(count)) | self.labels.union(to.places(count))).is_public() {
             count = count.min(to.in_page());
             if let Some(from) = from {
                 let ahead = if backward {
@@ -151,33 +127,36 @@ impl Stepper {
             }
         }
         let (source, destination) = (source(count), to.places(count));
-        let runs = labels.runs(source.clone());
+        let runs = self.labels.runs(source.clone());
         for run in &runs {
             let lowest = if backward { to.pointer.wrapping_sub((count - 1) * size) } else { to.pointer };
             let first = lowest.saturating_add(run.start - source.start);
-            check_page(instruction, first, run.label, labels)?;
-            check_page(instruction, first + run.length - 1, run.label, labels)?;
+            check_page(self.instruction, first, run.label, self.labels)?;
+            check_page(self.instruction, first + run.length - 1, run.label, self.labels)?;
         }
         check_store(to.pointer)?;
 
-        cpu.gpr[regs::RCX] = count;
-        let result = self.bare.execute(instruction, element.gprs, false, cpu);
-        let done = count - cpu.gpr[regs::RCX];
-        cpu.gpr[regs::RCX] = total - done;
+        self.cpu.gpr[regs::RCX] = count;
+        let result = self.stepper.bare.execute(self.instruction, element.gprs, false, self.cpu);
+        let done = count - self.cpu.gpr[regs::RCX];
+        self.cpu.gpr[regs::RCX] = total - done;
         // Labels are in play only if the step stays in a page, where another thread alone could cut it short.
         if done > 0 {
-            labels.clear(to.places(done));
-            labels.tags.iter_mut().filter(|_| !runs.is_empty()).for_each(|tags| tags.clear(to.places(done)));
+            self.labels.clear(to.places(done));
+            self.labels
+                .tags
+                .iter_mut()
+                .filter(|_| !runs.is_empty())
+                .for_each(|tags| tags.clear(to.places(done)));
             let places = |run: &Run, element| destination.start + element * size + (run.start - source.start);
             for run in &runs {
                 match from {
                     None if run.length == size && !run.label.is_foreign() => {
-                        labels.set(Run { start: destination.start, length: count * size, ..*run });
+                        self.labels.set(Run { start: destination.start, length: count * size, ..*run });
                     }
-                    None => {
-                        (0..count).for_each(|element| labels.set(Run { start: places(run, element), ..*run }))
-                    }
-                    Some(_) => labels.set(Run { start: places(run, 0), ..*run }),
+                    None => (0..count)
+                        .for_each(|element| self.labels.set(Run { start: places(run, element), ..*run })),
+                    Some(_) => self.labels.set(Run { start: places(run, 0), ..*run }),
                 }
             }
         }
