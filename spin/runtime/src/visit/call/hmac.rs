@@ -14,10 +14,9 @@ use wire::keys::{FIRST_BLOCK, LONGEST_INPUT, MAGIC};
 use super::answer::{self, Disposition};
 use super::operands::{Operands, TOO_LONG, UNFIT};
 use super::{credentials, derived};
-use crate::guest::Task;
 use crate::guest::stand_ins::macs::{Context, Key, Keyed, Role, Stream};
 use crate::guest::stand_ins::watched::Site;
-use crate::trace;
+use crate::guest::{Task, stack};
 
 /// RFC 2104's.
 const INNER_PAD: u8 = 0x36;
@@ -91,7 +90,7 @@ fn skips_rounds(task: &mut Task, site: &Rc<Site>, context: Context, rounds: &Rou
         Some(Stream::Keyed(Keyed { key: Key { role: Role::Whole, .. }, message: Ok(salt), scram: Some(_) }))
             if salt.ends_with(&FIRST_BLOCK)
     );
-    let stack = if follows_first { trace::unwind(task) } else { Vec::new() };
+    let stack = if follows_first { stack::unwind(task) } else { Vec::new() };
     let is_client = |&it: &u64| task.process.stand_ins.watched.is_companion(&site.binding, it);
     match stack.get(1..=rounds.caller.saturating_add(1)) {
         Some(callers @ [.., outermost]) if callers.iter().all(is_client) => {
@@ -179,16 +178,16 @@ fn finish(task: &mut Task, site: &Rc<Site>, context: Context, hash: &Hash) -> Di
         (None, Context::Ticket(..)) => {
             let reason =
                 "its input has been forgotten, since thousands of other HMACs have begun; finish each sooner";
-            return answer::refuse(task, site, reason.to_owned());
+            return answer::refuse(task, site, reason);
         }
         (None | Some(Stream::Padding(_)), _) => return Disposition::Runs,
         (Some(stream), _) => stream,
     };
     let hash = hash.eval(&mut Operands::new(task)).and_then(|nid| Some((nid, binding::digest_size(nid)?)));
     match (stream, hash) {
-        (_, None) => answer::refuse(task, site, "its hash is not one that calls serve; use SHA-2".to_owned()),
+        (_, None) => answer::refuse(task, site, "its hash is not one that calls serve; use SHA-2"),
         (Stream::Outer(mac), Some((_, size))) if mac.len() == size => answer::succeed(task, site, mac),
         (Stream::Keyed(keyed), Some(hash)) => derived::finish(task, site, keyed, hash),
-        _ => answer::refuse(task, site, UNFIT.to_owned()),
+        _ => answer::refuse(task, site, UNFIT),
     }
 }
