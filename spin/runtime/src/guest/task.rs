@@ -139,6 +139,7 @@ impl Task {
             || self.linger.remaining > 0
             || !self.calls.is_empty()
             || self.passed_hook.is_some()
+            || self.process.sites.thunks.is_jumping(self.cpu.rip)
             || !self.process.memory.labels().registers_clean()
     }
 

@@ -59,6 +59,11 @@ pub struct Thunks {
 }
 
 impl Thunks {
+    /// Tracked code comes here with no registers saved. If it went on natively, the call could not start again.
+    pub fn is_jumping(&self, rip: u64) -> bool {
+        self.area.is_some_and(|(area, _)| rip.wrapping_sub(area) < PAGE && rip % SLOT >= INNER)
+    }
+
     pub fn add(&mut self, routine: &str, memory: &mut Memory) -> Sys<Thunk> {
         let offset = exact::offset(routine).ok_or(Errno::NOENT)? as u64;
         let (area, used) = match self.area {
