@@ -9,6 +9,8 @@ use crate::platform::sys::{extent, overlap, page_of, page_up};
 
 /// A copy is found by so many bytes.
 pub const WINDOW: usize = 8;
+/// A match of so many is a copy, wherever it starts and ends.
+const NO_COINCIDENCE: usize = 16;
 const FILTER_BITS: u32 = 16;
 const LOW: u64 = 0x7f7f_7f7f_7f7f_7f7f;
 
@@ -116,8 +118,24 @@ impl Strings {
         let bytes = public.bytes(&extent(base, text.len() as u64));
         let start = (0..offset).rfind(|&at| bytes[at] != text[at]).map_or(0, |at| at + 1);
         let end = (offset..text.len()).find(|&at| bytes[at] != text[at]).unwrap_or(text.len());
-        (end > offset).then_some(Copy { places: base + start as u64..base + end as u64, index, base })
+        // String functions leave pieces of any shape in registers, and those are spilled to the stack.
+        let may_be_spilled = place >= regs::ALL.start || public.memory.first_frames.contains(&place);
+        let is_copy = end - start >= NO_COINCIDENCE || may_be_spilled || is_field(text, &bytes, start..end);
+        (end > offset && is_copy).then_some(Copy {
+            places: base + start as u64..base + end as u64,
+            index,
+            base,
+        })
     }
+}
+
+/// Whether a program could have cut this part out of `text`, to make `copy`. If not, two words have some letters in common.
+fn is_field(text: &[u8], copy: &[u8], part: Range<usize>) -> bool {
+    let is_word = |bytes: &[u8], at: usize| bytes.get(at).is_some_and(u8::is_ascii_alphanumeric);
+    // A value may follow its option's letter, as in `-pSECRET`.
+    let starts_inside = part.start > 0 && is_word(text, part.start - 1) && is_word(copy, part.start - 1);
+    let ends_inside = is_word(text, part.end.wrapping_sub(1)) && is_word(text, part.end);
+    !starts_inside && !ends_inside
 }
 
 fn word(window: &[u8]) -> u64 {
@@ -126,4 +144,17 @@ fn word(window: &[u8]) -> u64 {
 
 fn hash(word: u64) -> usize {
     (word.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - FILTER_BITS)) as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_field_is_told_from_a_likeness() {
+        assert!(is_field(b"db://u:hunter22@host", b"xxxxxxxhunter22xxxxx", 7..15));
+        assert!(is_field(b"-phunter22", b"\0\0hunter22", 2..10));
+        assert!(!is_field(b"noninteractive", b"KbdInteractive", 4..14));
+        assert!(!is_field(b"my_calendars", b"to/calendar\0", 3..11));
+    }
 }
