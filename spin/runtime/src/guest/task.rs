@@ -70,7 +70,7 @@ impl Linger {
     /// tracked. That takes translation, which pays only if the twin is used again, so the stay grows with each visit.
     pub fn arrived(&mut self) {
         self.grace = self.visits * (SLICE / 4);
-        (self.remaining, self.visits) = (self.remaining.max(self.grace), (self.visits + 1).min(16));
+        (self.remaining, self.visits) = (self.remaining.max(self.grace), (self.visits + 1).min(8));
     }
 
     pub fn touched(&mut self) {

@@ -342,9 +342,14 @@ impl Labels {
 
 /// How many of the first `labels` equal `label`.
 fn leading(labels: &[u8], label: u8) -> usize {
-    let (blocks, _) = labels.as_chunks::<32>();
-    let skipped = 32 * blocks.iter().take_while(|&&block| block == [label; 32]).count();
-    skipped + labels[skipped..].iter().take_while(|&&other| other == label).count()
+    /// It has no branch inside a block, so it is done in vectors.
+    fn skip<const N: usize>(labels: &[u8], label: u8) -> usize {
+        let is_uniform = |block: &&[u8; N]| block.iter().fold(0, |all, other| all | other ^ label) == 0;
+        N * labels.as_chunks::<N>().0.iter().take_while(is_uniform).count()
+    }
+    let mut count = skip::<256>(labels, label);
+    count += skip::<16>(&labels[count..], label);
+    count + labels[count..].iter().take_while(|&&other| other == label).count()
 }
 
 fn intersect(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
