@@ -33,7 +33,7 @@ load = lambda name: serialization.load_pem_private_key(read(name), None)
 mac = lambda key, text: hmac.digest(key, text, "sha256")
 oaep = padding.OAEP(padding.MGF1(hashes.SHA256()), hashes.SHA256(), None)
 exec(sys.argv[1])
-print(1e3 * statistics.median(timeit.repeat(sys.argv[2], number=1, repeat=200, globals=globals())))
+print(1e3 * statistics.median(timeit.repeat(sys.argv[2], number=1, repeat=60, globals=globals())))
 """
 LOGIN = """libpq = ctypes.CDLL("libpq.so.5")
 libpq.PQconnectdb.restype = ctypes.c_void_p
@@ -93,7 +93,7 @@ def measure(report: Report) -> None:
         # The native programs run where the secrets are.
         contenders = {NATIVE: (lab.customer, []), BY_CALLS: (lab.cdn, spin_with(lab, RULES))}
         for name, code in operations.items():
-            compare(name, alternate(contenders, report.size(5, 1), partial(operation, code)), 1)
+            compare(name, alternate(contenders, report.size(21, 1), partial(operation, code)), 1)
         for name, command in (JOBS | {"A login by `psql`": psql}).items():
             compare(name, alternate(contenders, report.size(15, 3), partial(job, command)), 50)
     report.table(["Measure", "Native, ms", "By calls, ms", "Added, ms"], rows)

@@ -49,6 +49,7 @@ pub enum Duty {
 
 struct Credential {
     version: u64,
+    salted: mac::Salted,
     value: Zeroizing<Vec<u8>>,
     /// The white space before and after it, if it is a whole file.
     margins: [Vec<u8>; 2],
@@ -180,7 +181,7 @@ impl Executor {
             openssl::rand::rand_bytes(&mut random)?;
             let known = values.extract_if(.., |it| it.value == bytes).next();
             let version = known.map_or(u64::from_le_bytes(random), |it| it.version);
-            values.push(Credential { version, value: bytes, margins });
+            values.push(Credential { version, salted: mac::Salted::default(), value: bytes, margins });
             let stand_in = StandIn {
                 version,
                 marker: marker(&layout.name, &fingerprint).into(),
@@ -207,7 +208,7 @@ impl Executor {
         let data = match (self.keys.get(&request.fingerprint), credential) {
             (Some(key), _) => key.compute(scheme, request)?,
             (_, Some(credential)) if scheme == Scheme::Function => self.call(credential, request)?,
-            (_, Some(credential)) => mac::compute(&credential.value, scheme, request)?,
+            (_, Some(credential)) => mac::compute(&credential.value, &credential.salted, scheme, request)?,
             _ => return Ok(Outcome { unknown: true, ..Outcome::default() }),
         };
         Ok(Outcome { data, ..Outcome::default() })

@@ -1,5 +1,7 @@
 //! Operations under a credential. Each is keyed by all of it, and releases no key that is derived from it.
 
+use std::sync::Mutex;
+
 use openssl::base64::decode_block;
 use openssl::hash::MessageDigest;
 use openssl::nid::Nid;
@@ -7,7 +9,7 @@ use openssl::pkcs5::pbkdf2_hmac;
 use openssl::pkey::PKey;
 use openssl::sha::sha256;
 use openssl::sign::Signer;
-use wire::keys::{FIRST_BLOCK, Request, Scheme};
+use wire::keys::{FIRST_BLOCK, Request, Scheme, Spelling};
 use zeroize::Zeroizing;
 
 use crate::error::Error;
@@ -19,7 +21,14 @@ const COUNTER: usize = 8;
 
 type Secret = Zeroizing<Vec<u8>>;
 
-pub fn compute(value: &[u8], scheme: Scheme, request: &Request) -> Result<Vec<u8>, Error> {
+/// A credential's latest salted password, with all that it was made from but the credential. A server keeps its salt, so
+/// most logins need no slow hash.
+#[derive(Default)]
+pub struct Salted(Mutex<Option<(Recipe, Zeroizing<[u8; 32]>)>>);
+
+type Recipe = (Option<Spelling>, Vec<u8>, usize);
+
+pub fn compute(value: &[u8], latest: &Salted, scheme: Scheme, request: &Request) -> Result<Vec<u8>, Error> {
     let key =
         credential::spell(value, &request.spelling.clone().unwrap_or_default()).ok_or(Error::Spelling)?;
     let input = &request.input[..];
@@ -32,7 +41,7 @@ pub fn compute(value: &[u8], scheme: Scheme, request: &Request) -> Result<Vec<u8
             Ok(hmac(hash, &key, input)?.to_vec())
         }
         Scheme::Sigv4 => sigv4(&key, &request.context, input),
-        Scheme::Scram => scram(&key, input),
+        Scheme::Scram => scram(&key, latest, request),
         _ => Err(Error::Scheme),
     }
 }
@@ -61,24 +70,27 @@ fn sigv4(secret: &[u8], scope: &[Vec<u8>], string_to_sign: &[u8]) -> Result<Vec<
 }
 
 /// RFC 5802, section 3. Only a hash of the server's signature is released, which serves to check one, not to make one.
-fn scram(password: &[u8], messages: &[u8]) -> Result<Vec<u8>, Error> {
+fn scram(password: &[u8], Salted(latest): &Salted, request: &Request) -> Result<Vec<u8>, Error> {
+    let messages = &request.input;
     let (salt, iterations) = salt_of(messages).ok_or(Error::Login)?;
-    // As in PostgreSQL, a password that SASLprep refuses is used as it is.
-    let prepared = str::from_utf8(password).ok().and_then(|text| stringprep::saslprep(text).ok());
-    let prepared = prepared.map(|text| Secret::new(text.into_owned().into())).filter(|it| !it.is_empty());
-    let mut salted = Zeroizing::new([0; 32]);
-    pbkdf2_hmac(
-        prepared.as_ref().map_or(password, |it| it),
-        &salt,
-        iterations,
-        MessageDigest::sha256(),
-        &mut *salted,
-    )?;
+    let recipe = (request.spelling.clone(), salt, iterations);
+    let known = latest.lock().expect("a panic aborts").clone().filter(|(its, _)| *its == recipe);
+    let salted = known.map_or_else(|| salt_password(password, &recipe.1, iterations), |(_, it)| Ok(it))?;
+    *latest.lock().expect("a panic aborts") = Some((recipe, salted.clone()));
     let client_key = hmac_sha256(&*salted, b"Client Key")?;
     let client_signature = hmac_sha256(&*Zeroizing::new(sha256(&client_key)), messages)?;
     let server_signature = hmac_sha256(&hmac_sha256(&*salted, b"Server Key")?, messages)?;
     let proof = client_key.iter().zip(client_signature.iter()).map(|(key, signature)| key ^ signature);
     Ok(proof.chain(sha256(&server_signature)).collect())
+}
+
+fn salt_password(password: &[u8], salt: &[u8], iterations: usize) -> Result<Zeroizing<[u8; 32]>, Error> {
+    // As in PostgreSQL, a password that SASLprep refuses is used as it is.
+    let prepared = str::from_utf8(password).ok().and_then(|text| stringprep::saslprep(text).ok());
+    let prepared = prepared.map(|text| Secret::new(text.into_owned().into())).filter(|it| !it.is_empty());
+    let (password, mut salted) = (prepared.as_ref().map_or(password, |it| it), Zeroizing::new([0; 32]));
+    pbkdf2_hmac(password, salt, iterations, MessageDigest::sha256(), &mut *salted)?;
+    Ok(salted)
 }
 
 /// The salt and the count of iterations, from the server's first message.

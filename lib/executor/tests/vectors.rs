@@ -245,6 +245,17 @@ fn scram_gives_the_proof_of_rfc_7677() {
 }
 
 #[test]
+fn a_login_does_not_depend_on_the_one_before() {
+    let spaced =
+        Request { spelling: Some(Spelling { before: " ".into(), ..Spelling::default() }), ..login(4096) };
+    let mut holder = Holder::credential(b"pencil\n");
+    for request in [login(4096), login(4096), spaced, login(4096), login(4097)] {
+        let fresh = Holder::credential(b"pencil\n").ask(request.clone()).data;
+        assert!(fresh.len() == 64 && holder.ask(request).data == fresh);
+    }
+}
+
+#[test]
 fn no_operation_yields_a_derived_key_or_does_anothers_work() {
     let (mut holder, hmac) =
         (Holder::credential(b"a long password"), |input| request(Scheme::Hmac, Nid::SHA256, input));
