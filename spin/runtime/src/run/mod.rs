@@ -121,8 +121,10 @@ fn run_native(task: &mut Task) -> Step {
         // Another thread may have opened the page since. Tracked, the fault comes again if it is real.
         (libc::SIGSEGV, SEGV_ACCERR) if memory.labels().has_admitted() => {
             memory.open(&extent(trap.address, 1));
-            summaries::restart_string_function(task);
             task.linger.touched();
+            summaries::restart_string_function(task)
+                .into_iter()
+                .for_each(|caller| visit::isolate_copy_by(task, caller));
             Ok(())
         }
         _ => Err(Action::Fault(trap.into())),

@@ -6,7 +6,8 @@ mod report;
 mod suspend;
 
 pub use self::call::{
-    arms_tripwire, at_binding, inherit_credentials, note_tripwire_users, tripwire_reason, warn_of_stand_in,
+    arms_tripwire, at_binding, inherit_credentials, isolate_copy_by, note_tripwire_users, tripwire_reason,
+    warn_of_stand_in,
 };
 pub use self::process::{
     abandon, ask_home_for, check_exposure, fetch_for_reader, fetch_withheld, go_home, go_to_bytes,

@@ -43,6 +43,8 @@ pub struct Watched {
 /// One binding of one function.
 pub struct Site {
     pub symbol: String,
+    /// Of the function's code.
+    pub end: u64,
     pub binding: Binding,
     pub convention: Convention,
     /// The entries of the functions that the binding may call.
@@ -83,11 +85,11 @@ impl<'a> Survey<'a> {
 
     fn sites(&self, library: &Library, binding: &Binding) -> impl Iterator<Item = (u64, Rc<Site>)> {
         binding.symbols.iter().filter_map(move |symbol| {
-            let entry = self.code(symbol)?.start;
+            let Range { start: entry, end } = self.code(symbol)?;
             let helpers =
                 binding.helpers().filter_map(|name| Some((name.clone(), self.code(name)?.start))).collect();
             let (symbol, binding) = (symbol.clone(), binding.clone());
-            Some((entry, Site { symbol, binding, convention: library.convention, helpers }.into()))
+            Some((entry, Site { symbol, end, binding, convention: library.convention, helpers }.into()))
         })
     }
 }
@@ -97,6 +99,16 @@ impl Watched {
     pub fn at(&self, entry: u64) -> Vec<Rc<Site>> {
         let sites = self.sites.get(&entry).filter(|_| self.expects_stand_ins).map_or(&[][..], |it| it);
         sites.iter().filter(|site| self.suits(&site.binding)).cloned().collect()
+    }
+
+    /// The same, for the function whose code has this address.
+    pub fn around(&self, address: u64) -> Vec<Rc<Site>> {
+        let before = self
+            .sites
+            .range(..=address)
+            .next_back()
+            .filter(|(_, sites)| sites.iter().any(|it| address < it.end));
+        before.map_or(Vec::new(), |(&entry, _)| self.at(entry))
     }
 
     pub fn has(&self, entry: u64) -> bool {
@@ -178,6 +190,10 @@ impl Watched {
                         sites[0].symbol
                     ))
                 });
+                if sites.iter().all(|site| site.binding.effect == Effect::Isolates) {
+                    // Native code that copies a credential faults on it, which is soon enough.
+                    let _ = memory.arm_breakpoint(entry, false);
+                }
                 has_planted = true;
             }
         }

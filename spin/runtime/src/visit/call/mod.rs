@@ -30,7 +30,8 @@ use wire::keys::{Marker, StandIn, find_marker};
 use self::answer::Disposition;
 use self::operands::Operands;
 pub use self::tripwire::{
-    arms_tripwire, inherit_credentials, note_tripwire_users, tripwire_reason, warn_of_stand_in,
+    arms_tripwire, inherit_credentials, isolate_copy_by, note_tripwire_users, tripwire_reason,
+    warn_of_stand_in,
 };
 use crate::guest::stand_ins::watched::Site;
 use crate::guest::{Action, Process, Step, Task};

@@ -232,6 +232,15 @@ pub(super) fn isolate_copy(task: &mut Task, binding: &Binding) {
     }
 }
 
+/// A string function has faulted, and is about to start again. Its first argument is that of its `caller`, if that copies.
+pub fn isolate_copy_by(task: &mut Task, caller: u64) {
+    let sites = task.process.stand_ins.watched.around(caller);
+    sites
+        .iter()
+        .filter(|it| it.binding.effect == Effect::Isolates)
+        .for_each(|it| isolate_copy(task, &it.binding));
+}
+
 /// The program has been given a stand-in for a key that is derived from a credential.
 pub(super) fn set_on_token(task: &mut Task, places: Range<u64>) {
     let label = credential_label(task);
