@@ -162,9 +162,10 @@ def test_homes_renamed_secret_stays_hidden_while_its_spry_is_down(lab, deploy):
     token, notes, page, go = (lab.cdn.private / name for name in ("token", "notes", "page", "go"))
     for path in (token, page):
         lab.cdn.file(path).write_text(f"the {path.name}\n")
-    rules = f"secrets: {{ token: {{ owner: cdn }} }}\nresources: [{{ path: {token}, owner: cdn, secret: token }}]\n"
-    deployment = deploy(policy(lab, rules))
-    script = 'echo up; until [ -e "$0" ]; do :; done; for file; do read line < "$file" && echo "$line"; done; echo end'
+    rules = f"resources: [{{ path: {token}, owner: cdn, secret: token }}]\n"
+    deployment = deploy(policy(lab, "secrets: { token: { owner: cdn } }\n" + rules))
+    script = """echo up; until [ -e "$0" ]; do :; done
+        for file; do read line < "$file" && echo "$line"; done; echo end"""
     shell = lab.cdn.spawn(*deployment.spin(trace=False), "bash", "-c", script, go, notes, page)
     shell.wait_for_output("up")
     kill(deployment.sprys["cdn"])
