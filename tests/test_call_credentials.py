@@ -30,6 +30,7 @@ def chain(secret, *parts):
 
 
 @each_user(*NO_HMAC, shows="hmac")
+@pytest.mark.sampled
 def test_a_library_makes_an_hmac_under_each_spelling(lab, user):
     owned, key, secrets = Owned(lab, "hmac"), os.urandom(80), {}
     hexadecimal, encoded = key.hex().encode(), base64.b64encode(key)
@@ -92,6 +93,7 @@ def test_using_one_field_leaves_the_tripwire_on_another(lab):
 
 
 @each_user(*NO_HMAC)
+@pytest.mark.sampled
 def test_a_credential_that_has_been_a_key_yields_nothing_else(lab, user):
     owned = Owned(lab, ["hmac", "aws/sigv4"])
     command = [*USERS[user](), "reuse", owned.give(os.urandom(20).hex())]
@@ -164,6 +166,7 @@ def test_a_process_that_may_hold_a_secret_has_only_the_fields_labelled(tmp_path)
 
 
 @each_user(*NO_HMAC, shows="aws/sigv4")
+@pytest.mark.sampled
 def test_a_library_signs_for_aws_within_the_owners_limits(lab, user):
     owned, secret = (
         Owned(lab, "aws/sigv4", {"regions": "eu-west-1", "services": ["s3", "sqs"]}),

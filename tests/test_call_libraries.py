@@ -121,6 +121,7 @@ def unwrapped(text):
 
 
 @each_user()
+@pytest.mark.sampled
 def test_a_keys_der_keeps_the_tripwire_once_a_library_has_loaded_it(lab, user):
     owned = keys(lab)
     for scheme in ("pkcs1", "ecdsa", "eddsa"):

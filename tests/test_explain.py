@@ -104,6 +104,7 @@ def test_the_outermost_function_is_suggested_and_its_release_works_under_study(t
         ("store_in_place", "mark_in_place", "used it itself"),
     ],
 )
+@pytest.mark.sampled
 def test_a_stop_is_traced_to_its_maker_and_the_draft_lets_it_go_on(trial, owner, scenario, maker, passage):
     command = [build("lengths"), scenario, trial.secret("key", owner, KEY, branches="secret")]
     trace = study(trial, *command, message="stopped")

@@ -139,6 +139,7 @@ def test_no_reply_changes_a_byte_outside_the_signature(lab, hostile, kind):
 
 
 @each_user()
+@pytest.mark.sampled
 def test_a_reply_of_the_wrong_size_fails_the_call_in_each_library(lab, hostile, user):
     def sign(key, scheme, alter):
         hostile.alter = lambda request, reply: alter(reply) if request.HasField("perform") else [reply]

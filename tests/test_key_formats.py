@@ -32,6 +32,7 @@ def assert_only_the_customer_has(lab, public, secrets):
     [("RSA-2048", ["rsa", "-traditional"]), ("P-256", ["ec"]), ("Ed25519", ["pkcs8", "-topk8", "-nocrypt"])],
     ids=["pkcs1", "sec1", "pkcs8"],
 )
+@pytest.mark.sampled
 def test_a_server_signs_with_a_key_in_der(lab, deploy, kind, writer):
     key, deployment = Key(lab.customer, kind), deploy(POLICY, capture=True)
     numbers, public, der = key.secret_numbers(), key.public_bytes(), lab.customer.private / "der"
@@ -78,6 +79,7 @@ def test_an_untidy_key_file_that_native_nginx_loads_works(lab, deploy, layout):
 
 
 @pytest.mark.parametrize("layout", UNTIDY)
+@pytest.mark.sampled
 def test_an_untidy_key_file_has_a_stand_in(lab, deploy, layout):
     kind, content = UNTIDY[layout]
     key, deployment = Key(lab.customer, kind), deploy(CALLS, capture=True)
@@ -97,6 +99,7 @@ def serve_encrypted(lab, deployment, key, cipher, passwords):
 
 
 @pytest.mark.parametrize(("kind", "cipher"), [("RSA-2048", "-aes256"), ("P-256", "-des3")])
+@pytest.mark.sampled
 def test_nginx_decrypts_a_key_with_a_password_that_is_secret_too(lab, deploy, kind, cipher):
     key, deployment = Key(lab.customer, kind), deploy(ENCRYPTED, capture=True)
     numbers, public = key.secret_numbers(), key.public_bytes()

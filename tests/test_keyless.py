@@ -171,6 +171,7 @@ def test_labels_and_memory_stay_level_over_a_thousand_handshakes(lab, deployment
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.sampled
 def test_without_the_release_the_handshake_is_refused(lab, deploy, kind):
     """With branches secret too, the key would not even load."""
     key = Key(lab.customer, kind)

@@ -101,6 +101,7 @@ def test_a_secret_cannot_be_the_exit_status(trial, mode, owner):
 
 @each_owner
 @pytest.mark.parametrize("linking", ["static", "static-pie"])
+@pytest.mark.sampled
 def test_a_static_program_is_tracked_too(trial, mode, owner, linking):
     secret, command = trial.secret(NAME, owner, SECRET), [build("leaks", linking), "table_lookup"]
     assert trial.spin(mode, *command, trial.file("public", SECRET)).stdout == SECRET
@@ -135,6 +136,7 @@ def test_computing_with_a_peers_bytes_takes_one_visit(trial, mode, idle_visits):
 
 
 @pytest.mark.parametrize("scenario", [name for name in scenarios("holes") if name.startswith("copy_")])
+@pytest.mark.sampled
 def test_copying_a_peers_bytes_takes_none(trial, mode, idle_visits, scenario):
     # After copying, realloc frees the old block, and glibc compares its second word to catch a double free.
     comparisons = int(scenario == "copy_realloc")

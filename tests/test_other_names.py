@@ -53,6 +53,7 @@ def arrange(directory, layout, script="true", others=0):
     ("hiding", "pattern", "others"),
     [("secret", "**", 0), ("secret", "**", 300), ("secret", "sub/file", 0), ("deny", "*/f*", 0)],
 )
+@pytest.mark.sampled
 def test_a_second_name_shows_nothing(tmp_path, way, layout, hiding, pattern, others):
     trial, owner = arrange(tmp_path, layout, SECOND_NAMES[way], others)
     trial.rule(path=trial.directory / "private" / pattern, owner=owner, **HIDING[hiding])

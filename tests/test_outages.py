@@ -138,6 +138,7 @@ def test_nginx_starts_and_reloads_with_a_fallback(lab):
 
 
 @pytest.mark.parametrize("stuck", ["twin", "Spry"])
+@pytest.mark.sampled
 def test_one_nginx_serves_its_other_tenants_while_one_is_stuck(stuck):
     with Lab("cdn", *NAMES) as lab:
         name, other, *_ = NAMES

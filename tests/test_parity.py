@@ -51,6 +51,7 @@ def agree(trial, mode, *command, stdin=b"", status=0):
     ("guest", "scenario"),
     [(guest, name) for guest in ["memory", "signals", "processes", "threads"] for name in scenarios(guest)],
 )
+@pytest.mark.sampled
 def test_guest(trial, mode, guest, scenario, linking):
     agree(trial, mode, build(guest, linking), scenario)
 

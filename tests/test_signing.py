@@ -57,6 +57,7 @@ def test_other_keys(trial, kind):
 
 @pytest.mark.parametrize("cpu", CPUS)
 @pytest.mark.parametrize("algorithm", ["RSA", P256], ids=["RSA", "P-256"])
+@pytest.mark.sampled
 def test_older_cpus(trial, monkeypatch, cpu, algorithm):
     monkeypatch.setenv("OPENSSL_ia32cap", CPUS[cpu])
     assert_signs(trial, algorithm)

@@ -126,6 +126,7 @@ def test_both_workers_are_keyless_under_load(nginx):
     nginx.assert_keyless()
 
 
+@pytest.mark.long
 def test_a_session_in_the_shared_cache_outlives_its_worker(lab, nginx):
     """The workers' replacements resume it with no move, and sign for new clients."""
     session, killed = lab.directory / "session", nginx.workers()
@@ -151,6 +152,7 @@ def test_checking_the_configuration_and_quitting(lab, nginx):
     assert not (nginx.directory / "nginx.pid").exists()
 
 
+@pytest.mark.long
 def test_renewing_twice_fails_no_request(lab, nginx):
     with nginx.under_load() as served:
         wait_until(served.total, "a first request")

@@ -89,6 +89,7 @@ def test_times_are_those_of_the_trace(page, show):
     assert list(shown.values()) == pytest.approx(times, rel=0.01)
 
 
+@pytest.mark.long
 def test_an_owners_trace_opens_alone(page, show):
     show(OWNERS_TRACE)
     assert "2 processes  ·  14 moves" in text(page, "#summary")
@@ -98,6 +99,7 @@ def test_an_owners_trace_opens_alone(page, show):
     assert re.search(r"first visit.*running abroad, tracked.*Add cdn's trace", text(page, "#details"), re.S)
 
 
+@pytest.mark.long
 def test_the_owners_clocks_do_not_matter(page, show, trial):
     def seen(*traces):
         show(*traces)
@@ -123,6 +125,7 @@ def test_two_homes_with_the_same_pids_are_placed_by_their_wall_clocks(page, show
     )
 
 
+@pytest.mark.long
 def test_an_owners_trace_of_another_run_is_pointed_out(page, show, trial):
     another = rewritten(trial, OWNERS_TRACE, lambda event: {"process": "other" + event["process"]})
     show(HOME_TRACE, another)
@@ -133,6 +136,7 @@ def test_an_owners_trace_of_another_run_is_pointed_out(page, show, trial):
     assert "share no process" in text(page, "#notices")
 
 
+@pytest.mark.long
 def test_a_trace_that_is_given_twice_counts_once(page, show, trial):
     def seen(*traces):
         show(*traces)
@@ -153,6 +157,7 @@ def test_a_trace_that_is_given_twice_counts_once(page, show, trial):
     assert re.fullmatch(r".*cdn.jsonl repeats 30 events.*", text(page, "#notices"))
 
 
+@pytest.mark.long
 def test_a_table_filters_the_timeline_from_the_keyboard(page, show):
     show(HOME_TRACE, OWNERS_TRACE)
     assert drawn(page, "release")
@@ -181,6 +186,7 @@ def test_a_search_that_matches_nothing_says_so(page, show):
     assert [row[0] for row in rows(page)] == ["first"]
 
 
+@pytest.mark.long
 def test_zooming_panning_and_picking(page, show):
     show(HOME_TRACE)
     whole, point = text(page, "#range"), drawn(page, "release")["release"]
@@ -204,6 +210,7 @@ def test_zooming_panning_and_picking(page, show):
     expect(page.locator("#range")).not_to_have_text(visit)
 
 
+@pytest.mark.long
 def test_ping_pong_and_refusals_are_pointed_out(page, show, trial):
     path = trial.secret("key", PEER, bytes(range(32)))
     trial.spin("on-demand", build("traced"), "bounce", path)
@@ -251,6 +258,7 @@ def test_names_stay_text(page, show, trial):
     assert page.locator("img").count() == 0
 
 
+@pytest.mark.long
 def test_light_and_dark(page, show):
     def colours():
         assert drawn(page, "native", "tracked").keys() == {"native", "tracked"}
@@ -272,6 +280,7 @@ def test_light_and_dark(page, show):
     assert colours() == dark
 
 
+@pytest.mark.long
 def test_the_page_opens_on_lanes_that_move_and_names_their_domains_whole(page, show, trial):
     peer = "keys.eu-west.a-customer-with-quite-a-long-name.example"
     idle, mover = [Program("sleep", pid) for pid in range(30)], Program(at=1)
@@ -282,6 +291,7 @@ def test_the_page_opens_on_lanes_that_move_and_names_their_domains_whole(page, s
     assert drawn(page, "abroad")
 
 
+@pytest.mark.long
 def test_a_narrow_window_keeps_in_view_what_a_click_changes(page, show):
     page.set_viewport_size({"width": 800, "height": 600})
     show(HOME_TRACE, OWNERS_TRACE)
@@ -294,6 +304,7 @@ def test_a_narrow_window_keeps_in_view_what_a_click_changes(page, show):
     assert page.evaluate("document.documentElement.scrollWidth") <= 800
 
 
+@pytest.mark.long
 def test_terms_and_marks_are_explained_where_they_appear(page, show):
     show(HOME_TRACE)
     press(page, "n")

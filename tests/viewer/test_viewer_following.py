@@ -159,6 +159,7 @@ def test_a_trace_that_is_renamed_over_or_deleted(page, trial):
         assert text(page, "h1") == "redis" and "cdn.jsonl" not in text(page, "#notices")
 
 
+@pytest.mark.long
 def test_a_served_trace_that_is_cut_short_says_so(page, trial):
     whole = HOME_TRACE.read_bytes()
     after_move = whole.index(b"\n", whole.index(b'"migrate"')) + 1

@@ -25,6 +25,7 @@ def shares(page):
     return dict(re.findall(r"(at home|abroad|moving|failed visits)\s*(.*?) \(", text(page, "#time")))
 
 
+@pytest.mark.long
 def test_a_visit_that_overstays_shows_how_long_it_took(page, show, trial):
     trial.domains[PEER] = {"twins": {"stay": "300ms"}}
     outcome = trial.spin("on-demand", build("traced"), "dwell", trial.secret("key", PEER, bytes(32)))
@@ -42,6 +43,7 @@ def test_a_visit_that_overstays_shows_how_long_it_took(page, show, trial):
     assert drawn(page, "failed")
 
 
+@pytest.mark.long
 def test_the_wait_for_a_lost_visit_is_not_time_at_home(page, show_run):
     """Home's next `run` line spans the wait, whether it then tries again or the call fails."""
     nginx = Program()
@@ -79,6 +81,7 @@ def test_each_move_is_credited_to_the_program_that_made_it(page, show, trial):
     assert "cat, pid" in text(page, "#details")
 
 
+@pytest.mark.long
 def test_the_slowest_of_many_visits_is_the_first_row(page, show_run):
     nginx = Program()
     for turn in range(1500):
@@ -141,6 +144,7 @@ def test_calls_overlap_end_in_any_order_and_are_told_from_process_visits(page, s
     assert re.search(r"Release from tls-key.*sign with tls-key, 9 ms", text(page, "#details"), re.S)
 
 
+@pytest.mark.long
 def test_each_domain_has_the_total_that_it_received(page, show, show_run):
     nginx = Program()
     nginx.visit(10, 1, planting=1e-3)
