@@ -16,7 +16,7 @@ use libc::{REG_EFL, REG_RAX, REG_RCX, REG_RIP};
 use taint::layout::PROGRAM_END;
 use taint::{Cpu, Xsave};
 
-use super::signal::{Info, Set};
+use super::signal::{self, Info, Set};
 use super::sys::{self, Errno, Sys};
 use super::tcb::Tcb;
 use super::{descriptors, keys};
@@ -25,6 +25,9 @@ use super::{descriptors, keys};
 pub const NOT_STARTED: Errno = Errno::from_raw_os_error(513);
 /// A signal interrupted a call that SA_RESTART would restart.
 pub const RESTARTABLE: Errno = Errno::from_raw_os_error(512);
+
+/// From this one on, signals are queued and never merged.
+const FIRST_REAL_TIME: i32 = 32;
 
 /// Where each general register, in hardware order, is in a signal context.
 pub const CONTEXT_ORDER: [i32; 16] = {
@@ -234,6 +237,9 @@ fn note(tcb: &Tcb, info: &Info) {
         // SAFETY: the thread reads a slot only while its bit is set.
         unsafe { (*tcb.infos.get())[info.signal as usize - 1] = *info };
         tcb.caught.fetch_or(Set::of(info.signal).0, SeqCst);
+    } else if info.signal >= FIRST_REAL_TIME && !Set::RESERVED.contains(info.signal) {
+        // The one before came during a fault's handler, whose return unblocked this. A thread's own queue is served first.
+        signal::queue(sys::tid(), info);
     }
     tcb.attention.store(1, SeqCst);
 }
