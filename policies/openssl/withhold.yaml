@@ -4,6 +4,12 @@ why: >
   spread the label through the connection's state. Failing the call ends that handshake alone.
 always: true
 functions:
+  # Old labelled bytes in the signature's buffer would have the whole call run one instruction at a time, to see
+  # them replaced.
+  - object: libcrypto.so.3
+    symbol: EVP_DigestSignFinal
+    when: "arg1 != 0 && u64[arg2] <= 1024"
+    frees: { at: arg1, size: "u64[arg2]" }
   # The output's length goes too: that of an ECDSA signature shows the top bit of its second half.
   - object: libcrypto.so.3
     symbol: [EVP_DigestSignFinal, EVP_DigestSign, EVP_PKEY_decrypt]

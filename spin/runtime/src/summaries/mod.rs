@@ -139,8 +139,8 @@ fn enter(task: &mut Task, site: &Site) -> Step<bool> {
     }
     let leaves_heap = |rule: &Entry| rule.function.resident == Some(false) && current_heap(task).is_some();
     let opens = rules.iter().any(|rule| rule.function.acts_on_return() || leaves_heap(rule));
-    let call = opens.then(|| open_call(task, &rules, arguments, return_address)).transpose()?;
     effects::erase_freed(task, &rules, arguments);
+    let call = opens.then(|| open_call(task, &rules, arguments, return_address)).transpose()?;
     if rules.iter().any(|rule| rule.function.unwinds) && !task.calls.is_empty() {
         task.unwinding = UNWINDING_STEPS;
     }
