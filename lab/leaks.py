@@ -10,6 +10,7 @@ import hashlib
 import os
 import struct
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -90,11 +91,12 @@ class Search:
         return found
 
     def in_memory(self, pids: Iterable[int]) -> set[str]:
-        return {
-            f"{what} in process {pid}"
-            for pid in pids
-            for what in self._in_file(Path(f"/proc/{pid}/mem"), _resident(pid))
-        }
+        found: set[str] = set()
+        for pid in pids:
+            with suppress(FileNotFoundError, ProcessLookupError):  # It has ended since it was listed.
+                places = self._in_file(Path(f"/proc/{pid}/mem"), _resident(pid))
+                found.update(f"{what} in process {pid}" for what in places)
+        return found
 
     def _in_file(self, path: Path, ranges: Iterable[tuple[int, int]]) -> Iterator[str]:
         with path.open("rb") as file:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 
 import pytest
 from guest import build
@@ -78,7 +79,11 @@ def serve(host, deployment):
 
 
 def roots(host):
-    return [pid for pid in host.pids() if "0" in status(pid, "Uid") and pid != host.init]
+    def is_root(pid):
+        with suppress(FileNotFoundError, ProcessLookupError):  # It has ended since it was listed.
+            return "0" in status(pid, "Uid")
+
+    return [pid for pid in host.pids() if is_root(pid) and pid != host.init]
 
 
 def test_a_spry_that_root_starts_keeps_no_root_process_for_calls(lab):
