@@ -100,6 +100,7 @@ def compare(observe, texts):
     assert responses == others and {status for status, _ in responses} == {200}
     both = min(len(sent), len(other))
     found = without_noise(differences(sent[:both], other[:both]), differences(sent, again))
+    print({move: lines[:12] for move, lines in found.items()})  # It is shown if the test fails.
     fields = {line.split(":")[0] for lines in found.values() for line in lines}
     return fields if len(sent) == len(other) else fields | {NUMBER_OF_MOVES}
 
