@@ -93,14 +93,18 @@ def watch(lab, deployment, host, configuration, requests, key=None):
     return responses, renumber([describe(move, b"") for move in moves]) + twins
 
 
+def differences_so_far(one, other):
+    both = min(len(one), len(other))
+    return differences(one[:both], other[:both])
+
+
 def compare(observe, texts):
     """The places and fields that differ between two texts, and not between two runs of either."""
     first, second = of_one_length(*texts)
     (responses, sent), (others, other), (_, again), (_, other_again) = map(observe, [first, second] * 2)
     assert responses == others and {status for status, _ in responses} == {200}
-    both = min(len(sent), len(other))
-    found = without_noise(differences(sent[:both], other[:both]), differences(sent, again))
-    found = without_noise(found, differences(other, other_again))
+    found = without_noise(differences_so_far(sent, other), differences_so_far(sent, again))
+    found = without_noise(found, differences_so_far(other, other_again))
     print({move: lines[:12] for move, lines in found.items()})  # It is shown if the test fails.
     fields = {line.split(":")[0] for lines in found.values() for line in lines}
     return fields if len(sent) == len(other) else fields | {NUMBER_OF_MOVES}
