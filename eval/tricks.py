@@ -6,7 +6,7 @@ from functools import partial
 from operator import truediv
 from statistics import median
 
-from eval import calls, handshake, operations, throughput
+from eval import calls, handshake, throughput
 from eval.report import Report
 from eval.samples import alternate, alternate_afresh, spread
 from eval.servers import Server, keyless
@@ -61,15 +61,4 @@ def measure(report: Report) -> None:
         [f"`{it}`", "`nginx -t` with many keys", spread([*map(truediv, costs[it], costs[ALL])])]
         for it in FOR_KEYS
     ]
-    with Lab() as lab:
-        lab.customer.file("/run/customer/text").write_text("a credential of some length")
-        *spin, _ = spin_with(lab, operations.RULES)
-        command = operations.JOBS["An HMAC in Python"]
-        costs = alternate(
-            {name: without(name) for name in [ALL, "cold-steps"]},
-            report.size(30, 2),
-            lambda it: operations.job(command, (lab.cdn, [*spin, *it, "--"])),
-        )
-    gains = [*map(truediv, costs["cold-steps"], costs[ALL])]
-    rows.append(["`cold-steps`", "A whole run of Python for one HMAC", spread(gains)])
     report.table(["Without", "Work", "× the cost with it"], rows)

@@ -11,7 +11,7 @@ use crate::step::effect::memory;
 use crate::step::{Stepped, Stepper, fetch};
 use crate::translate::cache::{Cache, Doing, Reason, SideExitId};
 use crate::translate::idle::IdleHooks;
-use crate::translate::{TARGET, Trace, falls_through, landing_pad, translate};
+use crate::translate::{TARGET, Trace, landing_pad, translate};
 use crate::{Code, Cpu, Culprit, Exit, Label, Labels, regs};
 use iced_x86::{Decoder, Instruction, Mnemonic, OpKind, Register};
 use std::io;
@@ -30,9 +30,8 @@ const LENGTHS: [usize; 48] = {
     }
     lengths
 };
-/// What stepping an instruction, to translate it or not, takes from the budget. Code that runs only once is better run
-/// natively.
-const STEPPING: u32 = 128;
+/// What translating an instruction takes from the budget. Code that runs only once is better run natively.
+const TRANSLATING: u32 = 128;
 const MOST_SHAPES: usize = 1 << 14;
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
@@ -47,8 +46,6 @@ pub struct Engine {
     pub labels: Labels,
     /// If it is `Some`, it gets the address and the disassembly of each new translation.
     pub listings: Option<Vec<(u64, String)>>,
-    /// Whether a block is only stepped the first time that it runs. Many never run again.
-    pub steps_cold_blocks: bool,
     stepper: Stepper,
     cache: Cache,
     idle: IdleHooks,
@@ -81,7 +78,6 @@ impl Engine {
             stepper: Stepper::new()?,
             labels: Labels::new()?,
             listings: None,
-            steps_cold_blocks: false,
             cache: Cache::new()?,
             idle: IdleHooks::new()?,
             pass: Pass::None,
@@ -381,9 +377,6 @@ impl Engine {
         }
         let versions = self.cache.block(cpu.rip).map_or(0, |block| block.versions);
         let mut source = Source::new(code);
-        if self.steps_cold_blocks && self.cache.seen.insert(cpu.rip) {
-            return self.step_through(cpu, &mut source);
-        }
         let (mut trace, start) = (Trace::new(&self.labels), cpu.rip);
         let limit = LENGTHS.get(versions as usize).copied();
         let result = self.extend(&mut trace, limit.unwrap_or(1), cpu, &mut source);
@@ -392,28 +385,9 @@ impl Engine {
             if let Some((listings, entry)) = self.listings.as_mut().zip(entry) {
                 listings.push((start, self.cache.listing(entry)));
             }
-            self.budget = self.budget.saturating_sub(STEPPING * trace.len() as u32);
+            self.budget = self.budget.saturating_sub(TRANSLATING * trace.len() as u32);
         }
         result
-    }
-
-    /// Steps through a cold block. It ends where a trace would, unless its code may change.
-    fn step_through(&mut self, cpu: &mut Cpu, source: &mut Source<impl Code>) -> Result<(), Exit> {
-        for _ in 0..LENGTHS[0] {
-            let instruction = fetch(source, cpu.rip, &self.labels)?;
-            let volatile = self.is_volatile(&instruction, source);
-            let stepped = self.stepper.step(&instruction, false, cpu, &mut self.labels)?;
-            self.budget = self.budget.saturating_sub(STEPPING);
-            if volatile
-                || matches!(stepped, Stepped::Once { .. })
-                || !falls_through(&instruction)
-                || cpu.rip != instruction.next_ip()
-                || source.code.is_hooked(cpu.rip)
-            {
-                break;
-            }
-        }
-        Ok(())
     }
 
     /// Whether an instruction's bytes may change, or come to be labelled, with no word from the runtime.

@@ -29,7 +29,6 @@ use crate::loader::{self, Program};
 use crate::memory::heap::Place;
 use crate::memory::{Memory, watch};
 use crate::objects::Objects;
-use crate::platform::tricks::Trick;
 use crate::platform::{descriptors, sys};
 use crate::secrets::Secrets;
 
@@ -91,7 +90,6 @@ impl Process {
         memory.engine.labels.tags = (settings.detail == Detail::Studied).then(Tags::default);
         memory.engine.listings = settings.listed.as_ref().map(|_| Vec::new());
         settings.without.iter().for_each(|trick| trick.turn_off());
-        memory.engine.steps_cold_blocks = Trick::ColdSteps.is_on() && settings.listed.is_none();
         Ok(Process {
             run,
             policy_version: PolicyVersion::default(),

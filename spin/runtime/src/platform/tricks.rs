@@ -26,8 +26,6 @@ pub enum Trick {
     Suspension,
     /// Not asking the kernel for written pages while there has been no fault
     ScanSkipping,
-    /// Only stepping through a block the first time that it runs tracked
-    ColdSteps,
 }
 
 static OFF: AtomicU32 = AtomicU32::new(0);

@@ -5,7 +5,7 @@ use crate::assembler::{Assembler, JUMP_LENGTH, Jump};
 use crate::layout::{CACHE, CONTEXT, Mapping, page_of};
 use crate::step::bare;
 use iced_x86::{ConditionCode, Instruction};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use std::io;
 use std::ops::Range;
@@ -20,8 +20,6 @@ pub const LOOKUP: u64 = CONTEXT + (512 << 10);
 const LOOKUP_ENTRIES: usize = 1 << 16;
 /// Each forgotten block leaves a jump behind. A flush bounds their chains.
 const REWRITES: u32 = 2048;
-/// Bounds the set of blocks that have run, since those that were only stepped fill no area.
-const MOST_BLOCKS: usize = 100_000;
 
 pub type SideExitId = u32;
 
@@ -93,8 +91,6 @@ pub struct Cache {
     /// Whether the lookup table is filled in.
     ready: bool,
     blocks: FxHashMap<u64, Block>,
-    /// The blocks that have run, translated or not.
-    pub seen: FxHashSet<u64>,
     /// The bytes that the latest version of each volatile block was made from.
     volatile: FxHashMap<u64, Box<[u8]>>,
     /// Instructions that are never translated, which need not be decoded again.
@@ -120,7 +116,6 @@ impl Cache {
             log: Log::default(),
             ready: false,
             blocks: FxHashMap::default(),
-            seen: FxHashSet::default(),
             volatile: FxHashMap::default(),
             stepped: FxHashMap::default(),
             rewrites: 0,
@@ -138,7 +133,7 @@ impl Cache {
         self.constants.discard();
         self.lookup.discard(LOOKUP..LOOKUP + 8 * LOOKUP_ENTRIES as u64);
         (self.ready, self.rewrites, self.tail) = (false, 0, None);
-        (self.blocks, self.seen, self.volatile, self.stepped, self.pages) = Default::default();
+        (self.blocks, self.volatile, self.stepped, self.pages) = Default::default();
         (self.side_exits, self.jumps, self.sites, self.log) = Default::default();
     }
 
@@ -150,7 +145,6 @@ impl Cache {
     pub fn is_full(&self) -> bool {
         [&self.hot, &self.cold, &self.constants].iter().any(|area| area.room() < MARGIN)
             || self.rewrites > REWRITES
-            || self.seen.len() > MOST_BLOCKS
     }
 
     /// Gives a word an address near generated code.

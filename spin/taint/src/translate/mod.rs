@@ -149,7 +149,7 @@ impl Trace {
 }
 
 /// Whether a trace may go on after this instruction. A loop's branch ends it even if not taken.
-pub fn falls_through(instruction: &Instruction) -> bool {
+fn falls_through(instruction: &Instruction) -> bool {
     instruction.flow_control() == FlowControl::Next
         || instruction.is_jcc_short_or_near() && instruction.near_branch_target() > instruction.ip()
 }

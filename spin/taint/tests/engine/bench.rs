@@ -142,7 +142,6 @@ impl Bench {
         engine.set_public_addresses(Label::PUBLIC);
         engine.forbid_branches(Label::PUBLIC);
         engine.set_text(Label::PUBLIC);
-        engine.steps_cold_blocks = false;
         engine.flush();
         let mut cpu = Cpu::new();
         (cpu.gpr[regs::RSP], cpu.gpr[regs::RSI], cpu.gpr[regs::RDI]) = (STACK, DATA, DATA + PAGE);

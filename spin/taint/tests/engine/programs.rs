@@ -281,7 +281,6 @@ fn translated_programs_agree_with_stepping_and_with_the_cpu() {
         let mut rng = Rng::with_seed(seed);
         let (code, [base, index]) = program(&mut rng, &pools);
         bench.program.volatile = seed % 8 == 7;
-        bench.engine.steps_cold_blocks = seed % 3 == 0;
         bench.load(&code);
 
         for _ in 0..4 {
