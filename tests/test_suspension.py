@@ -179,13 +179,18 @@ def test_a_reload_finishes_suspended_calls_and_an_exit_drops_them(lab, deploy):
 
 def test_a_suspended_call_outlasts_homes_spry_and_is_suspended_again(lab, deploy):
     key, deployment, site, _ = start(lab, deploy, "nginx")
+    owner = deployment.sprys["customer"]
     with ThreadPoolExecutor() as clients:
-        with frozen(deployment.sprys["customer"]):
+        with frozen(owner):
             made = clients.submit(shake_hands, lab, key)
             await_in_flight(deployment, 1)
             with frozen(site.process):
                 kill(deployment.sprys["cdn"])
                 deployment.serve(lab.cdn)
+                # A call waits only two seconds for a link.
+                owner.child.send_signal(signal.SIGCONT)
+                deployment.sprys["cdn"].wait_for_output("connected to customer")
+                owner.child.send_signal(signal.SIGSTOP)
             assert site.curl(scheme="http").stdout == PAGE and not made.done()
         assert made.result() == "TLSv1.3"
 

@@ -27,11 +27,14 @@ const QUICK: Duration = Duration::from_millis(1);
 
 /// Sends a call and suspends the thread's fiber, if it can. If so, the bound function's entry is reached again later.
 pub fn suspends(task: &mut Task, key: &StandIn, request: &Request) -> bool {
-    let pending = match suspend::take_lost(task) {
+    let mut pending = match suspend::take_lost(task) {
         Some(lost) => Pending { line: send(task, &lost.call), ..lost },
         None if suspend::may_suspend(task) => begin(task, key, request.clone()),
         None => return false,
     };
+    if pending.line.as_ref().is_err_and(is_lost) {
+        pending.line = send(task, &pending.call);
+    }
     let must_suspend = matches!(&pending.line, Ok(Some(line)) if !is_answered_while_idle(task, key, line));
     if must_suspend {
         suspend::suspend(task, pending)
@@ -61,8 +64,7 @@ pub fn exchange(task: &mut Task, key: &StandIn, request: Request) -> (u64, Optio
         return (number, None);
     }
     let reply = match finish(task, &call, line) {
-        // A call that home's Spry lost on its way is made once more, through the next Spry.
-        Err(error) if error.downcast_ref::<RequestError>().is_some_and(|it| it.next == Next::Retry) => {
+        Err(error) if is_lost(&error) => {
             let line = send(task, &call);
             finish(task, &call, line)
         }
@@ -75,6 +77,11 @@ pub fn exchange(task: &mut Task, key: &StandIn, request: Request) -> (u64, Optio
         quick_owners.remove(&call.domain)
     };
     (number, Some(reply))
+}
+
+/// Whether home's Spry lost a call on its way. Such a call is made once more, through the next Spry.
+fn is_lost(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<RequestError>().is_some_and(|it| it.next == Next::Retry)
 }
 
 fn begin(task: &mut Task, key: &StandIn, request: Request) -> Pending {
