@@ -295,6 +295,14 @@ def test_certtool_signs_a_request_and_exports_no_key(trial, kind):
     )
 
 
+@pytest.mark.long
+def test_gnutls_loads_a_stand_in_whichever_digit_has_the_tripwire(trial):
+    """Each run has a new stand-in. One digit in about 30 takes the base64 decoder another way."""
+    trial.give("P-256")
+    command = ["certtool", "--generate-request", "--template", trial.file("template", b'cn = "a"\n')]
+    assert [trial.run(*command, "--load-privkey", trial.key).status for _ in range(200)] == [0] * 200
+
+
 @pytest.mark.parametrize(
     ("kind", "command", "message"),
     [

@@ -91,13 +91,14 @@ bindings:
     serves: [sign, decrypt]
     defines: gnutls_x509_privkey_import2
     scans: gnutls_certificate_set_x509_trust_file
+    # Tracked, Nettle's base64 decoder would label the lengths in the DER, and through them the allocator's state.
+    loads: &loaders
+      - gnutls_privkey_import_x509_raw
+      - gnutls_x509_privkey_import
+      - gnutls_x509_privkey_import2
+      - gnutls_x509_privkey_import_pkcs8
     functions:
-      - symbol:
-          - gnutls_privkey_import_x509_raw
-          - gnutls_x509_privkey_import
-          - gnutls_x509_privkey_import2
-          - gnutls_x509_privkey_import_pkcs8
-        parses: true
+      - { symbol: *loaders, parses: true }
       - &exports
         symbol:
           - gnutls_x509_privkey_export
