@@ -119,14 +119,12 @@ def test_the_customer_gets_only_the_variable_that_its_script_reads(lab, deploy):
         *(f"{name}={value}" for name, value in values.items()),
         *deploy(POLICY, capture=True).spin(),
     ]
-    # njs 0.8 has only the variables that nginx is told to keep, and nginx reads them all to find those.
+    # njs 0.8 has only the variables that nginx is told to keep.
     configuration = CONFIGURATION if has_old_njs() else f"env ASKED;\n{CONFIGURATION}"
     shop = Shop(lab, lab.cdn, configuration, under).ready()
     search = Search({name: value.encode() for name, value in values.items()})
     assert shop.get("/quote") == (200, values["ASKED"].upper())
-    assert names(search.in_files([lab.customer.file(CAPTURE)])) == (
-        {"ASKED"} if has_old_njs() else set(values)
-    )
+    assert names(search.in_files([lab.customer.file(CAPTURE)])) == {"ASKED"}
 
 
 @pytest.mark.long

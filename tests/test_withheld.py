@@ -113,3 +113,31 @@ def test_an_interpreters_own_copies_stay_at_home(lab, spin, command):
     printed = lab.cdn.run(*spin, *command, *ARGUMENTS, env=ENVIRONMENT).stdout
     assert printed == "{TOKEN} {password}\n".format(**VALUES)
     assert received(lab) == {"TZ"}
+
+
+def test_a_short_string_stays_too(lab, spin):
+    """Eight bytes of what is sought span a name and its value, or two arguments."""
+    entries = {"PIN": b"PIN=k7#q2Z", "TZ": b"TZ=w9%v4Y", "arguments": b"-pj3@x\0-ku8!m"}
+    variables = dict(entries[name].decode().split("=") for name in ("PIN", "TZ"))
+    command = [build("credentials"), "short", *FILES, *entries["arguments"].decode().split("\0")]
+    assert lab.cdn.run(*spin, *command, env=variables).stdout == "k7#q2Z-pj3@x"
+    assert names(Search(entries).in_files([lab.customer.file(CAPTURE)])) == {"TZ"}
+
+
+@pytest.mark.parametrize("user", ["a", "ab", "abc"])
+def test_copies_in_wide_characters_and_in_base64_stay(lab, spin, user):
+    """Python keeps its arguments as `wchar_t`. `TZ` is put in each form too, as the control."""
+    script = """if True:
+        import base64, os, sys
+        headers = [base64.b64encode(f"{sys.argv[4]}:{it}".encode()) for it in (sys.argv[3], os.environ["TZ"])]
+        wide = os.environ["TZ"].encode("utf-32-le")
+        open(sys.argv[1]).close()
+        print(base64.b64decode(headers[0]).decode(), sys.orig_argv[-2])
+    """
+    command = ["/usr/bin/python3", "-IS", "-c", script, *ARGUMENTS[:3], user]
+    printed = lab.cdn.run(*spin, *command, env=ENVIRONMENT).stdout
+    assert printed == "{0}:{password} {password}\n".format(user, **VALUES)
+    capture = lab.customer.file(CAPTURE)
+    assert {it.split(" in ")[0] for it in SEARCH.in_files([capture])} == {"TZ (raw)", "TZ (raw base64)"}
+    wide = {name: value[8:16].encode("utf-32-le") for name, value in VALUES.items()}
+    assert {name for name, text in wide.items() if text in capture.read_bytes()} == {"TZ"}

@@ -46,12 +46,14 @@ SCENARIO(pieces) {
     }
 }
 
-/* More pieces of a string's start than are withheld, and then a whole copy. */
+/* Many pieces of a string's start, and many whole copies. */
 SCENARIO(crowd) {
     volatile char pieces[100][16] = {0};
     for (int i = 0; i < 100 * 8; i++)
         pieces[i / 8][i % 8] = arguments[2][i % 8];
-    char *copy = strdup(arguments[2]);
+    char *volatile copy;
+    for (int i = 0; i < 10000; i++)
+        copy = strdup(arguments[2]);
     read_secret(arguments[0], secret);
     emit(copy, SECRET_SIZE + pieces[0][8]);
 }
@@ -102,3 +104,12 @@ SCENARIO(mix) {
 }
 
 SCENARIO(save_salt) { save(arguments[3], SECRET_SIZE); }
+
+/* As nginx does, it copies its whole environment. */
+SCENARIO(short) {
+    for (char **entry = environ; *entry; entry++)
+        *entry = strdup(*entry);
+    read_secret(arguments[0], secret);
+    emit(getenv("PIN"), 6);
+    emit(arguments[2], 6);
+}

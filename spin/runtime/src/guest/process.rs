@@ -128,13 +128,13 @@ impl Process {
 
     /// Maps a program, and gives the registers that start it.
     pub fn load(&mut self, program: Program) -> Result<Cpu> {
-        let name = String::from_utf8_lossy(&program.name).into_owned();
-        let arguments = program.arguments.clone();
-        if self.can_move() {
-            self.migration.home().withheld = Withheld::of(&program, &self.view);
-        }
+        let (name, arguments) = (program.name.clone(), program.arguments.clone());
         let loaded = loader::load(&mut self.memory, program, &self.view)
-            .with_context(|| format!("cannot load {name}"))?;
+            .with_context(|| format!("cannot load {}", String::from_utf8_lossy(&name)))?;
+        if self.can_move() {
+            let strings = self.memory.first_strings(loaded.cpu.gpr[taint::regs::RSP])?;
+            self.migration.home().withheld = Withheld::of(&name, &strings, &self.view);
+        }
         self.files.executable = descriptors::path_of(loaded.code[0].file.as_fd())?;
         self.suspensions.choose(&self.view, &self.files.executable, &arguments);
         for code in &loaded.code {

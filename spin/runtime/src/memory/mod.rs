@@ -310,6 +310,22 @@ impl Memory {
         }
     }
 
+    /// The strings of an environment or an argument list, each with its address.
+    pub fn strings(&self, list: u64) -> Sys<Vec<(u64, Vec<u8>)>> {
+        let mut strings = Vec::new();
+        while let address @ 1.. = self.load::<u64>(list.wrapping_add(8 * strings.len() as u64))? {
+            strings.push((address, self.string(address)?));
+        }
+        Ok(strings)
+    }
+
+    /// The arguments and the environment of a program that is about to start at `sp`.
+    pub fn first_strings(&self, sp: u64) -> Sys<[Vec<(u64, Vec<u8>)>; 2]> {
+        let arguments = self.strings(sp + 8)?;
+        let variables = self.strings(sp + 8 * (arguments.len() as u64 + 2))?;
+        Ok([arguments, variables])
+    }
+
     /// Reads private memory, even where the program may not.
     pub fn peek(&self, address: u64, buffer: &mut [u8]) -> Sys<()> {
         let range = extent(address, buffer.len() as u64);

@@ -404,7 +404,7 @@ fn at_home(task: &mut Task, call: &Call) -> Outcome {
             let fd = kernel::pass(task, call).and_then(|fd| checks::screen_opened(task, fd))?;
             let Process { memory, migration, .. } = &mut *task.process;
             let withheld = &mut migration.home().withheld;
-            if let Some(path) = call.effects.paths.first().filter(|_| !withheld.is_empty()) {
+            if let Some(path) = call.effects.paths.first().filter(|_| withheld.has_arguments()) {
                 memory.string(path.address).iter().for_each(|path| withheld.note_opened(path));
             }
             fd

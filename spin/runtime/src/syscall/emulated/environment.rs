@@ -30,8 +30,8 @@ impl Process {
         if self.view.secret_variables().next().is_none() {
             return Ok(labelled);
         }
-        let arguments: u64 = self.memory.load(sp)?;
-        for (address, entry) in self.entries(sp + 8 * (arguments + 2))? {
+        let [_, variables] = self.memory.first_strings(sp)?;
+        for (address, entry) in variables {
             if let Some((secret, start)) = self.view.secret_variable(&entry) {
                 let label = self.secrets.label_of(|name| name == secret) | self.secrets.text();
                 let value = address + start as u64..address + entry.len() as u64;
@@ -42,13 +42,6 @@ impl Process {
             }
         }
         Ok(labelled)
-    }
-
-    /// The arguments and the environment of a program that is about to start at `sp`, each with its address.
-    pub fn first_strings(&self, sp: u64) -> Sys<Vec<(u64, Vec<u8>)>> {
-        let mut strings = self.entries(sp + 8)?;
-        strings.extend(self.entries(sp + 8 * (strings.len() as u64 + 2))?);
-        Ok(strings)
     }
 
     /// If a call is `execve`, what it reads apart from the values that will keep their labels.
@@ -62,8 +55,8 @@ impl Process {
         if self.stand_ins.macs.credentials.is_empty() {
             return inputs;
         }
-        let lists =
-            [position - 1, position].map(|list| self.entries(call.arguments[list]).unwrap_or_default());
+        let lists = [position - 1, position]
+            .map(|list| self.memory.strings(call.arguments[list]).unwrap_or_default());
         let copies =
             lists.iter().flatten().flat_map(|(address, string)| self.stand_ins.copies(*address, string));
         let mut copies = Vec::from_iter(copies.map(|(_, places)| places));
@@ -83,7 +76,8 @@ impl Process {
         let mut arguments = call.arguments;
         let list = std::mem::take(&mut arguments[position]);
         let rest = syscalls::describe(call.number as u64, &arguments, &self.memory).ok()?;
-        let (mut inputs, entries) = (Vec::from_iter(rest.reads.iter().cloned()), self.entries(list).ok()?);
+        let (mut inputs, entries) =
+            (Vec::from_iter(rest.reads.iter().cloned()), self.memory.strings(list).ok()?);
         inputs.push(extent(list, 8 * (entries.len() as u64 + 1)));
         for (address, entry) in entries {
             let whole = extent(address, entry.len() as u64 + 1);
@@ -103,15 +97,6 @@ impl Process {
             && !runs.iter().any(|run| run.label.is_foreign())
             && (self.view.secrets[secret].public_branches
                 || runs.iter().all(|run| run.label.0 & self.secrets.text().0 != 0))
-    }
-
-    /// The strings of an environment or an argument list, each with its address.
-    pub(super) fn entries(&self, list: u64) -> Sys<Vec<(u64, Vec<u8>)>> {
-        let mut entries = Vec::new();
-        while let address @ 1.. = self.memory.load::<u64>(list.wrapping_add(8 * entries.len() as u64))? {
-            entries.push((address, self.memory.string(address)?));
-        }
-        Ok(entries)
     }
 }
 

@@ -78,7 +78,7 @@ fn open_by_name(task: &Task, path: &PathArgument) -> Sys<(Vec<u8>, File)> {
 }
 
 fn strings(task: &Task, list: u64) -> Sys<Vec<Vec<u8>>> {
-    let entries = if list == 0 { Vec::new() } else { task.process.entries(list)? };
+    let entries = if list == 0 { Vec::new() } else { task.process.memory.strings(list)? };
     Ok(entries.into_iter().map(|(_, string)| string).collect())
 }
 

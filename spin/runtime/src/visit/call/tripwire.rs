@@ -77,9 +77,12 @@ pub fn inherit_credentials(task: &mut Task, encoded: &[Vec<u8>]) {
     // Most programs that inherit one have no use for it, and fail for other reasons.
     task.process.stand_ins.taken.extend(keys.iter().map(marker));
     let (strings, label) =
-        (task.process.first_strings(task.sp()).unwrap_or_default(), credential_label(task));
+        (task.process.memory.first_strings(task.sp()).unwrap_or_default(), credential_label(task));
     let copies = Vec::from_iter(
-        strings.iter().flat_map(|(address, string)| task.process.stand_ins.copies(*address, string)),
+        strings
+            .iter()
+            .flatten()
+            .flat_map(|(address, string)| task.process.stand_ins.copies(*address, string)),
     );
     copies.into_iter().map(|(_, places)| places).for_each(|places| task.process.label(places, label));
 }

@@ -1,0 +1,78 @@
+//! The forms in which programs keep an argument or a variable.
+
+use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
+
+/// A copy is found by so many characters.
+pub const WINDOW: usize = 8;
+/// The size of a `wchar_t`.
+pub const WIDE: usize = 4;
+/// How many forms each string has.
+pub const FORMS: usize = 5;
+
+/// One form of one string. It is empty if it is not sought.
+#[derive(Default)]
+pub struct Text {
+    pub bytes: Vec<u8>,
+    /// So many bytes at its start only help to find it, and travel.
+    pub context: usize,
+    pub is_wide: bool,
+}
+
+impl Text {
+    /// The string as it is, in wide characters as Python keeps its arguments, and in base64 at each alignment, as in a
+    /// login's header. A value that is too short to be found alone is sought after its `name`, in that form only.
+    pub fn forms(name: &[u8], value: &[u8]) -> [Text; FORMS] {
+        let narrow = |bytes| Text { bytes, ..Text::default() };
+        if value.len() < WINDOW {
+            let mut forms = <[Text; FORMS]>::default();
+            forms[0] = Text { context: name.len(), ..narrow([name, value].concat()) };
+            return forms;
+        }
+        let wide =
+            String::from_utf8_lossy(value).chars().flat_map(|it| u32::from(it).to_le_bytes()).collect();
+        // The digits at either end depend on the neighbours too.
+        let encoded = |before: usize| {
+            let digits = BASE64_STANDARD_NO_PAD.encode([&[0; 2][..before], value].concat());
+            narrow(digits.as_bytes()[(before * 4).div_ceil(3)..(before + value.len()) * 4 / 3].into())
+        };
+        [narrow(value.into()), Text { is_wide: true, ..narrow(wide) }, encoded(0), encoded(1), encoded(2)]
+    }
+
+    /// Each window of characters, as a word, with its offset.
+    pub fn windows(&self) -> impl Iterator<Item = (u64, usize)> {
+        let width = if self.is_wide { WIDE } else { 1 };
+        let all = self.bytes.windows(WINDOW * width).enumerate().step_by(width);
+        all.filter_map(|(offset, it)| {
+            Some((if self.is_wide { narrowed(it).ok()? } else { word(it) }, offset))
+        })
+    }
+}
+
+pub fn word(window: &[u8]) -> u64 {
+    bytemuck::pod_read_unaligned(window)
+}
+
+/// A window of wide characters as one of bytes, or else the position of the last that is not ASCII text.
+pub fn narrowed(window: &[u8]) -> Result<u64, usize> {
+    window.as_chunks::<WIDE>().0.iter().enumerate().try_rfold(0, |word, (position, &character)| {
+        match u32::from_le_bytes(character) {
+            character @ 1..128 => Ok(word << 8 | u64::from(character)),
+            _ => Err(position),
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_is_in_its_base64_whatever_surrounds_it() {
+        let forms = Text::forms(b"", b"hunter2222");
+        for (before, form) in ["abc", "a", "ab"].into_iter().zip(&forms[2..]) {
+            let header = BASE64_STANDARD_NO_PAD.encode(format!("{before}hunter2222~"));
+            assert!(form.bytes.len() >= 12 && header.contains(str::from_utf8(&form.bytes).unwrap()));
+        }
+        assert_eq!(forms[1].windows().nth(2), Some((word(b"nter2222"), 8)));
+    }
+}
