@@ -17,7 +17,6 @@ from lab.nginx import CALLS, POLICY
 ALL = "all"
 FOR_REQUESTS = ["stubs", "fast-path", "fast-names", "stat-cache"]
 FOR_KEYS = ["local-stand-ins"]
-FOR_MOVES = ["scan-skipping"]
 
 
 def without(name: str) -> list[str]:
@@ -43,7 +42,6 @@ def measure(report: Report) -> None:
             2,
             lambda it: throughput.turn("http", it)[1],
         ),
-        ("A handshake by a process visit", FOR_MOVES, POLICY, 5, lambda it: median(handshake.turn(it)[0])),
         ("A handshake by a call", ["idle-wait"], CALLS, 5, lambda it: median(handshake.turn(it)[0])),
     ]
     rows = []

@@ -96,6 +96,19 @@ pub fn origin_place(origin: Origin) -> u64 {
 }
 
 impl Secrets {
+    /// Whether a run is a hole for an argument or a variable.
+    pub fn is_withheld(&self, run: &Run) -> bool {
+        self.class(run).is_some_and(|class| matches!(class.content, Content::Withheld))
+    }
+
+    /// Each domain that was left some of these bytes, and whether it has lost them.
+    pub fn holders(&self, runs: &[Run]) -> BTreeSet<(String, bool)> {
+        runs.iter()
+            .filter_map(|run| self.class(run))
+            .map(|class| (class.holder.clone(), class.lost))
+            .collect()
+    }
+
     pub fn new(view: &View) -> Secrets {
         let mut secrets = Secrets::default();
         secrets.assign_bits(view, false);

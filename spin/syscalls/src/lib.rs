@@ -20,6 +20,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 pub use crate::outline::{Reach, outline};
+pub use crate::table::Family;
 
 /// Ranges of the program's addresses. None is empty; they may overlap.
 pub type Ranges = SmallVec<[Range<u64>; 4]>;

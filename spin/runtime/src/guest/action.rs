@@ -4,6 +4,8 @@
 //! thread's registers as they are to be when the program next runs, and the loop of home or of a twin carries it out.
 //! Only a fatal signal (`visit::die`) or a failure of Spin's own (`visit::abandon`) ends the process on the spot.
 
+use taint::Run;
+
 use super::Task;
 use super::served_call::{Resolution, Stall};
 use crate::platform::signal::Info;
@@ -16,13 +18,15 @@ pub type Step<T = ()> = Result<T, Action>;
 pub enum Action {
     /// Wait until the unfinished system call at the instruction pointer can go on, and make it again.
     Block(Stall),
-    /// Move to a peer. Every move starts or ends at home, so a twin goes there instead.
+    /// Move to a peer, from home.
     #[from(Visit)]
     Visit(Box<Visit>),
     /// Go on at home, for this cause.
     GoHome(String),
-    /// Ask home, without moving, for the arguments or variables that it has withheld from these places.
-    Fetch(Vec<u64>),
+    /// Get to where these holes can all be read. If no visit succeeds the process ends, unless `otherwise` says what to do.
+    Need { holes: Vec<Run>, otherwise: Option<OnOutage> },
+    /// Get to the resident heap with this index, which is away, or end the process.
+    NeedHeap(usize),
     /// Deliver a signal that the program's own instruction has raised.
     Fault(Box<Info>),
     /// End the process, since going on might leak. The reason holds no value from the program's memory.
@@ -45,6 +49,8 @@ pub struct Visit {
     pub then: Continuation,
 }
 
+/// Takes the peer, and the cause and remedy.
+pub type OnOutage = Box<dyn FnOnce(&mut Task, &str, String)>;
 type Continuation = Box<dyn FnOnce(&mut Task, Result<(), Missed>) -> Step>;
 
 /// A visit has come to nothing. The process is at home, as it was before it set out.
@@ -73,6 +79,10 @@ impl Visit {
             then: Box::new(then),
         }
     }
+}
+
+pub fn need<T>(holes: &[Run]) -> Step<T> {
+    Err(Action::Need { holes: holes.to_vec(), otherwise: None })
 }
 
 pub fn stop<T>(reason: impl Into<String>) -> Step<T> {

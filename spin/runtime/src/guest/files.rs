@@ -26,8 +26,6 @@ pub struct Files {
     /// What `/proc/self/exe` would be.
     pub executable: Vec<u8>,
     pub secret_input: Option<SecretInput>,
-    #[serde(skip)]
-    pub stand_in: Option<LocalStandIn>,
 }
 
 /// A descriptor whose file or socket is open in a Spry.

@@ -15,9 +15,10 @@ use wire::delta::Thread;
 
 use super::fibers::Suspensions;
 use super::files::Files;
-use super::migration::{Migration, Role, Twin};
 use super::open_call::OpenCall;
+use super::role::Role;
 use super::settings::Settings;
+use super::stand_ins::StandIns;
 use super::study::StudiedCall;
 use super::{Process, Task};
 use crate::codec::Wire;
@@ -75,13 +76,22 @@ impl Part for Secrets {
     }
 }
 
-impl Part for Migration {
+impl Part for Role {
     fn fit_to(&mut self, copy: Copied) -> Sys<()> {
+        self.home().vfork_window = None;
         match copy {
-            Copied::Fork => self.home().twins.values_mut().for_each(|twin| twin.is_inherited = true),
+            Copied::Fork => self.home().peers.twins().for_each(|twin| twin.is_inherited = true),
             Copied::Vfork => self.forget_twins(),
-            Copied::Twin => self.role = Role::Twin(Twin::default()),
+            Copied::Twin => *self = Role::Twin(Box::default()),
         }
+        Ok(())
+    }
+}
+
+impl Part for StandIns {
+    /// A child's refusals are news, whatever its parent has been told.
+    fn fit_to(&mut self, copy: Copied) -> Sys<()> {
+        self.tripwire.refusal.take_if(|_| !matches!(copy, Copied::Twin));
         Ok(())
     }
 }
@@ -112,20 +122,18 @@ impl Process {
         // Every field is named, so that a new one cannot be overlooked.
         #[rustfmt::skip]
         let Process {
-            memory, secrets, migration, suspensions, threads, pid, vfork_window, stand_ins,
-            run: _, view: _, policy_version: _, settings: _, files: _, objects: _, sites: _, stubs: _,
-            fast_path: _, study: _, tracer: _, warnings: _, handlers: _, is_private: _,
+            memory, secrets, role, suspensions, stand_ins, threads, pid,
+            run: _, view: _, settings: _, files: _, objects: _, sites: _, stubs: _, study: _, tracer: _, migration: _,
         } = self;
         match copy {
             // A twin goes by home's IDs, and runs whichever of home's threads moves.
             Copied::Twin => threads.values_mut().for_each(|thread| thread.rest()),
             Copied::Fork | Copied::Vfork => {
-                (*pid, *vfork_window) = (sys::pid(), None);
-                stand_ins.tripwire.refusal = None;
+                *pid = sys::pid();
                 *threads = [(sys::tid(), threads.remove(&thread).unwrap_or_default())].into();
             }
         }
-        [memory as &mut dyn Part, secrets, migration, suspensions]
+        [memory as &mut dyn Part, secrets, role, suspensions, stand_ins]
             .into_iter()
             .try_for_each(|part| part.fit_to(copy))
     }
@@ -137,7 +145,7 @@ impl Process {
             view: self.view.clone(),
             settings: Settings { detail: self.study.detail, ..self.settings.clone() },
             files: std::mem::take(&mut self.files),
-            ignored: self.handlers.ignored(),
+            ignored: self.role.home().handlers.ignored(),
             limits: self.memory.limits.clone(),
         }
     }
@@ -189,12 +197,15 @@ mod tests {
 
     #[test]
     fn a_child_inherits_what_its_parent_left_abroad_and_a_twin_has_nothing_of_homes() {
-        let mut migration = Migration::default();
-        migration.home().twins.insert("customer".to_owned(), Default::default());
-        migration.home().receipts.insert("customer".to_owned(), Default::default());
-        migration.fit_to(Copied::Fork).unwrap();
-        assert!(migration.home().twins["customer"].is_inherited && migration.home().receipts.len() == 1);
-        migration.fit_to(Copied::Twin).unwrap();
-        assert!(migration.twin().is_some());
+        let fast_path = fastpath::FastPath::new(crate::platform::switch::MEANS, &[]);
+        let mut role =
+            Role::at_home(crate::guest::signals::Handlers::inherit(Set::default()).unwrap(), fast_path);
+        let peer = role.home().peers.get("customer");
+        (peer.twin, peer.receipt) = (Some(Default::default()), Some(Default::default()));
+        role.fit_to(Copied::Fork).unwrap();
+        let peer = role.home().peers.get("customer");
+        assert!(peer.twin.unwrap().is_inherited && peer.receipt.is_some());
+        role.fit_to(Copied::Twin).unwrap();
+        assert!(role.if_home().is_none());
     }
 }

@@ -3,6 +3,7 @@
 //! Nothing here moves the process, traces or makes a call for the program. The parts above do that, on a [`Task`].
 
 pub mod action;
+pub mod exposure;
 pub mod fibers;
 pub mod files;
 pub mod lifecycle;
@@ -10,6 +11,7 @@ pub mod migration;
 pub mod open_call;
 pub mod policy_version;
 pub mod process;
+pub mod role;
 pub mod seccomp;
 pub mod secret_input;
 pub mod served_call;
@@ -22,7 +24,6 @@ pub mod stubs;
 pub mod study;
 pub mod task;
 pub mod tracer;
-pub mod warnings;
 
 pub use self::action::{Action, Step};
 pub use self::process::Process;

@@ -5,16 +5,15 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result};
-use policy::View;
-use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use policy::{Access, View, Visits};
 use taint::{Cpu, Label, Tags};
 
 use super::fibers::Suspensions;
 use super::files::Files;
 use super::lifecycle::Inherited;
+use super::migration::Migration;
 use super::migration::withheld::Withheld;
-use super::migration::{Migration, Role};
-use super::policy_version::PolicyVersion;
+use super::role::Role;
 use super::seccomp::Filter;
 use super::settings::Settings;
 use super::signals::Handlers;
@@ -24,7 +23,6 @@ use super::stubs::Stubs;
 use super::study::{Detail, Study};
 use super::task::Task;
 use super::tracer::Tracer;
-use super::warnings::Warnings;
 use crate::loader::{self, Program};
 use crate::memory::heap::Place;
 use crate::memory::{Memory, watch};
@@ -36,7 +34,6 @@ pub struct Process {
     /// The run loop, for a new thread or twin to enter.
     pub run: fn(&mut Task) -> !,
     pub view: View,
-    pub policy_version: PolicyVersion,
     pub settings: Settings,
     /// As at home, wherever the process is.
     pub pid: i32,
@@ -47,17 +44,12 @@ pub struct Process {
     pub stand_ins: StandIns,
     pub suspensions: Suspensions,
     pub stubs: Stubs,
-    pub fast_path: fastpath::FastPath,
     pub study: Study,
     pub tracer: Tracer,
-    pub warnings: Warnings,
-    pub handlers: Handlers,
+    pub role: Role,
     pub migration: Migration,
     pub files: Files,
     pub threads: BTreeMap<i32, Activity>,
-    pub vfork_window: Option<Window>,
-    /// Core dumps and huge pages have been turned off.
-    pub is_private: bool,
 }
 
 /// What other threads need to know of one.
@@ -92,7 +84,6 @@ impl Process {
         settings.without.iter().for_each(|trick| trick.turn_off());
         Ok(Process {
             run,
-            policy_version: PolicyVersion::default(),
             pid: sys::pid(),
             memory,
             secrets,
@@ -101,16 +92,12 @@ impl Process {
             stand_ins: StandIns::default(),
             suspensions: Suspensions::default(),
             stubs: Stubs::default(),
-            fast_path,
             study: Study { detail: settings.detail, ..Study::default() },
             tracer: Tracer::default(),
-            warnings: Warnings::default(),
-            handlers: Handlers::inherit(ignored)?,
+            role: Role::at_home(Handlers::inherit(ignored)?, fast_path),
             migration: Migration::default(),
             files,
             threads: BTreeMap::new(),
-            vfork_window: None,
-            is_private: false,
             view,
             settings,
         })
@@ -133,7 +120,7 @@ impl Process {
             .with_context(|| format!("cannot load {}", String::from_utf8_lossy(&name)))?;
         if self.can_move() {
             let strings = self.memory.first_strings(loaded.cpu.gpr[taint::regs::RSP])?;
-            self.migration.home().withheld = Withheld::of(&name, &strings, &self.view);
+            self.role.home().withheld = Withheld::of(&name, &strings, &self.view);
         }
         self.files.executable = descriptors::path_of(loaded.code[0].file.as_fd())?;
         self.suspensions.choose(&self.view, &self.files.executable, &arguments);
@@ -151,13 +138,13 @@ impl Process {
             let symbols = object.summarised(file, &self.view.summaries);
             // A new library can call for a breakpoint in an old one, which a twin would not know.
             if self.stand_ins.watched.find(&self.view, object, file, &symbols, &mut self.memory) {
-                self.migration.forget_twins();
+                self.role.forget_twins();
             }
             let heaps = self.memory.heaps.len();
             self.sites.find(&self.view, object, file, &symbols, &mut self.memory);
             if self.memory.heaps.len() > heaps {
                 // Not even a twin that a parent has left will do, since it knows nothing of the new heap.
-                self.migration.forget_twins();
+                self.role.forget_twins();
             }
             self.suspensions.find(object, file);
             self.study.hook(object, file, &mut self.memory);
@@ -174,11 +161,29 @@ impl Process {
     }
 
     pub fn is_abroad(&self) -> bool {
-        matches!(self.migration.role, Role::Twin(_))
+        matches!(self.role, Role::Twin(_))
+    }
+
+    pub fn can_move(&self) -> bool {
+        let view = &self.view;
+        let moving = view.secrets.values().filter(|secret| secret.visits == Visits::Process);
+        view.rules.iter().any(|rule| rule.owner != view.home && rule.access == Access::Migrate)
+            || moving.flat_map(|secret| &secret.readers).any(|reader| *reader != view.home)
+    }
+
+    /// Whether a summary is the user's own, and not a shipped one.
+    pub fn is_users_summary(&self, name: &str) -> bool {
+        self.view.summaries.iter().any(|it| it.name == name && it.is_users())
+    }
+
+    /// The program has finished a system call, or gone native.
+    pub fn note_progress(&mut self) {
+        self.migration.call_inputs.clear();
+        self.role.if_home_mut().into_iter().for_each(|home| home.withheld.note_progress());
     }
 
     pub fn is_threaded(&self) -> bool {
-        match &self.migration.role {
+        match &self.role {
             Role::Home(_) => self.threads.len() > 1,
             Role::Twin(twin) => twin.home_has_threads,
         }
@@ -191,8 +196,8 @@ impl Process {
 
     /// Labels bytes whose values are about to be here. From then on the process is private.
     pub fn label(&mut self, places: Range<u64>, label: Label) {
-        if !self.is_private && !self.secrets.has_no_secret(label) {
-            self.make_private();
+        if !self.memory.is_private() && !self.secrets.has_no_secret(label) {
+            self.memory.make_private();
         }
         if label.0 & !self.secrets.met.0 != 0 {
             self.secrets.met |= label;
@@ -216,13 +221,6 @@ impl Process {
         }
     }
 
-    /// Turns off core files, which would hold secrets, and huge pages, which would show where one was an index.
-    pub fn make_private(&mut self) {
-        let (dumps, pages) =
-            (set_dumpable_behavior(DumpableBehavior::NotDumpable), watch::forbid_huge_pages());
-        self.is_private = dumps.and(pages).is_ok();
-    }
-
     /// Whether the values of any secret can ever be in this domain.
     pub fn can_read_secrets(&self) -> bool {
         !self.secrets.label_of(|_| true).is_public()
@@ -237,10 +235,4 @@ impl Process {
             .values()
             .any(|thread| thread.tracking || guarded(&thread.reads) || guarded(&thread.writes))
     }
-}
-
-/// In a `vfork` child: part of the parent's stack, as it was.
-pub struct Window {
-    pub range: Range<u64>,
-    pub before: Vec<Option<u8>>,
 }

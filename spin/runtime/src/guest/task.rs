@@ -205,8 +205,8 @@ impl Task {
     /// The handler that is about to run, if one is.
     pub fn next_handler(&self) -> Option<Action> {
         let unblocked = self.tcb.caught() & !self.signals.mask;
-        let mut actions = unblocked.iter().map(|signal| self.process.handlers.get(signal));
-        actions.find(|action| action.handler > Action::IGNORE).filter(|_| !self.process.is_abroad())
+        let handlers = &self.process.role.if_home()?.handlers;
+        unblocked.iter().map(|signal| handlers.get(signal)).find(|action| action.handler > Action::IGNORE)
     }
 
     /// Whether a restartable call that a signal has just interrupted is to be made again.

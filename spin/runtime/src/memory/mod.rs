@@ -33,6 +33,9 @@ use crate::codec::{Wire, fields};
 use crate::platform::sys::{Errno, Sys, extent, overlap, page_of, syscall};
 use crate::platform::{keys, switch, tcb};
 
+/// Each with its address.
+pub type Strings = Vec<(u64, Vec<u8>)>;
+
 pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
 /// How many times the process goes native between releases of unused label pages.
@@ -67,6 +70,8 @@ pub struct Memory {
     pub pages: Option<Pages>,
     /// The program has called `mlockall` with `MCL_FUTURE`.
     pub pins_new_mappings: bool,
+    /// Core dumps and huge pages have been turned off.
+    is_private: bool,
     /// Shared mappings have been replaced by inaccessible placeholders.
     lacks_shared: bool,
     /// So have these mappings of files. See `require_files`.
@@ -94,6 +99,7 @@ impl Memory {
             frozen_title: Vec::new(),
             pages: None,
             pins_new_mappings: false,
+            is_private: false,
             lacks_shared: false,
             missing: RangeSet::new(),
             locked: RefCell::default(),
@@ -310,8 +316,28 @@ impl Memory {
         }
     }
 
-    /// The strings of an environment or an argument list, each with its address.
-    pub fn strings(&self, list: u64) -> Sys<Vec<(u64, Vec<u8>)>> {
+    /// Whether any of a range is in a shared mapping that has stayed at home.
+    pub fn lacks_shared(&self, range: &Range<u64>) -> bool {
+        self.lacks_shared && self.is_shared(range)
+    }
+
+    /// Turns off core files, which would hold secrets, and huge pages, which would show where one was an index.
+    pub fn make_private(&mut self) {
+        let dumps = rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable);
+        self.is_private = dumps.and(watch::forbid_huge_pages()).is_ok();
+    }
+
+    /// In a twin, which the owner's side has made so.
+    pub fn assume_private(&mut self) {
+        self.is_private = true;
+    }
+
+    pub fn is_private(&self) -> bool {
+        self.is_private
+    }
+
+    /// The strings of an environment or an argument list.
+    pub fn strings(&self, list: u64) -> Sys<Strings> {
         let mut strings = Vec::new();
         while let address @ 1.. = self.load::<u64>(list.wrapping_add(8 * strings.len() as u64))? {
             strings.push((address, self.string(address)?));
@@ -320,7 +346,7 @@ impl Memory {
     }
 
     /// The arguments and the environment of a program that is about to start at `sp`.
-    pub fn first_strings(&self, sp: u64) -> Sys<[Vec<(u64, Vec<u8>)>; 2]> {
+    pub fn first_strings(&self, sp: u64) -> Sys<[Strings; 2]> {
         let arguments = self.strings(sp + 8)?;
         let variables = self.strings(sp + 8 * (arguments.len() as u64 + 2))?;
         Ok([arguments, variables])

@@ -1,13 +1,27 @@
 //! How the process at home carries out actions: it has the threads, the signals and the user's terminal.
 
+use fastpath::FastPath;
+
 use super::Side;
 use crate::guest::action::{Missed, Visit, stop};
-use crate::guest::migration::Home;
 use crate::guest::migration::report::Report;
-use crate::guest::{Action, Step, Task};
+use crate::guest::role::Home;
+use crate::guest::{Action, Process, Step, Task};
+use crate::platform::signal::Info;
 use crate::{signals, syscall, visit};
 
 impl Side for Home {
+    fn make_system_call(task: &mut Task, trap: Option<&Info>) -> Step {
+        match trap {
+            Some(trap) => syscall::home::handle_trap(task, trap),
+            None => syscall::home::handle(task),
+        }
+    }
+
+    fn open_fast_path(task: &mut Task) -> Option<FastPath> {
+        syscall::open_fast_path(task)
+    }
+
     fn attend_to_signals(task: &mut Task) -> Step {
         signals::deliver_pending(task)
     }
@@ -16,7 +30,9 @@ impl Side for Home {
         match action {
             Action::Block(stall) => syscall::resume_call(task, stall),
             Action::Visit(visit) => make_visit(task, *visit),
-            Action::GoHome(_) | Action::Fetch(_) => Ok(()),
+            Action::GoHome(_) => Ok(()),
+            Action::Need { holes, otherwise } => Err(visit::seek_bytes(task, &holes, otherwise)),
+            Action::NeedHeap(heap) => Err(visit::seek_heap(task, heap)),
             Action::Fault(info) => signals::deliver_fault(task, *info),
             Action::Stop(reason) => visit::stop(task, &reason),
         }
@@ -28,7 +44,8 @@ fn make_visit(task: &mut Task, mut visit: Visit) -> Step {
         let reason = visit::miss_lost_bytes(task, &visit.to);
         return (visit.then)(task, Err(Missed::Down(reason)));
     }
-    visit::check_exposure(task, &visit.to)?;
+    let Process { role, view, .. } = &mut *task.process;
+    role.home().exposure.admit(&visit.to, view).or_else(stop)?;
     match visit::visit_peer(task, &mut visit) {
         Ok(report) => {
             (visit.then)(task, Ok(()))?;

@@ -1,27 +1,35 @@
 //! The loop that runs one thread of the program, natively or tracked, and passes each exit to its handler.
 //!
-//! A handler may return an [`Action`]. [Home](home) and [a twin](twin) differ in how they carry those out.
+//! A handler may return an [`Action`]. [Home](home) and [a twin](twin) differ in how they carry those out, and in how
+//! they make system calls.
 
 mod home;
 mod twin;
 
+use fastpath::FastPath;
 use taint::Exit;
 use taint::layout::PAGE;
 
 use crate::events::{Event, announce};
-use crate::guest::action::stop;
-use crate::guest::migration::{Home, Role, Twin};
+use crate::guest::action::{need, stop};
+use crate::guest::role::{Home, Role, Twin};
 use crate::guest::task::{Linger, SLICE};
 use crate::guest::{Action, Process, Step, Task};
 use crate::platform::signal::Info;
-use crate::platform::stub::{self, SYS_USER_DISPATCH};
+use crate::platform::stub::{self, AUDIT_ARCH_X86_64, SYS_USER_DISPATCH};
 use crate::platform::switch;
 use crate::platform::sys::extent;
-use crate::{secrets, stderr, summaries, syscall, visit};
+use crate::{secrets, stderr, summaries, visit};
 
 const SEGV_ACCERR: i32 = 2;
 
-trait Side {
+trait Side: Sized {
+    /// The thread has just executed `syscall`: natively, if there is a `trap`.
+    fn make_system_call(task: &mut Task, trap: Option<&Info>) -> Step;
+
+    /// For a thread that is going native.
+    fn open_fast_path(task: &mut Task) -> Option<FastPath>;
+
     /// Runs between any two stretches of the program.
     fn attend_to_signals(task: &mut Task) -> Step;
 
@@ -44,13 +52,13 @@ trait Side {
                 // After any other exit, the same instruction is to be tried again at once.
                 let may_give_way =
                     matches!(exit, Exit::Budget | Exit::Syscall | Exit::Hook | Exit::Foreign { .. });
-                let step = handle_exit(task, exit);
+                let step = handle_exit::<Self>(task, exit);
                 Self::see_through(task, step);
                 if may_give_way {
                     give_way(task);
                 }
             } else {
-                let step = run_native(task);
+                let step = run_native::<Self>(task);
                 Self::see_through(task, step);
             }
         }
@@ -58,7 +66,7 @@ trait Side {
 }
 
 pub fn run(task: &mut Task) -> ! {
-    match task.process.migration.role {
+    match task.process.role {
         Role::Home(_) => Home::run(task),
         Role::Twin(_) => Twin::run(task),
     }
@@ -74,15 +82,15 @@ fn budget(task: &Task) -> u32 {
     }
 }
 
-fn run_native(task: &mut Task) -> Step {
+fn run_native<S: Side>(task: &mut Task) -> Step {
     if let Err(errno) = task.process.memory.lock() {
         return stop(format!("cannot lock pages that hold secrets ({errno}); raise vm.max_map_count"));
     }
     task.was_tracked = false;
     task.end_isolating_next();
-    task.process.migration.note_progress();
+    task.process.note_progress();
     announce(task, Event::Native);
-    let fast_path = task.process.stubs.any().then(|| syscall::open_fast_path(task));
+    let fast_path = task.process.stubs.any().then(|| S::open_fast_path(task));
     task.tcb.going_native();
     // SAFETY: entering the program and returning from it use only the thread's own block and the copy.
     let trap = unsafe {
@@ -93,7 +101,7 @@ fn run_native(task: &mut Task) -> Step {
     };
     if let Some(Some(used)) = fast_path {
         (0..used.done.get().min(SLICE.ilog2().into())).for_each(|_| task.linger.paused());
-        task.process.fast_path.stays_on_root.update(|stays| stays && used.stays_on_root.get());
+        task.process.role.home().fast_path.stays_on_root.update(|stays| stays && used.stays_on_root.get());
     }
     // One that steps itself would never get through a stub that always started again.
     if !stub::is_stepping(&task.cpu) {
@@ -103,9 +111,12 @@ fn run_native(task: &mut Task) -> Step {
     let Some(trap) = trap else { return Ok(()) };
     let memory = &task.process.memory;
     match (trap.signal, trap.code) {
+        (libc::SIGSYS, SYS_USER_DISPATCH) if (trap.rest[0] >> 32) as u32 != AUDIT_ARCH_X86_64 => {
+            stop("`int 0x80` makes a 32-bit system call, which Spin does not run")
+        }
         (libc::SIGSYS, SYS_USER_DISPATCH) => {
             task.linger.paused();
-            syscall::handle_trap(task, &trap)
+            S::make_system_call(task, Some(&trap))
         }
         (libc::SIGTRAP, libc::SI_KERNEL) if memory.patches.is_breakpoint(task.cpu.rip - 1) => {
             task.cpu.rip -= 1;
@@ -175,26 +186,26 @@ fn print_listings(Process { memory, objects, settings, .. }: &mut Process) {
     }
 }
 
-fn handle_exit(task: &mut Task, exit: Exit) -> Step {
+fn handle_exit<S: Side>(task: &mut Task, exit: Exit) -> Step {
     match exit {
         Exit::Budget => Ok(()),
         Exit::Syscall => {
             announce(task, Event::Native);
             task.linger.paused();
-            syscall::handle(task)
+            S::make_system_call(task, None)
         }
         Exit::Hook => {
             task.linger.spent(Linger::SHORTEST / 4, !task.calls.is_empty());
             summaries::at_hook(task)
         }
-        Exit::Foreign { needs } => visit::go_to_bytes(task, &needs),
+        Exit::Foreign { needs } => need(&needs),
         Exit::FirstLabel { page } => allow_labels_on(task, page),
         Exit::Fault { info, .. } => {
             let info = Info::from(info);
             let (memory, place) = (&task.process.memory, extent(info.address, 1));
             match memory.absent_heap_at(&place) {
                 _ if info.signal != libc::SIGSEGV => Err(Action::Fault(info.into())),
-                Some(heap) => Err(visit::go_to_heap(task, heap)),
+                Some(heap) => Err(Action::NeedHeap(heap)),
                 _ if memory.open(&place) => {
                     // Going native would lock the page again, and an instruction under a breakpoint would never run.
                     if !task.needs_tracking() {

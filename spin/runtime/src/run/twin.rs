@@ -1,14 +1,27 @@
 //! How a twin carries out actions: it can do none of them itself, so it notes each in its report and goes home.
 
+use fastpath::FastPath;
+
 use super::Side;
-use crate::guest::migration::Twin;
 use crate::guest::migration::report::Report;
+use crate::guest::role::Twin;
 use crate::guest::{Action, Step, Task};
+use crate::memory::heap::Place;
 use crate::platform::signal::Info;
 use crate::platform::sys::{self, extent};
+use crate::secrets::Class;
 use crate::{signals, syscall, visit};
 
 impl Side for Twin {
+    /// No call is counted towards a stub, since a twin's code must stay as it is at home.
+    fn make_system_call(task: &mut Task, _: Option<&Info>) -> Step {
+        syscall::twin::handle(task)
+    }
+
+    fn open_fast_path(_: &mut Task) -> Option<FastPath> {
+        None
+    }
+
     fn attend_to_signals(task: &mut Task) -> Step {
         signals::heed_recall(task)
     }
@@ -21,12 +34,30 @@ impl Side for Twin {
             }
             Action::Visit(visit) => visit.cause,
             Action::GoHome(cause) => cause,
-            Action::Fetch(places) => return visit::fetch_withheld(task, places),
+            Action::Need { holes, .. } => match visit::withheld_places(task, &holes) {
+                // Home meets the same instruction, and sees to it: only its policy has every secret.
+                places if places.is_empty() => visit::bytes_cause(task, &holes),
+                places if !visit::may_leave(task) => return visit::fetch_withheld(task, places),
+                places => {
+                    report(task).needs_withheld = places;
+                    "an argument or a variable".to_owned()
+                }
+            },
+            Action::NeedHeap(heap) => {
+                let process = &mut *task.process;
+                if let Place::Away(class) = process.memory.heaps[heap].place
+                    && let Class { holder, lost: false, .. } = &process.secrets.classes[class as usize]
+                    && *holder == process.view.home
+                {
+                    process.role.need_shared_memory();
+                }
+                visit::heap_cause(task, heap)
+            }
             Action::Fault(info)
                 if info.signal == libc::SIGSEGV
                     && task.process.memory.is_shared(&extent(info.address, 1)) =>
             {
-                task.process.migration.need_shared_memory()
+                task.process.role.need_shared_memory()
             }
             Action::Fault(info) => {
                 task.process.memory.require_files(&extent(info.address, 1));
@@ -47,5 +78,5 @@ impl Side for Twin {
 }
 
 fn report(task: &mut Task) -> &mut Report {
-    &mut task.process.migration.twin().expect("only a twin runs this loop").report
+    &mut task.process.role.twin().report
 }

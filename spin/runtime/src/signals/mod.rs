@@ -12,9 +12,7 @@ use libc::{SA_NODEFER, SA_RESETHAND, SIGSEGV};
 
 pub use self::cause::address_label;
 pub use self::frame::pop_frame;
-pub use self::requests::{
-    may_change_mask, sigaction, sigaltstack, sigpending, sigprocmask, take_awaited, waiting_mask,
-};
+pub use self::requests::{may_change_mask, sigaction, sigaltstack, sigpending, sigprocmask, take_awaited};
 use crate::guest::signals::RECALL;
 use crate::guest::{self, Step, Task};
 use crate::platform::signal::{self, Action, Info, Set};
@@ -60,7 +58,7 @@ pub fn heed_recall(task: &mut Task) -> Step {
         signal::block(!(Set::RESERVED | Set::of(RECALL)));
         // The call that the process came for never blocks here, and a signal must find it begun.
         let is_free = !task.is_scrubbing() && task.process.migration.resolution.is_none();
-        let has_signal = task.process.migration.twin().is_some_and(|twin| twin.report.broke_pipe);
+        let has_signal = task.process.role.twin().report.broke_pipe;
         if task.tcb.caught().contains(RECALL) && is_free || has_signal {
             return Err(guest::Action::GoHome("recall".to_owned()));
         }
@@ -71,7 +69,7 @@ pub fn heed_recall(task: &mut Task) -> Step {
 /// At home: the program's own instruction has faulted.
 pub fn deliver_fault(task: &mut Task, info: Info) -> Step {
     if task.signals.mask.contains(info.signal)
-        || task.process.handlers.get(info.signal).handler <= Action::IGNORE
+        || task.process.role.home().handlers.get(info.signal).handler <= Action::IGNORE
     {
         visit::die(task, info.signal);
     }
@@ -80,7 +78,7 @@ pub fn deliver_fault(task: &mut Task, info: Info) -> Step {
 
 /// Sends the thread SIGPIPE, as the kernel does along with EPIPE.
 pub fn raise_sigpipe(task: &mut Task) {
-    if let Some(twin) = task.process.migration.twin() {
+    if let Some(twin) = task.process.role.if_twin() {
         twin.report.broke_pipe = true;
         task.signals.stale = true;
     } else {
@@ -89,7 +87,7 @@ pub fn raise_sigpipe(task: &mut Task) {
 }
 
 fn deliver(task: &mut Task, info: Info) -> Step {
-    let action = task.process.handlers.get(info.signal);
+    let action = task.process.role.home().handlers.get(info.signal);
     if action.handler <= Action::IGNORE {
         if action.handler == Action::DEFAULT {
             signal::take_default_action(info.signal);
@@ -105,7 +103,8 @@ fn deliver(task: &mut Task, info: Info) -> Step {
     let itself = if action.has(SA_NODEFER) { Set::default() } else { Set::of(info.signal) };
     task.signals.set_mask(task.signals.mask | Set(action.mask) | itself);
     if action.has(SA_RESETHAND) {
-        let _ = task.process.handlers.set(info.signal, Action { handler: Action::DEFAULT, ..action });
+        let _ =
+            task.process.role.home().handlers.set(info.signal, Action { handler: Action::DEFAULT, ..action });
     }
     Ok(())
 }

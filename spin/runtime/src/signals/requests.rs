@@ -11,9 +11,13 @@ pub fn sigaction(task: &mut Task, [signal, new, old, size, ..]: [u64; 6]) -> Sys
     if size != SET_SIZE || !(1..=64).contains(&signal) {
         return Err(Errno::INVAL);
     }
-    let before = process.handlers.get(signal);
+    let before = process.role.home().handlers.get(signal);
     if let Some(action) = process.memory.load_optional::<Action>(new)? {
-        process.handlers.set(signal, Action { mask: action.mask & !Set::UNBLOCKABLE.0, ..action })?;
+        process
+            .role
+            .home()
+            .handlers
+            .set(signal, Action { mask: action.mask & !Set::UNBLOCKABLE.0, ..action })?;
     }
     process.memory.store_optional(old, before).map(|()| 0)
 }
@@ -69,17 +73,4 @@ pub fn sigaltstack(task: &mut Task, [new, old, ..]: [u64; 6]) -> Sys {
         task.signals.stack.replace(stack, sp)?;
     }
     task.process.memory.store_optional(old, before).map(|()| 0)
-}
-
-/// The mask that a call waits under, if it brings its own.
-pub fn waiting_mask(task: &Task, number: i64, arguments: &[u64; 6]) -> Option<Set> {
-    let memory = &task.process.memory;
-    let address = match number {
-        libc::SYS_rt_sigsuspend => arguments[0],
-        libc::SYS_ppoll => arguments[3],
-        libc::SYS_epoll_pwait | libc::SYS_epoll_pwait2 => arguments[4],
-        libc::SYS_pselect6 => memory.load_optional(arguments[5]).ok()??,
-        _ => return None,
-    };
-    memory.load_optional(address).ok()?.map(Set)
 }

@@ -198,7 +198,7 @@ fn note(task: &mut Task, event: &str, mut fields: Value, with_stack: bool) {
     fields["domain"] = json!(task.process.view.domain);
     let stack = if with_stack { stack::backtrace(task) } else { Vec::new() };
     let note = Note { event: event.to_owned(), fields: fields.to_string(), stack };
-    match task.process.migration.twin() {
+    match task.process.role.if_twin() {
         None => trace_note(task, &note),
         Some(twin) if twin.report.notes.len() < MOST_NOTES => twin.report.notes.push(note),
         Some(_) => {}

@@ -6,13 +6,12 @@ use taint::regs::{self, RDI, RSP};
 
 use super::branches::forbidden_branches;
 use super::resident::current_heap;
-use crate::guest::action::stop;
+use crate::guest::action::{need, stop};
 use crate::guest::task::ARGUMENTS;
-use crate::guest::{Step, Task};
+use crate::guest::{Action, Step, Task};
 use crate::memory::Memory;
 use crate::memory::heap::Blocks;
 use crate::platform::sys::{Errno, Sys, extent};
-use crate::visit;
 
 /// More bytes of code than an allocator has before it reads a block's header.
 const LONGEST_PROLOGUE: u64 = 256;
@@ -26,19 +25,19 @@ pub(super) fn answer(task: &mut Task, function: Allocator) -> Step<bool> {
     let heap = if names_block { memory.heap_at(&extent(first, 1)) } else { current_heap(task) };
     let pointer = memory.labels().runs(regs::gpr(RDI));
     if matches!(function, Free | UsableSize | Realloc) && pointer.iter().any(|run| run.label.is_foreign()) {
-        return visit::go_to_bytes(task, &pointer);
+        return need(&pointer);
     }
     let Some(heap) = heap else { return Ok(false) };
     let inputs = ARGUMENTS[..function.arity()].iter().flat_map(|&it| memory.labels().runs(regs::gpr(it)));
     let inputs = Vec::from_iter(inputs);
     if inputs.iter().any(|run| run.label.is_foreign()) {
-        return visit::go_to_bytes(task, &inputs);
+        return need(&inputs);
     }
     if inputs.iter().any(|run| run.label.0 & forbidden_branches(task).0 != 0) {
         return stop("it gives the allocator a labelled value, which only `branches:` can allow");
     }
     if memory.heaps[heap].is_away() {
-        return Err(visit::go_to_heap(task, heap));
+        return Err(Action::NeedHeap(heap));
     }
     let (sp, memory) = (task.sp(), &mut task.process.memory);
     let result = match function {

@@ -9,12 +9,12 @@ use std::ops::Range;
 use taint::{Label, Run};
 
 use super::operands::Operands;
-use crate::guest::action::stop;
+use crate::guest::action::{need, stop};
 use crate::guest::open_call::{Arguments, OpenCall};
 use crate::guest::sites::Entry;
 use crate::guest::{Step, Task};
 use crate::platform::sys::subtract;
-use crate::{secrets, visit};
+use crate::secrets;
 
 /// On entry: which secrets a call's inputs hold, and where its outputs are.
 pub(super) fn derivation(
@@ -41,7 +41,7 @@ pub(super) fn derivation(
         }
     }
     if !operands.needs.is_empty() {
-        return visit::go_to_bytes(task, &operands.needs);
+        return need(&operands.needs);
     }
     if !is_known {
         return stop("a summary's `derives` names memory that is unmapped, shared or at a secret address");

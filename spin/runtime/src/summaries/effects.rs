@@ -11,6 +11,7 @@ use wire::local::Release;
 
 use super::operands::{Lack, Needs, Operands};
 use super::{applicable, arguments, derive, note_written};
+use crate::guest::action::need;
 use crate::guest::open_call::{Arguments, OpenCall};
 use crate::guest::sites::Entry;
 use crate::guest::task::ARGUMENTS;
@@ -44,7 +45,7 @@ pub(super) fn finish(task: &mut Task, call: &OpenCall) -> Step {
     let mut operands = Operands::on_return(&task.process.memory, call, task.cpu.gpr[RAX]);
     let plans: Vec<Plan> = rules.iter().map(|rule| plan(rule, call, &mut operands)).collect();
     if !operands.needs.is_empty() {
-        return visit::go_to_bytes(task, &operands.needs);
+        return need(&operands.needs);
     }
     derive::label_derived(task, call)?;
     let mut is_refused = false;
@@ -101,7 +102,7 @@ pub(super) fn publish_inputs(task: &mut Task, rules: &[&Entry]) -> Step {
             };
             let places = places.filter(|places| operands.are_here(places.clone()));
             if !operands.needs.is_empty() {
-                return visit::go_to_bytes(task, &operands.needs);
+                return need(&operands.needs);
             }
             operands.lack.into_iter().for_each(|lack| tell_of_lack(task, rule, "public_input", lack));
             places.into_iter().for_each(|places| unlabel(task, places, subjects(task, rule)));
@@ -115,8 +116,8 @@ fn tell_of_lack(task: &mut Task, Entry { summary, function, .. }: &Entry, field:
     let symbols = function.symbols.join(" or ");
     let reason = format!("an expression in its `{field}` had no value, since {lack}");
     let entry = format!("the entry of {summary} for {symbols}");
-    if task.process.view.summaries.iter().any(|it| it.name == *summary && it.is_users())
-        && task.process.warnings.lacks.insert((entry.clone(), reason.clone()))
+    if task.process.is_users_summary(summary)
+        && task.process.sites.lacks.insert((entry.clone(), reason.clone()))
     {
         visit::refuse(task, &entry, reason);
     }

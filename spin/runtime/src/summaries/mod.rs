@@ -28,11 +28,11 @@ use self::operands::Operands;
 pub use self::resident::current_heap;
 pub use self::strings::restart_string_function;
 use crate::events::{Event, announce};
-use crate::guest::action::stop;
+use crate::guest::action::{need, stop};
 use crate::guest::open_call::{Arguments, OpenCall};
 use crate::guest::sites::{Entry, Site};
 use crate::guest::task::ARGUMENTS;
-use crate::guest::{Step, Task};
+use crate::guest::{Action, Step, Task};
 use crate::platform::sys::{extent, subtract};
 use crate::visit;
 
@@ -121,7 +121,7 @@ fn enter(task: &mut Task, site: &Site) -> Step<bool> {
             task.turn_away(return_address, result);
             return Ok(false);
         }
-        Some(Err(needs)) => return visit::go_to_bytes(task, &needs),
+        Some(Err(needs)) => return need(&needs),
         None => {}
     }
     if let Some((needs, result)) = rules.iter().find_map(|rule| effects::absent_input(task, rule, arguments))
@@ -131,7 +131,7 @@ fn enter(task: &mut Task, site: &Site) -> Step<bool> {
             visit::report_outage(task, &symbol, peer, reason);
             task.turn_away(return_address, result);
         };
-        return Err(visit::seek_bytes(task, &needs, false, fail));
+        return Err(Action::Need { holes: needs, otherwise: Some(Box::new(fail)) });
     }
     if !resident::enter(task, &rules)? {
         task.turn_away(return_address, 0);

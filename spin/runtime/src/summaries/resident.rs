@@ -5,11 +5,10 @@ use taint::regs::{self, RAX, RDI, RSP};
 
 use crate::guest::action::stop;
 use crate::guest::sites::Entry;
-use crate::guest::{Step, Task};
+use crate::guest::{Action, Step, Task};
 use crate::memory::heap::Place;
 use crate::platform::sys::{Sys, extent};
 use crate::secrets::Content;
-use crate::visit;
 
 /// A heap's queue starts with its length, and whether it is closed. Then each call has its function and argument.
 const QUEUED: u64 = 16;
@@ -53,12 +52,12 @@ pub(super) fn enter(task: &mut Task, rules: &[&Entry]) -> Step<bool> {
         }
         if is_lost(task, heap) && !task.process.is_abroad() {
             // The program may be loading its secret afresh. No twin knows of the new heap.
-            task.process.migration.forget_twins();
+            task.process.role.forget_twins();
             if let Err(errno) = task.process.memory.add_heap(summary.clone()) {
                 return stop(format!("cannot replace the lost heap of {summary}: {errno}"));
             }
         } else if task.process.memory.heaps[heap].is_away() {
-            return Err(visit::go_to_heap(task, heap));
+            return Err(Action::NeedHeap(heap));
         } else {
             // That spares the function a fault.
             task.process.memory.open(&task.process.memory.heaps[heap].range);

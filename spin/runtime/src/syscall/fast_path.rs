@@ -7,8 +7,10 @@ use fastpath::FastPath;
 use libc::*;
 use policy::Rule;
 
-use super::{call_number, checks, describe, end_call, kernel, remote};
-use crate::guest::{Process, Step, Task};
+use super::call::call_number;
+use super::{Call, Outcome, checks, kernel, remote};
+use crate::guest::role::Home;
+use crate::guest::{Process, Task, exposure};
 use crate::platform::sys::Sys;
 use crate::platform::tricks::Trick;
 use crate::platform::{switch, tcb};
@@ -37,7 +39,7 @@ impl Process {
 
     /// After a change that threads which are native now must not miss.
     pub fn distrust_fast_path(&mut self) {
-        self.fast_path.stays_on_root.set(false);
+        self.role.home().fast_path.stays_on_root.set(false);
         tcb::stop_native_threads();
     }
 
@@ -48,18 +50,19 @@ impl Process {
         let by_name_alone = Trick::FastNames.is_on()
             && view.allowed.is_none()
             && !view.rules.iter().any(|rule| view.serves(rule) && rule.protects());
-        self.fast_path.ruled = by_name_alone.then(|| view.rules.iter().filter_map(start).collect());
-        self.fast_path.scanner = self.scanner();
+        let (scanner, fast_path) = (self.can_move().then(exposure::scanner), &mut self.role.home().fast_path);
+        fast_path.ruled = by_name_alone.then(|| view.rules.iter().filter_map(start).collect());
+        fast_path.scanner = scanner;
     }
 }
 
-/// The fast path for a thread that is going native, if it may use one.
+/// The fast path for a thread that is going native at home, if it may use one.
 pub fn open_fast_path(task: &mut Task) -> Option<FastPath> {
     let (is_muted, shows_interests) = (task.is_muted(), remote::notes_interests(task));
     let process = &mut *task.process;
     process.publish_descriptors();
     let is_filtered = process.threads.values().any(|thread| !thread.filters.is_empty());
-    if process.is_abroad() || is_filtered || is_muted || process.migration.resolution.is_some() {
+    if is_filtered || is_muted || process.migration.resolution.is_some() {
         return None;
     }
     if process.is_threaded() && !process.holds_nothing() {
@@ -68,7 +71,8 @@ pub fn open_fast_path(task: &mut Task) -> Option<FastPath> {
     if process.files.secret_input.is_some_and(|input| input.is_shared) || !Trick::FastPath.is_on() {
         return None;
     }
-    let (has_threads, fast_path) = (process.is_threaded(), &mut process.fast_path);
+    let has_threads = process.is_threaded();
+    let Home { fast_path, policy_version, .. } = process.role.home();
     (fast_path.has_threads, fast_path.caches) = (has_threads, Trick::StatCache.is_on());
     fast_path.shows_interests = shows_interests;
     let heaps = process.memory.heaps.iter().map(|heap| heap.range.clone());
@@ -79,24 +83,23 @@ pub fn open_fast_path(task: &mut Task) -> Option<FastPath> {
     if !process.files.root.is_empty() || process.files.secret_input.is_some() {
         fast_path.ruled = None;
     }
-    if fast_path.ruled.is_some() && fast_path.until != process.policy_version.due() {
+    if fast_path.ruled.is_some() && fast_path.until != policy_version.due() {
         fast_path
             .stays_on_root
             .set(rustix::fs::statfs(c"/").is_ok_and(|root| root.f_type != PROC_SUPER_MAGIC));
     }
     fast_path.locked = process.memory.maybe_locked.clone();
-    (fast_path.until, fast_path.clock_floor) = (process.policy_version.due(), process.migration.monotonic(0));
+    (fast_path.until, fast_path.clock_floor) = (policy_version.due(), process.migration.monotonic(0));
     Some(fast_path.clone())
 }
 
 /// The fast path has made a call, and either a signal has come or the result needs a closer look.
-pub(super) fn end_fastpath_call(task: &mut Task, result: Sys) -> Step {
-    if task.process.fast_path.shows_names && result.is_ok() {
-        checks::confine(task, &describe(task).0).ok();
+pub(super) fn end_fastpath_call(task: &mut Task, result: Sys) -> Outcome {
+    if task.process.role.home().fast_path.shows_names && result.is_ok() {
+        checks::confine(task, &Call::of(task)).ok();
     }
-    let outcome = match kernel::after_kernel(task, result, false, None) {
+    match kernel::after_kernel(task, result, false, None) {
         Ok(fd) if call_number(task) == SYS_openat => checks::screen_opened(task, fd),
         outcome => outcome,
-    };
-    end_call(task, outcome)
+    }
 }

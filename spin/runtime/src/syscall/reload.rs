@@ -21,15 +21,13 @@ use crate::platform::sys::{self, Errno};
 use crate::secrets::{self, may_read};
 
 pub(super) fn follow_policy(task: &mut Task) -> Step {
-    if task.process.is_abroad() {
-        return Ok(());
-    }
+    let home = task.process.role.home();
     let now = sys::now(libc::CLOCK_MONOTONIC_COARSE);
-    if now.abs_diff(task.process.policy_version.looked_at) < wire::VIEW_LAG.as_nanos() as u64 {
+    if now.abs_diff(home.policy_version.looked_at) < wire::VIEW_LAG.as_nanos() as u64 {
         return Ok(());
     }
-    task.process.policy_version.looked_at = now;
-    task.process.migration.home().degradations.retell();
+    home.policy_version.looked_at = now;
+    home.degradations.retell();
     if let Err(error) =
         task.process.new_view().and_then(|view| view.map_or(Ok(()), |view| change_policy(task, view)))
     {
@@ -66,7 +64,8 @@ pub(super) fn refuse_barred<'a>(
     call: &Call,
     rules: impl Iterator<Item = &'a Rule>,
 ) -> Outcome<()> {
-    let Process { policy_version, view, .. } = &*task.process;
+    let Process { role, view, .. } = &mut *task.process;
+    let policy_version = &role.home().policy_version;
     let Some(secret) = rules.flat_map(Rule::labels).find(|secret| policy_version.barred.contains(secret))
     else {
         return Ok(());
@@ -85,7 +84,7 @@ impl Process {
             Some(stat) => stat.context("Spry's copy of it is out of reach")?,
         };
         let stamp = Some((stat.st_ino, stat.st_mtime, stat.st_mtime_nsec));
-        if std::mem::replace(&mut self.policy_version.stamp, stamp) == stamp {
+        if std::mem::replace(&mut self.role.home().policy_version.stamp, stamp) == stamp {
             return Ok(None);
         }
         // Following the policy takes one descriptor at a time, and cannot wait until the program has one free.
@@ -100,7 +99,10 @@ impl Process {
     }
 
     fn change_view(&mut self, mut view: View) -> Result<()> {
-        self.warnings.has_unsearched_reads |= !self.can_move();
+        if !self.can_move() {
+            self.role.home().exposure.note_unsearched_reads();
+        }
+        let version = &mut self.role.home().policy_version;
         let old = &self.view;
         ensure!(view.domain == old.domain && view.home == old.home, "{} is no longer home", old.home);
         ensure!(
@@ -108,18 +110,18 @@ impl Process {
                 && (view.rule_for_stdin().is_none() || old.rule_for_stdin().is_some()),
             "a variable or standard input that the program was started with is now secret"
         );
-        let applied = self.policy_version.applied.get_or_insert_with(|| {
+        let applied = version.applied.get_or_insert_with(|| {
             old.secrets.keys().flat_map(|secret| old.summaries_for(secret)).cloned().collect()
         });
         let is_barred =
             |secret: &&String| !view.summaries_for(secret).all(|summary| applied.contains(summary));
-        self.policy_version.barred = view.secrets.keys().filter(is_barred).cloned().collect();
+        version.barred = view.secrets.keys().filter(is_barred).cloned().collect();
 
         // Stand-ins outlast their secrets.
         if let Some(tripwire) = old.secrets.get(TRIPWIRE) {
             view.secrets.insert(TRIPWIRE.to_owned(), tripwire.clone());
         }
-        if self.is_private {
+        if self.memory.is_private() {
             for name in self.secrets.names(self.secrets.label_of(|_| true)) {
                 let is_alike = || view.secrets[&name].public_addresses == old.secrets[&name].public_addresses;
                 ensure!(
@@ -129,7 +131,7 @@ impl Process {
             }
         }
         // Any other process has yet to write a label with one of those bits.
-        self.secrets.assign_bits(&view, self.is_private || self.memory.labels().has_admitted());
+        self.secrets.assign_bits(&view, self.memory.is_private() || self.memory.labels().has_admitted());
         ensure!(self.secrets.readable.len() <= MAX_READABLE_SECRETS, "it has no label left for a new secret");
         // Holes may outlast their secret, and must still lead to its owner.
         for (name, secret) in old.secrets.iter().filter(|(_, secret)| !secret.readers.contains(&old.domain)) {
@@ -139,7 +141,7 @@ impl Process {
         view.cpu = old.cpu.clone();
         self.secrets.configure(&view, &mut self.memory.engine);
         if self.stand_ins.watched.follow(&view, &mut self.memory) {
-            self.migration.forget_twins();
+            self.role.forget_twins();
         }
         self.sites.adopt(&view, &mut self.memory);
         self.view = view;

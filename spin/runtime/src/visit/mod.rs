@@ -10,8 +10,9 @@ pub use self::call::{
     warn_of_stand_in,
 };
 pub use self::process::{
-    abandon, ask_home_for, check_exposure, fetch_for_reader, fetch_withheld, go_home, go_to_bytes,
-    go_to_heap, inherit_twins, miss_lost_bytes, prepare_fork, report_outage, seek_bytes, visit_peer,
+    abandon, ask_home_for, bytes_cause, fetch_for_reader, fetch_withheld, go_home, heap_cause, inherit_twins,
+    may_leave, miss_lost_bytes, prepare_fork, report_outage, seek_bytes, seek_heap, visit_peer,
+    withheld_places,
 };
 pub use self::report::{clear_release, die, refuse, stop, tell_of_report};
 pub use self::suspend::{at_suspendable, forget_socket, line_for, mutes, step_aside};

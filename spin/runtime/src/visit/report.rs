@@ -73,7 +73,7 @@ fn tell_of_refusal(task: &mut Task, refusal: &Refusal, peer: &str, epoch: Option
 
 /// In a twin, adds to what home will be told.
 fn keep<T>(task: &mut Task, item: T, list: fn(&mut Report) -> &mut Vec<T>) {
-    let kept = task.process.migration.twin().map(|twin| list(&mut twin.report));
+    let kept = task.process.role.if_twin().map(|twin| list(&mut twin.report));
     if let Some(kept) = kept.filter(|kept| kept.len() < MOST_REPORTED) {
         kept.push(item);
     }

@@ -1,12 +1,14 @@
 //! Every x86-64 system call, and the opcodes of those that have them.
 
 mod calls;
+mod families;
 mod ioctl;
 mod opcodes;
 mod reasons;
 mod socket_options;
 
 pub use calls::CALLS;
+pub use families::Family;
 
 use crate::usage::Row;
 

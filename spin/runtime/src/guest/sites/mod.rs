@@ -2,6 +2,7 @@
 
 pub mod nested;
 pub mod thunks;
+mod unmatched;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::os::fd::BorrowedFd;
@@ -31,6 +32,10 @@ pub struct Sites {
     unmatched: Vec<Entry>,
     /// By summary: why an object that has a function that it releases is not the library that it is for.
     lookalikes: BTreeMap<String, String>,
+    /// The entries that have been reported as matching nothing, by summary and position in it.
+    warned: BTreeSet<(String, usize)>,
+    /// Each entry that has been reported for an expression with no value, and why.
+    pub lacks: BTreeSet<(String, String)>,
 }
 
 #[derive(Clone, Default)]
@@ -107,12 +112,12 @@ impl Sites {
     }
 
     /// Whether an entry of a summary has matched any function.
-    pub fn has(&self, function: &Function) -> bool {
+    fn has(&self, function: &Function) -> bool {
         self.by_entry.values().any(|site| site.is_named_by(function))
     }
 
     /// Whether an entry is located, and another entry has found a function of its name. A summary may have one for each build.
-    pub fn is_for_another_build(&self, function: &Function) -> bool {
+    fn is_for_another_build(&self, function: &Function) -> bool {
         function.locator.is_some()
             && self.by_entry.values().any(|site| site.symbols.contains(&function.symbols[0]))
     }

@@ -41,7 +41,7 @@ pub fn name_by_inode(
     let found = Inode::at(directory, name, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW);
     let Some(file) = found.ok().filter(Inode::is_regular) else { return Ok(None) };
     let mut hasher = DefaultHasher::new();
-    (file, path, task.process.policy_version.due()).hash(&mut hasher);
+    (file, path, task.process.role.if_home().map(|home| home.policy_version.due())).hash(&mut hasher);
     let (hash, slot) = (hasher.finish(), &ORDINARY[hasher.finish() as usize % ORDINARY.len()]);
     if slot.load(Relaxed) == hash {
         return Ok(None);

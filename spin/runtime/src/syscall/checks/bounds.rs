@@ -14,8 +14,9 @@ use crate::syscall::Call;
 const RUNTIME: Range<u64> = PROGRAM_END..1 << 56;
 
 impl Call {
-    /// To the program, nothing is mapped where the runtime lives.
-    pub fn keep_out_of_runtime(&self) -> Sys<()> {
+    /// Gives the table's refusal, if it has one. And to the program, nothing is mapped where the runtime lives.
+    pub fn check_form(&self) -> Sys<()> {
+        self.refusal.map_or(Ok(()), Err)?;
         let mut buffers = self.effects.reads.iter().chain(&self.effects.writes);
         if buffers.any(|buffer| overlap(buffer, &RUNTIME).is_some()) { Err(Errno::FAULT) } else { Ok(()) }
     }

@@ -58,8 +58,8 @@ pub fn confine(task: &mut Task, call: &Call) -> Outcome<()> {
 }
 
 fn confine_path(task: &mut Task, call: &Call, argument: &PathArgument, is_closed: bool) -> Outcome<()> {
-    let flags = remote::opening_flags(task, call).ok().flatten();
-    let what = use_of(call, flags);
+    let flags = call.opening_flags(&task.process.memory).ok().flatten();
+    let what = call.use_of(flags);
     let name = match paths::absolute(task, argument) {
         Ok(name) => name,
         Err(errno) => return if is_closed { Err(errno.into()) } else { Ok(()) },
@@ -141,21 +141,6 @@ fn unlisted(task: &mut Task, call: &Call, entry: &str) -> Detour {
 fn unlistable(task: &mut Task, call: &Call) -> Detour {
     let reason = "`default: deny` allows only files by name, and TCP, UDP, Unix and netlink sockets";
     deny(task, call.name(), reason)
-}
-
-/// A call that is not known to leave a file as it is counts as writing.
-pub fn use_of(call: &Call, opening_flags: Option<i32>) -> Use {
-    match (opening_flags, call.number) {
-        (Some(flags), _) if flags & O_PATH != 0 => Use::Look,
-        (Some(flags), _) if flags & (O_ACCMODE | O_CREAT | O_TRUNC) == 0 => Use::Read,
-        (_, SYS_stat | SYS_lstat | SYS_newfstatat | SYS_statx | SYS_statfs | SYS_chdir | SYS_chroot) => {
-            Use::Look
-        }
-        (_, SYS_access | SYS_faccessat | SYS_faccessat2 | SYS_readlink | SYS_readlinkat) => Use::Look,
-        (_, SYS_getxattr | SYS_lgetxattr | SYS_listxattr | SYS_llistxattr) => Use::Read,
-        (_, SYS_execve | SYS_execveat | SYS_inotify_add_watch) => Use::Read,
-        _ => Use::Write,
-    }
 }
 
 fn is_absent(path: &[u8]) -> bool {

@@ -5,36 +5,23 @@
 
 use std::os::fd::RawFd;
 
-use libc::*;
 use rustix::fs::{OFlags, PROC_SUPER_MAGIC};
 
 use crate::guest::Task;
 use crate::guest::secret_input::{Identity, is_readable};
 use crate::platform::descriptors::{self, program};
 use crate::secrets;
-use crate::syscall::{Call, Outcome, deny, paths, remote};
-
-/// The descriptor that a call takes data from.
-fn source(call: &Call) -> Option<RawFd> {
-    match call.number {
-        SYS_read | SYS_pread64 | SYS_readv | SYS_preadv | SYS_preadv2 => Some(call.int(0)),
-        SYS_recvfrom | SYS_recvmsg | SYS_recvmmsg => Some(call.int(0)),
-        SYS_splice | SYS_tee | SYS_copy_file_range => Some(call.int(0)),
-        SYS_sendfile => Some(call.int(1)),
-        SYS_mmap => call.effects.fds.first().copied(),
-        _ => None,
-    }
-}
+use crate::syscall::{Call, Outcome, deny, paths};
 
 /// Refuses a call that would read the secret standard input through another descriptor, or open it by a
 /// name, even one that has a rule.
 pub fn refuse_other_input(task: &mut Task, call: &Call) -> Outcome<()> {
-    let Some(input) = task.process.files.secret_input.filter(|_| !task.process.is_abroad()) else {
+    let Some(input) = task.process.files.secret_input else {
         return Ok(());
     };
-    let reads = input.is_shared && source(call).is_some_and(|fd| input.is_read_by(fd));
+    let reads = input.is_shared && call.source().is_some_and(|fd| input.is_read_by(fd));
     let opens = call.effects.paths.first().is_some_and(|path| {
-        let flags = remote::opening_flags(task, call).ok().flatten();
+        let flags = call.opening_flags(&task.process.memory).ok().flatten();
         let file = || rustix::fs::stat(&*paths::absolute(task, path).ok()?).ok();
         flags.is_some_and(|flags| is_readable(OFlags::from_bits_retain(flags as u32)))
             && file().is_some_and(|file| Identity::of_inode(&file) == input.identity)

@@ -1,27 +1,15 @@
 //! Keeping what is in a resident heap, labelled or not, out of system calls, and other domains' secrets out of it.
 
-use libc::*;
-
 use crate::guest::Task;
 use crate::memory::heap::Place;
-use crate::platform::sys::extent;
 use crate::secrets::Class;
 use crate::summaries::current_heap;
 use crate::syscall::{Call, Outcome, deny};
 
 /// Only the functions that allocate from such a heap may pass its bytes on, and only where it is.
 pub fn refuse_resident_input(task: &mut Task, call: &Call) -> Outcome<()> {
-    let (memory, [address, length, new_length, _, new_address, _]) = (&task.process.memory, call.arguments);
-    let remapped = match call.number {
-        SYS_munmap | SYS_mprotect | SYS_madvise => vec![extent(address, length)],
-        SYS_mmap if call.int(3) & MAP_FIXED != 0 => vec![extent(address, length)],
-        SYS_mremap if call.int(3) & MREMAP_FIXED != 0 => {
-            vec![extent(address, length), extent(new_address, new_length)]
-        }
-        SYS_mremap => vec![extent(address, length)],
-        _ => Vec::new(),
-    };
-    if let Some(heap) = remapped.iter().find_map(|pages| memory.heap_at(pages)) {
+    let memory = &task.process.memory;
+    if let Some(heap) = call.remapped().iter().find_map(|pages| memory.heap_at(pages)) {
         let summary = &memory.heaps[heap].summary;
         let reason = format!(
             "it would change pages of the resident heap of {summary}; give the function that allocates them `resident: false`"

@@ -14,31 +14,40 @@ const SYS_SECCOMP: i32 = 1;
 const HARMLESS_FLAGS: u64 =
     SECCOMP_FILTER_FLAG_LOG | SECCOMP_FILTER_FLAG_SPEC_ALLOW | SECCOMP_FILTER_FLAG_TSYNC_ESRCH;
 
-pub fn filter(task: &mut Task, call: &Call) -> Outcome<()> {
+/// Gives any verdict that takes a signal or ends a thread, which only home can [carry out](punish).
+pub fn filter(task: &mut Task, call: &Call) -> Outcome<Option<u32>> {
     let filters = task.process.threads.get(&task.tid).map_or(&[][..], |thread| &thread.filters);
     if filters.is_empty() {
-        return Ok(());
+        return Ok(None);
     }
-    let identity = u64::from(AUDIT_ARCH_X86_64) << 32 | u64::from(call.number as u32);
     let [a, b, c, d, e, f] = call.arguments;
-    let data = bytemuck::cast([identity, task.cpu.rip, a, b, c, d, e, f]);
+    let data = bytemuck::cast([identity(call), task.cpu.rip, a, b, c, d, e, f]);
     let verdicts = filters.iter().rev().map(|filter| filter.run(&data).unwrap_or(SECCOMP_RET_KILL_PROCESS));
     let verdict = verdicts
         .min_by_key(|verdict| (verdict & SECCOMP_RET_ACTION_FULL) as i32)
         .unwrap_or(SECCOMP_RET_ALLOW);
-    let detail = (verdict & SECCOMP_RET_DATA) as i32;
     match verdict & SECCOMP_RET_ACTION_FULL {
-        SECCOMP_RET_ALLOW | SECCOMP_RET_LOG => Ok(()),
+        SECCOMP_RET_ALLOW | SECCOMP_RET_LOG => Ok(None),
         SECCOMP_RET_ERRNO => {
-            task.set_register(taint::regs::RAX, -detail.min(4095) as u64);
+            task.set_register(taint::regs::RAX, -((verdict & SECCOMP_RET_DATA).min(4095) as i32) as u64);
             Err(Detour::Ended(Ok(())))
         }
         SECCOMP_RET_TRACE | SECCOMP_RET_USER_NOTIF => Err(Errno::NOSYS.into()),
-        _ if task.process.is_abroad() => Err(Detour::Home(call.name().to_owned())),
+        _ => Ok(Some(verdict)),
+    }
+}
+
+/// The first word of `struct seccomp_data`.
+fn identity(call: &Call) -> u64 {
+    u64::from(AUDIT_ARCH_X86_64) << 32 | u64::from(call.number as u32)
+}
+
+pub fn punish(task: &mut Task, call: &Call, verdict: u32) -> Detour {
+    match verdict & SECCOMP_RET_ACTION_FULL {
         SECCOMP_RET_TRAP => {
             let mut info = Info::new(SIGSYS, SYS_SECCOMP, task.cpu.rip);
-            (info.errno, info.rest[0]) = (detail, identity);
-            Err(Action::Fault(info.into()).into())
+            (info.errno, info.rest[0]) = ((verdict & SECCOMP_RET_DATA) as i32, identity(call));
+            Action::Fault(info.into()).into()
         }
         SECCOMP_RET_KILL_THREAD if task.process.is_threaded() => emulated::exit_thread(task, 0),
         _ => visit::die(task, SIGSYS),
@@ -72,7 +81,7 @@ pub fn seccomp(task: &mut Task, operation: i32, flags: i32, argument: u64) -> Ou
         task.process.distrust_fast_path();
     }
     // A twin has the filters that it was planted with.
-    task.process.migration.forget_twins();
+    task.process.role.forget_twins();
     Ok(0)
 }
 

@@ -2,18 +2,15 @@
 
 use libc::*;
 
-use super::mapping;
 use crate::guest::Task;
-use crate::platform::sys::{self, Sys, extent};
+use crate::platform::sys::{self, Sys};
 use crate::syscall::Call;
 
 const NANOSECONDS: u64 = 1_000_000_000;
 
-pub fn answer_anywhere(task: &mut Task, call: &Call) -> Option<Sys> {
+/// `coarse` is the clock to read for a coarse time of day.
+pub fn answer_anywhere(task: &mut Task, call: &Call, coarse: clockid_t) -> Option<Sys> {
     let [first, second, ..] = call.arguments;
-    let (abroad, threaded) = (task.process.is_abroad(), task.process.is_threaded());
-    // A twin's vDSO has no data, and would give zero for a coarse clock.
-    let coarse = if abroad { CLOCK_REALTIME } else { CLOCK_REALTIME_COARSE };
     let memory = &mut task.process.memory;
     Some(match call.number {
         SYS_getpid => Ok(task.process.pid as u64),
@@ -38,19 +35,6 @@ pub fn answer_anywhere(task: &mut Task, call: &Call) -> Option<Sys> {
         SYS_time => {
             let seconds = sys::now(coarse) / NANOSECONDS;
             memory.store_optional(first, seconds).map(|()| seconds)
-        }
-        SYS_getrandom if abroad => {
-            memory.open(&extent(first, second));
-            // SAFETY: the kernel writes to the program's buffer only.
-            let filled = unsafe { sys::raw(call.number as u64, &call.arguments) };
-            filled.inspect(|&length| memory.clear_labels(extent(first, length)))
-        }
-        // With no other thread, nothing can be waiting. `pthread_once` wakes regardless.
-        SYS_futex if abroad && !threaded && call.int(1) == FUTEX_WAKE | FUTEX_PRIVATE_FLAG => Ok(0),
-        SYS_mmap | SYS_munmap | SYS_mprotect | SYS_mremap | SYS_madvise | SYS_brk
-            if abroad && mapping::is_anonymous(task, call) =>
-        {
-            mapping::change_mapping(task, call)
         }
         _ => return None,
     })

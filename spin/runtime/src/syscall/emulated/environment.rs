@@ -10,7 +10,7 @@ use std::ops::Range;
 use policy::View;
 use taint::layout::PAGE;
 
-use crate::guest::Process;
+use crate::guest::{Process, Task};
 use crate::platform::sys::{Sys, extent, page_of, subtract, syscall};
 use crate::syscall::Call;
 
@@ -44,33 +44,8 @@ impl Process {
         Ok(labelled)
     }
 
-    /// If a call is `execve`, what it reads apart from the values that will keep their labels.
-    pub fn exec_inputs(&self, call: &Call) -> Option<Vec<Range<u64>>> {
-        let position = match call.number {
-            libc::SYS_execve => 2,
-            libc::SYS_execveat => 3,
-            _ => return None,
-        };
-        let inputs = self.without_secret_variables(call, position);
-        if self.stand_ins.macs.credentials.is_empty() {
-            return inputs;
-        }
-        let lists = [position - 1, position]
-            .map(|list| self.memory.strings(call.arguments[list]).unwrap_or_default());
-        let copies =
-            lists.iter().flatten().flat_map(|(address, string)| self.stand_ins.copies(*address, string));
-        let mut copies = Vec::from_iter(copies.map(|(_, places)| places));
-        copies.retain(|places| self.secrets.has_no_secret(self.memory.labels().union(places.clone())));
-        let inputs = inputs.unwrap_or_else(|| call.effects.reads.to_vec());
-        Some(inputs.into_iter().flat_map(|input| subtract(input, copies.iter().cloned())).collect())
-    }
-
     /// `position` is that of the environment among the call's arguments.
     fn without_secret_variables(&self, call: &Call, position: usize) -> Option<Vec<Range<u64>>> {
-        if self.is_abroad() {
-            // Only home's policy need name the variables, and the call is judged again there.
-            return Some(Vec::new());
-        }
         self.view.secret_variables().next()?;
         // The rest is listed afresh, since an argument may point into a value.
         let mut arguments = call.arguments;
@@ -98,6 +73,23 @@ impl Process {
             && (self.view.secrets[secret].public_branches
                 || runs.iter().all(|run| run.label.0 & self.secrets.text().0 != 0))
     }
+}
+
+/// What `execve` reads, apart from the values that will keep their labels.
+pub fn exec_inputs(task: &Task, call: &Call) -> Vec<Range<u64>> {
+    let (process, position) = (&*task.process, if call.number == libc::SYS_execve { 2 } else { 3 });
+    let inputs =
+        process.without_secret_variables(call, position).unwrap_or_else(|| call.effects.reads.to_vec());
+    if process.stand_ins.macs.credentials.is_empty() {
+        return inputs;
+    }
+    let lists =
+        [position - 1, position].map(|list| process.memory.strings(call.arguments[list]).unwrap_or_default());
+    let copies =
+        lists.iter().flatten().flat_map(|(address, string)| process.stand_ins.copies(*address, string));
+    let mut copies = Vec::from_iter(copies.map(|(_, places)| places));
+    copies.retain(|places| process.secrets.has_no_secret(process.memory.labels().union(places.clone())));
+    inputs.into_iter().flat_map(|input| subtract(input, copies.iter().cloned())).collect()
 }
 
 /// Erases secret values from the stack that the kernel started `spin` on, which every checkpoint includes:

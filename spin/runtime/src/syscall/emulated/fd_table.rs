@@ -30,9 +30,6 @@ pub fn is_for_placeholder(call: &Call, descriptor: &Descriptor) -> bool {
 }
 
 pub fn hide_own_descriptors(task: &mut Task, call: &Call) -> Sys<()> {
-    if task.process.is_abroad() {
-        return Ok(());
-    }
     if let (SYS_dup2 | SYS_dup3, Some(own)) = (call.number, Own::numbered(call.int(1))) {
         visit::step_aside(task, own)?;
     }

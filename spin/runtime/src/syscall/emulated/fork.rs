@@ -138,7 +138,7 @@ fn become_child(
     task.process.fit_to(if request.has(CLONE_VM) { Copied::Vfork } else { Copied::Fork }, parent_thread)?;
 
     if request.flags & CLEAR_SIGHAND != 0 {
-        task.process.handlers.reset_handled()?;
+        task.process.role.home().handlers.reset_handled()?;
     }
     if let Some(parent) = parent {
         vfork::become_vfork_child(task, parent)?;

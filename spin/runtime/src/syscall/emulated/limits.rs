@@ -45,7 +45,7 @@ pub fn resource_limit(task: &mut Task, call: &Call) -> Outcome {
         process.memory.limits.set(resource, limit)?;
         // A twin maps memory under the limits that it was planted with.
         if matches!(resource, Resource::As | Resource::Data) && soft != before[0] {
-            process.migration.forget_twins();
+            process.role.forget_twins();
         }
     }
     old.into_iter().try_for_each(|address| process.memory.store(address, before))?;

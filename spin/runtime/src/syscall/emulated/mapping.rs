@@ -61,7 +61,7 @@ fn kernel_flags(flags: i32, fd: i32) -> Sys<i32> {
 }
 
 /// Whether a call concerns only private memory with no file behind it, which a twin can manage.
-pub(super) fn is_anonymous(task: &Task, call: &Call) -> bool {
+pub fn is_anonymous(task: &Task, call: &Call) -> bool {
     let [address, length, new_length, _, new_address, _] = call.arguments;
     let plain = |range| !task.process.memory.mappings.any(&range, |mapping| mapping.kind != Kind::Anonymous);
     match call.number {

@@ -13,11 +13,11 @@ mod thread;
 mod vfork;
 
 pub use self::anywhere::answer_anywhere;
-pub use self::environment::erase_first_stack;
+pub use self::environment::{erase_first_stack, exec_inputs};
 pub use self::exec::exec;
 pub use self::fd_table::{assign, hide_own_descriptors, is_for_placeholder, renumber, status_flags, update};
 pub use self::fork::clone_task;
 pub use self::handover::{Handover, RESUME};
 pub use self::limits::resource_limit;
-pub use self::mapping::{attach_segment, change_mapping, choose, detach_segment, lock_all};
+pub use self::mapping::{attach_segment, change_mapping, choose, detach_segment, is_anonymous, lock_all};
 pub use self::thread::{arch_prctl, exit_process, exit_thread};

@@ -66,7 +66,7 @@ pub(super) fn spawn_thread(task: &mut Task, request: &Request) -> Sys {
     let tid = spawned.inspect_err(|_| drop(unsafe { Box::from_raw(birth) }))? as i32;
     let filters = task.activity().filters.clone();
     if !filters.is_empty() {
-        task.process.migration.forget_twins();
+        task.process.role.forget_twins();
     }
     task.process.threads.entry(tid).or_default().filters = filters;
     fork::store_id(task, request.has(CLONE_PARENT_SETTID), request.parent_tid, tid);

@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use crate::guest::Task;
-use crate::guest::process::Window;
+use crate::guest::role::Window;
 use crate::memory::Memory;
 use crate::platform::descriptors::Own;
 use crate::platform::sys::Sys;
@@ -33,14 +33,16 @@ fn public_bytes(memory: &Memory, range: &Range<u64>) -> Vec<Option<u8>> {
 pub(super) fn become_vfork_child(task: &mut Task, to_parent: OwnedFd) -> Sys<()> {
     let (sp, memory) = (task.sp(), &task.process.memory);
     let range = sp..memory.mappings.at(sp).map_or(sp, |(stack, _)| stack.end.min(sp + WINDOW));
-    task.process.vfork_window = Some(Window { before: public_bytes(memory, &range), range });
+    let window = Window { before: public_bytes(memory, &range), range };
+    task.process.role.home().vfork_window = Some(window);
     Own::VforkParent.set(to_parent)
 }
 
 /// In a child that is about to exit or exec. The parent goes on when the pipe closes.
 /// Each changed byte is sent as one word: its value in the low byte, and its address above that.
 pub(super) fn report_to_vfork_parent(task: &mut Task) {
-    let (Some(window), Some(pipe)) = (task.process.vfork_window.take(), Own::VforkParent.take()) else {
+    let (Some(window), Some(pipe)) = (task.process.role.home().vfork_window.take(), Own::VforkParent.take())
+    else {
         return;
     };
     let now = public_bytes(&task.process.memory, &window.range);

@@ -13,22 +13,9 @@ use crate::guest::Task;
 use crate::platform::signal::Set;
 use crate::platform::switch::{self, NOT_STARTED, RESTARTABLE};
 use crate::platform::sys::{self, Errno, Sys};
-use crate::signals;
-
-impl Call {
-    /// A futex is known by its address, so a copy cannot stand in for it. Its value goes nowhere.
-    fn is_futex(&self) -> bool {
-        matches!(self.number, SYS_futex | SYS_futex_waitv)
-    }
-
-    /// The kernel marks such a lock's word while its caller waits, and never lets a signal end the wait.
-    fn takes_inheriting_lock(&self) -> bool {
-        self.number == SYS_futex && matches!(self.int(1) & FUTEX_CMD_MASK, FUTEX_LOCK_PI | FUTEX_LOCK_PI2)
-    }
-}
 
 pub(super) fn pass(task: &mut Task, call: &Call) -> Outcome {
-    let waiting_mask = signals::waiting_mask(task, call.number, &call.arguments);
+    let waiting_mask = call.waiting_mask(&task.process.memory).map(Set);
     let among_threads = call.effects.blocks && task.process.is_threaded();
     let is_absent = |buffer| task.process.memory.absent_heap_at(buffer).is_some();
     let result = if among_threads && needs_copies(task, call) || call.effects.writes.iter().any(is_absent) {
@@ -116,24 +103,13 @@ fn interrupted(task: &mut Task, waiting_mask: Option<Set>) -> Detour {
 
 /// A call that can turn core dumps or huge pages back on. They stay off in a process that has held a secret.
 pub(super) fn pass_privately(task: &mut Task, call: &Call) -> Outcome {
-    if !task.process.is_private {
+    if !task.process.memory.is_private() {
         return pass(task, call);
     }
     if call.number == SYS_prctl && call.arguments[1] == 1 {
         return Ok(0);
     }
     let outcome = pass(task, call);
-    task.process.make_private();
+    task.process.memory.make_private();
     outcome
-}
-
-/// Whether a call can turn core dumps or huge pages back on. A change of credentials resets the dumpable flag to `fs.suid_dumpable`.
-pub(super) fn may_end_privacy(call: &Call) -> bool {
-    match call.number {
-        SYS_setuid | SYS_setreuid | SYS_setresuid | SYS_setfsuid => true,
-        SYS_setgid | SYS_setregid | SYS_setresgid | SYS_setfsgid => true,
-        SYS_capset | SYS_unshare | SYS_setns => true,
-        SYS_prctl => matches!(call.int(0), PR_SET_DUMPABLE | PR_SET_THP_DISABLE),
-        _ => false,
-    }
 }

@@ -5,28 +5,23 @@
 
 use std::os::fd::RawFd;
 
-use libc::*;
+use libc::O_CREAT;
 use policy::{Access, CREATOR, Rule, Use, normalise};
 use rustix::fs::CWD;
+use syscalls::Family;
 use wire::local::Claim;
 use wire::local::claim::Intent;
 
 use super::names::{self, LINK_LIMIT};
 use super::parents::{self, Obstacle, Settled, ending, has_parent};
-use crate::guest::Task;
 use crate::guest::files::{Descriptor, Forwarding};
-use crate::guest::served_call::{Next, Resolution};
+use crate::guest::served_call::Resolution;
+use crate::guest::{Process, Task};
 use crate::platform::sys::Errno;
 use crate::spry::Ask;
-use crate::syscall::checks::{self, use_of};
+use crate::syscall::checks;
 use crate::syscall::emulated::is_for_placeholder;
 use crate::syscall::{Call, Outcome, deny, reload, remote};
-
-#[rustfmt::skip]
-const ON_ENTRIES: &[i64] = &[
-    SYS_unlink, SYS_unlinkat, SYS_rmdir, SYS_rename, SYS_renameat, SYS_renameat2,
-    SYS_mkdir, SYS_mkdirat, SYS_mknod, SYS_mknodat, SYS_symlink, SYS_symlinkat,
-];
 
 /// A resource that a Spry serves.
 pub struct Target {
@@ -41,36 +36,33 @@ impl Target {
         let resolution = call.resolution.clone().unwrap_or_default();
         Target { owner: descriptor.owner.clone(), open: Some((fd, descriptor)), resolution }
     }
+
+    /// The open resource that a call is on, if any.
+    pub fn by_descriptor(process: &Process, call: &Call) -> Option<Target> {
+        let (&fd, descriptor) =
+            call.effects.fds.iter().find_map(|fd| process.files.descriptors.get_key_value(fd))?;
+        Some(Target::of_descriptor(call, fd, descriptor.clone()))
+    }
+
+    pub fn is_for_placeholder(&self, call: &Call) -> bool {
+        self.open.as_ref().is_some_and(|(_, descriptor)| is_for_placeholder(call, descriptor))
+    }
 }
 
-/// `None` for a call that is the kernel's or the runtime's. Its arguments may then have been rewritten.
+/// At home. `None` for a call that is the kernel's or the runtime's, whose arguments may then have been rewritten.
 pub fn route(task: &mut Task, call: &mut Call) -> Outcome<Option<Target>> {
-    let process = &*task.process;
-    if process.view.is_blank() {
-        return Ok(None);
+    if task.process.view.is_blank() {
+        Ok(None)
+    } else if let Some(target) = Target::by_descriptor(&task.process, call) {
+        call.forwarding = target.open.as_ref().and_then(|(_, descriptor)| descriptor.forwarding.clone());
+        Ok(Some(target).filter(|target| !target.is_for_placeholder(call)))
+    } else if remote::names_address(task, call) {
+        remote::route_address(task, call)
+    } else if call.effects.paths.is_empty() {
+        Ok(None)
+    } else {
+        route_paths(task, call)
     }
-    let sent_here = process.is_abroad() && call.resolution.is_some();
-    if let Some((&fd, descriptor)) =
-        call.effects.fds.iter().find_map(|fd| process.files.descriptors.get_key_value(fd))
-    {
-        call.forwarding = descriptor.forwarding.clone().filter(|_| !process.is_abroad());
-        let for_owner = sent_here || !is_for_placeholder(call, descriptor);
-        return Ok(for_owner.then(|| Target::of_descriptor(call, fd, descriptor.clone())));
-    }
-    if let Some(resolution) = call.resolution.clone().filter(|_| sent_here) {
-        return Ok(Some(Target { owner: process.view.domain.clone(), open: None, resolution }));
-    }
-    let has_address = remote::names_address(task, call);
-    if !has_address && call.effects.paths.is_empty() {
-        return Ok(None);
-    }
-    if !process.is_abroad() {
-        return if has_address { remote::route_address(task, call) } else { route_paths(task, call) };
-    }
-    if process.view.has_creator_rules() {
-        return Err(Next::Repeat { origin: Some(process.view.domain.clone()) }.into());
-    }
-    Ok(None)
 }
 
 fn route_paths(task: &mut Task, call: &mut Call) -> Outcome<Option<Target>> {
@@ -134,8 +126,7 @@ fn judged_name(
     mut name: Vec<u8>,
     follow: bool,
 ) -> Result<(Vec<u8>, Settled), Obstacle> {
-    // Calls that make or remove a directory's entry never follow a link there.
-    let is_on_entry = ON_ENTRIES.contains(&call.number);
+    let is_on_entry = matches!(call.family, Family::Make | Family::Remove | Family::Rename);
     let mut is_for_runtime = false;
     for _ in 0..LINK_LIMIT {
         let mut settled = parents::settle_parents(task, &name)?;
@@ -159,13 +150,13 @@ fn judged_name(
 /// The name that a rule of home's has for the file at `path`, which has no links, or else that path.
 fn protected_name(task: &Task, call: &Call, path: &[u8], follow: bool) -> Result<Vec<u8>, Obstacle> {
     let (view, own) = (&task.process.view, names::outside_root(task, path));
-    let flags = remote::opening_flags(task, call).ok().flatten();
+    let flags = call.opening_flags(&task.process.memory).ok().flatten();
     let reaches = flags.is_some() || call.effects.paths.len() > 1;
     let concerns = |rule: &Rule| (reaches || follow && rule.guard.is_some()) && view.serves(rule);
     if let Some(alias) = checks::secret_name_of(task, path, concerns) {
         return Ok(alias);
     }
-    let uses_content = match use_of(call, flags) {
+    let uses_content = match call.use_of(flags) {
         Use::Look => false,
         Use::Read => flags.is_some(),
         Use::Write => flags.is_some() || follow && call.effects.paths.len() == 1,
@@ -184,10 +175,10 @@ pub fn origin(task: &Task, call: &Call) -> String {
 
 /// The domain that made a file, or else the one that is about to open it.
 fn creator_of(task: &mut Task, call: &Call, paths: &[Vec<u8>]) -> Outcome<String> {
-    let creates = remote::opening_flags(task, call)?.is_some_and(|flags| flags & O_CREAT != 0);
-    let intent = match call.number {
-        SYS_mkdir | SYS_mkdirat | SYS_mknod | SYS_mknodat | SYS_symlink | SYS_symlinkat => Intent::Create,
-        SYS_unlink | SYS_unlinkat => Intent::Remove,
+    let creates = call.opening_flags(&task.process.memory)?.is_some_and(|flags| flags & O_CREAT != 0);
+    let intent = match call.family {
+        Family::Make => Intent::Create,
+        Family::Remove => Intent::Remove,
         _ if creates => Intent::Create,
         _ => Intent::Use,
     };

@@ -18,7 +18,7 @@ use crate::platform::descriptors::{is_nonblocking, program};
 use crate::platform::signal::{self, Set};
 use crate::platform::switch;
 use crate::platform::sys::Errno;
-use crate::syscall::{Detour, Outcome, SYSCALL_LENGTH, conclude, dispatch};
+use crate::syscall::{Detour, Outcome, SYSCALL_LENGTH, conclude, home};
 
 /// How long to leave what no kernel announces: a lock coming free, a FIFO's first reader.
 const PAUSE: Duration = Duration::from_millis(20);
@@ -52,7 +52,7 @@ pub fn resume_call(task: &mut Task, Stall { done, next }: Stall) -> Step {
     let outcome = match ready {
         Ok(origin) => {
             task.process.migration.resolution = Some(Resolution { done, origin, ..Resolution::default() });
-            dispatch(task)
+            home::dispatch(task)
         }
         Err(_) if done > 0 => Ok(done),
         Err(detour) => Err(detour),

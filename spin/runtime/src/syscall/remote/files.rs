@@ -3,13 +3,14 @@
 use std::os::fd::RawFd;
 
 use libc::*;
+use syscalls::Family;
 use wire::local::call::Op;
 use wire::local::change::Attribute;
 use wire::local::{
     Access, Change, Empty, Link, Lock, Make, Name, Open, Owner, Remove, Rename, Reply, Seek, Times,
 };
 
-use super::{adopt, ask, impatient, opening_flags, simple, transfer};
+use super::{adopt, ask, impatient, simple, transfer};
 use crate::guest::Task;
 use crate::guest::files::Descriptor;
 use crate::guest::served_call::Resolution;
@@ -29,8 +30,8 @@ pub(super) fn on_name(task: &mut Task, call: &Call, resolution: &Resolution) -> 
     let follow = call.effects.paths.first().is_some_and(|argument| argument.follow);
     let operand = call.operands()[0] as u32;
     let op = match call.number {
-        SYS_open | SYS_openat | SYS_openat2 | SYS_creat => return open(task, call, path, resolution),
-        SYS_unlink | SYS_rmdir | SYS_unlinkat => {
+        _ if call.family == Family::Open => return open(task, call, path, resolution),
+        _ if call.family == Family::Remove => {
             let directory = call.number == SYS_rmdir || operand as i32 & AT_REMOVEDIR != 0;
             Op::Remove(Remove { path, directory })
         }
@@ -59,7 +60,7 @@ pub(super) fn on_name(task: &mut Task, call: &Call, resolution: &Resolution) -> 
 }
 
 fn open(task: &mut Task, call: &Call, path: Vec<u8>, resolution: &Resolution) -> Outcome {
-    let (flags, operands) = (opening_flags(task, call)?.unwrap_or_default(), call.operands());
+    let (flags, operands) = (call.opening_flags(&task.process.memory)?.unwrap_or_default(), call.operands());
     let mode = match call.number {
         SYS_creat => operands[0],
         SYS_openat2 => match task.process.memory.load::<[u64; 3]>(operands[0])? {

@@ -17,6 +17,7 @@ use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 
 use libc::*;
 use rustix::fs::Mode;
+use syscalls::Family;
 use wire::local::call::Op;
 use wire::local::{self, Forward, Reply};
 
@@ -26,11 +27,10 @@ use self::departure::Departure;
 pub use self::outage::{OUTAGE, fall_back, note_reached, unanswered};
 use self::placeholders::copy_timeouts;
 pub use self::placeholders::{control_epoll, disarm, notes_interests, receive_messages};
-pub use self::shared_buffers::is_out_of_reach;
 pub use self::sockets::{
     address_at, address_ranges, family, names_address, route_address, unix_address, unix_path,
 };
-pub use self::stand_in::before_sharing;
+pub use self::stand_in::hand_back_stand_in;
 pub use self::stdin::hand_over_stdin;
 pub use self::transfer::payload;
 use super::paths::Target;
@@ -51,20 +51,28 @@ struct Served<'a> {
     resolution: &'a Resolution,
 }
 
-/// The error says that the process must first move to the resource's owner.
+/// In a twin, which makes a call only on its own domain's resource, and only once home has done its part.
+pub(super) fn serve_in_twin(task: &mut Task, call: &Call, target: &Target) -> Outcome {
+    let needs_home = call.family == Family::Accept || sockets::names_unix_path(task, call);
+    match answer_without_owner(task, call) {
+        Some(outcome) => outcome,
+        None if call.family == Family::Relay => Err(Detour::home_for(call)),
+        None if target.owner != task.process.view.domain || needs_home && call.resolution.is_none() => {
+            Err(Detour::Home(cause(call, target)))
+        }
+        None => perform(task, call, target),
+    }
+}
+
+/// At home. The error says that the process must first move to the resource's owner.
 pub(super) fn serve(task: &mut Task, call: &Call, mut target: Target) -> Result<Outcome, Departure> {
     if let Some(outcome) = answer_without_owner(task, call) {
         return Ok(outcome);
     }
-    let is_here = stays_for(task, call, &target.owner);
-    if task.process.is_abroad() {
-        let is_ready = is_here && (call.resolution.is_some() || !needs_resolution(task, call));
-        return Ok(if is_ready {
-            perform(task, call, &target)
-        } else {
-            Err(Detour::Home(cause(call, &target)))
-        });
+    if call.family == Family::Relay {
+        return Ok(splice::relay(task, call));
     }
+    let is_here = stays_for(task, call, &target.owner);
     match prepare(task, call, &mut target) {
         Err(detour) => Ok(Err(detour)),
         Ok(()) if !is_here => Err(Departure { cause: cause(call, &target), target: Box::new(target) }),
@@ -81,22 +89,16 @@ fn stays_for(task: &Task, call: &Call, owner: &str) -> bool {
     owner == task.process.view.domain || call.forwarding.is_some()
 }
 
-/// Calls that are refused, ignored or relayed whatever the resource, and so are not worth a move.
+/// Calls that are refused or ignored whatever the resource, and so are not worth a move.
 fn answer_without_owner(task: &mut Task, call: &Call) -> Option<Outcome> {
     Some(Err(match call.number {
         SYS_fadvise64 | SYS_readahead => return Some(Ok(0)),
-        SYS_sendfile | SYS_splice | SYS_copy_file_range => return Some(splice::relay(task, call)),
-        SYS_tee => splice::refuse_relay(task, call, call.int(0), call.int(1)),
+        _ if call.family == Family::Relay => splice::refuse_relay(task, call)?,
         SYS_ioctl if call.arguments[1] != FIONREAD => Errno::NOTTY.into(),
         SYS_setxattr..=SYS_fremovexattr | SYS_fallocate => Errno::OPNOTSUPP.into(),
-        SYS_execve | SYS_execveat => deny(task, call.name(), "a file that a rule names cannot be run"),
+        _ if call.family == Family::Exec => deny(task, call.name(), "a file that a rule names cannot be run"),
         _ => return None,
     }))
-}
-
-/// Whether a call on an open file needs something that only home has.
-fn needs_resolution(task: &Task, call: &Call) -> bool {
-    matches!(call.number, SYS_accept | SYS_accept4) || sockets::names_unix_path(task, call)
 }
 
 /// Does home's part. Reserving comes last, so that nothing can fail and leave a number taken.
@@ -116,7 +118,7 @@ fn prepare(task: &mut Task, call: &Call, Target { owner, open, resolution }: &mu
     if resolution.socket.is_some() || open.as_ref().is_some_and(|(fd, file)| call.reopens(*fd, file)) {
         let reserved = resolution.reserved.insert(placeholders::reserve(task, owner, O_CLOEXEC)?);
         reserved.replaces = Some(call.int(0));
-    } else if let Some(flags) = opening_flags(task, call)? {
+    } else if let Some(flags) = call.opening_flags(&task.process.memory)? {
         let reserved = resolution.reserved.insert(placeholders::reserve(task, owner, flags)?);
         if let Some((listener, _)) = open {
             // Both are sockets, so this cannot fail.
@@ -129,31 +131,12 @@ fn prepare(task: &mut Task, call: &Call, Target { owner, open, resolution }: &mu
 /// Whether only input can end the call, as opposed to an error that the owner would give at once.
 fn is_sure_to_read(task: &Task, call: &Call, descriptor: &Descriptor) -> bool {
     match descriptor.kind {
-        Kind::Listener(_) => matches!(call.number, SYS_accept | SYS_accept4),
+        Kind::Listener(_) => call.family == Family::Accept,
         Kind::Socket(_) => {
             matches!(transfer::transfer(task, call), Some(Ok(transfer)) if transfer.awaits_input())
         }
         Kind::File | Kind::Stream => false,
     }
-}
-
-/// The flags of a call that makes a new descriptor.
-pub(super) fn opening_flags(task: &Task, call: &Call) -> Outcome<Option<i32>> {
-    Ok(Some(match call.number {
-        SYS_open => call.int(1),
-        SYS_openat => call.int(2),
-        SYS_openat2 if call.arguments[3] < size_of::<open_how>() as u64 => {
-            return Err(Errno::INVAL.into());
-        }
-        SYS_openat2 => task.process.memory.load(call.arguments[2])?,
-        SYS_creat => O_CREAT | O_WRONLY | O_TRUNC,
-        SYS_accept => 0,
-        SYS_accept4 if call.int(3) & !(SOCK_CLOEXEC | SOCK_NONBLOCK) != 0 => {
-            return Err(Errno::INVAL.into());
-        }
-        SYS_accept4 => call.int(3),
-        _ => return Ok(None),
-    }))
 }
 
 /// This domain owns the resource, or the call is forwarded.
@@ -254,14 +237,12 @@ fn ask_of(task: &mut Task, domain: String, call: &Call, handle: u64, op: Op) -> 
         return Ok(reply);
     }
     let opens = matches!(op, Op::Open(_)) && Trick::LocalStandIns.is_on();
-    if !task.process.is_abroad() {
-        stand_in::hand_back(task);
-    }
+    hand_back_stand_in(task);
     let request = request_to(task, &domain, handle, op);
     let (mut reply, _) =
         spry::reply_to(request, None).map_err(|error| outage::unanswered(task, &domain, &error))?;
     if let Some(file) = reply.stand_in.as_ref().filter(|_| opens) {
-        task.process.files.stand_in = Some(LocalStandIn { handle, file: file.clone(), position: 0 });
+        task.process.role.home().stand_in = Some(LocalStandIn { handle, file: file.clone(), position: 0 });
     }
     if !reply.refusal.is_empty() {
         visit::refuse(task, call.name(), std::mem::take(&mut reply.refusal));

@@ -5,10 +5,11 @@ use std::os::fd::RawFd;
 use libc::*;
 use policy::Rule;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use syscalls::Family;
 use wire::local::Open;
 use wire::local::call::Op;
 
-use super::{adopt, ask, opening_flags};
+use super::{adopt, ask};
 use crate::guest::files::{Descriptor, Kind};
 use crate::guest::{Process, Task};
 use crate::platform::descriptors::program;
@@ -60,13 +61,10 @@ pub fn unanswered(task: &mut Task, peer: &str, error: &anyhow::Error) -> Errno {
 
 /// Points a call that only reads a file, named as its rule has it, to the rule's `fallback`.
 pub fn fall_back(task: &mut Task, call: &mut Call, name: Option<Vec<u8>>) -> Outcome<()> {
-    let opening = opening_flags(task, call)?;
+    let opening = call.opening_flags(&task.process.memory)?;
     let only_reads = match opening {
         Some(flags) => flags & (O_ACCMODE | O_CREAT | O_TRUNC) == O_RDONLY,
-        None => matches!(
-            call.number,
-            SYS_stat | SYS_lstat | SYS_newfstatat | SYS_statx | SYS_access | SYS_faccessat | SYS_faccessat2
-        ),
+        None => call.family == Family::Stat,
     };
     let rule = name.as_ref().and_then(|name| task.process.view.rule_for_path(name)).filter(|_| only_reads);
     let (Some(Rule { owner, fallback: Some(fallback), .. }), [argument]) = (rule, &call.effects.paths[..])
@@ -78,16 +76,15 @@ pub fn fall_back(task: &mut Task, call: &mut Call, name: Option<Vec<u8>>) -> Out
         let file = String::from_utf8_lossy(&name);
         let reason = format!("the fallback for {file} was read; reload the program once {owner} is up");
         let owner = owner.clone();
-        task.process.migration.home().degradations.add(&owner, Some(&name), reason);
+        task.process.role.home().degradations.add(&owner, Some(&name), reason);
     }
     Ok(())
 }
 
 /// At home, after a call on a name has got through to the name's owner.
 pub fn note_reached(task: &mut Task, call: &Call, name: &[u8]) {
-    let opens = matches!(call.number, SYS_open | SYS_openat | SYS_openat2);
-    let Process { view, migration, .. } = &mut *task.process;
-    if let Some(rule) = view.rule_for_path(name).filter(|_| opens) {
-        migration.home().degradations.reopened(&rule.owner, name);
+    let Process { view, role, .. } = &mut *task.process;
+    if let Some(rule) = view.rule_for_path(name).filter(|_| call.family == Family::Open) {
+        role.home().degradations.reopened(&rule.owner, name);
     }
 }

@@ -59,12 +59,8 @@ pub(super) fn keep_out_of_shared_memory(
     Err(deny(task, call.name(), format!("it would put bytes of {secrets} in shared memory")))
 }
 
-pub fn is_out_of_reach(task: &Task, range: &Range<u64>) -> bool {
-    task.process.is_abroad() && task.process.memory.is_shared(range)
-}
-
 pub(super) fn bytes_or_staged(task: &Task, range: &Range<u64>, resolution: &Resolution) -> Sys<Vec<u8>> {
-    if !is_out_of_reach(task, range) {
+    if !task.process.memory.lacks_shared(range) {
         return task.process.memory.bytes(range);
     }
     let is_it = |span: &&Span| span.start == range.start && span.data.len() as u64 == range.end - range.start;

@@ -63,13 +63,6 @@ pub(super) fn relay(task: &mut Task, call: &Call) -> Outcome {
         (SYS_sendfile, [to, from, offset, length, ..]) => ((from, offset), (to, 0), length, 0),
         (_, [from, here, to, there, length, flags]) => ((from, here), (to, there), length, flags as u32),
     };
-    if task.process.files.descriptors.get(&(from.0 as RawFd)).is_some_and(|source| !source.secrets.is_empty())
-    {
-        return Err(refuse_relay(task, call, from.0 as RawFd, to.0 as RawFd));
-    }
-    if task.process.is_abroad() {
-        return Err(Detour::Home(call.name().to_owned()));
-    }
     let (from, to) = (end(task, from)?, end(task, to)?);
     check(call, &from, &to, flags)?;
     if length == 0 {
@@ -82,16 +75,18 @@ pub(super) fn relay(task: &mut Task, call: &Call) -> Outcome {
     moved.map_err(|detour| if flags & SPLICE_F_NONBLOCK == 0 { detour } else { impatient(detour) })
 }
 
-/// The kernel would move these bytes unseen. Given these errors, programs fall back on `read` and `write`.
-pub(super) fn refuse_relay(task: &mut Task, call: &Call, from: RawFd, to: RawFd) -> Detour {
-    let table = &task.process.files.descriptors;
-    match table.get(&from).filter(|source| !source.secrets.is_empty() && !table.contains_key(&to)) {
-        Some(source) => {
+/// The kernel would move a secret's bytes unseen, and no Spry can `tee`. Given these errors, programs fall back on `read`
+/// and `write`.
+pub(super) fn refuse_relay(task: &mut Task, call: &Call) -> Option<Detour> {
+    let (table, from) = (&task.process.files.descriptors, call.source()?);
+    let is_served = call.effects.fds.iter().all(|fd| table.contains_key(fd));
+    match table.get(&from).filter(|source| !source.secrets.is_empty()) {
+        Some(source) if !is_served => {
             let secrets = crate::secrets::describe(&task.process.view, &source.secrets);
-            deny(task, call.name(), format!("it would move bytes of {secrets} without their labels"))
+            Some(deny(task, call.name(), format!("it would move bytes of {secrets} without their labels")))
         }
-        None if call.number == SYS_copy_file_range => Errno::XDEV.into(),
-        None => Errno::INVAL.into(),
+        Some(_) if call.number == SYS_copy_file_range => Some(Errno::XDEV.into()),
+        source => (source.is_some() || call.number == SYS_tee).then(|| Errno::INVAL.into()),
     }
 }
 

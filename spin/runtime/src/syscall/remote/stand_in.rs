@@ -16,7 +16,7 @@ use crate::spry;
 /// What Spry would reply, if that is known here.
 pub(super) fn answer(task: &mut Task, handle: u64, op: &Op) -> Option<Reply> {
     let LocalStandIn { file, position, .. } =
-        task.process.files.stand_in.as_mut().filter(|it| it.handle == handle)?;
+        task.process.role.if_home_mut()?.stand_in.as_mut().filter(|it| it.handle == handle)?;
     let number = |result: u64| Reply { result: result as i64, ..Reply::default() };
     match *op {
         Op::Stat(_) => Some(Reply { data: file.status.clone(), ..number(0) }),
@@ -44,18 +44,10 @@ pub(super) fn answer(task: &mut Task, handle: u64, op: &Op) -> Option<Reply> {
     }
 }
 
-/// Before any system call.
-pub fn before_sharing(task: &mut Task, number: i64) {
-    let shares =
-        [SYS_clone, SYS_clone3, SYS_fork, SYS_vfork, SYS_execve, SYS_execveat, SYS_sendmsg, SYS_sendmmsg];
-    if task.process.files.stand_in.is_some() && shares.contains(&number) {
-        hand_back(task);
-    }
-}
-
-/// Leaves the stand-in to Spry from now on.
-pub(super) fn hand_back(task: &mut Task) {
-    if let Some(LocalStandIn { handle, position, .. }) = task.process.files.stand_in.take()
+/// Leaves the stand-in, if there is one, to Spry from now on.
+pub fn hand_back_stand_in(task: &mut Task) {
+    let kept = task.process.role.if_home_mut().and_then(|home| home.stand_in.take());
+    if let Some(LocalStandIn { handle, position, .. }) = kept
         && task.process.files.descriptors.values().any(|it| it.handle == handle)
     {
         let seek = Op::Seek(Seek { offset: position as i64, whence: SEEK_SET });

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::os::fd::RawFd;
 
 use libc::*;
+use syscalls::Family;
 use wire::local::call::Op;
 use wire::local::{Read, Reply, Write};
 
@@ -17,13 +18,11 @@ use crate::memory::limits::is_data;
 use crate::memory::mappings::PROTECTIONS;
 use crate::memory::{READ_WRITE, Span};
 use crate::platform::sys::{Errno, Sys, extent, overlap, subtract};
-use crate::syscall::{Call, Detour, Outcome, check_inputs, deny, emulated};
+use crate::syscall::{Call, Detour, Outcome, deny, emulated, inputs};
 use crate::{signals, visit};
 
 /// The most that one message to or from Spry carries.
 pub(super) const PIECE: u64 = 1 << 20;
-const WRITING: [i64; 8] =
-    [SYS_write, SYS_pwrite64, SYS_writev, SYS_pwritev, SYS_pwritev2, SYS_sendto, SYS_sendmsg, SYS_sendmmsg];
 
 /// Any of the calls that read or write, in one shape. Of a batch of messages, it is the first.
 #[derive(Default)]
@@ -86,7 +85,7 @@ pub(super) fn transfer(task: &Task, call: &Call) -> Option<Sys<Transfer>> {
     };
     Some(transfer.map(|mut transfer| {
         transfer.describing.push(sockets::address_range(task, call));
-        Transfer { writes: WRITING.contains(&call.number), offset, flags, ..transfer }
+        Transfer { writes: call.family == Family::Write, offset, flags, ..transfer }
     }))
 }
 
@@ -110,7 +109,7 @@ fn message(task: &Task, header: u64) -> Sys<Transfer> {
 
 /// The bytes that a call writes, and that play no other part in it. Only these may reach a Spry labelled.
 pub fn payload(task: &Task, call: &Call) -> Vec<Range<u64>> {
-    let Some(Ok(transfer)) = WRITING.contains(&call.number).then(|| transfer(task, call)).flatten() else {
+    let Some(Ok(transfer)) = (call.family == Family::Write).then(|| transfer(task, call)).flatten() else {
         return Vec::new();
     };
     let describing = transfer.describing.iter().filter(|range| !range.is_empty());
@@ -178,7 +177,7 @@ fn move_pieces(task: &mut Task, call: &Call, on: Served, transfer: &Transfer, do
         if *done >= total || moved == 0 || !(is_stream && has_more) {
             return Ok(());
         }
-        if transfer.buffers.iter().any(|buffer| shared_buffers::is_out_of_reach(task, buffer)) {
+        if transfer.buffers.iter().any(|buffer| task.process.memory.lacks_shared(buffer)) {
             // Home stages or stores one piece at a time.
             return Err(Next::Repeat { origin: None }.into());
         }
@@ -192,11 +191,11 @@ fn write_piece(task: &mut Task, call: &Call, to: Served, parts: &[Range<u64>], m
         runs.extend(task.process.memory.labels().runs(part.clone()));
     }
     if visit::ask_home_for(task, &runs) {
-        return Err(Detour::Home(call.name().to_owned()));
+        return Err(Detour::home_for(call));
     }
     // Any hole that is left has bytes that this domain may not read, and no rule accepts a stand-in.
     let barred = taint::Label::FOREIGN | task.process.secrets.tripwire();
-    check_inputs(
+    inputs::refuse_labelled(
         task,
         call.name(),
         runs.iter().filter(|run| run.label.0 & barred.0 != 0).map(taint::Run::places),
@@ -228,7 +227,7 @@ fn store_piece(
         let within = extent(offset, part.end - part.start);
         let bytes = &data[within.start as usize..within.end as usize];
         offset = within.end;
-        if shared_buffers::is_out_of_reach(task, &part) {
+        if task.process.memory.lacks_shared(&part) {
             task.process.migration.deferred.shared.push(Span { start: part.start, data: bytes.to_vec() });
             continue;
         }

@@ -135,7 +135,7 @@ fn watch(task: &mut Task, algorithms: impl Iterator<Item = String>) {
 fn note_breakpoints(process: &mut Process) {
     process.sites.relate(&mut process.memory);
     // A twin would take a breakpoint that it did not start with for the program's own.
-    process.migration.forget_twins();
+    process.role.forget_twins();
 }
 
 fn apply(task: &mut Task, site: &Rc<Site>, key: &StandIn, places: Range<u64>) -> Disposition {

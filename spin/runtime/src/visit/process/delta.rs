@@ -12,17 +12,15 @@ use wire::local::PublicKey;
 use super::resident;
 use crate::codec::Wire;
 use crate::events::{Event, announce};
+use crate::guest::migration::Known;
 use crate::guest::migration::report::Report;
 use crate::guest::migration::withheld::Public;
-use crate::guest::migration::{Home, Known, Role};
 use crate::guest::open_call::OpenCall;
+use crate::guest::role::{Home, Role};
 use crate::guest::study::StudiedCall;
 use crate::guest::{Process, Task};
 use crate::memory::watch;
 use crate::platform::{sys, tcb};
-
-/// In nanoseconds: how often home looks for a debugger's writes. A twin cannot be debugged.
-const SCAN_PERIOD: u64 = 50_000_000;
 
 /// Redacts the process, and begins a delta with all that does not depend on what the receiver has.
 pub(super) fn depart(
@@ -44,7 +42,7 @@ pub(super) fn depart(
     let process = &mut *task.process;
     process.migration.epoch += 1;
     let (is_first, memory) = (process.memory.pages.is_none(), &mut process.memory);
-    let written = if is_first { memory.watch_writes(Some(SCAN_PERIOD))? } else { memory.written_pages()? };
+    let written = if is_first { memory.watch_writes()? } else { memory.written_pages()? };
     resident::leave(process, heaps, &written, &mut labelling, &mut registers)?;
     process.migration.call_inputs.clear();
     if !is_first {
@@ -64,8 +62,8 @@ pub(super) fn depart(
 /// At home: looks for the program's arguments and variables in all that the move will send.
 fn find_withheld(process: &mut Process, registers: &[u8; taint::regs::BYTES], plants: bool) -> Result<()> {
     let busy = process.busy_buffers();
-    let Process { memory, migration, .. } = process;
-    if let Role::Home(Home { withheld, .. }) = &mut migration.role {
+    let Process { memory, role, .. } = process;
+    if let Some(Home { withheld, .. }) = role.if_home_mut() {
         let stretches = if plants || memory.pages.is_none() {
             withheld.all_memory(memory).context(watch::NEEDS)?
         } else if withheld.is_searching() {
@@ -134,7 +132,7 @@ pub(super) fn arrive(task: &mut Task, from: &str, arrival: Arrival) -> Result<Re
     process.files.descriptors = descriptors.collect::<Result<_>>()?;
     let migration = &mut process.migration;
     (migration.epoch, migration.clock_floor) = (delta.epoch, delta.monotonic);
-    if let Role::Twin(twin) = &mut migration.role {
+    if let Role::Twin(twin) = &mut process.role {
         (migration.resolution, twin.home_has_threads) = (Wire::from_wire(delta.resolution)?, delta.threaded);
         migration.clock_offset = delta.monotonic.wrapping_sub(sys::now(libc::CLOCK_MONOTONIC));
     }
@@ -153,8 +151,8 @@ pub(super) fn agree_with(task: &mut Task, other: &str) {
         newest_file: process.memory.newest_file(),
         is_inherited: false,
     };
-    match &mut process.migration.role {
-        Role::Home(home) => _ = home.twins.insert(other.to_owned(), known),
+    match &mut process.role {
+        Role::Home(home) => home.peers.get(other).twin = Some(known),
         Role::Twin(twin) => twin.home = known,
     }
 }

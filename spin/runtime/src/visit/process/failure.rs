@@ -11,6 +11,7 @@ use super::abandon;
 use crate::events::{Event, announce};
 use crate::guest::Task;
 use crate::guest::action::Missed;
+use crate::guest::role::Peer;
 use crate::platform::sys::Errno;
 use crate::spry::{self, Incident, RequestError};
 use crate::stderr;
@@ -54,10 +55,8 @@ pub(super) fn turn_back(task: &mut Task, to: &str, delta: Delta, error: &anyhow:
             class.holder = process.view.domain.clone();
         }
     }
-    if is_lost {
-        process.migration.home().receipts.remove(to);
-    }
-    process.migration.home().twins.remove(to);
+    let peer = process.role.home().peers.get(to);
+    (peer.twin, peer.receipt) = (None, peer.receipt.filter(|_| !is_lost));
     // The thread's own registers were never redacted: the delta has a copy.
     process.refill(labelling, &mut task.cpu.flatten())
 }
@@ -69,10 +68,10 @@ pub(super) fn missed(task: &mut Task, to: &str, error: &anyhow::Error) -> Missed
         return Missed::Unfit(*errno, reason.clone());
     }
     let Some(RequestError { next, reason }) = error.downcast_ref() else { abandon(task, error) };
+    let Peer { attempts, loss, .. } = task.process.role.home().peers.get(to);
     if *next == Next::Forget {
-        task.process.migration.home().losses.insert(to.to_owned(), reason.clone());
+        *loss = Some(reason.clone());
     }
-    let attempts = task.process.migration.home().attempts.entry(to.to_owned()).or_default();
     *attempts += 1;
     match next {
         Next::Retry | Next::Forget if *attempts < ATTEMPTS => Missed::Again,
@@ -90,8 +89,8 @@ pub(super) fn missed(task: &mut Task, to: &str, error: &anyhow::Error) -> Missed
 
 /// For bytes that no visit can bring back. Spry is told, since it gets no request.
 pub fn miss_lost_bytes(task: &mut Task, peer: &str) -> String {
-    let home = task.process.migration.home();
-    let reason = match home.losses.get(peer) {
+    let home = task.process.role.home();
+    let reason = match &home.peers.get(peer).loss {
         Some(loss) => format!("{loss}; reload or restart the program"),
         None => format!(
             "{peer} no longer has the bytes that this process left there; unless it revoked them, reload or restart the program"
@@ -104,14 +103,15 @@ pub fn miss_lost_bytes(task: &mut Task, peer: &str) -> String {
 
 /// A peer has answered, so its next outage is news.
 pub fn end_outage(task: &mut Task, peer: &str) {
-    task.process.migration.home().outages.remove(peer);
+    task.process.role.home().peers.get(peer).outage = None;
 }
 
 /// Says why a call fails, unless the last message said the same. An outage would otherwise flood the log.
 pub fn report_outage(task: &mut Task, call: &str, peer: &str, reason: String) {
     announce(task, Event::Outage { call, peer, reason: &reason });
-    if task.process.migration.home().outages.get(peer) != Some(&reason) {
+    let told = &mut task.process.role.home().peers.get(peer).outage;
+    if told.as_ref() != Some(&reason) {
         stderr::say(&format!("{call} fails without {peer}: {reason}"));
-        task.process.migration.home().outages.insert(peer.to_owned(), reason);
+        *told = Some(reason);
     }
 }

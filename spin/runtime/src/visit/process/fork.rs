@@ -18,7 +18,7 @@ use crate::spry;
 /// At home, just before a fork. Says whether the child can use the twins.
 pub fn prepare_fork(task: &mut Task) -> bool {
     let process = &mut *task.process;
-    !process.migration.home().twins.is_empty()
+    process.role.home().peers.twins().next().is_some()
         && !process.is_threaded()
         && Trick::TwinForking.is_on()
         && process.memory.note_writes().is_ok()
@@ -29,7 +29,7 @@ pub fn inherit_twins(task: &mut Task, pages: Option<Pages>) {
     let memory = &mut task.process.memory;
     if pages.is_none_or(|pages| spry::fetch_pagemap().and_then(|()| memory.resume_watching(pages)).is_err()) {
         memory.stop_watching();
-        task.process.migration.forget_twins();
+        task.process.role.forget_twins();
     }
 }
 

@@ -18,7 +18,7 @@ use wire::local::{Empty, Parcel};
 use super::resident;
 use crate::codec::Wire;
 use crate::guest::Process;
-use crate::guest::migration::Role;
+use crate::guest::role::Role;
 use crate::memory::heap::{Heap, Place};
 use crate::platform::sys::extent;
 use crate::secrets::{Secrets, class_of, may_read, origin, origin_place};
@@ -91,7 +91,7 @@ impl Process {
     /// Ascending. A public one is a copy of an argument or a variable that home withholds.
     fn runs_to_redact(&self) -> Vec<Run> {
         let mut runs = self.memory.runs_outside(0..regs::ALL.end, Heap::is_here);
-        if let Role::Home(home) = &self.migration.role {
+        if let Role::Home(home) = &self.role {
             let busy = self.threads.values().flat_map(|thread| thread.reads.iter().chain(&thread.writes));
             let busy = Vec::from_iter(busy.chain(&self.migration.call_inputs).cloned());
             let public =
@@ -136,7 +136,7 @@ impl Process {
                 |run: &delta::Run| (extent(run.place.wrapping_add_signed(run.shift), run.length), run.place);
             tags.relocate(&Vec::from_iter(labelling.runs.iter().filter(stayed).map(moved)));
         }
-        if let Role::Home(home) = &mut self.migration.role {
+        if let Role::Home(home) = &mut self.role {
             let is_withheld = |run: &&delta::Run| {
                 labelling.classes.get(run.class as usize).is_some_and(|it| it.secrets.is_empty())
             };
@@ -173,10 +173,7 @@ impl Process {
             };
             let bytes = gather(spans, extent(source, run.length))
                 .context("the vault lacks bytes that it should hold")?;
-            match is_register(&places) {
-                true => registers[regs::offsets(places)].copy_from_slice(&bytes),
-                false => self.memory.poke(places.start, &bytes)?,
-            }
+            self.put(places.start, &bytes, registers)?;
         }
         resident::unpack(&mut self.memory, &mut labelling.classes, &held)?;
         self.secrets.classes = Wire::from_wire(labelling.classes)?;
@@ -206,6 +203,16 @@ impl Process {
         let parcel = Parcel { domain: class.sealer.clone(), data: std::mem::take(&mut class.parcel) };
         let parcel = if class.sealer.is_empty() { parcel.data } else { spry::bytes(Ask::Unseal(parcel))? };
         Ok(Some(Snapshot::decode(&*parcel)?))
+    }
+
+    /// Writes to memory or to registers, and leaves the labels as they are.
+    pub(super) fn put(&self, place: u64, bytes: &[u8], registers: &mut Registers) -> Result<()> {
+        let places = extent(place, bytes.len() as u64);
+        match is_register(&places) {
+            true => registers[regs::offsets(places)].copy_from_slice(bytes),
+            false => self.memory.poke(place, bytes)?,
+        }
+        Ok(())
     }
 
     /// Gives the bytes at some places, and leaves zeroes.

@@ -1,177 +1,77 @@
-//! Planting a twin: a throwaway clone of the redacted process, for CRIU to carry to a peer.
-//!
-//! The program's memory and registers have no labelled byte by now. The runtime's own memory may:
-//! in the held snapshot, the translator's scratch, and the threads' stacks. The clone drops each.
+//! A twin's side of a process visit: arriving, and going home.
 
-use std::convert::Infallible;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use anyhow::Result;
+use prost::Message;
+use taint::Run;
+use wire::delta::{Child, Delta};
+use wire::local::Move;
 
-use anyhow::{Result, bail};
-use rustix::process::Resource;
-use taint::Cpu;
-use wire::local::Plant;
-
-use super::failure::unfit;
-use super::{abandon, delta, wait_for_visit};
+use super::delta::{self, Arrival};
+use super::{abandon, fork};
+use crate::codec::Wire;
 use crate::events::{Event, announce};
-use crate::guest::lifecycle::Copied;
-use crate::guest::signals::RECALL;
-use crate::guest::{Process, Task};
-use crate::platform::descriptors::Own;
-use crate::platform::lock::Held;
-use crate::platform::signal::{self, Action, Set};
-use crate::platform::switch;
-use crate::platform::sys::{self, syscall};
-use crate::platform::tcb::Tcb;
-use crate::spry::{self, Ask};
+use crate::guest::Task;
+use crate::guest::migration::report::{Report, Wanted};
+use crate::secrets::may_read;
+use crate::spry::{self, Answer, Ask};
 
-/// How its Spry tells a restored twin to start.
-const WAKE: i32 = libc::SIGUSR1;
-
-pub(super) fn plant(task: &mut Task, to: &str) -> Result<()> {
-    let since = sys::now(libc::CLOCK_MONOTONIC);
-    delta::agree_with(task, to);
-    let mask = signal::block(Set::ALL);
-    task.signals.stale = true;
-    // SAFETY: a plain fork. With no exit signal, the program's `wait` does not see the child.
-    let clone =
-        task.process.memory.limits.lifted(Resource::Nproc, || unsafe { syscall!(libc::SYS_clone, 0, 0) });
-    if clone == Ok(0) {
-        become_twin(task, to.to_owned());
-    }
-    signal::block(mask);
-    let clone = clone.map_err(|errno| unfit(std::io::Error::from(errno).into()))?;
-    let planted = wait_until_planted(clone).map_err(unfit);
-    // SAFETY: the clone is an unreaped child, so its pid is still its own.
-    unsafe {
-        let _ = syscall!(libc::SYS_kill, clone, libc::SIGKILL);
-        let _ = syscall!(libc::SYS_wait4, clone, 0, libc::__WCLONE as u32, 0);
-    }
-    announce(task, Event::Planted { since });
-    planted
+/// Returns when the process is next in this domain.
+pub fn go_home(task: &mut Task, cause: String) {
+    task.passed_hook = None;
+    announce(task, Event::Leaving { to: &task.process.view.home.clone(), cause: &cause });
+    leave(task, cause, None)
+        .and_then(|()| wait_for_visit(task))
+        .unwrap_or_else(|error| abandon(task, &error));
 }
 
-fn wait_until_planted(clone: u64) -> Result<()> {
-    // SAFETY: it takes no pointer.
-    let has_asked = || unsafe { syscall!(libc::SYS_getsid, clone) } == Ok(clone);
-    let mut was_lost = false;
-    let is_alive = || {
-        let mut info = signal::Info::new(0, 0, 0);
-        let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WCLONE;
-        // SAFETY: the kernel writes one `Info`.
-        unsafe { syscall!(libc::SYS_waitid, libc::P_PID, clone, &raw mut info, options as u32, 0) }?;
-        // A child's status follows its pid and its user.
-        match (info.code, info.rest[0] as i32) {
-            (0, _) => Ok(()),
-            // CRIU kills the clone that it has dumped. If it was killed just as it asked, Spry answers by the next look.
-            (libc::CLD_KILLED, libc::SIGKILL) if has_asked() || !std::mem::replace(&mut was_lost, true) => {
-                Ok(())
-            }
-            (libc::CLD_EXITED, _) => {
-                bail!("the process's clone failed; it may be out of descriptors or memory")
-            }
-            (_, libc::SIGSYS) => bail!(
-                "a seccomp filter killed the process's clone; let the unit's SystemCallFilter allow @system-service, setresuid and setresgid"
-            ),
-            (_, signal) => bail!("signal {signal} killed the process's clone"),
-        }
-    };
-    spry::await_answer(Duration::from_millis(200), is_alive).map(drop)
+/// `recipient` is a domain to seal bytes for.
+fn leave(task: &mut Task, cause: String, recipient: Option<&str>) -> Result<()> {
+    let home = task.process.view.home.clone();
+    let mut delta = delta::depart(task, &home, cause, recipient, false)?;
+    let deferred = std::mem::take(&mut task.process.migration.deferred);
+    let twin = task.process.role.twin();
+    delta.report = Some(Report { deferred, ..std::mem::take(&mut twin.report) }.to_wire());
+    let known = twin.home;
+    let snapshot = task.process.secrets.held.as_ref().map(Message::encode_to_vec).unwrap_or_default();
+    let bytes = delta::complete(task, &mut delta, known)?;
+    announce(task, Event::Sent { to: &home, delta: &delta, bytes: bytes.len(), first: false });
+    spry::tell(Ask::Move(Move { domain: home, delta: bytes, snapshot, kept: None }), None)
 }
 
-fn become_twin(task: &mut Task, domain: String) -> ! {
-    task.process.forget_waiters();
-    // SAFETY: the clone has one thread, and a twin looks at neither its arguments nor its environment.
-    unsafe { erase_own_strings() };
-    let thread = task.tid;
-    let (claim, tcb) = (task.process.claim(), Tcb::new().unwrap_or_else(|_| sys::exit(crate::FAILURE)));
-    switch::restart_on(tcb, move || -> Infallible {
-        // SAFETY: the task that held the lock was on the stack that has just been abandoned.
-        let mut process = unsafe { claim.inherit() };
-        tcb.drop_others();
-        let fitted = process.fit_to(Copied::Twin, thread).map_err(Into::into);
-        let Ok(mut task) = fitted.and_then(|()| shed(&domain)).and_then(|()| wake(process, tcb)) else {
-            sys::exit(crate::FAILURE)
+/// Returns when there is a visit on which the program is to run.
+pub(super) fn wait_for_visit(task: &mut Task) -> Result<()> {
+    loop {
+        let arrival = match spry::await_visit()? {
+            (Answer::Move(arrival), _) => arrival,
+            (Answer::Fork(_), connection) => {
+                fork::fork_twin(task, connection)?;
+                continue;
+            }
+            _ => return Err(spry::unexpected()),
         };
-        let started = task.process.memory.watch_writes(None).and_then(|_| wait_for_visit(&mut task));
-        started.unwrap_or_else(|error| abandon(&mut task, &error));
-        (task.process.run)(&mut task)
+        let (home, mut delta) = (task.process.view.home.clone(), Delta::decode(arrival.delta.clone())?);
+        if let Some(Child { pid, process }) = delta.child.take() {
+            (task.process.pid, task.process.tracer.process) = (pid, process);
+            announce(task, Event::Woken { is_traced: task.process.tracer.is_on });
+        }
+        announce(task, Event::Received { from: &home, delta: &delta, bytes: arrival.delta.len() });
+        let recipient = delta.recipient.take();
+        delta::arrive(task, &home, Arrival::new(delta)?)?;
+        task.linger.arrived();
+        // The program gets to run before a recall counts, however long arriving took. Home asks again.
+        task.tcb.caught().iter().for_each(|signal| _ = task.tcb.take_caught(signal));
+        let Some(recipient) = recipient else { return Ok(()) };
+        leave(task, format!("bytes for {recipient}"), Some(&recipient))?;
+    }
+}
+
+/// Has home fetch holes that this domain may read. Says whether there are any, which at home there never are.
+pub fn ask_home_for(task: &mut Task, runs: &[Run]) -> bool {
+    let (view, reader) = (&task.process.view, task.process.view.domain.clone());
+    let allowed = may_read(view, &reader, &task.process.secrets.names_in(runs));
+    let holder = task.process.secrets.holders(runs).pop_first().filter(|_| allowed);
+    task.process.role.if_twin().is_some_and(|twin| {
+        twin.report.wanted = holder.map(|(holder, lost)| Wanted { holder, reader, lost });
+        twin.report.wanted.is_some()
     })
-}
-
-/// Drops what the kernel holds that cannot travel, and tells Spry that the clone may be dumped.
-fn shed(domain: &str) -> Result<()> {
-    crate::platform::keys::stop();
-    // CRIU can read the limits only of a process that has one user and one group.
-    let (user, group) = (rustix::process::geteuid(), rustix::process::getegid());
-    rustix::thread::set_thread_res_gid(group, group, group)?;
-    rustix::thread::set_thread_res_uid(user, user, user)?;
-    // Spry dumps an ordinary user's process only if it cannot turn into a privileged one meanwhile.
-    rustix::thread::set_no_new_privs(true)?;
-    // CRIU cannot dump a directory that has been removed. A jail's root may be closed to its prisoner.
-    let _ = rustix::process::chdir("/");
-    // The program may have left no descriptor free.
-    Own::open().filter(|&(role, _)| role != Own::Spry).for_each(|(role, _)| role.close());
-    close_all_but(Own::Spry.get().ok_or(sys::Errno::BADF)?.as_fd())?;
-    // Spry dumps the clone when `ready` closes, so that must be the last descriptor to go.
-    let (proof, ready) = UnixStream::pair()?;
-    spry::tell(Ask::Plant(Plant { domain: domain.to_owned() }), Some(proof.as_fd()))?;
-    drop(proof);
-    // This also shows the parent that Spry has been asked.
-    rustix::process::setsid()?;
-    // One sent to the program's process group must not wake the clone. Ignoring a signal discards it.
-    signal::mirror(WAKE, &Action { handler: Action::IGNORE, ..Action::default() })?;
-    signal::mirror(WAKE, &Action::default())?;
-    Own::Spry.close();
-    drop(ready);
-    Ok(())
-}
-
-/// Erases the arguments and environment that the kernel started `spin` with, which include the program's. It
-/// leaves pieces of them in registers.
-///
-/// # Safety
-/// Nothing else is using them.
-unsafe fn erase_own_strings() {
-    // SAFETY: the kernel put the count of arguments and then their list just before the environment's. Each list
-    // ends with a null, and the strings are writable.
-    unsafe {
-        let variables = (0..).map(|index| *libc::environ.add(index)).take_while(|string| !string.is_null());
-        let earlier = (0..).map(|passed| (passed, *libc::environ.sub(passed + 2)));
-        let arguments =
-            earlier.take_while(|&(passed, word)| word as usize != passed).map(|(_, string)| string);
-        variables
-            .chain(arguments)
-            .for_each(|string| libc::explicit_bzero(string.cast(), libc::strlen(string)));
-    }
-}
-
-fn close_all_but(kept: BorrowedFd) -> sys::Sys<()> {
-    let kept = kept.as_raw_fd() as u32;
-    // SAFETY: in the clone, nothing that owns another descriptor is used or dropped again.
-    unsafe {
-        syscall!(libc::SYS_close_range, kept + 1, u32::MAX, 0)?;
-        kept.checked_sub(1).map(|below| syscall!(libc::SYS_close_range, 0, below, 0)).transpose()?;
-    }
-    Ok(())
-}
-
-/// Sleeps through the dump and the restore, and joins the new domain.
-fn wake(mut process: Held<Process>, tcb: &'static Tcb) -> Result<Task> {
-    signal::wait_for(WAKE);
-    taint::measure_cpu();
-    process.memory.renew_keys()?;
-    Own::Spry.set(UnixStream::connect(wire::TWIN_SOCKET)?)?;
-    let (view, is_traced) = spry::hello(Own::Pagemap)?;
-    let Process { sites, view: homes, .. } = &mut *process;
-    sites.compare(homes, &view);
-    process.adopt(view);
-    // The owner's side has made it undumpable.
-    process.is_private = true;
-    signal::mirror(RECALL, &Action { handler: u64::MAX, ..Action::default() })?;
-    let mut task = Task::new(process, tcb, Cpu::new(), Set::default())?;
-    announce(&mut task, Event::Woken { is_traced });
-    Ok(task)
 }

@@ -5,7 +5,7 @@
 
 use anyhow::{Result, ensure};
 use prost::Message;
-use taint::regs;
+use taint::Run;
 use wire::delta::{Snapshot, Span};
 use wire::local::Need;
 
@@ -16,15 +16,19 @@ use crate::secrets::origin_place;
 use crate::spry::{self, Ask};
 
 /// The shipped summaries name functions such as `strlen`, which a twin may run on any string after its work is done.
-pub(super) fn may_leave(task: &Task) -> bool {
-    let is_users = |name: &str| task.process.view.summaries.iter().any(|it| it.name == name && it.is_users());
-    let sites = task.calls.iter().filter_map(|call| task.process.sites.at(call.entry));
-    !sites.flat_map(|site| &site.rules).any(|rule| rule.function.branches && is_users(&rule.summary))
+pub fn may_leave(task: &Task) -> bool {
+    !task.is_inside(|rule| rule.function.branches && task.process.is_users_summary(&rule.summary))
+}
+
+/// Where home has the bytes, for those of some holes that it has withheld.
+pub fn withheld_places(task: &Task, holes: &[Run]) -> Vec<u64> {
+    let withheld = holes.iter().filter(|run| task.process.secrets.is_withheld(run));
+    withheld.map(|run| origin_place(run.origin)).collect()
 }
 
 /// At home, while the process is abroad.
 pub(super) fn supply(task: &mut Task, places: &[u64]) -> Result<()> {
-    let given = task.process.migration.home().withheld.give(places);
+    let given = task.process.role.home().withheld.give(places);
     let spans = given.map(|(start, bytes)| Span { start, data: bytes.into() }).collect();
     spry::tell(Ask::Supply(Snapshot { spans, ..Snapshot::default() }.encode_to_vec()), None)
 }
@@ -42,17 +46,14 @@ fn fill_holes(task: &mut Task, places: Vec<u64>) -> Result<()> {
     ensure!(places.iter().all(is_given), "home has not sent an argument or a variable that its twin needs");
     let (process, mut registers) = (&mut *task.process, task.cpu.flatten());
     let mut holes = process.memory.labels().all_runs();
-    holes.retain(|run| process.secrets.class(run).is_some_and(|class| class.secrets.is_empty()));
+    holes.retain(|run| process.secrets.is_withheld(run));
     for hole in holes {
         let wanted = extent(origin_place(hole.origin), hole.length);
         for (span, source) in spans.iter().zip(&sources) {
             let Some(part) = overlap(source, &wanted) else { continue };
             let bytes = &span.data[(part.start - span.start) as usize..(part.end - span.start) as usize];
             let places = extent(hole.start + (part.start - wanted.start), bytes.len() as u64);
-            match places.start >= regs::ALL.start {
-                true => registers[regs::offsets(places.clone())].copy_from_slice(bytes),
-                false => process.memory.poke(places.start, bytes)?,
-            }
+            process.put(places.start, bytes, &mut registers)?;
             process.memory.clear_labels(places);
         }
     }

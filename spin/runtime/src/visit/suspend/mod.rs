@@ -21,6 +21,7 @@ mod stack;
 use std::os::fd::RawFd;
 
 use summary::Suspension;
+use syscalls::Family;
 use taint::regs::{RAX, RDI};
 
 pub use self::epoll::{forget_socket, line_for, step_aside};
@@ -301,12 +302,10 @@ fn go_on(task: &mut Task, mut fiber: Fiber) -> Sys<()> {
 }
 
 /// Whether a system call, with its first argument, is a read or write that is to fail with EAGAIN.
-pub fn mutes(task: &mut Task, number: i64, fd: RawFd) -> bool {
-    use libc::*;
+pub fn mutes(task: &mut Task, family: Family, fd: RawFd) -> bool {
     let Some(Fiber { mute, .. }) = task.fibers.last_mut() else { return false };
-    let reads = [SYS_read, SYS_readv, SYS_recvfrom, SYS_recvmsg].contains(&number);
-    if reads && *mute == Mute::Next {
+    if family == Family::Read && *mute == Mute::Next {
         *mute = Mute::Socket(fd);
     }
-    *mute == Mute::Socket(fd) && (reads || [SYS_write, SYS_writev, SYS_sendto, SYS_sendmsg].contains(&number))
+    *mute == Mute::Socket(fd) && matches!(family, Family::Read | Family::Write)
 }

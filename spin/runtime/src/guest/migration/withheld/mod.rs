@@ -18,7 +18,7 @@ use self::forms::{FORMS, Text, WIDE, WINDOW};
 pub use self::search::Public;
 use self::search::{Copy, Index, Part};
 use crate::memory::mappings::Watch;
-use crate::memory::{Memory, READ_WRITE, watch};
+use crate::memory::{Memory, READ_WRITE, Strings, watch};
 use crate::platform::sys::{Sys, extent, overlap, subtract};
 
 /// How often a twin comes home for one part of a string, with no system call or native code in between.
@@ -49,7 +49,7 @@ pub struct Withheld {
 impl Withheld {
     /// Takes a new program's `name`, and its strings with their addresses. A secret variable is left out, since it has a
     /// label. So is a path that a rule names, which its owner is sent.
-    pub fn of(name: &[u8], [arguments, variables]: &[Vec<(u64, Vec<u8>)>; 2], view: &View) -> Withheld {
+    pub fn of(name: &[u8], [arguments, variables]: &[Strings; 2], view: &View) -> Withheld {
         let mut withheld = Withheld::default();
         let is_kept = |value: &[u8]| {
             !value.is_empty()
