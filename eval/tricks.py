@@ -6,11 +6,11 @@ from functools import partial
 from operator import truediv
 from statistics import median
 
-from eval import calls, handshake, throughput
+from eval import calls, distance, handshake, throughput
 from eval.report import Report
 from eval.samples import alternate, alternate_afresh, spread
 from eval.servers import Server, keyless
-from eval.tools import spin_with
+from eval.tools import delay, spin_with
 from lab import Lab
 from lab.nginx import CALLS, POLICY
 
@@ -33,6 +33,14 @@ def servers(tricks: list[str], policy: str, labs: ExitStack) -> dict[str, Server
     return started
 
 
+def far_away(server: Server) -> float:
+    """The time for each handshake, among many at once."""
+    if not server.options:
+        server.options = ["-c", 16]
+        delay(server.lab.cdn, server.lab.customer, distance.ROUND_TRIP)
+    return 1 / distance.handshakes_a_second(server)
+
+
 def measure(report: Report) -> None:
     works: list[tuple[str, list[str], str, int, Callable[[Server], float]]] = [
         (
@@ -43,6 +51,13 @@ def measure(report: Report) -> None:
             lambda it: throughput.turn("http", it)[1],
         ),
         ("A handshake by a call", ["idle-wait"], CALLS, 5, lambda it: median(handshake.turn(it)[0])),
+        (
+            f"16 handshakes at once, with the key {distance.ROUND_TRIP} ms away",
+            ["suspension"],
+            CALLS,
+            1,
+            far_away,
+        ),
     ]
     rows = []
     for work, tricks, policy, rounds, cost in works:
