@@ -22,12 +22,14 @@ KEPT static void compute(void) {
 }
 
 int main(int argc, char **argv) {
+    // A twin has no arguments, and would go home to read one.
+    volatile int bounces = !strcmp(argv[1], "bounce"), flickers = !strcmp(argv[1], "flicker");
     for (int file = 2; file < argc; file++)
         if (load(argv[file], buffers[file - 2])) return 1;
     if (!strcmp(argv[1], "compute")) compute();
-    for (int round = 0; round < 100 && !strcmp(argv[1], "bounce"); round++) compute();
-    if (!strcmp(argv[1], "bounce")) return write(1, buffers[0], 1) != -1;
-    for (int round = 0; round < 1000 && !strcmp(argv[1], "flicker"); round++) {
+    for (int round = 0; round < 100 && bounces; round++) compute();
+    if (bounces) return write(1, buffers[0], 1) != -1;
+    for (int round = 0; round < 1000 && flickers; round++) {
         __asm__ volatile("mov %0, %%rax; xor %%eax, %%eax" : : "m"(buffers[0][0]) : "rax");
         access("/", F_OK);
     }
