@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import os
+import random
 import signal
 import struct
 import subprocess
@@ -306,6 +307,62 @@ def test_a_brotli_file_is_searched_before_it_loses_its_suffix(trial: Trial, key:
     assert (site / "key2.br").read_bytes() == packed
     trial.rules[0]["expose_private_keys"] = True
     assert trial.spin(ON_DEMAND, "sh", "-c", script).stdout == clean + 2 * packed
+
+
+def test_a_brotli_file_is_searched_under_any_name(trial: Trial, key: bytes) -> None:
+    script = """const data = fs.readFileSync(0), { BROTLI_PARAM_QUALITY: quality } = zlib.constants;
+        const pack = (level) => zlib.brotliCompressSync(data, { params: { [quality]: level } });
+        console.log([0, 1, 2, 5, 9, 11].map((level) => pack(level).toString("hex")).join(" "))"""
+
+    def files(name: str, data: bytes) -> list[Path]:
+        forms = [bytes.fromhex(it.decode()) for it in tool("node", "-e", script)(data).split()]
+        return [trial.file(f"site/{name}{n}.old", it) for n, it in enumerate([*forms, tarred(forms[-1])])]
+
+    text = Path(__file__).read_bytes()
+    clean, packed = files("clean", text), files("key", text + key)
+    outcome = trial.spin(ON_DEMAND, "md5sum", *clean, *packed)
+    assert outcome.stdout == trial.native("md5sum", *clean).stdout
+    assert all(outcome.reports(f"{path}: it holds a private key") for path in packed)
+    trial.rules[0]["expose_private_keys"] = True
+    assert trial.spin(ON_DEMAND, "md5sum", *packed).stdout == trial.native("md5sum", *packed).stdout
+
+
+def test_a_read_from_deep_inside_packed_data_is_refused(trial: Trial, key: bytes) -> None:
+    noise = random.Random(0).randbytes(300_000).hex().encode() + b"\n"
+
+    # This takes the search more than one step to get through.
+    def after_much(data: bytes) -> bytes:
+        return b"\1" * (9 << 20) + gzip.compress(data)
+
+    forms = {"script": EMBEDDERS["gzip.sh"], "yaml": EMBEDDERS["gzip.yaml"], "image": after_much}
+    clean = [trial.file(f"site/clean.{name}", pack(noise)) for name, pack in forms.items()]
+    packed = [
+        trial.file(f"site/key.{name}", b"\n" * 50_000 + pack(noise + key)) for name, pack in forms.items()
+    ]
+    tail = ["sh", "-c", 'for file; do tail -c 3000 "$file"; done', "sh"]
+    outcome = trial.spin(ON_DEMAND, *tail, *clean, *packed)
+    assert outcome.stdout == trial.native(*tail, *clean).stdout
+    assert all(outcome.reports(f"{path}: it holds a private key") for path in packed)
+    trial.rules[0]["expose_private_keys"] = True
+    assert trial.spin(ON_DEMAND, *tail, *packed).stdout == trial.native(*tail, *packed).stdout
+
+
+def test_the_later_pieces_of_an_archive_are_refused(trial: Trial, key: bytes) -> None:
+    noise = random.Random(0).randbytes(90_000)
+    site = trial.file("site/noise", noise).parent
+    trial.file("site/all", gzip.compress(noise.hex().encode() + key))
+    script = """cd "$0"; split -n 3 all; split -b 40k -d --additional-suffix=.bin all part
+        split -b 40k -a 3 all b.tgz.; split -b 40k --numeric-suffixes=1 -a 3 all b.7z.
+        base64 all | split -b 70k - text; zip -qs 64k b.zip noise
+        split -n 2 noise other; cp all 00.log; echo text > 01.log"""
+    assert trial.native("sh", "-c", script, site).status == 0
+    later = [site / it for it in ("xab", "xac", "part02.bin", "b.tgz.aab", "b.7z.002", "textab", "b.zip")]
+    others = [site / "otherab", site / "01.log"]
+    outcome = trial.spin(ON_DEMAND, "md5sum", *others, *later)
+    assert outcome.stdout == trial.native("md5sum", *others).stdout
+    assert all(outcome.reports(f"{path}: it is a later piece") for path in later)
+    trial.rules[0]["expose_private_keys"] = True
+    assert trial.spin(ON_DEMAND, "md5sum", *later).stdout == trial.native("md5sum", *later).stdout
 
 
 def test_the_root_process_gives_out_no_archive(trial: Trial, key: bytes) -> None:

@@ -6,6 +6,7 @@ import os
 import shutil
 import zlib
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from guest import PEER, Trial
@@ -21,7 +22,7 @@ from lab import Deployment, Lab, policy, wait_until
 from lab.deployment import IDENTITY, SPRY, STATE
 
 TOKEN, PAGE = "correct horse battery staple\n", "Nothing to hide on this page\n"
-LIST = STATE / "spry.inodes"
+LIST, VALUES = STATE / "spry.inodes", STATE / "spry.values"
 
 
 def forwarding(directory: Path, write: bool = False) -> tuple[Trial, Path]:
@@ -46,6 +47,8 @@ FORMS: dict[str, Packer] = {
     "edited": lambda data: b"export TOKEN='" + data.strip() + b"'",
     "deep": lambda data: FILLER + data + FILLER,
     "kubernetes": lambda data: b"kind: Secret\ndata:\n  token: " + base64.b64encode(data),
+    "url": lambda data: b"https://shop/?token=" + quote(data).encode(),
+    "hex": lambda data: data.hex().encode(),
     "tar": tarred,
     "tgz": lambda data: gzip.compress(tarred(data)),
     "zip": zipped,
@@ -82,6 +85,44 @@ def test_only_the_secret_fields_of_a_file_are_sought(tmp_path: Path) -> None:
     )
     assert trial.spin(ON_DEMAND, "cat", trial.file("site/template", template)).stdout == template
     assert_refused_unless_exposed(trial, trial.file("site/url", b"mysql://shop:hunter22@db"), "holds a copy")
+
+
+def test_a_plain_password_and_an_excerpt_are_refused(tmp_path: Path) -> None:
+    trial, token = forwarding(tmp_path)
+    line = b"The merger with Acme closes on 3 March, at 41.50 a share.\n"
+    token.write_bytes(
+        b"".join(b"Item %d of the agenda\n" % n for n in range(99)) + line + b"password = sunshine\n"
+    )
+    other = trial.file("site/weather", b"Item 7 of the agenda\nA day of sunshine\n")
+    copies = [trial.file("site/history", b"mysql -psunshine\n"), trial.file("site/mail", b"> " + line)]
+    outcome = trial.spin(ON_DEMAND, "cat", other, *copies)
+    assert outcome.stdout == other.read_bytes() and all(
+        outcome.reports(f"{it}: it holds a copy") for it in copies
+    )
+
+
+def test_no_byte_of_a_copy_is_read_from_a_fifo_and_a_guess_is_no_copy(tmp_path: Path) -> None:
+    trial, token = forwarding(tmp_path, write=True)
+    os.mkfifo(fifo := token.with_name("fifo"))
+    os.link(fifo, outside := trial.directory / "fifo")
+    script = f"""import os
+ours, owners = os.open("{fifo}", os.O_RDWR), os.open("{outside}", os.O_RDWR)
+for writer, data in zip([owners, ours, owners, owners], 2 * {[PAGE.encode(), TOKEN.encode()]}):
+    os.write(writer, data)
+    for _ in data: os.write(1, os.read(ours, 1))
+"""
+    outcome = trial.spin(ON_DEMAND, *PYTHON, "-c", script, traced=False)
+    assert outcome.stdout.decode() == PAGE + TOKEN + PAGE and outcome.reports("fifo: it holds a copy")
+    trial.rules[0]["expose_private_keys"] = True
+    assert trial.spin(ON_DEMAND, *PYTHON, "-c", script, traced=False).stdout.decode() == 2 * (PAGE + TOKEN)
+
+
+def test_a_fifo_that_is_searched_for_copies_waits_and_ends_as_any_does(tmp_path: Path) -> None:
+    trial, token = forwarding(tmp_path)
+    os.mkfifo(fifo := token.with_name("fifo"))
+    os.link(fifo, outside := trial.directory / "fifo")
+    outcome = trial.spin(ON_DEMAND, "sh", "-c", f"seq 99999 > {outside} & cat {fifo}", traced=False)
+    assert outcome.stdout == trial.native("seq", 99999).stdout
 
 
 def run(trial: Trial, script: str) -> list[str]:
@@ -178,6 +219,40 @@ write(gzip.compress(b"mine"), "wb"); owner("ab").write(gzip.compress(9 * TOKEN))
     assert run(trial, "import time; " + script) == ["works"] * 7
 
 
+# The owner puts a copy far from the end, and makes the file longer.
+EDIT = """def edit(data):
+    file = owner("r+b"); file.seek(50_000); file.write(data); file.seek(0, 2); file.write(b"more")
+def anew(): write(b"." * 999_999, "wb")
+"""
+
+
+def test_so_is_one_that_it_puts_further_up(tmp_path: Path) -> None:
+    trial, _ = forwarding(tmp_path, write=True)
+    script = """anew(); edit(DATA); read()
+anew(); edit(DATA); write(b"later"); read()
+anew(); edit(DATA); show(lambda: os.pwrite(os.open("file", os.O_WRONLY), b"#", 50_003))
+anew(); edit(DATA); show(lambda: os.truncate("file", 50_020))
+anew(); edit(gzip.compress(9 * DATA)); read()
+anew(); then = os.stat("file").st_mtime_ns; os.pwrite((file := owner("r+b")).fileno(), DATA, 50_000)
+os.utime(file.fileno(), ns=(then, then)); read()
+anew(); edit(DATA); write(b"later")
+"""
+    for data, result in (PAGE, "works"), (TOKEN, "refused"):
+        assert run(trial, f"DATA = {data.encode()}\n{EDIT}{script}") == [result] * 6
+        # Another Spry has only the file's attribute to go by.
+        assert run(trial, "read()") == [result]
+
+
+def test_a_long_files_mark_outlasts_spry(tmp_path: Path) -> None:
+    trial, _ = forwarding(tmp_path, write=True)
+    script = """write(TOKEN + b"." * (9 << 20), "wb"); os.truncate("file", 1 << 40)
+os.pwrite(os.open("file", os.O_WRONLY), TOKEN, 1 << 30)"""
+    look = 'show(lambda: open("file", "rb").read(99))'
+    assert run(trial, script) == [] and run(trial, f"write(TOKEN); {look}") == ["works"]
+    assert run(trial, f'os.truncate("file", 99_999); {look}') == run(trial, look) == ["works"]
+    assert run(trial, f"{EDIT}edit(b'#'); {look}") == ["refused"]
+
+
 @pytest.mark.parametrize("form", ["deep", "tgz", "cloud-init"])
 def test_a_visitor_cannot_make_a_copy_its_own_or_break_it_up(tmp_path: Path, form: str) -> None:
     trial, _ = forwarding(tmp_path, write=True)
@@ -263,15 +338,64 @@ resources:
         return outcome.stdout + outcome.stderr
 
 
-def test_an_earlier_value_is_refused_until_spry_stops(lab: Lab) -> None:
+@pytest.mark.parametrize("when", ["before the stop", "while down"])
+def test_an_earlier_value_is_refused_after_a_restart(lab: Lab, when: str) -> None:
     site = Site(lab)
     (site.directory / "notes").write_text(f"It was {TOKEN}")
+    if when == "while down":
+        kill(site.deployment.sprys["customer"])
     (site.directory / "token").write_text(later := "another token altogether\n")
     (site.directory / "news").write_text(f"It is {later}")
-    assert "holds a copy" in site.read("notes") and "holds a copy" in site.read("news")
+    for _ in range(2):
+        site.stop()
+        site.start()
+        assert "holds a copy of an earlier value" in site.read(
+            "notes"
+        ) and "holds a copy of the" in site.read("news")
+    stored = lab.customer.file(VALUES)
+    assert b"token" not in stored.read_bytes() and stored.stat().st_mode & 0o077 == 0
     site.stop()
+    stored.unlink()
     site.start()
     assert "holds a copy" in site.read("news") and TOKEN in site.read("notes")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("by_reload", [True, False])
+def test_earlier_values_outlast_a_key_that_is_changed_by_a_reload(lab: Lab, by_reload: bool) -> None:
+    site = Site(lab)
+    (site.directory / "notes").write_text(f"It was {TOKEN}")
+    (site.directory / "token").write_text("another token altogether\n")
+    assert "holds a copy" in site.read("notes")
+    file, old = site.deployment.policy, site.deployment.public_keys["customer"]
+    file.write_text(file.read_text().replace(old, site.deployment.new_key(lab.customer)))
+    if by_reload:
+        lab.customer.run(SPRY, "reload")
+    site.stop()
+    site.start()
+    assert (TOKEN not in site.read("notes")) == by_reload
+    assert (
+        f"{VALUES} is sealed under another key" in site.deployment.sprys["customer"].output()
+    ) != by_reload
+
+
+def test_earlier_values_that_cannot_be_written_or_read_are_named(lab: Lab) -> None:
+    site, stored = Site(lab), lab.customer.file(VALUES)
+    before = stored.read_bytes()
+    (obstacle := lab.customer.file(f"{VALUES}.new")).mkdir()
+    (site.directory / "token").write_text("another token altogether\n")
+    site.deployment.sprys["customer"].wait_for_output(
+        f"cannot write the earlier values of secret files, {VALUES}"
+    )
+    assert str(VALUES) in diagnosis(lab.customer) and site.read("page") == PAGE
+    obstacle.rmdir()
+    site.stop()
+    assert stored.read_bytes() != before
+    stored.write_bytes(damaged := stored.read_bytes()[:-1])
+    site.start()
+    assert f"{VALUES}: it is damaged" in site.read("page") and str(VALUES) in diagnosis(lab.customer)
+    site.stop()
+    assert stored.read_bytes() == damaged
 
 
 @pytest.mark.parametrize("when", ["before the stop", "while down", "after a crash"])
@@ -291,6 +415,7 @@ def test_a_rename_is_known_after_a_restart(lab: Lab, when: str) -> None:
 
     site.stop()
     lab.customer.file(LIST).unlink()
+    lab.customer.file(VALUES).unlink()
     site.start()
     assert site.read("notes") == TOKEN
 
@@ -334,6 +459,10 @@ def test_by_default_a_rename_is_known_after_a_reboot(lab: Lab, user: int, place:
     assert "secret file that was" in site.read("notes") and site.read("page") == PAGE
     site.stop()
     lab.customer.file(f"/var/lib/{place}/spry.inodes").unlink()
+    reboot()
+    assert "holds a copy" in site.read("notes")
+    site.stop()
+    lab.customer.file(f"/var/lib/{place}/spry.values").unlink()
     reboot()
     assert site.read("notes") == TOKEN
 

@@ -1,5 +1,6 @@
 """An owner's Spry gives out no private key without a label, from any file and by any call."""
 
+import base64
 import os
 import subprocess
 
@@ -68,6 +69,14 @@ def test_a_key_under_a_rule_with_no_secret_is_refused(trial, key, form, owner, a
     }[form]
     assert trial.spin(ON_DEMAND, "cat", trial.file("site/site.crt", certificate)).stdout == certificate
     refused_unless_exposed(trial, content, "cat", trial.file("site/other", content))
+
+
+def test_a_key_in_base64_is_refused_in_utf16_too(trial, key):
+    clean, saved = (
+        f"data: {base64.b64encode(it).decode()}\r\n".encode("utf-16") for it in (b"-----" + FILLER[:999], key)
+    )
+    assert trial.spin(ON_DEMAND, "cat", trial.file("site/clean", clean)).stdout == clean
+    refused_unless_exposed(trial, saved, "cat", trial.file("site/saved", saved))
 
 
 @pytest.mark.parametrize("reader", READERS)

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use wire::local::{Hello, Welcome};
 
 use crate::controls::Controls;
+use crate::inode_list::InodeList;
 use crate::peers::{self, Capture, Peers};
 use crate::resources::Resources;
 use crate::root_client::Root;
@@ -34,30 +35,28 @@ pub struct Domain {
 }
 
 impl Domain {
-    /// `list_dir` is for the list of secret files.
+    /// `list_dir` is for the lists of secret files and of their values, which a trial does not keep.
     pub fn new(
         policy: &Policy,
         name: &str,
         key: SecretKey,
         root: Root,
         dir: &Path,
-        list_dir: &Path,
+        list_dir: Option<&Path>,
         capture: Option<Capture>,
     ) -> Result<Arc<Self>> {
         state::ensure_private(&dir.join(state::FILES))?;
         let peers = peers::of(policy, name, &Peers::new());
         let rules = Arc::new(Current::new(policy, name));
         let controls = Arc::new(Controls::new(rules.clone(), dir.join(state::AUDIT), key.clone()));
+        let keep = |list_dir| InodeList::keep(list_dir, (name == policy.home).then_some(dir), key.clone());
+        let calls = root.calls(list_dir.map(keep).transpose()?)?;
         Ok(Arc::new(Self {
             name: name.to_owned(),
             home: policy.home.clone(),
             roster: watch::Sender::new((Arc::new(key), Arc::new(peers))),
             capture,
-            resources: Resources::new(
-                rules.clone(),
-                controls.clone(),
-                root.calls(list_dir, (name == policy.home).then_some(dir))?,
-            ),
+            resources: Resources::new(rules.clone(), controls.clone(), calls),
             controls,
             users: Users::new(root.user),
             rules,

@@ -16,6 +16,7 @@ mod connection;
 mod controls;
 mod daemon;
 mod domain;
+mod earlier_values;
 mod edges;
 mod executor_client;
 mod home;

@@ -87,10 +87,10 @@ impl Root {
         Ok(ours)
     }
 
-    /// The directories are for the [`InodeList`].
-    pub fn calls(&self, dir: &Path, public_dir: Option<&Path>) -> Result<Calls> {
-        let (connection, (inodes, store)) = (self.connect()?, InodeList::keep(dir, public_dir)?);
-        connection.send(Job::Resources, Some(store.as_fd()))?;
+    /// `kept` is from [`InodeList::keep`].
+    pub fn calls(&self, kept: Option<(Arc<InodeList>, UnixStream)>) -> Result<Calls> {
+        let (connection, (inodes, store)) = (self.connect()?, kept.unzip());
+        connection.send(Job::Resources, store.as_ref().map(AsFd::as_fd))?;
         Ok(Calls { connection: Mutex::new(connection), control: self.control.clone(), inodes })
     }
 
@@ -159,7 +159,7 @@ fn new_connection() -> Result<(Connection, UnixStream)> {
 pub struct Calls {
     connection: Mutex<Connection>,
     control: Arc<Connection>,
-    pub inodes: Arc<InodeList>,
+    pub inodes: Option<Arc<InodeList>>,
 }
 
 impl Calls {

@@ -1,14 +1,15 @@
 //! The state directory: the socket and working files, which last as long as the daemon, and the vault, the
-//! ledger, the list of inodes and the audit log, which outlast it.
+//! ledger, the lists of secret files and of their values, and the audit log, which outlast it.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::Access;
 use spry_common::{Account, fd_path};
+use tempfile::NamedTempFile;
 use tokio::net::UnixListener;
 
 pub const SOCKET: &str = wire::SOCKET_NAME;
@@ -18,6 +19,7 @@ pub const FILES: &str = "spry.work/files";
 pub const VAULT: &str = "spry.vault";
 pub const AUDIT: &str = "spry.audit";
 pub const INODES: &str = "spry.inodes";
+pub const VALUES: &str = "spry.values";
 pub const LEDGER: &str = "spry.ledger";
 
 /// With less room than this, a snapshot or a program's files may well not fit.
@@ -101,6 +103,24 @@ pub fn make_private(dir: &Path) -> io::Result<()> {
 /// Like `make_private`, with the directory named in the error.
 pub fn ensure_private(dir: &Path) -> Result<()> {
     make_private(dir).with_context(|| format!("cannot make {}", dir.display()))
+}
+
+/// Replaces a private file, so that a loss of power leaves the old or the new.
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    let next = path.with_added_extension("new");
+    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&next)?;
+    file.write_all(bytes)?;
+    file.sync_all()?;
+    fs::rename(next, path)?;
+    Ok(File::open(path.parent().context("it is in no directory")?)?.sync_all()?)
+}
+
+/// Replaces a file in the state directory that any user may read at any moment.
+pub fn publish(dir: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
+    let mut draft = NamedTempFile::new_in(dir.join(WORK))?;
+    draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
+    draft.write_all(bytes)?;
+    draft.persist(dir.join(name)).map(drop).map_err(|failure| failure.error)
 }
 
 /// What is in a directory, if it can be listed.

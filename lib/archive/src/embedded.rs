@@ -47,6 +47,19 @@ pub fn has_embedded(bytes: &[u8]) -> bool {
     embedded(bytes).next().is_some()
 }
 
+/// Whether `bytes` could be from the middle of packed data, since they are binary or else all base64.
+pub fn may_be_packed(bytes: &[u8]) -> bool {
+    is_binary(bytes)
+        || bytes.iter().all(|byte| byte.is_ascii_alphanumeric() || b"+/=\\ \t\r\n".contains(byte))
+}
+
+/// Whether `bytes` have a control character that text and terminals do without.
+pub fn is_binary(bytes: &[u8]) -> bool {
+    // With no early exit, each part is tested by vector instructions.
+    let is_odd = |byte: &u8| (*byte < b' ') & !(7..=13).contains(byte) & (*byte != 0x1b);
+    bytes.chunks(256).any(|part| part.iter().fold(false, |has, byte| has | is_odd(byte)))
+}
+
 /// Each kind of packed data that starts in `bytes`, with all that follows from there.
 pub(crate) fn embedded(bytes: &[u8]) -> impl Iterator<Item = (Embedded, &[u8])> {
     SIGNATURES.find_iter(bytes).filter_map(|found| {

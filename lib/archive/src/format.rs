@@ -1,6 +1,6 @@
 //! Knows a compressed file or an archive by its signature.
 
-use crate::cpio;
+use crate::{brotli, cpio};
 
 /// How many of a file's first bytes [`Format::of`] needs.
 pub const HEAD: usize = 265;
@@ -52,7 +52,7 @@ pub enum Format {
 }
 
 impl Format {
-    /// Brotli has no signature, so it is known by the file's name.
+    /// Brotli has no signature, so it is known by the file's name or else by its header.
     pub fn of(head: &[u8], name: &[u8]) -> Option<Self> {
         if UNSUPPORTED.iter().any(|signature| head.starts_with(signature)) {
             return Some(Self::Unsupported);
@@ -62,7 +62,7 @@ impl Format {
             _ if signed.is_some_and(|format| !format.is_guess()) => signed,
             Some(b"ustar\x0000" | b"ustar  \0") => Some(Self::Tar),
             _ if is_brotli_name(name) && !head.is_empty() => Some(Self::Brotli),
-            _ => signed,
+            _ => signed.or_else(|| brotli::starts(head).then_some(Self::Brotli)),
         }
     }
 

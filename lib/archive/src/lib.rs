@@ -6,13 +6,14 @@
 
 #![forbid(unsafe_code)]
 
+mod brotli;
 mod cpio;
 mod embedded;
 mod format;
 mod frames;
 mod search;
 
-pub use self::embedded::has_embedded;
+pub use self::embedded::{has_embedded, is_binary, may_be_packed};
 pub use self::format::{Format, HEAD, is_brotli_name, starts_in_stream};
 pub use self::search::{Sought, search};
 

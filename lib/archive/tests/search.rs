@@ -2,7 +2,7 @@
 
 use std::io::{Cursor, Write};
 
-use archive::{Finding, Sought, has_embedded, starts_in_stream};
+use archive::{Finding, Format, HEAD, Sought, has_embedded, starts_in_stream};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use fingerprint::{Fingerprint, Index};
@@ -83,6 +83,16 @@ fn an_embedded_archive_is_searched_as_far_as_it_goes() {
         assert_eq!(search(&within(&packed[..30]), b""), Ok(()));
     }
     assert!(!has_embedded(b"H4sI, BZh and /EmbeddedFile are only mentioned in this stream of words"));
+}
+
+#[test]
+fn noise_is_seldom_taken_for_brotli() {
+    let mut state = 1_u64;
+    let noise = Vec::from_iter((0..100_000).map(|_| {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (state >> 56) as u8
+    }));
+    assert!(noise.windows(HEAD).filter(|head| Format::of(head, b"") == Some(Format::Brotli)).count() < 30);
 }
 
 #[test]

@@ -3,33 +3,48 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::print::{ANCHOR_BITS, Fingerprint, anchor, hash, squeezed};
+use crate::rarity::EXCERPT;
+use crate::{encodings, passwords};
 
 /// The table of anchors has this many entries for each that is used, so that few bytes get further than it.
 const SPARSENESS: usize = 16;
 const SMALLEST_TABLE: usize = 1 << 11;
+/// An excerpt is a run of one file's pieces, with no longer gap than this, which short lines could fill.
+const GAP: usize = 24;
 
 pub struct Index {
     /// By the first bits of an anchor, a bit for each length that a piece with that anchor has.
     lengths: Vec<u64>,
     /// A bit for each whole anchor, which spares most of the rest a hash.
     anchors: Vec<u64>,
-    /// By hash: the file, the piece and its weight.
-    pieces: HashMap<u64, Vec<(usize, u32, u32)>>,
+    /// By hash: the file, the piece, its weight and its rarity.
+    pieces: HashMap<u64, Vec<(usize, u32, u32, u8)>>,
     /// By size, the hashes of whole files.
     wholes: HashMap<usize, HashMap<u64, usize>>,
+    words: HashMap<u64, usize>,
     enough: Vec<usize>,
+}
+
+/// What has been found of one file.
+#[derive(Default)]
+struct Tally {
+    weight: usize,
+    /// The rarity of the latest run, and where that ends.
+    run: usize,
+    end: usize,
 }
 
 impl Index {
     pub fn new<'a>(files: impl Iterator<Item = &'a Fingerprint> + Clone) -> Self {
         let count: usize = files.clone().map(Fingerprint::size).sum();
         let size = (count * SPARSENESS).next_power_of_two().clamp(SMALLEST_TABLE, 1 << ANCHOR_BITS);
-        let (pieces, wholes, enough) = Default::default();
+        let (pieces, wholes, words, enough) = Default::default();
         let mut index = Self {
             lengths: vec![0; size],
             anchors: vec![0; (1 << ANCHOR_BITS) / 64],
             pieces,
             wholes,
+            words,
             enough,
         };
         for (number, file) in files.enumerate() {
@@ -37,11 +52,12 @@ impl Index {
             if let Some((size, hash)) = file.whole {
                 index.wholes.entry(size).or_default().insert(hash, number);
             }
+            index.words.extend(file.words.iter().map(|&word| (word, number)));
             for it in &file.spellings {
                 let slot = (it.anchor >> index.shift()) as usize;
                 index.lengths[slot] |= 1 << (it.length - 1);
                 index.anchors[it.anchor as usize / 64] |= 1 << (it.anchor % 64);
-                index.pieces.entry(it.hash).or_default().push((number, it.piece, it.weight));
+                index.pieces.entry(it.hash).or_default().push((number, it.piece, it.weight, it.rarity));
             }
         }
         index
@@ -53,26 +69,52 @@ impl Index {
 
     /// The number of a file of which `bytes` hold a copy. The time that this takes depends on the secrets.
     pub fn find(&self, bytes: &[u8]) -> Option<usize> {
+        let search = |bytes: &[u8]| {
+            self.find_same(bytes).or_else(|| self.find_word(bytes)).or_else(|| self.find_pieces(bytes))
+        };
+        search(bytes).or_else(|| search(&encodings::decoded(bytes)))
+    }
+
+    /// The number of a file that has just these bytes.
+    pub fn find_same(&self, bytes: &[u8]) -> Option<usize> {
         let whole = bytes.trim_ascii();
-        let same = self.wholes.get(&whole.len()).and_then(|hashes| hashes.get(&hash(whole)));
-        if same.is_some() || self.pieces.is_empty() {
-            return same.copied();
+        self.wholes.get(&whole.len())?.get(&hash(whole)).copied()
+    }
+
+    fn find_word(&self, bytes: &[u8]) -> Option<usize> {
+        if self.words.is_empty() {
+            return None;
+        }
+        passwords::find_map(bytes, |word| self.words.get(&hash(word)).copied())
+    }
+
+    fn find_pieces(&self, bytes: &[u8]) -> Option<usize> {
+        if self.pieces.is_empty() {
+            return None;
         }
         let (text, shift) = (squeezed(bytes), self.shift());
-        let (mut met, mut seen, mut weights) = (HashSet::new(), HashSet::new(), HashMap::new());
+        let (mut met, mut seen, mut tallies) = (HashSet::new(), HashSet::new(), HashMap::<_, Tally>::new());
         for (at, first) in text.array_windows().enumerate() {
             let anchor = anchor(first) as usize;
             let mut lengths = self.lengths[anchor >> shift];
             while lengths != 0 && self.anchors[anchor / 64] & 1 << (anchor % 64) != 0 {
-                let candidate = text.get(at..=at + lengths.trailing_zeros() as usize);
+                let end = at + lengths.trailing_zeros() as usize + 1;
                 lengths &= lengths - 1;
                 // Thousands of files may have a piece that the bytes have thousands of times.
-                let holders =
-                    candidate.map(hash).and_then(|it| self.pieces.get(&it).filter(|_| met.insert(it)));
-                for &(file, piece, weight) in holders.into_iter().flatten() {
-                    let total = weights.entry(file).or_insert(0);
-                    *total += if seen.insert((file, piece)) { weight as usize } else { 0 };
-                    if *total >= self.enough[file] {
+                let holders = text
+                    .get(at..end)
+                    .map(hash)
+                    .and_then(|it| self.pieces.get(&it).filter(|_| met.insert(it)));
+                let holders = holders.into_iter().flatten().filter(|it| seen.insert((it.0, it.1)));
+                for &(file, _, weight, rarity) in holders {
+                    let tally = tallies.entry(file).or_default();
+                    tally.weight += weight as usize;
+                    // Pieces that overlap are parts of lines that begin alike.
+                    if at >= tally.end {
+                        tally.run = usize::from(rarity) + if at <= tally.end + GAP { tally.run } else { 0 };
+                        tally.end = end;
+                    }
+                    if tally.weight >= self.enough[file] || tally.run >= EXCERPT {
                         return Some(file);
                     }
                 }

@@ -1,13 +1,17 @@
 //! Chooses the parts of a secret file that would give a copy away.
 //!
 //! A password or a token is *telling*: one is enough. A line of a script is not, since ordinary files have some of the
-//! same lines, so a copy needs many. A value is never cut up, or a guess at a part of it could be tested.
+//! same lines, so a copy needs many, or a run of rare ones. A password that may be an ordinary word is sought only
+//! where text [gives one](crate::passwords). A value is never cut up, or a guess at a part of it could be tested.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use memchr::memmem;
+
+use crate::{passwords, rarity};
 
 /// In base64, this is 64 characters.
 const LONGEST: usize = 48;
@@ -20,16 +24,25 @@ const LONGEST_VALUE: usize = 256;
 const ENOUGH_TEXT: (usize, usize) = (64, 2 << 10);
 const ENOUGH_BINARY: (usize, usize) = (64, 16 << 10);
 
-/// How the names of credentials end.
+/// How the names of credentials end. The first five are for passwords.
 const NAMES: [&str; 9] =
     ["pass", "passwd", "password", "passphrase", "pwd", "secret", "token", "key", "bearer"];
 const COMMENTS: [&str; 4] = ["#", "//", "--", ";"];
 const BLOCK_COMMENTS: [(&str, &str); 2] = [("/*", "*/"), ("<!--", "-->")];
+/// What stands where a password would, in programs and manuals.
+#[rustfmt::skip]
+const PLACEHOLDERS: [&str; 12] = [
+    "true", "false", "none", "null", "string", "required", "optional", "value", "name", "file", "user", "username",
+];
 
 #[derive(Default)]
 pub struct Pieces<'a> {
     pub telling: Vec<Vec<u8>>,
     pub common: Vec<&'a [u8]>,
+    /// A text's lines, and the number of the one that has each common piece.
+    lines: Vec<&'a [u8]>,
+    places: HashMap<&'a [u8], usize>,
+    pub words: Vec<Vec<u8>>,
     bounds: (usize, usize),
 }
 
@@ -64,6 +77,10 @@ impl<'a> Pieces<'a> {
         (total / 2 + 1).clamp(self.bounds.0, self.bounds.1).min(total).max(1)
     }
 
+    pub fn rarity(&self, piece: &[u8]) -> u8 {
+        self.places.get(piece).map_or(0, |&number| rarity::of(piece, &self.lines, number))
+    }
+
     /// The end is taken, since tokens of one kind begin alike.
     fn tell(&mut self, piece: &[u8]) {
         self.telling.push(piece[piece.len().saturating_sub(LONGEST)..].to_vec());
@@ -74,10 +91,18 @@ impl<'a> Pieces<'a> {
             self.tell(value);
             words(value).filter(|word| is_random(word)).for_each(|word| self.tell(word));
         } else if !value.is_empty() {
+            self.add_word(value);
             // It may be an ordinary word, but its base64 is none.
             for end in [&b""[..], b"\n"] {
                 self.tell(STANDARD.encode([value, end].concat()).as_bytes());
             }
+        }
+    }
+
+    fn add_word(&mut self, word: &[u8]) {
+        let is_stock = NAMES.iter().chain(&PLACEHOLDERS).any(|it| word.eq_ignore_ascii_case(it.as_bytes()));
+        if passwords::LENGTHS.contains(&word.len()) && !is_stock {
+            self.words.push(word.to_vec());
         }
     }
 
@@ -101,18 +126,15 @@ impl<'a> Pieces<'a> {
         if file.len() > LONGEST_VALUE {
             return self.common.extend(file.chunks_exact(LONGEST).filter(is_varied));
         }
-        for piece in file.chunks_exact(SHORTEST_RANDOM).filter(is_varied) {
-            self.tell(piece);
-            self.tell(hex::encode(piece).as_bytes());
-            self.tell(hex::encode_upper(piece).as_bytes());
-        }
+        file.chunks_exact(SHORTEST_RANDOM).filter(is_varied).for_each(|piece| self.tell(piece));
     }
 
     /// Comments are left out, as licences are, and so are certificates, which are public.
     fn add_text(&mut self, file: &'a [u8]) {
         self.bounds = ENOUGH_TEXT;
         let (mut is_public, mut comment) = (false, None);
-        for line in file.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii) {
+        let lines = Vec::from_iter(file.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii));
+        for (number, &line) in lines.iter().enumerate() {
             if line.starts_with(b"-----") {
                 let labels = [&b"CERTIFICATE-----"[..], b"PUBLIC KEY-----", b"PARAMETERS-----"];
                 is_public = line.starts_with(b"-----BEGIN") && labels.iter().any(|it| line.ends_with(it));
@@ -125,16 +147,19 @@ impl<'a> Pieces<'a> {
                     None => Some(line).filter(|_| !COMMENTS.into_iter().any(starts_with)),
                 };
                 comment.take_if(|_| code.is_some());
-                let pieces = code.unwrap_or_default().chunks(LONGEST);
-                self.common.extend(pieces.filter(|piece| piece.len() >= SHORTEST_LINE));
+                let pieces = code.unwrap_or_default().chunks(LONGEST).filter(|it| it.len() >= SHORTEST_LINE);
+                self.places.extend(pieces.clone().map(|piece| (piece, number)));
+                self.common.extend(pieces);
             }
         }
+        self.lines = lines;
     }
 
     /// Takes what follows a name such as `password`. In a line with no spaces, as `htpasswd` writes, it takes whatever
     /// looks random. Elsewhere that may be a well-known constant.
     fn add_credentials(&mut self, line: &[u8]) {
         let is_bare = line.len() <= LONGEST_VALUE && !line.iter().any(|byte| b" \t\"'".contains(byte));
+        setting(line).into_iter().for_each(|word| self.add_word(word));
         let mut is_named = false;
         for term in line.split(|byte| b" \t\"'=:,".contains(byte)).filter(|term| !term.is_empty()) {
             if is_named || is_bare || term.len() == line.len() {
@@ -150,6 +175,17 @@ impl<'a> Pieces<'a> {
             is_named = NAMES.iter().any(ends_in);
         }
     }
+}
+
+/// The value in a line that does nothing but set a password, as `DB_PASSWORD=WORD` or `password: "WORD"` does.
+fn setting(line: &[u8]) -> Option<&[u8]> {
+    let (name, value) = line.split_at(line.iter().position(|byte| b"=:".contains(byte))?);
+    let name = name.trim_ascii_end().to_ascii_lowercase();
+    let name = name.strip_suffix(b"\"").unwrap_or(&name);
+    let mut terms = value[1..].split(|byte| b" \t\"',;".contains(byte)).filter(|term| !term.is_empty());
+    let is_word = |word: &&[u8]| word.iter().all(u8::is_ascii_alphanumeric);
+    let is_password = NAMES[..5].iter().any(|it| name.ends_with(it.as_bytes()));
+    terms.next().filter(|word| is_password && is_word(word) && terms.next().is_none())
 }
 
 /// Whether a value is unlikely to be a word or a number that an ordinary file has too.

@@ -45,11 +45,91 @@ fn a_token_is_found_in_any_layout_and_a_part_of_it_is_not() {
 }
 
 #[test]
-fn a_password_that_is_a_word_is_found_only_alone_or_in_base64() {
+fn a_password_that_is_a_word_is_found_alone_or_in_base64() {
     let finds = finder("sunshine\n", "raw", &[]);
     assert!(finds(b"sunshine") && finds(&within("password: c3Vuc2hpbmU=")));
     assert!(!finds(&within("A day of sunshine.")));
     assert!(finder("sunsh1ne\n", "raw", &[])(&within("It is sunsh1ne.")));
+}
+
+#[test]
+fn such_a_password_is_found_where_text_gives_one() {
+    let given = [
+        "mysql -uroot -pWORD shop",
+        "sshpass -p 'WORD' ssh db",
+        "curl -u bob:WORD https://shop",
+        "postgres://bob:WORD@db/shop",
+        "The password is WORD.",
+        "Bob's passphrase for the shop was changed to \"WORD\"",
+        "WORD is the root password",
+        "PGPASSWORD=WORD psql",
+        "<password>WORD</password>",
+        "Password:\n  WORD",
+        "/login?user=bob&pwd=WORD&next=1",
+        "CREATE USER bob IDENTIFIED BY 'WORD';",
+    ];
+    let settings = format!("{SCRIPT}DB_PASSWORD=sunshine\n");
+    for (secret, word) in [("sunshine\n", "sunshine"), ("p@ss1", "p@ss1"), (&settings, "sunshine")] {
+        let finds = finder(secret, "raw", &[]);
+        for text in given {
+            assert!(
+                finds(&within(&text.replace("WORD", word).replace(&format!("PASS{word}"), "PASSWORD"))),
+                "{text}"
+            );
+            assert!(!finds(&within(&text.replace("WORD", &format!("{word}s")))), "{text}");
+        }
+        assert!(!finds(&within(&format!("Forgot your password? Enjoy the {word}. The passage is {word}."))));
+    }
+    assert!(!finder("password\n", "raw", &[])(b"connect(password=password)"));
+}
+
+#[test]
+fn a_token_is_found_escaped_and_in_hex() {
+    let spellings = |text: &str| {
+        let spelt = |form: &dyn Fn(u8) -> String| String::from_iter(text.bytes().map(form));
+        let escaped = |form: &dyn Fn(u8) -> String| {
+            spelt(&|it| if it.is_ascii_alphanumeric() { char::from(it).into() } else { form(it) })
+        };
+        let dump = |(line, bytes)| format!("{:08x}: {}  ..face\n", 16 * line, hex::encode(bytes));
+        [
+            escaped(&|it| format!("%{it:02X}")),
+            escaped(&|it| if it == b' ' { "+".into() } else { format!("%{it:02x}") }),
+            escaped(&|it| format!("\\u{it:04x}")),
+            escaped(&|it| format!("&#{it};")),
+            text.replace('&', "&amp;"),
+            format!("value{}", hex::encode(text)),
+            spelt(&|it| format!("{it:02X}:")),
+            spelt(&|it| format!("0x{it:02x}, ")),
+            spelt(&|it| format!("\\x{it:02x}")),
+            String::from_iter(text.as_bytes().chunks(16).enumerate().map(dump)),
+        ]
+    };
+    for secret in ["fish & chips/4 two=me?", "correct horse battery staple"] {
+        let finds = finder(secret, "raw", &[]);
+        spellings(secret).iter().for_each(|it| assert!(finds(&within(it)), "{it}"));
+        spellings(&secret.replace('s', "z")).iter().for_each(|it| assert!(!finds(&within(it)), "{it}"));
+    }
+}
+
+#[test]
+fn a_sentence_a_record_or_a_few_lines_of_code_are_an_excerpt_and_an_idiom_is_not() {
+    let rare = [
+        "The merger with Acme closes on 3 March, at 41.50 a share.",
+        "4711,Alice Example,alice@corp.example,120000,1984-03-02",
+        "const discount = loyalty[customer.region] * seasonal(today);
+         if (basket.weight > courier.limit) { surcharge += heavyFee; }
+         const rebate = partners.includes(referrer) ? kickback : 0;
+         return Math.round(subtotal * discount + surcharge - rebate);",
+    ];
+    let stock = [
+        "for (let index = 0; index < arguments.length; index++) {",
+        "import { readFileSync, writeFileSync, existsSync } from 'node:fs'",
+        "This program is free software, and comes with no warranty of any kind.",
+    ];
+    let filler = String::from_iter((0..99).map(|line| format!("padding.line({line});\n")));
+    let finds = finder(rare.join(&format!("\n{filler}")) + "\n" + &filler + &stock.join("\n"), "raw", &[]);
+    rare.iter().for_each(|it| assert!(finds(&within(it)), "{it}"));
+    assert!(!finds(&within(&stock.join("\n"))));
 }
 
 #[test]

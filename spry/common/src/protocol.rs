@@ -24,8 +24,8 @@ pub const OUT_OF_TURN: &str = "one of Spry's processes spoke out of turn; start 
 /// The first message on a connection. An account is the sender's of a proof, unless Spry trusts that user.
 #[derive(Serialize, Deserialize)]
 pub enum Job {
-    /// Not answered. Any number of [`ResourceRequest`]s follow. It carries a connection on which the main process
-    /// sends the stored list of [`Remembered`] files, and then stores each list that it is sent.
+    /// Not answered. Any number of [`ResourceRequest`]s follow. Except in a trial, it carries a connection on which the
+    /// main process sends the [`Remembered`] files and the [`Value`]s that are stored, and then takes each [`Store`].
     Resources,
     /// Asks whether there is a CRIU that works.
     Criu,
@@ -60,8 +60,11 @@ pub enum ResourceRequest {
 pub enum CopyQuestion {
     /// Whether these bytes may be read.
     Read(Range<u64>),
-    /// Whether a visitor may change the file. It has the version, if any, in which nothing secret is packed.
-    Claim(Option<Version>),
+    /// Whether the next bytes of a FIFO may be read. The last that were read come first.
+    Stream([Vec<u8>; 2]),
+    /// Whether a visitor may change `length` bytes, at an offset or else where a write would go. `unpacked` is the version, if
+    /// any, in which nothing secret is packed.
+    Claim { offset: Option<u64>, length: u64, unpacked: Option<Version> },
     /// Follows a claim, and the write that it was for.
     Wrote { claimed: u64, written: Range<u64> },
     /// What to search an archive for.
@@ -90,6 +93,21 @@ pub struct Remembered {
     /// When the last listing to find it began.
     pub seen: i64,
     pub name: Vec<u8>,
+}
+
+/// What a secret file holds, or once held.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Value {
+    pub name: OsString,
+    pub print: Fingerprint,
+}
+
+/// A list to store in place of the last one.
+#[derive(Serialize, Deserialize)]
+pub enum Store {
+    Names(Vec<Remembered>),
+    /// The oldest come first.
+    Values(Vec<Value>),
 }
 
 #[derive(Serialize, Deserialize)]

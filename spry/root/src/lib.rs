@@ -61,7 +61,11 @@ pub fn serve(control: &Connection, rules: Current, origin: Option<Origin>) {
 fn handle(connection: &Connection, rules: &Arc<Current>, origin: Option<&Origin>) -> Result<()> {
     match connection.receive()? {
         // A trial has no next Spry to store anything for.
-        (Job::Resources, store) => perform_calls(connection, rules, origin.and(Some(carried(store)?.into()))),
+        (Job::Resources, store) => perform_calls(
+            connection,
+            rules,
+            origin.map(|_| carried(store)).transpose()?.map(UnixStream::from),
+        ),
         (Job::Criu, _) => criu().and_then(|_| connection.send((), None)),
         (Job::Listen(address), _) => connection.send((), Some(listen(&rules.get(), &address)?.as_fd())),
         (Job::Reload, _) => reload::handle(connection, rules, origin),

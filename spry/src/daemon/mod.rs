@@ -126,7 +126,7 @@ fn serve_as(
     run(async {
         let (stop, hangups) = (stop_signal()?, signal(SignalKind::hangup())?);
         let list_dir = lasting.as_ref().unwrap_or(&state).dir();
-        let domain = Domain::new(policy, name, key, root.clone(), &state.dir(), &list_dir, capture)?;
+        let domain = Domain::new(policy, name, key, root.clone(), &state.dir(), Some(&list_dir), capture)?;
         let role = Role::new(domain.clone(), trace)?;
         tokio::spawn(enforce_revocations(domain.clone()));
 
@@ -191,7 +191,7 @@ pub fn trial(options: Trial) -> Result<()> {
             let key = keys.remove(name).expect("each domain starts once");
             let root = Root::within(Current::new(&policy, name), None)?;
             let dir = work.path().join(number.to_string());
-            Role::new(Domain::new(&policy, name, key, root, &dir, &dir, capture)?, None)
+            Role::new(Domain::new(&policy, name, key, root, &dir, None, capture)?, None)
         };
         let role = start(&policy.home, 0, capture)?;
         let home = role.home().expect("it has the name of home");

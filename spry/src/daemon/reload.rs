@@ -3,10 +3,8 @@
 //! All that can fail comes first. The change itself never yields, so no task sees a part of it. Twins and open
 //! files then find out for themselves whether they may go on, before they next do anything.
 
-use std::fs::{self, Permissions};
-use std::io::Write;
+use std::fs;
 use std::net::TcpListener;
-use std::os::unix::fs::PermissionsExt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -14,7 +12,6 @@ use anyhow::{Context, Result, bail};
 use channel::SecretKey;
 use policy::View;
 use spry_common::{Locked, Origin, Rules};
-use tempfile::NamedTempFile;
 use tokio::signal::unix::Signal;
 use tokio::task::JoinHandle;
 
@@ -23,7 +20,7 @@ use super::{links, privilege};
 use crate::identity::check_key;
 use crate::owner::Vault;
 use crate::tasks::{blocking, failure};
-use crate::{inode_list, peers};
+use crate::{inode_list, peers, state};
 
 /// What Spry did without since its first policy had no need of it, and cannot get later.
 pub struct Lacks {
@@ -138,6 +135,9 @@ impl Reloader {
             Vault::empty(&domain.vault());
             tracing::info!("emptied the vault; programs must read their secrets again");
         }
+        if let Some(lists) = domain.resources.root.inodes.as_ref().filter(|_| is_rekeyed) {
+            lists.rekey(key.clone());
+        }
         domain.controls.rekey(key.clone());
         domain.rules.replace(rules);
         links::change(&self.role, &old, key);
@@ -160,12 +160,7 @@ impl Reloader {
         if self.role.home().is_none() || fs::read_to_string(&path).is_ok_and(|old| old == json) {
             return Ok(());
         }
-        let write = || {
-            let mut draft = NamedTempFile::new_in(dir.join(crate::state::WORK))?;
-            draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
-            draft.write_all(json.as_bytes())?;
-            draft.persist(&path).map(drop).map_err(|failure| failure.error)
-        };
-        write().with_context(|| format!("cannot write {}; make room there", path.display()))
+        state::publish(dir, wire::VIEW_NAME, json.as_bytes())
+            .with_context(|| format!("cannot write {}; make room there", path.display()))
     }
 }

@@ -49,7 +49,9 @@ impl Role {
         let lasting =
             home.map_or_else(|| state::files(&domain.vault()).collect(), |it| vec![it.ledger.dir().into()]);
         let mut dirs = lasting.into_iter().filter(|dir| dir.exists()).chain([domain.dir.join(state::WORK)]);
-        let fault = dirs.find_map(|dir| state::fault(&dir)).or_else(|| domain.resources.root.inodes.fault());
+        let fault = dirs
+            .find_map(|dir| state::fault(&dir))
+            .or_else(|| domain.resources.root.inodes.as_ref()?.fault());
         fault.or_else(|| home?.notices.stray())
     }
 

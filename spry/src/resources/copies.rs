@@ -6,14 +6,14 @@ use std::ops::Range;
 
 use fingerprint::Fingerprint;
 use policy::Act;
-use rustix::fs;
+use rustix::fs::{self, FileType};
 use rustix::io::Errno;
 use spry_common::Version;
 use spry_common::protocol::{CopyAnswer, CopyQuestion};
-use spry_common::resources::{Caller, Cleared, Failure, MAX_READ, OpenFile, Result};
+use spry_common::resources::{Caller, Cleared, Failure, MAX_READ, OpenFile, Result, bytes};
 use wire::local::call::Op;
 use wire::local::change::Attribute;
-use wire::local::{Change, Reply};
+use wire::local::{Change, Read, Reply};
 
 use crate::root_client::Calls;
 
@@ -48,11 +48,27 @@ impl Copies<'_> {
                 // A copy may come just before the read, or go just after it.
                 self.allow_read(file, &range)?;
                 let reply = perform(file, op)?;
-                self.allow_read(file, &range).map(|()| reply)
+                self.allow_read(file, &range).map(|()| reply).map_err(Failure::without_retry)
+            }
+            Op::Read(read @ Read { offset: None, length: 1.., .. }) if self.seeks_in_fifo(file) => {
+                self.caller.allow(&file.grant, Act::Read, &[])?;
+                let Some([last, next]) = file.peek(read.length.min(MAX_READ))? else {
+                    return perform(file, op);
+                };
+                // More may come meanwhile.
+                let length = read.length.min(next.len() as u64);
+                if length == 0 {
+                    return Ok(bytes(next));
+                }
+                self.ask(CopyQuestion::Stream([last, next]))?;
+                perform(file, Op::Read(Read { length, ..*read }))
+            }
+            Op::Write(write) if !write.data.is_empty() && self.seeks_in_fifo(file) => {
+                perform(file, op).and_then(|reply| file.note_visitors_bytes().and(Ok(reply)))
             }
             Op::Write(write) if !write.data.is_empty() && self.marks(file) => {
                 self.caller.allow(&file.grant, Act::Append, &write.secrets)?;
-                let claimed = self.claim(file)?;
+                let claimed = self.claim(file, write.offset, write.data.len() as u64)?;
                 let result = perform(file, op);
                 // Even a write that fails may change the file's times.
                 let wrote = CopyQuestion::Wrote { claimed, written: file.written.clone() };
@@ -61,7 +77,7 @@ impl Copies<'_> {
             &Op::Change(Change { attribute: Some(Attribute::Length(length @ 1..)), .. }) => {
                 self.caller.allow(&file.grant, Act::Change, &[])?;
                 file.screen_cut(length)?;
-                self.marks(file).then(|| self.claim(file)).transpose()?;
+                self.marks(file).then(|| self.claim(file, Some(length - 1), 2)).transpose()?;
                 perform(file, op)
             }
             _ => perform(file, op),
@@ -77,6 +93,10 @@ impl Copies<'_> {
             Some(other) => other.and(Err(Errno::IO.into())),
             None => Ok(Sought::default()),
         }
+    }
+
+    fn seeks_in_fifo(self, file: &OpenFile) -> bool {
+        self.caller.seeks_copies && file.kind == FileType::Fifo
     }
 
     /// A guarded file that is open for writing is only a path here.
@@ -104,9 +124,9 @@ impl Copies<'_> {
         Ok(())
     }
 
-    fn claim(self, file: &mut OpenFile) -> Result<u64> {
+    fn claim(self, file: &mut OpenFile, offset: Option<u64>, length: u64) -> Result<u64> {
         let unpacked = file.clean_version();
-        match file.keeping_verdict(|| self.ask(CopyQuestion::Claim(unpacked))) {
+        match file.keeping_verdict(|| self.ask(CopyQuestion::Claim { offset, length, unpacked })) {
             Ok(CopyAnswer::Claimed(size)) => Ok(size),
             // If it has been searched, the verdict says more.
             Err(unsearched @ Failure::Unsearched(_)) if file.has_embedded => {

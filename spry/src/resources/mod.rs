@@ -15,6 +15,7 @@ mod stdin;
 mod tests;
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use spry_common::resources::{Caller, Failure, Result, done};
@@ -80,19 +81,14 @@ impl Resources {
             self.judge_archive(handles, who, handle).await?;
         }
         let opens = matches!(op, Op::Open(_));
-        let perform = |op| {
-            let (rules, mut table) = (self.rules.get(), handles.table());
-            table.follow(&rules);
-            self.relay(&rules, who).perform_and_announce(&mut table, handle, op)
-        };
-        let again = matches!(op, Op::Read(_) | Op::Write(_) | Op::Change(_)).then(|| op.clone());
-        let reply = match (perform(op), again.filter(|op| !is_by_name(op))) {
-            (Err(Unanswered::Failed(Failure::Unsearched(_))), Some(op)) => {
+        let on_content = matches!(op, Op::Read(_) | Op::Write(_) | Op::Change(_)) && !is_by_name(&op);
+        let reply = match self.persevere(handles, who, handle, &op).await {
+            Err(Unanswered::Failed(Failure::Unsearched(_))) if on_content => {
                 handles.table().get(handle)?.file.note_embedded();
                 self.judge_archive(handles, who, handle).await?;
-                perform(op)?
+                self.persevere(handles, who, handle, &op).await?
             }
-            (result, _) => result?,
+            result => result?,
         };
         // Programs explain a failure to open better than one to read.
         if opens && !handles.table().get(handle)?.file.only_writes {
@@ -103,11 +99,31 @@ impl Resources {
         Ok(reply)
     }
 
-    /// Answers well within the time after which home would take this host to be down.
+    /// Makes a call, and serves others between the parts of a long search.
+    async fn persevere(&self, handles: &Handles, who: &Who, handle: u64, op: &Op) -> Attempt<Reply> {
+        let start = Instant::now();
+        loop {
+            let result = {
+                let (rules, mut table) = (self.rules.get(), handles.table());
+                table.follow(&rules);
+                self.relay(&rules, who).perform_and_announce(&mut table, handle, op.clone())
+            };
+            match result {
+                Err(Unanswered::Failed(Failure::Unfinished(_))) if start.elapsed() < self.patience() => {}
+                result => return result,
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
     async fn judge_archive(&self, handles: &Handles, who: &Who, handle: u64) -> Result<()> {
+        self.archives.judge(handles, self.relay(&self.rules.get(), who), handle, self.patience()).await
+    }
+
+    /// Well within the time after which home would take this host to be down.
+    fn patience(&self) -> Duration {
         let rules = self.rules.get();
-        let patience = rules.policy.domains[&rules.named.domain].timeout * 3 / 4;
-        self.archives.judge(handles, self.relay(&rules, who), handle, patience).await
+        rules.policy.domains[&rules.named.domain].timeout * 3 / 4
     }
 
     fn relay<'a>(&'a self, rules: &'a Rules, who: &'a Who) -> Relay<'a> {

@@ -32,9 +32,12 @@ pub fn in_base64(bytes: &[u8], search: Search) -> Option<usize> {
     None
 }
 
-/// In either byte order, as PowerShell and Notepad save text.
+/// In either byte order, as PowerShell and Notepad save text. The text may be base64, as from `kubectl get secret`.
 pub fn in_utf16(bytes: &[u8], search: Search) -> Option<usize> {
-    memmem::find(bytes, b"P\0R\0I\0V\0")?;
+    // In base64, PEM's dashes give `LS0t` however they are aligned, and all but the shortest DER begins with `MI`.
+    let marks = [&b"P\0R\0I\0V\0"[..], b"L\0S\x000\0t\0", b"M\0I\0"];
+    marks.iter().find_map(|mark| memmem::find(bytes, mark))?;
+    let search = |text: &[u8]| search(text).into_iter().chain(in_base64(text, search)).min();
     let every_other =
         |first: usize| Zeroizing::new(Vec::from_iter(bytes[first..].iter().step_by(2).copied()));
     (0..2).filter_map(|first| Some(first + 2 * search(&every_other(first))?)).min()

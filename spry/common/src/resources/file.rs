@@ -10,7 +10,7 @@ use rustix::io::{self, Errno};
 use wire::local::{Labelled, Read, Reply};
 
 use super::screen::Screen;
-use super::{Failure, Grant, KeyText, Result, Socket, Verdict, awaiting, bytes, done, number};
+use super::{Failure, Grant, KeyText, Looked, Result, Socket, Verdict, awaiting, bytes, done, number};
 use crate::{Version, poll_one};
 
 /// The most that one read returns.
@@ -36,6 +36,7 @@ pub struct OpenFile {
     pub verdict: Option<(Version, Verdict)>,
     /// Packed data has been seen among its bytes, so it counts as an archive.
     pub has_embedded: bool,
+    pub looked: Looked,
     /// The latest stretch of it that was searched for copies of secrets.
     pub cleared: Option<Cleared>,
     /// Where the latest write went, if what visitors write to it is marked.
@@ -64,6 +65,7 @@ impl OpenFile {
             screen: None,
             verdict: None,
             has_embedded: false,
+            looked: Looked::default(),
             cleared: None,
             written: 0..0,
             only_writes: false,
@@ -164,11 +166,18 @@ impl OpenFile {
     }
 
     fn read_in_order(&self, buffer: &mut [u8]) -> Result<usize> {
-        if self.awaits_writer && !buffer.is_empty() && self.poll().is_empty() {
-            // Until the first writer comes, a read would report the end.
-            return Err(Failure::Blocked(Errno::AGAIN, PollFlags::IN));
+        if !buffer.is_empty() {
+            self.await_writer()?;
         }
         awaiting(PollFlags::IN, io::read(&self.fd, buffer))
+    }
+
+    /// Until a FIFO's first writer comes, a read would report the end.
+    pub(super) fn await_writer(&self) -> Result<()> {
+        match self.awaits_writer && self.poll().is_empty() {
+            true => Err(Failure::Blocked(Errno::AGAIN, PollFlags::IN)),
+            false => Ok(()),
+        }
     }
 
     fn labelled(&self, reply: Reply, secret: impl IntoIterator<Item = Range<usize>>) -> Reply {
@@ -217,6 +226,15 @@ impl OpenFile {
     pub fn unread(&self) -> Result<Reply> {
         Ok(number(io::ioctl_fionread(&self.fd)?.cast_signed()))
     }
+}
+
+/// The offsets of the blocks of `size` bytes that have some of `range`, but for holes. This moves the position.
+pub fn with_data(file: &OwnedFd, range: Range<u64>, size: u64) -> impl Iterator<Item = u64> {
+    let next = move |from| match (from < range.end).then(|| fs::seek(file, SeekFrom::Data(from)))? {
+        Err(Errno::NXIO) => None,
+        found => Some(found.unwrap_or(from)).filter(|&at| at < range.end).map(|at| at / size * size),
+    };
+    std::iter::successors(next(range.start), move |last| next(last + size))
 }
 
 /// Reads `length` bytes from `offset`, or as many as the file has.

@@ -15,6 +15,7 @@ mod inodes;
 mod key_text;
 mod locate;
 mod locks;
+mod lookback;
 mod packed;
 mod screen;
 mod sockets;
@@ -26,7 +27,8 @@ use serde::{Deserialize, Serialize};
 use wire::local::Reply;
 
 pub use self::{
-    attributes::*, caller::*, file::*, grant::*, inodes::*, key_text::*, locate::*, packed::*, sockets::*,
+    attributes::*, caller::*, file::*, grant::*, inodes::*, key_text::*, locate::*, lookback::*, packed::*,
+    sockets::*,
 };
 
 #[derive(derive_more::From, Serialize, Deserialize)]
@@ -41,6 +43,19 @@ pub enum Failure {
     Unlogged(String),
     /// Nothing was done, since the file has packed data that must be searched first. It has the refusal, if that cannot be.
     Unsearched(String),
+    /// Nothing was done but part of a search, which the same call goes on with. It has the refusal, if time runs out.
+    Unfinished(String),
+}
+
+impl Failure {
+    pub fn unfinished(grant: &Grant) -> Self {
+        Self::Unfinished(format!("{}: it is still being searched for secrets; try again", grant.name))
+    }
+
+    /// For a call that has had its effect, and so cannot be made again.
+    pub fn without_retry(self) -> Self {
+        if let Self::Unfinished(refusal) = self { Self::Refused(refusal) } else { self }
+    }
 }
 
 mod errno {
@@ -75,7 +90,7 @@ impl From<Failure> for Reply {
         match failure {
             Failure::Os(errno) => failed(errno),
             Failure::Unlogged(_) => failed(Errno::ACCESS),
-            Failure::Refused(refusal) | Failure::Unsearched(refusal) => {
+            Failure::Refused(refusal) | Failure::Unsearched(refusal) | Failure::Unfinished(refusal) => {
                 Reply { refusal, ..failed(Errno::ACCESS) }
             }
             Failure::Blocked(errno, events) => Reply { wait: Some(events.bits().into()), ..failed(errno) },

@@ -42,6 +42,7 @@ impl OpenFile {
     /// with an archive that is unfinished. Another `size` means that someone else has written too.
     pub(super) fn clear_own_write(&mut self, size: u64) {
         let version = Version::of(&self.fd).ok().filter(|version| version.size == size);
+        version.inspect(|version| self.looked.note_own_write(*version));
         self.verdict = version.map(|version| (version, Ok(())));
     }
 

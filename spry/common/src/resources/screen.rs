@@ -108,7 +108,7 @@ impl OpenFile {
     }
 
     /// Reads a stored file, unless a key starts in those bytes or shortly before them.
-    pub fn read_screened(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
+    pub fn read_screened(&mut self, offset: u64, length: usize) -> Result<Vec<u8>> {
         let (mut window, before) = window(&self.fd, offset, LONGEST_KEY, length + LOOKAHEAD)?;
         let asked = before.min(window.len())..window.len().min(before + length);
         if !asked.is_empty() && find_key(&window).is_some_and(|start| start < asked.end) {
@@ -116,6 +116,9 @@ impl OpenFile {
         }
         if !asked.is_empty() && has_embedded(&window) && !self.is_archive()? {
             return Err(unsearched(&self.grant));
+        }
+        if !asked.is_empty() {
+            self.look_back(offset - before as u64, &window[..before], offset + asked.len() as u64)?;
         }
         window.truncate(asked.end);
         window.drain(..asked.start);

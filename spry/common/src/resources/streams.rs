@@ -1,11 +1,19 @@
 //! Searches for private keys in what can be read only once: FIFOs, and files that the kernel makes up.
+//!
+//! A copy of another secret is known only when all of it has come, so a FIFO's bytes are searched for that before they are taken.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use keyfile::{LOOKAHEAD, find_key};
+use keyfile::{LONGEST_KEY, LOOKAHEAD, find_key};
+use rustix::event::PollFlags;
+use rustix::fs::AtFlags;
+use rustix::io::{ioctl_fionread, read};
+use rustix::pipe::{PipeFlags, SpliceFlags, pipe_with, tee};
+use wire::local::Inode;
 
-use super::Identity;
+use super::screen::Screen;
+use super::{Identity, OpenFile, Result, awaiting, identity};
 use crate::Locked;
 
 /// How many FIFOs have their last bytes kept.
@@ -48,6 +56,14 @@ struct Fifo {
     last_read: u64,
     /// That read left nothing in it.
     is_drained: bool,
+    /// How many bytes have been read since the last that could be a visitor's. `None` while it may hold more of those.
+    since_visitors: Option<usize>,
+}
+
+impl Default for Fifo {
+    fn default() -> Self {
+        Self { stream: Stream::Open(Vec::new()), last_read: 0, is_drained: true, since_visitors: Some(0) }
+    }
 }
 
 struct Fifos {
@@ -57,14 +73,19 @@ struct Fifos {
 
 impl Fifos {
     fn check(&mut self, this: Identity, data: &[u8], is_drained: bool) -> Result<(), Stop> {
-        let mut stream = self.streams.remove(&this).map_or(Stream::Open(Vec::new()), |fifo| fifo.stream);
-        let result = stream.check(data);
+        let fifo = self.touch(this);
+        fifo.is_drained = is_drained;
+        fifo.since_visitors = fifo.since_visitors.map(|count| count + data.len()).or(is_drained.then_some(0));
+        fifo.stream.check(data)
+    }
+
+    fn touch(&mut self, this: Identity) -> &mut Fifo {
+        let fifo = self.streams.remove(&this).unwrap_or_default();
         if self.streams.len() >= MOST_FIFOS {
             self.make_room();
         }
         self.reads += 1;
-        self.streams.insert(this, Fifo { stream, last_read: self.reads, is_drained });
-        result
+        self.streams.entry(this).or_insert(Fifo { last_read: self.reads, ..fifo })
     }
 
     /// Forgets the last bytes of the FIFO that has gone unread for longest. What it still holds could be the rest of
@@ -84,6 +105,35 @@ impl Fifos {
 /// [`Stream::check`] for a FIFO.
 pub fn check_fifo(fifo: Identity, data: &[u8], is_drained: bool) -> Result<(), Stop> {
     FIFOS.locked().check(fifo, data, is_drained)
+}
+
+impl OpenFile {
+    /// Follows a visitor's write to a FIFO. Until that is next emptied, its bytes are not compared with a secret.
+    pub fn note_visitors_bytes(&self) -> Result<()> {
+        let (this, mut fifos) = (identity(&Inode::at(&self.fd, "", AtFlags::EMPTY_PATH)?), FIFOS.locked());
+        let fifo = fifos.touch(this);
+        (fifo.since_visitors, fifo.is_drained) = (None, false);
+        Ok(())
+    }
+
+    /// If it is a FIFO that is searched for copies: the last bytes that were read from it, and those that a read of `length`
+    /// would get, with some that follow. It fails as that read would.
+    pub fn peek(&self, length: u64) -> Result<Option<[Vec<u8>; 2]>> {
+        let Some(Screen::Fifo(this)) = self.screen else { return Ok(None) };
+        let mut fifos = FIFOS.locked();
+        let Fifo { stream: Stream::Open(last), since_visitors, .. } = fifos.touch(this) else {
+            return Ok(None);
+        };
+        *since_visitors = since_visitors.or_else(|| (ioctl_fionread(&self.fd) == Ok(0)).then_some(0));
+        let Some(count) = *since_visitors else { return Ok(None) };
+        let last = last[last.len().saturating_sub(count)..].to_vec();
+        self.await_writer()?;
+        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+        let count = tee(&self.fd, &writer, length as usize + LONGEST_KEY, SpliceFlags::NONBLOCK);
+        let mut next = vec![0; awaiting(PollFlags::IN, count)?];
+        read(reader, &mut next[..])?;
+        Ok(Some([last, next]))
+    }
 }
 
 #[cfg(test)]

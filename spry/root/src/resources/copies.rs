@@ -11,17 +11,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use archive::{Format, HEAD, has_embedded};
-use rustix::fs::{self, Mode, OFlags, SeekFrom};
+use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 use spry_common::protocol::{CopyAnswer, CopyQuestion};
 use spry_common::resources::{
-    Caller, Cleared, Grant, OpenFile, Result, Subject, read_up_to, shown, unsearched,
+    Caller, Cleared, Failure, Grant, OpenFile, Result, SLICE, Subject, read_up_to, shown, unsearched,
+    with_data,
 };
 use spry_common::{Current, Version, fd_path};
 use wire::local::change::Attribute;
 
 use super::inodes::Inodes;
-use super::marks::{MOST_IN_MEMORY, Marks};
+use super::marks::{Digests, MOST_IN_MEMORY, Marks, digests};
 use super::secrets::Sought;
 
 const CHUNK: u64 = 256 << 10;
@@ -49,9 +50,18 @@ impl Copies {
         let OpenFile { fd, grant, .. } = file;
         Ok(match question {
             CopyQuestion::Read(range) => CopyAnswer::Cleared(self.allow_read(file, range)?),
+            CopyQuestion::Stream([last, next]) => {
+                let sought = self.sought();
+                let found =
+                    sought.index.find_same(&next).or_else(|| sought.index.find(&[last, next].concat()));
+                self.judge(&sought, grant, found).map(|()| CopyAnswer::Done)?
+            }
             _ if !caller.marks(fd, grant) => return Err(Errno::INVAL.into()),
-            CopyQuestion::Claim(unpacked) => {
-                CopyAnswer::Claimed(self.claim(caller, &reopen(fd, grant)?, grant, unpacked)?)
+            CopyQuestion::Claim { offset, length, unpacked } => {
+                let appends = fs::fcntl_getfl(fd)?.contains(OFlags::APPEND);
+                let start = if appends { u64::MAX } else { offset.map_or_else(|| fs::tell(fd), Ok)? };
+                let range = start..start.saturating_add(length);
+                CopyAnswer::Claimed(self.claim(caller, &reopen(fd, grant)?, grant, range, unpacked)?)
             }
             CopyQuestion::Wrote { claimed, written } => {
                 let written = if file.is_guarded_for_writing() { file.written.clone() } else { written };
@@ -60,7 +70,8 @@ impl Copies {
                 CopyAnswer::Done
             }
             CopyQuestion::Sought { with_prints } => {
-                let (sought, from) = (self.sought(), self.marks.end(&reopen(fd, grant)?)?);
+                let sought = self.sought();
+                let from = if with_prints { self.whole_mark(&reopen(fd, grant)?, grant)? } else { 0 };
                 let is_needed = with_prints && from < Version::of(fd)?.size;
                 let prints = if is_needed { sought.prints.clone() } else { Vec::new() };
                 CopyAnswer::Sought { generation: sought.generation, from, prints }
@@ -72,15 +83,21 @@ impl Copies {
     pub fn allow_read(&mut self, file: &OpenFile, range: Range<u64>) -> Result<Cleared> {
         let version = Version::of(&file.fd)?;
         let is_settled = version.time_to_settle().is_zero();
-        let range = range.start / CHUNK * CHUNK..range.end.min(version.size).next_multiple_of(CHUNK);
+        let (asked, range) =
+            (range.clone(), range.start / CHUNK * CHUNK..range.end.min(version.size).next_multiple_of(CHUNK));
         let generation = self.inodes.sought().generation;
         let is_known = |at: &u64| self.clean.contains(&(generation, version, *at));
         let unknown = Vec::from_iter(range.clone().step_by(CHUNK as usize).filter(|at| !is_known(at)));
         if !unknown.is_empty() {
             let (sought, readable) = (self.sought(), reopen(&file.fd, &file.grant)?);
-            let from = self.marks.end(&readable)?;
+            // The answer for a file that has not settled serves only this read.
+            let from = self.mark(&readable, &file.grant, if is_settled { range.clone() } else { asked })?;
             for at in unknown {
-                self.judge(&sought, &file.grant, &window(&readable, at, from..version.size)?)?;
+                self.judge(
+                    &sought,
+                    &file.grant,
+                    sought.index.find(&window(&readable, at, from..version.size)?),
+                )?;
                 if self.clean.len() == MOST_CLEAN {
                     self.clean.clear();
                 }
@@ -90,7 +107,7 @@ impl Copies {
         Ok(Cleared { version: is_settled.then_some(version), range })
     }
 
-    /// Makes a visitor's change to a file's length or times, after which its mark still holds.
+    /// Makes a visitor's change to a file's length, after which its mark still holds.
     pub fn around_change<T>(
         &mut self,
         caller: Caller,
@@ -98,24 +115,18 @@ impl Copies {
         attribute: Option<Attribute>,
         change: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        if !matches!(attribute, Some(Attribute::Length(1..) | Attribute::Times(_)))
-            || !caller.marks(fd, grant)
-        {
+        let Some(Attribute::Length(end @ 1..)) = attribute.filter(|_| caller.marks(fd, grant)) else {
             return change();
-        }
+        };
         caller.allow(grant, policy::Act::Change, &[])?;
         let file = reopen(fd, grant)?;
-        let (claimed, end) = match attribute {
-            Some(Attribute::Length(length)) => (self.claim(caller, &file, grant, None)?, length),
-            _ => (self.mark_to_renew(&file, grant)?, 0),
-        };
+        let claimed = self.claim(caller, &file, grant, end - 1..end.saturating_add(1), None)?;
         let changed = change()?;
-        // One that has lapsed is replaced too, or the old times would bring it back.
         self.extend_mark(&file, claimed, end..end, false)?;
         Ok(changed)
     }
 
-    /// Extends a file's mark to its end, which is returned, unless that would cover a copy.
+    /// Extends a file's mark to its end, which is returned, unless that would cover a copy. `range` is about to be changed.
     ///
     /// Only the main process can have packed data searched. `unpacked` is a version in which it found nothing.
     fn claim(
@@ -123,43 +134,61 @@ impl Copies {
         caller: Caller,
         file: &OwnedFd,
         grant: &Grant,
+        range: Range<u64>,
         unpacked: Option<Version>,
     ) -> Result<u64> {
-        let (version, from) = (Version::of(file)?, self.mark_to_renew(file, grant)?);
-        if from == version.size || !caller.screens(grant) {
-            return Ok(version.size);
-        }
-        let may_be_packed = unpacked != Some(version);
-        if may_be_packed
-            && from == 0
-            && Format::of(&read_up_to(file, 0, HEAD)?, grant.real.as_bytes()).is_some()
-        {
-            return Err(unsearched(grant));
-        }
-        let (sought, deadline) = (self.sought(), Instant::now() + MAX_WAIT);
-        for at in chunks(file, from..version.size) {
-            if Instant::now() > deadline {
-                self.marks.set(file, at.max(from))?;
-                return Err(grant.refuse("it is still being searched for secrets; try again"));
-            }
-            let window = window(file, at, from..version.size)?;
-            self.judge(&sought, grant, &window)?;
-            if may_be_packed && has_embedded(&window) {
-                return Err(unsearched(grant));
-            }
-        }
-        self.marks.set(file, version.size)?;
-        Ok(version.size)
-    }
-
-    fn mark_to_renew(&self, file: &OwnedFd, grant: &Grant) -> Result<u64> {
         if !self.marks.has_room(file)? {
             return Err(grant.refuse(format!(
                 "visitors have changed {MOST_IN_MEMORY} files that can have no extended attribute; its owner can \
                  restart Spry, and use a file system that has them"
             )));
         }
-        Ok(self.marks.end(file)?)
+        let (from, version) = (self.mark(file, grant, range)?, Version::of(file)?);
+        if from == version.size {
+            return Ok(from);
+        }
+        let may_be_packed = unpacked != Some(version) && caller.screens(grant);
+        if may_be_packed
+            && from == 0
+            && Format::of(&read_up_to(file, 0, HEAD)?, grant.real.as_bytes()).is_some()
+        {
+            return Err(unsearched(grant));
+        }
+        let (sought, deadline, mut changed) = (self.sought(), Instant::now() + MAX_WAIT, Digests::new());
+        for at in with_data(file, from..version.size, CHUNK) {
+            if Instant::now() > deadline {
+                self.marks.set(file, from, at.max(from), changed)?;
+                return Err(grant.refuse("it is still being searched for secrets; try again"));
+            }
+            // These come first, so that a change during the search makes the mark lapse.
+            changed.extend(digests(file, at.max(from)..at + CHUNK, version.size)?);
+            if caller.screens(grant) {
+                let window = window(file, at, from..version.size)?;
+                self.judge(&sought, grant, sought.index.find(&window))?;
+                if may_be_packed && has_embedded(&window) {
+                    return Err(unsearched(grant));
+                }
+            }
+        }
+        self.marks.set(file, from, version.size, changed)?;
+        Ok(version.size)
+    }
+
+    /// How many bytes a file's mark covers, judging by those in `range`.
+    fn mark(&mut self, file: &OwnedFd, grant: &Grant, range: Range<u64>) -> Result<u64> {
+        self.marks.end(file, range)?.ok_or_else(|| Failure::unfinished(grant))
+    }
+
+    /// The same, judging by them all.
+    fn whole_mark(&mut self, file: &OwnedFd, grant: &Grant) -> Result<u64> {
+        let (mut end, deadline) = (self.mark(file, grant, 0..1)?, Instant::now() + MAX_WAIT);
+        for at in with_data(file, 0..end, SLICE) {
+            if Instant::now() > deadline {
+                return Err(grant.refuse("it takes too long to search for secrets; try again, or divide it"));
+            }
+            end = self.mark(file, grant, at..at + SLICE)?;
+        }
+        Ok(end)
     }
 
     /// Marks a file to the end of what a visitor has `written`, unless someone else has added a copy since the claim.
@@ -176,9 +205,12 @@ impl Copies {
         let is_clean = gap.is_empty() || {
             let sought = self.sought();
             let is_clean = |bytes: Vec<u8>| sought.index.find(&bytes).is_none() && !has_embedded(&bytes);
-            chunks(file, gap.clone()).all(|at| window(file, at, gap.clone()).is_ok_and(is_clean))
+            with_data(file, gap.clone(), CHUNK).all(|at| window(file, at, gap.clone()).is_ok_and(is_clean))
         };
-        Ok(self.marks.set(file, if is_clean { written.end.max(claimed) } else { claimed })?)
+        let end = if is_clean { written.end.max(claimed) } else { claimed }.min(Version::of(file)?.size);
+        let mut changed = digests(file, gap, end)?;
+        changed.extend(digests(file, written, end)?);
+        Ok(self.marks.set(file, claimed, end, changed)?)
     }
 
     /// A secret may have been written just now, with its copy.
@@ -187,12 +219,15 @@ impl Copies {
         self.inodes.sought()
     }
 
-    fn judge(&self, sought: &Sought, grant: &Grant, bytes: &[u8]) -> Result<()> {
-        let Some(found) = sought.index.find(bytes) else { return Ok(()) };
+    fn judge(&self, sought: &Sought, grant: &Grant, found: Option<usize>) -> Result<()> {
+        let Some(found) = found else { return Ok(()) };
         // A visitor that could put a guess in a secret file would learn from the name whether this file has it too.
         let rules = self.rules.get();
         let what = match rules.on_host.rules.iter().any(|rule| rule.write && rules.is_sought(rule)) {
             true => "a secret file".to_owned(),
+            false if found >= sought.present => {
+                format!("an earlier value of the secret file {}", shown(&sought.names[found]))
+            }
             false => format!("the secret file {}", shown(&sought.names[found])),
         };
         Err(grant.refuse(format!(
@@ -211,15 +246,6 @@ fn reopen(fd: &OwnedFd, grant: &Grant) -> Result<OwnedFd> {
             ))
         },
     )
-}
-
-/// The offsets of the chunks that have some of `range`, but for holes.
-fn chunks(file: &OwnedFd, range: Range<u64>) -> impl Iterator<Item = u64> {
-    let with_data = move |from| match fs::seek(file, SeekFrom::Data(from)) {
-        Err(Errno::NXIO) => None,
-        found => Some(found.unwrap_or(from)).filter(|&at| at < range.end).map(|at| at / CHUNK * CHUNK),
-    };
-    std::iter::successors(with_data(range.start), move |last| with_data(last + CHUNK))
 }
 
 /// As much of a chunk and its margins as is `within` a range.

@@ -5,7 +5,7 @@
 //! also keeps the names that files have lost, since to rename a secret file is not to publish it. A denied name
 //! that a file had only while it was being written is not kept.
 //!
-//! The main process stores the list for the next Spry. Take `store` before `known`.
+//! The main process stores the list for the next Spry, and the values of the secret files too. Take `store` before the others.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use policy::{Access, Rule, View};
 use rustix::time::{ClockId, clock_gettime};
-use spry_common::protocol::{Connection, Remembered};
+use spry_common::protocol::{Connection, Remembered, Store};
 use spry_common::resources::{Failure, Identity, ProtectedNames, Result, bytes, identity, inode, moved, raw};
 use spry_common::{Current, Locked, Rules, Version};
 use wire::local::{Inode, Reply};
@@ -95,29 +95,36 @@ impl Inodes {
         let entry = |Remembered { number, born, seen, name }| {
             (((ANY_DEVICE, number, born), OsStr::from_bytes(&name).into()), seen)
         };
-        match store.receive::<Vec<_>>() {
-            Ok((names, _)) => {
+        match store.receive::<(Vec<_>, _)>() {
+            Ok(((names, values), _)) => {
                 let known = Known { names: names.into_iter().map(entry).collect(), ..Known::default() };
-                Self { known: known.into(), store: Some(store.into()), ..Self::default() }
+                let secrets = Secrets::stored(values).into();
+                Self { known: known.into(), secrets, store: Some(store.into()), fault: None }
             }
             Err(error) => Self { fault: Some(error.to_string()), ..Self::default() },
         }
     }
 
-    /// Stores the list if it has changed, or could not be stored before.
+    /// Stores each list that has changed, or could not be stored before. The main process reports a failure. Nothing is
+    /// refused for it, since the lists in memory are whole.
     fn save(&self) {
         let Some(store) = self.store.as_ref().map(Locked::locked) else { return };
-        let mut known = self.known.locked();
-        if !std::mem::take(&mut known.is_unstored) {
-            return;
+        if std::mem::take(&mut self.known.locked().is_unstored) {
+            let names = Vec::from_iter(self.known.locked().names.iter().map(
+                |(&((_, number, born), ref name), &seen)| Remembered {
+                    number,
+                    born,
+                    seen,
+                    name: raw(name).into(),
+                },
+            ));
+            let has_failed = store.ask::<()>(Store::Names(names), None).is_err();
+            self.known.locked().is_unstored |= has_failed;
         }
-        let names = Vec::from_iter(known.names.iter().map(|(&((_, number, born), ref name), &seen)| {
-            Remembered { number, born, seen, name: raw(name).into() }
-        }));
-        drop(known);
-        // The main process reports a failure. Nothing is refused for it, since the list in memory is whole.
-        if store.ask::<()>(names, None).is_err() {
-            self.known.locked().is_unstored = true;
+        if std::mem::take(&mut self.secrets.locked().is_unstored) {
+            let values = self.secrets.locked().to_store();
+            let has_failed = store.ask::<()>(Store::Values(values), None).is_err();
+            self.secrets.locked().is_unstored |= has_failed;
         }
     }
 

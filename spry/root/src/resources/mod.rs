@@ -10,6 +10,7 @@ mod facts;
 mod inodes;
 mod marks;
 mod paths;
+mod pieces;
 mod privilege;
 mod secrets;
 mod sockets;
@@ -22,7 +23,7 @@ use std::sync::Arc;
 use rustix::fs::{FileType, Mode, OFlags, open};
 use rustix::io::Errno;
 use spry_common::protocol::{Connection, CopyAnswer, CopyQuestion, Outcome};
-use spry_common::resources::{Caller, MAX_READ, OpenFile, Result};
+use spry_common::resources::{Caller, Failure, MAX_READ, OpenFile, Result};
 use spry_common::{Current, Who, fd_path};
 use wire::local::call::Op;
 use wire::local::change::Attribute;
@@ -108,6 +109,7 @@ impl Opener {
         if reads && !is_new && file.kind == FileType::RegularFile && !file.grant.has_secret_rule {
             self.inodes.check_store(caller.view)?;
             caller.refuse_backup(&file, &open.path)?;
+            caller.screens(&file.grant).then(|| pieces::refuse_later_piece(&file)).transpose()?;
         }
         if reads && caller.screens(&file.grant) && caller.marks(&file.fd, &file.grant) {
             file.cleared = Some(self.copies.allow_read(&file, 0..1)?);
@@ -141,7 +143,9 @@ fn on_file(copies: &mut Copies, caller: RootCaller, file: &mut OpenFile, op: Op)
             let start = read.offset.map_or_else(|| rustix::fs::tell(&file.fd), Ok)?;
             let range = start..start.saturating_add(read.length.min(MAX_READ));
             copies.allow_read(file, range.clone())?;
-            caller.on_file(file, op).and_then(|reply| copies.allow_read(file, range).and(Ok(reply)))
+            caller.on_file(file, op).and_then(|reply| {
+                copies.allow_read(file, range).map_err(Failure::without_retry).and(Ok(reply))
+            })
         }
         op => caller.on_file(file, op),
     }

@@ -1,14 +1,15 @@
-//! The fingerprints of this domain's secret files, and of the values that they had earlier. Nothing here is stored.
+//! The fingerprints of this domain's secret files, and of the values that they had earlier.
 //!
 //! Files with `format: private-key` are left out: their keys are found by their looks, and their certificates are public.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use fingerprint::{Fingerprint, Index};
-use policy::{Format, Rule};
+use policy::{Access, Format, Rule};
 use rustix::fs::{self, Mode, OFlags};
+use spry_common::protocol::Value;
 use spry_common::resources::{raw, read_up_to};
 use spry_common::{Rules, Version};
 
@@ -29,6 +30,10 @@ pub struct Secrets {
     /// Absent after a change, until it is next needed.
     sought: Option<Arc<Sought>>,
     generation: u64,
+    /// Those of the last listing.
+    rules: Weak<Rules>,
+    /// A value has come or gone since they were stored.
+    pub is_unstored: bool,
 }
 
 struct Present {
@@ -41,13 +46,30 @@ struct Present {
 pub struct Sought {
     pub generation: u64,
     pub names: Vec<PathBuf>,
+    /// The first so many are present values.
+    pub present: usize,
     pub prints: Vec<Fingerprint>,
     pub index: Index,
 }
 
 impl Secrets {
+    /// Whatever was stored is an earlier value, until a file is seen to have it still.
+    pub fn stored(values: Vec<Value>) -> Self {
+        Self { earlier: values.into_iter().map(|it| (it.name.into(), it.print)).collect(), ..Self::default() }
+    }
+
+    pub fn to_store(&self) -> Vec<Value> {
+        let present = self.present.iter().map(|(name, it)| (name.clone(), it.print.clone()));
+        self.earlier
+            .iter()
+            .cloned()
+            .chain(present)
+            .map(|(name, print)| Value { name: name.into(), print })
+            .collect()
+    }
+
     /// Takes in a whole listing of the secret files.
-    pub fn learn(&mut self, rules: &Rules, mut files: Vec<(PathBuf, Version)>) {
+    pub fn learn(&mut self, rules: &Arc<Rules>, mut files: Vec<(PathBuf, Version)>) {
         files.sort_by_key(|(_, version)| version.size);
         files.truncate(MOST_FILES);
         let most = (PIECES / files.len().max(1)).clamp(PIECES_OF_ONE.0, PIECES_OF_ONE.1);
@@ -65,22 +87,33 @@ impl Secrets {
             if last.get(&name).is_some_and(|it| it.print == print) {
                 last.remove(&name);
             } else {
-                self.earlier.retain(|(_, earlier)| *earlier != print);
                 has_changed = true;
             }
             self.present.insert(name, Present { print, source });
         }
         has_changed |= !last.is_empty();
         self.earlier.extend(last.into_iter().map(|(name, it)| (name, it.print)));
-        let (count, mut size) =
-            (self.earlier.len(), self.earlier.iter().map(|it| it.1.size()).sum::<usize>());
+        if !std::mem::replace(&mut self.rules, Arc::downgrade(rules)).ptr_eq(&self.rules) {
+            // A file that the policy has made public is so with all its past.
+            let is_open = |rule: &Rule| rule.secret.is_none() && rule.access != Access::Deny;
+            let count = self.earlier.len();
+            self.earlier.retain(|(name, _)| {
+                !(rules.on_host.rule_for_path(raw(name)).is_some_and(is_open) && name.exists())
+            });
+            has_changed |= self.earlier.len() != count;
+        }
+        if has_changed {
+            self.trim();
+            (self.sought, self.generation, self.is_unstored) = (None, self.generation + 1, true);
+        }
+    }
+
+    fn trim(&mut self) {
+        let present: HashSet<_> = self.present.values().map(|it| &it.print).collect();
+        self.earlier.retain(|(_, print)| !present.contains(print));
+        let mut size: usize = self.earlier.iter().map(|(_, print)| print.size()).sum();
         while size > MOST_EARLIER {
             size -= self.earlier.pop_front().map_or(size, |(_, print)| print.size());
-        }
-        // A file that a reload has made public is so with all its past.
-        self.earlier.retain(|(name, _)| rule_of(name).is_some());
-        if has_changed || self.earlier.len() != count {
-            (self.sought, self.generation) = (None, self.generation + 1);
         }
     }
 
@@ -88,7 +121,13 @@ impl Secrets {
         let sought = self.sought.get_or_insert_with(|| {
             let present = self.present.iter().map(|(name, it)| (name.clone(), it.print.clone()));
             let (names, prints): (_, Vec<_>) = present.chain(self.earlier.iter().cloned()).unzip();
-            Arc::new(Sought { generation: self.generation, names, index: Index::new(prints.iter()), prints })
+            Arc::new(Sought {
+                generation: self.generation,
+                names,
+                present: self.present.len(),
+                index: Index::new(prints.iter()),
+                prints,
+            })
         });
         sought.clone()
     }

@@ -67,7 +67,7 @@ impl Site {
         let home = news.clone();
         Self {
             directory,
-            resources: resources(&policy, &root),
+            resources: resources(&policy),
             handles: Handles::new(move |ready| home.lock().unwrap().push(ready)).unwrap(),
             last_handle: 0,
             news,
@@ -78,7 +78,7 @@ impl Site {
     fn become_home(&mut self) {
         let mut policy = self.resources.rules.get().policy.clone();
         policy.home = "owner".into();
-        self.resources = resources(&policy, self.directory.path());
+        self.resources = resources(&policy);
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -128,12 +128,12 @@ impl Site {
     }
 }
 
-fn resources(policy: &Policy, state: &std::path::Path) -> Resources {
+fn resources(policy: &Policy) -> Resources {
     let root = Root::within(Current::new(policy, "owner"), None).unwrap();
     let rules = Arc::new(Current::new(policy, "owner"));
     let controls =
         crate::controls::Controls::new(rules.clone(), "/dev/null".into(), channel::SecretKey::generate());
-    Resources::new(rules, Arc::new(controls), root.calls(state, None).unwrap())
+    Resources::new(rules, Arc::new(controls), root.calls(None).unwrap())
 }
 
 fn read(handle: u64, length: u64) -> (u64, Op) {
