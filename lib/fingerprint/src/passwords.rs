@@ -43,7 +43,9 @@ pub fn find_map<T>(bytes: &[u8], test: impl Fn(&[u8]) -> Option<T>) -> Option<T>
     let in_url = |before: &[u8]| test(&before[memrchr(b':', before)? + 1..]);
     let announced = CUES.find_iter(bytes).find_map(|cue| {
         let (before, after) = (preceding(cue.start()), &bytes[cue.end()..]);
-        let line = after[..after.len().min(REACH)].split(|&byte| byte == b'\n').next()?;
+        let near = &after[..after.len().min(REACH)];
+        let ends_sentence = |&at: &usize| matches!(near[at..], [b'\n', ..] | [b'.' | b'?' | b'!', b' ', ..]);
+        let line = &near[..(0..near.len()).find(ends_sentence).unwrap_or(near.len())];
         let is_one_of = |cues: &[&str]| cues.iter().any(|it| it.as_bytes() == &bytes[cue.range()]);
         if is_one_of(&OPTIONS) {
             following(after)
