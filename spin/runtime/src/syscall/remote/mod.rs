@@ -241,8 +241,10 @@ fn ask_of(task: &mut Task, domain: String, call: &Call, handle: u64, op: Op) -> 
     let request = request_to(task, &domain, handle, op);
     let (mut reply, _) =
         spry::reply_to(request, None).map_err(|error| outage::unanswered(task, &domain, &error))?;
-    if let Some(file) = reply.stand_in.as_ref().filter(|_| opens) {
-        task.process.role.home().stand_in = Some(LocalStandIn { handle, file: file.clone(), position: 0 });
+    if let Some(file) = reply.stand_in.as_ref().filter(|_| opens)
+        && let Some(home) = task.process.role.if_home_mut()
+    {
+        home.stand_in = Some(LocalStandIn { handle, file: file.clone(), position: 0 });
     }
     if !reply.refusal.is_empty() {
         visit::refuse(task, call.name(), std::mem::take(&mut reply.refusal));
