@@ -141,3 +141,14 @@ def test_copies_in_wide_characters_and_in_base64_stay(lab, spin, user):
     assert {it.split(" in ")[0] for it in SEARCH.in_files([capture])} == {"TZ (raw)", "TZ (raw base64)"}
     wide = {name: value[8:16].encode("utf-32-le") for name, value in VALUES.items()}
     assert {name for name, text in wide.items() if text in capture.read_bytes()} == {"TZ"}
+
+
+def test_a_wide_copy_stays_whatever_its_alphabet(lab, spin):
+    """No eight characters in a row are ASCII."""
+    values = {"password": "pässwört-größe-пароль", "TZ": "zeitzöne-größe-время"}
+    script = 'import os, sys; wide = os.environ["TZ"].encode("utf-32-le"); open(sys.argv[1]).close()'
+    command = ["/usr/bin/python3", "-IS", "-Xutf8", "-c", script, FILES[0], values["password"]]
+    lab.cdn.run(*spin, *command, env={"TZ": values["TZ"]})
+    capture = lab.customer.file(CAPTURE).read_bytes()
+    wide = {name: value[4:12].encode("utf-32-le") for name, value in values.items()}
+    assert {name for name, text in wide.items() if text in capture} == {"TZ"}

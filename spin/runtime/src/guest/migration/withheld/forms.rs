@@ -6,6 +6,9 @@ use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 pub const WINDOW: usize = 8;
 /// The size of a `wchar_t`.
 pub const WIDE: usize = 4;
+/// Where the code points of ASCII end, and those of Unicode.
+pub const ASCII: u32 = 0x80;
+pub const UNICODE: u32 = 0x11_0000;
 /// How many forms each string has.
 pub const FORMS: usize = 5;
 
@@ -43,7 +46,7 @@ impl Text {
         let width = if self.is_wide { WIDE } else { 1 };
         let all = self.bytes.windows(WINDOW * width).enumerate().step_by(width);
         all.filter_map(|(offset, it)| {
-            Some((if self.is_wide { narrowed(it).ok()? } else { word(it) }, offset))
+            Some((if self.is_wide { narrowed(it, UNICODE).ok()? } else { word(it) }, offset))
         })
     }
 }
@@ -52,13 +55,11 @@ pub fn word(window: &[u8]) -> u64 {
     bytemuck::pod_read_unaligned(window)
 }
 
-/// A window of wide characters as one of bytes, or else the position of the last that is not ASCII text.
-pub fn narrowed(window: &[u8]) -> Result<u64, usize> {
+/// The low byte of each wide character in a window, or else the position of the last that is zero or not below `end`.
+pub fn narrowed(window: &[u8], end: u32) -> Result<u64, usize> {
     window.as_chunks::<WIDE>().0.iter().enumerate().try_rfold(0, |word, (position, &character)| {
-        match u32::from_le_bytes(character) {
-            character @ 1..128 => Ok(word << 8 | u64::from(character)),
-            _ => Err(position),
-        }
+        let is_text = (1..end).contains(&u32::from_le_bytes(character));
+        if is_text { Ok(word << 8 | u64::from(character[0])) } else { Err(position) }
     })
 }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use taint::regs;
 
-use super::forms::{Text, WIDE, WINDOW, narrowed, word};
+use super::forms::{ASCII, Text, UNICODE, WIDE, WINDOW, narrowed, word};
 use crate::memory::Memory;
 use crate::platform::sys::{extent, overlap, page_of, page_up};
 
@@ -128,8 +128,10 @@ impl Index {
             };
         }
         at = 0;
+        // The fewer the values that pass for a character, the more memory is skipped.
+        let alphabet = if self.absent_bits == 0 { UNICODE } else { ASCII };
         while let Some(window) = bytes.get(at..at + WINDOW * WIDE) {
-            at = match narrowed(window) {
+            at = match narrowed(window, alphabet) {
                 Err(misfit) => at + (misfit + 1) * WIDE,
                 Ok(word) if self.may_have(word) => {
                     (look_up(word, at, true) / WIDE * WIDE).saturating_sub(WINDOW * WIDE).max(at) + WIDE
@@ -155,7 +157,9 @@ fn copy_around(public: &Public, place: u64, texts: &[Text], index: usize, offset
     let is_copy =
         || *is_wide || end - start >= NO_COINCIDENCE || may_be_spilled || is_field(text, &bytes, start..end);
     let places = base + start.max(*context) as u64..base + end as u64;
-    (end > offset && !places.is_empty() && is_copy()).then_some(Copy { places, index, base })
+    // The index knows only the low byte of a wide character.
+    let has_window = end >= offset + WINDOW * if *is_wide { WIDE } else { 1 };
+    (has_window && !places.is_empty() && is_copy()).then_some(Copy { places, index, base })
 }
 
 /// Whether a program could have cut this part out of `text`, to make `copy`. If not, two words have some letters in common.
