@@ -189,17 +189,17 @@ impl Ride<'_> {
         if clock::read(rustix::time::ClockId::MonotonicCoarse) >= self.fast_path.until {
             return None;
         }
-        match self.number {
-            SYS_clock_gettime | SYS_gettimeofday => self.tell_time(),
-            SYS_openat => self.open(),
-            SYS_newfstatat => self.stat(),
-            SYS_epoll_ctl => self.is_plain_interest().then(|| self.call(self.number, &self.arguments)),
-            SYS_accept4 => self.is_plain_accept().then(|| self.call(self.number, &self.arguments)),
-            SYS_setsockopt => self.is_plain_option().then(|| self.call(self.number, &self.arguments)),
-            SYS_futex => self.is_plain_futex().then(|| self.call(self.number, &self.arguments)),
-            _ => (self.is_plain()? && !self.may_be_cut_short())
-                .then(|| self.call(self.number, &self.arguments)),
-        }
+        let is_plain = match self.number {
+            SYS_clock_gettime | SYS_gettimeofday => return self.tell_time(),
+            SYS_openat => return self.open(),
+            SYS_newfstatat => return self.stat(),
+            SYS_epoll_ctl => self.is_plain_interest(),
+            SYS_accept4 => self.is_plain_accept(),
+            SYS_setsockopt => self.is_plain_option(),
+            SYS_futex => self.is_plain_futex(),
+            _ => self.is_plain()? && !self.may_be_cut_short(),
+        };
+        is_plain.then(|| self.call(self.number, &self.arguments))
     }
 
     /// The upper half of an `int` is not cut off, which can only make a buffer seem longer.

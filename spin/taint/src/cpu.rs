@@ -223,11 +223,8 @@ impl Cpu {
         let overlaps =
             move |piece: &Piece| piece.places.start < places.end && places.start < piece.places.end;
         located_pieces().filter(move |(piece, _)| overlaps(piece)).flat_map(move |(piece, bytes)| {
-            let values = piece
-                .places
-                .clone()
-                .zip(&self.xsave.0[bytes])
-                .filter(move |(place, _)| (places.start..places.end).contains(place));
+            let bytes = piece.places.clone().zip(&self.xsave.0[bytes]);
+            let values = bytes.filter(move |(place, _)| (places.start..places.end).contains(place));
             values.map(|(_, &value)| if self.xsave.in_use(piece.component) { value } else { 0 })
         })
     }

@@ -159,26 +159,19 @@ impl Engine {
     /// Lets these secrets steer loads and stores freely: an address, mask or count that depends on them
     /// labels nothing and stops nothing.
     pub fn set_public_addresses(&mut self, secrets: Label) {
-        let secrets = Label(secrets.0 & !Label::FOREIGN.0);
-        if std::mem::replace(&mut self.labels.public_addresses, secrets) != secrets {
-            self.cache.flush();
-        }
+        self.configure(|it| &mut it.public_addresses, Label(secrets.0 & !Label::FOREIGN.0));
     }
 
     /// Wherever branches on these secrets are allowed, lets them steer stores and choose pointers too, which tells no
     /// more than a branch would. Anything smaller than a pointer still gets the label of its address.
     pub fn set_branching_addresses(&mut self, secrets: Label) {
-        if std::mem::replace(&mut self.labels.branching_addresses, secrets) != secrets {
-            self.cache.flush();
-        }
+        self.configure(|it| &mut it.branching_addresses, secrets);
     }
 
     /// Lets a label steer stores and the stack pointer. Unlike a public address, it still labels what is loaded,
     /// unless that has the size of a pointer. Nor does it pass from a flag or a search to a value.
     pub fn set_lax(&mut self, label: Label) {
-        if std::mem::replace(&mut self.labels.lax, label) != label {
-            self.cache.flush();
-        }
+        self.configure(|it| &mut it.lax, label);
     }
 
     /// From now on, stops any instruction whose control flow depends on these secrets. It is cheap to change.
@@ -188,7 +181,12 @@ impl Engine {
 
     /// Names the label bit, if any, which says that a byte is none of [`LINE_ENDS`](crate::LINE_ENDS).
     pub fn set_text(&mut self, bit: Label) {
-        if std::mem::replace(&mut self.labels.text, bit) != bit {
+        self.configure(|it| &mut it.text, bit);
+    }
+
+    /// Changes a setting that translations were made under.
+    fn configure(&mut self, setting: fn(&mut Labels) -> &mut Label, label: Label) {
+        if std::mem::replace(setting(&mut self.labels), label) != label {
             self.cache.flush();
         }
     }
@@ -322,10 +320,9 @@ impl Engine {
     fn after_fault(&mut self, cpu: &mut Cpu) -> Result<Next, Exit> {
         let context = self.stepper.bare.machine.context();
         let (address, info) = (context.fault_address, context.fault);
-        let site = self.cache.site(address);
-        if site.doing == Doing::Clearing {
+        let Some(site) = self.cache.site(address).filter(|site| site.doing != Doing::Clearing) else {
             return self.finish_clearing(address, cpu).map(Next::Enter);
-        }
+        };
         self.give_back(site.borrowed, cpu);
         cpu.rip = site.rip;
         self.cache.log.apply(site.deferred, &mut self.labels.shapes);
@@ -355,13 +352,7 @@ impl Engine {
 
     fn step_once(&mut self, cpu: &mut Cpu, code: &impl Code) -> Result<Option<Range<u64>>, Exit> {
         let instruction = fetch(&mut Source::new(code), cpu.rip, &self.labels)?;
-
-        Ok(match self.stepper.step(&instruction, true, cpu, &mut self.labels)? {
-            Stepped::Repeatable(applied) => {
-                self.stepper.effect.written(&applied.rule, !applied.controls.is_empty())
-            }
-            Stepped::Once { written } => written,
-        })
+        Ok(self.stepper.step(&instruction, true, cpu, &mut self.labels)?.written(&self.stepper.effect))
     }
 
     /// Steps through a block, and translates as much of it as can be, as a new version.
@@ -416,11 +407,8 @@ impl Engine {
                 self.cache.depend_on(instruction.ip()..instruction.next_ip());
                 self.cache.stepped.insert(instruction.ip(), instruction);
             }
-            let Stepped::Repeatable(applied) =
-                self.stepper.step(&instruction, false, cpu, &mut self.labels)?
-            else {
-                return Ok(());
-            };
+            let stepped = self.stepper.step(&instruction, false, cpu, &mut self.labels)?;
+            let Stepped::Repeatable(applied) = stepped else { return Ok(()) };
             let bytes = &bytes[..instruction.len()];
             let length = trace.len();
             let goes_on =
@@ -428,11 +416,8 @@ impl Engine {
             if trace.len() > length {
                 trace.next = cpu.rip;
             }
-            if !goes_on
-                || cpu.rip != instruction.next_ip()
-                || trace.len() >= limit
-                || source.code.is_hooked(cpu.rip)
-            {
+            let has_jumped = cpu.rip != instruction.next_ip();
+            if !goes_on || has_jumped || trace.len() >= limit || source.code.is_hooked(cpu.rip) {
                 return Ok(());
             }
         }

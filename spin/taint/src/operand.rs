@@ -15,6 +15,10 @@ pub fn value_of(cpu: &Cpu, register: Register) -> u64 {
     }
 }
 
+pub fn little_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte))
+}
+
 pub fn address_of(cpu: &Cpu, operand: &UsedMemory) -> u64 {
     operand.virtual_address(0, |register, _, _| Some(value_of(cpu, register))).unwrap_or_default()
 }

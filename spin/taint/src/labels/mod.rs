@@ -56,6 +56,11 @@ pub struct Run {
 }
 
 impl Run {
+    /// With no origin.
+    pub fn over(places: Range<u64>, label: Label) -> Run {
+        Run { start: places.start, length: places.end - places.start, label, origin: 0 }
+    }
+
     pub fn places(&self) -> Range<u64> {
         self.start..self.start + self.length
     }
@@ -312,13 +317,10 @@ impl Labels {
     /// The first part of a range that is on one admitted page.
     fn first_admitted(&self, range: &Range<u64>) -> Option<Range<u64>> {
         const FEW: u64 = 8 * PAGE;
-        let page = match range.end.min(PROGRAM_END).checked_sub(range.start)? {
+        let end = range.end.min(PROGRAM_END);
+        let page = match end.checked_sub(range.start)? {
             0 => return None,
-            1..=FEW => {
-                (range.start / PAGE..range.end.min(PROGRAM_END).div_ceil(PAGE))
-                    .find(|number| self.numbers.contains(number))?
-                    * PAGE
-            }
+            1..=FEW => (range.start / PAGE..end.div_ceil(PAGE)).find(|it| self.numbers.contains(it))? * PAGE,
             _ => *self.admitted.range(page_of(range.start)..range.end).next()?,
         };
         Some(intersect(range, &(page..page + PAGE)))

@@ -14,9 +14,7 @@ pub(super) struct Origins(BTreeMap<u64, Run>);
 impl Origins {
     pub fn insert(&mut self, places: Range<u64>, origin: Origin) {
         self.remove(places.clone());
-        let run =
-            Run { start: places.start, length: places.end - places.start, label: Label::FOREIGN, origin };
-        self.0.insert(places.end, run);
+        self.0.insert(places.end, Run { origin, ..Run::over(places, Label::FOREIGN) });
     }
 
     pub fn remove(&mut self, places: Range<u64>) {
@@ -42,6 +40,5 @@ impl Origins {
 }
 
 fn part(run: Run, places: Range<u64>) -> Run {
-    let origin = run.origin.wrapping_add(places.start - run.start);
-    Run { start: places.start, length: places.end - places.start, origin, ..run }
+    Run { origin: run.origin.wrapping_add(places.start - run.start), ..Run::over(places, run.label) }
 }

@@ -44,14 +44,8 @@ impl<'a> Builder<'a> {
     /// Adds a memory operand, and gives its window.
     pub(super) fn access(&mut self, operand: UsedMemory, length: usize, steering: [Span; 3]) -> Span {
         let start = self.rule.accesses.last().map_or(regs::BYTES, |last| last.window.range().end);
-        let window = Span::new(start, length);
-        self.rule.accesses.push(Access {
-            operand,
-            window,
-            steering,
-            loads: false,
-            stores: writes(operand.access()),
-        });
+        let (window, stores) = (Span::new(start, length), writes(operand.access()));
+        self.rule.accesses.push(Access { operand, window, steering, loads: false, stores });
         window
     }
 
@@ -73,11 +67,7 @@ impl<'a> Builder<'a> {
 
     /// The window of the first memory operand that is, or is not, stored to.
     pub(super) fn window(&self, stored: bool) -> Span {
-        self.rule
-            .accesses
-            .iter()
-            .find(|access| access.stores == stored)
-            .map_or(Span::NONE, |access| access.window)
+        self.rule.accesses.iter().find(|it| it.stores == stored).map_or(Span::NONE, |it| it.window)
     }
 
     /// An explicit operand. Empty for an immediate.
@@ -115,12 +105,9 @@ impl<'a> Builder<'a> {
 
     pub(super) fn uses_x87(&self) -> bool {
         use CpuidFeature::{FPU, FPU287, FPU387, MMX};
+        let mut registers = self.info.used_registers().iter().map(|used| used.register());
         self.instruction.cpuid_features().iter().any(|feature| matches!(feature, FPU | FPU287 | FPU387 | MMX))
-            || self
-                .info
-                .used_registers()
-                .iter()
-                .any(|used| used.register().is_mm() || used.register().is_st())
+            || registers.any(|register| register.is_mm() || register.is_st())
             || self.instruction.mnemonic() == Mnemonic::Wait
     }
 

@@ -6,7 +6,7 @@ use crate::cpu::{
     DEFAULT_CONTROL_WORD, DEFAULT_MXCSR, EXTENDED_OFFSET, FORMAT, HEADER_OFFSET, MXCSR_OFFSET, Wiped,
 };
 use crate::labels::shapes::each;
-use crate::operand::{address_of, value_of};
+use crate::operand::{address_of, little_endian, value_of};
 use crate::{Cpu, Xsave};
 use iced_x86::{CodeSize, OpAccess, OpKind, Register, UsedMemory};
 
@@ -43,10 +43,8 @@ impl Image {
             offset.next_multiple_of(if FORMAT.components[n].aligned { 64 } else { 1 })
         };
         let earlier = each(held & ((1 << component) - 1) & !3);
-        align(
-            earlier.fold(EXTENDED_OFFSET, |end, n| align(end, n) + FORMAT.components[n].size),
-            component as usize,
-        )
+        let end = earlier.fold(EXTENDED_OFFSET, |end, n| align(end, n) + FORMAT.components[n].size);
+        align(end, component as usize)
     }
 
     /// The offset and value of each word of a component in its initial state.
@@ -80,13 +78,12 @@ impl Image {
 
     /// Each requested piece of the registers, with its bytes in the window if it is present.
     fn pieces(self, window: Span) -> impl Iterator<Item = (Span, Option<Span>)> {
-        FORMAT.pieces.iter().filter(move |piece| self.requested >> piece.component & 1 != 0).map(
-            move |piece| {
-                let registers = Span::of_places(piece.places.clone());
-                let bytes = window.part(self.offset(piece.component) + piece.offset, registers.len());
-                (registers, (self.present >> piece.component & 1 != 0).then_some(bytes))
-            },
-        )
+        let requested = FORMAT.pieces.iter().filter(move |piece| self.requested >> piece.component & 1 != 0);
+        requested.map(move |piece| {
+            let registers = Span::of_places(piece.places.clone());
+            let bytes = window.part(self.offset(piece.component) + piece.offset, registers.len());
+            (registers, (self.present >> piece.component & 1 != 0).then_some(bytes))
+        })
     }
 }
 
@@ -161,12 +158,7 @@ impl Builder<'_> {
             }
             if active || !mask_is_public {
                 let value = |register: Register, _, _| match register.is_vector_register() {
-                    true => Some(
-                        flat.0[index.range()]
-                            .iter()
-                            .rev()
-                            .fold(0, |value, &byte| value << 8 | u64::from(byte)),
-                    ),
+                    true => Some(little_endian(&flat.0[index.range()])),
                     false => Some(value_of(cpu, register)),
                 };
                 let address = operand.virtual_address(n, value).unwrap_or_default();
@@ -180,11 +172,8 @@ impl Builder<'_> {
         if !scatters {
             self.clear(data.after(count * size));
         }
-        self.clear(if instruction.has_op_mask() {
-            mask
-        } else {
-            Span::of(instruction.op2_register().full_register())
-        });
+        let vector_mask = || Span::of(instruction.op2_register().full_register());
+        self.clear(if instruction.has_op_mask() { mask } else { vector_mask() });
         self.finish(None)
     }
 

@@ -60,7 +60,8 @@ impl Bare {
                 target
             }
             FlowControl::Return => {
-                let target = self.pop(cpu)?;
+                let target =
+                    self.with_rax(&build(Instruction::with1(Code::Pop_r64, Register::RAX)), 0, cpu)?;
                 let arguments = instruction.stack_pointer_increment() - 8;
                 cpu.gpr[regs::RSP] = cpu.gpr[regs::RSP].wrapping_add_signed(arguments.into());
                 target
@@ -70,25 +71,17 @@ impl Bare {
         Ok(())
     }
 
-    pub fn pop(&mut self, cpu: &mut Cpu) -> Result<u64, Exit> {
-        self.with_rax(&build(Instruction::with1(Code::Pop_r64, Register::RAX)), 0, cpu)
-    }
-
     pub fn load(&mut self, address: u64, cpu: &mut Cpu) -> Result<u64, Exit> {
-        let load =
-            Instruction::with2(Code::Mov_r64_rm64, Register::RAX, MemoryOperand::with_base(Register::RAX));
-        self.with_rax(&build(load), address, cpu)
+        self.with_rax(&build(Instruction::with2(Code::Mov_r64_rm64, Register::RAX, at_rax())), address, cpu)
     }
 
     pub fn load_byte(&mut self, address: u64, cpu: &mut Cpu) -> Result<u8, Exit> {
-        let load =
-            Instruction::with2(Code::Movzx_r32_rm8, Register::EAX, MemoryOperand::with_base(Register::RAX));
+        let load = Instruction::with2(Code::Movzx_r32_rm8, Register::EAX, at_rax());
         self.with_rax(&build(load), address, cpu).map(|value| value as u8)
     }
 
     pub fn store(&mut self, address: u64, value: u64, cpu: &mut Cpu) -> Result<(), Exit> {
-        let store =
-            Instruction::with2(Code::Mov_rm64_r64, MemoryOperand::with_base(Register::RAX), Register::RCX);
+        let store = Instruction::with2(Code::Mov_rm64_r64, at_rax(), Register::RCX);
         let saved = std::mem::replace(&mut cpu.gpr[regs::RCX], value);
         let result = self.with_rax(&build(store), address, cpu);
         cpu.gpr[regs::RCX] = saved;
@@ -97,8 +90,7 @@ impl Bare {
 
     /// Faults unless the byte can be written. Changes nothing, even if another thread is writing it.
     pub fn touch(&mut self, address: u64, cpu: &mut Cpu) -> Result<(), Exit> {
-        let mut touch =
-            build(Instruction::with2(Code::Or_rm8_imm8, MemoryOperand::with_base(Register::RAX), 0));
+        let mut touch = build(Instruction::with2(Code::Or_rm8_imm8, at_rax(), 0));
         touch.set_has_lock_prefix(true);
         let rflags = cpu.rflags;
         let result = self.with_rax(&touch, address, cpu);
@@ -172,16 +164,17 @@ impl Oracle for Bare {
     }
 }
 
+fn at_rax() -> MemoryOperand {
+    MemoryOperand::with_base(Register::RAX)
+}
+
 fn explicit_address(instruction: &Instruction, cpu: &Cpu) -> u64 {
     let operand = instruction.op_kinds().position(|kind| kind == OpKind::Memory).unwrap_or_default();
     let address =
         instruction.virtual_address(operand as u32, 0, |register, _, _| Some(value_of(cpu, register)));
     // `pop` finds its destination after it has moved the stack pointer.
-    let popped = if instruction.memory_base().full_register() == Register::RSP {
-        instruction.stack_pointer_increment()
-    } else {
-        0
-    };
+    let is_on_stack = instruction.memory_base().full_register() == Register::RSP;
+    let popped = if is_on_stack { instruction.stack_pointer_increment() } else { 0 };
     address.unwrap_or_default().wrapping_add_signed(popped.max(0).into())
 }
 

@@ -16,13 +16,13 @@ pub struct Effect {
     before: Vec<u8>,
     after: Vec<u8>,
     /// Of each access.
-    addresses: Vec<u64>,
+    pub addresses: Vec<u64>,
     /// Foreign bytes at their new places.
     copied: Vec<Run>,
     /// Of what decides where the program goes next.
     decision: Label,
     /// Whether the rule's part of `before` has any label.
-    is_labelled: bool,
+    pub is_labelled: bool,
 }
 
 impl Effect {
@@ -65,17 +65,9 @@ impl Effect {
         spans.into_iter().fold(Label::PUBLIC, |union, span| union | Label::of(self.before(span)))
     }
 
-    pub fn addresses(&self) -> &[u64] {
-        &self.addresses
-    }
-
     /// Each access that stores, with its address.
     pub fn stores<'a>(&'a self, rule: &'a Propagation) -> impl Iterator<Item = (&'a Access, u64)> {
         rule.accesses.iter().zip(self.addresses.iter().copied()).filter(|(access, _)| access.stores)
-    }
-
-    pub fn is_labelled(&self) -> bool {
-        self.is_labelled
     }
 
     pub fn copies_foreign_bytes(&self) -> bool {
@@ -148,11 +140,11 @@ impl Effect {
         }
         stack_pointer.fill(0);
         if rule.writes >> regs::RSP & 1 != 0 && !label.is_public() {
-            return Err(match label.is_foreign() {
-                true => self.needs(rule, labels),
-                false => {
-                    stop(instruction, "puts a labelled value in the stack pointer or a segment base", label)
-                }
+            let problem = "puts a labelled value in the stack pointer or a segment base";
+            return Err(if label.is_foreign() {
+                self.needs(rule, labels)
+            } else {
+                stop(instruction, problem, label)
             });
         }
         if inputs.0 & labels.lax.0 != 0 {
@@ -197,12 +189,8 @@ impl Effect {
     ) -> Result<(), Exit> {
         let foreign = rule.accesses.iter().filter(|access| self.union([access.window]).is_foreign());
         let steering = self.union(foreign.filter(|access| access.loads).flat_map(|access| access.steering));
-        control::check(
-            instruction,
-            "reaches another domain's bytes by a labelled address",
-            labels.as_address(steering),
-            labels,
-        )
+        let does = "reaches another domain's bytes by a labelled address";
+        control::check(instruction, does, labels.as_address(steering), labels)
     }
 
     /// Notes where foreign bytes are copied to, provided that nothing else is done with them.
@@ -340,10 +328,8 @@ impl Effect {
         let Some((access, address)) = accesses.find(|(access, _)| access.window.overlaps(span)) else {
             return span.register_places().unwrap_or_default();
         };
-        memory(
-            address.saturating_add((span.range().start - access.window.range().start) as u64),
-            span.len() as u64,
-        )
+        let offset = span.range().start - access.window.range().start;
+        memory(address.saturating_add(offset as u64), span.len() as u64)
     }
 }
 

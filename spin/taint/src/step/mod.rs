@@ -63,6 +63,14 @@ impl Stepped {
     fn fixed(rule: &Arc<Propagation>) -> Self {
         Self::Repeatable(Applied { rule: rule.clone(), controls: Vec::new() })
     }
+
+    /// The memory that the step certainly wrote.
+    pub fn written(self, effect: &Effect) -> Option<Range<u64>> {
+        match self {
+            Self::Repeatable(Applied { rule, controls }) => effect.written(&rule, !controls.is_empty()),
+            Self::Once { written } => written,
+        }
+    }
 }
 
 impl Stepper {
@@ -111,15 +119,9 @@ impl Stepper {
             Some(special) => step.special(special, rule, exact),
         };
         let is_tagged = labels.tags.is_some() && !self.effect.union(rule.inputs()).is_public();
-        let stepped = stepped.map(|stepped| match stepped {
-            Stepped::Repeatable(Applied { rule, controls }) if is_tagged => {
-                Stepped::Once { written: self.effect.written(&rule, !controls.is_empty()) }
-            }
-            stepped => stepped,
-        });
         let lowest_sp = &mut self.bare.machine.context().lowest_sp;
         *lowest_sp = cpu.gpr[regs::RSP].min(*lowest_sp);
-        stepped
+        if is_tagged { Ok(Stepped::Once { written: stepped?.written(&self.effect) }) } else { stepped }
     }
 
     fn builder<'a>(&'a mut self, instruction: &'a Instruction) -> Builder<'a> {

@@ -25,14 +25,8 @@ struct Walk {
 impl Walk {
     fn places(self, count: u64) -> Range<u64> {
         let length = count * self.size;
-        memory(
-            if self.backward {
-                self.pointer.saturating_add(self.size).saturating_sub(length)
-            } else {
-                self.pointer
-            },
-            length,
-        )
+        let below = self.pointer.saturating_add(self.size).saturating_sub(length);
+        memory(if self.backward { below } else { self.pointer }, length)
     }
 
     /// How many elements lie wholly in the first one's page; or one, if it does not.
@@ -64,11 +58,8 @@ impl Step<'_> {
             _ if stores => (Some(self.store_many(element)?), false),
             _ => (None, self.read_one(element)?),
         };
-        self.cpu.rip = if finished || self.cpu.gpr[regs::RCX] == 0 {
-            self.instruction.next_ip()
-        } else {
-            self.instruction.ip()
-        };
+        let goes_on = !finished && self.cpu.gpr[regs::RCX] != 0;
+        self.cpu.rip = if goes_on { self.instruction.ip() } else { self.instruction.next_ip() };
         Ok(written)
     }
 
@@ -85,13 +76,8 @@ impl Step<'_> {
         Step { instruction: &once, stepper: self.stepper, cpu: self.cpu, labels: self.labels }
             .apply(element)?;
         self.cpu.gpr[regs::RCX] -= 1;
-        let count = regs::gpr(regs::RCX);
-        self.labels.set(Run {
-            start: count.start,
-            length: 8,
-            label: self.labels.computed(self.labels.union(count)),
-            origin: 0,
-        });
+        let label = self.labels.computed(self.labels.union(regs::gpr(regs::RCX)));
+        self.labels.set(Run::over(regs::gpr(regs::RCX), label));
         Ok(self.instruction.rflags_modified() != 0
             && (self.cpu.rflags & ZERO_FLAG != 0) == self.instruction.has_repne_prefix())
     }
@@ -118,11 +104,8 @@ impl Step<'_> {
         if !(self.labels.union(source(count)) | self.labels.union(to.places(count))).is_public() {
             count = count.min(to.in_page());
             if let Some(from) = from {
-                let ahead = if backward {
-                    from.pointer.wrapping_sub(to.pointer)
-                } else {
-                    to.pointer.wrapping_sub(from.pointer)
-                };
+                let distance = to.pointer.wrapping_sub(from.pointer);
+                let ahead = if backward { distance.wrapping_neg() } else { distance };
                 count = count.min(from.in_page()).min(if ahead == 0 { count } else { (ahead / size).max(1) });
             }
         }
@@ -143,11 +126,9 @@ impl Step<'_> {
         // Labels are in play only if the step stays in a page, where another thread alone could cut it short.
         if done > 0 {
             self.labels.clear(to.places(done));
-            self.labels
-                .tags
-                .iter_mut()
-                .filter(|_| !runs.is_empty())
-                .for_each(|tags| tags.clear(to.places(done)));
+            if let Some(tags) = self.labels.tags.as_mut().filter(|_| !runs.is_empty()) {
+                tags.clear(to.places(done));
+            }
             let places = |run: &Run, element| destination.start + element * size + (run.start - source.start);
             for run in &runs {
                 match from {

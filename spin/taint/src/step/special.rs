@@ -1,7 +1,7 @@
 //! Instructions that are emulated, or whose rule depends on values.
 
 use super::effect::memory;
-use super::{Applied, Controls, REMEMBERED_RULES, Step, Stepped};
+use super::{Applied, Controls, REMEMBERED_RULES, Step, Stepped, Stepper};
 use crate::cpu::{FORMAT, HEADER_OFFSET, Wiped};
 use crate::exit::{fault, stop};
 use crate::labels::shapes::each;
@@ -30,9 +30,7 @@ impl Step<'_> {
         match special {
             Special::Refused => return Err(stop(self.instruction, "has no rule", Label::PUBLIC)),
             Special::Steered(control) => return self.steered(control, rule, exact),
-            Special::Repeated => {
-                return self.repeat(rule).map(|written| Stepped::Once { written });
-            }
+            Special::Repeated => return Ok(Stepped::Once { written: self.repeat(rule)? }),
             Special::Save => self.save(rule)?,
             Special::Restore => self.restore(rule)?,
             Special::Gather => {
@@ -72,11 +70,8 @@ impl Step<'_> {
             Special::PopFlags => {
                 let value = self.stepper.bare.load(self.cpu.gpr[regs::RSP], self.cpu)?;
                 if value & TRAP_FLAG != 0 {
-                    return Err(stop(
-                        self.instruction,
-                        "turns on single-stepping, which has no rule",
-                        Label::PUBLIC,
-                    ));
+                    let problem = "turns on single-stepping, which has no rule";
+                    return Err(stop(self.instruction, problem, Label::PUBLIC));
                 }
                 let changed = regs::FLAG_BITS.iter().fold(0, |mask, bit| mask | 1 << bit);
                 self.cpu.rflags = self.cpu.rflags & !changed | value & changed;
@@ -117,20 +112,14 @@ impl Step<'_> {
     fn steered_rule(&mut self, control: Control, controls: [Span; 2]) -> Option<Applied> {
         let spans = controls.into_iter().filter(|span| !span.is_empty());
         let controls = spans.map(|span| Some((span, self.value(span)?))).collect::<Option<Controls>>()?;
-        if self.stepper.steered.len() >= REMEMBERED_RULES {
-            self.stepper.steered.clear();
+        let (Stepper { steered, info, bare, .. }, instruction) = (&mut *self.stepper, self.instruction);
+        if steered.len() >= REMEMBERED_RULES {
+            steered.clear();
         }
         let derive = || {
-            Builder::new(self.instruction, self.stepper.info.info(self.instruction))
-                .steered(control, self.cpu, &mut self.stepper.bare)
-                .map(Arc::new)
+            Builder::new(instruction, info.info(instruction)).steered(control, self.cpu, bare).map(Arc::new)
         };
-        let rule = self
-            .stepper
-            .steered
-            .entry((*self.instruction, controls.clone()))
-            .or_insert_with(derive)
-            .clone()?;
+        let rule = steered.entry((*instruction, controls.clone())).or_insert_with(derive).clone()?;
         Some(Applied { rule, controls })
     }
 
@@ -141,7 +130,7 @@ impl Step<'_> {
         }
         // Only a broadcast can be narrower than a word.
         let words = control.len().is_multiple_of(8).then_some(control.len() as u64 / 8)?;
-        let start = self.stepper.effect.addresses()[0];
+        let start = self.stepper.effect.addresses[0];
         let load =
             |word| self.stepper.bare.load(start.wrapping_add(8 * word), self.cpu).ok().map(u64::to_le_bytes);
         Some((0..words).map(load).collect::<Option<Vec<_>>>()?.concat())

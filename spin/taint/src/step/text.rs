@@ -15,7 +15,7 @@ impl Step<'_> {
     /// After evaluating a rule: makes the zero flag public if it compares text with a line end, or a byte with `EOF`.
     /// Says whether it took a value to decide that, so that the step cannot be repeated for the same labels.
     pub(super) fn compare_text(&mut self, rule: &Propagation) -> Result<bool, Exit> {
-        let Some((whole, right)) = rule.compares.filter(|_| self.stepper.effect.is_labelled()) else {
+        let Some((whole, right)) = rule.compares.filter(|_| self.stepper.effect.is_labelled) else {
             return Ok(false);
         };
         // The address would choose between text and a line end.
@@ -49,7 +49,7 @@ impl Step<'_> {
             return Ok(value);
         }
         // The instruction has one memory operand, which starts with this byte.
-        self.stepper.bare.load_byte(self.stepper.effect.addresses()[0], self.cpu)
+        self.stepper.bare.load_byte(self.stepper.effect.addresses[0], self.cpu)
     }
 }
 

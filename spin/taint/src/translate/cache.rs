@@ -216,9 +216,7 @@ impl Cache {
     }
 
     pub fn depend_on(&mut self, code: Range<u64>) {
-        for page in [page_of(code.start), page_of(code.end - 1)] {
-            self.pages.insert(page);
-        }
+        self.pages.extend([code.start, code.end - 1].map(page_of));
     }
 
     pub fn depends_on(&self, range: Range<u64>) -> bool {
@@ -232,13 +230,8 @@ impl Cache {
 
     pub fn side_exit_deferring(&mut self, rip: u64, reason: Reason, deferred: Deferred) -> SideExitId {
         let id = self.side_exits.len() as SideExitId;
-        self.side_exits.push(SideExit {
-            rip,
-            reason,
-            deferred,
-            stub: offset(self.cold.here()),
-            latest_jump: 0,
-        });
+        let stub = offset(self.cold.here());
+        self.side_exits.push(SideExit { rip, reason, deferred, stub, latest_jump: 0 });
         self.cold.leave(id);
         id
     }
@@ -295,17 +288,10 @@ impl Cache {
         }
     }
 
-    pub fn site(&self, address: u64) -> Site {
-        if self.cold.holds(address) {
-            return Site {
-                rip: 0,
-                offset: 0,
-                borrowed: 0,
-                doing: Doing::Clearing,
-                deferred: Deferred::default(),
-            };
-        }
-        self.sites[self.sites.partition_point(|site| site.offset <= offset(address)) - 1]
+    /// There is none in the cold code, which can fault only while it clears labels.
+    pub fn site(&self, address: u64) -> Option<Site> {
+        (!self.cold.holds(address))
+            .then(|| self.sites[self.sites.partition_point(|site| site.offset <= offset(address)) - 1])
     }
 
     /// The generated code at an address.

@@ -12,7 +12,7 @@ use crate::operand::{needs_relocation, set_address};
 use crate::source::Source;
 use crate::{Code, regs};
 use iced_x86::{
-    Code as Op, ConditionCode, FlowControl, Instruction, MemoryOperand, Mnemonic, OpKind, Register,
+    Code as Op, ConditionCode, FlowControl, IcedError, Instruction, MemoryOperand, Mnemonic, OpKind, Register,
 };
 
 /// How many bytes may be pushed between updates of the stack's low-water mark.
@@ -226,33 +226,30 @@ impl<'a> Emitter<'a> {
         GPRS[register]
     }
 
-    /// Borrows and pins the register that the program will do without for longest.
-    pub fn borrow_any(&mut self) -> Register {
+    /// Borrows and pins the one of some registers that the program will do without for longest.
+    pub fn borrow_among(&mut self, registers: u16) -> Register {
         let next_use = |register: usize| {
             self.steps.iter().take_while(|step| step.rule.gprs >> register & 1 == 0).count()
         };
-        let free = each(!(self.pinned | RCX | 1 << regs::RSP));
+        let free = each(registers & !(self.pinned | RCX | 1 << regs::RSP));
         let best = free.max_by_key(|&register| (self.borrowed >> register & 1, next_use(register)));
         let register = best.expect("an unused register");
         self.pinned |= 1 << register;
         self.borrow(register)
     }
 
-    /// A pinned register that is within `reach` of `value`, and what to add to it.
-    pub fn constant(&mut self, value: u64, reach: u64) -> (Register, i64) {
+    /// An operand whose address is `value`. Its base is a pinned register that is within `reach` of that.
+    pub fn near(&mut self, value: u64, reach: u64) -> MemoryOperand {
         for register in each(self.borrowed & self.usable()) {
             if let Some(held) = self.constants[register].filter(|held| held.abs_diff(value) <= reach) {
                 self.pinned |= 1 << register;
-                return (GPRS[register], value.wrapping_sub(held) as i64);
+                return MemoryOperand::with_base_displ(GPRS[register], value.wrapping_sub(held) as i64);
             }
         }
-        let pinned = self.pinned;
-        self.pinned |= !self.usable();
-        let register = self.borrow_any();
-        self.pinned = pinned | 1 << register.number();
+        let register = self.borrow_among(self.usable());
         self.cache.hot.op(Instruction::with2(Op::Mov_r64_imm64, register, value));
         self.constants[register.number()] = Some(value);
-        (register, 0)
+        MemoryOperand::with_base_displ(register, 0)
     }
 
     /// The registers that could be part of the present instruction.
@@ -272,15 +269,8 @@ impl<'a> Emitter<'a> {
             return;
         }
         let undisturbed = self.steps.iter().take_while(|step| !uses_flags(&step.instruction)).count();
-        if extra
-            + self
-                .steps
-                .iter()
-                .take(undisturbed + 1)
-                .map(|step| memory::jumps(step, &self.known))
-                .sum::<usize>()
-            >= WORTH_BORROWING_FLAGS
-        {
+        let jumps = self.steps.iter().take(undisturbed + 1).map(|step| memory::jumps(step, &self.known));
+        if extra + jumps.sum::<usize>() >= WORTH_BORROWING_FLAGS {
             self.borrow(regs::RAX);
             self.cache.hot.spill_flags();
             self.borrowed |= FLAGS;
@@ -346,12 +336,8 @@ impl<'a> Emitter<'a> {
         self.give_back(step.rule.gprs & !FLAGS | if uses_flags(&instruction) { FLAGS } else { 0 });
         self.pinned = step.rule.gprs;
         if instruction.code() == Op::Lea_r64_m && instruction.is_ip_rel_memory_operand() {
-            let address = instruction.ip_rel_memory_address();
-            return self.cache.hot.op(Instruction::with2(
-                Op::Mov_r64_imm64,
-                instruction.op0_register(),
-                address,
-            ));
+            let (to, address) = (instruction.op0_register(), instruction.ip_rel_memory_address());
+            return self.cache.hot.op(Instruction::with2(Op::Mov_r64_imm64, to, address));
         }
         if needs_relocation(&instruction) {
             let operand = self.explicit_operand(step);
@@ -382,11 +368,8 @@ impl<'a> Emitter<'a> {
             let hot = &mut self.cache.hot;
             hot.op(Instruction::with2(Op::Mov_r64_rm64, rcx, lowest));
             hot.op(Instruction::with1(Op::Not_rm64, rcx));
-            hot.op(Instruction::with2(
-                Op::Lea_r64_m,
-                rcx,
-                MemoryOperand::with_base_index_scale_displ_size(Register::RSP, rcx, 1, 1, 1),
-            ));
+            let difference = MemoryOperand::with_base_index_scale_displ_size(Register::RSP, rcx, 1, 1, 1);
+            hot.op(Instruction::with2(Op::Lea_r64_m, rcx, difference));
             hot.op(Instruction::with1(Op::Bswap_r64, rcx));
             hot.op(Instruction::with2(Op::Movzx_r32_rm8, Register::ECX, Register::CL));
             let skip = hot.skip_if_rcx_is_zero();
@@ -399,11 +382,7 @@ impl<'a> Emitter<'a> {
     }
 
     /// Runs one instruction, out of line, if the condition holds.
-    pub fn rarely(
-        &mut self,
-        condition: ConditionCode,
-        instruction: Result<Instruction, iced_x86::IcedError>,
-    ) {
+    pub fn rarely(&mut self, condition: ConditionCode, instruction: Result<Instruction, IcedError>) {
         let Cache { hot, cold, .. } = self.cache;
         hot.jump(condition, cold.here());
         cold.op(instruction);

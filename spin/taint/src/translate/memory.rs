@@ -7,6 +7,7 @@ use super::known::{Known, Work};
 use crate::assembler::{FLAGS, at};
 use crate::layout::BIAS;
 use crate::machine::field;
+use crate::operand::little_endian;
 use crate::rules::Span;
 use crate::{Label, regs};
 use iced_x86::{
@@ -45,11 +46,8 @@ impl Emitter<'_> {
             if !self.known.work(access, before, after).writes {
                 continue;
             }
-            let moved = if access.operand.base() == Register::RSP {
-                step.instruction.stack_pointer_increment()
-            } else {
-                0
-            };
+            let is_on_stack = access.operand.base() == Register::RSP;
+            let moved = if is_on_stack { step.instruction.stack_pointer_increment() } else { 0 };
             let shadow = self.shadow(&access.operand, -i64::from(moved));
             let public = Label::of(after).is_public();
             for (offset, width, labels) in chunks(after) {
@@ -57,7 +55,7 @@ impl Emitter<'_> {
                     self.clear(plus(shadow, offset), width);
                 } else if width == 8 && labels != 0 {
                     let pinned = self.pinned;
-                    let (register, _) = self.constant(labels, 0);
+                    let register = self.near(labels, 0).base;
                     self.cache.hot.op(Instruction::with2(Op::Mov_rm64_r64, plus(shadow, offset), register));
                     self.pinned = pinned;
                 } else {
@@ -96,8 +94,7 @@ impl Emitter<'_> {
 
     /// Checks that the trace's code is unchanged, and public.
     pub fn check_code(&mut self, bytes: &[u8]) {
-        let (base, displacement) = self.constant(self.rip, 0);
-        let code = MemoryOperand::with_base_displ(base, displacement);
+        let code = self.near(self.rip, 0);
         self.check_bytes(code, bytes);
         self.check_bytes(labels_of(code), &vec![0; bytes.len()]);
         self.pinned = 0;
@@ -107,10 +104,7 @@ impl Emitter<'_> {
     pub fn explicit_operand(&mut self, step: &Step) -> MemoryOperand {
         match step.rule.accesses.iter().find(|access| access.operand.base() != Register::RSP) {
             Some(access) => self.operand(&access.operand, 0),
-            None => {
-                let (base, displacement) = self.constant(step.instruction.ip_rel_memory_address(), NEAR);
-                MemoryOperand::with_base_displ(base, displacement)
-            }
+            None => self.near(step.instruction.ip_rel_memory_address(), NEAR),
         }
     }
 
@@ -122,34 +116,23 @@ impl Emitter<'_> {
         let segment_base = match used.segment() {
             Register::FS => field!(fs_base),
             Register::GS => field!(gs_base),
-            _ if (base, index) == (none, none) => {
-                let (base, displacement) = self.constant(displacement as u64, NEAR);
-                return MemoryOperand::with_base_displ(base, displacement);
-            }
+            _ if (base, index) == (none, none) => return self.near(displacement as u64, NEAR),
             _ => {
-                let size = if base == none { 8 } else { 1 };
+                let (scale, size) = (used.scale(), if base == none { 8 } else { 1 });
                 return MemoryOperand::with_base_index_scale_displ_size(
                     base,
                     index,
-                    used.scale(),
+                    scale,
                     displacement,
                     size,
                 );
             }
         };
-        let pinned = self.pinned;
-        self.pinned |= !self.usable();
-        let sum = self.borrow_any();
-        self.pinned = pinned | mask(sum);
+        let sum = self.borrow_among(self.usable());
         self.cache.hot.op(Instruction::with2(Op::Mov_r64_rm64, sum, at(segment_base)));
-        for (register, scale) in
-            [(base, 1), (index, used.scale())].into_iter().filter(|&(register, _)| register != none)
-        {
-            self.cache.hot.op(Instruction::with2(
-                Op::Lea_r64_m,
-                sum,
-                MemoryOperand::with_base_index_scale(sum, register, scale),
-            ));
+        for (register, scale) in [(base, 1), (index, used.scale())].into_iter().filter(|it| it.0 != none) {
+            let more = MemoryOperand::with_base_index_scale(sum, register, scale);
+            self.cache.hot.op(Instruction::with2(Op::Lea_r64_m, sum, more));
         }
         MemoryOperand::with_base_displ(sum, displacement)
     }
@@ -162,7 +145,7 @@ impl Emitter<'_> {
     fn checkable(&mut self, used: &UsedMemory, adjustment: i64) -> MemoryOperand {
         let mut operand = self.operand(used, adjustment);
         if self.must_keep_flags() && (mask(operand.base) | mask(operand.index)) & RCX != 0 {
-            let address = self.borrow_any();
+            let address = self.borrow_among(!0);
             self.cache.hot.op(Instruction::with2(Op::Lea_r64_m, address, operand));
             operand = MemoryOperand::with_base_displ(address, 0);
         }
@@ -179,16 +162,13 @@ impl Emitter<'_> {
     pub fn check(&mut self, operand: MemoryOperand, width: usize, value: u64) {
         let pinned = self.pinned;
         let wide = (width == 8 && value != 0)
-            .then(|| self.constant(if self.must_keep_flags() { value.wrapping_neg() } else { value }, 0).0);
+            .then(|| self.near(if self.must_keep_flags() { value.wrapping_neg() } else { value }, 0).base);
         self.pinned = pinned;
         if self.must_keep_flags() {
             let rcx = self.load_rcx(operand, width, Doing::Checking);
             if let Some(negated) = wide {
-                self.cache.hot.op(Instruction::with2(
-                    Op::Lea_r64_m,
-                    rcx,
-                    MemoryOperand::with_base_index(rcx, negated),
-                ));
+                let difference = MemoryOperand::with_base_index(rcx, negated);
+                self.cache.hot.op(Instruction::with2(Op::Lea_r64_m, rcx, difference));
             } else if value != 0 {
                 let difference = MemoryOperand::with_base_displ(rcx, (value as i32).wrapping_neg().into());
                 self.cache.hot.op(Instruction::with2(Op::Lea_r32_m, Register::ECX, difference));
@@ -272,11 +252,7 @@ fn chunks(bytes: &[u8]) -> impl Iterator<Item = (usize, usize, u64)> {
     let width = 1 << bytes.len().min(8).ilog2();
     (0..bytes.len()).step_by(width).map(move |offset| {
         let offset = offset.min(bytes.len() - width);
-        (
-            offset,
-            width,
-            bytes[offset..offset + width].iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
-        )
+        (offset, width, little_endian(&bytes[offset..offset + width]))
     })
 }
 

@@ -83,11 +83,8 @@ struct Step {
 
 impl Step {
     fn accesses(&self) -> impl Iterator<Item = (&Access, &[u8], &[u8])> {
-        self.rule
-            .accesses
-            .iter()
-            .zip(&self.memory)
-            .map(|(access, (before, after))| (access, &**before, &**after))
+        let labelled = self.rule.accesses.iter().zip(&self.memory);
+        labelled.map(|(access, (before, after))| (access, &**before, &**after))
     }
 }
 
@@ -117,17 +114,15 @@ impl Trace {
         effect: &Effect,
         labels: &Labels,
     ) -> bool {
-        let mut accesses = rule.accesses.iter().zip(effect.addresses());
+        let mut accesses = rule.accesses.iter().zip(&effect.addresses);
+        let stores_hole = |it: &Access| it.stores && Label::of(effect.after(it.window)).is_foreign();
         if effect.copies_foreign_bytes()
             || instruction.has_op_mask() && !controls.is_empty() && !is_x86_feature_detected!("avx512bw")
             || !accesses.all(|(access, &address)| address < PROGRAM_END && is_translatable(access, &rule))
             || crate::operand::needs_relocation(&instruction)
                 && rule.accesses.is_empty()
                 && !is_address_only(&instruction)
-            || rule
-                .accesses
-                .iter()
-                .any(|access| access.stores && Label::of(effect.after(access.window)).is_foreign())
+            || rule.accesses.iter().any(stores_hole)
         {
             return false;
         }
