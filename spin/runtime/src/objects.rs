@@ -21,7 +21,7 @@ use summary::{Locator, Summary};
 
 use crate::platform::descriptors;
 use crate::platform::sys::{extent, overlap};
-use crate::unwind::Frame;
+use crate::unwind::{self, Frame, loads};
 
 /// One executable mapping of a file.
 pub struct Object {
@@ -53,11 +53,8 @@ impl Objects {
     }
 
     pub fn at(&self, address: u64) -> Option<&Object> {
-        self.0
-            .range(..=address)
-            .next_back()
-            .map(|(_, object)| object)
-            .filter(|object| address < object.range.end)
+        let (_, object) = self.0.range(..=address).next_back()?;
+        (address < object.range.end).then_some(object)
     }
 
     /// Gives the frame at any address. It keeps each file mapped until it is dropped, so use it for one stack.
@@ -101,14 +98,6 @@ fn hash_of_start(name: &[u8]) -> usize {
     // The lowest bit of this is the top bit of the first zero byte.
     let zeros = word.wrapping_sub(ONES) & !word & ONES << 7;
     ((word & (zeros ^ zeros.wrapping_sub(1))).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) as usize
-}
-
-fn is_static(bytes: &[u8]) -> object::Result<bool> {
-    let sections = FileHeader64::<Le>::parse(bytes)?.sections(Le, bytes)?;
-    let dynamic = sections.dynamic(Le, bytes)?.map_or(&[][..], |(entries, _)| entries);
-    Ok(!dynamic
-        .iter()
-        .any(|entry| [elf::DT_NEEDED, elf::DT_SONAME].map(u64::from).contains(&entry.d_tag.get(Le))))
 }
 
 impl Object {
@@ -175,11 +164,7 @@ impl Object {
     pub fn find_table<'a>(&self, file: BorrowedFd, table: &'a Table) -> Option<Vec<(&'a str, u64)>> {
         let bytes = &*map(file)?;
         let segments = FileHeader64::<Le>::parse(bytes).ok()?.program_headers(Le, bytes).ok()?;
-        let loads = || segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD);
-        let at = |address: u64| {
-            let offset = |it: &ProgramHeader64<Le>| Some(address.checked_sub(it.p_vaddr(Le))? as usize);
-            loads().find_map(|it| it.data(Le, bytes).ok()?.get(offset(it)?..).filter(|rest| !rest.is_empty()))
-        };
+        let at = |address: u64| unwind::data_from(bytes, segments, address);
         let word = |address: u64, offset: u64| {
             Some(u64::from_le_bytes(*at(address.checked_add(offset)?)?.first_chunk()?))
         };
@@ -190,7 +175,7 @@ impl Object {
                 matches!(rest, Some([0, ..]))
             })
         };
-        let data = loads().filter(|it| it.p_flags(Le) & elf::PF_W != 0);
+        let data = loads(segments).filter(|it| it.p_flags(Le) & elf::PF_W != 0);
         let mut words = data
             .flat_map(|it| extent(it.p_vaddr(Le) & !7, it.p_filesz(Le).min(bytes.len() as u64)).step_by(8));
         let methods = word(words.find(is_record)?, table.pointer)?;
@@ -219,19 +204,14 @@ impl Object {
                 Locator::BranchTo(string) => text.branches_to(string),
                 _ => vec![locator.find(build, start, code)?],
             };
-            found
-                .iter()
-                .map(|&at| self.mapped(segments, at))
-                .collect::<Option<Vec<_>>>()
-                .filter(|it| !it.is_empty())
+            let entries: Vec<_> = found.iter().map(|&at| self.mapped(segments, at)).collect::<Option<_>>()?;
+            (!entries.is_empty()).then_some(entries)
         })
     }
 
     /// Where this mapping has one of the file's own addresses.
     fn mapped(&self, segments: &[ProgramHeader64<Le>], address: u64) -> Option<u64> {
-        let mut loads = segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD);
-        let segment =
-            loads.find(|segment| address.wrapping_sub(segment.p_vaddr(Le)) < segment.p_filesz(Le))?;
+        let segment = loads(segments).find(|it| address.wrapping_sub(it.p_vaddr(Le)) < it.p_filesz(Le))?;
         let offset = (address - segment.p_vaddr(Le)).checked_add(segment.p_offset(Le))?;
         self.range.start.checked_add(offset.checked_sub(self.offset)?).filter(|at| self.range.contains(at))
     }
@@ -245,10 +225,12 @@ impl Object {
     ) -> object::Result<()> {
         let header = FileHeader64::<Le>::parse(bytes)?;
         let (segments, sections) = (header.program_headers(Le, bytes)?, header.sections(Le, bytes)?);
-        let is_static = is_static(bytes)?;
+        let dynamic = sections.dynamic(Le, bytes)?.map_or(&[][..], |(entries, _)| entries);
+        let linking = [elf::DT_NEEDED, elf::DT_SONAME].map(u64::from);
+        let is_static = !dynamic.iter().any(|entry| linking.contains(&entry.d_tag.get(Le)));
         // Code may be in several mappings, and this rules out the others' symbols at little cost.
         let held = extent(self.offset, self.range.end - self.range.start);
-        let spans = segments.iter().filter(|it| it.p_type(Le) == elf::PT_LOAD).filter_map(|it| {
+        let spans = loads(segments).filter_map(|it| {
             let part = overlap(&held, &extent(it.p_offset(Le), it.p_filesz(Le)))?;
             Some(extent(it.p_vaddr(Le).wrapping_add(part.start - it.p_offset(Le)), part.end - part.start))
         });
@@ -264,10 +246,8 @@ impl Object {
                     }
                 });
             }
-            let names = sections
-                .section(table.string_section())
-                .and_then(|it| it.data(Le, bytes))
-                .unwrap_or_default();
+            let names = sections.section(table.string_section()).and_then(|it| it.data(Le, bytes));
+            let names = names.unwrap_or_default();
             for symbol in table.iter().filter(|it| span.contains(&it.st_value(Le)) && !it.is_undefined(Le)) {
                 let is_ifunc = symbol.st_type() == elf::STT_GNU_IFUNC;
                 if (is_ifunc || symbol.st_type() == elf::STT_FUNC)
@@ -275,12 +255,7 @@ impl Object {
                     && let Some(start) = self.mapped(segments, symbol.st_value(Le))
                     && let Ok(name) = str::from_utf8(table.symbol_name(Le, symbol)?)
                 {
-                    visit(Symbol {
-                        name,
-                        range: start..start.saturating_add(symbol.st_size(Le)),
-                        is_ifunc,
-                        is_static,
-                    });
+                    visit(Symbol { name, range: extent(start, symbol.st_size(Le)), is_ifunc, is_static });
                 }
             }
         }

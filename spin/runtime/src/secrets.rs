@@ -103,10 +103,8 @@ impl Secrets {
 
     /// Each domain that was left some of these bytes, and whether it has lost them.
     pub fn holders(&self, runs: &[Run]) -> BTreeSet<(String, bool)> {
-        runs.iter()
-            .filter_map(|run| self.class(run))
-            .map(|class| (class.holder.clone(), class.lost))
-            .collect()
+        let classes = runs.iter().filter_map(|run| self.class(run));
+        classes.map(|class| (class.holder.clone(), class.lost)).collect()
     }
 
     pub fn new(view: &View) -> Secrets {
@@ -141,7 +139,7 @@ impl Secrets {
     pub fn configure(&mut self, view: &View, engine: &mut Engine) {
         engine.set_public_addresses(self.label_of(|name| view.secrets[name].public_addresses));
         engine.set_branching_addresses(self.label_of(|name| view.releases(name).any(|it| it.has_heap())));
-        engine.set_lax(self.tripwire() | self.credential());
+        engine.set_lax(self.stand_in_bits());
         engine.set_text(self.text());
         self.forbidden_branches =
             self.label_of(|name| name != TRIPWIRE && !view.secrets[name].public_branches);
@@ -185,8 +183,13 @@ impl Secrets {
         self.bit(TRIPWIRE)
     }
 
+    /// The tripwire with the credential's bit, which is the label of a credential's stand-in.
+    pub fn stand_in_bits(&self) -> Label {
+        self.tripwire() | self.credential()
+    }
+
     pub fn has_no_secret(&self, label: Label) -> bool {
-        label.is_public() || label.0 & !(self.tripwire() | self.credential()).0 == 0
+        label.is_public() || label.0 & !self.stand_in_bits().0 == 0
     }
 
     /// The readable secrets in a label.

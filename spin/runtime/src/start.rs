@@ -80,22 +80,21 @@ fn begin(handover: Handover) -> Result<std::convert::Infallible> {
         }
         // Loading touches the program's memory, which may fault.
         signal::block(!Set::FAULTS);
-        task.cpu = task.process.load(program).unwrap_or_else(|error| visit::abandon(&mut task, &error));
-        let sp = task.sp();
-        for (name, value) in task
-            .process
-            .label_environment(sp)
-            .unwrap_or_else(|errno| visit::abandon(&mut task, &errno.into()))
-        {
-            announce(&mut task, Event::Read { call: "execve", path: &name, buffers: &[value] });
-        }
-        visit::inherit_credentials(&mut task, &credentials);
-        if is_first {
-            syscall::hand_over_stdin(&mut task).unwrap_or_else(|error| visit::abandon(&mut task, &error));
-        }
+        load(&mut task, program, &credentials, is_first)
+            .unwrap_or_else(|error| visit::abandon(&mut task, &error));
         task.activity().filters = filters;
         // SAFETY: the program has not started, and all that this closure brought from that stack is used up.
         unsafe { erase_first_stack(&task.process.view) };
         crate::run::run(&mut task)
     })
+}
+
+/// Maps the program, and labels the secrets that it starts with.
+fn load(task: &mut Task, program: Program, credentials: &[Vec<u8>], is_first: bool) -> Result<()> {
+    task.cpu = task.process.load(program)?;
+    for (name, value) in task.process.label_environment(task.cpu.gpr[taint::regs::RSP])? {
+        announce(task, Event::Read { call: "execve", path: &name, buffers: &[value] });
+    }
+    visit::inherit_credentials(task, credentials);
+    if is_first { syscall::hand_over_stdin(task) } else { Ok(()) }
 }

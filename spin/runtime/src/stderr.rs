@@ -1,9 +1,6 @@
 //! Spin's messages, on the program's standard error, wherever that now leads.
 
-use std::fs::File;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-
-use rustix::fs::{Mode, OFlags, openat};
 
 use crate::platform::descriptors::{self, Own};
 use crate::platform::sys;
@@ -27,19 +24,15 @@ pub fn fatal(message: &str) -> ! {
 pub fn internal_error(panic: &std::panic::PanicHookInfo) {
     let place = panic.location().map(ToString::to_string).unwrap_or_default();
     let (message, address) = (panic.payload_as_str().unwrap_or_default(), PLACE.load(Relaxed));
-    let guest = locate(address).unwrap_or_else(|| format!("{address:#x}"));
+    // The runtime's own tables may be what is broken, so the kernel is asked.
+    let maps = Own::Proc.read_text("thread-self/maps").unwrap_or_default();
+    let guest = in_maps(&maps, address).unwrap_or_else(|| format!("{address:#x}"));
     say(&format!("internal error at {place}, with the program at {guest}: {message}"));
     sys::exit(crate::FAILURE)
 }
 
 pub fn note_place(address: u64) {
     PLACE.store(address, Relaxed);
-}
-
-/// Asks the kernel, since the runtime's own tables may be what is broken.
-fn locate(address: u64) -> Option<String> {
-    let maps = openat(Own::Proc.get()?, "thread-self/maps", OFlags::CLOEXEC, Mode::empty()).ok()?;
-    in_maps(&std::io::read_to_string(File::from(maps)).ok()?, address)
 }
 
 /// The file that is mapped at an address, and the offset in that file.

@@ -29,8 +29,7 @@ impl Frame {
     /// that takes other registers to find.
     pub fn at(file: &[u8], offset: u64) -> Option<Frame> {
         let segments = FileHeader64::<Le>::parse(file).ok()?.program_headers(Le, file).ok()?;
-        let mut loads = segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD);
-        let code = loads.find(|load| offset.wrapping_sub(load.p_offset(Le)) < load.p_filesz(Le))?;
+        let code = loads(segments).find(|load| offset.wrapping_sub(load.p_offset(Le)) < load.p_filesz(Le))?;
         let address = code.p_vaddr(Le).wrapping_add(offset.wrapping_sub(code.p_offset(Le)));
         let Some((tables, bases, entry)) = entry_for(file, segments, address) else {
             return Some(Frame::CHAINED);
@@ -53,6 +52,17 @@ impl Frame {
     }
 }
 
+pub fn loads(segments: &[ProgramHeader64<Le>]) -> impl Iterator<Item = &ProgramHeader64<Le>> {
+    segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD)
+}
+
+/// The rest of the segment that has one of an ELF file's own addresses.
+pub fn data_from<'a>(file: &'a [u8], segments: &[ProgramHeader64<Le>], address: u64) -> Option<&'a [u8]> {
+    let mut rests = loads(segments)
+        .filter_map(|it| it.data(Le, file).ok()?.get(address.checked_sub(it.p_vaddr(Le))? as usize..));
+    rests.find(|rest| !rest.is_empty())
+}
+
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
 fn entry_for<'a>(
@@ -64,10 +74,7 @@ fn entry_for<'a>(
     let bases = BaseAddresses::default().set_eh_frame_hdr(index.p_vaddr(Le));
     let index = EhFrameHdr::new(index.data(Le, file).ok()?, LittleEndian).parse(&bases, 8).ok()?;
     let Pointer::Direct(start) = index.eh_frame_ptr() else { return None };
-    let tables = segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD).find_map(|load| {
-        let rest = load.data(Le, file).ok()?.get(start.checked_sub(load.p_vaddr(Le))? as usize..)?;
-        (!rest.is_empty()).then(|| EhFrame::new(rest, LittleEndian))
-    })?;
+    let tables = EhFrame::new(data_from(file, segments, start)?, LittleEndian);
     let bases = bases.set_eh_frame(start);
     let entry = index.table()?.fde_for_address(&tables, &bases, address, EhFrame::cie_from_offset).ok()?;
     Some((tables, bases, entry))

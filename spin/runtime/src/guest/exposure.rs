@@ -28,7 +28,8 @@ static PEM_HEADING: LazyLock<Finder> = LazyLock::new(|| Finder::new(HEADING));
 pub struct Exposure {
     /// Where the process has read a private key with no label.
     key_sources: BTreeSet<KeySource>,
-    has_unsearched_reads: bool,
+    /// The program has run under a policy with no moves, and so nothing looked at what it read.
+    pub has_unsearched_reads: bool,
     /// Every domain that this memory has been in, a parent's visits included.
     visited: BTreeSet<String>,
     buffer: Vec<u8>,
@@ -56,11 +57,6 @@ impl KeySource {
 }
 
 impl Exposure {
-    /// The program has run under a policy with no moves, and so nothing looked at what it read.
-    pub fn note_unsearched_reads(&mut self) {
-        self.has_unsearched_reads = true;
-    }
-
     /// Notes that the process is about to move to a peer, or says why it may not.
     pub fn admit(&mut self, peer: &str, view: &View) -> Result<(), String> {
         if self.has_unsearched_reads {
@@ -123,9 +119,8 @@ fn is_searched(process: &Process, fd: i32) -> bool {
 
 /// Looks at what `read` or one of its kin has just put in these buffers.
 pub fn search_read(process: &mut Process, fd: i32, buffers: &[Range<u64>]) {
-    if buffers.iter().map(|buffer| buffer.end - buffer.start).sum::<u64>() < SMALLEST_KEY
-        || !is_searched(process, fd)
-    {
+    let length: u64 = buffers.iter().map(|buffer| buffer.end - buffer.start).sum();
+    if length < SMALLEST_KEY || !is_searched(process, fd) {
         return;
     }
     let (memory, exposure) = (&process.memory, &mut process.role.home().exposure);
@@ -136,7 +131,7 @@ pub fn search_read(process: &mut Process, fd: i32, buffers: &[Range<u64>]) {
         if let Some(heap) = memory.absent_heap_at(&part) {
             let write = memory.heaps[heap].writes.iter().rfind(|write| write.start == part.start);
             bytes.extend(write.iter().flat_map(|write| &write.data).take(part.count()));
-        } else if memory.labels().union(part.clone()).is_public() {
+        } else if memory.is_public(&part) {
             bytes.resize(done + part.count(), 0);
             let _ = memory.read(buffer.start, &mut bytes[done..]);
         }
@@ -150,10 +145,8 @@ pub fn search_mapped(process: &mut Process, fd: i32, offset: u64) {
     let file = descriptors::program(fd);
     let is_file = || rustix::fs::fstat(file).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file());
     let mut magic = [0; 4];
-    if !is_searched(process, fd)
-        || !is_file()
-        || pread(file, &mut magic, 0).is_ok_and(|_| magic == *b"\x7fELF")
-    {
+    let mut is_elf = || pread(file, &mut magic, 0).is_ok() && magic == *b"\x7fELF";
+    if !is_searched(process, fd) || !is_file() || is_elf() {
         return;
     }
     let exposure = &mut process.role.home().exposure;

@@ -123,9 +123,8 @@ impl Suspensions {
 
     /// Looks through newly mapped code.
     pub fn find(&mut self, object: &Object, file: BorrowedFd) {
-        if let Some(summary) =
-            self.summary.as_ref().filter(|it| !self.is_ready && it.names_object(&object.name()))
-        {
+        let sought = self.summary.as_ref().filter(|it| !self.is_ready && it.names_object(&object.name()));
+        if let Some(summary) = sought {
             object.each_function(file, |symbol| {
                 if summary.symbols().any(|name| name == symbol.name) {
                     self.entries.entry(symbol.name.to_owned()).or_insert(symbol.range.start);

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result};
 use policy::{Access, View, Visits};
-use taint::{Cpu, Label, Tags};
+use taint::{Cpu, Label, Run, Tags};
 
 use super::fibers::Suspensions;
 use super::files::Files;
@@ -28,7 +28,7 @@ use crate::memory::heap::Place;
 use crate::memory::{Memory, watch};
 use crate::objects::Objects;
 use crate::platform::{descriptors, sys};
-use crate::secrets::Secrets;
+use crate::secrets::{self, Class, Secrets};
 
 pub struct Process {
     /// The run loop, for a new thread or twin to enter.
@@ -64,6 +64,10 @@ pub struct Activity {
 }
 
 impl Activity {
+    pub fn buffers(&self) -> impl Iterator<Item = &Range<u64>> {
+        self.reads.iter().chain(&self.writes)
+    }
+
     pub fn rest(&mut self) {
         *self = Activity { filters: std::mem::take(&mut self.filters), ..Activity::default() };
     }
@@ -76,9 +80,8 @@ impl Process {
         fast_path: fastpath::FastPath,
     ) -> Result<Process> {
         watch::forbid_merging();
-        let (mut secrets, mut memory) = (Secrets::new(&view), Memory::new()?);
+        let (mut secrets, mut memory) = (Secrets::new(&view), Memory::new(limits)?);
         secrets.configure(&view, &mut memory.engine);
-        memory.limits = limits;
         memory.engine.labels.tags = (settings.detail == Detail::Studied).then(Tags::default);
         memory.engine.listings = settings.listed.as_ref().map(|_| Vec::new());
         settings.without.iter().for_each(|trick| trick.turn_off());
@@ -196,7 +199,7 @@ impl Process {
 
     /// Labels bytes whose values are about to be here. From then on the process is private.
     pub fn label(&mut self, places: Range<u64>, label: Label) {
-        if !self.memory.is_private() && !self.secrets.has_no_secret(label) {
+        if !self.memory.is_private && !self.secrets.has_no_secret(label) {
             self.memory.make_private();
         }
         if label.0 & !self.secrets.met.0 != 0 {
@@ -221,6 +224,22 @@ impl Process {
         }
     }
 
+    /// Whether any of these places has a label, other than a stand-in's.
+    pub fn has_secret(&self, places: &Range<u64>) -> bool {
+        !self.secrets.has_no_secret(self.memory.labels().union(places.clone()))
+    }
+
+    /// For a message.
+    pub fn describe_secrets_in(&self, runs: &[Run]) -> String {
+        secrets::describe(&self.view, &self.secrets.names_in(runs))
+    }
+
+    /// For a resident heap that is away, the class that says where it is.
+    pub fn class_of_heap(&self, heap: usize) -> Option<&Class> {
+        let Place::Away(class) = self.memory.heaps[heap].place else { return None };
+        Some(&self.secrets.classes[class as usize])
+    }
+
     /// Whether the values of any secret can ever be in this domain.
     pub fn can_read_secrets(&self) -> bool {
         !self.secrets.label_of(|_| true).is_public()
@@ -228,11 +247,7 @@ impl Process {
 
     /// No thread may run natively while another is tracked, or has a guarded page open to the kernel.
     pub fn allows_native(&self) -> bool {
-        let guarded =
-            |buffers: &syscalls::Ranges| buffers.iter().any(|buffer| self.memory.is_guarded(buffer));
-        !self
-            .threads
-            .values()
-            .any(|thread| thread.tracking || guarded(&thread.reads) || guarded(&thread.writes))
+        let lets = |it: &Activity| !it.tracking && !it.buffers().any(|buffer| self.memory.is_guarded(buffer));
+        self.threads.values().all(lets)
     }
 }

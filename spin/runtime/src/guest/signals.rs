@@ -102,10 +102,6 @@ impl Signals {
         let mask = mask & !Set::UNBLOCKABLE;
         self.stale |= std::mem::replace(&mut self.mask, mask) != mask;
     }
-
-    pub fn on_alternate_stack(&self, sp: u64) -> bool {
-        self.stack.holds(sp)
-    }
 }
 
 #[cfg(test)]

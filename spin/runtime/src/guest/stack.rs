@@ -15,7 +15,7 @@ const STACK_WORDS: u64 = 64;
 pub fn backtrace(task: &Task) -> Vec<u64> {
     let process = &task.process;
     let slots = (0..STACK_WORDS).map(|index| task.sp().wrapping_add(8 * index));
-    let public = slots.filter(|&slot| process.memory.labels().union(extent(slot, 8)).is_public());
+    let public = slots.filter(|&slot| process.memory.is_public(&extent(slot, 8)));
     let words = public.filter_map(|slot| process.memory.load(slot).ok());
     [task.cpu.rip].into_iter().chain(words.filter(|&word| process.objects.at(word).is_some())).collect()
 }
@@ -27,9 +27,9 @@ pub fn unwind(task: &Task) -> Vec<u64> {
         return Vec::new();
     }
     let (memory, objects) = (&task.process.memory, &task.process.objects);
-    let is_public = |places| memory.labels().union(places).is_public();
-    let register = |number| is_public(regs::gpr(number)).then_some(task.cpu.gpr[number]);
-    let word = |at| (at < PROGRAM_END && is_public(extent(at, 8))).then(|| memory.load::<u64>(at).ok())?;
+    let register = |number| memory.is_public(&regs::gpr(number)).then_some(task.cpu.gpr[number]);
+    let word =
+        |at| (at < PROGRAM_END && memory.is_public(&extent(at, 8))).then(|| memory.load::<u64>(at).ok())?;
 
     let (mut rsp, mut rbp) = (register(RSP), register(RBP));
     let mut frame_at = objects.frames();

@@ -141,16 +141,12 @@ impl Stubs {
 
     /// The same for the pages of stubs that the program has replaced while it was in another domain.
     pub fn follow_layout(&mut self, memory: &mut Memory) {
-        let is_intact = |page: u64, made: &Mapping| {
-            memory
-                .mappings
-                .at(page)
-                .is_some_and(|(_, now)| (now.birth, now.protection) == (made.birth, made.protection))
-        };
-        let lost = Vec::from_iter(
-            self.pages.iter().filter(|(page, made)| !is_intact(**page, made)).map(|(&page, _)| page),
-        );
-        lost.into_iter().for_each(|page| self.undo(page, PAGE, memory));
+        for (page, made) in self.pages.clone() {
+            let now = memory.mappings.at(page).map(|(_, now)| (now.birth, now.protection));
+            if now != Some((made.birth, made.protection)) {
+                self.undo(page, PAGE, memory);
+            }
+        }
     }
 }
 

@@ -7,11 +7,10 @@ use taint::regs::{self, R8, R9, RAX, RCX, RDI, RDX, RSI, RSP};
 
 use super::fibers::{Fiber, Mute};
 use super::process::{Activity, Process};
-use super::signals::Signals;
+use super::signals::{Handlers, Signals};
 use super::sites::{Entry, Site};
 use super::study::StudiedCall;
 use crate::guest::open_call::OpenCall;
-use crate::memory::READ_WRITE;
 use crate::platform::lock::Held;
 use crate::platform::signal::{Action, Set};
 use crate::platform::sys::{self, Sys, extent, syscall};
@@ -146,10 +145,7 @@ impl Task {
     /// Copies the registers and their labels to a page, which is made if need be.
     pub fn save_registers(&mut self, parking: &mut Option<u64>) -> Sys<u64> {
         let memory = &mut self.process.memory;
-        let page = match *parking {
-            Some(page) => page,
-            None => *parking.insert(memory.allocate(regs::BYTES as u64, READ_WRITE)?.start),
-        };
+        let page = memory.page_in(parking)?;
         memory.labels_mut().copy(REGISTERS, page, regs::BYTES as u64);
         memory.overwrite(page, &self.cpu.flatten())?;
         Ok(page)
@@ -202,6 +198,11 @@ impl Task {
         }
     }
 
+    /// At home.
+    pub fn handlers(&mut self) -> &mut Handlers {
+        &mut self.process.role.home().handlers
+    }
+
     /// The handler that is about to run, if one is.
     pub fn next_handler(&self) -> Option<Action> {
         let unblocked = self.tcb.caught() & !self.signals.mask;
@@ -221,6 +222,11 @@ impl Task {
     /// Returns from a function that has only just been entered.
     pub fn turn_away(&mut self, return_address: u64, result: i64) {
         self.set_register(RAX, result as u64);
+        self.return_to(return_address);
+    }
+
+    /// The same, with the result that is in place.
+    pub fn return_to(&mut self, return_address: u64) {
         (self.cpu.rip, self.cpu.gpr[regs::RSP]) = (return_address, self.sp() + 8);
     }
 
@@ -245,7 +251,7 @@ impl Task {
     pub fn hook_allocators(&mut self, hooked: bool) {
         let process = &mut *self.process;
         let is_toggled = |entry: &&u64| process.sites.at(**entry).is_some_and(|site| site.aligned.is_some());
-        for &entry in process.sites.allocators().iter().filter(is_toggled) {
+        for &entry in process.sites.allocators.iter().filter(is_toggled) {
             let hooked = hooked || !process.memory.heaps.is_empty();
             if hooked { process.memory.hook(entry) } else { process.memory.unhook(entry) }
         }

@@ -58,13 +58,8 @@ pub fn map(memory: &mut Memory, file: File, base: Option<u64>, code: &mut Vec<Co
     let (headers, file) = (Headers::read(&file)?, Rc::new(file));
     let loads = || headers.of_type(elf::PT_LOAD);
     let low = page_of(loads().map(|segment| segment.p_vaddr(Le)).min().context("it has no segments")?);
-    let high = loads()
-        .map(|segment| page_up(extent(segment.p_vaddr(Le), segment.p_memsz(Le)).end))
-        .fold(low, u64::max);
-    let align = loads()
-        .map(|segment| segment.p_align(Le))
-        .filter(|align| align.is_power_of_two())
-        .fold(PAGE, u64::max);
+    let high = page_up(loads().map(|it| extent(it.p_vaddr(Le), it.p_memsz(Le)).end).fold(low, u64::max));
+    let align = loads().map(|it| it.p_align(Le)).filter(|it| it.is_power_of_two()).fold(PAGE, u64::max);
     let start = match base {
         _ if headers.file.e_type(Le) == elf::ET_EXEC => low,
         Some(base) => base & !(align - 1),

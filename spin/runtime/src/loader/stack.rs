@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use libc::{AT_BASE, AT_ENTRY, AT_EXECFN, AT_NULL, AT_PHDR, AT_PHNUM, AT_PLATFORM, AT_RANDOM};
+use libc::*;
 use policy::View;
 use rustix::process::Resource;
 
@@ -17,28 +17,25 @@ const GUARD: u64 = 1 << 20;
 
 /// Entries of the runtime's own vector that hold for the program too. The vDSO's is not one: its
 /// code would read clocks behind the runtime's back, and is outside the program's range.
-const INHERITED: [u64; 12] = {
-    use libc::*;
-    [
-        AT_PHENT,
-        AT_PAGESZ,
-        AT_FLAGS,
-        AT_UID,
-        AT_EUID,
-        AT_GID,
-        AT_EGID,
-        AT_HWCAP,
-        AT_HWCAP2,
-        AT_CLKTCK,
-        AT_SECURE,
-        AT_MINSIGSTKSZ,
-    ]
-};
+const INHERITED: [u64; 12] = [
+    AT_PHENT,
+    AT_PAGESZ,
+    AT_FLAGS,
+    AT_UID,
+    AT_EUID,
+    AT_GID,
+    AT_EGID,
+    AT_HWCAP,
+    AT_HWCAP2,
+    AT_CLKTCK,
+    AT_SECURE,
+    AT_MINSIGSTKSZ,
+];
 
 pub fn map(memory: &mut Memory, executable: bool) -> Sys<Range<u64>> {
     let size = memory.limits.soft(Resource::Stack).clamp(SIZES.start, SIZES.end);
-    let stack = memory.allocate(size, READ_WRITE | if executable { libc::PROT_EXEC } else { 0 })?;
-    memory.map_anonymous(stack.start - GUARD..stack.start, libc::PROT_NONE)?;
+    let stack = memory.allocate(size, READ_WRITE | if executable { PROT_EXEC } else { 0 })?;
+    memory.map_anonymous(stack.start - GUARD..stack.start, PROT_NONE)?;
     memory.first_stack = stack.start - GUARD..stack.end;
     Ok(stack)
 }
@@ -81,21 +78,13 @@ pub fn fill(
     push(&[], arguments[0] - page_of(arguments[0]))?;
     let platform = push(b"x86_64", 1)?;
     // SAFETY: the kernel gives every process sixteen random bytes at this address.
-    let random = push(unsafe { &*(libc::getauxval(AT_RANDOM) as *const [u8; 16]) }, 0)?;
+    let random = push(unsafe { &*(getauxval(AT_RANDOM) as *const [u8; 16]) }, 0)?;
 
     let mut vector: Vec<[u64; 2]> = own_vector().filter(|[key, _]| INHERITED.contains(key)).collect();
     vector.extend([[AT_PHDR, image.segment_table], [AT_PHNUM, image.segment_count], [AT_ENTRY, image.entry]]);
     vector.extend([[AT_BASE, interpreter], [AT_RANDOM, random], [AT_EXECFN, name], [AT_PLATFORM, platform]]);
-    let words = [
-        &[arguments.len() as u64],
-        &*arguments,
-        &[0],
-        &environment,
-        &[0],
-        vector.as_flattened(),
-        &[AT_NULL, 0],
-    ];
-    let words = words.concat();
+    let lists = [&[arguments.len() as u64], &*arguments, &[0], &environment, &[0]].concat();
+    let words = [&lists, vector.as_flattened(), &[AT_NULL, 0]].concat();
     let sp = (random - 8 * words.len() as u64) & !15;
     memory.write(sp, bytemuck::cast_slice(&words))?;
     memory.first_frames = memory.first_stack.start..sp;
@@ -121,5 +110,5 @@ fn own_vector() -> impl Iterator<Item = [u64; 2]> {
 fn rename(program: &Program) {
     let name = [program.name.rsplit(|&byte| byte == b'/').next().unwrap_or_default(), &[0]].concat();
     // SAFETY: the kernel reads the string.
-    let _ = unsafe { syscall!(libc::SYS_prctl, libc::PR_SET_NAME, name.as_ptr()) };
+    let _ = unsafe { syscall!(SYS_prctl, PR_SET_NAME, name.as_ptr()) };
 }

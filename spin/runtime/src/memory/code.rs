@@ -146,7 +146,8 @@ impl taint::Code for Code<'_> {
             let runnable = self.mappings.at(from).is_some_and(|(_, mapping)| mapping.allows(libc::PROT_EXEC))
                 && !self.locked.borrow().contains(&page_of(from));
             // SAFETY: the source is one of the program's mappings.
-            if !runnable || !unsafe { switch::copy(buffer[filled..].as_mut_ptr(), from as _, length) } {
+            if !runnable || unsafe { switch::copy(buffer[filled..].as_mut_ptr(), from as _, length) }.is_err()
+            {
                 break;
             }
             filled += length;

@@ -8,11 +8,9 @@ use taint::layout::{PAGE, PROGRAM_END};
 use wire::delta;
 
 use super::mappings::{Kind, Mapping, Mappings, PROTECTIONS};
-use super::{Memory, give_key, map_fixed};
+use super::{FRESH, Memory, give_key, map_fixed};
 use crate::platform::keys;
 use crate::platform::sys::Sys;
-
-pub(super) const FRESH: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 
 impl Memory {
     pub fn layout(&self) -> delta::Layout {
@@ -29,16 +27,10 @@ impl Memory {
 
     /// At home: a twin can have changed only anonymous memory.
     pub fn vet_layout(&self, layout: &delta::Layout) -> Result<()> {
-        let backed = |layout| {
-            let mappings = table_of(layout)?;
-            anyhow::Ok(Vec::from_iter(mappings.iter().filter(|(_, mapping)| mapping.kind != Kind::Anonymous)))
-        };
-        ensure!(
-            backed(layout)? == backed(&self.layout())?,
-            "it changes a mapping of a file or of shared memory"
-        );
-        let (table, shape) =
-            (table_of(layout)?, |(part, it): (Range<u64>, Mapping)| (part, it.protection, it.birth));
+        let (table, own) = (table_of(layout)?, table_of(&self.layout())?);
+        let backed = |all: &Mappings| Vec::from_iter(all.iter().filter(|(_, it)| it.kind != Kind::Anonymous));
+        ensure!(backed(&table) == backed(&own), "it changes a mapping of a file or of shared memory");
+        let shape = |(part, it): (Range<u64>, Mapping)| (part, it.protection, it.birth);
         let is_kept = |range| table.parts(range).map(shape).eq(self.mappings.parts(range).map(shape));
         ensure!(
             self.heaps.iter().all(|heap| is_kept(&heap.range)),
@@ -59,12 +51,11 @@ impl Memory {
             let find = |mappings: &Mappings| mappings.at(range.start).map(|(_, mapping)| mapping);
             // A table may run on from a library's file into its zeroed data. If a twin had only that part, a secret
             // index would decide whether it resigns.
-            let before = wanted
-                .at(range.start.wrapping_sub(1))
-                .filter(|_| self.missing.contains(&range.start.wrapping_sub(1)));
+            let below = range.start.wrapping_sub(1);
+            let missing_below = wanted.at(below).map(|(_, it)| it).filter(|_| self.missing.contains(&below));
             let is_missing = |new: Mapping| match new.kind {
                 Kind::Anonymous => {
-                    before.as_ref().is_some_and(|(_, it)| it.kind == Kind::File && it.birth < new.birth)
+                    missing_below.is_some_and(|it| it.kind == Kind::File && it.birth < new.birth)
                 }
                 kind => kind == Kind::File,
             };
@@ -85,13 +76,8 @@ impl Memory {
                 (_, Some(new)) => {
                     let placeholder = new.kind == Kind::Shared || is_missing(new);
                     ensure!(!placeholder || self.lacks_shared, "only home can map a file");
-                    map_fixed(
-                        &range,
-                        if placeholder { libc::PROT_NONE } else { new.protection },
-                        FRESH,
-                        -1,
-                        0,
-                    )?;
+                    let protection = if placeholder { libc::PROT_NONE } else { new.protection };
+                    map_fixed(&range, protection, FRESH, -1, 0)?;
                     self.forget(&range);
                     self.missing.extend(is_missing(new).then(|| range.clone()));
                     self.mappings.insert(range.clone(), new);

@@ -27,12 +27,6 @@ pub type Limit = [u64; 2];
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Limits([Limit; KEPT.len()]);
 
-impl Default for Limits {
-    fn default() -> Limits {
-        Limits([[UNLIMITED; 2]; _])
-    }
-}
-
 fn real(resource: Resource) -> Limit {
     let Rlimit { current, maximum } = getrlimit(resource);
     [current, maximum].map(|value| value.unwrap_or(UNLIMITED))

@@ -133,11 +133,8 @@ impl Mappings {
             }
             ceiling = start;
         }
-        ceiling
-            .checked_sub(length)
-            .filter(|&start| start >= FLOOR)
-            .map(|start| start..ceiling)
-            .ok_or(Errno::NOMEM)
+        let start = ceiling.checked_sub(length).filter(|&start| start >= FLOOR).ok_or(Errno::NOMEM)?;
+        Ok(start..ceiling)
     }
 
     pub fn remove(&mut self, range: &Range<u64>) {

@@ -38,6 +38,8 @@ pub type Strings = Vec<(u64, Vec<u8>)>;
 
 pub const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
+const FRESH: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+
 /// How many times the process goes native between releases of unused label pages.
 const RETIRE_EVERY: u32 = 4096;
 /// So many are kept when labels go all at once, since the next key to be read will use most of them again.
@@ -70,8 +72,8 @@ pub struct Memory {
     pub pages: Option<Pages>,
     /// The program has called `mlockall` with `MCL_FUTURE`.
     pub pins_new_mappings: bool,
-    /// Core dumps and huge pages have been turned off.
-    is_private: bool,
+    /// Core dumps and huge pages have been turned off. In a twin, the owner's side has done that.
+    pub is_private: bool,
     /// Shared mappings have been replaced by inaccessible placeholders.
     lacks_shared: bool,
     /// So have these mappings of files. See `require_files`.
@@ -85,13 +87,13 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new() -> std::io::Result<Memory> {
+    pub fn new(limits: Limits) -> std::io::Result<Memory> {
         keys::start();
         Ok(Memory {
             engine: Engine::new()?,
             mappings: Mappings::default(),
             patches: Patches::default(),
-            limits: Limits::default(),
+            limits,
             heaps: Vec::new(),
             first_stack: 0..0,
             first_frames: 0..0,
@@ -113,6 +115,15 @@ impl Memory {
         &self.engine.labels
     }
 
+    pub fn is_public(&self, places: &Range<u64>) -> bool {
+        self.labels().union(places.clone()).is_public()
+    }
+
+    /// The labelled runs in each of some ranges.
+    pub fn runs_in(&self, ranges: impl IntoIterator<Item = Range<u64>>) -> Vec<Run> {
+        ranges.into_iter().flat_map(|places| self.labels().runs(places)).collect()
+    }
+
     /// Native threads stop, since a page may now become guarded.
     pub fn labels_mut(&mut self) -> &mut Labels {
         self.exclude_native_threads();
@@ -122,7 +133,7 @@ impl Memory {
     /// Gives places a label, once `/proc` has stopped showing them. `origin` is for a foreign one.
     pub fn set_label(&mut self, places: Range<u64>, label: Label, origin: Origin) {
         self.freeze_title(&places);
-        self.labels_mut().set(Run { start: places.start, length: places.end - places.start, label, origin });
+        self.labels_mut().set(Run { origin, ..Run::over(places, label) });
     }
 
     /// Needs no such care: a page that loses its last label just stays locked until it is touched.
@@ -235,15 +246,13 @@ impl Memory {
         self.reach(address, buffer.len())?;
         // SAFETY: the source is in the program's range.
         unsafe { switch::copy(buffer.as_mut_ptr(), address as _, buffer.len()) }
-            .then_some(())
-            .ok_or(Errno::FAULT)
     }
 
     /// Writes program memory, and leaves its labels as they are.
     pub fn overwrite(&self, address: u64, bytes: &[u8]) -> Sys<()> {
         self.reach(address, bytes.len())?;
         // SAFETY: the destination is in the program's range.
-        unsafe { switch::copy(address as _, bytes.as_ptr(), bytes.len()) }.then_some(()).ok_or(Errno::FAULT)
+        unsafe { switch::copy(address as _, bytes.as_ptr(), bytes.len()) }
     }
 
     /// Writes public bytes. Those for a resident heap that is away go there with the process.
@@ -267,10 +276,8 @@ impl Memory {
     /// Makes a range public zeroes.
     pub fn erase(&mut self, range: Range<u64>) -> Sys<()> {
         static ZEROES: [u8; 4 * PAGE as usize] = [0; _];
-        let mut starts = range.clone().step_by(ZEROES.len());
-        starts.try_for_each(|start| {
-            self.write(start, &ZEROES[..ZEROES.len().min((range.end - start) as usize)])
-        })
+        let piece = |start: u64| &ZEROES[..ZEROES.len().min((range.end - start) as usize)];
+        range.clone().step_by(ZEROES.len()).try_for_each(|start| self.write(start, piece(start)))
     }
 
     pub fn load<T: Pod>(&self, address: u64) -> Sys<T> {
@@ -322,18 +329,10 @@ impl Memory {
     }
 
     /// Turns off core files, which would hold secrets, and huge pages, which would show where one was an index.
+    /// A huge page that a read faults in looks written: always if the huge zero page is off, and otherwise before Linux 6.16.
     pub fn make_private(&mut self) {
         let dumps = rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable);
-        self.is_private = dumps.and(watch::forbid_huge_pages()).is_ok();
-    }
-
-    /// In a twin, which the owner's side has made so.
-    pub fn assume_private(&mut self) {
-        self.is_private = true;
-    }
-
-    pub fn is_private(&self) -> bool {
-        self.is_private
+        self.is_private = dumps.and(rustix::thread::disable_transparent_huge_pages(true)).is_ok();
     }
 
     /// The strings of an environment or an argument list.
@@ -409,7 +408,7 @@ impl Memory {
     }
 
     pub fn map_anonymous(&mut self, range: Range<u64>, protection: i32) -> Sys<()> {
-        self.map(range, protection, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1, 0)
+        self.map(range, protection, FRESH, -1, 0)
     }
 
     /// Maps zeroes wherever there is room.
@@ -417,6 +416,11 @@ impl Memory {
         let range = self.mappings.place(length.next_multiple_of(PAGE), self.mappings.ceiling)?;
         self.map_anonymous(range.clone(), protection)?;
         Ok(range)
+    }
+
+    /// The page in `slot`, which is mapped at its first use.
+    pub fn page_in(&mut self, slot: &mut Option<u64>) -> Sys {
+        slot.map_or_else(|| Ok(*slot.insert(self.allocate(PAGE, READ_WRITE)?.start)), Ok)
     }
 
     /// Notes a mapping that the kernel has just made.

@@ -97,12 +97,9 @@ impl Pages {
 impl Memory {
     /// Starts recording writes. `Own::Pagemap` must be this process's. Gives the pages that have been written so far.
     pub fn watch_writes(&mut self) -> Result<Vec<Range<u64>>> {
-        let start = |memory: &mut Memory| {
-            watch::open()?;
-            Sys::Ok((memory.watch_new_mappings()?, watch::written(true)?))
-        };
-        let (of_files, scan) = start(self).context(watch::NEEDS)?;
-        let (first_pages, first_births) = (scan.written, self.mappings.births);
+        let of_files = watch::open().and_then(|()| self.watch_new_mappings()).context(watch::NEEDS)?;
+        let first_pages = watch::written(true).context(watch::NEEDS)?.written;
+        let first_births = self.mappings.births;
         let written = [&of_files[..], &first_pages].concat();
         self.pages = Some(Pages { first_pages, first_births, ..Pages::default() });
         Ok(written)
@@ -190,10 +187,8 @@ impl Memory {
         let looked = self.scan(&pages, false).and_then(|mut written| {
             written.extend(pages.pending.iter().cloned());
             self.look_at(&written, busy, |page, lines, next| {
-                let differing = pages
-                    .cached
-                    .get(&page)
-                    .map_or(!0, |(_, cached)| cached.differing(lines, pages.ahead(next)));
+                let cached = pages.cached.get(&page);
+                let differing = cached.map_or(!0, |(_, it)| it.differing(lines, pages.ahead(next)));
                 changed.extend(lines::runs(differing).map(|run| lines::places(page, &run)));
             })
         });

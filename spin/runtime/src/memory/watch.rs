@@ -40,12 +40,6 @@ pub fn forbid_merging() {
     let _ = unsafe { syscall!(libc::SYS_prctl, PR_SET_MEMORY_MERGE, 0, 0, 0, 0) };
 }
 
-/// From now on no fault gets a transparent huge page. One for a read would look written: always if the huge
-/// zero page is turned off, and otherwise before Linux 6.16. A twin's Spry has done this for it.
-pub fn forbid_huge_pages() -> Sys<()> {
-    rustix::thread::disable_transparent_huge_pages(true)
-}
-
 fn control<T>(role: Own, request: u32, argument: &mut T) -> Sys {
     let fd = role.get().ok_or(Errno::BADF)?.as_raw_fd();
     // SAFETY: each caller passes the structure that its request takes.

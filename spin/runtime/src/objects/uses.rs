@@ -14,7 +14,7 @@ use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 
-use crate::unwind::function_at;
+use crate::unwind::{function_at, loads};
 
 /// How many instructions a search along the flow of control looks at.
 const REACH: usize = 64;
@@ -112,7 +112,7 @@ impl Text<'_> {
     /// Each `lea` of a C string, which may be the tail of a longer one.
     fn mentions(&self, string: &str) -> Vec<u64> {
         let (needle, mut copies) = (format!("{string}\0"), Vec::new());
-        for load in self.segments.iter().filter(|it| it.p_type(Le) == elf::PT_LOAD) {
+        for load in loads(self.segments) {
             let found = memmem::find_iter(load.data(Le, self.file).unwrap_or_default(), &needle);
             copies.extend(found.map(|at| load.p_vaddr(Le).wrapping_add(at as u64)));
         }

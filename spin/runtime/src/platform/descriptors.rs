@@ -4,7 +4,9 @@
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicI32, AtomicU16, Ordering::Relaxed};
+use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{Mode, OFlags, fcntl_getfl, openat};
 use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use rustix::process::{Resource, getrlimit};
@@ -125,6 +127,10 @@ impl Own {
         openat(self.get().ok_or(Errno::NOENT)?, name, flags | OFlags::CLOEXEC, Mode::empty()).map(File::from)
     }
 
+    pub fn read_text(self, name: &str) -> std::io::Result<String> {
+        std::io::read_to_string(self.open_file(name, OFlags::RDONLY)?)
+    }
+
     /// Frees this descriptor's number for the program.
     pub fn step_aside(self) -> Sys<()> {
         self.get().map_or(Ok(()), |fd| self.set(fd))
@@ -162,6 +168,12 @@ pub fn program(number: RawFd) -> BorrowedFd<'static> {
 
 pub fn is_nonblocking(fd: RawFd) -> bool {
     fcntl_getfl(program(fd)).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK))
+}
+
+/// Whether a descriptor comes to show one of `events`, or to fail, within `patience`. It allocates nothing.
+pub fn poll(fd: impl AsFd, events: PollFlags, patience: Option<Duration>) -> Sys<bool> {
+    let patience = patience.and_then(|it| it.try_into().ok());
+    Ok(rustix::event::poll(&mut [PollFd::new(&fd, events)], patience.as_ref())? > 0)
 }
 
 /// What `/proc/self/fd/N` points to.

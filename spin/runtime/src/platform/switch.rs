@@ -112,13 +112,13 @@ pub unsafe fn interruptible(tcb: &Tcb, number: u64, arguments: &[u64; 6]) -> Sys
     sys::decode(unsafe { spin_syscall(number, arguments, std::ptr::from_ref(tcb).cast()) })
 }
 
-/// Copies bytes, and says whether both ends could be reached.
+/// Copies bytes, and fails if either end cannot be reached.
 ///
 /// # Safety
 /// Each end is either valid for Rust to use so, or in the program's range.
-pub unsafe fn copy(to: *mut u8, from: *const u8, length: usize) -> bool {
+pub unsafe fn copy(to: *mut u8, from: *const u8, length: usize) -> Sys<()> {
     // SAFETY: a fault in the copy resumes at `spin_copy_failed`.
-    unsafe { spin_copy(to, from, length) }
+    unsafe { spin_copy(to, from, length) }.then_some(()).ok_or(Errno::FAULT)
 }
 
 /// The same two routines, for the fast path.

@@ -164,6 +164,10 @@ impl Tcb {
         info
     }
 
+    pub fn take_all(&self, signals: signal::Set) -> impl Iterator<Item = Info> {
+        (self.caught() & signals).iter().map(|signal| self.take_caught(signal))
+    }
+
     /// Announces, under the process lock, that this thread is going native.
     pub fn going_native(&self) {
         self.native.store(true, SeqCst);

@@ -133,9 +133,9 @@ fn run_native<S: Side>(task: &mut Task) -> Step {
         (libc::SIGSEGV, SEGV_ACCERR) if memory.labels().has_admitted() => {
             memory.open(&extent(trap.address, 1));
             task.linger.touched();
-            summaries::restart_string_function(task)
-                .into_iter()
-                .for_each(|caller| visit::isolate_copy_by(task, caller));
+            if let Some(caller) = summaries::restart_string_function(task) {
+                visit::isolate_copy_by(task, caller);
+            }
             Ok(())
         }
         _ => Err(Action::Fault(trap.into())),
@@ -156,7 +156,7 @@ fn run_tracked(task: &mut Task) -> Exit {
     let Process { memory, sites, study, .. } = &mut *task.process;
     memory.engine.forbid_branches(forbidden);
     if !study.is_on() {
-        sites.rest_hooks(&task.calls, memory);
+        sites.nested.follow(&task.calls, &mut memory.engine);
     }
     memory.engine.set_lowest_sp(sp);
     if task.passed_hook.take() == Some(task.cpu.rip) {
@@ -243,8 +243,7 @@ fn allow_labels_on(task: &mut Task, page: u64) -> Step {
     {
         return stop(reason);
     }
-    let names = task.process.secrets.names_in(&runs);
-    let secrets = secrets::describe(&task.process.view, &names);
+    let secrets = task.process.describe_secrets_in(&runs);
     stop(format!("a store to shared memory would let labelled bytes out (the process has {secrets})"))
 }
 

@@ -6,10 +6,8 @@ use super::Side;
 use crate::guest::migration::report::Report;
 use crate::guest::role::Twin;
 use crate::guest::{Action, Step, Task};
-use crate::memory::heap::Place;
 use crate::platform::signal::Info;
 use crate::platform::sys::{self, extent};
-use crate::secrets::Class;
 use crate::{signals, syscall, visit};
 
 impl Side for Twin {
@@ -45,10 +43,7 @@ impl Side for Twin {
             },
             Action::NeedHeap(heap) => {
                 let process = &mut *task.process;
-                if let Place::Away(class) = process.memory.heaps[heap].place
-                    && let Class { holder, lost: false, .. } = &process.secrets.classes[class as usize]
-                    && *holder == process.view.home
-                {
+                if process.class_of_heap(heap).is_some_and(|it| !it.lost && it.holder == process.view.home) {
                     process.role.need_shared_memory();
                 }
                 visit::heap_cause(task, heap)

@@ -5,7 +5,7 @@ use taint::{LONGEST_INSTRUCTION, Label, regs};
 
 use crate::guest::Task;
 use crate::platform::signal::Info;
-use crate::platform::sys::page_up;
+use crate::platform::sys::{extent, page_up};
 
 /// The label for a fault's address: that of the registers that the faulting instruction uses.
 pub fn address_label(task: &Task, info: &Info) -> Label {
@@ -17,8 +17,7 @@ pub fn address_label(task: &Task, info: &Info) -> Label {
     let mut code = [0; LONGEST_INSTRUCTION];
     let on_page = LONGEST_INSTRUCTION.min((page_up(rip.saturating_add(1)) - rip) as usize);
     let length = [LONGEST_INSTRUCTION, on_page].into_iter().find(|&length| {
-        labels.union(rip..rip.saturating_add(length as u64)).is_public()
-            && memory.read(rip, &mut code[..length]).is_ok()
+        memory.is_public(&extent(rip, length as u64)) && memory.read(rip, &mut code[..length]).is_ok()
     });
     let instruction = Decoder::new(64, &code[..length.unwrap_or(0)], DecoderOptions::NONE).decode();
     if instruction.is_invalid() || memory.patches.is_hooked(rip) {

@@ -155,7 +155,7 @@ pub fn pop_frame(task: &mut Task) -> Sys<Step> {
         field(offset_of!(Frame, xsave), 8),
         field(offset_of!(Frame, mask), 8),
     ];
-    if !control.into_iter().all(|places| task.process.memory.labels().union(places).is_public()) {
+    if !control.into_iter().all(|places| task.process.memory.is_public(&places)) {
         return Ok(stop("a signal handler returns to a context whose address, stack or mask is labelled"));
     }
     reset_extended_registers(task);

@@ -43,13 +43,7 @@ pub fn deliver_pending(task: &mut Task) -> Step {
 }
 
 pub fn return_to_kernel(task: &mut Task, signals: Set) {
-    (task.tcb.caught() & signals)
-        .iter()
-        .for_each(|signal| signal::queue(task.tid, &task.tcb.take_caught(signal)));
-}
-
-pub fn take_all_caught(task: &mut Task) -> Vec<Info> {
-    task.tcb.caught().iter().map(|signal| task.tcb.take_caught(signal)).collect()
+    task.tcb.take_all(signals).for_each(|info| signal::queue(task.tid, &info));
 }
 
 /// In a twin, whose only signal says that home wants the process back.
@@ -68,9 +62,7 @@ pub fn heed_recall(task: &mut Task) -> Step {
 
 /// At home: the program's own instruction has faulted.
 pub fn deliver_fault(task: &mut Task, info: Info) -> Step {
-    if task.signals.mask.contains(info.signal)
-        || task.process.role.home().handlers.get(info.signal).handler <= Action::IGNORE
-    {
+    if task.signals.mask.contains(info.signal) || task.handlers().get(info.signal).handler <= Action::IGNORE {
         visit::die(task, info.signal);
     }
     deliver(task, info)
@@ -87,7 +79,7 @@ pub fn raise_sigpipe(task: &mut Task) {
 }
 
 fn deliver(task: &mut Task, info: Info) -> Step {
-    let action = task.process.role.home().handlers.get(info.signal);
+    let action = task.handlers().get(info.signal);
     if action.handler <= Action::IGNORE {
         if action.handler == Action::DEFAULT {
             signal::take_default_action(info.signal);
@@ -103,8 +95,7 @@ fn deliver(task: &mut Task, info: Info) -> Step {
     let itself = if action.has(SA_NODEFER) { Set::default() } else { Set::of(info.signal) };
     task.signals.set_mask(task.signals.mask | Set(action.mask) | itself);
     if action.has(SA_RESETHAND) {
-        let _ =
-            task.process.role.home().handlers.set(info.signal, Action { handler: Action::DEFAULT, ..action });
+        let _ = task.handlers().set(info.signal, Action { handler: Action::DEFAULT, ..action });
     }
     Ok(())
 }

@@ -7,19 +7,15 @@ use crate::platform::sys::{Errno, Sys, syscall};
 const SET_SIZE: u64 = 8;
 
 pub fn sigaction(task: &mut Task, [signal, new, old, size, ..]: [u64; 6]) -> Sys {
-    let (signal, process) = (signal as i32, &mut *task.process);
+    let signal = signal as i32;
     if size != SET_SIZE || !(1..=64).contains(&signal) {
         return Err(Errno::INVAL);
     }
-    let before = process.role.home().handlers.get(signal);
-    if let Some(action) = process.memory.load_optional::<Action>(new)? {
-        process
-            .role
-            .home()
-            .handlers
-            .set(signal, Action { mask: action.mask & !Set::UNBLOCKABLE.0, ..action })?;
+    let before = task.handlers().get(signal);
+    if let Some(action) = task.process.memory.load_optional::<Action>(new)? {
+        task.handlers().set(signal, Action { mask: action.mask & !Set::UNBLOCKABLE.0, ..action })?;
     }
-    process.memory.store_optional(old, before).map(|()| 0)
+    task.process.memory.store_optional(old, before).map(|()| 0)
 }
 
 pub fn sigprocmask(task: &mut Task, [how, new, old, size, ..]: [u64; 6]) -> Sys {
@@ -51,11 +47,8 @@ pub fn sigpending(task: &mut Task, [set, size, ..]: [u64; 6]) -> Sys {
     let mut queued = 0u64;
     // SAFETY: the kernel writes eight bytes.
     unsafe { syscall!(libc::SYS_rt_sigpending, &raw mut queued, SET_SIZE) }?;
-    let pending = (Set(queued) | task.tcb.caught()) & task.signals.mask;
-    task.process
-        .memory
-        .write(set, pending.0.to_ne_bytes().get(..size as usize).ok_or(Errno::INVAL)?)
-        .map(|()| 0)
+    let pending = ((Set(queued) | task.tcb.caught()) & task.signals.mask).0.to_ne_bytes();
+    task.process.memory.write(set, pending.get(..size as usize).ok_or(Errno::INVAL)?).map(|()| 0)
 }
 
 /// `rt_sigtimedwait`, if it is for a signal that the runtime has already taken from the kernel.

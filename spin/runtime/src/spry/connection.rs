@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::PollFlags;
 use rustix::fs::{Mode, OFlags, Stat, fstat};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
@@ -16,9 +16,12 @@ use wire::frame;
 use wire::local::{Hello, Request, Response, request_error::Next};
 
 use super::{Answer, Ask, RequestError, unexpected};
-use crate::platform::descriptors::{self, Own};
+use crate::platform::descriptors::{self, Own, poll};
 use crate::platform::signal::{self, Set};
 use crate::platform::sys::{self, syscall};
+
+/// A message from Spry, with the descriptor that came with it.
+type Heard = (Answer, Option<OwnedFd>);
 
 /// How long Spry may be silent before the process checks on it, and how long it has to answer the check.
 pub(super) const STALL: Duration = Duration::from_secs(5);
@@ -43,11 +46,8 @@ pub fn hang_up() -> anyhow::Error {
 }
 
 pub(super) fn lost() -> anyhow::Error {
-    RequestError {
-        next: Next::Retry,
-        reason: "lost the connection to Spry; see its log, and start it again".into(),
-    }
-    .into()
+    let reason = "lost the connection to Spry; see its log, and start it again".into();
+    RequestError { next: Next::Retry, reason }.into()
 }
 
 /// Makes a connection the process's own.
@@ -59,9 +59,8 @@ pub fn take_up(connection: OwnedFd) -> sys::Sys<()> {
 }
 
 pub(super) fn bound_waits(socket: BorrowedFd, bound: Duration) -> sys::Sys<()> {
-    [Timeout::Recv, Timeout::Send]
-        .into_iter()
-        .try_for_each(|which| set_socket_timeout(socket, which, Some(bound)))
+    set_socket_timeout(socket, Timeout::Recv, Some(bound))?;
+    set_socket_timeout(socket, Timeout::Send, Some(bound))
 }
 
 pub fn tell(kind: Ask, fd: Option<BorrowedFd>) -> Result<()> {
@@ -69,13 +68,13 @@ pub fn tell(kind: Ask, fd: Option<BorrowedFd>) -> Result<()> {
 }
 
 /// Makes a request, on a new connection if the old one has closed. No Spry has seen it twice.
-pub fn ask(kind: Ask, fd: Option<BorrowedFd>) -> Result<(Answer, Option<OwnedFd>)> {
+pub fn ask(kind: Ask, fd: Option<BorrowedFd>) -> Result<Heard> {
     send(kind, fd, await_restart)?;
     await_answer(STALL, || Ok(()))
 }
 
 /// Like `ask`, but it does not wait for a Spry that is away.
-pub fn ask_if_up(kind: Ask) -> Result<(Answer, Option<OwnedFd>)> {
+pub fn ask_if_up(kind: Ask) -> Result<Heard> {
     tell_if_up(kind)?;
     await_answer(STALL, || Ok(()))
 }
@@ -98,11 +97,11 @@ fn send(kind: Ask, fd: Option<BorrowedFd>, reconnect: impl FnOnce() -> Result<bo
 }
 
 /// Spry's next message, however long it takes. A failure or a `RequestError` is the error.
-pub fn listen() -> Result<(Answer, Option<OwnedFd>)> {
+pub fn listen() -> Result<Heard> {
     interpret(frame::receive(socket().as_fd()).map_err(|_| hang_up())?)
 }
 
-pub(super) fn interpret((response, fd): (Response, Option<OwnedFd>)) -> Result<(Answer, Option<OwnedFd>)> {
+pub(super) fn interpret((response, fd): (Response, Option<OwnedFd>)) -> Result<Heard> {
     match response.kind {
         Some(Answer::Failure(failure)) => bail!(failure.message),
         Some(Answer::RequestError(it)) => bail!(RequestError { next: it.next(), reason: it.reason }),
@@ -112,18 +111,15 @@ pub(super) fn interpret((response, fd): (Response, Option<OwnedFd>)) -> Result<(
 }
 
 /// The same, for a twin. A thread that waited in `recvmsg` would be woken as Spry read what it had sent.
-pub fn await_visit() -> Result<(Answer, Option<OwnedFd>)> {
-    let _ = poll(&mut [PollFd::new(&socket(), PollFlags::IN)], None);
+pub fn await_visit() -> Result<Heard> {
+    let _ = poll(socket(), PollFlags::IN, None);
     listen()
 }
 
 /// Like `listen`, for as long as Spry is alive. `meanwhile` runs after each `slice` of waiting, and each signal.
-pub fn await_answer(
-    slice: Duration,
-    mut meanwhile: impl FnMut() -> Result<()>,
-) -> Result<(Answer, Option<OwnedFd>)> {
-    let (slice, mut watchdog) = (slice.try_into().ok(), Watchdog::new());
-    while !poll(&mut [PollFd::new(&socket(), PollFlags::IN)], slice.as_ref()).is_ok_and(|ready| ready > 0) {
+pub fn await_answer(slice: Duration, mut meanwhile: impl FnMut() -> Result<()>) -> Result<Heard> {
+    let mut watchdog = Watchdog::new();
+    while poll(socket(), PollFlags::IN, Some(slice)) != Ok(true) {
         meanwhile()?;
         watchdog.check()?;
     }
@@ -193,7 +189,7 @@ fn reconnect(patience: Duration) -> Result<bool> {
     }
 }
 
-fn greet(connection: BorrowedFd, lease: Option<BorrowedFd>) -> Option<(Answer, Option<OwnedFd>)> {
+fn greet(connection: BorrowedFd, lease: Option<BorrowedFd>) -> Option<Heard> {
     let forked = lease.is_some() && Own::Lease.get().is_none();
     let hello = Request { kind: Some(Ask::Hello(Hello { version: wire::VERSION, forked })) };
     frame::send(connection, &hello, lease).ok()?;
@@ -225,12 +221,11 @@ fn dial(patience: Duration) -> Option<OwnedFd> {
     let (mask, mut status) = (signal::block(Set::ALL), -1);
     // SAFETY: a plain fork. With no exit signal, the program's `wait` does not see the child.
     match unsafe { syscall!(libc::SYS_clone, 0, 0) } {
-        Ok(0) => sys::exit(
-            rustix::process::fchdir(state)
-                .and_then(|()| rustix::net::connect(&socket, &name))
-                .is_err()
-                .into(),
-        ),
+        Ok(0) => {
+            let connected =
+                rustix::process::fchdir(state).and_then(|()| rustix::net::connect(&socket, &name));
+            sys::exit(connected.is_err().into())
+        }
         Ok(clone) => {
             // SAFETY: the kernel writes one integer.
             let _ = unsafe { syscall!(libc::SYS_wait4, clone, &raw mut status, libc::__WCLONE as u32, 0) };

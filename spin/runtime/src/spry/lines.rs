@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use wire::frame;
@@ -16,7 +16,7 @@ use wire::local::{Empty, Reply, Request};
 
 use super::connection::{STALL, Watchdog, ask, bound_waits, interpret, lost};
 use super::{Answer, Ask, unexpected};
-use crate::platform::descriptors::{Own, program};
+use crate::platform::descriptors::{self, Own, program};
 
 /// Each takes one of the program's descriptors.
 const MOST_IDLE: usize = 64;
@@ -68,7 +68,11 @@ impl Lines {
 
 impl Line {
     pub fn is_answered(&self) -> bool {
-        is_readable(self.as_raw_fd(), Timespec::default())
+        self.is_answered_within(Duration::ZERO)
+    }
+
+    fn is_answered_within(&self, patience: Duration) -> bool {
+        descriptors::poll(self.0, PollFlags::IN, Some(patience)) == Ok(true)
     }
 
     /// Waits until it is answered, `other` is readable, or the time is up.
@@ -86,16 +90,12 @@ impl Line {
 
     /// Waits for as long as Spry is alive. `unlocked` runs each stretch of the wait, which allocates nothing.
     pub fn await_answer(&self, mut unlocked: impl FnMut(&dyn Fn() -> bool) -> bool) -> Result<()> {
-        let (slice, mut watchdog) = (Timespec { tv_sec: 1, tv_nsec: 0 }, Watchdog::new());
-        while !unlocked(&|| is_readable(self.as_raw_fd(), slice)) {
+        let mut watchdog = Watchdog::new();
+        while !unlocked(&|| self.is_answered_within(Duration::from_secs(1))) {
             watchdog.check()?;
         }
         Ok(())
     }
-}
-
-fn is_readable(fd: RawFd, patience: Timespec) -> bool {
-    poll(&mut [PollFd::new(&program(fd), PollFlags::IN)], Some(&patience)).is_ok_and(|ready| ready > 0)
 }
 
 impl AsRawFd for Line {

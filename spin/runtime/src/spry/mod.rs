@@ -34,11 +34,8 @@ pub fn unexpected() -> anyhow::Error {
 /// Opens the conversation. With the welcome comes a descriptor: the lease at home, and a twin's pagemap.
 /// Gives the policy, and whether twins are traced here.
 pub fn hello(gift: Own) -> Result<(View, bool)> {
-    let (Answer::Welcome(welcome), fd) =
-        ask(Ask::Hello(Hello { version: wire::VERSION, forked: false }), None)?
-    else {
-        return Err(unexpected());
-    };
+    let hello = Ask::Hello(Hello { version: wire::VERSION, forked: false });
+    let (Answer::Welcome(welcome), fd) = ask(hello, None)? else { return Err(unexpected()) };
     fd.map(|fd| gift.set(fd)).transpose()?;
     Ok((View::from_json(&welcome.view).map_err(|_| unexpected())?, welcome.tracing))
 }
@@ -79,26 +76,20 @@ pub fn fetch_pagemap() -> Result<()> {
 
 /// For the requests that are answered by a `Reply`.
 pub fn reply_to(kind: Ask, fd: Option<BorrowedFd>) -> Result<(Reply, Option<OwnedFd>)> {
-    match ask(kind, fd)? {
-        (Answer::Reply(reply), fd) => Ok((reply, fd)),
-        _ => Err(unexpected()),
-    }
+    let (Answer::Reply(reply), fd) = ask(kind, fd)? else { return Err(unexpected()) };
+    Ok((reply, fd))
 }
 
 /// The same, but it does not wait for a Spry that is away.
 pub fn reply_if_up(kind: Ask) -> Result<Reply> {
-    match ask_if_up(kind)? {
-        (Answer::Reply(reply), _) => Ok(reply),
-        _ => Err(unexpected()),
-    }
+    let (Answer::Reply(reply), _) = ask_if_up(kind)? else { return Err(unexpected()) };
+    Ok(reply)
 }
 
 /// For the requests that are answered by bytes: a snapshot, or a parcel that has been sealed or opened.
 pub fn bytes(request: Ask) -> Result<Vec<u8>> {
-    match ask(request, None)? {
-        (Answer::Snapshot(snapshot), _) => Ok(snapshot),
-        _ => Err(unexpected()),
-    }
+    let (Answer::Snapshot(snapshot), _) = ask(request, None)? else { return Err(unexpected()) };
+    Ok(snapshot)
 }
 
 /// A connection for a child. Every domain has counted the child's references when this returns.

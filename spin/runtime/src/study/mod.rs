@@ -43,7 +43,7 @@ pub fn on_read(task: &mut Task, call: &str, path: &[u8], buffers: &[Range<u64>])
         return;
     }
     let process = &mut *task.process;
-    let runs: Vec<Run> = buffers.iter().flat_map(|part| process.memory.labels().runs(part.clone())).collect();
+    let runs = process.memory.runs_in(buffers.iter().cloned());
     let secrets = process.secrets.names_in(&runs);
     if let Some(tags) = process.memory.engine.labels.tags.as_mut().filter(|_| !runs.is_empty()) {
         buffers.iter().for_each(|part| tags.clear(part.clone()));
@@ -103,18 +103,19 @@ pub fn on_hook(task: &mut Task) {
         }
     }
     let (memory, study) = (&task.process.memory, &task.process.study);
-    let is_public = |places| memory.labels().union(places).is_public();
-    let Some(function) = study.by_entry.get(&rip).filter(|_| is_public(extent(sp, 8))) else { return };
+    let Some(function) = study.by_entry.get(&rip).filter(|_| memory.is_public(&extent(sp, 8))) else {
+        return;
+    };
     let Ok(return_address) = memory.load(sp) else { return };
     let mut call = StudiedCall { entry: rip, sp, return_address, since, ..StudiedCall::default() };
     for (position, register) in ARGUMENTS.into_iter().enumerate() {
-        let argument = if is_public(regs::gpr(register)) { task.cpu.gpr[register] } else { 0 };
+        let argument = if memory.is_public(&regs::gpr(register)) { task.cpu.gpr[register] } else { 0 };
         let input = live_runs(task, argument, 1);
         if input.is_empty() {
             call.arguments[position] = argument;
             continue;
         }
-        let code = memory.bytes(&function.code).ok().filter(|_| is_public(function.code.clone()));
+        let code = memory.bytes(&function.code).ok().filter(|_| memory.is_public(&function.code));
         let arity = arity::guess(&code.unwrap_or_default());
         call.mixed_input |= position < arity.max(USUAL_ARITY) && judge::are_mixed(task, &input);
         if position < arity {
@@ -148,7 +149,7 @@ fn on_return(task: &mut Task, call: &StudiedCall) {
     let Some(output) = outputs.iter().find(|output| output.verdict >= Verdict::Reworked) else {
         return note_once(task, "call", fields, false);
     };
-    if task.process.memory.labels().union(regs::gpr(RAX)).is_public() {
+    if task.process.memory.is_public(&regs::gpr(RAX)) {
         let result = task.cpu.gpr[RAX];
         let returns_output = (result == call.arguments[output.argument]).then_some("return != 0");
         fields["success"] = json!(returns_output.or((result as i32 == 1).then_some("i32(return) == 1")));
@@ -177,7 +178,7 @@ fn is_dead_stack(task: &Task, address: u64) -> bool {
 fn holds_count(task: &Task, address: u64, count: u64) -> bool {
     let memory = &task.process.memory;
     address < PROGRAM_END
-        && memory.labels().union(extent(address, 4)).is_public()
+        && memory.is_public(&extent(address, 4))
         && memory.load::<u32>(address) == Ok(count as u32)
 }
 

@@ -1,17 +1,19 @@
-//! Standing in for the C library's allocator, where a block is or will be in a [resident heap](crate::memory::heap).
+//! Standing in for the C library's allocator, where a block is or will be in a [resident heap](crate::memory::heap), or
+//! is to have pages of its own.
 
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register};
 use summary::Allocator;
-use taint::regs::{self, RDI, RSP};
+use taint::layout::PAGE;
+use taint::regs::{self, RDI, RSI, RSP};
 
-use super::branches::forbidden_branches;
+use super::effects::forbidden_branches;
 use super::resident::current_heap;
 use crate::guest::action::{need, stop};
 use crate::guest::task::ARGUMENTS;
 use crate::guest::{Action, Step, Task};
 use crate::memory::Memory;
 use crate::memory::heap::Blocks;
-use crate::platform::sys::{Errno, Sys, extent};
+use crate::platform::sys::{Errno, Sys, extent, page_up};
 
 /// More bytes of code than an allocator has before it reads a block's header.
 const LONGEST_PROLOGUE: u64 = 256;
@@ -28,8 +30,7 @@ pub(super) fn answer(task: &mut Task, function: Allocator) -> Step<bool> {
         return need(&pointer);
     }
     let Some(heap) = heap else { return Ok(false) };
-    let inputs = ARGUMENTS[..function.arity()].iter().flat_map(|&it| memory.labels().runs(regs::gpr(it)));
-    let inputs = Vec::from_iter(inputs);
+    let inputs = memory.runs_in(ARGUMENTS[..function.arity()].iter().map(|&it| regs::gpr(it)));
     if inputs.iter().any(|run| run.label.is_foreign()) {
         return need(&inputs);
     }
@@ -87,7 +88,7 @@ fn reallocate(memory: &mut Memory, heap: usize, old: u64, size: u64) -> Sys {
 
 /// Native code has touched a resident heap. If that was the allocator, reading a block's header, goes back to its entry.
 pub fn restart_allocator(task: &mut Task, address: u64) {
-    let (rip, allocators) = (task.cpu.rip, task.process.sites.allocators().iter());
+    let (rip, allocators) = (task.cpu.rip, task.process.sites.allocators.iter());
     let entry = allocators.filter(|&&entry| entry <= rip && rip - entry < LONGEST_PROLOGUE).max();
     if let Some(&entry) = entry.filter(|_| task.cpu.gpr[RDI].wrapping_sub(address) == 8)
         && let Some(registers) = undo_prologue(task, entry)
@@ -123,4 +124,18 @@ fn undo_prologue(task: &Task, entry: u64) -> Option<[u64; 16]> {
         }
     }
     Some(registers)
+}
+
+/// At the entry of `malloc`: makes a tail call to `memalign`, unless the size is labelled. Says whether it has.
+///
+/// Whatever shares a page with a secret faults each time that native code touches it, and in a heap that is something
+/// busy. So a call that `isolates` gets whole pages. The block is still the allocator's own, and is freed as any other.
+pub(super) fn allocate_whole_pages(task: &mut Task, memalign: u64) -> bool {
+    if !task.process.memory.is_public(&regs::gpr(RDI)) {
+        return false;
+    }
+    task.set_register(RSI, page_up(task.cpu.gpr[RDI].max(1)));
+    task.set_register(RDI, PAGE);
+    task.cpu.rip = memalign;
+    true
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 use summary::{Input, Refusal};
 use taint::regs::{self, R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI};
-use taint::{Cpu, Label, Run};
+use taint::{Cpu, Label};
 use wire::local::Release;
 
 use super::operands::{Lack, Needs, Operands};
@@ -57,8 +57,8 @@ pub(super) fn finish(task: &mut Task, call: &OpenCall) -> Step {
         let chosen = subjects(task, rule);
         plan.public.iter().for_each(|places| unlabel(task, places.clone(), chosen));
         plan.skeleton.iter().for_each(|places| unlabel_skeleton(task, places, chosen));
-        is_refused |= !(is_labelled_enough(task, &site.symbols[0], rule, call, plan, chosen)
-            && release(task, &site.symbols[0], rule, call, &plan.release, chosen));
+        is_refused |= !(is_labelled_enough(task, &site.symbols[0], rule, call, plan)
+            && release(task, &site.symbols[0], rule, call, plan));
     }
     for (rule, plan) in rules.iter().zip(&plans) {
         if let Some(withhold) = &rule.function.withhold {
@@ -83,6 +83,18 @@ pub(super) fn finish(task: &mut Task, call: &OpenCall) -> Step {
 pub(super) fn subjects(task: &Task, rule: &Entry) -> Label {
     let (view, secrets) = (&task.process.view, &task.process.secrets);
     secrets.label_of(|secret| rule.always || view.secrets[secret].release.contains(&rule.summary))
+}
+
+/// The secrets that the thread may not branch on, given the calls that are open.
+pub fn forbidden_branches(task: &Task) -> Label {
+    let mut forbidden = task.process.secrets.forbidden_branches;
+    for (depth, call) in task.calls.iter().enumerate().filter(|(_, call)| call.is_running()) {
+        let rules = task.process.sites.at(call.entry).into_iter().flat_map(|site| &site.rules);
+        for rule in rules.filter(|rule| rule.function.branches && rule.applies_inside(&task.calls[..depth])) {
+            forbidden.0 &= !subjects(task, rule).0;
+        }
+    }
+    forbidden
 }
 
 /// On entry: unlabels the inputs that are only positions, lengths or kinds.
@@ -139,14 +151,7 @@ fn relabel(task: &mut Task, places: Range<u64>, label: Label) {
 
 /// Whether each secret that a call would release has its label on all of the entry's `labelled` region.
 /// If not, it says so.
-fn is_labelled_enough(
-    task: &mut Task,
-    function: &str,
-    rule: &Entry,
-    call: &OpenCall,
-    plan: &Plan,
-    chosen: Label,
-) -> bool {
+fn is_labelled_enough(task: &mut Task, function: &str, rule: &Entry, call: &OpenCall, plan: &Plan) -> bool {
     if rule.function.labelled.is_none() {
         return true;
     }
@@ -158,45 +163,31 @@ fn is_labelled_enough(
         let is_covered = runs.iter().map(|run| run.length).sum::<u64>() == places.end - places.start;
         if is_covered { runs.iter().fold(!0, |bits, run| bits & run.label.0) } else { 0 }
     });
-    let lacking = task.process.secrets.names(Label(released & chosen.0 & !on_all));
+    let lacking = task.process.secrets.names(Label(released & subjects(task, rule).0 & !on_all));
     if lacking.is_empty() {
         return true;
     }
     let secrets = crate::secrets::describe(&task.process.view, &lacking);
     let summary = &rule.summary;
-    visit::refuse(
-        task,
-        function,
-        format!(
-            "its output could give away {secrets}, since a part that {summary} needs to depend on the secret does not; use the library's own code, with no engine or provider that replaces it"
-        ),
+    let reason = format!(
+        "its output could give away {secrets}, since a part that {summary} needs to depend on the secret does not; use the library's own code, with no engine or provider that replaces it"
     );
+    visit::refuse(task, function, reason);
     false
 }
 
 /// False if Spry refuses it, and then the outputs keep their labels.
-fn release(
-    task: &mut Task,
-    function: &str,
-    rule: &Entry,
-    call: &OpenCall,
-    outputs: &[Range<u64>],
-    chosen: Label,
-) -> bool {
+fn release(task: &mut Task, function: &str, rule: &Entry, call: &OpenCall, plan: &Plan) -> bool {
+    let (memory, chosen) = (&task.process.memory, subjects(task, rule));
     // What was labelled in a resident heap has not been noted.
-    let outputs =
-        outputs.iter().filter(|it| call.stale.is_some() && task.process.memory.heap_at(it).is_none());
+    let outputs = plan.release.iter().filter(|it| call.stale.is_some() && memory.heap_at(it).is_none());
     let written = outputs.flat_map(|output| subtract(output.clone(), call.stale.iter().flatten().cloned()));
-    let runs: Vec<Run> = written.flat_map(|places| task.process.memory.labels().runs(places)).collect();
     let (mut released, mut changes, mut bytes) = (BTreeSet::new(), Vec::new(), 0);
-    for run in runs {
+    for run in memory.runs_in(written) {
         let (view, secrets) = (&task.process.view, &task.process.secrets);
         let names = secrets.names(Label(run.label.0 & chosen.0));
-        let released_as: Vec<String> = names
-            .iter()
-            .filter_map(|name| view.secrets[name].released_as.get(&rule.summary))
-            .cloned()
-            .collect();
+        let renamed = names.iter().filter_map(|name| view.secrets[name].released_as.get(&rule.summary));
+        let released_as = Vec::from_iter(renamed.cloned());
         // An output that this domain may not read keeps the label that it has.
         let Some(gained) = secrets.label(&released_as).filter(|_| !names.is_empty()) else { continue };
         changes.push((run.places(), Label(run.label.0 & !chosen.0 | gained.0)));
@@ -213,7 +204,7 @@ fn release(
 
 /// Unlabels whatever is exactly the public part of a key, which every domain has been told anyway.
 fn unlabel_skeleton(task: &mut Task, places: &Range<u64>, allowed: Label) {
-    if task.process.memory.labels().union(places.clone()).is_public() {
+    if task.process.memory.is_public(places) {
         return;
     }
     let Ok(bytes) = task.process.memory.bytes(places) else { return };
@@ -238,22 +229,18 @@ fn withhold_outputs(
     result: i64,
     is_explained: bool,
 ) {
-    let runs: Vec<Run> =
-        outputs.iter().flat_map(|places| task.process.memory.labels().runs(places.clone())).collect();
+    let runs = task.process.memory.runs_in(outputs.iter().cloned());
     if runs.is_empty() {
         return;
     }
-    let secrets = crate::secrets::describe(&task.process.view, &task.process.secrets.names_in(&runs));
+    let secrets = task.process.describe_secrets_in(&runs);
     for places in outputs.iter().filter(|places| places.start < regs::ALL.start) {
         let _ = task.process.memory.erase(places.clone());
     }
     task.set_register(RAX, result as u64);
     if !is_explained {
-        visit::refuse(
-            task,
-            function,
-            format!("its output comes from {secrets}, whose `release:` list does not cover it"),
-        );
+        let reason = format!("its output comes from {secrets}, whose `release:` list does not cover it");
+        visit::refuse(task, function, reason);
     }
 }
 
@@ -297,9 +284,7 @@ fn scrub(task: &mut Task, call: &OpenCall) {
     let memory = &mut task.process.memory;
     let (mut flat, blank) = (task.cpu.flatten(), Cpu::new().flatten());
     // The control words belong to the caller, unless a label has spoilt them.
-    let control = [regs::MXCSR, regs::X87].into_iter();
-    let spoilt: Vec<_> =
-        control.filter(|places| !memory.labels().union(places.clone()).is_public()).collect();
+    let spoilt = Vec::from_iter([regs::MXCSR, regs::X87].into_iter().filter(|it| !memory.is_public(it)));
     let scratch = SCRATCH.map(regs::gpr).into_iter().chain([regs::VECTORS, regs::MASKS, regs::STATUS_FLAGS]);
     for places in scratch.chain(spoilt) {
         let offsets = regs::offsets(places.clone());
@@ -311,7 +296,7 @@ fn scrub(task: &mut Task, call: &OpenCall) {
         let mut depth = call.sp - call.lowest_sp + BELOW_LOWEST;
         if !memory.heaps.is_empty()
             && memory.first_stack.contains(&call.sp)
-            && !task.signals.on_alternate_stack(call.sp)
+            && !task.signals.stack.holds(call.sp)
         {
             depth = depth.next_power_of_two().max(SHALLOWEST);
         }

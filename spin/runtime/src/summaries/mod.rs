@@ -5,10 +5,8 @@
 //! travel with the thread, but what they may release is looked up in the domain where they return.
 
 mod allocator;
-mod branches;
 mod derive;
 mod effects;
-mod isolate;
 mod operands;
 mod resident;
 mod strings;
@@ -23,7 +21,7 @@ use taint::Run;
 use taint::layout::PROGRAM_END;
 
 pub use self::allocator::restart_allocator;
-pub use self::branches::forbidden_branches;
+pub use self::effects::forbidden_branches;
 use self::operands::Operands;
 pub use self::resident::current_heap;
 pub use self::strings::restart_string_function;
@@ -66,7 +64,7 @@ pub fn at_hook(task: &mut Task) -> Step {
         }
         Some(site) if let Some(memalign) = site.aligned.filter(|_| task.is_isolating()) => {
             task.end_isolating_next();
-            !isolate::allocate_whole_pages(task, memalign)
+            !allocator::allocate_whole_pages(task, memalign)
         }
         Some(site) => enter(task, &site)?,
         None => true,
@@ -104,8 +102,7 @@ fn arguments(task: &Task) -> Arguments {
 fn enter(task: &mut Task, site: &Site) -> Step<bool> {
     let (entry, sp) = (task.cpu.rip, task.sp());
     let memory = &task.process.memory;
-    let is_public = |places| memory.labels().union(places).is_public();
-    let Some(return_address) = memory.load(sp).ok().filter(|_| is_public(extent(sp, 8))) else {
+    let Some(return_address) = memory.load(sp).ok().filter(|_| memory.is_public(&extent(sp, 8))) else {
         // At an instruction inside a function, the top of the stack may be anything.
         return effects::publish_inputs(task, &applicable(task, site)).map(|()| true);
     };
@@ -209,7 +206,7 @@ pub fn update_calls(task: &mut Task, (from, old_sp): (u64, u64), written: Option
     let (rip, sp, lowest) = (task.cpu.rip, task.sp(), task.process.memory.engine.lowest_sp());
     let signals = &task.signals;
     task.calls.retain_mut(|call| {
-        let same_stack = |sp| signals.on_alternate_stack(sp) == signals.on_alternate_stack(call.sp);
+        let same_stack = |sp| signals.stack.holds(sp) == signals.stack.holds(call.sp);
         match call.left_at {
             None if has_jumped && sp < old_sp && call.handlers == 0 => call.left_at = Some(old_sp),
             None if same_stack(lowest) => call.lowest_sp = call.lowest_sp.min(lowest),
@@ -218,7 +215,7 @@ pub fn update_calls(task: &mut Task, (from, old_sp): (u64, u64), written: Option
         }
         sp <= call.sp
             || (rip, sp) == (call.return_address, call.sp + 8)
-            || signals.on_alternate_stack(sp) && !same_stack(sp)
+            || signals.stack.holds(sp) && !same_stack(sp)
     });
     written.into_iter().for_each(|written| note_written(task, &written));
 }

@@ -106,7 +106,7 @@ impl Machine for Operands<'_> {
 
     fn load(&mut self, address: u64, size: usize) -> Option<u64> {
         let places = extent(address, size as u64);
-        let is_public = self.memory.labels().union(places.clone()).is_public();
+        let is_public = self.memory.is_public(&places);
         self.met_label |= !is_public;
         if !is_public && !self.reads_secrets {
             return None;

@@ -6,9 +6,8 @@ use taint::regs::{self, RAX, RDI, RSP};
 use crate::guest::action::stop;
 use crate::guest::sites::Entry;
 use crate::guest::{Action, Step, Task};
-use crate::memory::heap::Place;
 use crate::platform::sys::{Sys, extent};
-use crate::secrets::Content;
+use crate::secrets::{Class, Content};
 
 /// A heap's queue starts with its length, and whether it is closed. Then each call has its function and argument.
 const QUEUED: u64 = 16;
@@ -31,8 +30,7 @@ pub fn current_heap(task: &Task) -> Option<usize> {
 }
 
 fn is_lost(task: &Task, heap: usize) -> bool {
-    let place = &task.process.memory.heaps[heap].place;
-    matches!(place, &Place::Away(class) if task.process.secrets.classes[class as usize].lost)
+    task.process.class_of_heap(heap).is_some_and(|class| class.lost)
 }
 
 /// On entry: takes the process to a function's heap. Says whether the function is to run now.
@@ -69,10 +67,9 @@ pub(super) fn enter(task: &mut Task, rules: &[&Entry]) -> Step<bool> {
 /// Whether the first argument points to a heap that no visit can bring back.
 fn is_about_lost_heap(task: &Task) -> bool {
     let (memory, secrets) = (&task.process.memory, &task.process.secrets);
+    let is_lost_pointer = |it: &Class| it.lost && matches!(it.content, Content::Pointers { .. });
     match memory.labels().runs(regs::gpr(RDI)).first() {
-        Some(run) => secrets
-            .class(run)
-            .is_some_and(|class| class.lost && matches!(class.content, Content::Pointers { .. })),
+        Some(run) => secrets.class(run).is_some_and(is_lost_pointer),
         None => memory.heap_at(&extent(task.cpu.gpr[RDI], 1)).is_some_and(|heap| is_lost(task, heap)),
     }
 }

@@ -20,7 +20,7 @@ pub fn restart_string_function(task: &mut Task) -> Option<u64> {
     let slot = task.sp() + 8 * index as u64;
     let saved = memory.load::<[u64; SAVED.len()]>(slot + 8).ok()?;
     let end = slot + 8 + size_of_val(&saved) as u64;
-    if saved[0] != slot + 16 || !memory.labels().union(slot..end).is_public() {
+    if saved[0] != slot + 16 || !memory.is_public(&(slot..end)) {
         return None;
     }
     SAVED.iter().rev().zip(saved).for_each(|(&register, value)| task.cpu.gpr[register] = value);

@@ -8,6 +8,7 @@ use taint::layout::PAGE;
 
 use super::operands::{Lack, Operands};
 use crate::guest::open_call::Arguments;
+use crate::memory::limits::Limits;
 use crate::memory::{Memory, READ_WRITE};
 
 const PUBLIC: u64 = 0x10_0000;
@@ -25,7 +26,7 @@ fn with_memory(test: fn(&Memory)) {
         let output = String::from_utf8(output.unwrap().stdout).unwrap();
         return assert!(output.contains(" 1 passed"), "{output}");
     }
-    let mut memory = Memory::new().unwrap();
+    let mut memory = Memory::new(Limits::take_over()).unwrap();
     memory.map_anonymous(PUBLIC..PUBLIC + PAGE, READ_WRITE).unwrap();
     memory.store(PUBLIC, [1u64, 2]).unwrap();
     memory.set_label(SECRET..SECRET + 8, Label(1), 0);

@@ -143,6 +143,11 @@ impl Call {
         }
     }
 
+    /// For `execve` and `execveat`: the positions of the argument list and of the environment.
+    pub fn exec_lists(&self) -> [usize; 2] {
+        if self.number == SYS_execve { [1, 2] } else { [2, 3] }
+    }
+
     /// Whether another process may come to have the caller's open files.
     pub fn shares_files(&self) -> bool {
         matches!(self.family, Family::Clone | Family::Exec)

@@ -123,9 +123,9 @@ fn perform(task: &mut Task, call: &Call) -> Outcome {
     let arguments = call.arguments;
     Ok(match call.number {
         _ if call.family == Family::Map => emulated::change_mapping(task, call)?,
-        SYS_shmat => emulated::attach_segment(task, arguments)?,
-        SYS_shmdt => emulated::detach_segment(task, arguments)?,
-        SYS_mlockall => emulated::lock_all(task, call.int(0))?,
+        SYS_shmat => emulated::attach_segment(&mut task.process.memory, arguments)?,
+        SYS_shmdt => emulated::detach_segment(&mut task.process.memory, arguments)?,
+        SYS_mlockall => emulated::lock_all(&mut task.process.memory, call.int(0))?,
         SYS_munlockall => {
             task.process.memory.pins_new_mappings = false;
             kernel::pass(task, call)?
@@ -144,9 +144,8 @@ fn perform(task: &mut Task, call: &Call) -> Outcome {
         SYS_rt_sigtimedwait if let Some(signal) = signals::take_awaited(task, arguments)? => signal,
         SYS_sigaltstack => signals::sigaltstack(task, arguments)?,
         SYS_rt_sigreturn => {
-            return Err(Detour::Ended(
-                signals::pop_frame(task).unwrap_or_else(|_| visit::die(task, SIGSEGV)),
-            ));
+            let step = signals::pop_frame(task).unwrap_or_else(|_| visit::die(task, SIGSEGV));
+            return Err(Detour::Ended(step));
         }
         _ if call.family == Family::Clone => emulated::clone_task(task, call)?,
         _ if call.family == Family::Exec => return Err(emulated::exec(task, call).into()),
@@ -180,7 +179,7 @@ fn perform(task: &mut Task, call: &Call) -> Outcome {
             fd
         }
         SYS_pivot_root if checks::has_secret_files(task) => {
-            return Err(deny(task, call.name(), "it would give every secret file a name that has no rule"));
+            return Err(deny(task, "it would give every secret file a name that has no rule"));
         }
         SYS_pivot_root | SYS_setns => {
             task.process.distrust_fast_path();

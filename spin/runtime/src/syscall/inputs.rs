@@ -5,13 +5,13 @@ use std::ops::Range;
 use libc::*;
 use taint::regs::{self, RAX};
 
-use super::{Call, Detour, Outcome, SYSCALL_LENGTH, checks, deny, remote};
+use super::{Call, Detour, Outcome, SYSCALL_LENGTH, checks, remote};
 use crate::events::{Event, announce};
 use crate::guest::Task;
 use crate::guest::action::{need, stop};
 use crate::platform::sys::{Errno, extent, subtract};
 use crate::secrets::{Class, Content};
-use crate::{secrets, visit};
+use crate::visit;
 
 /// The call that the thread is making, once its unlabelled inputs are here. If a domain has kept one back, the
 /// process goes there. That domain then meets the same call, and sends the input.
@@ -50,15 +50,14 @@ pub(super) fn check(
     for (argument, width) in call.arguments.iter_mut().zip(call.effects.widths) {
         *argument &= u64::MAX.checked_shr(64 - 8 * u32::from(width)).unwrap_or(0);
     }
-    let labels = task.process.memory.labels();
-    if labels.registers_clean()
-        && call.effects.reads.iter().all(|buffer| labels.union(buffer.clone()).is_public())
+    let process = &*task.process;
+    if process.memory.labels().registers_clean()
+        && call.effects.reads.iter().all(|it| process.memory.is_public(it))
     {
         return Ok(Vec::new());
     }
     // A size or a status that a stand-in has steered is no copy of it.
-    let is_secret = |places: &Range<u64>| !task.process.secrets.has_no_secret(labels.union(places.clone()));
-    let registers = Vec::from_iter(call.registers().filter(is_secret)).into_iter();
+    let registers = Vec::from_iter(call.registers().filter(|it| process.has_secret(it))).into_iter();
     let payload = remote::payload(task, call);
     let reads = reads.as_deref().unwrap_or(&call.effects.reads);
     let memory = reads.iter().flat_map(|buffer| subtract(buffer.clone(), payload.iter().cloned()));
@@ -75,21 +74,18 @@ pub(super) fn refuse_labelled(
     call: &str,
     inputs: impl IntoIterator<Item = Range<u64>>,
 ) -> Outcome<()> {
-    let labels = task.process.memory.labels();
-    let labelled = inputs.into_iter().filter(|places| !labels.union(places.clone()).is_public());
-    let runs: Vec<_> = labelled.flat_map(|places| labels.runs(places)).collect();
+    let memory = &task.process.memory;
+    let runs = memory.runs_in(inputs.into_iter().filter(|places| !memory.is_public(places)));
     if runs.is_empty() {
         return Ok(());
     }
     announce(task, Event::Offence(&runs));
-    if runs.iter().all(|run| task.process.secrets.has_no_secret(run.label)) {
-        let reason = visit::tripwire_reason(task);
-        return Err(reason.map_or(Errno::ACCESS.into(), |reason| deny(task, call, reason)));
-    }
-    let secrets = secrets::describe(&task.process.view, &task.process.secrets.names_in(&runs));
-    Err(deny(
-        task,
-        call,
-        format!("it would let out bytes of {secrets}; only `release:` or `accepts:` can allow that"),
-    ))
+    let reason = if runs.iter().all(|run| task.process.secrets.has_no_secret(run.label)) {
+        visit::tripwire_reason(task)
+    } else {
+        let secrets = task.process.describe_secrets_in(&runs);
+        Some(format!("it would let out bytes of {secrets}; only `release:` or `accepts:` can allow that"))
+    };
+    reason.into_iter().for_each(|reason| visit::refuse(task, call, reason));
+    Err(Errno::ACCESS.into())
 }

@@ -92,7 +92,8 @@ fn give_result(task: &mut Task, result: Sys) -> Step {
     Ok(())
 }
 
-fn deny(task: &mut Task, call: &str, reason: impl Into<String>) -> Detour {
-    visit::refuse(task, call, reason.into());
+/// Refuses the call that the thread is making.
+fn deny(task: &mut Task, reason: impl Into<String>) -> Detour {
+    visit::refuse(task, call_name(task), reason);
     Errno::ACCESS.into()
 }

@@ -6,14 +6,12 @@
 //! - Summaries are applied as code is loaded. A secret that needs others is *barred*: its resources are refused.
 //! - If the process has mapped or been given what is now secret, or its labels would change meaning, it stops.
 
-use std::io::read_to_string;
-
 use anyhow::{Context, Result, ensure};
 use policy::{MAX_READABLE_SECRETS, Rule, TRIPWIRE, View};
-use rustix::fs::{AtFlags, OFlags, statat};
+use rustix::fs::{AtFlags, statat};
 
 use super::checks::{self, open_descriptors};
-use super::{Call, Outcome, deny, remote};
+use super::{Outcome, deny, remote};
 use crate::guest::action::stop;
 use crate::guest::{Process, Step, Task};
 use crate::platform::descriptors::{Own, keep_spare};
@@ -28,9 +26,7 @@ pub(super) fn follow_policy(task: &mut Task) -> Step {
     }
     home.policy_version.looked_at = now;
     home.degradations.retell();
-    if let Err(error) =
-        task.process.new_view().and_then(|view| view.map_or(Ok(()), |view| change_policy(task, view)))
-    {
+    if let Err(error) = change_policy(task) {
         return stop(format!("the policy has changed, and {error:#}; start the program again"));
     }
     if Own::State.get().is_some() {
@@ -39,7 +35,8 @@ pub(super) fn follow_policy(task: &mut Task) -> Step {
     Ok(())
 }
 
-fn change_policy(task: &mut Task, view: View) -> Result<()> {
+fn change_policy(task: &mut Task) -> Result<()> {
+    let Some(view) = task.process.new_view()? else { return Ok(()) };
     let is_new = |rule: &&Rule| !rule.labels().is_empty() && !task.process.view.rules.contains(rule);
     let added = Vec::from_iter(view.rules.iter().filter(is_new).cloned());
     task.process.change_view(view)?;
@@ -47,7 +44,7 @@ fn change_policy(task: &mut Task, view: View) -> Result<()> {
         return Ok(());
     }
     let is_added = |path: &[u8]| added.iter().filter_map(Rule::path).any(|glob| glob.matches(path));
-    let maps = read(Own::Proc, "self/maps").context("its mappings cannot be listed")?;
+    let maps = Own::Proc.read_text("self/maps").context("its mappings cannot be listed")?;
     for path in maps.lines().filter_map(|line| Some(line[line.find('/')?..].trim_end_matches(" (deleted)"))) {
         let alias = || checks::secret_name_of(task, path.as_bytes(), |rule| added.contains(rule));
         ensure!(!is_added(path.as_bytes()) && alias().is_none(), "it has {path} mapped, which is now secret");
@@ -59,21 +56,14 @@ fn change_policy(task: &mut Task, view: View) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn refuse_barred<'a>(
-    task: &mut Task,
-    call: &Call,
-    rules: impl Iterator<Item = &'a Rule>,
-) -> Outcome<()> {
+pub(super) fn refuse_barred<'a>(task: &mut Task, rules: impl Iterator<Item = &'a Rule>) -> Outcome<()> {
     let Process { role, view, .. } = &mut *task.process;
-    let policy_version = &role.home().policy_version;
-    let Some(secret) = rules.flat_map(Rule::labels).find(|secret| policy_version.barred.contains(secret))
-    else {
-        return Ok(());
-    };
+    let barred = &role.home().policy_version.barred;
+    let Some(secret) = rules.flat_map(Rule::labels).find(|it| barred.contains(it)) else { return Ok(()) };
     let secret = secrets::describe(view, [&secret]);
     let reason =
         format!("{secret} needs summaries that the policy lacked when the program started; start it again");
-    Err(deny(task, call.name(), reason))
+    Err(deny(task, reason))
 }
 
 impl Process {
@@ -89,18 +79,17 @@ impl Process {
         }
         // Following the policy takes one descriptor at a time, and cannot wait until the program has one free.
         Own::Spare.close();
-        let json = read(Own::State, wire::VIEW_NAME).context("it cannot be read")?;
+        let json = Own::State.read_text(wire::VIEW_NAME).context("it cannot be read")?;
         if self.view.has_json(&json) {
             return Ok(None);
         }
-        let view = View::from_json(&json);
-        Ok(Some(view.ok().context("it comes from another release of Spry")?)
-            .filter(|view| *view != self.view))
+        let view = View::from_json(&json).ok().context("it comes from another release of Spry")?;
+        Ok((view != self.view).then_some(view))
     }
 
     fn change_view(&mut self, mut view: View) -> Result<()> {
         if !self.can_move() {
-            self.role.home().exposure.note_unsearched_reads();
+            self.role.home().exposure.has_unsearched_reads = true;
         }
         let version = &mut self.role.home().policy_version;
         let old = &self.view;
@@ -121,7 +110,7 @@ impl Process {
         if let Some(tripwire) = old.secrets.get(TRIPWIRE) {
             view.secrets.insert(TRIPWIRE.to_owned(), tripwire.clone());
         }
-        if self.memory.is_private() {
+        if self.memory.is_private {
             for name in self.secrets.names(self.secrets.label_of(|_| true)) {
                 let is_alike = || view.secrets[&name].public_addresses == old.secrets[&name].public_addresses;
                 ensure!(
@@ -131,7 +120,7 @@ impl Process {
             }
         }
         // Any other process has yet to write a label with one of those bits.
-        self.secrets.assign_bits(&view, self.memory.is_private() || self.memory.labels().has_admitted());
+        self.secrets.assign_bits(&view, self.memory.is_private || self.memory.labels().has_admitted());
         ensure!(self.secrets.readable.len() <= MAX_READABLE_SECRETS, "it has no label left for a new secret");
         // Holes may outlast their secret, and must still lead to its owner.
         for (name, secret) in old.secrets.iter().filter(|(_, secret)| !secret.readers.contains(&old.domain)) {
@@ -148,8 +137,4 @@ impl Process {
         self.fit_fast_path_to_view();
         Ok(())
     }
-}
-
-fn read(directory: Own, name: &str) -> std::io::Result<String> {
-    read_to_string(directory.open_file(name, OFlags::RDONLY)?)
 }

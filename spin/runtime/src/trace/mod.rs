@@ -78,11 +78,8 @@ pub fn start(task: &mut Task, is_on: bool, parent: Option<String>) {
 
 pub fn exit(task: &mut Task, status: i32) {
     stretches::pause(task);
-    event(
-        task,
-        "exit",
-        || json!({ "status": status, "tracked_stretches": task.process.tracer.tracked_stretches }),
-    );
+    let count = task.process.tracer.tracked_stretches;
+    event(task, "exit", || json!({ "status": status, "tracked_stretches": count }));
 }
 
 /// `fields` is an object, and those that are null are left out.

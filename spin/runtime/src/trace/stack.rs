@@ -16,7 +16,7 @@ const MOST_STACKS: usize = 1 << 12;
 pub(super) fn instruction(task: &Task) -> Option<String> {
     let (memory, rip) = (&task.process.memory, task.cpu.rip);
     let places = rip..(rip + LONGEST_INSTRUCTION as u64).min(task.process.objects.at(rip)?.range.end);
-    let code = memory.bytes(&places).ok().filter(|_| memory.labels().union(places).is_public())?;
+    let code = memory.bytes(&places).ok().filter(|_| memory.is_public(&places))?;
     Some(format!("{:?}", Decoder::new(64, &code, DecoderOptions::NONE).decode().mnemonic()).to_lowercase())
 }
 

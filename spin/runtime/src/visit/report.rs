@@ -37,8 +37,8 @@ fn complain(task: &mut Task, kind: Incident, peer: &str, message: &str) {
 }
 
 /// Tells the user why a system call failed.
-pub fn refuse(task: &mut Task, call: &str, reason: String) {
-    let refusal = Refusal { call: call.to_owned(), reason, stack: stack::backtrace(task) };
+pub fn refuse(task: &mut Task, call: &str, reason: impl Into<String>) {
+    let refusal = Refusal { call: call.to_owned(), reason: reason.into(), stack: stack::backtrace(task) };
     tell_of_refusal(task, &refusal, "", None);
     keep(task, refusal, |report| &mut report.refusals);
 }
@@ -65,8 +65,8 @@ pub fn clear_release(task: &mut Task, release: Release) -> bool {
 fn tell_of_refusal(task: &mut Task, refusal: &Refusal, peer: &str, epoch: Option<u64>) {
     announce(task, Event::Refusal { refusal, epoch });
     if !task.process.is_abroad() {
-        let (Refusal { call, reason, .. }, function) =
-            (refusal, task.process.objects.describe(&refusal.stack));
+        let Refusal { call, reason, stack } = refusal;
+        let function = task.process.objects.describe(stack);
         complain(task, Incident::Refusal, peer, &format!("refused {call} in {function}: {reason}"));
     }
 }

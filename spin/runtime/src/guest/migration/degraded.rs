@@ -17,7 +17,7 @@ const RESTRAINT: u64 = 20;
 pub struct Degradations {
     /// Cause and remedy, by peer and by the file whose fallback was read. No file stands for bytes that are lost.
     reasons: BTreeMap<(String, Option<Vec<u8>>), String>,
-    /// When to try again, if Spry has yet to hear of a change.
+    /// If Spry has yet to hear of a change: the time on the monotonic clock at which to tell it again.
     untold: Option<u64>,
 }
 

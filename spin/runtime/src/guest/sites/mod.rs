@@ -23,8 +23,9 @@ use crate::stderr;
 #[derive(Default)]
 pub struct Sites {
     by_entry: FxHashMap<u64, Rc<Site>>,
-    nested: Nested,
-    allocators: Vec<u64>,
+    pub nested: Nested,
+    /// Hooked only while they may have to isolate, or if there is a resident heap, since they are called so often.
+    pub allocators: Vec<u64>,
     pub thunks: Thunks,
     /// In a twin, by secret: a summary that its owner lists, and that home does not apply in full.
     unapplied: BTreeMap<String, String>,
@@ -224,20 +225,12 @@ impl Sites {
             }
         }
         self.nested.reset(&self.by_entry, memory);
-        self.allocators = self
-            .by_entry
-            .iter()
-            .filter(|(_, site)| site.aligned.is_some() || site.allocator.is_some())
-            .map(|(&entry, _)| entry)
-            .collect();
+        let allocators =
+            self.by_entry.iter().filter(|(_, it)| it.aligned.is_some() || it.allocator.is_some());
+        self.allocators = allocators.map(|(&entry, _)| entry).collect();
         if !memory.heaps.is_empty() {
             self.allocators.iter().for_each(|&entry| memory.hook(entry));
         }
-    }
-
-    /// Lets tracked code run through the sites that do not apply while just these calls are open.
-    pub fn rest_hooks(&mut self, calls: &[OpenCall], memory: &mut Memory) {
-        self.nested.follow(calls, &mut memory.engine);
     }
 
     fn note_lookalike(&mut self, site: &Site, rules: &[Entry], object: &str) {
@@ -280,11 +273,6 @@ impl Sites {
             memory.hook(entry);
         }
         Ok(())
-    }
-
-    /// Allocators are hooked only while they may have to isolate, or if there is a resident heap, since they are called so often.
-    pub fn allocators(&self) -> &[u64] {
-        &self.allocators
     }
 
     /// In a new twin. Only home finds functions, and most calls begin there. So an entry that home's policy

@@ -41,6 +41,7 @@ impl Nested {
         }
     }
 
+    /// Lets tracked code run through the sites that do not apply while just these calls are open.
     pub fn follow(&mut self, calls: &[OpenCall], engine: &mut Engine) {
         let ends = calls.iter().map(|call| (call.entry, call.return_address));
         if self.open.as_ref().is_some_and(|open| ends.clone().eq(open.iter().copied())) {

@@ -42,7 +42,7 @@ impl Process {
     /// At a refusal or the end, when a summary that has not matched is too late. A process that has had
     /// no secret, such as a shell that starts the program, needed none.
     pub fn warn_of_unused_summaries(&mut self) {
-        if self.memory.is_private() || self.secrets.classes.iter().any(|class| !class.secrets.is_empty()) {
+        if self.memory.is_private || self.secrets.classes.iter().any(|class| !class.secrets.is_empty()) {
             self.warn_of_summaries(None);
         }
     }

@@ -16,6 +16,7 @@ use wire::keys::{Marker, StandIn};
 use self::excerpts::Excerpts;
 use self::macs::Macs;
 use self::watched::{Site, Watched};
+use crate::memory::Strings;
 use crate::platform::sys::extent;
 
 #[derive(Default)]
@@ -31,7 +32,7 @@ pub struct StandIns {
     /// By flow, and the address that is to be returned to.
     pub epilogues: BTreeMap<(Flow, u64), Epilogue>,
     /// By goroutine, what a thread's `reply_page` is for C. Go reuses goroutines, so these do not pile up.
-    pub reply_pages: BTreeMap<u64, u64>,
+    pub reply_pages: BTreeMap<u64, Option<u64>>,
 }
 
 impl StandIns {
@@ -43,6 +44,12 @@ impl StandIns {
                 .map(move |at| (marker, extent(address + at as u64, public.len() as u64)))
         });
         copies.collect()
+    }
+
+    /// The places of such copies in a program's arguments and environment.
+    pub fn places_in(&self, lists: &[Strings; 2]) -> Vec<Range<u64>> {
+        let copies = lists.iter().flatten().flat_map(|(address, string)| self.copies(*address, string));
+        copies.map(|(_, places)| places).collect()
     }
 }
 

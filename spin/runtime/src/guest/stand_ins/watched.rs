@@ -17,6 +17,7 @@ use summary::{CREDENTIAL, Summary};
 
 use crate::memory::Memory;
 use crate::objects::{Object, Symbol};
+use crate::stderr::fatal;
 
 #[derive(Default)]
 pub struct Watched {
@@ -103,12 +104,10 @@ impl Watched {
 
     /// The same, for the function whose code has this address.
     pub fn around(&self, address: u64) -> Vec<Rc<Site>> {
-        let before = self
-            .sites
-            .range(..=address)
-            .next_back()
-            .filter(|(_, sites)| sites.iter().any(|it| address < it.end));
-        before.map_or(Vec::new(), |(&entry, _)| self.at(entry))
+        match self.sites.range(..=address).next_back() {
+            Some((&entry, sites)) if sites.iter().any(|it| address < it.end) => self.at(entry),
+            _ => Vec::new(),
+        }
     }
 
     pub fn has(&self, entry: u64) -> bool {
@@ -185,10 +184,7 @@ impl Watched {
             if !memory.patches.is_breakpoint(entry) && sites.iter().any(is_due) && is_code(memory) {
                 // Without it, the library would sign with the stand-in.
                 memory.plant_breakpoint(entry).unwrap_or_else(|errno| {
-                    crate::stderr::fatal(&format!(
-                        "cannot watch {}: {errno}; raise vm.max_map_count",
-                        sites[0].symbol
-                    ))
+                    fatal(&format!("cannot watch {}: {errno}; raise vm.max_map_count", sites[0].symbol))
                 });
                 if sites.iter().all(|site| site.binding.effect == Effect::Isolates) {
                     // Native code that copies a credential faults on it, which is soon enough.

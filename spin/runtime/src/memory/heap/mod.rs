@@ -16,7 +16,7 @@ use taint::layout::PAGE;
 
 pub use self::blocks::Blocks;
 use super::mappings::Watch;
-use super::{Memory, READ_WRITE, Span, layout, map_fixed, set_protection};
+use super::{FRESH, Memory, READ_WRITE, Span, map_fixed, set_protection};
 use crate::platform::sys::{Sys, extent, overlap, subtract};
 
 const SIZE: u64 = 256 << 20;
@@ -122,7 +122,7 @@ impl Memory {
     pub fn runs_outside(&self, places: Range<u64>, test: impl Fn(&Heap) -> bool) -> Vec<Run> {
         let mut heaps = Vec::from_iter(self.heaps.iter().filter(|it| test(it)).map(|it| it.range.clone()));
         heaps.sort_by_key(|range| range.start);
-        subtract(places, heaps).into_iter().flat_map(|part| self.labels().runs(part)).collect()
+        self.runs_in(subtract(places, heaps))
     }
 
     /// From now on no delta has any of a heap's pages.
@@ -141,7 +141,7 @@ impl Memory {
     pub fn vacate_heap(&mut self, index: usize, place: Place) -> Sys<()> {
         let range = self.heaps[index].range.clone();
         if !self.heaps[index].is_away() {
-            map_fixed(&range, libc::PROT_NONE, layout::FRESH, -1, 0)?;
+            map_fixed(&range, libc::PROT_NONE, FRESH, -1, 0)?;
             self.forget(&range);
             self.mappings.update(&range, |mapping| mapping.watch = Watch::NeverWritable);
         }

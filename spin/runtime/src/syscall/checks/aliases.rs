@@ -15,12 +15,13 @@ use wire::local::{self, Inode};
 use super::bounds::memory_behind;
 use super::other_inputs;
 use crate::guest::Task;
+use crate::guest::secret_input::is_readable;
 use crate::platform::descriptors::{self, Own};
 use crate::platform::sys::Sys;
 use crate::secrets;
 use crate::spry::{self, Ask};
 use crate::syscall::paths::{self, Obstacle, read_answer};
-use crate::syscall::{Call, Outcome, call_name, deny};
+use crate::syscall::{Call, Outcome, deny};
 
 /// Hashes of the files that Spry has found to be ordinary, each with its path and with a time that soon passes.
 static ORDINARY: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
@@ -53,10 +54,8 @@ pub fn name_by_inode(
         // A program keeps the use of its own files while Spry is down, unless they have or had another name.
         Err(Obstacle::Unanswered(..)) if file.links <= 1 && was_never_protected(&file) => {}
         Err(Obstacle::Refused(why)) => {
-            return Err(Obstacle::Refused(format!(
-                "{}: {why}",
-                String::from_utf8_lossy(path).escape_debug()
-            )));
+            let path = String::from_utf8_lossy(path);
+            return Err(Obstacle::Refused(format!("{}: {why}", path.escape_debug())));
         }
         Err(obstacle) => return Err(obstacle),
     }
@@ -102,7 +101,7 @@ pub fn keep_secrets_in_place(task: &mut Task, call: &Call, paths: &[Vec<u8>]) ->
     };
     let reason =
         format!("it would take {secrets} out of the rule for {}; change the policy first", rule.resource);
-    Err(deny(task, call.name(), reason))
+    Err(deny(task, reason))
 }
 
 fn exposed_by<'a>(task: &'a Task, from: &[u8], to: &[u8]) -> Option<&'a Rule> {
@@ -126,7 +125,7 @@ pub fn secret_behind(task: &Task, fd: RawFd) -> Option<String> {
     if let Some(problem) = memory_behind(fd).or_else(|| other_inputs::input_behind(task, fd)) {
         return Some(problem);
     }
-    if rustix::fs::fcntl_getfl(file).ok()?.intersects(OFlags::WRONLY | OFlags::PATH) {
+    if !is_readable(rustix::fs::fcntl_getfl(file).ok()?) {
         return None;
     }
     let path = descriptors::path_of(file).ok().filter(|path| path.starts_with(b"/"))?;
@@ -174,7 +173,7 @@ pub fn screen_opened(task: &mut Task, fd: u64) -> Outcome {
     let Some(problem) = problem else { return Ok(fd) };
     // SAFETY: the program has not been given the descriptor.
     unsafe { rustix::io::close(fd as RawFd) };
-    Err(deny(task, call_name(task), problem))
+    Err(deny(task, problem))
 }
 
 /// Stops a program that was started with a secret file open.

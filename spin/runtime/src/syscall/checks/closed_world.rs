@@ -13,7 +13,7 @@ use crate::events::{Event, announce};
 use crate::guest::Task;
 use crate::platform::descriptors::program;
 use crate::platform::sys::Errno;
-use crate::syscall::remote::{self, family, unix_address, unix_path};
+use crate::syscall::remote::{self, family, unix_address};
 use crate::syscall::{Call, Detour, Outcome, deny, paths};
 
 /// How many uses a process remembers having traced. Beyond that it may trace one again.
@@ -44,7 +44,7 @@ pub fn confine(task: &mut Task, call: &Call) -> Outcome<()> {
                 [&name.address_family().as_raw().to_ne_bytes()[..], &[0; size_of::<sockaddr_in6>()]];
             confine_address(task, call, Role::Listen, unbound.concat())
         }
-        SYS_socket if is_closed && !has_listable_addresses(call) => Err(unlistable(task, call)),
+        SYS_socket if is_closed && !has_listable_addresses(call) => Err(unlistable(task)),
         // Absolute names and links would start somewhere else.
         SYS_openat2
             if is_closed
@@ -52,7 +52,7 @@ pub fn confine(task: &mut Task, call: &Call) -> Outcome<()> {
         {
             Err(Errno::NOSYS.into())
         }
-        SYS_open_by_handle_at if is_closed => Err(unlistable(task, call)),
+        SYS_open_by_handle_at if is_closed => Err(unlistable(task)),
         _ => Ok(()),
     }
 }
@@ -85,7 +85,7 @@ fn confine_path(task: &mut Task, call: &Call, argument: &PathArgument, is_closed
         announce(task, Event::FileUse { path: &path, what, is_new });
     }
     let write = if what == Use::Write { ", write: true" } else { "" };
-    if is_allowed { Ok(()) } else { Err(unlisted(task, call, &format!("path: {path:?}{write}"))) }
+    if is_allowed { Ok(()) } else { Err(unlisted(task, &format!("path: {path:?}{write}"))) }
 }
 
 fn confine_address(task: &mut Task, call: &Call, role: Role, mut address: Vec<u8>) -> Outcome<()> {
@@ -95,12 +95,7 @@ fn confine_address(task: &mut Task, call: &Call, role: Role, mut address: Vec<u8
     if family(&address) == AF_NETLINK || family(&address) == AF_UNSPEC && call.number == SYS_connect {
         return Ok(());
     }
-    if let Some(path) = unix_path(&address) {
-        let target = paths::resolve(
-            task,
-            path.strip_prefix(&*task.process.files.root).unwrap_or(path),
-            role == Role::Connect,
-        );
+    if let Some(target) = remote::unix_target(task, role, &address) {
         if role == Role::Connect && is_absent(&target) {
             return if is_closed { Err(Errno::NOENT.into()) } else { Ok(()) };
         }
@@ -108,13 +103,13 @@ fn confine_address(task: &mut Task, call: &Call, role: Role, mut address: Vec<u8
     }
     let Some((spelling, is_allowed)) = task.process.view.allows_socket(role, kind.as_raw() as i32, &address)
     else {
-        return if is_closed { Err(unlistable(task, call)) } else { Ok(()) };
+        return if is_closed { Err(unlistable(task)) } else { Ok(()) };
     };
     let (field, what) = if role == Role::Listen { ("listen", Use::Read) } else { ("connect", Use::Write) };
     if remember_use(task, spelling.clone().into_bytes(), what) {
         announce(task, Event::AddressUse { field, address: &spelling });
     }
-    if is_allowed { Ok(()) } else { Err(unlisted(task, call, &format!("{field}: {spelling:?}"))) }
+    if is_allowed { Ok(()) } else { Err(unlisted(task, &format!("{field}: {spelling:?}"))) }
 }
 
 /// With the process's own directory in `/proc` under the name that does not change.
@@ -134,13 +129,12 @@ fn remember_use(task: &mut Task, name: Vec<u8>, what: Use) -> bool {
     traced.insert((name, what))
 }
 
-fn unlisted(task: &mut Task, call: &Call, entry: &str) -> Detour {
-    deny(task, call.name(), format!("the policy has `default: deny`; add `{{ {entry} }}` under `allow:`"))
+fn unlisted(task: &mut Task, entry: &str) -> Detour {
+    deny(task, format!("the policy has `default: deny`; add `{{ {entry} }}` under `allow:`"))
 }
 
-fn unlistable(task: &mut Task, call: &Call) -> Detour {
-    let reason = "`default: deny` allows only files by name, and TCP, UDP, Unix and netlink sockets";
-    deny(task, call.name(), reason)
+fn unlistable(task: &mut Task) -> Detour {
+    deny(task, "`default: deny` allows only files by name, and TCP, UDP, Unix and netlink sockets")
 }
 
 fn is_absent(path: &[u8]) -> bool {

@@ -26,7 +26,7 @@ pub fn refuse_other_input(task: &mut Task, call: &Call) -> Outcome<()> {
         flags.is_some_and(|flags| is_readable(OFlags::from_bits_retain(flags as u32)))
             && file().is_some_and(|file| Identity::of_inode(&file) == input.identity)
     });
-    if reads || opens { Err(deny(task, call.name(), input_problem(task))) } else { Ok(()) }
+    if reads || opens { Err(deny(task, input_problem(task))) } else { Ok(()) }
 }
 
 /// If the kernel would give a secret input or variable through a new descriptor: what to say.

@@ -14,7 +14,7 @@ pub fn refuse_resident_input(task: &mut Task, call: &Call) -> Outcome<()> {
         let reason = format!(
             "it would change pages of the resident heap of {summary}; give the function that allocates them `resident: false`"
         );
-        return Err(deny(task, call.name(), reason));
+        return Err(deny(task, reason));
     }
     let is_closed = |&heap: &usize| match memory.heaps[heap].place {
         Place::Everywhere => false,
@@ -27,15 +27,14 @@ pub fn refuse_resident_input(task: &mut Task, call: &Call) -> Outcome<()> {
     let reason = format!(
         "it would let out bytes of the resident heap of {summary}; copy them out, and release the copy"
     );
-    Err(deny(task, call.name(), reason))
+    Err(deny(task, reason))
 }
 
 /// Why the process may not have a secret here: a library would copy it by branching to a heap that is not its readers'.
 pub fn heap_objection(task: &Task, secret: &str) -> Option<String> {
     let (memory, view) = (&task.process.memory, &task.process.view);
     view.releases(secret).find_map(|summary| {
-        let Place::Away(class) = memory.heaps[memory.heap_of(&summary.name)?].place else { return None };
-        let Class { holder, lost, .. } = &task.process.secrets.classes[class as usize];
+        let Class { holder, lost, .. } = task.process.class_of_heap(memory.heap_of(&summary.name)?)?;
         (!lost && !view.secrets.get(secret)?.readers.contains(holder)).then(|| {
             format!(
                 "secret \"{secret}\" lists {}, whose resident heap this process keeps with {holder}; give each owner a process of its own",

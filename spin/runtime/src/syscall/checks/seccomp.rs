@@ -42,6 +42,7 @@ fn identity(call: &Call) -> u64 {
     u64::from(AUDIT_ARCH_X86_64) << 32 | u64::from(call.number as u32)
 }
 
+/// Carries out a verdict that traps or kills.
 pub fn punish(task: &mut Task, call: &Call, verdict: u32) -> Detour {
     match verdict & SECCOMP_RET_ACTION_FULL {
         SECCOMP_RET_TRAP => {

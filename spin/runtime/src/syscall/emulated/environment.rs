@@ -44,12 +44,11 @@ impl Process {
         Ok(labelled)
     }
 
-    /// `position` is that of the environment among the call's arguments.
-    fn without_secret_variables(&self, call: &Call, position: usize) -> Option<Vec<Range<u64>>> {
+    fn without_secret_variables(&self, call: &Call) -> Option<Vec<Range<u64>>> {
         self.view.secret_variables().next()?;
         // The rest is listed afresh, since an argument may point into a value.
         let mut arguments = call.arguments;
-        let list = std::mem::take(&mut arguments[position]);
+        let list = std::mem::take(&mut arguments[call.exec_lists()[1]]);
         let rest = syscalls::describe(call.number as u64, &arguments, &self.memory).ok()?;
         let (mut inputs, entries) =
             (Vec::from_iter(rest.reads.iter().cloned()), self.memory.strings(list).ok()?);
@@ -67,7 +66,7 @@ impl Process {
     /// Whether a value has no other secret's bytes. To find its end and its line ends is to branch on it, so
     /// unless that is allowed it must be text too.
     fn holds_only(&self, secret: &str, places: Range<u64>) -> bool {
-        let runs = Vec::from_iter(self.memory.labels().runs(places));
+        let runs = self.memory.labels().runs(places);
         self.secrets.names_in(&runs).iter().all(|name| name == secret)
             && !runs.iter().any(|run| run.label.is_foreign())
             && (self.view.secrets[secret].public_branches
@@ -77,18 +76,15 @@ impl Process {
 
 /// What `execve` reads, apart from the values that will keep their labels.
 pub fn exec_inputs(task: &Task, call: &Call) -> Vec<Range<u64>> {
-    let (process, position) = (&*task.process, if call.number == libc::SYS_execve { 2 } else { 3 });
-    let inputs =
-        process.without_secret_variables(call, position).unwrap_or_else(|| call.effects.reads.to_vec());
+    let process = &*task.process;
+    let inputs = process.without_secret_variables(call).unwrap_or_else(|| call.effects.reads.to_vec());
     if process.stand_ins.macs.credentials.is_empty() {
         return inputs;
     }
     let lists =
-        [position - 1, position].map(|list| process.memory.strings(call.arguments[list]).unwrap_or_default());
-    let copies =
-        lists.iter().flatten().flat_map(|(address, string)| process.stand_ins.copies(*address, string));
-    let mut copies = Vec::from_iter(copies.map(|(_, places)| places));
-    copies.retain(|places| process.secrets.has_no_secret(process.memory.labels().union(places.clone())));
+        call.exec_lists().map(|list| process.memory.strings(call.arguments[list]).unwrap_or_default());
+    let mut copies = process.stand_ins.places_in(&lists);
+    copies.retain(|places| !process.has_secret(places));
     inputs.into_iter().flat_map(|input| subtract(input, copies.iter().cloned())).collect()
 }
 

@@ -46,9 +46,8 @@ pub fn exec(task: &mut Task, call: &Call) -> Errno {
 }
 
 fn open_program(task: &Task, call: &Call) -> Sys<Program> {
-    let lists = if call.number == SYS_execve { 1 } else { 2 };
-    let (arguments, environment) =
-        (strings(task, call.arguments[lists])?, strings(task, call.arguments[lists + 1])?);
+    let [arguments, environment] = call.exec_lists().map(|position| strings(task, call.arguments[position]));
+    let (arguments, environment) = (arguments?, environment?);
     let sizes = || arguments.iter().chain(&environment).map(|string| string.len() + 1);
     if sizes().any(|size| size > LONGEST_STRING)
         || sizes().map(|size| size + 8).sum::<usize>() > most_bytes(&task.process.memory.limits)
@@ -106,8 +105,6 @@ fn hand_over(task: &mut Task, program: Program, file: &File) -> Sys<Infallible> 
 fn open_by_descriptor(fd: i32) -> Sys<(Vec<u8>, File)> {
     fcntl_getfd(descriptors::program(fd))?;
     let (proc, link) = (Own::Proc.get().ok_or(Errno::NOENT)?, format!("thread-self/fd/{fd}"));
-    Ok((
-        format!("/dev/fd/{fd}").into_bytes(),
-        Program::open_file(proc.as_fd(), link.as_bytes(), OFlags::empty())?,
-    ))
+    let file = Program::open_file(proc.as_fd(), link.as_bytes(), OFlags::empty())?;
+    Ok((format!("/dev/fd/{fd}").into_bytes(), file))
 }

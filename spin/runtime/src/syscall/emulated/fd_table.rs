@@ -16,19 +16,6 @@ use crate::syscall::paths::Target;
 use crate::syscall::{Call, Outcome, kernel, remote};
 use crate::visit;
 
-/// Whether a call is about what a placeholder keeps, and not about its file.
-pub fn is_for_placeholder(call: &Call, descriptor: &Descriptor) -> bool {
-    match call.number {
-        SYS_close | SYS_dup | SYS_dup2 | SYS_dup3 | SYS_epoll_ctl => true,
-        SYS_fcntl => matches!(call.int(1), F_DUPFD | F_DUPFD_CLOEXEC | F_GETFD | F_SETFD | F_GETFL | F_SETFL),
-        SYS_ioctl => matches!(call.arguments[1], FIOCLEX | FIONCLEX | FIONBIO),
-        SYS_setsockopt | SYS_getsockopt if descriptor.kind.socket_type().is_some() => {
-            matches!((call.int(1), call.int(2)), (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO))
-        }
-        _ => false,
-    }
-}
-
 pub fn hide_own_descriptors(task: &mut Task, call: &Call) -> Sys<()> {
     if let (SYS_dup2 | SYS_dup3, Some(own)) = (call.number, Own::numbered(call.int(1))) {
         visit::step_aside(task, own)?;

@@ -18,7 +18,7 @@ use crate::platform::descriptors::Own;
 use crate::platform::signal::{self, Set};
 use crate::platform::sys::{self, Errno, Sys, syscall};
 use crate::syscall::{Call, Outcome, call_name};
-use crate::{signals, spry, visit};
+use crate::{spry, visit};
 
 const CLEAR_SIGHAND: u64 = 1 << 32;
 /// The flags about a child's thread pointer and ID words, which the runtime acts on itself.
@@ -76,11 +76,7 @@ pub fn clone_task(task: &mut Task, call: &Call) -> Outcome {
         return Ok(thread::spawn_thread(task, &request)?);
     }
     if request.has(CLONE_FILES | CLONE_SIGHAND) || request.has(CLONE_VM) && !request.has(CLONE_VFORK) {
-        visit::refuse(
-            task,
-            call.name(),
-            "only threads can share memory, descriptors or signal handlers".to_owned(),
-        );
+        visit::refuse(task, call.name(), "only threads can share memory, descriptors or signal handlers");
         return Err(Errno::INVAL.into());
     }
     fork(task, &request)
@@ -104,9 +100,8 @@ fn fork(task: &mut Task, request: &Request) -> Outcome {
     let child = unsafe { syscall!(SYS_clone, flags, 0, &raw mut pidfd) }?;
     if child == 0 {
         let pages = task.process.memory.stop_watching().filter(|_| keeps_twins);
-        if let Err(errno) =
-            become_child(task, request, (connection, pages), pipe.map(|(_, to_parent)| to_parent))
-        {
+        let to_parent = pipe.map(|(_, to_parent)| to_parent);
+        if let Err(errno) = become_child(task, request, connection, pages, to_parent) {
             visit::abandon(task, &anyhow!("cannot set up a forked child: {errno}"));
         }
         return Ok(0);
@@ -124,13 +119,14 @@ fn fork(task: &mut Task, request: &Request) -> Outcome {
 fn become_child(
     task: &mut Task,
     request: &Request,
-    (connection, pages): (Option<OwnedFd>, Option<Pages>),
+    connection: Option<OwnedFd>,
+    pages: Option<Pages>,
     parent: Option<OwnedFd>,
 ) -> Sys<()> {
     task.process.forget_waiters();
     task.tcb.drop_others();
     task.tcb.arm()?;
-    signals::take_all_caught(task);
+    task.tcb.take_all(Set::ALL).for_each(drop);
     connection.map_or(Ok(()), spry::forked)?;
     Own::VforkParent.close();
     visit::inherit_twins(task, pages);
@@ -138,7 +134,7 @@ fn become_child(
     task.process.fit_to(if request.has(CLONE_VM) { Copied::Vfork } else { Copied::Fork }, parent_thread)?;
 
     if request.flags & CLEAR_SIGHAND != 0 {
-        task.process.role.home().handlers.reset_handled()?;
+        task.handlers().reset_handled()?;
     }
     if let Some(parent) = parent {
         vfork::become_vfork_child(task, parent)?;

@@ -6,10 +6,10 @@ use libc::*;
 use taint::layout::{PAGE, PROGRAM_END};
 
 use super::remap::remap;
-use crate::guest::Task;
+use crate::guest::{Process, Task};
 use crate::memory::limits::is_data;
 use crate::memory::mappings::{Kind, OnFork, PROTECTIONS};
-use crate::memory::{READ_WRITE, pin};
+use crate::memory::{Memory, READ_WRITE, pin};
 use crate::platform::descriptors;
 use crate::platform::sys::{Errno, Sys, extent, page_of, page_up, syscall};
 use crate::syscall::Call;
@@ -79,53 +79,40 @@ pub fn is_anonymous(task: &Task, call: &Call) -> bool {
 
 pub fn change_mapping(task: &mut Task, call: &Call) -> Sys {
     let [address, length, new_length, _, new_address, offset] = call.arguments;
+    let Process { memory, stubs, .. } = &mut *task.process;
     if call.number != SYS_brk && (call.number != SYS_mmap || call.int(3) & MAP_FIXED != 0) {
-        let process = &mut *task.process;
-        process.stubs.undo(address, length, &mut process.memory);
+        stubs.undo(address, length, memory);
     }
     match call.number {
         SYS_mmap => {
             let (protection, fd) = (call.int(2) & PROTECTIONS, call.int(4));
             let flags = kernel_flags(call.int(3), fd)?;
-            let range = choose(task, address, length, call.int(3))?;
-            task.process.memory.check_limits(
-                &range,
-                is_data(flags & MAP_TYPE == MAP_PRIVATE, protection),
-                &(0..0),
-            )?;
-            task.process.memory.map(range.clone(), protection, flags, fd, offset)?;
+            let range = choose(memory, address, length, call.int(3))?;
+            memory.check_limits(&range, is_data(flags & MAP_TYPE == MAP_PRIVATE, protection), &(0..0))?;
+            memory.map(range.clone(), protection, flags, fd, offset)?;
             if protection & PROT_EXEC != 0 && flags & (MAP_TYPE | MAP_ANONYMOUS) == MAP_PRIVATE {
                 task.process.note_code(descriptors::program(fd), range.clone(), offset);
             }
             Ok(range.start)
         }
         SYS_munmap if length == 0 => Err(Errno::INVAL),
-        SYS_munmap => {
-            task.process.memory.unmap(&pages(address, length).map_err(|_| Errno::INVAL)?).map(|()| 0)
-        }
-        SYS_mprotect => mprotect(task, pages(address, length)?, call.int(2)).map(|()| 0),
-        SYS_mremap => {
-            let (old, memory) = (pages(address, length)?, &mut task.process.memory);
-            remap(memory, old, page_up(new_length), call.int(3), new_address)
-        }
-        SYS_madvise => madvise(task, pages(address, length)?, call.int(2)).map(|()| 0),
-        _ => Ok(brk(task, address)),
+        SYS_munmap => memory.unmap(&pages(address, length).map_err(|_| Errno::INVAL)?).map(|()| 0),
+        SYS_mprotect => mprotect(memory, pages(address, length)?, call.int(2)).map(|()| 0),
+        SYS_mremap => remap(memory, pages(address, length)?, page_up(new_length), call.int(3), new_address),
+        SYS_madvise => madvise(memory, pages(address, length)?, call.int(2)).map(|()| 0),
+        _ => Ok(brk(memory, address)),
     }
 }
 
 /// Where `mmap` is to put a mapping.
-pub fn choose(task: &Task, hint: u64, length: u64, flags: i32) -> Sys<Range<u64>> {
-    let mappings = &task.process.memory.mappings;
+pub fn choose(Memory { mappings, .. }: &Memory, hint: u64, length: u64, flags: i32) -> Sys<Range<u64>> {
     if length == 0 {
         return Err(Errno::INVAL);
     }
     if flags & (MAP_FIXED | MAP_FIXED_NOREPLACE) != 0 {
         let range = pages(hint, length)?;
-        return if flags & MAP_FIXED_NOREPLACE == 0 || mappings.is_free(&range) {
-            Ok(range)
-        } else {
-            Err(Errno::EXIST)
-        };
+        let is_taken = flags & MAP_FIXED_NOREPLACE != 0 && !mappings.is_free(&range);
+        return if is_taken { Err(Errno::EXIST) } else { Ok(range) };
     }
     let hinted =
         pages(page_of(hint), length).ok().filter(|range| range.start >= 1 << 16 && mappings.is_free(range));
@@ -133,8 +120,7 @@ pub fn choose(task: &Task, hint: u64, length: u64, flags: i32) -> Sys<Range<u64>
     hinted.map_or_else(|| mappings.place(page_up(length), ceiling), Ok)
 }
 
-fn mprotect(task: &mut Task, mut range: Range<u64>, protection: i32) -> Sys<()> {
-    let memory = &mut task.process.memory;
+fn mprotect(memory: &mut Memory, mut range: Range<u64>, protection: i32) -> Sys<()> {
     if protection & !(PROTECTIONS | PROT_SEM | PROT_GROWSDOWN) != 0 {
         return Err(Errno::INVAL);
     }
@@ -152,8 +138,7 @@ fn mprotect(task: &mut Task, mut range: Range<u64>, protection: i32) -> Sys<()> 
     })
 }
 
-fn madvise(task: &mut Task, range: Range<u64>, advice: i32) -> Sys<()> {
-    let memory = &mut task.process.memory;
+fn madvise(memory: &mut Memory, range: Range<u64>, advice: i32) -> Sys<()> {
     let on_fork = match advice {
         MADV_DONTFORK => Some(OnFork::Drop),
         MADV_WIPEONFORK => Some(OnFork::Wipe),
@@ -179,8 +164,7 @@ fn madvise(task: &mut Task, range: Range<u64>, advice: i32) -> Sys<()> {
     if memory.mappings.covers(&range) { Ok(()) } else { Err(Errno::NOMEM) }
 }
 
-fn brk(task: &mut Task, wanted: u64) -> u64 {
-    let memory = &mut task.process.memory;
+fn brk(memory: &mut Memory, wanted: u64) -> u64 {
     let heap = memory.mappings.heap.clone();
     let (old, new) = (page_up(heap.end), page_up(wanted));
     let moved = match new.cmp(&old) {
@@ -202,8 +186,7 @@ fn brk(task: &mut Task, wanted: u64) -> u64 {
 }
 
 /// `mlockall` would take in the runtime's terabytes of shadow, so the program's mappings are locked one by one.
-pub fn lock_all(task: &mut Task, flags: i32) -> Sys {
-    let memory = &mut task.process.memory;
+pub fn lock_all(memory: &mut Memory, flags: i32) -> Sys {
     if flags & (MCL_CURRENT | MCL_FUTURE) == 0 {
         return Err(Errno::INVAL);
     }
@@ -217,7 +200,7 @@ pub fn lock_all(task: &mut Task, flags: i32) -> Sys {
     Ok(0)
 }
 
-pub fn attach_segment(task: &mut Task, [id, address, flags, ..]: [u64; 6]) -> Sys {
+pub fn attach_segment(memory: &mut Memory, [id, address, flags, ..]: [u64; 6]) -> Sys {
     let flags = flags as i32 & (SHM_RDONLY | SHM_RND | SHM_REMAP | SHM_EXEC);
     // SAFETY: the structure is plain data, and the kernel fills it.
     let size = unsafe {
@@ -228,20 +211,19 @@ pub fn attach_segment(task: &mut Task, [id, address, flags, ..]: [u64; 6]) -> Sy
     let placement = if flags & SHM_REMAP != 0 { MAP_FIXED } else { MAP_FIXED_NOREPLACE };
     let address = if flags & SHM_RND != 0 { page_of(address) } else { address };
     let range =
-        choose(task, address, size, if address == 0 { 0 } else { placement }).map_err(|_| Errno::INVAL)?;
-    task.process.memory.check_limits(&range, false, &(0..0))?;
+        choose(memory, address, size, if address == 0 { 0 } else { placement }).map_err(|_| Errno::INVAL)?;
+    memory.check_limits(&range, false, &(0..0))?;
     // SAFETY: the range is the program's.
     unsafe { syscall!(SYS_shmat, id, range.start, flags | SHM_REMAP) }?;
     let protection = if flags & SHM_RDONLY != 0 { PROT_READ } else { READ_WRITE };
     let executable = if flags & SHM_EXEC != 0 { PROT_EXEC } else { 0 };
-    task.process.memory.record(range.clone(), Kind::Shared, protection | executable);
+    memory.record(range.clone(), Kind::Shared, protection | executable);
     crate::memory::give_key(&range, protection | executable)?;
-    task.process.memory.pin_new(&range)?;
+    memory.pin_new(&range)?;
     Ok(range.start)
 }
 
-pub fn detach_segment(task: &mut Task, [address, ..]: [u64; 6]) -> Sys {
-    let memory = &mut task.process.memory;
+pub fn detach_segment(memory: &mut Memory, [address, ..]: [u64; 6]) -> Sys {
     let (_, segment) = memory.mappings.at(address).ok_or(Errno::INVAL)?;
     // SAFETY: the address is in one of the program's mappings.
     unsafe { syscall!(SYS_shmdt, address) }?;

@@ -15,7 +15,7 @@ mod vfork;
 pub use self::anywhere::answer_anywhere;
 pub use self::environment::{erase_first_stack, exec_inputs};
 pub use self::exec::exec;
-pub use self::fd_table::{assign, hide_own_descriptors, is_for_placeholder, renumber, status_flags, update};
+pub use self::fd_table::{assign, hide_own_descriptors, renumber, status_flags, update};
 pub use self::fork::clone_task;
 pub use self::handover::{Handover, RESUME};
 pub use self::limits::resource_limit;

@@ -15,7 +15,7 @@ use crate::platform::switch;
 use crate::platform::sys::{self, Errno, Sys, extent, syscall};
 use crate::platform::tcb::Tcb;
 use crate::syscall::{Call, Outcome, kernel};
-use crate::{signals, spry, stderr, visit};
+use crate::{spry, stderr, visit};
 
 /// What a thread is started with. It reads this only once it has the lock.
 struct Birth {
@@ -96,7 +96,7 @@ pub fn exit_thread(task: &mut Task, status: i32) -> ! {
     }
     signal::block(Set::ALL);
     // A signal for the whole process must not end with this thread.
-    let for_anyone = signals::take_all_caught(task).into_iter().filter(|info| info.code != SI_TKILL);
+    let for_anyone = task.tcb.take_all(Set::ALL).filter(|info| info.code != SI_TKILL);
     for_anyone.for_each(|info| signal::queue_for_process(&info));
     if task.tid == task.process.pid {
         // A first visit needs the page map, which can be opened only while the first thread lives.

@@ -76,10 +76,9 @@ fn call_in_place(task: &mut Task, call: &Call, among_threads: bool) -> Sys {
     };
     let memory = &mut task.process.memory;
     if effects.writes.iter().any(|buffer| memory.labels().admits(buffer.clone())) {
-        effects
-            .written(sys::encode(result), memory)
-            .into_iter()
-            .for_each(|buffer| memory.clear_labels(buffer));
+        for buffer in effects.written(sys::encode(result), memory) {
+            memory.clear_labels(buffer);
+        }
     }
     result
 }
@@ -103,7 +102,7 @@ fn interrupted(task: &mut Task, waiting_mask: Option<Set>) -> Detour {
 
 /// A call that can turn core dumps or huge pages back on. They stay off in a process that has held a secret.
 pub(super) fn pass_privately(task: &mut Task, call: &Call) -> Outcome {
-    if !task.process.memory.is_private() {
+    if !task.process.memory.is_private {
         return pass(task, call);
     }
     if call.number == SYS_prctl && call.arguments[1] == 1 {

@@ -12,7 +12,7 @@ use crate::guest::Task;
 use crate::platform::sys::{self, Errno};
 use crate::spry::{self, Ask};
 use crate::syscall::remote::{self, OUTAGE};
-use crate::syscall::{Call, Detour, deny};
+use crate::syscall::{Detour, deny};
 
 /// An absolute name with no `..`.
 pub struct Settled {
@@ -107,9 +107,9 @@ fn ask_for_parent(task: &Task, rule: &Rule, directory: &[u8]) -> Result<Vec<u8>,
 }
 
 /// Reports an obstacle, as the end of a call.
-pub(super) fn end_at(task: &mut Task, call: &Call, obstacle: Obstacle) -> Detour {
+pub(super) fn end_at(task: &mut Task, obstacle: Obstacle) -> Detour {
     match obstacle {
-        Obstacle::Refused(reason) => deny(task, call.name(), reason),
+        Obstacle::Refused(reason) => deny(task, reason),
         Obstacle::Unanswered(domain, error) => remote::unanswered(task, &domain, &error).into(),
         other => Errno::from(other).into(),
     }

@@ -5,7 +5,7 @@
 
 use std::os::fd::RawFd;
 
-use libc::O_CREAT;
+use libc::*;
 use policy::{Access, CREATOR, Rule, Use, normalise};
 use rustix::fs::CWD;
 use syscalls::Family;
@@ -19,9 +19,7 @@ use crate::guest::served_call::Resolution;
 use crate::guest::{Process, Task};
 use crate::platform::sys::Errno;
 use crate::spry::Ask;
-use crate::syscall::checks;
-use crate::syscall::emulated::is_for_placeholder;
-use crate::syscall::{Call, Outcome, deny, reload, remote};
+use crate::syscall::{Call, Outcome, checks, deny, reload, remote};
 
 /// A resource that a Spry serves.
 pub struct Target {
@@ -44,8 +42,20 @@ impl Target {
         Some(Target::of_descriptor(call, fd, descriptor.clone()))
     }
 
+    /// Whether a call is about what a placeholder keeps, and not about its file.
     pub fn is_for_placeholder(&self, call: &Call) -> bool {
-        self.open.as_ref().is_some_and(|(_, descriptor)| is_for_placeholder(call, descriptor))
+        let Some((_, descriptor)) = &self.open else { return false };
+        match call.number {
+            SYS_close | SYS_dup | SYS_dup2 | SYS_dup3 | SYS_epoll_ctl => true,
+            SYS_fcntl => {
+                matches!(call.int(1), F_DUPFD | F_DUPFD_CLOEXEC | F_GETFD | F_SETFD | F_GETFL | F_SETFL)
+            }
+            SYS_ioctl => matches!(call.arguments[1], FIOCLEX | FIONCLEX | FIONBIO),
+            SYS_setsockopt | SYS_getsockopt if descriptor.kind.socket_type().is_some() => {
+                matches!((call.int(1), call.int(2)), (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO))
+            }
+            _ => false,
+        }
     }
 }
 
@@ -75,7 +85,7 @@ fn route_paths(task: &mut Task, call: &mut Call) -> Outcome<Option<Target>> {
             names::served_directory(task, argument.dirfd).is_some() && !given.starts_with(b"/");
         let (path, mut name) = match judged_name(task, call, joined, argument.follow) {
             Err(Obstacle::AtHome) if !starts_there => return Ok(None),
-            judged => judged.map_err(|obstacle| parents::end_at(task, call, obstacle))?,
+            judged => judged.map_err(|obstacle| parents::end_at(task, obstacle))?,
         };
         name.is_for_runtime |= starts_there;
         rules.push(task.process.view.rule_for_path(&path).cloned());
@@ -109,9 +119,9 @@ pub fn choose_access<'a>(
 ) -> Outcome<()> {
     if let Some(Rule { resource, owner, .. }) = rules.clone().find(|rule| rule.access == Access::Deny) {
         let reason = format!("the rule for {resource} has `access: deny`; only {owner} can change that");
-        return Err(deny(task, call.name(), reason));
+        return Err(deny(task, reason));
     }
-    reload::refuse_barred(task, call, rules.clone())?;
+    reload::refuse_barred(task, rules.clone())?;
     if rules.clone().all(|rule| rule.access == Access::Forward && rule.owner != task.process.view.domain) {
         call.forwarding =
             rules.next().map(|rule| Forwarding { owner: rule.owner.clone(), accepts: rule.accepts.clone() });

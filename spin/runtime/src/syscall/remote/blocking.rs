@@ -8,13 +8,13 @@
 use std::time::Duration;
 
 use libc::*;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::net::sockopt::{self, Timeout};
 
 use super::placeholders;
 use crate::guest::served_call::{Deferred, Next, Resolution, Stall};
 use crate::guest::{Action, Step, Task};
-use crate::platform::descriptors::{is_nonblocking, program};
+use crate::platform::descriptors::{is_nonblocking, poll, program};
 use crate::platform::signal::{self, Set};
 use crate::platform::switch;
 use crate::platform::sys::Errno;
@@ -113,8 +113,7 @@ fn wait_for(task: &mut Task, fd: i32, events: i16, timeout: Option<Duration>) ->
 
 /// Stalls a call that is sure to block, which saves it a trip to be told so.
 pub(super) fn await_input(fd: i32, done: u64) -> Outcome<()> {
-    let placeholder = program(fd);
-    let is_empty = poll(&mut [PollFd::new(&placeholder, PollFlags::IN)], Some(&Timespec::default())) == Ok(0);
+    let is_empty = poll(program(fd), PollFlags::IN, Some(Duration::ZERO)) == Ok(false);
     if is_empty && !is_nonblocking(fd) {
         return Err(Detour::Stall(Stall { done, next: awaiting(fd, POLLIN) }));
     }

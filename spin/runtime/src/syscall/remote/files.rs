@@ -208,13 +208,8 @@ fn extended(status: [u64; 18]) -> [u64; 32] {
     let numbers = |device| pair(major(device).into(), minor(device).into());
     let mut words = [0; 32];
     words[0] = pair(STATX_BASIC_STATS.into(), block_size);
-    words[2..7].copy_from_slice(&[
-        pair(links, mode_and_uid >> 32),
-        pair(gid, mode_and_uid & 0xffff),
-        inode,
-        size,
-        blocks,
-    ]);
+    let (mode, uid) = (mode_and_uid & 0xffff, mode_and_uid >> 32);
+    words[2..7].copy_from_slice(&[pair(links, uid), pair(gid, mode), inode, size, blocks]);
     // Accessed, born, changed, modified; from accessed, modified, changed.
     words[8..16].copy_from_slice(&[times[0], times[1], 0, 0, times[4], times[5], times[2], times[3]]);
     words[16..18].copy_from_slice(&[numbers(special), numbers(device)]);

@@ -28,16 +28,16 @@ pub use self::outage::{OUTAGE, fall_back, note_reached, unanswered};
 use self::placeholders::copy_timeouts;
 pub use self::placeholders::{control_epoll, disarm, notes_interests, receive_messages};
 pub use self::sockets::{
-    address_at, address_ranges, family, names_address, route_address, unix_address, unix_path,
+    address_at, address_ranges, family, names_address, route_address, unix_address, unix_target,
 };
 pub use self::stand_in::hand_back_stand_in;
 pub use self::stdin::hand_over_stdin;
 pub use self::transfer::payload;
 use super::paths::Target;
-use super::{Call, Detour, Outcome, deny};
-use crate::guest::Task;
+use super::{Call, Detour, Outcome, call_name, checks, deny};
 use crate::guest::files::{Descriptor, Kind, LocalStandIn};
 use crate::guest::served_call::{Next, Resolution, Stall};
+use crate::guest::{Process, Task};
 use crate::platform::sys::{self, Errno};
 use crate::platform::tricks::Trick;
 use crate::spry::{self, Ask};
@@ -96,7 +96,7 @@ fn answer_without_owner(task: &mut Task, call: &Call) -> Option<Outcome> {
         _ if call.family == Family::Relay => splice::refuse_relay(task, call)?,
         SYS_ioctl if call.arguments[1] != FIONREAD => Errno::NOTTY.into(),
         SYS_setxattr..=SYS_fremovexattr | SYS_fallocate => Errno::OPNOTSUPP.into(),
-        _ if call.family == Family::Exec => deny(task, call.name(), "a file that a rule names cannot be run"),
+        _ if call.family == Family::Exec => deny(task, "a file that a rule names cannot be run"),
         _ => return None,
     }))
 }
@@ -215,10 +215,10 @@ fn ask(task: &mut Task, call: &Call, handle: u64, op: Op) -> Outcome<Reply> {
     {
         let reason =
             format!("it would send secret \"{secret}\" to {}; only `accepts:` can allow that", to.owner);
-        return Err(deny(task, call.name(), reason));
+        return Err(deny(task, reason));
     }
     let domain = call.forwarding.as_ref().map_or(&task.process.view.domain, |to| &to.owner).clone();
-    ask_of(task, domain, call, handle, op)
+    ask_of(task, &domain, handle, op)
 }
 
 /// The request that has the Spry of `domain` perform an operation.
@@ -230,7 +230,7 @@ pub(super) fn request_to(task: &Task, domain: &str, handle: u64, op: Op) -> Ask 
     }
 }
 
-fn ask_of(task: &mut Task, domain: String, call: &Call, handle: u64, op: Op) -> Outcome<Reply> {
+fn ask_of(task: &mut Task, domain: &str, handle: u64, op: Op) -> Outcome<Reply> {
     // A forked twin that lacks a mapped file must give the visit up now, before a call has a lasting effect.
     task.process.memory.require_files(&(0..u64::MAX));
     if let Some(reply) = stand_in::answer(task, handle, &op) {
@@ -238,26 +238,21 @@ fn ask_of(task: &mut Task, domain: String, call: &Call, handle: u64, op: Op) -> 
     }
     let opens = matches!(op, Op::Open(_)) && Trick::LocalStandIns.is_on();
     hand_back_stand_in(task);
-    let request = request_to(task, &domain, handle, op);
-    let (mut reply, _) =
-        spry::reply_to(request, None).map_err(|error| outage::unanswered(task, &domain, &error))?;
+    let answer = spry::reply_to(request_to(task, domain, handle, op), None);
+    let (mut reply, _) = answer.map_err(|error| outage::unanswered(task, domain, &error))?;
     if let Some(file) = reply.stand_in.as_ref().filter(|_| opens)
         && let Some(home) = task.process.role.if_home_mut()
     {
         home.stand_in = Some(LocalStandIn { handle, file: file.clone(), position: 0 });
     }
     if !reply.refusal.is_empty() {
-        visit::refuse(task, call.name(), std::mem::take(&mut reply.refusal));
+        visit::refuse(task, call_name(task), std::mem::take(&mut reply.refusal));
     }
     let mut secrets = reply.secrets.iter().chain(reply.labelled.iter().flat_map(|run| &run.secrets));
-    let objection = |it: &String| {
-        task.process
-            .sites
-            .objection(it, &task.process.view)
-            .or_else(|| super::checks::heap_objection(task, it))
-    };
+    let Process { sites, view, .. } = &*task.process;
+    let objection = |it: &String| sites.objection(it, view).or_else(|| checks::heap_objection(task, it));
     if let Some(reason) = secrets.find_map(objection) {
-        return Err(deny(task, call.name(), reason));
+        return Err(deny(task, reason));
     }
     match (sys::decode(reply.result), reply.wait) {
         (Ok(_), _) => Ok(reply),

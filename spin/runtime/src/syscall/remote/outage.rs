@@ -1,10 +1,11 @@
 //! Calls on a peer's resource while that peer cannot be reached.
 
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use libc::*;
 use policy::Rule;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use syscalls::Family;
 use wire::local::Open;
 use wire::local::call::Op;
@@ -12,7 +13,7 @@ use wire::local::call::Op;
 use super::{adopt, ask};
 use crate::guest::files::{Descriptor, Kind};
 use crate::guest::{Process, Task};
-use crate::platform::descriptors::program;
+use crate::platform::descriptors::{poll, program};
 use crate::platform::sys::Errno;
 use crate::spry::RequestError;
 use crate::syscall::{Call, Detour, Outcome, call_name};
@@ -24,10 +25,7 @@ impl Call {
     /// Whether it appends to a file that went with a link or a Spry. Only such a file has no position to lose.
     pub(super) fn reopens(&self, fd: RawFd, file: &Descriptor) -> bool {
         let is_log = file.kind == Kind::File && file.flags & (O_ACCMODE | O_APPEND) == O_WRONLY | O_APPEND;
-        let is_cut_off = || {
-            let placeholder = program(fd);
-            poll(&mut [PollFd::new(&placeholder, PollFlags::empty())], Some(&Timespec::default())) == Ok(1)
-        };
+        let is_cut_off = || poll(program(fd), PollFlags::empty(), Some(Duration::ZERO)) == Ok(true);
         matches!(self.number, SYS_write | SYS_writev) && is_log && is_cut_off()
     }
 }
@@ -51,9 +49,7 @@ pub(super) fn reopen(
 /// The error for a call whose request to Spry came to nothing. Any but a `RequestError` ends the process.
 pub fn unanswered(task: &mut Task, peer: &str, error: &anyhow::Error) -> Errno {
     match error.downcast_ref::<RequestError>().filter(|_| !task.process.is_abroad()) {
-        Some(request_error) => {
-            visit::report_outage(task, call_name(task), peer, request_error.reason.clone())
-        }
+        Some(it) => visit::report_outage(task, call_name(task), peer, it.reason.clone()),
         None => visit::abandon(task, error),
     }
     OUTAGE

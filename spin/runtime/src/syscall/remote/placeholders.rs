@@ -22,7 +22,7 @@ use crate::guest::served_call::Reservation;
 use crate::platform::descriptors::{Own, program};
 use crate::platform::sys::{Errno, Sys, extent, syscall};
 use crate::spry::Ask;
-use crate::syscall::{Call, Outcome, checks, kernel};
+use crate::syscall::{Call, Outcome, call_name, checks, kernel};
 use crate::visit;
 
 /// Takes the lowest free number, for a file that `owner` is about to open with these flags.
@@ -57,10 +57,8 @@ pub(super) fn conclude_reservation(task: &mut Task, reserved: Option<Reservation
 
 /// Makes a socket's number stand for a placeholder, with its flags, its timeouts and its place in epolls.
 fn replace(task: &mut Task, socket: RawFd, placeholder: RawFd) -> Sys<()> {
-    rustix::fs::fcntl_setfl(
-        program(placeholder),
-        rustix::fs::fcntl_getfl(program(socket))? & OFlags::NONBLOCK,
-    )?;
+    let flags = rustix::fs::fcntl_getfl(program(socket))?;
+    rustix::fs::fcntl_setfl(program(placeholder), flags & OFlags::NONBLOCK)?;
     copy_timeouts(socket, placeholder)?;
     let noted = task.process.files.interests.range((socket, 0)..(socket + 1, 0));
     // A note may be of an earlier descriptor with this number. Only the kernel knows.
@@ -111,7 +109,7 @@ pub fn receive_messages(task: &mut Task, call: &Call) -> Outcome {
     if !task.process.view.is_blank() {
         for index in 0..if call.number == SYS_recvmsg { 1 } else { result } {
             for fd in rights(task, call.arguments[1] + index * size_of::<mmsghdr>() as u64)? {
-                recognise(task, call, fd)?;
+                recognise(task, fd)?;
             }
         }
     }
@@ -135,7 +133,7 @@ fn rights(task: &Task, header: u64) -> Sys<Vec<RawFd>> {
     Ok(fds)
 }
 
-fn recognise(task: &mut Task, call: &Call, fd: RawFd) -> Outcome<()> {
+fn recognise(task: &mut Task, fd: RawFd) -> Outcome<()> {
     if sockopt::socket_type(program(fd)) == Ok(rustix::net::SocketType::SEQPACKET) {
         let (reply, _) = consult(task, Ask::Identify(Empty {}), Some(program(fd)))?;
         if let Some(Ok(message)) = given(&*reply.data).map(delta::Descriptor::decode)
@@ -144,7 +142,7 @@ fn recognise(task: &mut Task, call: &Call, fd: RawFd) -> Outcome<()> {
             task.process.files.descriptors.insert(fd, descriptor);
         }
     } else {
-        disarm(task, call.name(), fd);
+        disarm(task, call_name(task), fd);
     }
     Ok(())
 }
@@ -153,9 +151,8 @@ fn recognise(task: &mut Task, call: &Call, fd: RawFd) -> Outcome<()> {
 pub fn disarm(task: &mut Task, call: &str, fd: RawFd) {
     if let Some(problem) = checks::secret_behind(task, fd) {
         visit::refuse(task, call, problem);
-        let unreadable = Own::Binary.get().map_or(-1, |binary| binary.as_raw_fd());
         // SAFETY: the number is the program's. What takes its place is only a path, so reads fail.
-        let replaced = unsafe { syscall!(SYS_dup3, unreadable, fd, O_CLOEXEC) };
+        let replaced = unsafe { syscall!(SYS_dup3, Own::Binary.as_raw_fd(), fd, O_CLOEXEC) };
         replaced
             .unwrap_or_else(|errno| visit::abandon(task, &anyhow!("cannot take a descriptor away: {errno}")));
     }

@@ -22,7 +22,7 @@ pub(super) fn stage(
 ) -> Outcome<()> {
     let transfer = transfer::transfer(task, call).transpose()?.unwrap_or_default();
     if let Some(file) = file.filter(|_| !transfer.writes) {
-        keep_out_of_shared_memory(task, call, &transfer.buffers, &file.secrets)?;
+        keep_out_of_shared_memory(task, &transfer.buffers, &file.secrets)?;
     }
     if !moves {
         return Ok(());
@@ -33,11 +33,11 @@ pub(super) fn stage(
     let mut shared = transfer.piece(resolution.done);
     shared.retain(|part| transfer.writes && memory.is_shared(part));
     // A buffer may run on from a shared mapping into a private one.
-    let has_labels = shared.iter().any(|part| !memory.labels().union(part.clone()).is_public());
+    let has_labels = shared.iter().any(|part| !memory.is_public(part));
     if has_labels || others.any(|range| memory.is_shared(&range)) {
         let reason =
             "only public data can pass between shared memory and a peer; use private memory for the rest";
-        visit::refuse(task, call.name(), reason.to_owned());
+        visit::refuse(task, call.name(), reason);
         return Err(Errno::FAULT.into());
     }
     for part in shared {
@@ -48,7 +48,6 @@ pub(super) fn stage(
 
 pub(super) fn keep_out_of_shared_memory(
     task: &mut Task,
-    call: &Call,
     buffers: &[Range<u64>],
     secrets: &[String],
 ) -> Outcome<()> {
@@ -56,7 +55,7 @@ pub(super) fn keep_out_of_shared_memory(
         return Ok(());
     }
     let secrets = crate::secrets::describe(&task.process.view, secrets);
-    Err(deny(task, call.name(), format!("it would put bytes of {secrets} in shared memory")))
+    Err(deny(task, format!("it would put bytes of {secrets} in shared memory")))
 }
 
 pub(super) fn bytes_or_staged(task: &Task, range: &Range<u64>, resolution: &Resolution) -> Sys<Vec<u8>> {

@@ -130,11 +130,15 @@ pub fn route_address(task: &mut Task, call: &mut Call) -> Outcome<Option<Target>
 fn rule_for_address(task: &Task, role: Role, kind: i32, address: Vec<u8>) -> Option<(Rule, Vec<u8>)> {
     let ruled =
         |address: Vec<u8>| Some((task.process.view.rule_for_socket(role, kind, &address)?.clone(), address));
-    ruled(address.clone()).or_else(|| {
-        let path = unix_path(&address)?;
-        let path = path.strip_prefix(&*task.process.files.root).unwrap_or(path);
-        ruled(unix_address(&paths::outside_root(task, &paths::resolve(task, path, role == Role::Connect))))
-    })
+    let linked = || ruled(unix_address(&paths::outside_root(task, &unix_target(task, role, &address)?)));
+    ruled(address.clone()).or_else(linked)
+}
+
+/// Where the links lead in an address from [`address_at`], if it is a Unix socket's path.
+pub fn unix_target(task: &Task, role: Role, address: &[u8]) -> Option<Vec<u8>> {
+    let path = unix_path(address)?;
+    let inside_root = path.strip_prefix(&*task.process.files.root).unwrap_or(path);
+    Some(paths::resolve(task, inside_root, role == Role::Connect))
 }
 
 /// A socket can go to its owner only if the program would lose nothing that it has at home.
@@ -151,7 +155,6 @@ fn check_unused(task: &mut Task, call: &Call, socket: BorrowedFd, kind: i32, sen
         SYS_connect if is_busy => Err(Errno::ISCONN.into()),
         _ if sends && is_bound => Err(deny(
             task,
-            call.name(),
             "a rule names the address, but the socket is already bound at home; use a socket of its own",
         )),
         _ => Ok(()),
@@ -186,13 +189,9 @@ pub(super) fn destination(task: &Task, call: &Call, resolution: &Resolution) -> 
 pub(super) fn on_socket(task: &mut Task, call: &Call, served: Served) -> Option<Outcome> {
     let Served { fd, file: socket @ &Descriptor { handle, .. }, resolution } = served;
     Some(match call.number {
-        SYS_bind => {
-            Err(if socket.kind.socket_type().is_none() { Errno::NOTSOCK } else { Errno::INVAL }.into())
-        }
-        SYS_connect => match destination(task, call, resolution) {
-            Ok(address) => simple(task, call, handle, Op::Connect(address)),
-            Err(errno) => Err(errno.into()),
-        },
+        SYS_bind if socket.kind.socket_type().is_none() => Err(Errno::NOTSOCK.into()),
+        SYS_bind => Err(Errno::INVAL.into()),
+        SYS_connect => connect(task, call, handle, resolution),
         SYS_listen => (simple(task, call, handle, Op::Listen(call.int(1))))
             .inspect(|_| emulated::update(task, fd, |socket| socket.kind = socket.kind.listening())),
         SYS_accept | SYS_accept4 => accept(task, call, socket, resolution),
@@ -202,6 +201,10 @@ pub(super) fn on_socket(task: &mut Task, call: &Call, served: Served) -> Option<
         SYS_getsockopt => get_option(task, call, handle),
         _ => return None,
     })
+}
+
+fn connect(task: &mut Task, call: &Call, handle: u64, resolution: &Resolution) -> Outcome {
+    simple(task, call, handle, Op::Connect(destination(task, call, resolution)?))
 }
 
 fn accept(task: &mut Task, call: &Call, listener: &Descriptor, resolution: &Resolution) -> Outcome {
@@ -249,7 +252,7 @@ pub fn family(address: &[u8]) -> i32 {
 }
 
 /// Of a Unix socket that is in the file system.
-pub fn unix_path(address: &[u8]) -> Option<&[u8]> {
+fn unix_path(address: &[u8]) -> Option<&[u8]> {
     let path = address.get(FAMILY..).filter(|_| family(address) == AF_UNIX)?;
     path.split(|&byte| byte == 0).next().filter(|path| !path.is_empty())
 }

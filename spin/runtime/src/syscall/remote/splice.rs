@@ -69,7 +69,7 @@ pub(super) fn relay(task: &mut Task, call: &Call) -> Outcome {
         return Ok(0);
     }
     let are_files = from.kind == Kind::File && to.kind == Kind::File;
-    let moved = relay_piece(task, call, &from, &to, length.min(if are_files { PIECE } else { STREAM_PIECE }));
+    let moved = relay_piece(task, &from, &to, length.min(if are_files { PIECE } else { STREAM_PIECE }));
     let deferred = std::mem::take(&mut task.process.migration.deferred);
     blocking::follow_up(task, deferred)?;
     moved.map_err(|detour| if flags & SPLICE_F_NONBLOCK == 0 { detour } else { impatient(detour) })
@@ -83,7 +83,7 @@ pub(super) fn refuse_relay(task: &mut Task, call: &Call) -> Option<Detour> {
     match table.get(&from).filter(|source| !source.secrets.is_empty()) {
         Some(source) if !is_served => {
             let secrets = crate::secrets::describe(&task.process.view, &source.secrets);
-            Some(deny(task, call.name(), format!("it would move bytes of {secrets} without their labels")))
+            Some(deny(task, format!("it would move bytes of {secrets} without their labels")))
         }
         Some(_) if call.number == SYS_copy_file_range => Some(Errno::XDEV.into()),
         source => (source.is_some() || call.number == SYS_tee).then(|| Errno::INVAL.into()),
@@ -112,13 +112,13 @@ fn end(task: &Task, (fd, pointer): (u64, u64)) -> Sys<End> {
     Ok(End { fd, served, kind, appends, offset })
 }
 
-fn relay_piece(task: &mut Task, call: &Call, from: &End, to: &End, length: u64) -> Outcome {
-    let data = look(task, call, from, length)?;
+fn relay_piece(task: &mut Task, from: &End, to: &End, length: u64) -> Outcome {
+    let data = look(task, from, length)?;
     if data.is_empty() {
         return Ok(0);
     }
-    let count = give(task, call, to, data)?.min(length);
-    take(task, call, from, count)?;
+    let count = give(task, to, data)?.min(length);
+    take(task, from, count)?;
     for (pointer, value) in [from, to].into_iter().filter_map(|end| end.offset) {
         task.process.memory.store(pointer, value.wrapping_add(count))?;
     }
@@ -126,13 +126,13 @@ fn relay_piece(task: &mut Task, call: &Call, from: &End, to: &End, length: u64) 
 }
 
 /// The source's next bytes, which stay there.
-fn look(task: &mut Task, call: &Call, from: &End, length: u64) -> Outcome<Vec<u8>> {
+fn look(task: &mut Task, from: &End, length: u64) -> Outcome<Vec<u8>> {
     let offset = match from.at() {
-        None if from.kind == Kind::File => Some(advance(task, call, from, 0)?),
+        None if from.kind == Kind::File => Some(advance(task, from, 0)?),
         given => given,
     };
     if let Some(served) = &from.served {
-        let reply = ask_end(task, call, from.fd, served, Op::Read(Read { length, offset, flags: MSG_PEEK }))?;
+        let reply = ask_end(task, from.fd, served, Op::Read(Read { length, offset, flags: MSG_PEEK }))?;
         // A socket may have gained a label since it was opened.
         return if reply.labelled.is_empty() { Ok(reply.data) } else { Err(Errno::INVAL.into()) };
     }
@@ -153,10 +153,10 @@ fn look(task: &mut Task, call: &Call, from: &End, length: u64) -> Outcome<Vec<u8
 }
 
 /// Writes what fits without waiting.
-fn give(task: &mut Task, call: &Call, to: &End, data: Vec<u8>) -> Outcome {
+fn give(task: &mut Task, to: &End, data: Vec<u8>) -> Outcome {
     if let Some(served) = &to.served {
         let write = Write { data, offset: to.at(), ..Write::default() };
-        let written = ask_end(task, call, to.fd, served, Op::Write(write));
+        let written = ask_end(task, to.fd, served, Op::Write(write));
         if let Err(Detour::Failed(Errno::PIPE)) = written {
             signals::raise_sigpipe(task);
         }
@@ -178,13 +178,13 @@ fn give(task: &mut Task, call: &Call, to: &End, data: Vec<u8>) -> Outcome {
 }
 
 /// Removes from the source the bytes that have been written.
-fn take(task: &mut Task, call: &Call, from: &End, count: u64) -> Outcome<()> {
+fn take(task: &mut Task, from: &End, count: u64) -> Outcome<()> {
     match &from.served {
         _ if from.offset.is_some() => {}
-        _ if from.kind == Kind::File => _ = advance(task, call, from, count)?,
+        _ if from.kind == Kind::File => _ = advance(task, from, count)?,
         // Only another reader can have emptied it, and the bytes have gone out regardless.
         Some(served) => {
-            _ = ask_end(task, call, from.fd, served, Op::Read(Read { length: count, ..Read::default() }))
+            _ = ask_end(task, from.fd, served, Op::Read(Read { length: count, ..Read::default() }))
         }
         None if from.kind == Kind::Socket => {
             _ = net::recv(program(from.fd), &mut vec![0; count as usize][..], RecvFlags::DONTWAIT)
@@ -198,19 +198,19 @@ fn take(task: &mut Task, call: &Call, from: &End, count: u64) -> Outcome<()> {
 }
 
 /// Moves a file's position on, and returns it.
-fn advance(task: &mut Task, call: &Call, file: &End, by: u64) -> Outcome {
+fn advance(task: &mut Task, file: &End, by: u64) -> Outcome {
     let Some(served) = &file.served else {
         return Ok(fs::seek(program(file.fd), SeekFrom::Current(by as i64))?);
     };
     let seek = Seek { offset: by as i64, whence: SEEK_CUR };
-    Ok(ask_end(task, call, file.fd, served, Op::Seek(seek))?.result as u64)
+    Ok(ask_end(task, file.fd, served, Op::Seek(seek))?.result as u64)
 }
 
-fn ask_end(task: &mut Task, call: &Call, fd: RawFd, served: &Descriptor, op: Op) -> Outcome<Reply> {
+fn ask_end(task: &mut Task, fd: RawFd, served: &Descriptor, op: Op) -> Outcome<Reply> {
     if served.kind != files::Kind::File {
         touch(task, fd);
     }
-    waiting_on(fd, ask_of(task, served.owner.clone(), call, served.handle, op))
+    waiting_on(fd, ask_of(task, &served.owner, served.handle, op))
 }
 
 /// Fails as the kernel would for such ends, and for a source whose bytes cannot be looked at.

@@ -161,12 +161,11 @@ fn move_pieces(task: &mut Task, call: &Call, on: Served, transfer: &Transfer, do
         } else {
             let mut reply = ask(task, call, file.handle, Op::Read(Read { length, offset, flags }))?;
             if let Some(stand_in) = reply.stand_in.as_ref().filter(|_| !reply.labelled.is_empty())
-                && !visit::arms_tripwire(task, &stand_in.keys, &reply)
-                    .map_err(|reason| deny(task, call.name(), reason))?
+                && !visit::arms_tripwire(task, &stand_in.keys, &reply).map_err(|reason| deny(task, reason))?
             {
                 reply.labelled.clear();
             }
-            store_piece(task, call, &parts, &reply)?;
+            store_piece(task, &parts, &reply)?;
             let buffers = &slice(&parts, 0..reply.data.len() as u64);
             announce(task, Event::Read { call: call.name(), path: &file.path, buffers });
             store_sender(task, call, transfer, &reply)?;
@@ -185,37 +184,29 @@ fn move_pieces(task: &mut Task, call: &Call, on: Served, transfer: &Transfer, do
 }
 
 fn write_piece(task: &mut Task, call: &Call, to: Served, parts: &[Range<u64>], mut write: Write) -> Outcome {
-    let mut runs = Vec::new();
     for part in parts {
         write.data.extend(shared_buffers::bytes_or_staged(task, part, to.resolution)?);
-        runs.extend(task.process.memory.labels().runs(part.clone()));
     }
+    let runs = task.process.memory.runs_in(parts.iter().cloned());
     if visit::ask_home_for(task, &runs) {
         return Err(Detour::home_for(call));
     }
     // Any hole that is left has bytes that this domain may not read, and no rule accepts a stand-in.
     let barred = taint::Label::FOREIGN | task.process.secrets.tripwire();
-    inputs::refuse_labelled(
-        task,
-        call.name(),
-        runs.iter().filter(|run| run.label.0 & barred.0 != 0).map(taint::Run::places),
-    )?;
+    let unfit = runs.iter().filter(|run| run.label.0 & barred.0 != 0);
+    inputs::refuse_labelled(task, call.name(), unfit.map(taint::Run::places))?;
     write.secrets = task.process.secrets.names_in(&runs).into_iter().collect();
     simple(task, call, to.file.handle, Op::Write(write))
 }
 
-fn store_piece(
-    task: &mut Task,
-    call: &Call,
-    parts: &[Range<u64>],
-    Reply { data, labelled, stand_in, .. }: &Reply,
-) -> Outcome<()> {
+fn store_piece(task: &mut Task, parts: &[Range<u64>], reply: &Reply) -> Outcome<()> {
+    let Reply { data, labelled, stand_in, .. } = reply;
     let filled = slice(parts, 0..data.len() as u64);
     if !filled.iter().all(|part| task.process.memory.mappings.covers(part)) {
         return Err(Errno::FAULT.into());
     }
     if let Some(run) = labelled.first() {
-        shared_buffers::keep_out_of_shared_memory(task, call, &filled, &run.secrets)?;
+        shared_buffers::keep_out_of_shared_memory(task, &filled, &run.secrets)?;
         task.process.memory.exclude_native_threads();
     }
     let has_credentials =
@@ -234,7 +225,7 @@ fn store_piece(
         if task.process.memory.absent_heap_at(&part).is_some() {
             if !labelled.is_empty() {
                 let reason = "it would read a secret into a resident heap that is in another domain; read it before the call";
-                return Err(deny(task, call.name(), reason));
+                return Err(deny(task, reason));
             }
             task.process.memory.write(part.start, bytes)?;
             continue;
@@ -278,15 +269,14 @@ pub(super) fn map_copy(task: &mut Task, call: &Call, fd: RawFd, file: &Descripto
     if flags & MAP_TYPE != MAP_PRIVATE {
         let reason = "a file that a rule names cannot be mapped shared, since the mapping would not follow the file; \
             have the program read it, or map it with MAP_PRIVATE";
-        return Err(deny(task, call.name(), reason));
+        return Err(deny(task, reason));
     }
-    let range = emulated::choose(task, hint, length, flags)?;
+    let range = emulated::choose(&task.process.memory, hint, length, flags)?;
     task.process.memory.check_limits(&range, is_data(true, protection), &(0..0))?;
     task.process.memory.map_anonymous(range.clone(), READ_WRITE)?;
     let transfer = Transfer { buffers: vec![range.clone()], offset: Some(offset), ..Transfer::default() };
-    if let Err(detour) =
-        carry_out(task, call, Served { fd, file, resolution: &Resolution::default() }, transfer)
-    {
+    let served = Served { fd, file, resolution: &Resolution::default() };
+    if let Err(detour) = carry_out(task, call, served, transfer) {
         task.process.memory.unmap(&range)?;
         return Err(detour);
     }

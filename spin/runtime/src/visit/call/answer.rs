@@ -16,7 +16,6 @@ use crate::guest::action::stop;
 use crate::guest::stand_ins::watched::Site;
 use crate::guest::stand_ins::{Epilogue, Flow};
 use crate::guest::{Process, Step, Task, stack};
-use crate::memory::READ_WRITE;
 use crate::platform::sys::extent;
 use crate::visit::report;
 
@@ -30,6 +29,9 @@ pub enum Disposition {
     /// The thread has returned from it, or has gone elsewhere.
     Skipped,
 }
+
+/// The error is why the call is to be refused.
+pub type Handled = Result<Disposition, String>;
 
 fn flow(task: &Task, convention: Convention) -> Flow {
     match convention {
@@ -46,13 +48,13 @@ pub fn is_under_way(task: &Task, site: &Rc<Site>) -> bool {
         && memory.load(task.sp()).ok().and_then(epilogue).is_some_and(|it| Rc::ptr_eq(&it.site, site))
 }
 
-/// Answers as the binding says, or fails if that cannot be done.
-pub fn succeed(task: &mut Task, site: &Rc<Site>, result: Vec<u8>) -> Disposition {
-    give(task, site, &site.binding.answer, result).unwrap_or_else(|| refuse(task, site, UNFIT))
+/// Answers as the binding says.
+pub fn succeed(task: &mut Task, site: &Rc<Site>, result: Vec<u8>) -> Handled {
+    Ok(give(task, site, &site.binding.answer, result).ok_or(UNFIT)?)
 }
 
 pub fn refuse(task: &mut Task, site: &Rc<Site>, reason: impl Into<String>) -> Disposition {
-    report::refuse(task, &site.symbol, reason.into());
+    report::refuse(task, &site.symbol, reason);
     fail(task, site)
 }
 
@@ -96,12 +98,8 @@ pub fn give(task: &mut Task, site: &Rc<Site>, answer: &Answer, result: Vec<u8>) 
     let prefix =
         answer.prefix.as_ref().map_or(Some(Vec::new()), |it| Operands::new(task).read(it, usize::MAX))?;
     let mut epilogue = epilogue(task, site, answer, [prefix, result].concat());
-    let is_due = |first: &&First| {
-        first
-            .unless
-            .as_ref()
-            .is_none_or(|it| it.eval(&mut Operands::answering(task, &epilogue, false)) == Some(0))
-    };
+    let is_zero = |it: &Expr| it.eval(&mut Operands::answering(task, &epilogue, false)) == Some(0);
+    let is_due = |first: &&First| first.unless.as_ref().is_none_or(is_zero);
     let Some(First { call, arguments, .. }) = answer.first.as_ref().filter(is_due) else {
         conclude(task, &epilogue, false)?;
         return if answer.returns.is_some() { leave(task) } else { Some(Disposition::Runs) };
@@ -130,24 +128,18 @@ fn set_registers(task: &mut Task, registers: &[usize], values: Vec<u64>) {
 
 /// Returns from a function that has only just been entered.
 fn leave(task: &mut Task) -> Option<Disposition> {
-    task.cpu.rip = task.process.memory.load(task.sp()).ok()?;
-    task.cpu.gpr[RSP] += 8;
+    task.return_to(task.process.memory.load(task.sp()).ok()?);
     Some(Disposition::Skipped)
 }
 
 /// Copies a result to the flow's own page, after a pointer to the copy, and gives the copy's address.
 fn stage(task: &mut Task, convention: Convention, result: &[u8]) -> Option<u64> {
     let (flow, process) = (flow(task, convention), &mut *task.process);
-    let known = if let Flow::Goroutine(it) = flow {
-        process.stand_ins.reply_pages.get(&it).copied()
-    } else {
-        task.reply_page
+    let slot = match flow {
+        Flow::Goroutine(goroutine) => process.stand_ins.reply_pages.entry(goroutine).or_default(),
+        Flow::Thread(_) => &mut task.reply_page,
     };
-    let page = known.or_else(|| Some(process.memory.allocate(PAGE, READ_WRITE).ok()?.start))?;
-    match flow {
-        Flow::Goroutine(goroutine) => drop(process.stand_ins.reply_pages.insert(goroutine, page)),
-        Flow::Thread(_) => task.reply_page = Some(page),
-    }
+    let page = process.memory.page_in(slot).ok()?;
     let content =
         Some([&(page + 8).to_le_bytes(), result, &TRAILER].concat()).filter(|it| it.len() as u64 <= PAGE)?;
     process.memory.write(page, &content).ok().map(|()| page + 8)
@@ -215,7 +207,9 @@ fn conclude(task: &mut Task, epilogue: &Epilogue, has_returned: bool) -> Option<
     }
     let returns = evaluate(answer.returns.as_deref().unwrap_or_default(), operands)?;
     writes.iter().try_for_each(|(address, bytes)| task.process.memory.write(*address, bytes).ok())?;
-    token.into_iter().for_each(|places| super::tripwire::set_on_token(task, places));
+    // A token stands in for a key that is derived from a credential.
+    let label = task.process.secrets.stand_in_bits();
+    token.into_iter().for_each(|places| task.process.label(places, label));
     set_registers(task, result_registers(epilogue.site.convention), returns);
     Some(())
 }

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use summary::binding::SHA256;
 use wire::keys::{FIRST_BLOCK, MAGIC, Parameters, Request, Scheme};
 
-use super::answer::{self, Disposition};
+use super::answer::{self, Handled};
 use super::operands::Operands;
 use super::{describe, owner};
 use crate::guest::Task;
@@ -26,12 +26,9 @@ const TERMINATOR: &[u8] = b"aws4_request";
 const LONGEST_SCOPE: usize = 64;
 
 /// `hash` is a NID and its size.
-pub fn finish(task: &mut Task, site: &Rc<Site>, keyed: Keyed, hash: (i32, usize)) -> Disposition {
+pub fn finish(task: &mut Task, site: &Rc<Site>, keyed: Keyed, hash: (i32, usize)) -> Handled {
     let Keyed { key, message, scram } = keyed;
-    let message = match message {
-        Ok(message) => message,
-        Err(reason) => return answer::refuse(task, site, reason),
-    };
+    let message = message?;
     let (is_sha256, is_scram) = (hash.0 == SHA256, hash.0 == SHA256 && scram.is_some());
     let stand_in = task.process.stand_ins.known[&key.marker].clone();
     let call = |task: &mut Task, scheme: Scheme, context: &[Vec<u8>], size: usize| {
@@ -71,14 +68,10 @@ pub fn finish(task: &mut Task, site: &Rc<Site>, keyed: Keyed, hash: (i32, usize)
             logins.insert(Sha256::digest(&message).into(), expected);
             proof.iter().zip(client_key).map(|(proof, key)| proof ^ key).collect()
         }),
-        (Role::ServerKey, _) if is_scram => match server_signature(task, &message) {
-            Some(signature) => Some(signature),
-            None => {
-                let reason =
-                    "the server has not proved that it knows the password; check which server this is";
-                return answer::refuse(task, site, reason);
-            }
-        },
+        (Role::ServerKey, _) if is_scram => {
+            let reason = "the server has not proved that it knows the password; check which server this is";
+            Some(server_signature(task, &message).ok_or(reason)?)
+        }
         (Role::Sigv4(scope), _) if is_sha256 && scope.len() == 4 => {
             call(task, Scheme::Sigv4, &scope[..3], 32)
         }
@@ -88,18 +81,17 @@ pub fn finish(task: &mut Task, site: &Rc<Site>, keyed: Keyed, hash: (i32, usize)
             return extend_scope(task, site, &key, [&scope[..], std::slice::from_ref(&message)].concat());
         }
         _ => {
-            let reason = format!(
+            return Err(format!(
                 "its key is a part of {}, or is derived from it in a way that no operation covers; use the whole \
                  secret as the key, or ask {} for `visits: process`",
                 describe(&stand_in),
                 stand_in.owner
-            );
-            return answer::refuse(task, site, reason);
+            ));
         }
     };
     match result {
         Some(result) => answer::succeed(task, site, result),
-        None => answer::fail(task, site),
+        None => Ok(answer::fail(task, site)),
     }
 }
 
@@ -116,11 +108,11 @@ fn issue(task: &mut Task, parent: &Key, role: Role) -> Token {
     token
 }
 
-fn extend_scope(task: &mut Task, site: &Rc<Site>, parent: &Key, scope: Vec<Vec<u8>>) -> Disposition {
+fn extend_scope(task: &mut Task, site: &Rc<Site>, parent: &Key, scope: Vec<Vec<u8>>) -> Handled {
     let (role, derived) = (Role::Sigv4(scope), &task.process.stand_ins.macs.derived);
     let is_new = !derived.contains_key(&token(parent, &role));
     if is_new && derived.len() >= MOST_TOKENS {
-        return answer::refuse(task, site, "the process has derived too many keys; start it again");
+        return Err("the process has derived too many keys; start it again".into());
     }
     let token = issue(task, parent, role);
     answer::succeed(task, site, token.into())

@@ -11,7 +11,7 @@ use summary::binding::{self, Hash, Hmac, Rounds, Step};
 use summary::{Machine, Region};
 use wire::keys::{FIRST_BLOCK, LONGEST_INPUT, MAGIC};
 
-use super::answer::{self, Disposition};
+use super::answer::{self, Disposition, Handled};
 use super::operands::{Operands, TOO_LONG, UNFIT};
 use super::{credentials, derived};
 use crate::guest::stand_ins::macs::{Context, Key, Keyed, Role, Stream};
@@ -24,16 +24,16 @@ const OUTER_PAD: u8 = 0x5c;
 /// Of SHA-256 and of the hashes before it.
 const BLOCK: usize = 64;
 
-pub fn step(task: &mut Task, site: &Rc<Site>, Hmac { step, context }: &Hmac) -> Disposition {
+pub fn step(task: &mut Task, site: &Rc<Site>, Hmac { step, context }: &Hmac) -> Handled {
     if let (Step::Start { .. }, binding::Context::Ticket(_)) = (step, context) {
         return issue_ticket(task, site);
     }
-    let Some(context) = find_context(task, context) else { return Disposition::Runs };
+    let Some(context) = find_context(task, context) else { return Ok(Disposition::Runs) };
     let stream = match step {
         Step::Append(input) => return append(task, site, context, input),
         Step::Finish(hash) => return finish(task, site, context, hash),
         Step::Start { rounds: Some(rounds), .. } if skips_rounds(task, site, context, rounds) => {
-            return answer::fail(task, site);
+            return Ok(answer::fail(task, site));
         }
         Step::Start { scram, .. } => key_of_call(task, site).map(|key| {
             // SCRAM's first results are made up here, so no other caller's HMAC may be taken for one of them.
@@ -56,7 +56,7 @@ pub fn step(task: &mut Task, site: &Rc<Site>, Hmac { step, context }: &Hmac) -> 
         _ => stream.is_some(),
     };
     task.process.stand_ins.macs.set(context, stream);
-    if is_answered { answer::succeed(task, site, Vec::new()) } else { Disposition::Runs }
+    if is_answered { answer::succeed(task, site, Vec::new()) } else { Ok(Disposition::Runs) }
 }
 
 fn find_context(task: &Task, context: &binding::Context) -> Option<Context> {
@@ -100,8 +100,8 @@ fn skips_rounds(task: &mut Task, site: &Rc<Site>, context: Context, rounds: &Rou
     }
 }
 
-fn issue_ticket(task: &mut Task, site: &Rc<Site>) -> Disposition {
-    let Some(key) = key_of_call(task, site) else { return Disposition::Runs };
+fn issue_ticket(task: &mut Task, site: &Rc<Site>) -> Handled {
+    let Some(key) = key_of_call(task, site) else { return Ok(Disposition::Runs) };
     let macs = &mut task.process.stand_ins.macs;
     // It depends on the marker, so that a stranger who chooses some other HMAC's key cannot forge a ticket.
     let name = u64::from_le_bytes(Sha256::digest(format!("{key:?}")).as_chunks().0[0]);
@@ -148,9 +148,9 @@ fn pad(task: &mut Task, context: Context, input: &Region) -> Option<Stream> {
     Some(stream)
 }
 
-fn append(task: &mut Task, site: &Rc<Site>, context: Context, input: &Region) -> Disposition {
+fn append(task: &mut Task, site: &Rc<Site>, context: Context, input: &Region) -> Handled {
     let bytes = match task.process.stand_ins.macs.stream(context) {
-        None | Some(Stream::Padding(_)) => return Disposition::Runs,
+        None | Some(Stream::Padding(_)) => return Ok(Disposition::Runs),
         // It may be a token, which has the tripwire.
         Some(Stream::Outer(_)) => Operands::new(task).read(input, BLOCK).ok_or(UNFIT),
         Some(Stream::Keyed(_)) => Operands::new(task).input(input),
@@ -173,21 +173,21 @@ fn append(task: &mut Task, site: &Rc<Site>, context: Context, input: &Region) ->
     answer::succeed(task, site, Vec::new())
 }
 
-fn finish(task: &mut Task, site: &Rc<Site>, context: Context, hash: &Hash) -> Disposition {
+fn finish(task: &mut Task, site: &Rc<Site>, context: Context, hash: &Hash) -> Handled {
     let stream = match (task.process.stand_ins.macs.stream(context).cloned(), context) {
         (None, Context::Ticket(..)) => {
             let reason =
                 "its input has been forgotten, since thousands of other HMACs have begun; finish each sooner";
-            return answer::refuse(task, site, reason);
+            return Err(reason.into());
         }
-        (None | Some(Stream::Padding(_)), _) => return Disposition::Runs,
+        (None | Some(Stream::Padding(_)), _) => return Ok(Disposition::Runs),
         (Some(stream), _) => stream,
     };
     let hash = hash.eval(&mut Operands::new(task)).and_then(|nid| Some((nid, binding::digest_size(nid)?)));
-    match (stream, hash) {
-        (_, None) => answer::refuse(task, site, "its hash is not one that calls serve; use SHA-2"),
-        (Stream::Outer(mac), Some((_, size))) if mac.len() == size => answer::succeed(task, site, mac),
-        (Stream::Keyed(keyed), Some(hash)) => derived::finish(task, site, keyed, hash),
-        _ => answer::refuse(task, site, UNFIT),
+    let (nid, size) = hash.ok_or("its hash is not one that calls serve; use SHA-2")?;
+    match stream {
+        Stream::Outer(mac) if mac.len() == size => answer::succeed(task, site, mac),
+        Stream::Keyed(keyed) => derived::finish(task, site, keyed, (nid, size)),
+        _ => Err(UNFIT.into()),
     }
 }

@@ -27,7 +27,7 @@ use summary::CREDENTIAL;
 use summary::binding::{Binding, Effect};
 use wire::keys::{Marker, StandIn, find_marker};
 
-use self::answer::Disposition;
+use self::answer::{Disposition, Handled};
 use self::operands::Operands;
 pub use self::tripwire::{
     arms_tripwire, inherit_credentials, isolate_copy_by, note_tripwire_users, tripwire_reason,
@@ -60,17 +60,17 @@ pub fn at_binding(task: &mut Task) -> Step<bool> {
         if task.process.is_abroad() && (is_by_value || marked.is_some()) {
             return Err(Action::GoHome(format!("{} with a stand-in", site.symbol)));
         }
-        let entry = match (&binding.effect, marked) {
+        let handled = match (&binding.effect, marked) {
             (Effect::Hmac(step), _) => hmac::step(task, &site, step),
             (Effect::Offered(offer), _) => offered::call(task, &site, offer),
-            (Effect::Parses, _) => tripwire::begin_parsing(task, &site),
-            (_, None) => Disposition::Runs,
+            (Effect::Parses, _) => Ok(tripwire::begin_parsing(task, &site)),
+            (_, None) => Ok(Disposition::Runs),
             (_, Some((marker, places))) => match identify(task, marker) {
                 Some(key) => apply(task, &site, &key, places),
                 None => apply_to_unknown(task, &site),
             },
         };
-        if entry == Disposition::Skipped {
+        if handled.unwrap_or_else(|reason| answer::refuse(task, &site, reason)) == Disposition::Skipped {
             return Ok(true);
         }
     }
@@ -79,16 +79,16 @@ pub fn at_binding(task: &mut Task) -> Step<bool> {
 
 /// Anyone can put what looks like a marker in a number, such as a signature that is to be checked. So it can
 /// fail the call, and must do no more.
-fn apply_to_unknown(task: &mut Task, site: &Rc<Site>) -> Disposition {
+fn apply_to_unknown(task: &mut Task, site: &Rc<Site>) -> Handled {
     match &site.binding.effect {
         Effect::Takes => watch(task, summary::KEY_ALGORITHMS.iter().map(|&it| it.to_owned())),
         Effect::Gives | Effect::Public | Effect::Answers => {}
         _ => {
             let reason = "it would use a copy of a stand-in key that Spry does not know; have it read the key's own file";
-            return answer::refuse(task, site, reason);
+            return Err(reason.into());
         }
     }
-    Disposition::Runs
+    Ok(Disposition::Runs)
 }
 
 fn marker_for(task: &Task, binding: &Binding) -> Option<(Marker, Range<u64>)> {
@@ -138,7 +138,7 @@ fn note_breakpoints(process: &mut Process) {
     process.role.forget_twins();
 }
 
-fn apply(task: &mut Task, site: &Rc<Site>, key: &StandIn, places: Range<u64>) -> Disposition {
+fn apply(task: &mut Task, site: &Rc<Site>, key: &StandIn, places: Range<u64>) -> Handled {
     match &site.binding.effect {
         Effect::Takes => tripwire::lift_tripwire(task, key, places),
         Effect::Gives if !task.process.stand_ins.watched.is_carrier => {
@@ -147,22 +147,18 @@ fn apply(task: &mut Task, site: &Rc<Site>, key: &StandIn, places: Range<u64>) ->
         }
         // The owner chose its size. One that does not fit spoils only that owner's key.
         Effect::Public => {
-            return answer::give(task, site, &site.binding.answer, key.public.clone())
-                .unwrap_or(Disposition::Runs);
+            return answer::succeed(task, site, key.public.clone()).or(Ok(Disposition::Runs));
         }
         Effect::Answers => return answer::succeed(task, site, Vec::new()),
         Effect::Refuse(what) => {
-            let reason = format!(
-                "it would {what} with {}, which no call does; use another key for that",
-                describe(key)
-            );
-            return answer::refuse(task, site, reason);
+            let key = describe(key);
+            return Err(format!("it would {what} with {key}, which no call does; use another key for that"));
         }
         Effect::Pads(usage) => return private_key::defer_padding(task, site, usage),
         Effect::Perform(usage) => return private_key::perform(task, site, usage, key),
         Effect::Parses | Effect::Gives | Effect::Isolates | Effect::Hmac(_) | Effect::Offered(_) => {}
     }
-    Disposition::Runs
+    Ok(Disposition::Runs)
 }
 
 /// `the key in /etc/site/tls.key (secret "tls-key" of customer)`

@@ -7,46 +7,38 @@ use summary::{Argument, Expr, Machine, Offer, Region};
 use taint::regs;
 use wire::keys::{LONGEST_INPUT, LONGEST_RESULT, Request, Scheme};
 
-use super::answer::{self, Disposition};
+use super::answer::{self, Disposition, Handled};
 use super::operands::{Operands, SECRET_INPUT, TOO_LONG, UNFIT};
 use super::{credentials, owner};
 use crate::guest::Task;
 use crate::guest::stand_ins::watched::Site;
 use crate::guest::task::ARGUMENTS;
 
-pub fn call(task: &mut Task, site: &Rc<Site>, offer: &Offer) -> Disposition {
+pub fn call(task: &mut Task, site: &Rc<Site>, offer: &Offer) -> Handled {
     let operands = &mut Operands::new(task);
     let places = site.binding.key.as_ref().and_then(|it| operands.region(it));
     let places = places.filter(|it| it.end - it.start <= 2 * credential::LONGEST as u64).unwrap_or_default();
     let secret = operands.bytes(&places).unwrap_or_default();
     let Some(key) = credentials::whole(&task.process.stand_ins.macs, &secret) else {
-        return match credentials::altered(task, places, &secret) {
-            Some(_) => answer::refuse(
-                task,
-                site,
-                "it is given a part of its secret, or something computed from that; pass all of it",
-            ),
-            None => Disposition::Runs,
-        };
+        let reason = "it is given a part of its secret, or something computed from that; pass all of it";
+        return credentials::altered(task, places, &secret)
+            .map_or(Ok(Disposition::Runs), |_| Err(reason.into()));
     };
     task.process.stand_ins.taken.insert(key.marker);
     let numbers = &mut offer.numbers(|position| Operands::new(task).argument(position));
     let size = offer.reply_size(numbers).filter(|&size| size <= LONGEST_RESULT as u64);
-    let (context, size) = match (arguments(task, offer, &numbers.0), size) {
-        (Ok(context), Some(size)) => (context, size),
-        (Err(reason), _) => return answer::refuse(task, site, reason),
-        (_, None) => return answer::refuse(task, site, "its output is over 64 KiB; ask for less"),
-    };
+    let context = arguments(task, offer, &numbers.0)?;
+    let size = size.ok_or("its output is over 64 KiB; ask for less")?;
     let (function, spelling) = (offer.symbol.clone(), Some(key.spelling));
     let request =
         Request { scheme: Scheme::Function.into(), function, context, spelling, ..Request::default() };
     let stand_in = task.process.stand_ins.known[&key.marker].clone();
     let vet = |reply: Vec<u8>| (reply.len() as u64 == size).then_some(reply);
     let Some(reply) = owner::call(task, &site.symbol, &stand_in, request, vet) else {
-        return answer::fail(task, site);
+        return Ok(answer::fail(task, site));
     };
     let outputs = offer.outputs(numbers).unwrap_or_default();
-    deliver(task, site, &outputs, &reply).unwrap_or_else(|| answer::refuse(task, site, UNFIT))
+    Ok(deliver(task, site, &outputs, &reply).ok_or(UNFIT)?)
 }
 
 /// What the owner is sent of each argument.
@@ -54,7 +46,7 @@ fn arguments(task: &Task, offer: &Offer, numbers: &[Option<u64>]) -> Result<Vec<
     let (operands, mut all) = (&mut Operands::new(task), Vec::new());
     for (position, argument) in offer.arguments.iter().enumerate() {
         let at = Expr::Argument(position);
-        let is_public = || task.process.memory.labels().union(regs::gpr(ARGUMENTS[position])).is_public();
+        let is_public = || task.process.memory.is_public(&regs::gpr(ARGUMENTS[position]));
         all.push(match argument {
             Argument::Number(_) => {
                 numbers[position].filter(|_| is_public()).ok_or(SECRET_INPUT)?.to_le_bytes().into()

@@ -46,12 +46,8 @@ impl<'a> Operands<'a> {
         Self { task, epilogue: Some(epilogue), has_returned }
     }
 
-    fn is_readable(&self, places: Range<u64>) -> bool {
-        self.task.process.secrets.has_no_secret(self.task.process.memory.labels().union(places))
-    }
-
     fn register(&self, register: usize) -> Option<u64> {
-        self.is_readable(regs::gpr(register)).then(|| self.task.cpu.gpr[register])
+        (!self.task.process.has_secret(&regs::gpr(register))).then(|| self.task.cpu.gpr[register])
     }
 
     fn on_entry(&self, register: usize) -> Option<u64> {
@@ -76,7 +72,7 @@ impl<'a> Operands<'a> {
         if places.is_empty() {
             return Some(Vec::new());
         }
-        self.is_readable(places.clone()).then(|| self.task.process.memory.bytes(places).ok())?
+        (!self.task.process.has_secret(places)).then(|| self.task.process.memory.bytes(places).ok())?
     }
 
     /// The bytes of a region, unless there are more than `most`.
@@ -91,7 +87,7 @@ impl<'a> Operands<'a> {
         if places.end - places.start > wire::keys::LONGEST_INPUT as u64 {
             return Err(TOO_LONG);
         }
-        if !self.task.process.memory.labels().union(places.clone()).is_public() {
+        if !self.task.process.memory.is_public(&places) {
             return Err(SECRET_INPUT);
         }
         self.bytes(&places).ok_or(UNFIT)
@@ -120,9 +116,8 @@ impl Machine for Operands<'_> {
     fn named(&mut self, name: Name) -> Option<u64> {
         match name {
             Name::Go(position) => self.on_entry(*GO.get(position)?),
-            Name::SecondResult => self
-                .register(result_registers(self.epilogue?.site.convention)[1])
-                .filter(|_| self.has_returned),
+            Name::SecondResult if !self.has_returned => None,
+            Name::SecondResult => self.register(result_registers(self.epilogue?.site.convention)[1]),
             Name::Reply => self.epilogue?.reply,
             Name::Length => Some(self.epilogue?.result.len() as u64),
         }
@@ -131,7 +126,7 @@ impl Machine for Operands<'_> {
     /// A binding tries a structure's layout on keys of every kind, so wild addresses are routine.
     fn load(&mut self, address: u64, size: usize) -> Option<u64> {
         let (places, memory, mut bytes) = (extent(address, size as u64), &self.task.process.memory, [0; 8]);
-        let is_there = memory.mappings.covers(&places) && self.is_readable(places);
+        let is_there = memory.mappings.covers(&places) && !self.task.process.has_secret(&places);
         (is_there && memory.read(address, &mut bytes[..size]).is_ok()).then(|| u64::from_le_bytes(bytes))
     }
 }

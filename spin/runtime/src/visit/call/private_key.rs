@@ -9,7 +9,7 @@ use prost::Message;
 use summary::binding::{Hash, KeyUse, Scheme};
 use wire::keys::{self, MAGIC, Parameters, Request, StandIn};
 
-use super::answer::{self, Disposition};
+use super::answer::{self, Disposition, Handled};
 use super::operands::{Operands, UNFIT};
 use super::owner;
 use crate::guest::Task;
@@ -19,29 +19,21 @@ use crate::guest::stand_ins::watched::Site;
 const ANY_ORDER: [u8; 66] = [0xff; _];
 
 /// Answers a function that pads for PSS. Its output gets the request that the signing which follows is to make.
-pub fn defer_padding(task: &mut Task, site: &Rc<Site>, usage: &KeyUse) -> Disposition {
-    let block = request(task, usage).and_then(|(request, modulus)| {
-        let mut block = [&MAGIC[..], &request.encode_length_delimited_to_vec()].concat();
-        block.extend(std::iter::repeat_n(0, modulus.len().checked_sub(block.len()).ok_or(UNFIT)?));
-        Ok(block)
-    });
-    match block {
-        Ok(block) => answer::succeed(task, site, block),
-        Err(reason) => answer::refuse(task, site, reason),
-    }
+pub fn defer_padding(task: &mut Task, site: &Rc<Site>, usage: &KeyUse) -> Handled {
+    let (request, modulus) = request(task, usage)?;
+    let mut block = [&MAGIC[..], &request.encode_length_delimited_to_vec()].concat();
+    block.extend(std::iter::repeat_n(0, modulus.len().checked_sub(block.len()).ok_or(UNFIT)?));
+    answer::succeed(task, site, block)
 }
 
 /// Answers a function that signs or decrypts.
-pub fn perform(task: &mut Task, site: &Rc<Site>, usage: &KeyUse, key: &StandIn) -> Disposition {
+pub fn perform(task: &mut Task, site: &Rc<Site>, usage: &KeyUse, key: &StandIn) -> Handled {
     if answer::is_under_way(task, site) {
-        return Disposition::Runs;
+        return Ok(Disposition::Runs);
     }
-    let (request, bound) = match request(task, usage) {
-        Ok(parts) => parts,
-        Err(reason) => return answer::refuse(task, site, reason),
-    };
+    let (request, bound) = request(task, usage)?;
     if super::transport::suspends(task, key, &request) {
-        return Disposition::Skipped;
+        return Ok(Disposition::Skipped);
     }
     let is_raw = !site.binding.answer.numbers.is_empty();
     let vet = |reply: Vec<u8>| {
@@ -57,7 +49,7 @@ pub fn perform(task: &mut Task, site: &Rc<Site>, usage: &KeyUse, key: &StandIn) 
             answer::succeed(task, site, result)
         }
         Some(result) => answer::succeed(task, site, result),
-        None => answer::fail(task, site),
+        None => Ok(answer::fail(task, site)),
     }
 }
 

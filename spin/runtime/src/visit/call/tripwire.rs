@@ -14,6 +14,7 @@ use prost::Message;
 use rangemap::RangeSet;
 use summary::binding::{Binding, Effect};
 use summary::{CREDENTIAL, Operation};
+use taint::regs::RSP;
 use taint::{Label, Run};
 use wire::keys::{Marker, StandIn, find_marker};
 use wire::local::Reply;
@@ -76,19 +77,11 @@ pub fn inherit_credentials(task: &mut Task, encoded: &[Vec<u8>]) {
     arm(task, keys.iter().map(marker).collect());
     // Most programs that inherit one have no use for it, and fail for other reasons.
     task.process.stand_ins.taken.extend(keys.iter().map(marker));
-    let (strings, label) =
-        (task.process.memory.first_strings(task.sp()).unwrap_or_default(), credential_label(task));
-    let copies = Vec::from_iter(
-        strings
-            .iter()
-            .flatten()
-            .flat_map(|(address, string)| task.process.stand_ins.copies(*address, string)),
-    );
-    copies.into_iter().map(|(_, places)| places).for_each(|places| task.process.label(places, label));
-}
-
-fn credential_label(task: &Task) -> Label {
-    task.process.secrets.tripwire() | task.process.secrets.credential()
+    let process = &mut *task.process;
+    let strings = process.memory.first_strings(task.cpu.gpr[RSP]).unwrap_or_default();
+    for places in process.stand_ins.places_in(&strings) {
+        process.label(places, process.secrets.stand_in_bits());
+    }
 }
 
 fn arm(task: &mut Task, mut markers: Vec<Marker>) {
@@ -108,7 +101,7 @@ fn arm(task: &mut Task, mut markers: Vec<Marker>) {
 /// What has the label from private keys alone.
 fn tripwire_runs(task: &Task) -> Vec<Run> {
     let (tripwire, mut runs) = (task.process.secrets.tripwire(), task.process.memory.labels().all_runs());
-    let both = credential_label(task);
+    let both = task.process.secrets.stand_in_bits();
     runs.retain(|run| run.label.0 & both.0 == tripwire.0);
     runs
 }
@@ -145,8 +138,7 @@ pub(super) fn end_parsing(task: &mut Task) {
     }
     let tripwire = task.process.secrets.tripwire();
     for (places, bytes) in std::mem::take(&mut task.process.stand_ins.tripwire.set_aside) {
-        let is_public = task.process.memory.labels().union(places.clone()).is_public();
-        if is_public && surroundings(task, &places) == Some(bytes) {
+        if task.process.memory.is_public(&places) && surroundings(task, &places) == Some(bytes) {
             task.process.label(places, tripwire);
         }
     }
@@ -165,8 +157,7 @@ fn can_lift(task: &Task) -> bool {
 
 /// A library is loading a key from `input`. The others in its file count as loaded too, since most programs use only one.
 pub(super) fn lift_tripwire(task: &mut Task, key: &StandIn, input: Range<u64>) {
-    let (can_lift, is_labelled) =
-        (can_lift(task), !task.process.memory.labels().union(input.clone()).is_public());
+    let (can_lift, is_labelled) = (can_lift(task), !task.process.memory.is_public(&input));
     let StandIns { known, taken, tripwire: state, .. } = &mut task.process.stand_ins;
     let is_beside = |other: &Marker| known.get(other).is_some_and(|other| other.path == key.path);
     // Otherwise the library is only copying a key that it has already.
@@ -228,31 +219,22 @@ pub(super) fn reset_tripwire(task: &mut Task, marker: Marker, places: Range<u64>
 /// A function is about to allocate a block, and to copy the binding's `key` into it.
 pub(super) fn isolate_copy(task: &mut Task, binding: &Binding) {
     let places = binding.key.as_ref().and_then(|key| Operands::new(task).region(key));
-    if places.is_some_and(|it| task.process.memory.labels().union(it) == credential_label(task))
-        && !credential_label(task).is_public()
-    {
+    let label = task.process.secrets.stand_in_bits();
+    if !label.is_public() && places.is_some_and(|it| task.process.memory.labels().union(it) == label) {
         task.isolate_next_block();
     }
 }
 
 /// A string function has faulted, and is about to start again. Its first argument is that of its `caller`, if that copies.
 pub fn isolate_copy_by(task: &mut Task, caller: u64) {
-    let sites = task.process.stand_ins.watched.around(caller);
-    sites
-        .iter()
-        .filter(|it| it.binding.effect == Effect::Isolates)
-        .for_each(|it| isolate_copy(task, &it.binding));
-}
-
-/// The program has been given a stand-in for a key that is derived from a credential.
-pub(super) fn set_on_token(task: &mut Task, places: Range<u64>) {
-    let label = credential_label(task);
-    task.process.label(places, label);
+    let mut sites = task.process.stand_ins.watched.around(caller);
+    sites.retain(|it| it.binding.effect == Effect::Isolates);
+    sites.iter().for_each(|it| isolate_copy(task, &it.binding));
 }
 
 /// The credential that these bytes are likeliest to come from, if they have the label.
 pub(super) fn source_of(task: &Task, places: Range<u64>) -> Option<Marker> {
-    let (label, found) = (credential_label(task), task.process.memory.labels().union(places));
+    let (label, found) = (task.process.secrets.stand_in_bits(), task.process.memory.labels().union(places));
     let StandIns { taken, tripwire, .. } = &task.process.stand_ins;
     tripwire.credentials.iter().copied().filter(|_| found == label).min_by_key(|it| taken.contains(it))
 }

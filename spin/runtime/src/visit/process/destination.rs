@@ -7,7 +7,6 @@ use super::abandon;
 use crate::guest::action::{Missed, OnOutage, Visit, stop};
 use crate::guest::migration::report::Wanted;
 use crate::guest::{Action, Step, Task};
-use crate::memory::heap::Place;
 use crate::secrets::{describe, may_read};
 
 /// For the trace.
@@ -23,8 +22,7 @@ pub fn bytes_cause(task: &Task, holes: &[Run]) -> String {
 
 /// The visit to a resident heap that is away.
 pub fn seek_heap(task: &Task, heap: usize) -> Action {
-    let Place::Away(class) = task.process.memory.heaps[heap].place else { unreachable!("the heap is here") };
-    let (cause, class) = (heap_cause(task, heap), &task.process.secrets.classes[class as usize]);
+    let (cause, class) = (heap_cause(task, heap), task.process.class_of_heap(heap).expect("it is away"));
     let (holder, started) = (class.holder.clone(), (task.cpu.rip, task.cpu.gpr));
     let stuck =
         format!("an instruction needs both {cause}, which stays in {holder}, and bytes that do not go there");

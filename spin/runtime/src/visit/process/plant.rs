@@ -169,7 +169,7 @@ fn wake(mut process: Held<Process>, tcb: &'static Tcb) -> Result<Task> {
     let Process { sites, view: homes, .. } = &mut *process;
     sites.compare(homes, &view);
     process.adopt(view);
-    process.memory.assume_private();
+    process.memory.is_private = true;
     signal::mirror(RECALL, &Action { handler: u64::MAX, ..Action::default() })?;
     let mut task = Task::new(process, tcb, Cpu::new(), Set::default())?;
     announce(&mut task, Event::Woken { is_traced });

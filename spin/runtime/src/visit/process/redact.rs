@@ -18,6 +18,7 @@ use wire::local::{Empty, Parcel};
 use super::resident;
 use crate::codec::Wire;
 use crate::guest::Process;
+use crate::guest::process::Activity;
 use crate::guest::role::Role;
 use crate::memory::heap::{Heap, Place};
 use crate::platform::sys::extent;
@@ -92,10 +93,9 @@ impl Process {
     fn runs_to_redact(&self) -> Vec<Run> {
         let mut runs = self.memory.runs_outside(0..regs::ALL.end, Heap::is_here);
         if let Role::Home(home) = &self.role {
-            let busy = self.threads.values().flat_map(|thread| thread.reads.iter().chain(&thread.writes));
+            let busy = self.threads.values().flat_map(Activity::buffers);
             let busy = Vec::from_iter(busy.chain(&self.migration.call_inputs).cloned());
-            let public =
-                |Range { start, end }| Run { start, length: end - start, label: Label::PUBLIC, origin: 0 };
+            let public = |places| Run::over(places, Label::PUBLIC);
             runs.extend(home.withheld.holes(&self.memory, &busy).into_iter().map(public));
             runs.sort_by_key(|run| run.start);
         }
@@ -132,26 +132,20 @@ impl Process {
             labelling.classes.iter_mut().map(|class| self.open_parcel(class)).collect::<Result<Vec<_>>>()?;
         if let Some(tags) = &mut self.memory.engine.labels.tags {
             let stayed = |run: &&delta::Run| parcels.get(run.class as usize).is_some_and(Option::is_none);
-            let moved =
-                |run: &delta::Run| (extent(run.place.wrapping_add_signed(run.shift), run.length), run.place);
+            let moved = |run: &delta::Run| (source_of(run), run.place);
             tags.relocate(&Vec::from_iter(labelling.runs.iter().filter(stayed).map(moved)));
         }
         if let Role::Home(home) = &mut self.role {
             let is_withheld = |run: &&delta::Run| {
                 labelling.classes.get(run.class as usize).is_some_and(|it| it.secrets.is_empty())
             };
-            let copies = labelling
-                .runs
-                .iter()
-                .filter(|run| run.shift != 0 && run.place < regs::ALL.start)
-                .filter(is_withheld);
-            home.withheld.follow(
-                copies.map(|run| (run.place.wrapping_add_signed(run.shift), extent(run.place, run.length))),
-            );
+            let copies = labelling.runs.iter().filter(|run| run.shift != 0 && run.place < regs::ALL.start);
+            home.withheld
+                .follow(copies.filter(is_withheld).map(|run| (source_of(run).start, places_of(run))));
         }
         for run in labelling.runs {
             let class = labelling.classes.get(run.class as usize).context("a label has no class")?;
-            let (places, source) = (extent(run.place, run.length), run.place.wrapping_add_signed(run.shift));
+            let (places, source) = (places_of(&run), source_of(&run).start);
             let exists = if is_register(&places) {
                 places.end <= regs::ALL.end
             } else {
@@ -171,8 +165,8 @@ impl Process {
                     &parcels[run.class as usize].as_ref().unwrap_or(&held).spans
                 }
             };
-            let bytes = gather(spans, extent(source, run.length))
-                .context("the vault lacks bytes that it should hold")?;
+            let bytes =
+                gather(spans, source_of(&run)).context("the vault lacks bytes that it should hold")?;
             self.put(places.start, &bytes, registers)?;
         }
         resident::unpack(&mut self.memory, &mut labelling.classes, &held)?;
@@ -239,6 +233,15 @@ pub(super) fn label_of(secrets: &Secrets, class: &Class) -> Result<Label> {
 /// A run as a labelling has it, if its bytes have not moved.
 pub(super) fn in_class(run: &Run, class: u32) -> delta::Run {
     delta::Run { place: run.start, length: run.length, class, shift: 0 }
+}
+
+pub(super) fn places_of(run: &delta::Run) -> Range<u64> {
+    extent(run.place, run.length)
+}
+
+/// Where a run's bytes were when their holder took its snapshot.
+pub(super) fn source_of(run: &delta::Run) -> Range<u64> {
+    extent(run.place.wrapping_add_signed(run.shift), run.length)
 }
 
 fn is_register(places: &Range<u64>) -> bool {

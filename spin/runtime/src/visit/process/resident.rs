@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use taint::regs;
 use wire::delta::{self, Class, Extent, Labelling, Snapshot, Span};
 
-use super::redact::{Registers, in_class, label_of};
+use super::redact::{Registers, in_class, label_of, places_of};
 use crate::guest::Process;
 use crate::memory::Memory;
 use crate::memory::heap::{Blocks, Place};
@@ -91,13 +91,10 @@ pub(super) fn leave(
 fn outside(span: &Span, runs: &[delta::Run]) -> Vec<Span> {
     let whole = extent(span.start, span.data.len() as u64);
     let later = &runs[runs.partition_point(|run| run.place + run.length <= whole.start)..];
-    let holes = later.iter().map_while(|run| overlap(&extent(run.place, run.length), &whole));
-    let bytes =
-        |part: &Range<u64>| &span.data[(part.start - span.start) as usize..(part.end - span.start) as usize];
-    subtract(whole.clone(), holes)
-        .into_iter()
-        .map(|part| Span { start: part.start, data: bytes(&part).into() })
-        .collect()
+    let holes = later.iter().map_while(|run| overlap(&places_of(run), &whole));
+    let offset = |place: u64| (place - span.start) as usize;
+    let cut = |Range { start, end }| Span { start, data: span.data[offset(start)..offset(end)].into() };
+    subtract(whole.clone(), holes).into_iter().map(cut).collect()
 }
 
 /// Replaces with zeroes the words that point into a heap, unless another copy has them already or a system call is about
@@ -145,7 +142,7 @@ pub(super) fn arrive(process: &mut Process, classes: &mut [Class], held: &Snapsh
                 let Labelling { classes, runs } = kept.labelling.as_ref().context("a heap has no labels")?;
                 for run in runs {
                     let class = classes.get(run.class as usize).context("a label has no class")?;
-                    process.label(extent(run.place, run.length), label_of(&process.secrets, class)?);
+                    process.label(places_of(run), label_of(&process.secrets, class)?);
                 }
             }
             (false, Place::Everywhere | Place::Away(_)) => {

@@ -12,6 +12,7 @@ use crate::codec::Wire;
 use crate::events::{Event, announce};
 use crate::guest::Task;
 use crate::guest::migration::report::{Report, Wanted};
+use crate::platform::signal::Set;
 use crate::secrets::may_read;
 use crate::spry::{self, Answer, Ask};
 
@@ -19,9 +20,8 @@ use crate::spry::{self, Answer, Ask};
 pub fn go_home(task: &mut Task, cause: String) {
     task.passed_hook = None;
     announce(task, Event::Leaving { to: &task.process.view.home.clone(), cause: &cause });
-    leave(task, cause, None)
-        .and_then(|()| wait_for_visit(task))
-        .unwrap_or_else(|error| abandon(task, &error));
+    let returned = leave(task, cause, None).and_then(|()| wait_for_visit(task));
+    returned.unwrap_or_else(|error| abandon(task, &error));
 }
 
 /// `recipient` is a domain to seal bytes for.
@@ -59,7 +59,7 @@ pub(super) fn wait_for_visit(task: &mut Task) -> Result<()> {
         delta::arrive(task, &home, Arrival::new(delta)?)?;
         task.linger.arrived();
         // The program gets to run before a recall counts, however long arriving took. Home asks again.
-        task.tcb.caught().iter().for_each(|signal| _ = task.tcb.take_caught(signal));
+        task.tcb.take_all(Set::ALL).for_each(drop);
         let Some(recipient) = recipient else { return Ok(()) };
         leave(task, format!("bytes for {recipient}"), Some(&recipient))?;
     }

@@ -93,17 +93,16 @@ fn at_function(task: &mut Task) -> Sys<bool> {
     if let Some(fiber) = task.fibers.pop_if(|fiber| fiber.awaited.0 == sp) {
         return on_return(task, fiber).map(|()| true);
     }
-    match task.process.suspensions.suspended.get(&connection) {
-        Some(suspended) if suspended.line().is_some_and(|line| !line.is_answered()) => {
-            let caller = task.process.memory.load(sp)?;
-            would_block(task, connection, caller).map(|()| true)
-        }
-        Some(_) => {
-            let caller = task.process.memory.load(sp)?;
-            resume(task, connection, |fiber, _| fiber.caller = caller).map(|()| true)
-        }
-        None => start(task, connection).map(|()| false),
+    let Some(suspended) = task.process.suspensions.suspended.get(&connection) else {
+        return start(task, connection).map(|()| false);
+    };
+    let caller = task.process.memory.load(sp)?;
+    if suspended.line().is_some_and(|line| !line.is_answered()) {
+        would_block(task, connection, caller)?;
+    } else {
+        resume(task, connection, |fiber, _| fiber.caller = caller)?;
     }
+    Ok(true)
 }
 
 /// Moves a call that is about to begin to a fiber, if it can have one.
@@ -201,7 +200,7 @@ fn on_return(task: &mut Task, mut fiber: Fiber) -> Sys<()> {
         (Stage::Running, Mute::Socket(_)) => call(task, fiber, entry(task, |it| &it.tidy), Stage::Tidying),
         (Stage::Running, _) => {
             stack::load(task, &fiber.stack, Frame::Caller, CALLEE_SAVED)?;
-            stack::leave(task, fiber.caller);
+            task.return_to(fiber.caller);
             stack::give_back(task, fiber.stack);
             Ok(())
         }

@@ -73,8 +73,3 @@ pub fn call(task: &mut Task, sp: u64, function: u64, return_address: u64) -> Sys
     task.cpu.rip = function;
     Ok(sp)
 }
-
-/// Returns, with the result that is in place, from a function whose entry's stack pointer has been loaded.
-pub fn leave(task: &mut Task, caller: u64) {
-    (task.cpu.rip, task.cpu.gpr[RSP]) = (caller, task.sp() + 8);
-}

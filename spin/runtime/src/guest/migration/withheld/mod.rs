@@ -35,7 +35,7 @@ pub struct Withheld {
     /// The forms of each argument, and from `first_variable` on, of each value. Those of a file's name are emptied.
     texts: Vec<Text>,
     first_variable: usize,
-    /// Of the texts as of the latest planting. Many a process never moves, so it waits until one does.
+    /// An index of `texts`. It is built at each planting, and so never in a process that does not move.
     index: Option<Index>,
     /// After a search, ascending and disjoint.
     copies: Vec<Copy>,
@@ -90,7 +90,7 @@ impl Withheld {
 
     /// Before planting a twin: all private memory that is writable and has contents, the first stack first.
     pub fn all_memory(&mut self, memory: &Memory) -> Sys<Vec<Range<u64>>> {
-        // No credential happens to name a file.
+        // A string that is the path of an existing file is taken to be no credential.
         forget(&mut self.texts, |string| string.starts_with(b"/") && rustix::fs::lstat(string).is_ok());
         self.index = Index::of(&self.texts);
         let mut mappings = Vec::from_iter(memory.mappings.iter().filter(|_| self.is_searching()));

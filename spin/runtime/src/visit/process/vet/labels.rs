@@ -8,8 +8,9 @@ use wire::delta::{Class, Labelling, Run};
 
 use super::Visit;
 use crate::memory::mappings::{Kind, Mapping};
-use crate::platform::sys::{extent, overlap};
+use crate::platform::sys::overlap;
 use crate::secrets::{class_of, origin, origin_place};
+use crate::visit::process::redact::{places_of, source_of};
 
 /// No message could carry the values of more.
 pub(super) const MOST_LABELLED: u64 = wire::frame::MAX_LENGTH as u64;
@@ -30,8 +31,7 @@ impl Visit<'_> {
         for run in runs {
             let fits = class_of(origin(run.class, 0)) == run.class;
             let class = classes.get(run.class as usize).filter(|_| fits).context("a label has no class")?;
-            let (places, source) =
-                (places(run), extent(run.place.wrapping_add_signed(run.shift), run.length));
+            let (places, source) = (places_of(run), source_of(run));
             ensure!(end <= places.start && !places.is_empty(), "labels overlap, or are out of order");
             ensure!(source.end == origin_place(source.end), "a label is on memory that does not exist");
             (end, total) = (places.end, total + run.length);
@@ -62,12 +62,8 @@ impl Visit<'_> {
     }
 }
 
-fn places(run: &Run) -> Range<u64> {
-    extent(run.place, run.length)
-}
-
 /// The run that has all of these places.
 fn around<'a>(labelling: &'a Labelling, wanted: &Range<u64>) -> Option<&'a Run> {
     let index = labelling.runs.partition_point(|run| run.place <= wanted.start).checked_sub(1)?;
-    Some(&labelling.runs[index]).filter(|run| wanted.end <= places(run).end)
+    Some(&labelling.runs[index]).filter(|run| wanted.end <= places_of(run).end)
 }

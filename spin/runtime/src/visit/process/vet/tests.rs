@@ -20,6 +20,7 @@ use super::*;
 use crate::guest::lifecycle::Inherited;
 use crate::guest::settings::Settings;
 use crate::memory::READ_WRITE;
+use crate::memory::limits::Limits;
 use crate::platform::descriptors::Own;
 
 const POLICY: &str = "{version: 1, home: cdn, domains: {cdn: {}, customer: {}},
@@ -32,7 +33,7 @@ fn process() -> Process {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     write!(file, "{POLICY}{:1$}", "", PAGE as usize).unwrap();
     let view = Policy::load(file.path()).unwrap().view("cdn");
-    let (files, ignored, limits) = Default::default();
+    let ((files, ignored), limits) = (Default::default(), Limits::take_over());
     let mut process = Process::new(
         Inherited { view, settings: Settings::default(), files, ignored, limits },
         |_| unreachable!(),
