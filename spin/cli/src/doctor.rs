@@ -24,11 +24,8 @@ pub fn examine(name: &Path) -> Result<(String, bool)> {
                 operations => operations.join(", "),
             };
             is_served |= !library.serves.is_empty();
-            report += &format!(
-                "  {} in {}: {served}\n",
-                library.name,
-                file.file_name().unwrap_or_default().display()
-            );
+            let name = file.file_name().unwrap_or_default().display();
+            report += &format!("  {} in {name}: {served}\n", library.name);
         }
     }
     if !is_served {
@@ -53,19 +50,15 @@ fn interpreter_of(program: PathBuf) -> Result<PathBuf> {
     let read = File::open(&program).and_then(|file| file.take(256).read_to_end(&mut start));
     read.with_context(|| format!("cannot read {}", program.display()))?;
     let text = String::from_utf8_lossy(&start);
-    let words =
-        text.lines().next().and_then(|line| line.strip_prefix("#!")).unwrap_or_default().split_whitespace();
-    match words.into_iter().find(|word| !word.ends_with("/env") && !word.starts_with('-')) {
-        Some(interpreter) => locate(interpreter.as_ref()),
-        None => {
-            ensure!(
-                start.starts_with(b"\x7fELF"),
-                "{} is no program or library; give the path of one",
-                program.display()
-            );
-            Ok(program)
-        }
+    let line = text.lines().next().and_then(|line| line.strip_prefix("#!")).unwrap_or_default();
+    if let Some(interpreter) =
+        line.split_whitespace().find(|it| !it.ends_with("/env") && !it.starts_with('-'))
+    {
+        return locate(interpreter.as_ref());
     }
+    let is_elf = start.starts_with(b"\x7fELF");
+    ensure!(is_elf, "{} is no program or library; give the path of one", program.display());
+    Ok(program)
 }
 
 /// The system's loader lists them, and runs none of their code. A static program needs none.

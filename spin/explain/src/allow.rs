@@ -13,10 +13,7 @@ impl Trace {
             !self.is_cut,
             "this trace is cut short, so a list would lack what came later; record a shorter run"
         );
-        let uses = self
-            .events
-            .iter()
-            .filter_map(|event| if let Event::Use(used) = event { Some(used) } else { None });
+        let uses = self.events.iter().filter_map(|it| if let Event::Use(it) = it { Some(it) } else { None });
         let uses = Vec::from_iter(uses);
         let paths = BTreeSet::from_iter(uses.iter().filter_map(|used| used.path.as_deref()));
         let made_up =
@@ -25,10 +22,8 @@ impl Trace {
         for Use { path, listen, connect, look, write, .. } in &uses {
             let is_on_the_way = |path: &str| {
                 let inside = format!("{}/", path.trim_end_matches('/'));
-                paths
-                    .range(&*inside..)
-                    .find(|&&other| other != path)
-                    .is_some_and(|other| other.starts_with(&inside))
+                let next = paths.range(&*inside..).find(|&&other| other != path);
+                next.is_some_and(|other| other.starts_with(&inside))
             };
             let entry = match (path, listen, connect) {
                 (Some(path), ..) if *look && is_on_the_way(path) => continue,

@@ -61,11 +61,9 @@ impl Trace {
         for (index, event) in self.events.iter().enumerate() {
             match event {
                 Event::Migrate { from, to, cause, function, bytes } => {
-                    places
-                        .entry((from, to, cause))
-                        .or_default()
-                        .extend(function.clone().filter(|_| !is_studied));
-                    let (_, count, total) = groups.entry((from, to, cause)).or_insert((index, 0, 0u64));
+                    let route = (from, to, cause);
+                    places.entry(route).or_default().extend(function.clone().filter(|_| !is_studied));
+                    let (_, count, total) = groups.entry(route).or_insert((index, 0, 0u64));
                     (*count, *total) = (*count + 1, total.saturating_add(*bytes));
                 }
                 Event::Depart { domain, to, cause, function, inside } => {
@@ -109,11 +107,8 @@ impl Trace {
             let worst = functions.entry((&call.object, &call.symbol)).or_default();
             *worst = call.outputs.iter().map(|output| output.verdict).chain(*worst).min();
         }
-        writeln!(
-            f,
-            "\nFunctions that handled \"{secret}\"{}",
-            if functions.is_empty() { ": none seen" } else { "" }
-        )?;
+        let none = if functions.is_empty() { ": none seen" } else { "" };
+        writeln!(f, "\nFunctions that handled \"{secret}\"{none}")?;
         functions.into_iter().try_for_each(|((object, symbol), verdict)| {
             let did = match verdict {
                 None => "was given labelled bytes",

@@ -225,23 +225,14 @@ impl Packer {
             }
             "migrate" => {
                 let what = phrase(&[&line.from, &line.to, &line.cause, &line.instruction, function]);
-                batch.moves.extend([
-                    number,
-                    time,
-                    line.epoch?,
-                    what,
-                    stack,
-                    line.bytes,
-                    line.pages,
-                    line.labelled,
-                ]);
+                let Line { bytes, pages, labelled, .. } = *line;
+                batch.moves.extend([number, time, line.epoch?, what, stack, bytes, pages, labelled]);
                 let times = [line.departing, line.planting, line.arriving, line.abroad];
                 batch.moves.extend(times.map(|seconds| seconds.map_or(ABSENT, nanoseconds)));
             }
             "stack" => {
-                _ = copy
-                    .stacks
-                    .insert(line.id, phrase(&Vec::from_iter(line.frames.iter().map(|frame| &**frame))))
+                let frames = Vec::from_iter(line.frames.iter().map(String::as_str));
+                copy.stacks.insert(line.id, phrase(&frames));
             }
             "run" => batch.runs.extend([number, time, nanoseconds(line.seconds), nanoseconds(line.tracked)]),
             "labels" => {
