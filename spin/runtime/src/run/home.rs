@@ -29,7 +29,11 @@ impl Side for Home {
     fn act(task: &mut Task, action: Action) -> Step {
         match action {
             Action::Block(stall) => syscall::resume_call(task, stall),
-            Action::Visit(visit) => make_visit(task, *visit),
+            Action::Visit(boxed) => {
+                // The box is freed first, or a new twin would get it, with whatever the stack left in its unused bytes.
+                let visit = *{ boxed };
+                make_visit(task, visit)
+            }
             Action::GoHome(_) => Ok(()),
             Action::Need { holes, otherwise } => Err(visit::seek_bytes(task, &holes, otherwise)),
             Action::NeedHeap(heap) => Err(visit::seek_heap(task, heap)),
