@@ -51,4 +51,4 @@ pub use syscall::RESUME;
 pub const FAILURE: i32 = 125;
 
 #[global_allocator]
-static HEAP: platform::allocator::Erasing = platform::allocator::Erasing;
+static HEAP: platform::erasing::Erasing = platform::erasing::Erasing;

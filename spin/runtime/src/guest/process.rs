@@ -27,6 +27,7 @@ use crate::loader::{self, Program};
 use crate::memory::heap::Place;
 use crate::memory::{Memory, watch};
 use crate::objects::Objects;
+use crate::platform::erasing::traceless;
 use crate::platform::{descriptors, sys};
 use crate::secrets::{self, Class, Secrets};
 
@@ -123,7 +124,7 @@ impl Process {
             .with_context(|| format!("cannot load {}", String::from_utf8_lossy(&name)))?;
         if self.can_move() {
             let strings = self.memory.first_strings(loaded.cpu.gpr[taint::regs::RSP])?;
-            self.role.home().withheld = Withheld::of(&name, &strings, &self.view);
+            self.role.home().withheld = traceless(|| Withheld::of(&name, &strings, &self.view));
         }
         self.files.executable = descriptors::path_of(loaded.code[0].file.as_fd())?;
         self.suspensions.choose(&self.view, &self.files.executable, &arguments);

@@ -310,10 +310,11 @@ impl Memory {
 
     /// A C string, without its terminator.
     pub fn string(&self, address: u64) -> Sys<Vec<u8>> {
-        let mut string = Vec::new();
+        // What follows the terminator is read too, so the pieces go to the heap, which erases them.
+        let (mut string, mut buffer) = (Vec::new(), vec![0; 256]);
         loop {
             let start = address + string.len() as u64;
-            let piece = &mut [0; 256][..256.min(PAGE - start % PAGE) as usize];
+            let piece = &mut buffer[..256.min(PAGE - start % PAGE) as usize];
             self.read(start, piece)?;
             let end = piece.iter().position(|&byte| byte == 0);
             string.extend_from_slice(&piece[..end.unwrap_or(piece.len())]);

@@ -7,6 +7,7 @@ use crate::guest::action::{Missed, Visit, stop};
 use crate::guest::migration::report::Report;
 use crate::guest::role::Home;
 use crate::guest::{Action, Process, Step, Task};
+use crate::platform::erasing::erase_dead_frames;
 use crate::platform::signal::Info;
 use crate::{signals, syscall, visit};
 
@@ -26,14 +27,17 @@ impl Side for Home {
         signals::deliver_pending(task)
     }
 
+    /// A twin is planted from home's runtime, so only there could a dead frame reach another domain.
+    fn erase_frames(task: &Task) {
+        if task.process.can_move() {
+            erase_dead_frames();
+        }
+    }
+
     fn act(task: &mut Task, action: Action) -> Step {
         match action {
             Action::Block(stall) => syscall::resume_call(task, stall),
-            Action::Visit(boxed) => {
-                // The box is freed first, or a new twin would get it, with whatever the stack left in its unused bytes.
-                let visit = *{ boxed };
-                make_visit(task, visit)
-            }
+            Action::Visit(visit) => make_visit(task, *visit),
             Action::GoHome(_) => Ok(()),
             Action::Need { holes, otherwise } => Err(visit::seek_bytes(task, &holes, otherwise)),
             Action::NeedHeap(heap) => Err(visit::seek_heap(task, heap)),

@@ -33,11 +33,15 @@ trait Side: Sized {
     /// Runs between any two stretches of the program.
     fn attend_to_signals(task: &mut Task) -> Step;
 
+    /// Runs before each handler and each action.
+    fn erase_frames(_: &Task) {}
+
     /// One action may lead to another.
     fn act(task: &mut Task, action: Action) -> Step;
 
     fn see_through(task: &mut Task, mut step: Step) {
         while let Err(action) = step {
+            Self::erase_frames(task);
             step = Self::act(task, action);
         }
     }
@@ -109,6 +113,7 @@ fn run_native<S: Side>(task: &mut Task) -> Step {
     }
     stderr::note_place(task.cpu.rip);
     let Some(trap) = trap else { return Ok(()) };
+    S::erase_frames(task);
     let memory = &task.process.memory;
     match (trap.signal, trap.code) {
         (libc::SIGSYS, SYS_USER_DISPATCH) if (trap.rest[0] >> 32) as u32 != AUDIT_ARCH_X86_64 => {
@@ -187,6 +192,9 @@ fn print_listings(Process { memory, objects, settings, .. }: &mut Process) {
 }
 
 fn handle_exit<S: Side>(task: &mut Task, exit: Exit) -> Step {
+    if !matches!(exit, Exit::Budget) {
+        S::erase_frames(task);
+    }
     match exit {
         Exit::Budget => Ok(()),
         Exit::Syscall => {

@@ -20,6 +20,7 @@ use crate::guest::role::{Home, Role};
 use crate::guest::study::StudiedCall;
 use crate::guest::{Process, Task};
 use crate::memory::watch;
+use crate::platform::erasing::traceless;
 use crate::platform::{sys, tcb};
 
 /// Redacts the process, and begins a delta with all that does not depend on what the receiver has.
@@ -34,10 +35,10 @@ pub(super) fn depart(
     task.process.memory.exclude_native_threads();
     task.process.memory.tidy();
     announce(task, Event::Departing);
-    let mut registers = task.cpu.flatten();
-    find_withheld(&mut task.process, &registers, plants)?;
+    let mut registers = traceless(|| Box::new(task.cpu.flatten()));
+    traceless(|| find_withheld(&mut task.process, &registers, plants))?;
     let heaps = resident::pack(&mut task.process)?;
-    let mut labelling = task.process.redact(to, recipient, &mut registers)?;
+    let mut labelling = traceless(|| task.process.redact(to, recipient, &mut registers))?;
     let threaded = task.process.is_threaded();
     let process = &mut *task.process;
     process.migration.epoch += 1;
@@ -118,7 +119,8 @@ pub(super) fn arrive(task: &mut Task, from: &str, arrival: Arrival) -> Result<Re
     let fresh = delta.epoch > epoch || process.is_abroad() && delta.epoch == epoch && delta.pages.is_empty();
     ensure!(delta.base == epoch && fresh, "move {} follows {}, not {epoch}", delta.epoch, delta.base);
     let thread = delta.thread.take().context("the registers are missing")?;
-    task.restore(thread, (calls, studied), |process, registers| take_memory(process, &mut delta, registers))?;
+    let refill = |process: &mut Process, registers: &mut _| take_memory(process, &mut delta, registers);
+    traceless(|| task.restore(thread, (calls, studied), refill))?;
 
     let process = &mut *task.process;
     let memory = &process.memory;

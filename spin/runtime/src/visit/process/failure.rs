@@ -12,6 +12,7 @@ use crate::events::{Event, announce};
 use crate::guest::Task;
 use crate::guest::action::Missed;
 use crate::guest::role::Peer;
+use crate::platform::erasing::traceless;
 use crate::platform::sys::Errno;
 use crate::spry::{self, Incident, RequestError};
 use crate::stderr;
@@ -58,7 +59,7 @@ pub(super) fn turn_back(task: &mut Task, to: &str, delta: Delta, error: &anyhow:
     let peer = process.role.home().peers.get(to);
     (peer.twin, peer.receipt) = (None, peer.receipt.filter(|_| !is_lost));
     // The thread's own registers were never redacted: the delta has a copy.
-    process.refill(labelling, &mut task.cpu.flatten())
+    traceless(|| process.refill(labelling, &mut task.cpu.flatten()))
 }
 
 /// Decides what comes of an error on the way to a peer. Any but a `RequestError` or `Unfit` ends the process.

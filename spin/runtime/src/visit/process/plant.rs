@@ -1,7 +1,8 @@
 //! Planting a twin: a throwaway clone of the redacted process, for CRIU to carry to a peer.
 //!
 //! The program's memory and registers have no labelled byte by now. The runtime's own memory may:
-//! in the held snapshot, the translator's scratch, and the threads' stacks. The clone drops each.
+//! in the held snapshot, the translator's scratch, and the threads' stacks. The clone drops each. The rest of its heap is
+//! [kept clear](crate::platform::erasing) of them.
 
 use std::convert::Infallible;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};

@@ -31,8 +31,12 @@ impl Text {
             forms[0] = Text { context: name.len(), ..narrow([name, value].concat()) };
             return forms;
         }
-        let wide =
-            String::from_utf8_lossy(value).chars().flat_map(|it| u32::from(it).to_le_bytes()).collect();
+        // Python keeps a byte that is no UTF-8 as a lone surrogate.
+        let characters = value.utf8_chunks().flat_map(|chunk| {
+            let strays = chunk.invalid().iter().map(|&byte| 0xdc00 | u32::from(byte));
+            chunk.valid().chars().map(u32::from).chain(strays)
+        });
+        let wide = characters.flat_map(u32::to_le_bytes).collect();
         // The digits at either end depend on the neighbours too.
         let encoded = |before: usize| {
             let digits = BASE64_STANDARD_NO_PAD.encode([&[0; 2][..before], value].concat());
@@ -75,5 +79,6 @@ mod tests {
             assert!(form.bytes.len() >= 12 && header.contains(str::from_utf8(&form.bytes).unwrap()));
         }
         assert_eq!(forms[1].windows().nth(2), Some((word(b"nter2222"), 8)));
+        assert_eq!(Text::forms(b"", b"\xe9t\xe9-2222")[1].bytes[..8], [0xe9, 0xdc, 0, 0, b't', 0, 0, 0]);
     }
 }
