@@ -8,7 +8,7 @@ from eval.cases import CASES, NATIVE, ONE_DOMAIN, TWO_DOMAINS, serve
 from eval.report import Report
 from eval.samples import KIB, MIB, spread
 from eval.servers import Server, latencies
-from eval.tools import compiled
+from eval.tools import with_ballast
 from lab import Lab, Trace, wait_until
 from lab.deployment import SPRY
 from lab.hosts import memory
@@ -24,10 +24,9 @@ def measure(report: Report) -> None:
 
         growth = {"with 10 times the memory": (9 * size, 1.5), "with 1 GiB": (1024 * MIB - size, 3)}
         growth = dict(list(growth.items())[: report.size(2, 1)])
-        preload = f"LD_PRELOAD={compiled('eval/programs/ballast.c', '-shared', '-fPIC')}"
         servers = {ONE_DOMAIN: serve(labs, CASE, ONE_DOMAIN), AS_IT_IS: serve(labs, CASE, TWO_DOMAINS)}
         for name, (extra, _) in growth.items():
-            servers[name] = serve(labs, CASE, TWO_DOMAINS, before=["env", preload, f"BALLAST={extra}"])
+            servers[name] = serve(labs, CASE, TWO_DOMAINS, before=with_ballast(extra))
         times = latencies(servers, report.size(10, 3), 40)
 
     checkpoints = dumps_and_restores(report.size(7, 2))

@@ -96,11 +96,12 @@ def keyless(
     trace: bool = False,
     policy: str = POLICY,
     options: Sequence[str] = (),
+    before: Sequence[Word] = (),
 ) -> Server:
     lab = labs.enter_context(Lab())
     key, deployment = Key(lab.customer, kind), Deployment(lab, policy)
     deployment.serve()
-    under = deployment.spin(*options, trace=trace)
+    under = [*before, *deployment.spin(*options, trace=trace)]
     return Server(lab, Site(lab, lab.cdn, key, under, settings, configuration).ready())
 
 

@@ -64,3 +64,8 @@ def spin_with(lab: Lab, rules: str) -> list[Word]:
     deployment = Deployment(lab, policy(lab, rules))
     deployment.serve()
     return deployment.spin(trace=False)
+
+
+def with_ballast(size: int) -> list[Word]:
+    """What to put before a command, so that its process has so many more bytes of written memory."""
+    return ["env", f"LD_PRELOAD={compiled('eval/programs/ballast.c', '-shared', '-fPIC')}", f"BALLAST={size}"]

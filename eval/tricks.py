@@ -8,15 +8,16 @@ from statistics import median
 
 from eval import calls, distance, handshake, throughput
 from eval.report import Report
-from eval.samples import alternate, alternate_afresh, spread
+from eval.samples import MIB, alternate, alternate_afresh, spread
 from eval.servers import Server, keyless
-from eval.tools import delay, spin_with
+from eval.tools import delay, spin_with, with_ballast
 from lab import Lab
 from lab.nginx import CALLS, POLICY
 
 ALL = "all"
 FOR_REQUESTS = ["stubs", "fast-path", "fast-names", "stat-cache"]
 FOR_KEYS = ["local-stand-ins"]
+FOR_MOVES = ["scan-skipping"]
 
 
 def without(name: str) -> list[str]:
@@ -24,10 +25,10 @@ def without(name: str) -> list[str]:
 
 
 def servers(tricks: list[str], policy: str, labs: ExitStack) -> dict[str, Server]:
-    started = {}
+    started, before = {}, with_ballast(1024 * MIB) if tricks == FOR_MOVES else []
     for name in [ALL, *tricks]:
         started[name] = keyless(
-            labs, "P-256", configuration=throughput.KEEP_ALIVE, policy=policy, options=without(name)
+            labs, "P-256", {}, throughput.KEEP_ALIVE, policy=policy, options=without(name), before=before
         )
         started[name].latencies(60)
     return started
@@ -49,6 +50,13 @@ def measure(report: Report) -> None:
             POLICY,
             2,
             lambda it: throughput.turn("http", it)[1],
+        ),
+        (
+            "A handshake by a process visit, with 1 GiB",
+            FOR_MOVES,
+            POLICY,
+            3,
+            lambda it: median(it.latencies(40)),
         ),
         ("A handshake by a call", ["idle-wait"], CALLS, 5, lambda it: median(handshake.turn(it)[0])),
         (

@@ -22,7 +22,7 @@ def test_translations_are_listed_for_the_function_that_is_named_alone(trial):
     assert outcome.stdout == b"hello\n" and places and all(b"getenv" in place for place in places)
 
 
-@pytest.mark.parametrize("trick", ["stubs", "fast-path", "fast-names", "stat-cache"])
+@pytest.mark.parametrize("trick", ["stubs", "fast-path", "fast-names", "stat-cache", "scan-skipping"])
 def test_a_program_behaves_the_same_without_a_trick(trial, trick):
     command = ["sh", "-c", "for _ in $(seq 40); do read line < /etc/passwd; echo $line; done"]
     outcome = trial.native(SPIN, "--policy", trial.policy(), "--without", trick, "--", *command)

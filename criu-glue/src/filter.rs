@@ -23,6 +23,7 @@ const ALLOWED: &[i64] = &[
     SYS_close,
     // Its memory.
     SYS_brk, SYS_munmap, SYS_mprotect, SYS_mremap, SYS_msync, SYS_pkey_alloc, SYS_pkey_free, SYS_pkey_mprotect,
+    SYS_getrusage,
     // Its signals.
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_rt_sigtimedwait, SYS_sigaltstack, SYS_restart_syscall,
     // Its thread.

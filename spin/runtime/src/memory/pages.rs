@@ -3,7 +3,7 @@
 //! The kernel says which pages were written (asynchronous write-protection and PAGEMAP_SCAN). Those
 //! are compared with a bounded cache of their last contents, which keeps an epoch for each line; a
 //! page that is not cached changes as a whole. Busy pages are left unprotected for a while, since
-//! comparing a page costs less than a write fault.
+//! comparing a page costs less than a write fault. While there is no fault, the kernel need not be asked again.
 //!
 //! All of this runs on redacted memory, so neither the cache nor a change depends on a secret.
 
@@ -21,7 +21,8 @@ use super::lines::{self, Cached, Lines};
 use super::mappings::{Kind, Watch};
 use super::watch;
 use crate::platform::descriptors::Own;
-use crate::platform::sys::{Sys, extent, overlap, subtract};
+use crate::platform::sys::{self, Sys, extent, overlap, subtract};
+use crate::platform::tricks::Trick;
 
 const CACHED_PAGES: usize = 2048;
 /// After this many moves, written pages are protected again, and pages without labels are retired.
@@ -41,6 +42,10 @@ pub struct Pages {
     first_pages: Vec<Range<u64>>,
     first_births: u64,
     departures: u32,
+    scan_period: Option<u64>,
+    /// The pages that are not protected, and when that was so, in faults, changes to mappings and periods.
+    unprotected: Vec<Range<u64>>,
+    scanned_at: Option<[u64; 3]>,
     /// The version of the mappings when none was left to watch.
     watched_at: Option<u64>,
     /// Pages that were found written at a fork, which the kernel may not report again.
@@ -95,13 +100,15 @@ impl Pages {
 }
 
 impl Memory {
-    /// Starts recording writes. `Own::Pagemap` must be this process's. Gives the pages that have been written so far.
-    pub fn watch_writes(&mut self) -> Result<Vec<Range<u64>>> {
+    /// Starts recording writes. `Own::Pagemap` must be this process's. A debugger's write is no fault of the
+    /// process's, so it is found only by a scan, of which there is one in each `scan_period` nanoseconds with a move.
+    /// Gives the pages that have been written so far.
+    pub fn watch_writes(&mut self, scan_period: Option<u64>) -> Result<Vec<Range<u64>>> {
         let of_files = watch::open().and_then(|()| self.watch_new_mappings()).context(watch::NEEDS)?;
         let first_pages = watch::written(true).context(watch::NEEDS)?.written;
         let first_births = self.mappings.births;
         let written = [&of_files[..], &first_pages].concat();
-        self.pages = Some(Pages { first_pages, first_births, ..Pages::default() });
+        self.pages = Some(Pages { first_pages, first_births, scan_period, ..Pages::default() });
         Ok(written)
     }
 
@@ -124,8 +131,8 @@ impl Memory {
 
     /// In that child, before anything has written to the program's memory. `Own::Pagemap` must be its own.
     pub fn resume_watching(&mut self, pages: Pages) -> Result<()> {
-        self.watch_writes()?;
-        self.pages = Some(pages);
+        self.watch_writes(None)?;
+        self.pages = Some(Pages { scanned_at: None, ..pages });
         Ok(())
     }
 
@@ -184,8 +191,8 @@ impl Memory {
         let (mut pages, fresh) = self.take_pages()?;
         pages.pending.extend(fresh);
         let mut changed = Vec::new();
-        let looked = self.scan(&pages, false).and_then(|mut written| {
-            written.extend(pages.pending.iter().cloned());
+        let looked = self.list_unprotected(&mut pages).and_then(|()| {
+            let written = Vec::from_iter(pages.unprotected.iter().chain(pages.pending.iter()).cloned());
             self.look_at(&written, busy, |page, lines, next| {
                 let cached = pages.cached.get(&page);
                 let differing = cached.map_or(!0, |(_, it)| it.differing(lines, pages.ahead(next)));
@@ -265,15 +272,28 @@ impl Memory {
         Ok((pages, written))
     }
 
+    fn list_unprotected(&self, pages: &mut Pages) -> Sys<()> {
+        let period = pages.scan_period.map_or(0, |period| sys::now(libc::CLOCK_MONOTONIC_COARSE) / period);
+        let now = watch::faults()
+            .ok()
+            .filter(|_| Trick::ScanSkipping.is_on())
+            .map(|faults| [faults, self.mappings.version, period]);
+        if std::mem::replace(&mut pages.scanned_at, now) != now || now.is_none() {
+            pages.unprotected = self.scan(pages, false)?;
+        }
+        Ok(())
+    }
+
     /// The pages that may have been written since the last call.
     fn written(&self, pages: &mut Pages) -> Sys<Vec<Range<u64>>> {
-        let unprotected = self.scan(pages, false)?;
+        self.list_unprotected(pages)?;
         pages.departures += 1;
-        let count: u64 = unprotected.iter().map(|range| (range.end - range.start) / PAGE).sum();
+        let count: u64 = pages.unprotected.iter().map(|range| (range.end - range.start) / PAGE).sum();
         if count > MOST_UNPROTECTED || pages.is_due_for_renewal() {
+            pages.scanned_at = None;
             return self.scan(pages, true);
         }
-        Ok(unprotected)
+        Ok(pages.unprotected.clone())
     }
 
     /// Asks the kernel for the unprotected pages. One that is mapped to the zero page counts only if another
@@ -381,6 +401,7 @@ impl Memory {
         }
         // More pages than the cache keeps would look changed, and go straight back.
         if changes.len() > CACHED_PAGES / 2 {
+            pages.scanned_at = None;
             for run in settled.chunk_by(|page, next| page + PAGE == *next) {
                 // It fails only on memory that is not watched, which never looks changed.
                 let _ = watch::protect(&extent(run[0], run.len() as u64 * PAGE));

@@ -7,6 +7,7 @@
 //! so is a part of a huge page that the program has zeroed, once the kernel splits it. So a scan lists what
 //! is mapped to the zero page separately, and the caller decides by whether it ever held anything.
 
+use std::mem::offset_of;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
@@ -86,6 +87,14 @@ pub fn protect_file(range: &Range<u64>) -> Sys<Vec<Range<u64>>> {
 pub fn protect(range: &Range<u64>) -> Sys<()> {
     let request = &mut uffdio_writeprotect { range: span(range), mode: UFFDIO_WRITEPROTECT_MODE_WP };
     control(Own::WriteFaults, UFFDIO_WRITEPROTECT, request).map(drop)
+}
+
+/// How many page faults the process has had. Each first write to a protected page is one, the kernel's too.
+pub fn faults() -> Sys {
+    let mut usage = [0u64; size_of::<libc::rusage>() / 8];
+    // SAFETY: the kernel writes one `rusage`.
+    unsafe { syscall!(libc::SYS_getrusage, libc::RUSAGE_SELF, usage.as_mut_ptr()) }?;
+    Ok(usage[offset_of!(libc::rusage, ru_minflt) / 8] + usage[offset_of!(libc::rusage, ru_majflt) / 8])
 }
 
 /// The pages written since they were last protected; protects them if asked.

@@ -24,6 +24,8 @@ pub enum Trick {
     IdleWait,
     /// Letting an event loop run during a call visit
     Suspension,
+    /// Not asking the kernel for written pages while there has been no fault
+    ScanSkipping,
 }
 
 static OFF: AtomicU32 = AtomicU32::new(0);

@@ -23,6 +23,9 @@ use crate::memory::watch;
 use crate::platform::erasing::traceless;
 use crate::platform::{sys, tcb};
 
+/// In nanoseconds: how often home looks for a debugger's writes. A twin cannot be debugged.
+const SCAN_PERIOD: u64 = 50_000_000;
+
 /// Redacts the process, and begins a delta with all that does not depend on what the receiver has.
 pub(super) fn depart(
     task: &mut Task,
@@ -43,7 +46,7 @@ pub(super) fn depart(
     let process = &mut *task.process;
     process.migration.epoch += 1;
     let (is_first, memory) = (process.memory.pages.is_none(), &mut process.memory);
-    let written = if is_first { memory.watch_writes()? } else { memory.written_pages()? };
+    let written = if is_first { memory.watch_writes(Some(SCAN_PERIOD))? } else { memory.written_pages()? };
     resident::leave(process, heaps, &written, &mut labelling, &mut registers)?;
     process.migration.call_inputs.clear();
     if !is_first {

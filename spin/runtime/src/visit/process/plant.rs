@@ -97,7 +97,7 @@ fn become_twin(task: &mut Task, domain: String) -> ! {
         let Ok(mut task) = fitted.and_then(|()| shed(&domain)).and_then(|()| wake(process, tcb)) else {
             sys::exit(crate::FAILURE)
         };
-        let started = task.process.memory.watch_writes().and_then(|_| wait_for_visit(&mut task));
+        let started = task.process.memory.watch_writes(None).and_then(|_| wait_for_visit(&mut task));
         started.unwrap_or_else(|error| abandon(&mut task, &error));
         (task.process.run)(&mut task)
     })

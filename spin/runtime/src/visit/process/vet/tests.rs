@@ -46,7 +46,7 @@ fn process() -> Process {
     memory.map(CODE..DATA, runnable, libc::MAP_PRIVATE, file.as_raw_fd(), 0).unwrap();
     memory.map_anonymous(DATA..SHARED, READ_WRITE).unwrap();
     memory.map(SHARED..SHARED + PAGE, READ_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS, -1, 0).unwrap();
-    memory.watch_writes().unwrap();
+    memory.watch_writes(None).unwrap();
     process
 }
 
