@@ -362,7 +362,7 @@ def test_an_earlier_value_is_refused_after_a_restart(lab: Lab, when: str) -> Non
 
 @pytest.mark.long
 @pytest.mark.parametrize("by_reload", [True, False])
-def test_earlier_values_outlast_a_key_that_is_changed_by_a_reload(lab: Lab, by_reload: bool) -> None:
+def test_no_change_of_key_forgets_earlier_values(lab: Lab, by_reload: bool) -> None:
     site = Site(lab)
     (site.directory / "notes").write_text(f"It was {TOKEN}")
     (site.directory / "token").write_text("another token altogether\n")
@@ -373,10 +373,12 @@ def test_earlier_values_outlast_a_key_that_is_changed_by_a_reload(lab: Lab, by_r
         lab.customer.run(SPRY, "reload")
     site.stop()
     site.start()
-    assert (TOKEN not in site.read("notes")) == by_reload
-    assert (
-        f"{VALUES} is sealed under another key" in site.deployment.sprys["customer"].output()
-    ) != by_reload
+    assert ("holds a copy" if by_reload else "sealed under another key") in site.read("notes")
+    assert (site.read("page") == PAGE) == by_reload
+    site.stop()
+    lab.customer.file(VALUES).unlink()
+    site.start()
+    assert TOKEN in site.read("notes")
 
 
 def test_earlier_values_that_cannot_be_written_or_read_are_named(lab: Lab) -> None:

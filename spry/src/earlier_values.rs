@@ -7,7 +7,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use channel::{PublicKey, SecretKey, rest};
 use spry_common::protocol::Value;
 
@@ -26,22 +26,15 @@ impl EarlierValues {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             read => read?,
         };
-        let decode = || {
-            let (&public, sealed) = bytes.strip_prefix(VERSION)?.split_first_chunk()?;
-            match rest::Key::derive(&self.key, VERSION).unlock(&[], sealed) {
-                Some(list) => postcard::from_bytes(&list).ok(),
-                None if PublicKey(public) == self.key.public() => None,
-                None => {
-                    tracing::warn!(
-                        "copies of secrets' earlier values are no longer refused, since {} is sealed under another key; \
-                         to keep them, change the key by a reload",
-                        self.path.display()
-                    );
-                    Some(Vec::new())
-                }
-            }
-        };
-        decode().context("it is damaged, or from a later release")
+        const DAMAGED: &str = "it is damaged, or from a later release";
+        let (&public, sealed) =
+            bytes.strip_prefix(VERSION).and_then(<[u8]>::split_first_chunk).context(DAMAGED)?;
+        let list = rest::Key::derive(&self.key, VERSION).unlock(&[], sealed);
+        ensure!(
+            list.is_some() || PublicKey(public) == self.key.public(),
+            "it is sealed under another key, so start Spry with the old key and change that by a reload"
+        );
+        list.and_then(|list| postcard::from_bytes(&list).ok()).context(DAMAGED)
     }
 
     pub fn save(&self, values: &[Value]) -> Result<()> {
@@ -72,7 +65,10 @@ mod tests {
         let texts = ["It is not.", "It is correct-horse.", "mysql -psunshine", "c3Vuc2hpbmU=", "sunshine"];
         assert_eq!(texts.map(|it| index.find(it.as_bytes())), [None, Some(0), Some(1), Some(1), Some(1)]);
         assert_eq!(values[0].name, "/srv/token");
-        assert!(load(SAMPLE, &key.replace("AQID", "AAAA")).unwrap().is_empty());
+        assert!(
+            load(SAMPLE, &key.replace("AQID", "AAAA"))
+                .is_err_and(|it| it.to_string().contains("another key"))
+        );
         // The public key only tells damage from a change of key.
         for at in (0..SAMPLE.len()).filter(|at| !(VERSION.len()..VERSION.len() + 32).contains(at)) {
             let mut damaged = SAMPLE.to_vec();

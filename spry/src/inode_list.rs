@@ -89,7 +89,7 @@ impl InodeList {
     /// Seals the values anew. A file that does not open stays as it is.
     pub fn rekey(&self, key: SecretKey) {
         let mut file = self.values.locked();
-        let loaded = file.load().ok().filter(|values| !values.is_empty());
+        let loaded = file.load().ok().filter(|_| file.path.exists());
         file.key = key;
         // A failure is noted.
         let _ = loaded.map(|values| self.save_values(&file, &values));
