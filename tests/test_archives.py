@@ -128,6 +128,14 @@ PACKERS: dict[str, Packer] = {
 }
 
 
+def assert_refused_until_exposed(trial: Trial, clean: list[Path], refused: list[Path], reason: str) -> None:
+    outcome = trial.spin(ON_DEMAND, "md5sum", *clean, *refused)
+    assert outcome.stdout == trial.native("md5sum", *clean).stdout
+    assert all(outcome.reports(f"{path}: {reason}") for path in refused)
+    trial.rules[0]["expose_private_keys"] = True
+    assert trial.spin(ON_DEMAND, "md5sum", *refused).stdout == trial.native("md5sum", *refused).stdout
+
+
 @pytest.mark.parametrize("form", PACKERS)
 def test_a_packed_key_is_refused_and_anything_else_is_not(trial: Trial, key: bytes, form: str) -> None:
     # The noise keeps the key far from the start, even where it is stored nearly as it is.
@@ -181,11 +189,7 @@ def test_a_key_that_is_packed_among_other_bytes_is_refused(trial: Trial, key: by
     text = FILLER[:9000]
     clean = [trial.file(f"site/clean.{name}", pack(text)) for name, pack in EMBEDDERS.items()]
     packed = [trial.file(f"site/backup.{name}", pack(text + key)) for name, pack in EMBEDDERS.items()]
-    outcome = trial.spin(ON_DEMAND, "md5sum", *clean, *packed)
-    assert outcome.stdout == trial.native("md5sum", *clean).stdout
-    assert all(outcome.reports(f"{path}: it holds a private key") for path in packed)
-    trial.rules[0]["expose_private_keys"] = True
-    assert trial.spin(ON_DEMAND, "md5sum", *packed).stdout == trial.native("md5sum", *packed).stdout
+    assert_refused_until_exposed(trial, clean, packed, "it holds a private key")
 
 
 @pytest.mark.parametrize(
@@ -358,11 +362,7 @@ def test_the_later_pieces_of_an_archive_are_refused(trial: Trial, key: bytes) ->
     assert trial.native("sh", "-c", script, site).status == 0
     later = [site / it for it in ("xab", "xac", "part02.bin", "b.tgz.aab", "b.7z.002", "textab", "b.zip")]
     others = [site / "otherab", site / "01.log"]
-    outcome = trial.spin(ON_DEMAND, "md5sum", *others, *later)
-    assert outcome.stdout == trial.native("md5sum", *others).stdout
-    assert all(outcome.reports(f"{path}: it is a later piece") for path in later)
-    trial.rules[0]["expose_private_keys"] = True
-    assert trial.spin(ON_DEMAND, "md5sum", *later).stdout == trial.native("md5sum", *later).stdout
+    assert_refused_until_exposed(trial, others, later, "it is a later piece")
 
 
 def test_the_root_process_gives_out_no_archive(trial: Trial, key: bytes) -> None:
