@@ -1,10 +1,13 @@
 """A twin gets only the arguments and variables that it needs. The control is `TZ`, which always travels."""
 
+import base64
 import secrets
 import string
+from urllib.parse import quote
 
 import pytest
 from guest import build
+from test_stray_keys import openssl
 
 from lab import Search, policy
 from lab.deployment import CAPTURE
@@ -122,6 +125,61 @@ def test_a_short_string_stays_too(lab, spin):
     command = [build("credentials"), "short", *FILES, *entries["arguments"].decode().split("\0")]
     assert lab.cdn.run(*spin, *command, env=variables).stdout == "k7#q2Z-pj3@x"
     assert names(Search(entries).in_files([lab.customer.file(CAPTURE)])) == {"TZ"}
+
+
+def test_so_do_copies_of_short_values_and_of_short_parts(lab, spin):
+    parts = ["k7#q", "w9%v4", "j3~x!", VALUES["salt"][3:11]]
+    strings = {"PIN": parts[0], "URL": f"db://bob:{parts[1]}@host/shop", "TZ": "z5^u"}
+    command = [build("credentials"), "fields", *FILES, f"-p{parts[2]}", VALUES["salt"]]
+    assert lab.cdn.run(*spin, *command, env=strings).stdout == "".join(parts)
+    capture = lab.customer.file(CAPTURE).read_bytes()
+    assert [part for part in [*parts, strings["TZ"]] if part.encode() in capture] == [strings["TZ"]]
+
+
+KEYS = {name: secrets.token_bytes(24) for name in ("KEY", "TZ")}
+PINS = {"KEY": "k7#q2", "TZ": "w9%v4"}
+# How a variable is set, and what a program makes of its `value`.
+SPELLINGS = {
+    "from-hex": (lambda name: KEYS[name].hex(), "bytes.fromhex(value)"),
+    "from-base64": (lambda name: base64.urlsafe_b64encode(KEYS[name]).decode(), "urlsafe_b64decode(value)"),
+    "from-url": (lambda name: f"db://u:{quote(PINS[name])}@h", "unquote(value[7:-2]).encode()"),
+    "to-hex": (PINS.get, "value.encode().hex().encode()"),
+    "to-url": (PINS.get, "quote(value).encode()"),
+    "to-utf-16": (PINS.get, "value.encode('utf-16-le')"),
+    "to-utf-32": (PINS.get, "value.encode('utf-32-le')"),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_what_a_program_decodes_or_encodes_stays(lab, spin, spelling):
+    value_of, expression = SPELLINGS[spelling]
+    script = f"""if True:
+        import os, sys
+        from base64 import urlsafe_b64decode
+        from urllib.parse import quote, unquote
+        made = [{expression} for value in (os.environ["KEY"], os.environ["TZ"])]
+        open(sys.argv[1]).close()
+        print(*(it.hex() for it in made))
+    """
+    variables = {name: value_of(name) for name in KEYS}
+    printed = lab.cdn.run(*spin, "/usr/bin/python3", "-IS", "-c", script, FILES[0], env=variables).stdout
+    capture = lab.customer.file(CAPTURE).read_bytes()
+    assert [bytes.fromhex(it) in capture for it in printed.split()] == [False, True]
+
+
+@pytest.mark.parametrize("form", ["pem", "one-line", "base64", "argument", "certificate"])
+def test_a_process_that_is_given_a_private_key_does_not_move(lab, spin, form):
+    """No search would find the numbers that a library parses from it."""
+    pem = openssl("genpkey", "-algorithm", "ed25519").decode()
+    forms = {"one-line": pem.replace("\n", r"\n"), "base64": base64.b64encode(pem.encode()).decode()}
+    value = (forms | {"certificate": pem.replace("PRIVATE KEY", "CERTIFICATE")}).get(form, pem)
+    arguments, variables = ([value], {}) if form == "argument" else ([], {"SITE_KEY": value})
+    command = [*spin, "bash", "-c", 'exec 3<"$0"; echo moved', FILES[0], *arguments]
+    outcome = lab.cdn.run(*command, env=variables, check=False)
+    source = "an argument" if arguments else 'the variable "SITE_KEY"'
+    is_key = form != "certificate"
+    assert (outcome.stdout == "", f"a private key from {source}" in outcome.stderr) == (is_key, is_key)
+    assert pem.splitlines()[1] not in outcome.stderr
 
 
 @pytest.mark.parametrize("user", ["a", "ab", "abc"])

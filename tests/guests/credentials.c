@@ -105,6 +105,16 @@ SCENARIO(mix) {
 
 SCENARIO(save_salt) { save(arguments[3], SECRET_SIZE); }
 
+/* It copies a short value without its name, a URL's password, and eight characters from inside a word. */
+SCENARIO(fields) {
+    char *copies[] = {strdup(getenv("PIN")), strndup(strchr(getenv("URL"), '@') - 5, 5), strdup(arguments[2] + 2),
+                      strndup(arguments[3] + 3, 8)};
+    for (int turn = 0; turn < 4; turn++) {
+        read_secret(arguments[0], secret);
+        emit(copies[turn], strlen(copies[turn]));
+    }
+}
+
 /* As nginx does, it copies its whole environment. */
 SCENARIO(short) {
     for (char **entry = environ; *entry; entry++)

@@ -8,10 +8,11 @@
 
 mod encodings;
 mod index;
-mod passwords;
+pub mod passwords;
 mod pieces;
 mod print;
 mod rarity;
 
+pub use self::encodings::decoded;
 pub use self::index::Index;
 pub use self::print::Fingerprint;

@@ -9,7 +9,9 @@ use policy::View;
 use rustix::fs::FileType;
 use rustix::io::pread;
 
+use super::migration::withheld::decodings;
 use super::process::Process;
+use crate::memory::Strings;
 use crate::platform::descriptors;
 use crate::platform::sys::extent;
 use crate::stderr::say;
@@ -35,20 +37,25 @@ pub struct Exposure {
     buffer: Vec<u8>,
 }
 
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
 enum KeySource {
     File(String),
+    #[display("a pipe")]
     Pipe,
+    #[display("an argument")]
+    Argument,
+    #[display("the variable {_0:?}")]
+    Variable(String),
 }
 
 impl KeySource {
-    fn name(&self) -> &str {
-        if let Self::File(path) = self { path } else { "a pipe" }
-    }
-
     fn remedy(&self, home: &str) -> String {
         let path = if let Self::File(path) = self { format!("{path:?}") } else { "FILE".to_owned() };
-        let first = if *self == Self::Pipe { "have the program read it from a file, and " } else { "" };
+        let first = match self {
+            Self::File(_) => "",
+            Self::Variable(_) => "unset it, or have the program read it from a file, and ",
+            _ => "have the program read it from a file, and ",
+        };
         format!(
             "{first}add `{{ path: {path}, owner: {home}, secret: own-key, format: private-key }}` to `resources`, and \
              `own-key: {{ owner: {home}, release: [sign] }}` to `secrets`"
@@ -65,9 +72,9 @@ impl Exposure {
             return Err(format!("{cause}, which {peer} would see; start the program again"));
         }
         if let Some(source) = self.key_sources.first() {
-            let (name, remedy) = (source.name(), source.remedy(&view.home));
+            let remedy = source.remedy(&view.home);
             return Err(format!(
-                "it has read a private key from {name} with no label, which {peer} would see; {remedy}"
+                "it has read a private key from {source} with no label, which {peer} would see; {remedy}"
             ));
         }
         self.visited.insert(peer.to_owned());
@@ -98,10 +105,30 @@ impl Exposure {
             // What a socket receives is traffic, with which any client could ground a server.
             _ => return,
         };
+        self.note_key(source);
+    }
+
+    /// Looks at a new program's arguments and environment. Those are withheld, but a key that is parsed from one would not be.
+    pub fn search_strings(&mut self, [arguments, variables]: &[Strings; 2], view: &View) {
+        let is_key = |value: &[u8]| {
+            let is_key = |bytes: &[u8]| has_pem_key(bytes) || is_der_key(bytes);
+            value.len() as u64 >= SMALLEST_KEY
+                && (is_key(value) || decodings(value).iter().any(|it| is_key(it)))
+        };
+        if arguments.iter().any(|(_, argument)| is_key(argument)) {
+            self.note_key(KeySource::Argument);
+        }
+        for (_, entry) in variables.iter().filter(|(_, entry)| view.secret_variable(entry).is_none()) {
+            if let Some(at) = memchr::memchr(b'=', entry).filter(|at| is_key(&entry[at + 1..])) {
+                self.note_key(KeySource::Variable(String::from_utf8_lossy(&entry[..at]).into()));
+            }
+        }
+    }
+
+    fn note_key(&mut self, source: KeySource) {
         if self.key_sources.insert(source.clone()) {
-            let name = source.name();
             say(&format!(
-                "warning: {name} looks like a private key, and no rule labels it, so this process will stop if it has to move"
+                "warning: {source} looks like a private key, and no rule labels it, so this process will stop if it has to move"
             ));
         }
     }
@@ -160,7 +187,10 @@ pub fn search_mapped(process: &mut Process, fd: i32, offset: u64) {
 /// A heading that a line of base64 follows, unlike one that a program merely mentions.
 fn has_pem_key(bytes: &[u8]) -> bool {
     PEM_HEADING.find_iter(bytes).any(|at| {
-        let body = bytes[at + PEM_HEADING.needle().len()..].trim_ascii_start();
+        let body = &bytes[at + PEM_HEADING.needle().len()..];
+        // JSON and variables spell out the line's end.
+        let body = [&b"\\r"[..], b"\\n"].iter().fold(body, |it, end| it.strip_prefix(*end).unwrap_or(it));
+        let body = body.trim_ascii_start();
         let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/".contains(byte);
         body.starts_with(b"Proc-Type:") || body.get(..40).is_some_and(|line| line.iter().all(is_base64))
     })
@@ -183,6 +213,7 @@ mod tests {
     fn a_key_is_told_from_a_mention_of_one() {
         let pem = |body: &str| format!("-----BEGIN PRIVATE KEY-----\r\n{body}");
         assert!(has_pem_key(pem(&"MIGH".repeat(16)).as_bytes()));
+        assert!(has_pem_key(pem(&"MIGH".repeat(16)).replace("\r\n", "\\r\\n").as_bytes()));
         assert!(!has_pem_key(pem("is how such a file starts, and base64 follows it").as_bytes()));
         assert!(is_der_key(&[0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3]));
         assert!(!is_der_key(&[0x30, 0x82, 1, 0x22, 0x30, 0x0d, 6, 9]));

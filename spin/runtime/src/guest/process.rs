@@ -124,7 +124,9 @@ impl Process {
             .with_context(|| format!("cannot load {}", String::from_utf8_lossy(&name)))?;
         if self.can_move() {
             let strings = self.memory.first_strings(loaded.cpu.gpr[taint::regs::RSP])?;
-            self.role.home().withheld = traceless(|| Withheld::of(&name, &strings, &self.view));
+            let home = self.role.home();
+            traceless(|| home.exposure.search_strings(&strings, &self.view));
+            home.withheld = traceless(|| Withheld::of(&name, &strings, &self.view));
         }
         self.files.executable = descriptors::path_of(loaded.code[0].file.as_fd())?;
         self.suspensions.choose(&self.view, &self.files.executable, &arguments);

@@ -14,9 +14,10 @@ use std::ops::Range;
 use policy::View;
 use taint::{Run, regs};
 
-use self::forms::{FORMS, Text, WIDE, WINDOW};
+use self::forms::Text;
+pub use self::forms::decodings;
 pub use self::search::Public;
-use self::search::{Copy, Index, Part};
+use self::search::{Copy, Index, MARGIN, Part};
 use crate::memory::mappings::Watch;
 use crate::memory::{Memory, READ_WRITE, Strings, watch};
 use crate::platform::sys::{Sys, extent, overlap, subtract};
@@ -32,9 +33,10 @@ const SETTINGS: &str = "PATH HOME PWD SHELL TERM TMPDIR TZ LANG LANGUAGE LC_ LD_
 
 #[derive(Default)]
 pub struct Withheld {
-    /// The forms of each argument, and from `first_variable` on, of each value. Those of a file's name are emptied.
+    /// Each argument, then each value, and from the first planting on, their other forms. Those of a file's name are emptied.
     texts: Vec<Text>,
-    first_variable: usize,
+    arguments: usize,
+    has_all_forms: bool,
     /// An index of `texts`. It is built at each planting, and so never in a process that does not move.
     index: Option<Index>,
     /// After a search, ascending and disjoint.
@@ -59,7 +61,7 @@ impl Withheld {
         for (address, argument) in arguments.iter().skip(1).filter(|(_, it)| is_kept(it)) {
             withheld.add(*address, b"", argument);
         }
-        withheld.first_variable = withheld.texts.len();
+        withheld.arguments = withheld.texts.len();
         for (address, entry) in variables.iter().filter(|(_, entry)| view.secret_variable(entry).is_none()) {
             let (name, value) = entry.split_at(memchr::memchr(b'=', entry).map_or(0, |at| at + 1));
             if is_kept(value) && !is_setting(name) {
@@ -71,27 +73,40 @@ impl Withheld {
 
     /// The original needs no search, however short it is.
     fn add(&mut self, address: u64, name: &[u8], value: &[u8]) {
-        let (index, forms) = (self.texts.len(), Text::forms(name, value));
-        let base = address - forms[0].context as u64;
+        let index = self.texts.len();
+        self.texts.push(Text::original(name, value, index));
+        let base = address - self.texts[index].context as u64;
         self.copies.push(Copy { places: extent(address, value.len() as u64), index, base });
-        self.texts.extend(forms);
     }
 
     /// An argument that is the end of this path is a file's name, and no credential.
     pub fn note_opened(&mut self, path: &[u8]) {
-        forget(&mut self.texts[..self.first_variable], |argument| {
+        self.forget(self.arguments, |argument| {
             path.strip_suffix(argument).is_some_and(|start| matches!(start.last(), None | Some(b'/')))
         });
     }
 
+    /// Stops withholding those of the first `count` strings that pass a test.
+    fn forget(&mut self, count: usize, test: impl Fn(&[u8]) -> bool) {
+        for index in 0..self.texts.len() {
+            let source = &self.texts[self.texts[index].source];
+            if source.bytes.is_empty() || index < count && source.source == index && test(source.value()) {
+                self.texts[index].bytes.clear();
+            }
+        }
+    }
+
     pub fn has_arguments(&self) -> bool {
-        self.texts[..self.first_variable].iter().any(|text| !text.bytes.is_empty())
+        self.texts[..self.arguments].iter().any(|text| !text.bytes.is_empty())
     }
 
     /// Before planting a twin: all private memory that is writable and has contents, the first stack first.
     pub fn all_memory(&mut self, memory: &Memory) -> Sys<Vec<Range<u64>>> {
         // A string that is the path of an existing file is taken to be no credential.
-        forget(&mut self.texts, |string| string.starts_with(b"/") && rustix::fs::lstat(string).is_ok());
+        self.forget(self.texts.len(), |string| string.starts_with(b"/") && rustix::fs::lstat(string).is_ok());
+        if !std::mem::replace(&mut self.has_all_forms, true) {
+            self.texts.extend(Vec::from_iter(self.texts.iter().flat_map(Text::other_forms)));
+        }
         self.index = Index::of(&self.texts);
         let mut mappings = Vec::from_iter(memory.mappings.iter().filter(|_| self.is_searching()));
         mappings.retain(|(_, mapping)| mapping.watch != Watch::NeverWritable && mapping.allows(READ_WRITE));
@@ -118,7 +133,7 @@ impl Withheld {
             let Some(index) = &self.index else { break };
             // A window may begin in the stretch before.
             if std::mem::replace(&mut searched, stretch.end) == stretch.start {
-                stretch.start -= (WINDOW * WIDE) as u64;
+                stretch.start -= MARGIN;
             }
             let passed = whole.partition_point(|copy| copy.end <= stretch.start);
             let known = whole[passed..].iter().map_while(|copy| overlap(copy, &stretch));
@@ -156,7 +171,7 @@ impl Withheld {
         let pairs = copy.places.clone().zip(bytes.iter().zip(text));
         let same = Vec::from_iter(pairs.filter(|(_, (now, then))| now == then).map(|(place, _)| place));
         // Other data often matches a few bytes.
-        let least = LEAST_KEPT * if self.texts[copy.index].is_wide { WIDE } else { 1 };
+        let least = LEAST_KEPT * self.texts[copy.index].kind.width();
         let stretches = same.chunk_by(|place, next| place + 1 == *next).filter(|it| it.len() >= least);
         stretches.map(|it| Copy { places: extent(it[0], it.len() as u64), ..*copy }).collect()
     }
@@ -212,14 +227,6 @@ impl Withheld {
     /// The program has work at home, and has not merely come for a string.
     pub fn note_progress(&mut self) {
         self.trips.clear();
-    }
-}
-
-/// Stops withholding the strings that pass a test.
-fn forget(texts: &mut [Text], test: impl Fn(&[u8]) -> bool) {
-    let passes = |it: &Text| !it.bytes.is_empty() && test(&it.bytes[it.context..]);
-    for forms in texts.chunks_mut(FORMS).filter(|forms| passes(&forms[0])) {
-        forms.iter_mut().for_each(|text| text.bytes.clear());
     }
 }
 

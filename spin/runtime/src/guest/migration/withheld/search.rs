@@ -4,13 +4,14 @@ use std::ops::Range;
 
 use taint::regs;
 
-use super::forms::{ASCII, Text, UNICODE, WIDE, WINDOW, narrowed, word};
+use super::forms::{ASCII, Kind, SHORT, Text, UNICODE, WIDEST, WINDOW, narrowed, word};
 use crate::memory::Memory;
 use crate::platform::sys::{extent, overlap, page_of, page_up};
 
-/// A match of so many characters is a copy, wherever it starts and ends.
-const NO_COINCIDENCE: usize = 16;
-const FILTER_BITS: u32 = 18;
+/// The most bytes that a window has.
+pub const MARGIN: u64 = (WINDOW * WIDEST) as u64;
+/// The filter has so many bits for each key, at least.
+const SPARSENESS: usize = 32;
 const LOW: u64 = 0x7f7f_7f7f_7f7f_7f7f;
 
 /// Places that held a part of a string, when it was found.
@@ -61,129 +62,161 @@ impl Public<'_> {
 
 /// An index of some texts.
 pub struct Index {
-    /// Sorted: each window's characters, its text, and its offset there.
-    windows: Vec<(u64, u32, u32)>,
-    /// A bit for each window's hash, which spares most words a look at `windows`.
+    /// Sorted: each key, its text, and its offset there.
+    keys: Vec<(u64, u32, u32)>,
+    /// A bit for each key's hash, which spares most words a look at `keys`.
     filter: Vec<u64>,
-    /// The top bit of each byte, if every window is ASCII.
-    absent_bits: u64,
+    is_ascii: bool,
+    has_binary: bool,
 }
 
 impl Index {
     /// `None` if no text is long enough to be found.
     pub fn of(texts: &[Text]) -> Option<Index> {
-        let each = texts.iter().enumerate().flat_map(|(index, text)| {
-            text.windows().map(move |(word, offset)| (word, index as u32, offset as u32))
-        });
-        let mut windows = Vec::from_iter(each);
-        windows.sort_unstable();
+        let each = texts
+            .iter()
+            .zip(0..)
+            .flat_map(|(text, index)| text.keys().map(move |(key, offset)| (key, index, offset as u32)));
+        let mut keys = Vec::from_iter(each);
+        keys.sort_unstable();
         // Of a window that a text repeats, the first and the last will do.
         let ends = |same: &[_]| [same[0], same[same.len() - 1]];
-        windows = windows.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)).flat_map(ends).collect();
-        windows.dedup();
-        let mut filter = vec![0; (1 << FILTER_BITS) / 64];
-        windows.iter().for_each(|&(word, ..)| filter[hash(word) / 64] |= 1 << (hash(word) % 64));
-        let absent_bits = if windows.iter().all(|&(word, ..)| word & !LOW == 0) { !LOW } else { 0 };
-        (!windows.is_empty()).then_some(Index { windows, filter, absent_bits })
+        keys = keys.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)).flat_map(ends).collect();
+        keys.dedup();
+        let is_binary = |index: u32| texts[index as usize].kind == Kind::Binary;
+        let mut index = Index {
+            filter: vec![0; (keys.len() * SPARSENESS / 64).next_power_of_two()],
+            is_ascii: keys.iter().all(|&(key, index, _)| key & !LOW == 0 || is_binary(index)),
+            has_binary: keys.iter().any(|&(_, index, _)| is_binary(index)),
+            keys,
+        };
+        for &(key, ..) in &index.keys {
+            let (slot, bit) = index.place_in_filter(key);
+            index.filter[slot] |= bit;
+        }
+        Some(index).filter(|index| !index.keys.is_empty())
+    }
+
+    fn place_in_filter(&self, key: u64) -> (usize, u64) {
+        let hash = (key ^ key >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        ((hash >> 32) as usize & (self.filter.len() - 1), 1 << (hash >> 58))
     }
 
     /// Adds the copies of any part of a text that reach into a stretch.
     pub fn find(&self, texts: &[Text], public: &Public, stretch: &Range<u64>, found: &mut Vec<Copy>) {
-        let margin = (WINDOW * WIDE) as u64;
         // Reading the next page could bring it into memory.
-        let start = (stretch.start.saturating_sub(margin) & !(WIDE as u64 - 1)).max(page_of(stretch.start));
-        let bytes = public.bytes(&(start..(stretch.end + margin).min(page_up(stretch.end))));
-        // Gives the offset at which the longest copy ends.
-        let mut look_up = |word: u64, at: usize, is_wide: bool| {
-            let first = self.windows.partition_point(|it| it.0 < word);
-            let same = self.windows[first..].iter().take_while(|it| it.0 == word);
-            let mut end = 0;
-            for &(_, index, offset) in same.filter(|it| texts[it.1 as usize].is_wide == is_wide) {
-                let Some(copy) =
-                    copy_around(public, start + at as u64, texts, index as usize, offset as usize)
-                else {
-                    continue;
-                };
-                end = end.max((copy.places.end - start) as usize);
-                // A text such as `00000000` would otherwise be found at every byte of a longer run.
-                let adds_little = |last: &Copy| {
-                    last.index == copy.index
-                        && last.places.contains(&copy.places.start)
-                        && copy.places.end < last.places.end + WINDOW as u64 / 2
-                };
-                if !found.last().is_some_and(adds_little) {
-                    found.push(copy);
-                }
-            }
-            end
-        };
-        let mut at = 0;
-        while let Some(word) = bytes.get(at..at + WINDOW).map(word) {
-            // Most windows have a byte that no text has, such as a zero.
-            let misfits = !(((word & LOW) + LOW) | word | LOW) | word & self.absent_bits;
-            at = match misfits.checked_ilog2() {
-                Some(bit) => at + bit as usize / 8 + 1,
-                None if self.may_have(word) => look_up(word, at, false).saturating_sub(WINDOW).max(at) + 1,
-                None => at + 1,
-            };
+        let start = (stretch.start.saturating_sub(MARGIN) & !(WINDOW as u64 - 1)).max(page_of(stretch.start));
+        let bytes = public.bytes(&(start..(stretch.end + MARGIN).min(page_up(stretch.end))));
+        let mut search = Search { index: self, texts, public, start, found };
+        search.narrow(&bytes);
+        search.wide::<2>(&bytes);
+        search.wide::<WIDEST>(&bytes);
+        if self.has_binary {
+            search.binary(&bytes);
         }
-        at = 0;
-        // The fewer the values that pass for a character, the more memory is skipped.
-        let alphabet = if self.absent_bits == 0 { UNICODE } else { ASCII };
-        while let Some(window) = bytes.get(at..at + WINDOW * WIDE) {
-            at = match narrowed(window, alphabet) {
-                Err(misfit) => at + (misfit + 1) * WIDE,
-                Ok(word) if self.may_have(word) => {
-                    (look_up(word, at, true) / WIDE * WIDE).saturating_sub(WINDOW * WIDE).max(at) + WIDE
-                }
-                Ok(_) => at + WIDE,
+    }
+}
+
+/// The search of some bytes, which are at `start`.
+struct Search<'a> {
+    index: &'a Index,
+    texts: &'a [Text],
+    public: &'a Public<'a>,
+    start: u64,
+    found: &'a mut Vec<Copy>,
+}
+
+impl Search<'_> {
+    fn narrow(&mut self, bytes: &[u8]) {
+        let (mut at, absent) = (0, if self.index.is_ascii { !LOW } else { 0 });
+        while at + SHORT <= bytes.len() {
+            let last = || padded(&bytes[at..]);
+            let word = bytes.get(at..at + WINDOW).map_or_else(last, word);
+            // Most windows have a byte that no text has, such as a zero. These have the top bit of each such byte, and of
+            // each byte at which no key can begin.
+            let misfits = !(((word & LOW) + LOW) | word | LOW) | word & absent;
+            let blocked = misfits | misfits >> 8 | misfits >> 16 | misfits >> 24;
+            at = match (!blocked & !LOW).trailing_zeros() as usize / 8 {
+                0 => self.step(Kind::NARROW, at, word & u64::from(u32::MAX), (misfits == 0).then_some(word)),
+                skipped => at + skipped,
             };
         }
     }
 
-    fn may_have(&self, word: u64) -> bool {
-        self.filter[hash(word) / 64] & 1 << (hash(word) % 64) != 0
+    fn wide<const WIDTH: usize>(&mut self, bytes: &[u8]) {
+        // The fewer the values that pass for a character, the more memory is skipped.
+        let (mut at, alphabet) = (0, if self.index.is_ascii { ASCII } else { UNICODE });
+        while let Some(window) = bytes.get(at..at + SHORT * WIDTH) {
+            at = match narrowed::<WIDTH>(window, alphabet) {
+                Err(misfit) => at + (misfit + 1) * WIDTH,
+                Ok(short) => {
+                    let long = bytes
+                        .get(at..at + WINDOW * WIDTH)
+                        .and_then(|it| narrowed::<WIDTH>(it, alphabet).ok());
+                    self.step(Kind::Characters(WIDTH), at, short, long)
+                }
+            };
+        }
     }
+
+    /// No byte rules a word out, so only the aligned ones are tried. A key of 16 bytes covers one.
+    fn binary(&mut self, bytes: &[u8]) {
+        let mut at = 0;
+        while let Some(word) = bytes.get(at..at + WINDOW).map(word) {
+            let end = if word == 0 { 0 } else { self.look_up(Kind::Binary, at, word) };
+            at = (end / WINDOW * WINDOW).max(at + WINDOW);
+        }
+    }
+
+    /// Tries the keys that begin at an offset, and gives the next offset to try.
+    fn step(&mut self, kind: Kind, at: usize, short: u64, long: Option<u64>) -> usize {
+        let end = self.look_up(kind, at, short).max(long.map_or(0, |long| self.look_up(kind, at, long)));
+        let width = kind.width();
+        (end / width * width).saturating_sub(WINDOW * width).max(at) + width
+    }
+
+    /// Gives the offset at which the longest copy ends, or 0.
+    #[inline(always)]
+    fn look_up(&mut self, kind: Kind, at: usize, key: u64) -> usize {
+        let (slot, bit) = self.index.place_in_filter(key);
+        if self.index.filter[slot] & bit == 0 { 0 } else { self.add_copies(kind, at, key) }
+    }
+
+    fn add_copies(&mut self, kind: Kind, at: usize, key: u64) -> usize {
+        let Search { index: Index { keys, .. }, texts, public, start, .. } = *self;
+        let same = keys[keys.partition_point(|it| it.0 < key)..].iter().take_while(|it| it.0 == key);
+        let copies = same.filter(|it| texts[it.1 as usize].kind == kind).filter_map(|&(_, index, offset)| {
+            copy_around(public, start + at as u64, texts, index as usize, offset as usize)
+        });
+        let mut end = 0;
+        for copy in copies {
+            end = end.max((copy.places.end - start) as usize);
+            // A text such as `00000000` would otherwise be found at every byte of a longer run.
+            let adds_little = |last: &Copy| {
+                last.index == copy.index
+                    && last.places.contains(&copy.places.start)
+                    && copy.places.end < last.places.end + WINDOW as u64 / 2
+            };
+            if !self.found.last().is_some_and(adds_little) {
+                self.found.push(copy);
+            }
+        }
+        end
+    }
+}
+
+/// Fewer bytes than a word has, with zeroes after them.
+fn padded(bytes: &[u8]) -> u64 {
+    bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte))
 }
 
 /// The copy, if it is one, that has a text's window from `offset` at `place`.
 fn copy_around(public: &Public, place: u64, texts: &[Text], index: usize, offset: usize) -> Option<Copy> {
-    let (Text { bytes: text, context, is_wide }, base) = (&texts[index], place.checked_sub(offset as u64)?);
-    let bytes = public.bytes(&extent(base, text.len() as u64));
-    let start = (0..offset.min(text.len())).rfind(|&at| bytes[at] != text[at]).map_or(0, |at| at + 1);
-    let end = (offset..text.len()).find(|&at| bytes[at] != text[at]).unwrap_or(text.len());
-    // String functions leave pieces of any shape in registers, and those are spilled to the stack.
-    let may_be_spilled = place >= regs::ALL.start || public.memory.first_frames.contains(&place);
-    let is_copy =
-        || *is_wide || end - start >= NO_COINCIDENCE || may_be_spilled || is_field(text, &bytes, start..end);
-    let places = base + start.max(*context) as u64..base + end as u64;
-    // The index knows only the low byte of a wide character.
-    let has_window = end >= offset + WINDOW * if *is_wide { WIDE } else { 1 };
-    (has_window && !places.is_empty() && is_copy()).then_some(Copy { places, index, base })
-}
-
-/// Whether a program could have cut this part out of `text`, to make `copy`. If not, two words have some letters in common.
-fn is_field(text: &[u8], copy: &[u8], part: Range<usize>) -> bool {
-    let is_word = |bytes: &[u8], at: usize| bytes.get(at).is_some_and(u8::is_ascii_alphanumeric);
-    // A value may follow its option's letter, as in `-pSECRET`.
-    let starts_inside = part.start > 0 && is_word(text, part.start - 1) && is_word(copy, part.start - 1);
-    let ends_inside = is_word(text, part.end.wrapping_sub(1)) && is_word(text, part.end);
-    !starts_inside && !ends_inside
-}
-
-fn hash(word: u64) -> usize {
-    (word.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - FILTER_BITS)) as usize
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_field_is_told_from_a_likeness() {
-        assert!(is_field(b"db://u:hunter22@host", b"xxxxxxxhunter22xxxxx", 7..15));
-        assert!(is_field(b"-phunter22", b"\0\0hunter22", 2..10));
-        assert!(!is_field(b"noninteractive", b"KbdInteractive", 4..14));
-        assert!(!is_field(b"my_calendars", b"to/calendar\0", 3..11));
-    }
+    let (text, base) = (&texts[index], place.checked_sub(offset as u64)?);
+    let (ours, theirs) = (&text.bytes, public.bytes(&extent(base, text.bytes.len() as u64)));
+    let start = (0..offset.min(ours.len())).rfind(|&at| theirs[at] != ours[at]).map_or(0, |at| at + 1);
+    let end = (offset..ours.len()).find(|&at| theirs[at] != ours[at]).unwrap_or(ours.len());
+    let places = base + start.max(text.context) as u64..base + end as u64;
+    // A key has only the start of a short text, and the low byte of a wide character.
+    (end >= offset + text.least_copy() && !places.is_empty()).then_some(Copy { places, index, base })
 }
