@@ -114,17 +114,17 @@ def test_a_script_of_the_cdns_can_be_loaded_beside_it(lab, serve):
 def test_the_customer_gets_only_the_variable_that_its_script_reads(lab, deploy):
     values = {"ASKED": "okapi-5d1c07e9b3a8f264", "TOKEN": "gerenuk-b82f64a0d7c3e195"}
     give(lab.customer, "shop.js", "export default { quote: () => process.env.ASKED.toUpperCase() };")
-    under = [
-        "env",
-        *(f"{name}={value}" for name, value in values.items()),
-        *deploy(POLICY, capture=True).spin(),
-    ]
+    deployment = deploy(POLICY, capture=True)
+    under = ["env", *(f"{name}={value}" for name, value in values.items()), *deployment.spin()]
     # njs 0.8 has only the variables that nginx is told to keep.
     configuration = CONFIGURATION if has_old_njs() else f"env ASKED;\n{CONFIGURATION}"
     shop = Shop(lab, lab.cdn, configuration, under).ready()
     search = Search({name: value.encode() for name, value in values.items()})
     assert shop.get("/quote") == (200, values["ASKED"].upper())
     assert names(search.in_files([lab.customer.file(CAPTURE)])) == {"ASKED"}
+    # A trip home for it would show the script's frames.
+    causes = [move.cause for move in deployment.trace.moves()]
+    assert causes[-2:] == ["the heap of njs/response", "writev"]
 
 
 @pytest.mark.long

@@ -90,7 +90,7 @@ pub fn overlap(a: &Range<u64>, b: &Range<u64>) -> Option<Range<u64>> {
 
 /// The parts of `range` that none of `holes` covers.
 pub fn subtract(range: Range<u64>, holes: impl IntoIterator<Item = Range<u64>>) -> Vec<Range<u64>> {
-    RangeSet::from_iter(holes.into_iter().filter(|hole| !hole.is_empty())).gaps(&range).collect()
+    RangeSet::from_iter(holes.into_iter().filter_map(|hole| overlap(&hole, &range))).gaps(&range).collect()
 }
 
 #[cfg(test)]

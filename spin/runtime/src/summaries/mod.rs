@@ -17,8 +17,6 @@ use std::ops::Range;
 
 use iced_x86::{Decoder, DecoderOptions, Mnemonic, Register};
 use smallvec::SmallVec;
-use taint::Run;
-use taint::layout::PROGRAM_END;
 
 pub use self::allocator::restart_allocator;
 pub use self::effects::forbidden_branches;
@@ -175,8 +173,7 @@ fn open_call(task: &mut Task, rules: &[&Entry], arguments: Arguments, return_add
         lowest_sp: sp,
         arguments,
         room: outputs.filter_map(|target| operands.places(target)).collect(),
-        stale: may_release
-            .then(|| memory.runs_outside(0..PROGRAM_END, |_| true).iter().map(Run::places).collect()),
+        stale: may_release.then(|| memory.labelled_outside_heaps()),
         sources,
         derived,
         handlers: 0,

@@ -19,6 +19,10 @@ use std::io;
 use std::ops::Range;
 use tags::Tags;
 
+/// The pages of a range up to this size are looked up one by one.
+const FEW: u64 = 8 * PAGE;
+const LINE: usize = 64;
+
 /// Zero is public. Bits 0 to 6 are secrets that may be read here. [`Label::FOREIGN`] stands alone.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, BitOr, BitOrAssign)]
 pub struct Label(pub u8);
@@ -151,6 +155,31 @@ impl Labels {
             }
         });
         runs
+    }
+
+    /// The places that are not public, ascending. That is quicker to tell than their labels and origins.
+    pub fn labelled(&self, range: Range<u64>) -> Vec<Range<u64>> {
+        let mut found = Vec::<Range<u64>>::new();
+        self.visit(range, |start, labels| {
+            let (lines, rest) = labels.as_chunks::<LINE>();
+            let mut last = [0; LINE];
+            last[..rest.len()].copy_from_slice(rest);
+            for (line, start) in lines.iter().chain([&last]).zip((start..).step_by(LINE)) {
+                let mut bits = labelled_bits(line);
+                while bits != 0 {
+                    // Adding the lowest bit clears the lowest run of ones, and sets the bit after it.
+                    let (first, carried) =
+                        (bits.trailing_zeros(), bits.wrapping_add(bits & bits.wrapping_neg()));
+                    let places = start + u64::from(first)..start + u64::from(carried.trailing_zeros());
+                    match found.last_mut() {
+                        Some(last) if last.end == places.start => last.end = places.end,
+                        _ => found.push(places),
+                    }
+                    bits &= carried;
+                }
+            }
+        });
+        found
     }
 
     /// Memory, then registers.
@@ -304,7 +333,13 @@ impl Labels {
 
     /// Calls `visit` with the first place and the labels of each stretch that may hold any, ascending.
     fn visit(&self, range: Range<u64>, mut visit: impl FnMut(u64, &[u8])) {
-        self.admitted_parts(range.clone()).for_each(|part| visit(part.start, self.shadow(part)));
+        let mut visit_part = |part: Range<u64>| visit(part.start, self.shadow(part));
+        if range.end.saturating_sub(range.start) <= FEW {
+            self.admitted_parts(range.clone()).for_each(visit_part);
+        } else {
+            let pages = self.admitted.range(page_of(range.start)..range.end);
+            pages.for_each(|&page| visit_part(intersect(&range, &(page..page + PAGE))));
+        }
         if range.end > regs::ALL.start {
             self.shapes.visit(range, visit);
         }
@@ -316,7 +351,6 @@ impl Labels {
 
     /// The first part of a range that is on one admitted page.
     fn first_admitted(&self, range: &Range<u64>) -> Option<Range<u64>> {
-        const FEW: u64 = 8 * PAGE;
         let end = range.end.min(PROGRAM_END);
         let page = match end.checked_sub(range.start)? {
             0 => return None,
@@ -342,6 +376,20 @@ impl Labels {
     }
 }
 
+/// A bit for each label that is not public.
+fn labelled_bits(line: &[u8; LINE]) -> u64 {
+    use std::arch::x86_64::{__m128i, _mm_cmpeq_epi8, _mm_movemask_epi8, _mm_or_si128, _mm_setzero_si128};
+    // SAFETY: any bytes make a vector, and every x86-64 CPU has SSE2.
+    unsafe {
+        let [a, b, c, d] = std::mem::transmute::<[u8; LINE], [__m128i; 4]>(*line);
+        let bits = |part| u64::from(!_mm_movemask_epi8(_mm_cmpeq_epi8(part, _mm_setzero_si128())) as u16);
+        match bits(_mm_or_si128(_mm_or_si128(a, b), _mm_or_si128(c, d))) {
+            0 => 0,
+            _ => bits(a) | bits(b) << 16 | bits(c) << 32 | bits(d) << 48,
+        }
+    }
+}
+
 /// How many of the first `labels` equal `label`.
 fn leading(labels: &[u8], label: u8) -> usize {
     /// It has no branch inside a block, so it is done in vectors.
@@ -349,8 +397,12 @@ fn leading(labels: &[u8], label: u8) -> usize {
         let is_uniform = |block: &&[u8; N]| block.iter().fold(0, |all, other| all | other ^ label) == 0;
         N * labels.as_chunks::<N>().0.iter().take_while(is_uniform).count()
     }
-    let mut count = skip::<256>(labels, label);
-    count += skip::<16>(&labels[count..], label);
+    // Most runs are short.
+    let mut count = skip::<16>(&labels[..labels.len().min(64)], label);
+    if count == 64 {
+        count += skip::<128>(&labels[count..], label);
+        count += skip::<16>(&labels[count..], label);
+    }
     count + labels[count..].iter().take_while(|&&other| other == label).count()
 }
 

@@ -33,6 +33,8 @@ fn labels_and_origins_follow_a_simple_model() {
             });
         }
         let mut found = vec![(Label::PUBLIC, 0); model.len()];
+        let labelled = labels.all_runs().into_iter().flat_map(|run| run.places());
+        assert!(labels.labelled(0..u64::MAX).into_iter().flatten().eq(labelled));
         for run in labels.all_runs() {
             let area = usize::from(run.start >= starts[1]);
             for n in 0..run.length {

@@ -120,9 +120,14 @@ impl Memory {
 
     /// The labelled runs among some places, but for those in the heaps that pass a test.
     pub fn runs_outside(&self, places: Range<u64>, test: impl Fn(&Heap) -> bool) -> Vec<Run> {
-        let mut heaps = Vec::from_iter(self.heaps.iter().filter(|it| test(it)).map(|it| it.range.clone()));
-        heaps.sort_by_key(|range| range.start);
-        self.runs_in(subtract(places, heaps))
+        self.runs_in(subtract(places, self.heaps.iter().filter(|it| test(it)).map(|it| it.range.clone())))
+    }
+
+    /// Ascending.
+    pub fn labelled_outside_heaps(&self) -> Vec<Range<u64>> {
+        let outside =
+            subtract(0..taint::layout::PROGRAM_END, self.heaps.iter().map(|heap| heap.range.clone()));
+        outside.into_iter().flat_map(|places| self.labels().labelled(places)).collect()
     }
 
     /// From now on no delta has any of a heap's pages.

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use policy::View;
-use taint::{Run, regs};
+use taint::regs;
 
 use self::forms::Text;
 pub use self::forms::decodings;
@@ -30,6 +30,8 @@ const LEAST_KEPT: usize = 4;
 const STRIDE: u64 = 1 << 20;
 /// Settings that libraries read wherever they run, and that hold no credential. A final `_` marks a prefix.
 const SETTINGS: &str = "PATH HOME PWD SHELL TERM TMPDIR TZ LANG LANGUAGE LC_ LD_ OPENSSL_ GLIBC_TUNABLES";
+/// Values that are no credentials, and that programs and requests are full of.
+const KEYWORDS: &str = "true false none null auto stdin stdout stderr syslog debug info warn error";
 
 #[derive(Default)]
 pub struct Withheld {
@@ -56,6 +58,7 @@ impl Withheld {
         let is_kept = |value: &[u8]| {
             !value.is_empty()
                 && value != name
+                && !KEYWORDS.split(' ').any(|keyword| value.eq_ignore_ascii_case(keyword.as_bytes()))
                 && !(value.starts_with(b"/") && view.rule_for_path(value).is_some())
         };
         for (address, argument) in arguments.iter().skip(1).filter(|(_, it)| is_kept(it)) {
@@ -135,11 +138,7 @@ impl Withheld {
             if std::mem::replace(&mut searched, stretch.end) == stretch.start {
                 stretch.start -= MARGIN;
             }
-            let passed = whole.partition_point(|copy| copy.end <= stretch.start);
-            let known = whole[passed..].iter().map_while(|copy| overlap(copy, &stretch));
-            for part in subtract(stretch.clone(), known) {
-                index.find(&self.texts, public, &part, &mut copies);
-            }
+            index.find(&self.texts, public, &stretch, &whole, &mut copies);
         }
         copies.retain(|copy| !self.travels(copy.part()));
         // Where two overlap, the longer is kept.
@@ -184,9 +183,7 @@ impl Withheld {
                 && busy.iter().all(|buffer| overlap(buffer, places).is_none())
         };
         // A labelled byte passes for one of the zeroes in a wide character.
-        let unlabelled = |places: Range<u64>| {
-            subtract(places.clone(), memory.labels().runs(places).iter().map(Run::places))
-        };
+        let unlabelled = |places: Range<u64>| subtract(places.clone(), memory.labels().labelled(places));
         self.copies.iter().map(|copy| copy.places.clone()).filter(is_free).flat_map(unlabelled).collect()
     }
 

@@ -48,14 +48,10 @@ impl Public<'_> {
         if let Some(part) = overlap(range, &regs::ALL) {
             bytes[offsets(&part)].copy_from_slice(&self.registers[regs::offsets(part)]);
         }
-        let mut read = Vec::from_iter(overlap(range, &regs::ALL));
         for (part, _) in self.memory.mappings.parts(range) {
             let _ = self.memory.read(part.start, &mut bytes[offsets(&part)]);
-            read.push(part);
         }
-        for run in read.into_iter().flat_map(|part| self.memory.labels().runs(part)) {
-            bytes[offsets(&run.places())].fill(0);
-        }
+        self.memory.labels().labelled(range.clone()).iter().for_each(|part| bytes[offsets(part)].fill(0));
         bytes
     }
 }
@@ -64,7 +60,7 @@ impl Public<'_> {
 pub struct Index {
     /// Sorted: each key, its text, and its offset there.
     keys: Vec<(u64, u32, u32)>,
-    /// A bit for each key's hash, which spares most words a look at `keys`.
+    /// Two bits for each key, which spares most words a look at `keys`.
     filter: Vec<u64>,
     is_ascii: bool,
     has_binary: bool,
@@ -91,22 +87,34 @@ impl Index {
             keys,
         };
         for &(key, ..) in &index.keys {
-            let (slot, bit) = index.place_in_filter(key);
-            index.filter[slot] |= bit;
+            let (slot, bits) = index.place_in_filter(key);
+            index.filter[slot] |= bits;
         }
         Some(index).filter(|index| !index.keys.is_empty())
     }
 
     fn place_in_filter(&self, key: u64) -> (usize, u64) {
         let hash = (key ^ key >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        ((hash >> 32) as usize & (self.filter.len() - 1), 1 << (hash >> 58))
+        ((hash >> 32) as usize & (self.filter.len() - 1), 1 << (hash >> 58) | 1 << (hash >> 52 & 63))
     }
 
-    /// Adds the copies of any part of a text that reach into a stretch.
-    pub fn find(&self, texts: &[Text], public: &Public, stretch: &Range<u64>, found: &mut Vec<Copy>) {
+    /// Adds the copies of any part of a text that reach into a stretch, but for the `known` ones, which are ascending.
+    pub fn find(
+        &self,
+        texts: &[Text],
+        public: &Public,
+        stretch: &Range<u64>,
+        known: &[Range<u64>],
+        found: &mut Vec<Copy>,
+    ) {
         // Reading the next page could bring it into memory.
         let start = (stretch.start.saturating_sub(MARGIN) & !(WINDOW as u64 - 1)).max(page_of(stretch.start));
-        let bytes = public.bytes(&(start..(stretch.end + MARGIN).min(page_up(stretch.end))));
+        let range = start..(stretch.end + MARGIN).min(page_up(stretch.end));
+        let mut bytes = public.bytes(&range);
+        let known = &known[known.partition_point(|copy| copy.end <= start)..];
+        for part in known.iter().map_while(|copy| overlap(copy, &range)) {
+            bytes[(part.start - start) as usize..(part.end - start) as usize].fill(0);
+        }
         let mut search = Search { index: self, texts, public, start, found };
         search.narrow(&bytes);
         search.wide::<2>(&bytes);
@@ -178,8 +186,8 @@ impl Search<'_> {
     /// Gives the offset at which the longest copy ends, or 0.
     #[inline(always)]
     fn look_up(&mut self, kind: Kind, at: usize, key: u64) -> usize {
-        let (slot, bit) = self.index.place_in_filter(key);
-        if self.index.filter[slot] & bit == 0 { 0 } else { self.add_copies(kind, at, key) }
+        let (slot, bits) = self.index.place_in_filter(key);
+        if self.index.filter[slot] & bits != bits { 0 } else { self.add_copies(kind, at, key) }
     }
 
     fn add_copies(&mut self, kind: Kind, at: usize, key: u64) -> usize {
