@@ -279,6 +279,35 @@ def test_compressed_data_in_a_fifo_is_refused(trial: Trial, key: bytes) -> None:
         assert trial.spin(ON_DEMAND, "head", "-c", len(packed), fifo).stdout == packed
 
 
+UNSIGNED: dict[str, Packer] = {
+    "zlib": zlib.compress,
+    "brotli": brotli,
+    "lzma": lambda data: lzma.compress(data, lzma.FORMAT_ALONE),
+    "base64": lambda data: base64.b64encode(gzip.compress(data)),
+    "noise": lambda _: random.Random(0).randbytes(500),
+}
+
+
+@pytest.mark.parametrize("before", [b"", b"An earlier writer's line\n"])
+@pytest.mark.parametrize("form", UNSIGNED)
+def test_so_is_such_data_with_no_signature(trial: Trial, key: bytes, form: str, before: bytes) -> None:
+    """It is read a byte at a time. A second name of the FIFO stands in for its owner's program."""
+    trial.rules[0]["write"] = True
+    os.mkfifo(fifo := trial.file("site/empty", b"").with_name("fifo"))
+    os.link(fifo, outside := trial.directory / "fifo")
+    script = f"""import os
+ours, owners = os.open("{fifo}", os.O_RDWR), os.open("{outside}", os.O_RDWR)
+for data in {[before, data := UNSIGNED[form](key + FILLER[:999])]}:
+    os.write(owners, data)
+    for _ in data: os.write(1, os.read(ours, 1))
+"""
+    outcome = trial.spin(ON_DEMAND, *PYTHON, "-c", script, traced=False)
+    assert outcome.reports("compressed data") == (form != "noise")
+    # Base64 is known by its first digits, which have only the header.
+    assert outcome.stdout.startswith(before)
+    assert len(outcome.stdout) - len(before) in {"noise": [500], "base64": range(16)}.get(form, [0])
+
+
 @pytest.mark.parametrize("first", ["", "os.pwrite(f, bytes(1), os.fstat(f).st_size); "])
 def test_an_archive_with_a_key_keeps_its_signature(trial: Trial, key: bytes, first: str) -> None:
     script = f"f = os.open(path, os.O_WRONLY); {first}os.pwrite(f, b'..', 0)"
@@ -349,6 +378,23 @@ def test_a_read_from_deep_inside_packed_data_is_refused(trial: Trial, key: bytes
     assert all(outcome.reports(f"{path}: it holds a private key") for path in packed)
     trial.rules[0]["expose_private_keys"] = True
     assert trial.spin(ON_DEMAND, *tail, *packed).stdout == trial.native(*tail, *packed).stdout
+
+
+@pytest.mark.parametrize("has_key", [True, False])
+def test_so_it_is_when_the_data_comes_behind_a_descriptor(trial: Trial, key: bytes, has_key: bool) -> None:
+    end, noise = 20 << 20, random.Random(0).randbytes(300_000).hex().encode()
+    image = trial.file("site/image", bytes(range(256)) * (end // 256))
+    source = trial.file("source", packed := gzip.compress(noise + key * has_key))
+    os.link(image, editor := trial.directory / "editor")
+    script = f"""import os
+ours, owners = os.open("{image}", os.O_RDONLY), os.open("{editor}", os.O_WRONLY)
+os.pread(ours, 1, {end - 1})
+os.pwrite(owners, open("{source}", "rb").read(), {end - len(packed)})
+os.write(1, os.pread(ours, 3000, {end - 3000}))
+"""
+    outcome = trial.spin(ON_DEMAND, *PYTHON, "-c", script, traced=False)
+    assert outcome.stdout == (b"" if has_key else packed[-3000:])
+    assert outcome.reports("holds a private key") == has_key
 
 
 def test_the_later_pieces_of_an_archive_are_refused(trial: Trial, key: bytes) -> None:

@@ -117,6 +117,32 @@ for writer, data in zip([owners, ours, owners, owners], 2 * {[PAGE.encode(), TOK
     assert trial.spin(ON_DEMAND, *PYTHON, "-c", script, traced=False).stdout.decode() == 2 * (PAGE + TOKEN)
 
 
+@pytest.mark.parametrize(
+    ("steps", "expected", "cause"),
+    [
+        ("write(ours, PAGE); write(owners, TOKEN)", PAGE, "it holds a copy"),
+        ("write(ours, PAGE); read(owners, 99); write(owners, TOKEN)", "", "it holds a copy"),
+        ("write(owners, TOKEN); write(ours, PAGE)", "", "a visitor has written to it after its owner"),
+        ("write(ours, TOKEN); write(owners, PAGE); write(owners, TOKEN)", TOKEN, "it holds a copy"),
+    ],
+    ids=["after", "in-reply", "before", "after-a-guess"],
+)
+def test_nor_does_a_visitors_write_let_one_through(
+    tmp_path: Path, steps: str, expected: str, cause: str
+) -> None:
+    trial, token = forwarding(tmp_path, write=True)
+    os.mkfifo(fifo := token.with_name("fifo"))
+    os.link(fifo, outside := trial.directory / "fifo")
+    script = f"""from os import *
+ours, owners, PAGE, TOKEN = open("{fifo}", O_RDWR), open("{outside}", O_RDWR), {PAGE.encode()}, {TOKEN.encode()}
+{steps}
+set_blocking(ours, False)
+while True: write(1, read(ours, 999))
+"""
+    outcome = trial.spin(ON_DEMAND, *PYTHON, "-c", script, traced=False)
+    assert outcome.stdout.decode() == expected and outcome.reports(f"fifo: {cause}")
+
+
 def test_a_fifo_that_is_searched_for_copies_waits_and_ends_as_any_does(tmp_path: Path) -> None:
     trial, token = forwarding(tmp_path)
     os.mkfifo(fifo := token.with_name("fifo"))

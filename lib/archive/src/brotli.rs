@@ -14,8 +14,17 @@ const INPUT_BLOCK: usize = 1 << 14;
 
 /// Whether a file's first bytes are a header, or as much of one as fits in [`HEAD`] bytes.
 pub fn starts(head: &[u8]) -> bool {
+    complex_codes(head).is_some()
+}
+
+/// The same, unless its first block is stored as it is. One in 30,000 random headers says that.
+pub fn starts_with_codes(head: &[u8]) -> bool {
+    complex_codes(head).is_some_and(|count| count > 0)
+}
+
+fn complex_codes(head: &[u8]) -> Option<usize> {
     let mut reader = Reader { bytes: &head[..head.len().min(HEAD)], at: 0, complex: 0 };
-    reader.header().is_some() || reader.at > 8 * HEAD && reader.complex > 0
+    (reader.header().is_some() || reader.at > 8 * HEAD && reader.complex > 0).then_some(reader.complex)
 }
 
 /// Each method gives `None` if the bits are wrong, or have run out.

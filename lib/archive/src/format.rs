@@ -4,11 +4,9 @@ use crate::{brotli, cpio};
 
 /// How many of a file's first bytes [`Format::of`] needs.
 pub const HEAD: usize = 265;
-/// The longest signature that begins at a file's first byte.
-const LONGEST_SIGNATURE: usize = 10;
 
 /// What is packed, or kept out of order, in a way that no decoder here undoes.
-const UNSUPPORTED: [&[u8]; 19] = [
+pub(crate) const UNSUPPORTED: [&[u8]; 19] = [
     b"Rar!\x1a\x07",
     b"\xed\xab\xee\xdb", // RPM
     b"\x1f\x9d\x90",     // compress
@@ -113,18 +111,5 @@ pub fn is_brotli_name(path: &[u8]) -> bool {
     let mut suffixes = name.split(|&byte| byte == b'.').skip(1);
     suffixes.any(|it| {
         matches!(it.split(|byte| !byte.is_ascii_alphabetic()).next(), Some(b"br" | b"tbr" | b"brotli"))
-    })
-}
-
-/// Whether compressed data starts in the latest read from a stream, which is `window` from `latest` on.
-///
-/// A short signature counts only where a read begins, since elsewhere it would turn up by chance.
-pub fn starts_in_stream(window: &[u8], latest: usize) -> bool {
-    let is_unsupported = |at| UNSUPPORTED.iter().any(|signature| window[at..].starts_with(signature));
-    (latest.saturating_sub(LONGEST_SIGNATURE)..window.len()).any(|at| match Format::signed(&window[at..]) {
-        None => at <= latest && is_unsupported(at),
-        Some(Format::Ar) => false,
-        Some(format) if at <= latest => !format.is_guess(),
-        Some(format) => format.is_certain(&window[at..]),
     })
 }

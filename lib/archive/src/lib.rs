@@ -1,8 +1,8 @@
 //! Searches compressed files and archives for private keys, and for copies of other secrets.
 //!
-//! `format` knows them by their first bytes, and `embedded` among other bytes, which is safe in any process. `search` runs
-//! decoders on untrusted data, so it belongs in a process that has no privilege, has limits on its time and memory, and
-//! may crash.
+//! `format` knows them by their first bytes, `embedded` among other bytes, and `stream` in a FIFO, which is safe in any
+//! process. `search` runs decoders on any amount of untrusted data, so it belongs in a process that has no privilege, has
+//! limits on its time and memory, and may crash.
 
 #![forbid(unsafe_code)]
 
@@ -12,10 +12,12 @@ mod embedded;
 mod format;
 mod frames;
 mod search;
+mod stream;
 
 pub use self::embedded::{has_embedded, is_binary, may_be_packed};
-pub use self::format::{Format, HEAD, is_brotli_name, starts_in_stream};
+pub use self::format::{Format, HEAD, is_brotli_name};
 pub use self::search::{Sought, search};
+pub use self::stream::{begins_stream, starts_in_stream};
 
 /// The most that one file may unpack to, counting every layer.
 pub const MOST_BYTES: u64 = 1 << 30;

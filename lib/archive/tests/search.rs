@@ -1,8 +1,9 @@
 //! What `tests/test_archives.py` has no tool to make, or too many cases to try.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{Cursor, Write};
 
-use archive::{Finding, Format, HEAD, Sought, has_embedded, starts_in_stream};
+use archive::{Finding, Format, HEAD, Sought, begins_stream, has_embedded, starts_in_stream};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use fingerprint::{Fingerprint, Index};
@@ -96,8 +97,20 @@ fn noise_is_seldom_taken_for_brotli() {
 }
 
 #[test]
+fn noise_does_not_begin_a_stream_even_with_zlibs_signature() {
+    let mut noise = Vec::from_iter(
+        (0..1_u64 << 16).flat_map(|n| BuildHasherDefault::<DefaultHasher>::new().hash_one(n).to_le_bytes()),
+    );
+    assert!(!noise.windows(HEAD).any(|head| begins_stream(head, false)));
+    for head in noise.chunks_exact_mut(64) {
+        head[..2].copy_from_slice(b"\x78\x9c");
+        assert!(!begins_stream(head, false));
+    }
+}
+
+#[test]
 fn only_what_is_asked_is_compared_with_a_secret() {
-    let index = Index::new([Fingerprint::of(b"hunter22", "raw", &[], 9)].iter());
+    let index = Index::new([Fingerprint::of(b"hunter22", "raw", &[])].iter());
     let (copy, clean) = (gzip(b"It is hunter22."), gzip(b"It is not."));
     let search =
         |file: [&[u8]; 2], from| archive::search(&file.concat(), b"", Some(Sought { index: &index, from }));

@@ -1,6 +1,10 @@
-//! Undoes escapes and hex, wherever bytes have them. Base64 is not undone, but [sought as it is](crate::print).
+//! Undoes escapes and hex, wherever bytes have them. Base64 is usually [sought as it is](crate::print) instead.
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
 use memchr::{memchr_iter, memchr3_iter};
+
+use crate::print::{ANCHOR, squeezed};
 
 /// So much is taken on each side of an escape, which has room for a piece.
 const AROUND: usize = 80;
@@ -17,6 +21,24 @@ pub fn decoded(bytes: &[u8]) -> Vec<u8> {
     unescape(bytes, &mut plain);
     read_hex(bytes, &mut plain);
     read_dump(bytes, &mut plain);
+    plain
+}
+
+/// What `bytes` spell in base64 at any alignment, and as a web form, which has a plus for each space.
+pub fn respelt(bytes: &[u8]) -> Vec<u8> {
+    let (mut plain, text) = (Vec::new(), squeezed(bytes));
+    let runs = text.split(|byte| !byte.is_ascii_alphanumeric() && !b"+/".contains(byte));
+    for digits in runs.filter(|run| run.len() > ANCHOR).flat_map(|run| (0..4).map(|shift| &run[shift..])) {
+        let (groups, rest) = digits.as_chunks::<4>();
+        let mut last = *b"AAAA";
+        last[..rest.len()].copy_from_slice(rest);
+        for part in [groups.as_flattened(), &last] {
+            STANDARD_NO_PAD.decode_vec(part, &mut plain).expect("these are whole groups of digits");
+        }
+    }
+    if bytes.contains(&b'+') {
+        plain.extend(bytes.iter().map(|&byte| if byte == b'+' { b' ' } else { byte }));
+    }
     plain
 }
 

@@ -2,7 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::print::{ANCHOR_BITS, Fingerprint, anchor, hash, squeezed};
+use rustc_hash::FxHashMap;
+
+use crate::print::{ANCHOR_BITS, Fingerprint, Spelling, anchor, hash, squeezed, start};
 use crate::rarity::EXCERPT;
 use crate::{encodings, passwords};
 
@@ -17,12 +19,24 @@ pub struct Index {
     lengths: Vec<u64>,
     /// A bit for each whole anchor, which spares most of the rest a hash.
     anchors: Vec<u64>,
-    /// By hash: the file, the piece, its weight and its rarity.
-    pieces: HashMap<u64, Vec<(usize, u32, u32, u8)>>,
+    /// By a piece's hash, the last of its holders.
+    pieces: FxHashMap<u64, u32>,
+    holders: Vec<Holder>,
     /// By size, the hashes of whole files.
     wholes: HashMap<usize, HashMap<u64, usize>>,
     words: HashMap<u64, usize>,
     enough: Vec<usize>,
+    has_lean: bool,
+}
+
+/// A file that has a piece, and what that counts for there.
+struct Holder {
+    file: u32,
+    piece: u32,
+    weight: u32,
+    rarity: u8,
+    /// The one before it with the same piece, if that number is in range.
+    previous: u32,
 }
 
 /// What has been found of one file.
@@ -38,14 +52,16 @@ impl Index {
     pub fn new<'a>(files: impl Iterator<Item = &'a Fingerprint> + Clone) -> Self {
         let count: usize = files.clone().map(Fingerprint::size).sum();
         let size = (count * SPARSENESS).next_power_of_two().clamp(SMALLEST_TABLE, 1 << ANCHOR_BITS);
-        let (pieces, wholes, words, enough) = Default::default();
+        let (wholes, words, enough) = Default::default();
         let mut index = Self {
             lengths: vec![0; size],
             anchors: vec![0; (1 << ANCHOR_BITS) / 64],
-            pieces,
+            pieces: FxHashMap::with_capacity_and_hasher(count, Default::default()),
+            holders: Vec::with_capacity(count),
             wholes,
             words,
             enough,
+            has_lean: files.clone().any(Fingerprint::is_lean),
         };
         for (number, file) in files.enumerate() {
             index.enough.push(file.enough);
@@ -57,7 +73,9 @@ impl Index {
                 let slot = (it.anchor >> index.shift()) as usize;
                 index.lengths[slot] |= 1 << (it.length - 1);
                 index.anchors[it.anchor as usize / 64] |= 1 << (it.anchor % 64);
-                index.pieces.entry(it.hash).or_default().push((number, it.piece, it.weight, it.rarity));
+                let previous = index.pieces.insert(it.hash, index.holders.len() as u32).unwrap_or(u32::MAX);
+                let Spelling { piece, weight, rarity, .. } = *it;
+                index.holders.push(Holder { file: number as u32, piece, weight, rarity, previous });
             }
         }
         index
@@ -72,12 +90,13 @@ impl Index {
         let search = |bytes: &[u8]| {
             self.find_same(bytes).or_else(|| self.find_word(bytes)).or_else(|| self.find_pieces(bytes))
         };
-        search(bytes).or_else(|| search(&encodings::decoded(bytes)))
+        let search = |bytes: &[u8]| search(bytes).or_else(|| search(&encodings::decoded(bytes)));
+        search(bytes).or_else(|| search(&self.has_lean.then(|| encodings::respelt(bytes))?))
     }
 
-    /// The number of a file that has just these bytes.
+    /// The number of a file that has just these bytes, or begins as they do if it is long.
     pub fn find_same(&self, bytes: &[u8]) -> Option<usize> {
-        let whole = bytes.trim_ascii();
+        let whole = start(bytes);
         self.wholes.get(&whole.len())?.get(&hash(whole)).copied()
     }
 
@@ -101,12 +120,17 @@ impl Index {
                 let end = at + lengths.trailing_zeros() as usize + 1;
                 lengths &= lengths - 1;
                 // Thousands of files may have a piece that the bytes have thousands of times.
-                let holders = text
+                let last = text
                     .get(at..end)
                     .map(hash)
                     .and_then(|it| self.pieces.get(&it).filter(|_| met.insert(it)));
-                let holders = holders.into_iter().flatten().filter(|it| seen.insert((it.0, it.1)));
-                for &(file, _, weight, rarity) in holders {
+                let holder = |number: u32| self.holders.get(number as usize);
+                let holders =
+                    std::iter::successors(last.and_then(|&it| holder(it)), |it| holder(it.previous));
+                for &Holder { file, weight, rarity, .. } in
+                    holders.filter(|it| seen.insert((it.file, it.piece)))
+                {
+                    let file = file as usize;
                     let tally = tallies.entry(file).or_default();
                     tally.weight += weight as usize;
                     // Pieces that overlap are parts of lines that begin alike.

@@ -15,4 +15,5 @@ mod rarity;
 
 pub use self::encodings::decoded;
 pub use self::index::Index;
-pub use self::print::Fingerprint;
+pub use self::pieces::is_binary;
+pub use self::print::{Fingerprint, START};

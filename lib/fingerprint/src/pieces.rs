@@ -4,7 +4,6 @@
 //! same lines, so a copy needs many, or a run of rare ones. A password that may be an ordinary word is sought only
 //! where text [gives one](crate::passwords). A value is never cut up, or a guess at a part of it could be tested.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
 use base64::Engine;
@@ -14,7 +13,7 @@ use memchr::memmem;
 use crate::{passwords, rarity};
 
 /// In base64, this is 64 characters.
-const LONGEST: usize = 48;
+pub const LONGEST: usize = 48;
 const SHORTEST_PASSWORD: usize = 8;
 const SHORTEST_LINE: usize = 12;
 const SHORTEST_RANDOM: usize = 16;
@@ -38,10 +37,8 @@ const PLACEHOLDERS: [&str; 12] = [
 #[derive(Default)]
 pub struct Pieces<'a> {
     pub telling: Vec<Vec<u8>>,
-    pub common: Vec<&'a [u8]>,
-    /// A text's lines, and the number of the one that has each common piece.
-    lines: Vec<&'a [u8]>,
-    places: HashMap<&'a [u8], usize>,
+    /// Each with its rarity.
+    pub common: Vec<(&'a [u8], u8)>,
     pub words: Vec<Vec<u8>>,
     bounds: (usize, usize),
 }
@@ -51,14 +48,13 @@ impl<'a> Pieces<'a> {
     pub fn of(file: &'a [u8], format: &str, fields: &[String]) -> Self {
         let mut pieces = Self::default();
         let parsed = credential::find(file, format, fields).ok().filter(|_| format != "raw");
-        let is_binary = |byte: &u8| byte.is_ascii_control() && !byte.is_ascii_whitespace();
         let is_short = file.len() <= LONGEST_VALUE;
         if let Some(found) = parsed {
             for value in found.values {
                 pieces.add_value(&value.bytes);
                 pieces.add_field(file, value.place);
             }
-        } else if file.iter().any(is_binary) || is_short && str::from_utf8(file).is_err() {
+        } else if is_binary(file) || is_short && str::from_utf8(file).is_err() {
             pieces.add_binary(file);
         } else if let [_, text, _] = credential::split_margins(file)
             && is_short
@@ -75,10 +71,6 @@ impl<'a> Pieces<'a> {
     /// How many bytes of common pieces make a copy, of `total` that are sought.
     pub fn enough(&self, total: usize) -> usize {
         (total / 2 + 1).clamp(self.bounds.0, self.bounds.1).min(total).max(1)
-    }
-
-    pub fn rarity(&self, piece: &[u8]) -> u8 {
-        self.places.get(piece).map_or(0, |&number| rarity::of(piece, &self.lines, number))
     }
 
     /// The end is taken, since tokens of one kind begin alike.
@@ -124,7 +116,7 @@ impl<'a> Pieces<'a> {
         };
         self.bounds = ENOUGH_BINARY;
         if file.len() > LONGEST_VALUE {
-            return self.common.extend(file.chunks_exact(LONGEST).filter(is_varied));
+            return self.common.extend(file.chunks_exact(LONGEST).filter(is_varied).map(|it| (it, 0)));
         }
         file.chunks_exact(SHORTEST_RANDOM).filter(is_varied).for_each(|piece| self.tell(piece));
     }
@@ -134,7 +126,7 @@ impl<'a> Pieces<'a> {
         self.bounds = ENOUGH_TEXT;
         let (mut is_public, mut comment) = (false, None);
         let lines = Vec::from_iter(file.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii));
-        for (number, &line) in lines.iter().enumerate() {
+        for (&line, of_letter) in lines.iter().zip(rarity::of_letters(&lines)) {
             if line.starts_with(b"-----") {
                 let labels = [&b"CERTIFICATE-----"[..], b"PUBLIC KEY-----", b"PARAMETERS-----"];
                 is_public = line.starts_with(b"-----BEGIN") && labels.iter().any(|it| line.ends_with(it));
@@ -148,11 +140,9 @@ impl<'a> Pieces<'a> {
                 };
                 comment.take_if(|_| code.is_some());
                 let pieces = code.unwrap_or_default().chunks(LONGEST).filter(|it| it.len() >= SHORTEST_LINE);
-                self.places.extend(pieces.clone().map(|piece| (piece, number)));
-                self.common.extend(pieces);
+                self.common.extend(pieces.map(|piece| (piece, rarity::of(piece, of_letter))));
             }
         }
-        self.lines = lines;
     }
 
     /// Takes what follows a name such as `password`. In a line with no spaces, as `htpasswd` writes, it takes whatever
@@ -175,6 +165,12 @@ impl<'a> Pieces<'a> {
             is_named = NAMES.iter().any(ends_in);
         }
     }
+}
+
+/// A log's escapes and a stray control character leave it text.
+pub fn is_binary(bytes: &[u8]) -> bool {
+    let is_odd = |byte: &&u8| byte.is_ascii_control() && !byte.is_ascii_whitespace() && **byte != 0x1b;
+    bytes.iter().filter(is_odd).count() > bytes.len() / (LONGEST_VALUE + 1)
 }
 
 /// The value in a line that does nothing but set a password, as `DB_PASSWORD=WORD` or `password: "WORD"` does.

@@ -3,23 +3,26 @@
 //! Both a piece and the bytes that are searched are first [`squeezed`], so a copy may be laid out in another way.
 //! Spry stores fingerprints, so a change to their fields or to a hash needs a new version of that file.
 
-use std::collections::HashSet;
-
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
-use crate::pieces::Pieces;
+use crate::pieces::{LONGEST, Pieces, is_binary};
 
 /// A piece is first looked up by so many of its first bytes, and none is shorter.
 pub const ANCHOR: usize = 8;
 /// How many bits of their hash are kept.
 pub const ANCHOR_BITS: u32 = 22;
+/// A file that begins with so many bytes of another is the same as that.
+pub const START: usize = 64 << 10;
+/// How much of a text is read at each place that is sampled.
+const STRETCH: usize = 32 * LONGEST;
 
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Fingerprint {
-    /// The size and hash of the whole file, less the white space around it, unless it could equal another by chance.
+    /// The size and hash of the file's [`start`], unless it could equal another's by chance.
     pub(crate) whole: Option<(usize, u64)>,
     pub(crate) spellings: Vec<Spelling>,
     /// The hashes of passwords that may be ordinary words.
@@ -41,30 +44,76 @@ pub struct Spelling {
 }
 
 impl Fingerprint {
-    /// `format` and `fields` are as a rule has them. Up to `most` pieces of each kind are taken, from all over the file.
-    pub fn of(file: &[u8], format: &str, fields: &[String], most: usize) -> Self {
-        let pieces = Pieces::of(file, format, fields);
-        let telling = sample(pieces.telling.iter().map(|piece| piece.as_slice()), most);
-        let common = sample(pieces.common.iter().copied(), most);
-        let enough = pieces.enough(common.iter().map(|piece| piece.len()).sum());
-        let weighed = telling.iter().map(|it| (it, enough)).chain(common.iter().map(|it| (it, it.len())));
-        let mut spellings = Vec::new();
-        for ((bytes, weight), piece) in weighed.zip(0..) {
-            let rarity = pieces.rarity(bytes);
-            let forms = [squeezed(bytes), in_base64(bytes, 0), in_base64(bytes, 1), in_base64(bytes, 2)];
-            spellings.extend(forms.iter().chain(&in_form(bytes)).filter_map(|form| {
-                let (anchor, length) = (anchor(form.first_chunk()?), form.len() as u8);
-                Some(Spelling { anchor, length, hash: hash(form), piece, weight: weight as u32, rarity })
-            }));
-        }
-        let words = pieces.words.iter().take(most).map(|word| hash(word)).collect();
-        let whole = Some(file.trim_ascii()).filter(|it| file.len() >= ANCHOR && !it.is_empty());
-        Self { whole: whole.map(|it| (it.len(), hash(it))), spellings, words, enough }
+    /// `format` and `fields` are as a rule has them.
+    pub fn of(file: &[u8], format: &str, fields: &[String]) -> Self {
+        Self::spelt(file, format, fields, |piece| {
+            let forms = [squeezed(piece), in_base64(piece, 0), in_base64(piece, 1), in_base64(piece, 2)];
+            forms.into_iter().chain(in_form(piece))
+        })
     }
 
-    /// Leaves out the pieces, so that only the same content is a copy.
-    pub fn whole_only(self) -> Self {
-        Self { spellings: Vec::new(), words: Vec::new(), ..self }
+    /// The same in a fifth of the room, with each piece only as it is. A search then takes longer, since it must decode more.
+    pub fn lean(file: &[u8], format: &str, fields: &[String]) -> Self {
+        Self::spelt(file, format, fields, |piece| std::iter::once(squeezed(piece)))
+    }
+
+    pub(crate) fn is_lean(&self) -> bool {
+        matches!(&self.spellings[..], [first, rest @ ..] if rest.first().is_none_or(|it| it.piece != first.piece))
+    }
+
+    fn spelt<Forms: Iterator<Item = Vec<u8>>>(
+        file: &[u8],
+        format: &str,
+        fields: &[String],
+        spell: impl Fn(&[u8]) -> Forms,
+    ) -> Self {
+        let (pieces, mut seen) = (Pieces::of(file, format, fields), FxHashSet::default());
+        let mut is_new =
+            |&(piece, _): &(&[u8], u8)| squeezed(piece).len() >= ANCHOR && seen.insert(hash(piece));
+        let telling = Vec::from_iter(pieces.telling.iter().map(|it| (it.as_slice(), 0)).filter(&mut is_new));
+        let common = Vec::from_iter(pieces.common.iter().copied().filter(is_new));
+        let enough = pieces.enough(common.iter().map(|(piece, _)| piece.len()).sum());
+        let weighed = telling.iter().map(|it| (it, enough)).chain(common.iter().map(|it| (it, it.0.len())));
+        let mut spellings = Vec::new();
+        for ((&(bytes, rarity), weight), piece) in weighed.zip(0..) {
+            spellings.extend(spell(bytes).filter_map(|form| {
+                let (anchor, length) = (anchor(form.first_chunk()?), form.len() as u8);
+                Some(Spelling { anchor, length, hash: hash(&form), piece, weight: weight as u32, rarity })
+            }));
+        }
+        let words = pieces.words.iter().map(|word| hash(word)).collect();
+        Self { whole: whole(file), spellings, words, enough }
+    }
+
+    /// Of about `most` pieces, from all over a file of `size` bytes that begins with `head`. `read` takes an offset and a length.
+    pub fn of_sample(head: &[u8], size: u64, most: usize, read: impl Fn(u64, usize) -> Vec<u8>) -> Self {
+        let length = if is_binary(head) { LONGEST } else { STRETCH };
+        let step = size.div_ceil((most * LONGEST).div_ceil(length) as u64).max(length as u64);
+        let mut sample = Vec::new();
+        for bytes in (0..size).step_by(step as usize).map(|offset| read(offset, length)) {
+            match (memchr::memchr(b'\n', &bytes), memchr::memrchr(b'\n', &bytes)) {
+                (Some(first), Some(last)) if length == STRETCH && first < last => {
+                    sample.extend(&bytes[first..last])
+                }
+                _ => sample.extend(bytes),
+            }
+        }
+        let print = Self::of(&sample, "raw", &[]);
+        // Each piece of binary data stands for all up to the next.
+        let share = if length == LONGEST { step as usize / LONGEST } else { 1 };
+        Self { whole: whole(head), enough: print.enough.div_ceil(share), ..print }
+    }
+
+    /// With up to `most` of the pieces, evenly spread.
+    pub fn thinned(&self, most: usize) -> Self {
+        let step = self.spellings.last().map_or(1, |last| last.piece / most as u32 + 1);
+        let spellings = self.spellings.iter().filter(|it| it.piece % step == 0).cloned().collect();
+        Self { spellings, words: self.words.iter().take(most).copied().collect(), ..*self }
+    }
+
+    /// With no pieces, so that only a file that begins with the same `head` is a copy.
+    pub fn of_start(head: &[u8]) -> Self {
+        Self { whole: whole(head), spellings: Vec::new(), words: Vec::new(), enough: 1 }
     }
 
     /// How many hashes it has.
@@ -73,11 +122,16 @@ impl Fingerprint {
     }
 }
 
-/// Up to `most` different pieces, evenly spread, of those that are long enough to be found.
-fn sample<'a>(pieces: impl Iterator<Item = &'a [u8]>, most: usize) -> Vec<&'a [u8]> {
-    let mut seen = HashSet::new();
-    let distinct = Vec::from_iter(pieces.filter(|it| squeezed(it).len() >= ANCHOR && seen.insert(*it)));
-    distinct.iter().copied().step_by(distinct.len().div_ceil(most).max(1)).collect()
+/// Up to [`START`] bytes, without the white space around the file.
+pub fn start(file: &[u8]) -> &[u8] {
+    let file = file.trim_ascii();
+    &file[..file.len().min(START)]
+}
+
+fn whole(file: &[u8]) -> Option<(usize, u64)> {
+    let start = start(file);
+    let is_padding = start.len() == START && start.iter().all(|&byte| byte == start[0]);
+    (file.len() >= ANCHOR && !start.is_empty() && !is_padding).then(|| (start.len(), hash(start)))
 }
 
 /// The characters that depend on the piece alone, where it starts `shift` bytes into a group of three.

@@ -22,8 +22,13 @@ const SCRIPT: &str = "function price(r) {
 
 fn finder(secret: impl AsRef<[u8]>, format: &str, fields: &[&str]) -> impl Fn(&[u8]) -> bool {
     let fields = Vec::from_iter(fields.iter().map(ToString::to_string));
-    let index = Index::new([Fingerprint::of(secret.as_ref(), format, &fields, 4096)].iter());
-    move |bytes| index.find(bytes).is_some()
+    let indexes = [Fingerprint::of, Fingerprint::lean]
+        .map(|make| Index::new([make(secret.as_ref(), format, &fields)].iter()));
+    move |bytes| {
+        let [full, lean] = indexes.each_ref().map(|index| index.find(bytes).is_some());
+        assert_eq!(full, lean, "{}", bytes.escape_ascii());
+        full
+    }
 }
 
 fn within(text: &str) -> Vec<u8> {
@@ -175,4 +180,37 @@ fn a_binary_key_is_found_in_part_and_in_hex_but_its_padding_is_not() {
         finds(&key[16..32]) && finds(&within(&hex::encode(&key))) && finds(&within(&STANDARD.encode(&key)))
     );
     assert!(!finds(&[0; 999]));
+}
+
+fn records(count: u64) -> Vec<String> {
+    Vec::from_iter(
+        (0..count).map(|n| format!("{n}, customer {}, owes {} since March\n", n * 7919, n * 104_729)),
+    )
+}
+
+#[test]
+fn any_record_of_a_long_file_is_an_excerpt_though_it_has_a_control_character() {
+    let records = records(50_000);
+    let finds = finder(records.concat() + "\x07", "raw", &[]);
+    assert!(records[1000..].iter().step_by(97).all(|record| finds(&within(record))));
+    assert!(!finds(&within("7, customer 8, owes 9 since March, and no more than that")));
+}
+
+#[test]
+fn a_sample_finds_a_long_part_from_anywhere() {
+    let noise = (0..1_u64 << 18).flat_map(|n| twox_hash::XxHash3_64::oneshot(&n.to_le_bytes()).to_le_bytes());
+    for file in [records(50_000).concat().into_bytes(), noise.collect()] {
+        let read = |offset, length| Vec::from_iter(file[offset as usize..].iter().copied().take(length));
+        let index =
+            Index::new([Fingerprint::of_sample(&file[..1 << 17], file.len() as u64, 4096, read)].iter());
+        assert!(file.chunks_exact(50_000).all(|part| index.find(part).is_some()));
+        assert!(index.find(&Vec::from_iter(file.iter().rev().copied())).is_none());
+    }
+}
+
+#[test]
+fn a_long_file_is_known_by_its_start_unless_that_is_padding() {
+    let finds =
+        |file: &[u8]| Index::new([Fingerprint::of_start(file)].iter()).find(&file[..100_000]).is_some();
+    assert!(finds(records(9999).concat().as_bytes()) && !finds(&[0; 200_000]));
 }

@@ -74,6 +74,9 @@ impl Policy {
             (None, _) => format!("every byte read is as secret as {}", enumerate(rule.labels())),
         }];
         facts.extend(rule.expose_private_keys.then(|| "any private key in it is exposed".into()));
+        facts.extend(
+            rule.sample_for_copies.then(|| "a short excerpt of it in another file is exposed".into()),
+        );
         if !rule.accepts.is_empty() {
             facts.push(format!("{} may be written to it", enumerate(&rule.accepts)));
         }

@@ -146,6 +146,11 @@ pub const RULE: Record = Record(
         ),
         Field("fields", NAMES, "With ini, env or json: the names whose values are secret."),
         Field("expose_private_keys", Boolean, "Private keys in these files may be read, with no label."),
+        Field(
+            "sample_for_copies",
+            Boolean,
+            "Other files are searched for only a sample of these secret ones.",
+        ),
         Field("password", PATH, "The file that holds the password of an encrypted key."),
         Field("token", PATH, "A PKCS#11 module. Each file then holds the URI of a key in its token."),
         Field("accepts", NAMES, "Secrets whose bytes may be written here, besides the rule's own."),

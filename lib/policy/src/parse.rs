@@ -192,6 +192,8 @@ impl Policy {
         rule.fields = secret_fields(&fields, rule.format)?;
         rule.expose_private_keys =
             fields.optional("expose_private_keys", |node| exposes_keys(node, &rule))?.unwrap_or_default();
+        rule.sample_for_copies =
+            fields.optional("sample_for_copies", |node| is_sampled(node, &rule))?.unwrap_or_default();
         rule.password = fields.optional("password", |node| password(node, &rule))?;
         rule.token = fields.optional("token", |node| self.token(node, &rule))?;
         Ok(rule)
@@ -342,6 +344,15 @@ fn exposes_keys(node: &Node, rule: &Rule) -> Result<bool> {
         true if rule.secret.is_some() => Err(node
             .error("`secret` hides the keys that `expose_private_keys` would show", "remove one of the two")),
         exposes => Ok(exposes),
+    }
+}
+
+fn is_sampled(node: &Node, rule: &Rule) -> Result<bool> {
+    match node.boolean()? {
+        true if rule.path().is_none() || rule.secret.is_none() => {
+            Err(node.error("`sample_for_copies` is for secret files", "move it to their rule"))
+        }
+        is_sampled => Ok(is_sampled),
     }
 }
 

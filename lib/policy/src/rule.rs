@@ -42,6 +42,8 @@ pub struct Rule {
     pub guard: Option<Box<Guard>>,
     /// Whether a private key in one of its files may be read, though it gets no label.
     pub expose_private_keys: bool,
+    /// Whether its secret files are too much text for every line to be sought in other files.
+    pub sample_for_copies: bool,
 }
 
 /// How a process that is elsewhere uses a resource.
@@ -130,6 +132,7 @@ impl Rule {
             fallback: None,
             guard: None,
             expose_private_keys: false,
+            sample_for_copies: false,
         }
     }
 

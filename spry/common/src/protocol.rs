@@ -8,6 +8,7 @@ use std::io::{Read, Write};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use criu_glue::{Checkpoint, Image, MappedFile};
@@ -81,7 +82,7 @@ pub enum CopyAnswer {
     Sought {
         generation: u64,
         from: u64,
-        prints: Vec<Fingerprint>,
+        prints: Vec<Arc<Fingerprint>>,
     },
 }
 

@@ -191,7 +191,7 @@ pub fn run_search(name: &str) -> anyhow::Result<()> {
     std::panic::set_hook(Box::new(|_| std::process::exit(Finding::Damaged as i32)));
     executor::confine(false)
         .map_err(|error| anyhow!(error).context("the search cannot enter its sandbox"))?;
-    let index = (!sought.prints.is_empty()).then(|| Index::new(sought.prints.iter()));
+    let index = (!sought.prints.is_empty()).then(|| Index::new(sought.prints.iter().map(Arc::as_ref)));
     let sought = index.as_ref().map(|index| archive::Sought { index, from: sought.from as usize });
     std::process::exit(
         archive::search(&file, name.as_bytes(), sought).map_or_else(|finding| finding as i32, |()| 0),

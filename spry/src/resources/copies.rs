@@ -3,6 +3,7 @@
 //! It has the fingerprints, and knows what visitors have written. Its answer for a stretch of a file holds until that changes.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use fingerprint::Fingerprint;
 use policy::Act;
@@ -10,7 +11,7 @@ use rustix::fs::{self, FileType};
 use rustix::io::Errno;
 use spry_common::Version;
 use spry_common::protocol::{CopyAnswer, CopyQuestion};
-use spry_common::resources::{Caller, Cleared, Failure, MAX_READ, OpenFile, Result, bytes};
+use spry_common::resources::{Caller, Cleared, Failure, MAX_READ, Next, OpenFile, Result, bytes};
 use wire::local::call::Op;
 use wire::local::change::Attribute;
 use wire::local::{Change, Read, Reply};
@@ -31,7 +32,7 @@ pub struct Copies<'a> {
 pub struct Sought {
     pub generation: u64,
     pub from: u64,
-    pub prints: Vec<Fingerprint>,
+    pub prints: Vec<Arc<Fingerprint>>,
 }
 
 impl Copies<'_> {
@@ -52,19 +53,23 @@ impl Copies<'_> {
             }
             Op::Read(read @ Read { offset: None, length: 1.., .. }) if self.seeks_in_fifo(file) => {
                 self.caller.allow(&file.grant, Act::Read, &[])?;
-                let Some([last, next]) = file.peek(read.length.min(MAX_READ))? else {
-                    return perform(file, op);
-                };
                 // More may come meanwhile.
-                let length = read.length.min(next.len() as u64);
-                if length == 0 {
-                    return Ok(bytes(next));
-                }
-                self.ask(CopyQuestion::Stream([last, next]))?;
-                perform(file, Op::Read(Read { length, ..*read }))
+                let most = match file.peek(read.length.min(MAX_READ))? {
+                    Next::Any => return perform(file, op),
+                    Next::Visitors(count) => count,
+                    Next::Owners([_, next]) if next.is_empty() => {
+                        return file.screen_stream(&next).map(|()| bytes(next));
+                    }
+                    Next::Owners([last, next]) => {
+                        let count = next.len();
+                        self.ask(CopyQuestion::Stream([last, next])).map(|_| count)?
+                    }
+                };
+                perform(file, Op::Read(Read { length: read.length.min(most as u64), ..*read }))
             }
             Op::Write(write) if !write.data.is_empty() && self.seeks_in_fifo(file) => {
-                perform(file, op).and_then(|reply| file.note_visitors_bytes().and(Ok(reply)))
+                let (data, reply) = (write.data.clone(), perform(file, op)?);
+                file.note_visitors_bytes(&data[..reply.result as usize]).and(Ok(reply))
             }
             Op::Write(write) if !write.data.is_empty() && self.marks(file) => {
                 self.caller.allow(&file.grant, Act::Append, &write.secrets)?;

@@ -140,7 +140,9 @@ impl OpenFile {
         };
         // With MSG_TRUNC, the count may exceed the buffer.
         buffer.truncate(reply.result as usize);
-        self.screen_stream(&buffer)?;
+        if length > 0 {
+            self.screen_stream(&buffer)?;
+        }
         let whole = 0..buffer.len();
         Ok(self.labelled(Reply { data: buffer, ..reply }, [whole]))
     }

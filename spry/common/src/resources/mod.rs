@@ -20,6 +20,7 @@ mod packed;
 mod screen;
 mod sockets;
 mod streams;
+mod unread;
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
@@ -28,7 +29,7 @@ use wire::local::Reply;
 
 pub use self::{
     attributes::*, caller::*, file::*, grant::*, inodes::*, key_text::*, locate::*, lookback::*, packed::*,
-    sockets::*,
+    sockets::*, streams::Next,
 };
 
 #[derive(derive_more::From, Serialize, Deserialize)]

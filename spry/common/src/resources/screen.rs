@@ -13,7 +13,7 @@ use rustix::fs::{self, AtFlags, FileType, OFlags};
 use rustix::io::{self, Errno};
 use wire::local::Inode;
 
-use super::streams::{Stop, Stream, check_fifo};
+use super::streams::{Stop, Stream};
 use super::{
     Caller, Failure, Grant, Identity, OpenFile, Result, identity, read_up_to, refuse_packed, unsearched,
 };
@@ -54,7 +54,7 @@ impl Caller<'_> {
         file.screen = Some(match file.kind {
             _ if !self.screens(&file.grant) => return Ok(()),
             _ if is_stored(&file.fd, file.kind) => Screen::Stored { own_end: None },
-            FileType::RegularFile => Screen::Generated(Stream::Open(Vec::new())),
+            FileType::RegularFile => Screen::Generated(Stream::default()),
             FileType::Fifo => Screen::Fifo(identity(&Inode::at(&file.fd, "", AtFlags::EMPTY_PATH)?)),
             _ => return Ok(()),
         });
@@ -136,11 +136,11 @@ impl OpenFile {
         if self.has_embedded { self.allow_packed() } else { Ok(()) }
     }
 
-    /// Checks the bytes that have just been taken from a stream.
+    /// Checks the bytes that have just been taken from a stream. There are none at its end.
     pub fn screen_stream(&mut self, data: &[u8]) -> Result<()> {
         let stop = match &mut self.screen {
-            Some(Screen::Generated(stream)) => stream.check(data),
-            Some(Screen::Fifo(fifo)) => check_fifo(*fifo, data, io::ioctl_fionread(&self.fd) == Ok(0)),
+            Some(Screen::Generated(stream)) => stream.check(data, &[]),
+            &mut Some(Screen::Fifo(fifo)) => self.check_fifo(fifo, data),
             _ => Ok(()),
         };
         stop.map_err(|stop| match stop {

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
+use archive::{HEAD, begins_stream, starts_in_stream};
 use keyfile::{LONGEST_KEY, LOOKAHEAD, find_key};
 use rustix::event::PollFlags;
 use rustix::fs::AtFlags;
@@ -13,6 +14,7 @@ use rustix::pipe::{PipeFlags, SpliceFlags, pipe_with, tee};
 use wire::local::Inode;
 
 use super::screen::Screen;
+use super::unread::Unread;
 use super::{Identity, OpenFile, Result, awaiting, identity};
 use crate::Locked;
 
@@ -23,10 +25,29 @@ const MOST_FIFOS: usize = 4096;
 static FIFOS: Mutex<Fifos> = Mutex::new(Fifos { streams: BTreeMap::new(), reads: 0 });
 
 pub enum Stream {
-    /// The last bytes that were read, in which a key may yet turn out to start.
-    Open(Vec<u8>),
+    Open(Recent),
     /// Something has started that may not be read, and nothing says where it ends.
     Shut(Stop),
+}
+
+#[derive(Default)]
+pub struct Recent {
+    /// The last bytes that were read, in which a key may yet turn out to start.
+    last: Vec<u8>,
+    /// How many have been read since it was last at its end.
+    count: usize,
+    /// The counts at which it was empty, so that a writer may have begun, if the head from there has not all been seen.
+    starts: Vec<usize>,
+}
+
+/// The next bytes of a FIFO.
+pub enum Next {
+    /// It is not searched for copies.
+    Any,
+    /// So many are what visitors wrote.
+    Visitors(usize),
+    /// The last of the owner's that were read, and those that a read would get, with some that follow.
+    Owners([Vec<u8>; 2]),
 }
 
 #[derive(Clone, Copy)]
@@ -36,34 +57,52 @@ pub enum Stop {
     Packed,
 }
 
+impl Default for Stream {
+    fn default() -> Self {
+        Self::Open(Recent { starts: vec![0], ..Recent::default() })
+    }
+}
+
 impl Stream {
-    /// Whether the bytes that have just been read may be given out.
-    pub fn check(&mut self, data: &[u8]) -> Result<(), Stop> {
-        if let Self::Open(last) = self {
-            let window = [&last[..], data].concat();
-            *self = match find_key(&window) {
-                Some(_) => Self::Shut(Stop::Key),
-                None if archive::starts_in_stream(&window, last.len()) => Self::Shut(Stop::Packed),
-                None => Self::Open(window[window.len().saturating_sub(LOOKAHEAD)..].to_vec()),
-            };
+    /// Whether the bytes that have just been read may be given out. `ahead` are some of those that are waiting, if any are.
+    pub fn check(&mut self, data: &[u8], ahead: &[u8]) -> Result<(), Stop> {
+        if let Self::Open(recent) = self
+            && let Err(stop) = recent.add(data, ahead)
+        {
+            *self = Self::Shut(stop);
         }
         if let Self::Shut(stop) = self { Err(*stop) } else { Ok(()) }
     }
 }
 
+impl Recent {
+    fn add(&mut self, data: &[u8], ahead: &[u8]) -> Result<(), Stop> {
+        let seen = [&self.last[..], data, ahead].concat();
+        let window = &seen[..seen.len() - ahead.len()];
+        let begins =
+            |&start: &usize| begins_stream(&seen[self.last.len() - (self.count - start)..], start == 0);
+        if find_key(window).is_some() {
+            return Err(Stop::Key);
+        } else if starts_in_stream(window, self.last.len()) || self.starts.iter().any(begins) {
+            return Err(Stop::Packed);
+        }
+        self.last = window[window.len().saturating_sub(LOOKAHEAD)..].to_vec();
+        self.count = if data.is_empty() { 0 } else { self.count + data.len() };
+        self.starts.retain(|&start| start < self.count && self.count < start + HEAD);
+        self.starts.extend(ahead.is_empty().then_some(self.count));
+        Ok(())
+    }
+}
+
+#[derive(Default)]
 struct Fifo {
     stream: Stream,
     last_read: u64,
-    /// That read left nothing in it.
-    is_drained: bool,
-    /// How many bytes have been read since the last that could be a visitor's. `None` while it may hold more of those.
-    since_visitors: Option<usize>,
-}
-
-impl Default for Fifo {
-    fn default() -> Self {
-        Self { stream: Stream::Open(Vec::new()), last_read: 0, is_drained: true, since_visitors: Some(0) }
-    }
+    /// Something was left in it by that read, or has been written by a visitor since.
+    has_more: bool,
+    visitors: Unread,
+    /// How many bytes have been read since the last that could be a visitor's.
+    since_visitors: usize,
 }
 
 struct Fifos {
@@ -72,11 +111,12 @@ struct Fifos {
 }
 
 impl Fifos {
-    fn check(&mut self, this: Identity, data: &[u8], is_drained: bool) -> Result<(), Stop> {
+    fn check(&mut self, this: Identity, data: &[u8], ahead: &[u8]) -> Result<(), Stop> {
         let fifo = self.touch(this);
-        fifo.is_drained = is_drained;
-        fifo.since_visitors = fifo.since_visitors.map(|count| count + data.len()).or(is_drained.then_some(0));
-        fifo.stream.check(data)
+        fifo.has_more = !ahead.is_empty();
+        fifo.since_visitors = if fifo.visitors.is_empty() { fifo.since_visitors + data.len() } else { 0 };
+        fifo.visitors.take(data.len());
+        fifo.stream.check(data, ahead)
     }
 
     fn touch(&mut self, this: Identity) -> &mut Fifo {
@@ -95,44 +135,74 @@ impl Fifos {
         let open = Vec::from_iter(self.streams.iter_mut().filter(is_open));
         let is_full = open.len() >= MOST_FIFOS;
         match open.into_iter().min_by_key(|(_, fifo)| fifo.last_read).filter(|_| is_full) {
-            Some((&oldest, Fifo { is_drained: true, .. })) => drop(self.streams.remove(&oldest)),
+            Some((&oldest, Fifo { has_more: false, .. })) => drop(self.streams.remove(&oldest)),
             Some((_, fifo)) => fifo.stream = Stream::Shut(Stop::Key),
             None => {}
         }
     }
 }
 
-/// [`Stream::check`] for a FIFO.
-pub fn check_fifo(fifo: Identity, data: &[u8], is_drained: bool) -> Result<(), Stop> {
-    FIFOS.locked().check(fifo, data, is_drained)
-}
-
 impl OpenFile {
-    /// Follows a visitor's write to a FIFO. Until that is next emptied, its bytes are not compared with a secret.
-    pub fn note_visitors_bytes(&self) -> Result<()> {
+    /// [`Stream::check`] for a FIFO.
+    pub(super) fn check_fifo(&self, this: Identity, data: &[u8]) -> Result<(), Stop> {
+        let mut fifos = FIFOS.locked();
+        let wants_head = matches!(&fifos.touch(this).stream, Stream::Open(it) if !it.starts.is_empty());
+        let ahead = match self.waiting() {
+            Ok(0) => Vec::new(),
+            // Otherwise it matters only that there is more.
+            _ => wants_head.then(|| self.copy_of_next(HEAD).ok()).flatten().unwrap_or(vec![0]),
+        };
+        fifos.check(this, data, &ahead)
+    }
+
+    /// Follows a visitor's write to a FIFO. Those bytes are not compared with a secret.
+    pub fn note_visitors_bytes(&self, written: &[u8]) -> Result<()> {
         let (this, mut fifos) = (identity(&Inode::at(&self.fd, "", AtFlags::EMPTY_PATH)?), FIFOS.locked());
         let fifo = fifos.touch(this);
-        (fifo.since_visitors, fifo.is_drained) = (None, false);
+        fifo.visitors.add(written, self.waiting()?);
+        fifo.has_more = true;
         Ok(())
     }
 
-    /// If it is a FIFO that is searched for copies: the last bytes that were read from it, and those that a read of `length`
-    /// would get, with some that follow. It fails as that read would.
-    pub fn peek(&self, length: u64) -> Result<Option<[Vec<u8>; 2]>> {
-        let Some(Screen::Fifo(this)) = self.screen else { return Ok(None) };
+    /// Looks at what a read of `length` would get. It fails as that read would.
+    pub fn peek(&self, length: u64) -> Result<Next> {
+        let Some(Screen::Fifo(this)) = self.screen else { return Ok(Next::Any) };
         let mut fifos = FIFOS.locked();
-        let Fifo { stream: Stream::Open(last), since_visitors, .. } = fifos.touch(this) else {
-            return Ok(None);
+        let Fifo { stream: Stream::Open(Recent { last, .. }), visitors, since_visitors, .. } =
+            fifos.touch(this)
+        else {
+            return Ok(Next::Any);
         };
-        *since_visitors = since_visitors.or_else(|| (ioctl_fionread(&self.fd) == Ok(0)).then_some(0));
-        let Some(count) = *since_visitors else { return Ok(None) };
-        let last = last[last.len().saturating_sub(count)..].to_vec();
         self.await_writer()?;
+        let waiting = self.waiting()?;
+        if waiting == 0 {
+            *visitors = Unread::default();
+        }
+        let next = self.copy_of_next((length as usize + LONGEST_KEY).max(if visitors.is_empty() {
+            0
+        } else {
+            waiting
+        }))?;
+        match (visitors.is_empty() || next.is_empty()).then_some(0).or_else(|| visitors.lead(&next, waiting)) {
+            Some(0) => Ok(Next::Owners([last[last.len().saturating_sub(*since_visitors)..].to_vec(), next])),
+            Some(count) => Ok(Next::Visitors(count)),
+            None => Err(self.grant.refuse(
+                "a visitor has written to it after its owner, so it cannot be searched for secrets until the owner has \
+                 read those bytes; give each writer a FIFO of its own, or its owner can set `expose_private_keys: true`",
+            )),
+        }
+    }
+
+    fn waiting(&self) -> Result<usize> {
+        Ok(ioctl_fionread(&self.fd)? as usize)
+    }
+
+    /// Leaves the bytes in the FIFO.
+    fn copy_of_next(&self, most: usize) -> Result<Vec<u8>> {
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
-        let count = tee(&self.fd, &writer, length as usize + LONGEST_KEY, SpliceFlags::NONBLOCK);
-        let mut next = vec![0; awaiting(PollFlags::IN, count)?];
+        let mut next = vec![0; awaiting(PollFlags::IN, tee(&self.fd, &writer, most, SpliceFlags::NONBLOCK))?];
         read(reader, &mut next[..])?;
-        Ok(Some([last, next]))
+        Ok(next)
     }
 }
 
@@ -144,15 +214,15 @@ mod tests {
     fn a_fifo_is_forgotten_only_if_it_was_empty_and_held_no_key() {
         let mut fifos = Fifos { streams: BTreeMap::new(), reads: 0 };
         let [with_key, half_read, empty] = [1, 2, 3].map(|device| (device, 0, 0));
-        assert!(fifos.check(with_key, b"-----BEGIN PRIV", true).is_ok());
-        assert!(fifos.check(with_key, b"ATE KEY-----\nMC4C", true).is_err());
-        assert!(fifos.check(half_read, b"text", false).is_ok() && fifos.check(empty, b"text", true).is_ok());
+        assert!(fifos.check(with_key, b"-----BEGIN PRIV", b"").is_ok());
+        assert!(fifos.check(with_key, b"ATE KEY-----\nMC4C", b"").is_err());
+        assert!(fifos.check(half_read, b"text", b"more").is_ok() && fifos.check(empty, b"text", b"").is_ok());
         for number in 0..MOST_FIFOS as u64 {
-            assert!(fifos.check((0, number, 0), b"text", true).is_ok());
+            assert!(fifos.check((0, number, 0), b"text", b"").is_ok());
         }
         assert_eq!(fifos.streams.len(), MOST_FIFOS + 2);
         assert_eq!(
-            [with_key, half_read, empty].map(|it| fifos.check(it, b"more", true).is_ok()),
+            [with_key, half_read, empty].map(|it| fifos.check(it, b"more", b"").is_ok()),
             [false, false, true]
         );
     }

@@ -1,0 +1,71 @@
+"""However large a secret file is, an excerpt of it is refused, or else the owner is told that it cannot be sought."""
+
+import base64
+import gzip
+import os
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+from guest import PEER, TIMEOUT, Trial
+from test_resources import ON_DEMAND
+from test_secret_copies import PAGE, forwarding
+
+
+def records(numbers: range) -> bytes:
+    return b"".join(b"%d, customer %d, owes %d since March\n" % (n, n * 7919, n * 104729) for n in numbers)
+
+
+def readable(trial: Trial, files: dict[str, bytes]) -> list[str]:
+    paths = [trial.file(f"site/{name}", content) for name, content in files.items()]
+    script = 'for file; do cat "$file" > /dev/null && basename "$file"; done'
+    return trial.spin(ON_DEMAND, "sh", "-c", script, "sh", *paths, traced=False).stdout.decode().split()
+
+
+def test_any_record_is_refused_in_any_form(tmp_path: Path) -> None:
+    trial, secret = forwarding(tmp_path)
+    secret.write_bytes(records(range(60_000)))
+    forms = {"plain": bytes, "base64": base64.encodebytes, "gzip": gzip.compress}
+    lines = {number: records(range(number, number + 1)) for number in (1001, 31_337, 59_999, 60_000)}
+    files = {f"{n}.{name}": form(line) for n, line in lines.items() for name, form in forms.items()}
+    assert readable(trial, files) == [f"60000.{name}" for name in forms]
+
+
+def test_so_is_one_that_has_just_been_added(tmp_path: Path) -> None:
+    trial, secret = forwarding(tmp_path)
+    secret.write_bytes(records(range(9000)))
+    page, added = trial.file("site/page", PAGE.encode()), trial.file("added", records(range(9000, 9001)))
+    os.mkfifo(ready := trial.directory / "ready")
+    os.mkfifo(done := trial.directory / "done")
+    script = f"cat {page}; echo > {ready}; read _ < {done}; cat {page}"
+    owner = f"read _ < {ready}; cat {added} >> {secret}; cat {added} > {page}; echo > {done}"
+    with subprocess.Popen(["timeout", str(TIMEOUT), "sh", "-c", owner]):
+        outcome = trial.spin(ON_DEMAND, "sh", "-c", script, traced=False)
+    assert outcome.stdout == PAGE.encode() and outcome.reports("page: it holds a copy")
+
+
+def test_past_the_limit_nothing_is_given_out_until_the_owner_settles_for_a_sample(tmp_path: Path) -> None:
+    trial, secret = forwarding(tmp_path)
+    secret.write_bytes(text := records(range(400_000)))
+    outcome = trial.spin(ON_DEMAND, "cat", trial.file("site/page", PAGE.encode()))
+    assert outcome.stdout == b"" and outcome.reports("over 16 MiB", "sample_for_copies", "site/token")
+    trial.rules[1]["sample_for_copies"] = True
+    assert readable(trial, {"start": text[:100_000], "end": text[-400_000:], "page": PAGE.encode()}) == [
+        "page"
+    ]
+
+
+@pytest.mark.parametrize("write", [False, True])
+def test_binary_data_has_no_limit(tmp_path: Path, write: bool) -> None:
+    """Of a file that visitors may write, only the start is sought."""
+    trial, secret = forwarding(tmp_path)
+    trial.rules[1]["write"] = write
+    secret.write_bytes(data := random.Random(0).randbytes(20 << 20))
+    files = {"start": data[: 1 << 20], "end": data[-40_000:], "other": data[:99_999][::-1]}
+    assert readable(trial, files) == (["end", "other"] if write else ["other"])
+
+
+def test_only_a_secret_file_is_sampled(tmp_path: Path) -> None:
+    (trial := Trial(tmp_path)).rule(path="/site/**", owner=PEER, sample_for_copies=True)
+    assert trial.spin(ON_DEMAND, "true").reports("`sample_for_copies` is for secret files")
