@@ -1,6 +1,6 @@
 """What each of the runtime's speed tricks gains, by turning it off."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from operator import truediv
@@ -12,64 +12,75 @@ from eval.samples import MIB, alternate, alternate_afresh, spread
 from eval.servers import Server, keyless
 from eval.tools import delay, spin_with, with_ballast
 from lab import Lab
+from lab.hosts import Word
 from lab.nginx import CALLS, POLICY
 
 ALL = "all"
-FOR_REQUESTS = ["stubs", "fast-path", "fast-names", "stat-cache"]
 FOR_KEYS = ["local-stand-ins"]
-FOR_MOVES = ["scan-skipping"]
+
+# Takes the options for `spin`.
+Start = Callable[[ExitStack, list[str]], Server]
 
 
 def without(name: str) -> list[str]:
     return [] if name == ALL else ["--without", name]
 
 
-def servers(tricks: list[str], policy: str, labs: ExitStack) -> dict[str, Server]:
-    started, before = {}, with_ballast(1024 * MIB) if tricks == FOR_MOVES else []
-    for name in [ALL, *tricks]:
-        started[name] = keyless(
-            labs, "P-256", {}, throughput.KEEP_ALIVE, policy=policy, options=without(name), before=before
-        )
-        started[name].latencies(60)
-    return started
+def nginx(policy: str, labs: ExitStack, options: list[str], before: Sequence[Word] = ()) -> Server:
+    server = keyless(labs, "P-256", {}, throughput.KEEP_ALIVE, policy=policy, options=options, before=before)
+    server.latencies(60)
+    return server
 
 
-def far_away(server: Server) -> float:
-    """The time for each handshake, among many at once."""
-    if not server.options:
-        server.options = ["-c", 16]
-        delay(server.lab.cdn, server.lab.customer, distance.ROUND_TRIP)
-    return 1 / distance.handshakes_a_second(server)
+def large(labs: ExitStack, options: list[str]) -> Server:
+    return nginx(POLICY, labs, options, with_ballast(1024 * MIB))
+
+
+def far_away(labs: ExitStack, options: list[str]) -> Server:
+    server = nginx(CALLS, labs, options)
+    server.options = ["-c", 16]
+    delay(server.lab.cdn, server.lab.customer, distance.ROUND_TRIP)
+    return server
+
+
+def servers(tricks: list[str], start: Start, labs: ExitStack) -> dict[str, Server]:
+    return {name: start(labs, without(name)) for name in [ALL, *tricks]}
 
 
 def measure(report: Report) -> None:
-    works: list[tuple[str, list[str], str, int, Callable[[Server], float]]] = [
+    works: list[tuple[str, list[str], Start, int, Callable[[Server], float]]] = [
         (
             "Keep-alive HTTP, CPU a request",
-            FOR_REQUESTS,
-            POLICY,
+            ["stubs", "fast-path", "fast-names", "stat-cache"],
+            partial(nginx, POLICY),
             2,
             lambda it: throughput.turn("http", it)[1],
         ),
         (
             "A handshake by a process visit, with 1 GiB",
-            FOR_MOVES,
-            POLICY,
+            ["scan-skipping"],
+            large,
             3,
             lambda it: median(it.latencies(40)),
         ),
-        ("A handshake by a call", ["idle-wait"], CALLS, 5, lambda it: median(handshake.turn(it)[0])),
+        (
+            "A handshake by a call",
+            ["idle-wait"],
+            partial(nginx, CALLS),
+            5,
+            lambda it: median(handshake.turn(it)[0]),
+        ),
         (
             f"16 handshakes at once, with the key {distance.ROUND_TRIP} ms away",
             ["suspension"],
-            CALLS,
-            1,
             far_away,
+            1,
+            lambda it: 1 / distance.handshakes_a_second(it),
         ),
     ]
     rows = []
-    for work, tricks, policy, rounds, cost in works:
-        costs = alternate_afresh(partial(servers, tricks, policy), report.size(4, 1), rounds, cost)
+    for work, tricks, start, rounds, cost in works:
+        costs = alternate_afresh(partial(servers, tricks, start), report.size(4, 1), rounds, cost)
         rows += [[f"`{name}`", work, spread([*map(truediv, costs[name], costs[ALL])])] for name in tricks]
     with Lab() as lab:
         *spin, _ = spin_with(lab, calls.RULES)

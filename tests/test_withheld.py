@@ -1,6 +1,7 @@
 """A twin gets only the arguments and variables that it needs. The control is `TZ`, which always travels."""
 
 import base64
+import re
 import secrets
 import string
 from urllib.parse import quote
@@ -118,6 +119,42 @@ def test_an_interpreters_own_copies_stay_at_home(lab, spin, command):
     assert received(lab) == {"TZ"}
 
 
+def test_so_does_what_bash_has_expanded_in_quotes(lab, spin):
+    script = 'header="Bearer $TOKEN" zone="in $TZ"; exec 3<"$0"; echo "$header"'
+    assert (
+        lab.cdn.run(*spin, "bash", "-c", script, FILES[0], env=ENVIRONMENT).stdout
+        == f"Bearer {VALUES['TOKEN']}\n"
+    )
+    capture = lab.customer.file(CAPTURE).read_bytes()
+    assert {name for name, value in ENVIRONMENT.items() if "\1".join(value[-6:]).encode() in capture} == {
+        "TZ"
+    }
+
+
+@pytest.mark.parametrize("protection", ["read", "none"])
+def test_so_does_a_copy_on_a_page_that_is_closed(lab, spin, protection):
+    command = [build("credentials"), "closed", *ARGUMENTS, protection]
+    assert lab.cdn.run(*spin, *command, env=ENVIRONMENT).stdout == VALUES["TOKEN"]
+    assert received(lab) == {"TZ"}
+
+
+def test_a_variable_is_a_setting_only_by_its_whole_name(lab, spin):
+    variables = {"LD_SDK_KEY": VALUES["TOKEN"], "OPENSSL_PASSWORD": VALUES["password"], "TZ": VALUES["TZ"]}
+    lab.cdn.run(*spin, "bash", "-c", 'exec 3<"$0"', FILES[0], env=variables)
+    assert received(lab) == {"TZ"}
+
+
+def test_each_of_many_arguments_that_are_alike_stays(lab, spin):
+    arguments = [
+        form.format(number) for number in range(1000, 4000) for form in ("https://host/item/{}", "in#{}")
+    ]
+    script = 'open my $file, "<", $ARGV[0] or die; print "$ARGV[-2] $ARGV[-1]"'
+    printed = lab.cdn.run(*spin, "perl", "-e", script, FILES[0], *arguments, env=ENVIRONMENT).stdout
+    capture = lab.customer.file(CAPTURE).read_bytes()
+    assert printed.split() == arguments[-2:] and received(lab) == {"TZ"}
+    assert not re.search(rb"item/\d|in#\d{4}", capture)
+
+
 def test_a_short_string_stays_too(lab, spin):
     """Eight bytes of what is sought span a name and its value, or two arguments."""
     entries = {"PIN": b"PIN=k7#q2Z", "TZ": b"TZ=w9%v4Y", "arguments": b"-pj3@x\0-ku8!m"}
@@ -143,6 +180,14 @@ SPELLINGS = {
     "from-hex": (lambda name: KEYS[name].hex(), "bytes.fromhex(value)"),
     "from-base64": (lambda name: base64.urlsafe_b64encode(KEYS[name]).decode(), "urlsafe_b64decode(value)"),
     "from-url": (lambda name: f"db://u:{quote(PINS[name])}@h", "unquote(value[7:-2]).encode()"),
+    "from-header": (
+        lambda name: f"Basic {base64.b64encode(KEYS[name]).decode()}",
+        "urlsafe_b64decode(value[6:])",
+    ),
+    "to-a-number": (lambda name: KEYS[name].hex(), "bytes.fromhex(value)[::-1]"),
+    "to-a-form": (lambda name: f"{PINS[name]} /", "quote_plus(value).encode()"),
+    "to-a-path": (lambda name: f"{PINS[name]} /", "quote(value).encode()"),
+    "to-big-endian": (PINS.get, "value.encode('utf-16-be')"),
     "to-hex": (PINS.get, "value.encode().hex().encode()"),
     "to-url": (PINS.get, "quote(value).encode()"),
     "to-utf-16": (PINS.get, "value.encode('utf-16-le')"),
@@ -156,7 +201,7 @@ def test_what_a_program_decodes_or_encodes_stays(lab, spin, spelling):
     script = f"""if True:
         import os, sys
         from base64 import urlsafe_b64decode
-        from urllib.parse import quote, unquote
+        from urllib.parse import quote, quote_plus, unquote
         made = [{expression} for value in (os.environ["KEY"], os.environ["TZ"])]
         open(sys.argv[1]).close()
         print(*(it.hex() for it in made))
@@ -167,17 +212,24 @@ def test_what_a_program_decodes_or_encodes_stays(lab, spin, spelling):
     assert [bytes.fromhex(it) in capture for it in printed.split()] == [False, True]
 
 
-@pytest.mark.parametrize("form", ["pem", "one-line", "base64", "argument", "certificate"])
+PUBLIC_KEY = """-----BEGIN PUBLIC KEY-----
+MCowBQYDK2VwAyEAAbCdEfGhIjKlMnOpQrStUvWxYz0123456789aBcDeFg=
+-----END PUBLIC KEY-----
+"""
+
+
+@pytest.mark.parametrize("form", ["pem", "one-line", "base64", "json", "argument", "public"])
 def test_a_process_that_is_given_a_private_key_does_not_move(lab, spin, form):
     """No search would find the numbers that a library parses from it."""
     pem = openssl("genpkey", "-algorithm", "ed25519").decode()
     forms = {"one-line": pem.replace("\n", r"\n"), "base64": base64.b64encode(pem.encode()).decode()}
-    value = (forms | {"certificate": pem.replace("PRIVATE KEY", "CERTIFICATE")}).get(form, pem)
+    forms["json"] = f'{{"key": "{forms["base64"]}"}}'
+    value = (forms | {"public": PUBLIC_KEY}).get(form, pem)
     arguments, variables = ([value], {}) if form == "argument" else ([], {"SITE_KEY": value})
     command = [*spin, "bash", "-c", 'exec 3<"$0"; echo moved', FILES[0], *arguments]
     outcome = lab.cdn.run(*command, env=variables, check=False)
     source = "an argument" if arguments else 'the variable "SITE_KEY"'
-    is_key = form != "certificate"
+    is_key = form != "public"
     assert (outcome.stdout == "", f"a private key from {source}" in outcome.stderr) == (is_key, is_key)
     assert pem.splitlines()[1] not in outcome.stderr
 

@@ -121,7 +121,11 @@ impl Criu {
             criu_command(&program).arg(argument).output().map_err(|e| unusable(format!("cannot run: {e}")))
         };
         let (major, minor) = OLDEST_VERSION;
-        if version(&run("--version")?.stdout) < Some(OLDEST_VERSION) {
+        let output = run("--version")?;
+        if !output.status.success() {
+            let complaint = String::from_utf8_lossy(&output.stderr);
+            return Err(unusable(format!("cannot run ({}): {}", output.status, complaint.trim())));
+        } else if version(&output.stdout) < Some(OLDEST_VERSION) {
             return Err(unusable(format!("is not version {major}.{minor} or later")));
         }
         let kernel_facts = namespaces::isolated(|| {

@@ -280,7 +280,11 @@ fn a_failed_dump_quotes_criu_and_kills_the_process() {
 
 #[test]
 fn an_unusable_criu_comes_with_a_remedy() {
-    for (program, cause) in [("/no/such/criu", "cannot run"), ("/bin/true", "is not version 4.1 or later")] {
+    for (program, cause) in [
+        ("/no/such/criu", "cannot run"),
+        ("/bin/false", "cannot run"),
+        ("/bin/true", "is not version 4.1 or later"),
+    ] {
         let error = Criu::at(program.as_ref()).unwrap_err().to_string();
         assert!(error.contains(program) && error.contains(cause) && error.contains("`make criu`"), "{error}");
     }

@@ -115,6 +115,19 @@ SCENARIO(fields) {
     }
 }
 
+/* As libsodium does, it closes the page that has its copy. */
+SCENARIO(closed) {
+    char *page = strcpy(map_pages(1, PROT_READ | PROT_WRITE, MAP_PRIVATE), getenv("TOKEN"));
+    CHECK(mprotect(page, PAGE, strcmp(arguments[4], "read") ? PROT_NONE : PROT_READ) == 0);
+    for (int turn = 0; turn < 2; turn++) {
+        read_secret(arguments[0], secret);
+        getppid();
+    }
+    CHECK(mprotect(page, PAGE, PROT_READ) == 0);
+    read_secret(arguments[0], secret);
+    emit(page, SECRET_SIZE);
+}
+
 /* As nginx does, it copies its whole environment. */
 SCENARIO(short) {
     for (char **entry = environ; *entry; entry++)

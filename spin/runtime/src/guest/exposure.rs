@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::LazyLock;
 
+use keyfile::{LOOKAHEAD, find_key};
 use memchr::memmem::Finder;
 use policy::View;
 use rustix::fs::FileType;
 use rustix::io::pread;
 
-use super::migration::withheld::decodings;
 use super::process::Process;
 use crate::memory::Strings;
 use crate::platform::descriptors;
@@ -110,10 +110,9 @@ impl Exposure {
 
     /// Looks at a new program's arguments and environment. Those are withheld, but a key that is parsed from one would not be.
     pub fn search_strings(&mut self, [arguments, variables]: &[Strings; 2], view: &View) {
+        // The zeroes say that no more of a key is to come.
         let is_key = |value: &[u8]| {
-            let is_key = |bytes: &[u8]| has_pem_key(bytes) || is_der_key(bytes);
-            value.len() as u64 >= SMALLEST_KEY
-                && (is_key(value) || decodings(value).iter().any(|it| is_key(it)))
+            value.len() as u64 >= SMALLEST_KEY && find_key(&[value, &[0; LOOKAHEAD]].concat()).is_some()
         };
         if arguments.iter().any(|(_, argument)| is_key(argument)) {
             self.note_key(KeySource::Argument);

@@ -32,12 +32,14 @@ fn dispatch(task: &mut Task) -> Outcome {
     call.check_form()?;
     // Only home knows whether a name or an address has a rule.
     let has_address = remote::names_address(task, &call);
-    if let Some(target) = target(&task.process, &call) {
+    let open = Target::by_descriptor(&task.process, &call);
+    let is_on_open = open.is_some();
+    if let Some(target) = target(&task.process, &call, open) {
         return remote::serve_in_twin(task, &call, &target);
     }
     let view = &task.process.view;
     let names_something = has_address || !call.effects.paths.is_empty();
-    if names_something && view.has_creator_rules() && Target::by_descriptor(&task.process, &call).is_none() {
+    if names_something && view.has_creator_rules() && !is_on_open {
         return Err(Next::Repeat { origin: Some(view.domain.clone()) }.into());
     }
     if !has_address {
@@ -46,9 +48,9 @@ fn dispatch(task: &mut Task) -> Outcome {
     answer(task, &call)
 }
 
-/// The resource that a call is on, if it is open or home has sent the process here for it.
-fn target(process: &Process, call: &Call) -> Option<Target> {
-    match Target::by_descriptor(process, call) {
+/// The resource that a call is on, if it is `open` or home has sent the process here for it.
+fn target(process: &Process, call: &Call, open: Option<Target>) -> Option<Target> {
+    match open {
         Some(target) => Some(target).filter(|it| call.resolution.is_some() || !it.is_for_placeholder(call)),
         None => Some(Target {
             owner: process.view.domain.clone(),

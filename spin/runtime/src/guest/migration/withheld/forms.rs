@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use fingerprint::passwords;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
 /// A copy is found by so many characters.
 pub const WINDOW: usize = 8;
@@ -12,9 +13,16 @@ pub const WINDOW: usize = 8;
 pub const SHORT: usize = 4;
 /// The size of a `wchar_t`.
 pub const WIDEST: usize = 4;
-/// Where the code points of ASCII end, and those of Unicode.
-pub const ASCII: u32 = 0x80;
-pub const UNICODE: u32 = 0x11_0000;
+/// A shorter part of a value is not taken for base64.
+const LEAST_DIGITS: usize = 16;
+
+/// What URL encoders escape: by RFC 3986, but for slashes as Python does, and as JavaScript does.
+const RESERVED: AsciiSet = NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+static ESCAPED: [AsciiSet; 3] = [
+    RESERVED,
+    RESERVED.remove(b'/'),
+    RESERVED.remove(b'!').remove(b'*').remove(b'\'').remove(b'(').remove(b')'),
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -29,6 +37,12 @@ impl Kind {
 
     pub fn width(self) -> usize {
         if let Kind::Characters(width) = self { width } else { 1 }
+    }
+
+    /// What a copy is looked up by, given the low bytes of its first characters. Each kind has keys of its own.
+    pub fn key(self, word: u64) -> u64 {
+        let number = if self == Kind::Binary { 0 } else { self.width() as u64 };
+        word.wrapping_add(number << 61)
     }
 }
 
@@ -61,7 +75,10 @@ impl Text {
         }
         let spell = |value: &Vec<u8>| match value == self.value() || is_text(value) {
             true => spellings(value),
-            false => vec![(Kind::Binary, value.clone())],
+            // A big number has its bytes the other way round.
+            false => {
+                vec![(Kind::Binary, value.clone()), (Kind::Binary, value.iter().rev().copied().collect())]
+            }
         };
         let mut forms = BTreeSet::from_iter(values.iter().filter(|it| it.len() >= SHORT).flat_map(spell));
         forms.retain(|(kind, bytes)| (*kind, bytes) != (self.kind, &self.bytes));
@@ -69,27 +86,21 @@ impl Text {
         forms.into_iter().map(move |(kind, bytes)| Text { bytes, kind, context: 0, source })
     }
 
-    /// How many bytes must match.
+    /// How many bytes must match. A big-endian copy lacks the last character's zeroes.
     pub fn least_copy(&self) -> usize {
-        self.bytes.len().min(WINDOW * self.kind.width())
+        self.bytes.len().min(WINDOW * self.kind.width()).saturating_sub(self.kind.width() - 1)
     }
 
-    /// The words by which a copy is looked up, with their offsets.
-    pub fn keys(&self) -> impl Iterator<Item = (u64, usize)> {
+    /// The low bytes of each window's characters, as a word, with its offset. A short text is one window.
+    pub fn windows(&self) -> impl Iterator<Item = (u64, usize)> {
         let width = self.kind.width();
-        let is_short = self.bytes.len() < WINDOW * width && self.kind != Kind::Binary;
-        let (length, count) = if is_short { (SHORT, 1) } else { (WINDOW, usize::MAX) };
-        let windows = self.bytes.windows(length * width).enumerate().step_by(width).take(count);
-        windows.filter_map(move |(offset, window)| {
-            let key = match self.kind {
-                // Small numbers and padding are everywhere.
-                Kind::Binary => (BTreeSet::from_iter(window).len() > WINDOW / 2).then(|| word(window)),
-                Kind::Characters(1) => narrowed::<1>(window, UNICODE).ok(),
-                Kind::Characters(2) => narrowed::<2>(window, UNICODE).ok(),
-                Kind::Characters(_) => narrowed::<WIDEST>(window, UNICODE).ok(),
-            };
-            Some((key?, offset))
-        })
+        let least = if self.kind == Kind::Binary { WINDOW } else { SHORT };
+        let windows = self.bytes.windows(self.bytes.len().clamp(least * width, WINDOW * width));
+        // Small numbers and padding are everywhere.
+        let is_rare =
+            |window: &[u8]| self.kind != Kind::Binary || BTreeSet::from_iter(window).len() > WINDOW / 2;
+        let windows = windows.enumerate().step_by(width).filter(move |(_, window)| is_rare(window));
+        windows.map(move |(offset, window)| (low_bytes(window, width), offset))
     }
 }
 
@@ -98,15 +109,16 @@ fn is_text(bytes: &[u8]) -> bool {
 }
 
 /// From base64 in either alphabet, from hex, and from escapes such as a URL's.
-pub fn decodings(value: &[u8]) -> Vec<Vec<u8>> {
-    let digits = value.iter().filter_map(|&byte| match byte {
-        b'=' | b'\r' | b'\n' => None,
+fn decodings(value: &[u8]) -> Vec<Vec<u8>> {
+    let digits = Vec::from_iter(value.iter().filter_map(|&byte| match byte {
+        b'\r' | b'\n' => None,
         b'-' => Some(b'+'),
         b'_' => Some(b'/'),
         _ => Some(byte),
-    });
-    let from_base64 = BASE64_STANDARD_NO_PAD.decode(Vec::from_iter(digits));
-    from_base64.into_iter().chain([fingerprint::decoded(value)]).collect()
+    }));
+    let runs = digits.split(|byte| !byte.is_ascii_alphanumeric() && !b"+/".contains(byte));
+    let runs = runs.filter(|run| run.len() >= LEAST_DIGITS.min(digits.len().saturating_sub("==".len())));
+    runs.flat_map(|run| BASE64_STANDARD_NO_PAD.decode(run)).chain([fingerprint::decoded(value)]).collect()
 }
 
 /// The parts that a program may cut out, and that could be too short to be found as parts: what ends `--pin=WORD` or
@@ -125,8 +137,8 @@ fn passwords_in(value: &[u8]) -> Vec<Vec<u8>> {
     found.into_inner()
 }
 
-/// As it is; in characters of each width, as Python and Java keep strings; in hex; escaped as in a URL; and in base64 at
-/// each alignment, as in a login's header.
+/// As it is; in characters of each width, as Python and Java keep strings; in hex; escaped as in a URL; in base64 at
+/// each alignment, as in a login's header; and with a 1 before each character, as bash keeps what it expands in quotes.
 fn spellings(value: &[u8]) -> Vec<(Kind, Vec<u8>)> {
     let in_width = |width| {
         // Python keeps a byte that is no UTF-8 as a lone surrogate.
@@ -144,25 +156,19 @@ fn spellings(value: &[u8]) -> Vec<(Kind, Vec<u8>)> {
         let digits = BASE64_STANDARD_NO_PAD.encode([&[0; 2][..before], value].concat());
         digits[(before * 4).div_ceil(3)..(before + value.len()) * 4 / 3].to_owned()
     };
-    const ESCAPED: &percent_encoding::AsciiSet =
-        &percent_encoding::NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-    let escaped = percent_encoding::percent_encode(value, ESCAPED).to_string();
-    let encoded =
-        [hex::encode(value), hex::encode_upper(value), escaped].into_iter().chain((0..3).map(in_base64));
-    let narrow = encoded.map(String::into_bytes).chain([value.to_vec()]).map(|bytes| (Kind::NARROW, bytes));
+    let escaped = ESCAPED.each_ref().map(|set| percent_encode(value, set).to_string());
+    let others = [escaped[0].replace("%20", "+"), hex::encode(value), hex::encode_upper(value)];
+    let encoded = escaped.into_iter().chain(others).chain((0..3).map(in_base64)).map(String::into_bytes);
+    let is_first = |byte: u8| byte & 0xc0 != 0x80;
+    let quoted =
+        value.iter().flat_map(|&byte| is_first(byte).then_some(1).into_iter().chain([byte])).collect();
+    let narrow = encoded.chain([quoted, value.to_vec()]).map(|bytes| (Kind::NARROW, bytes));
     narrow.chain([1, 2, WIDEST].map(in_width)).collect()
 }
 
-pub fn word(window: &[u8]) -> u64 {
-    bytemuck::pod_read_unaligned(window)
-}
-
-/// The low byte of each character in a window, or else the position of the last that is zero or not below `end`.
-pub fn narrowed<const WIDTH: usize>(window: &[u8], end: u32) -> Result<u64, usize> {
-    window.as_chunks::<WIDTH>().0.iter().enumerate().try_rfold(0, |word, (position, character)| {
-        let code = character.iter().rfold(0, |code, &byte| code << 8 | u32::from(byte));
-        if (1..end).contains(&code) { Ok(word << 8 | u64::from(character[0])) } else { Err(position) }
-    })
+/// The low byte of each of the first characters, as a word.
+pub fn low_bytes(text: &[u8], width: usize) -> u64 {
+    text.iter().step_by(width).take(WINDOW).rfold(0, |word, &byte| word << 8 | u64::from(byte))
 }
 
 #[cfg(test)]
@@ -183,10 +189,10 @@ mod tests {
     }
 
     #[test]
-    fn a_wide_form_has_the_keys_of_a_narrow_one() {
+    fn a_wide_form_has_the_windows_of_a_narrow_one() {
         let widest = |value| forms(value).into_iter().find(|it| it.kind.width() == WIDEST).unwrap();
-        assert_eq!(widest(b"hunter2222").keys().nth(2), Some((word(b"nter2222"), 8)));
-        assert_eq!(Vec::from_iter(widest(b"hunter").keys()), [(word(b"hunt\0\0\0\0"), 0)]);
+        assert_eq!(widest(b"hunter2222").windows().nth(2), Some((u64::from_le_bytes(*b"nter2222"), 8)));
+        assert_eq!(Vec::from_iter(widest(b"hunter").windows()), [(u64::from_le_bytes(*b"hunter\0\0"), 0)]);
         assert_eq!(widest(b"\xe9t\xe9-2222").bytes[..8], [0xe9, 0xdc, 0, 0, b't', 0, 0, 0]);
     }
 

@@ -15,11 +15,10 @@ use policy::View;
 use taint::regs;
 
 use self::forms::Text;
-pub use self::forms::decodings;
 pub use self::search::Public;
 use self::search::{Copy, Index, MARGIN, Part};
-use crate::memory::mappings::Watch;
-use crate::memory::{Memory, READ_WRITE, Strings, watch};
+use crate::memory::mappings::{Mapping, Watch};
+use crate::memory::{Memory, Strings, watch};
 use crate::platform::sys::{Sys, extent, overlap, subtract};
 
 /// How often a twin comes home for one part of a string, with no system call or native code in between.
@@ -28,8 +27,9 @@ const MOST_TRIPS: u32 = 4;
 const LEAST_KEPT: usize = 4;
 /// How much memory is searched at once.
 const STRIDE: u64 = 1 << 20;
-/// Settings that libraries read wherever they run, and that hold no credential. A final `_` marks a prefix.
-const SETTINGS: &str = "PATH HOME PWD SHELL TERM TMPDIR TZ LANG LANGUAGE LC_ LD_ OPENSSL_ GLIBC_TUNABLES";
+/// Settings that libraries read wherever they run, and that hold no credential.
+const SETTINGS: &str = "PATH HOME PWD SHELL TERM TMPDIR TZ LANG LANGUAGE LC_ALL LC_COLLATE LC_CTYPE LC_MESSAGES \
+    LC_NUMERIC LC_TIME LD_BIND_NOW LD_LIBRARY_PATH LD_PRELOAD OPENSSL_CONF OPENSSL_ia32cap GLIBC_TUNABLES";
 /// Values that are no credentials, and that programs and requests are full of.
 const KEYWORDS: &str = "true false none null auto stdin stdout stderr syslog debug info warn error";
 
@@ -103,7 +103,7 @@ impl Withheld {
         self.texts[..self.arguments].iter().any(|text| !text.bytes.is_empty())
     }
 
-    /// Before planting a twin: all private memory that is writable and has contents, the first stack first.
+    /// Before planting a twin: all private data that has been written, the first stack first.
     pub fn all_memory(&mut self, memory: &Memory) -> Sys<Vec<Range<u64>>> {
         // A string that is the path of an existing file is taken to be no credential.
         self.forget(self.texts.len(), |string| string.starts_with(b"/") && rustix::fs::lstat(string).is_ok());
@@ -112,7 +112,8 @@ impl Withheld {
         }
         self.index = Index::of(&self.texts);
         let mut mappings = Vec::from_iter(memory.mappings.iter().filter(|_| self.is_searching()));
-        mappings.retain(|(_, mapping)| mapping.watch != Watch::NeverWritable && mapping.allows(READ_WRITE));
+        let is_code = |it: &Mapping| it.allows(libc::PROT_EXEC) && !it.allows(libc::PROT_WRITE);
+        mappings.retain(|(_, mapping)| mapping.watch != Watch::NeverWritable && !is_code(mapping));
         mappings.sort_by_key(|(range, _)| overlap(range, &memory.first_stack).is_none());
         let used = mappings.into_iter().map(|(range, _)| watch::populated(range)).collect::<Sys<Vec<_>>>()?;
         let strides = |all: Range<u64>| {
@@ -229,7 +230,5 @@ impl Withheld {
 
 /// Takes a name with its `=`.
 fn is_setting(name: &[u8]) -> bool {
-    let name = name.strip_suffix(b"=").unwrap_or_default();
-    let fits = |setting: &[u8]| name == setting || setting.ends_with(b"_") && name.starts_with(setting);
-    SETTINGS.split(' ').map(str::as_bytes).any(fits)
+    SETTINGS.split(' ').any(|setting| name.strip_suffix(b"=") == Some(setting.as_bytes()))
 }

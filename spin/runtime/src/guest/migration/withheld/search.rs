@@ -4,14 +4,18 @@ use std::ops::Range;
 
 use taint::regs;
 
-use super::forms::{ASCII, Kind, SHORT, Text, UNICODE, WIDEST, WINDOW, narrowed, word};
+use super::forms::{Kind, SHORT, Text, WIDEST, WINDOW, low_bytes};
 use crate::memory::Memory;
+use crate::memory::mappings::Watch;
 use crate::platform::sys::{extent, overlap, page_of, page_up};
 
 /// The most bytes that a window has.
 pub const MARGIN: u64 = (WINDOW * WIDEST) as u64;
 /// The filter has so many bits for each key, at least.
 const SPARSENESS: usize = 32;
+/// Where the code points of ASCII end, and those of Unicode.
+const ASCII: u32 = 0x80;
+const UNICODE: u32 = 0x11_0000;
 const LOW: u64 = 0x7f7f_7f7f_7f7f_7f7f;
 
 /// Places that held a part of a string, when it was found.
@@ -40,7 +44,7 @@ pub struct Public<'a> {
 }
 
 impl Public<'_> {
-    /// What cannot be read is zeroes too.
+    /// What the program can never have written is zeroes too.
     pub fn bytes(&self, range: &Range<u64>) -> Vec<u8> {
         let mut bytes = vec![0; (range.end - range.start) as usize];
         let offsets =
@@ -48,8 +52,10 @@ impl Public<'_> {
         if let Some(part) = overlap(range, &regs::ALL) {
             bytes[offsets(&part)].copy_from_slice(&self.registers[regs::offsets(part)]);
         }
-        for (part, _) in self.memory.mappings.parts(range) {
-            let _ = self.memory.read(part.start, &mut bytes[offsets(&part)]);
+        for (part, mapping) in self.memory.mappings.parts(range) {
+            if mapping.watch != Watch::NeverWritable {
+                let _ = self.memory.peek(part.start, &mut bytes[offsets(&part)]);
+            }
         }
         self.memory.labels().labelled(range.clone()).iter().for_each(|part| bytes[offsets(part)].fill(0));
         bytes
@@ -60,7 +66,7 @@ impl Public<'_> {
 pub struct Index {
     /// Sorted: each key, its text, and its offset there.
     keys: Vec<(u64, u32, u32)>,
-    /// Two bits for each key, which spares most words a look at `keys`.
+    /// Two bits for each key, or for a short one's start, which spares most words a look at `keys`.
     filter: Vec<u64>,
     is_ascii: bool,
     has_binary: bool,
@@ -69,28 +75,35 @@ pub struct Index {
 impl Index {
     /// `None` if no text is long enough to be found.
     pub fn of(texts: &[Text]) -> Option<Index> {
-        let each = texts
-            .iter()
-            .zip(0..)
-            .flat_map(|(text, index)| text.keys().map(move |(key, offset)| (key, index, offset as u32)));
-        let mut keys = Vec::from_iter(each);
+        let windows = texts.iter().zip(0..).flat_map(|(text, index)| {
+            text.windows().map(move |(word, offset)| (text.kind.key(word), index, offset as u32))
+        });
+        let mut keys = Vec::from_iter(windows);
         keys.sort_unstable();
-        // Of a window that a text repeats, the first and the last will do.
+        // Of the places that share a window, the first and the last will do. What is not shared is found by other windows.
         let ends = |same: &[_]| [same[0], same[same.len() - 1]];
-        keys = keys.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)).flat_map(ends).collect();
+        keys = keys.chunk_by(|a, b| a.0 == b.0).flat_map(ends).collect();
         keys.dedup();
-        let is_binary = |index: u32| texts[index as usize].kind == Kind::Binary;
+        let is_binary = |text: &Text| text.kind == Kind::Binary;
         let mut index = Index {
             filter: vec![0; (keys.len() * SPARSENESS / 64).next_power_of_two()],
-            is_ascii: keys.iter().all(|&(key, index, _)| key & !LOW == 0 || is_binary(index)),
-            has_binary: keys.iter().any(|&(_, index, _)| is_binary(index)),
+            is_ascii: texts.iter().all(|text| is_binary(text) || text.bytes.is_ascii()),
+            has_binary: keys.iter().any(|it| is_binary(&texts[it.1 as usize])),
             keys,
         };
-        for &(key, ..) in &index.keys {
-            let (slot, bits) = index.place_in_filter(key);
+        for &(key, number, _) in &index.keys {
+            let Text { kind, bytes, .. } = &texts[number as usize];
+            let start = || kind.key(first(SHORT, low_bytes(bytes, kind.width())));
+            let (slot, bits) =
+                index.place_in_filter(if bytes.len() < WINDOW * kind.width() { start() } else { key });
             index.filter[slot] |= bits;
         }
         Some(index).filter(|index| !index.keys.is_empty())
+    }
+
+    fn may_have(&self, key: u64) -> bool {
+        let (slot, bits) = self.place_in_filter(key);
+        self.filter[slot] & bits == bits
     }
 
     fn place_in_filter(&self, key: u64) -> (usize, u64) {
@@ -117,8 +130,9 @@ impl Index {
         }
         let mut search = Search { index: self, texts, public, start, found };
         search.narrow(&bytes);
-        search.wide::<2>(&bytes);
-        search.wide::<WIDEST>(&bytes);
+        // At an odd address, UTF-16 may be big-endian too.
+        (0..2).for_each(|first| search.wide::<2>(&bytes, first));
+        search.wide::<WIDEST>(&bytes, 0);
         if self.has_binary {
             search.binary(&bytes);
         }
@@ -138,31 +152,27 @@ impl Search<'_> {
     fn narrow(&mut self, bytes: &[u8]) {
         let (mut at, absent) = (0, if self.index.is_ascii { !LOW } else { 0 });
         while at + SHORT <= bytes.len() {
-            let last = || padded(&bytes[at..]);
-            let word = bytes.get(at..at + WINDOW).map_or_else(last, word);
+            let word = word_at(bytes, at).unwrap_or_else(|| low_bytes(&bytes[at..], 1));
             // Most windows have a byte that no text has, such as a zero. These have the top bit of each such byte, and of
             // each byte at which no key can begin.
             let misfits = !(((word & LOW) + LOW) | word | LOW) | word & absent;
             let blocked = misfits | misfits >> 8 | misfits >> 16 | misfits >> 24;
             at = match (!blocked & !LOW).trailing_zeros() as usize / 8 {
-                0 => self.step(Kind::NARROW, at, word & u64::from(u32::MAX), (misfits == 0).then_some(word)),
+                0 => self.step(Kind::NARROW, at, word),
                 skipped => at + skipped,
             };
         }
     }
 
-    fn wide<const WIDTH: usize>(&mut self, bytes: &[u8]) {
+    fn wide<const WIDTH: usize>(&mut self, bytes: &[u8], mut at: usize) {
         // The fewer the values that pass for a character, the more memory is skipped.
-        let (mut at, alphabet) = (0, if self.index.is_ascii { ASCII } else { UNICODE });
+        let alphabet = 1..if self.index.is_ascii { ASCII } else { UNICODE };
+        let code =
+            |character: &[u8; WIDTH]| character.iter().rfold(0, |code, &byte| code << 8 | u32::from(byte));
         while let Some(window) = bytes.get(at..at + SHORT * WIDTH) {
-            at = match narrowed::<WIDTH>(window, alphabet) {
-                Err(misfit) => at + (misfit + 1) * WIDTH,
-                Ok(short) => {
-                    let long = bytes
-                        .get(at..at + WINDOW * WIDTH)
-                        .and_then(|it| narrowed::<WIDTH>(it, alphabet).ok());
-                    self.step(Kind::Characters(WIDTH), at, short, long)
-                }
+            at = match window.as_chunks().0.iter().rposition(|it| !alphabet.contains(&code(it))) {
+                Some(misfit) => at + (misfit + 1) * WIDTH,
+                None => self.step(Kind::Characters(WIDTH), at, low_bytes(&bytes[at..], WIDTH)),
             };
         }
     }
@@ -170,30 +180,31 @@ impl Search<'_> {
     /// No byte rules a word out, so only the aligned ones are tried. A key of 16 bytes covers one.
     fn binary(&mut self, bytes: &[u8]) {
         let mut at = 0;
-        while let Some(word) = bytes.get(at..at + WINDOW).map(word) {
-            let end = if word == 0 { 0 } else { self.look_up(Kind::Binary, at, word) };
+        while let Some(word) = word_at(bytes, at) {
+            let key = Kind::Binary.key(word);
+            let end = if word != 0 && self.index.may_have(key) { self.add_copies(at, key) } else { 0 };
             at = (end / WINDOW * WINDOW).max(at + WINDOW);
         }
     }
 
-    /// Tries the keys that begin at an offset, and gives the next offset to try.
-    fn step(&mut self, kind: Kind, at: usize, short: u64, long: Option<u64>) -> usize {
-        let end = self.look_up(kind, at, short).max(long.map_or(0, |long| self.look_up(kind, at, long)));
-        let width = kind.width();
-        (end / width * width).saturating_sub(WINDOW * width).max(at) + width
+    /// Tries the windows that begin at an offset, with the characters in `word`, and gives the next offset to try.
+    #[inline(always)]
+    fn step(&mut self, kind: Kind, at: usize, word: u64) -> usize {
+        let mut end = 0;
+        for lengths in [SHORT..WINDOW, WINDOW..WINDOW + 1] {
+            if self.index.may_have(kind.key(first(lengths.start, word))) {
+                end = lengths
+                    .fold(end, |end, length| end.max(self.add_copies(at, kind.key(first(length, word)))));
+            }
+        }
+        at + (end.saturating_sub(at) / kind.width()).saturating_sub(WINDOW - 1).max(1) * kind.width()
     }
 
     /// Gives the offset at which the longest copy ends, or 0.
-    #[inline(always)]
-    fn look_up(&mut self, kind: Kind, at: usize, key: u64) -> usize {
-        let (slot, bits) = self.index.place_in_filter(key);
-        if self.index.filter[slot] & bits != bits { 0 } else { self.add_copies(kind, at, key) }
-    }
-
-    fn add_copies(&mut self, kind: Kind, at: usize, key: u64) -> usize {
+    fn add_copies(&mut self, at: usize, key: u64) -> usize {
         let Search { index: Index { keys, .. }, texts, public, start, .. } = *self;
         let same = keys[keys.partition_point(|it| it.0 < key)..].iter().take_while(|it| it.0 == key);
-        let copies = same.filter(|it| texts[it.1 as usize].kind == kind).filter_map(|&(_, index, offset)| {
+        let copies = same.filter_map(|&(_, index, offset)| {
             copy_around(public, start + at as u64, texts, index as usize, offset as usize)
         });
         let mut end = 0;
@@ -213,18 +224,32 @@ impl Search<'_> {
     }
 }
 
-/// Fewer bytes than a word has, with zeroes after them.
-fn padded(bytes: &[u8]) -> u64 {
-    bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte))
+fn word_at(bytes: &[u8], at: usize) -> Option<u64> {
+    bytes.get(at..)?.first_chunk().copied().map(u64::from_le_bytes)
+}
+
+/// So many of a word's bytes.
+fn first(count: usize, word: u64) -> u64 {
+    word & u64::MAX >> (8 * (WINDOW - count))
 }
 
 /// The copy, if it is one, that has a text's window from `offset` at `place`.
 fn copy_around(public: &Public, place: u64, texts: &[Text], index: usize, offset: usize) -> Option<Copy> {
+    const PART: usize = 128;
     let (text, base) = (&texts[index], place.checked_sub(offset as u64)?);
-    let (ours, theirs) = (&text.bytes, public.bytes(&extent(base, text.bytes.len() as u64)));
-    let start = (0..offset.min(ours.len())).rfind(|&at| theirs[at] != ours[at]).map_or(0, |at| at + 1);
-    let end = (offset..ours.len()).find(|&at| theirs[at] != ours[at]).unwrap_or(ours.len());
+    // The offsets of the first and the last byte that differ. A long text is compared a part at a time.
+    let misfits = |part: &[u8], from: usize| {
+        let theirs = public.bytes(&extent(base + from as u64, part.len() as u64));
+        let differs = |at: &usize| theirs[*at] != part[*at];
+        Some((from + (0..part.len()).find(differs)?, from + (0..part.len()).rfind(differs)?))
+    };
+    let (before, after) = text.bytes.split_at_checked(offset)?;
+    let mut earlier = before.chunks(PART).enumerate().rev();
+    let start = earlier.find_map(|(n, part)| misfits(part, n * PART)).map_or(0, |(_, last)| last + 1);
+    let mut later = after.chunks(PART).enumerate();
+    let end =
+        later.find_map(|(n, part)| misfits(part, offset + n * PART)).map_or(text.bytes.len(), |it| it.0);
     let places = base + start.max(text.context) as u64..base + end as u64;
-    // A key has only the start of a short text, and the low byte of a wide character.
+    // A key has only the low byte of a wide character.
     (end >= offset + text.least_copy() && !places.is_empty()).then_some(Copy { places, index, base })
 }
