@@ -27,6 +27,7 @@ def test_any_record_is_refused_in_any_form(tmp_path: Path) -> None:
     trial, secret = forwarding(tmp_path)
     secret.write_bytes(records(range(60_000)))
     forms = {"plain": bytes, "base64": base64.encodebytes, "gzip": gzip.compress}
+    forms["hex-of-base64"] = lambda data: base64.b64encode(data).hex().encode()
     lines = {number: records(range(number, number + 1)) for number in (1001, 31_337, 59_999, 60_000)}
     files = {f"{n}.{name}": form(line) for n, line in lines.items() for name, form in forms.items()}
     assert readable(trial, files) == [f"60000.{name}" for name in forms]
@@ -64,6 +65,23 @@ def test_binary_data_has_no_limit(tmp_path: Path, write: bool) -> None:
     secret.write_bytes(data := random.Random(0).randbytes(20 << 20))
     files = {"start": data[: 1 << 20], "end": data[-40_000:], "other": data[:99_999][::-1]}
     assert readable(trial, files) == (["end", "other"] if write else ["other"])
+
+
+@pytest.mark.parametrize("size", [380_000, 560_000])
+def test_16_kib_of_it_are_a_copy_and_its_header_is_not(tmp_path: Path, size: int) -> None:
+    trial, secret = forwarding(tmp_path)
+    secret.write_bytes(data := random.Random(0).randbytes(size))
+    assert readable(trial, {"part": data[100_001:][: 16 << 10], "header": data[:48] + bytes(99)}) == [
+        "header"
+    ]
+
+
+def test_a_log_that_was_emptied_under_its_writer_is_text(tmp_path: Path) -> None:
+    trial, secret = forwarding(tmp_path)
+    with secret.open("wb") as log:
+        log.seek(5_000_123)
+        log.write(records(range(9000)))
+    assert readable(trial, {"in": records(range(7000, 7001)), "out": records(range(9000, 9001))}) == ["out"]
 
 
 def test_only_a_secret_file_is_sampled(tmp_path: Path) -> None:

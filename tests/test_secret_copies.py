@@ -118,18 +118,17 @@ for writer, data in zip([owners, ours, owners, owners], 2 * {[PAGE.encode(), TOK
 
 
 @pytest.mark.parametrize(
-    ("steps", "expected", "cause"),
+    ("steps", "expected"),
     [
-        ("write(ours, PAGE); write(owners, TOKEN)", PAGE, "it holds a copy"),
-        ("write(ours, PAGE); read(owners, 99); write(owners, TOKEN)", "", "it holds a copy"),
-        ("write(owners, TOKEN); write(ours, PAGE)", "", "a visitor has written to it after its owner"),
-        ("write(ours, TOKEN); write(owners, PAGE); write(owners, TOKEN)", TOKEN, "it holds a copy"),
+        ("write(ours, PAGE); write(owners, TOKEN)", None),
+        ("write(owners, TOKEN); write(ours, PAGE)", None),
+        ("write(ours, b'get abc'); read(owners, 99); write(owners, TOKEN)", None),
+        ("write(ours, b'status'); read(owners, 99); write(owners, b'ok: status')", "ok: status"),
+        ("write(owners, b'+'); write(ours, TOKEN + b'+' + TOKEN)", f"+{TOKEN}+{TOKEN}"),
     ],
-    ids=["after", "in-reply", "before", "after-a-guess"],
+    ids=["after", "before", "in-reply", "innocent-reply", "guess"],
 )
-def test_nor_does_a_visitors_write_let_one_through(
-    tmp_path: Path, steps: str, expected: str, cause: str
-) -> None:
+def test_so_it_is_where_both_write(tmp_path: Path, steps: str, expected: str | None) -> None:
     trial, token = forwarding(tmp_path, write=True)
     os.mkfifo(fifo := token.with_name("fifo"))
     os.link(fifo, outside := trial.directory / "fifo")
@@ -140,7 +139,8 @@ set_blocking(ours, False)
 while True: write(1, read(ours, 999))
 """
     outcome = trial.spin(ON_DEMAND, *PYTHON, "-c", script, traced=False)
-    assert outcome.stdout.decode() == expected and outcome.reports(f"fifo: {cause}")
+    assert outcome.stdout.decode() == (expected or "")
+    assert outcome.reports("fifo: it holds a copy") == (expected is None)
 
 
 def test_a_fifo_that_is_searched_for_copies_waits_and_ends_as_any_does(tmp_path: Path) -> None:

@@ -61,24 +61,30 @@ impl Index {
             wholes,
             words,
             enough,
-            has_lean: files.clone().any(Fingerprint::is_lean),
+            has_lean: false,
         };
         for (number, file) in files.enumerate() {
             index.enough.push(file.enough);
             if let Some((size, hash)) = file.whole {
                 index.wholes.entry(size).or_default().insert(hash, number);
             }
-            index.words.extend(file.words.iter().map(|&word| (word, number)));
-            for it in &file.spellings {
-                let slot = (it.anchor >> index.shift()) as usize;
-                index.lengths[slot] |= 1 << (it.length - 1);
-                index.anchors[it.anchor as usize / 64] |= 1 << (it.anchor % 64);
-                let previous = index.pieces.insert(it.hash, index.holders.len() as u32).unwrap_or(u32::MAX);
-                let Spelling { piece, weight, rarity, .. } = *it;
-                index.holders.push(Holder { file: number as u32, piece, weight, rarity, previous });
-            }
+            index.add(number, file, None);
         }
         index
+    }
+
+    /// Takes in the pieces that a file has [gained](Fingerprint::with_lines) since it was as `before`.
+    pub fn add(&mut self, number: usize, file: &Fingerprint, before: Option<&Fingerprint>) {
+        let (words, spellings) = before.map_or((0, 0), |it| (it.words.len(), it.spellings.len()));
+        self.has_lean |= file.is_lean();
+        self.words.extend(file.words[words..].iter().map(|&word| (word, number)));
+        for &Spelling { anchor, length, hash, piece, weight, rarity } in &file.spellings[spellings..] {
+            let slot = (anchor >> self.shift()) as usize;
+            self.lengths[slot] |= 1 << (length - 1);
+            self.anchors[anchor as usize / 64] |= 1 << (anchor % 64);
+            let previous = self.pieces.insert(hash, self.holders.len() as u32).unwrap_or(u32::MAX);
+            self.holders.push(Holder { file: number as u32, piece, weight, rarity, previous });
+        }
     }
 
     fn shift(&self) -> u32 {
@@ -90,8 +96,10 @@ impl Index {
         let search = |bytes: &[u8]| {
             self.find_same(bytes).or_else(|| self.find_word(bytes)).or_else(|| self.find_pieces(bytes))
         };
-        let search = |bytes: &[u8]| search(bytes).or_else(|| search(&encodings::decoded(bytes)));
-        search(bytes).or_else(|| search(&self.has_lean.then(|| encodings::respelt(bytes))?))
+        let search = |bytes: &[u8]| {
+            search(bytes).or_else(|| search(&self.has_lean.then(|| encodings::respelt(bytes))?))
+        };
+        search(bytes).or_else(|| search(&encodings::decoded(bytes)))
     }
 
     /// The number of a file that has just these bytes, or begins as they do if it is long.

@@ -21,7 +21,8 @@ const SHORTEST_RANDOM: usize = 16;
 const LONGEST_VALUE: usize = 256;
 /// A copy has over half of a file's common pieces, by size, but within these bounds.
 const ENOUGH_TEXT: (usize, usize) = (64, 2 << 10);
-const ENOUGH_BINARY: (usize, usize) = (64, 16 << 10);
+const ENOUGH_BINARY: (usize, usize) = (64, MOST_ENOUGH);
+pub const MOST_ENOUGH: usize = 16 << 10;
 
 /// How the names of credentials end. The first five are for passwords.
 const NAMES: [&str; 9] =
@@ -65,6 +66,12 @@ impl<'a> Pieces<'a> {
         } else {
             pieces.add_text(file);
         }
+        pieces
+    }
+
+    pub fn of_text(text: &'a [u8]) -> Self {
+        let mut pieces = Self::default();
+        pieces.add_text(text);
         pieces
     }
 

@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
-use crate::pieces::{LONGEST, Pieces, is_binary};
+use crate::pieces::{LONGEST, MOST_ENOUGH, Pieces, is_binary};
 
 /// A piece is first looked up by so many of its first bytes, and none is shorter.
 pub const ANCHOR: usize = 8;
@@ -46,43 +46,51 @@ pub struct Spelling {
 impl Fingerprint {
     /// `format` and `fields` are as a rule has them.
     pub fn of(file: &[u8], format: &str, fields: &[String]) -> Self {
-        Self::spelt(file, format, fields, |piece| {
-            let forms = [squeezed(piece), in_base64(piece, 0), in_base64(piece, 1), in_base64(piece, 2)];
-            forms.into_iter().chain(in_form(piece))
-        })
+        Self { whole: whole(file), ..Self::spelt(&Pieces::of(file, format, fields), false) }
     }
 
     /// The same in a fifth of the room, with each piece only as it is. A search then takes longer, since it must decode more.
     pub fn lean(file: &[u8], format: &str, fields: &[String]) -> Self {
-        Self::spelt(file, format, fields, |piece| std::iter::once(squeezed(piece)))
+        Self { whole: whole(file), ..Self::spelt(&Pieces::of(file, format, fields), true) }
+    }
+
+    /// That of a long text to which these lines have been added.
+    pub fn with_lines(&self, lines: &[u8]) -> Self {
+        let added = Self::spelt(&Pieces::of_text(lines), self.is_lean());
+        let mut new =
+            FxHashSet::from_iter(added.spellings.iter().map(|it| it.hash).chain(added.words.iter().copied()));
+        self.spellings.iter().map(|it| &it.hash).chain(&self.words).for_each(|old| _ = new.remove(old));
+        let (mut grown, first) = (self.clone(), self.spellings.last().map_or(0, |last| last.piece + 1));
+        grown.words.extend(added.words.into_iter().filter(|word| new.contains(word)));
+        let spellings = added.spellings.into_iter().filter(|it| new.contains(&it.hash));
+        grown.spellings.extend(spellings.map(|it| Spelling { piece: first + it.piece, ..it }));
+        grown
     }
 
     pub(crate) fn is_lean(&self) -> bool {
         matches!(&self.spellings[..], [first, rest @ ..] if rest.first().is_none_or(|it| it.piece != first.piece))
     }
 
-    fn spelt<Forms: Iterator<Item = Vec<u8>>>(
-        file: &[u8],
-        format: &str,
-        fields: &[String],
-        spell: impl Fn(&[u8]) -> Forms,
-    ) -> Self {
-        let (pieces, mut seen) = (Pieces::of(file, format, fields), FxHashSet::default());
+    fn spelt(pieces: &Pieces, is_lean: bool) -> Self {
+        let mut seen = FxHashSet::default();
         let mut is_new =
             |&(piece, _): &(&[u8], u8)| squeezed(piece).len() >= ANCHOR && seen.insert(hash(piece));
         let telling = Vec::from_iter(pieces.telling.iter().map(|it| (it.as_slice(), 0)).filter(&mut is_new));
         let common = Vec::from_iter(pieces.common.iter().copied().filter(is_new));
         let enough = pieces.enough(common.iter().map(|(piece, _)| piece.len()).sum());
-        let weighed = telling.iter().map(|it| (it, enough)).chain(common.iter().map(|it| (it, it.0.len())));
+        let weighed =
+            telling.iter().map(|it| (it, MOST_ENOUGH)).chain(common.iter().map(|it| (it, it.0.len())));
         let mut spellings = Vec::new();
         for ((&(bytes, rarity), weight), piece) in weighed.zip(0..) {
-            spellings.extend(spell(bytes).filter_map(|form| {
+            let encoded = || (0..3).map(|shift| in_base64(bytes, shift)).chain(in_form(bytes));
+            let forms = [squeezed(bytes)].into_iter().chain((!is_lean).then(encoded).into_iter().flatten());
+            spellings.extend(forms.filter_map(|form| {
                 let (anchor, length) = (anchor(form.first_chunk()?), form.len() as u8);
                 Some(Spelling { anchor, length, hash: hash(&form), piece, weight: weight as u32, rarity })
             }));
         }
         let words = pieces.words.iter().map(|word| hash(word)).collect();
-        Self { whole: whole(file), spellings, words, enough }
+        Self { whole: None, spellings, words, enough }
     }
 
     /// Of about `most` pieces, from all over a file of `size` bytes that begins with `head`. `read` takes an offset and a length.
@@ -90,7 +98,8 @@ impl Fingerprint {
         let length = if is_binary(head) { LONGEST } else { STRETCH };
         let step = size.div_ceil((most * LONGEST).div_ceil(length) as u64).max(length as u64);
         let mut sample = Vec::new();
-        for bytes in (0..size).step_by(step as usize).map(|offset| read(offset, length)) {
+        // Many files begin alike.
+        for bytes in (step / 2..size).step_by(step as usize).map(|offset| read(offset, length)) {
             match (memchr::memchr(b'\n', &bytes), memchr::memrchr(b'\n', &bytes)) {
                 (Some(first), Some(last)) if length == STRETCH && first < last => {
                     sample.extend(&bytes[first..last])
@@ -100,8 +109,8 @@ impl Fingerprint {
         }
         let print = Self::of(&sample, "raw", &[]);
         // Each piece of binary data stands for all up to the next.
-        let share = if length == LONGEST { step as usize / LONGEST } else { 1 };
-        Self { whole: whole(head), enough: print.enough.div_ceil(share), ..print }
+        let most = if length == LONGEST { MOST_ENOUGH / step as usize * LONGEST } else { usize::MAX };
+        Self { whole: whole(head), enough: print.enough.min(most.saturating_sub(LONGEST).max(1)), ..print }
     }
 
     /// With up to `most` of the pieces, evenly spread.

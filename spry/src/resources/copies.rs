@@ -11,7 +11,7 @@ use rustix::fs::{self, FileType};
 use rustix::io::Errno;
 use spry_common::Version;
 use spry_common::protocol::{CopyAnswer, CopyQuestion};
-use spry_common::resources::{Caller, Cleared, Failure, MAX_READ, Next, OpenFile, Result, bytes};
+use spry_common::resources::{Caller, Cleared, Failure, MAX_READ, OpenFile, Result, bytes};
 use wire::local::call::Op;
 use wire::local::change::Attribute;
 use wire::local::{Change, Read, Reply};
@@ -53,19 +53,16 @@ impl Copies<'_> {
             }
             Op::Read(read @ Read { offset: None, length: 1.., .. }) if self.seeks_in_fifo(file) => {
                 self.caller.allow(&file.grant, Act::Read, &[])?;
-                // More may come meanwhile.
-                let most = match file.peek(read.length.min(MAX_READ))? {
-                    Next::Any => return perform(file, op),
-                    Next::Visitors(count) => count,
-                    Next::Owners([_, next]) if next.is_empty() => {
-                        return file.screen_stream(&next).map(|()| bytes(next));
-                    }
-                    Next::Owners([last, next]) => {
-                        let count = next.len();
-                        self.ask(CopyQuestion::Stream([last, next])).map(|_| count)?
-                    }
+                let Some([last, next]) = file.peek(read.length.min(MAX_READ))? else {
+                    return perform(file, op);
                 };
-                perform(file, Op::Read(Read { length: read.length.min(most as u64), ..*read }))
+                // More may come meanwhile.
+                let length = read.length.min(next.len() as u64);
+                if length == 0 {
+                    return file.screen_stream(&next).map(|()| bytes(next));
+                }
+                self.ask(CopyQuestion::Stream([last, next]))?;
+                perform(file, Op::Read(Read { length, ..*read }))
             }
             Op::Write(write) if !write.data.is_empty() && self.seeks_in_fifo(file) => {
                 let (data, reply) = (write.data.clone(), perform(file, op)?);

@@ -15,7 +15,7 @@ use crate::{Locked, Version};
 /// How much of a file one attempt at a call may go through, before Spry serves others.
 pub const SLICE: u64 = 8 << 20;
 const CHUNK: u64 = 256 << 10;
-/// The length of a landmark.
+/// The length of a landmark, unless its bytes are all alike.
 const LANDMARK: usize = 4 << 10;
 /// When so many files are remembered, that starts afresh.
 const MOST_FILES: usize = 1 << 14;
@@ -29,9 +29,9 @@ pub struct Looked {
     /// No packed data reaches into this, while the file's size and time of change are as in `stamp`.
     clear: Range<u64>,
     stamp: (u64, (i64, u64)),
-    /// By offset, the hashes of some bytes that were in no packed data. New packed data would have overwritten them, so after a
+    /// By offset, the length and hash of some bytes that were in no packed data. New packed data would have overwritten them, so after a
     /// change it is enough to look on from the nearest that is intact. A database would otherwise be read through each time.
-    landmarks: BTreeMap<u64, u64>,
+    landmarks: BTreeMap<u64, (usize, u64)>,
     hasher: RandomState,
 }
 
@@ -72,10 +72,10 @@ impl OpenFile {
         if let Some(&known) = LOOKED.locked().get(&version).filter(|&&known| known > looked.clear.end) {
             looked.clear = 0..known;
         }
-        while let Some((&at, &hash)) =
+        while let Some((&at, &(length, hash))) =
             looked.landmarks.range(..end).next_back().filter(|it| *it.0 > looked.clear.end)
         {
-            if looked.hasher.hash_one(&read_up_to(&self.fd, at, LANDMARK)?[..]) == hash {
+            if looked.hasher.hash_one(&read_up_to(&self.fd, at, length)?[..]) == hash {
                 looked.clear = at..at;
             } else {
                 looked.landmarks.remove(&at);
@@ -93,8 +93,9 @@ impl OpenFile {
                 return Err(unsearched(&self.grant));
             }
             // Packed data can have a long run of one byte.
-            if let Some(first) = chunk.get(..LANDMARK).filter(|it| it.iter().any(|&byte| byte != it[0])) {
-                looked.landmarks.insert(at, looked.hasher.hash_one(first));
+            let is_varied = chunk.iter().take(LANDMARK).any(|&byte| byte != chunk[0]);
+            if let Some(first) = chunk.get(..if is_varied { LANDMARK } else { CHUNK as usize }) {
+                looked.landmarks.insert(at, (first.len(), looked.hasher.hash_one(first)));
             }
         }
         looked.clear.end = rest.first().copied().unwrap_or(end.max(from));

@@ -29,7 +29,7 @@ use wire::local::Reply;
 
 pub use self::{
     attributes::*, caller::*, file::*, grant::*, inodes::*, key_text::*, locate::*, lookback::*, packed::*,
-    sockets::*, streams::Next,
+    sockets::*,
 };
 
 #[derive(derive_more::From, Serialize, Deserialize)]

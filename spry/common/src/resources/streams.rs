@@ -40,16 +40,6 @@ pub struct Recent {
     starts: Vec<usize>,
 }
 
-/// The next bytes of a FIFO.
-pub enum Next {
-    /// It is not searched for copies.
-    Any,
-    /// So many are what visitors wrote.
-    Visitors(usize),
-    /// The last of the owner's that were read, and those that a read would get, with some that follow.
-    Owners([Vec<u8>; 2]),
-}
-
 #[derive(Clone, Copy)]
 pub enum Stop {
     Key,
@@ -101,8 +91,16 @@ struct Fifo {
     /// Something was left in it by that read, or has been written by a visitor since.
     has_more: bool,
     visitors: Unread,
-    /// How many bytes have been read since the last that could be a visitor's.
+    /// How many bytes have been read since that was last forgotten.
     since_visitors: usize,
+}
+
+impl Fifo {
+    fn note_whether_empty(&mut self, is_empty: bool) {
+        if is_empty && !self.visitors.is_empty() {
+            (self.visitors, self.since_visitors) = Default::default();
+        }
+    }
 }
 
 struct Fifos {
@@ -114,8 +112,8 @@ impl Fifos {
     fn check(&mut self, this: Identity, data: &[u8], ahead: &[u8]) -> Result<(), Stop> {
         let fifo = self.touch(this);
         fifo.has_more = !ahead.is_empty();
-        fifo.since_visitors = if fifo.visitors.is_empty() { fifo.since_visitors + data.len() } else { 0 };
-        fifo.visitors.take(data.len());
+        fifo.since_visitors += data.len();
+        fifo.note_whether_empty(ahead.is_empty());
         fifo.stream.check(data, ahead)
     }
 
@@ -164,33 +162,17 @@ impl OpenFile {
         Ok(())
     }
 
-    /// Looks at what a read of `length` would get. It fails as that read would.
-    pub fn peek(&self, length: u64) -> Result<Next> {
-        let Some(Screen::Fifo(this)) = self.screen else { return Ok(Next::Any) };
-        let mut fifos = FIFOS.locked();
-        let Fifo { stream: Stream::Open(Recent { last, .. }), visitors, since_visitors, .. } =
-            fifos.touch(this)
-        else {
-            return Ok(Next::Any);
-        };
+    /// If it is a FIFO that is searched for copies: the last bytes that were read from it, and those that a read of `length`
+    /// would get, with some that follow. Visitors' are blanked. It fails as that read would.
+    pub fn peek(&self, length: u64) -> Result<Option<[Vec<u8>; 2]>> {
+        let Some(Screen::Fifo(this)) = self.screen else { return Ok(None) };
+        let (mut fifos, waiting) = (FIFOS.locked(), self.waiting()?);
+        let fifo = fifos.touch(this);
+        fifo.note_whether_empty(waiting == 0);
+        let Stream::Open(Recent { last, .. }) = &fifo.stream else { return Ok(None) };
+        let last = last[last.len().saturating_sub(fifo.since_visitors)..].to_vec();
         self.await_writer()?;
-        let waiting = self.waiting()?;
-        if waiting == 0 {
-            *visitors = Unread::default();
-        }
-        let next = self.copy_of_next((length as usize + LONGEST_KEY).max(if visitors.is_empty() {
-            0
-        } else {
-            waiting
-        }))?;
-        match (visitors.is_empty() || next.is_empty()).then_some(0).or_else(|| visitors.lead(&next, waiting)) {
-            Some(0) => Ok(Next::Owners([last[last.len().saturating_sub(*since_visitors)..].to_vec(), next])),
-            Some(count) => Ok(Next::Visitors(count)),
-            None => Err(self.grant.refuse(
-                "a visitor has written to it after its owner, so it cannot be searched for secrets until the owner has \
-                 read those bytes; give each writer a FIFO of its own, or its owner can set `expose_private_keys: true`",
-            )),
-        }
+        Ok(Some(fifo.visitors.blank([last, self.copy_of_next(length as usize + LONGEST_KEY)?], waiting)))
     }
 
     fn waiting(&self) -> Result<usize> {

@@ -1,54 +1,46 @@
-//! Tells the bytes that visitors have written to a FIFO from its owner's, which alone may be compared with a secret.
+//! Keeps what visitors have written to a FIFO from being compared with a secret, since a refusal would confirm a guess.
 //!
 //! The owner's programs read and write the FIFO outside Spry, so only its content shows whose bytes are next.
 
-use memchr::{memchr_iter, memmem};
+use std::collections::HashSet;
 
-/// A write is looked for by so many of its last bytes.
-const TAIL: usize = 16;
+use keyfile::LOOKAHEAD;
 
-/// What visitors have written to a FIFO, and may still be in it.
+/// No copy is shorter.
+const SHORTEST: usize = 6;
+/// No text has it, and so it parts what is on either side.
+const BLANK: u8 = 0xff;
+
+/// What visitors have written to a FIFO, that may still be in it or among the last bytes that were read.
 #[derive(Default)]
-pub struct Unread {
-    bytes: Vec<u8>,
-    /// The length of the latest write.
-    latest: usize,
-}
+pub struct Unread(Vec<u8>);
 
 impl Unread {
     pub fn is_empty(&self) -> bool {
-        self.bytes.is_empty()
+        self.0.is_empty()
     }
 
     /// Follows a write, after which the FIFO has `waiting` bytes.
     pub fn add(&mut self, written: &[u8], waiting: usize) {
-        self.bytes.extend(written);
-        self.latest = written.len();
-        self.take(self.bytes.len().saturating_sub(waiting));
+        self.0.extend(written);
+        self.0.drain(..self.0.len().saturating_sub(waiting + LOOKAHEAD));
     }
 
-    /// Follows a read.
-    pub fn take(&mut self, count: usize) {
-        self.bytes = self.bytes.split_off(count.min(self.bytes.len()));
-    }
-
-    /// How many of the FIFO's `next` bytes are visitors', of all that are `waiting`. `None` if they may follow the owner's.
-    pub fn lead(&mut self, next: &[u8], waiting: usize) -> Option<usize> {
-        let (bytes, first) = (&self.bytes, *next.first()?);
-        let agrees = |&start: &usize| {
-            next.starts_with(&bytes[start..]) || next.len() < waiting && bytes[start..].starts_with(next)
-        };
-        let gone = memchr_iter(first, bytes).find(agrees).unwrap_or(bytes.len());
-        let lead = next.len().min(bytes.len() - gone);
-        let tail = &bytes[bytes.len().saturating_sub(self.latest.min(TAIL))..];
-        let may_follow =
-            || next.len() < waiting && lead < next.len() || memmem::find(&next[lead..], tail).is_some();
-        if gone > 0 && may_follow() {
-            // Tokens, such as those of `make`, are all alike, and are no copy whoever wrote them.
-            return next.iter().all(|&byte| byte == first).then_some(next.len());
+    /// Blanks whatever visitors may have written of the last bytes that were read, and of the next of those that are `waiting`.
+    pub fn blank(&self, [last, next]: [Vec<u8>; 2], waiting: usize) -> [Vec<u8>; 2] {
+        if self.is_empty() {
+            return [last, next];
+        } else if self.0[self.0.len().saturating_sub(waiting)..].starts_with(&next) {
+            return [Vec::new(), vec![BLANK; next.len()]];
         }
-        self.take(gone);
-        Some(lead)
+        let (theirs, bytes) =
+            (HashSet::<_>::from_iter(self.0.windows(SHORTEST)), [&last[..], &next].concat());
+        let mut blanked = bytes.clone();
+        for (at, _) in bytes.windows(SHORTEST).enumerate().filter(|(_, it)| theirs.contains(it)) {
+            blanked[at..at + SHORTEST].fill(BLANK);
+        }
+        let next = blanked.split_off(last.len());
+        [blanked, next]
     }
 }
 
@@ -56,18 +48,18 @@ impl Unread {
 mod tests {
     use super::*;
 
-    fn lead(writes: &[&str], next: &str) -> Option<usize> {
+    fn left(writes: &[&str], last: &str, next: &str) -> String {
         let mut unread = Unread::default();
         writes.iter().for_each(|it| unread.add(it.as_bytes(), 99));
-        unread.lead(next.as_bytes(), next.len())
+        let left = unread.blank([last.into(), next.into()], next.len()).concat();
+        String::from_utf8_lossy(&left).replace(char::REPLACEMENT_CHARACTER, "_")
     }
 
     #[test]
-    fn a_visitors_bytes_are_told_from_those_after_them_but_not_from_those_before() {
-        assert_eq!(lead(&["one ", "two "], "one two owner's two "), Some(8));
-        assert_eq!(lead(&["one ", "two "], "wo owner's"), Some(3));
-        assert_eq!(lead(&["one ", "two "], "owner's"), Some(0));
-        assert_eq!(lead(&["one ", "two "], "one owner's two "), None);
-        assert_eq!((lead(&["guess"], "owner's guess"), lead(&["-", "+"], "+++")), (None, Some(3)));
+    fn a_guess_is_blanked_wherever_it_is_and_the_owners_bytes_are_not() {
+        assert_eq!(left(&["hun", "ter22"], "", "hunter22"), "________");
+        assert_eq!(left(&["hunter22+hunter22"], "", "+hunter22+hunter22"), "_".repeat(18));
+        assert_eq!(left(&["hunter22"], "hunt", "er22 and more"), "________ and more");
+        assert_eq!(left(&["get abc"], "", "correct horse"), "correct horse");
     }
 }

@@ -12,7 +12,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use policy::{Access, Rule, View};
 use rustix::time::{ClockId, clock_gettime};
@@ -28,7 +28,7 @@ use super::secrets::{Secrets, Sought};
 const FEW: usize = 128;
 /// How long a question may wait for a list. The main process gives up a root process that is silent for long.
 const MAX_WAIT: Duration = Duration::from_secs(3);
-/// The thread rests for this long at least, and for so many times as long as it has worked.
+/// The thread rests for this long at least, and for so many times as long as it has listed.
 const REST: (Duration, u32) = (Duration::from_secs(1), 100);
 /// How many lost names are kept. The oldest go first.
 const MOST_LOST: usize = 1 << 16;
@@ -56,6 +56,8 @@ struct Known {
     is_large: bool,
     /// When the last whole listing under those rules began.
     listed: Option<i64>,
+    /// How long that took, without reading the files.
+    took: Duration,
     /// A name has come or gone since the list was stored.
     is_unstored: bool,
 }
@@ -77,9 +79,9 @@ impl Inodes {
         let watched = Arc::downgrade(&inodes);
         std::thread::Builder::new().spawn(move || {
             while let Some(inodes) = watched.upgrade() {
-                let (start, listed) = (Instant::now(), rules.get());
-                inodes.list(&listed, SystemTime::now(), |_| true);
-                let end = Instant::now() + start.elapsed() * REST.1;
+                let listed = rules.get();
+                inodes.list(&listed, |_| true);
+                let end = Instant::now() + inodes.known.locked().took * REST.1;
                 inodes.save();
                 drop(inodes);
                 std::thread::sleep(REST.0);
@@ -131,7 +133,7 @@ impl Inodes {
     /// Brings the stored list up to date, as far as there is time.
     pub fn remember(&self, rules: &Arc<Rules>) {
         let deadline = Instant::now() + MAX_WAIT;
-        self.list(rules, SystemTime::now(), |_| Instant::now() < deadline);
+        self.list(rules, |_| Instant::now() < deadline);
         self.save();
     }
 
@@ -144,36 +146,33 @@ impl Inodes {
         }
     }
 
-    pub fn generation(&self) -> u64 {
-        self.secrets.locked().generation()
-    }
-
-    /// The secrets that may be in a file whose last change was before `changed`. They are listed first if they are few, or
-    /// have not been listed under these rules yet.
-    pub fn sought(&self, rules: &Arc<Rules>, changed: SystemTime) -> Arc<Sought> {
-        if !self.list_if_few(rules, changed) && self.known.locked().listed.is_none() {
-            let deadline = Instant::now() + MAX_WAIT;
-            self.list(rules, changed, |_| Instant::now() < deadline);
-        }
+    pub fn sought(&self) -> Arc<Sought> {
         self.secrets.locked().sought()
     }
 
-    /// Says whether the files were few enough to list.
-    fn list_if_few(&self, rules: &Arc<Rules>, needed: SystemTime) -> bool {
-        let is_large = Some(self.known.locked()).is_some_and(|known| known.is_for(rules) && known.is_large);
-        !is_large && self.list(rules, needed, |entries| entries <= FEW)
+    /// Lists the files if they are few, or have not been listed under these rules yet.
+    pub fn refresh(&self, rules: &Arc<Rules>) {
+        if !self.list_if_few(rules) && self.known.locked().listed.is_none() {
+            let deadline = Instant::now() + MAX_WAIT;
+            self.list(rules, |_| Instant::now() < deadline);
+        }
     }
 
-    /// Lists for as long as `may_go_on` allows, given the count of entries. Says whether that was to the end. The files'
-    /// contents are `needed` as they were at that time, or later.
-    fn list(&self, rules: &Arc<Rules>, needed: SystemTime, may_go_on: impl Fn(usize) -> bool) -> bool {
+    /// Says whether the files were few enough to list.
+    fn list_if_few(&self, rules: &Arc<Rules>) -> bool {
+        let is_large = Some(self.known.locked()).is_some_and(|known| known.is_for(rules) && known.is_large);
+        !is_large && self.list(rules, |entries| entries <= FEW)
+    }
+
+    /// Lists for as long as `may_go_on` allows, given the count of entries. Says whether that was to the end.
+    fn list(&self, rules: &Arc<Rules>, may_go_on: impl Fn(usize) -> bool) -> bool {
         // Files are stamped by this clock.
         let now = clock_gettime(ClockId::RealtimeCoarse);
         let began = now.tv_sec * 1_000_000_000 + now.tv_nsec;
-        let mut listing = Listing::default();
-        let is_whole = listing.add_rules(rules, &may_go_on).is_some();
+        let (mut listing, start) = (Listing::default(), Instant::now());
+        let (is_whole, took) = (listing.add_rules(rules, &may_go_on).is_some(), start.elapsed());
         if is_whole {
-            self.secrets.locked().learn(rules, listing.sought, needed);
+            self.secrets.locked().learn(rules, listing.sought);
         }
 
         let mut known = self.known.locked();
@@ -182,7 +181,7 @@ impl Inodes {
         }
         let previous = known.listed;
         if is_whole {
-            known.listed = Some(began);
+            (known.listed, known.took) = (Some(began), took);
             known.mounts.clear();
         }
         known.is_large = listing.entries > FEW;
@@ -212,9 +211,9 @@ impl Inodes {
     }
 
     pub fn names_of(&self, rules: &Arc<Rules>, file: &Inode) -> Result<ProtectedNames> {
-        if !self.list_if_few(rules, UNIX_EPOCH) && self.known.locked().may_lack(file) {
+        if !self.list_if_few(rules) && self.known.locked().may_lack(file) {
             let deadline = Instant::now() + MAX_WAIT;
-            if !self.list(rules, UNIX_EPOCH, |_| Instant::now() < deadline) {
+            if !self.list(rules, |_| Instant::now() < deadline) {
                 return Err(Failure::Refused(format!(
                     "the file has other names, and {} has too many secret, guarded or denied files to search \
                      for them now; try again, or narrow the wildcards of those rules",

@@ -11,6 +11,7 @@ mod inodes;
 mod marks;
 mod paths;
 mod pieces;
+mod prints;
 mod privilege;
 mod secrets;
 mod sockets;
