@@ -33,14 +33,26 @@ def test_any_record_is_refused_in_any_form(tmp_path: Path) -> None:
     assert readable(trial, files) == [f"60000.{name}" for name in forms]
 
 
-def test_so_is_one_that_has_just_been_added(tmp_path: Path) -> None:
+@pytest.mark.parametrize(
+    "change",
+    [
+        "cat $added >> $secret; cat $added > $page",
+        "cat $added > $secret.7; cat $added > $page",
+        "tail -1 $secret > $page; : > $secret",
+    ],
+    ids=["added", "among-many", "replaced"],
+)
+def test_so_is_one_that_has_just_come_or_gone(tmp_path: Path, change: str) -> None:
     trial, secret = forwarding(tmp_path)
+    trial.rules[1]["path"] = f"{secret}*"
     secret.write_bytes(records(range(9000)))
+    for number in range(200):
+        trial.file(f"site/token.{number}", b"hunter-%d-hunter" % number)
     page, added = trial.file("site/page", PAGE.encode()), trial.file("added", records(range(9000, 9001)))
     os.mkfifo(ready := trial.directory / "ready")
     os.mkfifo(done := trial.directory / "done")
     script = f"cat {page}; echo > {ready}; read _ < {done}; cat {page}"
-    owner = f"read _ < {ready}; cat {added} >> {secret}; cat {added} > {page}; echo > {done}"
+    owner = f"added={added} secret={secret} page={page}; read _ < {ready}; {change}; echo > {done}"
     with subprocess.Popen(["timeout", str(TIMEOUT), "sh", "-c", owner]):
         outcome = trial.spin(ON_DEMAND, "sh", "-c", script, traced=False)
     assert outcome.stdout == PAGE.encode() and outcome.reports("page: it holds a copy")

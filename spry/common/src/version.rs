@@ -32,11 +32,17 @@ impl Version {
         }
     }
 
-    /// How long a further write could still leave the file's times as they are.
-    pub fn time_to_settle(self) -> Duration {
+    /// Until when a further write could leave the file's times as they are.
+    pub fn settled(self) -> SystemTime {
         let (seconds, nanoseconds) = self.changed;
-        let changed = Duration::new(seconds.max(0).cast_unsigned(), nanoseconds as u32);
-        let age = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().saturating_sub(changed);
-        if nanoseconds == 0 { COARSEST_TICK } else { TICK }.saturating_sub(age)
+        UNIX_EPOCH + Duration::new(seconds.max(0).cast_unsigned(), nanoseconds as u32) + self.tick()
+    }
+
+    pub fn time_to_settle(self) -> Duration {
+        self.settled().duration_since(SystemTime::now()).unwrap_or_default().min(self.tick())
+    }
+
+    fn tick(self) -> Duration {
+        if self.changed.1 == 0 { COARSEST_TICK } else { TICK }
     }
 }

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use archive::{Format, HEAD, has_embedded};
 use rustix::fs::{self, Mode, OFlags};
@@ -52,7 +52,7 @@ impl Copies {
         Ok(match question {
             CopyQuestion::Read(range) => CopyAnswer::Cleared(self.allow_read(file, range)?),
             CopyQuestion::Stream([last, next]) => {
-                let sought = self.sought(grant)?;
+                let sought = self.sought(grant, SystemTime::now())?;
                 let found =
                     sought.index.find_same(&next).or_else(|| sought.index.find(&[last, next].concat()));
                 self.judge(&sought, grant, found).map(|()| CopyAnswer::Done)?
@@ -71,7 +71,7 @@ impl Copies {
                 CopyAnswer::Done
             }
             CopyQuestion::Sought { with_prints } => {
-                let sought = self.sought(grant)?;
+                let sought = self.sought(grant, Version::of(fd)?.settled())?;
                 let from = if with_prints { self.whole_mark(&reopen(fd, grant)?, grant)? } else { 0 };
                 let is_needed = with_prints && from < Version::of(fd)?.size;
                 let prints = if is_needed { sought.prints.clone() } else { Vec::new() };
@@ -86,11 +86,12 @@ impl Copies {
         let is_settled = version.time_to_settle().is_zero();
         let (asked, range) =
             (range.clone(), range.start / CHUNK * CHUNK..range.end.min(version.size).next_multiple_of(CHUNK));
-        let generation = self.inodes.sought().generation;
+        let generation = self.inodes.generation();
         let is_known = |at: &u64| self.clean.contains(&(generation, version, *at));
         let unknown = Vec::from_iter(range.clone().step_by(CHUNK as usize).filter(|at| !is_known(at)));
         if !unknown.is_empty() {
-            let (sought, readable) = (self.sought(&file.grant)?, reopen(&file.fd, &file.grant)?);
+            let (sought, readable) =
+                (self.sought(&file.grant, version.settled())?, reopen(&file.fd, &file.grant)?);
             // The answer for a file that has not settled serves only this read.
             let from = self.mark(&readable, &file.grant, if is_settled { range.clone() } else { asked })?;
             for at in unknown {
@@ -155,7 +156,7 @@ impl Copies {
         {
             return Err(unsearched(grant));
         }
-        let sought = caller.screens(grant).then(|| self.sought(grant)).transpose()?;
+        let sought = caller.screens(grant).then(|| self.sought(grant, version.settled())).transpose()?;
         let (deadline, mut changed) = (Instant::now() + MAX_WAIT, Digests::new());
         for at in with_data(file, from..version.size, CHUNK) {
             if Instant::now() > deadline {
@@ -205,10 +206,10 @@ impl Copies {
         let gap =
             claimed..if appends { written.start } else { written.start.min(claimed.saturating_add(CHUNK)) };
         let is_clean = gap.is_empty() || {
-            self.inodes.refresh(&self.rules.get());
-            let sought = self.inodes.sought();
+            let sought =
+                self.inodes.sought_in(&self.rules.get(), SystemTime::now()).filter(|it| it.unread.is_none());
             let is_clean = |bytes: Vec<u8>| {
-                sought.unread.is_none() && sought.index.find(&bytes).is_none() && !has_embedded(&bytes)
+                sought.as_ref().is_some_and(|it| it.index.find(&bytes).is_none()) && !has_embedded(&bytes)
             };
             with_data(file, gap.clone(), CHUNK).all(|at| window(file, at, gap.clone()).is_ok_and(is_clean))
         };
@@ -218,10 +219,14 @@ impl Copies {
         Ok(self.marks.set(file, claimed, end, changed)?)
     }
 
-    /// A secret may have been written just now, with its copy.
-    fn sought(&self, grant: &Grant) -> Result<Arc<Sought>> {
-        self.inodes.refresh(&self.rules.get());
-        let sought = self.inodes.sought();
+    /// What to search bytes for that were `written` by some time. A secret may have been written just then, with its copy.
+    fn sought(&self, grant: &Grant, written: SystemTime) -> Result<Arc<Sought>> {
+        let sought = self.inodes.sought_in(&self.rules.get(), written).ok_or_else(|| {
+            grant.refuse(
+                "there are too many secret files to search it for now; try again, or its owner can narrow the wildcards \
+                 of their rules",
+            )
+        })?;
         let Some(unread) = &sought.unread else { return Ok(sought) };
         Err(grant.refuse(format!(
             "it cannot be searched for copies of the secret files, which are over {} MiB in all; its owner can add \

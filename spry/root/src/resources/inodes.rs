@@ -12,7 +12,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use policy::{Access, Rule, View};
 use rustix::time::{ClockId, clock_gettime};
@@ -146,16 +146,19 @@ impl Inodes {
         }
     }
 
-    pub fn sought(&self) -> Arc<Sought> {
-        self.secrets.locked().sought()
+    pub fn generation(&self) -> u64 {
+        self.secrets.locked().generation
     }
 
-    /// Lists the files if they are few, or have not been listed under these rules yet.
-    pub fn refresh(&self, rules: &Arc<Rules>) {
-        if !self.list_if_few(rules) && self.known.locked().listed.is_none() {
-            let deadline = Instant::now() + MAX_WAIT;
-            self.list(rules, |_| Instant::now() < deadline);
+    /// The secrets that could be in bytes which were there by the time `written`. `None` if they are too many to list now.
+    pub fn sought_in(&self, rules: &Arc<Rules>, written: SystemTime) -> Option<Arc<Sought>> {
+        if !self.list_if_few(rules) && !self.secrets.locked().were_listed_after(rules, written) {
+            let (mut listing, began, deadline) =
+                (Listing::default(), SystemTime::now(), Instant::now() + MAX_WAIT);
+            listing.add_rules(rules, |rule| rules.is_sought(rule), &|_| Instant::now() < deadline)?;
+            self.secrets.locked().learn(rules, listing.sought, began);
         }
+        Some(self.secrets.locked().sought())
     }
 
     /// Says whether the files were few enough to list.
@@ -169,10 +172,11 @@ impl Inodes {
         // Files are stamped by this clock.
         let now = clock_gettime(ClockId::RealtimeCoarse);
         let began = now.tv_sec * 1_000_000_000 + now.tv_nsec;
-        let (mut listing, start) = (Listing::default(), Instant::now());
-        let (is_whole, took) = (listing.add_rules(rules, &may_go_on).is_some(), start.elapsed());
+        let (mut listing, start) = (Listing::default(), SystemTime::now());
+        let is_whole = listing.add_rules(rules, Rule::protects, &may_go_on).is_some();
+        let took = start.elapsed().unwrap_or_default();
         if is_whole {
-            self.secrets.locked().learn(rules, listing.sought);
+            self.secrets.locked().learn(rules, listing.sought, start);
         }
 
         let mut known = self.known.locked();
@@ -248,9 +252,14 @@ impl Known {
 }
 
 impl Listing {
-    fn add_rules(&mut self, rules: &Rules, may_go_on: &dyn Fn(usize) -> bool) -> Option<()> {
+    fn add_rules(
+        &mut self,
+        rules: &Rules,
+        is_listed: impl Fn(&Rule) -> bool,
+        may_go_on: &dyn Fn(usize) -> bool,
+    ) -> Option<()> {
         let view = &rules.on_host;
-        let protected = view.rules.iter().filter(|rule| view.serves(rule) && rule.protects());
+        let protected = view.rules.iter().filter(|rule| view.serves(rule) && is_listed(rule));
         let mut directories = Vec::new();
         for (rule, glob) in protected.filter_map(|rule| Some((rule, rule.path()?))) {
             let start = PathBuf::from(if glob.fixed_part().is_empty() { "/" } else { glob.fixed_part() });

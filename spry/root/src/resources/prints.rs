@@ -23,7 +23,7 @@ const HEAD: u64 = 2 * START as u64;
 
 pub struct Print {
     pub whole: Arc<Fingerprint>,
-    /// What is kept of that once the file has changed.
+    /// What is stored of that for the next Spry.
     pub sample: Fingerprint,
     /// It is the last one, with pieces added.
     pub has_grown: bool,

@@ -5,6 +5,7 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
+use std::time::SystemTime;
 
 use fingerprint::{Fingerprint, Index};
 use policy::{Access, Rule};
@@ -29,9 +30,10 @@ pub struct Secrets {
     unread: Option<PathBuf>,
     /// Absent after a change other than growth, until it is next needed.
     sought: Option<Arc<Sought>>,
-    generation: u64,
-    /// Those of the last listing.
+    pub generation: u64,
+    /// Those of the last listing, and when that began.
     rules: Weak<Rules>,
+    listed: Option<SystemTime>,
     /// A value has come or gone since they were stored.
     pub is_unstored: bool,
 }
@@ -64,8 +66,18 @@ impl Secrets {
             .collect()
     }
 
-    /// Takes in a whole listing of the secret files.
-    pub fn learn(&mut self, rules: &Arc<Rules>, files: Vec<(PathBuf, Version)>) {
+    pub fn were_listed_after(&self, rules: &Arc<Rules>, time: SystemTime) -> bool {
+        // The clock may have been set back since.
+        self.rules.ptr_eq(&Arc::downgrade(rules))
+            && self.listed.is_some_and(|it| time < it && it <= SystemTime::now())
+    }
+
+    /// Takes in a whole listing of the secret files, unless it has been overtaken by one that `began` later.
+    pub fn learn(&mut self, rules: &Arc<Rules>, files: Vec<(PathBuf, Version)>, began: SystemTime) {
+        if self.were_listed_after(rules, began) {
+            return;
+        }
+        self.listed = Some(began);
         let rule_of = |name: &Path| rules.on_host.rule_for_path(raw(name)).filter(|it| rules.is_sought(it));
         let mut files = Vec::from_iter(
             files
@@ -85,7 +97,7 @@ impl Secrets {
                         new if new.map(|it| &it.whole) == old.as_ref().map(|it| &it.whole) => {}
                         Some(Print { has_grown: true, .. }) => has_grown = true,
                         _ => {
-                            self.earlier.extend(old.map(|it| (name.clone(), it.sample)));
+                            self.earlier.extend(old.map(|it| (name.clone(), kept(it))));
                             has_changed = true;
                         }
                     }
@@ -105,7 +117,7 @@ impl Secrets {
             }
         }
         has_changed |= !last.is_empty() || unread != self.unread;
-        self.earlier.extend(last.into_iter().map(|(name, it)| (name, it.sample)));
+        self.earlier.extend(last.into_iter().map(|(name, it)| (name, kept(it))));
         self.unread = unread;
         if !std::mem::replace(&mut self.rules, Arc::downgrade(rules)).ptr_eq(&self.rules) {
             // A file that the policy has made public is so with all its past.
@@ -126,7 +138,7 @@ impl Secrets {
     }
 
     fn trim(&mut self) {
-        let present: HashSet<_> = self.present.values().map(|it| &it.sample).collect();
+        let present: HashSet<_> = self.present.values().flat_map(|it| [&it.sample, &it.whole]).collect();
         self.earlier.retain(|(_, print)| !present.contains(print));
         let mut size: usize = self.earlier.iter().map(|(_, print)| print.size()).sum();
         for least in [FEW, 0] {
@@ -168,5 +180,13 @@ impl Secrets {
             })
         });
         sought.clone()
+    }
+}
+
+/// What is remembered of a file that has changed or gone.
+fn kept(print: Print) -> Fingerprint {
+    match print.whole.size() {
+        size if size <= MOST_EARLIER / 2 => Arc::unwrap_or_clone(print.whole),
+        _ => print.whole.thinned(MOST_EARLIER / 16),
     }
 }
