@@ -297,7 +297,7 @@ def test_so_is_such_data_with_no_signature(trial: Trial, key: bytes, form: str, 
     os.link(fifo, outside := trial.directory / "fifo")
     script = f"""import os
 ours, owners = os.open("{fifo}", os.O_RDWR), os.open("{outside}", os.O_RDWR)
-for data in {[before, data := UNSIGNED[form](key + FILLER[:999])]}:
+for data in {[before, UNSIGNED[form](key + FILLER[:999])]}:
     os.write(owners, data)
     for _ in data: os.write(1, os.read(ours, 1))
 """

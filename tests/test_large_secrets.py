@@ -1,4 +1,4 @@
-"""However large a secret file is, an excerpt of it is refused, or else the owner is told that it cannot be sought."""
+"""An excerpt of a large secret file is refused, or else the owner is told that it cannot be sought."""
 
 import base64
 import gzip

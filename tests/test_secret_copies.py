@@ -133,7 +133,8 @@ def test_so_it_is_where_both_write(tmp_path: Path, steps: str, expected: str | N
     os.mkfifo(fifo := token.with_name("fifo"))
     os.link(fifo, outside := trial.directory / "fifo")
     script = f"""from os import *
-ours, owners, PAGE, TOKEN = open("{fifo}", O_RDWR), open("{outside}", O_RDWR), {PAGE.encode()}, {TOKEN.encode()}
+ours, owners = open("{fifo}", O_RDWR), open("{outside}", O_RDWR)
+PAGE, TOKEN = {PAGE.encode()}, {TOKEN.encode()}
 {steps}
 set_blocking(ours, False)
 while True: write(1, read(ours, 999))

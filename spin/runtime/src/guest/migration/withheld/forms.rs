@@ -42,7 +42,7 @@ impl Kind {
     /// What a copy is looked up by, given the low bytes of its first characters. Each kind has keys of its own.
     pub fn key(self, word: u64) -> u64 {
         let number = if self == Kind::Binary { 0 } else { self.width() as u64 };
-        word.wrapping_add(number << 61)
+        word ^ number.wrapping_mul(0x9e37_79b9_7f4a_7c15)
     }
 }
 

@@ -55,12 +55,9 @@ impl Withheld {
     /// label. So is a path that a rule names, which its owner is sent.
     pub fn of(name: &[u8], [arguments, variables]: &[Strings; 2], view: &View) -> Withheld {
         let mut withheld = Withheld::default();
-        let is_kept = |value: &[u8]| {
-            !value.is_empty()
-                && value != name
-                && !KEYWORDS.split(' ').any(|keyword| value.eq_ignore_ascii_case(keyword.as_bytes()))
-                && !(value.starts_with(b"/") && view.rule_for_path(value).is_some())
-        };
+        let is_named =
+            |value: &[u8]| value == name || value.starts_with(b"/") && view.rule_for_path(value).is_some();
+        let is_kept = |value: &[u8]| !(value.is_empty() || is_keyword(value) || is_named(value));
         for (address, argument) in arguments.iter().skip(1).filter(|(_, it)| is_kept(it)) {
             withheld.add(*address, b"", argument);
         }
@@ -226,6 +223,10 @@ impl Withheld {
     pub fn note_progress(&mut self) {
         self.trips.clear();
     }
+}
+
+fn is_keyword(value: &[u8]) -> bool {
+    KEYWORDS.split(' ').any(|keyword| value.eq_ignore_ascii_case(keyword.as_bytes()))
 }
 
 /// Takes a name with its `=`.
