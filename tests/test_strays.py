@@ -14,7 +14,7 @@ HAS_KEYS = "ospke" in Path("/proc/cpuinfo").read_text().split() and KERNEL >= [6
 
 
 def owner(scenario):
-    return PEER if scenario == "abroad" else HOME
+    return PEER if scenario == "far" else HOME
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -23,7 +23,7 @@ def test_a_stray_write_faults_or_ends_the_process(tmp_path, mode, scenario):
     if mode == "on-demand" and not HAS_KEYS:
         pytest.skip("this host lacks protection keys")
     trial = Trial(tmp_path)
-    # Nothing is withheld: a piece of a long argument or variable in a frame would keep the twin tracked.
+    # Nothing is sought, not even the name `far`: a copy of an argument or variable in a frame would keep the twin tracked.
     trial.wrapper = ["env", "-i"]
     outcome = trial.spin(mode, build("strays"), scenario, trial.secret("data", owner(scenario), SECRET))
     if mode == "always" and scenario != "labels_by_string":

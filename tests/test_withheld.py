@@ -165,9 +165,9 @@ def test_a_short_string_stays_too(lab, spin):
 
 
 def test_so_do_copies_of_short_values_and_of_short_parts(lab, spin):
-    parts = ["k7#q", "w9%v4", "j3~x!", VALUES["salt"][3:11]]
+    parts = ["k7#q", "w9%v4", "j3~x!", "7" + VALUES["salt"][:7]]
     strings = {"PIN": parts[0], "URL": f"db://bob:{parts[1]}@host/shop", "TZ": "z5^u"}
-    command = [build("credentials"), "fields", *FILES, f"-p{parts[2]}", VALUES["salt"]]
+    command = [build("credentials"), "fields", *FILES, f"-p{parts[2]}", f"abc7{VALUES['salt']}"]
     assert lab.cdn.run(*spin, *command, env=strings).stdout == "".join(parts)
     capture = lab.customer.file(CAPTURE).read_bytes()
     assert [part for part in [*parts, strings["TZ"]] if part.encode() in capture] == [strings["TZ"]]

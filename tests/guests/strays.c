@@ -100,7 +100,7 @@ SCENARIO(after_xrstor) {
 }
 
 /* With no system call after the secret's arrival, the write happens wherever the secret is. */
-SCENARIO(abroad) {
+SCENARIO(far) {
     load();
     CHECK(read(open_to_read(arguments[0]), page, SECRET_SIZE) == SECRET_SIZE);
     char *fresh = map_pages(1, PROT_READ | PROT_WRITE, MAP_PRIVATE);

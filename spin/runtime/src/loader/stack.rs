@@ -87,6 +87,7 @@ pub fn fill(
     let words = [&lists, vector.as_flattened(), &[AT_NULL, 0]].concat();
     let sp = (random - 8 * words.len() as u64) & !15;
     memory.write(sp, bytemuck::cast_slice(&words))?;
+    memory.first_frames = memory.first_stack.start..sp;
     // `/proc/PID/environ` has no labels, so it ends below the secrets.
     let first = environment.iter().copied().fold(name, u64::min);
     let (code, strings) = (image.entry..image.end, arguments[0]..name);

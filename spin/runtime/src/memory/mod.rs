@@ -62,6 +62,8 @@ pub struct Memory {
     pub heaps: Vec<Heap>,
     /// With the gap below it.
     pub first_stack: Range<u64>,
+    /// The part of it below the arguments.
+    pub first_frames: Range<u64>,
     /// For as long as `/proc` shows the program's own strings.
     title: Option<Title>,
     /// What it shows after that.
@@ -94,6 +96,7 @@ impl Memory {
             limits,
             heaps: Vec::new(),
             first_stack: 0..0,
+            first_frames: 0..0,
             title: None,
             frozen_title: Vec::new(),
             pages: None,

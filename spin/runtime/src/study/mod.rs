@@ -159,14 +159,16 @@ fn on_return(task: &mut Task, call: &StudiedCall) {
     note(task, "call", fields, false);
 }
 
-/// The unbroken stretch of labelled bytes at an address, unless it is in dead stack.
+/// The unbroken stretch of a secret's bytes at an address, unless it is in dead stack.
 fn live_runs(task: &Task, start: u64, most: u64) -> Vec<Run> {
     let labels = task.process.memory.labels();
     if start >= PROGRAM_END - most || labels.get(start).is_public() || is_dead_stack(task, start) {
         return Vec::new();
     }
-    let runs = labels.runs(extent(start, most));
-    runs.chunk_by(|run, next| run.places().end == next.start).next().unwrap_or_default().to_vec()
+    let mut runs = labels.runs(extent(start, most));
+    runs.retain(|run| !task.process.secrets.is_withheld(run));
+    let first = runs.chunk_by(|run, next| run.places().end == next.start).next();
+    first.filter(|runs| runs[0].start == start).unwrap_or_default().to_vec()
 }
 
 fn is_dead_stack(task: &Task, address: u64) -> bool {

@@ -251,5 +251,41 @@ fn copy_around(public: &Public, place: u64, texts: &[Text], index: usize, offset
         later.find_map(|(n, part)| misfits(part, offset + n * PART)).map_or(text.bytes.len(), |it| it.0);
     let places = base + start.max(text.context) as u64..base + end as u64;
     // A key has only the low byte of a wide character.
-    (end >= offset + text.least_copy() && !places.is_empty()).then_some(Copy { places, index, base })
+    let has_window = end >= offset + text.least_copy() && !places.is_empty();
+    // String functions leave pieces of any shape in registers, and those are spilled to the stack.
+    let may_be_spilled = place >= regs::ALL.start || public.memory.first_frames.contains(&place);
+    let before = || public.bytes(&extent(places.start.saturating_sub(1), 1))[0];
+    (has_window && (may_be_spilled || !is_likeness(&text.bytes, start..end, before))).then_some(Copy {
+        places,
+        index,
+        base,
+    })
+}
+
+/// Whether a part of `text` is just some letters that two words have in common. `before` gives the byte before the other.
+fn is_likeness(text: &[u8], part: Range<usize>, before: impl Fn() -> u8) -> bool {
+    const NO_COINCIDENCE: usize = 16;
+    let is_plain = |byte: &u8| byte.is_ascii_lowercase() || b" /._-".contains(byte);
+    let is_inside = |at: usize| {
+        at > 0 && text.get(at - 1..=at).is_some_and(|it| it.iter().all(u8::is_ascii_alphanumeric))
+    };
+    // A value may follow its option's letter, as in `-pSECRET`.
+    let is_cut = || is_inside(part.end) || is_inside(part.start) && before().is_ascii_alphanumeric();
+    part.len() < NO_COINCIDENCE && text[part.clone()].iter().all(is_plain) && is_cut()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_piece_is_told_from_a_likeness() {
+        assert!(
+            !is_likeness(b"db://u:sunshine@host", 7..15, || b'x') && !is_likeness(b"-psunshine", 2..10, || 0)
+        );
+        assert!(!is_likeness(b"ghp_x7Kq2mVb9Lr4", 5..13, || b'x'));
+        assert!(
+            is_likeness(b"noninteractive", 4..14, || b'I') && is_likeness(b"my_calendars", 3..11, || b'/')
+        );
+    }
 }
