@@ -23,7 +23,7 @@ def test_a_stray_write_faults_or_ends_the_process(tmp_path, mode, scenario):
     if mode == "on-demand" and not HAS_KEYS:
         pytest.skip("this host lacks protection keys")
     trial = Trial(tmp_path)
-    # Nothing is sought, not even the name `far`: a copy of an argument or variable in a frame would keep the twin tracked.
+    # A copy of an argument or a variable in a frame would keep the twin tracked. `far` is not sought.
     trial.wrapper = ["env", "-i"]
     outcome = trial.spin(mode, build("strays"), scenario, trial.secret("data", owner(scenario), SECRET))
     if mode == "always" and scenario != "labels_by_string":
