@@ -14,17 +14,15 @@ const INPUT_BLOCK: usize = 1 << 14;
 
 /// Whether a file's first bytes are a header, or as much of one as fits in [`HEAD`] bytes.
 pub fn starts(head: &[u8]) -> bool {
-    complex_codes(head).is_some()
+    varied_codes(&head[..head.len().min(HEAD)]).is_some()
 }
 
-/// The same, unless its first block is stored as it is. One in 30,000 random headers says that.
-pub fn starts_with_codes(head: &[u8]) -> bool {
-    complex_codes(head).is_some_and(|count| count > 0)
-}
-
-fn complex_codes(head: &[u8]) -> Option<usize> {
-    let mut reader = Reader { bytes: &head[..head.len().min(HEAD)], at: 0, complex: 0 };
-    (reader.header().is_some() || reader.at > 8 * HEAD && reader.complex > 0).then_some(reader.complex)
+/// How many of a header's codes for literals and commands have words of three lengths or more. One in 30,000 random heads is a header, but hardly
+/// any has two such.
+pub fn varied_codes(head: &[u8]) -> Option<usize> {
+    let mut reader = Reader { bytes: head, at: 0, complex: 0, varied: 0 };
+    (reader.header().is_some() || head.len() >= HEAD && reader.at > 8 * head.len() && reader.complex > 0)
+        .then_some(reader.varied)
 }
 
 /// Each method gives `None` if the bits are wrong, or have run out.
@@ -32,8 +30,9 @@ struct Reader<'a> {
     bytes: &'a [u8],
     /// In bits.
     at: usize,
-    /// How many complex codes have been read.
+    /// How many complex codes have been read, and how many of those are varied.
     complex: usize,
+    varied: usize,
 }
 
 /// The length of each symbol's word, with that symbol, in the order of the words.
@@ -147,6 +146,8 @@ impl Reader<'_> {
             }
             (next, last_run) = (next + count, (symbol, before + count));
         }
+        let lengths = code.iter().fold(0_u16, |all, &(length, _)| all | 1 << length);
+        self.varied += usize::from(matches!(alphabet, 256 | 704) && lengths.count_ones() > 2);
         self.complex += 1;
         Some(code)
     }

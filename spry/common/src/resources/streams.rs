@@ -148,7 +148,7 @@ impl OpenFile {
         let ahead = match self.waiting() {
             Ok(0) => Vec::new(),
             // Otherwise it matters only that there is more.
-            _ => wants_head.then(|| self.copy_of_next(HEAD).ok()).flatten().unwrap_or(vec![0]),
+            _ => wants_head.then(|| self.copy_of_next(LOOKAHEAD).ok()).flatten().unwrap_or(vec![0]),
         };
         fifos.check(this, data, &ahead)
     }
