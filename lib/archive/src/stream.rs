@@ -10,7 +10,7 @@ use crate::{Format, brotli, has_embedded, is_binary};
 
 /// The longest signature that begins at a file's first byte.
 const LONGEST_SIGNATURE: usize = 10;
-/// Other bytes do not inflate for so long.
+/// Other bytes seldom inflate for so long. A longer head must inflate to its end.
 const LEAST_INFLATED: usize = 48;
 /// No more of a head is decoded than gives this, and that is then dropped.
 const MOST_DECODED: usize = 1 << 16;

@@ -102,7 +102,7 @@ fn noise_does_not_begin_a_stream_even_with_zlibs_signature() {
         (0..1_u64 << 16).flat_map(|n| BuildHasherDefault::<DefaultHasher>::new().hash_one(n).to_le_bytes()),
     );
     assert!(!noise.windows(4096).any(|head| begins_stream(head, false)));
-    for head in noise.chunks_exact_mut(64) {
+    for head in noise.chunks_exact_mut(HEAD) {
         head[..2].copy_from_slice(b"\x78\x9c");
         assert!(!begins_stream(head, false));
     }
