@@ -22,7 +22,7 @@ pub type Flat = Wiped<[u8; regs::BYTES]>;
 struct Buffer([u8; 64]);
 
 impl Builder<'_> {
-    /// The exact rule for the present values of the mask and control operand, which must be public.
+    /// The exact rule for the present values of the mask and control operand, which count as a branch.
     pub fn steered(mut self, control: Control, cpu: &Cpu, oracle: &mut impl Oracle) -> Option<Propagation> {
         let controls = self.controls(control);
         self.rule.branches_on.extend(controls);

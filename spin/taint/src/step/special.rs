@@ -99,11 +99,24 @@ impl Step<'_> {
         let uniform = !label.is_foreign() && builder.data(control).all(has_label);
         let controls = builder.controls(control);
         let stores = fixed.accesses.iter().any(|access| access.stores);
+        let steering = self.stepper.effect.union(controls);
         if (!uniform || exact && stores)
-            && self.stepper.effect.union(controls).is_public()
+            && steering.is_public()
             && let Some(applied) = self.steered_rule(control, controls)
         {
             return self.apply(&applied.rule).map(|()| Stepped::Repeatable(applied));
+        }
+        // Where a secret may choose what is stored by branching, it may by a mask, as `memset` does with AVX-512. The
+        // fixed rule would label the bytes that are left alone. This one shows the mask, and so is not kept.
+        let may_choose = (self.labels.as_choice(steering) | self.labels.as_branch(steering)).is_public();
+        if stores && !steering.is_public() && may_choose {
+            let (Stepper { info, bare, .. }, instruction) = (&mut *self.stepper, self.instruction);
+            if let Some(rule) =
+                Builder::new(instruction, info.info(instruction)).steered(control, self.cpu, bare)
+            {
+                self.apply(&rule)?;
+                return Ok(Stepped::Once { written: self.stepper.effect.written(&rule, true) });
+            }
         }
         self.apply(fixed).map(|()| Stepped::fixed(fixed))
     }

@@ -140,6 +140,7 @@ impl Bench {
         engine.labels.clear(0..regs::ALL.end);
         engine.labels.admitted().clone().into_iter().for_each(|page| engine.labels.retire(page));
         engine.set_public_addresses(Label::PUBLIC);
+        engine.set_branching_addresses(Label::PUBLIC);
         engine.forbid_branches(Label::PUBLIC);
         engine.set_text(Label::PUBLIC);
         engine.flush();

@@ -1,7 +1,8 @@
 //! Control flow that depends on a secret, and the comparisons of text that do not.
 
 use crate::bench::{Bench, CODE, DATA, SECRET, STACK, foreign, part, secret, write};
-use taint::regs::{RAX, RCX, RDX, STATUS_FLAGS, gpr};
+use taint::layout::PAGE;
+use taint::regs::{RAX, RCX, RDX, STATUS_FLAGS, gpr, vector};
 use taint::{Exit, Label, Run};
 
 const TEXT: Label = Label(2);
@@ -49,6 +50,37 @@ fn every_kind_of_decision_stops_though_it_was_translated_while_allowed() {
     stops(code!("div rcx"), &rcx, "may fault");
     stops(code!("div rcx"), &rdx, "may fault");
     stops(code!("idiv rcx"), &rax, "may fault");
+}
+
+/// `code` stores the second word of a vector, one byte of which is labelled, under a labelled mask.
+fn stores_as_a_branch_would(code: &[u8], mask: Run) {
+    let (out, stored) = (DATA + PAGE, secret(part(vector(0), 5..6)));
+    let labels = [secret(out + 4..out + 5), secret(out + 9..out + 10), stored, mask];
+    let mut bench = Bench::new();
+    bench.engine.set_branching_addresses(SECRET);
+    bench.cpu.gpr[RAX] = 0xf0;
+    write(DATA + 4, &[0xff; 4]);
+    let start = bench.state();
+    assert!(matches!(bench.run_with(code, &labels), Exit::Hook));
+    let after = bench.engine.labels.runs(out..out + 64);
+    assert_eq!(after, [secret(out + 5..out + 6), secret(out + 9..out + 10)]);
+
+    bench.engine.forbid_branches(SECRET);
+    bench.reset(&start, &labels);
+    assert!(matches!(bench.run(), Exit::Stop { reason, .. } if reason.contains("under a labelled mask")));
+}
+
+#[test]
+fn a_mask_in_a_vector_labels_nothing_where_its_secret_may_choose() {
+    require!("avx2");
+    let code = code!("vmovdqu ymm1, [rsi]", "vpmaskmovd [rdi], ymm1, ymm0");
+    stores_as_a_branch_would(code, secret(DATA..DATA + 32));
+}
+
+#[test]
+fn a_mask_register_labels_nothing_where_its_secret_may_choose() {
+    require!("avx512bw");
+    stores_as_a_branch_would(code!("kmovq k1, rax", "vmovdqu8 [rdi]{k1}, zmm0"), secret(gpr(RAX)));
 }
 
 #[test]
