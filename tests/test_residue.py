@@ -7,7 +7,10 @@ from lab import Search
 from lab.deployment import CAPTURE, policy
 
 NAME, SECRET = "crown-jewels", b"Zq7vK2mXw9RtB4nLc8HyD3sFj6PgA5eU"
-SCRUB = b"version: 1\nwhy: It releases nothing.\nfunctions: {symbol: copy_by_branching, scrub: true}\n"
+SCRUB = b"""version: 1
+why: It releases nothing.
+functions: { symbol: [copy_by_branching, spin_for_locks], scrub: true }
+"""
 
 RULES = """
 secrets:
@@ -56,7 +59,15 @@ def test_a_page_that_a_secret_chose_to_read_is_not_sent(tmp_path):
     assert (outcome.status, outcome.stdout) == (0, b"")
 
 
-def test_a_signal_waits_until_a_call_has_been_scrubbed(tmp_path):
-    control, outcome = run(tmp_path, "interrupted_call", PEER, release="./scrub.yaml")
+@pytest.mark.parametrize("scenario", ["interrupted_call", "watched_call"])
+def test_signals_and_threads_wait_until_a_call_has_been_scrubbed(tmp_path_factory, scenario):
+    _, control = run(tmp_path_factory.mktemp("control"), scenario, PEER)
+    _, outcome = run(tmp_path_factory.mktemp("scrubbed"), scenario, PEER, release="./scrub.yaml")
     assert control.stdout == SECRET
     assert (outcome.status, outcome.stdout) == (0, bytes(len(SECRET)))
+
+
+@pytest.mark.parametrize("owner", [HOME, PEER])
+def test_a_call_that_scrubs_lets_the_holder_of_a_spin_lock_run(tmp_path, owner):
+    for outcome in run(tmp_path, "spinning_call", owner, release="./scrub.yaml"):
+        assert (outcome.status, outcome.stdout) == (0, b"locked\n")

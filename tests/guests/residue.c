@@ -2,10 +2,12 @@
  * The arguments are the secret, and a public file of the peer's. */
 #include "guest.h"
 #include <pthread.h>
+#include <stdatomic.h>
 #include <sys/time.h>
 
 static unsigned char key[SECRET_SIZE];
 static volatile unsigned char sink;
+static atomic_int is_done;
 
 static void visit(void) {
     struct stat status;
@@ -108,7 +110,7 @@ SCENARIO(sparse_table) {
             emit(&index, 1);
 }
 
-/* A signal handler looks into the frame of a call that has copied the secret by branching. */
+/* A signal handler or a thread looks into the frame of a call that has copied the secret by branching. */
 
 static unsigned char *volatile frame;
 static unsigned char seen[SECRET_SIZE];
@@ -141,6 +143,52 @@ SCENARIO(interrupted_call) {
     CHECK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 30000}, {0, 30000}}, NULL) == 0);
     copy_by_branching();
     emit(seen, SECRET_SIZE);
+}
+
+static void *look_all_the_while(void *) {
+    for (; !is_done; usleep(1000))
+        look(0, NULL, NULL);
+    return NULL;
+}
+
+static void copy_and_finish(void) {
+    copy_by_branching();
+    is_done = 1;
+}
+
+SCENARIO(watched_call) {
+    read_secret(arguments[0], key);
+    visit();
+    in_thread(look_all_the_while, copy_and_finish);
+    emit(seen, SECRET_SIZE);
+}
+
+static pthread_spinlock_t spin_lock;
+static atomic_flag is_taken = ATOMIC_FLAG_INIT;
+
+/* The first wait only reads its lock, and the second writes its own all the while. */
+__attribute__((noipa)) void spin_for_locks(void) {
+    sink = key[0] + 1;
+    pthread_spin_lock(&spin_lock);
+    while (atomic_flag_test_and_set(&is_taken))
+        ;
+}
+
+static void *give_up_locks(void *) {
+    pause_briefly();
+    pthread_spin_unlock(&spin_lock);
+    pause_briefly();
+    atomic_flag_clear(&is_taken);
+    return NULL;
+}
+
+SCENARIO(spinning_call) {
+    read_secret(arguments[0], key);
+    pthread_spin_init(&spin_lock, 0);
+    pthread_spin_lock(&spin_lock);
+    atomic_flag_test_and_set(&is_taken);
+    in_thread(give_up_locks, spin_for_locks);
+    puts("locked");
 }
 
 SCENARIO(touch_now_and_then) {

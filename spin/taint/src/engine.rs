@@ -206,6 +206,12 @@ impl Engine {
         instruction.map_or(Vec::new(), |instruction| self.stepper.tested_flags(&instruction))
     }
 
+    /// Whether the program is waiting, in a short loop, for another thread to write something. Changes nothing.
+    pub fn is_spinning(&mut self, cpu: &Cpu, code: &impl Code) -> bool {
+        let _segment = ShadowSegment::new(&self.stepper.bare.machine);
+        self.stepper.is_spinning(cpu, code, &self.labels)
+    }
+
     /// After an [`Exit::Stop`], if [tags](Labels::tags) are on.
     pub fn culprit(&mut self, cpu: &Cpu, code: &impl Code) -> Option<Culprit> {
         let instruction = fetch(&mut Source::new(code), cpu.rip, &self.labels).ok()?;

@@ -257,10 +257,18 @@ impl Task {
         }
     }
 
-    /// Until such a call returns, its frames hold unlabelled traces of secrets. So the thread neither
-    /// heeds a recall nor gives way to a thread that might move the process.
+    /// Until such a call returns, its frames hold unlabelled traces of secrets.
     pub fn is_scrubbing(&self) -> bool {
         self.open_sites().any(|site| site.scrubs)
+    }
+
+    /// Whether the thread may heed a recall, or give way to one that might move the process. In a call that scrubs it
+    /// does so only to wait for a lock, whether by a futex or by spinning, since the call could not end otherwise.
+    pub fn may_pause(&mut self) -> bool {
+        !self.is_scrubbing()
+            || self.process.is_threaded()
+                && !self.is_inside(|it| it.function.resident == Some(true))
+                && self.process.memory.is_spinning(&self.cpu)
     }
 
     pub fn open_sites(&self) -> impl Iterator<Item = &Site> {

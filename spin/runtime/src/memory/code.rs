@@ -110,6 +110,11 @@ impl Memory {
         self.engine.tested_flags(cpu, &code)
     }
 
+    pub fn is_spinning(&mut self, cpu: &Cpu) -> bool {
+        let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };
+        self.engine.is_spinning(cpu, &code)
+    }
+
     /// Under `--study`: the value that tracked code has just stopped for.
     pub fn culprit(&mut self, cpu: &Cpu) -> Option<Culprit> {
         let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };

@@ -257,7 +257,7 @@ fn allow_labels_on(task: &mut Task, page: u64) -> Step {
 
 /// Lets a waiting thread run.
 fn give_way(task: &mut Task) {
-    if let Some(turn) = task.process.turn_of_another().filter(|_| !task.is_scrubbing()) {
+    if let Some(turn) = task.process.turn_of_another().filter(|_| task.may_pause()) {
         task.activity().tracking = task.needs_tracking();
         // SAFETY: it only waits on a futex.
         unsafe { task.unlocked(turn) };

@@ -51,7 +51,7 @@ pub fn heed_recall(task: &mut Task) -> Step {
     while needs_look(task) {
         signal::block(!(Set::RESERVED | Set::of(RECALL)));
         // The call that the process came for never blocks here, and a signal must find it begun.
-        let is_free = !task.is_scrubbing() && task.process.migration.resolution.is_none();
+        let is_free = task.process.migration.resolution.is_none() && task.may_pause();
         let has_signal = task.process.role.twin().report.broke_pipe;
         if task.tcb.caught().contains(RECALL) && is_free || has_signal {
             return Err(guest::Action::GoHome("recall".to_owned()));

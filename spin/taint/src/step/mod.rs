@@ -8,6 +8,7 @@ pub mod control;
 pub mod effect;
 mod repeat;
 mod special;
+mod spin;
 pub mod text;
 
 use crate::exit::stop;

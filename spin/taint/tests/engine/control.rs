@@ -1,6 +1,6 @@
 //! Control flow that depends on a secret, and the comparisons of text that do not.
 
-use crate::bench::{Bench, CODE, DATA, SECRET, STACK, foreign, part, secret, write};
+use crate::bench::{Bench, CODE, DATA, SECRET, STACK, foreign, part, read, secret, write};
 use taint::layout::PAGE;
 use taint::regs::{RAX, RCX, RDX, STATUS_FLAGS, gpr, vector};
 use taint::{Exit, Label, Run};
@@ -81,6 +81,30 @@ fn a_mask_in_a_vector_labels_nothing_where_its_secret_may_choose() {
 fn a_mask_register_labels_nothing_where_its_secret_may_choose() {
     require!("avx512bw");
     stores_as_a_branch_would(code!("kmovq k1, rax", "vmovdqu8 [rdi]{k1}, zmm0"), secret(gpr(RAX)));
+}
+
+#[test]
+fn only_a_public_loop_that_changes_nothing_is_spinning() {
+    let spins = |code: &[u8], labels: &[Run]| {
+        let mut bench = Bench::new();
+        bench.load(code);
+        write(DATA, &[1]);
+        bench.reset(&bench.state(), labels);
+        let answer = bench.engine.is_spinning(&bench.cpu, &bench.program);
+        assert_eq!(read(DATA..DATA + 2), [1, 0]);
+        answer
+    };
+    let reading = code!("2:", "pause", "cmp dword ptr [rsi], 0", "jne 2b");
+    assert!(spins(reading, &[secret(gpr(RDX))]));
+    assert!(spins(code!("2:", "mov al, 1", "xchg [rsi], al", "test al, al", "jnz 2b"), &[]));
+    assert!(spins(code!("mov ecx, 2", "2:", "xor eax, eax", "lock cmpxchg [rsi], ecx", "jne 2b"), &[]));
+
+    assert!(!spins(reading, &[secret(DATA..DATA + 1)]));
+    assert!(!spins(code!("2:", "mov byte ptr [rsi], 1", "jmp 2b"), &[secret(DATA..DATA + 1)]));
+    assert!(!spins(code!("2:", "add rcx, [rsi]", "jmp 2b"), &[]));
+    assert!(!spins(code!("2:", "inc dword ptr [rsi]", "jmp 2b"), &[]));
+    assert!(!spins(code!("2:", "paddd xmm0, [rsi]", "jmp 2b"), &[]));
+    assert!(!spins(code!("2:", "jmp 2b"), &[]));
 }
 
 #[test]
