@@ -166,11 +166,13 @@ SCENARIO(watched_call) {
 static pthread_spinlock_t spin_lock;
 static atomic_flag is_taken = ATOMIC_FLAG_INIT;
 
-/* The first wait only reads its lock, and the second writes its own all the while. */
+/* The first wait only reads its lock, the second writes its own all the while, and the third makes calls. */
 __attribute__((noipa)) void spin_for_locks(void) {
     sink = key[0] + 1;
     pthread_spin_lock(&spin_lock);
     while (atomic_flag_test_and_set(&is_taken))
+        ;
+    while (pthread_spin_trylock(&spin_lock))
         ;
 }
 
@@ -179,6 +181,8 @@ static void *give_up_locks(void *) {
     pthread_spin_unlock(&spin_lock);
     pause_briefly();
     atomic_flag_clear(&is_taken);
+    pause_briefly();
+    pthread_spin_unlock(&spin_lock);
     return NULL;
 }
 

@@ -99,17 +99,19 @@ impl Step<'_> {
         let uniform = !label.is_foreign() && builder.data(control).all(has_label);
         let controls = builder.controls(control);
         let stores = fixed.accesses.iter().any(|access| access.stores);
-        let steering = self.stepper.effect.union(controls);
-        if (!uniform || exact && stores)
-            && steering.is_public()
+        let mask = self.stepper.effect.union(controls);
+        // The fixed rule would give an address's label, or a mask's, to the bytes that a store leaves alone.
+        let address = self.stepper.effect.union(fixed.accesses.iter().flat_map(|access| access.steering));
+        if (!uniform || stores && (exact || !address.is_public()))
+            && mask.is_public()
             && let Some(applied) = self.steered_rule(control, controls)
         {
             return self.apply(&applied.rule).map(|()| Stepped::Repeatable(applied));
         }
-        // Where a secret may choose what is stored by branching, it may by a mask, as `memset` does with AVX-512. The
-        // fixed rule would label the bytes that are left alone. This one shows the mask, and so is not kept.
-        let may_choose = (self.labels.as_choice(steering) | self.labels.as_branch(steering)).is_public();
-        if stores && !steering.is_public() && may_choose {
+        // Where a secret may choose what is stored by branching, it may by a mask, as `memset` does with AVX-512.
+        let may_choose = (self.labels.as_choice(mask) | self.labels.as_branch(mask)).is_public();
+        if stores && !mask.is_public() && may_choose && !looks_up_by_mask(self.instruction) {
+            // This rule shows the mask, and so is not kept.
             let (Stepper { info, bare, .. }, instruction) = (&mut *self.stepper, self.instruction);
             if let Some(rule) =
                 Builder::new(instruction, info.info(instruction)).steered(control, self.cpu, bare)
@@ -251,4 +253,13 @@ fn segment_base(instruction: &Instruction, cpu: &mut Cpu) -> Result<(), Exit> {
         _ => cpu.gs_base = value,
     }
     Ok(())
+}
+
+/// Whether the mask chooses where each byte comes from, and not only whether it is stored.
+fn looks_up_by_mask(instruction: &Instruction) -> bool {
+    use iced_x86::Mnemonic::{Vcompresspd, Vcompressps, Vpcompressb, Vpcompressd, Vpcompressq, Vpcompressw};
+    matches!(
+        instruction.mnemonic(),
+        Vcompresspd | Vcompressps | Vpcompressb | Vpcompressd | Vpcompressq | Vpcompressw
+    )
 }

@@ -5,7 +5,7 @@ use crate::cpu::Wiped;
 use crate::operand::set_address;
 use crate::rules::Propagation;
 use crate::source::Source;
-use crate::{Code, Cpu, Labels};
+use crate::{Code, Cpu, Labels, regs};
 use iced_x86::{Instruction, OpKind, Register};
 
 /// The most instructions that such a loop has. As many again are allowed for reaching it.
@@ -26,37 +26,49 @@ impl Stepper {
                 break;
             }
             uses_memory |= start.is_some() && !rule.accesses.is_empty();
-            let state = Some((cpu.rip, cpu.gpr, cpu.rflags));
             if count == LONGEST {
-                start = state;
-            } else if start == state {
+                start = Some(public_state(cpu, labels));
+            } else if start.as_ref().is_some_and(|start| *start == public_state(cpu, labels)) {
                 return uses_memory;
             }
         }
         false
     }
 
-    /// Runs an instruction, unless it would change anything but general registers and flags. A store goes to a copy of
-    /// its word, and must leave that as it was, as a try for a lock that is taken does.
+    /// Runs an instruction, unless it would change anything but general registers and flags. So a store must leave its
+    /// word as it was, as a try for a lock that is taken does, or a call that is made again.
     fn rehearse(&mut self, mut instruction: Instruction, rule: &Propagation, cpu: &mut Cpu) -> Option<()> {
-        let is_explicit = instruction.op_kinds().any(|kind| kind == OpKind::Memory);
-        let (mut word, mut copy) = ([0; 8], 0);
-        match rule.accesses[..] {
-            _ if rule.vectors || rule.special.is_some() => return None,
-            _ if rule.accesses.iter().all(|access| !access.stores) => {}
-            [access] if is_explicit => {
-                for (byte, address) in
-                    word.get_mut(..access.window.len())?.iter_mut().zip(self.effect.addresses[0]..)
-                {
-                    *byte = self.bare.load_byte(address, cpu).ok()?;
-                }
-                copy = u64::from_le_bytes(word);
-                set_address(&mut instruction, Register::None, (&raw mut copy).expose_provenance() as i64);
-                instruction.set_memory_displ_size(8);
-            }
-            _ => return None,
+        if rule.vectors || rule.special.is_some() {
+            return None;
         }
-        self.bare.execute(&instruction, rule.gprs, false, cpu).ok()?;
-        (copy.to_le_bytes() == word).then_some(())
+        let Some((access, address)) = self.effect.stores(rule).next() else {
+            return self.bare.execute(&instruction, rule.gprs, false, cpu).ok();
+        };
+        let mut bytes = [0; size_of::<u64>()];
+        for (byte, offset) in bytes.get_mut(..access.window.len())?.iter_mut().zip(0..) {
+            *byte = self.bare.load_byte(address.wrapping_add(offset), cpu).ok()?;
+        }
+        let word = u64::from_le_bytes(bytes);
+        let mut stored = word;
+        if instruction.stack_pointer_increment() == -8 {
+            // No other thread uses what is pushed, so that can be put back.
+            self.bare.execute(&instruction, rule.gprs, false, cpu).ok()?;
+            stored = self.bare.load(address, cpu).ok()?;
+            self.bare.store(address, word, cpu).ok()?;
+        } else if rule.accesses.len() == 1 && instruction.op_kinds().any(|kind| kind == OpKind::Memory) {
+            set_address(&mut instruction, Register::None, (&raw mut stored).expose_provenance() as i64);
+            instruction.set_memory_displ_size(8);
+            self.bare.execute(&instruction, rule.gprs, false, cpu).ok()?;
+        } else {
+            return None;
+        }
+        (stored == word).then_some(())
     }
+}
+
+/// The place in the program, and the public bytes of the general registers and flags.
+fn public_state(cpu: &Cpu, labels: &Labels) -> (u64, Vec<u8>) {
+    let flat = Wiped(cpu.flatten());
+    let public = regs::GPRS.chain(regs::STATUS_FLAGS).filter(|&place| labels.get(place).is_public());
+    (cpu.rip, public.map(|place| flat.0[regs::offsets(place..place + 1).start]).collect())
 }

@@ -84,20 +84,47 @@ fn a_mask_register_labels_nothing_where_its_secret_may_choose() {
 }
 
 #[test]
+fn a_masked_store_takes_no_label_from_an_address_that_a_secret_may_choose() {
+    require!("avx2");
+    let mut bench = Bench::new();
+    bench.engine.set_branching_addresses(SECRET);
+    let labels = [secret(gpr(RAX))];
+    assert!(matches!(bench.run_with(code!("vpmaskmovd [rdi + rax], ymm1, ymm0"), &labels), Exit::Hook));
+    assert_eq!(bench.engine.labels.all_runs(), labels);
+}
+
+#[test]
+fn what_a_mask_picks_out_has_its_label() {
+    require!("avx512bw");
+    let mut bench = Bench::new();
+    bench.engine.set_branching_addresses(SECRET);
+    bench.cpu.gpr[RAX] = 2;
+    let code = code!("kmovq k1, rax", "vpcompressd [rdi]{k1}, zmm0");
+    assert!(matches!(bench.run_with(code, &[secret(gpr(RAX))]), Exit::Hook));
+    assert_eq!(bench.engine.labels.get(DATA + PAGE), SECRET);
+}
+
+#[test]
 fn only_a_public_loop_that_changes_nothing_is_spinning() {
     let spins = |code: &[u8], labels: &[Run]| {
         let mut bench = Bench::new();
         bench.load(code);
         write(DATA, &[1]);
+        // What a call at the start has pushed before.
+        let pushed = (CODE + 5).to_le_bytes();
+        write(STACK - 8, &pushed);
         bench.reset(&bench.state(), labels);
         let answer = bench.engine.is_spinning(&bench.cpu, &bench.program);
-        assert_eq!(read(DATA..DATA + 2), [1, 0]);
+        assert_eq!((read(DATA..DATA + 2), read(STACK - 8..STACK)), (vec![1, 0], pushed.to_vec()));
         answer
     };
     let reading = code!("2:", "pause", "cmp dword ptr [rsi], 0", "jne 2b");
     assert!(spins(reading, &[secret(gpr(RDX))]));
     assert!(spins(code!("2:", "mov al, 1", "xchg [rsi], al", "test al, al", "jnz 2b"), &[]));
     assert!(spins(code!("mov ecx, 2", "2:", "xor eax, eax", "lock cmpxchg [rsi], ecx", "jne 2b"), &[]));
+    let calling = code!("2:", "call 3f", "jne 2b", "3:", "cmp byte ptr [rsi], 0", "ret");
+    assert!(spins(calling, &[]));
+    assert!(!spins(code!("2:", "push rsi", "pop rax", "jmp 2b"), &[]));
 
     assert!(!spins(reading, &[secret(DATA..DATA + 1)]));
     assert!(!spins(code!("2:", "mov byte ptr [rsi], 1", "jmp 2b"), &[secret(DATA..DATA + 1)]));
