@@ -28,8 +28,11 @@ class Link:
         self.reader.start()
 
     def read(self, deliver):
-        while length := self.child.stdout.read(4):
-            deliver(Envelope.FromString(self.child.stdout.read(*struct.unpack("<I", length))))
+        while len(head := self.child.stdout.read(4)) == 4:
+            (length,) = struct.unpack("<I", head)
+            if len(body := self.child.stdout.read(length)) < length:
+                break  # The pipe was killed in the middle of a message.
+            deliver(Envelope.FromString(body))
         deliver(None)
 
     def send(self, message):
