@@ -31,8 +31,9 @@ def pass_on(process, spry, alter):
             response.move.delta = alter(response.move.delta)
             message = response.SerializeToString()
         receiver = process if ready[0] is spry else spry
-        socket.send_fds(receiver, [struct.pack("<I", len(message))], fds)
-        receiver.sendall(message)
+        # In one piece: a Spry that began to ask for credentials between two would see two senders.
+        whole = struct.pack("<I", len(message)) + message
+        assert socket.send_fds(receiver, [whole], fds) == len(whole)
         for fd in fds:
             os.close(fd)
 
