@@ -48,6 +48,7 @@ FORMS: dict[str, Packer] = {
     "deep": lambda data: FILLER + data + FILLER,
     "kubernetes": lambda data: b"kind: Secret\ndata:\n  token: " + base64.b64encode(data),
     "url": lambda data: b"https://shop/?token=" + quote(data).encode(),
+    "log": lambda data: b"GET /?token=" + data.replace(b" ", rb"\x20"),
     "hex": lambda data: data.hex().encode(),
     "tar": tarred,
     "tgz": lambda data: gzip.compress(tarred(data)),

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
-use memchr::{memchr_iter, memchr3_iter};
+use memchr::{memchr_iter, memchr2_iter, memchr3_iter};
 
 use crate::print::{ANCHOR, squeezed};
 
@@ -12,16 +12,33 @@ const AROUND: usize = 80;
 const LEAST_DIGITS: usize = 16;
 /// How many digits a line of `xxd`, `hexdump -C` or `od -tx1` has.
 const DUMP_DIGITS: usize = 32;
+const LONGEST_REFERENCE: usize = "&#x0010FFFF;".len();
 const ENTITIES: [(&[u8], u8); 5] =
     [(b"amp;", b'&'), (b"lt;", b'<'), (b"gt;", b'>'), (b"quot;", b'"'), (b"apos;", b'\'')];
 
 /// All that `bytes` spell in these ways, joined.
 pub fn decoded(bytes: &[u8]) -> Vec<u8> {
     let mut plain = Vec::new();
-    unescape(bytes, &mut plain);
+    unescape(bytes, &mut plain, |text| escape(text).map(|(byte, length)| ([byte], length)));
     read_hex(bytes, &mut plain);
     read_dump(bytes, &mut plain);
     plain
+}
+
+/// The text around each escape, with characters in UTF-8 and C's escapes undone too, if that is another reading.
+/// Both are needed: `\u00fc` may stand for a byte, and a secret may itself have `\x41`.
+pub fn in_utf8(bytes: &[u8]) -> Option<Vec<u8>> {
+    let other = |text: &[u8]| {
+        let character = character(text).map(|(it, length)| (it.to_string().into_bytes(), length));
+        character.or_else(|| c_escape(text).map(|(byte, length)| (vec![byte], length)))
+    };
+    let usual = |text: &[u8]| escape(text).map(|(byte, length)| (vec![byte], length));
+    let differs = |text: &[u8]| other(text).is_some_and(|it| Some(it) != usual(text));
+    memchr2_iter(b'\\', b'&', bytes).any(|at| differs(&bytes[at..])).then(|| {
+        let mut plain = Vec::new();
+        unescape(bytes, &mut plain, |text| other(text).or_else(|| usual(text)));
+        plain
+    })
 }
 
 /// What `bytes` spell in base64 at any alignment, and as a web form, which has a plus for each space.
@@ -42,22 +59,26 @@ pub fn respelt(bytes: &[u8]) -> Vec<u8> {
     plain
 }
 
-/// Adds the text around each escape, as URLs, JSON and XML have them.
-fn unescape(bytes: &[u8], plain: &mut Vec<u8>) {
+/// Adds the text around each escape. `read` gives what one stands for, and its length.
+fn unescape<T: AsRef<[u8]>>(bytes: &[u8], plain: &mut Vec<u8>, read: impl Fn(&[u8]) -> Option<(T, usize)>) {
     let mut done = None;
     for at in memchr3_iter(b'%', b'\\', b'&', bytes) {
-        let Some((byte, length)) = escape(&bytes[at..]) else { continue };
+        // A surrogate pair has a second backslash.
+        if Some(at) < done {
+            continue;
+        }
+        let Some((meaning, length)) = read(&bytes[at..]) else { continue };
         let between = &bytes[done.unwrap_or(at.saturating_sub(AROUND))..at];
         let (after_last, rest) = between.split_at(between.len().min(AROUND));
         plain.extend(after_last);
         plain.extend(&rest[rest.len().saturating_sub(AROUND)..]);
-        plain.push(byte);
+        plain.extend(meaning.as_ref());
         done = Some(at + length);
     }
     plain.extend(bytes[done.unwrap_or(bytes.len())..].iter().take(AROUND));
 }
 
-/// The byte that is escaped at the start of `text`, and the escape's length.
+/// The byte that is escaped at the start of `text`, as URLs, JSON and XML do it, and the escape's length.
 fn escape(text: &[u8]) -> Option<(u8, usize)> {
     let byte = |high: &u8, low: &u8| Some(digit(*high)? << 4 | digit(*low)?);
     match text {
@@ -73,6 +94,39 @@ fn escape(text: &[u8]) -> Option<(u8, usize)> {
         }
         _ => None,
     }
+}
+
+/// The same for a character, in JSON, YAML or XML.
+fn character(text: &[u8]) -> Option<(char, usize)> {
+    let unit = |at: usize| Some(number(text.get(at..at + 6)?.strip_prefix(b"\\u")?, 16)? as u16);
+    let reference = |start: usize, radix| {
+        let end = text.iter().take(LONGEST_REFERENCE).position(|&byte| byte == b';')?;
+        Some((char::from_u32(number(&text[start..end], radix)?)?, end + 1))
+    };
+    match text {
+        [b'\\', b'u', ..] => {
+            let character = char::decode_utf16([0, 6].into_iter().map_while(unit)).next()?.ok()?;
+            Some((character, 6 * character.len_utf16()))
+        }
+        [b'\\', b'U', ..] => Some((char::from_u32(number(text.get(2..10)?, 16)?)?, 10)),
+        [b'&', b'#', b'x' | b'X', ..] => reference(3, 16),
+        [b'&', b'#', ..] => reference(2, 10),
+        _ => None,
+    }
+}
+
+/// The same for a byte, as C's strings and servers' logs have it.
+fn c_escape(text: &[u8]) -> Option<(u8, usize)> {
+    let value = match text.first_chunk::<4>()? {
+        [b'\\', b'x', digits @ ..] => number(digits, 16),
+        [b'\\', digits @ ..] => number(digits, 8),
+        _ => None,
+    };
+    Some((value?.try_into().ok()?, 4))
+}
+
+fn number(digits: &[u8], radix: u32) -> Option<u32> {
+    u32::from_str_radix(str::from_utf8(digits).ok()?, radix).ok()
 }
 
 /// Adds each run of hex, which may have separators, as in `61:62`, `\x61\x62` or `0x61, 0x62`.

@@ -99,7 +99,9 @@ impl Index {
         let search = |bytes: &[u8]| {
             search(bytes).or_else(|| search(&self.has_lean.then(|| encodings::respelt(bytes))?))
         };
-        search(bytes).or_else(|| search(&encodings::decoded(bytes)))
+        search(bytes)
+            .or_else(|| search(&encodings::decoded(bytes)))
+            .or_else(|| search(&encodings::in_utf8(bytes)?))
     }
 
     /// The number of a file that has just these bytes, or begins as they do if it is long.

@@ -117,6 +117,44 @@ fn a_token_is_found_escaped_and_in_hex() {
 }
 
 #[test]
+fn a_password_beyond_ascii_is_found_escaped() {
+    let spellings = |text: &str| {
+        let characters = |form: &dyn Fn(char) -> String| {
+            String::from_iter(
+                text.chars()
+                    .map(|it| if it.is_alphanumeric() && it.is_ascii() { it.into() } else { form(it) }),
+            )
+        };
+        let bytes =
+            |form: &dyn Fn(u8) -> String| characters(&|it| it.to_string().bytes().map(form).collect());
+        [
+            characters(&|it| {
+                it.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()
+            }),
+            characters(&|it| format!("\\U{:08X}", u32::from(it))),
+            characters(&|it| format!("&#{};", u32::from(it))),
+            characters(&|it| format!("&#x{:X};", u32::from(it))),
+            bytes(&|it| format!("%{it:02X}")),
+            bytes(&|it| format!("\\u{it:04x}")),
+            bytes(&|it| format!("\\x{it:02X}")),
+            bytes(&|it| format!("\\{it:03o}")),
+        ]
+    };
+    for secret in ["Gehe1me-Tür-2027", "cost5€{or}more", "our🔑is4you", "пароль-4-site", "curly{4}tilde~"]
+    {
+        let finds = finder(secret, "raw", &[]);
+        spellings(secret).iter().for_each(|it| assert!(finds(&within(it)), "{it}"));
+        spellings(&secret.replace(['e', 'y'], "z"))
+            .iter()
+            .for_each(|it| assert!(!finds(&within(it)), "{it}"));
+    }
+    assert!(finder(r"back\x41slash&more", "raw", &[])(&within(r"back\x41slash&amp;more")));
+    assert!(!finder(TOKEN, "raw", &[])(
+        br"\ud83d \udd11\ud83d\u0041 &#x110000; &#99999999999; &#; \777 \U0001 \x4"
+    ));
+}
+
+#[test]
 fn a_sentence_a_record_or_a_few_lines_of_code_are_an_excerpt_and_an_idiom_is_not() {
     let rare = [
         "The merger with Acme closes on 3 March, at 41.50 a share.",
