@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -51,14 +52,18 @@ def root_process(spry):
     return int(child)
 
 
+def open_files(pid):
+    """A process may close them, or end, meanwhile."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        for fd in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                yield str(fd.readlink())
+
+
 def holders_of_tcp_sockets(host):
     table = Path(f"/proc/{host.init}/net/tcp").read_text().splitlines()[1:]
     sockets = {f"socket:[{line.split()[9]}]" for line in table}
-    return [
-        pid
-        for pid in host.pids()
-        if any(str(fd.readlink()) in sockets for fd in Path(f"/proc/{pid}/fd").iterdir())
-    ]
+    return [pid for pid in host.pids() if sockets & set(open_files(pid))]
 
 
 @pytest.fixture

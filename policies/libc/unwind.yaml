@@ -6,8 +6,11 @@ always: true
 stand_ins: true
 functions:
   - object: libc.so.6
-    symbol: [longjmp, _longjmp, siglongjmp, __longjmp_chk, setcontext, swapcontext]
+    symbol: [longjmp, _longjmp, siglongjmp, __longjmp_chk]
     unwinds: true
+  - object: libc.so.6
+    symbol: [setcontext, swapcontext]
+    switches: true
   - object: "libstdc++.so.*"
     symbol: __cxa_begin_catch
     unwinds: true

@@ -92,6 +92,8 @@ pub struct Function {
     pub exact: Option<String>,
     /// It abandons the calls that are open, as `longjmp` does.
     pub unwinds: bool,
+    /// It goes to another stack, from which the thread may come back to those calls, as `swapcontext` does.
+    pub switches: bool,
     /// An address at which the thread is about to go on, perhaps outside those calls.
     pub lands_at: Option<Expr>,
     /// What it allocates will hold secrets for long, and gets pages of its own.

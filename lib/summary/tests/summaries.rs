@@ -103,6 +103,7 @@ functions:
     frees: {{ at: arg0, size: 8 }}
     exact: strlen
     unwinds: true
+    switches: true
     isolates: true
     aligned: memalign
     lands_at: arg1
@@ -137,6 +138,7 @@ functions:
         scrub: true,
         exact: Some("strlen".into()),
         unwinds: true,
+        switches: true,
         isolates: true,
         aligned: Some("memalign".into()),
         lands_at: Some(expr("arg1")),

@@ -8,7 +8,7 @@ pub mod sockets;
 pub mod trace;
 
 /// Raised whenever a message changes meaning. Both ends of every connection compare it first.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// What the socket is called in a state directory.
 pub const SOCKET_NAME: &str = "spry.sock";

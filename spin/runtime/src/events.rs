@@ -64,6 +64,11 @@ pub enum Event<'a> {
     },
     /// What a twin has noted under `--study`.
     Note(&'a Note),
+    /// Home is about to make a system call for a twin.
+    Errand {
+        call: &'a str,
+        peer: &'a str,
+    },
     Outage {
         call: &'a str,
         peer: &'a str,
@@ -143,6 +148,9 @@ pub fn announce(task: &mut Task, event: Event) {
             || json!({ "function": function, "secrets": secrets, "bytes": bytes, "epoch": epoch }),
         ),
         Event::Note(note) => study::trace_note(task, note),
+        Event::Errand { call, peer } => {
+            trace::event(task, "errand", || json!({ "call": call, "peer": peer }))
+        }
         Event::Outage { call, peer, reason } => {
             trace::event(task, "fault", || json!({ "call": call, "peer": peer, "reason": reason }))
         }

@@ -85,6 +85,11 @@ impl Effects {
         }
         written
     }
+
+    /// Whether [`written`](Self::written) accounts for a place in `writes`.
+    pub fn is_sure_of(&self, place: u64) -> bool {
+        self.outputs.iter().any(|output| output.range.contains(&place))
+    }
 }
 
 /// The kernel's name for a call, or "unknown".

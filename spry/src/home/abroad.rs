@@ -210,6 +210,10 @@ impl Abroad {
                     }
                     Ok(Kind::NoTwin(_)) => return Ok(self.no_twin()),
                     Ok(Kind::Forgotten(cause)) => return Ok(self.forgotten(&cause.message)),
+                    Ok(Kind::Blocked(_)) => {
+                        let reason = "a function that has branched on a secret there waits for another thread";
+                        return Ok(request_error(Next::Yield, reason.to_owned()));
+                    }
                     Ok(Kind::Acting(_)) => {
                         requests.connection.send(Response::Acting(Empty {}), None).await?;
                         while requests.out_of_band().await? != OutOfBand::Consent {}

@@ -244,6 +244,8 @@ impl Process {
             Request::Recall(_) | Request::Consent(_) | Request::Supply(_) => return Ok(None),
             Request::Stop(_)
             | Request::Resign(_)
+            | Request::Blocked(_)
+            | Request::Errand(_)
             | Request::Need(_)
             | Request::Seal(_)
             | Request::Unseal(_)

@@ -27,6 +27,8 @@ pub struct TwinTask {
     twin: Option<Twin>,
     /// The twin has yet to have a visit.
     is_new: bool,
+    /// Home is on an errand for it, and the process would not outlive it.
+    is_waiting: bool,
     /// The secrets that its host could not have when the twin was planted.
     barred: BTreeSet<String>,
     /// What the latest visit has done.
@@ -79,8 +81,17 @@ impl TwinTask {
     ) {
         twin.iter_mut().for_each(|twin| twin.live_count = session.link.twins.clone());
         tokio::spawn(
-            Self { session, mailbox, twin, is_new: true, barred, effects: Effects::default(), crowded: None }
-                .run(),
+            Self {
+                session,
+                mailbox,
+                twin,
+                is_new: true,
+                is_waiting: false,
+                barred,
+                effects: Effects::default(),
+                crowded: None,
+            }
+            .run(),
         );
     }
 
@@ -151,8 +162,8 @@ impl TwinTask {
         if let Some(twin) = &mut self.twin {
             let (pool, settings) = (&self.session.pool, self.session.domain.settings());
             let eviction = async {
-                if self.is_new {
-                    // Its first visit is on the way.
+                if self.is_new || self.is_waiting {
+                    // Its next visit is on the way.
                     tokio::time::sleep(settings.timeout).await;
                 }
                 pool.await_eviction(settings.twins.idle).await;
@@ -170,7 +181,7 @@ impl TwinTask {
 
     /// Lets the twin run until it leaves.
     async fn visit(&mut self, Move { domain, delta, kept, next, .. }: Move) -> Result<Kind, VisitError> {
-        self.effects = Effects::default();
+        (self.effects, self.is_waiting) = (Effects::default(), false);
         let Some(mut twin) = self.twin.take() else { return Ok(Kind::NoTwin(Empty {})) };
         if std::mem::take(&mut self.is_new)
             && let Some(Err(error)) = kept.map(|kept| self.session.vault.load(kept))
@@ -226,6 +237,11 @@ impl TwinTask {
             };
             let response = match request {
                 Request::Move(departure) => return Ok(departure),
+                Request::Errand(errand) => {
+                    self.is_waiting = true;
+                    return Ok(errand);
+                }
+                Request::Blocked(_) => return Err(VisitError::Report(Kind::Blocked(Empty {}))),
                 Request::Resign(_) => return Err(VisitError::Report(Kind::NoTwin(Empty {}))),
                 Request::Stop(failure) => return Err(VisitError::Report(Kind::Stop(failure))),
                 Request::Call(call) => {

@@ -105,10 +105,12 @@ impl Link {
 
     /// Hands a message to its conversation, unless that has ended meanwhile.
     pub fn route(&self, Envelope { conversation, kind }: Envelope) -> Result<()> {
-        use Kind::{Acting, Failure, Forgotten, Lost, Move, Need, NoTwin, Planted, Reply, Stop, Want};
+        use Kind::{
+            Acting, Blocked, Failure, Forgotten, Lost, Move, Need, NoTwin, Planted, Reply, Stop, Want,
+        };
         let Some(
             kind @ (Move(_) | Want(_) | Planted(_) | Reply(_) | Acting(_) | Need(_) | NoTwin(_)
-            | Forgotten(_) | Failure(_) | Lost(_) | Stop(_)),
+            | Forgotten(_) | Blocked(_) | Failure(_) | Lost(_) | Stop(_)),
         ) = kind
         else {
             bail!("it sent a message that only home may send");

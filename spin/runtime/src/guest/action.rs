@@ -23,6 +23,8 @@ pub enum Action {
     Visit(Box<Visit>),
     /// Go on at home, for this cause.
     GoHome(String),
+    /// In a twin that cannot leave: let the other threads run, since one of them has a lock that this one wants.
+    AwaitThread,
     /// Get to where these holes can all be read. If no visit succeeds the process ends, unless `otherwise` says what to do.
     Need { holes: Vec<Run>, otherwise: Option<OnOutage> },
     /// Get to the resident heap with this index, which is away, or end the process.
@@ -51,7 +53,7 @@ pub struct Visit {
 
 /// Takes the peer, and the cause and remedy.
 pub type OnOutage = Box<dyn FnOnce(&mut Task, &str, String)>;
-type Continuation = Box<dyn FnOnce(&mut Task, Result<(), Missed>) -> Step>;
+pub type Continuation = Box<dyn FnOnce(&mut Task, Result<(), Missed>) -> Step>;
 
 /// A visit has come to nothing. The process is at home, as it was before it set out.
 pub enum Missed {

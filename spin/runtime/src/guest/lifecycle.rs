@@ -122,14 +122,19 @@ impl Process {
         // Every field is named, so that a new one cannot be overlooked.
         #[rustfmt::skip]
         let Process {
-            memory, secrets, role, suspensions, stand_ins, threads, pid,
-            run: _, view: _, settings: _, files: _, objects: _, sites: _, stubs: _, study: _, tracer: _, migration: _,
+            memory, secrets, role, suspensions, stand_ins, threads, pid, migration,
+            run: _, view: _, settings: _, files: _, objects: _, sites: _, stubs: _, study: _, tracer: _,
         } = self;
         match copy {
             // A twin goes by home's IDs, and runs whichever of home's threads moves.
-            Copied::Twin => threads.values_mut().for_each(|thread| thread.rest()),
+            Copied::Twin => {
+                threads.values_mut().for_each(|thread| thread.rest());
+                // They are home's to keep from other domains.
+                migration.stray_traces.clear();
+            }
             Copied::Fork | Copied::Vfork => {
                 *pid = sys::pid();
+                migration.stray_traces.extend(threads.values().flat_map(|other| other.traces.clone()));
                 *threads = [(sys::tid(), threads.remove(&thread).unwrap_or_default())].into();
             }
         }

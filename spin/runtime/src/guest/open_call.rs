@@ -32,6 +32,25 @@ pub struct OpenCall {
     pub handlers: u32,
     /// The thread has gone to another stack from this stack pointer, and may not branch there either.
     pub left_at: Option<u64>,
+    /// The secrets that it has branched on. Until it ends, its registers, frames and blocks may show them, with no label.
+    pub traces: Vec<String>,
+}
+
+/// The thread is about to leave the frames around this stack pointer.
+#[derive(Clone, Copy)]
+pub struct Jump {
+    pub from: u64,
+    pub kind: JumpKind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum JumpKind {
+    /// By `longjmp`, which ends with an indirect jump.
+    Unwinds,
+    /// By an exception, which lands here.
+    LandsAt(u64),
+    /// For a coroutine.
+    Switches,
 }
 
 impl OpenCall {
@@ -49,7 +68,7 @@ impl OpenCall {
 }
 
 fields! {
-    OpenCall { entry, sp, return_address, lowest_sp, sources, handlers, left_at; room, derived }
+    OpenCall { entry, sp, return_address, lowest_sp, sources, handlers, left_at, traces; room, derived }
     to_wire(it) {
         arguments: it.arguments.values.into(),
         hidden: it.arguments.hidden,

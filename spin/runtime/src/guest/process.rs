@@ -62,6 +62,8 @@ pub struct Activity {
     pub reads: syscalls::Ranges,
     pub writes: syscalls::Ranges,
     pub filters: Vec<Filter>,
+    /// The secrets that its open calls have branched on.
+    pub traces: Vec<String>,
 }
 
 impl Activity {

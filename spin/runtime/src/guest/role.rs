@@ -49,6 +49,12 @@ pub struct Twin {
     pub home_has_threads: bool,
     /// What home will be told when this visit ends.
     pub report: Report,
+    /// This visit has used a resource, and so may be impossible to give up.
+    pub has_acted: bool,
+    /// It has sent home on an errand, and so is.
+    pub has_sent_errand: bool,
+    /// How often the program has yielded the processor, while it could not leave.
+    pub yields: u32,
 }
 
 /// By domain.
@@ -62,8 +68,10 @@ pub struct Peer {
     /// For the snapshot that the domain keeps, and why one was last lost.
     pub receipt: Option<Receipt>,
     pub loss: Option<String>,
-    /// Since it last answered: how many visits have come to nothing, and what the user was told.
+    /// Since it last answered: how many visits have come to nothing, how many have been put off for another thread, and
+    /// what the user was told.
     pub attempts: u32,
+    pub yields: u32,
     pub outage: Option<String>,
 }
 

@@ -46,6 +46,8 @@ pub struct Deferred {
     /// What was read into a shared mapping.
     pub shared: Vec<Span>,
     pub stall: Option<Stall>,
+    /// The futexes whose waiters are to be woken.
+    pub wakes: Vec<u64>,
 }
 
 /// A call that is unfinished. If it goes no further, it returns the bytes that it has `done`, unless there are none.
@@ -70,7 +72,7 @@ fields! {
     from_wire(it) { origin: given(it.origin), }
 }
 fields! { Reservation { fd, handle, replaces } }
-fields! { Deferred { touched, directory; shared, stall } }
+fields! { Deferred { touched, directory, wakes; shared, stall } }
 
 impl Wire for Stall {
     type Message = delta::Stall;

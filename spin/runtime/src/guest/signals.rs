@@ -1,5 +1,7 @@
 //! The program's signal handlers, masks and alternate stacks.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 use libc::{SS_DISABLE, SS_ONSTACK};
 
@@ -72,6 +74,11 @@ impl Handlers {
         Ok(())
     }
 
+    pub fn handled(&self) -> Set {
+        let handled = Set::ALL.iter().filter(|&signal| self.get(signal).handler > Action::IGNORE);
+        handled.fold(Set::default(), |set, signal| set | Set::of(signal))
+    }
+
     pub fn ignored(&self) -> Set {
         let ignored = Set::ALL.iter().filter(|&signal| self.get(signal).handler == Action::IGNORE);
         ignored.fold(Set::default(), |set, signal| set | Set::of(signal))
@@ -91,11 +98,13 @@ pub struct Signals {
     /// The real mask may differ from the program's.
     pub stale: bool,
     pub stack: AltStack,
+    /// An alternate stack on which a handler has run during a call with traces.
+    pub traced_stack: Option<Range<u64>>,
 }
 
 impl Signals {
     pub fn new(mask: Set) -> Signals {
-        Signals { mask, interrupted_mask: None, stale: true, stack: AltStack::NONE }
+        Signals { mask, interrupted_mask: None, stale: true, stack: AltStack::NONE, traced_stack: None }
     }
 
     pub fn set_mask(&mut self, mask: Set) {

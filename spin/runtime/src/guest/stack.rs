@@ -11,9 +11,13 @@ const MOST_FRAMES: usize = 64;
 const STACK_WORDS: u64 = 64;
 
 /// The instruction pointer, then the public words on the stack that point into code. Unlike `unwind`, this
-/// needs no file, so a twin can use it.
+/// needs no file, so a twin can use it. Where the thread is in a call that has branched on a secret, only `--study` shows.
 pub fn backtrace(task: &Task) -> Vec<u64> {
     let process = &task.process;
+    let hidden = task.traced_call().filter(|_| !process.study.is_on()).map(|call| vec![call.entry]);
+    if let Some(stack) = process.migration.errand.clone().or(hidden) {
+        return stack;
+    }
     let slots = (0..STACK_WORDS).map(|index| task.sp().wrapping_add(8 * index));
     let public = slots.filter(|&slot| process.memory.is_public(&extent(slot, 8)));
     let words = public.filter_map(|slot| process.memory.load(slot).ok());

@@ -10,11 +10,12 @@ use super::process::{Activity, Process};
 use super::signals::{Handlers, Signals};
 use super::sites::{Entry, Site};
 use super::study::StudiedCall;
-use crate::guest::open_call::OpenCall;
+use crate::guest::open_call::{Jump, OpenCall};
 use crate::platform::lock::Held;
 use crate::platform::signal::{Action, Set};
 use crate::platform::sys::{self, Sys, extent, syscall};
 use crate::platform::tcb::Tcb;
+use crate::secrets::may_read;
 use crate::stderr::fatal;
 
 /// Blocks of tracked code between looks at whether to go native or give way.
@@ -35,6 +36,7 @@ pub struct Task {
     pub passed_hook: Option<u64>,
     /// Instructions still to be run one at a time, to see which calls a `longjmp` abandons.
     pub unwinding: u32,
+    pub jump: Option<Jump>,
     /// The word to clear and wake when the thread ends.
     pub clear_tid: u64,
     /// A page of the program's that holds labelled registers while other threads run.
@@ -108,6 +110,7 @@ impl Task {
             studied: Vec::new(),
             passed_hook: None,
             unwinding: 0,
+            jump: None,
             clear_tid: 0,
             parking: None,
             reply_page: None,
@@ -160,12 +163,28 @@ impl Task {
         memory.erase(extent(page, regs::BYTES as u64))
     }
 
-    /// Lets other threads run during `work`. There is one set of register labels, so labelled
-    /// registers wait in the program's memory, where a move treats them like any labelled bytes.
+    /// Lets other threads run during `work`, unless the process is abroad and this is an errand.
     ///
     /// # Safety
     /// As for [`Held::unlocked`].
     pub unsafe fn unlocked<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        if self.process.migration.errand.is_some() {
+            return work();
+        }
+        if self.traced_call().is_none() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.parked(work) };
+        }
+        self.activity().traces = self.calls.iter().flat_map(|call| call.traces.clone()).collect();
+        // SAFETY: the caller's promise.
+        let result = unsafe { self.parked(work) };
+        self.activity().traces.clear();
+        result
+    }
+
+    /// There is one set of register labels, so labelled registers wait in the program's memory, where a move treats
+    /// them like any labelled bytes.
+    unsafe fn parked<R>(&mut self, work: impl FnOnce() -> R) -> R {
         if self.process.threads.len() == 1 || self.process.memory.labels().registers_clean() {
             // SAFETY: the caller's promise.
             return unsafe { self.process.unlocked(work) };
@@ -265,10 +284,28 @@ impl Task {
     /// Whether the thread may heed a recall, or give way to one that might move the process. In a call that scrubs it
     /// does so only to wait for a lock, whether by a futex or by spinning, since the call could not end otherwise.
     pub fn may_pause(&mut self) -> bool {
-        !self.is_scrubbing()
-            || self.process.is_threaded()
-                && !self.is_inside(|it| it.function.resident == Some(true))
-                && self.process.memory.is_spinning(&self.cpu)
+        !self.is_scrubbing() || self.process.is_threaded() && self.process.memory.is_spinning(&self.cpu)
+    }
+
+    /// The outermost open call that has branched on a secret.
+    pub fn traced_call(&self) -> Option<&OpenCall> {
+        self.calls.iter().find(|call| !call.traces.is_empty())
+    }
+
+    /// Whether an open call has traces of a secret that a domain may not read.
+    pub fn must_hide_from(&self, domain: &str) -> bool {
+        !may_read(&self.process.view, domain, self.calls.iter().flat_map(|call| &call.traces))
+    }
+
+    /// In a twin: whether the process must stay until a call has ended.
+    pub fn is_confined(&self) -> bool {
+        self.process.is_abroad() && self.must_hide_from(&self.process.view.home)
+    }
+
+    /// Forgets calls that will not be seen to end. Nothing can erase their traces now.
+    pub fn drop_calls(&mut self, is_over: impl FnMut(&mut OpenCall) -> bool) {
+        let dropped = self.calls.extract_if(.., is_over);
+        self.process.migration.stray_traces.extend(dropped.flat_map(|call| call.traces));
     }
 
     pub fn open_sites(&self) -> impl Iterator<Item = &Site> {

@@ -11,6 +11,8 @@ use super::sys::{self, Sys, syscall};
 const KICK: i32 = 64;
 /// The `si_code` that tells a kick from the program's own use of that signal.
 const KICK_CODE: i32 = -0x5350;
+/// The value of a kick that a timer sends.
+const ALARM: u64 = u64::from_le_bytes(*b"SpinKick");
 
 pub const SA_RESTORER: u64 = 0x0400_0000;
 
@@ -69,7 +71,8 @@ impl Info {
     }
 
     pub(super) fn is_kick(&self) -> bool {
-        (self.signal, self.code) == (KICK, KICK_CODE)
+        self.signal == KICK
+            && (self.code == KICK_CODE || (self.code, self.rest[0]) == (libc::SI_TIMER, ALARM))
     }
 }
 
@@ -157,6 +160,26 @@ pub fn queue_for_process(info: &Info) {
 
 pub(super) fn kick(tid: i32) {
     queue(tid, &Info::new(KICK, KICK_CODE, 0));
+}
+
+/// Runs `work`, and kicks this thread if that takes so many seconds.
+pub fn with_alarm<R>(seconds: u64, work: impl FnOnce() -> R) -> R {
+    let mut event = [0u64; 8];
+    event[..3].copy_from_slice(&[
+        ALARM,
+        KICK as u64 | (libc::SIGEV_THREAD_ID as u64) << 32,
+        sys::tid() as u64,
+    ]);
+    let (mut timer, times) = (0i32, [0, 0, seconds, 0]);
+    // SAFETY: the kernel reads a `sigevent` and an `itimerspec`, and writes the timer's number.
+    let made = unsafe {
+        syscall!(libc::SYS_timer_create, libc::CLOCK_MONOTONIC, event.as_ptr(), &raw mut timer)
+            .and_then(|_| syscall!(libc::SYS_timer_settime, timer, 0, times.as_ptr(), 0))
+    };
+    let result = work();
+    // SAFETY: the timer is this function's own.
+    let _ = made.and_then(|_| unsafe { syscall!(libc::SYS_timer_delete, timer) });
+    result
 }
 
 /// Takes a blocked signal, waiting until there is one.

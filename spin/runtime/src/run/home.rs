@@ -1,9 +1,12 @@
 //! How the process at home carries out actions: it has the threads, the signals and the user's terminal.
 
+use std::time::Duration;
+
 use fastpath::FastPath;
 
 use super::Side;
-use crate::guest::action::{Missed, Visit, stop};
+use super::errand::Errands;
+use crate::guest::action::{Continuation, Missed, Visit, stop};
 use crate::guest::migration::report::Report;
 use crate::guest::role::Home;
 use crate::guest::{Action, Process, Step, Task};
@@ -38,7 +41,7 @@ impl Side for Home {
         match action {
             Action::Block(stall) => syscall::resume_call(task, stall),
             Action::Visit(visit) => make_visit(task, *visit),
-            Action::GoHome(_) => Ok(()),
+            Action::GoHome(_) | Action::AwaitThread => Ok(()),
             Action::Need { holes, otherwise } => Err(visit::seek_bytes(task, &holes, otherwise)),
             Action::NeedHeap(heap) => Err(visit::seek_heap(task, heap)),
             Action::Fault(info) => signals::deliver_fault(task, *info),
@@ -52,19 +55,34 @@ fn make_visit(task: &mut Task, mut visit: Visit) -> Step {
         let reason = visit::miss_lost_bytes(task, &visit.to);
         return (visit.then)(task, Err(Missed::Down(reason)));
     }
-    let Process { role, view, .. } = &mut *task.process;
-    role.home().exposure.admit(&visit.to, view).or_else(stop)?;
-    match visit::visit_peer(task, &mut visit) {
+    if let missed @ Err(_) = visit::clear_to_leave(task, &visit)? {
+        return (visit.then)(task, missed);
+    }
+    admit(task, &visit.to)?;
+    let then = take_continuation(&mut visit.then);
+    let mut errands = Errands { peer: visit.to.clone(), then, waited: Duration::ZERO };
+    match visit::visit_peer(task, &mut visit, &mut |task, errand, report| errands.serve(task, errand, report))
+    {
         Ok(report) => {
-            (visit.then)(task, Ok(()))?;
+            (errands.then)(task, Ok(()))?;
             follow_report(task, &visit.to, report)
         }
-        Err(missed) => (visit.then)(task, Err(missed)),
+        Err(missed) => (errands.then)(task, Err(missed)),
     }
 }
 
+pub(super) fn take_continuation(then: &mut Continuation) -> Continuation {
+    std::mem::replace(then, Box::new(|_, _| Ok(())))
+}
+
+/// Stops unless a peer may see what the process has.
+pub(super) fn admit(task: &mut Task, peer: &str) -> Step {
+    let Process { role, view, .. } = &mut *task.process;
+    role.home().exposure.admit(peer, view).or_else(stop)
+}
+
 /// Does what a twin has left for home to do, before any thread runs again.
-fn follow_report(task: &mut Task, peer: &str, mut report: Report) -> Step {
+pub(super) fn follow_report(task: &mut Task, peer: &str, mut report: Report) -> Step {
     let unfinished_call = syscall::follow_up(task, std::mem::take(&mut report.deferred));
     visit::tell_of_report(task, peer, &report);
     if let Some(reason) = report.stop {

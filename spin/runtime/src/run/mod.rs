@@ -3,6 +3,7 @@
 //! A handler may return an [`Action`]. [Home](home) and [a twin](twin) differ in how they carry those out, and in how
 //! they make system calls.
 
+mod errand;
 mod home;
 mod twin;
 
@@ -175,6 +176,9 @@ fn run_tracked(task: &mut Task) -> Exit {
     stderr::note_place(task.cpu.rip);
     print_listings(&mut task.process);
     summaries::update_calls(task, (rip, sp), written);
+    if !matches!(exit, Exit::Hook) {
+        summaries::drop_overrun_calls(task);
+    }
     if let Exit::Budget = exit {
         task.linger.spent(if stepping { 1 } else { budget }, !task.calls.is_empty());
     }
@@ -227,10 +231,15 @@ fn handle_exit<S: Side>(task: &mut Task, exit: Exit) -> Step {
         // A move would rely on the labels, which may be what it hit.
         Exit::Strayed => visit::abandon(task, &anyhow::anyhow!("the program wrote to Spin's own memory")),
         Exit::Stop { .. } if summaries::allow_branch(task)? => Ok(()),
+        Exit::Stop { label, .. } if summaries::note_branch(task, label) => Ok(()),
         Exit::Stop { reason, label } => match task.process.secrets.names(label).as_slice() {
             [] => stop(reason),
             names => {
                 announce(task, Event::Obstacle(label));
+                // Which instruction it is depends on how the call has branched.
+                let is_hidden = task.traced_call().is_some() && !task.process.study.is_on();
+                let hidden = "an instruction in the call, which `--study` shows, uses a labelled value as no summary allows";
+                let reason = if is_hidden { hidden } else { &reason };
                 stop(format!("{reason} ({})", secrets::describe(&task.process.view, names)))
             }
         },

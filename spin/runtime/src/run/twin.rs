@@ -1,4 +1,4 @@
-//! How a twin carries out actions: it can do none of them itself, so it notes each in its report and goes home.
+//! How a twin carries out actions: it can do none of them itself, so it notes each in its report and goes home, if it may.
 
 use fastpath::FastPath;
 
@@ -21,10 +21,14 @@ impl Side for Twin {
     }
 
     fn attend_to_signals(task: &mut Task) -> Step {
+        visit::check_strays(&task.process)?;
         signals::heed_recall(task)
     }
 
     fn act(task: &mut Task, action: Action) -> Step {
+        if task.is_confined() || !task.process.migration.stray_traces.is_empty() {
+            return act_in_place(task, action);
+        }
         let cause = match action {
             Action::Block(stall) => {
                 task.process.migration.deferred.stall = Some(stall);
@@ -32,10 +36,10 @@ impl Side for Twin {
             }
             Action::Visit(visit) => visit.cause,
             Action::GoHome(cause) => cause,
+            Action::AwaitThread => "another thread".to_owned(),
             Action::Need { holes, .. } => match visit::withheld_places(task, &holes) {
                 // Home meets the same instruction, and sees to it: only its policy has every secret.
                 places if places.is_empty() => visit::bytes_cause(task, &holes),
-                places if !visit::may_leave(task) => return visit::fetch_withheld(task, places),
                 places => {
                     report(task).needs_withheld = places;
                     "an argument or a variable".to_owned()
@@ -70,6 +74,31 @@ impl Side for Twin {
         visit::go_home(task, cause);
         Ok(())
     }
+}
+
+/// Going home would show what a call has copied by branching.
+fn act_in_place(task: &mut Task, action: Action) -> Step {
+    let need = match action {
+        Action::Stop(reason) => visit::stop_in_place(task, reason),
+        _ if !task.process.migration.stray_traces.is_empty() => return visit::check_strays(&task.process),
+        Action::Block(stall) => return syscall::errand::twin::send(task, Some(stall)),
+        Action::GoHome(_) => return syscall::errand::twin::send(task, None),
+        Action::AwaitThread => return visit::give_up_visit(task),
+        Action::Visit(visit) => visit.cause,
+        Action::Need { holes, .. } => match visit::withheld_places(task, &holes) {
+            places if places.is_empty() => format!("bytes of {}", task.process.describe_secrets_in(&holes)),
+            places => return visit::fetch_withheld(task, places),
+        },
+        Action::NeedHeap(heap) => visit::heap_cause(task, heap),
+        Action::Fault(info) if task.process.memory.is_shared(&extent(info.address, 1)) => {
+            "shared memory".to_owned()
+        }
+        Action::Fault(info) => {
+            task.process.memory.require_files(&extent(info.address, 1));
+            format!("signal {}", info.signal)
+        }
+    };
+    visit::cannot_leave(task, &need)
 }
 
 fn report(task: &mut Task) -> &mut Report {

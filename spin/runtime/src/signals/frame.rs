@@ -103,6 +103,9 @@ pub(super) fn push_frame(task: &mut Task, info: &Info, action: &Action, return_m
         label_frame(task, at, xsave, info);
     }
 
+    if switch && task.traced_call().is_some() {
+        task.signals.traced_stack = Some(extent(stack.base, stack.size));
+    }
     if stack.flags & SS_AUTODISARM != 0 {
         task.signals.stack = AltStack::NONE;
     }

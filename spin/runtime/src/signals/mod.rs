@@ -42,6 +42,15 @@ pub fn deliver_pending(task: &mut Task) -> Step {
     Ok(())
 }
 
+/// At home: runs `work` while no handler can run, and none of their signals interrupts a wait.
+pub fn without_handlers(task: &mut Task, work: impl FnOnce(&mut Task) -> Step) -> Step {
+    let (mask, handled) = (task.signals.mask, task.handlers().handled());
+    (task.signals.mask, task.signals.stale) = (mask | handled, true);
+    let step = deliver_pending(task).and_then(|()| work(task));
+    (task.signals.mask, task.signals.stale) = (mask, true);
+    step
+}
+
 pub fn return_to_kernel(task: &mut Task, signals: Set) {
     task.tcb.take_all(signals).for_each(|info| signal::queue(task.tid, &info));
 }
@@ -52,9 +61,10 @@ pub fn heed_recall(task: &mut Task) -> Step {
         signal::block(!(Set::RESERVED | Set::of(RECALL)));
         // The call that the process came for never blocks here, and a signal must find it begun.
         let is_free = task.process.migration.resolution.is_none() && task.may_pause();
-        let has_signal = task.process.role.twin().report.broke_pipe;
+        let has_signal = task.process.role.twin().report.broke_pipe && !task.is_confined();
         if task.tcb.caught().contains(RECALL) && is_free || has_signal {
-            return Err(guest::Action::GoHome("recall".to_owned()));
+            let recall = guest::Action::GoHome("recall".to_owned());
+            return Err(if task.is_confined() { guest::Action::AwaitThread } else { recall });
         }
     }
     Ok(())

@@ -6,8 +6,8 @@ use summary::Allocator;
 use taint::layout::PAGE;
 use taint::regs::{self, RDI, RSI, RSP};
 
-use super::effects::forbidden_branches;
 use super::resident::current_heap;
+use super::traces::{forbidden_branches, note_branch};
 use crate::guest::action::{need, stop};
 use crate::guest::task::ARGUMENTS;
 use crate::guest::{Action, Step, Task};
@@ -34,10 +34,11 @@ pub(super) fn answer(task: &mut Task, function: Allocator) -> Step<bool> {
     if inputs.iter().any(|run| run.label.is_foreign()) {
         return need(&inputs);
     }
+    inputs.iter().for_each(|run| _ = note_branch(task, run.label));
     if inputs.iter().any(|run| run.label.0 & forbidden_branches(task).0 != 0) {
         return stop("it gives the allocator a labelled value, which only `branches:` can allow");
     }
-    if memory.heaps[heap].is_away() {
+    if task.process.memory.heaps[heap].is_away() {
         return Err(Action::NeedHeap(heap));
     }
     let (sp, memory) = (task.sp(), &mut task.process.memory);

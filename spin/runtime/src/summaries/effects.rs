@@ -5,12 +5,12 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 use summary::{Input, Refusal};
-use taint::regs::{self, R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI};
-use taint::{Cpu, Label};
+use taint::Label;
+use taint::regs::{self, RAX};
 use wire::local::Release;
 
 use super::operands::{Lack, Needs, Operands};
-use super::{applicable, arguments, derive, note_written};
+use super::{applicable, arguments, derive, note_written, traces};
 use crate::guest::action::need;
 use crate::guest::open_call::{Arguments, OpenCall};
 use crate::guest::sites::Entry;
@@ -18,13 +18,6 @@ use crate::guest::task::ARGUMENTS;
 use crate::guest::{Step, Task};
 use crate::platform::sys::{Sys, extent, subtract};
 use crate::visit;
-
-/// What the ABI lets a function that returns an integer leave behind.
-const SCRATCH: [usize; 8] = [RCX, RDX, RSI, RDI, R8, R9, R10, R11];
-/// The red zone, and the slack in the engine's low-water mark.
-const BELOW_LOWEST: u64 = 128 + 256;
-/// Beside a resident heap, at least so much stack is erased. How much has been would show how deep a call went.
-const SHALLOWEST: u64 = 64 << 10;
 
 /// Where a rule's targets are in one call.
 #[derive(Default)]
@@ -73,8 +66,7 @@ pub(super) fn finish(task: &mut Task, call: &OpenCall) -> Step {
         task.hook_allocators(task.is_isolating());
     }
     if rules.iter().any(|rule| rule.function.scrub) {
-        scrub(task, call);
-        task.signals.stale |= task.tcb.caught() != Default::default();
+        traces::scrub(task, call, None);
     }
     Ok(())
 }
@@ -83,18 +75,6 @@ pub(super) fn finish(task: &mut Task, call: &OpenCall) -> Step {
 pub(super) fn subjects(task: &Task, rule: &Entry) -> Label {
     let (view, secrets) = (&task.process.view, &task.process.secrets);
     secrets.label_of(|secret| rule.always || view.secrets[secret].release.contains(&rule.summary))
-}
-
-/// The secrets that the thread may not branch on, given the calls that are open.
-pub fn forbidden_branches(task: &Task) -> Label {
-    let mut forbidden = task.process.secrets.forbidden_branches;
-    for (depth, call) in task.calls.iter().enumerate().filter(|(_, call)| call.is_running()) {
-        let rules = task.process.sites.at(call.entry).into_iter().flat_map(|site| &site.rules);
-        for rule in rules.filter(|rule| rule.function.branches && rule.applies_inside(&task.calls[..depth])) {
-            forbidden.0 &= !subjects(task, rule).0;
-        }
-    }
-    forbidden
 }
 
 /// On entry: unlabels the inputs that are only positions, lengths or kinds.
@@ -139,6 +119,7 @@ fn tell_of_lack(task: &mut Task, Entry { summary, function, .. }: &Entry, field:
 fn unlabel(task: &mut Task, places: Range<u64>, secrets: Label) {
     for run in task.process.memory.labels().runs(places).iter().filter(|run| run.label.0 & secrets.0 != 0) {
         relabel(task, run.places(), Label(run.label.0 & !secrets.0));
+        traces::note_branch(task, Label(run.label.0 & secrets.0));
     }
 }
 
@@ -277,38 +258,6 @@ pub(super) fn absent_input(task: &Task, rule: &Entry, arguments: Arguments) -> O
     let mut operands = Operands::for_input(&task.process.memory, arguments);
     operands.region(input).map(|input| operands.are_here(input));
     (!operands.needs.is_empty()).then_some((operands.needs, *result))
-}
-
-/// Erases what a call left behind, labelled or not: some of it was copied by branching.
-fn scrub(task: &mut Task, call: &OpenCall) {
-    let memory = &mut task.process.memory;
-    let (mut flat, blank) = (task.cpu.flatten(), Cpu::new().flatten());
-    // The control words belong to the caller, unless a label has spoilt them.
-    let spoilt = Vec::from_iter([regs::MXCSR, regs::X87].into_iter().filter(|it| !memory.is_public(it)));
-    let scratch = SCRATCH.map(regs::gpr).into_iter().chain([regs::VECTORS, regs::MASKS, regs::STATUS_FLAGS]);
-    for places in scratch.chain(spoilt) {
-        let offsets = regs::offsets(places.clone());
-        flat[offsets.clone()].copy_from_slice(&blank[offsets]);
-        memory.clear_labels(places);
-    }
-    task.cpu.unflatten(&flat);
-    if let Some((stack, _)) = memory.mappings.at(call.sp) {
-        let mut depth = call.sp - call.lowest_sp + BELOW_LOWEST;
-        if !memory.heaps.is_empty()
-            && memory.first_stack.contains(&call.sp)
-            && !task.signals.stack.holds(call.sp)
-        {
-            depth = depth.next_power_of_two().max(SHALLOWEST);
-        }
-        let erased = call.sp.saturating_sub(depth).max(stack.start)..call.sp + 8;
-        // The calls around it travel, and need not say how deep it went.
-        for outer in
-            task.calls.iter_mut().filter(|it| erased.contains(&it.lowest_sp.saturating_sub(BELOW_LOWEST)))
-        {
-            outer.lowest_sp = outer.sp.min(call.sp);
-        }
-        let _ = memory.erase(erased);
-    }
 }
 
 /// On entry: erases the blocks that are being freed.

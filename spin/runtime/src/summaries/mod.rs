@@ -12,20 +12,21 @@ mod resident;
 mod strings;
 #[cfg(test)]
 mod tests;
+pub mod traces;
 
 use std::ops::Range;
 
-use iced_x86::{Decoder, DecoderOptions, Mnemonic, Register};
+use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, Register};
 use smallvec::SmallVec;
 
 pub use self::allocator::restart_allocator;
-pub use self::effects::forbidden_branches;
 use self::operands::Operands;
 pub use self::resident::current_heap;
 pub use self::strings::restart_string_function;
+pub use self::traces::{drop_overrun_calls, forbidden_branches, note_branch};
 use crate::events::{Event, announce};
 use crate::guest::action::{need, stop};
-use crate::guest::open_call::{Arguments, OpenCall};
+use crate::guest::open_call::{Arguments, Jump, JumpKind, OpenCall};
 use crate::guest::sites::{Entry, Site};
 use crate::guest::task::ARGUMENTS;
 use crate::guest::{Action, Step, Task};
@@ -42,7 +43,10 @@ pub fn at_hook(task: &mut Task) -> Step {
     if has_heap && resident::catch_up(task).or_else(|_| stop("a postponed call has no stack to run on"))? {
         return Ok(());
     }
-    while let Some(call) = task.calls.pop_if(|call| (call.return_address, call.sp + 8) == (rip, sp)) {
+    // One that was left and kept for its traces may be over, and then this return is another's.
+    let is_kept = |call: &OpenCall| call.left_at.is_some() && !call.traces.is_empty();
+    while let Some(call) = task.calls.pop_if(|it| (it.return_address, it.sp + 8) == (rip, sp) && !is_kept(it))
+    {
         if let step @ Err(_) = effects::finish(task, &call) {
             task.calls.push(call);
             return step;
@@ -105,8 +109,11 @@ fn enter(task: &mut Task, site: &Site) -> Step<bool> {
         return effects::publish_inputs(task, &applicable(task, site)).map(|()| true);
     };
     // Only a tail call shares a frame with another. Anything else there is over, or is this call.
-    task.calls.retain(|call| call.sp != sp || (call.return_address == return_address && call.entry != entry));
+    task.drop_calls(|call| call.sp == sp && (call.return_address != return_address || call.entry == entry));
     let rules = applicable(task, site);
+    if rules.iter().any(|rule| rule.function.branches || rule.function.resident == Some(true)) {
+        visit::settle_visit(task)?;
+    }
     effects::publish_inputs(task, &rules)?;
     let arguments = arguments(task);
     match rules.iter().find_map(|rule| effects::refusal(task, rule, arguments)) {
@@ -136,14 +143,8 @@ fn enter(task: &mut Task, site: &Site) -> Step<bool> {
     let opens = rules.iter().any(|rule| rule.function.acts_on_return() || leaves_heap(rule));
     effects::erase_freed(task, &rules, arguments);
     let call = opens.then(|| open_call(task, &rules, arguments, return_address)).transpose()?;
-    if rules.iter().any(|rule| rule.function.unwinds) && !task.calls.is_empty() {
-        task.unwinding = UNWINDING_STEPS;
-    }
-    for landing in
-        rules.iter().filter_map(|rule| rule.function.lands_at.as_ref()).filter(|_| !task.calls.is_empty())
-    {
-        let memory = &mut task.process.memory;
-        landing.eval(&mut Operands::on_entry(memory, arguments)).into_iter().for_each(|it| memory.hook(it));
+    if !task.calls.is_empty() {
+        rules.iter().for_each(|rule| expect_jump(task, rule, arguments));
     }
     if let Some(call) = call {
         task.process.memory.hook(return_address);
@@ -153,6 +154,22 @@ fn enter(task: &mut Task, site: &Site) -> Step<bool> {
         task.hook_allocators(true);
     }
     Ok(true)
+}
+
+/// On entry, while calls are open: prepares to see whether this function leaves them.
+fn expect_jump(task: &mut Task, Entry { function, .. }: &Entry, arguments: Arguments) {
+    let from = task.sp();
+    if function.unwinds || function.switches {
+        let kind = if function.switches { JumpKind::Switches } else { JumpKind::Unwinds };
+        (task.unwinding, task.jump) = (UNWINDING_STEPS, Some(Jump { from, kind }));
+    }
+    let memory = &mut task.process.memory;
+    let landing =
+        function.lands_at.as_ref().and_then(|it| it.eval(&mut Operands::on_entry(memory, arguments)));
+    if let Some(address) = landing {
+        memory.hook(address);
+        task.jump = Some(Jump { from, kind: JumpKind::LandsAt(address) });
+    }
 }
 
 /// On entry: what must be remembered until the call returns.
@@ -178,6 +195,7 @@ fn open_call(task: &mut Task, rules: &[&Entry], arguments: Arguments, return_add
         derived,
         handlers: 0,
         left_at: None,
+        traces: Vec::new(),
     })
 }
 
@@ -188,10 +206,14 @@ pub fn is_stepping(task: &Task) -> bool {
     task.unwinding > 0 || task.calls.iter().any(watches)
 }
 
+fn instruction_at(task: &Task, address: u64) -> Instruction {
+    let code = task.process.memory.load::<[u8; 8]>(address).unwrap_or_default();
+    Decoder::new(64, &code, DecoderOptions::NONE).decode()
+}
+
 /// Whether the instruction at an address gives the stack pointer a new value, as opposed to adjusting it.
 fn loads_stack_pointer(task: &Task, address: u64) -> bool {
-    let code = task.process.memory.load::<[u8; 8]>(address).unwrap_or_default();
-    let instruction = Decoder::new(64, &code, DecoderOptions::NONE).decode();
+    let instruction = instruction_at(task, address);
     (instruction.mnemonic(), instruction.op0_register()) == (Mnemonic::Mov, Register::RSP)
 }
 
@@ -201,18 +223,27 @@ pub fn update_calls(task: &mut Task, (from, old_sp): (u64, u64), written: Option
     let has_jumped = task.unwinding > 0 && loads_stack_pointer(task, from);
     task.unwinding = task.unwinding.saturating_sub(1);
     let (rip, sp, lowest) = (task.cpu.rip, task.sp(), task.process.memory.engine.lowest_sp());
-    let signals = &task.signals;
-    task.calls.retain_mut(|call| {
-        let same_stack = |sp| signals.stack.holds(sp) == signals.stack.holds(call.sp);
+    let handlers = task.signals.stack;
+    let same_stack = |call: &OpenCall, sp| handlers.holds(sp) == handlers.holds(call.sp);
+    for call in &mut task.calls {
         match call.left_at {
             None if has_jumped && sp < old_sp && call.handlers == 0 => call.left_at = Some(old_sp),
-            None if same_stack(lowest) => call.lowest_sp = call.lowest_sp.min(lowest),
-            Some(left_at) if has_jumped && sp >= left_at => call.left_at = None,
+            None if same_stack(call, lowest) => call.lowest_sp = call.lowest_sp.min(lowest),
+            Some(left_at) if has_jumped && (left_at..=call.sp).contains(&sp) => call.left_at = None,
             _ => {}
         }
-        sp <= call.sp
-            || (rip, sp) == (call.return_address, call.sp + 8)
-            || signals.stack.holds(sp) && !same_stack(sp)
+    }
+    let is_left = |call: &OpenCall| {
+        sp > call.sp
+            && (rip, sp) != (call.return_address, call.sp + 8)
+            && (!handlers.holds(sp) || same_stack(call, sp))
+    };
+    task.calls.retain(|call| !is_left(call) || !call.traces.is_empty());
+    if task.calls.iter().any(is_left) {
+        traces::leave_calls(task, (from, old_sp), is_left);
+    }
+    task.jump.take_if(|it| {
+        if let JumpKind::LandsAt(address) = it.kind { rip == address } else { task.unwinding == 0 }
     });
     written.into_iter().for_each(|written| note_written(task, &written));
 }

@@ -29,6 +29,14 @@ pub fn current_heap(task: &Task) -> Option<usize> {
     choices(task).next_back()?.1
 }
 
+/// The depth and the heap of the outermost resident call.
+pub(super) fn outermost(task: &Task) -> Option<(usize, usize)> {
+    if task.process.memory.heaps.is_empty() {
+        return None;
+    }
+    choices(task).find_map(|(depth, heap)| Some((depth, heap?)))
+}
+
 fn is_lost(task: &Task, heap: usize) -> bool {
     task.process.class_of_heap(heap).is_some_and(|class| class.lost)
 }
@@ -91,7 +99,7 @@ fn postpone(task: &mut Task, heap: usize) -> Sys<bool> {
 /// If the outermost resident call has just returned, and another is waiting: enters that one, so that it comes back here
 /// with the same result. Says whether it has.
 pub(super) fn catch_up(task: &mut Task) -> Sys<bool> {
-    let Some((depth, Some(heap))) = choices(task).find(|(_, heap)| heap.is_some()) else { return Ok(false) };
+    let Some((depth, heap)) = outermost(task) else { return Ok(false) };
     let (call, memory) = (&task.calls[depth], &mut task.process.memory);
     let (queue, resume) = (memory.heaps[heap].queue(), memory.heaps[heap].resume());
     if (call.return_address, call.sp + 8) != (task.cpu.rip, task.cpu.gpr[RSP]) || memory.heaps[heap].is_away()

@@ -64,6 +64,12 @@ impl Call {
         self.arguments[position] as i32
     }
 
+    /// An argument, less the part of its register that the kernel does not use.
+    pub fn used_argument(&self, position: usize) -> u64 {
+        let unused = 64 - 8 * u32::from(self.effects.widths[position]);
+        self.arguments[position] & u64::MAX.checked_shr(unused).unwrap_or(0)
+    }
+
     /// The parts of its registers that the kernel uses.
     pub fn registers(&self) -> impl Iterator<Item = Range<u64>> + use<> {
         let used = ARGUMENTS.into_iter().zip(self.effects.widths);

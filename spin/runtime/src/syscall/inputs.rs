@@ -47,9 +47,7 @@ pub(super) fn check(
 ) -> Outcome<Vec<Range<u64>>> {
     checks::refuse_resident_input(task, call)?;
     // The unused part of a register may be left over from a secret. No one is to see it.
-    for (argument, width) in call.arguments.iter_mut().zip(call.effects.widths) {
-        *argument &= u64::MAX.checked_shr(64 - 8 * u32::from(width)).unwrap_or(0);
-    }
+    call.arguments = std::array::from_fn(|position| call.used_argument(position));
     let process = &*task.process;
     if process.memory.labels().registers_clean()
         && call.effects.reads.iter().all(|it| process.memory.is_public(it))

@@ -14,6 +14,7 @@
 mod call;
 mod checks;
 mod emulated;
+pub mod errand;
 mod fast_path;
 pub mod home;
 mod inputs;

@@ -19,6 +19,9 @@ use crate::platform::sys::{self, Errno};
 use crate::secrets::{self, may_read};
 
 pub(super) fn follow_policy(task: &mut Task) -> Step {
+    if task.process.migration.errand.is_some() {
+        return Ok(());
+    }
     let home = task.process.role.home();
     let now = sys::now(libc::CLOCK_MONOTONIC_COARSE);
     if now.abs_diff(home.policy_version.looked_at) < wire::VIEW_LAG.as_nanos() as u64 {

@@ -4,10 +4,13 @@ use libc::*;
 use syscalls::Family;
 
 use super::paths::Target;
-use super::{Call, Detour, Outcome, checks, conclude, emulated, inputs, remote};
+use super::{Call, Detour, Outcome, SYSCALL_LENGTH, checks, conclude, emulated, inputs, remote};
 use crate::guest::served_call::Next;
-use crate::guest::{Process, Step, Task};
-use crate::platform::sys::{self, extent};
+use crate::guest::{Action, Process, Step, Task};
+use crate::platform::sys::{self, Errno, extent};
+
+/// A thread that yields so often in one visit is waiting for another.
+const MOST_YIELDS: u32 = 64;
 
 /// The thread has just executed `syscall`.
 pub fn handle(task: &mut Task) -> Step {
@@ -72,6 +75,7 @@ fn answer(task: &mut Task, call: &Call) -> Outcome {
         }
         // With no other thread, nothing can be waiting. `pthread_once` wakes regardless.
         SYS_futex if !task.process.is_threaded() && call.int(1) == FUTEX_WAKE | FUTEX_PRIVATE_FLAG => 0,
+        SYS_futex | SYS_sched_yield if task.is_confined() => among_threads(task, call)?,
         _ if call.family == Family::Map && emulated::is_anonymous(task, call) => {
             emulated::change_mapping(task, call)?
         }
@@ -80,4 +84,29 @@ fn answer(task: &mut Task, call: &Call) -> Outcome {
             emulated::answer_anywhere(task, call, CLOCK_REALTIME).ok_or_else(|| Detour::home_for(call))??
         }
     })
+}
+
+/// No other thread can run until the process leaves. Waking one can wait for that, and waiting for one cannot.
+fn among_threads(task: &mut Task, call: &Call) -> Outcome {
+    let (word, operation) = (call.arguments[0], call.int(1) & !FUTEX_CLOCK_REALTIME);
+    let is_one_of = |commands: [i32; 2]| commands.map(|it| it | FUTEX_PRIVATE_FLAG).contains(&operation);
+    if call.number == SYS_sched_yield {
+        let twin = task.process.role.twin();
+        twin.yields += 1;
+        if twin.yields < MOST_YIELDS || !twin.home_has_threads {
+            return Ok(0);
+        }
+    } else if is_one_of([FUTEX_WAKE, FUTEX_WAKE_BITSET]) {
+        let wakes = &mut task.process.migration.deferred.wakes;
+        wakes.extend((!wakes.contains(&word)).then_some(word));
+        return Ok(0);
+    } else if is_one_of([FUTEX_WAIT, FUTEX_WAIT_BITSET])
+        && task.process.memory.load::<i32>(word)? != call.int(2)
+    {
+        return Err(Errno::AGAIN.into());
+    } else if !task.process.is_threaded() {
+        return Err(Detour::home_for(call));
+    }
+    task.cpu.rip -= SYSCALL_LENGTH;
+    Err(Action::AwaitThread.into())
 }

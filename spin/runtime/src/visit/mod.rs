@@ -10,8 +10,9 @@ pub use self::call::{
     warn_of_stand_in,
 };
 pub use self::process::{
-    abandon, ask_home_for, bytes_cause, fetch_for_reader, fetch_withheld, go_home, heap_cause, inherit_twins,
-    may_leave, miss_lost_bytes, prepare_fork, report_outage, seek_bytes, seek_heap, visit_peer,
+    REMEDY, Served, abandon, ask_home_for, bytes_cause, cannot_leave, check_strays, clear_to_leave,
+    fetch_for_reader, fetch_withheld, give_up_visit, go_home, heap_cause, inherit_twins, miss_lost_bytes,
+    prepare_fork, report_outage, seek_bytes, seek_heap, send_errand, settle_visit, stop_in_place, visit_peer,
     withheld_places,
 };
 pub use self::report::{clear_release, die, refuse, stop, tell_of_report};

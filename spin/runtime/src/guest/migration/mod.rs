@@ -5,6 +5,7 @@ pub mod mapped_files;
 pub mod report;
 pub mod withheld;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::served_call::{Deferred, Resolution};
@@ -22,6 +23,10 @@ pub struct Migration {
     /// What to add to this host's monotonic clock, and the latest time that the program may have seen.
     pub clock_offset: u64,
     pub clock_floor: u64,
+    /// Secrets whose traces a call has left in memory for good. The process can go only to their readers.
+    pub stray_traces: BTreeSet<String>,
+    /// At home, while it makes a system call for a twin: where the twin says that the program is.
+    pub errand: Option<Vec<u64>>,
 }
 
 /// What another copy had when it last ran.

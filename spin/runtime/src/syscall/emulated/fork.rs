@@ -148,7 +148,7 @@ fn become_child(
 pub(super) fn start_as_requested(task: &mut Task, request: &Request) {
     if request.stack != 0 {
         task.set_register(RSP, request.stack);
-        task.calls.clear();
+        task.drop_calls(|_| true);
     }
     if request.has(CLONE_SETTLS) {
         task.cpu.fs_base = request.tls;

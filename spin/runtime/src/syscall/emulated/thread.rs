@@ -104,6 +104,7 @@ pub fn exit_thread(task: &mut Task, status: i32) -> ! {
         let _ = spry::fetch_pagemap();
     }
     task.open_robust_locks();
+    task.drop_calls(|_| true);
     task.calls = Vec::new();
     let process = &mut *task.process;
     process.threads.remove(&task.tid);

@@ -18,7 +18,7 @@ use crate::syscall::Call;
 
 /// The kernel fetches whole structures, and the table lists only the fields that count. None has a
 /// gap or a tail this long.
-const PADDING: u64 = 128;
+pub const PADDING: u64 = 128;
 /// An address at which nothing is ever mapped.
 const NOWHERE: u64 = 1;
 
@@ -118,7 +118,7 @@ fn blocks_for(buffers: &[Range<u64>]) -> Vec<Block> {
     padded.into_iter().map(block).collect()
 }
 
-fn differences(before: &[u8], after: &[u8]) -> Vec<Range<usize>> {
+pub fn differences(before: &[u8], after: &[u8]) -> Vec<Range<usize>> {
     let mut runs: Vec<Range<usize>> = Vec::new();
     // Most of a large buffer is untouched, and whole pieces compare quicker.
     let pieces = (0..before.len()).step_by(256).map(|start| start..before.len().min(start + 256));

@@ -17,7 +17,7 @@ use crate::guest::{Action, Step, Task};
 use crate::platform::descriptors::{is_nonblocking, poll, program};
 use crate::platform::signal::{self, Set};
 use crate::platform::switch;
-use crate::platform::sys::Errno;
+use crate::platform::sys::{Errno, syscall};
 use crate::syscall::{Detour, Outcome, SYSCALL_LENGTH, conclude, home};
 
 /// How long to leave what no kernel announces: a lock coming free, a FIFO's first reader.
@@ -30,7 +30,11 @@ enum Wake {
 }
 
 /// At home: does what the latest calls have left to do, wherever they were made.
-pub fn follow_up(task: &mut Task, Deferred { touched, directory, shared, stall }: Deferred) -> Step {
+pub fn follow_up(task: &mut Task, Deferred { touched, directory, shared, stall, wakes }: Deferred) -> Step {
+    for word in wakes {
+        // SAFETY: waking writes nothing.
+        let _ = unsafe { syscall!(SYS_futex, word, FUTEX_WAKE | FUTEX_PRIVATE_FLAG, i32::MAX) };
+    }
     touched.into_iter().for_each(|fd| placeholders::settle(task, fd));
     if directory.is_some() {
         task.process.files.directory = directory;

@@ -233,6 +233,7 @@ pub(super) fn request_to(task: &Task, domain: &str, handle: u64, op: Op) -> Ask 
 fn ask_of(task: &mut Task, domain: &str, handle: u64, op: Op) -> Outcome<Reply> {
     // A forked twin that lacks a mapped file must give the visit up now, before a call has a lasting effect.
     task.process.memory.require_files(&(0..u64::MAX));
+    task.process.role.if_twin().into_iter().for_each(|twin| twin.has_acted = true);
     if let Some(reply) = stand_in::answer(task, handle, &op) {
         return Ok(reply);
     }

@@ -1,12 +1,13 @@
 //! Making a delta of the process's state, and applying one.
 
+use std::collections::BTreeMap;
 use std::mem::take;
 
 use anyhow::{Context, Result, ensure};
 use prost::Message;
 use prost::bytes::Bytes;
 use taint::layout::PROGRAM_END;
-use wire::delta::Delta;
+use wire::delta::{Delta, Descriptor};
 use wire::local::PublicKey;
 
 use super::resident;
@@ -34,6 +35,7 @@ pub(super) fn depart(
     recipient: Option<&str>,
     plants: bool,
 ) -> Result<Delta> {
+    ensure!(!task.must_hide_from(to), "the process would leave during a call that has branched on a secret");
     tcb::prepare_to_move();
     task.process.memory.exclude_native_threads();
     task.process.memory.tidy();
@@ -54,13 +56,31 @@ pub(super) fn depart(
     }
     Ok(Delta {
         epoch: process.migration.epoch,
-        descriptors: process.files.descriptors.iter().map(|(&fd, file)| (fd, file.to_wire())).collect(),
+        descriptors: descriptors(process),
         cause,
         thread: Some(task.save(&registers)),
         labelling: Some(labelling),
         threaded,
         ..Delta::default()
     })
+}
+
+pub(super) type Descriptors = BTreeMap<i32, Descriptor>;
+
+pub(super) fn descriptors(process: &Process) -> Descriptors {
+    process.files.descriptors.iter().map(|(&fd, file)| (fd, file.to_wire())).collect()
+}
+
+pub(super) fn adopt_descriptors(process: &mut Process, descriptors: Descriptors) -> Result<()> {
+    let descriptors = descriptors.into_iter().map(|(fd, file)| Ok((fd, Wire::from_wire(file)?)));
+    process.files.descriptors = descriptors.collect::<Result<_>>()?;
+    Ok(())
+}
+
+/// In a twin: what home has yet to be told.
+pub(super) fn take_report(process: &mut Process) -> wire::delta::Report {
+    let deferred = take(&mut process.migration.deferred);
+    Report { deferred, ..take(&mut process.role.twin().report) }.to_wire()
 }
 
 /// At home: looks for the program's arguments and variables in all that the move will send.
@@ -133,12 +153,12 @@ pub(super) fn arrive(task: &mut Task, from: &str, arrival: Arrival) -> Result<Re
     for key in delta.keys {
         process.secrets.keys.push(PublicKey::decode(&*key)?);
     }
-    let descriptors = delta.descriptors.into_iter().map(|(fd, file)| Ok((fd, Wire::from_wire(file)?)));
-    process.files.descriptors = descriptors.collect::<Result<_>>()?;
+    adopt_descriptors(process, delta.descriptors)?;
     let migration = &mut process.migration;
     (migration.epoch, migration.clock_floor) = (delta.epoch, delta.monotonic);
     if let Role::Twin(twin) = &mut process.role {
         (migration.resolution, twin.home_has_threads) = (Wire::from_wire(delta.resolution)?, delta.threaded);
+        (twin.has_acted, twin.has_sent_errand, twin.yields) = Default::default();
         migration.clock_offset = delta.monotonic.wrapping_sub(sys::now(libc::CLOCK_MONOTONIC));
     }
     agree_with(task, from);

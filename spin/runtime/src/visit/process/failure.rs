@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use wire::delta::Delta;
 use wire::local::request_error::Next;
 
-use super::abandon;
+use super::{abandon, confinement};
 use crate::events::{Event, announce};
 use crate::guest::Task;
 use crate::guest::action::Missed;
@@ -69,6 +69,9 @@ pub(super) fn missed(task: &mut Task, to: &str, error: &anyhow::Error) -> Missed
         return Missed::Unfit(*errno, reason.clone());
     }
     let Some(RequestError { next, reason }) = error.downcast_ref() else { abandon(task, error) };
+    if *next == Next::Yield {
+        return confinement::yield_to_threads(task, to, reason);
+    }
     let Peer { attempts, loss, .. } = task.process.role.home().peers.get(to);
     if *next == Next::Forget {
         *loss = Some(reason.clone());
@@ -76,7 +79,7 @@ pub(super) fn missed(task: &mut Task, to: &str, error: &anyhow::Error) -> Missed
     *attempts += 1;
     match next {
         Next::Retry | Next::Forget if *attempts < ATTEMPTS => Missed::Again,
-        Next::Retry | Next::Forget | Next::Fail => {
+        Next::Retry | Next::Forget | Next::Fail | Next::Yield => {
             *attempts = 0;
             // To Spry, each of those attempts may have looked routine.
             if *next == Next::Retry {

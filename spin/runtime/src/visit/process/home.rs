@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use prost::bytes::Bytes;
 use wire::delta::{Child, Delta};
 use wire::local::{Empty, Move};
 
-use super::{delta, failure, plant, withheld};
+use super::errand::{self, Server};
+use super::{delta, failure, plant, vet, withheld};
 use crate::codec::Wire;
 use crate::events::{Event, announce};
 use crate::guest::Task;
@@ -21,16 +23,17 @@ use crate::spry::{self, Answer, Ask};
 const TIME_SLICE: Duration = Duration::from_millis(10);
 
 /// Returns when the process is back, with other registers, or has failed to leave.
-pub fn visit_peer(task: &mut Task, visit: &mut Visit) -> Result<Report, Missed> {
+pub fn visit_peer(task: &mut Task, visit: &mut Visit, serve: Server) -> Result<Report, Missed> {
     task.passed_hook = None;
     announce(task, Event::Leaving { to: &visit.to, cause: &visit.cause });
-    let report = there_and_back(task, visit).map_err(|error| failure::missed(task, &visit.to, &error))?;
+    let report =
+        there_and_back(task, visit, serve).map_err(|error| failure::missed(task, &visit.to, &error))?;
     let peer = task.process.role.home().peers.get(&visit.to);
-    (peer.attempts, peer.outage) = (0, None);
+    (peer.attempts, peer.yields, peer.outage) = (0, 0, None);
     Ok(report)
 }
 
-fn there_and_back(task: &mut Task, visit: &mut Visit) -> Result<Report> {
+fn there_and_back(task: &mut Task, visit: &mut Visit, serve: Server) -> Result<Report> {
     let (to, started) = (&*visit.to, (task.cpu.rip, task.cpu.gpr));
     let newest_file = task.process.memory.newest_file();
     let home = task.process.role.home();
@@ -46,15 +49,28 @@ fn there_and_back(task: &mut Task, visit: &mut Visit) -> Result<Report> {
     }
     let mut delta = delta::depart(task, to, visit.cause.clone(), None, first)?;
     (delta.resolution, delta.recipient) = (visit.resolution.to_wire(), visit.recipient.take());
-    let arrival = match round_trip(task, to, &mut delta, first) {
+    let mut arrival = match round_trip(task, to, &mut delta, first) {
         Ok(arrival) => arrival,
         Err(error) => return failure::turn_back(task, to, delta, &error).and(Err(error)),
     };
-    task.process.role.home().peers.get(to).receipt = arrival.kept;
     let refused = || format!("refused the process's state from {to}");
-    let vetted = task.process.vet(to, &delta, &arrival.delta).with_context(refused)?;
+    let mut received = vet::decode(&arrival.delta).with_context(refused)?;
+    while received.errand.is_some() {
+        let lost =
+            |error| anyhow!("the visit to {to} failed after a system call had been made for it: {error:#}");
+        let answer =
+            errand::answer(task, to, &mut delta, received, serve).map_err(|error| anyhow!("{error:#}"))?;
+        arrival = send(task, to, answer).and_then(|()| await_return(task, to)).map_err(lost)?;
+        received = vet::decode(&arrival.delta).with_context(refused)?;
+    }
+    let peer = task.process.role.home().peers.get(to);
+    peer.receipt = arrival.kept;
+    // An errand may have changed something that no delta carries.
+    let is_outdated = peer.twin.is_none();
+    let vetted = task.process.vet(to, &delta, received).with_context(refused)?;
     announce(task, Event::Received { from: to, delta: &vetted.delta, bytes: arrival.delta.len() });
     let mut report = delta::arrive(task, to, vetted).with_context(refused)?;
+    task.process.role.home().peers.get(to).twin.take_if(|_| is_outdated);
     task.process.role.home().withheld.note_needs(&report.needs_withheld);
     if report.needs_shared_memory && (task.cpu.rip, task.cpu.gpr) == started {
         report.stop = Some(format!(
@@ -79,27 +95,35 @@ fn round_trip(task: &mut Task, to: &str, delta: &mut Delta, first: bool) -> Resu
     if first {
         plant::plant(task, to).with_context(|| format!("cannot move to {to}"))?;
     }
-    let peer = task.process.role.home().peers.get(to);
-    let (known, kept) = (peer.twin.expect("it has been planted"), peer.receipt);
+    let known = task.process.role.home().peers.get(to).twin.expect("it has been planted");
     let (pid, process) = (task.process.pid, &task.process.tracer.process);
     delta.child = known.is_inherited.then(|| Child { pid, process: process.clone() });
     let bytes = delta::complete(task, delta, known)?;
     let length = bytes.len();
-    spry::tell(Ask::Move(Move { domain: to.to_owned(), delta: bytes, kept, snapshot: Vec::new() }), None)?;
+    send(task, to, bytes)?;
     announce(task, Event::Sent { to, delta, bytes: length, first });
-    let mut answer = wait_for_return(task)?;
+    await_return(task, to)
+}
+
+fn send(task: &mut Task, to: &str, delta: Bytes) -> Result<()> {
+    let kept = task.process.role.home().peers.get(to).receipt;
+    spry::tell(Ask::Move(Move { domain: to.to_owned(), delta, kept, snapshot: Vec::new() }), None)
+}
+
+fn await_return(task: &mut Task, to: &str) -> Result<Move> {
+    let mut answer = next_answer(task)?;
     if let Answer::Acting(_) = answer {
         spry::tell(Ask::Consent(Empty {}), None)?;
         // From here on the visit cannot be taken back, so no error is survived.
         let unsure =
             |error| anyhow!("the visit to {to} failed, and may have changed something there: {error}");
-        answer = wait_for_return(task).map_err(unsure)?;
+        answer = next_answer(task).map_err(unsure)?;
     }
     let Answer::Move(arrival) = answer else { return Err(spry::unexpected()) };
     Ok(arrival)
 }
 
-fn wait_for_return(task: &mut Task) -> Result<Answer> {
+fn next_answer(task: &mut Task) -> Result<Answer> {
     loop {
         let recall = || match task.next_handler().is_some() || task.process.is_wanted() {
             true => spry::tell(Ask::Recall(Empty {}), None),

@@ -5,8 +5,10 @@
 //! comparing or copying pages can send a secret. The one that arrives applies the changes and puts
 //! back the labelled bytes that it holds; the rest stay holes.
 
+mod confinement;
 mod delta;
 mod destination;
+mod errand;
 mod failure;
 mod fork;
 mod home;
@@ -19,12 +21,16 @@ mod withheld;
 
 use wire::local::Failure;
 
+pub use self::confinement::{
+    REMEDY, cannot_leave, check_strays, clear_to_leave, give_up_visit, settle_visit, stop_in_place,
+};
 pub use self::destination::{bytes_cause, fetch_for_reader, heap_cause, seek_bytes, seek_heap};
+pub use self::errand::{Served, send_errand};
 pub use self::failure::{end_outage, miss_lost_bytes, report_outage};
 pub use self::fork::{inherit_twins, prepare_fork};
 pub use self::home::visit_peer;
 pub use self::twin::{ask_home_for, go_home};
-pub use self::withheld::{fetch_withheld, may_leave, withheld_places};
+pub use self::withheld::{fetch_withheld, withheld_places};
 use crate::events::{Event, announce};
 use crate::guest::Task;
 use crate::platform::sys;

@@ -8,10 +8,9 @@ use wire::local::Move;
 
 use super::delta::{self, Arrival};
 use super::{abandon, fork};
-use crate::codec::Wire;
 use crate::events::{Event, announce};
 use crate::guest::Task;
-use crate::guest::migration::report::{Report, Wanted};
+use crate::guest::migration::report::Wanted;
 use crate::platform::signal::Set;
 use crate::secrets::may_read;
 use crate::spry::{self, Answer, Ask};
@@ -28,10 +27,8 @@ pub fn go_home(task: &mut Task, cause: String) {
 fn leave(task: &mut Task, cause: String, recipient: Option<&str>) -> Result<()> {
     let home = task.process.view.home.clone();
     let mut delta = delta::depart(task, &home, cause, recipient, false)?;
-    let deferred = std::mem::take(&mut task.process.migration.deferred);
-    let twin = task.process.role.twin();
-    delta.report = Some(Report { deferred, ..std::mem::take(&mut twin.report) }.to_wire());
-    let known = twin.home;
+    delta.report = Some(delta::take_report(&mut task.process));
+    let known = task.process.role.twin().home;
     let snapshot = task.process.secrets.held.as_ref().map(Message::encode_to_vec).unwrap_or_default();
     let bytes = delta::complete(task, &mut delta, known)?;
     announce(task, Event::Sent { to: &home, delta: &delta, bytes: bytes.len(), first: false });

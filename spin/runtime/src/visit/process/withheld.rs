@@ -1,7 +1,6 @@
 //! Giving a twin a [withheld](crate::guest::migration::withheld) argument or variable in the middle of a visit.
 //!
-//! A twin that needs one usually goes home. From inside a function that may branch on a secret, or that has a resident
-//! heap, that would show the function's frames. So there it asks for the bytes, and stays.
+//! A twin that needs one usually goes home. One that [cannot leave](super::confinement) asks for the bytes, and stays.
 
 use anyhow::{Result, ensure};
 use prost::Message;
@@ -10,18 +9,10 @@ use wire::delta::{Snapshot, Span};
 use wire::local::Need;
 
 use super::abandon;
-use crate::guest::sites::Entry;
 use crate::guest::{Step, Task};
 use crate::platform::sys::{extent, overlap};
 use crate::secrets::origin_place;
 use crate::spry::{self, Ask};
-
-/// The shipped summaries name functions such as `strlen`, which a twin may run on any string after its work is done.
-pub fn may_leave(task: &Task) -> bool {
-    !task.is_inside(|Entry { function, summary, .. }| {
-        function.resident == Some(true) || function.branches && task.process.is_users_summary(summary)
-    })
-}
 
 /// Where home has the bytes, for those of some holes that it has withheld.
 pub fn withheld_places(task: &Task, holes: &[Run]) -> Vec<u64> {

@@ -13,10 +13,11 @@ use anyhow::{Context, Result, ensure};
 use prost::Message;
 use prost::bytes::Bytes;
 use taint::layout::PROGRAM_END;
-use wire::delta::{Delta, Descriptor, Thread};
+use wire::delta::{Delta, Descriptor, Errand, Thread};
 use wire::local::PublicKey;
 
-use super::delta::Arrival;
+use super::delta::{Arrival, Descriptors};
+use crate::codec::Wire;
 use crate::guest::Process;
 use crate::guest::migration::report::Report;
 use crate::guest::served_call::Deferred;
@@ -34,16 +35,38 @@ struct Visit<'a> {
 }
 
 impl Process {
-    /// Decodes the delta with which `peer` answers `sent`.
-    pub(super) fn vet(&self, peer: &str, sent: &Delta, bytes: &Bytes) -> Result<Arrival> {
-        Visit { process: self, peer, sent }.decode(bytes)
+    /// Takes the delta with which `peer` answers `sent`.
+    pub(super) fn vet(&self, peer: &str, sent: &Delta, delta: Delta) -> Result<Arrival> {
+        Visit { process: self, peer, sent }.arrival(delta)
+    }
+
+    /// The same for an errand, which may change only descriptors. Its call is judged as any of the program's is.
+    pub(super) fn vet_errand(
+        &self,
+        peer: &str,
+        sent: &Delta,
+        mut delta: Delta,
+    ) -> Result<(Errand, Descriptors, Report)> {
+        let visit = Visit { process: self, peer, sent };
+        visit.descriptors(&delta)?;
+        let mut report = Wire::from_wire(delta.report.take().unwrap_or_default())?;
+        visit.report(&delta, &report)?;
+        make_printable(&mut report);
+        let (errand, descriptors) =
+            (delta.errand.take().unwrap_or_default(), std::mem::take(&mut delta.descriptors));
+        ensure!(delta == Delta::default(), "it has fields that no errand has");
+        Ok((errand, descriptors, report))
     }
 }
 
+pub(super) fn decode(bytes: &Bytes) -> Result<Delta> {
+    let delta = Delta::decode(bytes.clone()).context("it is not a delta")?;
+    ensure!(delta.encoded_len() == bytes.len(), "it has fields that no delta has");
+    Ok(delta)
+}
+
 impl Visit<'_> {
-    fn decode(&self, bytes: &Bytes) -> Result<Arrival> {
-        let delta = Delta::decode(bytes.clone()).context("it is not a delta")?;
-        ensure!(delta.encoded_len() == bytes.len(), "it has fields that no delta has");
+    fn arrival(&self, delta: Delta) -> Result<Arrival> {
         let (base, epoch) = (self.sent.epoch, delta.epoch);
         ensure!((delta.base, epoch) == (base, base + 1), "move {epoch} does not follow move {base}");
         let now = self.process.migration.monotonic(sys::now(libc::CLOCK_MONOTONIC));
@@ -61,7 +84,7 @@ impl Visit<'_> {
         delta.keys.iter().try_for_each(|key| self.key(key))?;
         let mut arrival = Arrival::new(delta)?;
         self.thread(&arrival)?;
-        self.report(&arrival)?;
+        self.report(&arrival.delta, &arrival.report)?;
         make_printable(&mut arrival.report);
         Ok(arrival)
     }
@@ -125,7 +148,7 @@ impl Visit<'_> {
         Ok(())
     }
 
-    fn report(&self, Arrival { delta, report, .. }: &Arrival) -> Result<()> {
+    fn report(&self, delta: &Delta, report: &Report) -> Result<()> {
         if let Some(wanted) = &report.wanted {
             let mut classes = delta.labelling.iter().flat_map(|labelling| &labelling.classes);
             ensure!(
@@ -136,7 +159,11 @@ impl Visit<'_> {
                 "it asks for bytes that no one holds, or for another reader"
             );
         }
-        let Deferred { touched, directory, shared, stall: _ } = &report.deferred;
+        let Deferred { touched, directory, shared, stall: _, wakes } = &report.deferred;
+        ensure!(
+            wakes.iter().all(|&word| word < PROGRAM_END),
+            "it wakes a thread outside the program's memory"
+        );
         let is_its_own = |fd| delta.descriptors.get(fd).is_none_or(|file| file.owner == self.peer);
         ensure!(touched.iter().all(is_its_own), "it has used a descriptor that is not its own");
         ensure!(directory.as_deref().is_none_or(is_path), "the working directory is not an absolute path");

@@ -82,7 +82,8 @@ fn visit(process: &mut Process) -> (Delta, Delta) {
     answer.thread.as_mut().unwrap().calls =
         vec![OpenCall { sp: DATA, arguments, room, ..OpenCall::default() }];
     let (shared, stall) = (vec![Span { start: SHARED, data: vec![1] }], Some(Stall::default()));
-    let deferred = Some(Deferred { touched: vec![3], directory: Some(b"/".into()), shared, stall });
+    let deferred =
+        Some(Deferred { touched: vec![3], directory: Some(b"/".into()), shared, stall, wakes: vec![DATA] });
     let fault = Some(Fault { signal: libc::SIGSEGV, code: 1, address: 0 });
     answer.report = Some(Report { deferred, fault, ..Report::default() });
     (sent, answer)
@@ -110,7 +111,7 @@ fn a_damaged_delta_is_refused_or_applied_and_never_touches_code() {
     let cases = (proptest::option::of(faults()), any::<Index>(), nudge());
     for_all(4000, cases, |(faults, index, nudge)| {
         let (sent, mut answer) = visit(&mut process);
-        process.vet("customer", &sent, &answer.encode_to_vec().into()).unwrap();
+        process.vet("customer", &sent, answer.clone()).unwrap();
         let bytes = if let Some(faults) = faults {
             faults.apply(&answer.encode_to_vec(), &["cdn", "customer", "ours", "both"])
         } else {
@@ -120,7 +121,7 @@ fn a_damaged_delta_is_refused_or_applied_and_never_touches_code() {
             answer.encode_to_vec()
         };
         let mut registers = Cpu::new().flatten();
-        let vetted = process.vet("customer", &sent, &bytes.clone().into());
+        let vetted = decode(&bytes.clone().into()).and_then(|it| process.vet("customer", &sent, it));
         let applied = vetted.and_then(|Arrival { mut delta, .. }| {
             crate::visit::process::delta::take_memory(&mut process, &mut delta, &mut registers)
         });

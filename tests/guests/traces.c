@@ -1,0 +1,366 @@
+/* `copy` copies a secret by branching, and then does something other than return.
+ * The arguments are the secret's file, a file of home's, a file of the peer's, and another secret's file. */
+#include "guest.h"
+#include <poll.h>
+#include <pthread.h>
+#include <sched.h>
+#include <setjmp.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
+#include <ucontext.h>
+
+#define RUNS SCENARIO
+#define STOPS SCENARIO
+#define AMONG_THREADS SCENARIO
+
+enum { STACK = 1 << 17 };
+
+static unsigned char secret[SECRET_SIZE], *block;
+static volatile unsigned char sink;
+static int deepest = 3;
+static char *volatile nowhere = (char *)8;
+
+static void say(const char *text) { emit(text, strlen(text)); }
+
+static void rest(void) {}
+
+/* The secret also chooses how deep the stack is. */
+__attribute__((noipa)) static void descend(int depth, void (*then)(void)) {
+    volatile char frame[64] = {0};
+    depth ? descend(depth - 1, then) : then();
+    frame[1] = frame[0];
+}
+
+__attribute__((noipa)) static void transcribe(volatile unsigned char *to) {
+    for (int at = 0; at < SECRET_SIZE; at++)
+        for (to[at] = 0; to[at] != secret[at];)
+            to[at]++;
+}
+
+/* The copies are in its frame, and unless it is not to return, in a block. */
+__attribute__((noipa)) void copy(void (*then)(void), int returns) {
+    volatile unsigned char frame[2 * PAGE];
+    transcribe(frame);
+    if (returns)
+        transcribe(block = malloc(SECRET_SIZE));
+    descend(frame[0] & deepest, then);
+    for (int at = 0; at < SECRET_SIZE; at++)
+        CHECK(frame[at] == secret[at]);
+    if (returns)
+        free(block);
+}
+
+static void run(void (*then)(void)) {
+    read_secret(arguments[0], secret);
+    copy(then, 1);
+    say("returned\n");
+}
+
+static void show_file(const char *path) {
+    char text[64];
+    struct stat status;
+    int fd = open_to_read(path);
+    CHECK(fstat(fd, &status) == 0 && read(fd, text, sizeof text) == status.st_size && close(fd) == 0);
+    emit(text, status.st_size);
+}
+
+static void show_homes_file(void) { show_file(arguments[1]); }
+static void show_peers_file(void) { show_file(arguments[2]); }
+
+static void use_files(void) {
+    show_homes_file();
+    show_peers_file();
+    CHECK(open("/no/such/file", O_RDONLY) < 0 && errno == ENOENT);
+    CHECK(write(STDOUT_FILENO, nowhere, 1) < 0 && errno == EFAULT);
+}
+
+RUNS(files) { run(use_files); }
+
+static void use_structures(void) {
+    int pair[2];
+    char first[4] = "....", second[9] = "........\n";
+    socklen_t length = sizeof(struct sockaddr);
+    struct sockaddr address;
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
+    CHECK(getsockname(pair[0], &address, &length) == 0 && length == 2 && address.sa_family == AF_UNIX);
+    CHECK(writev(pair[0], (struct iovec[]){{"one\0", 4}, {"two", 3}}, 2) == 7);
+    struct pollfd waits[] = {{pair[0], POLLIN, -1}, {pair[1], POLLIN, -1}};
+    CHECK(poll(waits, 2, -1) == 1 && waits[0].revents == 0 && waits[1].revents == POLLIN);
+    struct msghdr message = {.msg_iov = (struct iovec[]){{first, 4}, {second, 8}}, .msg_iovlen = 2, .msg_flags = -1};
+    CHECK(recvmsg(pair[1], &message, 0) == 7 && message.msg_flags == 0);
+    emit(first, sizeof first);
+    emit(second, sizeof second);
+}
+
+RUNS(structures) { run(use_structures); }
+
+static void leave_program(void) { exit(3); }
+RUNS(exits) { run(leave_program); }
+RUNS(aborts) { run(abort); }
+
+static void note_signal(int, siginfo_t *, void *) { sink = 1; }
+
+static void signal_itself(void) {
+    CHECK(raise(SIGUSR1) == 0);
+    usleep(1000);
+}
+
+RUNS(signalled) {
+    handle(SIGUSR1, note_signal, 0);
+    run(signal_itself);
+    CHECK(sink == 1);
+}
+
+static sigjmp_buf landing;
+static void jump(void) { siglongjmp(landing, 7); }
+
+RUNS(long_jump) {
+    read_secret(arguments[0], secret);
+    switch (sigsetjmp(landing, 1)) {
+    case 0: copy(jump, 0); break;
+    case 7: say("jumped\n");
+    }
+}
+
+/* In thrower.cc. */
+void throw_seven(void);
+int catch_number(void (*body)(void));
+static void copy_and_throw(void) { copy(throw_seven, 0); }
+
+RUNS(exception) {
+    read_secret(arguments[0], secret);
+    CHECK(catch_number(copy_and_throw) == 7);
+    say("caught\n");
+}
+
+static ucontext_t scheduler, coroutine;
+static void yield(void) { CHECK(swapcontext(&coroutine, &scheduler) == 0); }
+static void copy_and_yield(void) { copy(yield, 1); }
+
+static void schedule(void *stack) {
+    deepest = 0; /* The context would keep the stack pointer. */
+    read_secret(arguments[0], secret);
+    CHECK(getcontext(&coroutine) == 0);
+    coroutine.uc_stack = (stack_t){.ss_sp = stack, .ss_size = STACK};
+    coroutine.uc_link = &scheduler;
+    makecontext(&coroutine, copy_and_yield, 0);
+    CHECK(swapcontext(&scheduler, &coroutine) == 0);
+    say("between\n");
+    CHECK(swapcontext(&scheduler, &coroutine) == 0);
+    say("returned\n");
+}
+
+RUNS(coroutine) { schedule(map_pages(STACK / PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE)); }
+
+RUNS(coroutine_inside_the_stack) {
+    char stack[STACK];
+    schedule(stack);
+}
+
+static volatile char *shared;
+static void touch_shared(void) { *shared = 1; }
+
+STOPS(shared_memory) {
+    shared = map_pages(1, PROT_READ | PROT_WRITE, MAP_SHARED);
+    run(touch_shared);
+}
+
+static void fork_child(void) {
+    pid_t child = fork();
+    if (!child)
+        _exit(0);
+    CHECK(await(child) == 0);
+}
+
+STOPS(forks) { run(fork_child); }
+
+static void map_file(void) { CHECK(mmap(NULL, PAGE, PROT_READ, MAP_PRIVATE, open_to_read(arguments[1]), 0) != MAP_FAILED); }
+STOPS(maps_a_file) { run(map_file); }
+
+static void fault(void) { *nowhere = 1; }
+STOPS(faults) { run(fault); }
+
+static void store_by_secret(void) {
+    static volatile char table[256];
+    table[secret[1]] = 1;
+    sink = table[0];
+}
+
+SCENARIO(stores_by_the_secret) { run(store_by_secret); }
+
+static unsigned char other[SECRET_SIZE];
+static void use_other(void) { sink = other[0] + 1; }
+
+STOPS(uses_another_secret) {
+    read_secret(arguments[3], other);
+    run(use_other);
+}
+
+static void read_other(void) { read_secret(arguments[3], other); }
+STOPS(reads_another_secret) { run(read_other); }
+
+static void *bare_landing[5];
+__attribute__((noipa)) static void jump_barely(void) { __builtin_longjmp(bare_landing, 1); }
+
+STOPS(jumps_unseen) {
+    read_secret(arguments[0], secret);
+    if (!__builtin_setjmp(bare_landing))
+        copy(jump_barely, 0);
+    show_peers_file();
+}
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static volatile int is_held;
+
+static void *hold(void *) {
+    pthread_mutex_lock(&mutex);
+    is_held = 1;
+    usleep(300000);
+    is_held = 0;
+    pthread_mutex_unlock(&mutex);
+    return NULL;
+}
+
+/* The secret is read first, so that the lock is held for all of the first attempt. */
+static void contend(void (*before)(void), void (*wait)(void)) {
+    pthread_t holder;
+    read_secret(arguments[0], secret);
+    CHECK(pthread_create(&holder, NULL, hold, NULL) == 0);
+    while (!is_held)
+        usleep(100);
+    before();
+    copy(wait, 1);
+    pthread_join(holder, NULL);
+    say("returned\n");
+}
+
+static void take_mutex(void) { CHECK(pthread_mutex_lock(&mutex) == 0 && pthread_mutex_unlock(&mutex) == 0); }
+
+static void spin(void) {
+    while (is_held)
+        __builtin_ia32_pause();
+}
+
+static void spin_politely(void) {
+    while (is_held)
+        sched_yield();
+}
+
+static int log_fd;
+static void write_log(void) {
+    CHECK(write(log_fd, "once\n", 5) == 5);
+}
+
+AMONG_THREADS(mutex) { contend(rest, take_mutex); }
+AMONG_THREADS(spin_lock) { contend(rest, spin); }
+AMONG_THREADS(yielding) { contend(rest, spin_politely); }
+
+AMONG_THREADS(mutex_after_a_write) {
+    CHECK((log_fd = open(arguments[2], O_WRONLY | O_TRUNC)) >= 0);
+    contend(write_log, take_mutex);
+    show_peers_file();
+}
+
+static void *queue(void *) {
+    take_mutex();
+    return NULL;
+}
+
+static void unlock(void) { pthread_mutex_unlock(&mutex); }
+
+AMONG_THREADS(wakes_a_waiter) {
+    pthread_t waiter;
+    pthread_mutex_lock(&mutex);
+    CHECK(pthread_create(&waiter, NULL, queue, NULL) == 0);
+    usleep(50000);
+    run(unlock);
+    pthread_join(waiter, NULL);
+}
+
+static void speak_and_take_mutex(void) {
+    say("before\n");
+    take_mutex();
+}
+
+SCENARIO(mutex_after_an_errand) { contend(rest, speak_and_take_mutex); }
+
+static int pipe_ends[2];
+
+static void *feed(void *) {
+    usleep(300000);
+    CHECK(write(pipe_ends[1], "x", 1) == 1);
+    return NULL;
+}
+
+static void drain(void) { CHECK(read(pipe_ends[0], (char[1]){}, 1) == 1); }
+
+SCENARIO(reads_from_a_thread) {
+    pthread_t feeder;
+    read_secret(arguments[0], secret);
+    CHECK(pipe(pipe_ends) == 0 && pthread_create(&feeder, NULL, feed, NULL) == 0);
+    copy(drain, 1);
+}
+
+SCENARIO(waits_for_ever) {
+    pthread_t waiter;
+    pthread_mutex_lock(&mutex);
+    CHECK(pthread_create(&waiter, NULL, queue, NULL) == 0);
+    run(take_mutex);
+}
+
+/* In the rest, the secret is home's. */
+
+SCENARIO(visits_inside) { run(show_peers_file); }
+
+static void doze(void) {
+    is_held = 1;
+    usleep(300000);
+}
+
+static void *copy_and_doze(void *) {
+    copy(doze, 1);
+    return NULL;
+}
+
+static pthread_t start_dozer(void) {
+    pthread_t dozer;
+    read_secret(arguments[0], secret);
+    CHECK(pthread_create(&dozer, NULL, copy_and_doze, NULL) == 0);
+    while (!is_held)
+        usleep(100);
+    return dozer;
+}
+
+SCENARIO(another_thread_visits) {
+    pthread_t dozer = start_dozer();
+    show_peers_file();
+    pthread_join(dozer, NULL);
+}
+
+SCENARIO(a_child_visits) {
+    start_dozer();
+    pid_t child = fork();
+    if (!child)
+        return show_peers_file();
+    _exit(await(child));
+}
+
+SCENARIO(visits_after_a_jump) {
+    read_secret(arguments[0], secret);
+    if (!sigsetjmp(landing, 1))
+        copy(jump, 0);
+    show_peers_file();
+}
+
+/* The handler's frame gets a copy from the vector registers. */
+static void signal_with_copy(void) {
+    __asm__ volatile("movups (%0), %%xmm6; movups 16(%0), %%xmm7" : : "r"(block) : "xmm6", "xmm7");
+    CHECK(kill(getpid(), SIGUSR1) == 0);
+}
+
+SCENARIO(visits_after_a_handler) {
+    CHECK(sigaltstack(&(stack_t){.ss_sp = malloc(STACK), .ss_size = STACK}, NULL) == 0);
+    handle(SIGUSR1, note_signal, SA_ONSTACK);
+    run(signal_with_copy);
+    show_peers_file();
+}

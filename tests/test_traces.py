@@ -1,0 +1,176 @@
+"""What a call has copied by branching stays in its domain, even if the call does not simply return.
+
+Each control has the same summary and `branches: public`, under which the process leaves in the middle of the call.
+"""
+
+import functools
+import subprocess
+
+import pytest
+from guest import HOME, MODES, PEER, SOURCES, Trial, build, scenarios
+from test_branches import STOPPED, without_noise
+from test_deltas import differences, observe
+
+from lab import Deployment, Lab, Search, policy
+from lab.deployment import CAPTURE
+
+SUMMARY = "version: 1\nwhy: It returns nothing.\nfunctions: { symbol: copy, branches: true }\n"
+RULES = """
+secrets:
+  data: { owner: customer, visits: process, release: [./copy.yaml] }
+  open: { owner: customer, visits: process, release: [./copy.yaml], branches: public }
+  ours: { owner: cdn, release: [./copy.yaml] }
+  ours-open: { owner: cdn, release: [./copy.yaml], branches: public }
+  other: { owner: cdn }
+resources:
+  - { path: /run/cdn/other, owner: cdn, secret: other }
+  - { path: /run/customer/data, owner: customer, secret: data }
+  - { path: /run/customer/open, owner: customer, secret: open }
+  - { path: /run/customer/plain, owner: customer, access: migrate, write: true }
+  - { path: /run/cdn/ours, owner: cdn, secret: ours }
+  - { path: /run/cdn/ours-open, owner: cdn, secret: ours-open }
+"""
+SECRETS = [b"Zq7vK2mXw9RtB4nLc8HyD3sFj6PgA5eU", b"ebY1uN0aG7hJ5kC3xW8dM2pV6zT4rQ9s"]
+OTHER_FILES = ["/run/cdn/plain", "/run/customer/plain", "/run/cdn/other"]
+RUNS, STOPS, AMONG_THREADS = (scenarios("traces", kind) for kind in ("RUNS", "STOPS", "AMONG_THREADS"))
+AT_HOME = {
+    "visits_inside": STOPPED,
+    "another_thread_visits": 0,
+    "a_child_visits": STOPPED,
+    "visits_after_a_jump": 0,
+    "visits_after_a_handler": 0,
+}
+
+
+@functools.cache
+def guest():
+    thrower = build("repeatable").with_name("thrower.o")
+    subprocess.run(["c++", "-c", "-o", thrower, SOURCES / "thrower.cc"], check=True, timeout=60)
+    return build("traces", libraries=(thrower, "-lstdc++", "-U_FORTIFY_SOURCE"))
+
+
+def deployed(summary):
+    with Lab() as lab:
+        (lab.directory / "copy.yaml").write_text(summary)
+        deployment = Deployment(lab, policy(lab, RULES))
+        deployment.serve(capture=True)
+        lab.cdn.file("/run/cdn/plain").write_text("home's\n")
+        lab.customer.file("/run/customer/plain").write_text("the peer's\n")
+        for name in ("ours", "ours-open", "other"):
+            lab.cdn.file(f"/run/cdn/{name}").write_bytes(SECRETS[0][::-1])
+        for name in ("data", "open"):
+            lab.customer.file(f"/run/customer/{name}").write_bytes(SECRETS[0])
+        # The customer asks for a program's files only once.
+        lab.cdn.run(*deployment.spin(), guest(), "structures", "/run/customer/data")
+        yield lab, deployment
+
+
+@pytest.fixture(scope="module")
+def site():
+    yield from deployed(SUMMARY)
+
+
+@pytest.fixture(scope="module")
+def resident_site():
+    """With a resident heap, erasing the frames does not show how deep they went."""
+    yield from deployed(SUMMARY.replace("branches: true", "branches: true, resident: true"))
+
+
+def receives(site, host, secret, scenario, path):
+    """Gives a scenario's result, and whether a host has been sent a secret meanwhile."""
+    lab, deployment = site
+    start = host.file(CAPTURE).stat().st_size
+    result = lab.cdn.run(*deployment.spin(), guest(), scenario, path, *OTHER_FILES, check=False)
+    return result, bool(Search({"secret": secret}).in_bytes(host.file(CAPTURE).read_bytes()[start:]))
+
+
+def run(tmp_path, scenario, mode="on-demand", owner=PEER, **fields):
+    """Natively, and under Spin."""
+    trial = Trial(tmp_path)
+    trial.branches = "secret"
+    trial.file("copy.yaml", SUMMARY.encode())
+    path = trial.secret("data", owner, SECRETS[0], release="./copy.yaml", **fields)
+    files = [trial.file("home", b"home's\n"), trial.file("peer", b"the peer's\n")]
+    trial.rule(path=files[1], owner=PEER, write=True)
+    command = [guest(), scenario, path, *files, trial.secret("other", HOME, SECRETS[1])]
+    return trial.native(*command), trial.spin(mode, *command)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("scenario", RUNS + AMONG_THREADS)
+def test_the_program_behaves_as_natively(tmp_path, scenario, mode):
+    native, spun = run(tmp_path, scenario, mode)
+    assert native.status in (0, 3, -6) and spun.behaviour == native.behaviour
+
+
+@pytest.mark.parametrize("scenario", RUNS + STOPS)
+def test_home_gets_the_same_messages_for_two_secrets(resident_site, scenario):
+    lab, deployment = resident_site
+    path = lab.customer.private / "data"
+    command = [guest(), scenario, path, *OTHER_FILES]
+    (first, sent), (second, other), (_, again) = (
+        observe(lab, deployment, path, secret, *command) for secret in [*SECRETS, SECRETS[0]]
+    )
+    assert (first.returncode, first.stdout, first.stderr) == (second.returncode, second.stdout, second.stderr)
+    assert not without_noise(differences(sent, other), differences(sent, again))
+    assert (first.returncode == STOPPED) == (scenario in STOPS)
+
+
+@pytest.mark.parametrize("scenario", RUNS + STOPS + AMONG_THREADS + ["mutex_after_an_errand", "stores_by_the_secret"])
+def test_home_gets_no_copy(site, scenario):
+    home = site[0].cdn
+    assert not receives(site, home, SECRETS[0], scenario, "/run/customer/data")[1]
+    assert receives(site, home, SECRETS[0], scenario, "/run/customer/open")[1]
+
+
+@pytest.mark.parametrize("scenario", AT_HOME)
+def test_a_peer_gets_no_copy_of_homes_secret(site, scenario):
+    peer, secret = site[0].customer, SECRETS[0][::-1]
+    result, is_found = receives(site, peer, secret, scenario, "/run/cdn/ours")
+    assert (result.returncode, is_found) == (AT_HOME[scenario], False), result.stderr
+    result, is_found = receives(site, peer, secret, scenario, "/run/cdn/ours-open")
+    assert (result.returncode, is_found) == (0, True), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("scenario", "need"),
+    [
+        ("shared_memory", "shared memory"),
+        ("maps_a_file", "`mmap`"),
+        ("uses_another_secret", '"other"'),
+        ("mutex_after_an_errand", "another thread"),
+        pytest.param("reads_from_a_thread", "waited for 10 s", marks=pytest.mark.long),
+    ],
+)
+def test_a_stop_names_the_call_the_need_and_the_remedy(tmp_path, scenario, need):
+    spun = run(tmp_path, scenario)[1]
+    assert spun.status == STOPPED and spun.reports("stopped in copy", need, "`branches: public`")
+
+
+def test_a_stop_shows_which_instruction_it_was_only_under_study(site):
+    lab, deployment = site
+    *spin, dashes = deployment.spin()
+    command = [dashes, guest(), "stores_by_the_secret", "/run/customer/data"]
+    plain = lab.cdn.run(*spin, *command, check=False)
+    studied = lab.cdn.run(*spin, "--study", "--trace", "/run/cdn/trace", *command, check=False)
+    assert "stopped in copy" in plain.stderr and "--study" in plain.stderr and "mov" not in plain.stderr
+    assert "stopped in store_by_secret" in studied.stderr and "`mov" in studied.stderr
+
+
+@pytest.mark.long
+def test_a_wait_for_another_thread_is_bounded(site):
+    result, is_found = receives(site, site[0].cdn, SECRETS[0], "waits_for_ever", "/run/customer/data")
+    assert (result.returncode, is_found) == (STOPPED, False) and "waits for another thread" in result.stderr
+
+
+@pytest.mark.parametrize("scenario", ["shared_memory", "forks", "maps_a_file", "uses_another_secret"])
+def test_a_call_may_go_to_a_home_that_reads_its_secret(tmp_path, scenario):
+    native, spun = run(tmp_path, scenario, readers=[HOME])
+    assert native.status == 0 and spun.behaviour == native.behaviour
+
+
+def test_errands_are_in_the_trace_and_are_no_moves(tmp_path):
+    spun = run(tmp_path, "structures")[1]
+    calls = [event["call"] for event in spun.events("errand")]
+    assert calls == ["socketpair", "getsockname", "writev", "poll", "recvmsg", "write", "write"]
+    assert spun.visits(PEER) == 2
