@@ -116,7 +116,9 @@ def test_home_gets_the_same_messages_for_two_secrets(resident_site, scenario):
     assert (first.returncode == STOPPED) == (scenario in STOPS)
 
 
-@pytest.mark.parametrize("scenario", RUNS + STOPS + AMONG_THREADS + ["mutex_after_an_errand", "stores_by_the_secret"])
+@pytest.mark.parametrize(
+    "scenario", RUNS + STOPS + AMONG_THREADS + ["mutex_after_an_errand", "stores_by_the_secret"]
+)
 def test_home_gets_no_copy(site, scenario):
     home = site[0].cdn
     assert not receives(site, home, SECRETS[0], scenario, "/run/customer/data")[1]

@@ -58,6 +58,8 @@ pub struct Process {
 pub struct Activity {
     /// It is queueing to run more tracked code.
     pub tracking: bool,
+    /// It waits in a system call or for a visit, and so is unlikely to hold one of the program's locks.
+    pub is_waiting: bool,
     /// The buffers of the system call that it is waiting in.
     pub reads: syscalls::Ranges,
     pub writes: syscalls::Ranges,

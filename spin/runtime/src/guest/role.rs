@@ -73,6 +73,8 @@ pub struct Peer {
     pub attempts: u32,
     pub yields: u32,
     pub outage: Option<String>,
+    /// Once a visit has been given up for another thread's lock: how often the next has waited for the threads to rest.
+    pub pauses: Option<u32>,
 }
 
 impl Peers {

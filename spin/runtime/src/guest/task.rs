@@ -182,6 +182,18 @@ impl Task {
         result
     }
 
+    /// The same, for `work` that waits for something other than a turn to run.
+    ///
+    /// # Safety
+    /// As for [`Held::unlocked`].
+    pub unsafe fn waiting<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        self.activity().is_waiting = true;
+        // SAFETY: the caller's promise.
+        let result = unsafe { self.unlocked(work) };
+        self.activity().is_waiting = false;
+        result
+    }
+
     /// There is one set of register labels, so labelled registers wait in the program's memory, where a move treats
     /// them like any labelled bytes.
     unsafe fn parked<R>(&mut self, work: impl FnOnce() -> R) -> R {

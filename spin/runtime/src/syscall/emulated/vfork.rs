@@ -57,7 +57,7 @@ pub(super) fn report_to_vfork_parent(task: &mut Task) {
 pub(super) fn wait_for_vfork_child(task: &mut Task, from_child: OwnedFd) {
     let (mut piece, mut report) = ([0; 4096], Vec::new());
     // SAFETY: rustix makes the system call itself, without `errno`.
-    let mut read = |piece: &mut [u8]| unsafe { task.unlocked(|| rustix::io::read(&from_child, piece)) };
+    let mut read = |piece: &mut [u8]| unsafe { task.waiting(|| rustix::io::read(&from_child, piece)) };
     while let Ok(length @ 1..) = read(&mut piece) {
         report.extend(&piece[..length]);
     }

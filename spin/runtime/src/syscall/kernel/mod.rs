@@ -69,7 +69,7 @@ fn call_in_place(task: &mut Task, call: &Call, among_threads: bool) -> Sys {
             result
         };
         // SAFETY: it makes a raw system call, and stores to an atomic.
-        let result = unsafe { task.unlocked(wait) };
+        let result = unsafe { task.waiting(wait) };
         task.activity().rest();
         result
     } else {
@@ -88,7 +88,7 @@ fn call_on_copies(task: &mut Task, call: &Call) -> Sys {
     let (staged, tcb) = (BounceBuffers::new(call, &task.process.memory)?, task.tcb);
     // SAFETY: as for a call in place; and the copies have room for all that the table lets it write.
     let result =
-        unsafe { task.unlocked(|| switch::interruptible(tcb, call.number as u64, &staged.arguments)) };
+        unsafe { task.waiting(|| switch::interruptible(tcb, call.number as u64, &staged.arguments)) };
     staged.finish(call, sys::encode(result), &mut task.process.memory)?;
     result
 }

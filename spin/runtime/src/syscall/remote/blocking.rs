@@ -106,7 +106,7 @@ fn wait_for(task: &mut Task, fd: i32, events: i16, timeout: Option<Duration>) ->
             return Wake::Signal;
         }
         // SAFETY: it is a raw system call, in which the kernel writes to the two locals only.
-        let polled = unsafe { task.unlocked(|| switch::interruptible(tcb, SYS_ppoll as u64, &arguments)) };
+        let polled = unsafe { task.waiting(|| switch::interruptible(tcb, SYS_ppoll as u64, &arguments)) };
         match polled {
             Ok(0) => return Wake::TimedOut,
             Err(Errno::INTR | switch::NOT_STARTED | switch::RESTARTABLE) => {}

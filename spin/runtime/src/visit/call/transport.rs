@@ -111,6 +111,6 @@ fn finish(task: &mut Task, call: &Call, line: Result<Option<Line>>) -> Result<Re
     let Some(line) = line? else { return Ok(spry::reply_to(Ask::Perform(call.clone()), None)?.0) };
     task.process.publish_descriptors();
     // SAFETY: each stretch of the wait is a raw system call.
-    line.await_answer(|wait| unsafe { task.unlocked(wait) })?;
+    line.await_answer(|wait| unsafe { task.waiting(wait) })?;
     task.process.suspensions.lines.receive(line)
 }

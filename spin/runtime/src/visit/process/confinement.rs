@@ -11,6 +11,7 @@ use wire::local::Empty;
 
 use super::errand::send_errand;
 use crate::guest::action::{Missed, Visit, stop};
+use crate::guest::role::Peer;
 use crate::guest::{Action, Process, Step, Task};
 use crate::platform::sys;
 use crate::secrets::{describe, may_read};
@@ -22,6 +23,8 @@ pub const REMEDY: &str =
 const MOST_YIELDS: u32 = 22;
 const SHORTEST: Duration = Duration::from_micros(125);
 const LONGEST: Duration = Duration::from_secs(1);
+/// How many of the shortest waits a visit allows for busy threads to come to a system call.
+const MOST_PAUSES: u32 = 64;
 
 /// The stop for something that the thread needs from another domain.
 pub fn cannot_leave<T>(task: &Task, need: &str) -> Step<T> {
@@ -69,7 +72,10 @@ pub fn give_up_visit(task: &mut Task) -> Step {
 }
 
 /// At home, before a visit. The inner error says that it is to come to nothing, since another thread is in such a call.
-pub fn clear_to_leave(task: &mut Task, Visit { to, cause, .. }: &Visit) -> Step<Result<(), Missed>> {
+pub fn clear_to_leave(
+    task: &mut Task,
+    Visit { to, cause, resolution, .. }: &Visit,
+) -> Step<Result<(), Missed>> {
     let Process { view, migration, threads, .. } = &*task.process;
     if task.must_hide_from(to) {
         return cannot_leave(task, &format!("{cause} in {to}"));
@@ -79,22 +85,40 @@ pub fn clear_to_leave(task: &mut Task, Visit { to, cause, .. }: &Visit) -> Step<
     let mut hidden = BTreeSet::from_iter(threads.values().flat_map(|thread| &thread.traces));
     hidden.retain(|&secret| !may_read(view, to, [secret]));
     if hidden.is_empty() {
-        return Ok(Ok(()));
+        return Ok(if resolution.is_none() { let_threads_rest(task, to) } else { Ok(()) });
     }
     let reason = format!("another thread waits in a call that has branched on {}", describe(view, hidden));
     Ok(Err(yield_to_threads(task, to, &reason)))
 }
 
+/// Giving a visit up costs a planting. A thread that is stopped in full flight may hold a lock, and one at rest seldom does.
+fn let_threads_rest(task: &mut Task, to: &str) -> Result<(), Missed> {
+    let Process { threads, role, .. } = &mut *task.process;
+    let Some(pauses) = &mut role.home().peers.get(to).pauses else { return Ok(()) };
+    if *pauses == MOST_PAUSES || threads.iter().all(|(&tid, thread)| tid == task.tid || thread.is_waiting) {
+        *pauses = 0;
+        return Ok(());
+    }
+    *pauses += 1;
+    Err(pause(task, SHORTEST))
+}
+
 /// At home: lets the other threads run for a while, unless that has been no use.
 pub(super) fn yield_to_threads(task: &mut Task, to: &str, reason: &str) -> Missed {
-    let yields = &mut task.process.role.home().peers.get(to).yields;
+    let Peer { yields, pauses, .. } = task.process.role.home().peers.get(to);
+    *pauses = Some(0);
     if *yields == MOST_YIELDS {
         *yields = 0;
         return Missed::Down(format!("{reason}, and has for 10 s; {REMEDY}"));
     }
-    let pause = LONGEST.min(SHORTEST * (1 << *yields)).try_into().expect("it is short");
+    let time = LONGEST.min(SHORTEST * (1 << *yields));
     *yields += 1;
+    pause(task, time)
+}
+
+fn pause(task: &mut Task, time: Duration) -> Missed {
+    let time = time.try_into().expect("it is short");
     // SAFETY: it is a raw system call.
-    let _ = unsafe { task.unlocked(|| rustix::thread::nanosleep(&pause)) };
+    let _ = unsafe { task.waiting(|| rustix::thread::nanosleep(&time)) };
     Missed::Again
 }
