@@ -153,3 +153,20 @@ def test_a_variable_in_a_header_of_the_response_is_released_too(serve):
         script, configuration.replace('{ return 200 "Hello', '{ add_header C 0; return 200 "Hello')
     )
     assert f"C: {COUPON}" in shop.get("/quote?item=teapot", "--include")[1]
+
+
+def test_a_script_uses_files_logs_and_shared_memory_without_leaving(lab, serve):
+    give(lab.cdn, "motto", "Tea for two")
+    script = """function quote(r) {
+        r.error(r.uri);
+        const motto = require("fs").readFileSync(r.args.file);
+        return [motto, r.variables.connections_active > 0, new Date(0).getFullYear()].join();
+    }
+    export default { quote };"""
+    shop, trace = serve(script, CONFIGURATION.replace("master_process off", "master_process on"))
+    with trace.recording() as moves:
+        assert shop.get("/quote?file=/run/cdn/motto") == (200, "Tea for two,true,1970"), shop.process.output()
+    assert [move.destination for move in moves] == ONE_TRIP * (1 if has_old_njs() else 2)
+    errands = {event["call"] for event in trace.events() if event["event"] == "errand"}
+    assert errands >= {"openat", "read", "write", "shared memory"}
+    assert "js: /quote" in shop.process.output() and "spin: " not in shop.process.output()

@@ -32,7 +32,7 @@ resources:
 """
 SECRETS = [b"Zq7vK2mXw9RtB4nLc8HyD3sFj6PgA5eU", b"ebY1uN0aG7hJ5kC3xW8dM2pV6zT4rQ9s"]
 OTHER_FILES = ["/run/cdn/plain", "/run/customer/plain", "/run/cdn/other"]
-RUNS, STOPS, AMONG_THREADS = (scenarios("traces", kind) for kind in ("RUNS", "STOPS", "AMONG_THREADS"))
+RUNS, STOPS, RACES = (scenarios("traces", kind) for kind in ("RUNS", "STOPS", "RACES"))
 AT_HOME = {
     "visits_inside": STOPPED,
     "another_thread_visits": 0,
@@ -97,7 +97,7 @@ def run(tmp_path, scenario, mode="on-demand", owner=PEER, **fields):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("scenario", RUNS + AMONG_THREADS)
+@pytest.mark.parametrize("scenario", RUNS + RACES)
 def test_the_program_behaves_as_natively(tmp_path, scenario, mode):
     native, spun = run(tmp_path, scenario, mode)
     assert native.status in (0, 3, -6) and spun.behaviour == native.behaviour
@@ -116,9 +116,7 @@ def test_home_gets_the_same_messages_for_two_secrets(resident_site, scenario):
     assert (first.returncode == STOPPED) == (scenario in STOPS)
 
 
-@pytest.mark.parametrize(
-    "scenario", RUNS + STOPS + AMONG_THREADS + ["mutex_after_an_errand", "stores_by_the_secret"]
-)
+@pytest.mark.parametrize("scenario", RUNS + STOPS + RACES + ["mutex_after_an_errand", "stores_by_the_secret"])
 def test_home_gets_no_copy(site, scenario):
     home = site[0].cdn
     assert not receives(site, home, SECRETS[0], scenario, "/run/customer/data")[1]
@@ -137,7 +135,6 @@ def test_a_peer_gets_no_copy_of_homes_secret(site, scenario):
 @pytest.mark.parametrize(
     ("scenario", "need"),
     [
-        ("shared_memory", "shared memory"),
         ("maps_a_file", "`mmap`"),
         ("uses_another_secret", '"other"'),
         ("mutex_after_an_errand", "another thread"),
@@ -149,14 +146,11 @@ def test_a_stop_names_the_call_the_need_and_the_remedy(tmp_path, scenario, need)
     assert spun.status == STOPPED and spun.reports("stopped in copy", need, "`branches: public`")
 
 
-def test_a_stop_shows_which_instruction_it_was_only_under_study(site):
-    lab, deployment = site
-    *spin, dashes = deployment.spin()
-    command = [dashes, guest(), "stores_by_the_secret", "/run/customer/data"]
-    plain = lab.cdn.run(*spin, *command, check=False)
-    studied = lab.cdn.run(*spin, "--study", "--trace", "/run/cdn/trace", *command, check=False)
-    assert "stopped in copy" in plain.stderr and "--study" in plain.stderr and "mov" not in plain.stderr
-    assert "stopped in store_by_secret" in studied.stderr and "`mov" in studied.stderr
+def test_a_stop_shows_which_instruction_it_was_only_under_study(tmp_path, monkeypatch):
+    monkeypatch.setitem(MODES, "study", ["--study"])
+    plain, studied = (run(tmp_path, "stores_by_the_secret", mode)[1] for mode in ("on-demand", "study"))
+    assert plain.reports("stopped in copy", "--study") and not plain.reports("`mov")
+    assert studied.reports("stopped in store_by_secret", "`mov") and studied.events("cause")
 
 
 @pytest.mark.long
@@ -165,7 +159,7 @@ def test_a_wait_for_another_thread_is_bounded(site):
     assert (result.returncode, is_found) == (STOPPED, False) and "waits for another thread" in result.stderr
 
 
-@pytest.mark.parametrize("scenario", ["shared_memory", "forks", "maps_a_file", "uses_another_secret"])
+@pytest.mark.parametrize("scenario", ["forks", "maps_a_file", "uses_another_secret"])
 def test_a_call_may_go_to_a_home_that_reads_its_secret(tmp_path, scenario):
     native, spun = run(tmp_path, scenario, readers=[HOME])
     assert native.status == 0 and spun.behaviour == native.behaviour

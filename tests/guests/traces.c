@@ -5,13 +5,15 @@
 #include <pthread.h>
 #include <sched.h>
 #include <setjmp.h>
+#include <stdatomic.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 #include <ucontext.h>
 
 #define RUNS SCENARIO
 #define STOPS SCENARIO
-#define AMONG_THREADS SCENARIO
+#define RACES SCENARIO
 
 enum { STACK = 1 << 17 };
 
@@ -157,12 +159,53 @@ RUNS(coroutine_inside_the_stack) {
     schedule(stack);
 }
 
-static volatile char *shared;
-static void touch_shared(void) { *shared = 1; }
+enum { ROUNDS = 20 };
 
-STOPS(shared_memory) {
-    shared = map_pages(1, PROT_READ | PROT_WRITE, MAP_SHARED);
-    run(touch_shared);
+static struct {
+    atomic_long count;
+    atomic_int is_done;
+    long added;
+    char text[3 * PAGE];
+} *shared;
+
+static void use_shared(void) {
+    static char text[sizeof shared->text];
+    for (int round = 0; round < ROUNDS; round++)
+        shared->count++;
+    memset(shared->text, '.', sizeof text);
+    memcpy(shared->text + PAGE, "shared\n", 7);
+    memcpy(text, shared->text, sizeof text);
+    emit(text + PAGE - 3, 12);
+    emit(shared->text + PAGE, 7);
+}
+
+RUNS(shared_memory) {
+    shared = (void *)map_pages(4, PROT_READ | PROT_WRITE, MAP_SHARED);
+    run(use_shared);
+    CHECK(shared->count == ROUNDS && shared->text[0] == '.' && shared->text[sizeof shared->text - 1] == '.');
+}
+
+RACES(shared_counter) {
+    shared = (void *)map_pages(4, PROT_READ | PROT_WRITE, MAP_SHARED);
+    pid_t child = fork();
+    if (!child) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        for (; !shared->is_done; shared->added++) {
+            shared->count++;
+            usleep(300);
+        }
+        _exit(0);
+    }
+    run(use_shared);
+    shared->is_done = 1;
+    CHECK(await(child) == 0 && shared->count == ROUNDS + shared->added);
+}
+
+static void share_secret(void) { shared->text[0] = secret[0]; }
+
+STOPS(shares_the_secret) {
+    shared = (void *)map_pages(4, PROT_READ | PROT_WRITE, MAP_SHARED);
+    run(share_secret);
 }
 
 static void fork_child(void) {
@@ -251,11 +294,11 @@ static void write_log(void) {
     CHECK(write(log_fd, "once\n", 5) == 5);
 }
 
-AMONG_THREADS(mutex) { contend(rest, take_mutex); }
-AMONG_THREADS(spin_lock) { contend(rest, spin); }
-AMONG_THREADS(yielding) { contend(rest, spin_politely); }
+RACES(mutex) { contend(rest, take_mutex); }
+RACES(spin_lock) { contend(rest, spin); }
+RACES(yielding) { contend(rest, spin_politely); }
 
-AMONG_THREADS(mutex_after_a_write) {
+RACES(mutex_after_a_write) {
     CHECK((log_fd = open(arguments[2], O_WRONLY | O_TRUNC)) >= 0);
     contend(write_log, take_mutex);
     show_peers_file();
@@ -268,7 +311,7 @@ static void *queue(void *) {
 
 static void unlock(void) { pthread_mutex_unlock(&mutex); }
 
-AMONG_THREADS(wakes_a_waiter) {
+RACES(wakes_a_waiter) {
     pthread_t waiter;
     pthread_mutex_lock(&mutex);
     CHECK(pthread_create(&waiter, NULL, queue, NULL) == 0);

@@ -64,7 +64,7 @@ pub enum Event<'a> {
     },
     /// What a twin has noted under `--study`.
     Note(&'a Note),
-    /// Home is about to make a system call for a twin.
+    /// Home is about to make a system call for a twin, or to use shared memory for it.
     Errand {
         call: &'a str,
         peer: &'a str,

@@ -36,6 +36,7 @@ pub use exit::{Code, Exit};
 pub use labels::tags::{Tag, Tags};
 pub use labels::{Label, Labels, Origin, Run};
 pub use machine::on_fault;
+pub use operand::address_of;
 pub use source::LONGEST_INSTRUCTION;
 pub use step::control::Culprit;
 pub use step::text::LINE_ENDS;

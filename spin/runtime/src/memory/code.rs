@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use iced_x86::{Decoder, DecoderOptions, Instruction};
 use rustc_hash::FxHashSet;
 use taint::layout::PAGE;
 use taint::{Cpu, Culprit, Exit};
@@ -103,6 +104,14 @@ impl Memory {
         let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };
         let (exit, written) = self.engine.step(cpu, &code);
         (self.screen_fault(exit, cpu), written)
+    }
+
+    /// The program's own, whatever has been patched over it.
+    pub fn instruction_at(&self, address: u64) -> Instruction {
+        let code = Code { mappings: &self.mappings, patches: &self.patches, locked: &self.locked };
+        let mut bytes = [0; taint::LONGEST_INSTRUCTION];
+        let length = taint::Code::fetch(&code, address, &mut bytes);
+        Decoder::with_ip(64, &bytes[..length], address, DecoderOptions::NONE).decode()
     }
 
     pub fn tested_flags(&mut self, cpu: &Cpu) -> Vec<Range<u64>> {

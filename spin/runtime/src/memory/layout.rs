@@ -8,9 +8,9 @@ use taint::layout::{PAGE, PROGRAM_END};
 use wire::delta;
 
 use super::mappings::{Kind, Mapping, Mappings, PROTECTIONS};
-use super::{FRESH, Memory, give_key, map_fixed};
+use super::{FRESH, Memory, READ_WRITE, give_key, map_fixed, set_protection};
 use crate::platform::keys;
-use crate::platform::sys::Sys;
+use crate::platform::sys::{Sys, page_of, page_up};
 
 impl Memory {
     pub fn layout(&self) -> delta::Layout {
@@ -115,6 +115,16 @@ impl Memory {
         (self.lacks_shared, self.title) = (true, None);
         let mut shared = self.mappings.iter().filter(|(_, mapping)| mapping.kind == Kind::Shared);
         shared.try_for_each(|(range, _)| map_fixed(&range, libc::PROT_NONE, FRESH, -1, 0))
+    }
+
+    /// In a twin: lets one instruction use the placeholder of a shared mapping.
+    pub fn lend_shared(&self, places: &Range<u64>) -> Sys<()> {
+        set_protection(&(page_of(places.start)..page_up(places.end)), READ_WRITE)
+    }
+
+    pub fn return_shared(&self, places: &Range<u64>) {
+        let pages = page_of(places.start)..page_up(places.end);
+        map_fixed(&pages, libc::PROT_NONE, FRESH, -1, 0).expect("it was so before");
     }
 
     /// In a new twin, which has no locked page yet.

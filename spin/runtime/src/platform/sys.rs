@@ -93,9 +93,31 @@ pub fn subtract(range: Range<u64>, holes: impl IntoIterator<Item = Range<u64>>) 
     RangeSet::from_iter(holes.into_iter().filter_map(|hole| overlap(&hole, &range))).gaps(&range).collect()
 }
 
+/// Where two buffers of one length differ.
+pub fn differences(before: &[u8], after: &[u8]) -> Vec<Range<usize>> {
+    let mut runs: Vec<Range<usize>> = Vec::new();
+    // Most of a large buffer is untouched, and whole pieces compare quicker.
+    let pieces = (0..before.len()).step_by(256).map(|start| start..before.len().min(start + 256));
+    let changed = pieces.filter(|piece| before[piece.clone()] != after[piece.clone()]);
+    for index in changed.flatten().filter(|&index| before[index] != after[index]) {
+        match runs.last_mut() {
+            Some(last) if last.end == index => last.end += 1,
+            _ => runs.push(index..index + 1),
+        }
+    }
+    runs
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_changed_bytes_are_given_back_even_across_pieces() {
+        let mut after = [0; 600];
+        [0, 255, 256, 599].into_iter().for_each(|index| after[index] = 1);
+        assert_eq!(differences(&[0; 600], &after), [0..1, 255..257, 599..600]);
+    }
 
     #[test]
     fn holes_may_overlap_and_come_in_any_order() {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use wire::delta::Errand;
 
 use super::home::{admit, follow_report, take_continuation};
+use super::shared;
 use crate::events::{Event, announce};
 use crate::guest::action::{Continuation, stop};
 use crate::guest::migration::report::Report;
@@ -28,7 +29,7 @@ pub struct Errands {
 impl Errands {
     pub fn serve(&mut self, task: &mut Task, mut errand: Errand, report: Report) -> Served {
         task.process.migration.errand = Some(std::mem::take(&mut errand.stack));
-        let served = self.see_through(task, &errand, report).unwrap_or_else(|action| match action {
+        let served = self.see_through(task, errand, report).unwrap_or_else(|action| match action {
             Action::Stop(reason) => visit::stop(task, &reason),
             _ => visit::stop(task, &self.obstacle("a third domain")),
         });
@@ -44,14 +45,19 @@ impl Errands {
         )
     }
 
-    fn see_through(&mut self, task: &mut Task, asked: &Errand, report: Report) -> Step<Served> {
+    fn see_through(&mut self, task: &mut Task, mut asked: Errand, report: Report) -> Step<Served> {
         if report.stop.is_some() {
             return follow_report(task, &self.peer, report).and(stop("a twin has stopped"));
         }
-        let area = errand::begin(task, asked)?;
-        announce(task, Event::Errand { call: syscall::call_name(task), peer: &self.peer });
-        take_continuation(&mut self.then)(task, Ok(()))?;
-        let mut step = follow_report(task, &self.peer, report);
+        if let Some(access) = asked.shared.take() {
+            // What sent the process there takes a new place for a sign of progress.
+            task.cpu.rip = 0;
+            self.catch_up(task, "shared memory", report)?;
+            let served = shared::serve(&task.process.memory, access);
+            return served.map(Served::Made).or_else(|_| stop(self.obstacle("this use of shared memory")));
+        }
+        let area = errand::begin(task, &asked)?;
+        let mut step = self.catch_up(task, syscall::call_name(task), report);
         let resolution = loop {
             step = match step {
                 Ok(()) if errand::has_ended(task) => break None,
@@ -70,6 +76,13 @@ impl Errands {
         // The call may have read a private key.
         admit(task, &self.peer)?;
         Ok(resolution.map_or(Served::Made(answer), Served::Resolved))
+    }
+
+    /// Does what would have been done if the process had come home.
+    fn catch_up(&mut self, task: &mut Task, call: &str, report: Report) -> Step {
+        announce(task, Event::Errand { call, peer: &self.peer });
+        take_continuation(&mut self.then)(task, Ok(()))?;
+        follow_report(task, &self.peer, report)
     }
 
     fn attempt(&mut self, task: &mut Task) -> Step {

@@ -5,6 +5,7 @@
 
 mod errand;
 mod home;
+mod shared;
 mod twin;
 
 use fastpath::FastPath;
@@ -53,7 +54,7 @@ trait Side: Sized {
                 Self::see_through(task, step);
             }
             if task.needs_tracking() || !task.process.allows_native() {
-                let exit = run_tracked(task);
+                let exit = run_tracked(task, summaries::is_stepping(task));
                 // After any other exit, the same instruction is to be tried again at once.
                 let may_give_way =
                     matches!(exit, Exit::Budget | Exit::Syscall | Exit::Hook | Exit::Foreign { .. });
@@ -148,7 +149,7 @@ fn run_native<S: Side>(task: &mut Task) -> Step {
     }
 }
 
-fn run_tracked(task: &mut Task) -> Exit {
+fn run_tracked(task: &mut Task, stepping: bool) -> Exit {
     if !std::mem::replace(&mut task.was_tracked, true) {
         task.process.tracer.tracked_stretches += 1;
     }
@@ -157,7 +158,7 @@ fn run_tracked(task: &mut Task) -> Exit {
         task.process.publish_descriptors();
     }
     let budget = budget(task);
-    let (stepping, rip, sp) = (summaries::is_stepping(task), task.cpu.rip, task.sp());
+    let (rip, sp) = (task.cpu.rip, task.sp());
     let forbidden = summaries::forbidden_branches(task);
     let Process { memory, sites, study, .. } = &mut *task.process;
     memory.engine.forbid_branches(forbidden);

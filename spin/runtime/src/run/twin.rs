@@ -1,8 +1,9 @@
 //! How a twin carries out actions: it can do none of them itself, so it notes each in its report and goes home, if it may.
 
 use fastpath::FastPath;
+use taint::Exit;
 
-use super::Side;
+use super::{Side, handle_exit, run_tracked, shared};
 use crate::guest::migration::report::Report;
 use crate::guest::role::Twin;
 use crate::guest::{Action, Step, Task};
@@ -91,7 +92,16 @@ fn act_in_place(task: &mut Task, action: Action) -> Step {
         },
         Action::NeedHeap(heap) => visit::heap_cause(task, heap),
         Action::Fault(info) if task.process.memory.is_shared(&extent(info.address, 1)) => {
-            "shared memory".to_owned()
+            let exit = shared::run_instruction(task, |task| run_tracked(task, true))?;
+            // A second fault there would be for bytes that were not foreseen.
+            match exit {
+                Exit::Fault { info, .. }
+                    if task.process.memory.is_shared(&extent(Info::from(info).address, 1)) =>
+                {
+                    "this use of shared memory".to_owned()
+                }
+                exit => return handle_exit::<Twin>(task, exit),
+            }
         }
         Action::Fault(info) => {
             task.process.memory.require_files(&extent(info.address, 1));

@@ -16,7 +16,7 @@ pub mod traces;
 
 use std::ops::Range;
 
-use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, Register};
+use iced_x86::{Mnemonic, Register};
 use smallvec::SmallVec;
 
 pub use self::allocator::restart_allocator;
@@ -206,14 +206,9 @@ pub fn is_stepping(task: &Task) -> bool {
     task.unwinding > 0 || task.calls.iter().any(watches)
 }
 
-fn instruction_at(task: &Task, address: u64) -> Instruction {
-    let code = task.process.memory.load::<[u8; 8]>(address).unwrap_or_default();
-    Decoder::new(64, &code, DecoderOptions::NONE).decode()
-}
-
 /// Whether the instruction at an address gives the stack pointer a new value, as opposed to adjusting it.
 fn loads_stack_pointer(task: &Task, address: u64) -> bool {
-    let instruction = instruction_at(task, address);
+    let instruction = task.process.memory.instruction_at(address);
     (instruction.mnemonic(), instruction.op0_register()) == (Mnemonic::Mov, Register::RSP)
 }
 

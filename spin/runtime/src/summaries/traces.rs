@@ -8,7 +8,7 @@ use taint::regs::{self, R8, R9, R10, R11, RCX, RDI, RDX, RSI, RSP};
 use taint::{Cpu, Label};
 
 use super::effects::subjects;
-use super::{derive, instruction_at, resident};
+use super::{derive, resident};
 use crate::guest::Task;
 use crate::guest::open_call::{Jump, JumpKind, OpenCall};
 
@@ -81,7 +81,9 @@ pub(super) fn leave_calls(task: &mut Task, (from, old_sp): (u64, u64), is_left: 
     };
     let has_landed = match jump.kind {
         JumpKind::LandsAt(address) => task.cpu.rip == address,
-        JumpKind::Unwinds => instruction_at(task, from).flow_control() == FlowControl::IndirectBranch,
+        JumpKind::Unwinds => {
+            task.process.memory.instruction_at(from).flow_control() == FlowControl::IndirectBranch
+        }
         JumpKind::Switches => false,
     };
     for depth in (0..task.calls.len()).rev() {

@@ -47,8 +47,11 @@ pub fn begin(task: &mut Task, errand: &Errand) -> Step<Area> {
         .zip(&errand.arguments)
         .for_each(|(register, &value)| task.cpu.gpr[register] = value);
     let effects = Call::of(task).effects;
-    let is_inside =
-        |buffer: &Range<u64>| buffer.start < PAGE || buffer.start >= AREA && buffer.end <= area.range.end;
+    let is_inside = |buffer: &Range<u64>| {
+        buffer.start < PAGE
+            || task.process.memory.is_shared(buffer)
+            || buffer.start >= AREA && buffer.end <= area.range.end
+    };
     if !effects.reads.iter().chain(&effects.writes).all(is_inside) {
         return stop("a twin has asked for a system call whose buffers it cannot send");
     }

@@ -1,7 +1,8 @@
 //! Errands: the system calls that home makes for a twin which [cannot leave](crate::summaries::traces).
 //!
 //! Home gets the call's arguments and the bytes that the kernel is to read, and nothing else of the process. The buffers
-//! are packed into one area, since their own addresses would show how deep the stack is.
+//! are packed into one area, since their own addresses would show how deep the stack is. Those in shared mappings stay
+//! where they are.
 
 pub mod home;
 pub mod twin;

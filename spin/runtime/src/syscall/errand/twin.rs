@@ -11,8 +11,8 @@ use super::{AREA, MOST_ROOM, area_of, offsets, pages_of};
 use crate::guest::served_call::Stall;
 use crate::guest::{Step, Task};
 use crate::memory::Memory;
-use crate::platform::sys::{self, Errno, Sys, extent, subtract};
-use crate::syscall::kernel::{PADDING, differences};
+use crate::platform::sys::{self, Errno, Sys, differences, extent, subtract};
+use crate::syscall::kernel::PADDING;
 use crate::syscall::paths::Target;
 use crate::syscall::{Call, SYSCALL_LENGTH, give_result, remote};
 use crate::visit;
@@ -21,18 +21,19 @@ use crate::visit;
 pub fn send(task: &mut Task, stall: Option<Stall>) -> Step {
     let call = Call::of(task);
     let obstacle = |what: &str| visit::cannot_leave(task, &format!("`{}`{what}", call.name()));
-    let buffers = Vec::from_iter(call.effects.reads.iter().chain(&call.effects.writes).cloned());
+    // Home has those that are in shared mappings.
+    let is_private = |buffer: &&Range<u64>| !task.process.memory.is_shared(buffer);
+    let buffers =
+        Vec::from_iter(call.effects.reads.iter().chain(&call.effects.writes).filter(is_private).cloned());
     // Home only resolves a call on this domain's own descriptor, or waits for it.
     let is_own =
         Target::by_descriptor(&task.process, &call).is_some_and(|it| it.owner == task.process.view.domain);
     let payload = if is_own { remote::payload(task, &call) } else { Vec::new() };
-    let inputs =
-        Vec::from_iter(call.effects.reads.iter().flat_map(|it| subtract(it.clone(), payload.clone())));
+    let reads = call.effects.reads.iter().filter(is_private).cloned();
+    let inputs = Vec::from_iter(reads.flat_map(|buffer| subtract(buffer, payload.clone())));
     let memory = &task.process.memory;
     if !can_be_errand(&call, memory) {
         return obstacle("");
-    } else if buffers.iter().any(|buffer| memory.is_shared(buffer)) {
-        return obstacle(" on shared memory");
     } else if !inputs.iter().all(|input| memory.is_public(input)) {
         return obstacle(" of labelled bytes");
     } else if !buffers.iter().all(|buffer| memory.mappings.covers(buffer)) {
@@ -51,7 +52,7 @@ pub fn send(task: &mut Task, stall: Option<Stall>) -> Step {
     task.process.migration.deferred.stall = stall;
     let (rax, room, pages) = (call.number as u64, layout.room, pages_of(&area));
     // Without an answer, the call is now this domain's to make.
-    let Some(answer) = visit::send_errand(task, Errand { rax, arguments, room, pages, stack: Vec::new() })
+    let Some(answer) = visit::send_errand(task, Errand { rax, arguments, room, pages, ..Errand::default() })
     else {
         return Ok(());
     };
@@ -70,7 +71,7 @@ fn finish(task: &mut Task, result: Sys) -> Step {
 /// Home's copy of the program is out of date, so a call cannot be about its memory, its registers or a handler.
 fn can_be_errand(call: &Call, memory: &Memory) -> bool {
     let is_about_process = matches!(call.family, Family::Map | Family::Clone | Family::Exec)
-        || call.is_futex()
+        || call.is_futex() && !memory.is_shared(&extent(call.arguments[0], 1))
         || call.waiting_mask(memory).is_some();
     !is_about_process
         && !matches!(call.number, SYS_shmat | SYS_shmdt | SYS_mlock | SYS_mlock2 | SYS_munlock | SYS_mlockall)
@@ -116,7 +117,10 @@ impl Layout {
     }
 
     /// A pointer to no listed buffer has no bytes behind it.
-    fn relocate(&self, pointer: u64) -> u64 {
+    fn relocate(&self, pointer: u64, memory: &Memory) -> u64 {
+        if memory.is_shared(&extent(pointer, 1)) {
+            return pointer;
+        }
         self.place_of(pointer).unwrap_or(u64::from(pointer != 0))
     }
 
@@ -125,14 +129,14 @@ impl Layout {
         let (effects, mut area) = (&call.effects, vec![0; self.room as usize]);
         inputs.iter().try_for_each(|input| memory.read(input.start, &mut area[self.part(input)]))?;
         for &place in &effects.pointers {
-            let moved = self.relocate(memory.load(place)?);
+            let moved = self.relocate(memory.load(place)?, memory);
             area[self.part(&extent(place, 8))].copy_from_slice(&moved.to_ne_bytes());
         }
         let is_start =
             |value| effects.reads.iter().chain(&effects.writes).any(|buffer| buffer.start == value);
         let argument = |position: usize| {
             let value = call.used_argument(position);
-            if effects.is_pointer[position] || is_start(value) { self.relocate(value) } else { value }
+            if effects.is_pointer[position] || is_start(value) { self.relocate(value, memory) } else { value }
         };
         Ok((area, (0..6).map(argument).collect()))
     }
@@ -147,7 +151,8 @@ impl Layout {
     ) -> Sys<()> {
         let effects = &call.effects;
         let mut outputs = effects.written(result, &Answer { layout: self, area: after }).into_vec();
-        for buffer in &effects.writes {
+        outputs.retain(|output| !memory.is_shared(output));
+        for buffer in effects.writes.iter().filter(|buffer| !memory.is_shared(buffer)) {
             let changes = differences(&before[self.part(buffer)], &after[self.part(buffer)]);
             // Home had zeroes for what is only written, so a zero that the kernel wrote there is no change.
             if !effects.is_sure_of(buffer.start) && (result >= 0 || !changes.is_empty()) {

@@ -13,7 +13,7 @@ use std::ops::Range;
 use rangemap::RangeSet;
 
 use crate::memory::Memory;
-use crate::platform::sys::{Errno, Sys, extent};
+use crate::platform::sys::{Errno, Sys, differences, extent};
 use crate::syscall::Call;
 
 /// The kernel fetches whole structures, and the table lists only the fields that count. None has a
@@ -118,30 +118,9 @@ fn blocks_for(buffers: &[Range<u64>]) -> Vec<Block> {
     padded.into_iter().map(block).collect()
 }
 
-pub fn differences(before: &[u8], after: &[u8]) -> Vec<Range<usize>> {
-    let mut runs: Vec<Range<usize>> = Vec::new();
-    // Most of a large buffer is untouched, and whole pieces compare quicker.
-    let pieces = (0..before.len()).step_by(256).map(|start| start..before.len().min(start + 256));
-    let changed = pieces.filter(|piece| before[piece.clone()] != after[piece.clone()]);
-    for index in changed.flatten().filter(|&index| before[index] != after[index]) {
-        match runs.last_mut() {
-            Some(last) if last.end == index => last.end += 1,
-            _ => runs.push(index..index + 1),
-        }
-    }
-    runs
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_changed_bytes_are_given_back_even_across_pieces() {
-        let mut after = [0; 600];
-        [0, 255, 256, 599].into_iter().for_each(|index| after[index] = 1);
-        assert_eq!(differences(&[0; 600], &after), [0..1, 255..257, 599..600]);
-    }
 
     #[test]
     fn buffers_that_lie_close_share_a_block() {

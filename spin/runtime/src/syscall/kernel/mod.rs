@@ -8,7 +8,7 @@ mod bounce;
 use libc::*;
 
 use self::bounce::BounceBuffers;
-pub(super) use self::bounce::{PADDING, differences};
+pub(super) use self::bounce::PADDING;
 use super::{Call, Detour, Outcome};
 use crate::guest::Task;
 use crate::platform::signal::Set;
