@@ -1,6 +1,6 @@
 """What a call has copied by branching stays in its domain, even if the call does not simply return.
 
-Each control has the same summary and `branches: public`, under which the process leaves in the middle of the call.
+Each control has the same summary and `branches: public`, which lets the process leave during the call.
 """
 
 import functools
