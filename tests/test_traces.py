@@ -3,7 +3,9 @@
 Each control has the same summary and `branches: public`, which lets the process leave during the call.
 """
 
+import errno
 import functools
+import os
 import subprocess
 
 import pytest
@@ -39,6 +41,7 @@ AT_HOME = {
     "a_child_visits": STOPPED,
     "visits_after_a_jump": 0,
     "visits_after_a_handler": 0,
+    "calls_in_a_handler": 0,
 }
 
 
@@ -84,15 +87,18 @@ def receives(site, host, secret, scenario, path):
     return result, bool(Search({"secret": secret}).in_bytes(host.file(CAPTURE).read_bytes()[start:]))
 
 
-def run(tmp_path, scenario, mode="on-demand", owner=PEER, **fields):
+def run(tmp_path, scenario, mode="on-demand", access="migrate", **fields):
     """Natively, and under Spin."""
     trial = Trial(tmp_path)
     trial.branches = "secret"
     trial.file("copy.yaml", SUMMARY.encode())
-    path = trial.secret("data", owner, SECRETS[0], release="./copy.yaml", **fields)
+    path = trial.secret("data", PEER, SECRETS[0], release="./copy.yaml", **fields)
     files = [trial.file("home", b"home's\n"), trial.file("peer", b"the peer's\n")]
     trial.rule(path=files[1], owner=PEER, write=True)
-    command = [guest(), scenario, path, *files, trial.secret("other", HOME, SECRETS[1])]
+    fifo = trial.directory / f"fifo-{mode}"
+    os.mkfifo(fifo)
+    trial.rule(path=fifo, owner=PEER, write=True, access=access)
+    command = [guest(), scenario, path, *files, trial.secret("other", HOME, SECRETS[1]), fifo]
     return trial.native(*command), trial.spin(mode, *command)
 
 
@@ -101,6 +107,18 @@ def run(tmp_path, scenario, mode="on-demand", owner=PEER, **fields):
 def test_the_program_behaves_as_natively(tmp_path, scenario, mode):
     native, spun = run(tmp_path, scenario, mode)
     assert native.status in (0, 3, -6) and spun.behaviour == native.behaviour
+
+
+@pytest.mark.parametrize("access", ["migrate", "forward"])
+@pytest.mark.parametrize("scenario", ["fills_a_fifo", "breaks_a_fifo"])
+def test_it_may_write_to_its_own_domains_fifo(tmp_path, scenario, access):
+    native, spun = run(tmp_path, scenario, access=access)
+    assert native.status in (0, -13) and spun.behaviour == native.behaviour
+
+
+def test_a_call_on_shared_memory_is_refused_a_labelled_register(tmp_path):
+    native, spun = run(tmp_path, "passes_a_labelled_register")
+    assert (native.status, spun.status) == (0, errno.EACCES) and spun.reports("refused pwrite64 in copy")
 
 
 @pytest.mark.parametrize("scenario", RUNS + STOPS)
@@ -138,12 +156,21 @@ def test_a_peer_gets_no_copy_of_homes_secret(site, scenario):
         ("maps_a_file", "`mmap`"),
         ("uses_another_secret", '"other"'),
         ("mutex_after_an_errand", "another thread"),
-        pytest.param("reads_from_a_thread", "waited for 10 s", marks=pytest.mark.long),
+        ("indexes_shared_memory", "shared memory"),
+        *(
+            pytest.param(f"reads_{source}", "waited for 10 s", marks=pytest.mark.long)
+            for source in ("from_a_thread", "from_a_thread_by_fifo", "until_an_alarm")
+        ),
     ],
 )
 def test_a_stop_names_the_call_the_need_and_the_remedy(tmp_path, scenario, need):
     spun = run(tmp_path, scenario)[1]
     assert spun.status == STOPPED and spun.reports("stopped in copy", need, "`branches: public`")
+
+
+def test_a_visit_that_has_written_is_not_tried_again(tmp_path):
+    spun = run(tmp_path, "mutex_after_its_own_write")[1]
+    assert spun.status == STOPPED and spun.reports("waits for another thread", "`branches: public`")
 
 
 def test_a_stop_shows_which_instruction_it_was_only_under_study(tmp_path, monkeypatch):

@@ -4,11 +4,13 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
+#include <semaphore.h>
 #include <setjmp.h>
 #include <stdatomic.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
+#include <time.h>
 #include <ucontext.h>
 
 #define RUNS SCENARIO
@@ -96,21 +98,45 @@ static void use_structures(void) {
 
 RUNS(structures) { run(use_structures); }
 
+/* The kernel writes only part of each of these, and 0xa5 is what an errand has there at first. */
+static void use_parts(void) {
+    int pair[2];
+    unsigned char data[] = "........";
+    CHECK(socketpair(AF_UNIX, SOCK_DGRAM, 0, pair) == 0 && write(pair[0], "a\0\xa5", 3) == 3);
+    CHECK(recv(pair[1], data, sizeof data, MSG_TRUNC) == 3 && !memcmp(data, "a\0\xa5.....", sizeof data));
+    struct { socklen_t length; int value[2]; } option = {8, {9, 9}};
+    CHECK(getsockopt(pair[0], SOL_SOCKET, SO_ERROR, option.value, &option.length) == 0);
+    CHECK(option.length == 4 && option.value[0] == 0 && option.value[1] == 9);
+    struct flock lock = {.l_type = F_RDLCK, .l_pid = 5};
+    CHECK(fcntl(open_to_read(arguments[1]), F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK && lock.l_pid == 5);
+    timer_t timer;
+    CHECK(timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_NONE}, &timer) == 0);
+}
+
+RUNS(parts) { run(use_parts); }
+
 static void leave_program(void) { exit(3); }
 RUNS(exits) { run(leave_program); }
 RUNS(aborts) { run(abort); }
 
 static void note_signal(int, siginfo_t *, void *) { sink = 1; }
 
-static void signal_itself(void) {
-    CHECK(raise(SIGUSR1) == 0);
-    usleep(1000);
+static void sleep_through_alarm(void) {
+    ualarm(1000, 0);
+    usleep(20000);
 }
 
 RUNS(signalled) {
+    handle(SIGALRM, note_signal, 0);
+    run(sleep_through_alarm);
+    CHECK(sink == 1);
+}
+
+static void signal_itself(void) { CHECK(raise(SIGUSR1) == 0 && sink == 1); }
+
+STOPS(raises) {
     handle(SIGUSR1, note_signal, 0);
     run(signal_itself);
-    CHECK(sink == 1);
 }
 
 static sigjmp_buf landing;
@@ -206,6 +232,20 @@ static void share_secret(void) { shared->text[0] = secret[0]; }
 STOPS(shares_the_secret) {
     shared = (void *)map_pages(4, PROT_READ | PROT_WRITE, MAP_SHARED);
     run(share_secret);
+}
+
+static void look_up(void) { sink = shared->text[secret[0]]; }
+
+STOPS(indexes_shared_memory) {
+    shared = (void *)map_pages(4, PROT_READ | PROT_WRITE, MAP_SHARED);
+    run(look_up);
+}
+
+static void write_at_secret(void) { CHECK(pwrite(STDOUT_FILENO, shared->text, 1, secret[0]) < 0 && errno == ESPIPE); }
+
+SCENARIO(passes_a_labelled_register) {
+    shared = (void *)map_pages(4, PROT_READ | PROT_WRITE, MAP_SHARED);
+    run(write_at_secret);
 }
 
 static void fork_child(void) {
@@ -320,6 +360,32 @@ RACES(wakes_a_waiter) {
     pthread_join(waiter, NULL);
 }
 
+static sem_t semaphore;
+static void post(void) { CHECK(sem_post(&semaphore) == 0); }
+
+static void *await_post(void *) {
+    CHECK(sem_wait(&semaphore) == 0);
+    return NULL;
+}
+
+RACES(posts_a_shareable_semaphore) {
+    pthread_t waiter;
+    CHECK(sem_init(&semaphore, 1, 0) == 0 && pthread_create(&waiter, NULL, await_post, NULL) == 0);
+    usleep(50000);
+    run(post);
+    pthread_join(waiter, NULL);
+}
+
+static void write_and_take_mutex(void) {
+    write_log();
+    take_mutex();
+}
+
+SCENARIO(mutex_after_its_own_write) {
+    CHECK((log_fd = open(arguments[2], O_WRONLY)) >= 0);
+    contend(rest, write_and_take_mutex);
+}
+
 static void speak_and_take_mutex(void) {
     say("before\n");
     take_mutex();
@@ -342,6 +408,54 @@ SCENARIO(reads_from_a_thread) {
     read_secret(arguments[0], secret);
     CHECK(pipe(pipe_ends) == 0 && pthread_create(&feeder, NULL, feed, NULL) == 0);
     copy(drain, 1);
+}
+
+static void await_alarm(void) { CHECK(read(pipe_ends[0], (char[1]){}, 1) < 0 && errno == EINTR); }
+
+SCENARIO(reads_until_an_alarm) {
+    CHECK(pipe(pipe_ends) == 0);
+    handle(SIGALRM, note_signal, 0);
+    alarm(2);
+    run(await_alarm);
+}
+
+/* In these, the fifth argument is a FIFO of the peer's. */
+
+SCENARIO(reads_from_a_thread_by_fifo) {
+    pthread_t feeder;
+    read_secret(arguments[0], secret);
+    pipe_ends[0] = pipe_ends[1] = open(arguments[4], O_RDWR);
+    CHECK(pthread_create(&feeder, NULL, feed, NULL) == 0);
+    copy(drain, 1);
+}
+
+static char flood[300000];
+static void write_flood(void) { CHECK(write(pipe_ends[1], flood, sizeof flood) == sizeof flood); }
+
+SCENARIO(fills_a_fifo) {
+    pid_t child = fork();
+    if (!child) {
+        int fd = open_to_read(arguments[4]);
+        usleep(700000);
+        for (ssize_t total = 0, length; total < (ssize_t)sizeof flood; total += length)
+            CHECK((length = read(fd, flood, sizeof flood)) > 0 && !memchr(flood, 0, length));
+        _exit(0);
+    }
+    memset(flood, '.', sizeof flood);
+    CHECK((pipe_ends[1] = open(arguments[4], O_WRONLY)) >= 0);
+    run(write_flood);
+    CHECK(await(child) == 0);
+}
+
+static void write_for_ever(void) {
+    for (;;)
+        sink = write(pipe_ends[1], "x", 1);
+}
+
+SCENARIO(breaks_a_fifo) {
+    int reader = open(arguments[4], O_RDONLY | O_NONBLOCK);
+    CHECK((pipe_ends[1] = open(arguments[4], O_WRONLY)) >= 0 && close(reader) == 0);
+    run(write_for_ever);
 }
 
 SCENARIO(waits_for_ever) {
@@ -404,6 +518,19 @@ static void signal_with_copy(void) {
 SCENARIO(visits_after_a_handler) {
     CHECK(sigaltstack(&(stack_t){.ss_sp = malloc(STACK), .ss_size = STACK}, NULL) == 0);
     handle(SIGUSR1, note_signal, SA_ONSTACK);
+    run(signal_with_copy);
+    show_peers_file();
+}
+
+static void copy_in_handler(int, siginfo_t *, void *) {
+    volatile int live = 7;
+    copy(rest, 0);
+    CHECK(live == 7);
+}
+
+SCENARIO(calls_in_a_handler) {
+    CHECK(sigaltstack(&(stack_t){.ss_sp = malloc(STACK), .ss_size = STACK, .ss_flags = 1u << 31}, NULL) == 0);
+    handle(SIGUSR1, copy_in_handler, SA_ONSTACK);
     run(signal_with_copy);
     show_peers_file();
 }

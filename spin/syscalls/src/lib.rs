@@ -86,9 +86,9 @@ impl Effects {
         written
     }
 
-    /// Whether [`written`](Self::written) accounts for a place in `writes`.
-    pub fn is_sure_of(&self, place: u64) -> bool {
-        self.outputs.iter().any(|output| output.range.contains(&place))
+    /// The parts of `writes` for which [`written`](Self::written) can answer.
+    pub fn outputs(&self) -> impl Iterator<Item = Range<u64>> {
+        self.outputs.iter().map(|output| output.range.clone())
     }
 }
 

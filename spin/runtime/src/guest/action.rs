@@ -23,7 +23,9 @@ pub enum Action {
     Visit(Box<Visit>),
     /// Go on at home, for this cause.
     GoHome(String),
-    /// In a twin that cannot leave: let the other threads run, since one of them has a lock that this one wants.
+    /// In a twin that cannot leave: have home make the system call at the instruction pointer.
+    Errand,
+    /// In the same: let the other threads run, since one of them has a lock that this one wants.
     AwaitThread,
     /// Get to where these holes can all be read. If no visit succeeds the process ends, unless `otherwise` says what to do.
     Need { holes: Vec<Run>, otherwise: Option<OnOutage> },

@@ -15,7 +15,7 @@ const STACK_WORDS: u64 = 64;
 pub fn backtrace(task: &Task) -> Vec<u64> {
     let process = &task.process;
     let hidden = task.traced_call().filter(|_| !process.study.is_on()).map(|call| vec![call.entry]);
-    if let Some(stack) = process.migration.errand.clone().or(hidden) {
+    if let Some(stack) = process.migration.errand.as_ref().map(|it| it.stack.clone()).or(hidden) {
         return stack;
     }
     let slots = (0..STACK_WORDS).map(|index| task.sp().wrapping_add(8 * index));

@@ -162,6 +162,14 @@ pub(super) fn kick(tid: i32) {
     queue(tid, &Info::new(KICK, KICK_CODE, 0));
 }
 
+/// The blocked signals that the kernel has for this thread.
+pub fn pending() -> Set {
+    let mut set = Set::default();
+    // SAFETY: the kernel writes eight bytes.
+    let _ = unsafe { syscall!(libc::SYS_rt_sigpending, &raw mut set.0, 8) };
+    set
+}
+
 /// Runs `work`, and kicks this thread if that takes so many seconds.
 pub fn with_alarm<R>(seconds: u64, work: impl FnOnce() -> R) -> R {
     let mut event = [0u64; 8];

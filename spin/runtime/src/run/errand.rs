@@ -8,14 +8,15 @@ use super::home::{admit, follow_report, take_continuation};
 use super::shared;
 use crate::events::{Event, announce};
 use crate::guest::action::{Continuation, stop};
+use crate::guest::migration::OnErrand;
 use crate::guest::migration::report::Report;
 use crate::guest::{Action, Step, Task};
-use crate::platform::signal;
-use crate::syscall::errand::home as errand;
+use crate::platform::signal::{self, Set};
+use crate::syscall::errand::home::{self as errand, Nature};
 use crate::visit::{self, Served};
 use crate::{signals, syscall};
 
-/// How long the errands of one visit may wait, if the process has other threads. They may be waiting for one of those.
+/// How long the errands of one visit may wait while they hold up other threads or a handler.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// The errands of one visit.
@@ -28,7 +29,8 @@ pub struct Errands {
 
 impl Errands {
     pub fn serve(&mut self, task: &mut Task, mut errand: Errand, report: Report) -> Served {
-        task.process.migration.errand = Some(std::mem::take(&mut errand.stack));
+        task.process.migration.errand =
+            Some(OnErrand { peer: self.peer.clone(), stack: std::mem::take(&mut errand.stack) });
         let served = self.see_through(task, errand, report).unwrap_or_else(|action| match action {
             Action::Stop(reason) => visit::stop(task, &reason),
             _ => visit::stop(task, &self.obstacle("a third domain")),
@@ -62,9 +64,7 @@ impl Errands {
             step = match step {
                 Ok(()) if errand::has_ended(task) => break None,
                 Ok(()) => self.attempt(task),
-                Err(Action::Block(stall)) => {
-                    signals::without_handlers(task, |task| syscall::resume_call(task, stall))
-                }
+                Err(Action::Block(stall)) => self.wait_for(task, |task| syscall::resume_call(task, stall)),
                 Err(Action::Visit(visit)) if visit.to == self.peer && visit.resolution.is_some() => {
                     self.then = visit.then;
                     break visit.resolution;
@@ -86,18 +86,50 @@ impl Errands {
     }
 
     fn attempt(&mut self, task: &mut Task) -> Step {
-        let ((may_wait, is_about_mask), since) = (errand::nature(task), Instant::now());
-        if is_about_mask {
-            return signals::without_handlers(task, |_| Ok(())).and_then(|()| errand::attempt(task));
-        } else if !may_wait || !task.process.is_threaded() {
-            return signals::without_handlers(task, errand::attempt);
+        match errand::nature(task) {
+            Nature::IsAboutMask => {
+                signals::without_handlers(task, |_| Ok(())).and_then(|()| errand::attempt(task))
+            }
+            Nature::SendsSignal => self.send_signal(task),
+            Nature::MayWait => self.wait_for(task, errand::attempt),
+            Nature::IsBrief => signals::without_handlers(task, errand::attempt),
         }
-        let Some(left) = PATIENCE.checked_sub(self.waited) else {
-            return stop(self.obstacle("the other threads, though its system calls have waited for 10 s"));
-        };
-        let step =
-            signal::with_alarm(left.as_secs() + 1, || signals::without_handlers(task, errand::attempt));
-        self.waited += since.elapsed();
-        step
+    }
+
+    /// A program may count on a signal that it sends itself being handled at once.
+    fn send_signal(&self, task: &mut Task) -> Step {
+        let awaited = task.handlers().handled() & !task.signals.mask;
+        signals::without_handlers(task, |task| {
+            let earlier = signal::pending();
+            errand::attempt(task)?;
+            let is_for_itself = signal::pending() & !earlier & awaited != Set::default();
+            if is_for_itself {
+                stop(self.obstacle("the handler of a signal that it has raised"))
+            } else {
+                Ok(())
+            }
+        })
+    }
+
+    /// A call may be waiting for another thread or a handler to run, and neither can. Otherwise it may wait as long as it likes.
+    fn wait_for(&mut self, task: &mut Task, call: impl FnOnce(&mut Task) -> Step) -> Step {
+        let mask = task.signals.mask;
+        signals::without_handlers(task, |task| {
+            let has_signal = signal::pending() & task.handlers().handled() & !mask != Set::default();
+            if !has_signal && !task.process.is_threaded() {
+                // If one comes, the call starts again.
+                signal::block(mask & !Set::RESERVED);
+                return call(task);
+            }
+            let Some(left) = PATIENCE.checked_sub(self.waited) else {
+                return stop(
+                    self.obstacle("a thread or a handler, though its system calls have waited for 10 s"),
+                );
+            };
+            let since = Instant::now();
+            let step = signal::with_alarm(left.as_secs() + 1, || call(task));
+            self.waited += since.elapsed();
+            step
+        })
     }
 }

@@ -41,7 +41,7 @@ impl Side for Home {
         match action {
             Action::Block(stall) => syscall::resume_call(task, stall),
             Action::Visit(visit) => make_visit(task, *visit),
-            Action::GoHome(_) | Action::AwaitThread => Ok(()),
+            Action::GoHome(_) | Action::Errand | Action::AwaitThread => Ok(()),
             Action::Need { holes, otherwise } => Err(visit::seek_bytes(task, &holes, otherwise)),
             Action::NeedHeap(heap) => Err(visit::seek_heap(task, heap)),
             Action::Fault(info) => signals::deliver_fault(task, *info),

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind};
+use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 use taint::Exit;
 use taint::regs::{RCX, RDI};
 use wire::delta::{Errand, SharedAccess, Span};
@@ -20,6 +20,7 @@ use crate::visit;
 
 /// The most bytes that one repeated instruction may move.
 const MOST_REPEATED: u64 = 1 << 20;
+const MOST_OPERANDS: usize = 2;
 const DIRECTION_FLAG: u64 = 1 << 10;
 
 struct Operand {
@@ -86,7 +87,7 @@ fn is_repeated(instruction: &Instruction) -> bool {
     instruction.is_string_instruction() && (instruction.has_rep_prefix() || instruction.has_repne_prefix())
 }
 
-/// The instruction's operands in shared memory, unless it cannot be told beforehand which bytes they are.
+/// The instruction's operands in shared memory, unless it cannot be told beforehand which bytes they are, or a label says which.
 fn operands(task: &Task, instruction: &Instruction) -> Option<Vec<Operand>> {
     use Mnemonic::{Bt, Btc, Btr, Bts};
     let (cpu, mut factory, mut operands) = (&task.cpu, InstructionInfoFactory::new(), Vec::new());
@@ -105,6 +106,12 @@ fn operands(task: &Task, instruction: &Instruction) -> Option<Vec<Operand>> {
         let parts = task.process.memory.mappings.within(&extent(taint::address_of(cpu, used), size));
         let shared = parts.into_iter().filter(|(_, mapping)| mapping.kind == Kind::Shared);
         let places = shared.map(|(part, _)| part).reduce(|first, last| first.start..last.end);
+        // Home is told the address and the length.
+        let count = if is_repeated(instruction) { Register::RCX } else { Register::None };
+        let mut steering = [used.base(), used.index(), count].into_iter().filter(|it| it.is_gpr());
+        let labels = task.process.memory.labels();
+        (places.is_none() || steering.all(|it| labels.gpr_is_public(it.full_register().number())))
+            .then_some(())?;
         operands.extend(places.map(|places| Operand { places, access: used.access() }));
     }
     (!operands.is_empty()).then_some(operands)
@@ -113,6 +120,9 @@ fn operands(task: &Task, instruction: &Instruction) -> Option<Vec<Operand>> {
 /// At home.
 pub fn serve(memory: &Memory, SharedAccess { loads, stores, expected }: SharedAccess) -> Sys<Errand> {
     let mut answer = Errand::default();
+    if loads.len() > MOST_OPERANDS {
+        return Err(Errno::INVAL);
+    }
     for load in loads {
         let places = Range::from_wire(load).map_err(|_| Errno::FAULT)?;
         let mut data = reach(memory, &places, libc::PROT_READ)?;

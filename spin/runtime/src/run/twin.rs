@@ -2,6 +2,7 @@
 
 use fastpath::FastPath;
 use taint::Exit;
+use wire::delta::Errand;
 
 use super::{Side, handle_exit, run_tracked, shared};
 use crate::guest::migration::report::Report;
@@ -23,6 +24,13 @@ impl Side for Twin {
 
     fn attend_to_signals(task: &mut Task) -> Step {
         visit::check_strays(&task.process)?;
+        if report(task).broke_pipe && task.is_confined() {
+            // Any errand takes the signal home, where it may end the process.
+            visit::send_errand(
+                task,
+                Errand { rax: libc::SYS_getpid as u64, arguments: vec![0; 6], ..Errand::default() },
+            );
+        }
         signals::heed_recall(task)
     }
 
@@ -37,6 +45,7 @@ impl Side for Twin {
             }
             Action::Visit(visit) => visit.cause,
             Action::GoHome(cause) => cause,
+            Action::Errand => syscall::call_name(task).to_owned(),
             Action::AwaitThread => "another thread".to_owned(),
             Action::Need { holes, .. } => match visit::withheld_places(task, &holes) {
                 // Home meets the same instruction, and sees to it: only its policy has every secret.
@@ -83,7 +92,8 @@ fn act_in_place(task: &mut Task, action: Action) -> Step {
         Action::Stop(reason) => visit::stop_in_place(task, reason),
         _ if !task.process.migration.stray_traces.is_empty() => return visit::check_strays(&task.process),
         Action::Block(stall) => return syscall::errand::twin::send(task, Some(stall)),
-        Action::GoHome(_) => return syscall::errand::twin::send(task, None),
+        Action::Errand => return syscall::errand::twin::send(task, None),
+        Action::GoHome(cause) => cause,
         Action::AwaitThread => return visit::give_up_visit(task),
         Action::Visit(visit) => visit.cause,
         Action::Need { holes, .. } => match visit::withheld_places(task, &holes) {

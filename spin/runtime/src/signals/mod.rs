@@ -61,7 +61,7 @@ pub fn heed_recall(task: &mut Task) -> Step {
         signal::block(!(Set::RESERVED | Set::of(RECALL)));
         // The call that the process came for never blocks here, and a signal must find it begun.
         let is_free = task.process.migration.resolution.is_none() && task.may_pause();
-        let has_signal = task.process.role.twin().report.broke_pipe && !task.is_confined();
+        let has_signal = task.process.role.twin().report.broke_pipe;
         if task.tcb.caught().contains(RECALL) && is_free || has_signal {
             let recall = guest::Action::GoHome("recall".to_owned());
             return Err(if task.is_confined() { guest::Action::AwaitThread } else { recall });

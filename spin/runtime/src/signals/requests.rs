@@ -2,7 +2,7 @@
 
 use crate::guest::Task;
 use crate::platform::signal::{self, Action, Set};
-use crate::platform::sys::{Errno, Sys, syscall};
+use crate::platform::sys::{Errno, Sys};
 
 const SET_SIZE: u64 = 8;
 
@@ -44,10 +44,7 @@ pub fn may_change_mask(task: &mut Task) -> bool {
 }
 
 pub fn sigpending(task: &mut Task, [set, size, ..]: [u64; 6]) -> Sys {
-    let mut queued = 0u64;
-    // SAFETY: the kernel writes eight bytes.
-    unsafe { syscall!(libc::SYS_rt_sigpending, &raw mut queued, SET_SIZE) }?;
-    let pending = ((Set(queued) | task.tcb.caught()) & task.signals.mask).0.to_ne_bytes();
+    let pending = ((signal::pending() | task.tcb.caught()) & task.signals.mask).0.to_ne_bytes();
     task.process.memory.write(set, pending.get(..size as usize).ok_or(Errno::INVAL)?).map(|()| 0)
 }
 

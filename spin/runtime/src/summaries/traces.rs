@@ -4,7 +4,7 @@
 //! it returns or is abandoned. Until then the process goes to no domain that may not read those secrets.
 
 use iced_x86::FlowControl;
-use taint::regs::{self, R8, R9, R10, R11, RCX, RDI, RDX, RSI, RSP};
+use taint::regs::{self, R8, R9, R10, R11, RCX, RDI, RDX, RSI};
 use taint::{Cpu, Label};
 
 use super::effects::subjects;
@@ -115,8 +115,7 @@ fn abandons(task: &Task, jump: Jump, call: &OpenCall) -> bool {
 
 /// Erases what a call left behind, labelled or not: some of it was copied by branching.
 pub(super) fn scrub(task: &mut Task, call: &OpenCall, spared: Option<usize>) {
-    let has_broken_pipe = task.process.role.if_twin().is_some_and(|twin| twin.report.broke_pipe);
-    task.signals.stale |= has_broken_pipe || task.tcb.caught() != Default::default();
+    task.signals.stale |= task.tcb.caught() != Default::default();
     if !call.traces.is_empty() {
         // It travels, and counts the call's instructions.
         task.unwinding = 0;
@@ -151,7 +150,8 @@ pub(super) fn scrub(task: &mut Task, call: &OpenCall, spared: Option<usize>) {
         let _ = memory.erase(erased);
     }
     // A handler has had the call's registers. Those on the call's own stack have gone with its frames.
-    if !task.signals.stack.holds(task.cpu.gpr[RSP]) {
-        std::mem::take(&mut task.signals.traced_stack).into_iter().for_each(|stack| _ = memory.erase(stack));
+    let (sp, is_last) = (task.sp(), task.traced_call().is_none());
+    if let Some(stack) = task.signals.traced_stack.take_if(|stack| is_last && !stack.contains(&sp)) {
+        let _ = task.process.memory.erase(stack);
     }
 }

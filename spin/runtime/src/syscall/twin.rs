@@ -15,13 +15,20 @@ const MOST_YIELDS: u32 = 64;
 /// The thread has just executed `syscall`.
 pub fn handle(task: &mut Task) -> Step {
     let outcome = dispatch(task);
-    conclude(task, outcome)
+    match conclude(task, outcome) {
+        Err(Action::GoHome(_)) if task.is_confined() => Err(Action::Errand),
+        step => step,
+    }
 }
 
 fn dispatch(task: &mut Task) -> Outcome {
     let mut call = inputs::gather(task)?;
     let mut buffers = call.effects.reads.iter().chain(&call.effects.writes);
     if call.resolution.is_none() && buffers.any(|buffer| task.process.memory.is_shared(buffer)) {
+        // Home would see no labels in an errand.
+        if task.is_confined() {
+            inputs::check(task, &mut call, None)?;
+        }
         return Err(Detour::Home(task.process.role.need_shared_memory()));
     }
     // Only home's policy need name the secret variables that it may pass on.
@@ -88,8 +95,8 @@ fn answer(task: &mut Task, call: &Call) -> Outcome {
 
 /// No other thread can run until the process leaves. Waking one can wait for that, and waiting for one cannot.
 fn among_threads(task: &mut Task, call: &Call) -> Outcome {
-    let (word, operation) = (call.arguments[0], call.int(1) & !FUTEX_CLOCK_REALTIME);
-    let is_one_of = |commands: [i32; 2]| commands.map(|it| it | FUTEX_PRIVATE_FLAG).contains(&operation);
+    let (word, operation) = (call.arguments[0], call.int(1) & FUTEX_CMD_MASK);
+    let is_one_of = |commands: [i32; 2]| commands.contains(&operation);
     if call.number == SYS_sched_yield {
         let twin = task.process.role.twin();
         twin.yields += 1;

@@ -25,8 +25,14 @@ pub struct Migration {
     pub clock_floor: u64,
     /// Secrets whose traces a call has left in memory for good. The process can go only to their readers.
     pub stray_traces: BTreeSet<String>,
-    /// At home, while it makes a system call for a twin: where the twin says that the program is.
-    pub errand: Option<Vec<u64>>,
+    /// At home, while it makes a system call for a twin.
+    pub errand: Option<OnErrand>,
+}
+
+pub struct OnErrand {
+    pub peer: String,
+    /// Where the twin says that the program is.
+    pub stack: Vec<u64>,
 }
 
 /// What another copy had when it last ran.

@@ -7,10 +7,11 @@ use taint::layout::PAGE;
 use taint::regs::RAX;
 use wire::delta::Errand;
 
-use super::{AREA, area_of, pages_of};
+use super::{AREA, area_of, can_be_errand, pages_of};
 use crate::guest::action::stop;
 use crate::guest::{Step, Task};
 use crate::memory::READ_WRITE;
+use crate::memory::mappings::Kind;
 use crate::platform::sys::extent;
 use crate::syscall::{Call, SYSCALL_LENGTH, home};
 
@@ -46,14 +47,14 @@ pub fn begin(task: &mut Task, errand: &Errand) -> Step<Area> {
         .into_iter()
         .zip(&errand.arguments)
         .for_each(|(register, &value)| task.cpu.gpr[register] = value);
-    let effects = Call::of(task).effects;
-    let is_inside = |buffer: &Range<u64>| {
-        buffer.start < PAGE
-            || task.process.memory.is_shared(buffer)
-            || buffer.start >= AREA && buffer.end <= area.range.end
+    let (call, memory) = (Call::of(task), &task.process.memory);
+    let is_there = |buffer: &Range<u64>| {
+        let is_shared =
+            memory.mappings.covers(buffer) && !memory.mappings.any(buffer, |it| it.kind != Kind::Shared);
+        is_shared || buffer.start >= AREA && buffer.end <= area.range.end
     };
-    if !effects.reads.iter().chain(&effects.writes).all(is_inside) {
-        return stop("a twin has asked for a system call whose buffers it cannot send");
+    if !can_be_errand(&call, memory) || !call.effects.reads.iter().chain(&call.effects.writes).all(is_there) {
+        return stop(format!("a twin has asked for a `{}` that home cannot make for it", call.name()));
     }
     Ok(area)
 }
@@ -67,10 +68,23 @@ pub fn attempt(task: &mut Task) -> Step {
     home::handle(task)
 }
 
-/// Whether the call may wait, and whether it is about the signal mask.
-pub fn nature(task: &Task) -> (bool, bool) {
-    let call = Call::of(task);
-    (call.effects.blocks, matches!(call.number, libc::SYS_rt_sigprocmask | libc::SYS_rt_sigpending))
+pub enum Nature {
+    IsAboutMask,
+    SendsSignal,
+    MayWait,
+    IsBrief,
+}
+
+pub fn nature(task: &Task) -> Nature {
+    match Call::of(task) {
+        Call { number: libc::SYS_rt_sigprocmask | libc::SYS_rt_sigpending, .. } => Nature::IsAboutMask,
+        Call {
+            number: libc::SYS_kill | libc::SYS_tkill | libc::SYS_tgkill | libc::SYS_rt_sigqueueinfo,
+            ..
+        } => Nature::SendsSignal,
+        call if call.effects.blocks => Nature::MayWait,
+        _ => Nature::IsBrief,
+    }
 }
 
 /// Gives the result and the outputs, unless those have a label.

@@ -5,12 +5,17 @@
 //! where they are.
 
 pub mod home;
+mod layout;
 pub mod twin;
 
-use std::ops::Range;
-
+use libc::*;
+use syscalls::Family;
 use taint::layout::{PAGE, PROGRAM_END};
 use wire::delta::Span;
+
+use super::Call;
+use crate::memory::Memory;
+use crate::platform::sys::extent;
 
 /// Far from where any mapping is placed.
 const AREA: u64 = PROGRAM_END / 2;
@@ -34,8 +39,19 @@ fn area_of(room: u64, pages: &[Span]) -> Option<Vec<u8>> {
     Some(area)
 }
 
-fn offsets(places: &Range<u64>) -> Range<usize> {
-    (places.start - AREA) as usize..(places.end - AREA) as usize
+/// Home's copy of the program is out of date, so a call cannot be about its memory, its registers or a handler.
+fn can_be_errand(call: &Call, memory: &Memory) -> bool {
+    let is_about_process = matches!(call.family, Family::Map | Family::Clone | Family::Exec)
+        || call.is_futex() && !memory.is_shared(&extent(call.arguments[0], 1))
+        || call.waiting_mask(memory).is_some();
+    !is_about_process
+        && !matches!(call.number, SYS_shmat | SYS_shmdt | SYS_mlock | SYS_mlock2 | SYS_munlock | SYS_mlockall)
+        && !matches!(
+            call.number,
+            SYS_msync | SYS_mincore | SYS_mbind | SYS_arch_prctl | SYS_prctl | SYS_seccomp
+        )
+        && !matches!(call.number, SYS_rt_sigreturn | SYS_sigaltstack | SYS_pause | SYS_exit)
+        && !matches!(call.number, SYS_set_tid_address | SYS_set_robust_list)
 }
 
 #[cfg(test)]

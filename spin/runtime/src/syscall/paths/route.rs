@@ -65,6 +65,9 @@ pub fn route(task: &mut Task, call: &mut Call) -> Outcome<Option<Target>> {
         Ok(None)
     } else if let Some(target) = Target::by_descriptor(&task.process, call) {
         call.forwarding = target.open.as_ref().and_then(|(_, descriptor)| descriptor.forwarding.clone());
+        // A twin keeps the data for its own domain's descriptor, and makes the call itself.
+        call.forwarding
+            .take_if(|to| task.process.migration.errand.as_ref().is_some_and(|it| it.peer == to.owner));
         Ok(Some(target).filter(|target| !target.is_for_placeholder(call)))
     } else if remote::names_address(task, call) {
         remote::route_address(task, call)

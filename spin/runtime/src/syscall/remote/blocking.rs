@@ -17,7 +17,7 @@ use crate::guest::{Action, Step, Task};
 use crate::platform::descriptors::{is_nonblocking, poll, program};
 use crate::platform::signal::{self, Set};
 use crate::platform::switch;
-use crate::platform::sys::{Errno, syscall};
+use crate::platform::sys::{Errno, extent, syscall};
 use crate::syscall::{Detour, Outcome, SYSCALL_LENGTH, conclude, home};
 
 /// How long to leave what no kernel announces: a lock coming free, a FIFO's first reader.
@@ -32,8 +32,12 @@ enum Wake {
 /// At home: does what the latest calls have left to do, wherever they were made.
 pub fn follow_up(task: &mut Task, Deferred { touched, directory, shared, stall, wakes }: Deferred) -> Step {
     for word in wakes {
-        // SAFETY: waking writes nothing.
-        let _ = unsafe { syscall!(SYS_futex, word, FUTEX_WAKE | FUTEX_PRIVATE_FLAG, i32::MAX) };
+        // The kernel finds a futex that is not private by its page.
+        task.process.memory.open(&extent(word, 4));
+        for flag in [FUTEX_PRIVATE_FLAG, 0] {
+            // SAFETY: waking writes nothing.
+            let _ = unsafe { syscall!(SYS_futex, word, FUTEX_WAKE | flag, i32::MAX) };
+        }
     }
     touched.into_iter().for_each(|fd| placeholders::settle(task, fd));
     if directory.is_some() {
@@ -97,6 +101,10 @@ fn wait_for(task: &mut Task, fd: i32, events: i16, timeout: Option<Duration>) ->
         [&raw mut asked as u64, 1, left.as_mut().map_or(0, |left| left.as_mut_ptr() as u64), 0, 0, 0];
     let tcb = task.tcb;
     loop {
+        // The run loop sees to how long an errand may wait.
+        if task.process.migration.errand.is_some() && tcb.wants_attention() {
+            return Wake::Signal;
+        }
         // The runtime's own signals interrupt nothing. `deliver_pending` sees to the rest once the call has ended.
         if tcb.take_attention() | task.signals.stale {
             task.signals.stale = true;

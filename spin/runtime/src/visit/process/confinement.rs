@@ -6,8 +6,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use wire::delta::Errand;
 use wire::local::Empty;
+use wire::local::request_error::Next;
 
 use super::errand::send_errand;
 use crate::guest::action::{Missed, Visit, stop};
@@ -15,7 +17,7 @@ use crate::guest::role::Peer;
 use crate::guest::{Action, Process, Step, Task};
 use crate::platform::sys;
 use crate::secrets::{describe, may_read};
-use crate::spry::{self, Ask};
+use crate::spry::{self, Ask, RequestError};
 
 pub const REMEDY: &str =
     "allow `branches` only in a function that has no such need, or accept `branches: public` for the secret";
@@ -69,6 +71,12 @@ pub fn give_up_visit(task: &mut Task) -> Step {
     }
     let _ = spry::tell(Ask::Blocked(Empty {}), None);
     sys::exit(0)
+}
+
+/// For a visit that has been given up, and cannot be tried again.
+pub(super) fn with_remedy(error: anyhow::Error) -> anyhow::Error {
+    let is_blocked = error.downcast_ref::<RequestError>().is_some_and(|it| it.next == Next::Yield);
+    if is_blocked { anyhow!("{error}; {REMEDY}") } else { error }
 }
 
 /// At home, before a visit. The inner error says that it is to come to nothing, since another thread is in such a call.

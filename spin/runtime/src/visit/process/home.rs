@@ -8,7 +8,7 @@ use wire::delta::{Child, Delta};
 use wire::local::{Empty, Move};
 
 use super::errand::{self, Server};
-use super::{delta, failure, plant, vet, withheld};
+use super::{confinement, delta, failure, plant, vet, withheld};
 use crate::codec::Wire;
 use crate::events::{Event, announce};
 use crate::guest::Task;
@@ -117,7 +117,7 @@ fn await_return(task: &mut Task, to: &str) -> Result<Move> {
         // From here on the visit cannot be taken back, so no error is survived.
         let unsure =
             |error| anyhow!("the visit to {to} failed, and may have changed something there: {error}");
-        answer = next_answer(task).map_err(unsure)?;
+        answer = next_answer(task).map_err(|error| unsure(confinement::with_remedy(error)))?;
     }
     let Answer::Move(arrival) = answer else { return Err(spry::unexpected()) };
     Ok(arrival)
