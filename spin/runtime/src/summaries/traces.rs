@@ -132,26 +132,32 @@ pub(super) fn scrub(task: &mut Task, call: &OpenCall, spared: Option<usize>) {
         memory.clear_labels(places);
     }
     task.cpu.unflatten(&flat);
-    if let Some((stack, _)) = memory.mappings.at(call.sp) {
-        let mut depth = call.sp - call.lowest_sp + BELOW_LOWEST;
-        if !memory.heaps.is_empty()
-            && memory.first_stack.contains(&call.sp)
-            && !task.signals.stack.holds(call.sp)
-        {
-            depth = depth.next_power_of_two().max(SHALLOWEST);
-        }
-        let erased = call.sp.saturating_sub(depth).max(stack.start)..call.sp + 8;
-        // The calls around it travel, and need not say how deep it went.
-        for outer in
-            task.calls.iter_mut().filter(|it| erased.contains(&it.lowest_sp.saturating_sub(BELOW_LOWEST)))
-        {
-            outer.lowest_sp = outer.sp.min(call.sp);
-        }
-        let _ = memory.erase(erased);
-    }
+    erase_frames(task, call);
     // A handler has had the call's registers. Those on the call's own stack have gone with its frames.
     let (sp, is_last) = (task.sp(), task.traced_call().is_none());
     if let Some(stack) = task.signals.traced_stack.take_if(|stack| is_last && !stack.contains(&sp)) {
         let _ = task.process.memory.erase(stack);
     }
+}
+
+fn erase_frames(task: &mut Task, call: &OpenCall) {
+    let memory = &mut task.process.memory;
+    let Some((stack, _)) = memory.mappings.at(call.sp) else { return };
+    // It is for the outermost call with traces to hide how deep they all went.
+    let is_inner = task.calls.iter().any(|it| it.is_running() && !it.traces.is_empty() && it.sp >= call.sp);
+    let is_first = memory.first_stack.contains(&call.sp) && !task.signals.stack.holds(call.sp);
+    let mut depth = call.sp - call.lowest_sp + BELOW_LOWEST;
+    if is_first && !is_inner && !call.traces.is_empty() && !memory.heaps.is_empty() {
+        depth = depth.next_power_of_two().max(SHALLOWEST);
+    }
+    let erased = call.sp.saturating_sub(depth).max(stack.start)..call.sp + 8;
+    // The calls around it may travel.
+    for outer in task
+        .calls
+        .iter_mut()
+        .filter(|it| !is_inner && erased.contains(&it.lowest_sp.saturating_sub(BELOW_LOWEST)))
+    {
+        outer.lowest_sp = outer.sp.min(call.sp);
+    }
+    let _ = memory.erase(erased);
 }
