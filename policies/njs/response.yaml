@@ -63,6 +63,12 @@ functions:
     resident: true
     postpone: false
 
+  # A request's pool has pointers into the heap, which are holes at home. `free` erases those only in tracked code, and
+  # if they stayed, whatever was next given that memory would run tracked.
+  - object: nginx
+    symbol: ngx_destroy_pool
+    scrub: true
+
   # What nginx and OpenSSL allocate is theirs, even if the script has called them.
   - object: nginx
     symbol: [ngx_alloc, ngx_memalign]

@@ -197,6 +197,13 @@ fn print_listings(Process { memory, objects, settings, .. }: &mut Process) {
 }
 
 fn handle_exit<S: Side>(task: &mut Task, exit: Exit) -> Step {
+    if let Exit::Hook = exit {
+        task.linger.spent(Linger::SHORTEST / 4, !task.calls.is_empty());
+        // It keeps nothing in the runtime's heap, so no dead frame can get there.
+        if summaries::at_allocator(task)? {
+            return Ok(());
+        }
+    }
     if !matches!(exit, Exit::Budget) {
         S::erase_frames(task);
     }
@@ -207,10 +214,7 @@ fn handle_exit<S: Side>(task: &mut Task, exit: Exit) -> Step {
             task.linger.paused();
             S::make_system_call(task, None)
         }
-        Exit::Hook => {
-            task.linger.spent(Linger::SHORTEST / 4, !task.calls.is_empty());
-            summaries::at_hook(task)
-        }
+        Exit::Hook => summaries::at_hook(task),
         Exit::Foreign { needs } => need(&needs),
         Exit::FirstLabel { page } => allow_labels_on(task, page),
         Exit::Fault { info, .. } => {

@@ -36,6 +36,15 @@ use crate::visit;
 /// More instructions than any `longjmp` takes to load its stack pointer.
 const UNWINDING_STEPS: u32 = 512;
 
+/// Most hooks in a resident call are the allocator's. Says whether this is one, and has been answered with no more ado.
+pub fn at_allocator(task: &mut Task) -> Step<bool> {
+    if task.process.memory.heaps.is_empty() || task.process.study.is_on() {
+        return Ok(false);
+    }
+    let function = task.process.sites.at(task.cpu.rip).and_then(|site| site.allocator);
+    function.map_or(Ok(false), |function| allocator::answer(task, function))
+}
+
 /// The thread is at a function's entry, at a return address, or both.
 pub fn at_hook(task: &mut Task) -> Step {
     let (rip, sp) = (task.cpu.rip, task.sp());
