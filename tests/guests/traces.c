@@ -80,6 +80,19 @@ static void use_files(void) {
 
 RUNS(files) { run(use_files); }
 
+static int open_fd;
+static void close_file(void) { CHECK(close(open_fd) == 0); }
+
+static void close_and_read(void) {
+    close_file();
+    CHECK(read(open_fd, (char[1]){}, 1) < 0 && errno == EBADF && dup(STDOUT_FILENO) == open_fd);
+}
+
+RUNS(closes) {
+    open_fd = open_to_read(arguments[2]);
+    run(close_and_read);
+}
+
 static void use_structures(void) {
     int pair[2];
     char first[4] = "....", second[9] = "........\n";
@@ -342,6 +355,17 @@ RACES(mutex_after_a_write) {
     CHECK((log_fd = open(arguments[2], O_WRONLY | O_TRUNC)) >= 0);
     contend(write_log, take_mutex);
     show_peers_file();
+}
+
+static void close_and_take_mutex(void) {
+    close_file();
+    take_mutex();
+}
+
+RACES(mutex_after_a_close) {
+    open_fd = open_to_read(arguments[2]);
+    contend(rest, close_and_take_mutex);
+    CHECK(close(open_fd) < 0 && errno == EBADF);
 }
 
 static void *queue(void *) {

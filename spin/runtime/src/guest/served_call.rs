@@ -48,6 +48,8 @@ pub struct Deferred {
     pub stall: Option<Stall>,
     /// The futexes whose waiters are to be woken.
     pub wakes: Vec<u64>,
+    /// Files that the program has closed.
+    pub closed: Vec<RawFd>,
 }
 
 /// A call that is unfinished. If it goes no further, it returns the bytes that it has `done`, unless there are none.
@@ -72,7 +74,7 @@ fields! {
     from_wire(it) { origin: given(it.origin), }
 }
 fields! { Reservation { fd, handle, replaces } }
-fields! { Deferred { touched, directory, wakes; shared, stall } }
+fields! { Deferred { touched, directory, wakes, closed; shared, stall } }
 
 impl Wire for Stall {
     type Message = delta::Stall;

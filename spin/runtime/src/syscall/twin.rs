@@ -5,6 +5,7 @@ use syscalls::Family;
 
 use super::paths::Target;
 use super::{Call, Detour, Outcome, SYSCALL_LENGTH, checks, conclude, emulated, inputs, remote};
+use crate::guest::files::Kind;
 use crate::guest::served_call::Next;
 use crate::guest::{Action, Process, Step, Task};
 use crate::platform::sys::{self, Errno, extent};
@@ -40,6 +41,9 @@ fn dispatch(task: &mut Task) -> Outcome {
         return Err(Detour::home_for(&call));
     }
     call.check_form()?;
+    if let Some(outcome) = around_close(task, &call) {
+        return outcome;
+    }
     // Only home knows whether a name or an address has a rule.
     let has_address = remote::names_address(task, &call);
     let open = Target::by_descriptor(&task.process, &call);
@@ -56,6 +60,22 @@ fn dispatch(task: &mut Task) -> Outcome {
         inputs::refuse_labelled(task, call.name(), payload)?;
     }
     answer(task, &call)
+}
+
+/// An errand could not be undone, so a call that cannot leave closes this domain's files when home next hears of it.
+fn around_close(task: &mut Task, call: &Call) -> Option<Outcome> {
+    let (is_confined, Process { files, migration, view, .. }) = (task.is_confined(), &mut *task.process);
+    let closed = &mut migration.deferred.closed;
+    // Closing a file releases its locks.
+    let may_lock = !closed.is_empty() && matches!(call.number, SYS_flock | SYS_fcntl);
+    if may_lock || call.effects.fds.iter().any(|fd| closed.contains(fd)) {
+        return Some(Err(Detour::home_for(call)));
+    }
+    let file = files.descriptors.get(&call.int(0)).filter(|_| is_confined && call.number == SYS_close)?;
+    (file.owner == view.domain && file.kind == Kind::File).then(|| {
+        closed.push(call.int(0));
+        Ok(0)
+    })
 }
 
 /// The resource that a call is on, if it is `open` or home has sent the process here for it.

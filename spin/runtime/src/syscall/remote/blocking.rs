@@ -18,7 +18,7 @@ use crate::platform::descriptors::{is_nonblocking, poll, program};
 use crate::platform::signal::{self, Set};
 use crate::platform::switch;
 use crate::platform::sys::{Errno, extent, syscall};
-use crate::syscall::{Detour, Outcome, SYSCALL_LENGTH, conclude, home};
+use crate::syscall::{Detour, Outcome, SYSCALL_LENGTH, conclude, emulated, home};
 
 /// How long to leave what no kernel announces: a lock coming free, a FIFO's first reader.
 const PAUSE: Duration = Duration::from_millis(20);
@@ -30,7 +30,10 @@ enum Wake {
 }
 
 /// At home: does what the latest calls have left to do, wherever they were made.
-pub fn follow_up(task: &mut Task, Deferred { touched, directory, shared, stall, wakes }: Deferred) -> Step {
+pub fn follow_up(
+    task: &mut Task,
+    Deferred { touched, directory, shared, stall, wakes, closed }: Deferred,
+) -> Step {
     for word in wakes {
         // The kernel finds a futex that is not private by its page.
         task.process.memory.open(&extent(word, 4));
@@ -40,6 +43,11 @@ pub fn follow_up(task: &mut Task, Deferred { touched, directory, shared, stall, 
         }
     }
     touched.into_iter().for_each(|fd| placeholders::settle(task, fd));
+    for fd in closed {
+        // SAFETY: it is one of the program's placeholders.
+        let _ = unsafe { syscall!(SYS_close, fd) };
+        emulated::assign(task, fd, None);
+    }
     if directory.is_some() {
         task.process.files.directory = directory;
     }

@@ -159,13 +159,15 @@ impl Visit<'_> {
                 "it asks for bytes that no one holds, or for another reader"
             );
         }
-        let Deferred { touched, directory, shared, stall: _, wakes } = &report.deferred;
+        let Deferred { touched, directory, shared, stall: _, wakes, closed } = &report.deferred;
         ensure!(
             wakes.iter().all(|&word| word < PROGRAM_END),
             "it wakes a thread outside the program's memory"
         );
         let is_its_own = |fd| delta.descriptors.get(fd).is_none_or(|file| file.owner == self.peer);
         ensure!(touched.iter().all(is_its_own), "it has used a descriptor that is not its own");
+        let is_open = |fd| delta.descriptors.contains_key(fd) && is_its_own(fd);
+        ensure!(closed.iter().all(is_open), "it has closed a descriptor that is not its own");
         ensure!(directory.as_deref().is_none_or(is_path), "the working directory is not an absolute path");
         let is_shared = |range: Range<u64>| range.is_empty() || self.process.memory.is_shared(&range);
         ensure!(

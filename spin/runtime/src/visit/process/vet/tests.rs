@@ -82,8 +82,14 @@ fn visit(process: &mut Process) -> (Delta, Delta) {
     answer.thread.as_mut().unwrap().calls =
         vec![OpenCall { sp: DATA, arguments, room, ..OpenCall::default() }];
     let (shared, stall) = (vec![Span { start: SHARED, data: vec![1] }], Some(Stall::default()));
-    let deferred =
-        Some(Deferred { touched: vec![3], directory: Some(b"/".into()), shared, stall, wakes: vec![DATA] });
+    let deferred = Some(Deferred {
+        touched: vec![3],
+        directory: Some(b"/".into()),
+        shared,
+        stall,
+        wakes: vec![DATA],
+        closed: vec![],
+    });
     let fault = Some(Fault { signal: libc::SIGSEGV, code: 1, address: 0 });
     answer.report = Some(Report { deferred, fault, ..Report::default() });
     (sent, answer)
