@@ -17,6 +17,7 @@ from lab import Deployment, Lab, Search, policy
 from lab.deployment import CAPTURE
 
 SUMMARY = "version: 1\nwhy: It returns nothing.\nfunctions: { symbol: copy, branches: true }\n"
+RESIDENT = SUMMARY.replace("branches: true", "branches: true, resident: true")
 RULES = """
 secrets:
   data: { owner: customer, visits: process, release: [./copy.yaml] }
@@ -76,7 +77,7 @@ def site():
 @pytest.fixture(scope="module")
 def resident_site():
     """With a resident heap, erasing the frames does not show how deep they went."""
-    yield from deployed(SUMMARY.replace("branches: true", "branches: true, resident: true"))
+    yield from deployed(RESIDENT)
 
 
 def receives(site, host, secret, scenario, path):
@@ -110,8 +111,8 @@ def test_the_program_behaves_as_natively(tmp_path, scenario, mode):
 
 
 @pytest.mark.parametrize("access", ["migrate", "forward"])
-@pytest.mark.parametrize("scenario", ["fills_a_fifo", "breaks_a_fifo"])
-def test_it_may_write_to_its_own_domains_fifo(tmp_path, scenario, access):
+@pytest.mark.parametrize("scenario", ["fills_a_fifo", "breaks_a_fifo", "writes_through_a_signal"])
+def test_a_write_that_waits_or_breaks_ends_as_natively(tmp_path, scenario, access):
     native, spun = run(tmp_path, scenario, access=access)
     assert native.status in (0, -13) and spun.behaviour == native.behaviour
 
@@ -190,6 +191,21 @@ def test_a_wait_for_another_thread_is_bounded(site):
 def test_a_call_may_go_to_a_home_that_reads_its_secret(tmp_path, scenario):
     native, spun = run(tmp_path, scenario, readers=[HOME])
     assert native.status == 0 and spun.behaviour == native.behaviour
+
+
+@pytest.mark.parametrize("has_heap", [True, False], ids=["resident", "control"])
+def test_a_resident_call_hides_its_depth_inside_one_that_has_branched_on_another_secret(tmp_path, has_heap):
+    trial = Trial(tmp_path)
+    trial.branches = "secret"
+    trial.file("copy.yaml", (RESIDENT if has_heap else SUMMARY).encode())
+    trial.file("around.yaml", SUMMARY.replace("copy", "around").encode())
+    path = trial.secret("data", PEER, b"", release="./copy.yaml")
+    other = trial.secret("other", PEER, SECRETS[1], release="./around.yaml", readers=[HOME])
+    shown = set()
+    for secret in SECRETS:
+        path.write_bytes(secret)
+        shown.add(trial.spin("on-demand", guest(), "nested", path, "-", "-", other).stdout)
+    assert all(shown) and len(shown) == (1 if has_heap else 2)
 
 
 def test_errands_are_in_the_trace_and_are_no_moves(tmp_path):

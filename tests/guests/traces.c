@@ -471,6 +471,23 @@ SCENARIO(fills_a_fifo) {
     CHECK(await(child) == 0);
 }
 
+static void write_through_alarm(void) {
+    ualarm(100000, 0);
+    ssize_t length = write(pipe_ends[1], flood, sizeof flood);
+    CHECK(length == sizeof flood || sink == 1);
+}
+
+SCENARIO(writes_through_a_signal) {
+    CHECK(pipe(pipe_ends) == 0);
+    if (!fork()) {
+        close(pipe_ends[1]);
+        for (usleep(700000); read(pipe_ends[0], flood, sizeof flood) > 0;) {}
+        _exit(0);
+    }
+    handle(SIGALRM, note_signal, 0);
+    run(write_through_alarm);
+}
+
 static void write_for_ever(void) {
     for (;;)
         sink = write(pipe_ends[1], "x", 1);
@@ -487,6 +504,29 @@ SCENARIO(waits_for_ever) {
     pthread_mutex_lock(&mutex);
     CHECK(pthread_create(&waiter, NULL, queue, NULL) == 0);
     run(take_mutex);
+}
+
+/* It branches on a secret that home may read, and counts how much of the stack `copy` leaves as it was. */
+__attribute__((noipa)) static long paint(int is_counting) {
+    volatile char below[STACK];
+    long count = 0;
+    for (int at = 0; at < STACK; at++)
+        is_counting ? count += below[at] == 1 : (below[at] = 1);
+    return count;
+}
+
+__attribute__((noipa)) void around(void) {
+    if (other[0] == 'e')
+        paint(0);
+    copy(rest, 0);
+    sink = paint(1) / 64;
+}
+
+SCENARIO(nested) {
+    read_secret(arguments[0], secret);
+    read_secret(arguments[3], other);
+    around();
+    printf("%d\n", sink);
 }
 
 /* In the rest, the secret is home's. */

@@ -114,21 +114,22 @@ impl Errands {
     /// A call may be waiting for another thread or a handler to run, and neither can. Otherwise it may wait as long as it likes.
     fn wait_for(&mut self, task: &mut Task, call: impl FnOnce(&mut Task) -> Step) -> Step {
         let mask = task.signals.mask;
+        let awaited = task.handlers().handled() & !mask;
         signals::without_handlers(task, |task| {
-            let has_signal = signal::pending() & task.handlers().handled() & !mask != Set::default();
-            if !has_signal && !task.process.is_threaded() {
-                // If one comes, the call starts again.
+            let holds_up = task.process.is_threaded() || signal::pending() & awaited != Set::default();
+            if !holds_up && (awaited == Set::default() || !errand::can_be_cut_short(task)) {
+                // If a signal comes, the call starts again.
                 signal::block(mask & !Set::RESERVED);
                 return call(task);
             }
-            let Some(left) = PATIENCE.checked_sub(self.waited) else {
+            let (left, since) = (PATIENCE.saturating_sub(self.waited), Instant::now());
+            let step = signal::with_alarm(left.as_secs() + 1, || call(task));
+            if since.elapsed() >= left {
                 return stop(
                     self.obstacle("a thread or a handler, though its system calls have waited for 10 s"),
                 );
-            };
-            let since = Instant::now();
-            let step = signal::with_alarm(left.as_secs() + 1, || call(task));
-            self.waited += since.elapsed();
+            }
+            self.waited += if holds_up { since.elapsed() } else { Duration::ZERO };
             step
         })
     }

@@ -199,7 +199,7 @@ fn print_listings(Process { memory, objects, settings, .. }: &mut Process) {
 fn handle_exit<S: Side>(task: &mut Task, exit: Exit) -> Step {
     if let Exit::Hook = exit {
         task.linger.spent(Linger::SHORTEST / 4, !task.calls.is_empty());
-        // It keeps nothing in the runtime's heap, so no dead frame can get there.
+        // It moves no value with padding to the runtime's heap, so no dead frame can get there.
         if summaries::at_allocator(task)? {
             return Ok(());
         }

@@ -143,8 +143,10 @@ pub(super) fn scrub(task: &mut Task, call: &OpenCall, spared: Option<usize>) {
 fn erase_frames(task: &mut Task, call: &OpenCall) {
     let memory = &mut task.process.memory;
     let Some((stack, _)) = memory.mappings.at(call.sp) else { return };
-    // It is for the outermost call with traces to hide how deep they all went.
-    let is_inner = task.calls.iter().any(|it| it.is_running() && !it.traces.is_empty() && it.sp >= call.sp);
+    // It is for the outermost call with the same traces to hide how deep they all went.
+    let covers =
+        |outer: &OpenCall| !outer.traces.is_empty() && call.traces.iter().all(|it| outer.traces.contains(it));
+    let is_inner = task.calls.iter().any(|outer| outer.is_running() && outer.sp >= call.sp && covers(outer));
     let is_first = memory.first_stack.contains(&call.sp) && !task.signals.stack.holds(call.sp);
     let mut depth = call.sp - call.lowest_sp + BELOW_LOWEST;
     if is_first && !is_inner && !call.traces.is_empty() && !memory.heaps.is_empty() {

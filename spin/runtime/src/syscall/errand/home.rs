@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use fastpath::ARGUMENTS;
+use syscalls::Family;
 use taint::layout::PAGE;
 use taint::regs::RAX;
 use wire::delta::Errand;
@@ -95,4 +96,14 @@ pub fn end(task: &mut Task, Area { range, births }: Area) -> Option<Errand> {
     // The twin counts on from where it left.
     memory.mappings.births = births;
     Some(Errand { rax: task.cpu.gpr[RAX], pages: pages_of(&bytes?), ..Errand::default() })
+}
+
+/// Whether a signal would end the call early with part of its data, where another call would start again.
+pub fn can_be_cut_short(task: &Task) -> bool {
+    let call = Call::of(task);
+    match call.number {
+        libc::SYS_recvfrom | libc::SYS_recvmmsg => call.int(3) & libc::MSG_WAITALL != 0,
+        libc::SYS_recvmsg => call.int(2) & libc::MSG_WAITALL != 0,
+        _ => matches!(call.family, Family::Write | Family::Relay),
+    }
 }
