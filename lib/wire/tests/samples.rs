@@ -26,7 +26,7 @@ fn read(bytes: &[u8]) -> (Vec<Envelope>, String) {
 
 #[test]
 fn the_stored_conversation_means_what_it_did() {
-    let (envelopes, _) = read(include_bytes!("samples/version-3.frames"));
+    let (envelopes, _) = read(include_bytes!("samples/version-4.frames"));
     assert_eq!(Vec::from_iter(envelopes.iter().map(|it| it.conversation)), [0, 4, 4, 4, 5]);
     let kinds = Vec::from_iter(envelopes.into_iter().flat_map(|envelope| envelope.kind));
     let [Kind::Hello(hello), Kind::Plant(plant), Kind::Want(want), Kind::Move(step), Kind::Call(call)] =
@@ -59,7 +59,7 @@ fn the_stored_conversation_means_what_it_did() {
 fn a_frame_that_is_too_long_or_cut_short_is_refused() {
     let length = wire::frame::MAX_LENGTH as u32 + 1;
     assert!(read(&length.to_le_bytes()).1.contains("over the limit"));
-    let sample = include_bytes!("samples/version-3.frames");
+    let sample = include_bytes!("samples/version-4.frames");
     assert_eq!(read(&sample[..sample.len() - 1]).0.len(), 4);
 }
 
