@@ -36,6 +36,8 @@ pub const X87: Range<u64> = MXCSR.end..MXCSR.end + 5 + 8 * 10;
 pub const ALL: Range<u64> = REGISTERS..X87.end;
 pub const BYTES: usize = (ALL.end - ALL.start) as usize;
 
+/// In `rflags`.
+pub const DIRECTION_FLAG: u64 = 1 << 10;
 /// The positions in RFLAGS of CF, PF, AF, ZF, SF, OF, DF, AC and ID.
 pub const FLAG_BITS: [u32; 9] = [0, 2, 4, 6, 7, 11, 10, 18, 21];
 

@@ -75,13 +75,16 @@ impl Handlers {
     }
 
     pub fn handled(&self) -> Set {
-        let handled = Set::ALL.iter().filter(|&signal| self.get(signal).handler > Action::IGNORE);
-        handled.fold(Set::default(), |set, signal| set | Set::of(signal))
+        self.those_with(|handler| handler > Action::IGNORE)
     }
 
     pub fn ignored(&self) -> Set {
-        let ignored = Set::ALL.iter().filter(|&signal| self.get(signal).handler == Action::IGNORE);
-        ignored.fold(Set::default(), |set, signal| set | Set::of(signal))
+        self.those_with(|handler| handler == Action::IGNORE)
+    }
+
+    fn those_with(&self, test: impl Fn(u64) -> bool) -> Set {
+        let chosen = Set::ALL.iter().filter(|&signal| test(self.get(signal).handler));
+        chosen.fold(Set::default(), |set, signal| set | Set::of(signal))
     }
 
     pub fn reset_handled(&mut self) -> Sys<()> {

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 use taint::Exit;
-use taint::regs::{RCX, RDI};
+use taint::regs::{DIRECTION_FLAG, RCX, RDI};
 use wire::delta::{Errand, SharedAccess, Span};
 
 use crate::codec::Wire;
@@ -21,7 +21,6 @@ use crate::visit;
 /// The most bytes that one repeated instruction may move.
 const MOST_REPEATED: u64 = 1 << 20;
 const MOST_OPERANDS: usize = 2;
-const DIRECTION_FLAG: u64 = 1 << 10;
 
 struct Operand {
     places: Range<u64>,

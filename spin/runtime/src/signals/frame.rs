@@ -21,7 +21,6 @@ const UC_FLAGS: u64 = 7;
 const SEGMENTS: u64 = 0x2b << 48 | 0x33;
 /// The status flags, and DF, AC and ID.
 const PROGRAM_FLAGS: u64 = 0x24_0cd5;
-const DIRECTION_FLAG: u64 = 1 << 10;
 /// Where an XSAVE image describes its own size, and the marks at both its ends.
 const XSAVE_NOTE: usize = 464;
 const XSAVE_HEADER: usize = 512;
@@ -117,7 +116,7 @@ pub(super) fn push_frame(task: &mut Task, info: &Info, action: &Action, return_m
     }
     task.cpu.rip = action.handler;
     task.calls.iter_mut().for_each(|call| call.handlers += 1);
-    task.cpu.rflags &= !DIRECTION_FLAG;
+    task.cpu.rflags &= !regs::DIRECTION_FLAG;
     reset_extended_registers(task);
     Ok(Ok(()))
 }

@@ -3,6 +3,7 @@
 use super::effect::{check_page, check_store, memory, needs};
 use super::{Step, control};
 use crate::layout::PAGE;
+use crate::regs::DIRECTION_FLAG;
 use crate::rules::{Propagation, Span};
 use crate::{Exit, Label, Run, regs};
 use iced_x86::{OpKind, Register};
@@ -11,7 +12,6 @@ use std::ops::Range;
 /// The most bytes that one step moves.
 const STRIDE: u64 = 1 << 20;
 const ZERO_FLAG: u64 = 1 << 6;
-const DIRECTION_FLAG: u64 = 1 << 10;
 const DIRECTION: Range<u64> = regs::STATUS_FLAGS.end..regs::STATUS_FLAGS.end + 1;
 
 /// The memory that a string instruction walks through.
