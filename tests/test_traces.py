@@ -36,6 +36,7 @@ resources:
 SECRETS = [b"Zq7vK2mXw9RtB4nLc8HyD3sFj6PgA5eU", b"ebY1uN0aG7hJ5kC3xW8dM2pV6zT4rQ9s"]
 OTHER_FILES = ["/run/cdn/plain", "/run/customer/plain", "/run/cdn/other"]
 RUNS, STOPS, RACES = (scenarios("traces", kind) for kind in ("RUNS", "STOPS", "RACES"))
+JUMPS = ["long_jump_in_a_coroutine", "long_jump_to_a_coroutine"]
 AT_HOME = {
     "visits_inside": STOPPED,
     "another_thread_visits": 0,
@@ -90,6 +91,7 @@ def receives(site, host, secret, scenario, path):
 
 def run(tmp_path, scenario, mode="on-demand", access="migrate", **fields):
     """Natively, and under Spin."""
+    tmp_path.mkdir(exist_ok=True)
     trial = Trial(tmp_path)
     trial.branches = "secret"
     trial.file("copy.yaml", SUMMARY.encode())
@@ -104,7 +106,7 @@ def run(tmp_path, scenario, mode="on-demand", access="migrate", **fields):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("scenario", RUNS + RACES)
+@pytest.mark.parametrize("scenario", RUNS + RACES + JUMPS)
 def test_the_program_behaves_as_natively(tmp_path, scenario, mode):
     native, spun = run(tmp_path, scenario, mode)
     assert native.status in (0, 3, -6) and spun.behaviour == native.behaviour
@@ -133,6 +135,14 @@ def test_home_gets_the_same_messages_for_two_secrets(resident_site, scenario):
     assert (first.returncode, first.stdout, first.stderr) == (second.returncode, second.stdout, second.stderr)
     assert not without_noise(differences(sent, other), differences(sent, again))
     assert (first.returncode == STOPPED) == (scenario in STOPS)
+
+
+def test_the_messages_differ_if_the_call_may_leave(resident_site):
+    lab, deployment = resident_site
+    path = lab.customer.private / "open"
+    command = [guest(), "files", path, *OTHER_FILES]
+    sent, other, again = (observe(lab, deployment, path, it, *command)[1] for it in [*SECRETS, SECRETS[0]])
+    assert without_noise(differences(sent, other), differences(sent, again))
 
 
 @pytest.mark.parametrize("scenario", RUNS + STOPS + RACES + ["mutex_after_an_errand", "stores_by_the_secret"])
@@ -179,6 +189,12 @@ def test_a_stop_shows_which_instruction_it_was_only_under_study(tmp_path, monkey
     plain, studied = (run(tmp_path, "stores_by_the_secret", mode)[1] for mode in ("on-demand", "study"))
     assert plain.reports("stopped in copy", "--study") and not plain.reports("`mov")
     assert studied.reports("stopped in store_by_secret", "`mov") and studied.events("cause")
+
+
+def test_nor_does_a_stop_for_an_instruction_that_has_no_rule(tmp_path):
+    hidden, shown = (run(tmp_path / name, "has_no_rule", branches=name)[1] for name in ("secret", "public"))
+    assert hidden.reports("stopped in copy", "--study") and not hidden.reports("`mov")
+    assert shown.reports("`mov gs")
 
 
 @pytest.mark.long

@@ -11,6 +11,9 @@ functions:
   - object: libc.so.6
     symbol: [setcontext, swapcontext]
     switches: true
+  - object: libc.so.6
+    symbol: [__sigsetjmp, getcontext, swapcontext]
+    saves: true
   - object: "libstdc++.so.*"
     symbol: __cxa_begin_catch
     unwinds: true

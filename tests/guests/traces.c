@@ -178,13 +178,17 @@ static ucontext_t scheduler, coroutine;
 static void yield(void) { CHECK(swapcontext(&coroutine, &scheduler) == 0); }
 static void copy_and_yield(void) { copy(yield, 1); }
 
-static void schedule(void *stack) {
-    deepest = 0; /* The context would keep the stack pointer. */
-    read_secret(arguments[0], secret);
+static void prepare(void *stack, void (*body)(void)) {
     CHECK(getcontext(&coroutine) == 0);
     coroutine.uc_stack = (stack_t){.ss_sp = stack, .ss_size = STACK};
     coroutine.uc_link = &scheduler;
-    makecontext(&coroutine, copy_and_yield, 0);
+    makecontext(&coroutine, body, 0);
+}
+
+static void schedule(void *stack) {
+    deepest = 0; /* The context would keep the stack pointer. */
+    read_secret(arguments[0], secret);
+    prepare(stack, copy_and_yield);
     CHECK(swapcontext(&scheduler, &coroutine) == 0);
     say("between\n");
     CHECK(swapcontext(&scheduler, &coroutine) == 0);
@@ -197,6 +201,43 @@ RUNS(coroutine_inside_the_stack) {
     char stack[STACK];
     schedule(stack);
 }
+
+static void copy_and_jump(void) {
+    if (!sigsetjmp(landing, 0))
+        copy(jump, 0);
+}
+
+SCENARIO(long_jump_in_a_coroutine) {
+    read_secret(arguments[0], secret);
+    prepare(map_pages(STACK / PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE), copy_and_jump);
+    CHECK(swapcontext(&scheduler, &coroutine) == 0);
+    /* A call that was still confined could not do this. */
+    CHECK(mmap(NULL, PAGE, PROT_READ, MAP_PRIVATE, open_to_read(arguments[1]), 0) != MAP_FAILED);
+}
+
+static sigjmp_buf way_back;
+
+static void bounce(void) {
+    if (!sigsetjmp(landing, 0))
+        yield();
+    siglongjmp(way_back, 1);
+}
+
+static void switch_by_jump(void) {
+    if (!sigsetjmp(way_back, 0))
+        jump();
+}
+
+SCENARIO(long_jump_to_a_coroutine) {
+    char stack[STACK];
+    prepare(stack, bounce);
+    CHECK(swapcontext(&scheduler, &coroutine) == 0);
+    run(switch_by_jump);
+}
+
+/* It changes the segment registers, for which there is no rule. */
+static void load_segment(void) { __asm__ volatile("mov %0, %%gs" : : "r"(0)); }
+SCENARIO(has_no_rule) { run(load_segment); }
 
 enum { ROUNDS = 20 };
 

@@ -94,6 +94,8 @@ pub struct Function {
     pub unwinds: bool,
     /// It goes to another stack, from which the thread may come back to those calls, as `swapcontext` does.
     pub switches: bool,
+    /// It records a place in those calls that a later jump may come back to, as `setjmp` does.
+    pub saves: bool,
     /// An address at which the thread is about to go on, perhaps outside those calls.
     pub lands_at: Option<Expr>,
     /// What it allocates will hold secrets for long, and gets pages of its own.

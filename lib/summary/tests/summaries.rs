@@ -104,6 +104,7 @@ functions:
     exact: strlen
     unwinds: true
     switches: true
+    saves: true
     isolates: true
     aligned: memalign
     lands_at: arg1
@@ -139,6 +140,7 @@ functions:
         exact: Some("strlen".into()),
         unwinds: true,
         switches: true,
+        saves: true,
         isolates: true,
         aligned: Some("memalign".into()),
         lands_at: Some(expr("arg1")),

@@ -32,6 +32,8 @@ pub struct OpenCall {
     pub handlers: u32,
     /// The thread has gone to another stack from this stack pointer, and may not branch there either.
     pub left_at: Option<u64>,
+    /// The stack pointer of the outermost of its frames that has saved a context, until that frame is seen to have returned.
+    pub saved_at: Option<u64>,
     /// The secrets that it has branched on. Until it ends, its registers, frames and blocks may show them, with no label.
     pub traces: Vec<String>,
 }
@@ -68,7 +70,7 @@ impl OpenCall {
 }
 
 fields! {
-    OpenCall { entry, sp, return_address, lowest_sp, sources, handlers, left_at, traces; room, derived }
+    OpenCall { entry, sp, return_address, lowest_sp, sources, handlers, left_at, saved_at, traces; room, derived }
     to_wire(it) {
         arguments: it.arguments.values.into(),
         hidden: it.arguments.hidden,

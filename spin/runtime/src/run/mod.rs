@@ -237,17 +237,22 @@ fn handle_exit<S: Side>(task: &mut Task, exit: Exit) -> Step {
         Exit::Strayed => visit::abandon(task, &anyhow::anyhow!("the program wrote to Spin's own memory")),
         Exit::Stop { .. } if summaries::allow_branch(task)? => Ok(()),
         Exit::Stop { label, .. } if summaries::note_branch(task, label) => Ok(()),
-        Exit::Stop { reason, label } => match task.process.secrets.names(label).as_slice() {
-            [] => stop(reason),
-            names => {
-                announce(task, Event::Obstacle(label));
-                // Which instruction it is depends on how the call has branched.
-                let is_hidden = task.traced_call().is_some() && !task.process.study.is_on();
-                let hidden = "an instruction in the call, which `--study` shows, uses a labelled value as no summary allows";
-                let reason = if is_hidden { hidden } else { &reason };
-                stop(format!("{reason} ({})", secrets::describe(&task.process.view, names)))
+        Exit::Stop { reason, label } => {
+            // Which instruction it is depends on how the call has branched.
+            let is_hidden = task.traced_call().is_some() && !task.process.study.is_on();
+            let reason = if is_hidden {
+                "an instruction in the call, which `--study` shows, is not allowed"
+            } else {
+                &reason
+            };
+            match task.process.secrets.names(label).as_slice() {
+                [] => stop(reason),
+                names => {
+                    announce(task, Event::Obstacle(label));
+                    stop(format!("{reason} ({})", secrets::describe(&task.process.view, names)))
+                }
             }
-        },
+        }
     }
 }
 

@@ -168,6 +168,9 @@ fn enter(task: &mut Task, site: &Site) -> Step<bool> {
 /// On entry, while calls are open: prepares to see whether this function leaves them.
 fn expect_jump(task: &mut Task, Entry { function, .. }: &Entry, arguments: Arguments) {
     let from = task.sp();
+    for call in task.calls.iter_mut().filter(|call| function.saves && call.is_running()) {
+        call.saved_at = call.saved_at.max(Some(from + 8));
+    }
     if function.unwinds || function.switches {
         let kind = if function.switches { JumpKind::Switches } else { JumpKind::Unwinds };
         (task.unwinding, task.jump) = (UNWINDING_STEPS, Some(Jump { from, kind }));
@@ -204,6 +207,7 @@ fn open_call(task: &mut Task, rules: &[&Entry], arguments: Arguments, return_add
         derived,
         handlers: 0,
         left_at: None,
+        saved_at: None,
         traces: Vec::new(),
     })
 }
@@ -236,6 +240,7 @@ pub fn update_calls(task: &mut Task, (from, old_sp): (u64, u64), written: Option
             Some(left_at) if has_jumped && (left_at..=call.sp).contains(&sp) => call.left_at = None,
             _ => {}
         }
+        call.saved_at.take_if(|saved_at| *saved_at < sp && sp <= call.sp);
     }
     let is_left = |call: &OpenCall| {
         sp > call.sp

@@ -102,15 +102,12 @@ pub(super) fn leave_calls(task: &mut Task, (from, old_sp): (u64, u64), is_left: 
     }
 }
 
-/// Several coroutines' stacks may share a mapping, so `longjmp` is followed only on a stack that is the thread's own.
+/// Coroutines may switch by `longjmp`, and have their stacks anywhere. But none comes back to a call that has saved no context.
 fn abandons(task: &Task, jump: Jump, call: &OpenCall) -> bool {
-    let memory = &task.process.memory;
-    let Some((stack, _)) = memory.mappings.at(call.sp) else { return false };
-    // The C library puts a new thread's block at the top of its stack.
-    let is_own = memory.first_stack.contains(&call.sp)
-        || task.tid != task.process.pid && stack.contains(&task.cpu.fs_base);
     let was_inside = jump.from <= call.sp || task.signals.stack.holds(jump.from);
-    was_inside && stack.contains(&task.sp()) && (is_own || jump.kind != JumpKind::Unwinds)
+    let is_on_its_stack =
+        task.process.memory.mappings.at(call.sp).is_some_and(|(it, _)| it.contains(&task.sp()));
+    was_inside && is_on_its_stack && (call.saved_at.is_none() || jump.kind != JumpKind::Unwinds)
 }
 
 /// Erases what a call left behind, labelled or not: some of it was copied by branching.
